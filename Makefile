@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+
+.PHONY: build demo test lint bench
+
+$(VENV)/.ready: pyproject.toml
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/uv || $(VENV)/bin/python -m pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet -r pyproject.toml --all-extras --group dev
+	touch $@
+
+build: $(VENV)/.ready
+	$(VENV)/bin/maturin develop --uv --quiet
+
+demo: build
+	$(VENV)/bin/pydist demo $(if $(MODEL),"$(MODEL)")
+
+test: build
+	cargo test --quiet
+	$(VENV)/bin/pytest -q
+
+lint: build
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/python -m mypy.stubtest pydist._native
+	cargo fmt --check
+	cargo clippy --quiet --all-targets --all-features -- -D warnings
+
+bench: build
+	$(VENV)/bin/python -m benchmarks $(ONLY)

@@ -1,0 +1,184 @@
+//! Convert, release the GIL, call, map the error. Memory arrives as arrays, never as addresses.
+
+use numpy::prelude::*;
+use numpy::{PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
+use pyo3::prelude::*;
+
+use crate::engine::Buffer;
+use crate::error::{Error, Result, ensure};
+use crate::matrix::Matrix;
+
+pyo3::import_exception!(pydist.core.errors, PydistError);
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        PydistError::new_err(error.0)
+    }
+}
+
+type Rows<'py> = PyReadonlyArray2<'py, i64>;
+type Parts<'py> = Vec<(Vec<usize>, Rows<'py>)>;
+type Bytes<'py> = Bound<'py, PyArray1<u8>>;
+type Output<'py> = PyResult<Bound<'py, PyArray2<i64>>>;
+
+fn matrix<'a>(rows: &'a Rows) -> Result<Matrix<'a>> {
+    ensure!(rows.is_c_contiguous(), "a table must be C-contiguous");
+    Matrix::new(rows.as_slice().map_err(|error| Error(error.to_string()))?, rows.shape()[1])
+}
+
+fn parts<'a>(parts: &'a Parts) -> Result<Vec<crate::planner::Part<'a>>> {
+    parts.iter().map(|(ranks, rows)| Ok((ranks.clone(), matrix(rows)?))).collect()
+}
+
+fn output(py: Python<'_>, (data, width): (Vec<i64>, usize)) -> Output<'_> {
+    let rows = data.len() / width;
+    PyArray1::from_vec(py, data).reshape([rows, width])
+}
+
+/// The caller keeps `array` alive for as long as it uses the buffer.
+fn buffer(array: &Bytes) -> Result<Buffer> {
+    ensure!(array.is_c_contiguous(), "a buffer must be contiguous");
+    // SAFETY: the array is alive and contiguous, so its flags and its `len` bytes are valid.
+    unsafe {
+        let writable =
+            (*array.as_array_ptr()).fields.flags & numpy::npyffi::NPY_ARRAY_WRITEABLE != 0;
+        Ok(Buffer::new(array.data(), array.len(), writable))
+    }
+}
+
+#[pymodule]
+mod _native {
+    use super::*;
+    use crate::planner::Planner;
+    use crate::{boxes, counter, intervals, proof, table};
+
+    #[pyfunction]
+    fn merge(py: Python, pairs: Rows, out: Bound<PyArray2<i64>>) -> PyResult<usize> {
+        let mut out: PyReadwriteArray2<i64> = out.try_readwrite()?;
+        let (pairs, out) = (matrix(&pairs)?.pairs()?, out.as_slice_mut()?.as_chunks_mut().0);
+        Ok(py.detach(|| intervals::merge(pairs, out))?)
+    }
+
+    #[pyfunction]
+    fn cut_ranges<'py>(py: Python<'py>, ranges: Rows) -> Output<'py> {
+        let ranges = matrix(&ranges)?;
+        output(py, py.detach(|| boxes::cut(ranges))?)
+    }
+
+    #[pyfunction]
+    fn first_fault(
+        py: Python,
+        writes: Rows,
+        sizes: Option<Vec<i64>>,
+    ) -> PyResult<Option<proof::Fault>> {
+        let writes = matrix(&writes)?;
+        Ok(py.detach(|| proof::first_fault(writes, sizes.as_deref()))?)
+    }
+
+    #[pyfunction]
+    fn plan<'py>(
+        py: Python<'py>,
+        src: Parts,
+        dst: Parts,
+        nodes: PyReadonlyArray1<i64>,
+        names: Vec<String>,
+        rank: Option<usize>,
+    ) -> Output<'py> {
+        let (src, dst, nodes) = (parts(&src)?, parts(&dst)?, nodes.as_slice()?);
+        let rows = py.detach(|| {
+            let planner = Planner::new(&src, &dst, nodes, &names, rank)?;
+            if rank.is_some() { planner.transfers() } else { planner.traffic() }
+        });
+        output(py, rows?)
+    }
+
+    #[pyfunction]
+    fn publish(counter: Bytes, value: u64) -> PyResult<()> {
+        Ok(counter::publish(&buffer(&counter)?, value)?)
+    }
+
+    #[pyfunction]
+    fn reaches(py: Python, counter: Bytes, value: u64, milliseconds: u8) -> PyResult<bool> {
+        let patience = std::time::Duration::from_millis(milliseconds.into());
+        let counter = buffer(&counter)?;
+        Ok(py.detach(|| counter::reaches(&counter, value, patience))?)
+    }
+
+    #[pyclass(frozen)]
+    struct Intervals(intervals::Intervals);
+
+    #[pymethods]
+    impl Intervals {
+        #[new]
+        fn new(py: Python, pairs: Rows) -> PyResult<Self> {
+            let pairs = matrix(&pairs)?.pairs()?;
+            Ok(Self(py.detach(|| intervals::Intervals::new(pairs))?))
+        }
+
+        #[getter]
+        fn numel(&self) -> u64 {
+            self.0.numel()
+        }
+
+        fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
+            output(py, (self.0.rows.iter().flatten().map(|&n| n as i64).collect(), 2))
+        }
+
+        fn check(&self, py: Python, flat: u64, packed: u64, scatter: bool) -> PyResult<()> {
+            Ok(py.detach(|| self.0.check(flat, packed, scatter))?)
+        }
+
+        fn copy(
+            &self,
+            flat: Bytes,
+            packed: Bytes,
+            itemsize: usize,
+            scatter: bool,
+            threads: usize,
+        ) -> PyResult<()> {
+            let (py, flat, packed) = (flat.py(), buffer(&flat)?, buffer(&packed)?);
+            Ok(py.detach(|| self.0.copy(&flat, &packed, itemsize, scatter, threads))?)
+        }
+    }
+
+    #[pyclass(frozen)]
+    struct Buffers {
+        buffers: Vec<Buffer>,
+        _owners: Vec<Py<PyArray1<u8>>>,
+    }
+
+    #[pymethods]
+    impl Buffers {
+        #[new]
+        fn new(arrays: Vec<Bytes>) -> PyResult<Self> {
+            let buffers = arrays.iter().map(buffer).collect::<Result<_>>()?;
+            Ok(Self { buffers, _owners: arrays.into_iter().map(Bound::unbind).collect() })
+        }
+    }
+
+    #[pyclass(frozen)]
+    struct Table(table::Table);
+
+    #[pymethods]
+    impl Table {
+        #[new]
+        fn new(py: Python, src: Rows, dst: Rows) -> PyResult<Self> {
+            let (src, dst) = (matrix(&src)?, matrix(&dst)?);
+            Ok(Self(py.detach(|| table::Table::new(src, dst))?))
+        }
+
+        fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
+            let rows =
+                self.0.rows.iter().map(|r| [r.buffers, r.offsets, r.pitches, [r.run, r.end]]);
+            output(py, (rows.flatten().flatten().map(|n| n as i64).collect(), 8))
+        }
+
+        fn check(&self, src_sizes: Vec<usize>, dst_sizes: Vec<usize>) -> PyResult<()> {
+            Ok(self.0.check(&src_sizes, &dst_sizes)?)
+        }
+
+        fn copy(&self, py: Python, src: &Buffers, dst: &Buffers, threads: usize) -> PyResult<()> {
+            Ok(py.detach(|| self.0.copy(&src.buffers, &dst.buffers, threads))?)
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Tables of strided copies between numbered buffers: lowered once, replayed often.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::engine::{self, Buffer, Run};
+use crate::error::{MAX_ROWS, Result, bounded, ensure};
+use crate::matrix::Matrix;
+use crate::view::{coalesce, iterations, views, walk};
+
+/// Equal runs a pitch apart. Each pair is for the source, then the destination.
+pub struct Row {
+    pub buffers: [u64; 2],
+    pub offsets: [u64; 2],
+    pub pitches: [u64; 2],
+    pub run: u64,
+    /// The bytes that this row and all before it copy.
+    pub end: u64,
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub rows: Vec<Row>,
+    /// For each side, how many bytes each buffer must have.
+    needs: [BTreeMap<u64, u64>; 2],
+}
+
+impl Table {
+    /// Lowers copies from each view in `src` to the view of the same shape in `dst`.
+    pub fn new(src: Matrix, dst: Matrix) -> Result<Self> {
+        ensure!(src.rows().len() == dst.rows().len(), "the two sides differ in length");
+        let mut table = Self::default();
+        for (src, dst) in views(src)?.zip(views(dst)?) {
+            let (src, dst) = (src?, dst?);
+            ensure!(src.shape == dst.shape, "cannot copy {:?} to {:?}", src.shape, dst.shape);
+            if src.bytes == 0 {
+                continue;
+            }
+            for (needs, view) in table.needs.iter_mut().zip([&src, &dst]) {
+                let need = needs.entry(view.buffer).or_default();
+                *need = view.end.max(*need);
+            }
+            let dim = |d: usize| (src.shape[d] as u64, [src.strides[d], dst.strides[d]]);
+            let loops = (0..src.shape.len()).map(dim).map(|(n, s)| (n, s.map(|s| s as u64)));
+            let (run, mut loops) = coalesce(loops.collect());
+            // A row holds one loop. Taking the longest leaves the fewest rows.
+            let longest = (0..loops.len()).max_by_key(|&i| loops[i].0);
+            let (count, pitches) = longest.map_or((1, [0; 2]), |i| loops.remove(i));
+            let mut end = table.bytes();
+            bounded(end + src.bytes)?;
+            ensure!(
+                table.rows.len() as u64 + iterations(&loops) <= MAX_ROWS,
+                "the copies break into more than {MAX_ROWS} strided runs; use contiguous tensors"
+            );
+            let buffers = [src.buffer, dst.buffer];
+            walk(&loops, [src.offset, dst.offset], &mut |offsets| {
+                end += run * count;
+                table.rows.push(Row { buffers, offsets, pitches, run, end });
+            });
+        }
+        Ok(table)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.rows.last().map_or(0, |row| row.end)
+    }
+
+    pub fn check(&self, src: &[usize], dst: &[usize]) -> Result<()> {
+        self.check_side(0, |i| src.get(i).copied())?;
+        self.check_side(1, |i| dst.get(i).copied())
+    }
+
+    fn check_side(&self, side: usize, len: impl Fn(usize) -> Option<usize>) -> Result<()> {
+        for (&buffer, &need) in &self.needs[side] {
+            let has = len(buffer as usize).unwrap_or(0) as u64;
+            let name = ["readable source", "writable destination"][side];
+            ensure!(need <= has, "buffer {buffer} has {has} {name} bytes, but a copy needs {need}");
+        }
+        Ok(())
+    }
+
+    pub fn copy(&self, src: &[Buffer], dst: &[Buffer], threads: usize) -> Result<()> {
+        self.check_side(0, |i| src.get(i).map(Buffer::len))?;
+        self.check_side(1, |i| dst.get(i).filter(|b| b.writable()).map(Buffer::len))?;
+        engine::in_shares(self.bytes(), self.bytes(), threads, |share| {
+            let first = self.rows.partition_point(|row| row.end <= share.start);
+            let mut begin = first.checked_sub(1).map_or(0, |before| self.rows[before].end);
+            for row in &self.rows[first..] {
+                if begin >= share.end {
+                    break;
+                }
+                let part = share.start.max(begin) - begin..share.end.min(row.end) - begin;
+                // SAFETY: both sides were checked against the end of every view.
+                unsafe { row.copy(part, src, dst, self.bytes()) };
+                begin = row.end;
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Row {
+    /// Copies the bytes `part` of this row, counted as if its runs were packed.
+    unsafe fn copy(&self, part: Range<u64>, src: &[Buffer], dst: &[Buffer], total: u64) {
+        let (src, dst) = (&src[self.buffers[0] as usize], &dst[self.buffers[1] as usize]);
+        let run = |i: u64| {
+            let skip = part.start.saturating_sub(i * self.run);
+            let len = ((part.end - i * self.run).min(self.run) - skip) as usize;
+            let at = |side: usize| (self.offsets[side] + i * self.pitches[side] + skip) as usize;
+            Run { src: src.at(at(0)), dst: dst.at(at(1)), len }
+        };
+        let (first, last) = (part.start / self.run, part.end.div_ceil(self.run));
+        let whole = (last - first) * self.run == part.end - part.start;
+        let (count, pitches) = ((last - first) as usize, self.pitches.map(|p| p as usize));
+        // SAFETY: the caller checked that the row lies inside both buffers.
+        unsafe {
+            match self.run {
+                1 if whole => engine::copy_items::<1>(run(first), count, pitches),
+                2 if whole => engine::copy_items::<2>(run(first), count, pitches),
+                4 if whole => engine::copy_items::<4>(run(first), count, pitches),
+                8 if whole => engine::copy_items::<8>(run(first), count, pitches),
+                _ => engine::copy((first..last).map(run), total),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(src: &[i64], dst: &[i64]) -> Table {
+        Table::new(Matrix::new(src, 8).unwrap(), Matrix::new(dst, 8).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_column_split_is_one_row() {
+        let table = table(&[0, 6, 1000, 3, 2, 12, 2, 1], &[0, 0, 1000, 3, 2, 6, 2, 1]);
+        assert_eq!((table.rows.len(), table.rows[0].run, table.bytes()), (1, 6, 6000));
+    }
+
+    #[test]
+    fn threads_transpose_items_of_any_size() {
+        for item in [1, 2, 3, 4, 8, 100] {
+            let (rows, columns) = (1009, 3300 / item);
+            let mut src: Vec<u8> = (0..rows * columns * item).map(|i| (i % 251) as u8).collect();
+            let mut dst = vec![0; src.len()];
+            let table = table(
+                &[0, 0, rows, columns, item, columns * item, item, 1],
+                &[0, 0, rows, columns, item, item, rows * item, 1],
+            );
+            table.copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], 3).unwrap();
+            for (i, &byte) in (0..).zip(&src) {
+                let (row, column) = (i / item / columns, i / item % columns);
+                assert_eq!(dst[((column * rows + row) * item + i % item) as usize], byte);
+            }
+        }
+    }
+
+    #[test]
+    fn nothing_is_written_when_a_later_copy_is_out_of_bounds() {
+        let views = [0, 0, 1, 1, 4, 0, 0, 1, 0, 6, 1, 1, 4, 0, 0, 1];
+        let (mut src, mut dst) = ([1; 10], [0; 9]);
+        let result =
+            table(&views, &views).copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], 1);
+        assert!(result.unwrap_err().0.contains("needs 10"));
+        assert_eq!(dst, [0; 9]);
+    }
+}
