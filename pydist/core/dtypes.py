@@ -1,0 +1,64 @@
+"""Dtypes, by their names in torch."""
+
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from pydist.core.errors import PydistError
+
+# name: (bytes per element, name in safetensors)
+_DTYPES = {
+    "bool": (1, "BOOL"),
+    "uint8": (1, "U8"),
+    "int8": (1, "I8"),
+    "uint16": (2, "U16"),
+    "int16": (2, "I16"),
+    "uint32": (4, "U32"),
+    "int32": (4, "I32"),
+    "uint64": (8, "U64"),
+    "int64": (8, "I64"),
+    "float8_e4m3fn": (1, "F8_E4M3"),
+    "float8_e5m2": (1, "F8_E5M2"),
+    "float8_e4m3fnuz": (1, "F8_E4M3FNUZ"),
+    "float8_e5m2fnuz": (1, "F8_E5M2FNUZ"),
+    "float8_e8m0fnu": (1, "F8_E8M0"),
+    "float16": (2, "F16"),
+    "bfloat16": (2, "BF16"),
+    "float32": (4, "F32"),
+    "float64": (8, "F64"),
+    "complex64": (8, "C64"),
+    "complex128": (16, None),
+}
+
+NAMES = tuple(_DTYPES)
+"""Arrays hold a dtype as its position here."""
+CODES = {name: code for code, name in enumerate(NAMES)}
+ITEMSIZES = np.array([size for size, _ in _DTYPES.values()], dtype=np.int64)
+IN_SAFETENSORS = {name: stored for name, (_, stored) in _DTYPES.items() if stored}
+CASTABLE = ("float16", "bfloat16", "float32", "float64")
+"""The only dtypes that are cast or blended. fp8 values mean nothing without their scales."""
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a dtype given as "bfloat16", "torch.bfloat16" or `torch.bfloat16`."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise PydistError(f"unknown dtype {dtype!r}; use one of {', '.join(NAMES)}")
+    return name
+
+
+def itemsize(name: str) -> int:
+    return _DTYPES[name][0]
+
+
+def check_cast(tensor: str, src: str, dst: str) -> None:
+    if src != dst and not (src in CASTABLE and dst in CASTABLE):
+        reason = "fp8 needs scales and is never a plain cast; " if "float8" in src + dst else ""
+        raise PydistError(
+            f"cannot cast {tensor} from {src} to {dst}: {reason}"
+            f"only {', '.join(CASTABLE)} are cast to one another"
+        )
+
+
+Dtype: TypeAlias = Annotated[str, BeforeValidator(dtype_name)]

@@ -1,0 +1,48 @@
+"""A piece, in the form that users read and write."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pydist.core.frozen import Count, Shape, as_shape, whole
+from pydist.core.views import boxes_of_ranges, row_major
+
+
+class Piece(NamedTuple):
+    """A box of a logical tensor, and where it lies in a local tensor.
+
+    `offset` and `strides` count elements of the local tensor in row-major order, however it
+    lies in memory.
+    """
+
+    tensor: str | None
+    """The logical tensor, or None for padding, which is written as zeros."""
+    start: tuple[Count, ...]
+    shape: Shape
+    local: str
+    offset: Count = 0
+    strides: tuple[Count, ...] | None = None
+    """One for each dim of the box. None: its elements follow one another."""
+    local_shape: Shape | None = None
+    """None: flat, up to the last element; but a lone piece without strides gives its own shape."""
+
+    @staticmethod
+    def padding(local: str, offset: int, numel: int) -> "Piece":
+        """A run of zeros."""
+        return Piece(None, (0,), (numel,), local, offset)
+
+    @staticmethod
+    def flat(
+        tensor: str, shape: Sequence[int], begin: int, end: int, *, local: str, offset: int = 0
+    ) -> "list[Piece]":
+        """The pieces that lay elements `[begin, end)` of a flattened tensor in a flat local one."""
+        whole_shape = as_shape(shape)
+        ends = np.array([[whole(begin, "begin")], [whole(end, "end")]])
+        _, starts, shapes = boxes_of_ranges(np.array([(1, *whole_shape)]), ends[0], ends[1])
+        pieces = []
+        for start, box in zip(starts[:, 1:].tolist(), shapes[:, 1:].tolist(), strict=True):
+            pieces.append(Piece(tensor, tuple(start), tuple(box), local, offset, row_major(box)))
+            offset += math.prod(box)
+        return pieces

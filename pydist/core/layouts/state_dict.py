@@ -1,0 +1,45 @@
+"""How the entries of a transformers `state_dict()` are made of logical tensors."""
+
+from collections.abc import Iterable
+
+from pydist.core.decoder import Decoder, Logical
+from pydist.core.layouts.fused import Fused, fuse
+from pydist.core.model import ModelSpec
+
+
+def experts_module(tensor: Logical) -> str:
+    """The name of the module that holds an expert's tensor and its siblings."""
+    return tensor.name.rpartition(f".{tensor.expert}.")[0]
+
+
+def live_entries(model: ModelSpec, tensors: Iterable[Logical]) -> list[tuple[Fused, Logical]]:
+    """The entries as transformers 5 keeps them in memory, each with one of its members."""
+    structure = model.structure
+    spellings = dict(structure.family.live_names) if isinstance(structure, Decoder) else {}
+    members: dict[str, list[Logical]] = {}
+    for tensor in tensors:
+        name = tensor.name
+        if tensor.expert is not None:
+            leaf = "down_proj" if tensor.role == "expert_down" else "gate_up_proj"
+            name = f"{experts_module(tensor)}.{leaf}"
+        for saved, live in spellings.items():
+            name = name.replace(saved, live)
+        members.setdefault(name, []).append(tensor)
+    return [
+        (
+            fuse(model, name, group, stack=group[0].expert is not None, transpose=len(group) > 1),
+            group[0],
+        )
+        for name, group in members.items()
+    ]
+
+
+def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Fused]:
+    """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory."""
+    saved = {tensor.name: tensor for tensor in model._tensors}
+    live = {fused.name: fused for fused, _ in live_entries(model, model._tensors)}
+    return {
+        name: live[name] if name in live else fuse(model, name, [saved[name]])
+        for name in names
+        if name in live or name in saved
+    }

@@ -1,0 +1,10 @@
+"""Limits far above real use. Input past one is refused before any work is spent on it."""
+
+MAX_LAYERS = 4096
+MAX_EXPERTS = 16_384
+MAX_HEADS = 4096
+MAX_TENSORS = 1 << 21
+MAX_RANKS = 1 << 20
+MAX_DIMS = 12
+MAX_NUMEL = 1 << 48
+MAX_JSON_BYTES = 100_000_000
