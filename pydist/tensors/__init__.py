@@ -1,0 +1,1 @@
+"""Work on tensors within one process. Nothing here knows of process groups."""

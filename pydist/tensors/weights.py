@@ -1,0 +1,152 @@
+"""Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.part import Local
+from pydist.core.layouts.placement import placed_window
+from pydist.core.names import plain_names, unwrapped
+from pydist.core.work import End, Work
+from pydist.tensors.dtensor import cuts_of
+from pydist.tensors.memory import DTYPES, Memory, check_apart, check_plain
+
+Weights: TypeAlias = nn.Module | Mapping[str, Any]
+"""A module, read afresh on each use, or a mapping from names to tensors, used as given."""
+
+_ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
+_window = lru_cache(maxsize=1024)(placed_window)
+
+
+def entries_of(weights: Weights) -> Mapping[str, Any]:
+    # Not named_parameters(): after a forward pass, FSDP2's root shows unsharded copies there.
+    if isinstance(weights, nn.Module):
+        return weights.state_dict(keep_vars=True)
+    if not isinstance(weights, Mapping):
+        raise PydistError(
+            f"weights must be a module or a mapping of tensors, not {type(weights).__name__}; "
+            "wrap a list of model chunks in nn.ModuleList"
+        )
+    return weights
+
+
+def local_tensor(value: Any) -> Any:
+    return value._local_tensor if isinstance(value, DTensor) else value
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for two non-empty tensors exactly when they are the same elements."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _checked(value: object, local: Local, dtype: torch.dtype, name: str) -> Tensor:
+    if isinstance(value, DTensor):
+        placed = cuts_of(name, value)
+        window = placed and _window(placed[1], placed[0], value.shape)
+        if local.window not in (None, window) and 0 not in local.shape:
+            raise PydistError(
+                f"{name} is a DTensor whose placements {value.placements} give this rank "
+                f"{window}, but the layout says {local.window}; read the layout with layout_of"
+            )
+    tensor = check_plain(local_tensor(value), name)
+    if tensor.shape != local.shape and (tensor.numel() or 0 not in local.shape):
+        raise PydistError(
+            f"{name} has shape {tuple(tensor.shape)}, but the layout says {local.shape}"
+        )
+    if tensor.dtype != dtype:
+        raise PydistError(
+            f"{name} has dtype {tensor.dtype}, but the layout says {dtype}; "
+            "to cast, give the layout dtype= or dtypes="
+        )
+    return tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """One side's tensors, for one run."""
+
+    memory: Memory
+    found: dict[str, Tensor]
+    """The local tensors, by the layout's names."""
+    tensors: list[tuple[str, Tensor]]
+    """Each distinct tensor, with a description for errors."""
+    twins: list[tuple[str, Tensor, Tensor]]
+    """A tensor that the layout ties to another but that has storage of its own, and the other."""
+    given: list[Tensor]
+    extras: dict[str, object]
+
+
+def _bind(weights: Weights | None, end: End, side: str) -> Bound:
+    entries = {} if weights is None else entries_of(weights)
+    extras, plain = dict(entries), dict[str, str]()
+    buffers, missing = [], []
+    bound = Bound(Memory([]), {}, [], [], [], extras)
+    for local, code, used in zip(end.shard.locals, end.shard.dtypes, end.used, strict=True):
+        found: list[Tensor] = []
+        for name in (local.name, *local.aliases):
+            if name not in entries and not plain:
+                plain = {new: old for old, new in plain_names(map(str, entries)).items()}
+            key = name if name in entries else plain.get(name) or plain.get(unwrapped(name))
+            if key not in extras or (value := extras.pop(key)) is None or not used:
+                continue
+            what = f"the {side}'s {name}"
+            tensor = _checked(value, local, DTYPES[code], what)
+            if all(identity(tensor) != identity(other) for other in found):
+                bound.tensors.append((what, tensor))
+                bound.twins.extend((what, tensor, other) for other in found[:1])
+                found.append(tensor)
+            bound.found[name] = tensor
+            bound.given.extend([value] if value is tensor else [value, tensor])
+        if used and not found and 0 not in local.shape:
+            missing.append(local.name)
+        buffers.append(found[0] if found else _ABSENT)
+    if missing:
+        instead = f"; it has {some(extras, 3)}, which the layout lacks" if extras else ""
+        state = "is None, but this rank holds" if weights is None else "lacks"
+        raise PydistError(f"the {side} {state} {some(missing)}{instead}")
+    return replace(bound, memory=Memory(buffers))
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    a, b = (t.detach().reshape(-1).contiguous().view(torch.uint8) for t in (a, b.to(a.device)))
+    return torch.equal(a, b)
+
+
+def _check_owned(module: nn.Module, dst: Bound) -> None:
+    """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
+    own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
+    known = set(map(id, own))
+    if strangers := [(name, t) for name, t in dst.tensors if id(t) not in known and t.numel()]:
+        storages = {tensor.untyped_storage()._cdata for tensor in own}
+        for name, tensor in strangers:
+            if tensor.untyped_storage()._cdata not in storages:
+                raise PydistError(f"{name} is a copy made by state_dict(); pass the live tensors")
+
+
+def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
+    """Both sides' tensors, once it is certain that running `work` on them is right."""
+    source, target = _bind(src, work.src, "source"), _bind(dst, work.dst, "destination")
+    for name, tensor, other in source.twins:
+        if not _same_bits(tensor, other):
+            raise PydistError(
+                f"{name} differs from the tensor that it is tied to; "
+                "if they are not meant to be tied, untie them in the model's config"
+            )
+    if work.is_full:
+        written = {id(value) for value in target.given}
+        stale = [n for n, v in target.extras.items() if isinstance(v, nn.Parameter) and v.numel()]
+        if stale := [name for name in stale if id(target.extras[name]) not in written]:
+            raise PydistError(
+                f"the plan leaves the destination's parameters {some(stale)} unwritten; "
+                "if that is meant, select the others with only="
+            )
+    if isinstance(dst, nn.Module):
+        _check_owned(dst, target)
+    check_apart(target.tensors, source.tensors)
+    return source, target
