@@ -1,0 +1,1 @@
+"""Process groups, devices, transports, files and locks: carries out what core decided."""
