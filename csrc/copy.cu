@@ -7,7 +7,7 @@
 namespace pydist {
 
 template <class Table>
-__global__ void __launch_bounds__(kThreads) copy_kernel(Table table, Launch launch) {
+__global__ void __launch_bounds__(kThreads, 4) copy_kernel(Table table, Launch launch) {
   copy_thread(table, launch, blockIdx.x, threadIdx.x);
 }
 

@@ -4,7 +4,7 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 
-use crate::engine::Buffer;
+use crate::engine::{Buffer, Manner};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
 
@@ -134,10 +134,10 @@ mod _native {
             packed: Bytes,
             itemsize: usize,
             scatter: bool,
-            threads: usize,
+            manner: Manner,
         ) -> PyResult<()> {
             let (py, flat, packed) = (flat.py(), buffer(&flat)?, buffer(&packed)?);
-            Ok(py.detach(|| self.0.copy(&flat, &packed, itemsize, scatter, threads))?)
+            Ok(py.detach(|| self.0.copy(&flat, &packed, itemsize, scatter, manner))?)
         }
     }
 
@@ -177,8 +177,8 @@ mod _native {
             Ok(self.0.check(&src_sizes, &dst_sizes)?)
         }
 
-        fn copy(&self, py: Python, src: &Buffers, dst: &Buffers, threads: usize) -> PyResult<()> {
-            Ok(py.detach(|| self.0.copy(&src.buffers, &dst.buffers, threads))?)
+        fn copy(&self, py: Python, src: &Buffers, dst: &Buffers, manner: Manner) -> PyResult<()> {
+            Ok(py.detach(|| self.0.copy(&src.buffers, &dst.buffers, manner))?)
         }
     }
 }

@@ -5,8 +5,11 @@ use std::ops::Range;
 /// A thread pays for its start only with this much to copy.
 const BYTES_PER_THREAD: u64 = 1 << 20;
 /// How far prefetching runs ahead of the copy.
-const AHEAD: usize = 2048;
-const LINE: usize = 64;
+pub const AHEAD: usize = 3072;
+pub const LINE: usize = 64;
+
+/// The most threads to use, and whether to write past the cache.
+pub type Manner = (usize, bool);
 
 /// Memory that someone else owns and keeps alive.
 pub struct Buffer {
@@ -72,39 +75,28 @@ pub fn in_shares(units: u64, bytes: u64, threads: usize, work: impl Fn(Range<u64
     });
 }
 
-#[inline(always)]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint and never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// Copies each run, prefetching the ones to come: the hardware cannot guess where they start.
+/// Copies each run. `mean` is their usual length, which sets how far ahead to prefetch.
+/// With `stream`, long runs bypass the cache, which saves reading the destination first.
 ///
 /// # Safety
 /// Every run must lie in live memory, with its destination writable.
-pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, _total: u64) {
-    let mut scout = runs.clone();
-    let mut lead = 0;
-    for run in runs {
-        while lead < AHEAD + run.len.min(AHEAD) {
-            let Some(next) = scout.next() else { break };
-            let head = next.len.min(AHEAD);
-            for at in (0..head + LINE - 1).step_by(LINE) {
-                prefetch(next.src.wrapping_add(at));
-                prefetch(next.dst.wrapping_add(at));
-            }
-            lead += head;
+pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, mean: usize, stream: bool) {
+    // The hardware cannot guess where the coming runs start, so each is paired with a later one.
+    let mut scout = runs.clone().skip((AHEAD / mean.max(1)).clamp(1, 24));
+    let pairs = runs.map(|run| (run, scout.next().unwrap_or(Run { len: 0, ..run })));
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise, on a processor that has the instructions.
+    unsafe {
+        let stream = stream && mean >= 4 * LINE;
+        if is_x86_feature_detected!("avx512bw") {
+            return crate::lines::copy_avx512(pairs, stream);
+        } else if is_x86_feature_detected!("avx2") {
+            return crate::lines::copy_avx2(pairs, stream);
         }
-        lead = lead.saturating_sub(run.len.min(AHEAD));
-        // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy(run.src, run.dst, run.len) };
     }
+    let _ = stream;
+    // SAFETY: the caller's promise.
+    pairs.for_each(|(run, _)| unsafe { std::ptr::copy(run.src, run.dst, run.len) });
 }
 
 /// Copies `count` items of `N` bytes that lie a pitch apart, as in a transpose.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::engine::{self, Buffer, Run};
+use crate::engine::{self, Buffer, Manner, Run};
 use crate::error::{Error, MAX_SIZE, Result, bounded, ensure};
 
 fn first_invalid(pairs: &[[i64; 2]]) -> Error {
@@ -109,7 +109,7 @@ impl Intervals {
         packed: &Buffer,
         itemsize: usize,
         scatter: bool,
-        threads: usize,
+        (threads, stream): Manner,
     ) -> Result<()> {
         ensure!(
             itemsize > 0 && packed.len().is_multiple_of(itemsize),
@@ -131,9 +131,10 @@ impl Intervals {
                 (len > 0).then_some(Run { src, dst, len })
             })
         };
+        let mean = packed.len() / self.rows.len().max(1);
         engine::in_shares(self.numel(), packed.len() as u64, threads, |share| {
             // SAFETY: `check` put every run inside both buffers, and the writes are disjoint.
-            unsafe { engine::copy(runs(share), packed.len() as u64) }
+            unsafe { engine::copy(runs(share), mean, stream) }
         });
         Ok(())
     }
@@ -172,10 +173,14 @@ mod tests {
 
             let intervals = Intervals::new(&pairs).unwrap();
             let mut packed = vec![0; expected.len()];
-            intervals.copy(&Buffer::of(&mut flat), &Buffer::of(&mut packed), 2, false, 3).unwrap();
+            intervals
+                .copy(&Buffer::of(&mut flat), &Buffer::of(&mut packed), 2, false, (3, true))
+                .unwrap();
             assert!(packed == expected);
             flat.fill(0);
-            intervals.copy(&Buffer::of(&mut flat), &Buffer::of(&mut packed), 2, true, 3).unwrap();
+            intervals
+                .copy(&Buffer::of(&mut flat), &Buffer::of(&mut packed), 2, true, (3, false))
+                .unwrap();
             assert!(flat == restored);
         }
     }

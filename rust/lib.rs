@@ -9,6 +9,8 @@ pub mod counter;
 pub mod engine;
 pub mod error;
 pub mod intervals;
+#[cfg(target_arch = "x86_64")]
+mod lines;
 pub mod matrix;
 pub mod planner;
 pub mod proof;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::engine::{self, Buffer, Run};
+use crate::engine::{self, Buffer, Manner, Run};
 use crate::error::{MAX_ROWS, Result, bounded, ensure};
 use crate::matrix::Matrix;
 use crate::view::{coalesce, iterations, views, walk};
@@ -79,7 +79,7 @@ impl Table {
         Ok(())
     }
 
-    pub fn copy(&self, src: &[Buffer], dst: &[Buffer], threads: usize) -> Result<()> {
+    pub fn copy(&self, src: &[Buffer], dst: &[Buffer], (threads, stream): Manner) -> Result<()> {
         self.check_side(0, |i| src.get(i).map(Buffer::len))?;
         self.check_side(1, |i| dst.get(i).filter(|b| b.writable()).map(Buffer::len))?;
         engine::in_shares(self.bytes(), self.bytes(), threads, |share| {
@@ -91,7 +91,7 @@ impl Table {
                 }
                 let part = share.start.max(begin) - begin..share.end.min(row.end) - begin;
                 // SAFETY: both sides were checked against the end of every view.
-                unsafe { row.copy(part, src, dst, self.bytes()) };
+                unsafe { row.copy(part, src, dst, stream) };
                 begin = row.end;
             }
         });
@@ -101,7 +101,7 @@ impl Table {
 
 impl Row {
     /// Copies the bytes `part` of this row, counted as if its runs were packed.
-    unsafe fn copy(&self, part: Range<u64>, src: &[Buffer], dst: &[Buffer], total: u64) {
+    unsafe fn copy(&self, part: Range<u64>, src: &[Buffer], dst: &[Buffer], stream: bool) {
         let (src, dst) = (&src[self.buffers[0] as usize], &dst[self.buffers[1] as usize]);
         let run = |i: u64| {
             let skip = part.start.saturating_sub(i * self.run);
@@ -119,7 +119,7 @@ impl Row {
                 2 if whole => engine::copy_items::<2>(run(first), count, pitches),
                 4 if whole => engine::copy_items::<4>(run(first), count, pitches),
                 8 if whole => engine::copy_items::<8>(run(first), count, pitches),
-                _ => engine::copy((first..last).map(run), total),
+                _ => engine::copy((first..last).map(run), self.run as usize, stream),
             }
         }
     }
@@ -149,7 +149,7 @@ mod tests {
                 &[0, 0, rows, columns, item, columns * item, item, 1],
                 &[0, 0, rows, columns, item, item, rows * item, 1],
             );
-            table.copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], 3).unwrap();
+            table.copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], (3, true)).unwrap();
             for (i, &byte) in (0..).zip(&src) {
                 let (row, column) = (i / item / columns, i / item % columns);
                 assert_eq!(dst[((column * rows + row) * item + i % item) as usize], byte);
@@ -161,8 +161,11 @@ mod tests {
     fn nothing_is_written_when_a_later_copy_is_out_of_bounds() {
         let views = [0, 0, 1, 1, 4, 0, 0, 1, 0, 6, 1, 1, 4, 0, 0, 1];
         let (mut src, mut dst) = ([1; 10], [0; 9]);
-        let result =
-            table(&views, &views).copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], 1);
+        let result = table(&views, &views).copy(
+            &[Buffer::of(&mut src)],
+            &[Buffer::of(&mut dst)],
+            (1, false),
+        );
         assert!(result.unwrap_err().0.contains("needs 10"));
         assert_eq!(dst, [0; 9]);
     }

@@ -94,7 +94,7 @@ def write_folder(folder, values, tensors, files=1):
     homes = dict(zip(tensors, itertools.cycle(names)))
     for file in set(homes.values()):
         save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     return folder
 
 

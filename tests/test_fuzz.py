@@ -61,7 +61,7 @@ def test_copy_tables(src, dst, src_size, dst_size, writable):
     (source, _), (target, memory) = guarded(src_size, 1), guarded(dst_size, 0)
     target.flags.writeable, refused = writable, True
     with suppress(PydistError):
-        _native.Table(src, dst).copy(_native.Buffers([source]), _native.Buffers([target]), 3)
+        _native.Table(src, dst).copy(_native.Buffers([source]), _native.Buffers([target]), (3, True))
         refused = False
     assert_only_sources_arrived(memory, refused or not writable)
 
@@ -83,7 +83,7 @@ def test_intervals(pairs, size, error, itemsize, scatter):
         flat, packed = guarded(size, not scatter), guarded(packed_size, scatter)
         refused = True
         with suppress(PydistError):
-            intervals.copy(flat[0], packed[0], itemsize, scatter, 0)
+            intervals.copy(flat[0], packed[0], itemsize, scatter, (0, True))
             refused = False
         assert_only_sources_arrived((flat if scatter else packed)[1], refused)
 

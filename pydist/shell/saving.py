@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pydist.core import dtypes
 from pydist.core.checkpoint import (
@@ -29,6 +28,7 @@ from pydist.shell.groups import TIMEOUT, Group, Timeout, as_timedelta
 from pydist.shell.resharder import Resharder
 from pydist.tensors import storage
 from pydist.tensors.memory import DTYPES, as_array
+from pydist.tensors.progress import progress_bar
 from pydist.tensors.weights import Weights
 
 _STEP = "save_checkpoint"
@@ -92,10 +92,8 @@ def save_checkpoint(
             if mine and not appears(draft):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
-        total, quiet = sum(map(_nbytes, files)), not progress or channel.rank != 0
-        bar = cleanup.enter_context(
-            tqdm(desc="save", total=total, unit="B", unit_scale=True, disable=quiet)
-        )
+        total, shown = sum(map(_nbytes, files)), progress and channel.rank == 0
+        advance = cleanup.enter_context(progress_bar("save", total, shown=shown))
         for first in range(0, len(files), len(writers)):
             wave = dict(zip(writers, files[first:], strict=False))
             names = [name for file in wave.values() for name in file]
@@ -109,7 +107,7 @@ def save_checkpoint(
                 if own:
                     name = shard_name(first + writers.index(channel.rank), len(files))
                     _write(draft / name, own, data)
-            bar.update(sum(map(_nbytes, wave.values())))
+            advance(sum(map(_nbytes, wave.values())))
 
         with channel.together(_STEP):
             if channel.rank == 0:

@@ -164,7 +164,7 @@ def wire(
                 usable = peer in ready and ready[peer].device == where
                 tensors.append(ready[peer] if usable else private_lane(quota, where))
             carried = [routes[peer] not in SHARED_ROUTES for peer in each.peers]
-            lanes.append(Lanes(each, Memory(tensors), carried))
+            lanes.append(Lanes(each, Memory(tensors, is_staging=True), carried))
     if nccl and channel.group:
         # NCCL wants every rank in a group's first call, and ranks with no links make no other.
         channel.group.allreduce([torch.zeros(1, device=device)]).wait()

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
@@ -19,6 +18,7 @@ from pydist.tensors.copier import Scratch
 from pydist.tensors.flat import allocate_shard
 from pydist.tensors.memory import Memory
 from pydist.tensors.program import Call, Lanes, Program, private_lane
+from pydist.tensors.progress import progress_bar
 from pydist.tensors.weights import Weights, bind
 
 _PROGRESS_STEP_BYTES = 256 << 20
@@ -28,7 +28,7 @@ def _program(work: Work, pace: Pace, scratch: Scratch, call: Call) -> Program:
     def lanes(end: End, live: Memory) -> Lanes:
         streams = lay_out(end.moved)
         tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(streams)]
-        return Lanes(streams, Memory(tensors), [True] * len(tensors))
+        return Lanes(streams, Memory(tensors, is_staging=True), [True] * len(tensors))
 
     both = lanes(work.src, call.src.memory), lanes(work.dst, call.dst.memory)
     return Program(work, pace, both, scratch, call)
@@ -99,12 +99,11 @@ def fill_from_whole(
     total = int(work.dst.kept.nbytes.sum())
     pace = Pace.of([])._replace(rounds=max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
     program = _program(work, pace, Scratch(), call)
-    bar = tqdm(desc="load", total=total, unit="B", unit_scale=True, disable=not progress)
-    with torch.inference_mode(), bar:
+    with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
         program.begin(call)
         for round_ in range(pace.rounds):
             program.keep(round_, call)
-            bar.update(total * (round_ + 1) // pace.rounds - total * round_ // pace.rounds)
+            advance(total * (round_ + 1) // pace.rounds - total * round_ // pace.rounds)
         program.end(call)
     return into if isinstance(into, Mapping) else call.dst.found
 

@@ -31,7 +31,7 @@ class _Table:
 
     def run(self, src: Memory, dst: Memory) -> None:
         if self._device.type == "cpu":
-            self._native.copy(src.on_host, dst.on_host, torch.get_num_threads())
+            self._native.copy(src.on_host, dst.on_host, (torch.get_num_threads(), dst.is_streamed))
             return
         self._native.check(src.sizes_bytes, dst.sizes_bytes)
         if self._kernels is None:
@@ -52,7 +52,7 @@ class Scratch:
     def on(self, device: torch.device) -> Memory:
         if device not in self._areas:
             areas = torch.empty((3, self.area_bytes), dtype=torch.uint8, device=device)
-            self._areas[device] = Memory(areas.unbind())
+            self._areas[device] = Memory(areas.unbind(), is_staging=True)
         return self._areas[device]
 
     @property

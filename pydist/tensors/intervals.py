@@ -12,7 +12,7 @@ from pydist.core.views import Views, boxes_of_ranges, row_major
 from pydist.tensors import fallback
 from pydist.tensors.copier import Copier, Scratch
 from pydist.tensors.kernels import kernels_for
-from pydist.tensors.memory import Memory, as_array, as_bytes, check_apart, check_plain
+from pydist.tensors.memory import STREAM_BYTES, Memory, as_array, as_bytes, check_apart, check_plain
 
 
 class IntervalTable:
@@ -79,8 +79,8 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
         if not (flat.is_contiguous() and packed.is_contiguous()):
             _copy_strided(table, flat, packed, scatter=scatter)
         elif flat.is_cpu:
-            threads = torch.get_num_threads()
-            table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, threads)
+            manner = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
+            table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, manner)
         elif kernels := kernels_for(flat.device):
             arguments = (flat.data_ptr(), packed.data_ptr(), itemsize, scatter)
             kernels.copy("intervals", table._rows_on(flat.device), packed.nbytes, *arguments)

@@ -17,6 +17,8 @@ from pydist.core.views import Views, groups, restride, widen
 
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
 """By dtype code."""
+STREAM_BYTES = 16 << 20
+"""A destination this large will not stay in the cache, and is faster written past it."""
 
 
 def span_bytes(tensor: Tensor) -> int:
@@ -80,7 +82,8 @@ def as_array(tensor: Tensor) -> NDArray[np.uint8]:
 class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], *, is_staging: bool = False) -> None:
+        self._is_staging = is_staging
         self.tensors = tuple(tensors)
         self.devices = tuple(tensor.device for tensor in tensors)
         self.strided = {i: t.stride() for i, t in enumerate(tensors) if not t.is_contiguous()}
@@ -95,6 +98,11 @@ class Memory:
     @cached_property
     def sizes_bytes(self) -> list[int]:
         return [span_bytes(tensor) for tensor in self.tensors]
+
+    @cached_property
+    def is_streamed(self) -> bool:
+        """Whether writes should pass the cache. Staging is read again at once, so never."""
+        return not self._is_staging and sum(self.sizes_bytes) >= STREAM_BYTES
 
     @cached_property
     def on_host(self) -> _native.Buffers:

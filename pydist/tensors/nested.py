@@ -18,17 +18,18 @@ T = TypeVar("T")
 def _map(data: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(data, Tensor | PackedSequence):
         return change(data)
+    rebuild: Any = getattr(type(data), "_make", type(data))
     # Copying keeps what a constructor would lose, such as a defaultdict's factory.
     if isinstance(data, MutableMapping):
         items = {key: _map(value, change) for key, value in data.items()}
         if not isinstance(data, dict) and not hasattr(data, "__copy__"):
-            return type(data)(items)  # type: ignore[call-arg]
+            return rebuild(items)
         mapping = copy.copy(data)
         for key, value in items.items():
             mapping[key] = value
         return mapping
     if isinstance(data, Mapping):
-        return type(data)({key: _map(value, change) for key, value in data.items()})  # type: ignore[call-arg]
+        return rebuild({key: _map(value, change) for key, value in data.items()})
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         record = copy.copy(data)
         for field in dataclasses.fields(data):
@@ -43,7 +44,6 @@ def _map(data: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(data, Sequence) and not isinstance(data, str | bytes | bytearray | range):
         values = [_map(value, change) for value in data]
         if any(new is not old for new, old in zip(values, data, strict=True)):
-            rebuild: Any = getattr(data, "_make", type(data))
             return rebuild(values)
     return data
 

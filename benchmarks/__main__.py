@@ -1,0 +1,20 @@
+import importlib
+import os
+import platform
+import sys
+
+SUITES = ("intervals", "sync", "checkpoints", "plans", "bounds")
+
+
+def main() -> None:
+    chosen = sys.argv[1:] or SUITES
+    if unknown := set(chosen) - {*SUITES, "gpu"}:
+        sys.exit(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}, gpu")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    for suite in chosen:
+        print(f"\n== {suite}", flush=True)
+        importlib.import_module(f"benchmarks.{suite}").main()
+
+
+if __name__ == "__main__":
+    main()

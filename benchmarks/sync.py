@@ -1,0 +1,109 @@
+"""A weight sync on two ranks, beside torch's own ways to do it and a memcpy of the shard."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import pydist
+from benchmarks import ranks
+from benchmarks.measure import check, in_ms, medians, report
+
+Tensors = Mapping[str, Tensor]
+
+
+def split_dims(layout: pydist.Layout) -> dict[str, int | None]:
+    """The dim along which each logical tensor is cut, if any."""
+    shapes = layout.shapes(0)
+    return {
+        name: next((d for d, size in enumerate(whole) if shapes[name][d] != size), None)
+        for name, whole in layout.model.shapes.items()
+    }
+
+
+def _torch_ways(
+    rank: int, src: pydist.TorchLayout, dst: pydist.Layout, source: Tensors, target: Tensors
+) -> dict[str, Callable[[], None]]:
+    """Each writes into `target`, and gathers into buffers that exist already where torch can."""
+    shapes, dims, mesh = src.model.shapes, split_dims(dst), init_device_mesh("cpu", (2,))
+    largest = max(torch.Size(shape).numel() for shape in shapes.values())
+    room = next(iter(source.values())).new_zeros(largest)
+    first_stage = src.shapes(0)
+
+    def keep_own(name: str, whole: Tensor) -> None:
+        dim = dims[name]
+        target[name].copy_(whole if dim is None else whole.chunk(2, dim)[rank])
+
+    def broadcast_and_slice() -> None:
+        for name, shape in shapes.items():
+            whole = room[: torch.Size(shape).numel()].view(shape)
+            if src.fsdp:
+                whole.chunk(2)[rank].copy_(source[name])
+                for owner, part in enumerate(whole.chunk(2)):
+                    dist.broadcast(part, owner)
+            else:
+                owner = int(name not in first_stage)
+                whole = source[name] if owner == rank else whole
+                dist.broadcast(whole, owner)
+            keep_own(name, whole)
+
+    if not src.fsdp:  # A DTensor cannot say that a tensor lives on one stage.
+        return {"broadcast and slice": broadcast_and_slice}
+    sharded = {name: DTensor.from_local(source[name], mesh, [Shard(0)]) for name in shapes}
+
+    def redistribute() -> None:
+        for name, dim in dims.items():
+            placement = Replicate() if dim is None else Shard(dim)
+            target[name].copy_(sharded[name].redistribute(mesh, [placement]).to_local())
+
+    def full_tensor() -> None:
+        for name in shapes:
+            keep_own(name, sharded[name].full_tensor())
+
+    return {
+        "broadcast and slice": broadcast_and_slice,
+        "redistribute": redistribute,
+        "full_tensor": full_tensor,
+    }
+
+
+def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal: float) -> None:
+    dst = pydist.TorchLayout(model=src.model, tp=2)
+    source, wanted = (pydist.load_checkpoint(folder, layout) for layout in (src, dst))
+    target, plan = pydist.allocate(dst, rank), pydist.plan_reshard(src, dst)
+    (buffer,), (spare,) = target.buffers.values(), pydist.allocate(dst, rank).buffers.values()
+    peers = _torch_ways(rank, src, dst, source, target)
+    with pydist.Resharder(plan) as auto, pydist.Resharder(plan, transport="p2p") as p2p:
+        contenders: dict[str, Callable[[], object]] = {
+            "auto": partial(auto.run, source, target),
+            "p2p": partial(p2p.run, source, target),
+            **peers,
+        }
+        for name, contender in contenders.items():
+            buffer.fill_(torch.nan)
+            contender()
+            check(all(target[key].equal(wanted[key]) for key in wanted), name)
+        contenders["memcpy"] = partial(ctypes.memmove, buffer.data_ptr(), spare.data_ptr(), spare.nbytes)
+        times = medians(contenders, repeats=9, fence=pydist.barrier)
+    if rank == 0:
+        best = min(times[name] for name in peers)
+        report(f"{label}, auto: times the fastest peer", best / times["auto"], least=4)
+        report(f"{label}, auto: time over memcpy's", times["auto"] / times["memcpy"], most=1.7)
+        report(f"{label}, p2p: times the fastest peer", best / times["p2p"], least=p2p_goal)
+        print(f"    {in_ms(times)}", flush=True)
+
+
+def _body(rank: int, folder: Path) -> None:
+    model = pydist.read_model(folder)
+    _case(rank, folder, "FSDP2 to tp=2", pydist.TorchLayout(model=model, dp=2, fsdp=True), 3.5)
+    _case(rank, folder, "pp=2 to tp=2", pydist.TorchLayout(model=model, pp=2), 2.5)
+
+
+def main() -> None:
+    ranks.run_on_model(_body)
