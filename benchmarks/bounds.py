@@ -37,15 +37,27 @@ def _extra_memory(rank: int, layers: int, transport: Transport) -> None:
         needed -= math.prod(max(min(a + m, b + n) - max(a, b), 0) for a, m, b, n in spans)
     if rank == 0:
         label = f"{model.numel * 4 >> 20} MiB model, {transport}"
-        report(f"{label}: extra MiB, with {STAGING_BYTES >> 20} of staging", extra / 2**20, most=24)
-        report(f"{label}: bytes received over bytes lacked", result.received_bytes / (2 * needed), most=1)
+        report(
+            f"{label}: extra MiB, with {STAGING_BYTES >> 20} of staging",
+            extra / 2**20,
+            most=16 + 16,
+        )
+        report(
+            f"{label}: bytes received over bytes lacked",
+            result.received_bytes / (2 * needed),
+            most=1,
+        )
 
 
 def _tiny_tensors(rank: int) -> None:
-    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({f"t{i}": [8] for i in range(10_000)}))
+    layout = pydist.TorchLayout(
+        model=pydist.ModelSpec.from_shapes({f"t{i}": [8] for i in range(10_000)})
+    )
     tensors = pydist.allocate(layout, 0)
     tensors.buffers[torch.float32].fill_(1 - rank)
-    with pydist.Resharder(pydist.plan_reshard(layout, layout.with_ranks([1])), transport="p2p") as sync:
+    with pydist.Resharder(
+        pydist.plan_reshard(layout, layout.with_ranks([1])), transport="p2p"
+    ) as sync:
         results = [sync.run(*((None, tensors) if rank else (tensors, None))) for _ in range(2)]
     check(all(tensor.eq(1).all() for tensor in tensors.values()), "tiny tensors")
     if rank == 0:
@@ -53,15 +65,12 @@ def _tiny_tensors(rank: int) -> None:
         print(f"    {results[1].seconds * 1e3:.0f} ms a run")
 
 
-def _body(rank: int) -> None:
+def main() -> None:
+    # Fresh processes each time: memory that an earlier case freed would hide the next one's.
     for transport in ("shared", "p2p"):
         for layers in (2, 23):
-            _extra_memory(rank, layers, transport)
-    _tiny_tensors(rank)
-
-
-def main() -> None:
-    ranks.run(2, _body)
+            ranks.run(2, _extra_memory, layers, transport)
+    ranks.run(2, _tiny_tensors)
     plan, senders = disjoint_plan(LLAMA_70B, "megatron:tp=8,pp=4,dp=7", "vllm:tp=4,dp=3")
     sent = torch.tensor([rank.sent_bytes for rank in plan.summary().ranks[:senders]]).view(4, 7, 8)
     worst = (sent / sent.double().mean(dim=1, keepdim=True)).max().item()

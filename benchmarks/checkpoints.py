@@ -21,7 +21,11 @@ from benchmarks.sync import Tensors, split_dims
 
 
 def _loading(rank: int, folder: Path, layout: pydist.Layout) -> Tensors:
-    dims, target, mesh = split_dims(layout), pydist.allocate(layout, rank), init_device_mesh("cpu", (2,))
+    dims, target, mesh = (
+        split_dims(layout),
+        pydist.allocate(layout, rank),
+        init_device_mesh("cpu", (2,)),
+    )
     sharded = {
         name: DTensor.from_local(target[name], mesh, [Replicate() if dim is None else Shard(dim)])
         for name, dim in dims.items()
@@ -84,10 +88,18 @@ def _saving(rank: int, layout: pydist.Layout, shard: Tensors, scratch: Path) -> 
     contenders = {"gather and save_file": gather_and_save, "ours": ours}
     times = medians(contenders, repeats=5, fence=pydist.barrier)
     if rank == 0:
-        saved = {n: t for path in scratch.glob("1/*.safetensors") for n, t in load_file(path).items()}
+        saved = {
+            n: t for path in scratch.glob("1/*.safetensors") for n, t in load_file(path).items()
+        }
         theirs = load_file(scratch / "0.safetensors")
-        check(saved.keys() == theirs.keys() and all(saved[n].equal(theirs[n]) for n in saved), "save")
-        report("save: times gather with save_file", times["gather and save_file"] / times["ours"], least=2)
+        check(
+            saved.keys() == theirs.keys() and all(saved[n].equal(theirs[n]) for n in saved), "save"
+        )
+        report(
+            "save: times gather with save_file",
+            times["gather and save_file"] / times["ours"],
+            least=2,
+        )
         print(f"    {in_ms(times)}", flush=True)
 
 

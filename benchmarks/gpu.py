@@ -24,14 +24,18 @@ def _case(device: torch.device, packed_bytes: int, run_bytes: int, shuffled: boo
         "device copy": lambda: plain.copy_(flat[: len(plain)]),
         "slice": lambda: pydist.slice_intervals(flat, table, out=packed),
         "set": lambda: pydist.set_intervals(packed, back, table),
-        "strided copy_": lambda: plain[: rows * run].view(rows, run).copy_(flat.as_strided((rows, run), (2 * run, 1))),
+        "strided copy_": lambda: (
+            plain[: rows * run].view(rows, run).copy_(flat.as_strided((rows, run), (2 * run, 1)))
+        ),
     }
     if len(listed) <= _MOST_SLICES:
         contenders["cat"] = lambda: torch.cat([flat[a:b] for a, b in listed], out=plain)
     times = medians(contenders, repeats=9, fence=pydist.synchronize)
     check(packed.equal(flat[index]) and back[index].equal(packed), "intervals")
     for name in ("slice", "set"):
-        label = f"{name}, {run_bytes} B {'shuffled' if shuffled else 'sorted'}: share of a device copy"
+        label = (
+            f"{name}, {run_bytes} B {'shuffled' if shuffled else 'sorted'}: share of a device copy"
+        )
         report(label, times["device copy"] / times[name], least=0.6 if run_bytes < 1024 else 0.9)
     print(f"    {in_ms(times)}")
 

@@ -24,7 +24,9 @@ def irregular(run_bytes: int, packed_bytes: int, *, shuffled: bool) -> Ints:
 
 def indices(pairs: Ints) -> Tensor:
     sizes = pairs[:, 1] - pairs[:, 0]
-    return torch.from_numpy(np.repeat(pairs[:, 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum()))
+    return torch.from_numpy(
+        np.repeat(pairs[:, 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+    )
 
 
 def _memcpy(pool: ThreadPoolExecutor, src: Tensor, dst: Tensor) -> None:
@@ -70,7 +72,10 @@ def _merging() -> None:
     steps = rng.integers((0, 1), (2, 99), (1_000_000, 2))
     pairs = np.cumsum(steps).reshape(-1, 2)
     check(np.array_equal(pydist.merge_intervals(pairs), _numpy_merge(pairs)), "merge")
-    contenders = {"numpy": lambda: _numpy_merge(pairs), "ours": lambda: pydist.merge_intervals(pairs)}
+    contenders = {
+        "numpy": lambda: _numpy_merge(pairs),
+        "ours": lambda: pydist.merge_intervals(pairs),
+    }
     times = medians(contenders, repeats=31)
     report("merge 1M sorted, half touching: times numpy", times["numpy"] / times["ours"], least=2.5)
     print(f"    {in_ms(times)}")

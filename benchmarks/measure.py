@@ -27,7 +27,9 @@ def in_ms(times: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items())
 
 
-def report(label: str, value: float, *, least: float | None = None, most: float | None = None) -> None:
+def report(
+    label: str, value: float, *, least: float | None = None, most: float | None = None
+) -> None:
     goal = ""
     if least is not None:
         goal = f"goal >= {least:g}{'' if value >= least else '  MISSED'}"

@@ -41,7 +41,9 @@ class Cost(NamedTuple):
     peak_bytes: int
 
 
-def disjoint_plan(config: Mapping[str, object], src: str, dst: str) -> tuple[pydist.ReshardPlan, int]:
+def disjoint_plan(
+    config: Mapping[str, object], src: str, dst: str
+) -> tuple[pydist.ReshardPlan, int]:
     """The plan with eight ranks to a node, and the first destination rank."""
     model = pydist.ModelSpec.from_hf_config(config)
     trainer, engine = layout_from_string(src, model), layout_from_string(dst, model)
@@ -61,7 +63,9 @@ def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
             plan, first = disjoint_plan(config, src, dst)
             work = plan.for_rank(first * receiving)._work
             seconds.append(time.perf_counter() - began)
-        costs.append((statistics.median(seconds), len(work.src.moved.peer) + len(work.dst.moved.peer)))
+        costs.append(
+            (statistics.median(seconds), len(work.src.moved.peer) + len(work.dst.moved.peer))
+        )
     return Cost(*max(costs), status_bytes("VmHWM"))
 
 
@@ -79,13 +83,36 @@ def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
 def main() -> None:
     small = cost(LLAMA_70B, "megatron:tp=8,pp=4", "vllm:tp=4,dp=8")
     large = cost(LLAMA_70B, "megatron:tp=8,pp=4,dp=16", "vllm:tp=4,dp=128")
-    report("Llama-70B Megatron: time at 512 + 512 over 32 + 32", large.seconds / small.seconds, most=2)
+    report(
+        "Llama-70B Megatron: time at 512 + 512 over 32 + 32", large.seconds / small.seconds, most=2
+    )
 
     stages = "pp=8,stages=11/12/12/12/12/12/12/11"
     for label, config, pairs in [
-        ("Llama-70B FSDP2", LLAMA_70B, [(f"torch:dp={n},fsdp", f"vllm:tp=8,dp={n // 8}") for n in (128, 512)]),
-        ("Qwen3-235B", QWEN3_235B, [(f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}", f"vllm:tp=8,dp={2 * n}") for n in (2, 8)]),
-        ("Qwen3-235B with EP", QWEN3_235B, [(f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}", f"vllm:tp=8,dp={2 * n},expert_parallel") for n in (2, 8)]),
+        (
+            "Llama-70B FSDP2",
+            LLAMA_70B,
+            [(f"torch:dp={n},fsdp", f"vllm:tp=8,dp={n // 8}") for n in (128, 512)],
+        ),
+        (
+            "Qwen3-235B",
+            QWEN3_235B,
+            [
+                (f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}", f"vllm:tp=8,dp={2 * n}")
+                for n in (2, 8)
+            ],
+        ),
+        (
+            "Qwen3-235B with EP",
+            QWEN3_235B,
+            [
+                (
+                    f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}",
+                    f"vllm:tp=8,dp={2 * n},expert_parallel",
+                )
+                for n in (2, 8)
+            ],
+        ),
     ]:
         small, large = (cost(config, *pair) for pair in pairs)
         report(f"{label}: seconds", large.seconds, most=3)

@@ -89,7 +89,9 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
             buffer.fill_(torch.nan)
             contender()
             check(all(target[key].equal(wanted[key]) for key in wanted), name)
-        contenders["memcpy"] = partial(ctypes.memmove, buffer.data_ptr(), spare.data_ptr(), spare.nbytes)
+        contenders["memcpy"] = partial(
+            ctypes.memmove, buffer.data_ptr(), spare.data_ptr(), spare.nbytes
+        )
         times = medians(contenders, repeats=9, fence=pydist.barrier)
     if rank == 0:
         best = min(times[name] for name in peers)

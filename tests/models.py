@@ -77,7 +77,7 @@ def assert_same(got, wanted):
 
 
 def spoiled(tensors):
-    """Fill with ones in every bit, which is NaN for floats, so that what is left unwritten shows."""
+    """Set every bit, which is NaN for floats, so that what is left unwritten shows."""
     for tensor in tensors.values():
         tensor.detach().view(-1).view(torch.uint8).fill_(1 if tensor.dtype == torch.bool else 255)
     return tensors
@@ -94,7 +94,9 @@ def write_folder(folder, values, tensors, files=1):
     homes = dict(zip(tensors, itertools.cycle(names)))
     for file in set(homes.values()):
         save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": homes})
+    )
     return folder
 
 

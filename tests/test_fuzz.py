@@ -61,7 +61,9 @@ def test_copy_tables(src, dst, src_size, dst_size, writable):
     (source, _), (target, memory) = guarded(src_size, 1), guarded(dst_size, 0)
     target.flags.writeable, refused = writable, True
     with suppress(PydistError):
-        _native.Table(src, dst).copy(_native.Buffers([source]), _native.Buffers([target]), (3, True))
+        _native.Table(src, dst).copy(
+            _native.Buffers([source]), _native.Buffers([target]), (3, True)
+        )
         refused = False
     assert_only_sources_arrived(memory, refused or not writable)
 

@@ -28,7 +28,12 @@ def test_intervals(dtype, numel, count):
 def test_offsets_beyond_32_bits():
     big, edge = torch.zeros(2**32 + 64, dtype=torch.uint8, device="cuda"), 2**32
     big[edge - 2 : edge + 2] = torch.arange(1, 5)
-    assert pydist.slice_intervals(big, [(1, len(big))])[edge - 3 : edge + 1].tolist() == [1, 2, 3, 4]
+    assert pydist.slice_intervals(big, [(1, len(big))])[edge - 3 : edge + 1].tolist() == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_a_table_runs_on_the_current_stream_with_no_host_sync():
@@ -45,7 +50,9 @@ def test_a_table_runs_on_the_current_stream_with_no_host_sync():
 
 
 def sync(rank, transport, src_device, dst_device):
-    src_device, dst_device = (pydist.get_current_device() if d == "own" else d for d in (src_device, dst_device))
+    src_device, dst_device = (
+        pydist.get_current_device() if d == "own" else d for d in (src_device, dst_device)
+    )
     model = spec("gpt2", n_embd=512, vocab_size=5001)
     full = weights(model)
     src = pydist.TorchLayout(model=model, dp=2, fsdp=True)
@@ -54,7 +61,9 @@ def sync(rank, transport, src_device, dst_device):
         dst = pydist.VllmLayout(model=model, tp=2, dtype=dtype)
         source = pydist.shard_state_dict(pydist.nn.to_device(full, src_device), src, rank)
         target = pydist.allocate(dst, rank, device=dst_device)
-        with pydist.Resharder(pydist.plan_reshard(src, dst), transport=transport, staging_bytes=4 << 20) as resharder:
+        with pydist.Resharder(
+            pydist.plan_reshard(src, dst), transport=transport, staging_bytes=4 << 20
+        ) as resharder:
             for _ in range(2):
                 reports.append(resharder.run(source, spoiled(target), verify=True))
                 assert_same(pydist.nn.to_device(dict(target), "cpu"), expected(full, dst, rank))

@@ -16,6 +16,7 @@ from pydist.core.layouts.whole import absent_tensors, recognise, whole_layout
 from pydist.core.model import ModelSpec, plain_config
 from pydist.core.partition import ceil_div, partition_balanced
 
+_SMALL_FILE_BYTES = 64 << 20
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 """Buffers that older checkpoints hold and that no model reads back."""
 
@@ -72,6 +73,8 @@ def divide_into_files(layout: Layout, writers: int, max_file_bytes: int) -> list
         if tensors[name].dtype not in dtypes.IN_SAFETENSORS:
             raise PydistError(f"safetensors cannot hold {name}, which is {tensors[name].dtype}")
     names, sizes = list(tensors), [tensor.nbytes for tensor in tensors.values()]
+    # Fresh memory costs more than a copy, so each writer should reuse its buffer a few times.
+    max_file_bytes = min(max_file_bytes, max(sum(sizes) // (3 * writers), _SMALL_FILE_BYTES))
     # A tensor over the limit gets a file to itself, and must not raise the limit for the others.
     weights = [min(size, max_file_bytes) for size in sizes]
     count = max(ceil_div(sum(weights), max_file_bytes * writers), 1) * writers
@@ -92,7 +95,11 @@ def _packed(names: Sequence[str], tensors: Mapping[str, Stored]) -> dict[str, St
     return placed
 
 
-def file_header(tensors: Mapping[str, Stored], align_bytes: int) -> bytes:
+def data_bytes(file: Mapping[str, Stored]) -> int:
+    return sum(tensor.nbytes for tensor in file.values())
+
+
+def file_header(tensors: Mapping[str, Stored]) -> bytes:
     """What precedes the data in a safetensors file, padded with spaces as the format allows."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     for name, tensor in tensors.items():
@@ -102,7 +109,7 @@ def file_header(tensors: Mapping[str, Stored], align_bytes: int) -> bytes:
             "data_offsets": [tensor.offset_bytes, tensor.offset_bytes + tensor.nbytes],
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % align_bytes)
+    text += b" " * (-(8 + len(text)) % 8)
     return len(text).to_bytes(8, "little") + text
 
 

@@ -69,8 +69,14 @@ class FrozenMap(Mapping[str, V]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def __eq__(self, other: object) -> bool:
+        """Between two of these, order counts too: it numbers a model's tensors."""
+        if isinstance(other, FrozenMap):
+            return list(self._items.items()) == list(other._items.items())
+        return self._items == other
+
     def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
+        return hash(tuple(self._items.items()))
 
     def __repr__(self) -> str:
         return repr(self._items)

@@ -1,18 +1,11 @@
 """Saves a layout's weights as a Hugging Face folder: reshard into files, write, commit."""
 
-import os
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from pydist.core import dtypes
 from pydist.core.checkpoint import (
-    Stored,
+    data_bytes,
     divide_into_files,
-    file_header,
     files_layout,
     saved_config,
 )
@@ -23,36 +16,16 @@ from pydist.core.plan import plan_reshard
 from pydist.shell.channel import Channel
 from pydist.shell.collectives import appears
 from pydist.shell.commit import commit, drafting, shard_name
+from pydist.shell.file_image import FileImage
 from pydist.shell.folder import PathLike
 from pydist.shell.groups import TIMEOUT, Group, Timeout, as_timedelta
 from pydist.shell.resharder import Resharder
-from pydist.tensors import storage
-from pydist.tensors.memory import DTYPES, as_array
 from pydist.tensors.progress import progress_bar
 from pydist.tensors.weights import Weights
 
 _STEP = "save_checkpoint"
 _MOST_WRITERS = 64
 _STAGING_BYTES = 64 << 20
-
-
-def _nbytes(file: Mapping[str, Stored]) -> int:
-    return sum(tensor.nbytes for tensor in file.values())
-
-
-def _views(file: Mapping[str, Stored], data: Tensor) -> dict[str, Tensor]:
-    return {
-        name: data[t.offset_bytes :][: t.nbytes].view(DTYPES[dtypes.CODES[t.dtype]]).view(t.shape)
-        for name, t in file.items()
-    }
-
-
-def _write(path: Path, file: Mapping[str, Stored], data: Tensor) -> None:
-    with path.open("xb") as stream:
-        stream.write(file_header(file, 8))
-        stream.write(as_array(data[: _nbytes(file)]).data)
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def save_checkpoint(
@@ -83,7 +56,7 @@ def save_checkpoint(
                 if channel.rank in writers
                 else []
             )
-            data = storage.empty(max(map(_nbytes, mine), default=0), torch.uint8, "cpu")
+            image = FileImage(mine)
             if channel.rank == 0:
                 ballot.vote("draft", cleanup.enter_context(drafting(folder)).name)
         ballot.require_same("max_file_bytes")
@@ -92,7 +65,7 @@ def save_checkpoint(
             if mine and not appears(draft):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
-        total, shown = sum(map(_nbytes, files)), progress and channel.rank == 0
+        total, shown = sum(map(data_bytes, files)), progress and channel.rank == 0
         advance = cleanup.enter_context(progress_bar("save", total, shown=shown))
         for first in range(0, len(files), len(writers)):
             wave = dict(zip(writers, files[first:], strict=False))
@@ -102,12 +75,12 @@ def save_checkpoint(
             with Resharder(
                 plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
             ) as sync:
-                sync.run(weights, _views(own, data))
+                sync.run(weights, image.lay_out(own))
             with channel.together(_STEP):
                 if own:
                     name = shard_name(first + writers.index(channel.rank), len(files))
-                    _write(draft / name, own, data)
-            advance(sum(map(_nbytes, wave.values())))
+                    image.write(draft / name)
+            advance(sum(map(data_bytes, wave.values())))
 
         with channel.together(_STEP):
             if channel.rank == 0:

@@ -71,7 +71,7 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
             f"but the destination has {dst.dtype} on {dst.device}"
         )
     table._native.check(flat.numel(), packed.numel(), scatter)
-    check_apart([("the destination", dst)], [("the source", src)])
+    check_apart(Memory([dst]), Memory([src]), ["the destination", "the source"])
     if not table.numel:
         return
     itemsize = flat.element_size()

@@ -1,8 +1,7 @@
 """Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -31,8 +30,9 @@ def span_bytes(tensor: Tensor) -> int:
 
 def has_storage(tensor: Tensor) -> bool:
     """False on meta, and once a storage has been resized to nothing, as offloading does."""
-    end = int(tensor.storage_offset()) * tensor.element_size() + span_bytes(tensor)
-    return not tensor.is_meta and (not tensor.numel() or end <= tensor.untyped_storage().nbytes())
+    span = span_bytes(tensor)
+    end = span and span + tensor.storage_offset() * tensor.itemsize
+    return not tensor.is_meta and bool(end <= tensor.untyped_storage().nbytes())
 
 
 def check_plain(tensor: object, name: str) -> Tensor:
@@ -45,9 +45,9 @@ def check_plain(tensor: object, name: str) -> Tensor:
         raise PydistError(f"{name} is sparse, nested or quantised; it must be a dense tensor")
     if tensor.is_conj() or tensor.is_neg():
         raise PydistError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() first")
-    if tensor.is_meta:
-        raise PydistError(f"{name} is on meta; give it storage with pydist.nn.materialize_meta")
     if not has_storage(tensor):
+        if tensor.is_meta:
+            raise PydistError(f"{name} is on meta; give it storage with materialize_meta")
         raise PydistError(f"the storage of {name} has been freed; load or allocate it first")
     return tensor
 
@@ -61,34 +61,47 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 class _Span:
-    def __init__(self, tensor: Tensor) -> None:
-        self.owner = tensor
-        self.__array_interface__: dict[str, Any] = {
-            "data": (tensor.data_ptr(), False),
-            "shape": (span_bytes(tensor),),
+    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
             "typestr": "|u1",
             "version": 3,
         }
 
-
-_NOTHING = np.empty(0, np.uint8)
+    def array(self) -> NDArray[np.uint8]:
+        return (
+            np.asarray(self) if self.__array_interface__["shape"] != (0,) else np.empty(0, np.uint8)
+        )
 
 
 def as_array(tensor: Tensor) -> NDArray[np.uint8]:
     """A CPU tensor's span. `Tensor.numpy()` would bar its storage from ever being resized."""
-    return np.asarray(_Span(tensor)) if tensor.is_cpu and tensor.numel() else _NOTHING
+    return _Span(tensor.data_ptr(), span_bytes(tensor) * tensor.is_cpu, tensor).array()
+
+
+@lru_cache(maxsize=8)
+def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native.Buffers:
+    """Owns nothing, so it is right for any live tensors that have exactly these spans."""
+    return _native.Buffers([_Span(*span).array() for span in zip(addresses, sizes, strict=True)])
 
 
 class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
     def __init__(self, tensors: Sequence[Tensor], *, is_staging: bool = False) -> None:
-        self._is_staging = is_staging
         self.tensors = tuple(tensors)
-        self.devices = tuple(tensor.device for tensor in tensors)
+        self.devices = tuple([tensor.device for tensor in tensors])
+        self.addresses = tuple([tensor.data_ptr() for tensor in tensors])
         self.strided = {i: t.stride() for i, t in enumerate(tensors) if not t.is_contiguous()}
+        self.sizes_bytes = [tensor.nbytes for tensor in tensors]
+        for index in self.strided:
+            self.sizes_bytes[index] = span_bytes(tensors[index])
+        # Staging is read again at once, so it should stay in the cache.
+        self.is_streamed = not is_staging and sum(self.sizes_bytes) >= STREAM_BYTES
         self._bytes: dict[int, Tensor] = {}
-        self._addresses: dict[torch.device, Tensor] = {}
+        self._uploads: dict[torch.device, Tensor] = {}
 
     @property
     def signature(self) -> object:
@@ -96,17 +109,10 @@ class Memory:
         return self.devices, self.strided
 
     @cached_property
-    def sizes_bytes(self) -> list[int]:
-        return [span_bytes(tensor) for tensor in self.tensors]
-
-    @cached_property
-    def is_streamed(self) -> bool:
-        """Whether writes should pass the cache. Staging is read again at once, so never."""
-        return not self._is_staging and sum(self.sizes_bytes) >= STREAM_BYTES
-
-    @cached_property
     def on_host(self) -> _native.Buffers:
-        return _native.Buffers([as_array(tensor) for tensor in self.tensors])
+        """The CPU tensors. The others appear as empty."""
+        sizes = [n if t.is_cpu else 0 for t, n in zip(self.tensors, self.sizes_bytes, strict=True)]
+        return _host_buffers(self.addresses, tuple(sizes))
 
     @cached_property
     def device_numbers(self) -> tuple[list[torch.device], Ints]:
@@ -119,12 +125,12 @@ class Memory:
             self._bytes[index] = as_bytes(self.tensors[index])
         return self._bytes[index]
 
-    def addresses(self, device: torch.device) -> Tensor:
+    def addresses_on(self, device: torch.device) -> Tensor:
         """Every buffer's address, sent to a CUDA device without waiting for it."""
-        if device not in self._addresses:
-            table = torch.tensor([tensor.data_ptr() for tensor in self.tensors], device="cpu")
-            self._addresses[device] = table.pin_memory().to(device, non_blocking=True)
-        return self._addresses[device]
+        if device not in self._uploads:
+            table = torch.tensor(self.addresses, device="cpu")
+            self._uploads[device] = table.pin_memory().to(device, non_blocking=True)
+        return self._uploads[device]
 
     def locate(self, views: Views, others: Views) -> tuple[Views, Views]:
         """Apply the tensors' real strides to `views`, and cut `others` to match."""
@@ -162,18 +168,23 @@ def _may_repeat(tensor: Tensor) -> bool:
     return False
 
 
-def check_apart(written: Sequence[tuple[str, Tensor]], read: Sequence[tuple[str, Tensor]]) -> None:
-    """Refuse a written byte that is also read, or written twice. Each tensor comes with a name."""
-    named = [*written, *read]
-    for name, tensor in written:
-        if not tensor.is_contiguous() and _may_repeat(tensor) and _share_a_byte(tensor):
-            raise PydistError(f"{name} overlaps itself in memory, as an expanded tensor does")
-    spans = sorted((t.data_ptr(), span_bytes(t), i) for i, (_, t) in enumerate(named) if t.numel())
-    open_spans: list[tuple[int, int]] = []
-    for begin, size, index in spans:
-        open_spans = [span for span in open_spans if span[0] > begin]
-        for _, other in open_spans:
-            (first, a), (second, b) = named[min(index, other)], named[max(index, other)]
-            if min(index, other) < len(written) and a.device == b.device and _share_a_byte(a, b):
-                raise PydistError(f"{first} and {second} overlap in memory; give one its own")
-        open_spans.append((begin + size, index))
+def check_apart(written: Memory, read: Memory, names: Sequence[str]) -> None:
+    """Refuse a written byte that is also read, or written twice. `names` lists both in turn."""
+    tensors = written.tensors + read.tensors
+    for index in written.strided:
+        if _may_repeat(tensors[index]) and _share_a_byte(tensors[index]):
+            raise PydistError(f"{names[index]} overlaps itself, as an expanded tensor does")
+    addresses, sizes = written.addresses + read.addresses, written.sizes_bytes + read.sizes_bytes
+    earlier: list[int] = []
+    reach = 0
+    for index in sorted(range(len(tensors)), key=addresses.__getitem__):
+        if addresses[index] >= reach:
+            earlier.clear()
+        for other in earlier:
+            first, second = sorted((index, other))
+            a, b = tensors[first], tensors[second]
+            touch = addresses[other] + sizes[other] > addresses[index] and a.device == b.device
+            if touch and first < len(written.tensors) and _share_a_byte(a, b):
+                raise PydistError(f"{names[first]} and {names[second]} overlap in memory")
+        earlier.append(index)
+        reach = max(reach, addresses[index] + sizes[index])

@@ -83,7 +83,7 @@ class Program:
 
     def begin(self, call: Call) -> None:
         """Mark the destination as changed, and write its padding."""
-        torch.autograd.graph.increment_version(call.dst.given)
+        torch.autograd.graph.increment_version([*call.dst.given, *call.dst.memory.tensors])
         padding, _ = call.dst.memory.locate(self._work.padding, self._work.padding)
         for buffer, offset, *geometry in padding.as_bytes().tolist():
             half = len(geometry) // 2
@@ -106,8 +106,8 @@ class Program:
         self._unpacks[round_].run(self._in.memory, call.dst.memory, call.blend)
 
     def end(self, call: Call) -> None:
-        for _, twin, written in call.dst.twins:
-            twin.copy_(written)
+        for twin, written in call.dst.twins:
+            call.dst.memory.tensors[twin].copy_(call.dst.memory.tensors[written])
 
 
 def private_lane(quota_bytes: int, device: torch.device | str) -> Tensor:

@@ -1,7 +1,6 @@
 """Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -67,50 +66,59 @@ def _checked(value: object, local: Local, dtype: torch.dtype, name: str) -> Tens
     return tensor
 
 
-@dataclass(frozen=True, eq=False)
 class Bound:
     """One side's tensors, for one run."""
 
-    memory: Memory
-    found: dict[str, Tensor]
-    """The local tensors, by the layout's names."""
-    tensors: list[tuple[str, Tensor]]
-    """Each distinct tensor, with a description for errors."""
-    twins: list[tuple[str, Tensor, Tensor]]
-    """A tensor that the layout ties to another but that has storage of its own, and the other."""
-    given: list[Tensor]
-    extras: dict[str, object]
+    def __init__(self, weights: Weights | None, end: End, side: str) -> None:
+        entries = {} if weights is None else entries_of(weights)
+        self.extras = dict(entries)
+        """The entries that the layout does not know."""
+        self.found: dict[str, Tensor] = {}
+        """The local tensors, by the layout's names."""
+        self.given: list[Tensor] = []
+        """The same as they were given, which may be as DTensors."""
+        self.twins: list[tuple[int, int]] = []
+        """A buffer that the layout ties to another but that has its own storage, and the other."""
+        self.labels = [f"the {side}'s {local.name}" for local in end.shard.locals]
+        """Each buffer's name in errors."""
+
+        buffers, missing = [_ABSENT] * len(self.labels), []
+        names = [name for local in end.shard.locals for name in (local.name, *local.aliases)]
+        keys = _keys(entries, names)
+        dtypes, used = end.shard.dtypes.tolist(), end.used.tolist()
+        for index, local in enumerate(end.shard.locals):
+            for name in (local.name, *local.aliases):
+                value = self.extras.pop(keys.get(name, name), None)
+                if value is None or not used[index]:
+                    continue
+                label = f"the {side}'s {name}"
+                tensor = self.found[name] = _checked(value, local, DTYPES[dtypes[index]], label)
+                self.given.append(value)
+                if buffers[index] is _ABSENT:
+                    buffers[index] = tensor
+                elif identity(tensor) not in map(identity, self._alike(buffers, index)):
+                    self.twins.append((len(buffers), index))
+                    self.labels.append(label)
+                    buffers.append(tensor)
+            if buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
+                missing.append(local.name)
+        if missing:
+            extras = some(self.extras, 3)
+            instead = f"; it has {extras}, which the layout lacks" if extras else ""
+            state = "is None, but this rank holds" if weights is None else "lacks"
+            raise PydistError(f"the {side} {state} {some(missing)}{instead}")
+        self.memory = Memory(buffers)
+
+    def _alike(self, buffers: list[Tensor], index: int) -> list[Tensor]:
+        return [buffers[index], *(buffers[twin] for twin, other in self.twins if other == index)]
 
 
-def _bind(weights: Weights | None, end: End, side: str) -> Bound:
-    entries = {} if weights is None else entries_of(weights)
-    extras, plain = dict(entries), dict[str, str]()
-    buffers, missing = [], []
-    bound = Bound(Memory([]), {}, [], [], [], extras)
-    for local, code, used in zip(end.shard.locals, end.shard.dtypes, end.used, strict=True):
-        found: list[Tensor] = []
-        for name in (local.name, *local.aliases):
-            if name not in entries and not plain:
-                plain = {new: old for old, new in plain_names(map(str, entries)).items()}
-            key = name if name in entries else plain.get(name) or plain.get(unwrapped(name))
-            if key not in extras or (value := extras.pop(key)) is None or not used:
-                continue
-            what = f"the {side}'s {name}"
-            tensor = _checked(value, local, DTYPES[code], what)
-            if all(identity(tensor) != identity(other) for other in found):
-                bound.tensors.append((what, tensor))
-                bound.twins.extend((what, tensor, other) for other in found[:1])
-                found.append(tensor)
-            bound.found[name] = tensor
-            bound.given.extend([value] if value is tensor else [value, tensor])
-        if used and not found and 0 not in local.shape:
-            missing.append(local.name)
-        buffers.append(found[0] if found else _ABSENT)
-    if missing:
-        instead = f"; it has {some(extras, 3)}, which the layout lacks" if extras else ""
-        state = "is None, but this rank holds" if weights is None else "lacks"
-        raise PydistError(f"the {side} {state} {some(missing)}{instead}")
-    return replace(bound, memory=Memory(buffers))
+def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
+    """The keys of those names that `entries` spells with other wrappers."""
+    if not (others := [name for name in names if name not in entries]):
+        return {}
+    plain = {new: old for old, new in plain_names(map(str, entries)).items()}
+    return {name: plain.get(unwrapped(name), name) for name in others}
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
@@ -122,23 +130,25 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
-    if strangers := [(name, t) for name, t in dst.tensors if id(t) not in known and t.numel()]:
+    if strangers := [
+        (name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()
+    ]:
         storages = {tensor.untyped_storage()._cdata for tensor in own}
         for name, tensor in strangers:
             if tensor.untyped_storage()._cdata not in storages:
-                raise PydistError(f"{name} is a copy made by state_dict(); pass the live tensors")
+                raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
 
 
 def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
     """Both sides' tensors, once it is certain that running `work` on them is right."""
-    source, target = _bind(src, work.src, "source"), _bind(dst, work.dst, "destination")
-    for name, tensor, other in source.twins:
-        if not _same_bits(tensor, other):
+    source, target = Bound(src, work.src, "source"), Bound(dst, work.dst, "destination")
+    for twin, other in source.twins:
+        if not _same_bits(source.memory.tensors[twin], source.memory.tensors[other]):
             raise PydistError(
-                f"{name} differs from the tensor that it is tied to; "
+                f"{source.labels[twin]} differs from the tensor that it is tied to; "
                 "if they are not meant to be tied, untie them in the model's config"
             )
-    if work.is_full:
+    if work.is_full and target.extras:
         written = {id(value) for value in target.given}
         stale = [n for n, v in target.extras.items() if isinstance(v, nn.Parameter) and v.numel()]
         if stale := [name for name in stale if id(target.extras[name]) not in written]:
@@ -148,5 +158,5 @@ def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, B
             )
     if isinstance(dst, nn.Module):
         _check_owned(dst, target)
-    check_apart(target.tensors, source.tensors)
+    check_apart(target.memory, source.memory, target.labels + source.labels)
     return source, target

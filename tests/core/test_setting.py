@@ -94,7 +94,7 @@ def test_devices():
         "gloo",
         "gloo",
     ]
-    listing = "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb Device 0: (UUID: MIG-b)\nGPU 1: A100 (UUID: GPU-c)\n"
+    listing = "GPU 0: A100 (UUID: a)\n  MIG 1g.5gb Device 0: (UUID: b)\nGPU 1: A100 (UUID: c)\n"
     assert (devices.count_nvidia_gpus(listing), devices.count_nvidia_gpus("No devices found.")) == (
         2,
         0,

@@ -1,4 +1,5 @@
 import errno
+import functools
 import itertools
 import json
 import os
@@ -9,15 +10,38 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import pydist
-from pydist import MegatronLayout, ModelSpec, PydistError, RankError, TorchLayout, VllmLayout, load_checkpoint, read_model, save_checkpoint
+from pydist import (
+    MegatronLayout,
+    ModelSpec,
+    PydistError,
+    RankError,
+    TorchLayout,
+    VllmLayout,
+    load_checkpoint,
+    read_model,
+    save_checkpoint,
+)
 from tests import ranks
-from tests.models import assert_same, config, expected, spec, spoiled, transformers_model, weights, write_folder
+from tests.models import (
+    assert_same,
+    config,
+    expected,
+    spec,
+    spoiled,
+    transformers_model,
+    weights,
+    write_folder,
+)
 from tests.ranks import on_ranks
 
-EMBEDDING, HEAD, INDEX = "model.embed_tokens.weight", "lm_head.weight", "model.safetensors.index.json"
+EMBEDDING, HEAD, INDEX = (
+    "model.embed_tokens.weight",
+    "lm_head.weight",
+    "model.safetensors.index.json",
+)
 SHARD = "model-00002-of-00002.safetensors"
 
 
@@ -82,7 +106,9 @@ def test_tied_files(tmp_path):
     for tensors in (full, only_head, full | {HEAD: full[EMBEDDING].clone()}):
         loaded = load_whole(write_folder(tmp_path, values, tensors))
         assert loaded[HEAD] is loaded[EMBEDDING]
-        last_stage = load_checkpoint(tmp_path, TorchLayout(model=read_model(tmp_path), pp=2), rank=1)
+        last_stage = load_checkpoint(
+            tmp_path, TorchLayout(model=read_model(tmp_path), pp=2), rank=1
+        )
         assert last_stage[HEAD].equal(full[EMBEDDING])
     with pytest.raises(PydistError, match="differs from the tensor that it is tied to"):
         load_whole(write_folder(tmp_path, values, full | {HEAD: full[EMBEDDING] + 1}))
@@ -117,18 +143,36 @@ def only_pickles(folder):
     [
         (lambda f: os.truncate(f / SHARD, 5000), f"{SHARD} is truncated"),
         (lambda f: (f / SHARD).write_bytes(b""), f"{SHARD} is truncated"),
-        (lambda f: (f / SHARD).write_bytes((2**40).to_bytes(8, "little") + b"{}"), f"{SHARD}.*too large"),
-        (lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"), f"{SHARD} is a Git LFS pointer"),
+        (
+            lambda f: (f / SHARD).write_bytes((2**40).to_bytes(8, "little") + b"{}"),
+            f"{SHARD}.*too large",
+        ),
+        (
+            lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"),
+            f"{SHARD} is a Git LFS pointer",
+        ),
         (lambda f: (f / SHARD).unlink(), f"{SHARD} is missing"),
-        (lambda f: edit_index(f, x="../other.safetensors"), "'../other.safetensors', which is outside"),
+        (
+            lambda f: edit_index(f, x="../other.safetensors"),
+            "'../other.safetensors', which is outside",
+        ),
         (lambda f: edit_index(f, x=str(f / SHARD)), "outside its folder"),
         (lambda f: edit_index(f, x=SHARD), f"puts x in {SHARD}, which does not hold it"),
         (lambda f: (f / INDEX).write_text("{"), f"{INDEX} is not valid JSON"),
         (lambda f: (f / INDEX).unlink(), f"but no {INDEX}"),
         (only_pickles, "pytorch_model.bin but no safetensors file"),
-        (lambda f: (f / "config.json").write_text(json.dumps(config(num_hidden_layers=3))), "lack.* model.layers.2"),
-        (lambda f: (f / "config.json").write_text(json.dumps(config(vocab_size=9))), r"has shape \(50, 20\)"),
-        (lambda f: (f / "config.json").write_text('{"quantization_config": {"bits": 4}}'), "quantised"),
+        (
+            lambda f: (f / "config.json").write_text(json.dumps(config(num_hidden_layers=3))),
+            "lack.* model.layers.2",
+        ),
+        (
+            lambda f: (f / "config.json").write_text(json.dumps(config(vocab_size=9))),
+            r"has shape \(50, 20\)",
+        ),
+        (
+            lambda f: (f / "config.json").write_text('{"quantization_config": {"bits": 4}}'),
+            "quantised",
+        ),
         (shutil.rmtree, "does not exist"),
     ],
 )
@@ -146,7 +190,9 @@ def test_a_hub_name_needs_the_extra(monkeypatch):
 
 @on_ranks(4)
 def test_saving_from_any_layout(rank, tmp_path):
-    model = ModelSpec.from_hf_config(config(hidden_size=16, vocab_size=10, tie_word_embeddings=True))
+    model = ModelSpec.from_hf_config(
+        config(hidden_size=16, vocab_size=10, tie_word_embeddings=True)
+    )
     for first, layout in enumerate(
         [
             TorchLayout(model=model, pp=2, ranks=[2, 1]),
@@ -161,12 +207,16 @@ def test_saving_from_any_layout(rank, tmp_path):
         save_checkpoint(tmp_path, layout, shard, max_file_bytes=3000)
         assert_same(stored(tmp_path), full)
         assert_same(from_pretrained(tmp_path), full | {HEAD: full[EMBEDDING]})
-        assert json.loads((tmp_path / "config.json").read_text())["dtype"] == (layout.dtype or "float32")
+        assert json.loads((tmp_path / "config.json").read_text())["dtype"] == (
+            layout.dtype or "float32"
+        )
         for path in tmp_path.glob("*.safetensors"):
             sizes = [tensor.nbytes for tensor in load_file(path).values()]
             assert len(sizes) == 1 or sum(sizes) <= 3000
         padded = load_checkpoint(tmp_path, MegatronLayout(model=model, padded_vocab=16))
-        assert padded["embedding.word_embeddings.weight"].equal(torch.cat([full[EMBEDDING], torch.zeros(6, 16)]))
+        assert padded["embedding.word_embeddings.weight"].equal(
+            torch.cat([full[EMBEDDING], torch.zeros(6, 16)])
+        )
         pydist.barrier()
 
 
@@ -196,14 +246,14 @@ def save_new(folder):
 def die_while_saving(rank, folder, survive):
     """Die at a given call among those that change the disk."""
     calls = itertools.count()
+
+    def counted(real, *arguments, **options):
+        if next(calls) == survive:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments, **options)
+
     for name in ("fsync", "replace", "unlink"):
-
-        def counted(*arguments, real=getattr(os, name), **options):
-            if next(calls) == survive:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments, **options)
-
-        setattr(os, name, counted)
+        setattr(os, name, functools.partial(counted, getattr(os, name)))
     save_new(folder)
 
 

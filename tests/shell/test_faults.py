@@ -7,8 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import pydist
-from pydist import ModelSpec, PydistError, RankError, Resharder, TorchLayout, VllmLayout, plan_reshard
+from pydist import (
+    ModelSpec,
+    PydistError,
+    RankError,
+    Resharder,
+    TorchLayout,
+    VllmLayout,
+    plan_reshard,
+)
 from pydist.tensors.program import Program
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
@@ -34,7 +41,10 @@ BAD_INPUT = [
     (lambda s, d: (s, None), "destination is None"),
     (lambda s, d: ([s], d), "module or a mapping"),
     (lambda s, d: (s, {**d, NORM: s[DOWN][0, :20]}), f"{NORM} and the source's {DOWN} overlap"),
-    (lambda s, d: (s, {**d, NORM: d[DOWN][0, :20]}), "destination's .* and the destination's .* overlap"),
+    (
+        lambda s, d: (s, {**d, NORM: d[DOWN][0, :20]}),
+        "destination's .* and the destination's .* overlap",
+    ),
 ]
 
 
@@ -51,7 +61,10 @@ def test_bad_input_on_one_rank_raises_on_all(rank, transport):
     source, target = sides(SRC, DST, rank, full)
     resharder = Resharder(plan_reshard(SRC, DST), transport=transport)
     for spoil, message in BAD_INPUT:
-        with pytest.raises(PydistError if rank == 1 else RankError, match=message if rank == 1 else f"rank 1 .*{message}"):
+        with pytest.raises(
+            PydistError if rank == 1 else RankError,
+            match=message if rank == 1 else f"rank 1 .*{message}",
+        ):
             resharder.run(*(spoil(source, target) if rank == 1 else (source, target)))
         assert_untouched_and_usable(target)
     resharder.run(source, target)
@@ -92,7 +105,9 @@ def fail_mid_transfer(rank, transport, fault, culprit):
         Program.pack = failing
     # Only a stall needs the timeout. Were it needed otherwise, the test would be seen to hang.
     timeout = 2 if fault == "stalls" else 600
-    resharder = Resharder(plan_reshard(SRC, DST), transport=transport, staging_bytes=3000, timeout=timeout)
+    resharder = Resharder(
+        plan_reshard(SRC, DST), transport=transport, staging_bytes=3000, timeout=timeout
+    )
     with pytest.raises((RankError, MemoryError), match="destination is incomplete") as caught:
         resharder.run(source, target)
     assert_same(source, expected(full, SRC, rank))
@@ -102,7 +117,15 @@ def fail_mid_transfer(rank, transport, fault, culprit):
 
 
 @both_transports
-@pytest.mark.parametrize(("fault", "culprit", "outcome"), [("dies", 0, ranks.DIED), ("dies", 2, ranks.DIED), ("stalls", 1, RankError), ("raises", 1, MemoryError)])
+@pytest.mark.parametrize(
+    ("fault", "culprit", "outcome"),
+    [
+        ("dies", 0, ranks.DIED),
+        ("dies", 2, ranks.DIED),
+        ("stalls", 1, RankError),
+        ("raises", 1, MemoryError),
+    ],
+)
 def test_a_rank_fails_mid_transfer(transport, fault, culprit, outcome):
     before = set(os.listdir("/dev/shm"))
     results = ranks.run(3, fail_mid_transfer, transport, fault, culprit, may_die=True)
@@ -114,7 +137,9 @@ def test_a_rank_fails_mid_transfer(transport, fault, culprit, outcome):
 def test_a_rank_that_never_calls(rank):
     if rank:
         with pytest.raises(RankError, match="did not answer in time"):
-            Resharder(plan_reshard(SRC, DST), timeout=0.5).run(*sides(SRC, DST, rank, weights(spec())))
+            Resharder(plan_reshard(SRC, DST), timeout=0.5).run(
+                *sides(SRC, DST, rank, weights(spec()))
+            )
 
 
 @both_transports
@@ -126,7 +151,9 @@ def test_verify_names_a_flipped_bit(rank, transport, row):
     if rank == 2:
         Program.end = lambda self, call: target[DOWN].view(torch.int32)[row, 3].bitwise_xor_(1)
     resharder = Resharder(plan_reshard(SRC, DST), transport=transport)
-    with pytest.raises(PydistError, match=f"{DOWN} on rank 2 differs from {DOWN} on rank {row // 7}"):
+    with pytest.raises(
+        PydistError, match=f"{DOWN} on rank 2 differs from {DOWN} on rank {row // 7}"
+    ):
         resharder.run(source, target, verify=True)
     Program.end = end
     resharder.run(source, target, verify=True)
@@ -144,7 +171,9 @@ def test_verify_names_replicas_that_have_drifted(rank):
 
 def test_a_state_dict_of_copies_is_refused_as_a_destination():
     module = nn.Linear(2, 3, bias=False)
-    module.register_state_dict_post_hook(lambda _, state, *rest: state.update(weight=state["weight"].clone()))
+    module.register_state_dict_post_hook(
+        lambda _, state, *rest: state.update(weight=state["weight"].clone())
+    )
     layout = TorchLayout(model=ModelSpec.from_shapes({"weight": (3, 2)}))
     with pytest.raises(PydistError, match="is a copy"):
         Resharder(plan_reshard(layout, layout)).run({"weight": torch.ones(3, 2)}, module)

@@ -24,14 +24,21 @@ def test_everything_works_in_a_plain_process(tmp_path):
         assert pydist.average({"loss": torch.tensor(2.0, requires_grad=True)}, 3) == {"loss": 2}
         assert pydist.wrap_ddp(module) is module
         assert pydist.is_shared_disk(tmp_path)
-        assert (pydist.get_global_rank(), pydist.get_local_rank(), pydist.get_world_size()) == (0, 0, 1)
+        assert (pydist.get_global_rank(), pydist.get_local_rank(), pydist.get_world_size()) == (
+            0,
+            0,
+            1,
+        )
         assert [batch.tolist() for batch in pydist.loader(range(3), batch_size=2)] == [[0, 1], [2]]
 
     use_all()
     environment = dict(os.environ)
     with pydist.process_group("gloo", cudnn_benchmark=True, tf32=True) as setting:
         assert (os.environ["WORLD_SIZE"], setting) == ("1", pydist.get_dist_setting())
-        assert (torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32) == (True, True)
+        assert (torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32) == (
+            True,
+            True,
+        )
         with pydist.process_group():
             use_all()
         assert dist.is_initialized()
@@ -52,7 +59,11 @@ def test_several_nodes_need_a_master(monkeypatch):
 def test_devices_on_a_cpu():
     cpu = torch.device("cpu")
     assert (pydist.get_device(3), pydist.set_device(), pydist.get_current_device()) == (cpu,) * 3
-    assert (pydist.get_device_module(), pydist.get_device_count(), pydist.get_max_reserved_memory()) == (torch.cpu, 0, 0)
+    assert (
+        pydist.get_device_module(),
+        pydist.get_device_count(),
+        pydist.get_max_reserved_memory(),
+    ) == (torch.cpu, 0, 0)
     for call in (pydist.synchronize, pydist.empty_cache, pydist.ipc_collect, pydist.gc_collect):
         call()
     assert time.perf_counter() <= pydist.time_synchronize()
@@ -60,9 +71,16 @@ def test_devices_on_a_cpu():
 
 @pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
 def test_devices_on_a_mock_accelerator(monkeypatch, visible, index):
-    accelerator = mock.Mock(**{"current_accelerator.return_value": torch.device("xpu"), "device_count.return_value": visible})
+    accelerator = mock.Mock(
+        **{
+            "current_accelerator.return_value": torch.device("xpu"),
+            "device_count.return_value": visible,
+        }
+    )
     monkeypatch.setattr(torch, "accelerator", accelerator)
-    monkeypatch.setattr(torch, "xpu", types.SimpleNamespace(max_memory_reserved=lambda device: 2**29))
+    monkeypatch.setattr(
+        torch, "xpu", types.SimpleNamespace(max_memory_reserved=lambda device: 2**29)
+    )
     assert pydist.set_device(3) == torch.device("xpu", index)
     accelerator.set_device_index.assert_called_once_with(index)
     assert pydist.get_max_reserved_memory() == visible / 2
@@ -87,7 +105,11 @@ def test_average_and_share(rank, has_gloo):
         mock.patch("pydist.shell.groups.backend_name", return_value=None).start()
     value, count = [(1, 1), (4, 3), (math.nan, 0)][rank]
     assert pydist.average([value, 2**24 + 1], count) == [3.25, 2**24 + 1]
-    assert pydist.average([{"a": 1, "b": 2}, {"b": 4, "a": 3, "c": 7}, {}][rank]) == {"a": 2, "b": 3, "c": 7}
+    assert pydist.average([{"a": 1, "b": 2}, {"b": 4, "a": 3, "c": 7}, {}][rank]) == {
+        "a": 2,
+        "b": 3,
+        "c": 7,
+    }
     assert pydist.average([5] if count else [], count) == [5]
     assert math.isnan(*pydist.average([1], 0))
     with pytest.raises(PydistError, match="disagree on the metrics"):
@@ -95,7 +117,9 @@ def test_average_and_share(rank, has_gloo):
     with pytest.raises(RankError if rank else PydistError, match="must be one number"):
         pydist.average([1 if rank else "high"])
     for src in range(3):
-        assert pydist.share({"t": torch.arange(9999) + rank}, src)["t"].equal(torch.arange(9999) + src)
+        assert pydist.share({"t": torch.arange(9999) + rank}, src)["t"].equal(
+            torch.arange(9999) + src
+        )
     with pytest.raises(Exception, match="lambda"):
         pydist.share(lambda: 0)
     pair = dist.new_group([0, 2])
@@ -116,10 +140,13 @@ def test_main_first_on_two_nodes(rank, tmp_path):
         log(tmp_path / "order", str(rank))
     assert (tmp_path / "order").read_text() in ("0213", "0231")
     for culprit in (0, 2, 3):
+        body = mock.Mock(side_effect=OSError("no disk") if rank == culprit else None)
         message = "no disk" if rank == culprit else f"rank {culprit} failed.*no disk"
-        with pytest.raises(OSError if rank == culprit else RankError, match=message), pydist.main_first():  # noqa: PT012
-            if rank == culprit:
-                raise OSError("no disk")
+        with (
+            pytest.raises(OSError if rank == culprit else RankError, match=message),
+            pydist.main_first(),
+        ):
+            body()
 
 
 @on_ranks(2, group={"timeout": 2})
@@ -151,7 +178,10 @@ def test_is_shared_disk(rank, tmp_path):
     (own / ".pydist-probe-old").touch()
     assert not pydist.is_shared_disk(own)
     assert pydist.is_shared_disk(tmp_path / "not" / "yet")
-    assert sorted(path.name for path in tmp_path.rglob("*")) == [".pydist-probe-old"] * 2 + ["node0", "node1"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [".pydist-probe-old"] * 2 + [
+        "node0",
+        "node1",
+    ]
 
 
 def epochs(rank):
@@ -170,7 +200,9 @@ def epochs(rank):
 
 
 def test_loaders_and_ddp():
-    first, second, seven, two = ([s for part in parts for s in part] for parts in zip(*ranks.run(4, epochs), strict=True))
+    first, second, seven, two = (
+        [s for part in parts for s in part] for parts in zip(*ranks.run(4, epochs), strict=True)
+    )
     assert set(first) == set(second) == set(range(30))
     assert (len(first), sorted(seven), two) == (32, [*range(7)], [0, 1])
 

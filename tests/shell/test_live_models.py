@@ -9,7 +9,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import pydist
-from pydist import Layout, ModelSpec, PydistError, RankError, Resharder, TorchLayout, VllmLayout, layout_of, plan_reshard
+from pydist import (
+    Layout,
+    ModelSpec,
+    PydistError,
+    RankError,
+    Resharder,
+    TorchLayout,
+    VllmLayout,
+    layout_of,
+    plan_reshard,
+)
 from tests import ranks
 from tests.models import assert_same, config, expected, spec, spoiled, transformers_model, weights
 from tests.ranks import on_ranks
@@ -18,7 +28,9 @@ from tests.shell.test_resharder import sides
 
 def network(seed, width):
     torch.manual_seed(seed)
-    module = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 5), nn.BatchNorm1d(5), nn.Linear(5, 1))
+    module = nn.Sequential(
+        nn.Linear(3, width), nn.Linear(width, 5), nn.BatchNorm1d(5), nn.Linear(5, 1)
+    )
     module[2].running_mean.normal_()
     return module
 
@@ -29,7 +41,11 @@ def parallel(module, scheme):
         parallelize_module(module, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     if scheme != "tp":
         over = {"hsdp": mesh, "fsdp over tp": mesh["dp"]}.get(scheme, init_device_mesh("cpu", (4,)))
-        fully_shard(module, mesh=over, ignored_params=set(module[3].parameters()) if "head" in scheme else None)
+        fully_shard(
+            module,
+            mesh=over,
+            ignored_params=set(module[3].parameters()) if "head" in scheme else None,
+        )
     return module
 
 
@@ -45,7 +61,10 @@ def test_any_pytorch_model_syncs_both_ways(rank):
             if own:
                 assert_same(plain.state_dict(), network(0, width).state_dict())
             Resharder(plan_reshard(whole, layout)).run(own and network(2, width), live)
-            gathered = {n: t.full_tensor() if isinstance(t, DTensor) and width == 6 else t for n, t in live.state_dict().items()}
+            gathered = {
+                n: t.full_tensor() if isinstance(t, DTensor) and width == 6 else t
+                for n, t in live.state_dict().items()
+            }
             for name, tensor in gathered.items():
                 wanted = network(2, width).state_dict()
                 if isinstance(tensor, DTensor):
@@ -59,14 +78,18 @@ def test_torch_layout_is_what_fsdp2_over_tp_really_holds(rank):
     module = transformers_model(values)
     full = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    styles = {f"model.layers.*.*.{n}_proj": ColwiseParallel() for n in ("q", "k", "v", "gate", "up")}
+    styles = {
+        f"model.layers.*.*.{n}_proj": ColwiseParallel() for n in ("q", "k", "v", "gate", "up")
+    }
     styles |= {f"model.layers.*.*.{n}_proj": RowwiseParallel() for n in ("o", "down")}
     styles |= {"model.embed_tokens": RowwiseParallel(), "lm_head": ColwiseParallel()}
     with pytest.warns(UserWarning, match="plan"):
         parallelize_module(module, mesh["tp"], styles)
     fully_shard(module, mesh=mesh["dp"])
     layout = TorchLayout(model=ModelSpec.from_hf_config(values), dp=2, tp=2, fsdp=True)
-    assert_same({n: t.to_local() for n, t in module.state_dict().items()}, expected(full, layout, rank))
+    assert_same(
+        {n: t.to_local() for n, t in module.state_dict().items()}, expected(full, layout, rank)
+    )
     assert layout_of(module, model=layout.model).pieces(rank) == layout.pieces(rank)
 
 
@@ -93,18 +116,30 @@ def test_fused_experts_under_fsdp2_after_a_forward_pass(rank, family, tmp_path):
     Resharder(plan_reshard(dst, src)).run(engine, module)
     assert module(tokens).logits.equal(logits)
     pydist.save_checkpoint(tmp_path / "ours", src, module)
-    assert type(transformers_model(values)).from_pretrained(tmp_path / "ours")(tokens).logits.equal(logits)
+    assert (
+        type(transformers_model(values))
+        .from_pretrained(tmp_path / "ours")(tokens)
+        .logits.equal(logits)
+    )
 
 
 @on_ranks(4)
 def test_placements_are_read_or_refused(rank):
     mesh, values = init_device_mesh("cpu", (2, 2)), torch.arange(72.0).view(8, 9)
-    for placements in ([Shard(0), Shard(0)], [Shard(1), Shard(0)], [Replicate(), _StridedShard(0, split_factor=2)]):
+    for placements in (
+        [Shard(0), Shard(0)],
+        [Shard(1), Shard(0)],
+        [Replicate(), _StridedShard(0, split_factor=2)],
+    ):
         tensor = distribute_tensor(values, mesh, placements, src_data_rank=None)
         assert expected({"w": values}, layout_of({"w": tensor}), rank)["w"].equal(tensor.to_local())
 
     def local(*placements, rows=2):
-        return {"w": DTensor.from_local(values[:rows], mesh, placements, shape=values.shape, stride=(9, 1))}
+        return {
+            "w": DTensor.from_local(
+                values[:rows], mesh, placements, shape=values.shape, stride=(9, 1)
+            )
+        }
 
     for tensors, message in [
         (local(Partial(), Replicate(), rows=8), "w has the placement Partial"),
@@ -114,9 +149,13 @@ def test_placements_are_read_or_refused(rank):
     ]:
         with pytest.raises(PydistError, match=message):
             layout_of(tensors)
-    layout = TorchLayout(model=ModelSpec.from_shapes({"w": (8, 9)}, split_dims={"w": 0}), dp=2, tp=2, fsdp=True)
+    layout = TorchLayout(
+        model=ModelSpec.from_shapes({"w": (8, 9)}, split_dims={"w": 0}), dp=2, tp=2, fsdp=True
+    )
     with pytest.raises((PydistError, RankError), match="placements .* but the layout says"):
-        Resharder(plan_reshard(layout, layout)).run(local(Shard(0), Shard(0)), pydist.allocate(layout, rank))
+        Resharder(plan_reshard(layout, layout)).run(
+            local(Shard(0), Shard(0)), pydist.allocate(layout, rank)
+        )
     with pytest.raises(PydistError, match="no place for the parameters v"):
         layout_of({"w": values, "v": nn.Parameter(values + 1)}, model=layout.model)
 
@@ -125,10 +164,16 @@ def separate_job(rank, ports):
     """Ranks 0 and 1 are a trainer and 2 and 3 an engine, each with a default group of its own."""
     job, own = divmod(rank, 2)
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{ports[job]}", rank=own, world_size=2)
-    mine = VllmLayout(model=spec(), tp=2, ranks=[2, 3]) if job else TorchLayout(model=spec(), dp=2, fsdp=True)
+    mine = (
+        VllmLayout(model=spec(), tp=2, ranks=[2, 3])
+        if job
+        else TorchLayout(model=spec(), dp=2, fsdp=True)
+    )
     for transport in ("p2p", "auto"):
         with pydist.connect("127.0.0.1", ports[2], rank=rank, world_size=4, timeout=60) as group:
-            src, dst = (Layout.from_json(pydist.share(mine.to_json(), r, group=group)) for r in (0, 2))
+            src, dst = (
+                Layout.from_json(pydist.share(mine.to_json(), r, group=group)) for r in (0, 2)
+            )
             source, target = sides(src, dst, rank, weights(spec()))
             with Resharder(plan_reshard(src, dst), group=group, transport=transport) as resharder:
                 resharder.run(source, target)

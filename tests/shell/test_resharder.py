@@ -51,12 +51,17 @@ def test_same_overlapping_and_disjoint_ranks(rank, transport):
     dense, sparse = spec("gpt2"), spec("qwen3_moe", tie_word_embeddings=True)
     for src, dst in [
         (TorchLayout(model=dense, dp=2, tp=2, fsdp=True), VllmLayout(model=dense, tp=2, pp=2)),
-        (TorchLayout(model=dense, dp=3, fsdp=True), MegatronLayout(model=dense, tp=2, ranks=[3, 2])),
+        (
+            TorchLayout(model=dense, dp=3, fsdp=True),
+            MegatronLayout(model=dense, tp=2, ranks=[3, 2]),
+        ),
         (zero_layout(dense, [3, 0, 1]), VllmLayout(model=dense, ranks=[2], dtype="bfloat16")),
         (MegatronLayout(model=sparse, pp=2, dp=2, ep=2), VllmLayout(model=sparse, tp=4)),
     ]:
         for staging_bytes in (3000, 1 << 20):
-            report = sync(rank, src, dst, transport=transport, staging_bytes=staging_bytes, verify=True)
+            report = sync(
+                rank, src, dst, transport=transport, staging_bytes=staging_bytes, verify=True
+            )
             assert report.staging_bytes <= staging_bytes
             assert not (report.shared_peers if transport == "p2p" else report.messages)
 
@@ -67,7 +72,12 @@ def test_a_swap_a_local_copy_and_an_idle_rank_on_first_use(rank, transport):
     model = ModelSpec.from_shapes({"w": (3 * 1024, 2048)}, split_dims={"w": 0})
     src = TorchLayout(model=model, tp=3)
     report = sync(rank, src, src.with_ranks([1, 0, 2]), transport=transport)
-    assert (report.received_bytes >> 20, report.kept_bytes >> 20) == [(8, 0), (8, 0), (0, 8), (0, 0)][rank]
+    assert (report.received_bytes >> 20, report.kept_bytes >> 20) == [
+        (8, 0),
+        (8, 0),
+        (0, 8),
+        (0, 0),
+    ][rank]
 
 
 @both_transports
@@ -88,9 +98,13 @@ def test_mixed_dtypes_arrive_bit_for_bit(rank, transport):
     dtypes = {"a": "bfloat16", "b": "float32", "c": "bool", "d": "int64", "e": "float8_e5m2"}
     src, dst = one_way({"a": [5], "b": [2], "c": [3], "d": [], "e": [7]}, dtypes=dtypes)
     source, target = spoiled(pydist.allocate(src, 0)), pydist.allocate(dst, 1)
-    Resharder(plan_reshard(src, dst), transport=transport).run(*[(source, None), (None, target)][rank], verify=True)
+    Resharder(plan_reshard(src, dst), transport=transport).run(
+        *[(source, None), (None, target)][rank], verify=True
+    )
     for name in dtypes if rank else ():
-        assert target[name].view(-1).view(torch.uint8).equal(source[name].view(-1).view(torch.uint8))
+        assert (
+            target[name].view(-1).view(torch.uint8).equal(source[name].view(-1).view(torch.uint8))
+        )
 
 
 @both_transports
@@ -100,7 +114,11 @@ def test_strides_that_change_between_runs(rank, transport):
     full, resharder = weights(src.model), Resharder(plan_reshard(src, dst), transport=transport)
     for strided in (False, True, False):
         block = torch.full((400, 302) if strided else (302, 400), -1.0)
-        target = {"w": block[:, 2:], "v": block[:, 0]} if strided else {"w": block[2:].view(400, 300), "v": block[0]}
+        target = (
+            {"w": block[:, 2:], "v": block[:, 0]}
+            if strided
+            else {"w": block[2:].view(400, 300), "v": block[0]}
+        )
         source = {"w": full["w"].T.contiguous().T, "v": full["v"]} if strided else full
         resharder.run(*[(source, None), (None, target)][rank], verify=True)
         if rank:
@@ -115,7 +133,9 @@ def test_lengths_beyond_32_bits(rank):
     for value, transport in enumerate(["p2p", "shared"], 1):
         markers = torch.arange(4, dtype=torch.uint8) + 10 * value
         data[marks] = markers * (rank == 0)
-        Resharder(plan_reshard(src, dst), transport=transport).run(*[({"w": data}, None), (None, {"w": data})][rank])
+        Resharder(plan_reshard(src, dst), transport=transport).run(
+            *[({"w": data}, None), (None, {"w": data})][rank]
+        )
         assert data[marks].equal(markers)
 
 
@@ -128,7 +148,10 @@ def test_modules_as_they_really_are(rank):
             return {"not": "a tensor"}
 
     values = config(hidden_size=16, tie_word_embeddings=True)
-    module, layout = transformers_model(values, seed=rank), TorchLayout(model=ModelSpec.from_hf_config(values))
+    module, layout = (
+        transformers_model(values, seed=rank),
+        TorchLayout(model=ModelSpec.from_hf_config(values)),
+    )
     module.model.layers[0] = checkpoint_wrapper(module.model.layers[0])
     module.model.norm.register_buffer("_k_scale", torch.tensor(float(rank)))
     module.extra = WithExtraState()
@@ -136,8 +159,13 @@ def test_modules_as_they_really_are(rank):
     resharder = Resharder(plan_reshard(layout, layout.with_ranks([1])))
     address, version = module.lm_head.weight.data_ptr(), module.lm_head.weight._version
     report = resharder.run(*[(wrapped, None), (None, wrapped)][rank])
-    assert sorted(name.rpartition(".")[2] for name in report.ignored) == ["_extra_state", "_k_scale"]
-    assert module(torch.arange(5)[None]).logits.equal(transformers_model(values)(torch.arange(5)[None]).logits)
+    assert sorted(name.rpartition(".")[2] for name in report.ignored) == [
+        "_extra_state",
+        "_k_scale",
+    ]
+    assert module(torch.arange(5)[None]).logits.equal(
+        transformers_model(values)(torch.arange(5)[None]).logits
+    )
     assert (module.model.norm._k_scale, module.lm_head.weight.data_ptr()) == (rank, address)
     assert module.lm_head.weight._version > version or rank == 0
 
@@ -172,10 +200,15 @@ def test_one_name_of_a_tie_is_enough_and_untied_twins_are_both_written():
 @both_transports
 @on_ranks(2)
 def test_blending_with_a_cast(rank, transport):
-    model = ModelSpec.from_shapes({"w": (600, 500), "steps": [2]}, dtypes={"steps": "int64"}, split_dims={"w": 0})
+    model = ModelSpec.from_shapes(
+        {"w": (600, 500), "steps": [2]}, dtypes={"steps": "int64"}, split_dims={"w": 0}
+    )
     src, dst = TorchLayout(model=model, tp=2), TorchLayout(model=model, dp=2, dtype="float64")
     new, old = weights(model), weights(model, 4001)
-    source, target = pydist.shard_state_dict(new, src, rank), pydist.shard_state_dict(old, dst, rank)
+    source, target = (
+        pydist.shard_state_dict(new, src, rank),
+        pydist.shard_state_dict(old, dst, rank),
+    )
     Resharder(plan_reshard(src, dst), transport=transport).run(source, target, blend=0.25)
     assert_same(target, {"w": new["w"] + 3000, "steps": new["steps"]})
 
@@ -187,8 +220,12 @@ def test_a_subset_leaves_the_rest_alone(rank):
     for only in ("model.*", ["*.k_proj.weight"]):
         new, old = weights(actor), weights(critic, 50_000)
         target = {n: nn.Parameter(t) for n, t in pydist.shard_state_dict(old, dst, rank).items()}
-        report = Resharder(plan_reshard(src, dst, only=only)).run(pydist.shard_state_dict(new, src, rank), target)
-        chosen = {n: t for n, t in new.items() if (n in old if only == "model.*" else "k_proj" in n)}
+        report = Resharder(plan_reshard(src, dst, only=only)).run(
+            pydist.shard_state_dict(new, src, rank), target
+        )
+        chosen = {
+            n: t for n, t in new.items() if (n in old if only == "model.*" else "k_proj" in n)
+        }
         assert_same(target, expected(old | chosen, dst, rank))
         assert len(report.written) == (len(target) - 1 if only == "model.*" else 2)
 
@@ -204,7 +241,9 @@ def test_auto_picks_for_each_pair(rank):
     src, dst = TorchLayout(model=spec(), dp=4, fsdp=True), VllmLayout(model=spec(), tp=4)
     report = sync(rank, src, dst, nodes="aabb", staging_bytes=3000)
     assert (report.shared_peers, report.p2p_peers) == ((rank ^ 1,), (2, 3) if rank < 2 else (0, 1))
-    with pytest.raises(pydist.PydistError, match="cannot serve ranks . and ., which are on different hosts"):
+    with pytest.raises(
+        pydist.PydistError, match="cannot serve ranks . and ., which are on different hosts"
+    ):
         sync(rank, src, dst, nodes="aabb", transport="shared")
 
 
@@ -225,7 +264,9 @@ def test_without_shared_memory_one_rank_falls_back(rank, fault):
 def test_nothing_leaks(rank, transport):
     def usage():
         gc.collect()
-        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("/dev/shm/#")
+        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(
+            "/dev/shm/#"
+        )
 
     src, dst = TorchLayout(model=spec(), dp=2, fsdp=True), VllmLayout(model=spec(), tp=2)
     source, target = sides(src, dst, rank, weights(spec()))
@@ -252,7 +293,9 @@ def test_nothing_leaks(rank, transport):
 def test_a_subgroup_counts_its_own_ranks(rank):
     group = dist.new_group([1, 2])
     if rank:
-        assert sync(rank - 1, *one_way({"w": (3, 2)}), group=group, transport="p2p").p2p_peers == (2 - rank,)
+        assert sync(rank - 1, *one_way({"w": (3, 2)}), group=group, transport="p2p").p2p_peers == (
+            2 - rank,
+        )
 
 
 def test_a_device_round_is_one_batch_and_never_an_empty_one():

@@ -38,7 +38,16 @@ def test_a_buffer_for_each_dtype_with_zeros_between():
     module = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1).bfloat16().requires_grad_(False))
     before = copy.deepcopy(module.state_dict())
     flat = flatten_module(module, param_align=4, dp_size=7)
-    assert flat.buffers[torch.float32].tolist() == [*before["0.bias"].tolist(), 0, 0, *before["0.weight"].flatten().tolist(), 0, 0, 0, 0]
+    assert flat.buffers[torch.float32].tolist() == [
+        *before["0.bias"].tolist(),
+        0,
+        0,
+        *before["0.weight"].flatten().tolist(),
+        0,
+        0,
+        0,
+        0,
+    ]
     assert len(flat.buffers[torch.bfloat16]) == 7
     assert [p.requires_grad for p in module.parameters()] == [True, True, False, False]
 
@@ -67,7 +76,9 @@ def test_allocating_for_a_module_without_values(state):
 
 def test_allocate_aligns_every_dtype():
     dtypes = {"a": "bfloat16", "b": "float32", "c": "bool", "d": "int64", "e": "bfloat16"}
-    model = pydist.ModelSpec.from_shapes({"a": [5], "b": [2], "c": [3], "d": [1], "e": [3]}, dtypes=dtypes, tied={"f": "a"})
+    model = pydist.ModelSpec.from_shapes(
+        {"a": [5], "b": [2], "c": [3], "d": [1], "e": [3]}, dtypes=dtypes, tied={"f": "a"}
+    )
     flat = pydist.allocate(pydist.TorchLayout(model=model), 0)
     assert {name: str(flat[name].dtype)[6:] for name in dtypes} == dtypes
     assert all(t.data_ptr() % 16 == 0 and not t.any() for t in flat.values())

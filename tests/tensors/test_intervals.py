@@ -6,12 +6,23 @@ from hypothesis import strategies as st
 
 from pydist import IntervalTable, PydistError, merge_intervals, set_intervals, slice_intervals
 
-DTYPES = [torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int64, torch.complex128]
+DTYPES = [
+    torch.bool,
+    torch.bfloat16,
+    torch.float8_e4m3fn,
+    torch.float32,
+    torch.int64,
+    torch.complex128,
+]
 
 
 def noise(numel, dtype, device="cpu"):
     size = torch.empty(0, dtype=dtype).element_size()
-    return torch.randint(2 if dtype == torch.bool else 256, (numel * size,), dtype=torch.uint8).to(device).view(dtype)
+    return (
+        torch.randint(2 if dtype == torch.bool else 256, (numel * size,), dtype=torch.uint8)
+        .to(device)
+        .view(dtype)
+    )
 
 
 def bits(tensor):
@@ -26,7 +37,9 @@ def disjoint(numel, count, seed):
 
 
 def round_trip(src, dst, intervals, convert=np.asarray):
-    index = torch.from_numpy(np.concatenate([np.arange(0), *(np.arange(*pair) for pair in intervals)]))
+    index = torch.from_numpy(
+        np.concatenate([np.arange(0), *(np.arange(*pair) for pair in intervals)])
+    )
     wanted = bits(dst)
     wanted[index] = bits(src)[index]
     packed = slice_intervals(src, convert(intervals))
@@ -38,15 +51,25 @@ def round_trip(src, dst, intervals, convert=np.asarray):
 SHAPINGS = [lambda t: t[:60], lambda t: t[1::2], lambda t: t[:60].view(3, 4, 5).permute(2, 0, 1)]
 
 
-@given(st.sampled_from(DTYPES), st.integers(0, 9), st.integers(0, 999), st.sampled_from(SHAPINGS), st.sampled_from([np.ndarray.tolist, torch.tensor, IntervalTable]))
+@given(
+    st.sampled_from(DTYPES),
+    st.integers(0, 9),
+    st.integers(0, 999),
+    st.sampled_from(SHAPINGS),
+    st.sampled_from([np.ndarray.tolist, torch.tensor, IntervalTable]),
+)
 def test_any_dtype_strides_and_form(dtype, count, seed, shaping, convert):
-    round_trip(shaping(noise(120, dtype)), shaping(noise(120, dtype)), disjoint(60, count, seed), convert)
+    round_trip(
+        shaping(noise(120, dtype)), shaping(noise(120, dtype)), disjoint(60, count, seed), convert
+    )
 
 
 @pytest.mark.parametrize("count", [1, 40, 50_000])
 def test_copies_large_enough_for_threads(count):
     numel = 12_000_001
-    round_trip(noise(numel, torch.bfloat16), noise(numel, torch.bfloat16), disjoint(numel, count, 3))
+    round_trip(
+        noise(numel, torch.bfloat16), noise(numel, torch.bfloat16), disjoint(numel, count, 3)
+    )
 
 
 def test_offsets_beyond_32_bits():

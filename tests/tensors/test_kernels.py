@@ -21,7 +21,6 @@ from pydist.tensors import compiler, copier, fallback, kernels
 from pydist.tensors.memory import as_bytes
 from tests import ranks
 from tests.core.test_plan import check
-from tests.models import spec
 from tests.strategies import layout_pairs
 from tests.tensors.test_intervals import DTYPES, bits, disjoint, noise
 
@@ -30,7 +29,13 @@ needs_nvcc = pytest.mark.skipif(not torch.version.cuda, reason="this torch has n
 
 def run_on_host(folder, header):
     (folder / "copy.cuh").write_text(header)
-    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-fno-strict-aliasing",
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+    ]
     harness = Path(__file__).with_name("host_kernel.cpp")
     subprocess.run(["g++", *flags, f"-I{folder}", harness, "-o", folder / "check"], check=True)
     return subprocess.run([folder / "check"], capture_output=True, text=True)
@@ -42,7 +47,11 @@ def test_the_kernel_body_under_sanitizers(tmp_path):
 
 
 def test_the_host_check_catches_spans_that_overlap(tmp_path):
-    header = (compiler.SOURCES / "copy.cuh").read_text().replace("begin + launch.span,", "begin + launch.span + 1,")
+    header = (
+        (compiler.SOURCES / "copy.cuh")
+        .read_text()
+        .replace("begin + launch.span,", "begin + launch.span + 1,")
+    )
     assert "exactly once" in run_on_host(tmp_path, header).stdout
 
 
@@ -99,7 +108,9 @@ def build_in(rank, cache, die):
 def test_after_a_killed_builder_one_of_four_builds(tmp_path):
     assert ranks.run(1, build_in, tmp_path, True, group=None, may_die=True) == [ranks.DIED]
     assert list(tmp_path.glob("*/attempt-*/lock"))
-    assert sorted(ranks.run(4, build_in, tmp_path, False, group=None)) == [(True, 0)] * 3 + [(True, 1)]
+    assert sorted(ranks.run(4, build_in, tmp_path, False, group=None)) == [(True, 0)] * 3 + [
+        (True, 1)
+    ]
     assert not list(tmp_path.glob("*/attempt-*"))
 
 
@@ -122,7 +133,12 @@ def test_no_compiler_warns_once_or_raises(monkeypatch, tmp_path, missing):
     kernels._load.cache_clear()
 
 
-@given(st.sampled_from(DTYPES), st.sampled_from([9, 99, 300_000]), st.integers(1, 30), st.integers(0, 3))
+@given(
+    st.sampled_from(DTYPES),
+    st.sampled_from([9, 99, 300_000]),
+    st.integers(1, 30),
+    st.integers(0, 3),
+)
 def test_the_fallback_gives_the_same_intervals(dtype, numel, count, skew):
     src, pairs = noise(numel + skew, dtype)[skew:], disjoint(numel, count, count + skew)
     wanted, rows = pydist.slice_intervals(src, pairs), _native.Intervals(pairs).rows()
@@ -140,5 +156,9 @@ def test_the_fallback_gives_the_same_intervals(dtype, numel, count, skew):
 def test_the_fallback_gives_the_same_reshard(pair, own_copy_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fallback, "_OWN_COPY_BYTES", own_copy_bytes)
-        patch.setattr(copier._Table, "run", lambda self, *sides: fallback.copy_table(self._native.rows(), *sides))
+        patch.setattr(
+            copier._Table,
+            "run",
+            lambda self, *sides: fallback.copy_table(self._native.rows(), *sides),
+        )
         check(*pair)

@@ -20,7 +20,9 @@ def test_a_real_model_built_on_meta_gives_the_same_logits(name, hub):
 
     folder, auto = hub(name), transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        module = auto.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32)
+        module = auto.from_config(
+            transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32
+        )
     pnn.materialize_meta(module)
     pnn.materialize_buffers(module)
     layout = pydist.TorchLayout(model=pydist.read_model(folder), dtype="float32")
@@ -34,14 +36,21 @@ def test_a_real_model_built_on_meta_gives_the_same_logits(name, hub):
 
 def test_materialize_meta_keeps_what_it_should():
     with torch.device("meta"):
-        module = nn.Sequential(nn.Linear(2, 3, dtype=torch.float16), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        module = nn.Sequential(
+            nn.Linear(2, 3, dtype=torch.float16), nn.BatchNorm1d(3), nn.Linear(3, 1)
+        )
     module[0].bias.requires_grad_(False).marker = "kept"
     module[2].weight._fsdp_flattened = True
     module[2].bias = nn.Parameter(torch.tensor([4.0]))
     pnn.materialize_meta(module)
     assert [name for name, t in module.state_dict().items() if t.is_meta] == ["2.weight"]
     bias = module[0].bias
-    assert (bias.dtype, bias.requires_grad, bias.marker, module[2].bias.item()) == (torch.float16, False, "kept", 4)
+    assert (bias.dtype, bias.requires_grad, bias.marker, module[2].bias.item()) == (
+        torch.float16,
+        False,
+        "kept",
+        4,
+    )
 
 
 @on_ranks(3)
@@ -85,7 +94,9 @@ class Video(nn.Module):
         self.register_buffer("mask", torch.empty(2, device="meta"), persistent=False)
 
 
-@pytest.mark.parametrize("fill", [lambda m: m.mask.fill_(2), lambda m: setattr(m, "mask", torch.full((2,), 2.0))])
+@pytest.mark.parametrize(
+    "fill", [lambda m: m.mask.fill_(2), lambda m: setattr(m, "mask", torch.full((2,), 2.0))]
+)
 def test_an_unknown_buffer_is_named_until_an_initializer_fills_it(fill):
     for initializers in (None, {Video: lambda module: None}):
         with pytest.raises(PydistError, match=r"recompute 0.mask \(Video\),"):
@@ -100,7 +111,9 @@ def test_an_unknown_buffer_is_named_until_an_initializer_fills_it(fill):
 def test_rotary_tables():
     wanted = [cmath.exp(3j * 10000 ** (-2 * k / dim)) for dim in (8, 6, 6) for k in range(dim // 2)]
     assert pnn.rope_frequencies_3d(5, 20)[3].tolist() == pytest.approx(wanted)
-    assert pnn.rope_frequencies(3, 4, theta=100.0)[2].tolist() == pytest.approx([cmath.exp(2j), cmath.exp(0.2j)])
+    assert pnn.rope_frequencies(3, 4, theta=100.0)[2].tolist() == pytest.approx(
+        [cmath.exp(2j), cmath.exp(0.2j)]
+    )
     with pytest.raises(PydistError, match="even dim"):
         pnn.rope_frequencies(3, 5)
 
@@ -139,7 +152,9 @@ def test_nested_data_keeps_its_types():
 def test_nanstd_is_std_without_the_nans(dim, keepdim):
     values = torch.randn(3, 4, 5) + 1000
     padded = nn.functional.pad(values, (0, 2) if dim == (0, 2) else (0, 0, 1, 1), value=torch.nan)
-    torch.testing.assert_close(pnn.nanstd(padded, dim, keepdim), values.std(dim, keepdim=keepdim), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        pnn.nanstd(padded, dim, keepdim), values.std(dim, keepdim=keepdim), atol=1e-4, rtol=0
+    )
     assert pnn.nanstd(torch.tensor([[1, torch.nan], [torch.nan] * 2]), 1).isnan().all()
 
 
@@ -150,11 +165,18 @@ def test_last_valid_indices():
 
 
 def test_reranker():
-    head, hidden, words = torch.randn(9, 4), torch.randn(2, 3, 4), {"yes": [7], "no": [2], "maybe": [1, 3]}
+    head, hidden, words = (
+        torch.randn(9, 4),
+        torch.randn(2, 3, 4),
+        {"yes": [7], "no": [2], "maybe": [1, 3]},
+    )
     tokenizer = types.SimpleNamespace(encode=lambda word, add_special_tokens: words[word])
     yes, no = pnn.reranker_token_ids(tokenizer)
     logits = hidden @ head.T
-    torch.testing.assert_close(pnn.reranker_logits(head, hidden, positive_id=yes, negative_id=no), logits[..., [7]] - logits[..., [2]])
+    torch.testing.assert_close(
+        pnn.reranker_logits(head, hidden, positive_id=yes, negative_id=no),
+        logits[..., [7]] - logits[..., [2]],
+    )
     with pytest.raises(PydistError, match="'maybe' is not one"):
         pnn.reranker_token_ids(tokenizer, "maybe")
     with pytest.raises(PydistError, match="outside the vocabulary"):

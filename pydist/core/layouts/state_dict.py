@@ -1,10 +1,11 @@
 """How the entries of a transformers `state_dict()` are made of logical tensors."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from pydist.core.decoder import Decoder, Logical
 from pydist.core.layouts.fused import Fused, fuse
-from pydist.core.model import ModelSpec
+from pydist.core.model import Listing, ModelSpec
 
 
 def experts_module(tensor: Logical) -> str:
@@ -34,12 +35,14 @@ def live_entries(model: ModelSpec, tensors: Iterable[Logical]) -> list[tuple[Fus
     ]
 
 
+@lru_cache(maxsize=2)
+def _spellings(structure: Decoder | Listing) -> dict[str, Fused]:
+    model = ModelSpec(structure=structure)
+    live = {fused.name: fused for fused, _ in live_entries(model, model._tensors)}
+    return {t.name: fuse(model, t.name, [t]) for t in model._tensors if t.name not in live} | live
+
+
 def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Fused]:
     """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory."""
-    saved = {tensor.name: tensor for tensor in model._tensors}
-    live = {fused.name: fused for fused, _ in live_entries(model, model._tensors)}
-    return {
-        name: live[name] if name in live else fuse(model, name, [saved[name]])
-        for name in names
-        if name in live or name in saved
-    }
+    known = _spellings(model.structure)
+    return {name: known[name] for name in names if name in known}

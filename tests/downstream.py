@@ -1,0 +1,43 @@
+"""A user's program. It is type-checked and never run. A line marked `wrong` must be flagged."""
+
+from typing import assert_type
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+import pydist
+from pydist.nn import nanstd, to_device
+
+
+def sync(module: nn.Module, batch: dict[str, list[Tensor]]) -> None:
+    model = pydist.read_model("folder")
+    engine = pydist.VllmLayout(model=model, tp=2, ranks=range(2, 4), dtypes={"*.gate.*": "float32"})
+    assert_type(engine.with_ranks([0, 1]).renamed(str.upper), pydist.VllmLayout)
+    assert_type(engine.ranks, tuple[int, ...])
+    assert_type(engine.shapes(2), dict[str, tuple[int, ...]])
+    assert_type(engine.pieces(2)[0].start, tuple[int, ...])
+    assert_type(model.shapes["w"], tuple[int, ...])
+    with pydist.process_group() as here, pydist.connect("host", 1, rank=0, world_size=4) as group:
+        assert_type(here.rank, int)
+        plan = pydist.plan_reshard(pydist.layout_of(module, model=model), [engine], only="*")
+        assert_type(plan.summary().links[0].nbytes, int)
+        weights = pydist.allocate(engine, 2)
+        with pydist.Resharder(plan, group=group, transport="p2p", timeout=30) as resharder:
+            assert_type(resharder.run(module, weights).written, tuple[str, ...])
+            resharder.run(module, weights, blend="half")  # wrong
+        assert_type(pydist.share(engine.to_json()), str)
+        assert_type(pydist.average({"loss": torch.ones(1)}, 3), dict[str, float])
+        assert_type(pydist.load_checkpoint("folder", engine)["w"], Tensor)
+    spec = pydist.build_param_spec({"w": [2, 3]})
+    assert_type(spec.params["w"].start_idx, int)
+    merged = assert_type(pydist.merge_intervals([(0, 2)]), NDArray[np.int64])
+    assert_type(pydist.slice_intervals(weights["w"], pydist.IntervalTable(merged)), Tensor)
+    assert_type(to_device(batch, pydist.get_device()), dict[str, list[Tensor]])
+    assert_type(nanstd(weights["w"]), Tensor)
+
+    pydist.Resharder(plan, transport="carrier pigeon")  # wrong
+    pydist.VllmLayout(model=model, tensor_parallel=2)  # wrong
+    pydist.TorchLayout(model=model, tp="2")  # wrong
+    pydist.reshard(plan)  # wrong

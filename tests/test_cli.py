@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pydist import cli
+from tests.models import config, spec
+
+LAYOUTS = ["--src", "megatron:tp=2,pp=2", "--dst", "vllm:tp=4,dp=2"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config()))
+    return str(tmp_path)
+
+
+def test_plan_needs_only_the_config_and_no_torch(folder):
+    script = "import sys; from pydist.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, "plan", folder, *LAYOUTS], text=True
+    )
+    for label in (
+        "source memory",
+        "destination memory",
+        "kept in place",
+        "moved",
+        "busiest link",
+        "gather and broadcast",
+    ):
+        assert f"\n{label} " in output
+
+
+def test_plan_as_json_and_as_a_picture(folder, tmp_path, capsys):
+    options = ["--disjoint", "--ranks-per-node=4", "--json", "--plot", str(tmp_path / "plan.png")]
+    assert (
+        cli.main(["plan", f"{folder}/config.json", "--src=torch", "--dst=torch:dp=5", *options])
+        == 0
+    )
+    plan, size = json.loads(capsys.readouterr().out), 4 * spec().numel
+    assert (plan["kept_bytes"], plan["moved_bytes"], plan["cross_node_bytes"]) == (
+        0,
+        5 * size,
+        2 * size,
+    )
+    assert plan["busiest_link"] == {"src": 0, "dst": 1, "nbytes": size}
+    assert [rank["dst_bytes"] for rank in plan["ranks"]] == [0] + [size] * 5
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dst", "vllm:tp=3"], "use tp=1, 2, 4, 8"),
+        (["--src", "megatron:tp=x"], "tp: "),
+        (["--plot", "/nowhere/x.png"], "nowhere"),
+    ],
+)
+def test_bad_arguments_get_one_line(folder, capsys, arguments, message):
+    assert cli.main(["plan", folder, *LAYOUTS, *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_doctor(monkeypatch, capsys):
+    assert cli.main(["doctor"]) == 0
+    labels = [line[:15].strip() for line in capsys.readouterr().out.splitlines()]
+    assert {"launcher", "devices", "native module", "compiler"} <= set(labels)
+    monkeypatch.setenv("RANK", "first")
+    assert cli.main(["doctor"]) == 1
+    assert "PROBLEM: RANK must be a number" in capsys.readouterr().out
