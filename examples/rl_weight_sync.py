@@ -61,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--out", help="keep the checkpoint in this folder")
     arguments = parser.parse_args()
 
@@ -80,7 +81,7 @@ def main() -> None:
         resharder = cleanup.enter_context(pydist.Resharder(pydist.plan_reshard(src, dst)))
         if is_trainer:
             pydist.load_checkpoint(arguments.model, src, into=module)
-        optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
+        optimizer = torch.optim.SGD(module.parameters(), lr=arguments.lr)
 
         for step in range(arguments.steps):
             if is_trainer:
@@ -91,11 +92,11 @@ def main() -> None:
             report = resharder.run(trainer, engine)
             logits = logits_of(module)
             gap = float((logits - pydist.share(logits)).abs().max())
-            if not (gap := pydist.share(gap, src=first_engine_rank)) < 1e-2:
+            if not (gap := pydist.share(gap, src=first_engine_rank)) < 1e-3:
                 raise SystemExit(f"step {step}: the copy's logits are off by {gap}")
             if setting.is_master:
                 print(
-                    f"step {step}: loss {loss.item():.3f}, synced in {report.seconds:.2f} s, "
+                    f"step {step}: loss {loss.item():.4f}, synced in {report.seconds:.2f} s, "
                     f"the copy's logits match within {gap:.0e}"
                 )
 

@@ -36,6 +36,7 @@ impl Table {
             if src.bytes == 0 {
                 continue;
             }
+            ensure!(dst.bytes <= dst.end - dst.offset, "a copy's destination overlaps itself");
             for (needs, view) in table.needs.iter_mut().zip([&src, &dst]) {
                 let need = needs.entry(view.buffer).or_default();
                 *need = view.end.max(*need);

@@ -84,7 +84,9 @@ def test_train_ddp_evaluates_alike_at_both_sizes(tmp_path):
 
 
 def test_rl_weight_sync(small_model):
-    output = launch(5, ROOT / "examples" / "rl_weight_sync.py", "--model", small_model)
+    output = launch(
+        5, ROOT / "examples" / "rl_weight_sync.py", "--model", small_model, "--lr", "0.5"
+    )
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+),.*logits match", output)]
     assert losses[0] > losses[1] > losses[2]
     assert "gives the same logits" in output

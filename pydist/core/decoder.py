@@ -58,6 +58,9 @@ class Decoder(Frozen):
                 f"{self.layers} layers of {self.experts} experts are over "
                 f"the limit of {MAX_TENSORS} tensors"
             )
+        for fused in ({"q", "k", "v"}, {"gate", "up"} & set(self.family.modules.values())):
+            if fused & set(self.biases) not in (set(), fused):
+                raise PydistError(f"engines fuse {sorted(fused)}, so all or none must have a bias")
         for role, shape in self._shapes().items():
             as_shape(shape, f"the shape of {role}")
         return self

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from pydist.core.errors import PydistError
 from pydist.core.frozen import whole
+from pydist.core.limits import MAX_RANKS
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -44,7 +45,8 @@ def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
 
     No part is empty unless there are fewer weights than parts.
     """
-    parts = whole(parts, "parts", least=1)
+    if whole(parts, "parts", least=1) > MAX_RANKS:
+        raise PydistError(f"parts={parts} is over the limit of {MAX_RANKS}")
     sums = [0, *accumulate(_exact(weights))]
     count = len(sums) - 1
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from pydist.core.summary import PlanSummary, summarise
 from pydist.core.work import End, Flow, Work, prove
 
 Nodes: TypeAlias = Sequence[Hashable] | Mapping[int, Hashable]
+_NO_PART_OF_A_PLAN: dict[str, Any] = {"given_ranks": True, "model": {"config_json"}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +96,11 @@ class ReshardPlan:
 
     @cached_property
     def _digest(self) -> str:
-        """Equal on two ranks exactly when their plans fit together."""
-        texts = [side.layout.to_json() for side in (self._src, *self._dst)]
+        """Equal on ranks that made the same plan. Configs may differ in what moves no byte."""
+        texts = [
+            (side.layout.ranks, side.layout.model_dump_json(exclude=_NO_PART_OF_A_PLAN))
+            for side in (self._src, *self._dst)
+        ]
         facts = repr((texts, self._nodes.tolist(), self._src.ids.tolist(), self._only is None))
         ids = b"".join(side.ids.tobytes() for side in self._dst)
         return hashlib.sha256(facts.encode() + ids).hexdigest()[:16]

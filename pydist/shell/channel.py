@@ -60,6 +60,8 @@ class Channel:
         if self.group and self.size > 1:
             with self._blaming("another rank"):
                 self._host = on_host(self.group, timeout or TIMEOUT)
+            if self._host is not self.group:
+                self.timeout = timeout or TIMEOUT
 
     @contextmanager
     def _blaming(self, who: str) -> Iterator[None]:

@@ -40,6 +40,8 @@ def _flush(folder: Path) -> None:
 def drafting(folder: Path) -> Iterator[Path]:
     """A hidden folder for the new files, removed at the end, as are those of killed saves."""
     is_new = not folder.exists()
+    if not is_new and not folder.is_dir():
+        raise PydistError(f"{folder} is a file, and a checkpoint is a folder")
     folder.mkdir(parents=True, exist_ok=True)
     with _opened(folder) as descriptor:
         try:

@@ -14,7 +14,8 @@ from pydist.core.names import plain_names
 from pydist.shell.channel import Channel
 from pydist.shell.groups import Group
 from pydist.tensors.dtensor import cuts_of
-from pydist.tensors.weights import Weights, entries_of, identity, local_tensor
+from pydist.tensors.memory import identity
+from pydist.tensors.weights import Weights, entries_of, local_tensor
 
 
 def _describe(weights: Weights) -> tuple[tuple[Entry, ...], tuple[int, ...]]:
@@ -43,8 +44,7 @@ def _describe(weights: Weights) -> tuple[tuple[Entry, ...], tuple[int, ...]]:
             for cut in own_cuts:
                 axis, _ = axes.setdefault((mesh, cut.axis), (len(axes), coordinates[cut.axis]))
                 cuts += (cut._replace(axis=axis),)
-        has_address = local.numel() and not local.is_meta
-        owner = owners.setdefault(identity(local) if has_address else id(tensor), name)
+        owner = owners.setdefault(identity(local), name)
         is_parameter, tied_to = isinstance(tensor, nn.Parameter), None if owner == name else owner
         dtype = dtype_name(tensor.dtype)
         entries.append(Entry(name, tuple(tensor.shape), dtype, cuts, is_parameter, tied_to))

@@ -108,7 +108,7 @@ def _weights_file(folder: Path, config: Mapping[str, object] | None) -> Path | N
         if os.path.lexists(folder / name):
             return folder / name
     found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    if len(found) > 1:
+    if len(found) > 1 or any(re.search(r"-\d+-of-\d+", path.name) for path in found):
         raise PydistError(f"{folder} has {some(p.name for p in found)} but no {INDEX}")
     if not found and (pickles := [p.name for glob in _PICKLES for p in folder.glob(glob)]):
         raise PydistError(

@@ -1,17 +1,16 @@
 """Saves a layout's weights as a Hugging Face folder: reshard into files, write, commit."""
 
+import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from pydist.core.checkpoint import (
-    data_bytes,
-    divide_into_files,
-    files_layout,
-    saved_config,
-)
-from pydist.core.errors import PydistError
+from pydist.core.checkpoint import data_bytes, divide_into_files, files_layout, saved_config
+from pydist.core.errors import PydistError, some
 from pydist.core.frozen import whole
 from pydist.core.layouts.base import Layout
+from pydist.core.model import plain_config
+from pydist.core.partition import ceil_div
 from pydist.core.plan import plan_reshard
 from pydist.shell.channel import Channel
 from pydist.shell.collectives import appears
@@ -21,11 +20,29 @@ from pydist.shell.folder import PathLike
 from pydist.shell.groups import TIMEOUT, Group, Timeout, as_timedelta
 from pydist.shell.resharder import Resharder
 from pydist.tensors.progress import progress_bar
-from pydist.tensors.weights import Weights
+from pydist.tensors.weights import Bound, Weights
 
 _STEP = "save_checkpoint"
 _MOST_WRITERS = 64
 _STAGING_BYTES = 64 << 20
+
+
+def _check(layout: Layout, weights: Weights | None, rank: int) -> None:
+    """Find what is wrong before the first file, and not at the last."""
+    end = plan_reshard(layout, layout)._work(rank).src
+    if strays := Bound(weights, end, "source").stray_parameters():
+        raise PydistError(
+            f"the layout has no place for the parameters {some(strays)}, which would be lost; "
+            "if that is meant, pass a mapping without them"
+        )
+
+
+def _config(layout: Layout, weights: Weights | None) -> Mapping[str, object] | None:
+    """The model's config, or else that of a transformers module."""
+    own = getattr(weights, "config", None)
+    if layout.model.config_json is None and own is not None and hasattr(own, "to_dict"):
+        return {**plain_config(own), "dtype": layout._default_dtype}
+    return saved_config(layout)
 
 
 def save_checkpoint(
@@ -44,20 +61,17 @@ def save_checkpoint(
     one file at a time. An earlier checkpoint stays whole until the new one is.
     """
     channel, folder = Channel(group, as_timedelta(timeout)), Path(path).expanduser()
-    writers = layout.ranks[:: -(-len(layout.ranks) // _MOST_WRITERS)]
+    rank, writers = channel.rank, layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
     with ExitStack() as cleanup:
         with channel.together(_STEP) as ballot:
-            files = divide_into_files(
-                layout, len(writers), whole(max_file_bytes, "max_file_bytes", least=1)
-            )
-            ballot.vote("max_file_bytes", max_file_bytes)
-            mine = (
-                files[writers.index(channel.rank) :: len(writers)]
-                if channel.rank in writers
-                else []
-            )
+            _check(layout, weights, rank)
+            ballot.vote("max_file_bytes", whole(max_file_bytes, "max_file_bytes", least=1))
+            files = divide_into_files(layout, len(writers), max_file_bytes)
+            mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
             image = FileImage(mine)
-            if channel.rank == 0:
+            if rank == writers[0]:
+                ballot.vote("config", json.dumps(_config(layout, weights)))
+            if rank == 0:
                 ballot.vote("draft", cleanup.enter_context(drafting(folder)).name)
         ballot.require_same("max_file_bytes")
         draft = folder.joinpath(*ballot.tally("draft"))
@@ -65,25 +79,23 @@ def save_checkpoint(
             if mine and not appears(draft):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
-        total, shown = sum(map(data_bytes, files)), progress and channel.rank == 0
-        advance = cleanup.enter_context(progress_bar("save", total, shown=shown))
+        total = sum(map(data_bytes, files))
+        advance = cleanup.enter_context(progress_bar("save", total, shown=progress and rank == 0))
         for first in range(0, len(files), len(writers)):
             wave = dict(zip(writers, files[first:], strict=False))
             names = [name for file in wave.values() for name in file]
             plan = plan_reshard(layout, files_layout(layout, wave), only=names)
-            own = wave.get(channel.rank, {})
             with Resharder(
                 plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
             ) as sync:
-                sync.run(weights, image.lay_out(own))
+                sync.run(weights, image.lay_out(wave.get(rank, {})))
             with channel.together(_STEP):
-                if own:
-                    name = shard_name(first + writers.index(channel.rank), len(files))
-                    image.write(draft / name)
+                if rank in wave:
+                    image.write(draft / shard_name(first + writers.index(rank), len(files)))
             advance(sum(map(data_bytes, wave.values())))
 
         with channel.together(_STEP):
-            if channel.rank == 0:
+            if rank == 0:
                 homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
-                commit(draft, homes, total, saved_config(layout))
+                commit(draft, homes, total, json.loads(*ballot.tally("config")))
                 cleanup.close()

@@ -14,7 +14,6 @@ from pydist.core.frozen import whole
 from pydist.shell.groups import Group, resolve
 from pydist.shell.identity import get_global_rank, get_world_size
 
-T = TypeVar("T")
 Loader = TypeVar("Loader")
 
 
@@ -53,7 +52,7 @@ class _Epochs(Sampler[int]):
 
 @overload
 def loader(
-    dataset: Dataset[T] | Sized,
+    dataset: Dataset[Any] | Sized,
     *,
     shuffle: bool = False,
     seed: int = 0,
@@ -64,16 +63,16 @@ def loader(
 ) -> Loader: ...
 @overload
 def loader(
-    dataset: Dataset[T] | Sized,
+    dataset: Dataset[Any] | Sized,
     *,
     shuffle: bool = False,
     seed: int = 0,
     start_epoch: int = 0,
     group: Group | None = None,
     **kwargs: Any,
-) -> DataLoader[T]: ...
+) -> DataLoader[Any]: ...
 def loader(
-    dataset: Dataset[T] | Sized,
+    dataset: Dataset[Any] | Sized,
     *,
     shuffle: bool = False,
     seed: int = 0,

@@ -22,7 +22,7 @@ from pydist.core.routing import (
 from pydist.core.schedule import Demand, Pace, lay_out
 from pydist.core.work import Work
 from pydist.shell.channel import Channel
-from pydist.shell.devices import get_current_device, get_device_module
+from pydist.shell.devices import get_current_device, get_device, get_device_module
 from pydist.shell.groups import CPU, backend_name
 from pydist.shell.identity import host_identity
 from pydist.shell.segment import FOLDER, Address, Segment
@@ -61,10 +61,10 @@ class _Offer(NamedTuple):
 
 def _station(channel: Channel, call: Call, node: int) -> tuple[Station, torch.device]:
     devices = [d for side in (call.src, call.dst) for d in side.memory.devices if d.type != "cpu"]
-    device = devices[0] if devices else get_current_device()
-    has_backend = device.type != "cpu" and backend_name(channel.group, device) not in (None, "gloo")
-    gpu = None
+    has_backend = backend_name(channel.group, (devices or [get_device(0)])[0]) not in (None, "gloo")
+    device, gpu = CPU, None
     if devices or has_backend:
+        device = devices[0] if devices else get_current_device()
         describe = getattr(get_device_module(), "get_device_properties", lambda _: None)
         gpu = str(getattr(describe(device), "uuid", None) or f"{host_identity()} {device}")
     host = f"{host_identity()} node {node}"

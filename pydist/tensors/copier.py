@@ -37,8 +37,8 @@ class _Table:
         if self._kernels is None:
             fallback.copy_table(self._rows, src, dst)
             return
-        bases = (memory.addresses_on(self._device).data_ptr() for memory in (src, dst))
-        self._kernels.copy("strided", self._rows_on_device, int(self._rows[-1, 7]), *bases)
+        bases = (memory.addresses_on(self._device) for memory in (src, dst))
+        self._kernels.copy_strided(self._rows_on_device, int(self._rows[-1, 7]), *bases)
 
 
 class Scratch:

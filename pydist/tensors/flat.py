@@ -13,7 +13,7 @@ from pydist.core.errors import PydistError, some
 from pydist.core.layouts.base import Layout
 from pydist.core.layouts.part import Shard
 from pydist.tensors import storage
-from pydist.tensors.memory import DTYPES, check_plain, has_storage
+from pydist.tensors.memory import DTYPES, check_plain, has_storage, identity
 
 _ALIGN = 16
 """In elements, so that vectorised kernels can read every tensor that `allocate` makes."""
@@ -123,7 +123,6 @@ def flatten_module(
     restores those whose `.data` was replaced by an empty tensor.
     """
     params = dict(module.named_parameters(remove_duplicate=False))
-    owners = {id(param): name for name, param in reversed(params.items())}
     own_bucket, shapes = list(own_bucket), shapes or {}
     if unknown := [name for name in (*own_bucket, *shapes) if name not in params]:
         raise PydistError(f"the module has no parameter {some(unknown)}")
@@ -135,9 +134,11 @@ def flatten_module(
         elif not allocate_only:
             raise PydistError(f"{name} is on meta or emptied, and needs allocate_only=True")
 
+    firsts: dict[object, str] = {}
+    owners = {name: firsts.setdefault(identity(param), name) for name, param in params.items()}
     specs = {}
     for dtype in dict.fromkeys(param.dtype for param in params.values()):
-        alike = {name: owners[id(param)] for name, param in params.items() if param.dtype == dtype}
+        alike = {name: owners[name] for name, param in params.items() if param.dtype == dtype}
         specs[dtype] = build_param_spec(
             {name: shapes.get(owner, params[owner].shape) for name, owner in alike.items()},
             tied={name: owner for name, owner in alike.items() if name != owner},
@@ -150,11 +151,13 @@ def flatten_module(
     where = _only_device(params.values()) if device is None else device
     flat = _lay_flat(specs, params, where, zeros=allocate_only)
     with torch.no_grad():
-        for name in owners.values():
-            param, view = params[name], flat[name]
-            storage.rehome(param, view if allocate_only else view.copy_(param))
+        for name, param in params.items():
+            view = flat[name]
+            if not allocate_only and owners[name] == name:
+                view.copy_(param)
+            storage.rehome(param, view)
             if param.grad is not None:
                 param.grad = param.grad.to(view.device) if param.grad.shape == view.shape else None
     # A detached parameter shares its version counter, so autograd notices writes through it.
-    detached = {name: params[name].detach() for name in owners.values()}
-    return FlatParams(specs, flat.buffers, {n: detached[owners[id(p)]] for n, p in params.items()})
+    detached = {name: params[name].detach() for name in firsts.values()}
+    return FlatParams(specs, flat.buffers, {name: detached[owners[name]] for name in params})

@@ -82,8 +82,7 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
             manner = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
             table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, manner)
         elif kernels := kernels_for(flat.device):
-            arguments = (flat.data_ptr(), packed.data_ptr(), itemsize, scatter)
-            kernels.copy("intervals", table._rows_on(flat.device), packed.nbytes, *arguments)
+            kernels.copy_intervals(table._rows_on(flat.device), flat, packed, scatter)
         else:
             rows = table._native.rows()
             fallback.copy_intervals(rows, as_bytes(flat), as_bytes(packed), itemsize, scatter)

@@ -30,14 +30,19 @@ class Kernels:
             text = self._library.pydist_error_text(code).decode()
             raise RuntimeError(f"pydist's copy kernel did not start: CUDA error {code}, {text}")
 
-    def copy(self, name: str, rows: Tensor, total_bytes: int, *arguments: int) -> None:
-        """Run a table on its device's current stream."""
+    def copy_intervals(self, rows: Tensor, flat: Tensor, packed: Tensor, scatter: bool) -> None:
+        addresses = flat.data_ptr(), packed.data_ptr()
+        self._run("intervals", rows, packed.nbytes, *addresses, flat.itemsize, scatter)
+
+    def copy_strided(self, rows: Tensor, total_bytes: int, src: Tensor, dst: Tensor) -> None:
+        """`src` and `dst` hold the addresses of each side's buffers."""
+        self._run("strided", rows, total_bytes, src.data_ptr(), dst.data_ptr())
+
+    def _run(self, name: str, rows: Tensor, *arguments: int) -> None:
         with torch.cuda.device(rows.device):
             stream = torch.cuda.current_stream()
             rows.record_stream(stream)
-            self.launch(
-                name, rows.data_ptr(), len(rows), total_bytes, *arguments, stream.cuda_stream
-            )
+            self.launch(name, rows.data_ptr(), len(rows), *arguments, stream.cuda_stream)
 
 
 @cache

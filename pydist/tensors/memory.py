@@ -35,6 +35,13 @@ def has_storage(tensor: Tensor) -> bool:
     return not tensor.is_meta and bool(end <= tensor.untyped_storage().nbytes())
 
 
+def identity(tensor: Tensor) -> object:
+    """Equal for tensors that are the same elements or, where they have none, the same object."""
+    if not tensor.numel() or not has_storage(tensor):
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def check_plain(tensor: object, name: str) -> Tensor:
     """Refuse anything whose values are not simply the bytes at its address."""
     if not isinstance(tensor, Tensor):

@@ -14,7 +14,7 @@ from pydist.core.layouts.placement import placed_window
 from pydist.core.names import plain_names, unwrapped
 from pydist.core.work import End, Work
 from pydist.tensors.dtensor import cuts_of
-from pydist.tensors.memory import DTYPES, Memory, check_apart, check_plain
+from pydist.tensors.memory import DTYPES, Memory, check_apart, check_plain, identity
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
@@ -37,11 +37,6 @@ def entries_of(weights: Weights) -> Mapping[str, Any]:
 
 def local_tensor(value: Any) -> Any:
     return value._local_tensor if isinstance(value, DTensor) else value
-
-
-def identity(tensor: Tensor) -> object:
-    """Equal for two non-empty tensors exactly when they are the same elements."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _checked(value: object, local: Local, dtype: torch.dtype, name: str) -> Tensor:
@@ -96,7 +91,9 @@ class Bound:
                 self.given.append(value)
                 if buffers[index] is _ABSENT:
                     buffers[index] = tensor
-                elif identity(tensor) not in map(identity, self._alike(buffers, index)):
+                elif tensor.numel() and identity(tensor) not in map(
+                    identity, self._alike(buffers, index)
+                ):
                     self.twins.append((len(buffers), index))
                     self.labels.append(label)
                     buffers.append(tensor)
@@ -109,6 +106,12 @@ class Bound:
             raise PydistError(f"the {side} {state} {some(missing)}{instead}")
         self.memory = Memory(buffers)
 
+    def stray_parameters(self) -> list[str]:
+        """The extras that are parameters in their own right, and so ought to be in the layout."""
+        extras = {n: v for n, v in self.extras.items() if isinstance(v, nn.Parameter) and v.numel()}
+        known = set(map(id, self.given)) if extras else set()
+        return [name for name, value in extras.items() if id(value) not in known]
+
     def _alike(self, buffers: list[Tensor], index: int) -> list[Tensor]:
         return [buffers[index], *(buffers[twin] for twin, other in self.twins if other == index)]
 
@@ -117,7 +120,7 @@ def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
     """The keys of those names that `entries` spells with other wrappers."""
     if not (others := [name for name in names if name not in entries]):
         return {}
-    plain = {new: old for old, new in plain_names(map(str, entries)).items()}
+    plain = {new: old for old, new in plain_names(map(str, entries.keys() - names)).items()}
     return {name: plain.get(unwrapped(name), name) for name in others}
 
 
@@ -148,14 +151,11 @@ def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, B
                 f"{source.labels[twin]} differs from the tensor that it is tied to; "
                 "if they are not meant to be tied, untie them in the model's config"
             )
-    if work.is_full and target.extras:
-        written = {id(value) for value in target.given}
-        stale = [n for n, v in target.extras.items() if isinstance(v, nn.Parameter) and v.numel()]
-        if stale := [name for name in stale if id(target.extras[name]) not in written]:
-            raise PydistError(
-                f"the plan leaves the destination's parameters {some(stale)} unwritten; "
-                "if that is meant, select the others with only="
-            )
+    if work.is_full and (stale := target.stray_parameters()):
+        raise PydistError(
+            f"the plan leaves the destination's parameters {some(stale)} unwritten; "
+            "if that is meant, select the others with only="
+        )
     if isinstance(dst, nn.Module):
         _check_owned(dst, target)
     check_apart(target.memory, source.memory, target.labels + source.labels)

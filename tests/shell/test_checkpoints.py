@@ -160,6 +160,7 @@ def only_pickles(folder):
         (lambda f: edit_index(f, x=SHARD), f"puts x in {SHARD}, which does not hold it"),
         (lambda f: (f / INDEX).write_text("{"), f"{INDEX} is not valid JSON"),
         (lambda f: (f / INDEX).unlink(), f"but no {INDEX}"),
+        (lambda f: [(f / n).unlink() for n in (INDEX, SHARD)], f"but no {INDEX}"),
         (only_pickles, "pytorch_model.bin but no safetensors file"),
         (
             lambda f: (f / "config.json").write_text(json.dumps(config(num_hidden_layers=3))),
@@ -235,6 +236,12 @@ def test_saving_over_the_source(tmp_path, capsys):
     assert "save: 100%" in capsys.readouterr().err
 
 
+def test_a_transformers_module_of_no_known_family_saves_with_its_config(tmp_path):
+    module = transformers_model(config("gemma", tie_word_embeddings=True))
+    save_checkpoint(tmp_path, pydist.layout_of(module), module)
+    assert_same(from_pretrained(tmp_path), module.state_dict())
+
+
 OLD, NEW = config(hidden_size=16), config(hidden_size=8, num_hidden_layers=1)
 
 
@@ -291,6 +298,12 @@ def test_a_failed_save_raises_everywhere_and_changes_nothing(rank, tmp_path):
         pydist.barrier()
 
     fails(f"lacks {HEAD}", tmp_path, {n: t + 1 for n, t in shard.items() if n != HEAD or rank == 0})
+    fails(
+        "value_head, which would be lost",
+        tmp_path,
+        shard | {"value_head": torch.nn.Parameter(torch.ones(1))},
+    )
+    fails("is a file", tmp_path / INDEX, shard)
     fails("shared folder", tmp_path / f"node{rank}", shard)
     if rank == 1:  # As on a full disk, a write stops part-way.
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))

@@ -231,6 +231,12 @@ def test_a_subset_leaves_the_rest_alone(rank):
 
 
 @on_ranks(2)
+def test_configs_may_differ_in_what_moves_no_byte(rank):
+    layout = TorchLayout(model=spec(transformers_version=str(rank)), tp=2)
+    assert sync(rank, layout, layout.with_ranks([1, 0])).received_bytes > 0
+
+
+@on_ranks(2)
 def test_tiny_tensors_share_messages(rank):
     src, dst = one_way({f"t{i}": [3] for i in range(2000)})
     assert sync(rank, src, dst, transport="p2p").messages == [1, 0][rank]

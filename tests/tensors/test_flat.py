@@ -34,6 +34,13 @@ def test_training_goes_on_as_before():
         assert flat[name].data_ptr() == models[1].get_parameter(name).data_ptr()
 
 
+def test_parameters_that_share_their_data_stay_shared():
+    module = nn.Sequential(nn.Linear(3, 2, bias=False), nn.Linear(3, 2, bias=False))
+    module[1].weight.data = before = module[0].weight.data
+    assert flatten_module(module).buffers[torch.float32].equal(before.flatten())
+    assert module[1].weight.data_ptr() == module[0].weight.data_ptr() != before.data_ptr()
+
+
 def test_a_buffer_for_each_dtype_with_zeros_between():
     module = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1).bfloat16().requires_grad_(False))
     before = copy.deepcopy(module.state_dict())

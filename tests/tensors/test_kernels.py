@@ -24,6 +24,7 @@ from tests.core.test_plan import check
 from tests.strategies import layout_pairs
 from tests.tensors.test_intervals import DTYPES, bits, disjoint, noise
 
+HOST = Path(__file__).with_name("host_cuda")
 needs_nvcc = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
 
 
@@ -36,8 +37,9 @@ def run_on_host(folder, header):
         "-fsanitize=address,undefined",
         "-fno-sanitize-recover=all",
     ]
-    harness = Path(__file__).with_name("host_kernel.cpp")
-    subprocess.run(["g++", *flags, f"-I{folder}", harness, "-o", folder / "check"], check=True)
+    subprocess.run(
+        ["g++", *flags, f"-I{folder}", HOST / "check.cpp", "-o", folder / "check"], check=True
+    )
     return subprocess.run([folder / "check"], capture_output=True, text=True)
 
 
@@ -53,6 +55,41 @@ def test_the_host_check_catches_spans_that_overlap(tmp_path):
         .replace("begin + launch.span,", "begin + launch.span + 1,")
     )
     assert "exactly once" in run_on_host(tmp_path, header).stdout
+
+
+class HostKernels(kernels.Kernels):
+    def _run(self, name, rows, *arguments):
+        self.launch(name, rows.data_ptr(), len(rows), *arguments, 0)
+
+
+@pytest.fixture(scope="module")
+def on_host(tmp_path_factory):
+    path = tmp_path_factory.mktemp("host") / "kernels.so"
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", f"-I{HOST}", "-xc++"]
+    subprocess.run(["g++", *flags, compiler.SOURCES / "copy.cu", "-o", path], check=True)
+    return HostKernels(path)
+
+
+@settings(max_examples=30)
+@given(layout_pairs(), st.sampled_from(DTYPES), st.integers(1, 99))
+def test_the_launchers_take_the_tables_that_pydist_makes(on_host, pair, dtype, count):
+    src, pairs = noise(9000, dtype), disjoint(9000, count, count)
+    rows, wanted = (
+        torch.from_numpy(_native.Intervals(pairs).rows()),
+        pydist.slice_intervals(src, pairs),
+    )
+    packed, back = noise(len(wanted), dtype), noise(9000, dtype)
+    on_host.copy_intervals(rows, src, packed, False)
+    on_host.copy_intervals(rows, back, packed, True)
+    assert bits(pydist.slice_intervals(back, pairs)).equal(bits(wanted))
+
+    def run(table, *sides):
+        rows = torch.from_numpy(table._native.rows())
+        on_host.copy_strided(rows, int(rows[-1, 7]), *(torch.tensor(s.addresses) for s in sides))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copier._Table, "run", run)
+        check(*pair)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -64,9 +65,12 @@ class LiveLayout(Layout):
             yield tables[table].part(members, partial(placed_window, coordinates))
 
 
-def usual_dtype(dtypes: Iterable[str]) -> str:
-    """The most common of the floating dtypes."""
-    counts = Counter(dtype for dtype in dtypes if dtype in CASTABLE)
+def usual_dtype(entries: Iterable[Entry]) -> str:
+    """The floating dtype that the most elements have."""
+    counts = Counter[str]()
+    for entry in entries:
+        if entry.dtype in CASTABLE:
+            counts[entry.dtype] += math.prod(entry.shape)
     return counts.most_common(1)[0][0] if counts else "float32"
 
 
@@ -85,7 +89,7 @@ def _agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
 
 
 def _own_model(entries: Mapping[str, Entry]) -> ModelSpec:
-    dtype = usual_dtype(entry.dtype for entry in entries.values())
+    dtype = usual_dtype(entries.values())
     return ModelSpec.from_shapes(
         {name: entry.shape for name, entry in entries.items()},
         dtype=dtype,
@@ -117,7 +121,7 @@ def live_layout(
         dtypes |= {model._names[tensor]: entries[name].dtype for tensor in fused.tensors}
     if not known:
         raise PydistError("none of the tensors belongs to the model")
-    dtype = usual_dtype(dtypes.values())
+    dtype = usual_dtype(entries[name] for name in known)
     return LiveLayout(
         model=model,
         ranks=tuple(ranks),

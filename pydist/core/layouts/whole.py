@@ -42,11 +42,11 @@ def whole_layout(
         for name, fused in entries_named(model, tensors).items()
         for tensor in fused.tensors
     }
-    usual = usual_dtype(found.values())
-    exceptions = {name: dtype for name, dtype in found.items() if dtype != usual}
-    if (usual, exceptions) != (model.dtype, model.dtypes):
-        model = model.model_copy(update={"dtype": usual, "dtypes": exceptions})
     entries = [
         Entry(name, shape, dtype, (), True, None) for name, (shape, dtype) in tensors.items()
     ]
+    usual = usual_dtype(entries)
+    exceptions = {name: dtype for name, dtype in found.items() if dtype != usual}
+    if (usual, exceptions) != (model.dtype, model.dtypes):
+        model = model.model_copy(update={"dtype": usual, "dtypes": exceptions})
     return live_layout(dict.fromkeys(ranks, (0, ())), [entries], model)
