@@ -1,9 +1,10 @@
 //! The copy engine: moves runs of bytes on several threads. Callers check the bounds.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A thread pays for its start only with this much to copy.
-const BYTES_PER_THREAD: u64 = 1 << 20;
+/// What a thread takes at a time. It pays for its start only with two of these.
+const SHARE_BYTES: u64 = 1 << 20;
 /// How far prefetching runs ahead of the copy.
 pub const AHEAD: usize = 3072;
 pub const LINE: usize = 64;
@@ -59,19 +60,26 @@ pub struct Run {
     pub len: usize,
 }
 
-/// Divides `0..units`, which stand for `bytes` of copying, evenly among at most `threads`.
+/// Works through `0..units`, which stand for `bytes` of copying, on at most `threads`.
+/// Threads take shares as they come free, so one that starts late or never holds up nobody.
 pub fn in_shares(units: u64, bytes: u64, threads: usize, work: impl Fn(Range<u64>) + Sync) {
-    let threads = (bytes / BYTES_PER_THREAD).min(threads as u64).max(1);
-    let bound = |i: u64| (u128::from(units) * u128::from(i) / u128::from(threads)) as u64;
-    std::thread::scope(|scope| {
-        for i in 1..threads {
-            let share = || bound(i)..bound(i + 1);
-            let (work, mine) = (&work, share());
-            if std::thread::Builder::new().spawn_scoped(scope, move || work(mine)).is_err() {
-                work(share());
-            }
+    let shares = bytes / SHARE_BYTES;
+    let threads = (shares / 2).min(threads as u64);
+    if threads < 2 {
+        return work(0..units);
+    }
+    let bound = |i: u64| (u128::from(units) * u128::from(i) / u128::from(shares)) as u64;
+    let next = AtomicU64::new(0);
+    let take = || {
+        while let Some(i) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&i| i < shares) {
+            work(bound(i)..bound(i + 1));
         }
-        work(0..bound(1));
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, take);
+        }
+        take();
     });
 }
 

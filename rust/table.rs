@@ -143,7 +143,7 @@ mod tests {
     #[test]
     fn threads_transpose_items_of_any_size() {
         for item in [1, 2, 3, 4, 8, 100] {
-            let (rows, columns) = (1009, 3300 / item);
+            let (rows, columns) = (1009, 5300 / item);
             let mut src: Vec<u8> = (0..rows * columns * item).map(|i| (i % 251) as u8).collect();
             let mut dst = vec![0; src.len()];
             let table = table(

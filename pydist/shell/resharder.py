@@ -141,9 +141,7 @@ class Resharder:
             plan = self._rank_plan = self._rank_plan or self._plan.for_rank(channel.rank)
             call = Call(*bind(plan._work, src, dst), blend)
             ballot.vote("wired", self._transfer is not None)
-            ballot.vote(
-                "compiled", bool(self._program and self._program.signature == call.signature)
-            )
+            ballot.vote("compiled", self._is_compiled_for(call))
             if verify:
                 sums = verification.source_checksums(plan._work, call, self._plan._src.ids)
                 ballot.vote("checksums", sums)
@@ -163,15 +161,16 @@ class Resharder:
             node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
             wiring = wire(channel, plan._work, call, self._transport, self._staging_bytes, node)
             self._transfer = Transfer(channel, wiring, self._timeout)
-        if uncompiled or self._program is None:
+        if uncompiled:
             with channel.together(_STEP):
-                if self._program is None or self._program.signature != call.signature:
-                    wiring = self._transfer.wiring
-                    self._program = Program(
-                        plan._work, wiring.pace, wiring.lanes, self._scratch, call
-                    )
+                if not self._is_compiled_for(call):
+                    pace, lanes = self._transfer.wiring.pace, self._transfer.wiring.lanes
+                    self._program = Program(plan._work, pace, lanes, self._scratch, call)
         assert self._program is not None
         return self._transfer, self._program
+
+    def _is_compiled_for(self, call: Call) -> bool:
+        return self._program is not None and self._program.signature == call.signature
 
     @contextmanager
     def _ending_on_failure(self, channel: Channel) -> Iterator[None]:

@@ -38,8 +38,10 @@ def _check(layout: Layout, weights: Weights | None, rank: int) -> None:
 
 
 def _config(layout: Layout, weights: Weights | None) -> Mapping[str, object] | None:
-    """The model's config, or else that of a transformers module."""
-    own = getattr(weights, "config", None)
+    """The model's config, or else that of a transformers module, which DDP may wrap."""
+    own = getattr(weights, "config", None) or getattr(
+        getattr(weights, "module", None), "config", None
+    )
     if layout.model.config_json is None and own is not None and hasattr(own, "to_dict"):
         return {**plain_config(own), "dtype": layout._default_dtype}
     return saved_config(layout)

@@ -1,7 +1,7 @@
 """Brings a module that was built on the meta device to life."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pydist.core.errors import PydistError, some
 from pydist.tensors import rope, storage
 
+M = TypeVar("M", bound=nn.Module)
 Initializers = Mapping[type[Any], Callable[[Any], object]]
 
 
@@ -20,7 +21,7 @@ def _saved(module: nn.Module) -> Iterator[Tensor]:
             yield buffer
 
 
-def materialize_meta(module: nn.Module, device: torch.device | str | int = "cpu") -> None:
+def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
     """Give meta parameters and persistent buffers real, uninitialised storage, in place.
 
     Ties, `requires_grad`, dtypes and DTensor placements are kept. What FSDP1 has flattened is
@@ -30,6 +31,7 @@ def materialize_meta(module: nn.Module, device: torch.device | str | int = "cpu"
         for tensor in _saved(child):
             if tensor.is_meta and not getattr(tensor, "_fsdp_flattened", False):
                 storage.rehome(tensor, torch.empty_like(tensor.detach(), device=device))
+    return module
 
 
 def _unsaved_on_meta(module: nn.Module) -> dict[str, Tensor]:
@@ -41,12 +43,19 @@ def _unsaved_on_meta(module: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in held.items() if isinstance(t, Tensor) and t.is_meta}
 
 
+def _lists_on_meta(module: nn.Module) -> list[str]:
+    lists = {name: held for name, held in vars(module).items() if isinstance(held, list | tuple)}
+    return [
+        n for n, held in lists.items() if any(isinstance(t, Tensor) and t.is_meta for t in held)
+    ]
+
+
 def materialize_buffers(
-    module: nn.Module,
+    module: M,
     initializers: Initializers | None = None,
     *,
     device: torch.device | str | int | None = None,
-) -> None:
+) -> M:
     """Recompute what no checkpoint holds: non-persistent buffers and tensor attributes on meta.
 
     Rotary `inv_freq` and 3-D rotary `freqs` are known. `initializers` maps a module class to a
@@ -57,7 +66,7 @@ def materialize_buffers(
         device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
     left: list[str] = []
     for path, child in module.named_modules():
-        if not (wanted := _unsaved_on_meta(child)):
+        if not (wanted := _unsaved_on_meta(child)) and not _lists_on_meta(child):
             continue
         given = initializers or {}
         fill = next((given[kind] for kind in type(child).__mro__ if kind in given), None)
@@ -66,15 +75,16 @@ def materialize_buffers(
                 _run_initializer(child, fill, wanted, device)
             for name, meta in _unsaved_on_meta(child).items():
                 value = rope.recompute(child, name, meta)
-                if value is None or value.shape != meta.shape:
-                    left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
-                else:
+                if value is not None and value.shape == meta.shape:
                     setattr(child, name, value.to(device, meta.dtype))
+        for name in (*_unsaved_on_meta(child), *_lists_on_meta(child)):
+            left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
     if left:
         raise PydistError(
             f"cannot recompute {some(left)}, still on meta; "
             "pass initializers={module class: function that fills it}"
         )
+    return module
 
 
 def _run_initializer(

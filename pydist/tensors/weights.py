@@ -14,7 +14,7 @@ from pydist.core.layouts.placement import placed_window
 from pydist.core.names import plain_names, unwrapped
 from pydist.core.work import End, Work
 from pydist.tensors.dtensor import cuts_of
-from pydist.tensors.memory import DTYPES, Memory, check_apart, check_plain, identity
+from pydist.tensors.memory import DTYPES, Memory, as_bytes, check_apart, check_plain, identity
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
@@ -77,43 +77,43 @@ class Bound:
         self.labels = [f"the {side}'s {local.name}" for local in end.shard.locals]
         """Each buffer's name in errors."""
 
-        buffers, missing = [_ABSENT] * len(self.labels), []
-        names = [name for local in end.shard.locals for name in (local.name, *local.aliases)]
-        keys = _keys(entries, names)
+        self._buffers, missing = [_ABSENT] * len(self.labels), []
+        keys = _keys(
+            entries, [n for local in end.shard.locals for n in (local.name, *local.aliases)]
+        )
         dtypes, used = end.shard.dtypes.tolist(), end.used.tolist()
         for index, local in enumerate(end.shard.locals):
             for name in (local.name, *local.aliases):
                 value = self.extras.pop(keys.get(name, name), None)
-                if value is None or not used[index]:
-                    continue
-                label = f"the {side}'s {name}"
-                tensor = self.found[name] = _checked(value, local, DTYPES[dtypes[index]], label)
-                self.given.append(value)
-                if buffers[index] is _ABSENT:
-                    buffers[index] = tensor
-                elif tensor.numel() and identity(tensor) not in map(
-                    identity, self._alike(buffers, index)
-                ):
-                    self.twins.append((len(buffers), index))
-                    self.labels.append(label)
-                    buffers.append(tensor)
-            if buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
+                if value is not None and used[index]:
+                    label = f"the {side}'s {name}"
+                    self.found[name] = _checked(value, local, DTYPES[dtypes[index]], label)
+                    self.given.append(value)
+                    self._place(self.found[name], index, label)
+            if self._buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
                 missing.append(local.name)
         if missing:
             extras = some(self.extras, 3)
             instead = f"; it has {extras}, which the layout lacks" if extras else ""
             state = "is None, but this rank holds" if weights is None else "lacks"
             raise PydistError(f"the {side} {state} {some(missing)}{instead}")
-        self.memory = Memory(buffers)
+        self.memory = Memory(self._buffers)
+
+    def _place(self, tensor: Tensor, index: int, label: str) -> None:
+        if self._buffers[index] is _ABSENT:
+            self._buffers[index] = tensor
+            return
+        tied = [index, *(twin for twin, other in self.twins if other == index)]
+        if tensor.numel() and all(identity(self._buffers[i]) != identity(tensor) for i in tied):
+            self.twins.append((len(self._buffers), index))
+            self.labels.append(label)
+            self._buffers.append(tensor)
 
     def stray_parameters(self) -> list[str]:
         """The extras that are parameters in their own right, and so ought to be in the layout."""
         extras = {n: v for n, v in self.extras.items() if isinstance(v, nn.Parameter) and v.numel()}
         known = set(map(id, self.given)) if extras else set()
         return [name for name, value in extras.items() if id(value) not in known]
-
-    def _alike(self, buffers: list[Tensor], index: int) -> list[Tensor]:
-        return [buffers[index], *(buffers[twin] for twin, other in self.twins if other == index)]
 
 
 def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
@@ -125,17 +125,15 @@ def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
-    a, b = (t.detach().reshape(-1).contiguous().view(torch.uint8) for t in (a, b.to(a.device)))
-    return torch.equal(a, b)
+    return torch.equal(as_bytes(a.contiguous()), as_bytes(b.to(a.device).contiguous()))
 
 
 def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
-    if strangers := [
-        (name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()
-    ]:
+    strangers = [(name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()]
+    if strangers:
         storages = {tensor.untyped_storage()._cdata for tensor in own}
         for name, tensor in strangers:
             if tensor.untyped_storage()._cdata not in storages:

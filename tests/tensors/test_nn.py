@@ -53,6 +53,21 @@ def test_materialize_meta_keeps_what_it_should():
     )
 
 
+@on_ranks(2)
+def test_materialize_meta_serves_fsdp1(rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+
+    with torch.device("meta"):
+        module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
+    wrapped = FullyShardedDataParallel(
+        module,
+        param_init_fn=pnn.materialize_meta,
+        device_id=torch.device("cpu"),
+        auto_wrap_policy=wrap.ModuleWrapPolicy({nn.Linear}),
+    )
+    assert wrapped(torch.ones(4)).device.type == "cpu"
+
+
 @on_ranks(3)
 def test_fsdp2_built_on_meta_loads_and_trains(rank, tmp_path):
     from torch.distributed.fsdp import fully_shard
@@ -106,6 +121,9 @@ def test_an_unknown_buffer_is_named_until_an_initializer_fills_it(fill):
     assert video.mask.tolist() == [2, 2]
     assert video.inv_freq.tolist() == pytest.approx([1, 0.01])
     assert video.freqs.equal(pnn.rope_frequencies_3d(7, 20))
+    video.tables = (torch.empty(1, device="meta"),)
+    with pytest.raises(PydistError, match="recompute tables"):
+        pnn.materialize_buffers(video)
 
 
 def test_rotary_tables():

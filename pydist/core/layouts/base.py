@@ -67,6 +67,9 @@ class Layout(Frozen):
         default = self.ranks == tuple(range(self._size))
         return {**super()._arguments(), "ranks": None if default else self.ranks}
 
+    def __repr_args__(self) -> Iterable[tuple[str | None, object]]:
+        return [*super().__repr_args__(), ("ranks", self._arguments()["ranks"])]
+
     @staticmethod
     def from_json(text: str | bytes) -> "Layout":
         """The layout that `to_json` wrote."""
