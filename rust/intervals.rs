@@ -24,16 +24,18 @@ fn first_invalid(pairs: &[[i64; 2]]) -> Error {
 pub fn merge(pairs: &[[i64; 2]], out: &mut [[i64; 2]]) -> Result<usize> {
     ensure!(out.len() >= pairs.len(), "the output is shorter than the input");
     // Whether neighbours touch is unpredictable, so that choice is made without a branch.
-    let (mut count, mut open, mut signs) = (0, [-1, -1], 0);
+    let (mut count, mut open, mut signs) = (0usize, [-1, -1], 0);
     for &[start, end] in pairs {
         signs |= start | end | end.wrapping_sub(start);
         if start == end {
             continue;
         }
-        let fresh = start != open[1] || count == 0;
+        let fresh = start != open[1];
         open = [std::hint::select_unpredictable(fresh, start, open[0]), end];
         count += usize::from(fresh);
-        out[count - 1] = open;
+        // Only a first interval that starts at -1 opens no row, and `signs` has seen it.
+        let Some(row) = out.get_mut(count.wrapping_sub(1)) else { break };
+        *row = open;
     }
     if signs < 0 { Err(first_invalid(pairs)) } else { Ok(count) }
 }

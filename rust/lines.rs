@@ -6,6 +6,8 @@ use crate::engine::{AHEAD, LINE, Run};
 
 /// The moves that differ between instruction sets.
 trait Moves {
+    /// How far prefetching runs ahead within a long run.
+    const LEAD: usize;
     /// Copies a line to a destination that is aligned to one.
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8);
     /// Copies less than a line.
@@ -15,6 +17,9 @@ trait Moves {
 struct Avx2;
 
 impl Moves for Avx2 {
+    // Measured on AMD's Zen 3, where a longer lead only slows the copy.
+    const LEAD: usize = 1024;
+
     #[inline(always)]
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8) {
         for at in [0, 32] {
@@ -36,6 +41,8 @@ impl Moves for Avx2 {
 struct Avx512;
 
 impl Moves for Avx512 {
+    const LEAD: usize = AHEAD;
+
     #[inline(always)]
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8) {
         // SAFETY: the caller gives a whole line on each side.
@@ -72,17 +79,19 @@ unsafe fn copy_run<M: Moves, const STREAM: bool>(run: Run, later: Run) {
     };
     // Ragged ends go through the cache even when streaming.
     let last = later.len.saturating_sub(1);
-    prefetch(later.dst, 0);
-    prefetch(later.dst, last);
+    if !STREAM || !(later.dst.addr() | later.len).is_multiple_of(LINE) {
+        prefetch(later.dst, 0);
+        prefetch(later.dst, last);
+    }
     prefetch(later.src, last);
 
-    let (wanted, mut fetched) = (last.min(AHEAD), 0);
+    let (wanted, mut fetched) = (last.min(M::LEAD), 0);
     let mut at = run.len.min(run.dst.addr().wrapping_neg() % LINE);
     // SAFETY: every access lies within the run, and `at` aligns the destination.
     unsafe {
         M::edge(run.src, run.dst, at);
-        while at + AHEAD < run.len {
-            fetch(run, at + AHEAD);
+        while at + M::LEAD < run.len {
+            fetch(run, at + M::LEAD);
             M::line::<STREAM>(run.src.add(at), run.dst.add(at));
             at += LINE;
         }

@@ -69,7 +69,7 @@ class Demand(NamedTuple):
 
     @staticmethod
     def of(work: Work, staging_bytes: int, best_slot_bytes: int | None = None) -> "Demand":
-        """A slot smaller than the budget allows can be faster, since it stays in the cache."""
+        """A transport may have no use for as large a slot as the budget allows."""
         sizes = [*lay_out(work.src.moved).sizes_bytes, *lay_out(work.dst.moved).sizes_bytes]
         slot_bytes = Budget.of(staging_bytes).slot_bytes
         least = max(len(sizes), 2) * 2 * ALIGN_BYTES

@@ -31,7 +31,7 @@ from pydist.tensors.program import Call, Lanes, private_lane
 
 _STEP = "Resharder.run"
 _BEST_SLOT_BYTES: dict[Route, int] = {"shared memory": 4 << 20, "host p2p": 32 << 20}
-"""Lanes in host memory are fastest while they stay in the cache. A GPU takes all that it may."""
+"""Lanes in host memory gain nothing from being larger. A GPU takes all that it may."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +164,8 @@ def wire(
                 usable = peer in ready and ready[peer].device == where
                 tensors.append(ready[peer] if usable else private_lane(quota, where))
             carried = [routes[peer] not in SHARED_ROUTES for peer in each.peers]
-            lanes.append(Lanes(each, Memory(tensors, is_staging=True), carried))
+            # Taking a line back from the cache of a distant core costs twice a write to memory.
+            lanes.append(Lanes(each, Memory(tensors, streamed=not all(carried)), carried))
     if nccl and channel.group:
         # NCCL wants every rank in a group's first call, and ranks with no links make no other.
         channel.group.allreduce([torch.zeros(1, device=device)]).wait()

@@ -28,7 +28,7 @@ def _program(work: Work, pace: Pace, scratch: Scratch, call: Call) -> Program:
     def lanes(end: End, live: Memory) -> Lanes:
         streams = lay_out(end.moved)
         tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(streams)]
-        return Lanes(streams, Memory(tensors, is_staging=True), [True] * len(tensors))
+        return Lanes(streams, Memory(tensors, streamed=False), [True] * len(tensors))
 
     both = lanes(work.src, call.src.memory), lanes(work.dst, call.dst.memory)
     return Program(work, pace, both, scratch, call)

@@ -52,7 +52,7 @@ class Scratch:
     def on(self, device: torch.device) -> Memory:
         if device not in self._areas:
             areas = torch.empty((3, self.area_bytes), dtype=torch.uint8, device=device)
-            self._areas[device] = Memory(areas.unbind(), is_staging=True)
+            self._areas[device] = Memory(areas.unbind(), streamed=False)
         return self._areas[device]
 
     @property

@@ -97,7 +97,7 @@ def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native
 class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
-    def __init__(self, tensors: Sequence[Tensor], *, is_staging: bool = False) -> None:
+    def __init__(self, tensors: Sequence[Tensor], *, streamed: bool | None = None) -> None:
         self.tensors = tuple(tensors)
         self.devices = tuple([tensor.device for tensor in tensors])
         self.addresses = tuple([tensor.data_ptr() for tensor in tensors])
@@ -105,8 +105,8 @@ class Memory:
         self.sizes_bytes = [tensor.nbytes for tensor in tensors]
         for index in self.strided:
             self.sizes_bytes[index] = span_bytes(tensors[index])
-        # Staging is read again at once, so it should stay in the cache.
-        self.is_streamed = not is_staging and sum(self.sizes_bytes) >= STREAM_BYTES
+        self.is_streamed = sum(self.sizes_bytes) >= STREAM_BYTES if streamed is None else streamed
+        """Whether writes bypass the cache. Not for staging that this core reads again at once."""
         self._bytes: dict[int, Tensor] = {}
         self._uploads: dict[torch.device, Tensor] = {}
 
