@@ -87,7 +87,9 @@ def fill_from_whole(
     names = recognise(layout.model, [k for k, value in full.items() if isinstance(value, Tensor)])
     tensors = {name: full[key] for name, key in names.items()}
     if (absent := absent_tensors(layout.model, tensors)) and (only is None or not tensors):
-        raise PydistError(f"the source lacks {some(absent)}")
+        unknown = some(sorted(full.keys() - names.values()), 3)
+        instead = f"; it has {unknown}, which the model lacks, so the names may differ"
+        raise PydistError(f"the source lacks {some(absent)}{instead if unknown else ''}")
     kinds = {name: (tuple(t.shape), dtype_name(t.dtype)) for name, t in tensors.items()}
     # Every rank of the layout holds the whole tensors, so each serves itself and nothing is sent.
     whole = whole_layout(layout.model, kinds, layout.ranks)

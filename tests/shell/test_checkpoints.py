@@ -63,6 +63,16 @@ def from_pretrained(folder):
     return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
+def test_files_that_spell_a_name_differently(tmp_path):
+    module, gamma = torch.nn.LayerNorm(3, bias=False), torch.tensor([2.0, 3.0, 5.0])
+    write_folder(tmp_path, None, {"gamma": gamma})
+    with pytest.raises(PydistError, match="lacks weight; it has gamma"):
+        load_checkpoint(tmp_path, pydist.layout_of(module), into=module)
+    named = {"gamma": module.weight}
+    load_checkpoint(tmp_path, pydist.layout_of(named), into=named)
+    assert module.weight.equal(gamma)
+
+
 @pytest.mark.parametrize("files", [1, 3])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_ordinary_folders(tmp_path, files, encoding):
