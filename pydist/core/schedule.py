@@ -39,7 +39,12 @@ class Streams(NamedTuple):
     sizes_bytes: list[int]
 
 
-def lay_out(flow: Flow) -> Streams:
+def streams_of(work: Work) -> tuple[Streams, Streams]:
+    """Outbound, then inbound."""
+    return _lay_out(work.src.moved), _lay_out(work.dst.moved)
+
+
+def _lay_out(flow: Flow) -> Streams:
     """Small transfers go first, so that they share messages."""
     flow = flow[np.lexsort((flow.nbytes >= OWN_MESSAGE_BYTES, flow.peer))]
     peers, firsts, link = np.unique(flow.peer, return_index=True, return_inverse=True)
@@ -68,14 +73,19 @@ class Demand(NamedTuple):
     slot_bytes: int
 
     @staticmethod
-    def of(work: Work, staging_bytes: int, best_slot_bytes: int | None = None) -> "Demand":
+    def of(
+        rank: int,
+        streams: Iterable[Streams],
+        staging_bytes: int,
+        best_slot_bytes: int | None = None,
+    ) -> "Demand":
         """A transport may have no use for as large a slot as the budget allows."""
-        sizes = [*lay_out(work.src.moved).sizes_bytes, *lay_out(work.dst.moved).sizes_bytes]
+        sizes = [size for each in streams for size in each.sizes_bytes]
         slot_bytes = Budget.of(staging_bytes).slot_bytes
         least = max(len(sizes), 2) * 2 * ALIGN_BYTES
         if slot_bytes < least:
             raise PydistError(
-                f"staging_bytes={staging_bytes} is too small for rank {work.rank}'s "
+                f"staging_bytes={staging_bytes} is too small for rank {rank}'s "
                 f"{len(sizes)} links; use at least {ceil_div(least * 8, 3)}"
             )
         if best_slot_bytes:

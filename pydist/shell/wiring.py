@@ -19,7 +19,7 @@ from pydist.core.routing import (
     choose_route,
     p2p_route,
 )
-from pydist.core.schedule import Demand, Pace, lay_out
+from pydist.core.schedule import Demand, Pace, streams_of
 from pydist.core.work import Work
 from pydist.shell.channel import Channel
 from pydist.shell.devices import get_current_device, get_device, get_device_module
@@ -133,7 +133,7 @@ def _share(
 def wire(
     channel: Channel, work: Work, call: Call, transport: Transport, staging_bytes: int, node: int
 ) -> Wiring:
-    streams = [lay_out(end.moved) for end in (work.src, work.dst)]
+    streams = streams_of(work)
     with channel.together(_STEP) as ballot:
         station, device = _station(channel, call, node)
         ballot.vote("station", (channel.rank, station))
@@ -144,7 +144,7 @@ def wire(
         peers = sorted({*streams[0].peers, *streams[1].peers})
         routes = {p: choose_route(transport, stations, (channel.rank, p), nccl) for p in peers}
         best = max((_BEST_SLOT_BYTES.get(r, staging_bytes) for r in routes.values()), default=None)
-        ballot.vote("demand", Demand.of(work, staging_bytes, best))
+        ballot.vote("demand", Demand.of(work.rank, streams, staging_bytes, best))
     pace = Pace.of(ballot.tally("demand"))
     quotas = [dict(zip(each.peers, pace.quotas(each), strict=True)) for each in streams]
 

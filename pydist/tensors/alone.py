@@ -12,8 +12,8 @@ from pydist.core.layouts.base import Layout
 from pydist.core.layouts.whole import absent_tensors, recognise, whole_layout
 from pydist.core.partition import ceil_div
 from pydist.core.plan import ReshardPlan, plan_reshard
-from pydist.core.schedule import STAGING_BYTES, Budget, Demand, Pace, lay_out
-from pydist.core.work import End, Work
+from pydist.core.schedule import STAGING_BYTES, Budget, Demand, Pace, Streams, streams_of
+from pydist.core.work import Work
 from pydist.tensors.copier import Scratch
 from pydist.tensors.flat import allocate_shard
 from pydist.tensors.memory import Memory
@@ -24,13 +24,14 @@ from pydist.tensors.weights import Weights, bind
 _PROGRESS_STEP_BYTES = 256 << 20
 
 
-def _program(work: Work, pace: Pace, scratch: Scratch, call: Call) -> Program:
-    def lanes(end: End, live: Memory) -> Lanes:
-        streams = lay_out(end.moved)
-        tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(streams)]
-        return Lanes(streams, Memory(tensors, streamed=False), [True] * len(tensors))
+def _program(
+    work: Work, streams: tuple[Streams, Streams], pace: Pace, scratch: Scratch, call: Call
+) -> Program:
+    def lanes(each: Streams, live: Memory) -> Lanes:
+        tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(each)]
+        return Lanes(each, Memory(tensors, streamed=False), [True] * len(tensors))
 
-    both = lanes(work.src, call.src.memory), lanes(work.dst, call.dst.memory)
+    both = lanes(streams[0], call.src.memory), lanes(streams[1], call.dst.memory)
     return Program(work, pace, both, scratch, call)
 
 
@@ -47,14 +48,15 @@ def simulate(
         for rank, work in works.items()
         if any(rank in side.layout._positions for side in plan._dst)
     }
-    pace = Pace.of([Demand.of(work, staging_bytes) for work in works.values()])
+    streams = {rank: streams_of(work) for rank, work in works.items()}
+    pace = Pace.of([Demand.of(rank, its, staging_bytes) for rank, its in streams.items()])
     scratch, ranks = Scratch(Budget.of(staging_bytes).scratch_bytes), []
     for rank, work in works.items():
         try:
             call = Call(*bind(work, shards.get(rank), results.get(rank)), None)
         except PydistError as error:
             raise PydistError(f"on rank {rank}, {error}") from None
-        ranks.append((rank, _program(work, pace, scratch, call), call))
+        ranks.append((rank, _program(work, streams[rank], pace, scratch, call), call))
     with torch.inference_mode():
         for _, program, call in ranks:
             program.begin(call)
@@ -100,7 +102,7 @@ def fill_from_whole(
     call = Call(*bind(work, tensors, into), None)
     total = int(work.dst.kept.nbytes.sum())
     pace = Pace.of([])._replace(rounds=max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
-    program = _program(work, pace, Scratch(), call)
+    program = _program(work, streams_of(work), pace, Scratch(), call)
     with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
         program.begin(call)
         for round_ in range(pace.rounds):

@@ -184,10 +184,8 @@ def test_a_tied_source_fills_an_untied_destination():
 @given(layout_pairs(), st.integers(6000, 50_000))
 def test_lanes_fit_the_budget(pair, staging_bytes):
     plan = plan_reshard(*pair)
-    works = [plan._work(rank) for rank in plan._ranks]
-    pace = schedule.Pace.of([schedule.Demand.of(work, staging_bytes) for work in works])
-    for work in works:
-        lanes = sum(
-            2 * sum(pace.quotas(schedule.lay_out(end.moved))) for end in (work.src, work.dst)
-        )
+    streams = {rank: schedule.streams_of(plan._work(rank)) for rank in plan._ranks}
+    pace = schedule.Pace.of([schedule.Demand.of(*each, staging_bytes) for each in streams.items()])
+    for both in streams.values():
+        lanes = sum(2 * sum(pace.quotas(each)) for each in both)
         assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
