@@ -1,0 +1,121 @@
+"""What earlier releases offered and wrote, against this one."""
+
+import json
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import pydist
+from pydist import Layout, ModelSpec, TorchLayout
+from tests.compatibility import samples
+from tests.models import REFERENCE, assert_same
+
+RELEASES = sorted((REFERENCE / "releases").iterdir())
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+PRIVATE_CONSTRUCTORS = {"pydist.Connection", "pydist.RankPlan"}
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def breaks(old, new):
+    """How a call that fitted the parameters `old` could fail, or change meaning, with `new`."""
+    places = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
+    for place, (name, kind, default) in enumerate(old):
+        if name not in places:
+            yield f"{name} is gone"
+            continue
+        new_place, new_kind, new_default = places.pop(name)
+        if new_kind != kind or (kind.startswith("POSITIONAL") and new_place != place):
+            yield f"{name} has moved"
+        if default not in (None, new_default):
+            yield f"{name} has another default"
+    for name, (_, kind, default) in places.items():
+        if default is None and not kind.startswith("VAR"):
+            yield f"{name} is new and required"
+
+
+def test_every_signature_still_fits(release):
+    old, new = recorded(release, "signatures"), samples.signatures()
+    assert old.keys() - new.keys() == set()
+    faults = {
+        name: list(breaks(parameters, new[name]))
+        for name, parameters in old.items()
+        if parameters is not None and name not in PRIVATE_CONSTRUCTORS
+    }
+    assert {name: found for name, found in faults.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    ("changed", "fault"),
+    [
+        (lambda src, dst, *, nodes=None: 0, "only is gone"),
+        (lambda dst, src, *, nodes=None, only=None: 0, "src has moved"),
+        (lambda src, *, dst, nodes=None, only=None: 0, "dst has moved"),
+        (lambda src, dst, *, nodes=(), only=None: 0, "nodes has another default"),
+        (lambda src, dst, *, nodes=None, only=None, group: 0, "group is new and required"),
+    ],
+)
+def test_a_changed_signature_is_noticed(release, changed, fault):
+    old = recorded(release, "signatures")["pydist.plan_reshard"]
+    assert fault in breaks(old, samples.parameters(changed))
+
+
+def test_every_flag_still_fits(release):
+    new = samples.flags()
+    for command, old in recorded(release, "flags").items():
+        assert {name: new[command].get(name) for name in old} == old
+        assert not [name for name in new[command].keys() - old.keys() if new[command][name][1]]
+
+
+def test_layout_json_opens_whole(release):
+    for name, stored in recorded(release, "layouts").items():
+        layout = Layout.from_json(stored["json"])
+        assert samples.contents(layout) == stored["contents"], name
+        assert Layout.from_json(layout.to_json()) == layout
+
+
+def test_pickles_open_whole(release):
+    old, new = pickle.loads((release / "values.pickle").read_bytes()), samples.values()
+    for values in (old, pickle.loads(pickle.dumps(old))):
+        for name, stored in recorded(release, "layouts").items():
+            assert samples.contents(values.pop(f"layout {name}")) == stored["contents"], name
+        assert values.pop("ReshardPlan").summary() == new["PlanSummary"]
+        assert list(values.pop("loader")) == list(samples.values()["loader"])
+        for name in ("PydistError", "RankError", "RankPlan"):
+            assert repr(values.pop(name)) == repr(new[name])
+        assert values == {name: new[name] for name in values}
+
+
+def test_every_public_class_is_a_stored_sample_or_no_value(release):
+    stored = pickle.loads((release / "values.pickle").read_bytes()).values()
+    names = {name.split(".")[1] for name in recorded(release, "signatures")}
+    classes = {name for name in names if name[0].isupper()}
+    missing = {n for n in classes if not any(isinstance(v, getattr(pydist, n)) for v in stored)}
+    assert missing == {"Connection", "Resharder", "FlatParams", "IntervalTable"}
+
+
+def test_a_checkpoint_opens_whole(release):
+    model = pydist.read_model(release / "checkpoint")
+    assert model.shapes == ModelSpec.from_hf_config(samples.LLAMA).shapes
+    full = samples.checkpoint_tensors(model)
+    loaded = pydist.load_checkpoint(release / "checkpoint", TorchLayout(model=model))
+    assert_same(loaded, full | {"lm_head.weight": full["model.embed_tokens.weight"]})
+
+
+def test_a_module_that_was_saved_under_live_names_opens_whole(release):
+    import transformers
+
+    folder = release / "module-checkpoint"
+    saved = load_file(next(folder.glob("*.safetensors")))
+    saved["lm_head.weight"] = saved["model.embed_tokens.weight"]
+    module = transformers.MixtralForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    stored = Layout.from_json((release / "module-layout.json").read_text())
+    for layout in (stored, pydist.layout_of(module)):
+        for parameter in module.parameters():
+            torch.nn.init.constant_(parameter, torch.nan)
+        pydist.load_checkpoint(folder, layout, into=module)
+        assert_same(module.state_dict(), saved)
