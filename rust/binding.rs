@@ -4,7 +4,7 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 
-use crate::engine::{Buffer, Manner};
+use crate::copy::engine::{Buffer, Manner};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
 
@@ -26,7 +26,7 @@ fn matrix<'a>(rows: &'a Rows) -> Result<Matrix<'a>> {
     Matrix::new(rows.as_slice().map_err(|error| Error(error.to_string()))?, rows.shape()[1])
 }
 
-fn parts<'a>(parts: &'a Parts) -> Result<Vec<crate::planner::Part<'a>>> {
+fn parts<'a>(parts: &'a Parts) -> Result<Vec<crate::plan::planner::Part<'a>>> {
     parts.iter().map(|(ranks, rows)| Ok((ranks.clone(), matrix(rows)?))).collect()
 }
 
@@ -49,8 +49,10 @@ fn buffer(array: &Bytes) -> Result<Buffer> {
 #[pymodule]
 mod _native {
     use super::*;
-    use crate::planner::Planner;
-    use crate::{boxes, counter, intervals, proof, table};
+    use crate::copy::{intervals, table};
+    use crate::counter;
+    use crate::plan::planner::Planner;
+    use crate::plan::{boxes, proof};
 
     #[pyfunction]
     fn merge(py: Python, pairs: Rows, out: Bound<PyArray2<i64>>) -> PyResult<usize> {

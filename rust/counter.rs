@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::engine::Buffer;
+use crate::copy::engine::Buffer;
 use crate::error::{Result, ensure};
 
 /// How long to poll before sleeping between looks. A peer's round usually ends sooner.

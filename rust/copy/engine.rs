@@ -97,9 +97,9 @@ pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, mean: usize, stream:
     unsafe {
         let stream = stream && mean >= 4 * LINE;
         if is_x86_feature_detected!("avx512bw") {
-            return crate::lines::copy_avx512(pairs, stream);
+            return crate::copy::lines::copy_avx512(pairs, stream);
         } else if is_x86_feature_detected!("avx2") {
-            return crate::lines::copy_avx2(pairs, stream);
+            return crate::copy::lines::copy_avx2(pairs, stream);
         }
     }
     let _ = stream;

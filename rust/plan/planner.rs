@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::balance::{Share, assign};
-use crate::cells::{Cells, Piece};
 use crate::error::{Error, MAX_ROWS, Result, bounded, ensure, size, volume};
 use crate::matrix::Matrix;
+use crate::plan::balance::{Share, assign};
+use crate::plan::cells::{Cells, Piece};
 
 /// Ranks, and rows of (tensor, id, itemsize, start, shape).
 pub type Part<'a> = (Vec<usize>, Matrix<'a>);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::engine::{self, Buffer, Manner, Run};
+use crate::copy::engine::{self, Buffer, Manner, Run};
 use crate::error::{MAX_ROWS, Result, bounded, ensure};
 use crate::matrix::Matrix;
 use crate::view::{coalesce, iterations, views, walk};

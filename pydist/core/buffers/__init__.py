@@ -1,0 +1,1 @@
+"""Spans and intervals in flat buffers. Nothing here knows a layout."""

@@ -1,0 +1,55 @@
+"""Lists of half-open intervals, in elements. Their order is the order of the packed data."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pydist import _native
+from pydist.core.errors import PydistError
+
+Ints: TypeAlias = NDArray[np.int64]
+
+
+class _Array(Protocol):
+    def __array__(self) -> Any: ...
+
+
+Intervals: TypeAlias = Sequence[Sequence[int]] | _Array
+"""A list of pairs, a numpy array, a tensor or an `IntervalTable`."""
+
+
+def as_pairs(intervals: Intervals) -> Ints:
+    """The intervals as a contiguous int64 array of shape (N, 2), without a copy if possible."""
+    on_host = getattr(intervals, "cpu", None)
+    try:
+        pairs = np.asarray(on_host() if on_host else intervals)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PydistError(f"intervals must be pairs of integers: {error}") from error
+    if pairs.shape in ((0,), (0, 2)):
+        return np.empty((0, 2), np.int64)
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise PydistError(f"intervals must have shape (N, 2), not {pairs.shape}")
+    if pairs.dtype.kind not in "iu" or (pairs.dtype == np.uint64 and pairs.max() >> np.uint64(63)):
+        raise PydistError(f"intervals must be integers that fit int64, but these are {pairs.dtype}")
+    return np.require(pairs, np.int64, ["C", "A"])
+
+
+def merge_intervals(intervals: Intervals) -> Ints:
+    """Join each interval to the one before it where they touch, and drop empty ones.
+
+    Never reorders. Returns an int64 array of shape (N, 2).
+    """
+    pairs = as_pairs(intervals)
+    merged = np.empty(pairs.shape, np.int64)
+    count = _native.merge(pairs, merged)
+    # A short result should not keep the long buffer alive.
+    return merged[:count] if 8 * count > len(merged) else merged[:count].copy()
+
+
+def are_intervals_contiguous(intervals: Intervals) -> bool:
+    """Whether the intervals, in any order, form one range with no gap and no overlap."""
+    merged = merge_intervals(intervals)
+    merged = merged[np.argsort(merged[:, 0])]
+    return bool(np.array_equal(merged[1:, 0], merged[:-1, 1]))

@@ -1,0 +1,1 @@
+"""Text and files from outside, as data. Nothing here opens a file."""

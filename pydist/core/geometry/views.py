@@ -1,0 +1,168 @@
+"""Strided boxes in numbered buffers, as one array. All that moves data speaks in these."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pydist import _native
+from pydist.core.buffers.intervals import Ints
+from pydist.core.dtypes import ITEMSIZES
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def widen(values: Sequence[int], ndim: int, fill: int) -> tuple[int, ...]:
+    """Pad per-dim values at the front, as broadcasting does."""
+    return (*[fill] * (ndim - len(values)), *values)
+
+
+def groups(keys: Ints) -> Iterable[tuple[int, Ints]]:
+    """Each distinct key in ascending order, with the positions that have it."""
+    order = np.argsort(keys, kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """A row each: buffer, dtype code, offset in bytes, shape, and strides in bytes."""
+
+    rows: Ints
+
+    @classmethod
+    def of(
+        cls, buffer: ArrayLike, dtype: ArrayLike, offset: ArrayLike, shape: Ints, strides: ArrayLike
+    ) -> Self:
+        views = cls(np.empty((len(shape), 3 + 2 * shape.shape[1]), np.int64))
+        views.buffer[:], views.dtype[:], views.offset[:] = buffer, dtype, offset
+        views.shape[:], views.strides[:] = shape, strides
+        return views
+
+    @classmethod
+    def packed(cls, buffer: ArrayLike, dtype: Ints, offset: ArrayLike, shape: Ints) -> Self:
+        """Views whose elements lie one after another."""
+        strides = np.ones_like(shape)
+        strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
+        return cls.of(buffer, dtype, offset, shape, strides * ITEMSIZES[dtype, None])
+
+    @classmethod
+    def join(cls, parts: Iterable[Self]) -> Self:
+        return cls(np.concatenate([part.rows for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> Self:
+        return type(self)(self.rows[index])
+
+    @property
+    def buffer(self) -> Ints:
+        return self.rows[:, 0]
+
+    @property
+    def dtype(self) -> Ints:
+        return self.rows[:, 1]
+
+    @property
+    def offset(self) -> Ints:
+        return self.rows[:, 2]
+
+    @property
+    def shape(self) -> Ints:
+        return self.rows[:, 3 : (3 + self.rows.shape[1]) // 2]
+
+    @property
+    def strides(self) -> Ints:
+        return self.rows[:, (3 + self.rows.shape[1]) // 2 :]
+
+    @property
+    def numel(self) -> Ints:
+        numel: Ints = self.shape.prod(axis=1)
+        return numel
+
+    @property
+    def nbytes(self) -> Ints:
+        return self.numel * ITEMSIZES[self.dtype]
+
+    @property
+    def is_packed(self) -> NDArray[np.bool_]:
+        packed = Views.packed(0, self.dtype, 0, self.shape)
+        return np.asarray(((self.strides == packed.strides) | (self.shape == 1)).all(axis=1))
+
+    def narrow(self, index: Ints, start: Ints, shape: Ints) -> Self:
+        """A box within each of the views at `index`."""
+        views = self[index]
+        views.offset[:] += (start * views.strides).sum(axis=1)
+        views.shape[:] = shape
+        return views
+
+    def as_bytes(self) -> Ints:
+        """The native module's form: an element's bytes are one more dim."""
+        last = [ITEMSIZES[self.dtype], self.strides, np.ones(len(self), np.int64)]
+        return np.ascontiguousarray(np.column_stack([self.buffer, self.offset, self.shape, *last]))
+
+
+def cut_at_multiples(begin: Ints, size: Ints, step: Ints | int) -> tuple[Ints, Ints, Ints, Ints]:
+    """Cut the non-empty ranges `[begin, begin + size)` wherever they cross a multiple of `step`.
+
+    For each part: the range it is from, the step it lies in, and its bounds within the range.
+    """
+    steps = np.broadcast_to(step, begin.shape)
+    first = begin // steps
+    counts = (begin + size - 1) // steps - first + 1
+    index = np.repeat(np.arange(len(begin)), counts)
+    number = first[index] + np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+    low = number * steps[index] - begin[index]
+    return index, number, np.maximum(low, 0), np.minimum(low + steps[index], size[index])
+
+
+def boxes_of_ranges(shape: Ints, low: Ints, high: Ints) -> tuple[Ints, Ints, Ints]:
+    """Row-major element ranges of boxes as smaller boxes: range index, start and shape."""
+    boxes = _native.cut_ranges(np.ascontiguousarray(np.column_stack([low, high, shape])))
+    start, size = np.hsplit(boxes[:, 1:], 2)
+    return boxes[:, 0], start, size
+
+
+def cut_stream(begin: Ints, step: Ints | int, *sides: Views) -> tuple[Ints, list[Views]]:
+    """Lay each box's elements out from position `begin`, and cut at every multiple of `step`.
+
+    Returns the step that each new box lies in, and the new boxes of each side.
+    """
+    index, number, low, high = cut_at_multiples(begin, sides[0].numel, step)
+    part, start, shape = boxes_of_ranges(sides[0].shape[index], low, high)
+    return number[part], [side.narrow(index[part], start, shape) for side in sides]
+
+
+def restride(
+    views: Views, others: Views, shape: Sequence[int], strides_bytes: Sequence[int]
+) -> tuple[Views, Views]:
+    """Move views of a contiguous tensor onto a tensor of the same shape with other strides.
+
+    A view that wraps around a dim of the tensor is halved until it does not, and so is its
+    counterpart in `others`.
+    """
+    radix, limit, real = np.array(row_major(shape)), np.array(shape), np.array(strides_bytes)
+    done = []
+    while True:
+        itemsize = ITEMSIZES[views.dtype]
+        corner = (views.offset // itemsize)[:, None] // radix % limit
+        steps = (views.strides // itemsize[:, None])[:, :, None] // radix % limit
+        reach = corner + ((views.shape - 1)[:, :, None] * steps).sum(axis=1)
+        fits = np.asarray((reach < limit).all(axis=1))
+        moved = Views.of(views.buffer, views.dtype, corner @ real, views.shape, steps @ real)
+        done.append((moved[fits], others[fits]))
+        if fits.all():
+            return Views.join(pair[0] for pair in done), Views.join(pair[1] for pair in done)
+        index = np.flatnonzero(~fits)
+        whole = views.shape[index]
+        outermost = np.arange(whole.shape[1]) == (whole > 1).argmax(axis=1)[:, None]
+        half = whole // 2 * outermost
+        starts = np.concatenate([0 * half, half])
+        shapes = np.concatenate([np.where(outermost, half, whole), whole - half])
+        views, others = (s.narrow(np.tile(index, 2), starts, shapes) for s in (views, others))

@@ -1,0 +1,1 @@
+"""The facts of a job: ranks, devices, samples. Nothing here reads the environment."""

@@ -1,0 +1,34 @@
+"""Choices about devices, and parsers for what drivers report."""
+
+import re
+from collections.abc import Iterable
+
+from pydist.core.errors import PydistError
+from pydist.core.values import whole
+
+_BACKENDS = {"cuda": "nccl", "npu": "hccl", "xpu": "xccl"}
+
+
+def backend_for(device_type: str) -> str:
+    """The collective library for a type of device. ROCm calls itself cuda, and RCCL nccl."""
+    return _BACKENDS.get(device_type, "gloo")
+
+
+def device_index(local_rank: int, visible: int) -> int:
+    """A local rank's device. A scheduler may show each task only its own, as device 0."""
+    if whole(local_rank, "local_rank", least=0) >= visible > 1:
+        raise PydistError(
+            f"local rank {local_rank} has no device, since {visible} are visible; "
+            f"start at most {visible} processes on a node, or show each only its own device"
+        )
+    return local_rank if visible > 1 else 0
+
+
+def count_nvidia_gpus(listing: str) -> int:
+    """The GPUs in the output of `nvidia-smi -L`. MIG slices, listed indented, do not count."""
+    return len(re.findall(r"^GPU [0-9]+:", listing, re.MULTILINE))
+
+
+def count_kfd_gpus(properties: Iterable[str]) -> int:
+    """The GPUs among ROCm's kfd topology nodes, given their `properties`. CPUs have no SIMDs."""
+    return sum(bool(re.search(r"^simd_count 0*[1-9]", text, re.MULTILINE)) for text in properties)

@@ -1,0 +1,179 @@
+"""Where a process stands in its job, read from a launcher's variables."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import ceil_div
+from pydist.core.job import slurm
+from pydist.core.limits import MAX_RANKS
+from pydist.core.values import Degree, Frozen, Rank, Whole
+
+_TORCHRUN = {
+    "rank": "RANK",
+    "world_size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "local_world_size": "LOCAL_WORLD_SIZE",
+    "node_rank": "GROUP_RANK",
+    "num_nodes": "GROUP_WORLD_SIZE",
+}
+_OPEN_MPI = {
+    "rank": "OMPI_COMM_WORLD_RANK",
+    "world_size": "OMPI_COMM_WORLD_SIZE",
+    "local_rank": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "local_world_size": "OMPI_COMM_WORLD_LOCAL_SIZE",
+}
+_INDEX_AND_SIZE = (
+    ("rank", "world_size"),
+    ("local_rank", "local_world_size"),
+    ("node_rank", "num_nodes"),
+    ("local_rank", "world_size"),
+    ("node_rank", "world_size"),
+)
+_LOOPBACK = "127.0.0.1"
+_DEFAULT_PORT = 29500
+
+
+def _check_consistent(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
+    """Check the values that are present. `names` says what the user knows each one as."""
+
+    def show(key: str) -> str:
+        return f"{names.get(key, key)}={values[key]}"
+
+    for index, size in _INDEX_AND_SIZE:
+        if index in values and size in values and values[index] >= values[size]:
+            raise PydistError(f"{show(index)} must be less than {show(size)}")
+    for size in ("local_world_size", "num_nodes"):
+        if values.get(size, 1) > values["world_size"]:
+            raise PydistError(f"{show(size)} cannot exceed {show('world_size')}")
+
+
+class DistSetting(Frozen):
+    """One process's place in a job. The defaults describe a process that runs alone."""
+
+    rank: Rank = 0
+    local_rank: Rank = 0
+    world_size: Degree = 1
+    local_world_size: Degree = 1
+    node_rank: Rank = 0
+    num_nodes: Degree = 1
+    master_addr: str | None = _LOOPBACK
+    """None where a job has several nodes and its launcher names no master."""
+    master_port: Annotated[Whole, Field(ge=0, le=65535)] = _DEFAULT_PORT
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_consistent(self._arguments(), {})
+        return self
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def is_master(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_local_master(self) -> bool:
+        return self.local_rank == 0
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> Self:
+        """Read torchrun's variables, else Open MPI's, else a SLURM step's, else run alone."""
+        env = {name: value.strip() for name, value in env.items() if value.strip()}
+        values, host, port = _read_launcher(env)
+        if "MASTER_PORT" in env:
+            port = _number(env, "MASTER_PORT", 0, 65535)
+        default = host or (_LOOPBACK if values["num_nodes"] == 1 else None)
+        return cls(**values, master_addr=env.get("MASTER_ADDR", default), master_port=port)
+
+    def to_env(self) -> dict[str, str]:
+        """torchrun's variables for this setting."""
+        names = {**_TORCHRUN, "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
+        return {names[key]: str(v) for key, v in self._arguments().items() if v is not None}
+
+
+def _number(env: Mapping[str, str], name: str, least: int, most: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", env[name]) or not least <= int(env[name]) <= most:
+        raise PydistError(f"{name} must be a number from {least} to {most}, not {env[name]!r}")
+    return int(env[name])
+
+
+def _numbers(env: Mapping[str, str], names: Mapping[str, str]) -> dict[str, int]:
+    return {
+        key: _number(env, name, int(not key.endswith("rank")), MAX_RANKS)
+        for key, name in names.items()
+        if name in env
+    }
+
+
+def _read_launcher(env: Mapping[str, str]) -> tuple[dict[str, int], str | None, int]:
+    """The ranks and sizes, and the master's host and port where the launcher implies them."""
+    torchrun = {**_TORCHRUN}
+    if "GROUP_RANK" not in env:
+        torchrun["node_rank"] = "NODE_RANK"
+    for names in (torchrun, _OPEN_MPI):
+        if names["rank"] in env or names["world_size"] in env:
+            return _completed(_numbers(env, names), names), None, _DEFAULT_PORT
+    if not slurm.is_step(env):
+        return _completed({"world_size": 1}, {}), None, _DEFAULT_PORT
+
+    names = slurm.variables(env)
+    values = _numbers(env, names)
+    if tasks := slurm.first_set(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        counts = slurm.tasks_per_node(env[tasks], tasks)
+        if values.setdefault("world_size", sum(counts)) != sum(counts):
+            raise PydistError(
+                f"{tasks}={env[tasks]} does not add up to "
+                f"{names['world_size']}={values['world_size']}"
+            )
+        names |= {"num_nodes": f"the nodes in {tasks}", "local_world_size": f"the count in {tasks}"}
+        values["num_nodes"] = len(counts)
+        if (node := values.get("node_rank", len(counts))) < len(counts):
+            values["local_world_size"] = counts[node]
+    hosts = slurm.first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    host = slurm.first_host(env[hosts], hosts) if hosts else None
+    return _completed(values, names), host, slurm.port(env)
+
+
+def _completed(values: dict[str, int], names: Mapping[str, str]) -> dict[str, int]:
+    """Fill in what a launcher left out, taking nodes to be equal and as large as they can be."""
+    if values.get("world_size") == 1:
+        values.setdefault("rank", 0)
+    for key in ("rank", "world_size"):
+        if key not in values:
+            given = ", ".join(names[other] for other in values)
+            raise PydistError(f"{names[key]} must be set together with {given}")
+    _check_consistent(values, names)
+    rank, world = values["rank"], values["world_size"]
+    if "local_world_size" not in values:
+        sizes = (n for n in range(world, 0, -1) if world % n == 0)
+        fitting = (
+            n
+            for n in sizes
+            if values.get("local_rank", rank % n) == rank % n
+            and values.get("node_rank", rank // n) == rank // n
+            and values.get("num_nodes", world // n) == world // n
+        )
+        values["local_world_size"] = next(fitting, values.get("local_rank", 0) + 1)
+    per_node = values["local_world_size"]
+    values.setdefault("local_rank", rank % per_node)
+    node = values.setdefault("node_rank", min(rank // per_node, values.get("num_nodes", world) - 1))
+    values.setdefault("num_nodes", max(ceil_div(world, per_node), node + 1))
+    _check_consistent(values, names)
+    return values
+
+
+def with_live_group(setting: DistSetting, rank: int, world_size: int) -> DistSetting:
+    """The setting once a process group says otherwise. With no other hint, it is on one node."""
+    if (setting.rank, setting.world_size) == (rank, world_size):
+        return setting
+    values = _completed({"rank": rank, "world_size": world_size}, {})
+    if setting.is_distributed and setting.local_rank < setting.local_world_size <= world_size:
+        local = {"local_rank": setting.local_rank, "local_world_size": setting.local_world_size}
+        values = _completed({"rank": rank, "world_size": world_size, **local}, {})
+    return setting.model_copy(update=values)

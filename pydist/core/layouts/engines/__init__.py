@@ -1,0 +1,1 @@
+"""How each training or inference engine cuts a model, a file for each. None is imported."""

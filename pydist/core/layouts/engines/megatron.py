@@ -1,0 +1,171 @@
+"""A model as megatron-core's GPTModel holds it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import ClassVar, Literal
+
+from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import round_up
+from pydist.core.layouts.engines.tp_rules import (
+    Rule,
+    attention_objection,
+    equal_parts,
+    require,
+    rule_of,
+    split_window,
+    undivided,
+)
+from pydist.core.layouts.fusion import Fused, Table, along, everything, fuse, take
+from pydist.core.layouts.groups import Part, Window
+from pydist.core.layouts.kinds.grid import GridLayout
+from pydist.core.models.decoder import Logical
+from pydist.core.models.family import END_ROLES, MLP_IN_ROLES, QKV_ROLES
+from pydist.core.values import Degree, Size
+
+_MODULES: dict[str | None, str] = {
+    "embedding": "embedding.word_embeddings",
+    "positions": "embedding.position_embeddings",
+    "attention_norm": "input_layernorm",
+    **dict.fromkeys(QKV_ROLES, "self_attention.linear_qkv"),
+    "q_norm": "self_attention.q_layernorm",
+    "k_norm": "self_attention.k_layernorm",
+    "attention_out": "self_attention.linear_proj",
+    "mlp_norm": "pre_mlp_layernorm",
+    **dict.fromkeys(MLP_IN_ROLES, "mlp.linear_fc1"),
+    "down": "mlp.linear_fc2",
+    "router": "mlp.router",
+    "expert_gate": "linear_fc1",
+    "expert_up": "linear_fc1",
+    "expert_down": "linear_fc2",
+    "final_norm": "decoder.final_layernorm",
+    "head": "output_layer",
+    "score": "output_layer",
+}
+
+
+class MegatronLayout(GridLayout):
+    """Megatron's parameters, element for element. Ranks run pp, dp, cp, tp from slow to fast.
+
+    Experts use a second grid over each stage's ranks: replicas, `ep`, `etp`. With `vpp`, names
+    start with the number of their model chunk.
+    """
+
+    _kind: ClassVar[str] = "megatron"
+
+    cp: Degree = 1
+    vpp: Degree = 1
+    ep: Degree = 1
+    etp: Degree | None = None
+    """None: the same as `tp`."""
+    padded_vocab: Size | None = None
+    """None: the next multiple of 128 x tp."""
+    layer_spec: Literal["te", "local"] = "te"
+
+    @property
+    def _size(self) -> int:
+        return super()._size * self.cp
+
+    @property
+    def _etp(self) -> int:
+        return self.etp or self.tp
+
+    def _default_stages(self, layers: int) -> Sequence[int]:
+        require("pp", self.pp, lambda pp: undivided(pp, {"layers without stages=": layers}))
+        return [layers // self.pp] * self.pp
+
+    def _chunk_sizes(self) -> Sequence[int]:
+        """The layers of each virtual stage: every stage's first chunk, then its second."""
+        stages, layers = self.stages or (), self._decoder.layers
+        if len(stages) == self.pp * self.vpp and sum(stages) == layers:
+            return stages
+        counts = {f"layers of stage {i}": size for i, size in enumerate(self._stage_sizes())}
+        require("vpp", self.vpp, lambda vpp: undivided(vpp, counts))
+        return [size // self.vpp for size in counts.values()] * self.vpp
+
+    def _validate(self) -> None:
+        decoder = self._decoder
+        if unknown := [n for n, role in decoder.family.modules.items() if role not in _MODULES]:
+            raise PydistError(f"Megatron's layers have no place for {unknown[0]}")
+        if self.vpp > 1 and self.pp == 1:
+            raise PydistError(f"vpp={self.vpp} needs a pipeline; use pp=2 or more, or vpp=1")
+        self._chunk_sizes()
+        if self.padded_vocab and self.padded_vocab < decoder.vocab:
+            raise PydistError(
+                f"padded_vocab={self.padded_vocab} is less than the vocabulary of {decoder.vocab}"
+            )
+        rows = {
+            "rows of the fused QKV": (decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim,
+            "rows of padded_vocab": self.padded_vocab or 0,
+        }
+        require("tp", self.tp, lambda tp: attention_objection(decoder, tp) or undivided(tp, rows))
+        if not decoder.experts:
+            if self.ep > 1:
+                raise PydistError(f"ep={self.ep} needs experts, and the model has none; use ep=1")
+            return
+        width = self.dp * self.cp * self.tp
+        sizes = {"rows of each expert": decoder.expert_intermediate, "ranks of a stage": width}
+        require("etp", self._etp, lambda etp: undivided(etp, sizes))
+        counts = {"experts": decoder.experts, "etp groups of a stage": width // self._etp}
+        require("ep", self.ep, lambda ep: undivided(ep, counts))
+
+    def _local_name(self, tensor: Logical, first_layer: int) -> str:
+        decoder, role, te = self._decoder, tensor.role, self.layer_spec == "te"
+        module, leaf = _MODULES[role], tensor.name.rpartition(".")[2]
+        if role in END_ROLES:
+            return f"{module}.{leaf}"
+        dense = not decoder.experts or tensor.layer in decoder.dense_layers
+        if tensor.expert is not None:
+            expert = tensor.expert % (decoder.experts // self.ep)
+            name = f"{module}.{leaf}{expert}" if te else f"local_experts.{expert}.{module}.{leaf}"
+            name = f"mlp.experts.{name}"
+        elif te and role == "attention_norm":
+            name = f"{_MODULES['q']}.layer_norm_{leaf}"
+        elif te and role == "mlp_norm" and dense:
+            name = f"{_MODULES['up']}.layer_norm_{leaf}"
+        else:
+            name = f"{module}.{leaf}"
+        return f"decoder.layers.{tensor.layer - first_layer}.{name}"
+
+    def _entries(self, held: Iterable[tuple[str, Logical]]) -> Iterator[tuple[Fused, Rule]]:
+        members: dict[str, list[Logical]] = {}
+        for name, tensor in held:
+            # A tied head on the embedding's own stage has no parameter.
+            if self.pp > 1 or tensor.name not in self.model.tied:
+                members.setdefault(name, []).append(tensor)
+        for name, group in members.items():
+            yield fuse(self.model, name, group, transpose=True), rule_of(group)
+
+    def _dense_window(self, tp: int, rule: Rule, shape: tuple[int, ...]) -> Window:
+        decoder = self._decoder
+        if rule == "vocab":
+            padded = self.padded_vocab or round_up(shape[0], 128 * self.tp)
+            return along(everything(shape), 0, equal_parts([padded], self.tp, tp))
+        if rule == "qkv":
+            # Each KV group's queries, key and value in turn, cut evenly even inside a head.
+            groups, kv = decoder.kv_heads, decoder.kv_heads * decoder.head_dim
+            sections = [shape[0] - 2 * kv, kv, kv]
+            rows = tuple(r for g in range(groups) for r in equal_parts(sections, groups, g))
+            return along(everything(shape), 0, take(rows, *equal_parts(shape[:1], self.tp, tp)[0]))
+        return split_window(self.tp, tp, rule, shape)
+
+    def _make_parts(self) -> Iterable[Part]:
+        sizes, width = self._chunk_sizes(), self._size // self.pp
+        chunks, per_rank = self._by_stage(sizes), self._decoder.experts // self.ep
+        for stage in range(self.pp):
+            # Keyed by expert-parallel rank, with None for what is no expert's.
+            held: dict[int | None, list[tuple[str, Logical]]] = {None: []}
+            for chunk in range(self.vpp):
+                virtual = chunk * self.pp + stage
+                prefix, first_layer = f"{chunk}." if self.vpp > 1 else "", sum(sizes[:virtual])
+                for tensor in chunks[virtual]:
+                    owner = None if tensor.expert is None else tensor.expert // per_rank
+                    name = prefix + self._local_name(tensor, first_layer)
+                    held.setdefault(owner, []).append((name, tensor))
+            tables = {owner: Table(self.model, self._entries(held[owner])) for owner in held}
+            ranks = range(stage * width, (stage + 1) * width)
+            for tp in range(self.tp):
+                yield tables[None].part(ranks[tp :: self.tp], partial(self._dense_window, tp))
+            for ep, etp in product(range(len(tables) - 1), range(self._etp)):
+                members = ranks[ep * self._etp + etp :: self.ep * self._etp]
+                yield tables[ep].part(members, partial(split_window, self._etp, etp))

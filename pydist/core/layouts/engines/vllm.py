@@ -1,0 +1,127 @@
+"""A model as vLLM's loader leaves it, before any kernel repacks the weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import ClassVar
+
+from pydist.core.geometry.partition import even_sizes, round_up
+from pydist.core.layouts.engines.tp_rules import (
+    Rule,
+    attention_objection,
+    equal_parts,
+    require,
+    rule_of,
+    split_window,
+    undivided,
+)
+from pydist.core.layouts.fusion import Fused, Table, along, everything, fuse
+from pydist.core.layouts.groups import Part, Window
+from pydist.core.layouts.kinds.grid import GridLayout
+from pydist.core.layouts.naming import experts_module
+from pydist.core.models.decoder import Logical
+from pydist.core.models.family import END_ROLES, EXPERT_ROLES
+
+_VOCAB_MULTIPLE = 64
+
+
+class VllmLayout(GridLayout):
+    """vLLM's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
+
+    Experts are spread over a stage's dp x tp ranks: whole with `expert_parallel`, and otherwise
+    cut along their intermediate size.
+    """
+
+    _kind: ClassVar[str] = "vllm"
+
+    expert_parallel: bool = False
+
+    def _default_stages(self, layers: int) -> Sequence[int]:
+        # Spare layers go to the second-last stage and then backwards.
+        *others, last = even_sizes(layers, self.pp)
+        return [*reversed(others), last]
+
+    def _validate(self) -> None:
+        decoder = self._decoder
+        self._stage_sizes()
+        vocab = {"rows of the padded vocabulary": round_up(decoder.vocab, _VOCAB_MULTIPLE)}
+        require("tp", self.tp, lambda tp: attention_objection(decoder, tp) or undivided(tp, vocab))
+        if decoder.experts:
+            require("dp x tp", self.dp * self.tp, self._expert_objection)
+
+    def _expert_objection(self, ranks: int) -> str | None:
+        decoder = self._decoder
+        if not self.expert_parallel:
+            return undivided(ranks, {"rows of each expert": decoder.expert_intermediate})
+        return (
+            f"leaves a rank none of {decoder.experts} experts" if ranks > decoder.experts else None
+        )
+
+    def _local_name(self, tensor: Logical) -> str:
+        if tensor.role in EXPERT_ROLES:
+            leaf = "w2_weight" if tensor.role == "expert_down" else "w13_weight"
+            return f"{experts_module(tensor)}.routed_experts.{leaf}"
+        module, _, leaf = tensor.name.rpartition(".")
+        parent = module.rpartition(".")[0]
+        if tensor.role in ("q", "k", "v"):
+            return f"{parent}.qkv_proj.{leaf}"
+        if tensor.role in ("gate", "up") and "gate" in self._decoder.family.modules.values():
+            return f"{parent}.gate_up_proj.{leaf}"
+        return tensor.name
+
+    def _entries(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, Rule]]:
+        members: dict[str, list[Logical]] = {}
+        for tensor in tensors:
+            members.setdefault(self._local_name(tensor), []).append(tensor)
+        for name, group in members.items():
+            role = group[0].role
+            fused = fuse(self.model, name, group, stack=role in EXPERT_ROLES, transpose=True)
+            yield fused, rule_of(group)
+            if role == "router" and self._decoder.family.vllm_router_alias:
+                alias = f"{name.rsplit('.', 2)[0]}.experts.gate.{name.rpartition('.')[2]}"
+                yield fused._replace(name=alias), "whole"
+
+    def _dense_window(self, tp: int, rule: Rule, shape: tuple[int, ...]) -> Window:
+        decoder = self._decoder
+        if rule == "vocab":
+            rows = equal_parts([round_up(shape[0], _VOCAB_MULTIPLE)], self.tp, tp)
+        elif rule == "qkv":
+            # With fewer KV heads than ranks, neighbouring ranks hold the same head.
+            q, kv = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
+            kv_parts = min(self.tp, decoder.kv_heads)
+            rows = equal_parts([q], self.tp, tp)
+            rows += equal_parts([q, kv, kv], kv_parts, tp * kv_parts // self.tp)[1:]
+        else:
+            return split_window(self.tp, tp, rule, shape)
+        return along(everything(shape), 0, rows)
+
+    def _expert_window(self, index: int, rule: Rule, shape: tuple[int, ...]) -> Window:
+        ranks = self.dp * self.tp
+        if not self.expert_parallel:
+            return (((0, shape[0]),), *split_window(ranks, index, rule, shape[1:]))
+        counts = even_sizes(shape[0], ranks)
+        return along(everything(shape), 0, [(sum(counts[:index]), sum(counts[: index + 1]))])
+
+    def _stage_tensors(self) -> list[list[Logical]]:
+        stages = self._by_stage(self._stage_sizes())
+        ends = [tensor for tensor in self.model._tensors if tensor.role in END_ROLES]
+        if self._decoder.family.vllm_ends_everywhere:
+            first, last = [t for t in ends if t.layer < 0], [t for t in ends if t.layer >= 0]
+            return [
+                [*first, *(t for t in held if t.role not in END_ROLES), *last] for held in stages
+            ]
+        if self.model.tied and self.pp > 1:
+            stages[-1][:0] = [tensor for tensor in ends if tensor.role == "embedding"]
+        return stages
+
+    def _make_parts(self) -> Iterable[Part]:
+        width = self.pp * self.tp
+        for stage, tensors in enumerate(self._stage_tensors()):
+            dense = Table(self.model, self._entries(t for t in tensors if t.expert is None))
+            for tp in range(self.tp):
+                members = range(stage * self.tp + tp, self._size, width)
+                yield dense.part(members, partial(self._dense_window, tp))
+            if sparse := [tensor for tensor in tensors if tensor.expert is not None]:
+                experts = Table(self.model, self._entries(sparse))
+                for index in range(self.dp * self.tp):
+                    member = index // self.tp * width + stage * self.tp + index % self.tp
+                    yield experts.part([member], partial(self._expert_window, index))

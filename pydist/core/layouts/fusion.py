@@ -1,0 +1,170 @@
+"""Every built-in layout in one form: fuse logical tensors, then keep a window of the result.
+
+Fusing is a transpose, a concatenation along dim 0 and a stack over experts, each optional.
+Layers repeat, so a window is worked out once per distinct form and then applied as an array.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, product
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from pydist.core.buffers.intervals import Ints
+from pydist.core.geometry.views import row_major, widen
+from pydist.core.layouts.groups import PADDING, Local, Part, Pieces, Ranges, Window
+from pydist.core.models.decoder import Logical
+from pydist.core.models.spec import ModelSpec
+
+Rule = TypeVar("Rule", bound=Hashable)
+Cutter: TypeAlias = Callable[[Rule, tuple[int, ...]], Window]
+"""Gives one rank's window for a rule and a fused shape."""
+
+
+class Form(NamedTuple):
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the tensors that are concatenated, after any transpose."""
+    experts: int
+    """The size of the leading dim, or 0 where there is none."""
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.shapes[0]
+        joined = (sum(shape[0] for shape in self.shapes), *first[1:]) if first else ()
+        return (self.experts, *joined) if self.experts else joined
+
+
+class Fused(NamedTuple):
+    name: str
+    tensors: tuple[int, ...]
+    """Logical tensors, expert by expert."""
+    form: Form
+
+
+def fuse(
+    model: ModelSpec,
+    name: str,
+    members: Sequence[Logical],
+    *,
+    stack: bool = False,
+    transpose: bool = False,
+) -> Fused:
+    """Join `members`. With `transpose`, those stored as (in, out) become (out, in)."""
+    ordered = sorted(members, key=lambda t: (t.expert or 0, _ORDER.get(t.role or "", 0)))
+    experts = (ordered[-1].expert or 0) + 1 if stack else 0
+    transposed = transpose and ordered[0].transposed
+    one = ordered[: len(ordered) // (experts or 1)]
+    shapes = tuple(t.shape[::-1] if transposed else t.shape for t in one)
+    ids = model._ids
+    return Fused(name, tuple(ids[t.name] for t in ordered), Form(shapes, experts, transposed))
+
+
+_ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1}
+
+
+def everything(shape: Sequence[int]) -> Window:
+    return tuple(((0, size),) for size in shape)
+
+
+def along(window: Window, dim: int, ranges: Iterable[tuple[int, int]]) -> Window:
+    """`window` with other ranges for one dim."""
+    return (*window[:dim], tuple(ranges), *window[dim + 1 :])
+
+
+def take(ranges: Ranges, begin: int, end: int) -> Ranges:
+    """The part `[begin, end)` of the joined ranges."""
+    kept = []
+    for low, high in ranges:
+        kept.append((low + max(begin, 0), min(high, low + end)))
+        begin, end = begin - (high - low), end - (high - low)
+    return tidy(kept)
+
+
+def tidy(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Drop empty ranges and join touching ones, so that equal selections compare equal."""
+    kept: list[tuple[int, int]] = []
+    for low, high in ranges:
+        if low < high:
+            kept.append((kept.pop()[0] if kept and kept[-1][1] == low else low, high))
+    return tuple(kept)
+
+
+def window_shape(window: Window) -> tuple[int, ...]:
+    return tuple(sum(high - low for low, high in ranges) for ranges in window)
+
+
+def _placed(ranges: Ranges) -> list[tuple[int, int, int]]:
+    """Each range, with where it begins once they are joined."""
+    begins = accumulate((high - low for low, high in ranges), initial=0)
+    return [(low, high, at) for (low, high), at in zip(ranges, begins, strict=False)]
+
+
+def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    """One expert's pieces: member or PADDING, offset, and start, shape and strides in one row.
+
+    Rows past the end of the concatenation are padding.
+    """
+    window = window or (((0, 1),),)
+    strides = row_major(window_shape(window))
+    bounds = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
+    flip = slice(None, None, -1 if form.transposed else 1)
+    for (low, high, at), *rest in product(*map(_placed, window)):
+        for member, begin in enumerate(bounds):
+            padding = member == len(form.shapes)
+            first, last = max(low, begin), high if padding else min(high, bounds[member + 1])
+            if first >= last:
+                continue
+            box = [(first - begin, last - begin, at + first - low), *rest]
+            offset = sum(at * stride for (_, _, at), stride in zip(box, strides, strict=True))
+            start = widen([low for low, _, _ in box][flip], ndim, 0)
+            shape = widen([high - low for low, high, _ in box][flip], ndim, 1)
+            geometry = (*start, *shape, *widen(strides[flip], ndim, 0))
+            yield PADDING if padding else member, offset, geometry
+
+
+class Table(Generic[Rule]):
+    """The local tensors of a pipeline stage before any cut, each with its rule for cutting."""
+
+    def __init__(self, model: ModelSpec, entries: Iterable[tuple[Fused, Rule]]) -> None:
+        """An entry that repeats an earlier one's tensors and rule becomes its alias."""
+        self._ndim = model._ndim
+        self._entries: dict[tuple[tuple[int, ...], Form, Rule], list[str]] = {}
+        for fused, rule in entries:
+            self._entries.setdefault((fused.tensors, fused.form, rule), []).append(fused.name)
+        alike: dict[tuple[Form, Rule], list[tuple[int, ...]]] = {}
+        for local, (tensors, form, rule) in enumerate(self._entries):
+            alike.setdefault((form, rule), []).append((local, *tensors))
+        self._alike = {key: np.array(rows, np.int64) for key, rows in alike.items()}
+
+    def part(self, members: Sequence[int], cutter: Cutter[Rule]) -> Part:
+        return Part(members, partial(self._pieces, cutter), partial(self._locals, cutter))
+
+    def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[Form, Rule], Window]:
+        return {key: tuple(map(tidy, cutter(key[1], key[0].shape))) for key in self._alike}
+
+    def _locals(self, cutter: Cutter[Rule]) -> list[Local]:
+        cuts = {key: (window_shape(w), w) for key, w in self._windows(cutter).items()}
+        return [
+            Local(name, cuts[form, rule][0], tensors[0], cuts[form, rule][1], tuple(aliases))
+            for (tensors, form, rule), (name, *aliases) in self._entries.items()
+        ]
+
+    def _pieces(self, cutter: Cutter[Rule]) -> Pieces:
+        blocks: list[Ints] = []
+        for (form, rule), window in self._windows(cutter).items():
+            rows = self._alike[form, rule]
+            tensors = rows[:, 1:].reshape(len(rows), -1, len(form.shapes))
+            pitch = 0
+            if form.experts:
+                tensors = tensors[:, [e for low, high in window[0] for e in range(low, high)]]
+                pitch, window = row_major(window_shape(window))[0], window[1:]
+            for member, offset, geometry in _boxes(form, window, self._ndim):
+                block = np.empty((*tensors.shape[:2], 3 + len(geometry)), np.int64)
+                block[..., 0] = PADDING if member == PADDING else tensors[..., member]
+                block[..., 1] = rows[:, :1]
+                block[..., 2] = offset + pitch * np.arange(tensors.shape[1])
+                block[..., 3:] = geometry
+                blocks.append(block.reshape(-1, block.shape[-1]))
+        return Pieces.join(blocks, self._ndim)

@@ -1,0 +1,1 @@
+"""The layouts that belong to no engine, a file for each."""

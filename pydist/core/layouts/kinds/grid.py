@@ -1,0 +1,57 @@
+"""What the layouts on a grid of data, tensor and pipeline parallel ranks have in common."""
+
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from pydist.core.errors import PydistError
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.decoder import Decoder, Logical
+from pydist.core.values import Count, Degree, Row
+
+
+class GridLayout(Layout):
+    dp: Degree = 1
+    tp: Degree = 1
+    pp: Degree = 1
+    stages: Row[Count] | None = None
+    """The number of layers on each pipeline stage."""
+
+    @property
+    def _size(self) -> int:
+        return self.dp * self.tp * self.pp
+
+    @abstractmethod
+    def _default_stages(self, layers: int) -> Sequence[int]: ...
+
+    def _stage_sizes(self) -> Sequence[int]:
+        layers = self.model.structure.layers
+        if self.stages is None:
+            if self.pp > max(layers, 1):
+                fix = f"use pp={layers} or less" if layers else "give from_shapes its layers="
+                raise PydistError(f"the model has {layers} layers, too few for pp={self.pp}; {fix}")
+            return self._default_stages(layers)
+        if len(self.stages) != self.pp or sum(self.stages) != layers:
+            raise PydistError(
+                f"stages must be {self.pp} counts that add up to the model's {layers} layers, "
+                f"not {self.stages}"
+            )
+        return self.stages
+
+    def _by_stage(self, sizes: Sequence[int]) -> list[list[Logical]]:
+        """Each stage's tensors. Those outside the layers go to the first stage or the last."""
+        bounds = list(accumulate(sizes[:-1]))
+        stages: list[list[Logical]] = [[] for _ in sizes]
+        for tensor in self.model._tensors:
+            stages[bisect_right(bounds, tensor.layer)].append(tensor)
+        return stages
+
+    @property
+    def _decoder(self) -> Decoder:
+        if not isinstance(self.model.structure, Decoder):
+            raise PydistError(
+                f"{type(self).__name__} must know each tensor's role, which shapes alone do not "
+                "tell; make the model with ModelSpec.from_hf_config(config, family=...)"
+            )
+        return self.model.structure

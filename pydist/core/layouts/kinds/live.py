@@ -1,0 +1,132 @@
+"""A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+from pydantic import Field
+
+from pydist.core.dtypes import CASTABLE
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.placement import Cut, placed_window
+from pydist.core.layouts.fusion import Table
+from pydist.core.layouts.groups import Part
+from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.naming import entries_named
+from pydist.core.models.spec import ModelSpec
+from pydist.core.values import Count
+
+
+class Entry(NamedTuple):
+    """A tensor as one rank sees it."""
+
+    name: str
+    shape: tuple[int, ...]
+    """The global shape."""
+    dtype: str
+    cuts: tuple[Cut, ...]
+    is_parameter: bool
+    tied_to: str | None
+
+
+class LiveLayout(Layout):
+    _kind: ClassVar[str] = "live"
+
+    tables: tuple[tuple[tuple[str, tuple[Cut, ...]], ...], ...] = Field(repr=False)
+    """The distinct lists of names and cuts: one, or one for each pipeline stage."""
+    seats: tuple[tuple[Count, tuple[Count, ...]], ...] = Field(repr=False)
+    """For each rank, its table and its coordinates."""
+
+    @property
+    def _size(self) -> int:
+        return len(self.seats)
+
+    def _validate(self) -> None:
+        known = entries_named(self.model, {name for table in self.tables for name, _ in table})
+        cuts = [{cut for _, cuts in table for cut in cuts} for table in self.tables]
+        for name, its_cuts in (entry for table in self.tables for entry in table):
+            if name not in known or any(c.dim >= len(known[name].form.shape) for c in its_cuts):
+                raise PydistError(f"the model has no tensor {name} with the dims that are cut")
+        for table, at in self.seats:
+            if table >= len(cuts) or any(
+                cut.axis >= len(at) or at[cut.axis] >= cut.parts for cut in cuts[table]
+            ):
+                raise PydistError(f"the coordinates {at} do not fit table {table}")
+
+    def _make_parts(self) -> Iterable[Part]:
+        known = entries_named(self.model, {name for table in self.tables for name, _ in table})
+        tables = [Table(self.model, ((known[n], cuts) for n, cuts in t)) for t in self.tables]
+        alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+        for position, seat in enumerate(self.seats):
+            alike.setdefault(seat, []).append(position)
+        for (table, coordinates), members in alike.items():
+            yield tables[table].part(members, partial(placed_window, coordinates))
+
+
+def usual_dtype(entries: Iterable[Entry]) -> str:
+    """The floating dtype that the most elements have."""
+    counts = Counter[str]()
+    for entry in entries:
+        if entry.dtype in CASTABLE:
+            counts[entry.dtype] += math.prod(entry.shape)
+    return counts.most_common(1)[0][0] if counts else "float32"
+
+
+def _agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
+    """Every entry of any rank. A tie counts if any rank sees it: an empty shard shows none."""
+    entries: dict[str, Entry] = {}
+    for entry in (entry for table in tables for entry in table):
+        seen = entries.setdefault(entry.name, entry)
+        if (seen.shape, seen.dtype) != (entry.shape, entry.dtype):
+            raise PydistError(
+                f"{entry.name} is {seen.dtype}{list(seen.shape)} on one rank and "
+                f"{entry.dtype}{list(entry.shape)} on another; a plain tensor counts as replicated"
+            )
+        entries[entry.name] = seen._replace(tied_to=seen.tied_to or entry.tied_to)
+    return entries
+
+
+def _own_model(entries: Mapping[str, Entry]) -> ModelSpec:
+    dtype = usual_dtype(entries.values())
+    return ModelSpec.from_shapes(
+        {name: entry.shape for name, entry in entries.items()},
+        dtype=dtype,
+        dtypes={name: entry.dtype for name, entry in entries.items() if entry.dtype != dtype},
+        tied={name: entry.tied_to for name, entry in entries.items() if entry.tied_to},
+    )
+
+
+def live_layout(
+    ranks: Mapping[int, tuple[int, tuple[int, ...]]],
+    tables: Sequence[Sequence[Entry]],
+    model: ModelSpec | None,
+) -> Layout:
+    """The layout of `ranks`, each given as its position in `tables` and its coordinates."""
+    entries = _agreed(tables)
+    model = model or _own_model(entries)
+    known = entries_named(model, entries)
+    if strays := [n for n, entry in entries.items() if entry.is_parameter and n not in known]:
+        raise PydistError(
+            f"the model has no place for the parameters {some(strays)}; "
+            "leave out model= to take the tensors as they are"
+        )
+    dtypes: dict[str, str] = {}
+    for name, fused in known.items():
+        if entries[name].shape != fused.form.shape:
+            raise PydistError(
+                f"{name} has shape {entries[name].shape}, but the model says {fused.form.shape}"
+            )
+        dtypes |= {model._names[tensor]: entries[name].dtype for tensor in fused.tensors}
+    if not known:
+        raise PydistError("none of the tensors belongs to the model")
+    dtype = usual_dtype(entries[name] for name in known)
+    return LiveLayout(
+        model=model,
+        ranks=tuple(ranks),
+        dtype=dtype,
+        dtypes={n: d for n, d in dtypes.items() if d != dtype or model.dtype_of(n) != model.dtype},
+        tables=tuple(tuple((e.name, e.cuts) for e in t if e.name in known) for t in tables),
+        seats=tuple(ranks.values()),
+    )

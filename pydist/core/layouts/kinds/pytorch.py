@@ -1,0 +1,54 @@
+"""A model under PyTorch's own parallelism: DTensor TP, FSDP2 and pipeline stages."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import ClassVar
+
+from pydist.core.geometry.partition import even_sizes
+from pydist.core.geometry.placement import Cut, placed_window
+from pydist.core.layouts.fusion import Fused, Table
+from pydist.core.layouts.groups import Part
+from pydist.core.layouts.kinds.grid import GridLayout
+from pydist.core.layouts.naming import live_entries
+from pydist.core.models.decoder import Logical
+
+_DP, _TP = 0, 1
+
+
+class TorchLayout(GridLayout):
+    """The names of `state_dict()`, cut by `torch.chunk`. Ranks run pp, dp, tp from slow to fast.
+
+    TP is column- and row-wise, with the vocabulary cut by rows. With `fsdp`, dim 0 of each TP
+    shard is cut over the `dp` ranks; without it they are replicas.
+    """
+
+    _kind: ClassVar[str] = "torch"
+
+    fsdp: bool = False
+
+    def _default_stages(self, layers: int) -> Sequence[int]:
+        return even_sizes(layers, self.pp)
+
+    def _validate(self) -> None:
+        self._stage_sizes()
+
+    def _cuts(self, fused: Fused, member: Logical) -> tuple[Cut, ...]:
+        form, cuts = fused.form, []
+        if member.split_dim is not None:
+            dim = 1 - member.split_dim if form.transposed else member.split_dim
+            # Fused experts keep a rank's share of the gate beside its share of the up projection.
+            cuts.append(Cut(dim + bool(form.experts), _TP, self.tp, len(form.shapes)))
+        if self.fsdp and form.shape:
+            cuts.append(Cut(0, _DP, self.dp))
+        return tuple(cuts)
+
+    def _make_parts(self) -> Iterable[Part]:
+        width = self.dp * self.tp
+        for stage, tensors in enumerate(self._by_stage(self._stage_sizes())):
+            entries = live_entries(self.model, tensors)
+            table = Table(self.model, ((f, self._cuts(f, member)) for f, member in entries))
+            for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
+                first = stage * width + dp * self.tp + tp
+                members = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
+                yield table.part(members, partial(placed_window, (dp, tp)))

@@ -1,0 +1,1 @@
+"""A model's logical tensors. Only this folder knows architectures, and it knows no layout."""

@@ -1,0 +1,125 @@
+"""The base of every description in core, and the field types that keep it frozen throughout."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self, TypeAlias, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WrapSerializer,
+)
+
+from pydist.core.errors import PydistError
+from pydist.core.limits import MAX_DIMS, MAX_NUMEL, MAX_RANKS
+
+V = TypeVar("V")
+
+
+class Frozen(BaseModel):
+    """An immutable model. Only its fields count: cached properties are never copied or compared."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        hide_input_in_errors=True,
+        serialize_by_alias=True,
+        defer_build=True,
+    )
+
+    def _arguments(self) -> dict[str, Any]:
+        fields = type(self).model_fields
+        return {field.alias or name: getattr(self, name) for name, field in fields.items()}
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A copy with some fields replaced, validated like a new object."""
+        return self.model_validate({**self._arguments(), **(update or {})})
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and (
+            other is self or self._arguments() == other._arguments()
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._arguments().values()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).model_validate, (self._arguments(),)
+
+
+class FrozenMap(Mapping[str, V]):
+    """A mapping that cannot change, and unlike `MappingProxyType` can be hashed and pickled."""
+
+    def __init__(self, items: Mapping[str, V]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: str) -> V:
+        return self._items[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        """Between two of these, order counts too: it numbers a model's tensors."""
+        if isinstance(other, FrozenMap):
+            return list(self._items.items()) == list(other._items.items())
+        return self._items == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def whole(value: Any, what: str = "the value", *, least: int | None = None) -> int:
+    """`value` as an int. numpy's integers pass; bools, floats and strings do not."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise PydistError(f"{what} must be a whole number{bound}, not {value!r}")
+    return number
+
+
+def as_shape(value: Any, what: str = "a shape") -> tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise PydistError(f"{what} must be a sequence of sizes, not {value!r}")
+    shape = tuple(whole(size, f"each size in {what}", least=0) for size in value)
+    if len(shape) > MAX_DIMS or math.prod(size or 1 for size in shape) > MAX_NUMEL:
+        raise PydistError(f"{what}, {shape}, is over the limit of {MAX_DIMS} dims or 2^48 elements")
+    return shape
+
+
+Whole: TypeAlias = Annotated[int, BeforeValidator(lambda value: whole(value))]
+Count: TypeAlias = Annotated[Whole, Field(ge=0, le=MAX_NUMEL)]
+Size: TypeAlias = Annotated[Whole, Field(ge=1, le=MAX_NUMEL)]
+Rank: TypeAlias = Annotated[Whole, Field(ge=0, lt=MAX_RANKS)]
+Degree: TypeAlias = Annotated[Whole, Field(ge=1, le=MAX_RANKS)]
+Shape: TypeAlias = Annotated[tuple[int, ...], BeforeValidator(lambda value: as_shape(value))]
+
+# Callers may pass any mapping or sequence; what is stored cannot change.
+Map: TypeAlias = Annotated[
+    Mapping[str, V],
+    BeforeValidator(lambda value: {} if value is None else value),
+    AfterValidator(lambda value: FrozenMap(value)),
+    WrapSerializer(lambda value, serialize: serialize(dict(value))),
+]
+Row: TypeAlias = Annotated[
+    Sequence[V],
+    BeforeValidator(lambda value: tuple(value) if isinstance(value, range) else value),
+    AfterValidator(lambda value: tuple(value)),
+]
+EMPTY: Mapping[str, Any] = FrozenMap({})

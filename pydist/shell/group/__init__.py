@@ -1,0 +1,1 @@
+"""How processes meet and agree. Nothing here knows a plan."""

@@ -1,0 +1,136 @@
+"""Collectives on Python values. Each also works in a process that is alone."""
+
+import math
+import os
+import pickle
+import time
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, SupportsFloat, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from pydist.core.errors import PydistError
+from pydist.core.job.metrics import weighted_means
+from pydist.core.values import whole
+from pydist.shell.group.channel import Channel
+from pydist.shell.group.devices import get_current_device
+from pydist.shell.group.groups import Connection, Group, backend_name, resolve
+from pydist.shell.group.pickling import object_to_tensor, tensor_to_object
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+
+_NEW_FILE_SECONDS = 1.0
+
+
+def barrier(*, group: Group | None = None, **kwargs: Any) -> None:
+    """Wait for all ranks. Other arguments go to `torch.distributed.barrier`."""
+    resolved, device = resolve(group), get_current_device()
+    if resolved is None or resolved.size() == 1:
+        return
+    if isinstance(group, Connection):
+        Channel(group).gather("barrier", None)
+        return
+    if backend_name(resolved, device) == "nccl":
+        kwargs.setdefault("device_ids", [device.index])
+    dist.barrier(resolved, **kwargs)
+
+
+@overload
+def average(
+    metrics: Mapping[Key, SupportsFloat], count: SupportsFloat = 1.0, *, group: Group | None = None
+) -> dict[Key, float]: ...
+@overload
+def average(
+    metrics: Sequence[SupportsFloat], count: SupportsFloat = 1.0, *, group: Group | None = None
+) -> list[float]: ...
+def average(
+    metrics: Mapping[Key, SupportsFloat] | Sequence[SupportsFloat],
+    count: SupportsFloat = 1.0,
+    *,
+    group: Group | None = None,
+) -> dict[Key, float] | list[float]:
+    """The mean over ranks, weighted by `count`, in float64. A rank with count 0 adds nothing.
+
+    Keys are matched by name, and each is averaged over the ranks that have it.
+    """
+    channel = Channel(group)
+    with channel.together("average") as ballot:
+        if not 0 <= (weight := _number(count, "count")) < math.inf:
+            raise PydistError(f"count must be finite and not negative, not {weight}")
+        items = metrics.items() if isinstance(metrics, Mapping) else enumerate(metrics)
+        values = {key: _number(value, f"metric {key!r}") if weight else 0.0 for key, value in items}
+        # As bytes, since a vote that holds a NaN would not equal itself.
+        ballot.vote("report", (channel.rank, pickle.dumps((values, weight))))
+        if weight:
+            ballot.vote("the metrics", "names" if isinstance(metrics, Mapping) else len(values))
+    ballot.require_same("the metrics")
+    means = weighted_means([pickle.loads(report) for _, report in ballot.tally("report")])
+    return means if isinstance(metrics, Mapping) else list(means.values())
+
+
+def _number(value: SupportsFloat, what: str) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PydistError(f"{what} must be one number, not {value!r}") from error
+
+
+@overload
+def share(obj: None = None, src: int = 0, *, group: Group | None = None) -> Any: ...
+@overload
+def share(obj: T | None, src: int = 0, *, group: Group | None = None) -> T: ...
+def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> Any:
+    """Rank `src`'s object on every rank. Tensors in it arrive on the CPU. Trusted peers only."""
+    channel = Channel(group)
+    with channel.together("share") as ballot:
+        if whole(src, "src", least=0) >= channel.size:
+            raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
+        ballot.vote("src", src)
+        if channel.rank == src and channel.size > 1:
+            data = object_to_tensor(obj)
+            ballot.vote("size", len(data))
+    ballot.require_same("src")
+    if channel.size == 1:
+        return obj
+    if channel.rank != src:
+        data = torch.empty(*ballot.tally("size"), dtype=torch.uint8, device="cpu")
+    channel.broadcast(data, src)
+    return obj if channel.rank == src else tensor_to_object(data)
+
+
+def appears(path: Path) -> bool:
+    """Whether a file that another host has just made is here. Listing refreshes an NFS cache."""
+    deadline = time.monotonic() + _NEW_FILE_SECONDS
+    while True:
+        with suppress(OSError):
+            if path.name in os.listdir(path.parent):
+                return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+
+
+def is_shared_disk(path: str | os.PathLike[str], *, group: Group | None = None) -> bool:
+    """Whether every rank sees the same folder at its `path`. Nothing is left behind."""
+    channel, folder = Channel(group), Path(path).absolute()
+    if channel.size == 1:
+        return True
+    with ExitStack() as cleanup:
+        with channel.together("is_shared_disk") as ballot:
+            if channel.rank == 0:
+                for missing in [p for p in (*folder.parents[::-1], folder) if not p.exists()]:
+                    missing.mkdir()
+                    cleanup.callback(missing.rmdir)
+                probe = folder / f".pydist-probe-{uuid.uuid4().hex}"
+                probe.touch()
+                cleanup.callback(probe.unlink)
+                ballot.vote("probe", probe.name)
+        (name,) = ballot.tally("probe")
+        shared = all(channel.gather("is_shared_disk", appears(folder / name)))
+    channel.gather("is_shared_disk", None)
+    return shared

@@ -1,0 +1,38 @@
+"""Where this process stands. A live process group wins over the environment."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from pydist.core.job.setting import DistSetting, with_live_group
+
+
+def get_dist_setting() -> DistSetting:
+    setting = DistSetting.from_env(os.environ)
+    if dist.is_initialized():
+        return with_live_group(setting, dist.get_rank(), dist.get_world_size())
+    return setting
+
+
+def get_global_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else get_dist_setting().rank
+
+
+def get_local_rank() -> int:
+    return get_dist_setting().local_rank
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else get_dist_setting().world_size
+
+
+def host_identity() -> str:
+    """Equal for processes under one kernel that see the same processes and the same network."""
+    facts = [socket.gethostname()]
+    with suppress(OSError):
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    return " ".join(facts)

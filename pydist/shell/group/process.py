@@ -1,0 +1,93 @@
+"""Starts and ends the default process group."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pydist.core.errors import PydistError, RankError
+from pydist.core.job.devices import backend_for
+from pydist.core.job.setting import DistSetting
+from pydist.shell.group.devices import set_device
+from pydist.shell.group.groups import TIMEOUT, Timeout, as_timedelta, first_line, fresh_prefix
+from pydist.shell.group.identity import get_dist_setting
+
+
+def _rendezvous(setting: DistSetting, timeout: timedelta) -> dist.Store:
+    if not setting.is_distributed:
+        return dist.HashStore()
+    if setting.master_addr is None:
+        raise PydistError(
+            f"the job has {setting.num_nodes} nodes; set MASTER_ADDR to rank 0's host"
+        )
+    try:
+        store, _, _ = next(
+            dist.rendezvous("env://", setting.rank, setting.world_size, timeout=timeout)
+        )
+    except RuntimeError as error:
+        raise RankError(
+            f"rank {setting.rank} could not meet all {setting.world_size} ranks at "
+            f"{setting.master_addr}:{setting.master_port}: {first_line(error)}"
+        ) from error
+    # torchrun's store outlives a group, and keeps the addresses of the ones before.
+    return fresh_prefix(store, f"start{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", setting.rank)
+
+
+def init_process_group(
+    backend: str | None = None,
+    timeout: Timeout = TIMEOUT,
+    *,
+    tf32: bool = False,
+    cudnn_benchmark: bool = False,
+) -> DistSetting:
+    """Select this rank's device and start the default group, unless one is up already.
+
+    The backend follows from the device. One process needs no launcher and no port. Launcher
+    variables that are missing are exported, for other libraries to find.
+    """
+    setting, limit = get_dist_setting(), as_timedelta(timeout)
+    if tf32:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    if cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
+    if dist.is_initialized():
+        return setting
+    device = set_device(setting.local_rank)
+    os.environ.update({k: v for k, v in setting.to_env().items() if not os.environ.get(k)})
+    dist.init_process_group(
+        backend or backend_for(device.type),
+        store=_rendezvous(setting, limit),
+        rank=setting.rank,
+        world_size=setting.world_size,
+        timeout=limit,
+    )
+    return setting
+
+
+@contextmanager
+def process_group(
+    backend: str | None = None,
+    timeout: Timeout = TIMEOUT,
+    *,
+    tf32: bool = False,
+    cudnn_benchmark: bool = False,
+) -> Iterator[DistSetting]:
+    """`init_process_group` as a context that undoes what it set up, and only that."""
+    was_up = dist.is_initialized()
+    unset = [] if was_up else [name for name in DistSetting().to_env() if not os.environ.get(name)]
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    switches = [(matmul, "allow_tf32"), (cudnn, "allow_tf32")] * tf32
+    switches += [(cudnn, "benchmark")] * cudnn_benchmark
+    before = [(owner, name, getattr(owner, name)) for owner, name in switches]
+    try:
+        yield init_process_group(backend, timeout, tf32=tf32, cudnn_benchmark=cudnn_benchmark)
+    finally:
+        if not was_up and dist.is_initialized():
+            dist.destroy_process_group()
+        for name in unset:
+            os.environ.pop(name, None)
+        for owner, name, value in before:
+            setattr(owner, name, value)

@@ -1,0 +1,1 @@
+"""What training scripts repeat. Nothing here knows a plan."""

@@ -1,0 +1,76 @@
+"""Lets one process do a thing, such as a download, before the others do."""
+
+import hashlib
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from pathlib import Path
+
+import filelock
+
+from pydist.core.errors import RankError
+from pydist.shell.group.channel import Channel
+from pydist.shell.group.groups import Group, Timeout, as_timedelta, resolve
+from pydist.shell.group.identity import get_dist_setting
+
+_barriers_disabled = ContextVar("barriers_disabled", default=False)
+
+
+@contextmanager
+def disable_barriers() -> Iterator[None]:
+    """Make `main_first` use its file lock, for code that not every rank runs. It nests."""
+    token = _barriers_disabled.set(True)
+    try:
+        yield
+    finally:
+        _barriers_disabled.reset(token)
+
+
+@contextmanager
+def _locked(key: str | None, timeout: timedelta) -> Iterator[None]:
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    path = Path(tempfile.gettempdir(), f"pydist-{os.getuid()}-{digest}.lock")
+    lock = filelock.FileLock(path, is_singleton=True)
+    try:
+        lock.acquire(timeout.total_seconds())
+    except filelock.Timeout:
+        raise RankError(f"another process kept the lock on {key!r} for over {timeout}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def main_first(
+    key: str | None = None,
+    *,
+    use_barrier: bool = True,
+    timeout: Timeout = timedelta(hours=6),
+    group: Group | None = None,
+) -> Iterator[None]:
+    """The master runs the body, then the other nodes' masters, then everyone else.
+
+    All leave together, and if a body raises, the others raise RankError with its message. Each
+    turn may take `timeout`, whatever the group's own. With no group or no barrier, a file lock
+    on `key` lets this host's processes in one at a time.
+    """
+    limit, resolved = as_timedelta(timeout), resolve(group)
+    if resolved is None or resolved.size() == 1 or not use_barrier or _barriers_disabled.get():
+        with _locked(key, limit):
+            yield
+        return
+    channel = Channel(resolved, limit)
+    with channel.together("main_first") as ballot:
+        ballot.vote("node", (socket.gethostname(), get_dist_setting().node_rank))
+    node_masters = ballot.tally("node").values()
+    mine = 0 if channel.rank == 0 else 1 if channel.rank in node_masters else 2
+    for turn in range(3):
+        # The others are waiting, so a main_first inside the body cannot wait for them.
+        with channel.together("main_first"), disable_barriers():
+            if turn == mine:
+                yield

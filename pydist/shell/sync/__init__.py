@@ -1,0 +1,1 @@
+"""Reshards between processes: finds layouts, sets links up, runs and verifies."""

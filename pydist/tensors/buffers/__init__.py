@@ -1,0 +1,1 @@
+"""Tensors in flat buffers, and intervals of them."""

@@ -1,0 +1,109 @@
+"""Gather a flat tensor's intervals into one packed tensor, and scatter them back."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydist import _native
+from pydist.core import dtypes
+from pydist.core.buffers.intervals import Intervals, Ints, as_pairs
+from pydist.core.errors import PydistError
+from pydist.core.geometry.views import Views, boxes_of_ranges, row_major
+from pydist.tensors.copying import fallback
+from pydist.tensors.copying.copier import Copier, Scratch
+from pydist.tensors.copying.kernels import kernels_for
+from pydist.tensors.copying.memory import (
+    STREAM_BYTES,
+    Memory,
+    as_array,
+    as_bytes,
+    check_apart,
+    check_plain,
+)
+
+
+class IntervalTable:
+    """Intervals that are checked once, kept on `device`, and accepted wherever intervals are."""
+
+    def __init__(self, intervals: Intervals, *, device: torch.device | str | int = "cpu") -> None:
+        self._native = _native.Intervals(as_pairs(intervals))
+        self._uploads: dict[torch.device, Tensor] = {}
+        if (where := torch.empty(0, device=device).device).type == "cuda":
+            self._rows_on(where)
+
+    @property
+    def numel(self) -> int:
+        """The size of the packed data."""
+        return self._native.numel
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Ints:
+        """The non-empty intervals, with shape (N, 2)."""
+        starts, ends = self._native.rows().T
+        return np.stack([starts, starts + np.diff(ends, prepend=0)], axis=1)
+
+    def _rows_on(self, device: torch.device) -> Tensor:
+        if device not in self._uploads:
+            self._uploads[device] = torch.from_numpy(self._native.rows()).to(device)
+        return self._uploads[device]
+
+
+def slice_intervals(src: Tensor, intervals: Intervals, *, out: Tensor | None = None) -> Tensor:
+    """The elements of `src` in `intervals`, one after another. Intervals index `src.flatten()`.
+
+    The result takes no part in autograd.
+    """
+    table = _table(intervals)
+    check_plain(src, "src")
+    if out is None:
+        table._native.check(src.numel(), table.numel, False)
+        out = torch.empty(table.numel, dtype=src.dtype, device=src.device)
+    _copy(table, src, check_plain(out, "out"), scatter=False)
+    return out
+
+
+def set_intervals(src: Tensor, dst: Tensor, intervals: Intervals) -> None:
+    """Write the packed `src` into `intervals` of `dst`, which must not overlap."""
+    _copy(_table(intervals), check_plain(dst, "dst"), check_plain(src, "src"), scatter=True)
+
+
+def _table(intervals: Intervals) -> IntervalTable:
+    return intervals if isinstance(intervals, IntervalTable) else IntervalTable(intervals)
+
+
+def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) -> None:
+    src, dst = (packed, flat) if scatter else (flat, packed)
+    if src.dtype != dst.dtype or src.device != dst.device:
+        raise PydistError(
+            f"the source has dtype {src.dtype} on device {src.device}, "
+            f"but the destination has {dst.dtype} on {dst.device}"
+        )
+    table._native.check(flat.numel(), packed.numel(), scatter)
+    check_apart(Memory([dst]), Memory([src]), ["the destination", "the source"])
+    if not table.numel:
+        return
+    itemsize = flat.element_size()
+    with torch.inference_mode():
+        if not (flat.is_contiguous() and packed.is_contiguous()):
+            _copy_strided(table, flat, packed, scatter=scatter)
+        elif flat.is_cpu:
+            manner = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
+            table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, manner)
+        elif kernels := kernels_for(flat.device):
+            kernels.copy_intervals(table._rows_on(flat.device), flat, packed, scatter)
+        else:
+            rows = table._native.rows()
+            fallback.copy_intervals(rows, as_bytes(flat), as_bytes(packed), itemsize, scatter)
+    torch.autograd.graph.increment_version(dst)
+
+
+def _copy_strided(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) -> None:
+    begin, end = np.asarray(table).T
+    whole = flat.shape or (1,)
+    _, start, shape = boxes_of_ranges(np.tile(whole, (len(begin), 1)), begin, end)
+    itemsize, numel = flat.element_size(), shape.prod(axis=1)
+    dtype = np.full(len(shape), dtypes.ITEMSIZES.tolist().index(itemsize))
+    strides = np.array(row_major(whole)) * itemsize
+    here = Views.of(0, dtype, start @ strides, shape, strides), Memory([flat])
+    there = Views.packed(0, dtype, (np.cumsum(numel) - numel) * itemsize, shape), Memory([packed])
+    src, dst = (there, here) if scatter else (here, there)
+    Copier((src[0], dst[0]), (src[1], dst[1]), Scratch()).run(src[1], dst[1])

@@ -1,0 +1,163 @@
+"""Tensors as views of flat buffers, one buffer for each dtype."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pydist.core.buffers.buckets import BufferSpec, build_param_spec
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.groups import Shard
+from pydist.core.layouts.layout import Layout
+from pydist.tensors.copying import storage
+from pydist.tensors.copying.memory import DTYPES, check_plain, has_storage, identity
+
+_ALIGN = 16
+"""In elements, so that vectorised kernels can read every tensor that `allocate` makes."""
+
+
+class FlatParams(Mapping[str, Tensor]):
+    """Tensors by name, all views of `buffers`. Tied names give the same tensor."""
+
+    def __init__(
+        self,
+        specs: Mapping[torch.dtype, BufferSpec],
+        buffers: Mapping[torch.dtype, Tensor],
+        tensors: Mapping[str, Tensor],
+    ) -> None:
+        self.specs: Mapping[torch.dtype, BufferSpec] = MappingProxyType(dict(specs))
+        self.buffers: Mapping[torch.dtype, Tensor] = MappingProxyType(dict(buffers))
+        self._tensors = dict(tensors)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(buffer)} x {dtype}" for dtype, buffer in self.buffers.items())
+        return f"<FlatParams of {len(self)} tensors in {sizes or 'no buffer'}>"
+
+
+def _lay_flat(
+    specs: Mapping[torch.dtype, BufferSpec],
+    order: Iterable[str],
+    device: torch.device | str | int,
+    *,
+    zeros: bool,
+) -> FlatParams:
+    """Without `zeros`, only the gaps between the tensors are cleared."""
+    buffers, views = {}, {}
+    for dtype, spec in specs.items():
+        buffer = buffers[dtype] = storage.empty(spec.numel, dtype, device)
+        cleared = spec.numel
+        for name, param in spec.params.items():
+            if name not in spec.tied:
+                views[name] = buffer[param.start_idx : param.end_idx].view(param.shape)
+                if (begin := param.start_idx if zeros else param.end_idx) < cleared:
+                    buffer[begin:cleared].view(torch.uint8).zero_()
+                cleared = param.start_idx
+        views |= {alias: views[target] for alias, target in spec.tied.items()}
+    return FlatParams(specs, buffers, {name: views[name] for name in order})
+
+
+def allocate_shard(
+    shard: Shard,
+    device: torch.device | str | int,
+    *,
+    chosen: NDArray[np.bool_] | None = None,
+    zeros: bool = True,
+) -> FlatParams:
+    held = [
+        (local, DTYPES[code])
+        for index, (local, code) in enumerate(zip(shard.locals, shard.dtypes, strict=True))
+        if chosen is None or chosen[index]
+    ]
+    specs = {}
+    for dtype in dict.fromkeys(dtype for _, dtype in held):
+        alike = [local for local, its_dtype in held if its_dtype == dtype]
+        specs[dtype] = build_param_spec(
+            {local.name: local.shape for local in alike},
+            tied={alias: local.name for local in alike for alias in local.aliases},
+            param_align=_ALIGN,
+        )
+    order = (name for local, _ in held for name in (local.name, *local.aliases))
+    return _lay_flat(specs, order, device, zeros=zeros)
+
+
+def allocate(layout: Layout, rank: int, *, device: torch.device | str | int = "cpu") -> FlatParams:
+    """A rank's local tensors, filled with zeros."""
+    return allocate_shard(layout._shard(rank), device)
+
+
+def _only_device(params: Iterable[Tensor]) -> torch.device:
+    devices = {param.device for param in params if not param.is_meta}
+    if len(devices) > 1:
+        raise PydistError(f"the parameters are on {some(devices)}; choose one with device=")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def flatten_module(
+    module: nn.Module,
+    *,
+    allocate_only: bool = False,
+    device: torch.device | str | int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dp_size: int = 1,
+    bucket_size: int | None = 40_000_000,
+    own_bucket: Iterable[str] = (),
+    param_align: int = 1,
+    bucket_align: int = 1,
+) -> FlatParams:
+    """Turn a module's parameters into views of flat buffers, bucketed as by `build_param_spec`.
+
+    The parameters stay the same objects, so ties, gradients and optimizers keep working. With
+    `allocate_only` they become zeros, and may have been on meta or emptied; `shapes` then
+    restores those whose `.data` was replaced by an empty tensor.
+    """
+    params = dict(module.named_parameters(remove_duplicate=False))
+    own_bucket, shapes = list(own_bucket), shapes or {}
+    if unknown := [name for name in (*own_bucket, *shapes) if name not in params]:
+        raise PydistError(f"the module has no parameter {some(unknown)}")
+    if shapes and not allocate_only:
+        raise PydistError("shapes= discards the parameters' values, so it needs allocate_only=True")
+    for name, param in params.items():
+        if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or has_storage(param):
+            check_plain(param, name)
+        elif not allocate_only:
+            raise PydistError(f"{name} is on meta or emptied, and needs allocate_only=True")
+
+    firsts: dict[object, str] = {}
+    owners = {name: firsts.setdefault(identity(param), name) for name, param in params.items()}
+    specs = {}
+    for dtype in dict.fromkeys(param.dtype for param in params.values()):
+        alike = {name: owners[name] for name, param in params.items() if param.dtype == dtype}
+        specs[dtype] = build_param_spec(
+            {name: shapes.get(owner, params[owner].shape) for name, owner in alike.items()},
+            tied={name: owner for name, owner in alike.items() if name != owner},
+            own_bucket=[name for name in own_bucket if name in alike],
+            dp_size=dp_size,
+            bucket_size=bucket_size,
+            param_align=param_align,
+            bucket_align=bucket_align,
+        )
+    where = _only_device(params.values()) if device is None else device
+    flat = _lay_flat(specs, params, where, zeros=allocate_only)
+    with torch.no_grad():
+        for name, param in params.items():
+            view = flat[name]
+            if not allocate_only and owners[name] == name:
+                view.copy_(param)
+            storage.rehome(param, view)
+            if param.grad is not None:
+                param.grad = param.grad.to(view.device) if param.grad.shape == view.shape else None
+    # A detached parameter shares its version counter, so autograd notices writes through it.
+    detached = {name: params[name].detach() for name in firsts.values()}
+    return FlatParams(specs, flat.buffers, {name: detached[owners[name]] for name in params})

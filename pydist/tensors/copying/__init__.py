@@ -1,0 +1,1 @@
+"""Moves and converts bytes between tensors. It knows views, and no layout."""

@@ -1,0 +1,197 @@
+"""Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pydist import _native
+from pydist.core import dtypes
+from pydist.core.buffers.intervals import Ints
+from pydist.core.errors import PydistError
+from pydist.core.geometry.views import Views, groups, restride, widen
+
+DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
+"""By dtype code."""
+STREAM_BYTES = 16 << 20
+"""A destination this large will not stay in the cache, and is faster written past it."""
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """The distance from a tensor's first byte to just past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (reach + 1) * tensor.element_size()
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False on meta, and once a storage has been resized to nothing, as offloading does."""
+    span = span_bytes(tensor)
+    end = span and span + tensor.storage_offset() * tensor.itemsize
+    return not tensor.is_meta and bool(end <= tensor.untyped_storage().nbytes())
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for tensors that are the same elements or, where they have none, the same object."""
+    if not tensor.numel() or not has_storage(tensor):
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def check_plain(tensor: object, name: str) -> Tensor:
+    """Refuse anything whose values are not simply the bytes at its address."""
+    if not isinstance(tensor, Tensor):
+        raise PydistError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise PydistError(f"{name} is a {type(tensor).__name__}, which has no plain storage")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise PydistError(f"{name} is sparse, nested or quantised; it must be a dense tensor")
+    if tensor.is_conj() or tensor.is_neg():
+        raise PydistError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() first")
+    if not has_storage(tensor):
+        if tensor.is_meta:
+            raise PydistError(f"{name} is on meta; give it storage with materialize_meta")
+        raise PydistError(f"the storage of {name} has been freed; load or allocate it first")
+    return tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat uint8 view of a tensor's span."""
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    size = span_bytes(tensor)
+    return view.set_(tensor.untyped_storage(), offset, (size,), (1,)) if size else view
+
+
+class _Span:
+    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def array(self) -> NDArray[np.uint8]:
+        return (
+            np.asarray(self) if self.__array_interface__["shape"] != (0,) else np.empty(0, np.uint8)
+        )
+
+
+def as_array(tensor: Tensor) -> NDArray[np.uint8]:
+    """A CPU tensor's span. `Tensor.numpy()` would bar its storage from ever being resized."""
+    return _Span(tensor.data_ptr(), span_bytes(tensor) * tensor.is_cpu, tensor).array()
+
+
+@lru_cache(maxsize=8)
+def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native.Buffers:
+    """Owns nothing, so it is right for any live tensors that have exactly these spans."""
+    return _native.Buffers([_Span(*span).array() for span in zip(addresses, sizes, strict=True)])
+
+
+class Memory:
+    """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
+
+    def __init__(self, tensors: Sequence[Tensor], *, streamed: bool | None = None) -> None:
+        self.tensors = tuple(tensors)
+        self.devices = tuple([tensor.device for tensor in tensors])
+        self.addresses = tuple([tensor.data_ptr() for tensor in tensors])
+        self.strided = {i: t.stride() for i, t in enumerate(tensors) if not t.is_contiguous()}
+        self.sizes_bytes = [tensor.nbytes for tensor in tensors]
+        for index in self.strided:
+            self.sizes_bytes[index] = span_bytes(tensors[index])
+        self.is_streamed = sum(self.sizes_bytes) >= STREAM_BYTES if streamed is None else streamed
+        """Whether writes bypass the cache. Not for staging that this core reads again at once."""
+        self._bytes: dict[int, Tensor] = {}
+        self._uploads: dict[torch.device, Tensor] = {}
+
+    @property
+    def signature(self) -> object:
+        """All that a compiled copy depends on. Addresses are no part of it."""
+        return self.devices, self.strided
+
+    @cached_property
+    def on_host(self) -> _native.Buffers:
+        """The CPU tensors. The others appear as empty."""
+        sizes = [n if t.is_cpu else 0 for t, n in zip(self.tensors, self.sizes_bytes, strict=True)]
+        return _host_buffers(self.addresses, tuple(sizes))
+
+    @cached_property
+    def device_numbers(self) -> tuple[list[torch.device], Ints]:
+        """The distinct devices, and each buffer's position among them."""
+        distinct = list(dict.fromkeys(self.devices))
+        return distinct, np.array([distinct.index(device) for device in self.devices], np.int64)
+
+    def bytes(self, index: int) -> Tensor:
+        if index not in self._bytes:
+            self._bytes[index] = as_bytes(self.tensors[index])
+        return self._bytes[index]
+
+    def addresses_on(self, device: torch.device) -> Tensor:
+        """Every buffer's address, sent to a CUDA device without waiting for it."""
+        if device not in self._uploads:
+            table = torch.tensor(self.addresses, device="cpu")
+            self._uploads[device] = table.pin_memory().to(device, non_blocking=True)
+        return self._uploads[device]
+
+    def locate(self, views: Views, others: Views) -> tuple[Views, Views]:
+        """Apply the tensors' real strides to `views`, and cut `others` to match."""
+        if not self.strided or not len(views):
+            return views, others
+        pairs = []
+        strided = np.where(np.isin(views.buffer, list(self.strided)), views.buffer, -1)
+        for buffer, index in groups(strided):
+            pair = views[index], others[index]
+            if buffer >= 0:
+                tensor = self.tensors[buffer]
+                strides = [step * tensor.element_size() for step in tensor.stride()]
+                pair = restride(*pair, tensor.shape, strides)
+            pairs.append(pair)
+        return Views.join(pair[0] for pair in pairs), Views.join(pair[1] for pair in pairs)
+
+
+def _share_a_byte(*tensors: Tensor) -> bool:
+    ndim, base = max(t.ndim for t in tensors) + 1, min(t.data_ptr() for t in tensors)
+    rows = []
+    for tensor in tensors:
+        size = tensor.element_size()
+        shape, strides = (*tensor.shape, size), (*(step * size for step in tensor.stride()), 1)
+        rows.append([0, tensor.data_ptr() - base, *widen(shape, ndim, 1), *widen(strides, ndim, 0)])
+    return _native.first_fault(np.array(rows, np.int64), None) is not None
+
+
+def _may_repeat(tensor: Tensor) -> bool:
+    """False where each dim steps clear over the smaller ones, as slices and transposes do."""
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False
+
+
+def check_apart(written: Memory, read: Memory, names: Sequence[str]) -> None:
+    """Refuse a written byte that is also read, or written twice. `names` lists both in turn."""
+    tensors = written.tensors + read.tensors
+    for index in written.strided:
+        if _may_repeat(tensors[index]) and _share_a_byte(tensors[index]):
+            raise PydistError(f"{names[index]} overlaps itself, as an expanded tensor does")
+    addresses, sizes = written.addresses + read.addresses, written.sizes_bytes + read.sizes_bytes
+    earlier: list[int] = []
+    reach = 0
+    for index in sorted(range(len(tensors)), key=addresses.__getitem__):
+        if addresses[index] >= reach:
+            earlier.clear()
+        for other in earlier:
+            first, second = sorted((index, other))
+            a, b = tensors[first], tensors[second]
+            touch = addresses[other] + sizes[other] > addresses[index] and a.device == b.device
+            if touch and first < len(written.tensors) and _share_a_byte(a, b):
+                raise PydistError(f"{names[first]} and {names[second]} overlap in memory")
+        earlier.append(index)
+        reach = max(reach, addresses[index] + sizes[index])

@@ -1,0 +1,1 @@
+"""What `pydist.nn` exports: helpers for modules and tensors that need no plan."""

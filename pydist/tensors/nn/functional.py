@@ -1,0 +1,64 @@
+"""Small tensor functions that training and scoring scripts keep rewriting."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pydist.core.errors import PydistError
+from pydist.core.values import whole
+
+
+class _Tokenizer(Protocol):
+    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]: ...
+
+
+def nanstd(
+    tensor: Tensor, dim: int | tuple[int, ...] | None = None, keepdim: bool = False
+) -> Tensor:
+    """The sample standard deviation of the values that are not NaN; NaN for fewer than two."""
+    values = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    present = ~values.isnan()
+    values, count = values.where(present, 0), present.sum(dim, keepdim=True)
+    mean = values.sum(dim, keepdim=True) / count.clamp(min=1)
+    squares = (values - mean).where(present, 0).square().sum(dim, keepdim=keepdim)
+    count = count.reshape(squares.shape)
+    deviation = (squares / (count - 1).clamp(min=1)).where(count > 1, torch.nan).sqrt()
+    return deviation.to(tensor.dtype) if tensor.is_floating_point() else deviation
+
+
+def get_last_valid_indices(mask: Tensor) -> Tensor:
+    """Each row's last position where `mask` is not zero, whichever side is padded; else -1."""
+    if mask.ndim == 0:
+        raise PydistError("the mask needs a sequence dim, but it is a scalar")
+    if mask.shape[-1] == 0:
+        return mask.new_full(mask.shape[:-1], -1, dtype=torch.int64)
+    return torch.arange(mask.shape[-1], device=mask.device).where(mask != 0, -1).amax(dim=-1)
+
+
+def reranker_logits(
+    lm_head_weight: Tensor, hidden_states: Tensor, *, positive_id: int, negative_id: int
+) -> Tensor:
+    """The positive token's logit less the negative's, with shape (..., 1), from just those rows."""
+    for name, token in (("positive_id", positive_id), ("negative_id", negative_id)):
+        if whole(token, name, least=0) >= len(lm_head_weight):
+            raise PydistError(f"{name}={token} is outside the vocabulary of {len(lm_head_weight)}")
+    rows = torch.stack([lm_head_weight[positive_id], lm_head_weight[negative_id]])
+    logits = torch.nn.functional.linear(hidden_states, rows)
+    return logits[..., :1] - logits[..., 1:]
+
+
+def reranker_token_ids(
+    tokenizer: _Tokenizer, positive: str = "yes", negative: str = "no"
+) -> tuple[int, int]:
+    """The ids of two words, each of which must be one known token."""
+    ids = []
+    for word in (positive, negative):
+        tokens = list(tokenizer.encode(word, add_special_tokens=False))
+        if len(tokens) != 1 or tokens[0] == getattr(tokenizer, "unk_token_id", None):
+            raise PydistError(f"{word!r} is not one known token: the tokenizer gives {tokens}")
+        ids += tokens
+    if ids[0] == ids[1]:
+        raise PydistError(f"{positive!r} and {negative!r} are the same token, {ids[0]}")
+    return ids[0], ids[1]

@@ -1,0 +1,109 @@
+"""Brings a module that was built on the meta device to life."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pydist.core.errors import PydistError, some
+from pydist.tensors.copying import storage
+from pydist.tensors.nn import rope
+
+M = TypeVar("M", bound=nn.Module)
+Initializers = Mapping[type[Any], Callable[[Any], object]]
+
+
+def _saved(module: nn.Module) -> Iterator[Tensor]:
+    """The module's own parameters and persistent buffers."""
+    yield from module.parameters(recurse=False)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield buffer
+
+
+def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
+    """Give meta parameters and persistent buffers real, uninitialised storage, in place.
+
+    Ties, `requires_grad`, dtypes and DTensor placements are kept. What FSDP1 has flattened is
+    skipped, so this serves as its `param_init_fn`.
+    """
+    for child in module.modules():
+        for tensor in _saved(child):
+            if tensor.is_meta and not getattr(tensor, "_fsdp_flattened", False):
+                storage.rehome(tensor, torch.empty_like(tensor.detach(), device=device))
+    return module
+
+
+def _unsaved_on_meta(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own non-persistent buffers and plain tensor attributes that are on meta."""
+    buffers = {
+        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
+    }
+    held = {**buffers, **vars(module)}
+    return {name: t for name, t in held.items() if isinstance(t, Tensor) and t.is_meta}
+
+
+def _lists_on_meta(module: nn.Module) -> list[str]:
+    lists = {name: held for name, held in vars(module).items() if isinstance(held, list | tuple)}
+    return [
+        n for n, held in lists.items() if any(isinstance(t, Tensor) and t.is_meta for t in held)
+    ]
+
+
+def materialize_buffers(
+    module: M,
+    initializers: Initializers | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+) -> M:
+    """Recompute what no checkpoint holds: non-persistent buffers and tensor attributes on meta.
+
+    Rotary `inv_freq` and 3-D rotary `freqs` are known. `initializers` maps a module class to a
+    function that assigns that module's tensors. Anything else on meta is an error. The results
+    go to `device`, by default that of the module's parameters.
+    """
+    if device is None:
+        device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
+    left: list[str] = []
+    for path, child in module.named_modules():
+        if not (wanted := _unsaved_on_meta(child)) and not _lists_on_meta(child):
+            continue
+        given = initializers or {}
+        fill = next((given[kind] for kind in type(child).__mro__ if kind in given), None)
+        with torch.device(device), torch.no_grad():
+            if fill:
+                _run_initializer(child, fill, wanted, device)
+            for name, meta in _unsaved_on_meta(child).items():
+                value = rope.recompute(child, name, meta)
+                if value is not None and value.shape == meta.shape:
+                    setattr(child, name, value.to(device, meta.dtype))
+        for name in (*_unsaved_on_meta(child), *_lists_on_meta(child)):
+            left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
+    if left:
+        raise PydistError(
+            f"cannot recompute {some(left)}, still on meta; "
+            "pass initializers={module class: function that fills it}"
+        )
+    return module
+
+
+def _run_initializer(
+    module: nn.Module,
+    fill: Callable[[Any], object],
+    wanted: Mapping[str, Tensor],
+    device: torch.device | str | int,
+) -> None:
+    """`fill` may assign tensors or write into them. One that it ignores goes back to meta."""
+    with torch.inference_mode(False):
+        blanks = {name: torch.zeros_like(meta, device=device) for name, meta in wanted.items()}
+    versions = {name: (blank._version, blank.data_ptr()) for name, blank in blanks.items()}
+    for name, blank in blanks.items():
+        setattr(module, name, blank)
+    try:
+        fill(module)
+    finally:
+        for name, blank in blanks.items():
+            untouched = (blank._version, blank.data_ptr()) == versions[name] and not blank.any()
+            if getattr(module, name) is blank and untouched:
+                setattr(module, name, wanted[name])

@@ -1,0 +1,167 @@
+"""Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.placement import placed_window
+from pydist.core.layouts.groups import Local
+from pydist.core.models.wrappers import plain_names, unwrapped
+from pydist.core.planning.rank_work import End, Work
+from pydist.tensors.copying.memory import (
+    DTYPES,
+    Memory,
+    as_bytes,
+    check_apart,
+    check_plain,
+    identity,
+)
+from pydist.tensors.weights.dtensor import cuts_of
+
+Weights: TypeAlias = nn.Module | Mapping[str, Any]
+"""A module, read afresh on each use, or a mapping from names to tensors, used as given."""
+
+_ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
+_window = lru_cache(maxsize=1024)(placed_window)
+
+
+def entries_of(weights: Weights) -> Mapping[str, Any]:
+    # Not named_parameters(): after a forward pass, FSDP2's root shows unsharded copies there.
+    if isinstance(weights, nn.Module):
+        return weights.state_dict(keep_vars=True)
+    if not isinstance(weights, Mapping):
+        raise PydistError(
+            f"weights must be a module or a mapping of tensors, not {type(weights).__name__}; "
+            "wrap a list of model chunks in nn.ModuleList"
+        )
+    return weights
+
+
+def local_tensor(value: Any) -> Any:
+    return value._local_tensor if isinstance(value, DTensor) else value
+
+
+def _checked(value: object, local: Local, dtype: torch.dtype, name: str) -> Tensor:
+    if isinstance(value, DTensor):
+        placed = cuts_of(name, value)
+        window = placed and _window(placed[1], placed[0], value.shape)
+        if local.window not in (None, window) and 0 not in local.shape:
+            raise PydistError(
+                f"{name} is a DTensor whose placements {value.placements} give this rank "
+                f"{window}, but the layout says {local.window}; read the layout with layout_of"
+            )
+    tensor = check_plain(local_tensor(value), name)
+    if tensor.shape != local.shape and (tensor.numel() or 0 not in local.shape):
+        raise PydistError(
+            f"{name} has shape {tuple(tensor.shape)}, but the layout says {local.shape}"
+        )
+    if tensor.dtype != dtype:
+        raise PydistError(
+            f"{name} has dtype {tensor.dtype}, but the layout says {dtype}; "
+            "to cast, give the layout dtype= or dtypes="
+        )
+    return tensor
+
+
+class Bound:
+    """One side's tensors, for one run."""
+
+    def __init__(self, weights: Weights | None, end: End, side: str) -> None:
+        entries = {} if weights is None else entries_of(weights)
+        self.extras = dict(entries)
+        """The entries that the layout does not know."""
+        self.found: dict[str, Tensor] = {}
+        """The local tensors, by the layout's names."""
+        self.given: list[Tensor] = []
+        """The same as they were given, which may be as DTensors."""
+        self.twins: list[tuple[int, int]] = []
+        """A buffer that the layout ties to another but that has its own storage, and the other."""
+        self.labels = [f"the {side}'s {local.name}" for local in end.shard.locals]
+        """Each buffer's name in errors."""
+
+        self._buffers, missing = [_ABSENT] * len(self.labels), []
+        keys = _keys(
+            entries, [n for local in end.shard.locals for n in (local.name, *local.aliases)]
+        )
+        dtypes, used = end.shard.dtypes.tolist(), end.used.tolist()
+        for index, local in enumerate(end.shard.locals):
+            for name in (local.name, *local.aliases):
+                value = self.extras.pop(keys.get(name, name), None)
+                if value is not None and used[index]:
+                    label = f"the {side}'s {name}"
+                    self.found[name] = _checked(value, local, DTYPES[dtypes[index]], label)
+                    self.given.append(value)
+                    self._place(self.found[name], index, label)
+            if self._buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
+                missing.append(local.name)
+        if missing:
+            extras = some(self.extras, 3)
+            instead = f"; it has {extras}, which the layout lacks" if extras else ""
+            state = "is None, but this rank holds" if weights is None else "lacks"
+            raise PydistError(f"the {side} {state} {some(missing)}{instead}")
+        self.memory = Memory(self._buffers)
+
+    def _place(self, tensor: Tensor, index: int, label: str) -> None:
+        if self._buffers[index] is _ABSENT:
+            self._buffers[index] = tensor
+            return
+        tied = [index, *(twin for twin, other in self.twins if other == index)]
+        if tensor.numel() and all(identity(self._buffers[i]) != identity(tensor) for i in tied):
+            self.twins.append((len(self._buffers), index))
+            self.labels.append(label)
+            self._buffers.append(tensor)
+
+    def stray_parameters(self) -> list[str]:
+        """The extras that are parameters in their own right, and so ought to be in the layout."""
+        extras = {n: v for n, v in self.extras.items() if isinstance(v, nn.Parameter) and v.numel()}
+        known = set(map(id, self.given)) if extras else set()
+        return [name for name, value in extras.items() if id(value) not in known]
+
+
+def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
+    """The keys of those names that `entries` spells with other wrappers."""
+    if not (others := [name for name in names if name not in entries]):
+        return {}
+    plain = {new: old for old, new in plain_names(map(str, entries.keys() - names)).items()}
+    return {name: plain.get(unwrapped(name), name) for name in others}
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(as_bytes(a.contiguous()), as_bytes(b.to(a.device).contiguous()))
+
+
+def _check_owned(module: nn.Module, dst: Bound) -> None:
+    """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
+    own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
+    known = set(map(id, own))
+    strangers = [(name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()]
+    if strangers:
+        storages = {tensor.untyped_storage()._cdata for tensor in own}
+        for name, tensor in strangers:
+            if tensor.untyped_storage()._cdata not in storages:
+                raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
+
+
+def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
+    """Both sides' tensors, once it is certain that running `work` on them is right."""
+    source, target = Bound(src, work.src, "source"), Bound(dst, work.dst, "destination")
+    for twin, other in source.twins:
+        if not _same_bits(source.memory.tensors[twin], source.memory.tensors[other]):
+            raise PydistError(
+                f"{source.labels[twin]} differs from the tensor that it is tied to; "
+                "if they are not meant to be tied, untie them in the model's config"
+            )
+    if work.is_full and (stale := target.stray_parameters()):
+        raise PydistError(
+            f"the plan leaves the destination's parameters {some(stale)} unwritten; "
+            "if that is meant, select the others with only="
+        )
+    if isinstance(dst, nn.Module):
+        _check_owned(dst, target)
+    check_apart(target.memory, source.memory, target.labels + source.labels)
+    return source, target

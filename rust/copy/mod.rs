@@ -1,0 +1,7 @@
+//! Moves bytes between checked buffers. Nothing here knows a layout.
+
+pub mod engine;
+pub mod intervals;
+#[cfg(target_arch = "x86_64")]
+mod lines;
+pub mod table;

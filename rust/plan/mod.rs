@@ -1,0 +1,7 @@
+//! Intersects layouts and proves the result. Nothing here touches a buffer.
+
+pub mod balance;
+pub mod boxes;
+pub mod cells;
+pub mod planner;
+pub mod proof;
