@@ -9,12 +9,12 @@ import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, report, status_bytes
 from benchmarks.plans import LLAMA_70B, disjoint_plan
-from pydist.core.routing import Transport
+from pydist.core.planning.routing import TransportOption
 
 STAGING_BYTES = 16 << 20
 
 
-def _extra_memory(rank: int, layers: int, transport: Transport) -> None:
+def _extra_memory(rank: int, layers: int, transport: TransportOption) -> None:
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 1024, "dtype": "float32"}
     model = pydist.ModelSpec.from_hf_config({**LLAMA_70B, **sizes, "num_hidden_layers": layers})
     src = pydist.TorchLayout(model=model, dp=2, fsdp=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import pydist
 from benchmarks.measure import check, in_ms, medians, report
-from pydist.core.intervals import Ints
+from pydist.core.geometry.views import Ints
 
 PACKED_BYTES = 128 << 20
 

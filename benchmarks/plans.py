@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import pydist
 from benchmarks.measure import report, status_bytes
-from pydist.core.layouts.parsing import layout_from_string
+from pydist.core.formats.layout_string import layout_from_string
+from pydist.core.planning.plan import planner_of
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -61,7 +62,7 @@ def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
         for _ in range(3):
             began = time.perf_counter()
             plan, first = disjoint_plan(config, src, dst)
-            work = plan.for_rank(first * receiving)._work
+            work = planner_of(plan).work(first * receiving)
             seconds.append(time.perf_counter() - began)
         costs.append(
             (statistics.median(seconds), len(work.src.moved.peer) + len(work.dst.moved.peer))

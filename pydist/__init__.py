@@ -6,7 +6,8 @@ Importing pydist loads no torch. The names that need it load on first use.
 import importlib as _importlib
 import typing as _typing
 
-from pydist.core.buckets import (
+from pydist import _old_paths
+from pydist.core.buffers.buckets import (
     Bucket,
     BufferSpec,
     ContiguousParamSpec,
@@ -14,25 +15,30 @@ from pydist.core.buckets import (
     param_intervals_from_keys,
     param_size_from_keys,
 )
+from pydist.core.buffers.intervals import are_intervals_contiguous, merge_intervals
 from pydist.core.errors import PydistError, RankError
-from pydist.core.family import Family
-from pydist.core.intervals import are_intervals_contiguous, merge_intervals
-from pydist.core.layouts.base import Layout
-from pydist.core.layouts.megatron import MegatronLayout
+from pydist.core.geometry.partition import partition_balanced
+from pydist.core.job.setting import DistSetting
+from pydist.core.layouts.engines.megatron import MegatronLayout
+from pydist.core.layouts.engines.vllm import VllmLayout
+from pydist.core.layouts.kinds import explicit as _explicit  # noqa: F401 (registers its kind)
+from pydist.core.layouts.kinds import live as _live  # noqa: F401 (registers its kind)
+from pydist.core.layouts.kinds.pytorch import TorchLayout
+from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
-from pydist.core.layouts.pytorch import TorchLayout
-from pydist.core.layouts.vllm import VllmLayout
-from pydist.core.model import ModelSpec
-from pydist.core.partition import partition_balanced
-from pydist.core.plan import RankPlan, ReshardPlan, plan_reshard
-from pydist.core.report import ReshardReport
-from pydist.core.setting import DistSetting
-from pydist.core.summary import PlanSummary
+from pydist.core.models.family import Family
+from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.plan import RankPlan, ReshardPlan, plan_reshard
+from pydist.core.planning.report import ReshardReport
+from pydist.core.planning.summary import PlanSummary
 
 if _typing.TYPE_CHECKING:
     from pydist import nn
-    from pydist.shell.collectives import average, barrier, is_shared_disk, share
-    from pydist.shell.devices import (
+    from pydist.shell.checkpoints.folder import read_model
+    from pydist.shell.checkpoints.loading import load_checkpoint
+    from pydist.shell.checkpoints.saving import save_checkpoint
+    from pydist.shell.group.collectives import average, barrier, is_shared_disk, share
+    from pydist.shell.group.devices import (
         empty_cache,
         gc_collect,
         get_current_device,
@@ -47,25 +53,23 @@ if _typing.TYPE_CHECKING:
         synchronize,
         time_synchronize,
     )
-    from pydist.shell.discovery import layout_of
-    from pydist.shell.folder import read_model
-    from pydist.shell.groups import Connection, connect
-    from pydist.shell.identity import (
+    from pydist.shell.group.groups import Connection, connect
+    from pydist.shell.group.identity import (
         get_dist_setting,
         get_global_rank,
         get_local_rank,
         get_world_size,
     )
-    from pydist.shell.loading import load_checkpoint
-    from pydist.shell.process import init_process_group, process_group
-    from pydist.shell.resharder import Resharder
-    from pydist.shell.saving import save_checkpoint
-    from pydist.shell.training import loader, wrap_ddp
-    from pydist.shell.turns import disable_barriers, main_first
-    from pydist.tensors.alone import shard_state_dict, simulate
-    from pydist.tensors.flat import FlatParams, allocate, flatten_module
-    from pydist.tensors.intervals import IntervalTable, set_intervals, slice_intervals
-    from pydist.tensors.pickling import object_to_tensor, tensor_to_object
+    from pydist.shell.group.pickling import object_to_tensor, tensor_to_object
+    from pydist.shell.group.process import init_process_group, process_group
+    from pydist.shell.helpers.data_parallel import loader, wrap_ddp
+    from pydist.shell.helpers.main_first import disable_barriers, main_first
+    from pydist.shell.sync.discovery import layout_of
+    from pydist.shell.sync.resharder import Resharder
+    from pydist.tensors.buffers.intervals import IntervalTable, set_intervals, slice_intervals
+    from pydist.tensors.buffers.params import FlatParams, allocate, flatten_module
+    from pydist.tensors.running.simulate import simulate
+    from pydist.tensors.running.unsharded import shard_state_dict
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
     def __getattr__(name: str) -> object:
@@ -80,29 +84,33 @@ else:
         raise AttributeError(f"module 'pydist' has no attribute {name!r}")
 
 
+_old_paths.install()
+
+
 def __dir__() -> list[str]:
     return list(__all__)
 
 
 _LAZY = {
-    "shell.collectives": "average barrier is_shared_disk share",
-    "shell.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
+    "shell.group.collectives": "average barrier is_shared_disk share",
+    "shell.group.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
     "get_device_module get_max_reserved_memory get_physical_device_count "
     "ipc_collect is_rocm set_device synchronize time_synchronize",
-    "shell.discovery": "layout_of",
-    "shell.folder": "read_model",
-    "shell.groups": "Connection connect",
-    "shell.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
-    "shell.loading": "load_checkpoint",
-    "shell.process": "init_process_group process_group",
-    "shell.resharder": "Resharder",
-    "shell.saving": "save_checkpoint",
-    "shell.training": "loader wrap_ddp",
-    "shell.turns": "disable_barriers main_first",
-    "tensors.alone": "shard_state_dict simulate",
-    "tensors.flat": "FlatParams allocate flatten_module",
-    "tensors.intervals": "IntervalTable set_intervals slice_intervals",
-    "tensors.pickling": "object_to_tensor tensor_to_object",
+    "shell.sync.discovery": "layout_of",
+    "shell.checkpoints.folder": "read_model",
+    "shell.group.groups": "Connection connect",
+    "shell.group.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
+    "shell.checkpoints.loading": "load_checkpoint",
+    "shell.group.process": "init_process_group process_group",
+    "shell.sync.resharder": "Resharder",
+    "shell.checkpoints.saving": "save_checkpoint",
+    "shell.helpers.data_parallel": "loader wrap_ddp",
+    "shell.helpers.main_first": "disable_barriers main_first",
+    "tensors.running.simulate": "simulate",
+    "tensors.running.unsharded": "shard_state_dict",
+    "tensors.buffers.params": "FlatParams allocate flatten_module",
+    "tensors.buffers.intervals": "IntervalTable set_intervals slice_intervals",
+    "shell.group.pickling": "object_to_tensor tensor_to_object",
 }
 
 __all__ = [

@@ -1,3 +1,5 @@
+"""`python -m pydist`."""
+
 from pydist.cli import main
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """Helpers for modules and tensors."""
 
-from pydist.tensors.functional import (
+from pydist.tensors.nn.functional import (
     get_last_valid_indices,
     nanstd,
     reranker_logits,
     reranker_token_ids,
 )
-from pydist.tensors.meta import materialize_buffers, materialize_meta
-from pydist.tensors.nested import to_device, to_float_dtype
-from pydist.tensors.rope import rope_frequencies, rope_frequencies_3d
+from pydist.tensors.nn.meta import materialize_buffers, materialize_meta
+from pydist.tensors.nn.nested import to_device, to_float_dtype
+from pydist.tensors.nn.rope import rope_frequencies, rope_frequencies_3d
 
 __all__ = [
     "get_last_valid_indices",

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -39,15 +40,46 @@ def spec(model_type="llama", **changes):
     return ModelSpec.from_hf_config(config(model_type, **changes))
 
 
-def weights(model, first=1):
-    """Every element a different number, as far as its dtype allows."""
-    full = {}
+def distinct(count, dtype, seed=1):
+    """Seeded numbers, none zero, that differ even as bfloat16 until its 64,000 values run out."""
+    generator = torch.Generator().manual_seed(seed)
+    if dtype == torch.bool:
+        return torch.randint(2, (count,), generator=generator).bool()
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        size = (count * dtype.itemsize,)
+        return torch.randint(1, 120, size, generator=generator, dtype=torch.uint8).view(dtype)
+    half = torch.float16 if dtype == torch.float16 else torch.bfloat16
+    pool = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(half)
+    pool = pool[pool.isfinite() & (pool.abs() >= torch.finfo(half).tiny)]
+    at = torch.arange(count)
+    values = pool[torch.randperm(len(pool), generator=generator)][at % len(pool)]
+    if dtype.itemsize == 2:
+        return values
+    # Low bits on either side, so that a cast must round, and a repeat of the pool still differs.
+    low = (at // len(pool) + at % len(pool) * 7919) % 0x7FFF - 0x3FFF
+    return (values.float().view(torch.int32) + low.int()).view(torch.float32).to(dtype)
+
+
+def weights(model, seed=1):
+    pools, full, at = {}, {}, 0
     for name, shape in model.shapes.items():
-        values = torch.arange(first, first + math.prod(shape)).reshape(shape)
-        dtype = getattr(torch, model.dtype_of(name))
-        full[name] = values % 2 == 0 if dtype == torch.bool else values.to(dtype)
-        first += values.numel()
+        dtype, size = getattr(torch, model.dtype_of(name)), math.prod(shape)
+        if dtype not in pools:
+            pools[dtype] = distinct(model.numel, dtype, seed)
+        full[name] = pools[dtype][at : at + size].reshape(shape).clone()
+        at += size
     return full
+
+
+def dtype_in(layout, name):
+    """The dtype that a layout gives a logical tensor, or padding."""
+    model = layout.model
+    dtype = layout.dtype if layout.dtype and "float" in model.dtype else model.dtype
+    names = [name, *(alias for alias, target in model.tied.items() if target == name)]
+    for pattern, its in [*model.dtypes.items(), *(layout.dtypes or {}).items()] if name else ():
+        if any(fnmatchcase(each, pattern) for each in names):
+            dtype = its
+    return getattr(torch, dtype)
 
 
 def expected(full, layout, rank):
@@ -59,21 +91,31 @@ def expected(full, layout, rank):
         index = torch.tensor(piece.offset)
         for size, stride in zip(piece.shape, piece.strides, strict=True):
             index = index[..., None] + torch.arange(size) * stride
-        blank = torch.full((math.prod(shapes[piece.local]),), 99).to(values.dtype)
-        target = flat.setdefault(piece.local, blank)
-        target[index.flatten()] = values.flatten().to(target.dtype)
-    owners = layout.aliases(rank)
+        if piece.local not in flat:
+            blank = torch.full((math.prod(shapes[piece.local]),), 99)
+            flat[piece.local] = blank.to(dtype_in(layout, piece.tensor))
+        flat[piece.local][index.flatten()] = values.flatten().to(flat[piece.local].dtype)
+    owners, nothing = layout.aliases(rank), torch.empty(0, dtype=dtype_in(layout, None))
     return {
-        name: flat.get(owners.get(name, name), torch.empty(0)).view(shape)
+        name: flat.get(owners.get(name, name), nothing).view(shape)
         for name, shape in shapes.items()
     }
 
 
+def bits(tensor):
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def assert_same(got, wanted):
+    """The same names, shapes, dtypes and bits."""
     assert set(got) == set(wanted)
     for name, tensor in wanted.items():
-        assert got[name].shape == tensor.shape, name
-        assert torch.equal(got[name], tensor.to(got[name].dtype)), name
+        assert (got[name].shape, got[name].dtype) == (tensor.shape, tensor.dtype), name
+        assert bits(got[name]).equal(bits(tensor)), name
+
+
+def cast(tensors, dtype):
+    return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
 
 def spoiled(tensors):

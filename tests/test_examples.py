@@ -10,7 +10,7 @@ import pytest
 
 import pydist
 from pydist import cli
-from pydist.shell import demo
+from pydist.cli import demo
 from tests import ranks
 from tests.models import config, transformers_model
 

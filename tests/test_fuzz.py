@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import pydist
 from pydist import PydistError, _native
-from pydist.core.layouts.parsing import layout_from_string
-from tests.core.test_setting import MPI, STEP
+from pydist.core.formats.layout_string import layout_from_string
+from tests.core.job.test_setting import MPI, STEP
 from tests.models import REFERENCE, config, spec
 from tests.strategies import FAMILIES
 
@@ -40,6 +40,34 @@ def tables(draw, width):
     return table if draw(st.integers(0, 19)) else np.asfortranarray(table)
 
 
+def accepted(call, error=PydistError):
+    """The result, or None where the input is refused. Nothing after this call may be."""
+    try:
+        return call()
+    except error:
+        return None
+
+
+def fuzz(*strategies):
+    """Run a body that returns whether its input was accepted. Both outcomes must occur."""
+
+    def decorate(body):
+        def test():
+            outcomes = set()
+
+            @often
+            @given(st.tuples(*strategies))
+            def run(arguments):
+                outcomes.add(body(*arguments))
+
+            run()
+            assert outcomes == {True, False}
+
+        return test
+
+    return decorate
+
+
 def guarded(size, fill):
     """A buffer, and the memory around it."""
     memory = np.full(size + 2 * GUARD, 7, np.uint8)
@@ -52,8 +80,7 @@ def assert_only_sources_arrived(memory, refused):
     assert set(memory[GUARD:-GUARD]) <= ({0} if refused else {0, 1})
 
 
-@often
-@given(tables(6), tables(6), st.integers(0, 60), st.integers(0, 60), st.booleans())
+@fuzz(tables(6), tables(6), st.integers(0, 60), st.integers(0, 60), st.booleans())
 def test_copy_tables(src, dst, src_size, dst_size, writable):
     if src.shape[1] == 6:
         src[:, 0] %= 2
@@ -66,10 +93,10 @@ def test_copy_tables(src, dst, src_size, dst_size, writable):
         )
         refused = False
     assert_only_sources_arrived(memory, refused or not writable)
+    return not refused
 
 
-@often
-@given(
+@fuzz(
     tables(2),
     st.integers(0, 30),
     st.integers(-1, 1),
@@ -77,44 +104,48 @@ def test_copy_tables(src, dst, src_size, dst_size, writable):
     st.booleans(),
 )
 def test_intervals(pairs, size, error, itemsize, scatter):
+    count = accepted(lambda: _native.merge(pairs, np.empty((size % 6, 2), np.int64)))
+    assert (count or 0) <= len(pairs)
+    if (intervals := accepted(lambda: _native.Intervals(np.sort(pairs, axis=1)))) is None:
+        return False
+    packed_size = min(max(intervals.numel * itemsize + error, 0), 99)
+    flat, packed = guarded(size, not scatter), guarded(packed_size, scatter)
+    refused = True
     with suppress(PydistError):
-        assert _native.merge(pairs, np.empty((size % 6, 2), np.int64)) <= len(pairs)
-    with suppress(PydistError):
-        intervals = _native.Intervals(np.sort(pairs, axis=1))
-        packed_size = min(max(intervals.numel * itemsize + error, 0), 99)
-        flat, packed = guarded(size, not scatter), guarded(packed_size, scatter)
-        refused = True
-        with suppress(PydistError):
-            intervals.copy(flat[0], packed[0], itemsize, scatter, (0, True))
-            refused = False
-        assert_only_sources_arrived((flat if scatter else packed)[1], refused)
+        intervals.copy(flat[0], packed[0], itemsize, scatter, (0, True))
+        refused = False
+    assert_only_sources_arrived((flat if scatter else packed)[1], refused)
+    return not refused
 
 
-@often
-@given(tables(4), tables(6), st.none() | st.lists(st.integers(0, 40) | EDGES, max_size=7))
-def test_ranges_and_proofs(ranges, writes, sizes):
-    with suppress(PydistError):
-        boxes = _native.cut_ranges(ranges)
-        assert (
-            boxes[:, (1 + boxes.shape[1]) // 2 :].prod(axis=1).sum()
-            == (ranges[:, 1] - ranges[:, 0]).sum()
-        )
-    with suppress(PydistError):
-        fault = _native.first_fault(writes, sizes)
-        assert fault is None or sizes is not None or fault[2]
+@fuzz(tables(4))
+def test_ranges(ranges):
+    if (boxes := accepted(lambda: _native.cut_ranges(ranges))) is None:
+        return False
+    sizes = boxes[:, (1 + boxes.shape[1]) // 2 :].prod(axis=1)
+    assert sizes.sum() == (ranges[:, 1] - ranges[:, 0]).sum()
+    return True
+
+
+@fuzz(tables(6), st.none() | st.lists(st.integers(0, 40) | EDGES, max_size=7))
+def test_proofs(writes, sizes):
+    if (result := accepted(lambda: [_native.first_fault(writes, sizes)])) is None:
+        return False
+    (fault,) = result
+    assert fault is None or sizes is not None or fault[2]
+    return True
 
 
 PARTS = st.lists(st.tuples(st.lists(st.integers(0, 3), max_size=3), tables(5)), max_size=3)
 
 
-@often
-@given(PARTS, PARTS, st.integers(3, 4), st.none() | st.integers(0, 5))
+@fuzz(PARTS, PARTS, st.integers(3, 4), st.none() | st.integers(0, 5))
 def test_the_planner(src, dst, ranks, rank):
     for _, table in src + dst:
         table[:, :1] %= 2
-    with suppress(PydistError):
-        rows = _native.plan(src, dst, np.arange(ranks) // 2, ["w"], rank)
-        assert (rows[:, -1] > 0).all()
+    rows = accepted(lambda: _native.plan(src, dst, np.arange(ranks) // 2, ["w"], rank))
+    assert rows is None or (rows[:, -1] > 0).all()
+    return rows is not None
 
 
 @given(st.integers(0, 8), st.integers(0, 12))
@@ -131,27 +162,25 @@ VARIABLES = sorted({*STEP, *MPI, *pydist.DistSetting().to_env(), "NODE_RANK", "S
 VALUES = st.integers(0, 11).map(str) | EDGES.map(str) | st.text("019x(),[]-g ²", max_size=9)
 
 
-@often
-@given(
+@fuzz(
     st.sampled_from([{}, STEP, MPI, {"RANK": "3", "WORLD_SIZE": "8"}]),
     st.dictionaries(st.sampled_from(VARIABLES), VALUES, max_size=3),
 )
 def test_launcher_variables(base, changes):
-    with suppress(PydistError):
-        setting = pydist.DistSetting.from_env(base | changes)
-        assert pydist.DistSetting.from_env(setting.to_env()) == setting
+    setting = accepted(lambda: pydist.DistSetting.from_env(base | changes))
+    assert setting is None or pydist.DistSetting.from_env(setting.to_env()) == setting
+    return setting is not None
 
 
 WORDS = ["tp", "pp", "dp", "vpp", "ep", "etp", "cp", "stages", "fsdp", "dtype", "padded_vocab", ""]
 OPTIONS = st.tuples(st.sampled_from(WORDS), st.text("0124/=,:t ", max_size=3)).map("=".join)
 
 
-@often
-@given(st.sampled_from(["torch:", "vllm:", "megatron:", ""]), st.lists(OPTIONS, max_size=3))
+@fuzz(st.sampled_from(["torch:", "vllm:", "megatron:", ""]), st.lists(OPTIONS, max_size=3))
 def test_layout_strings(kind, options):
-    with suppress(PydistError):
-        layout = layout_from_string(kind + ",".join(options), spec("mixtral"))
-        assert isinstance(layout.shapes(0), dict)
+    layout = accepted(lambda: layout_from_string(kind + ",".join(options), spec("mixtral")))
+    assert layout is None or any(map(layout.shapes, layout.ranks))
+    return layout is not None
 
 
 KEYS = sorted(
@@ -168,24 +197,26 @@ KEYS = sorted(
 )
 
 
-@often
-@given(st.sampled_from(FAMILIES), st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2))
+@fuzz(st.sampled_from(FAMILIES), st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2))
 def test_configs(family, changes):
-    with suppress(ValueError):
-        model = pydist.ModelSpec.from_hf_config(config(family) | changes)
-        assert pydist.TorchLayout(model=model).shapes(0)
+    model = accepted(lambda: pydist.ModelSpec.from_hf_config(config(family) | changes), ValueError)
+    assert model is None or pydist.TorchLayout(model=model).shapes(0)
+    return model is not None
 
 
-@often
-@given(st.sampled_from(sorted((REFERENCE / "layouts").glob("*/*.json"))), st.data())
+@fuzz(st.sampled_from(sorted((REFERENCE / "layouts").glob("*/*.json"))), st.data())
 def test_layout_json(path, data):
-    node = root = json.loads(path.read_text())["layout"]
+    node = root = (stored := json.loads(path.read_text())).get("layout", stored)
     while True:
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 7))):
             break
         node = node[key]
     node[key] = data.draw(JSON)
-    with suppress(PydistError):
-        layout = pydist.Layout.from_json(json.dumps(root))
-        assert pydist.plan_reshard(layout, layout).for_rank(layout.ranks[0]).received_bytes == 0
+    if (layout := accepted(lambda: pydist.Layout.from_json(json.dumps(root)))) is None:
+        return False
+    assert pydist.Layout.from_json(layout.to_json()) == layout
+    # Gaps, overlaps and clashing names are found only when a rank is planned.
+    own = accepted(lambda: pydist.plan_reshard(layout, layout).for_rank(layout.ranks[0]))
+    assert own is None or own.received_bytes == 0
+    return own is not None

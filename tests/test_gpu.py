@@ -6,7 +6,7 @@ import torch
 import pydist
 from tests import ranks
 from tests.models import assert_same, expected, spec, spoiled, weights
-from tests.tensors.test_intervals import DTYPES, disjoint, noise, round_trip
+from tests.tensors.buffers.test_intervals import DTYPES, disjoint, noise, round_trip
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ from torch.multiprocessing.spawn import spawn
 from pydist.core.errors import PydistError
 from pydist.core.layouts.engines.vllm import VllmLayout
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import recognise
 from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.naming import recognise
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.summary import in_units

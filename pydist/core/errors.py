@@ -1,6 +1,9 @@
 """The two errors that pydist raises, and help with wording them."""
 
+from collections import Counter
 from collections.abc import Iterable
+
+from pydantic import ValidationError
 
 
 class PydistError(ValueError):
@@ -16,3 +19,14 @@ def some(items: Iterable[object], most: int = 6) -> str:
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
+
+
+def repeated(items: Iterable[object]) -> list[object]:
+    return [item for item, count in Counter(items).items() if count > 1]
+
+
+def explain(error: ValidationError) -> str:
+    """pydantic's first complaint, on one line."""
+    first = error.errors()[0]
+    where, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return f"{where}: {reason}" if where else reason

@@ -82,7 +82,7 @@ class FrozenMap(Mapping[str, V]):
         return repr(self._items)
 
 
-def whole(value: Any, what: str = "the value", *, least: int | None = None) -> int:
+def as_int(value: Any, what: str = "the value", *, least: int | None = None) -> int:
     """`value` as an int. numpy's integers pass; bools, floats and strings do not."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -97,13 +97,13 @@ def whole(value: Any, what: str = "the value", *, least: int | None = None) -> i
 def as_shape(value: Any, what: str = "a shape") -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise PydistError(f"{what} must be a sequence of sizes, not {value!r}")
-    shape = tuple(whole(size, f"each size in {what}", least=0) for size in value)
+    shape = tuple(as_int(size, f"each size in {what}", least=0) for size in value)
     if len(shape) > MAX_DIMS or math.prod(size or 1 for size in shape) > MAX_NUMEL:
         raise PydistError(f"{what}, {shape}, is over the limit of {MAX_DIMS} dims or 2^48 elements")
     return shape
 
 
-Whole: TypeAlias = Annotated[int, BeforeValidator(lambda value: whole(value))]
+Whole: TypeAlias = Annotated[int, BeforeValidator(lambda value: as_int(value))]
 Count: TypeAlias = Annotated[Whole, Field(ge=0, le=MAX_NUMEL)]
 Size: TypeAlias = Annotated[Whole, Field(ge=1, le=MAX_NUMEL)]
 Rank: TypeAlias = Annotated[Whole, Field(ge=0, lt=MAX_RANKS)]
@@ -123,3 +123,8 @@ Row: TypeAlias = Annotated[
     AfterValidator(lambda value: tuple(value)),
 ]
 EMPTY: Mapping[str, Any] = FrozenMap({})
+
+
+def arguments_of(value: Frozen) -> dict[str, Any]:
+    """What makes an equal value when it is passed to the constructor."""
+    return value._arguments()

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 import pydist
-from pydist import Layout, MegatronLayout, ModelSpec, Piece, TorchLayout, VllmLayout, cli
+from pydist import Layout, MegatronLayout, ModelSpec, Piece, TorchLayout, VllmLayout
+from pydist.cli.command import build_parser
 
 LLAMA = {
     "model_type": "llama",
@@ -52,6 +53,8 @@ def signatures():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             is_class = inspect.isclass(value)
+            if hasattr(value, "model_rebuild"):
+                value.model_rebuild()  # Until it is built, a model's signature is `**data`.
             is_error = is_class and issubclass(value, Exception)
             found[path] = parameters(value) if callable(value) and not is_error else None
             for member in _members(value) if is_class else ():
@@ -62,7 +65,7 @@ def signatures():
 
 def flags():
     """Each command's arguments: spellings, whether it is required, and default."""
-    actions = cli._parser()._actions
+    actions = build_parser()._actions
     (commands,) = (a for a in actions if isinstance(a, argparse._SubParsersAction))
     return {
         name: {a.dest: [a.option_strings, a.required, a.default] for a in parser._actions}

@@ -7,11 +7,12 @@ from typing import Self
 import numpy as np
 from pydantic import model_validator
 
-from pydist.core.buffers.intervals import Ints, merge_intervals
+from pydist.core.buffers.intervals import merge_intervals
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.views import Ints
 from pydist.core.models.ties import resolve_ties
-from pydist.core.values import EMPTY, Count, Frozen, Map, Shape, Size, as_shape, whole
+from pydist.core.values import EMPTY, Count, Frozen, Map, Shape, Size, as_int, as_shape
 
 
 class ContiguousParamSpec(Frozen):
@@ -70,7 +71,7 @@ class BufferSpec(Frozen):
 
 
 def _check_index(what: str, index: int, size: int) -> None:
-    if whole(index, what, least=0) >= size:
+    if as_int(index, what, least=0) >= size:
         raise PydistError(f"{what} must be from 0 to {size - 1}, not {index}")
 
 
@@ -102,11 +103,11 @@ def build_param_spec(
     sizes = {name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()}
     ties = resolve_ties(tied or {}, sizes)
     alone = {ties.get(name, name) for name in _names(own_bucket, sizes | ties, "own_bucket")}
-    param_align = whole(param_align, "param_align", least=1)
+    param_align = as_int(param_align, "param_align", least=1)
     step = math.lcm(
-        whole(dp_size, "dp_size", least=1), whole(bucket_align, "bucket_align", least=1)
+        as_int(dp_size, "dp_size", least=1), as_int(bucket_align, "bucket_align", least=1)
     )
-    limit = math.inf if bucket_size is None else whole(bucket_size, "bucket_size", least=1)
+    limit = math.inf if bucket_size is None else as_int(bucket_size, "bucket_size", least=1)
 
     params: dict[str, ContiguousParamSpec] = {}
     buckets: list[Bucket] = []
@@ -140,7 +141,7 @@ def _portions(
     portion_rank: int,
 ) -> Iterator[tuple[int, int, int, int]]:
     """Each key's portion, as its first element, a run length, a number of runs and their pitch."""
-    _check_index("portion_rank", portion_rank, whole(portion_size, "portion_size", least=1))
+    _check_index("portion_rank", portion_rank, as_int(portion_size, "portion_size", least=1))
     names = _names(keys, spec.params, "keys")
     chosen = set(names)
     for name in names:
@@ -153,7 +154,7 @@ def _portions(
         if dim is None:
             yield param.start_idx, param.numel, 1, 0
             continue
-        if not -len(param.shape) <= whole(dim, f"the split dim of {name}") < len(param.shape):
+        if not -len(param.shape) <= as_int(dim, f"the split dim of {name}") < len(param.shape):
             raise PydistError(f"{name} has shape {param.shape}, and so no dim {dim} to split")
         if param.shape[dim] % portion_size:
             raise PydistError(

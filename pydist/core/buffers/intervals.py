@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pydist import _native
 from pydist.core.errors import PydistError
-
-Ints: TypeAlias = NDArray[np.int64]
+from pydist.core.geometry.views import Ints
 
 
 class _Array(Protocol):

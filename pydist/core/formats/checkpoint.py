@@ -10,11 +10,14 @@ from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.partition import ceil_div, partition_balanced
 from pydist.core.layouts.kinds.live import LiveLayout
-from pydist.core.layouts.kinds.unsharded import absent_tensors, recognise, whole_layout
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.kinds.unsharded import whole_layout
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.layouts.naming import absent_tensors, recognise
+from pydist.core.models.config import plain_config
 from pydist.core.models.decoder import Decoder, head_kind
-from pydist.core.models.family import BUILTIN, Family
-from pydist.core.models.spec import ModelSpec, plain_config
+from pydist.core.models.families.builtin import BUILTIN
+from pydist.core.models.family import Family
+from pydist.core.models.spec import ModelSpec
 
 _SMALL_FILE_BYTES = 64 << 20
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
@@ -58,7 +61,7 @@ def saved_config(layout: Layout) -> dict[str, object] | None:
     config: dict[str, object] = json.loads(layout.model.config_json)
     if isinstance(layout.model.structure, Decoder) or layout.dtype:
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-        config |= dict.fromkeys(keys, layout._default_dtype)
+        config |= dict.fromkeys(keys, index_of(layout).default_dtype)
     return config
 
 
@@ -68,7 +71,9 @@ def divide_into_files(layout: Layout, writers: int, max_file_bytes: int) -> list
     Offsets count from the end of the header, and `file` is left empty.
     """
     tensors = {}
-    for (name, shape), code in zip(layout.model.shapes.items(), layout._codes, strict=False):
+    for (name, shape), code in zip(
+        layout.model.shapes.items(), index_of(layout).dtypes, strict=False
+    ):
         tensors[name] = Stored("", 0, shape, dtypes.NAMES[code])
         if tensors[name].dtype not in dtypes.IN_SAFETENSORS:
             raise PydistError(f"safetensors cannot hold {name}, which is {tensors[name].dtype}")

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_RANKS
-from pydist.core.values import whole
+from pydist.core.values import as_int
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -45,7 +45,7 @@ def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
 
     No part is empty unless there are fewer weights than parts.
     """
-    if whole(parts, "parts", least=1) > MAX_RANKS:
+    if as_int(parts, "parts", least=1) > MAX_RANKS:
         raise PydistError(f"parts={parts} is over the limit of {MAX_RANKS}")
     sums = [0, *accumulate(_exact(weights))]
     count = len(sums) - 1

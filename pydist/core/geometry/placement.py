@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import chunk
-from pydist.core.layouts.fusion import along, everything, take, tidy, window_shape
-from pydist.core.layouts.groups import Window
+from pydist.core.geometry.windows import Window, along, everything, take, tidy, window_shape
 from pydist.core.values import Count, Degree
 
 

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pydist import _native
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
+
+Ints: TypeAlias = NDArray[np.int64]
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from pydist.core.errors import PydistError
-from pydist.core.values import whole
+from pydist.core.values import as_int
 
 _BACKENDS = {"cuda": "nccl", "npu": "hccl", "xpu": "xccl"}
 
@@ -16,7 +16,7 @@ def backend_for(device_type: str) -> str:
 
 def device_index(local_rank: int, visible: int) -> int:
     """A local rank's device. A scheduler may show each task only its own, as device 0."""
-    if whole(local_rank, "local_rank", least=0) >= visible > 1:
+    if as_int(local_rank, "local_rank", least=0) >= visible > 1:
         raise PydistError(
             f"local rank {local_rank} has no device, since {visible} are visible; "
             f"start at most {visible} processes on a node, or show each only its own device"

@@ -1,1 +1,1 @@
-"""Which boxes of which logical tensors each rank holds. Only this package knows engines."""
+"""What a layout is: which boxes of which logical tensors each rank holds. It knows no plan."""

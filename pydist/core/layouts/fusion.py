@@ -11,11 +11,11 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from pydist.core.buffers.intervals import Ints
-from pydist.core.geometry.views import row_major, widen
-from pydist.core.layouts.groups import PADDING, Local, Part, Pieces, Ranges, Window
-from pydist.core.models.decoder import Logical
-from pydist.core.models.spec import ModelSpec
+from pydist.core.geometry.views import Ints, row_major, widen
+from pydist.core.geometry.windows import Window, placed, tidy, window_shape
+from pydist.core.layouts.groups import PADDING, Local, Pieces, RankGroup
+from pydist.core.models.catalog import Logical
+from pydist.core.models.spec import ModelSpec, catalog_of
 
 Rule = TypeVar("Rule", bound=Hashable)
 Cutter: TypeAlias = Callable[[Rule, tuple[int, ...]], Window]
@@ -57,48 +57,11 @@ def fuse(
     transposed = transpose and ordered[0].transposed
     one = ordered[: len(ordered) // (experts or 1)]
     shapes = tuple(t.shape[::-1] if transposed else t.shape for t in one)
-    ids = model._ids
+    ids = catalog_of(model).ids
     return Fused(name, tuple(ids[t.name] for t in ordered), Form(shapes, experts, transposed))
 
 
 _ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1}
-
-
-def everything(shape: Sequence[int]) -> Window:
-    return tuple(((0, size),) for size in shape)
-
-
-def along(window: Window, dim: int, ranges: Iterable[tuple[int, int]]) -> Window:
-    """`window` with other ranges for one dim."""
-    return (*window[:dim], tuple(ranges), *window[dim + 1 :])
-
-
-def take(ranges: Ranges, begin: int, end: int) -> Ranges:
-    """The part `[begin, end)` of the joined ranges."""
-    kept = []
-    for low, high in ranges:
-        kept.append((low + max(begin, 0), min(high, low + end)))
-        begin, end = begin - (high - low), end - (high - low)
-    return tidy(kept)
-
-
-def tidy(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    """Drop empty ranges and join touching ones, so that equal selections compare equal."""
-    kept: list[tuple[int, int]] = []
-    for low, high in ranges:
-        if low < high:
-            kept.append((kept.pop()[0] if kept and kept[-1][1] == low else low, high))
-    return tuple(kept)
-
-
-def window_shape(window: Window) -> tuple[int, ...]:
-    return tuple(sum(high - low for low, high in ranges) for ranges in window)
-
-
-def _placed(ranges: Ranges) -> list[tuple[int, int, int]]:
-    """Each range, with where it begins once they are joined."""
-    begins = accumulate((high - low for low, high in ranges), initial=0)
-    return [(low, high, at) for (low, high), at in zip(ranges, begins, strict=False)]
 
 
 def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:
@@ -110,7 +73,7 @@ def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tu
     strides = row_major(window_shape(window))
     bounds = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
     flip = slice(None, None, -1 if form.transposed else 1)
-    for (low, high, at), *rest in product(*map(_placed, window)):
+    for (low, high, at), *rest in product(*map(placed, window)):
         for member, begin in enumerate(bounds):
             padding = member == len(form.shapes)
             first, last = max(low, begin), high if padding else min(high, bounds[member + 1])
@@ -124,12 +87,12 @@ def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tu
             yield PADDING if padding else member, offset, geometry
 
 
-class Table(Generic[Rule]):
+class StageTensors(Generic[Rule]):
     """The local tensors of a pipeline stage before any cut, each with its rule for cutting."""
 
     def __init__(self, model: ModelSpec, entries: Iterable[tuple[Fused, Rule]]) -> None:
         """An entry that repeats an earlier one's tensors and rule becomes its alias."""
-        self._ndim = model._ndim
+        self._ndim = catalog_of(model).ndim
         self._entries: dict[tuple[tuple[int, ...], Form, Rule], list[str]] = {}
         for fused, rule in entries:
             self._entries.setdefault((fused.tensors, fused.form, rule), []).append(fused.name)
@@ -138,8 +101,8 @@ class Table(Generic[Rule]):
             alike.setdefault((form, rule), []).append((local, *tensors))
         self._alike = {key: np.array(rows, np.int64) for key, rows in alike.items()}
 
-    def part(self, members: Sequence[int], cutter: Cutter[Rule]) -> Part:
-        return Part(members, partial(self._pieces, cutter), partial(self._locals, cutter))
+    def group(self, members: Sequence[int], cutter: Cutter[Rule]) -> RankGroup:
+        return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))
 
     def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[Form, Rule], Window]:
         return {key: tuple(map(tidy, cutter(key[1], key[0].shape))) for key in self._alike}

@@ -1,20 +1,16 @@
-"""What a layout is made of: parts, each a list of pieces that a class of ranks holds alike."""
+"""What a layout is made of: groups of ranks, each holding one list of pieces alike."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
-from pydist.core.geometry.views import Views
-
-Ranges: TypeAlias = tuple[tuple[int, int], ...]
-Window: TypeAlias = tuple[Ranges, ...]
-"""For each dim of a tensor, the intervals that a rank keeps and joins in that order."""
+from pydist.core.geometry.views import Ints, Views
+from pydist.core.geometry.windows import Window
 
 PADDING = -1
 
@@ -93,8 +89,8 @@ class Local(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """Contents are made on demand: a plan needs every part's pieces but only its own names."""
+class RankGroup:
+    """Contents are made on demand: a plan needs every group's pieces but only its own names."""
 
     members: Sequence[int]
     """Positions in the layout's `ranks`."""
@@ -110,7 +106,7 @@ class Shard:
     dtypes: Ints
     pieces: Pieces
     firsts: Mapping[int, int]
-    """For each of the rank's parts, by its position in the layout, the row of its first piece."""
+    """For each of the rank's groups, by its position in the layout, the row of its first piece."""
 
     @property
     def nbytes(self) -> Ints:

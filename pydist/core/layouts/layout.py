@@ -1,32 +1,27 @@
-"""What every layout can do, given its parts."""
+"""What every layout can do, given its groups of ranks."""
 
-import json
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from pydist.core import dtypes
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import Dtype
-from pydist.core.errors import PydistError, some
-from pydist.core.layouts.groups import PADDING, Local, Part, Pieces, Shard
+from pydist.core.errors import PydistError, repeated, some
+from pydist.core.layouts import records
+from pydist.core.layouts.groups import PADDING, RankGroup
+from pydist.core.layouts.index import LayoutIndex, dtype_codes
 from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import Frozen, Map, Rank, Row
 
-JSON_VERSION = 1
-
 
 class Layout(Frozen):
     """Which boxes of which logical tensors each rank holds, and where in which local tensor."""
-
-    _kind: ClassVar[str]
 
     model: ModelSpec
     given_ranks: Row[Rank] | None = Field(default=None, alias="ranks", repr=False)
@@ -46,7 +41,7 @@ class Layout(Frozen):
         """Refuse arguments that describe no layout."""
 
     @abstractmethod
-    def _make_parts(self) -> Iterable[Part]: ...
+    def _make_groups(self) -> Iterable[RankGroup]: ...
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,11 +49,11 @@ class Layout(Frozen):
             raise PydistError(f"a layout has from 1 to {MAX_RANKS} ranks, not {self._size}")
         if len(self.ranks) != self._size:
             raise PydistError(f"the layout needs {self._size} ranks, but got {len(self.ranks)}")
-        if len(self._positions) != self._size:
-            raise PydistError(f"ranks lists {some(_repeated(self.ranks))} more than once")
+        if len(set(self.ranks)) != self._size:
+            raise PydistError(f"ranks lists {some(repeated(self.ranks))} more than once")
         self._validate()
         if self.dtype or self.dtypes:
-            for name, code in zip(self.model._names, self._codes.tolist(), strict=False):
+            for name, code in zip(self._index.names, self._index.dtypes.tolist(), strict=False):
                 dtypes.check_cast(name, self.model.dtype_of(name), dtypes.NAMES[code])
         return self
 
@@ -73,9 +68,8 @@ class Layout(Frozen):
     @staticmethod
     def from_json(text: str | bytes) -> "Layout":
         """The layout that `to_json` wrote."""
-        from pydist.core.formats.layout_string import layout_from_json
-
-        return layout_from_json(text)
+        layout: Layout = records.from_json(text)
+        return layout
 
     @staticmethod
     def from_pieces(
@@ -87,9 +81,7 @@ class Layout(Frozen):
         dtypes: Mapping[str, str] | None = None,
     ) -> "Layout":
         """A layout from each rank's pieces. `aliases` gives local tensors a second name."""
-        from pydist.core.layouts.kinds.explicit import ExplicitLayout
-
-        return ExplicitLayout(
+        layout: Layout = records.kind_named("pieces")(
             model=model,
             ranks=tuple(pieces),
             holdings=tuple(tuple(held) for held in pieces.values()),
@@ -97,11 +89,10 @@ class Layout(Frozen):
             dtype=dtype,
             dtypes=dtypes,
         )
+        return layout
 
     def to_json(self) -> str:
-        fields = self.model_dump(mode="json", exclude={"given_ranks"})
-        ranks = self._arguments()["ranks"]
-        return json.dumps({"version": JSON_VERSION, "kind": self._kind, "ranks": ranks, **fields})
+        return records.to_json(self)
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -110,16 +101,18 @@ class Layout(Frozen):
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         """The shape of each of a rank's local tensors, under every name that it has."""
-        locals_ = self._shard(rank).locals
+        locals_ = self._index.shard(rank).locals
         return {name: local.shape for local in locals_ for name in (local.name, *local.aliases)}
 
     def aliases(self, rank: int) -> dict[str, str]:
         """The names on a rank that share another local tensor's storage, and that tensor's name."""
-        return {name: local.name for local in self._shard(rank).locals for name in local.aliases}
+        return {
+            name: local.name for local in self._index.shard(rank).locals for name in local.aliases
+        }
 
     def pieces(self, rank: int) -> tuple[Piece, ...]:
         """A rank's pieces, padding included, in the order of its local tensors."""
-        shard, names = self._shard(rank), self.model._names
+        shard, names = self._index.shard(rank), self._index.names
         pieces = shard.pieces[np.lexsort((shard.pieces.offset, shard.pieces.local))]
         result = []
         for tensor, index, offset, *geometry in pieces.rows.tolist():
@@ -142,8 +135,8 @@ class Layout(Frozen):
         earlier = self.renames or {}
         current = {
             name: earlier.get(name, name)
-            for part in self._parts
-            for local in part.locals()
+            for group in self._index.groups
+            for local in group.locals()
             for name in (local.name, *local.aliases)
         }
         if isinstance(names, Mapping):
@@ -152,68 +145,15 @@ class Layout(Frozen):
             new = {first: names.get(name, name) for first, name in current.items()}
         else:
             new = {first: names(name) for first, name in current.items()}
-        if clashes := _repeated(new.values()):
+        if clashes := repeated(new.values()):
             raise PydistError(f"renaming gives several tensors the name {some(clashes)}")
         return self.model_copy(update={"renames": {a: b for a, b in new.items() if a != b}})
 
     @cached_property
-    def _positions(self) -> dict[int, int]:
-        return {rank: position for position, rank in enumerate(self.ranks)}
-
-    @cached_property
-    def _parts(self) -> tuple[Part, ...]:
-        return tuple(self._make_parts())
-
-    @cached_property
-    def _default_dtype(self) -> str:
-        floating = self.model.dtype in dtypes.CASTABLE
-        return self.dtype if self.dtype and floating else self.model.dtype
-
-    @cached_property
-    def _codes(self) -> Ints:
-        """Each logical tensor's dtype code. Last, so that PADDING finds it, comes the default."""
-        model = self.model
-        codes = np.full(len(model._names) + 1, dtypes.CODES[self._default_dtype], np.int64)
-        for name, dtype in (model._own_exceptions | model._exceptions(self.dtypes or {})).items():
-            codes[model._ids[name]] = dtypes.CODES[dtype]
-        return codes
-
-    def _check_rank(self, rank: int) -> None:
-        if rank not in self._positions:
-            raise PydistError(f"rank {rank} is not among the layout's ranks {some(self.ranks)}")
-
-    def _shard(self, rank: int) -> Shard:
-        self._check_rank(rank)
-        locals_: list[Local] = []
-        blocks: list[Ints] = []
-        firsts = {}
-        for index, part in enumerate(self._parts):
-            if self._positions[rank] in part.members:
-                held = part.pieces()
-                held.local[:] += len(locals_)
-                firsts[index] = sum(map(len, blocks))
-                blocks.append(held.rows)
-                locals_ += map(self._rename, part.locals())
-        if clashes := _repeated(n for local in locals_ for n in (local.name, *local.aliases)):
-            raise PydistError(f"rank {rank} has several tensors named {some(clashes)}")
-        pieces = Pieces.join(blocks, self.model._ndim)
-        codes = self._codes[[local.tensor for local in locals_]]
-        mixed = (self._codes[pieces.tensor] != codes[pieces.local]) & (pieces.tensor != PADDING)
-        if mixed.any():
-            tensor, index = pieces.rows[mixed.argmax(), :2]
-            first, other = (self.model._names[t] for t in (locals_[index].tensor, tensor))
-            raise PydistError(
-                f"{locals_[index].name} holds both {first} and {other}, whose dtypes differ; "
-                "give them one dtype with dtypes="
-            )
-        return Shard(tuple(locals_), codes, pieces, firsts)
-
-    def _rename(self, local: Local) -> Local:
-        if not self.renames:
-            return local
-        name, *aliases = (self.renames.get(old, old) for old in (local.name, *local.aliases))
-        return local._replace(name=name, aliases=tuple(aliases))
+    def _index(self) -> LayoutIndex:
+        dtypes = dtype_codes(self.model, self.dtype, self.dtypes or {})
+        return LayoutIndex(self.model, self.ranks, dtypes, self.renames or {}, self._make_groups)
 
 
-def _repeated(items: Iterable[object]) -> Sequence[object]:
-    return [item for item, count in Counter(items).items() if count > 1]
+def index_of(layout: Layout) -> LayoutIndex:
+    return layout._index

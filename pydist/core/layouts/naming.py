@@ -1,11 +1,15 @@
 """How the entries of a transformers `state_dict()` are made of logical tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from pydist.core.errors import PydistError
 from pydist.core.layouts.fusion import Fused, fuse
-from pydist.core.models.decoder import Decoder, Logical
-from pydist.core.models.spec import Listing, ModelSpec
+from pydist.core.models.catalog import Logical
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.listing import Listing
+from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.wrappers import plain_names
 
 
 def experts_module(tensor: Logical) -> str:
@@ -38,11 +42,36 @@ def live_entries(model: ModelSpec, tensors: Iterable[Logical]) -> list[tuple[Fus
 @lru_cache(maxsize=2)
 def _spellings(structure: Decoder | Listing) -> dict[str, Fused]:
     model = ModelSpec(structure=structure)
-    live = {fused.name: fused for fused, _ in live_entries(model, model._tensors)}
-    return {t.name: fuse(model, t.name, [t]) for t in model._tensors if t.name not in live} | live
+    live = {fused.name: fused for fused, _ in live_entries(model, catalog_of(model).tensors)}
+    return {
+        t.name: fuse(model, t.name, [t]) for t in catalog_of(model).tensors if t.name not in live
+    } | live
 
 
 def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Fused]:
     """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory."""
     known = _spellings(model.structure)
     return {name: known[name] for name in names if name in known}
+
+
+def recognise(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
+    """The given names that spell a tensor of the model, by the model's own spelling.
+
+    They may keep wrapper prefixes, or leave out the base model's, as GPT-2's on the hub does.
+    """
+    base = next(iter(model.shapes), "").partition(".")[0]
+    spellings = {
+        name: (name, plain, f"{base}.{plain}") for name, plain in plain_names(given).items()
+    }
+    known = entries_named(model, (name for each in spellings.values() for name in each))
+    found: dict[str, str] = {}
+    for name, each in spellings.items():
+        ours = next((spelling for spelling in each if spelling in known), None)
+        if ours and found.setdefault(ours, name) != name:
+            raise PydistError(f"{ours} is there twice, as {found[ours]} and as {name}")
+    return found
+
+
+def absent_tensors(model: ModelSpec, names: Iterable[str]) -> list[str]:
+    held = {tensor for fused in entries_named(model, names).values() for tensor in fused.tensors}
+    return [name for index, name in enumerate(catalog_of(model).names) if index not in held]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydist.core.frozen import Count, Shape, as_shape, whole
-from pydist.core.views import boxes_of_ranges, row_major
+from pydist.core.geometry.views import boxes_of_ranges, row_major
+from pydist.core.values import Count, Shape, as_int, as_shape
 
 
 class Piece(NamedTuple):
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     ) -> "list[Piece]":
         """The pieces that lay elements `[begin, end)` of a flattened tensor in a flat local one."""
         whole_shape = as_shape(shape)
-        ends = np.array([[whole(begin, "begin")], [whole(end, "end")]])
+        ends = np.array([[as_int(begin, "begin")], [as_int(end, "end")]])
         _, starts, shapes = boxes_of_ranges(np.array([(1, *whole_shape)]), ends[0], ends[1])
         pieces = []
         for start, box in zip(starts[:, 1:].tolist(), shapes[:, 1:].tolist(), strict=True):

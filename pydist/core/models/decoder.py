@@ -2,32 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS, MAX_TENSORS
-from pydist.core.models.family import END_ROLES, EXPERT_ROLES, MLP_IN_ROLES, QKV_ROLES, Family, Role
-from pydist.core.values import Count, Frozen, Size, as_shape, whole
+from pydist.core.models.catalog import Logical
+from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES, MLP_IN_ROLES, QKV_ROLES, Role
+from pydist.core.models.family import Family
+from pydist.core.values import Count, Frozen, Size, as_int, as_shape
 
 _COLUMN_WISE = (*QKV_ROLES, *MLP_IN_ROLES, "expert_gate", "expert_up", "embedding", "head")
 _ROW_WISE = ("attention_out", "down", "expert_down")
-
-
-class Logical(NamedTuple):
-    """One whole tensor of a model."""
-
-    name: str
-    shape: tuple[int, ...]
-    layer: int
-    """-1 before the first layer, and the number of layers after the last."""
-    split_dim: int | None
-    """The dim that tensor parallelism cuts."""
-    role: Role | None = None
-    expert: int | None = None
-    transposed: bool = False
-    """Whether it is stored as (in, out)."""
 
 
 class Decoder(Frozen):
@@ -144,7 +131,7 @@ class _Config:
             if default is None:
                 raise PydistError(f"the config lacks {key}")
             return default
-        size = whole(value, f"the config's {key}", least=1)
+        size = as_int(value, f"the config's {key}", least=1)
         if most is not None and size > most:
             raise PydistError(f"the config's {key} is {size}, over the limit of {most}")
         return size

@@ -1,42 +1,13 @@
 """Model families: a table that gives each module of an architecture its role in a decoder."""
 
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 from pydantic import model_validator
 
 from pydist.core.errors import PydistError
+from pydist.core.models.families.builtin import BUILTIN
+from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES, Role
 from pydist.core.values import EMPTY, Frozen, Map
-
-Role: TypeAlias = Literal[
-    "embedding",
-    "positions",
-    "attention_norm",
-    "q",
-    "k",
-    "v",
-    "qkv",
-    "q_norm",
-    "k_norm",
-    "attention_out",
-    "mlp_norm",
-    "gate",
-    "up",
-    "gate_up",
-    "down",
-    "router",
-    "expert_gate",
-    "expert_up",
-    "expert_down",
-    "norm",
-    "final_norm",
-    "head",
-    "score",
-]
-
-QKV_ROLES = ("q", "k", "v", "qkv")
-MLP_IN_ROLES = ("gate", "up", "gate_up")
-EXPERT_ROLES = ("expert_gate", "expert_up", "expert_down")
-END_ROLES = ("embedding", "positions", "final_norm", "head", "score")
 
 
 class Family(Frozen):
@@ -92,106 +63,4 @@ class Family(Frozen):
                 "Describe it with family=pydist.Family(...), or, where no engine layout is "
                 "needed, use ModelSpec.from_shapes or layout_of"
             )
-        return BUILTIN[model_type]
-
-
-def _decoder(*layer: dict[str, Role]) -> dict[str, Role]:
-    inner = {f"model.layers.{{layer}}.{name}": part[name] for part in layer for name in part}
-    last: dict[str, Role] = {"model.norm": "final_norm", "lm_head": "head"}
-    return {"model.embed_tokens": "embedding", **inner, **last}
-
-
-_ATTENTION: dict[str, Role] = {
-    "self_attn.q_proj": "q",
-    "self_attn.k_proj": "k",
-    "self_attn.v_proj": "v",
-    "self_attn.o_proj": "attention_out",
-}
-_QK_NORMS: dict[str, Role] = {"self_attn.q_norm": "q_norm", "self_attn.k_norm": "k_norm"}
-_MLP: dict[str, Role] = {"mlp.gate_proj": "gate", "mlp.up_proj": "up", "mlp.down_proj": "down"}
-_NORMS: dict[str, Role] = {
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "mlp_norm",
-}
-_QWEN_EXPERTS: dict[str, Role] = {
-    "mlp.gate": "router",
-    "mlp.experts.{expert}.gate_proj": "expert_gate",
-    "mlp.experts.{expert}.up_proj": "expert_up",
-    "mlp.experts.{expert}.down_proj": "expert_down",
-}
-_MIXTRAL_EXPERTS: dict[str, Role] = {
-    "block_sparse_moe.gate": "router",
-    "block_sparse_moe.experts.{expert}.w1": "expert_gate",
-    "block_sparse_moe.experts.{expert}.w3": "expert_up",
-    "block_sparse_moe.experts.{expert}.w2": "expert_down",
-}
-_ATTENTION_BIASES: dict[str, bool | str] = dict.fromkeys(_ATTENTION.values(), "attention_bias")
-
-_FAMILIES = (
-    Family(
-        name="llama",
-        modules=_decoder(_ATTENTION, _MLP, _NORMS),
-        biases={**_ATTENTION_BIASES, **dict.fromkeys(_MLP.values(), "mlp_bias")},
-    ),
-    Family(
-        name="mistral",
-        modules=_decoder(_ATTENTION, _MLP, _NORMS),
-        config_defaults={"num_key_value_heads": 8},
-    ),
-    Family(
-        name="qwen2",
-        modules=_decoder(_ATTENTION, _MLP, _NORMS),
-        biases={"q": True, "k": True, "v": True},
-        config_defaults={"num_key_value_heads": 32},
-    ),
-    Family(
-        name="qwen3",
-        modules=_decoder(_ATTENTION, _QK_NORMS, _MLP, _NORMS),
-        biases=_ATTENTION_BIASES,
-        config_defaults={"num_key_value_heads": 32, "head_dim": 128},
-    ),
-    Family(
-        name="qwen3_moe",
-        modules=_decoder(_ATTENTION, _QK_NORMS, _MLP, _QWEN_EXPERTS, _NORMS),
-        biases=_ATTENTION_BIASES,
-        config_defaults={"num_key_value_heads": 4, "moe_intermediate_size": 768},
-        vllm_ends_everywhere=True,
-        vllm_router_alias=True,
-    ),
-    Family(
-        name="mixtral",
-        modules=_decoder(_ATTENTION, _MIXTRAL_EXPERTS, _NORMS),
-        config_defaults={"num_key_value_heads": 8},
-        live_names={".block_sparse_moe.": ".mlp."},
-        vllm_ends_everywhere=True,
-    ),
-    Family(
-        name="gpt2",
-        modules={
-            "transformer.wte": "embedding",
-            "transformer.wpe": "positions",
-            "transformer.h.{layer}.ln_1": "attention_norm",
-            "transformer.h.{layer}.attn.c_attn": "qkv",
-            "transformer.h.{layer}.attn.c_proj": "attention_out",
-            "transformer.h.{layer}.ln_2": "mlp_norm",
-            "transformer.h.{layer}.mlp.c_fc": "up",
-            "transformer.h.{layer}.mlp.c_proj": "down",
-            "transformer.ln_f": "final_norm",
-            "lm_head": "head",
-        },
-        biases=dict.fromkeys(
-            ["attention_norm", "qkv", "attention_out", "mlp_norm", "up", "down", "final_norm"], True
-        ),
-        config_keys={
-            "hidden_size": "n_embd",
-            "intermediate_size": "n_inner",
-            "max_position_embeddings": "n_positions",
-            "num_attention_heads": "n_head",
-            "num_hidden_layers": "n_layer",
-        },
-        config_defaults={"tie_word_embeddings": True},
-        transposed=True,
-        vllm_ends_everywhere=True,
-    ),
-)
-BUILTIN = {family.name: family for family in _FAMILIES}
+        return Family(name=model_type, **BUILTIN[model_type])

@@ -2,72 +2,21 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Protocol, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from pydist.core.dtypes import Dtype
-from pydist.core.errors import PydistError, some
-from pydist.core.limits import MAX_LAYERS, MAX_TENSORS
-from pydist.core.models.decoder import Decoder, Logical, read_decoder
+from pydist.core.errors import PydistError
+from pydist.core.models.catalog import Catalog
+from pydist.core.models.config import ConfigObject, plain_config
+from pydist.core.models.decoder import Decoder, read_decoder
 from pydist.core.models.family import Family
+from pydist.core.models.listing import Listing
 from pydist.core.models.ties import resolve_ties
-from pydist.core.values import EMPTY, Count, Frozen, FrozenMap, Map, Shape, Whole, as_shape
-
-
-class _ConfigObject(Protocol):
-    def to_dict(self) -> dict[str, Any]: ...
-
-
-class Listing(Frozen):
-    """Any model, tensor by tensor."""
-
-    shapes: Map[Shape]
-    tied: Map[str] = EMPTY
-    split_dims: Map[Whole | None] = EMPTY
-    layer_of: Map[Annotated[Count, Field(lt=MAX_LAYERS)]] = EMPTY
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(self.shapes) > MAX_TENSORS:
-            raise PydistError(f"{len(self.shapes)} tensors are over the limit of {MAX_TENSORS}")
-        shapes = self._all_shapes()
-        for what, names in (("split_dims", self.split_dims), ("layers", self.layer_of)):
-            if unknown := [name for name in names if name not in shapes]:
-                raise PydistError(f"{what} names {some(unknown)}, which the model does not have")
-        for name, dim in self.split_dims.items():
-            if dim is not None and not -len(shapes[name]) <= dim < len(shapes[name]):
-                raise PydistError(f"{name} has shape {shapes[name]}, and so no dim {dim} to split")
-        return self
-
-    def _all_shapes(self) -> dict[str, tuple[int, ...]]:
-        ties = resolve_ties(self.tied, self.shapes)
-        return {**self.shapes, **{alias: self.shapes[target] for alias, target in ties.items()}}
-
-    @property
-    def layers(self) -> int:
-        return max(self.layer_of.values(), default=-1) + 1
-
-    def tensors(self) -> Iterable[Logical]:
-        """Every tensor, aliases included. One with no layer stays with the one before it."""
-        layer, ties = -1, resolve_ties(self.tied, self.shapes)
-        for name, shape in self._all_shapes().items():
-            layer = self.layer_of.get(name, layer)
-            dim = self.split_dims.get(ties.get(name, name), self.split_dims.get(name))
-            yield Logical(name, shape, layer, None if dim is None else dim % len(shape))
-
-
-def matching(names: Collection[str], pattern: str, what: str) -> list[str]:
-    """The name that equals a pattern, or else those that match it as in a shell. Some must."""
-    if found := [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]:
-        return found
-    raise PydistError(
-        f"the pattern {pattern!r} in {what} matches no tensor; "
-        f"patterns match whole logical names, such as {some(names, 3)}"
-    )
+from pydist.core.values import EMPTY, Frozen, FrozenMap, Map, as_shape
 
 
 class ModelSpec(Frozen):
@@ -84,12 +33,12 @@ class ModelSpec(Frozen):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.dtypes:
-            self._exceptions(self.dtypes)
+            self._catalog.dtypes_from(self.dtypes)
         return self
 
     @classmethod
     def from_hf_config(
-        cls, config: Mapping[str, object] | _ConfigObject, *, family: Family | None = None
+        cls, config: Mapping[str, object] | ConfigObject, *, family: Family | None = None
     ) -> Self:
         """The model that a config.json's contents, or a transformers config, describe."""
         values = plain_config(config)
@@ -130,8 +79,7 @@ class ModelSpec(Frozen):
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Each logical tensor's shape, in forward order. Aliases are in `tied`, and not here."""
-        aliases = set(self.tied)
-        return FrozenMap({t.name: t.shape for t in self._tensors if t.name not in aliases})
+        return self._catalog.shapes
 
     @cached_property
     def tied(self) -> Mapping[str, str]:
@@ -149,60 +97,18 @@ class ModelSpec(Frozen):
 
     def dtype_of(self, name: str) -> str:
         """The dtype of a logical tensor or of an alias."""
-        if name not in self._ids:
+        if name not in self._catalog.ids:
             raise PydistError(f"the model has no tensor {name}")
-        return self._own_exceptions.get(self.tied.get(name, name), self.dtype)
+        return self._exceptions.get(self._catalog.ids[name], self.dtype)
 
     @cached_property
-    def _tensors(self) -> tuple[Logical, ...]:
-        """Every tensor, aliases included."""
-        return tuple(self.structure.tensors())
+    def _catalog(self) -> Catalog:
+        return Catalog(self.structure.tensors(), self.tied)
 
     @cached_property
-    def _names(self) -> tuple[str, ...]:
-        """Arrays hold a logical tensor as its position here."""
-        return tuple(self.shapes)
-
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        """Each name's position in `_names`. An alias has its target's."""
-        ids = {name: index for index, name in enumerate(self._names)}
-        return ids | {alias: ids[target] for alias, target in self.tied.items()}
-
-    @cached_property
-    def _ndim(self) -> int:
-        """Arrays pad every shape with leading ones to this many dims."""
-        return max([1, *map(len, self.shapes.values())])
-
-    @cached_property
-    def _own_exceptions(self) -> dict[str, str]:
-        return self._exceptions(self.dtypes)
-
-    def _exceptions(self, dtypes: Mapping[str, str]) -> dict[str, str]:
-        """The dtypes that patterns give to logical tensors. A later pattern wins."""
-        return {
-            self.tied.get(name, name): dtype
-            for pattern, dtype in dtypes.items()
-            for name in matching(self._ids, pattern, "dtypes")
-        }
+    def _exceptions(self) -> dict[int, str]:
+        return self._catalog.dtypes_from(self.dtypes)
 
 
-def plain_config(config: Mapping[str, object] | _ConfigObject) -> dict[str, Any]:
-    """A config as plain JSON values. A quantised model's is refused."""
-    if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
-        raise PydistError(
-            f"a config is a mapping or a transformers config, not {type(config).__name__}; "
-            "for a folder or a hub name, use read_model"
-        )
-    given = dict(config) if isinstance(config, Mapping) else config.to_dict()
-    try:
-        text = json.dumps(given, default=lambda value: str(value).removeprefix("torch."))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise PydistError(f"the config cannot be written as JSON: {error}") from error
-    values: dict[str, Any] = json.loads(text)
-    if values.get("quantization_config"):
-        raise PydistError(
-            "the config has a quantization_config, and pydist does not move quantised weights; "
-            "use the unquantised checkpoint"
-        )
-    return values
+def catalog_of(model: ModelSpec) -> Catalog:
+    return model._catalog

@@ -5,27 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from pydist.core import dtypes
-from pydist.core.buffers.intervals import Ints
 from pydist.core.errors import PydistError, some
-from pydist.core.layouts.layout import Layout
-from pydist.core.models.spec import matching
+from pydist.core.geometry.views import Ints
+from pydist.core.layouts.index import LayoutIndex
 
 UNMOVED = -1
 _HINT = "select what both have with only="
 
 
-def pair_tensors(src: Layout, dst: Layout, only: Sequence[str] | None) -> Ints:
+def pair_tensors(src: LayoutIndex, dst: LayoutIndex, only: Sequence[str] | None) -> Ints:
     """The source's number for each destination tensor, and last an UNMOVED for PADDING to find."""
-    have, want = src.model._ids, dst.model._ids
+    have, want = src.catalog.ids, dst.catalog.ids
     if only is None:
         chosen = list(want)
     else:
-        chosen = [name for pattern in only for name in matching(want, pattern, "only")]
-    ids = [UNMOVED] * len(dst._codes)
+        chosen = [name for pattern in only for name in dst.catalog.matching(pattern, "only")]
+    ids = [UNMOVED] * len(dst.dtypes)
     for name in chosen:
         if name in have and ids[want[name]] not in (UNMOVED, have[name]):
             raise PydistError(
-                f"the destination ties {name} to {src.model._names[ids[want[name]]]}, "
+                f"the destination ties {name} to {src.names[ids[want[name]]]}, "
                 "but the source keeps them apart; choose one with only="
             )
         if name in have:
@@ -33,12 +32,12 @@ def pair_tensors(src: Layout, dst: Layout, only: Sequence[str] | None) -> Ints:
     if absent := [name for name in chosen if ids[want[name]] == UNMOVED]:
         raise PydistError(f"the source's model lacks {some(absent)}; {_HINT}")
     if only is None and (spare := set(have.values()).difference(ids)):
-        names = (src.model._names[index] for index in sorted(spare))
+        names = (src.names[index] for index in sorted(spare))
         raise PydistError(f"the destination's model lacks {some(names)}; {_HINT}")
 
-    src_shapes, src_codes = list(src.model.shapes.values()), src._codes.tolist()
+    src_shapes, src_codes = list(src.catalog.shapes.values()), src.dtypes.tolist()
     for (name, shape), code, source in zip(
-        dst.model.shapes.items(), dst._codes.tolist(), ids, strict=False
+        dst.catalog.shapes.items(), dst.dtypes.tolist(), ids, strict=False
     ):
         if source == UNMOVED:
             continue

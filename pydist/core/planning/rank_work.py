@@ -1,16 +1,16 @@
 """One rank's share of a plan, and the proof that it writes its destination exactly once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydist import _native
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Views
+from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.groups import Shard
 
 
@@ -21,13 +21,15 @@ class Flow:
     peer: Ints
     views: Views
     """Boxes of this rank's local tensors."""
-    wire: Ints
-    """The dtype in which each travels: the destination's."""
     tensor: Ints
     """The logical tensor, by the source's numbers."""
+    origin: Ints
+    """The dtype that each has at its source."""
+    wire: Ints
+    """The dtype in which each travels: the destination's, unless a transform says otherwise."""
 
     def __getitem__(self, index: Ints | NDArray[np.bool_]) -> Self:
-        return type(self)(self.peer[index], self.views[index], self.wire[index], self.tensor[index])
+        return type(self)(*(column[index] for column in vars(self).values()))
 
     @property
     def nbytes(self) -> Ints:
@@ -46,7 +48,7 @@ class End:
 
 
 @dataclass(frozen=True, eq=False)
-class Work:
+class RankWork:
     rank: int
     src: End
     dst: End
@@ -54,8 +56,19 @@ class Work:
     is_full: bool
     """Whether the plan covers the whole model."""
 
+    @cached_property
+    def traffic_bytes(self) -> tuple[int, int, int]:
+        """Kept, sent and received, in the destination's dtypes."""
+        flows = (self.dst.kept, self.src.moved, self.dst.moved)
+        kept, sent, received = (int(flow.nbytes.sum()) for flow in flows)
+        return kept, sent, received
 
-def prove(work: Work, untouched: Views) -> None:
+    @cached_property
+    def casts_between_ranks(self) -> bool:
+        return any((flow.origin != flow.wire).any() for flow in (self.src.moved, self.dst.moved))
+
+
+def prove(work: RankWork, untouched: Views) -> None:
     """Check the copies that will run. `untouched` is what `only` leaves as it is."""
     dst = work.dst
     writes = Views.join([dst.kept.views, dst.moved.views, work.padding, untouched])

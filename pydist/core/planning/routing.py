@@ -1,13 +1,26 @@
-"""Which transport serves a pair of ranks. Both ends decide alike from the same facts."""
+"""Which routes can serve a pair of ranks. Both ends decide alike from the same facts.
+
+A route is what planning knows of a transport. Each has one file in `shell/transports/`.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from pydist.core.errors import PydistError
+TransportOption: TypeAlias = Literal["auto", "p2p", "shared"]
 
-Transport: TypeAlias = Literal["auto", "p2p", "shared"]
-Route: TypeAlias = Literal["shared memory", "cuda ipc", "host p2p", "device p2p"]
-SHARED_ROUTES = ("shared memory", "cuda ipc")
+
+class Route(NamedTuple):
+    name: str
+    is_shared: bool
+    """Whether both ends see the same lane, so that no message is sent."""
+    best_slot_bytes: int | None
+    """Lanes in host memory gain nothing from being larger. A GPU takes all that it may."""
+
+
+SHARED_MEMORY = Route("shared memory", True, 4 << 20)
+CUDA_IPC = Route("CUDA IPC", True, None)
+GLOO = Route("gloo", False, 32 << 20)
+NCCL = Route("NCCL", False, None)
 
 
 class Station(NamedTuple):
@@ -29,23 +42,14 @@ def can_use_device_backend(stations: Sequence[Station]) -> bool:
     return len(gpus) == len(stations)
 
 
-def p2p_route(a: Station, b: Station, device_backend: bool) -> Route:
-    return "device p2p" if device_backend and (a.on_gpu or b.on_gpu) else "host p2p"
-
-
-def choose_route(
-    transport: Transport, stations: Sequence[Station], pair: tuple[int, int], device_backend: bool
-) -> Route:
-    a, b = (stations[rank] for rank in pair)
-    p2p = p2p_route(a, b, device_backend)
-    if transport == "shared" and a.host != b.host:
-        raise PydistError(
-            f"transport='shared' cannot serve ranks {min(pair)} and {max(pair)}, "
-            "which are on different hosts; use 'auto'"
-        )
-    if transport == "p2p" or a.host != b.host:
-        return p2p
-    if a.gpu == b.gpu and all(end.on_gpu and end.has_ipc for end in (a, b)):
-        return "cuda ipc"
+def routes_between(
+    a: Station, b: Station, option: TransportOption, device_backend: bool
+) -> tuple[Route, ...]:
+    """The best first. There is none where "shared" is asked of ranks on different hosts."""
+    messages = NCCL if device_backend and (a.on_gpu or b.on_gpu) else GLOO
+    one_gpu = a.gpu == b.gpu and all(end.on_gpu and end.has_ipc for end in (a, b))
+    shared = () if a.host != b.host else (CUDA_IPC if one_gpu else SHARED_MEMORY,)
+    if option == "shared":
+        return shared
     # Between two GPUs of a host, NCCL's own path beats a detour through host memory.
-    return p2p if transport == "auto" and p2p == "device p2p" else "shared memory"
+    return (messages,) if option == "p2p" or messages is NCCL else (*shared, messages)

@@ -6,18 +6,18 @@ A stream passes through a lane: a buffer of two slots, which the rounds use in t
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div, round_up
-from pydist.core.geometry.views import Views, cut_at_multiples, cut_stream, groups
-from pydist.core.planning.rank_work import Flow, Work
+from pydist.core.geometry.views import Ints, Views, cut_at_multiples, cut_stream, groups
+from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.core.planning.transforms import CAST, Transform
 
 STAGING_BYTES = 256 << 20
 ALIGN_BYTES = 16
@@ -39,13 +39,14 @@ class Streams(NamedTuple):
     sizes_bytes: list[int]
 
 
-def streams_of(work: Work) -> tuple[Streams, Streams]:
+def streams_of(work: RankWork, transform: Transform = CAST) -> tuple[Streams, Streams]:
     """Outbound, then inbound."""
-    return _lay_out(work.src.moved), _lay_out(work.dst.moved)
+    return _lay_out(work.src.moved, transform), _lay_out(work.dst.moved, transform)
 
 
-def _lay_out(flow: Flow) -> Streams:
+def _lay_out(flow: Flow, transform: Transform) -> Streams:
     """Small transfers go first, so that they share messages."""
+    flow = replace(flow, wire=transform.wire_dtypes(flow.origin, flow.wire))
     flow = flow[np.lexsort((flow.nbytes >= OWN_MESSAGE_BYTES, flow.peer))]
     peers, firsts, link = np.unique(flow.peer, return_index=True, return_inverse=True)
     sizes = -(-flow.nbytes // ALIGN_BYTES) * ALIGN_BYTES
@@ -175,7 +176,7 @@ def batches(streams: Streams, pace: Pace, reachable: NDArray[np.bool_]) -> list[
     return [Batch(live, staged, messages) for (live, staged), messages in rounds]
 
 
-def local_copies(work: Work, pace: Pace) -> list[list[Views]]:
+def local_copies(work: RankWork, pace: Pace) -> list[list[Views]]:
     """What a rank keeps, as source and destination views, spread over the rounds to fill waits."""
     src, dst = work.src.kept.views, work.dst.kept.views
     numel = src.numel

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
-from pydist.core.layouts.layout import Layout
+from pydist.core.geometry.views import Ints
+from pydist.core.layouts.index import LayoutIndex
 from pydist.core.planning.pairing import UNMOVED
 from pydist.core.values import Frozen
 
@@ -74,32 +74,32 @@ def in_units(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{nbytes} B"
 
 
-def _memory(layout: Layout, size: int) -> Ints:
+def _memory(layout: LayoutIndex, size: int) -> Ints:
     memory, ranks = np.zeros(size, np.int64), np.array(layout.ranks)
-    itemsizes = ITEMSIZES[layout._codes].tolist()
-    for part in layout._parts:
-        nbytes = sum(math.prod(local.shape) * itemsizes[local.tensor] for local in part.locals())
-        memory[ranks[np.asarray(part.members)]] += nbytes
+    itemsizes = ITEMSIZES[layout.dtypes].tolist()
+    for group in layout.groups:
+        nbytes = sum(math.prod(local.shape) * itemsizes[local.tensor] for local in group.locals())
+        memory[ranks[np.asarray(group.members)]] += nbytes
     return memory
 
 
-def _broadcast_bytes(src: Layout, dst: Sequence[tuple[Layout, Ints]]) -> int:
+def _broadcast_bytes(src: LayoutIndex, dst: Sequence[tuple[LayoutIndex, Ints]]) -> int:
     """The gathering rank is the source's first, and receives only what it does not hold."""
     root, total = src.ranks[0], 0
-    numel = np.array([*map(math.prod, src.model.shapes.values()), 0], np.int64)
+    numel = np.array([*map(math.prod, src.catalog.shapes.values()), 0], np.int64)
     itemsizes = np.zeros_like(numel)
     for layout, ids in dst:
-        itemsizes[ids] = ITEMSIZES[layout._codes]
-        whole = int((numel[ids] * ITEMSIZES[layout._codes]).sum())
-        total += whole * (len(layout.ranks) - (root in layout._positions))
+        itemsizes[ids] = ITEMSIZES[layout.dtypes]
+        whole = int((numel[ids] * ITEMSIZES[layout.dtypes]).sum())
+        total += whole * (len(layout.ranks) - layout.holds(root))
     itemsizes[UNMOVED] = 0
-    pieces, held = src._shard(root).pieces, np.zeros_like(numel)
+    pieces, held = src.shard(root).pieces, np.zeros_like(numel)
     np.add.at(held, pieces.tensor, pieces.shape.prod(axis=1))
     return total + int((np.maximum(numel - held, 0) * itemsizes).sum())
 
 
 def summarise(
-    src: Layout, dst: Sequence[tuple[Layout, Ints]], nodes: Ints, traffic: Ints
+    src: LayoutIndex, dst: Sequence[tuple[LayoutIndex, Ints]], nodes: Ints, traffic: Ints
 ) -> PlanSummary:
     """`dst` pairs each layout with its tensors' sources. `traffic` is (src, dst, bytes) rows."""
     local = traffic[:, 0] == traffic[:, 1]

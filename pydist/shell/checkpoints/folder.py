@@ -12,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import Stored, stored_model
-from pydist.core.formats.layout_string import json_object
 from pydist.core.limits import MAX_JSON_BYTES
+from pydist.core.models.config import plain_config
 from pydist.core.models.family import Family
-from pydist.core.models.spec import ModelSpec, plain_config
+from pydist.core.models.spec import ModelSpec
+from pydist.core.schema import json_object
 from pydist.core.values import as_shape
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -13,7 +13,7 @@ from pydist.core.layouts.layout import Layout
 from pydist.shell.checkpoints.folder import PathLike, locate, read_folder
 from pydist.shell.group.identity import get_global_rank
 from pydist.tensors.copying.memory import DTYPES
-from pydist.tensors.running.simulate import fill_from_whole
+from pydist.tensors.running.unsharded import fill_from_whole
 from pydist.tensors.weights.binding import Weights
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import data_bytes, divide_into_files, files_layout, saved_config
 from pydist.core.geometry.partition import ceil_div
-from pydist.core.layouts.layout import Layout
-from pydist.core.models.spec import plain_config
-from pydist.core.planning.plan import plan_reshard
-from pydist.core.values import whole
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.config import plain_config
+from pydist.core.planning.plan import plan_reshard, planner_of
+from pydist.core.values import as_int
 from pydist.shell.checkpoints.commit import commit, drafting, shard_name
 from pydist.shell.checkpoints.file_image import FileImage
 from pydist.shell.checkpoints.folder import PathLike
@@ -29,7 +29,7 @@ _STAGING_BYTES = 64 << 20
 
 def _check(layout: Layout, weights: Weights | None, rank: int) -> None:
     """Find what is wrong before the first file, and not at the last."""
-    end = plan_reshard(layout, layout)._work(rank).src
+    end = planner_of(plan_reshard(layout, layout)).work(rank).src
     if strays := Bound(weights, end, "source").stray_parameters():
         raise PydistError(
             f"the layout has no place for the parameters {some(strays)}, which would be lost; "
@@ -43,7 +43,7 @@ def _config(layout: Layout, weights: Weights | None) -> Mapping[str, object] | N
         getattr(weights, "module", None), "config", None
     )
     if layout.model.config_json is None and own is not None and hasattr(own, "to_dict"):
-        return {**plain_config(own), "dtype": layout._default_dtype}
+        return {**plain_config(own), "dtype": index_of(layout).default_dtype}
     return saved_config(layout)
 
 
@@ -67,7 +67,7 @@ def save_checkpoint(
     with ExitStack() as cleanup:
         with channel.together(_STEP) as ballot:
             _check(layout, weights, rank)
-            ballot.vote("max_file_bytes", whole(max_file_bytes, "max_file_bytes", least=1))
+            ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
             files = divide_into_files(layout, len(writers), max_file_bytes)
             mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
             image = FileImage(mine)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from pydist.core.errors import PydistError
 from pydist.core.job.metrics import weighted_means
-from pydist.core.values import whole
+from pydist.core.values import as_int
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import get_current_device
 from pydist.shell.group.groups import Connection, Group, backend_name, resolve
@@ -88,7 +88,7 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
     """Rank `src`'s object on every rank. Tensors in it arrive on the CPU. Trusted peers only."""
     channel = Channel(group)
     with channel.together("share") as ballot:
-        if whole(src, "src", least=0) >= channel.size:
+        if as_int(src, "src", least=0) >= channel.size:
             raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
         ballot.vote("src", src)
         if channel.rank == src and channel.size > 1:

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.limits import MAX_RANKS
-from pydist.core.values import whole
+from pydist.core.values import as_int
 
 Timeout: TypeAlias = float | timedelta
 """Seconds, or a timedelta."""
@@ -100,9 +100,9 @@ def connect(
     default, "nccl" where there is a CUDA device. An NCCL connection also has gloo.
     """
     limit = as_timedelta(timeout)
-    if not whole(rank, "rank", least=0) < whole(world_size, "world_size") <= MAX_RANKS:
+    if not as_int(rank, "rank", least=0) < as_int(world_size, "world_size") <= MAX_RANKS:
         raise PydistError(f"rank={rank} is not a rank of world_size={world_size}")
-    if not 0 < whole(port, "port") < 65536:
+    if not 0 < as_int(port, "port") < 65536:
         raise PydistError(f"port must be from 1 to 65535, not {port}")
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     if backend not in (None, "gloo", *["nccl"] * has_nccl):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from pydist.core.errors import PydistError
 from pydist.core.job import sampling
-from pydist.core.values import whole
+from pydist.core.values import as_int
 from pydist.shell.group.groups import Group, resolve
 from pydist.shell.group.identity import get_global_rank, get_world_size
 
@@ -99,7 +99,7 @@ def loader(
     )
     share = (len(dataset), *place)
     epochs = _Epochs(
-        share, whole(seed, "seed", least=0), whole(start_epoch, "start_epoch", least=0), drop_last
+        share, as_int(seed, "seed", least=0), as_int(start_epoch, "start_epoch", least=0), drop_last
     )
     return klass(
         dataset, sampler=epochs if shuffle else sampling.evaluation_samples(*share), **kwargs

@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.layouts.fusion import window_shape
+from pydist.core.geometry.windows import window_shape
 from pydist.core.layouts.kinds.live import Entry, live_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec

@@ -9,22 +9,30 @@ from typing import Self, get_args
 import torch
 
 from pydist.core.errors import PydistError, RankError
-from pydist.core.planning.plan import RankPlan, ReshardPlan
+from pydist.core.planning.plan import ReshardPlan, planner_of
+from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.report import ReshardReport
-from pydist.core.planning.routing import SHARED_ROUTES, Transport
+from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.schedule import STAGING_BYTES, Budget
-from pydist.core.values import whole
+from pydist.core.planning.transforms import CAST, Blend
+from pydist.core.values import as_int
 from pydist.shell.group.channel import Channel
+from pydist.shell.group.devices import synchronize
 from pydist.shell.group.groups import Group, Timeout, as_timedelta
 from pydist.shell.sync import verification
-from pydist.shell.sync.transfer import Transfer
-from pydist.shell.sync.wiring import wire
+from pydist.shell.sync.wiring import Wiring, wire
 from pydist.tensors.copying.copier import Scratch
-from pydist.tensors.running.program import Call, Program
+from pydist.tensors.running.program import Program, RunTensors
+from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.weights.binding import Weights, bind
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
+
+
+def _wiring_key(work: RankWork, run: RunTensors) -> object:
+    """What routes and lanes depend on: where the tensors are, and in which dtypes they travel."""
+    return run.accelerators[:1], work.casts_between_ranks and type(run.transform)
 
 
 class Resharder:
@@ -39,19 +47,20 @@ class Resharder:
         plan: ReshardPlan,
         *,
         group: Group | None = None,
-        transport: Transport = "auto",
+        transport: TransportOption = "auto",
         staging_bytes: int = STAGING_BYTES,
         timeout: Timeout = timedelta(minutes=10),
     ) -> None:
         if not isinstance(plan, ReshardPlan):
             raise PydistError(f"plan must come from plan_reshard, not be a {type(plan).__name__}")
-        if transport not in get_args(Transport):
-            raise PydistError(f"transport must be one of {get_args(Transport)}, not {transport!r}")
-        self._plan, self._group, self._transport = plan, group, transport
-        self._staging_bytes = whole(staging_bytes, "staging_bytes", least=1)
+        if transport not in (options := get_args(TransportOption)):
+            raise PydistError(f"transport must be one of {options}, not {transport!r}")
+        self._plan, self._group, self._transport = planner_of(plan), group, transport
+        self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
         self._timeout = as_timedelta(timeout)
-        self._rank_plan: RankPlan | None = None
-        self._transfer: Transfer | None = None
+        self._work: RankWork | None = None
+        self._wiring: Wiring | None = None
+        self._wired_for: object = None
         self._program: Program | None = None
         self._ended: str | None = None
         self.release()
@@ -74,42 +83,43 @@ class Resharder:
             raise PydistError(f"this Resharder {self._ended}")
         began, channel = time.perf_counter(), Channel(self._group, self._timeout)
         with torch.no_grad():
-            plan, call, uncompiled = self._check(channel, src, dst, verify, blend)
+            work, run, uncompiled = self._check(channel, src, dst, verify, blend)
         with torch.inference_mode():
-            transfer, program = self._prepare(channel, plan, call, uncompiled)
+            wiring, program = self._prepare(channel, work, run, uncompiled)
             with self._ending_on_failure(channel):
-                messages = transfer.run(program, call)
-                source = self._plan._src.layout
-                fault = verify and verification.compare_ends(channel, plan._work, call, source)
+                drive(rounds(program, wiring.transports, run))
+                for device in run.accelerators:
+                    synchronize(device)
+                fault = verify and verification.compare_ends(channel, work, run, self._plan.source)
                 with channel.together(_STEP) as ballot:
                     ballot.vote("fault", fault or None)
         for fault in filter(None, ballot.tally("fault")):
             raise PydistError(fault)
-        routes = transfer.wiring.routes.items()
+        kept_bytes, sent_bytes, received_bytes = work.traffic_bytes
         return ReshardReport(
-            written=tuple(call.dst.found),
-            ignored=tuple(map(str, call.src.extras | call.dst.extras)),
-            kept_bytes=plan.kept_bytes,
-            sent_bytes=plan.sent_bytes,
-            received_bytes=plan.received_bytes,
-            staging_bytes=transfer.wiring.nbytes + self._scratch.nbytes,
-            messages=messages,
-            shared_peers=tuple(peer for peer, route in routes if route in SHARED_ROUTES),
-            p2p_peers=tuple(peer for peer, route in routes if route not in SHARED_ROUTES),
+            written=tuple(run.dst.found),
+            ignored=tuple(map(str, run.src.extras | run.dst.extras)),
+            kept_bytes=kept_bytes,
+            sent_bytes=sent_bytes,
+            received_bytes=received_bytes,
+            staging_bytes=wiring.nbytes + self._scratch.nbytes,
+            messages=program.messages,
+            shared_peers=wiring.peers(shared=True),
+            p2p_peers=wiring.peers(shared=False),
             seconds=time.perf_counter() - began,
         )
 
     def release(self) -> None:
         """Free this rank's staging until the next run. Not collective."""
-        if self._transfer:
-            self._transfer.wiring.close()
-        self._transfer = self._program = None
+        if self._wiring:
+            self._wiring.close()
+        self._wiring = self._program = None
         self._scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes)
 
     def close(self) -> None:
         """Free everything for good. Not collective."""
         self.release()
-        self._rank_plan, self._ended = None, "is closed"
+        self._work, self._ended = None, "is closed"
 
     def __enter__(self) -> Self:
         return self
@@ -124,10 +134,10 @@ class Resharder:
         dst: Weights | None,
         verify: bool,
         blend: float | None,
-    ) -> tuple[RankPlan, Call, bool]:
-        """This rank's plan and tensors, and whether any rank has yet to compile its copies."""
+    ) -> tuple[RankWork, RunTensors, bool]:
+        """This rank's work and tensors, and whether any rank has yet to compile its copies."""
         with channel.together(_STEP) as ballot:
-            if (last := self._plan._ranks[-1]) >= channel.size:
+            if (last := self._plan.ranks[-1]) >= channel.size:
                 raise PydistError(
                     f"the plan has rank {last}, but the process group has {channel.size} ranks"
                 )
@@ -136,41 +146,40 @@ class Resharder:
             blend = None if blend is None or blend == 1 else float(blend)
             if verify and blend is not None:
                 raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
-            ballot.vote("the plan", self._plan._digest)
+            ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {blend=}, transport={self._transport!r}")
-            plan = self._rank_plan = self._rank_plan or self._plan.for_rank(channel.rank)
-            call = Call(*bind(plan._work, src, dst), blend)
-            ballot.vote("wired", self._transfer is not None)
-            ballot.vote("compiled", self._is_compiled_for(call))
+            work = self._work = self._work or self._plan.work(channel.rank)
+            run = RunTensors(*bind(work, src, dst), CAST if blend is None else Blend(blend))
+            ballot.vote("wired", bool(self._wiring) and self._wired_for == _wiring_key(work, run))
+            ballot.vote("compiled", self._is_compiled_for(run))
             if verify:
-                sums = verification.source_checksums(plan._work, call, self._plan._src.ids)
-                ballot.vote("checksums", sums)
+                ballot.vote("checksums", verification.source_checksums(work, run, self._plan.moves))
         ballot.require_same("the plan")
         ballot.require_same("the options")
-        verification.check_replicas(ballot.tally("checksums"), self._plan._src.layout)
+        verification.check_replicas(ballot.tally("checksums"), self._plan.source)
         if False in ballot.tally("wired"):
             self.release()
-        return plan, call, False in ballot.tally("compiled")
+        return work, run, False in ballot.tally("compiled") or self._wiring is None
 
     def _prepare(
-        self, channel: Channel, plan: RankPlan, call: Call, uncompiled: bool
-    ) -> tuple[Transfer, Program]:
+        self, channel: Channel, work: RankWork, run: RunTensors, uncompiled: bool
+    ) -> tuple[Wiring, Program]:
         """Set up what is missing. This too can fail on one rank, and comes before any write."""
-        if self._transfer is None:
-            nodes = self._plan._nodes
+        if self._wiring is None:
+            nodes = self._plan.nodes
             node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            wiring = wire(channel, plan._work, call, self._transport, self._staging_bytes, node)
-            self._transfer = Transfer(channel, wiring, self._timeout)
+            self._wiring = wire(channel, work, run, self._transport, self._staging_bytes, node)
+            self._wired_for = _wiring_key(work, run)
         if uncompiled:
             with channel.together(_STEP):
-                if not self._is_compiled_for(call):
-                    pace, lanes = self._transfer.wiring.pace, self._transfer.wiring.lanes
-                    self._program = Program(plan._work, pace, lanes, self._scratch, call)
+                if not self._is_compiled_for(run):
+                    pace, lanes = self._wiring.pace, self._wiring.lanes
+                    self._program = Program(work, pace, lanes, self._scratch, run)
         assert self._program is not None
-        return self._transfer, self._program
+        return self._wiring, self._program
 
-    def _is_compiled_for(self, call: Call) -> bool:
-        return self._program is not None and self._program.signature == call.signature
+    def _is_compiled_for(self, run: RunTensors) -> bool:
+        return self._program is not None and self._program.signature == run.signature
 
     @contextmanager
     def _ending_on_failure(self, channel: Channel) -> Iterator[None]:

@@ -1,66 +1,56 @@
-"""Gives each of a rank's links a route and a lane. Collective, and done once for many runs."""
+"""Gives each of a rank's links a transport and a lane. Collective, and done once for many runs."""
 
-import pickle
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
 from pydist.core.errors import PydistError
-from pydist.core.planning.rank_work import Work
+from pydist.core.geometry.partition import ceil_div
+from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import (
-    SHARED_ROUTES,
     Route,
     Station,
-    Transport,
+    TransportOption,
     can_use_device_backend,
-    choose_route,
-    p2p_route,
+    routes_between,
 )
-from pydist.core.planning.schedule import Demand, Pace, streams_of
+from pydist.core.planning.schedule import Demand, Pace, Streams, streams_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import get_current_device, get_device, get_device_module
 from pydist.shell.group.groups import CPU, backend_name
 from pydist.shell.group.identity import host_identity
-from pydist.shell.transports.segment import FOLDER, Address, Segment
+from pydist.shell.transports.builtin import TRANSPORTS
+from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.copying.memory import Memory
-from pydist.tensors.running.program import Call, Lanes, private_lane
+from pydist.tensors.running.program import Lanes, RunTensors
 
 _STEP = "Resharder.run"
-_BEST_SLOT_BYTES: dict[Route, int] = {"shared memory": 4 << 20, "host p2p": 32 << 20}
-"""Lanes in host memory gain nothing from being larger. A GPU takes all that it may."""
 
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
     pace: Pace
-    routes: Mapping[int, Route]
+    transports: Sequence[Transport]
     lanes: tuple[Lanes, Lanes]
     """Outbound, then inbound."""
-    segments: Mapping[int, Segment]
-    """This rank's and its shared peers', by rank."""
-    device: torch.device
 
     @property
     def nbytes(self) -> int:
         return sum(sum(lanes.memory.sizes_bytes) for lanes in self.lanes)
 
+    def peers(self, *, shared: bool) -> tuple[int, ...]:
+        chosen = (each for each in self.transports if each.route.is_shared == shared)
+        return tuple(sorted(peer for each in chosen for peer in each.peers))
+
     def close(self) -> None:
-        for segment in self.segments.values():
-            segment.close()
+        for transport in self.transports:
+            transport.close()
 
 
-class _Offer(NamedTuple):
-    address: Address
-    lanes: tuple[tuple[int, int | bytes], ...]
-    """For each receiver, its lane's offset in the segment, or a CUDA IPC handle."""
-
-
-def _station(channel: Channel, call: Call, node: int) -> tuple[Station, torch.device]:
-    devices = [d for side in (call.src, call.dst) for d in side.memory.devices if d.type != "cpu"]
+def _station(channel: Channel, run: RunTensors, node: int) -> tuple[Station, torch.device]:
+    devices = run.accelerators
     has_backend = backend_name(channel.group, (devices or [get_device(0)])[0]) not in (None, "gloo")
     device, gpu = CPU, None
     if devices or has_backend:
@@ -71,102 +61,103 @@ def _station(channel: Channel, call: Call, node: int) -> tuple[Station, torch.de
     return Station(host, gpu, bool(devices), device.type == "cuda", has_backend), device
 
 
-def _export(
-    quotas: Mapping[int, int], routes: Mapping[int, Route], device: torch.device
-) -> tuple[Segment, _Offer, dict[int, Tensor]]:
-    """Make this rank's segment, and the lanes that its shared receivers will read."""
-    in_segment = [peer for peer in quotas if routes[peer] == "shared memory"]
-    segment = Segment.create(sum(2 * quotas[peer] for peer in in_segment))
-    lanes, handles, offset = {}, dict[int, int | bytes](), 0
-    for peer, quota in quotas.items():
-        if routes[peer] == "shared memory":
-            lanes[peer], handles[peer] = segment.lane(offset, 2 * quota), offset
-            offset += 2 * quota
-        elif routes[peer] == "cuda ipc":
-            lanes[peer] = private_lane(quota, device)
-            handles[peer] = pickle.dumps(reduce_tensor(lanes[peer]))
-    return segment, _Offer(segment.address, tuple(handles.items())), lanes
+def _links(streams: Sequence[Streams], pace: Pace, peers: set[int]) -> Links:
+    def links(each: Streams) -> dict[int, Link]:
+        rows = zip(each.peers, each.sizes_bytes, pace.quotas(each), strict=True)
+        return {p: Link(quota, ceil_div(size, quota)) for p, size, quota in rows if p in peers}
+
+    return Links(*map(links, streams))
 
 
-def _import(handle: int | bytes, segment: Segment, quota: int, device: torch.device) -> Tensor:
-    if isinstance(handle, int):
-        return segment.lane(handle, 2 * quota)
-    rebuild, arguments = pickle.loads(handle)
-    # The sender's number for the GPU, which may not be ours.
-    lane: Tensor = rebuild(*arguments[:6], device.index, *arguments[7:])
-    return lane
-
-
-def _share(
-    channel: Channel,
-    routes: Mapping[int, Route],
-    quotas: list[dict[int, int]],
-    device: torch.device,
-) -> tuple[dict[int, Segment], list[dict[int, Tensor]], dict[int, str]]:
-    """The segments, the outbound and inbound lanes, and why sharing failed with some peers."""
-    peers = [peer for peer, route in routes.items() if route in SHARED_ROUTES]
-    segments, lanes = dict[int, Segment](), [dict[int, Tensor](), dict[int, Tensor]()]
-    offer: _Offer | str = "it has no shared link"
-    try:
-        if peers:
-            segments[channel.rank], offer, lanes[0] = _export(quotas[0], routes, device)
-    except (OSError, RuntimeError) as error:
-        offer = f"rank {channel.rank} got no staging in {FOLDER} or on its GPU: {error}"
-    offers, failures = channel.gather(_STEP, offer), {}
-    for peer in peers:
-        if isinstance(theirs := offers[peer], str):
-            failures[peer] = theirs
-            continue
+def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, str], bool]:
+    """Why the links to some peers failed at either end, and whether any rank's did."""
+    offers, failures = dict[str, Hashable](), dict[int, str]()
+    for each in transports:
         try:
-            segments[peer] = Segment.open(theirs.address)
-            if peer in quotas[1]:
-                handle = dict(theirs.lanes)[channel.rank]
-                lanes[1][peer] = _import(handle, segments[peer], quotas[1][peer], device)
+            offers[each.route.name] = each.offer()
         except (OSError, RuntimeError) as error:
-            failures[peer] = f"rank {channel.rank} cannot open rank {peer}'s staging: {error}"
-    for rank, reported in enumerate(channel.gather(_STEP, tuple(failures.items()))):
-        if reason := dict(reported).get(channel.rank):
-            failures[rank] = reason
-    return segments, lanes, failures
+            reason = f"rank {channel.rank} got no staging for {each.route.name}: {error}"
+            failures |= dict.fromkeys(each.peers, reason)
+    offered = channel.gather(_STEP, tuple(offers.items()))
+    for each in transports:
+        for peer in each.peers - failures.keys():
+            try:
+                if each.route.name in (theirs := dict(offered[peer])):
+                    each.open(peer, theirs[each.route.name])
+            except (OSError, RuntimeError) as error:
+                failures[peer] = f"rank {channel.rank} cannot open rank {peer}'s staging: {error}"
+    reports = channel.gather(_STEP, tuple(failures.items()))
+    for rank, reported in enumerate(reports):
+        if reason := dict(reported).get(channel.rank, ""):
+            failures.setdefault(rank, reason)
+    return failures, any(reports)
+
+
+def _lanes(streams: Streams, transports: Sequence[Transport], *, outbound: bool) -> Lanes:
+    of_peer = {peer: each for each in transports for peer in each.peers}
+    tensors = [(of_peer[p].outbound if outbound else of_peer[p].inbound)[p] for p in streams.peers]
+    messages = [not of_peer[peer].route.is_shared for peer in streams.peers]
+    # Taking a line back from the cache of a distant core costs twice a write to memory.
+    return Lanes(streams, Memory(tensors, streamed=not all(messages)), messages)
+
+
+def _first_routes(
+    choices: Mapping[int, Sequence[Route]], failures: Mapping[int, str], option: str, rank: int
+) -> dict[Route, set[int]]:
+    """The peers of each route that is some link's best."""
+    peers: dict[Route, set[int]] = {}
+    for peer, routes in choices.items():
+        if not routes:
+            pair = f"ranks {min(rank, peer)} and {max(rank, peer)}"
+            far = "which are on different hosts; use 'auto'"
+            reason = f"since {failures[peer]}" if peer in failures else far
+            raise PydistError(f"transport={option!r} cannot serve {pair}, {reason}")
+        peers.setdefault(routes[0], set()).add(peer)
+    return peers
 
 
 def wire(
-    channel: Channel, work: Work, call: Call, transport: Transport, staging_bytes: int, node: int
+    channel: Channel,
+    work: RankWork,
+    run: RunTensors,
+    option: TransportOption,
+    staging_bytes: int,
+    node: int,
 ) -> Wiring:
-    streams = streams_of(work)
+    """Try each link's best route. Where one fails, all start again with that link's next."""
+    streams = streams_of(work, run.transform)
     with channel.together(_STEP) as ballot:
-        station, device = _station(channel, call, node)
+        station, device = _station(channel, run, node)
         ballot.vote("station", (channel.rank, station))
     stations: list[Station] = [station for _, station in ballot.tally("station")]
-    nccl = can_use_device_backend(stations) and any(station.on_gpu for station in stations)
-
-    with channel.together(_STEP) as ballot:
-        peers = sorted({*streams[0].peers, *streams[1].peers})
-        routes = {p: choose_route(transport, stations, (channel.rank, p), nccl) for p in peers}
-        best = max((_BEST_SLOT_BYTES.get(r, staging_bytes) for r in routes.values()), default=None)
-        ballot.vote("demand", Demand.of(work.rank, streams, staging_bytes, best))
-    pace = Pace.of(ballot.tally("demand"))
-    quotas = [dict(zip(each.peers, pace.quotas(each), strict=True)) for each in streams]
-
-    segments, shared, failures = _share(channel, routes, quotas, device)
-    with channel.together(_STEP):
-        for peer, reason in failures.items():
-            if transport == "shared":
-                raise PydistError(f"transport='shared' cannot serve rank {peer}: {reason}")
-            routes[peer] = p2p_route(station, stations[peer], nccl)
-            shared[1].pop(peer, None)
-            segments.pop(peer, None)
-        lanes = []
-        for each, its_quotas, ready in zip(streams, quotas, shared, strict=True):
-            tensors = []
-            for peer, quota in its_quotas.items():
-                where = device if routes[peer] in ("device p2p", "cuda ipc") else CPU
-                usable = peer in ready and ready[peer].device == where
-                tensors.append(ready[peer] if usable else private_lane(quota, where))
-            carried = [routes[peer] not in SHARED_ROUTES for peer in each.peers]
-            # Taking a line back from the cache of a distant core costs twice a write to memory.
-            lanes.append(Lanes(each, Memory(tensors, streamed=not all(carried)), carried))
-    if nccl and channel.group:
-        # NCCL wants every rank in a group's first call, and ranks with no links make no other.
-        channel.group.allreduce([torch.zeros(1, device=device)]).wait()
-    return Wiring(pace, routes, (lanes[0], lanes[1]), segments, device)
+    device_backend = can_use_device_backend(stations)
+    choices = {
+        peer: routes_between(station, stations[peer], option, device_backend)
+        for peer in sorted({*streams[0].peers, *streams[1].peers})
+    }
+    failures: dict[int, str] = {}
+    while True:
+        with channel.together(_STEP) as ballot:
+            peers = _first_routes(choices, failures, option, channel.rank)
+            best = max((route.best_slot_bytes or staging_bytes for route in peers), default=None)
+            ballot.vote("demand", Demand.of(work.rank, streams, staging_bytes, best))
+            ballot.vote("routes", tuple(route.name for route in peers))
+        pace = Pace.of(ballot.tally("demand"))
+        transports = [
+            TRANSPORTS[route](channel, _links(streams, pace, its_peers), device)
+            for route, its_peers in peers.items()
+        ]
+        with ExitStack() as cleanup:
+            for transport in transports:
+                cleanup.callback(transport.close)
+            failures, retry = _open(channel, transports)
+            if not retry:
+                for route, kind in TRANSPORTS.items():
+                    if any(route.name in names for names in ballot.tally("routes")):
+                        kind.start(channel, device)
+                cleanup.pop_all()
+                outbound = _lanes(streams[0], transports, outbound=True)
+                return Wiring(
+                    pace, transports, (outbound, _lanes(streams[1], transports, outbound=False))
+                )
+        choices |= {peer: choices[peer][1:] for peer in failures}

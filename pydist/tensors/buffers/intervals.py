@@ -6,9 +6,9 @@ from torch import Tensor
 
 from pydist import _native
 from pydist.core import dtypes
-from pydist.core.buffers.intervals import Intervals, Ints, as_pairs
+from pydist.core.buffers.intervals import Intervals, as_pairs
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Views, boxes_of_ranges, row_major
+from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, row_major
 from pydist.tensors.copying import fallback
 from pydist.tensors.copying.copier import Copier, Scratch
 from pydist.tensors.copying.kernels import kernels_for

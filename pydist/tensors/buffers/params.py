@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pydist.core.buffers.buckets import BufferSpec, build_param_spec
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.groups import Shard
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, index_of
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import DTYPES, check_plain, has_storage, identity
 
@@ -94,7 +94,7 @@ def allocate_shard(
 
 def allocate(layout: Layout, rank: int, *, device: torch.device | str | int = "cpu") -> FlatParams:
     """A rank's local tensors, filled with zeros."""
-    return allocate_shard(layout._shard(rank), device)
+    return allocate_shard(index_of(layout).shard(rank), device)
 
 
 def _only_device(params: Iterable[Tensor]) -> torch.device:

@@ -5,9 +5,8 @@ import zlib
 import numpy as np
 import torch
 
-from pydist.core.buffers.intervals import Ints
 from pydist.core.dtypes import ITEMSIZES
-from pydist.core.geometry.views import Views, boxes_of_ranges, cut_at_multiples
+from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, cut_at_multiples
 from pydist.tensors.copying.memory import DTYPES, Memory, as_array
 
 _NUMEL_AT_ONCE = 1 << 20

@@ -1,5 +1,6 @@
 """Copies between two sets of buffers, compiled once and replayed on any addresses."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,15 +8,15 @@ import torch
 from torch import Tensor
 
 from pydist import _native
-from pydist.core import dtypes
 from pydist.core.geometry.views import Views, cut_stream, groups
 from pydist.core.planning.schedule import ALIGN_BYTES
+from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying import fallback
+from pydist.tensors.copying.convert import convert, working_dtype
 from pydist.tensors.copying.kernels import kernels_for
 from pydist.tensors.copying.memory import DTYPES, Memory
 
 _LARGEST_AREA_BYTES = 8 << 20
-_CASTABLE = [dtypes.CODES[name] for name in dtypes.CASTABLE]
 
 
 class _Table:
@@ -46,7 +47,7 @@ class Scratch:
 
     def __init__(self, nbytes: int = 3 * _LARGEST_AREA_BYTES) -> None:
         area_bytes = min(nbytes // 3, _LARGEST_AREA_BYTES)
-        self.area_bytes = max(area_bytes // ALIGN_BYTES, 1) * ALIGN_BYTES
+        self.area_bytes = max(area_bytes // ALIGN_BYTES, 2) * ALIGN_BYTES
         self._areas: dict[torch.device, Memory] = {}
 
     def on(self, device: torch.device) -> Memory:
@@ -60,61 +61,67 @@ class Scratch:
         return 3 * self.area_bytes * len(self._areas)
 
 
-class _Relay(NamedTuple):
-    """Gather into scratch, let torch cast, move or blend all of it at once, and scatter."""
+class _Conversion(NamedTuple):
+    """Gather into scratch, let torch convert or move all of it at once, and scatter."""
 
     near: Memory
     far: Memory
     gather: _Table
     gather_old: _Table | None
     scatter: _Table
-    gathered: Tensor
+    is_move: bool
     new: Tensor
-    old: Tensor
+    out: Tensor
+    spare: Tensor
 
-    def run(self, src: Memory, dst: Memory, blend: float | None) -> None:
+    def run(self, src: Memory, dst: Memory, transform: Transform) -> None:
         self.gather.run(src, self.near)
-        self.new.copy_(self.gathered)
-        if self.gather_old and blend is not None:
+        if self.gather_old:
             self.gather_old.run(dst, self.far)
-            torch.lerp(self.old, self.new, blend, out=self.new)
+        convert(CAST if self.is_move else transform, self.new, self.out, self.spare)
         self.scatter.run(self.far, dst)
 
 
-def _relays(
-    src: Views, dst: Views, devices: list[torch.device], scratch: Scratch, blending: bool
-) -> list[_Relay]:
+def _conversions(
+    src: Views, dst: Views, devices: list[torch.device], scratch: Scratch, transform: Transform
+) -> Iterator[_Conversion]:
     """Copies that all have the same pair of dtypes and of devices."""
     near, far = map(scratch.on, devices)
-    step = scratch.area_bytes // int(dtypes.ITEMSIZES[[src.dtype[0], dst.dtype[0]]].max())
+    is_move = not transform.changes(src.dtype[:1], dst.dtype[:1]).any()
+    before, after = DTYPES[src.dtype[0]], DTYPES[dst.dtype[0]]
+    working, rows = working_dtype(before, after), transform.spare_values
+    step = scratch.area_bytes // max(before.itemsize, after.itemsize, rows * working.itemsize)
     number, (src, dst) = cut_stream(np.cumsum(src.numel) - src.numel, step, src, dst)
-    relays = []
     for _, index in groups(number):
         a, b = src[index], dst[index]
-        ends, packed, flat = np.cumsum(a.numel), [], []
-        for area, (memory, dtype) in enumerate([(near, a.dtype), (far, b.dtype), (far, b.dtype)]):
-            offset = (ends - a.numel) * dtypes.ITEMSIZES[dtype]
-            packed.append(Views.packed(area, dtype, offset, a.shape))
-            flat.append(memory.tensors[area].view(DTYPES[dtype[0]])[: ends[-1]])
-        gather_old = _Table(b, packed[2], devices[1]) if blending else None
-        gather, scatter = _Table(a, packed[0], devices[0]), _Table(packed[1], b, devices[1])
-        relays.append(_Relay(near, far, gather, gather_old, scatter, *flat))
-    return relays
+        begins, size = np.cumsum(a.numel) - a.numel, int(a.numel.sum())
+        new = Views.packed(0, a.dtype, begins * before.itemsize, a.shape)
+        out = Views.packed(1, b.dtype, begins * after.itemsize, a.shape)
+        yield _Conversion(
+            near,
+            far,
+            _Table(a, new, devices[0]),
+            _Table(b, out, devices[1]) if transform.reads_destination and not is_move else None,
+            _Table(out, b, devices[1]),
+            is_move,
+            near.tensors[0].view(before)[:size],
+            far.tensors[1].view(after)[:size],
+            far.tensors[2].view(working)[: rows * size].view(rows, size),
+        )
 
 
 class Copier:
-    """Runs on any memories that have the signatures of the two it was made for."""
+    """Runs with any memories of the same signatures, and any transform of the same type."""
 
     def __init__(
         self,
         views: tuple[Views, Views],
         memories: tuple[Memory, Memory],
         scratch: Scratch,
-        *,
-        blending: bool = False,
+        transform: Transform = CAST,
     ) -> None:
         self._tables: list[_Table] = []
-        self._relays: list[_Relay] = []
+        self._conversions: list[_Conversion] = []
         if not len(views[0]):
             return
         src, dst = memories[0].locate(*views)
@@ -123,16 +130,17 @@ class Copier:
         for pair, index in groups(src_on[src.buffer] * len(dst_devices) + dst_on[dst.buffer]):
             devices = [src_devices[pair // len(dst_devices)], dst_devices[pair % len(dst_devices)]]
             a, b = src[index], dst[index]
-            blended = np.isin(b.dtype, _CASTABLE) if blending else np.zeros(len(b), bool)
-            plain = (a.dtype == b.dtype) & ~blended & (devices[0] == devices[1])
+            plain = ~transform.changes(a.dtype, b.dtype) & (devices[0] == devices[1])
             for kind, alike in groups(np.where(plain, -1, a.dtype * len(DTYPES) + b.dtype)):
                 if kind < 0:
                     self._tables.append(_Table(a[alike], b[alike], devices[0]))
                 else:
-                    self._relays += _relays(a[alike], b[alike], devices, scratch, blended[alike[0]])
+                    self._conversions += _conversions(
+                        a[alike], b[alike], devices, scratch, transform
+                    )
 
-    def run(self, src: Memory, dst: Memory, blend: float | None = None) -> None:
+    def run(self, src: Memory, dst: Memory, transform: Transform = CAST) -> None:
         for table in self._tables:
             table.run(src, dst)
-        for relay in self._relays:
-            relay.run(src, dst, blend)
+        for conversion in self._conversions:
+            conversion.run(src, dst, transform)

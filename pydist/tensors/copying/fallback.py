@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.buffers.intervals import Ints
-from pydist.core.geometry.views import groups
+from pydist.core.geometry.views import Ints, groups
 from pydist.tensors.copying.memory import Memory
 
 _INDICES_AT_ONCE = 1 << 18

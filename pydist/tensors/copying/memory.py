@@ -10,9 +10,8 @@ from torch import Tensor
 
 from pydist import _native
 from pydist.core import dtypes
-from pydist.core.buffers.intervals import Ints
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Views, groups, restride, widen
+from pydist.core.geometry.views import Ints, Views, groups, restride, widen
 
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
 """By dtype code."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.errors import PydistError
-from pydist.core.values import whole
+from pydist.core.values import as_int
 
 
 class _Tokenizer(Protocol):
@@ -42,7 +42,7 @@ def reranker_logits(
 ) -> Tensor:
     """The positive token's logit less the negative's, with shape (..., 1), from just those rows."""
     for name, token in (("positive_id", positive_id), ("negative_id", negative_id)):
-        if whole(token, name, least=0) >= len(lm_head_weight):
+        if as_int(token, name, least=0) >= len(lm_head_weight):
             raise PydistError(f"{name}={token} is outside the vocabulary of {len(lm_head_weight)}")
     rows = torch.stack([lm_head_weight[positive_id], lm_head_weight[negative_id]])
     logits = torch.nn.functional.linear(hidden_states, rows)

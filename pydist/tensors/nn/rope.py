@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError
-from pydist.core.values import whole
+from pydist.core.values import as_int
 
 
 def _inverse_frequencies(dim: int, theta: float, dtype: torch.dtype) -> Tensor:
@@ -16,16 +16,16 @@ def _inverse_frequencies(dim: int, theta: float, dtype: torch.dtype) -> Tensor:
 
 def rope_frequencies(max_len: int, dim: int, theta: float = 10000.0) -> Tensor:
     """`exp(i * pos * theta ** (-2k / dim))` as complex128, with shape (max_len, dim / 2)."""
-    if whole(dim, "dim", least=0) % 2 or not theta > 0:
+    if as_int(dim, "dim", least=0) % 2 or not theta > 0:
         raise PydistError(f"a rotary table needs an even dim and theta > 0, not {dim} and {theta}")
-    positions = torch.arange(whole(max_len, "max_len", least=0), dtype=torch.float64, device="cpu")
+    positions = torch.arange(as_int(max_len, "max_len", least=0), dtype=torch.float64, device="cpu")
     angles = torch.outer(positions, _inverse_frequencies(dim, theta, torch.float64))
     return torch.polar(torch.ones_like(angles), angles)
 
 
 def rope_frequencies_3d(max_len: int, head_dim: int) -> Tensor:
     """Tables for time, height and width, side by side, with shape (max_len, head_dim / 2)."""
-    space = 2 * (whole(head_dim, "head_dim", least=0) // 6)
+    space = 2 * (as_int(head_dim, "head_dim", least=0) // 6)
     dims = (head_dim - 2 * space, space, space)
     return torch.cat([rope_frequencies(max_len, dim) for dim in dims], dim=1)
 

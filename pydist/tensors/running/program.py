@@ -1,4 +1,4 @@
-"""One rank's work as rounds of copies. Something else carries the lanes' bytes between ranks."""
+"""One rank's work as rounds of copies. `rounds` puts them in order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.planning.rank_work import Work
+from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.schedule import Batch, Message, Pace, Streams, batches, local_copies
+from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying.copier import Copier, Scratch
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.weights.binding import Bound
@@ -21,13 +22,13 @@ class Lanes:
 
     streams: Streams
     memory: Memory
-    carried: Sequence[bool]
+    sends_messages: Sequence[bool]
     """Whether a link moves messages. If not, both its ends see the same lane."""
 
     def batches(self, pace: Pace, live: Memory, *, direct: bool) -> list[Batch]:
         flow, links = self.streams.flow, self.streams.link
         reachable = np.zeros(len(links), bool)
-        for link in np.flatnonzero(self.carried) if direct else ():
+        for link in np.flatnonzero(self.sends_messages) if direct else ():
             usable = np.array([device == self.memory.devices[link] for device in live.devices])
             usable[list(live.strided)] = False
             begin, end = np.searchsorted(links, [link, link + 1])
@@ -35,80 +36,106 @@ class Lanes:
         return batches(self.streams, pace, reachable)
 
     def tensors(self, messages: Sequence[Message], live: Memory) -> list[tuple[int, Tensor]]:
-        """The peer and the bytes of each message on a carried link."""
+        """The peer and the bytes of each message on a link that sends them."""
         return [
             (
                 self.streams.peers[link],
                 (self.memory.tensors[link] if local is None else live.bytes(local))[at : at + size],
             )
             for link, local, at, size in messages
-            if self.carried[link]
+            if self.sends_messages[link]
         ]
 
 
-class Call(NamedTuple):
-    """The tensors of one run."""
+class RunTensors(NamedTuple):
+    """The tensors of one run, and what is done to their values."""
 
     src: Bound
     dst: Bound
-    blend: float | None
+    transform: Transform = CAST
+
+    @property
+    def accelerators(self) -> list[torch.device]:
+        devices = dict.fromkeys(self.src.memory.devices + self.dst.memory.devices)
+        return [device for device in devices if device.type != "cpu"]
 
     @property
     def signature(self) -> object:
-        return self.src.memory.signature, self.dst.memory.signature, self.blend is None
+        return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
 
 
 class Program:
-    """Serves every call with the signature of the one it was compiled for."""
+    """Serves every run with the signature of the one it was compiled for."""
 
     def __init__(
-        self, work: Work, pace: Pace, lanes: tuple[Lanes, Lanes], scratch: Scratch, call: Call
+        self,
+        work: RankWork,
+        pace: Pace,
+        lanes: tuple[Lanes, Lanes],
+        scratch: Scratch,
+        run: RunTensors,
     ) -> None:
-        self.signature = call.signature
+        self.signature, self.rounds = run.signature, pace.rounds
         self._work, (self._out, self._in) = work, lanes
-        src, dst, blending = call.src.memory, call.dst.memory, call.blend is not None
+        src, dst, transform = run.src.memory, run.dst.memory, run.transform
         sent = self._out.batches(pace, src, direct=True)
-        received = self._in.batches(pace, dst, direct=not blending)
+        received = self._in.batches(pace, dst, direct=not transform.reads_destination)
         self._sends = [batch.messages for batch in sent]
         self._receives = [batch.messages for batch in received]
         self._packs = [Copier((b.live, b.staged), (src, self._out.memory), scratch) for b in sent]
         self._unpacks = [
-            Copier((b.staged, b.live), (self._in.memory, dst), scratch, blending=blending)
-            for b in received
+            Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
         ]
         self._keeps = [
-            Copier((a, b), (src, dst), scratch, blending=blending)
-            for a, b in local_copies(work, pace)
+            Copier((a, b), (src, dst), scratch, transform) for a, b in local_copies(work, pace)
         ]
 
-    def begin(self, call: Call) -> None:
+    @property
+    def messages(self) -> int:
+        """How many a run sends."""
+        return sum(self._out.sends_messages[m.link] for batch in self._sends for m in batch)
+
+    def begin(self, run: RunTensors) -> None:
         """Mark the destination as changed, and write its padding."""
-        torch.autograd.graph.increment_version([*call.dst.given, *call.dst.memory.tensors])
-        padding, _ = call.dst.memory.locate(self._work.padding, self._work.padding)
+        torch.autograd.graph.increment_version([*run.dst.given, *run.dst.memory.tensors])
+        padding, _ = run.dst.memory.locate(self._work.padding, self._work.padding)
         for buffer, offset, *geometry in padding.as_bytes().tolist():
             half = len(geometry) // 2
-            span = call.dst.memory.bytes(buffer)[offset:]
+            span = run.dst.memory.bytes(buffer)[offset:]
             span.as_strided(geometry[:half], geometry[half:]).zero_()
 
-    def pack(self, round_: int, call: Call) -> None:
-        self._packs[round_].run(call.src.memory, self._out.memory)
+    def pack(self, round_: int, run: RunTensors) -> None:
+        self._packs[round_].run(run.src.memory, self._out.memory)
 
-    def sends(self, round_: int, call: Call) -> list[tuple[int, Tensor]]:
-        return self._out.tensors(self._sends[round_], call.src.memory)
+    def sends(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
+        return self._out.tensors(self._sends[round_], run.src.memory)
 
-    def receives(self, round_: int, call: Call) -> list[tuple[int, Tensor]]:
-        return self._in.tensors(self._receives[round_], call.dst.memory)
+    def receives(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
+        return self._in.tensors(self._receives[round_], run.dst.memory)
 
-    def keep(self, round_: int, call: Call) -> None:
-        self._keeps[round_].run(call.src.memory, call.dst.memory, call.blend)
+    def keep(self, round_: int, run: RunTensors) -> None:
+        self._keeps[round_].run(run.src.memory, run.dst.memory, run.transform)
 
-    def unpack(self, round_: int, call: Call) -> None:
-        self._unpacks[round_].run(self._in.memory, call.dst.memory, call.blend)
+    def unpack(self, round_: int, run: RunTensors) -> None:
+        self._unpacks[round_].run(self._in.memory, run.dst.memory, run.transform)
 
-    def end(self, call: Call) -> None:
-        for twin, written in call.dst.twins:
-            call.dst.memory.tensors[twin].copy_(call.dst.memory.tensors[written])
+    def end(self, run: RunTensors) -> None:
+        for twin, written in run.dst.twins:
+            run.dst.memory.tensors[twin].copy_(run.dst.memory.tensors[written])
 
 
 def private_lane(quota_bytes: int, device: torch.device | str) -> Tensor:
     return torch.empty(2 * quota_bytes, dtype=torch.uint8, device=device)
+
+
+def private_program(
+    work: RankWork, streams: tuple[Streams, Streams], pace: Pace, scratch: Scratch, run: RunTensors
+) -> Program:
+    """A program whose lanes lie beside its tensors, and which no other process sees."""
+
+    def lanes(each: Streams, live: Memory) -> Lanes:
+        tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(each)]
+        return Lanes(each, Memory(tensors, streamed=False), [True] * len(tensors))
+
+    both = lanes(streams[0], run.src.memory), lanes(streams[1], run.dst.memory)
+    return Program(work, pace, both, scratch, run)

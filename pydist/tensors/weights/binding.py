@@ -12,7 +12,7 @@ from pydist.core.errors import PydistError, some
 from pydist.core.geometry.placement import placed_window
 from pydist.core.layouts.groups import Local
 from pydist.core.models.wrappers import plain_names, unwrapped
-from pydist.core.planning.rank_work import End, Work
+from pydist.core.planning.rank_work import End, RankWork
 from pydist.tensors.copying.memory import (
     DTYPES,
     Memory,
@@ -147,7 +147,7 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
                 raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
 
 
-def bind(work: Work, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
+def bind(work: RankWork, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
     """Both sides' tensors, once it is certain that running `work` on them is right."""
     source, target = Bound(src, work.src, "source"), Bound(dst, work.dst, "destination")
     for twin, other in source.twins:

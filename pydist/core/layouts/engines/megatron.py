@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.windows import Window, along, everything, take
 from pydist.core.layouts.engines.tp_rules import (
     Rule,
     attention_objection,
@@ -16,11 +17,13 @@ from pydist.core.layouts.engines.tp_rules import (
     split_window,
     undivided,
 )
-from pydist.core.layouts.fusion import Fused, Table, along, everything, fuse, take
-from pydist.core.layouts.groups import Part, Window
-from pydist.core.layouts.kinds.grid import GridLayout
-from pydist.core.models.decoder import Logical
-from pydist.core.models.family import END_ROLES, MLP_IN_ROLES, QKV_ROLES
+from pydist.core.layouts.fusion import Fused, StageTensors, fuse
+from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
+from pydist.core.layouts.records import stored_as
+from pydist.core.models.catalog import Logical
+from pydist.core.models.families.roles import END_ROLES, MLP_IN_ROLES, QKV_ROLES
+from pydist.core.schema import Key
 from pydist.core.values import Degree, Size
 
 _MODULES: dict[str | None, str] = {
@@ -42,16 +45,23 @@ _MODULES: dict[str | None, str] = {
     "head": "output_layer",
     "score": "output_layer",
 }
+_KEYS = {
+    "cp": Key("cp"),
+    "vpp": Key("vpp"),
+    "ep": Key("ep"),
+    "etp": Key("etp"),
+    "padded_vocab": Key("padded_vocab"),
+    "layer_spec": Key("layer_spec"),
+}
 
 
+@stored_as("megatron", GRID_KEYS | _KEYS)
 class MegatronLayout(GridLayout):
     """Megatron's parameters, element for element. Ranks run pp, dp, cp, tp from slow to fast.
 
     Experts use a second grid over each stage's ranks: replicas, `ep`, `etp`. With `vpp`, names
     start with the number of their model chunk.
     """
-
-    _kind: ClassVar[str] = "megatron"
 
     cp: Degree = 1
     vpp: Degree = 1
@@ -149,7 +159,7 @@ class MegatronLayout(GridLayout):
             return along(everything(shape), 0, take(rows, *equal_parts(shape[:1], self.tp, tp)[0]))
         return split_window(self.tp, tp, rule, shape)
 
-    def _make_parts(self) -> Iterable[Part]:
+    def _make_groups(self) -> Iterable[RankGroup]:
         sizes, width = self._chunk_sizes(), self._size // self.pp
         chunks, per_rank = self._by_stage(sizes), self._decoder.experts // self.ep
         for stage in range(self.pp):
@@ -162,10 +172,10 @@ class MegatronLayout(GridLayout):
                     owner = None if tensor.expert is None else tensor.expert // per_rank
                     name = prefix + self._local_name(tensor, first_layer)
                     held.setdefault(owner, []).append((name, tensor))
-            tables = {owner: Table(self.model, self._entries(held[owner])) for owner in held}
+            tables = {owner: StageTensors(self.model, self._entries(held[owner])) for owner in held}
             ranks = range(stage * width, (stage + 1) * width)
             for tp in range(self.tp):
-                yield tables[None].part(ranks[tp :: self.tp], partial(self._dense_window, tp))
+                yield tables[None].group(ranks[tp :: self.tp], partial(self._dense_window, tp))
             for ep, etp in product(range(len(tables) - 1), range(self._etp)):
                 members = ranks[ep * self._etp + etp :: self.ep * self._etp]
-                yield tables[ep].part(members, partial(split_window, self._etp, etp))
+                yield tables[ep].group(members, partial(split_window, self._etp, etp))

@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import Literal, TypeAlias
 
 from pydist.core.errors import PydistError, some
-from pydist.core.layouts.fusion import along, everything
-from pydist.core.layouts.groups import Window
+from pydist.core.geometry.windows import Window, along, everything
 from pydist.core.limits import MAX_HEADS
-from pydist.core.models.decoder import Decoder, Logical
-from pydist.core.models.family import QKV_ROLES
+from pydist.core.models.catalog import Logical
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.families.roles import QKV_ROLES
 
 Rule: TypeAlias = Literal["whole", "rows", "columns", "gated", "qkv", "vocab"]
 
@@ -59,7 +59,7 @@ def attention_objection(decoder: Decoder, tp: int) -> str | None:
 
 
 def equal_parts(sizes: Sequence[int], parts: int, index: int) -> list[tuple[int, int]]:
-    """Part `index` of each of several sections that lie end to end."""
+    """RankGroup `index` of each of several sections that lie end to end."""
     begins = accumulate(sizes, initial=0)
     return [
         (begin + size // parts * index, begin + size // parts * (index + 1))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import ClassVar
 
 from pydist.core.geometry.partition import even_sizes, round_up
+from pydist.core.geometry.windows import Window, along, everything
 from pydist.core.layouts.engines.tp_rules import (
     Rule,
     attention_objection,
@@ -14,24 +14,26 @@ from pydist.core.layouts.engines.tp_rules import (
     split_window,
     undivided,
 )
-from pydist.core.layouts.fusion import Fused, Table, along, everything, fuse
-from pydist.core.layouts.groups import Part, Window
-from pydist.core.layouts.kinds.grid import GridLayout
+from pydist.core.layouts.fusion import Fused, StageTensors, fuse
+from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import experts_module
-from pydist.core.models.decoder import Logical
-from pydist.core.models.family import END_ROLES, EXPERT_ROLES
+from pydist.core.layouts.records import stored_as
+from pydist.core.models.catalog import Logical
+from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES
+from pydist.core.models.spec import catalog_of
+from pydist.core.schema import Key
 
 _VOCAB_MULTIPLE = 64
 
 
+@stored_as("vllm", GRID_KEYS | {"expert_parallel": Key("expert_parallel")})
 class VllmLayout(GridLayout):
     """vLLM's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
 
     Experts are spread over a stage's dp x tp ranks: whole with `expert_parallel`, and otherwise
     cut along their intermediate size.
     """
-
-    _kind: ClassVar[str] = "vllm"
 
     expert_parallel: bool = False
 
@@ -103,7 +105,7 @@ class VllmLayout(GridLayout):
 
     def _stage_tensors(self) -> list[list[Logical]]:
         stages = self._by_stage(self._stage_sizes())
-        ends = [tensor for tensor in self.model._tensors if tensor.role in END_ROLES]
+        ends = [tensor for tensor in catalog_of(self.model).tensors if tensor.role in END_ROLES]
         if self._decoder.family.vllm_ends_everywhere:
             first, last = [t for t in ends if t.layer < 0], [t for t in ends if t.layer >= 0]
             return [
@@ -113,15 +115,15 @@ class VllmLayout(GridLayout):
             stages[-1][:0] = [tensor for tensor in ends if tensor.role == "embedding"]
         return stages
 
-    def _make_parts(self) -> Iterable[Part]:
+    def _make_groups(self) -> Iterable[RankGroup]:
         width = self.pp * self.tp
         for stage, tensors in enumerate(self._stage_tensors()):
-            dense = Table(self.model, self._entries(t for t in tensors if t.expert is None))
+            dense = StageTensors(self.model, self._entries(t for t in tensors if t.expert is None))
             for tp in range(self.tp):
                 members = range(stage * self.tp + tp, self._size, width)
-                yield dense.part(members, partial(self._dense_window, tp))
+                yield dense.group(members, partial(self._dense_window, tp))
             if sparse := [tensor for tensor in tensors if tensor.expert is not None]:
-                experts = Table(self.model, self._entries(sparse))
+                experts = StageTensors(self.model, self._entries(sparse))
                 for index in range(self.dp * self.tp):
                     member = index // self.tp * width + stage * self.tp + index % self.tp
-                    yield experts.part([member], partial(self._expert_window, index))
+                    yield experts.group([member], partial(self._expert_window, index))

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.views import row_major, widen
-from pydist.core.layouts.fusion import tidy
-from pydist.core.layouts.groups import PADDING, Local, Part, Pieces
+from pydist.core.geometry.windows import tidy
+from pydist.core.layouts.groups import PADDING, Local, Pieces, RankGroup
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
+from pydist.core.layouts.records import stored_as
 from pydist.core.limits import MAX_NUMEL
+from pydist.core.models.spec import catalog_of
+from pydist.core.schema import Key, pairs
 from pydist.core.values import EMPTY, Map
 
 
@@ -30,9 +32,8 @@ def _end(piece: Piece) -> int:
     return piece.offset + 1 + sum((size - 1) * stride for size, stride in reach)
 
 
+@stored_as("pieces", {"holdings": Key("holdings"), "alias_of": pairs("alias_of")})
 class ExplicitLayout(Layout):
-    _kind: ClassVar[str] = "pieces"
-
     holdings: tuple[tuple[Piece, ...], ...] = Field(repr=False)
     alias_of: Map[str] = EMPTY
 
@@ -45,7 +46,7 @@ class ExplicitLayout(Layout):
             for piece in held:
                 if fault := self._fault(piece):
                     raise PydistError(f"rank {rank}'s piece {tuple(piece[:4])} {fault}")
-        names = {local.name for part in self._parts for local in part.locals()}
+        names = {local.name for group in self._index.groups for local in group.locals()}
         if unknown := set(self.alias_of.values()) - names:
             raise PydistError(f"aliases point to {some(sorted(unknown))}, which no rank has")
 
@@ -53,9 +54,9 @@ class ExplicitLayout(Layout):
         if not len(piece.start) == len(piece.shape) == len(_strides(piece)):
             return "needs a start, a size and a stride for each dim"
         if piece.tensor is None:
-            ndim = self.model._ndim
+            ndim = catalog_of(self.model).ndim
             return f"is padding with over {ndim} dims" if len(piece.shape) > ndim else None
-        if piece.tensor not in self.model._ids:
+        if piece.tensor not in catalog_of(self.model).ids:
             return "names no tensor of the model"
         whole = self.model.shapes[self.model.tied.get(piece.tensor, piece.tensor)]
         box = zip(piece.start, piece.shape, whole, strict=True)
@@ -63,7 +64,7 @@ class ExplicitLayout(Layout):
             return f"lies outside the tensor's shape {whole}"
         return None
 
-    def _make_parts(self) -> Iterable[Part]:
+    def _make_groups(self) -> Iterable[RankGroup]:
         alike: dict[tuple[Piece, ...], list[int]] = {}
         for position, held in enumerate(self.holdings):
             alike.setdefault(held, []).append(position)
@@ -72,13 +73,13 @@ class ExplicitLayout(Layout):
             for piece in held:
                 by_local.setdefault(piece.local, []).append(piece)
             lists = list(by_local.values())
-            yield Part(members, partial(self._pieces, lists), partial(self._locals, lists))
+            yield RankGroup(members, partial(self._pieces, lists), partial(self._locals, lists))
 
     def _id(self, piece: Piece) -> int:
-        return PADDING if piece.tensor is None else self.model._ids[piece.tensor]
+        return PADDING if piece.tensor is None else catalog_of(self.model).ids[piece.tensor]
 
     def _pieces(self, by_local: Sequence[Sequence[Piece]]) -> Pieces:
-        ndim = self.model._ndim
+        ndim = catalog_of(self.model).ndim
         rows = [
             (
                 self._id(piece),

@@ -7,8 +7,13 @@ from itertools import accumulate
 
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.decoder import Decoder, Logical
+from pydist.core.models.catalog import Logical
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.spec import catalog_of
+from pydist.core.schema import Key
 from pydist.core.values import Count, Degree, Row
+
+GRID_KEYS = {"dp": Key("dp"), "tp": Key("tp"), "pp": Key("pp"), "stages": Key("stages")}
 
 
 class GridLayout(Layout):
@@ -43,7 +48,7 @@ class GridLayout(Layout):
         """Each stage's tensors. Those outside the layers go to the first stage or the last."""
         bounds = list(accumulate(sizes[:-1]))
         stages: list[list[Logical]] = [[] for _ in sizes]
-        for tensor in self.model._tensors:
+        for tensor in catalog_of(self.model).tensors:
             stages[bisect_right(bounds, tensor.layer)].append(tensor)
         return stages
 

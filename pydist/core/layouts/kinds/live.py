@@ -4,18 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
 from pydist.core.dtypes import CASTABLE
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.layouts.fusion import Table
-from pydist.core.layouts.groups import Part
+from pydist.core.layouts.fusion import StageTensors
+from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import entries_named
-from pydist.core.models.spec import ModelSpec
+from pydist.core.layouts.records import stored_as
+from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.schema import Key
 from pydist.core.values import Count
 
 
@@ -31,9 +33,8 @@ class Entry(NamedTuple):
     tied_to: str | None
 
 
+@stored_as("live", {"tables": Key("tables"), "seats": Key("seats")})
 class LiveLayout(Layout):
-    _kind: ClassVar[str] = "live"
-
     tables: tuple[tuple[tuple[str, tuple[Cut, ...]], ...], ...] = Field(repr=False)
     """The distinct lists of names and cuts: one, or one for each pipeline stage."""
     seats: tuple[tuple[Count, tuple[Count, ...]], ...] = Field(repr=False)
@@ -55,14 +56,16 @@ class LiveLayout(Layout):
             ):
                 raise PydistError(f"the coordinates {at} do not fit table {table}")
 
-    def _make_parts(self) -> Iterable[Part]:
+    def _make_groups(self) -> Iterable[RankGroup]:
         known = entries_named(self.model, {name for table in self.tables for name, _ in table})
-        tables = [Table(self.model, ((known[n], cuts) for n, cuts in t)) for t in self.tables]
+        tables = [
+            StageTensors(self.model, ((known[n], cuts) for n, cuts in t)) for t in self.tables
+        ]
         alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for position, seat in enumerate(self.seats):
             alike.setdefault(seat, []).append(position)
         for (table, coordinates), members in alike.items():
-            yield tables[table].part(members, partial(placed_window, coordinates))
+            yield tables[table].group(members, partial(placed_window, coordinates))
 
 
 def usual_dtype(entries: Iterable[Entry]) -> str:
@@ -118,7 +121,7 @@ def live_layout(
             raise PydistError(
                 f"{name} has shape {entries[name].shape}, but the model says {fused.form.shape}"
             )
-        dtypes |= {model._names[tensor]: entries[name].dtype for tensor in fused.tensors}
+        dtypes |= {catalog_of(model).names[tensor]: entries[name].dtype for tensor in fused.tensors}
     if not known:
         raise PydistError("none of the tensors belongs to the model")
     dtype = usual_dtype(entries[name] for name in known)

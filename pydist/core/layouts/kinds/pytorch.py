@@ -3,27 +3,27 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import product
-from typing import ClassVar
 
 from pydist.core.geometry.partition import even_sizes
 from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.layouts.fusion import Fused, Table
-from pydist.core.layouts.groups import Part
-from pydist.core.layouts.kinds.grid import GridLayout
+from pydist.core.layouts.fusion import Fused, StageTensors
+from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
-from pydist.core.models.decoder import Logical
+from pydist.core.layouts.records import stored_as
+from pydist.core.models.catalog import Logical
+from pydist.core.schema import Key
 
 _DP, _TP = 0, 1
 
 
+@stored_as("torch", GRID_KEYS | {"fsdp": Key("fsdp")})
 class TorchLayout(GridLayout):
     """The names of `state_dict()`, cut by `torch.chunk`. Ranks run pp, dp, tp from slow to fast.
 
     TP is column- and row-wise, with the vocabulary cut by rows. With `fsdp`, dim 0 of each TP
     shard is cut over the `dp` ranks; without it they are replicas.
     """
-
-    _kind: ClassVar[str] = "torch"
 
     fsdp: bool = False
 
@@ -43,12 +43,12 @@ class TorchLayout(GridLayout):
             cuts.append(Cut(0, _DP, self.dp))
         return tuple(cuts)
 
-    def _make_parts(self) -> Iterable[Part]:
+    def _make_groups(self) -> Iterable[RankGroup]:
         width = self.dp * self.tp
         for stage, tensors in enumerate(self._by_stage(self._stage_sizes())):
             entries = live_entries(self.model, tensors)
-            table = Table(self.model, ((f, self._cuts(f, member)) for f, member in entries))
+            table = StageTensors(self.model, ((f, self._cuts(f, member)) for f, member in entries))
             for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
                 first = stage * width + dp * self.tp + tp
                 members = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
-                yield table.part(members, partial(placed_window, (dp, tp)))
+                yield table.group(members, partial(placed_window, (dp, tp)))

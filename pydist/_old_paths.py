@@ -1,0 +1,82 @@
+"""The module paths that pickles of earlier releases name, and where their contents are now."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Self
+
+_MOVED = {
+    "core.buckets": "core.buffers.buckets",
+    "core.decoder": "core.models.decoder",
+    "core.family": "core.models.family",
+    "core.frozen": "core.values",
+    "core.intervals": "core.buffers.intervals",
+    "core.layouts.base": "core.layouts.layout",
+    "core.layouts.explicit": "core.layouts.kinds.explicit",
+    "core.layouts.live": "core.layouts.kinds.live",
+    "core.layouts.megatron": "core.layouts.engines.megatron",
+    "core.layouts.part": "core.layouts.groups",
+    "core.layouts.placement": "core.geometry.placement",
+    "core.layouts.pytorch": "core.layouts.kinds.pytorch",
+    "core.layouts.vllm": "core.layouts.engines.vllm",
+    "core.model": "core.models.spec",
+    "core.partition": "core.geometry.partition",
+    "core.plan": "core.planning.plan",
+    "core.report": "core.planning.report",
+    "core.setting": "core.job.setting",
+    "core.summary": "core.planning.summary",
+    "core.views": "core.geometry.views",
+    "core.work": "core.planning.rank_work",
+    "shell.collectives": "shell.group.collectives",
+    "shell.devices": "shell.group.devices",
+    "shell.discovery": "shell.sync.discovery",
+    "shell.folder": "shell.checkpoints.folder",
+    "shell.groups": "shell.group.groups",
+    "shell.identity": "shell.group.identity",
+    "shell.loading": "shell.checkpoints.loading",
+    "shell.process": "shell.group.process",
+    "shell.resharder": "shell.sync.resharder",
+    "shell.saving": "shell.checkpoints.saving",
+    "shell.training": "shell.helpers.data_parallel",
+    "shell.turns": "shell.helpers.main_first",
+    "tensors.alone": "tensors.running.simulate",
+    "tensors.flat": "tensors.buffers.params",
+    "tensors.functional": "tensors.nn.functional",
+    "tensors.intervals": "tensors.buffers.intervals",
+    "tensors.meta": "tensors.nn.meta",
+    "tensors.nested": "tensors.nn.nested",
+    "tensors.pickling": "shell.group.pickling",
+    "tensors.rope": "tensors.nn.rope",
+}
+_RETIRED = {"_Side", "End", "Flow", "Local", "Pieces", "Shard", "Views", "Work"}
+"""The insides of a pickled plan. They open as bare tuples, and the plan is made anew."""
+
+
+class _Retired(tuple[object, ...]):
+    def __new__(cls, *fields: object) -> Self:
+        return super().__new__(cls, fields)
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    """Makes an old module only when it is asked for, so that none of this loads torch."""
+
+    def find_spec(self, fullname: str, path: object, target: object = None) -> ModuleSpec | None:
+        package, _, rest = fullname.partition(".")
+        return ModuleSpec(fullname, self) if package == "pydist" and rest in _MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        new = import_module(f"pydist.{_MOVED[module.__name__.removeprefix('pydist.')]}")
+
+        def find(name: str) -> object:
+            if name in _RETIRED:
+                return _Retired
+            face = sys.modules["pydist"]
+            return getattr(face if name in face.__all__ else new, name)
+
+        vars(module)["__getattr__"] = find
+
+
+def install() -> None:
+    sys.meta_path.append(_OldPaths())

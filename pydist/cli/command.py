@@ -1,0 +1,50 @@
+"""Parses the command line, and turns errors into one line. Commands load torch only to run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+
+from pydist.cli import plan
+from pydist.core.errors import PydistError, explain
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pydist", description="Move weights between layouts.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    plan.add_arguments(
+        commands.add_parser("plan", help="show what a reshard would move, from config.json alone")
+    )
+
+    doctor = commands.add_parser("doctor", help="report launcher, devices, native module, compiler")
+    doctor.set_defaults(run=_doctor)
+
+    demo = commands.add_parser("demo", help="reshard a real model between local processes")
+    demo.add_argument("model", nargs="?", help="a folder or a hub name (default: SmolLM2-135M)")
+    demo.set_defaults(run=_demo)
+    return parser
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from pydist.cli.doctor import examine
+
+    return 0 if examine() else 1
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from pydist.cli.demo import run
+
+    run(arguments.model)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (PydistError, ValidationError, OSError) as error:
+        reason = explain(error) if isinstance(error, ValidationError) else error
+        print(f"pydist: {reason}", file=sys.stderr)
+        return 2

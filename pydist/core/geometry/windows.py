@@ -1,0 +1,46 @@
+"""Windows: what a rank keeps of a tensor, as ranges along each dim."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import TypeAlias
+
+Ranges: TypeAlias = tuple[tuple[int, int], ...]
+Window: TypeAlias = tuple[Ranges, ...]
+"""For each dim of a tensor, the intervals that a rank keeps and joins in that order."""
+
+
+def everything(shape: Sequence[int]) -> Window:
+    return tuple(((0, size),) for size in shape)
+
+
+def along(window: Window, dim: int, ranges: Iterable[tuple[int, int]]) -> Window:
+    """`window` with other ranges for one dim."""
+    return (*window[:dim], tuple(ranges), *window[dim + 1 :])
+
+
+def take(ranges: Ranges, begin: int, end: int) -> Ranges:
+    """The part `[begin, end)` of the joined ranges."""
+    kept = []
+    for low, high in ranges:
+        kept.append((low + max(begin, 0), min(high, low + end)))
+        begin, end = begin - (high - low), end - (high - low)
+    return tidy(kept)
+
+
+def tidy(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Drop empty ranges and join touching ones, so that equal selections compare equal."""
+    kept: list[tuple[int, int]] = []
+    for low, high in ranges:
+        if low < high:
+            kept.append((kept.pop()[0] if kept and kept[-1][1] == low else low, high))
+    return tuple(kept)
+
+
+def window_shape(window: Window) -> tuple[int, ...]:
+    return tuple(sum(high - low for low, high in ranges) for ranges in window)
+
+
+def placed(ranges: Ranges) -> list[tuple[int, int, int]]:
+    """Each range, with where it begins once they are joined."""
+    begins = accumulate((high - low for low, high in ranges), initial=0)
+    return [(low, high, at) for (low, high), at in zip(ranges, begins, strict=False)]

@@ -1,0 +1,128 @@
+"""Layout JSON. Each kind of layout registers its name and its own keys with `stored_as`.
+
+On the left of each colon is the format, which never changes. On the right is the code's name.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from pydist.core.errors import PydistError
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.family import Family
+from pydist.core.models.listing import Listing
+from pydist.core.models.spec import ModelSpec
+from pydist.core.schema import Key, OneOf, Place, Record, json_object, pairs
+from pydist.core.values import Frozen
+
+Kind = TypeVar("Kind", bound=type[Frozen])
+
+VERSION = 2
+
+_FAMILY = Record(
+    Family,
+    {
+        "name": Key("name"),
+        "modules": pairs("modules"),
+        "biases": pairs("biases"),
+        "config_keys": pairs("config_keys"),
+        "config_defaults": pairs("config_defaults"),
+        "transposed": Key("transposed"),
+        "live_names": pairs("live_names"),
+        "vllm_ends_everywhere": Key("vllm_ends_everywhere"),
+        "vllm_router_alias": Key("vllm_router_alias"),
+    },
+)
+_DECODER = Record(
+    Decoder,
+    {
+        "family": Key("family", _FAMILY),
+        "layers": Key("layers"),
+        "hidden": Key("hidden"),
+        "heads": Key("heads"),
+        "kv_heads": Key("kv_heads"),
+        "head_dim": Key("head_dim"),
+        "intermediate": Key("intermediate"),
+        "vocab": Key("vocab"),
+        "positions": Key("positions"),
+        "experts": Key("experts"),
+        "expert_intermediate": Key("expert_intermediate"),
+        "dense_layers": Key("dense_layers"),
+        "biases": Key("biases"),
+        "tied": Key("tied"),
+        "labels": Key("labels"),
+    },
+)
+_LISTING = Record(
+    Listing,
+    {
+        "shapes": pairs("shapes"),
+        "tied": pairs("tied"),
+        "split_dims": pairs("split_dims"),
+        "layer_of": pairs("layer_of"),
+    },
+)
+_MODEL = Record(
+    ModelSpec,
+    {
+        "structure": Key("structure", OneOf(_LISTING, _DECODER)),
+        "dtype": Key("dtype"),
+        "dtypes": pairs("dtypes"),
+        "config_json": Key("config_json"),
+    },
+)
+_LAYOUT_KEYS = {
+    "ranks": Key("ranks"),
+    "model": Key("model", _MODEL),
+    "dtype": Key("dtype"),
+    "dtypes": pairs("dtypes"),
+    "renames": pairs("renames"),
+}
+
+KINDS: dict[str, Record] = {}
+"""Filled while pydist is imported, and fixed from then on."""
+
+
+def stored_as(name: str, keys: Mapping[str, Key]) -> Callable[[Kind], Kind]:
+    """Register a kind of layout, with the keys that it has beyond those of every layout."""
+
+    def register(kind: Kind) -> Kind:
+        KINDS[name] = Record(kind, {**_LAYOUT_KEYS, **keys})
+        return kind
+
+    return register
+
+
+def kind_named(name: str) -> Any:
+    return KINDS[name].kind
+
+
+def to_record(layout: Frozen) -> dict[str, Any]:
+    name = next(name for name, record in KINDS.items() if isinstance(layout, record.kind))
+    return {"version": VERSION, "kind": name, **KINDS[name].write(layout)}
+
+
+def to_json(layout: Frozen) -> str:
+    return json.dumps(to_record(layout))
+
+
+def from_json(text: str | bytes) -> Any:
+    stored = json_object(text, "the layout")
+    first = next(iter(stored), None)
+    version, name = stored.pop("version", None), stored.pop("kind", None)
+    if version not in range(1, VERSION + 1):
+        raise PydistError(
+            f"the layout's format version is {version!r}, and this pydist reads 1 to {VERSION}"
+        )
+    if version == 1 and first != "version":
+        raise PydistError(
+            "the keys of this version 1 layout have been reordered, and their order decided its "
+            "dtypes and stages; open the original text and write it again with to_json, "
+            "whose keys may be in any order"
+        )
+    if not isinstance(name, str) or name not in KINDS:
+        raise PydistError(f"unknown kind of layout {name!r}; there are {', '.join(KINDS)}")
+    try:
+        return KINDS[name].read(stored, Place(version))
+    except PydistError as error:
+        raise PydistError(f"{name} layout: {error}") from None

@@ -1,0 +1,63 @@
+"""What happens to values between source and destination.
+
+A transform is a value here, and an entry in `tensors/copying/convert.py` that does the arithmetic.
+A sender only casts to the dtype that travels. The transform itself runs where values land.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pydist.core.dtypes import CASTABLE, CODES
+from pydist.core.geometry.views import Ints
+
+_FLOATING = [CODES[name] for name in CASTABLE]
+
+
+class Transform(ABC):
+    """All that is planned or compiled depends on a transform's type, and never on its fields."""
+
+    reads_destination: ClassVar[bool] = False
+    spare_values: ClassVar[int] = 0
+    """The working values that it needs for each element."""
+
+    @abstractmethod
+    def wire_dtypes(self, src: Ints, dst: Ints) -> Ints:
+        """The dtype code in which each transfer travels, given those of its two ends."""
+
+    @abstractmethod
+    def changes(self, src: Ints, dst: Ints) -> NDArray[np.bool_]:
+        """Which copies between these dtype codes are more than a move of bytes."""
+
+
+@dataclass(frozen=True)
+class Cast(Transform):
+    """Values take the destination's dtype, and arrive bit for bit where it is the source's."""
+
+    def wire_dtypes(self, src: Ints, dst: Ints) -> Ints:
+        return dst
+
+    def changes(self, src: Ints, dst: Ints) -> NDArray[np.bool_]:
+        return np.asarray(src != dst)
+
+
+@dataclass(frozen=True)
+class Blend(Transform):
+    """Floating tensors become `weight * source + (1 - weight) * destination`, rounded once."""
+
+    weight: float
+
+    reads_destination: ClassVar[bool] = True
+    spare_values: ClassVar[int] = 3
+
+    def wire_dtypes(self, src: Ints, dst: Ints) -> Ints:
+        return src
+
+    def changes(self, src: Ints, dst: Ints) -> NDArray[np.bool_]:
+        return np.isin(dst, _FLOATING)
+
+
+CAST = Cast()

@@ -1,0 +1,11 @@
+"""The transport of each route. A new one is a file here, an entry below, and a `Route`."""
+
+from pydist.core.planning.routing import Route
+from pydist.shell.transports.cuda_ipc import CudaIpc
+from pydist.shell.transports.gloo import Gloo
+from pydist.shell.transports.nccl import Nccl
+from pydist.shell.transports.shared_memory import SharedMemory
+from pydist.shell.transports.transport import Transport
+
+_KINDS: tuple[type[Transport], ...] = (SharedMemory, CudaIpc, Gloo, Nccl)
+TRANSPORTS: dict[Route, type[Transport]] = {kind.route: kind for kind in _KINDS}

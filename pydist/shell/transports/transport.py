@@ -1,0 +1,61 @@
+"""What every transport is: a carrier between processes that sets up its own lanes."""
+
+from collections.abc import Hashable, Mapping
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pydist.core.planning.routing import Route
+from pydist.shell.group.channel import Channel
+from pydist.tensors.running.carrier import Carrier
+from pydist.tensors.running.program import private_lane
+
+
+class Link(NamedTuple):
+    """One direction between this rank and a peer."""
+
+    quota_bytes: int
+    """Half of its lane."""
+    rounds: int
+    """How many have data. A short stream ends early."""
+
+
+class Links(NamedTuple):
+    """The links that one transport serves, by peer."""
+
+    outbound: Mapping[int, Link]
+    inbound: Mapping[int, Link]
+
+
+class Transport(Carrier):
+    """Every rank offers, and then opens the offers of its peers.
+
+    If either step raises OSError or RuntimeError, the links concerned take their next route.
+    """
+
+    route: ClassVar[Route]
+
+    def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
+        self.channel, self.links, self.device = channel, links, device
+        self.peers: set[int] = {*links.outbound, *links.inbound}
+        self.outbound: dict[int, Tensor] = {}
+        """The lanes, by peer."""
+        self.inbound: dict[int, Tensor] = {}
+
+    @classmethod
+    def start(cls, channel: Channel, device: torch.device) -> None:
+        """Called on every rank of the group, once it is settled that some link takes the route."""
+
+    def offer(self) -> Hashable:
+        """Make lanes, and return what peers need to reach them. By default all are private."""
+        for lanes, links in zip((self.outbound, self.inbound), self.links, strict=True):
+            for peer, link in links.items():
+                lanes[peer] = private_lane(link.quota_bytes, self.device)
+        return None
+
+    def open(self, peer: int, offer: Hashable) -> None:
+        """Reach a peer's lanes."""
+
+    def close(self) -> None:
+        """Not collective."""

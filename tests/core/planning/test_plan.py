@@ -1,0 +1,192 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pydist
+from pydist import (
+    Layout,
+    MegatronLayout,
+    ModelSpec,
+    Piece,
+    PydistError,
+    TorchLayout,
+    VllmLayout,
+    plan_reshard,
+)
+from pydist.core.planning import schedule
+from pydist.core.planning.plan import planner_of
+from tests.models import assert_same, expected, spec, weights
+from tests.strategies import layout_pairs, zero_layout
+
+
+def check(src, dst, staging_bytes=1 << 20, **options):
+    full = weights(src.model)
+    shards = {rank: pydist.shard_state_dict(full, src, rank) for rank in src.ranks}
+    got = pydist.simulate(plan_reshard(src, dst, **options), shards, staging_bytes=staging_bytes)
+    engines = dst if isinstance(dst, list) else [dst]
+    assert set(got) == {rank for layout in engines for rank in layout.ranks}
+    for layout in engines:
+        for rank in layout.ranks:
+            assert_same(got[rank], expected(full, layout, rank))
+    return got
+
+
+@given(
+    layout_pairs(),
+    st.sampled_from([6000, 1 << 20]),
+    st.sampled_from([16, 200, 1 << 18]),
+    st.integers(1, 9),
+    st.sampled_from([None, "float64"]),
+)
+def test_any_layout_to_any_other(pair, staging_bytes, own_message_bytes, per_node, dtype):
+    src, dst = pair
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "OWN_MESSAGE_BYTES", own_message_bytes)
+        nodes = [rank // per_node for rank in range(99)]
+        check(src, dst.model_copy(update={"dtype": dtype}), staging_bytes, nodes=nodes)
+
+
+@given(layout_pairs())
+def test_a_rank_receives_just_what_it_needs_and_lacks(pair):
+    src, dst = pair
+    full, plan = weights(src.model), plan_reshard(src, dst)
+
+    def elements(layout, rank):
+        if rank not in layout.ranks:
+            return torch.empty(0)
+        own = [t for n, t in expected(full, layout, rank).items() if n not in layout.aliases(rank)]
+        values = torch.cat([torch.empty(0), *(tensor.flatten() for tensor in own)])
+        return values[values != 0]
+
+    for row in plan.summary().ranks:
+        own, has = (
+            plan.for_rank(row.rank),
+            torch.isin(elements(dst, row.rank), elements(src, row.rank)),
+        )
+        assert (own.kept_bytes, own.received_bytes) == (4 * has.sum(), 4 * (~has).sum())
+        assert (own.kept_bytes, own.sent_bytes, own.received_bytes) == row[3:]
+
+
+def test_local_numbers_are_not_taken_as_global():
+    model = spec("qwen3_moe", num_local_experts=12, num_hidden_layers=5)
+    src = MegatronLayout(model=model, dp=2, ep=2, pp=2, stages=[3, 2])
+    check(src, MegatronLayout(model=model, dp=4, ep=4, pp=3, stages=[1, 2, 2]))
+
+
+def test_a_flat_zero_shard_to_vllm_and_back():
+    model = spec("gpt2")
+    zero, vllm = zero_layout(model, range(7)), VllmLayout(model=model, tp=2)
+    assert zero.shapes(6) == {"flat": (-(-model.numel // 7),)}
+    check(zero, vllm)
+    check(vllm, zero)
+
+
+def test_several_engines_with_their_own_dtypes():
+    model = spec("mixtral")
+    engines = [
+        VllmLayout(
+            model=model, tp=2, ranks=[1, 2], dtype="bfloat16", dtypes={"*.gate.weight": "float32"}
+        ),
+        VllmLayout(model=model, tp=4, ranks=range(3, 7), expert_parallel=True),
+    ]
+    got = check(TorchLayout(model=model, dp=3, fsdp=True), engines)
+    assert got[1]["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.float32
+    assert (got[1]["lm_head.weight"].dtype, got[3]["lm_head.weight"].dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+    with pytest.raises(PydistError, match="share ranks"):
+        plan_reshard(engines[0], [engines[1], engines[1]])
+
+
+def test_the_same_rank_then_the_same_node_is_preferred():
+    src = TorchLayout(model=spec(), dp=2, ranks=[0, 2])
+    dst = TorchLayout(model=spec(), dp=4, ranks=[0, 1, 3, 4])
+    summary = plan_reshard(src, dst, nodes="aabbc").summary()
+    assert [link[:2] for link in summary.links] == [(0, 1), (0, 4), (2, 3), (2, 4)]
+    size = 4 * spec().numel
+    assert (summary.kept_bytes, summary.cross_node_bytes, summary.broadcast_bytes) == (
+        size,
+        size,
+        3 * size,
+    )
+
+
+@pytest.mark.parametrize(("replicas", "engines"), [(4, 1), (3, 2), (7, 5), (2, 3)])
+def test_equally_near_replicas_send_equally(replicas, engines):
+    src = MegatronLayout(model=spec(), tp=2, dp=replicas)
+    dst = VllmLayout(model=spec(), tp=4, dp=engines, ranks=range(50, 50 + 4 * engines))
+    sent = [plan_reshard(src, dst).for_rank(rank).sent_bytes for rank in src.ranks]
+    for same_shard in (sent[0::2], sent[1::2]):
+        assert max(same_shard) <= 1.1 * sum(same_shard) / replicas
+
+
+GRID = ModelSpec.from_shapes({"w": (4, 3)})
+
+
+def columns(*spans):
+    pieces = [Piece("w", (0, a), (4, b - a), "w", a, (3, 1), (4, 3)) for a, b in spans]
+    return Layout.from_pieces(GRID, {1: pieces})
+
+
+@pytest.mark.parametrize(
+    ("src", "dst", "message"),
+    [
+        (
+            columns((0, 3)),
+            columns((0, 1), (2, 3)),
+            "gap: element 1 of w on rank 1 is never written",
+        ),
+        (
+            columns((0, 3)),
+            columns((0, 2), (1, 3)),
+            "overlap: element 1 of w on rank 1 is written twice",
+        ),
+        (columns((0, 1), (2, 3)), columns((0, 3)), r"gap: no rank holds w\[0:4, 1:2\]"),
+    ],
+)
+def test_the_proof_can_fail(src, dst, message):
+    assert (
+        plan_reshard(columns((0, 2), (1, 3)), columns((0, 1), (1, 3))).for_rank(1).kept_bytes == 48
+    )
+    with pytest.raises(PydistError, match=message):
+        plan_reshard(src, dst).for_rank(1)
+
+
+CRITIC = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+
+
+@pytest.mark.parametrize(
+    ("src", "dst", "options", "message"),
+    [
+        ({}, CRITIC, {}, "source's model lacks score.weight.*only="),
+        ({"num_hidden_layers": 3}, {}, {}, "destination's model lacks model.layers.2"),
+        ({}, {"vocab_size": 51}, {}, r"\(50, 20\) in the source's model"),
+        ({}, {"tie_word_embeddings": True}, {}, "keeps them apart"),
+        ({}, {}, {"only": ["*.typo"]}, "matches no tensor"),
+        ({}, {}, {"only": []}, "empty"),
+        ({}, {}, {"nodes": []}, "lacks rank 0"),
+        ({}, {"dtype": "int32"}, {}, "cannot cast"),
+    ],
+)
+def test_plans_that_would_be_wrong(src, dst, options, message):
+    with pytest.raises(PydistError, match=message):
+        plan_reshard(TorchLayout(model=spec(**src)), TorchLayout(model=spec(**dst)), **options)
+
+
+def test_a_tied_source_fills_an_untied_destination():
+    src = TorchLayout(model=spec(tie_word_embeddings=True))
+    full = weights(src.model)
+    got = pydist.simulate(plan_reshard(src, TorchLayout(model=spec())), {0: full})
+    assert got[0]["lm_head.weight"].equal(full["model.embed_tokens.weight"])
+
+
+@given(layout_pairs(), st.integers(6000, 50_000))
+def test_lanes_fit_the_budget(pair, staging_bytes):
+    plan = planner_of(plan_reshard(*pair))
+    streams = {rank: schedule.streams_of(plan.work(rank)) for rank in plan.ranks}
+    pace = schedule.Pace.of([schedule.Demand.of(*each, staging_bytes) for each in streams.items()])
+    for both in streams.values():
+        lanes = sum(2 * sum(pace.quotas(each)) for each in both)
+        assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
