@@ -3,7 +3,7 @@ VENV ?= .venv
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test quick mutants lint bench
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -20,6 +20,12 @@ demo: build
 test: build
 	cargo test --quiet
 	$(VENV)/bin/pytest -q
+
+quick: build
+	$(VENV)/bin/pytest -q -m "not slow"
+
+mutants: build
+	$(VENV)/bin/python -m tests.mutants
 
 lint: build
 	$(VENV)/bin/ruff check .

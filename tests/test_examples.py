@@ -14,6 +14,8 @@ from pydist.cli import demo
 from tests import ranks
 from tests.models import config, transformers_model
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,8 @@ from pydist.core.formats.layout_string import layout_from_string
 from tests.core.job.test_setting import MPI, STEP
 from tests.models import REFERENCE, config, spec
 from tests.strategies import FAMILIES
+
+pytestmark = pytest.mark.slow
 
 often = settings(max_examples=4 * settings.default.max_examples)
 EDGES = st.sampled_from([-(2**63), -1, 2**31, 2**59, 2**60, 2**62, 2**63 - 1])

@@ -12,6 +12,8 @@ import pytest
 
 from tests.models import config, spec, weights, write_folder
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sysconfig.get_path("scripts")
 SHIPPED = ["csrc/copy.cu", "csrc/copy.cuh", "py.typed", "_native.pyi"]

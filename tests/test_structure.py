@@ -39,6 +39,7 @@ FOLDERS = [
     "",
 ]
 """A folder imports only those before it."""
+ALSO_TORCHS = {"_buffers", "_timeout"}
 IMPURE = {"torch", "os", "pathlib", "socket", "time", "subprocess", "warnings"}
 
 
@@ -106,7 +107,7 @@ def private_names(tree):
 
 def trespasses(trees):
     names = {module: private_names(tree) for module, tree in trees.items()}
-    ours = set().union(*(defined for defined, _ in names.values()))
+    ours = set().union(*(defined for defined, _ in names.values())) - ALSO_TORCHS
     return [(m, name) for m, (defined, used) in names.items() for name in used & ours - defined]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.models import assert_same, spec, weights
+from tests.mutants import MUTANTS, ROOT
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
@@ -22,3 +23,8 @@ def test_weights_stay_distinct_in_bfloat16(dtype):
 def test_assert_same_notices(other):
     with pytest.raises(AssertionError):
         assert_same({"w": torch.zeros(2)}, other)
+
+
+@pytest.mark.parametrize("mutant", MUTANTS.values(), ids=MUTANTS)
+def test_each_mutant_still_applies(mutant):
+    assert (ROOT / mutant.file).read_text().count(mutant.right) == 1

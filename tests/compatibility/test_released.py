@@ -106,6 +106,7 @@ def test_a_checkpoint_opens_whole(release):
     assert_same(loaded, full | {"lm_head.weight": full["model.embed_tokens.weight"]})
 
 
+@pytest.mark.slow
 def test_a_module_that_was_saved_under_live_names_opens_whole(release):
     import transformers
 

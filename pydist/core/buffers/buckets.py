@@ -52,7 +52,18 @@ class Bucket(Frozen):
         return self
 
     def share(self, dp_rank: int) -> tuple[int, int]:
-        """The interval of the buffer that belongs to a data-parallel rank."""
+        """The interval of the buffer that belongs to a data-parallel rank.
+
+        Args:
+            dp_rank: From 0 to `dp_size - 1`.
+
+        Raises:
+            PydistError: There is no such rank.
+
+        Example:
+            >>> pydist.Bucket(start_idx=4, end_idx=10, dp_size=2).share(1)
+            (7, 10)
+        """
         _check_index("dp_rank", dp_rank, self.dp_size)
         size = (self.end_idx - self.start_idx) // self.dp_size
         return self.start_idx + dp_rank * size, self.start_idx + (dp_rank + 1) * size
@@ -94,11 +105,24 @@ def build_param_spec(
     param_align: int = 1,
     bucket_align: int = 1,
 ) -> BufferSpec:
-    """Place parameters, given in forward order, in reverse: the order their gradients arrive.
+    """Place parameters in one flat buffer, in reverse: the order in which their gradients arrive.
 
-    A parameter starts at a multiple of `param_align`. A bucket closes once it spans `bucket_size`
-    elements (`None`: never) and ends at a multiple of `dp_size` and of `bucket_align`. A name in
-    `own_bucket` gets a bucket to itself. `tied` maps an alias to the name whose span it shares.
+    Args:
+        shapes: Each parameter's shape, in forward order.
+        dp_size: Every bucket ends at a multiple of this, so that ranks share it equally.
+        bucket_size: A bucket closes once it spans this many elements. None: never.
+        own_bucket: Names that get a bucket to themselves.
+        tied: Each alias, and the name whose span it shares.
+        param_align: Every parameter starts at a multiple of this.
+        bucket_align: Every bucket also ends at a multiple of this.
+
+    Raises:
+        PydistError: A size is not positive, a name is unknown, or a tie joins unequal shapes.
+
+    Example:
+        >>> spec = pydist.build_param_spec({"w": (2, 3), "b": (3,)}, dp_size=2)
+        >>> spec.params["w"].start_idx, spec.numel
+        (3, 10)
     """
     sizes = {name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()}
     ties = resolve_ties(tied or {}, sizes)
@@ -174,10 +198,23 @@ def param_intervals_from_keys(
     portion_size: int,
     portion_rank: int,
 ) -> Ints:
-    """The merged intervals of one portion of each of `keys`, in their order.
+    """The merged intervals of one portion of some parameters, as int64 with shape (N, 2).
 
-    `split_dims` maps a name to the dim that is cut into `portion_size` equal parts, or to `None`
-    for the whole tensor. An alias is skipped when its target is among the keys.
+    Args:
+        spec: The buffer.
+        keys: The parameters, in the order wanted. An alias is skipped if its target is among them.
+        split_dims: For each key, the dim that is cut into equal parts, or None for all of it.
+        portion_size: The number of parts.
+        portion_rank: Which part.
+
+    Raises:
+        PydistError: A key is unknown or lacks a dim, or `portion_size` does not divide that dim.
+
+    Example:
+        >>> spec = pydist.build_param_spec({"w": (2, 4)})
+        >>> options = dict(split_dims={"w": 1}, portion_size=2, portion_rank=1)
+        >>> pydist.param_intervals_from_keys(spec, ["w"], **options).tolist()
+        [[2, 4], [6, 8]]
     """
     blocks: list[Ints] = [np.empty((0, 2), np.int64)]
     for first, run, count, pitch in _portions(spec, keys, split_dims, portion_size, portion_rank):
@@ -193,6 +230,19 @@ def param_size_from_keys(
     portion_size: int,
     portion_rank: int,
 ) -> int:
-    """How many elements `param_intervals_from_keys` covers for the same arguments."""
+    """How many elements `param_intervals_from_keys` covers.
+
+    Args:
+        spec, keys, split_dims, portion_size, portion_rank: As for that function.
+
+    Raises:
+        PydistError: Where that function would.
+
+    Example:
+        >>> spec = pydist.build_param_spec({"w": (2, 4)})
+        >>> options = dict(split_dims={"w": 1}, portion_size=2, portion_rank=1)
+        >>> pydist.param_size_from_keys(spec, ["w"], **options)
+        4
+    """
     portions = _portions(spec, keys, split_dims, portion_size, portion_rank)
     return sum(run * count for _, run, count, _ in portions)

@@ -38,6 +38,16 @@ def merge_intervals(intervals: Intervals) -> Ints:
     """Join each interval to the one before it where they touch, and drop empty ones.
 
     Never reorders. Returns an int64 array of shape (N, 2).
+
+    Args:
+        intervals: Half-open pairs: a list, a numpy array, a tensor or an `IntervalTable`.
+
+    Raises:
+        PydistError: They are not pairs of integers, or one ends before it begins.
+
+    Example:
+        >>> pydist.merge_intervals([(4, 6), (6, 9), (0, 2)]).tolist()
+        [[4, 9], [0, 2]]
     """
     pairs = as_pairs(intervals)
     merged = np.empty(pairs.shape, np.int64)
@@ -47,7 +57,18 @@ def merge_intervals(intervals: Intervals) -> Ints:
 
 
 def are_intervals_contiguous(intervals: Intervals) -> bool:
-    """Whether the intervals, in any order, form one range with no gap and no overlap."""
+    """Whether intervals, in any order, form one range with no gap and no overlap.
+
+    Args:
+        intervals: As for `merge_intervals`. An empty list counts as contiguous.
+
+    Raises:
+        PydistError: Where `merge_intervals` would.
+
+    Example:
+        >>> pydist.are_intervals_contiguous([(4, 6), (1, 4)])
+        True
+    """
     merged = merge_intervals(intervals)
     merged = merged[np.argsort(merged[:, 0])]
     return bool(np.array_equal(merged[1:, 0], merged[:-1, 1]))

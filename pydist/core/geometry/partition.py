@@ -43,7 +43,16 @@ def _exact(weights: Iterable[float]) -> list[int]:
 def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
     """The `parts + 1` bounds of consecutive parts whose largest sum is the least possible.
 
-    No part is empty unless there are fewer weights than parts.
+    Args:
+        weights: One for each item, in order.
+        parts: How many. None is empty unless there are fewer weights than parts.
+
+    Raises:
+        PydistError: A weight is negative or not finite, or `parts` is less than 1.
+
+    Example:
+        >>> pydist.partition_balanced([5, 1, 1, 3], 2)
+        (0, 1, 4)
     """
     if as_int(parts, "parts", least=1) > MAX_RANKS:
         raise PydistError(f"parts={parts} is over the limit of {MAX_RANKS}")

@@ -83,7 +83,19 @@ class DistSetting(Frozen):
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
-        """Read torchrun's variables, else Open MPI's, else a SLURM step's, else run alone."""
+        """Read torchrun's variables, else Open MPI's, else a SLURM step's, else run alone.
+
+        Args:
+            env: Such as `os.environ`.
+
+        Raises:
+            PydistError: A variable is malformed or contradicts another. The message names it.
+
+        Example:
+            >>> env = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
+            >>> pydist.DistSetting.from_env(env).num_nodes
+            2
+        """
         env = {name: value.strip() for name, value in env.items() if value.strip()}
         values, host, port = _read_launcher(env)
         if "MASTER_PORT" in env:
@@ -92,7 +104,12 @@ class DistSetting(Frozen):
         return cls(**values, master_addr=env.get("MASTER_ADDR", default), master_port=port)
 
     def to_env(self) -> dict[str, str]:
-        """torchrun's variables for this setting."""
+        """torchrun's variables for this setting.
+
+        Example:
+            >>> pydist.DistSetting(rank=1, world_size=2).to_env()["RANK"]
+            '1'
+        """
         names = {**_TORCHRUN, "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
         return {names[key]: str(v) for key, v in self._arguments().items() if v is not None}
 

@@ -67,7 +67,19 @@ class Layout(Frozen):
 
     @staticmethod
     def from_json(text: str | bytes) -> "Layout":
-        """The layout that `to_json` wrote."""
+        """The layout that `to_json` wrote, in this release or an earlier one.
+
+        Args:
+            text: The JSON, as a string or as a file's bytes.
+
+        Raises:
+            PydistError: It is no layout. The message names the field.
+
+        Example:
+            >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}))
+            >>> pydist.Layout.from_json(layout.to_json()) == layout
+            True
+        """
         layout: Layout = records.from_json(text)
         return layout
 
@@ -80,7 +92,24 @@ class Layout(Frozen):
         dtype: str | None = None,
         dtypes: Mapping[str, str] | None = None,
     ) -> "Layout":
-        """A layout from each rank's pieces. `aliases` gives local tensors a second name."""
+        """A layout of your own, written out piece by piece.
+
+        Args:
+            model: Whose tensors the pieces are boxes of.
+            pieces: Each rank's.
+            aliases: Second names for local tensors, each with the name that it stands for.
+            dtype: Replaces the model's default floating dtype.
+            dtypes: Patterns of logical names, and the dtypes that those tensors have instead.
+
+        Raises:
+            ValueError: A piece lies outside its logical or its local tensor.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"w": (4, 3)})
+            >>> top = pydist.Piece("w", start=(0, 0), shape=(2, 3), local="mine")
+            >>> pydist.Layout.from_pieces(model, {0: [top]}).shapes(0)
+            {'mine': (2, 3)}
+        """
         layout: Layout = records.kind_named("pieces")(
             model=model,
             ranks=tuple(pieces),
@@ -92,6 +121,13 @@ class Layout(Frozen):
         return layout
 
     def to_json(self) -> str:
+        """The whole layout, model included, as JSON whose keys may be in any order.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"w": (4,)})
+            >>> pydist.TorchLayout(model=model).to_json()[:30]
+            '{"version": 2, "kind": "torch"'
+        """
         return records.to_json(self)
 
     @cached_property
@@ -100,18 +136,55 @@ class Layout(Frozen):
         return tuple(range(self._size) if self.given_ranks is None else self.given_ranks)
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
-        """The shape of each of a rank's local tensors, under every name that it has."""
+        """The shape of each of a rank's local tensors, under every name that it has.
+
+        Args:
+            rank: One of `ranks`.
+
+        Raises:
+            PydistError: The layout has no such rank.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"w": (5, 2)})
+            >>> pydist.TorchLayout(model=model, dp=2, fsdp=True).shapes(1)
+            {'w': (2, 2)}
+        """
         locals_ = self._index.shard(rank).locals
         return {name: local.shape for local in locals_ for name in (local.name, *local.aliases)}
 
     def aliases(self, rank: int) -> dict[str, str]:
-        """The names on a rank that share another local tensor's storage, and that tensor's name."""
+        """The names on a rank that share another local tensor's storage, and that tensor's name.
+
+        Args:
+            rank: One of `ranks`.
+
+        Raises:
+            PydistError: The layout has no such rank.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"embed": (5, 2)}, tied={"head": "embed"})
+            >>> pydist.TorchLayout(model=model).aliases(0)
+            {'head': 'embed'}
+        """
         return {
             name: local.name for local in self._index.shard(rank).locals for name in local.aliases
         }
 
     def pieces(self, rank: int) -> tuple[Piece, ...]:
-        """A rank's pieces, padding included, in the order of its local tensors."""
+        """A rank's pieces, padding included, in the order of its local tensors.
+
+        Args:
+            rank: One of `ranks`.
+
+        Raises:
+            PydistError: The layout has no such rank.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"w": (5, 2)})
+            >>> (piece,) = pydist.TorchLayout(model=model, dp=2, fsdp=True).pieces(1)
+            >>> piece.start, piece.shape
+            ((3, 0), (2, 2))
+        """
         shard, names = self._index.shard(rank), self._index.names
         pieces = shard.pieces[np.lexsort((shard.pieces.offset, shard.pieces.local))]
         result = []
@@ -127,11 +200,35 @@ class Layout(Frozen):
         return tuple(result)
 
     def with_ranks(self, ranks: Iterable[int]) -> Self:
-        """The same layout held by other ranks."""
+        """The same layout held by other ranks.
+
+        Args:
+            ranks: As many as it has, in the order of its own grid.
+
+        Raises:
+            ValueError: Their number is wrong, or one is there twice.
+
+        Example:
+            >>> model = pydist.ModelSpec.from_shapes({"w": (4,)})
+            >>> pydist.TorchLayout(model=model, dp=2).with_ranks(range(8, 10)).ranks
+            (8, 9)
+        """
         return self.model_copy(update={"ranks": tuple(ranks)})
 
     def renamed(self, names: Mapping[str, str] | Callable[[str], str]) -> Self:
-        """The same layout with other local names, from a mapping of some or a function of all."""
+        """The same layout with other local names. Logical names stay.
+
+        Args:
+            names: A mapping of some names, or a function of all.
+
+        Raises:
+            PydistError: No rank has a given name, or two tensors would get the same one.
+
+        Example:
+            >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}))
+            >>> layout.renamed(lambda name: f"actor.{name}").shapes(0)
+            {'actor.w': (4,)}
+        """
         earlier = self.renames or {}
         current = {
             name: earlier.get(name, name)

@@ -30,14 +30,37 @@ class Piece(NamedTuple):
 
     @staticmethod
     def padding(local: str, offset: int, numel: int) -> "Piece":
-        """A run of zeros."""
+        """A run of zeros.
+
+        Args:
+            local: The local tensor.
+            offset: Its first element that is zero.
+            numel: How many are.
+
+        Example:
+            >>> pydist.Piece.padding("flat", 6, 2).shape
+            (2,)
+        """
         return Piece(None, (0,), (numel,), local, offset)
 
     @staticmethod
     def flat(
         tensor: str, shape: Sequence[int], begin: int, end: int, *, local: str, offset: int = 0
     ) -> "list[Piece]":
-        """The pieces that lay elements `[begin, end)` of a flattened tensor in a flat local one."""
+        """The pieces that lay a range of a flattened tensor in a flat local one, as ZeRO does.
+
+        Args:
+            tensor, shape: The logical tensor, and its whole shape.
+            begin, end: The range of its elements, in row-major order.
+            local, offset: The local tensor, and where in it the range starts.
+
+        Raises:
+            PydistError: The range lies outside the tensor.
+
+        Example:
+            >>> [(p.start, p.shape) for p in pydist.Piece.flat("w", (3, 4), 2, 8, local="flat")]
+            [((0, 2), (1, 2)), ((1, 0), (1, 4))]
+        """
         whole_shape = as_shape(shape)
         ends = np.array([[as_int(begin, "begin")], [as_int(end, "end")]])
         _, starts, shapes = boxes_of_ranges(np.array([(1, *whole_shape)]), ends[0], ends[1])

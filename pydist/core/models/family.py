@@ -11,7 +11,17 @@ from pydist.core.values import EMPTY, Frozen, Map
 
 
 class Family(Frozen):
-    """How an architecture names its tensors. Shapes and splits follow from the roles."""
+    """How an architecture names its tensors. Shapes and splits follow from the roles.
+
+    Raises:
+        pydantic.ValidationError: The roles do not add up to a decoder.
+
+    Example:
+        >>> llama = pydist.Family.builtin("llama")
+        >>> biased = llama.model_copy(update={"biases": {"q": True, "k": True, "v": True}})
+        >>> biased.modules["lm_head"]
+        'head'
+    """
 
     name: str
     modules: Map[Role]
@@ -56,7 +66,18 @@ class Family(Frozen):
 
     @staticmethod
     def builtin(model_type: str) -> "Family":
-        """pydist's own table for a config's `model_type`, to use or to start from."""
+        """pydist's own table for an architecture, to use or to start from.
+
+        Args:
+            model_type: As in config.json.
+
+        Raises:
+            PydistError: There is no such table. The message lists those that there are.
+
+        Example:
+            >>> pydist.Family.builtin("gpt2").transposed
+            True
+        """
         if model_type not in BUILTIN:
             raise PydistError(
                 f"unknown architecture {model_type!r}; pydist knows {', '.join(BUILTIN)}. "

@@ -40,7 +40,22 @@ class ModelSpec(Frozen):
     def from_hf_config(
         cls, config: Mapping[str, object] | ConfigObject, *, family: Family | None = None
     ) -> Self:
-        """The model that a config.json's contents, or a transformers config, describe."""
+        """The model that a Hugging Face config describes.
+
+        Args:
+            config: The contents of config.json, or a transformers config.
+            family: The architecture's table. By default the built-in one for its `model_type`.
+
+        Raises:
+            PydistError: The architecture is unknown or quantised, or a size is missing or bad.
+
+        Example:
+            >>> sizes = dict(hidden_size=8, intermediate_size=16, vocab_size=10)
+            >>> counts = dict(num_hidden_layers=1, num_attention_heads=2)
+            >>> model = pydist.ModelSpec.from_hf_config({"model_type": "llama"} | sizes | counts)
+            >>> model.shapes["model.layers.0.mlp.up_proj.weight"]
+            (16, 8)
+        """
         values = plain_config(config)
         family = family or Family.builtin(str(values.get("model_type")))
         return cls(
@@ -60,11 +75,22 @@ class ModelSpec(Frozen):
         split_dims: Mapping[str, int | None] | None = None,
         layers: Mapping[str, int] | None = None,
     ) -> Self:
-        """Any model, from its shapes in forward order.
+        """Any model, from its shapes.
 
-        `tied` maps an alias to its target. `split_dims` gives the dim that tensor parallelism
-        cuts; other tensors are replicated. `layers` gives tensors their layer numbers, for
-        pipeline stages; a tensor without one stays with the tensor before it.
+        Args:
+            shapes: Each tensor's whole shape, in forward order.
+            dtype: That of most tensors.
+            dtypes: Name patterns of the others, with their dtypes. A later pattern wins.
+            tied: Each alias, and the tensor that it stands for.
+            split_dims: The dim that tensor parallelism cuts. Other tensors are replicated.
+            layers: Layer numbers, for pipeline stages. A tensor with none follows the one before.
+
+        Raises:
+            ValueError: A shape or dtype is bad, or an argument names no tensor.
+
+        Example:
+            >>> pydist.ModelSpec.from_shapes({"w": (4, 2), "b": (4,)}, split_dims={"w": 0}).numel
+            12
         """
         listing = Listing(
             shapes={
@@ -96,7 +122,18 @@ class ModelSpec(Frozen):
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     def dtype_of(self, name: str) -> str:
-        """The dtype of a logical tensor or of an alias."""
+        """The dtype of one tensor.
+
+        Args:
+            name: A logical tensor or an alias.
+
+        Raises:
+            PydistError: The model has no such tensor.
+
+        Example:
+            >>> pydist.ModelSpec.from_shapes({"n": ()}, dtypes={"n": "int64"}).dtype_of("n")
+            'int64'
+        """
         if name not in self._catalog.ids:
             raise PydistError(f"the model has no tensor {name}")
         return self._exceptions.get(self._catalog.ids[name], self.dtype)

@@ -45,12 +45,33 @@ class ReshardPlan:
         self._planner = Planner(src, dst, state["_nodes"].tolist(), state["_only"])
 
     def for_rank(self, rank: int) -> RankPlan:
-        """One rank's share, proven to write every element of its destination exactly once."""
+        """One rank's share, proven to write every element of its destination exactly once.
+
+        Args:
+            rank: Any rank. One that is in neither layout has nothing to do.
+
+        Raises:
+            PydistError: A layout has a gap, or the destination's pieces overlap.
+
+        Example:
+            >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}))
+            >>> pydist.plan_reshard(layout, layout.with_ranks([1])).for_rank(0)
+            RankPlan(rank=0, kept_bytes=0, sent_bytes=16, received_bytes=0)
+        """
         work = self._planner.work(as_int(rank, "rank", least=0))
         return RankPlan(work.rank, *work.traffic_bytes)
 
     def summary(self) -> PlanSummary:
-        """Memory and traffic over all ranks."""
+        """Memory and traffic over all ranks. `print` it for a report.
+
+        Raises:
+            PydistError: The source has a gap.
+
+        Example:
+            >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}))
+            >>> pydist.plan_reshard(layout, layout.with_ranks([1])).summary().busiest_link
+            Link(src=0, dst=1, nbytes=16)
+        """
         return self._planner.summary()
 
 
@@ -65,10 +86,22 @@ def plan_reshard(
     nodes: Nodes | None = None,
     only: str | Iterable[str] | None = None,
 ) -> ReshardPlan:
-    """Plan the move from `src` to `dst`, which may be several layouts on disjoint ranks.
+    """Plan the move from one layout to another. It needs no process group and no tensor.
 
-    `nodes` gives each rank's node (None: all on one), so that near replicas are preferred.
-    `only` selects logical tensors by shell-style patterns.
+    Args:
+        src: Where the weights are.
+        dst: Where they should be: a layout, or several on disjoint ranks.
+        nodes: Each rank's node, so that near replicas are preferred. None: all on one.
+        only: Shell-style patterns of the tensors to move. None: all, and both sides must have them.
+
+    Raises:
+        PydistError: The models differ in a name or a shape, or a dtype cannot be cast.
+
+    Example:
+        >>> model = pydist.ModelSpec.from_shapes({"w": (4, 4)}, split_dims={"w": 1})
+        >>> rows = pydist.TorchLayout(model=model, dp=2, fsdp=True)
+        >>> pydist.plan_reshard(rows, pydist.TorchLayout(model=model, tp=2)).summary().moved_bytes
+        32
     """
     patterns = None if only is None else (only,) if isinstance(only, str) else tuple(only)
     return ReshardPlan(src, dst if isinstance(dst, Sequence) else [dst], nodes, patterns)

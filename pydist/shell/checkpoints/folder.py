@@ -139,7 +139,18 @@ def read_folder(path: Path) -> tuple[dict[str, object] | None, dict[str, Stored]
 def read_model(path: PathLike, *, family: Family | None = None) -> ModelSpec:
     """The model in a folder or on the hub, from its config.json and its files' headers.
 
-    An architecture that no family describes is read from the headers alone.
+    Args:
+        path: A folder, one safetensors file or a hub name.
+        family: The architecture's table. With none, built in or given, the headers alone count.
+
+    Raises:
+        PydistError: A file is missing, broken or quantised, or lacks what the config calls for.
+
+    Example:
+        >>> module = torch.nn.Linear(3, 2, bias=False)
+        >>> pydist.save_checkpoint("linear", pydist.layout_of(module), module)
+        >>> pydist.read_model("linear").shapes
+        {'weight': (2, 3)}
     """
     config, stored = read_folder(locate(path))
     if stored is None:

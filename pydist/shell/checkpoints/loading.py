@@ -39,11 +39,25 @@ def load_checkpoint(
     only: str | Iterable[str] | None = None,
     progress: bool = False,
 ) -> Mapping[str, Tensor]:
-    """A rank's tensors from a safetensors folder or a hub name, in the layout's dtypes.
+    """A rank's tensors from a safetensors checkpoint, reading only its bytes. Not collective.
 
-    Not collective. `rank` defaults to the layout's only rank, or else to this process's. The
-    values go `into` existing weights, or into new flat buffers on the CPU; they never refer to
-    the files. `only` selects logical tensors by pattern.
+    Args:
+        path: A folder, one safetensors file or a hub name.
+        layout: Says how to cut, fuse and cast the stored tensors.
+        rank: By default the layout's only rank, or else this process's.
+        into: A module or mapping to write in place. By default, new flat buffers on the CPU.
+        only: Shell-style patterns of the tensors to load.
+        progress: Show a bar.
+
+    Raises:
+        PydistError: A file is broken, or a tensor is missing or misshapen. Nothing is written.
+
+    Example:
+        >>> layout = pydist.layout_of(weights := {"w": torch.arange(4.0)})
+        >>> pydist.save_checkpoint("step-1", layout, weights)
+        >>> halves = pydist.TorchLayout(model=layout.model, dp=2, fsdp=True)
+        >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
+        tensor([2., 3.])
     """
     _, stored = read_folder(locate(path))
     if stored is None:

@@ -59,8 +59,24 @@ def save_checkpoint(
 ) -> None:
     """Write a sharded safetensors folder that `from_pretrained` opens. Collective.
 
-    All ranks must see the same folder, and one outside the layout passes None. Each writer holds
-    one file at a time. An earlier checkpoint stays whole until the new one is.
+    An earlier checkpoint in the folder stays whole until the new one is.
+
+    Args:
+        path: A folder that all ranks see.
+        layout: How the weights lie.
+        weights: A module or a mapping of tensors, or None on a rank outside the layout.
+        group: By default the default process group.
+        max_file_bytes: The size of a file, which is also what a writer holds at a time.
+        progress: Show a bar on rank 0.
+        timeout: The longest wait for another rank, in seconds or as a timedelta.
+
+    Raises:
+        PydistError: The weights do not fit the layout, or the folder cannot take them.
+        RankError: Another rank failed.
+
+    Example:
+        >>> module = torch.nn.Linear(3, 2)
+        >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
     """
     channel, folder = Channel(group, as_timedelta(timeout)), Path(path).expanduser()
     rank, writers = channel.rank, layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]

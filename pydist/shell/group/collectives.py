@@ -28,7 +28,15 @@ _NEW_FILE_SECONDS = 1.0
 
 
 def barrier(*, group: Group | None = None, **kwargs: Any) -> None:
-    """Wait for all ranks. Other arguments go to `torch.distributed.barrier`."""
+    """Wait for all ranks. Does nothing in a process that is alone.
+
+    Args:
+        group: By default the default process group.
+        **kwargs: For `torch.distributed.barrier`.
+
+    Example:
+        >>> pydist.barrier()
+    """
     resolved, device = resolve(group), get_current_device()
     if resolved is None or resolved.size() == 1:
         return
@@ -54,9 +62,20 @@ def average(
     *,
     group: Group | None = None,
 ) -> dict[Key, float] | list[float]:
-    """The mean over ranks, weighted by `count`, in float64. A rank with count 0 adds nothing.
+    """The mean of metrics over ranks, in float64. Collective.
 
-    Keys are matched by name, and each is averaged over the ranks that have it.
+    Args:
+        metrics: A sequence, or a mapping whose keys are each averaged over the ranks that have it.
+        count: This rank's weight, such as its number of samples. With 0 it adds nothing.
+        group: By default the default process group.
+
+    Raises:
+        PydistError: A value is not one number, or the ranks' sequences differ in length.
+        RankError: Another rank failed.
+
+    Example:
+        >>> pydist.average({"loss": torch.tensor(0.5)}, count=32)
+        {'loss': 0.5}
     """
     channel = Channel(group)
     with channel.together("average") as ballot:
@@ -85,7 +104,23 @@ def share(obj: None = None, src: int = 0, *, group: Group | None = None) -> Any:
 @overload
 def share(obj: T | None, src: int = 0, *, group: Group | None = None) -> T: ...
 def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> Any:
-    """Rank `src`'s object on every rank. Tensors in it arrive on the CPU. Trusted peers only."""
+    """One rank's object on every rank. Collective. Tensors in it arrive on the CPU.
+
+    It travels as a pickle, and unpickling runs code, so this trusts every rank of the group.
+
+    Args:
+        obj: Counts only on rank `src`.
+        src: The rank that has it.
+        group: By default the default process group.
+
+    Raises:
+        PydistError: `src` is no rank, or the ranks disagree on it.
+        RankError: Another rank failed.
+
+    Example:
+        >>> pydist.share({"seed": 7})
+        {'seed': 7}
+    """
     channel = Channel(group)
     with channel.together("share") as ballot:
         if as_int(src, "src", least=0) >= channel.size:
@@ -116,7 +151,19 @@ def appears(path: Path) -> bool:
 
 
 def is_shared_disk(path: str | os.PathLike[str], *, group: Group | None = None) -> bool:
-    """Whether every rank sees the same folder at its `path`. Nothing is left behind."""
+    """Whether every rank sees the same folder. Collective. Nothing is left behind.
+
+    Args:
+        path: Each rank's name for it. It need not exist.
+        group: By default the default process group.
+
+    Raises:
+        RankError: Another rank failed, as rank 0 does if it cannot write there.
+
+    Example:
+        >>> pydist.is_shared_disk("checkpoints")
+        True
+    """
     channel, folder = Channel(group), Path(path).absolute()
     if channel.size == 1:
         return True

@@ -59,9 +59,11 @@ class Connection:
         self._group: ProcessGroup | None = group
 
     def rank(self) -> int:
+        """This process's rank in the group."""
         return self._open().rank()
 
     def size(self) -> int:
+        """The number of ranks in the group."""
         return self._open().size()
 
     def close(self) -> None:
@@ -96,8 +98,19 @@ def connect(
 ) -> Connection:
     """Join processes of separate jobs in one group, and leave their default groups alone.
 
-    Rank 0 listens on `port`, and `address` is its host. `backend` is "gloo" or "nccl"; by
-    default, "nccl" where there is a CUDA device. An NCCL connection also has gloo.
+    Args:
+        address, port: Where rank 0 listens.
+        rank, world_size: This process's place in the new group, and its size.
+        backend: "gloo", or "nccl", which also has gloo and is the default with a CUDA device.
+        timeout: How long to wait for the others, in seconds or as a timedelta.
+
+    Raises:
+        PydistError: An argument is bad, the sizes differ, or the rank is taken.
+        RankError: Not all ranks came in time.
+
+    Example:
+        >>> group = pydist.connect("trainer-0", 29600, rank=8, world_size=12)  # doctest: +SKIP
+        >>> text = pydist.share(src=0, group=group)  # doctest: +SKIP
     """
     limit = as_timedelta(timeout)
     if not as_int(rank, "rank", least=0) < as_int(world_size, "world_size") <= MAX_RANKS:

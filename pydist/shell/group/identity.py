@@ -11,6 +11,15 @@ from pydist.core.job.setting import DistSetting, with_live_group
 
 
 def get_dist_setting() -> DistSetting:
+    """This process's place in its job. A live process group wins over the environment.
+
+    Raises:
+        PydistError: A launcher's variable is malformed.
+
+    Example:
+        >>> pydist.get_dist_setting().is_master
+        True
+    """
     setting = DistSetting.from_env(os.environ)
     if dist.is_initialized():
         return with_live_group(setting, dist.get_rank(), dist.get_world_size())
@@ -18,14 +27,32 @@ def get_dist_setting() -> DistSetting:
 
 
 def get_global_rank() -> int:
+    """This process's rank in its job, as `get_dist_setting` finds it.
+
+    Example:
+        >>> pydist.get_global_rank()
+        0
+    """
     return dist.get_rank() if dist.is_initialized() else get_dist_setting().rank
 
 
 def get_local_rank() -> int:
+    """This process's rank on its node, as `get_dist_setting` finds it.
+
+    Example:
+        >>> pydist.get_local_rank()
+        0
+    """
     return get_dist_setting().local_rank
 
 
 def get_world_size() -> int:
+    """The number of processes in this job, as `get_dist_setting` finds it.
+
+    Example:
+        >>> pydist.get_world_size()
+        1
+    """
     return dist.get_world_size() if dist.is_initialized() else get_dist_setting().world_size
 
 

@@ -29,7 +29,15 @@ class _HostPickler(pickle.Pickler):
 
 
 def object_to_tensor(obj: object) -> Tensor:
-    """A uint8 CPU tensor: the pickle's length, then the pickle. Tensors in it move to the CPU."""
+    """An object as a uint8 CPU tensor: its pickle's length, then the pickle.
+
+    Args:
+        obj: Anything that pickles. Tensors in it move to the CPU.
+
+    Example:
+        >>> pydist.object_to_tensor("text").dtype
+        torch.uint8
+    """
     stream = io.BytesIO()
     stream.seek(_PREFIX_BYTES)
     _HostPickler(stream, pickle.HIGHEST_PROTOCOL).dump(obj)
@@ -44,7 +52,18 @@ def announced_bytes(tensor: Tensor) -> int:
 
 
 def tensor_to_object(tensor: Tensor) -> Any:
-    """The inverse of `object_to_tensor`. Trailing padding is ignored."""
+    """The inverse of `object_to_tensor`. Unpickling runs code, so this trusts the tensor's maker.
+
+    Args:
+        tensor: Flat uint8. Trailing padding is ignored.
+
+    Raises:
+        PydistError: It is truncated, or holds no pickle.
+
+    Example:
+        >>> pydist.tensor_to_object(pydist.object_to_tensor([1, "a"]))
+        [1, 'a']
+    """
     if tensor.dtype != torch.uint8 or tensor.ndim != 1:
         raise PydistError(f"expected a flat uint8 tensor, not {tensor.dtype}{list(tensor.shape)}")
     tensor = tensor.cpu().contiguous()

@@ -45,8 +45,20 @@ def init_process_group(
 ) -> DistSetting:
     """Select this rank's device and start the default group, unless one is up already.
 
-    The backend follows from the device. One process needs no launcher and no port. Launcher
-    variables that are missing are exported, for other libraries to find.
+    One process needs no launcher and no port. Launcher variables that are missing are exported,
+    for other libraries to find.
+
+    Args:
+        backend: By default the one that suits the device.
+        timeout: The group's, in seconds or as a timedelta.
+        tf32, cudnn_benchmark: Turn on torch's switches of those names.
+
+    Raises:
+        PydistError: The launcher's variables are bad, or name no master for several nodes.
+        RankError: Not all ranks came in time.
+
+    Example:
+        >>> here = pydist.init_process_group()  # doctest: +SKIP
     """
     setting, limit = get_dist_setting(), as_timedelta(timeout)
     if tf32:
@@ -75,7 +87,19 @@ def process_group(
     tf32: bool = False,
     cudnn_benchmark: bool = False,
 ) -> Iterator[DistSetting]:
-    """`init_process_group` as a context that undoes what it set up, and only that."""
+    """`init_process_group` as a context that undoes what it set up, and only that.
+
+    Args:
+        backend, timeout, tf32, cudnn_benchmark: As for that function.
+
+    Raises:
+        PydistError, RankError: Where that function would.
+
+    Example:
+        >>> with pydist.process_group("gloo") as here:
+        ...     here.rank, here.world_size
+        (0, 1)
+    """
     was_up = dist.is_initialized()
     unset = [] if was_up else [name for name in DistSetting().to_env() if not os.environ.get(name)]
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn

@@ -18,7 +18,20 @@ Loader = TypeVar("Loader")
 
 
 def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) -> nn.Module:
-    """DistributedDataParallel with the right device arguments; the module itself when alone."""
+    """DistributedDataParallel with the right device arguments; the module itself when alone.
+
+    Args:
+        module: Already on its device.
+        group: By default the default process group.
+        **kwargs: For DistributedDataParallel.
+
+    Raises:
+        PydistError: The job has several ranks but no process group.
+
+    Example:
+        >>> pydist.wrap_ddp(torch.nn.Identity())
+        Identity()
+    """
     resolved = resolve(kwargs.pop("process_group", group))
     if resolved is None and get_world_size() > 1:
         raise PydistError("the job has several ranks but no group; call init_process_group first")
@@ -81,10 +94,24 @@ def loader(
     klass: Callable[..., object] = DataLoader,
     **kwargs: Any,
 ) -> object:
-    """A loader of this rank's samples. Other arguments go to `klass`.
+    """A loader of this rank's samples.
 
-    For training, with `shuffle`, every rank takes the same number of steps and each pass has a
-    new order, which `seed` and `start_epoch` reproduce. Without, each sample comes exactly once.
+    Args:
+        dataset: One with a length and indices.
+        shuffle: For training: every rank takes the same number of steps, and each pass has a new
+            order. Without it, each sample comes exactly once over all ranks.
+        seed, start_epoch: Reproduce those orders.
+        group: By default the default process group.
+        klass: The loader's class.
+        **kwargs: For `klass`.
+
+    Raises:
+        PydistError: The dataset is iterable, a sampler is given, or `drop_last` would lose
+            evaluation samples.
+
+    Example:
+        >>> [batch.tolist() for batch in pydist.loader(range(3), batch_size=2)]
+        [[0, 1], [2]]
     """
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise PydistError("loader needs a dataset with a length and indices, not an iterable one")

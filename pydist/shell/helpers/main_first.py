@@ -22,7 +22,13 @@ _barriers_disabled = ContextVar("barriers_disabled", default=False)
 
 @contextmanager
 def disable_barriers() -> Iterator[None]:
-    """Make `main_first` use its file lock, for code that not every rank runs. It nests."""
+    """Make `main_first` use its file lock, for code that not every rank runs. It nests.
+
+    Example:
+        >>> with pydist.disable_barriers(), pydist.main_first("cache"):
+        ...     print("only some ranks get here")
+        only some ranks get here
+    """
     token = _barriers_disabled.set(True)
     try:
         yield
@@ -55,9 +61,22 @@ def main_first(
 ) -> Iterator[None]:
     """The master runs the body, then the other nodes' masters, then everyone else.
 
-    All leave together, and if a body raises, the others raise RankError with its message. Each
-    turn may take `timeout`, whatever the group's own. With no group or no barrier, a file lock
-    on `key` lets this host's processes in one at a time.
+    All leave together. With no group or no barrier, a file lock lets this host's processes in one
+    at a time.
+
+    Args:
+        key: Names that lock.
+        use_barrier: False where not every rank runs this code.
+        timeout: For each turn, whatever the group's own.
+        group: By default the default process group.
+
+    Raises:
+        RankError: The body raised on another rank, or a turn took too long.
+
+    Example:
+        >>> with pydist.main_first("dataset"):
+        ...     print("downloading")
+        downloading
     """
     limit, resolved = as_timedelta(timeout), resolve(group)
     if resolved is None or resolved.size() == 1 or not use_barrier or _barriers_disabled.get():

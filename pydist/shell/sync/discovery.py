@@ -56,8 +56,19 @@ def layout_of(
 ) -> Layout:
     """The layout of live weights, read off their DTensor placements. Collective.
 
-    Plain tensors count as replicated, and a rank that holds nothing passes None. With `model`,
-    the tensors take its logical names, so that fused experts meet their per-expert forms.
+    Args:
+        weights: A module or a mapping of tensors, or None on a rank that holds nothing.
+            Plain tensors count as replicated.
+        model: Gives the tensors its logical names, as the engine layouts need.
+        group: By default the default process group.
+
+    Raises:
+        PydistError: A placement cannot be expressed, or the tensors do not fit `model`.
+        RankError: Another rank failed.
+
+    Example:
+        >>> pydist.layout_of(torch.nn.Linear(3, 2)).shapes(0)
+        {'weight': (2, 3), 'bias': (2,)}
     """
     channel = Channel(group)
     with channel.together("layout_of") as ballot:

@@ -38,8 +38,21 @@ def _wiring_key(work: RankWork, run: RunTensors) -> object:
 class Resharder:
     """Replays one plan. Every rank of the group makes one and calls `run`, in the plan or not.
 
-    `transport="auto"` uses shared staging within a host and point-to-point calls between hosts.
-    A rank's staging stays within `staging_bytes`. No wait for another rank outlasts `timeout`.
+    Args:
+        plan: From `plan_reshard`, and the same on every rank.
+        group: Whose ranks the plan means. By default the default process group.
+        transport: "auto" uses shared staging within a host, and messages between hosts.
+        staging_bytes: The most that a rank holds beyond its weights.
+        timeout: The longest wait for another rank, in seconds or as a timedelta.
+
+    Raises:
+        PydistError: An option is bad.
+
+    Example:
+        >>> layout = pydist.layout_of(actor := torch.nn.Linear(3, 2))
+        >>> with pydist.Resharder(pydist.plan_reshard(layout, layout)) as sync:
+        ...     sync.run(actor, torch.nn.Linear(3, 2)).written
+        ('weight', 'bias')
     """
 
     def __init__(
@@ -73,11 +86,26 @@ class Resharder:
         verify: bool = False,
         blend: float | None = None,
     ) -> ReshardReport:
-        """Write `dst` in place from all ranks' `src`. Pass None for a side this rank is not on.
+        """Write `dst` in place from all ranks' `src`. Collective.
 
-        Bad input on any rank raises on all of them before anything is written. `verify` compares
-        checksums of the live tensors. `blend` writes `blend * src + (1 - blend) * dst` to floating
-        tensors. On return every rank has finished, and the sources may change.
+        On return every rank has finished, and the sources may change.
+
+        Args:
+            src, dst: A module or a mapping of tensors. None for a side that this rank is not on.
+            verify: Compare checksums of the source's replicas before, and of both ends after.
+            blend: Write `blend * src + (1 - blend) * dst` to floating tensors.
+
+        Raises:
+            PydistError: This rank's input is bad or the ranks disagree, and nothing was written;
+                or `verify` found a difference.
+            RankError: Another rank failed, died or did not answer in time.
+
+        Example:
+            >>> layout = pydist.layout_of(new := {"w": torch.ones(2)})
+            >>> sync = pydist.Resharder(pydist.plan_reshard(layout, layout))
+            >>> report = sync.run(new, average := {"w": torch.zeros(2)}, blend=0.25)
+            >>> average
+            {'w': tensor([0.2500, 0.2500])}
         """
         if self._ended:
             raise PydistError(f"this Resharder {self._ended}")

@@ -23,7 +23,19 @@ from pydist.tensors.copying.memory import (
 
 
 class IntervalTable:
-    """Intervals that are checked once, kept on `device`, and accepted wherever intervals are."""
+    """Intervals that are checked once, and accepted wherever intervals are.
+
+    Args:
+        intervals: Half-open pairs: a list, a numpy array or a tensor.
+        device: Where a copy is kept, so that calls on that GPU do not wait for it.
+
+    Raises:
+        PydistError: They are not pairs of integers, or one ends before it begins.
+
+    Example:
+        >>> pydist.IntervalTable([(0, 2), (5, 6)]).numel
+        3
+    """
 
     def __init__(self, intervals: Intervals, *, device: torch.device | str | int = "cpu") -> None:
         self._native = _native.Intervals(as_pairs(intervals))
@@ -48,9 +60,19 @@ class IntervalTable:
 
 
 def slice_intervals(src: Tensor, intervals: Intervals, *, out: Tensor | None = None) -> Tensor:
-    """The elements of `src` in `intervals`, one after another. Intervals index `src.flatten()`.
+    """Gather intervals of a tensor into one flat tensor, which takes no part in autograd.
 
-    The result takes no part in autograd.
+    Args:
+        src: Of any dtype, strides and device.
+        intervals: Half-open pairs that index `src.flatten()`, in the order wanted.
+        out: Where to write. By default a new tensor.
+
+    Raises:
+        PydistError: An interval is out of bounds, or `out` does not fit or overlaps `src`.
+
+    Example:
+        >>> pydist.slice_intervals(torch.arange(9), [(7, 9), (1, 3)])
+        tensor([7, 8, 1, 2])
     """
     table = _table(intervals)
     check_plain(src, "src")
@@ -62,7 +84,21 @@ def slice_intervals(src: Tensor, intervals: Intervals, *, out: Tensor | None = N
 
 
 def set_intervals(src: Tensor, dst: Tensor, intervals: Intervals) -> None:
-    """Write the packed `src` into `intervals` of `dst`, which must not overlap."""
+    """Scatter a packed tensor into intervals of another: the reverse of `slice_intervals`.
+
+    Args:
+        src: The packed values.
+        dst: Written in place.
+        intervals: Half-open pairs that index `dst.flatten()`.
+
+    Raises:
+        PydistError: The intervals overlap or do not fit either tensor. Nothing is written.
+
+    Example:
+        >>> pydist.set_intervals(torch.ones(2), dst := torch.zeros(4), [(3, 4), (0, 1)])
+        >>> dst
+        tensor([1., 0., 0., 1.])
+    """
     _copy(_table(intervals), check_plain(dst, "dst"), check_plain(src, "src"), scatter=True)
 
 

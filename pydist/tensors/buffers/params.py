@@ -93,7 +93,21 @@ def allocate_shard(
 
 
 def allocate(layout: Layout, rank: int, *, device: torch.device | str | int = "cpu") -> FlatParams:
-    """A rank's local tensors, filled with zeros."""
+    """A rank's local tensors, as zeros in one flat buffer for each dtype.
+
+    Args:
+        layout: Gives the names, shapes and dtypes.
+        rank: One of its ranks.
+        device: Where the buffers are.
+
+    Raises:
+        PydistError: The layout has no such rank.
+
+    Example:
+        >>> model = pydist.ModelSpec.from_shapes({"w": (4,)})
+        >>> pydist.allocate(pydist.TorchLayout(model=model, dp=2, fsdp=True), 0)["w"]
+        tensor([0., 0.])
+    """
     return allocate_shard(index_of(layout).shard(rank), device)
 
 
@@ -116,11 +130,23 @@ def flatten_module(
     param_align: int = 1,
     bucket_align: int = 1,
 ) -> FlatParams:
-    """Turn a module's parameters into views of flat buffers, bucketed as by `build_param_spec`.
+    """Turn a module's parameters into views of flat buffers, one for each dtype.
 
-    The parameters stay the same objects, so ties, gradients and optimizers keep working. With
-    `allocate_only` they become zeros, and may have been on meta or emptied; `shapes` then
-    restores those whose `.data` was replaced by an empty tensor.
+    The parameters stay the same objects, so ties, gradients and optimizers keep working.
+
+    Args:
+        module: Changed in place.
+        allocate_only: Give zeros in place of the values, which may be on meta or freed.
+        device: Where the buffers are. By default where the parameters are.
+        shapes: With `allocate_only`, those of parameters whose `.data` was emptied.
+        dp_size, bucket_size, own_bucket, param_align, bucket_align: As for `build_param_spec`.
+
+    Raises:
+        PydistError: A parameter is a DTensor or has no values, or they are on several devices.
+
+    Example:
+        >>> pydist.flatten_module(torch.nn.Linear(3, 2)).buffers[torch.float32].shape
+        torch.Size([8])
     """
     params = dict(module.named_parameters(remove_duplicate=False))
     own_bucket, shapes = list(own_bucket), shapes or {}

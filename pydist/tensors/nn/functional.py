@@ -17,7 +17,16 @@ class _Tokenizer(Protocol):
 def nanstd(
     tensor: Tensor, dim: int | tuple[int, ...] | None = None, keepdim: bool = False
 ) -> Tensor:
-    """The sample standard deviation of the values that are not NaN; NaN for fewer than two."""
+    """The sample standard deviation of the values that are not NaN; NaN for fewer than two.
+
+    Args:
+        tensor: Of any real dtype.
+        dim, keepdim: As for `torch.std`.
+
+    Example:
+        >>> pydist.nn.nanstd(torch.tensor([1.0, torch.nan, 3.0, 5.0]))
+        tensor(2.)
+    """
     values = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     present = ~values.isnan()
     values, count = values.where(present, 0), present.sum(dim, keepdim=True)
@@ -29,7 +38,18 @@ def nanstd(
 
 
 def get_last_valid_indices(mask: Tensor) -> Tensor:
-    """Each row's last position where `mask` is not zero, whichever side is padded; else -1."""
+    """Each row's last position that is not padding, whichever side is padded; else -1.
+
+    Args:
+        mask: Zero for padding. Its last dim is the sequence.
+
+    Raises:
+        PydistError: It is a scalar.
+
+    Example:
+        >>> pydist.nn.get_last_valid_indices(torch.tensor([[1, 1, 0], [0, 1, 1], [0, 0, 0]]))
+        tensor([ 1,  2, -1])
+    """
     if mask.ndim == 0:
         raise PydistError("the mask needs a sequence dim, but it is a scalar")
     if mask.shape[-1] == 0:
@@ -40,7 +60,21 @@ def get_last_valid_indices(mask: Tensor) -> Tensor:
 def reranker_logits(
     lm_head_weight: Tensor, hidden_states: Tensor, *, positive_id: int, negative_id: int
 ) -> Tensor:
-    """The positive token's logit less the negative's, with shape (..., 1), from just those rows."""
+    """The positive token's logit less the negative's, with shape (..., 1), from just those rows.
+
+    Args:
+        lm_head_weight: With shape (vocabulary, hidden).
+        hidden_states: With shape (..., hidden).
+        positive_id, negative_id: As `reranker_token_ids` gives them.
+
+    Raises:
+        PydistError: An id is outside the vocabulary.
+
+    Example:
+        >>> hidden = torch.tensor([5.0, 1.0, 2.0])
+        >>> pydist.nn.reranker_logits(torch.eye(3), hidden, positive_id=0, negative_id=2)
+        tensor([3.])
+    """
     for name, token in (("positive_id", positive_id), ("negative_id", negative_id)):
         if as_int(token, name, least=0) >= len(lm_head_weight):
             raise PydistError(f"{name}={token} is outside the vocabulary of {len(lm_head_weight)}")
@@ -52,7 +86,18 @@ def reranker_logits(
 def reranker_token_ids(
     tokenizer: _Tokenizer, positive: str = "yes", negative: str = "no"
 ) -> tuple[int, int]:
-    """The ids of two words, each of which must be one known token."""
+    """The ids of the two words by which a reranker answers.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+        positive, negative: The words.
+
+    Raises:
+        PydistError: A word is not one known token, or both are the same.
+
+    Example:
+        >>> yes, no = pydist.nn.reranker_token_ids(tokenizer)  # doctest: +SKIP
+    """
     ids = []
     for word in (positive, negative):
         tokens = list(tokenizer.encode(word, add_special_tokens=False))

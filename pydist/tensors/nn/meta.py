@@ -27,6 +27,14 @@ def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
 
     Ties, `requires_grad`, dtypes and DTensor placements are kept. What FSDP1 has flattened is
     skipped, so this serves as its `param_init_fn`.
+
+    Args:
+        module: Changed in place, and returned.
+        device: Where the storage is.
+
+    Example:
+        >>> pydist.nn.materialize_meta(torch.nn.Linear(3, 2, device="meta")).weight.device
+        device(type='cpu')
     """
     for child in module.modules():
         for tensor in _saved(child):
@@ -59,9 +67,22 @@ def materialize_buffers(
 ) -> M:
     """Recompute what no checkpoint holds: non-persistent buffers and tensor attributes on meta.
 
-    Rotary `inv_freq` and 3-D rotary `freqs` are known. `initializers` maps a module class to a
-    function that assigns that module's tensors. Anything else on meta is an error. The results
-    go to `device`, by default that of the module's parameters.
+    Rotary `inv_freq` and 3-D rotary `freqs` are known.
+
+    Args:
+        module: Changed in place, and returned.
+        initializers: For a class of module, a function that assigns or fills its tensors.
+        device: Where the results go. By default where the module's parameters are.
+
+    Raises:
+        PydistError: Something is left on meta. The message names it.
+
+    Example:
+        >>> module = torch.nn.Identity()
+        >>> module.register_buffer("scale", torch.empty(2, device="meta"), persistent=False)
+        >>> fill = {torch.nn.Identity: lambda child: child.scale.fill_(3)}
+        >>> pydist.nn.materialize_buffers(module, fill).scale
+        tensor([3., 3.])
     """
     if device is None:
         device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")

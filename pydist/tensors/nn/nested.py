@@ -49,13 +49,35 @@ def _map(data: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def to_device(data: T, device: torch.device | str | int, non_blocking: bool = False) -> T:
-    """`data` with its tensors on `device`, through mappings, sequences and dataclasses."""
+    """Nested data with its tensors on a device. Containers keep their types.
+
+    Args:
+        data: Tensors in mappings, sequences and dataclasses. It is left as it is.
+        device, non_blocking: As for `Tensor.to`.
+
+    Example:
+        >>> pydist.nn.to_device({"ids": [torch.ones(2)]}, "meta")["ids"][0].is_meta
+        True
+    """
     moved: T = _map(data, lambda tensor: tensor.to(device, non_blocking=non_blocking))
     return moved
 
 
 def to_float_dtype(data: T, dtype: torch.dtype) -> T:
-    """`data` with its floating tensors cast to `dtype`. Other tensors stay as they are."""
+    """Nested data with its floating tensors cast. Other tensors stay as they are.
+
+    Args:
+        data: As for `to_device`.
+        dtype: A floating dtype.
+
+    Raises:
+        PydistError: It is not one.
+
+    Example:
+        >>> batch = [torch.ones(1), torch.arange(1)]
+        >>> [tensor.dtype for tensor in pydist.nn.to_float_dtype(batch, torch.half)]
+        [torch.float16, torch.int64]
+    """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise PydistError(f"to_float_dtype needs a floating torch dtype, not {dtype!r}")
     cast: T = _map(data, lambda t: t.to(dtype) if t.data.is_floating_point() else t)

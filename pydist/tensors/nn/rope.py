@@ -15,7 +15,20 @@ def _inverse_frequencies(dim: int, theta: float, dtype: torch.dtype) -> Tensor:
 
 
 def rope_frequencies(max_len: int, dim: int, theta: float = 10000.0) -> Tensor:
-    """`exp(i * pos * theta ** (-2k / dim))` as complex128, with shape (max_len, dim / 2)."""
+    """`exp(i * pos * theta ** (-2k / dim))` as complex128, with shape (max_len, dim / 2).
+
+    Args:
+        max_len: The number of positions.
+        dim: The size of what is rotated.
+        theta: The base.
+
+    Raises:
+        PydistError: `dim` is odd, or `theta` is not positive.
+
+    Example:
+        >>> pydist.nn.rope_frequencies(16, 8).shape
+        torch.Size([16, 4])
+    """
     if as_int(dim, "dim", least=0) % 2 or not theta > 0:
         raise PydistError(f"a rotary table needs an even dim and theta > 0, not {dim} and {theta}")
     positions = torch.arange(as_int(max_len, "max_len", least=0), dtype=torch.float64, device="cpu")
@@ -24,7 +37,19 @@ def rope_frequencies(max_len: int, dim: int, theta: float = 10000.0) -> Tensor:
 
 
 def rope_frequencies_3d(max_len: int, head_dim: int) -> Tensor:
-    """Tables for time, height and width, side by side, with shape (max_len, head_dim / 2)."""
+    """Tables for time, height and width, side by side, with shape (max_len, head_dim / 2).
+
+    Args:
+        max_len: The number of positions.
+        head_dim: Height and width get `2 * (head_dim // 6)` of it each, and time the rest.
+
+    Raises:
+        PydistError: `head_dim` is odd.
+
+    Example:
+        >>> pydist.nn.rope_frequencies_3d(16, 12).shape
+        torch.Size([16, 6])
+    """
     space = 2 * (as_int(head_dim, "head_dim", least=0) // 6)
     dims = (head_dim - 2 * space, space, space)
     return torch.cat([rope_frequencies(max_len, dim) for dim in dims], dim=1)

@@ -23,6 +23,21 @@ def simulate(
     """Run every rank's real plan in this process, and return each destination rank's tensors.
 
     Under `only`, the tensors that the plan does not concern are left out.
+
+    Args:
+        plan: From `plan_reshard`.
+        shards: Each source rank's weights.
+        staging_bytes: As for `Resharder`.
+
+    Raises:
+        PydistError: A rank's tensors do not fit its layout. The message names the rank.
+
+    Example:
+        >>> model = pydist.ModelSpec.from_shapes({"w": (2,)})
+        >>> halves = pydist.TorchLayout(model=model, dp=2, fsdp=True)
+        >>> plan = pydist.plan_reshard(halves, pydist.TorchLayout(model=model))
+        >>> pydist.simulate(plan, {0: {"w": torch.zeros(1)}, 1: {"w": torch.ones(1)}})
+        {0: {'w': tensor([0., 1.])}}
     """
     planner = planner_of(plan)
     works = {rank: planner.work(rank) for rank in planner.ranks}

@@ -58,5 +58,20 @@ def fill_from_whole(
 
 
 def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> dict[str, Tensor]:
-    """A rank's local tensors, as new tensors, from `full`: whole tensors by their logical names."""
+    """A rank's local tensors, as new tensors, cut from whole ones.
+
+    Args:
+        full: Whole tensors, named as they are saved or as they are in a module.
+        layout: Says how to cut, fuse and cast them.
+        rank: One of its ranks.
+
+    Raises:
+        PydistError: A tensor is missing or has another shape.
+
+    Example:
+        >>> model = pydist.ModelSpec.from_shapes({"w": (4,)})
+        >>> layout = pydist.TorchLayout(model=model, dp=2, fsdp=True)
+        >>> pydist.shard_state_dict({"w": torch.arange(4.0)}, layout, 1)
+        {'w': tensor([2., 3.])}
+    """
     return dict(fill_from_whole(full, layout, rank, None))

@@ -47,6 +47,7 @@ def test_any_layout_to_any_other(pair, staging_bytes, own_message_bytes, per_nod
         check(src, dst.model_copy(update={"dtype": dtype}), staging_bytes, nodes=nodes)
 
 
+@pytest.mark.slow
 @given(layout_pairs())
 def test_a_rank_receives_just_what_it_needs_and_lacks(pair):
     src, dst = pair
@@ -143,6 +144,11 @@ def columns(*spans):
             columns((0, 2), (1, 3)),
             "overlap: element 1 of w on rank 1 is written twice",
         ),
+        (
+            columns((0, 3)),
+            Layout.from_pieces(GRID, {1: [Piece("w", (0, 0), (3, 3), "w", local_shape=(4, 3))]}),
+            "gap: element 9 of w on rank 1 is never written",
+        ),
         (columns((0, 1), (2, 3)), columns((0, 3)), r"gap: no rank holds w\[0:4, 1:2\]"),
     ],
 )
@@ -182,6 +188,7 @@ def test_a_tied_source_fills_an_untied_destination():
     assert got[0]["lm_head.weight"].equal(full["model.embed_tokens.weight"])
 
 
+@pytest.mark.slow
 @given(layout_pairs(), st.integers(6000, 50_000))
 def test_lanes_fit_the_budget(pair, staging_bytes):
     plan = planner_of(plan_reshard(*pair))

@@ -200,6 +200,7 @@ def test_a_hub_name_needs_the_extra(monkeypatch):
         read_model("someone/model")
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_saving_from_any_layout(rank, tmp_path):
     model = ModelSpec.from_hf_config(
@@ -276,6 +277,7 @@ def die_while_saving(rank, folder, survive):
     save_new(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old_files", [1, 3])
 def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint(tmp_path, old_files):
     old, new = weights(ModelSpec.from_hf_config(OLD)), weights(ModelSpec.from_hf_config(NEW), 9)

@@ -149,6 +149,7 @@ def test_main_first_on_two_nodes(rank, tmp_path):
             body()
 
 
+@pytest.mark.slow
 @on_ranks(2, group={"timeout": 2})
 def test_main_first_outlasts_the_groups_timeout(rank):
     with pydist.main_first():

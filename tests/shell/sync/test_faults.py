@@ -115,6 +115,7 @@ def fail_mid_transfer(rank, transport, fault, culprit):
     return caught.type
 
 
+@pytest.mark.slow
 @both_transports
 @pytest.mark.parametrize(
     ("fault", "culprit", "outcome"),

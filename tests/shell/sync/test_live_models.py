@@ -49,6 +49,7 @@ def parallel(module, scheme):
     return module
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_any_pytorch_model_syncs_both_ways(rank):
     for scheme in ("fsdp", "fsdp with a plain head", "hsdp", "tp", "fsdp over tp"):
@@ -93,6 +94,7 @@ def test_torch_layout_is_what_fsdp2_over_tp_really_holds(rank):
     assert layout_of(module, model=layout.model).pieces(rank) == layout.pieces(rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 @on_ranks(3)
 def test_fused_experts_under_fsdp2_after_a_forward_pass(rank, family, tmp_path):
@@ -188,6 +190,7 @@ def separate_job(rank, ports):
     return total.item(), pydist.get_global_rank(), pydist.get_world_size()
 
 
+@pytest.mark.slow
 def test_separate_jobs_swap_layouts_and_sync():
     results = ranks.run(4, separate_job, [ranks.free_port() for _ in range(4)], group=None)
     assert results == [(1, 0, 2), (1, 1, 2), (5, 0, 2), (5, 1, 2)]
@@ -199,6 +202,7 @@ def join_badly(rank, port):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_connection_that_cannot_form():
     first, second = ranks.run(2, join_badly, ranks.free_port(), group=None)
     assert "could not meet all 2 ranks" in first

@@ -61,6 +61,7 @@ def test_same_overlapping_and_disjoint_ranks(rank, transport):
             assert not (report.shared_peers if transport == "p2p" else report.messages)
 
 
+@pytest.mark.slow
 @both_transports
 @on_ranks(4)
 def test_a_swap_a_local_copy_and_an_idle_rank_on_first_use(rank, transport):
@@ -109,6 +110,7 @@ def test_strides_that_change_between_runs(rank, transport):
             assert (block == -1).sum() == 400
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_lengths_beyond_32_bits(rank):
     src, dst = one_way({"w": [2**31 + 64]}, dtype="uint8")
@@ -122,6 +124,7 @@ def test_lengths_beyond_32_bits(rank):
         assert data[marks].equal(markers)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_modules_as_they_really_are(rank):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -203,12 +206,14 @@ def test_configs_may_differ_in_what_moves_no_byte(rank):
     assert sync(rank, layout, layout.with_ranks([1, 0])).received_bytes > 0
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_tiny_tensors_share_messages(rank):
     src, dst = one_way({f"t{i}": [3] for i in range(2000)})
     assert sync(rank, src, dst, transport="p2p").messages == [1, 0][rank]
 
 
+@pytest.mark.slow
 @both_transports
 @on_ranks(2)
 def test_nothing_leaks(rank, transport):

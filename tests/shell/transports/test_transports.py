@@ -44,6 +44,7 @@ def test_all_to_all_in_many_rounds(rank, route):
     )
 
 
+@pytest.mark.slow
 @every_route
 @pytest.mark.parametrize(("late", "step"), [(0, "send"), (2, "arrival")])
 @on_ranks(3)

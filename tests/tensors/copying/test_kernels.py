@@ -24,6 +24,8 @@ from tests.core.planning.test_plan import check
 from tests.strategies import layout_pairs
 from tests.tensors.buffers.test_intervals import DTYPES, bits, disjoint, noise
 
+pytestmark = pytest.mark.slow
+
 HOST = Path(__file__).with_name("host_cuda")
 needs_nvcc = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
 

@@ -14,6 +14,7 @@ from tests.models import config, transformers_model
 from tests.ranks import on_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_real_model_built_on_meta_gives_the_same_logits(name, hub):
     import transformers

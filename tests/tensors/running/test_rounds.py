@@ -14,6 +14,7 @@ from tests.models import spec
 from tests.strategies import layout_pairs
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(layout_pairs(), st.integers())
 def test_ranks_may_run_in_any_order(pair, seed):

@@ -59,8 +59,26 @@ _KEYS = {
 class MegatronLayout(GridLayout):
     """Megatron's parameters, element for element. Ranks run pp, dp, cp, tp from slow to fast.
 
-    Experts use a second grid over each stage's ranks: replicas, `ep`, `etp`. With `vpp`, names
-    start with the number of their model chunk.
+    Args:
+        model: A model of a `Family`.
+        dp, tp, pp, cp: The degrees of data, tensor, pipeline and context parallelism.
+        vpp: Model chunks on each stage. With several, names start with their chunk's number.
+        ep, etp: Experts use a second grid over each stage's ranks: replicas, `ep`, `etp`.
+        padded_vocab: Megatron's `padded_vocab_size`.
+        layer_spec: Whether layers are Transformer Engine's or megatron-core's own.
+        stages: The layers on each stage, or on each virtual stage.
+        ranks: Who holds it. By default 0 to n - 1.
+        dtype, dtypes: A default floating dtype, and patterns of names with others.
+
+    Raises:
+        pydantic.ValidationError: Megatron would refuse the sizes. The message says which work.
+
+    Example:
+        >>> sizes = dict(hidden_size=8, intermediate_size=16, vocab_size=10)
+        >>> counts = dict(num_hidden_layers=1, num_attention_heads=2)
+        >>> model = pydist.ModelSpec.from_hf_config({"model_type": "llama"} | sizes | counts)
+        >>> pydist.MegatronLayout(model=model, tp=2).shapes(0)["output_layer.weight"]
+        (128, 8)
     """
 
     cp: Degree = 1

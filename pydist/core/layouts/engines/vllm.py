@@ -31,8 +31,25 @@ _VOCAB_MULTIPLE = 64
 class VllmLayout(GridLayout):
     """vLLM's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
 
-    Experts are spread over a stage's dp x tp ranks: whole with `expert_parallel`, and otherwise
-    cut along their intermediate size.
+    Args:
+        model: A model of a `Family`.
+        dp, tp, pp: The degrees of data, tensor and pipeline parallelism.
+        expert_parallel: Spread whole experts over a stage's dp x tp ranks. Otherwise each
+            expert is cut over them, along its intermediate size.
+        stages: The layers on each stage. By default as vLLM divides them.
+        ranks: Who holds it. By default 0 to n - 1.
+        dtype, dtypes: A default floating dtype, and patterns of names with others.
+
+    Raises:
+        pydantic.ValidationError: vLLM would refuse the sizes. The message says which work.
+
+    Example:
+        >>> sizes = dict(hidden_size=8, intermediate_size=16, vocab_size=10)
+        >>> counts = dict(num_hidden_layers=1, num_attention_heads=2)
+        >>> model = pydist.ModelSpec.from_hf_config({"model_type": "llama"} | sizes | counts)
+        >>> engine = pydist.VllmLayout(model=model, tp=2)
+        >>> engine.shapes(0)["model.layers.0.self_attn.qkv_proj.weight"]
+        (12, 8)
     """
 
     expert_parallel: bool = False

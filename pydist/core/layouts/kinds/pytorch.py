@@ -21,8 +21,23 @@ _DP, _TP = 0, 1
 class TorchLayout(GridLayout):
     """The names of `state_dict()`, cut by `torch.chunk`. Ranks run pp, dp, tp from slow to fast.
 
-    TP is column- and row-wise, with the vocabulary cut by rows. With `fsdp`, dim 0 of each TP
-    shard is cut over the `dp` ranks; without it they are replicas.
+    TP is column- and row-wise, with the vocabulary cut by rows.
+
+    Args:
+        model: The tensors.
+        dp, tp, pp: The degrees of data, tensor and pipeline parallelism.
+        fsdp: Cut dim 0 of each TP shard over the `dp` ranks. Without it they are replicas.
+        stages: The layers on each stage. By default spare ones go to the first stages.
+        ranks: Who holds it. By default 0 to n - 1.
+        dtype, dtypes: A default floating dtype, and patterns of names with others.
+
+    Raises:
+        pydantic.ValidationError: The sizes do not fit the model.
+
+    Example:
+        >>> model = pydist.ModelSpec.from_shapes({"w": (8, 6)}, split_dims={"w": 1})
+        >>> pydist.TorchLayout(model=model, dp=4, tp=2, fsdp=True).shapes(0)
+        {'w': (2, 3)}
     """
 
     fsdp: bool = False
