@@ -3,12 +3,13 @@ VENV ?= .venv
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo test quick mutants lint bench
+.PHONY: build demo test quick sweep mutants lint bench
 
-$(VENV)/.ready: pyproject.toml
+$(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	test -x $(VENV)/bin/uv || $(VENV)/bin/python -m pip install --quiet uv
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode -r pyproject.toml --all-extras --group dev
+	$(VENV)/bin/uv pip install --quiet --no-deps -r tests/architectures/requirements.txt
 	touch $@
 
 build: $(VENV)/.ready
@@ -23,6 +24,10 @@ test: build
 
 quick: build
 	$(VENV)/bin/pytest -q -m "not slow"
+
+sweep: build
+	$(VENV)/bin/python -m tests.architectures.against_transformers
+	$(VENV)/bin/python -m tests.architectures.against_vllm
 
 mutants: build
 	$(VENV)/bin/python -m tests.mutants

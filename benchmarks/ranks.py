@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.spawn import spawn
 
 import pydist
-from pydist.shell.checkpoints.folder import locate
+from pydist.shell.checkpoints.hub import locate
 
 MODEL = os.environ.get("MODEL") or "HuggingFaceTB/SmolLM2-360M-Instruct"
 

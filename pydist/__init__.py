@@ -23,6 +23,7 @@ from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.engines.vllm import VllmLayout
 from pydist.core.layouts.kinds import explicit as _explicit  # noqa: F401 (registers its kind)
 from pydist.core.layouts.kinds import live as _live  # noqa: F401 (registers its kind)
+from pydist.core.layouts.kinds import traced as _traced  # noqa: F401 (registers its kind)
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
@@ -34,8 +35,8 @@ from pydist.core.planning.summary import PlanSummary
 
 if _typing.TYPE_CHECKING:
     from pydist import nn
-    from pydist.shell.checkpoints.folder import read_model
     from pydist.shell.checkpoints.loading import load_checkpoint
+    from pydist.shell.checkpoints.reading import read_model
     from pydist.shell.checkpoints.saving import save_checkpoint
     from pydist.shell.group.collectives import average, barrier, is_shared_disk, share
     from pydist.shell.group.devices import (
@@ -64,7 +65,7 @@ if _typing.TYPE_CHECKING:
     from pydist.shell.group.process import init_process_group, process_group
     from pydist.shell.helpers.data_parallel import loader, wrap_ddp
     from pydist.shell.helpers.main_first import disable_barriers, main_first
-    from pydist.shell.sync.discovery import layout_of
+    from pydist.shell.sync.discovery import layout_of, trace_layout
     from pydist.shell.sync.resharder import Resharder
     from pydist.tensors.buffers.intervals import IntervalTable, set_intervals, slice_intervals
     from pydist.tensors.buffers.params import FlatParams, allocate, flatten_module
@@ -96,8 +97,8 @@ _LAZY = {
     "shell.group.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
     "get_device_module get_max_reserved_memory get_physical_device_count "
     "ipc_collect is_rocm set_device synchronize time_synchronize",
-    "shell.sync.discovery": "layout_of",
-    "shell.checkpoints.folder": "read_model",
+    "shell.sync.discovery": "layout_of trace_layout",
+    "shell.checkpoints.reading": "read_model",
     "shell.group.groups": "Connection connect",
     "shell.group.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
     "shell.checkpoints.loading": "load_checkpoint",
@@ -182,5 +183,6 @@ __all__ = [
     "synchronize",
     "tensor_to_object",
     "time_synchronize",
+    "trace_layout",
     "wrap_ddp",
 ]

@@ -32,7 +32,7 @@ _MOVED = {
     "shell.collectives": "shell.group.collectives",
     "shell.devices": "shell.group.devices",
     "shell.discovery": "shell.sync.discovery",
-    "shell.folder": "shell.checkpoints.folder",
+    "shell.folder": "shell.checkpoints.reading",
     "shell.groups": "shell.group.groups",
     "shell.identity": "shell.group.identity",
     "shell.loading": "shell.checkpoints.loading",

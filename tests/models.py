@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from pydist import ModelSpec
+from pydist import ModelSpec, VllmLayout
 
 REFERENCE = Path(__file__).parent / "reference"
 CASES = sorted(path.name for path in (REFERENCE / "shards").iterdir())
@@ -33,11 +33,28 @@ def config(model_type="llama", **changes):
         values |= {"num_local_experts": 4, "num_experts_per_tok": 2}
     if model_type == "qwen3_moe":
         values |= {"moe_intermediate_size": 24}
+    if model_type in ("deepseek_v3", "glm4_moe"):
+        values |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        values |= {"first_k_dense_replace": 1, "n_shared_experts": 2, "n_group": 1, "topk_group": 1}
+    if model_type == "deepseek_v3":
+        values |= {"q_lora_rank": 8, "kv_lora_rank": 12, "num_key_value_heads": 8}
+        values |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+    if model_type == "phi3":
+        values |= {"pad_token_id": 0}
     return values | changes
 
 
 def spec(model_type="llama", **changes):
     return ModelSpec.from_hf_config(config(model_type, **changes))
+
+
+def fitting_config(model_type="llama", **changes):
+    """transformers wants the heads to divide the hidden size."""
+    return config(model_type, **{"hidden_size": 16} | changes)
+
+
+def fitting_spec(model_type="llama", **changes):
+    return ModelSpec.from_hf_config(fitting_config(model_type, **changes))
 
 
 def distinct(count, dtype, seed=1):
@@ -76,7 +93,10 @@ def dtype_in(layout, name):
     model = layout.model
     dtype = layout.dtype if layout.dtype and "float" in model.dtype else model.dtype
     names = [name, *(alias for alias, target in model.tied.items() if target == name)]
-    for pattern, its in [*model.dtypes.items(), *(layout.dtypes or {}).items()] if name else ():
+    wide = {"*.mlp.gate.weight": "float32"} if "glm4_moe" in (model.config_json or "") else {}
+    wide["score.*"] = "float32"
+    patterns = [model.dtypes, wide if isinstance(layout, VllmLayout) else {}, layout.dtypes or {}]
+    for pattern, its in (pair for each in patterns for pair in each.items() if name):
         if any(fnmatchcase(each, pattern) for each in names):
             dtype = its
     return getattr(torch, dtype)

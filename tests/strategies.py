@@ -9,6 +9,7 @@ from pydist import Layout, MegatronLayout, ModelSpec, Piece, TorchLayout, VllmLa
 from tests.models import spec
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "qwen3_moe", "mixtral"]
+FAMILIES += ["deepseek_v3", "glm4_moe", "gemma3_text", "phi3"]
 
 
 @st.composite
@@ -19,6 +20,8 @@ def decoders(draw):
         common |= {"architectures": ["XForTokenClassification"], "num_labels": 1}
     if family == "gpt2":
         return spec(family, n_layer=layers, **common)
+    if family == "deepseek_v3":
+        common["q_lora_rank"] = draw(st.sampled_from([None, 8]))
     kv_heads = draw(st.sampled_from([1, 2, 4]))
     return spec(
         family,

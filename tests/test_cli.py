@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pydist import cli
-from tests.models import config, spec
+from tests.models import config, spec, transformers_model, weights, write_folder
 
 LAYOUTS = ["--src", "megatron:tp=2,pp=2", "--dst", "vllm:tp=4,dp=2"]
 
@@ -70,3 +70,39 @@ def test_doctor(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "first")
     assert cli.main(["doctor"]) == 1
     assert "PROBLEM: RANK must be a number" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["olmoe", "gemma2"])
+def test_plan_takes_any_config_for_torch_layouts(tmp_path, capsys, family):
+    values = config(
+        family, hidden_size=16, num_key_value_heads=8, pad_token_id=0, eos_token_id=1, num_experts=4
+    )
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    layouts = ["--src=torch:dp=3,fsdp", "--dst=torch:tp=2,pp=2"]
+    assert cli.main(["plan", str(tmp_path), *layouts, "--json"]) == 0
+    ranks = json.loads(capsys.readouterr().out)["ranks"]
+    size = 4 * transformers_model(values).num_parameters()
+    assert sum(rank["src_bytes"] for rank in ranks) == size
+    assert size / 5 < max(rank["dst_bytes"] for rank in ranks) < size / 2
+    assert cli.main(["plan", str(tmp_path), *LAYOUTS]) == 2
+    assert f"unknown architecture '{family}'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "has no model_type"),
+        ({"model_type": "unheard-of"}, "does not know 'unheard-of' either"),
+        ({"model_type": "olmoe", "num_hidden_layers": 10**9}, "over the limit"),
+    ],
+)
+def test_plan_on_a_config_that_nobody_can_read(tmp_path, capsys, values, message):
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    assert cli.main(["plan", str(tmp_path), "--src=torch", "--dst=torch"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_plan_on_a_weights_file(tmp_path, capsys):
+    write_folder(tmp_path, config(), weights(spec()))
+    assert cli.main(["plan", str(tmp_path / "model.safetensors"), *LAYOUTS]) == 0
+    assert f"{spec().numel:,} parameters" in capsys.readouterr().out

@@ -16,8 +16,11 @@ from pydist.core.layouts.naming import recognise
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.summary import in_units
-from pydist.shell.checkpoints.folder import locate, read_folder, read_model
-from pydist.shell.checkpoints.loading import load_checkpoint, mapped
+from pydist.shell.checkpoints.folder import read_folder
+from pydist.shell.checkpoints.hub import locate
+from pydist.shell.checkpoints.loading import load_checkpoint
+from pydist.shell.checkpoints.mapping import mapped
+from pydist.shell.checkpoints.reading import read_model
 from pydist.shell.checkpoints.saving import save_checkpoint
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.resharder import Resharder

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from pydist.core.formats.layout_string import layout_from_string
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.config import plain_config
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
-from pydist.shell.checkpoints.folder import CONFIG, locate, read_json
+from pydist.shell.checkpoints.folder import CONFIG, read_json
+from pydist.shell.checkpoints.hub import locate
+from pydist.shell.checkpoints.reading import model_of_config, read_model
 
 
 def _positive(text: str) -> int:
@@ -18,7 +21,7 @@ def _positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a folder, a config.json or a hub name")
+    parser.add_argument("model", help="a folder, a config.json, a safetensors file or a hub name")
     parser.add_argument(
         "--src", required=True, help="such as megatron:tp=8,pp=4 or torch:dp=8,fsdp"
     )
@@ -42,7 +45,13 @@ def _describe(text: str, layout: Layout) -> str:
 
 def _plan(arguments: argparse.Namespace) -> int:
     path = locate(arguments.model, weights=False)
-    model = ModelSpec.from_hf_config(read_json(path / CONFIG if path.is_dir() else path))
+    if path.is_dir() or path.suffix.lower() not in (".safetensors", ".bin", ".pt", ".pth"):
+        config = plain_config(read_json(path / CONFIG if path.is_dir() else path))
+        texts = (text.strip().lower() for text in (arguments.src, arguments.dst))
+        by_roles = not all(text.startswith("torch") for text in texts)
+        model = ModelSpec.from_hf_config(config) if by_roles else model_of_config(config)
+    else:
+        model = read_model(path)
     src, dst = (layout_from_string(text, model) for text in (arguments.src, arguments.dst))
     if arguments.disjoint:
         dst = dst.with_ranks(len(src.ranks) + rank for rank in dst.ranks)

@@ -1,5 +1,8 @@
 """Dtypes, by their names in torch."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, TypeAlias
 
 import numpy as np
@@ -30,6 +33,13 @@ _DTYPES = {
     "complex64": (8, "C64"),
     "complex128": (16, None),
 }
+_SPELLINGS = {
+    **dict.fromkeys(["half", "fp16"], "float16"),
+    **dict.fromkeys(["float", "fp32"], "float32"),
+    **dict.fromkeys(["double", "fp64"], "float64"),
+    "bf16": "bfloat16",
+    "long": "int64",
+}
 
 NAMES = tuple(_DTYPES)
 """Arrays hold a dtype as its position here."""
@@ -41,8 +51,9 @@ CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
 def dtype_name(dtype: object) -> str:
-    """The name of a dtype given as "bfloat16", "torch.bfloat16" or `torch.bfloat16`."""
-    name = str(dtype).removeprefix("torch.")
+    """The name of a dtype given as "bfloat16", "bf16", "torch.bfloat16" or `torch.bfloat16`."""
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = _SPELLINGS.get(name, name)
     if name not in _DTYPES:
         raise PydistError(f"unknown dtype {dtype!r}; use one of {', '.join(NAMES)}")
     return name
@@ -50,6 +61,15 @@ def dtype_name(dtype: object) -> str:
 
 def itemsize(name: str) -> int:
     return _DTYPES[name][0]
+
+
+def usual_dtype(tensors: Iterable[tuple[tuple[int, ...], str]]) -> str:
+    """The floating dtype that the most elements have, given shapes and dtypes."""
+    counts = Counter[str]()
+    for shape, dtype in tensors:
+        if dtype in CASTABLE:
+            counts[dtype] += math.prod(shape)
+    return counts.most_common(1)[0][0] if counts else "float32"
 
 
 def check_cast(tensor: str, src: str, dst: str) -> None:

@@ -1,7 +1,7 @@
 """Stored forms that are written down key by key, so that renaming a field changes no format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -109,8 +109,30 @@ class OneOf(Codec):
         self.records = records
 
     def write(self, value: Frozen) -> dict[str, Any]:
-        return next(r for r in self.records if isinstance(value, r.kind)).write(value)
+        return next(r for r in self.records if type(value) is r.kind).write(value)
 
     def read(self, stored: Any, place: Place) -> Any:
         given = stored.keys() if isinstance(stored, dict) else set()
         return max(self.records, key=lambda r: len(r.keys.keys() & given)).read(stored, place)
+
+
+class Rows(Codec):
+    """A matrix as a list of lists."""
+
+    def write(self, value: Any) -> Any:
+        return value.rows.tolist()
+
+
+class Each(Codec):
+    """A list of records."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+    def write(self, value: Iterable[Frozen]) -> list[Any]:
+        return [self.record.write(item) for item in value]
+
+    def read(self, stored: Any, place: Place) -> Any:
+        if not isinstance(stored, list):
+            raise place.fault("must be a list")
+        return [self.record.read(item, place.within(at)) for at, item in enumerate(stored)]

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,18 +10,16 @@ from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.partition import ceil_div, partition_balanced
 from pydist.core.layouts.kinds.live import LiveLayout
-from pydist.core.layouts.kinds.unsharded import whole_layout
+from pydist.core.layouts.kinds.unsharded import Headers, whole_layout, worth_naming
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, recognise
-from pydist.core.models.config import plain_config
-from pydist.core.models.decoder import Decoder, head_kind
+from pydist.core.models.decoder_config import head_kind
 from pydist.core.models.families.builtin import BUILTIN
 from pydist.core.models.family import Family
-from pydist.core.models.spec import ModelSpec
+from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form, with_dtypes
 
 _SMALL_FILE_BYTES = 64 << 20
-_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
-"""Buffers that older checkpoints hold and that no model reads back."""
+_LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel")
 
 
 class Stored(NamedTuple):
@@ -37,44 +35,81 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * dtypes.itemsize(self.dtype)
 
 
+def headers_in(stored: Mapping[str, Stored]) -> Headers:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()}
+
+
+def has_table(config: Mapping[str, object]) -> bool:
+    return str(config.get("model_type")) in BUILTIN and head_kind(config) is not None
+
+
+def usual_ties(config: Mapping[str, object], names: Collection[str]) -> dict[str, str]:
+    """The tie that `tie_word_embeddings` means in a decoder with the usual names."""
+    embeddings = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    has_head = config.get("architectures") is None or head_kind(config) in _LANGUAGE_HEADS
+    is_tied = config.get("tie_word_embeddings") is True and has_head and len(embeddings) == 1
+    return {"lm_head.weight": embeddings[0]} if is_tied else {}
+
+
+def _listed(
+    config: Mapping[str, object] | None, stored: Headers, ties: Mapping[str, str]
+) -> ModelSpec:
+    """Two stored names stay apart, as in transformers, unless the config itself ties them."""
+    tied, is_stated = {}, bool(config and config.get("tie_word_embeddings") is True)
+    for alias, target in ties.items():
+        if target not in stored:
+            alias, target = target, alias
+        if target in stored and (
+            alias not in stored or (is_stated and stored[alias] == stored[target])
+        ):
+            tied[alias] = target
+    model = listed_model(stored, tied)
+    return model.model_copy(update={"config_json": json.dumps(config) if config else None})
+
+
 def stored_model(
-    config: Mapping[str, object] | None, stored: Mapping[str, Stored], family: Family | None
+    config: Mapping[str, object] | None,
+    stored: Headers,
+    family: Family | None,
+    ties: Mapping[str, str],
 ) -> tuple[ModelSpec, list[str]]:
-    """The model that the files hold, and the stored names that are no part of it."""
-    values = None if config is None else plain_config(config)
-    if values and (family or (str(values.get("model_type")) in BUILTIN and head_kind(values))):
-        model = ModelSpec.from_hf_config(values, family=family)
+    """The model that the files hold, and the stored names that are no part of it.
+
+    `ties` are those of the model's class, and count only where there is no table.
+    """
+    if config and (family or has_table(config)):
+        model = ModelSpec.from_hf_config(config, family=family)
     else:
-        model = ModelSpec.from_shapes({name: tensor.shape for name, tensor in stored.items()})
-        model = model.model_copy(update={"config_json": values and json.dumps(values)})
+        model = _listed(config, stored, ties)
     names = recognise(model, stored)
     if absent := absent_tensors(model, names):
         raise PydistError(f"the files lack {some(absent)}, which config.json calls for")
-    ours = {name: (stored[key].shape, stored[key].dtype) for name, key in names.items()}
-    strays = [key for key in stored.keys() - names.values() if not key.endswith(_DERIVED)]
-    return whole_layout(model, ours, [0]).model, sorted(strays)
+    whole = whole_layout(model, {name: stored[key] for name, key in names.items()}, [0])
+    return whole.model, worth_naming(stored.keys() - names.values())
 
 
-def saved_config(layout: Layout) -> dict[str, object] | None:
-    if layout.model.config_json is None:
-        return None
-    config: dict[str, object] = json.loads(layout.model.config_json)
-    if isinstance(layout.model.structure, Decoder) or layout.dtype:
-        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-        config |= dict.fromkeys(keys, index_of(layout).default_dtype)
-    return config
+def saved_model(layout: Layout, dtype: str | None, omitted: Collection[str]) -> ModelSpec:
+    """What a save writes: the layout's tensors, with `dtype` for all that are floating."""
+    index = index_of(layout)
+    found = {
+        name: dtypes.NAMES[code] for name, code in zip(index.names, index.dtypes, strict=False)
+    }
+    if dtype is not None:
+        found = {name: dtype if its in dtypes.CASTABLE else its for name, its in found.items()}
+    model = with_dtypes(stored_form(layout.model), found)
+    return model_without(model, [n for name in omitted for n in index.catalog.spelled(name)])
 
 
-def divide_into_files(layout: Layout, writers: int, max_file_bytes: int) -> list[dict[str, Stored]]:
+def divide_into_files(
+    model: ModelSpec, writers: int, max_file_bytes: int
+) -> list[dict[str, Stored]]:
     """Files of near-equal size, a multiple of `writers` where there are tensors enough.
 
     Offsets count from the end of the header, and `file` is left empty.
     """
     tensors = {}
-    for (name, shape), code in zip(
-        layout.model.shapes.items(), index_of(layout).dtypes, strict=False
-    ):
-        tensors[name] = Stored("", 0, shape, dtypes.NAMES[code])
+    for name, shape in model.shapes.items():
+        tensors[name] = Stored("", 0, shape, model.dtype_of(name))
         if tensors[name].dtype not in dtypes.IN_SAFETENSORS:
             raise PydistError(f"safetensors cannot hold {name}, which is {tensors[name].dtype}")
     names, sizes = list(tensors), [tensor.nbytes for tensor in tensors.values()]
@@ -118,13 +153,11 @@ def file_header(tensors: Mapping[str, Stored]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def files_layout(layout: Layout, files: Mapping[int, Mapping[str, Stored]]) -> Layout:
-    """Each rank holding the whole tensors of one file, in `layout`'s dtypes."""
+def files_layout(model: ModelSpec, files: Mapping[int, Mapping[str, Stored]]) -> Layout:
+    """Each rank holding the whole tensors of one file."""
     return LiveLayout(
-        model=layout.model,
+        model=model,
         ranks=tuple(files),
-        dtype=layout.dtype,
-        dtypes=layout.dtypes,
         tables=tuple(tuple((name, ()) for name in file) for file in files.values()),
         seats=tuple((table, ()) for table in range(len(files))),
     )

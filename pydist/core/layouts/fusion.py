@@ -11,9 +11,10 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, row_major, widen
 from pydist.core.geometry.windows import Window, placed, tidy, window_shape
-from pydist.core.layouts.groups import PADDING, Local, Pieces, RankGroup
+from pydist.core.layouts.groups import Local, RankGroup
 from pydist.core.models.catalog import Logical
 from pydist.core.models.spec import ModelSpec, catalog_of
 
@@ -61,7 +62,7 @@ def fuse(
     return Fused(name, tuple(ids[t.name] for t in ordered), Form(shapes, experts, transposed))
 
 
-_ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1}
+_ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1, "shared_up": 1, "kv_down": 1}
 
 
 def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:

@@ -3,77 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pydist.core.dtypes import ITEMSIZES
-from pydist.core.geometry.views import Ints, Views
+from pydist.core.geometry.pieces import Pieces
+from pydist.core.geometry.views import Ints
 from pydist.core.geometry.windows import Window
-
-PADDING = -1
-
-
-@dataclass(frozen=True, eq=False)
-class Pieces:
-    """A row each: logical tensor or PADDING, local tensor, offset, start, shape and strides."""
-
-    rows: Ints
-
-    @classmethod
-    def join(cls, blocks: Sequence[Ints], ndim: int) -> Self:
-        return cls(np.concatenate([np.empty((0, 3 + 3 * ndim), np.int64), *blocks]))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Ints | NDArray[np.bool_]) -> Self:
-        return type(self)(self.rows[index])
-
-    @property
-    def ndim(self) -> int:
-        return int(self.rows.shape[1]) // 3 - 1
-
-    @property
-    def tensor(self) -> Ints:
-        return self.rows[:, 0]
-
-    @property
-    def local(self) -> Ints:
-        return self.rows[:, 1]
-
-    @property
-    def offset(self) -> Ints:
-        return self.rows[:, 2]
-
-    @property
-    def start(self) -> Ints:
-        return self.rows[:, 3 : 3 + self.ndim]
-
-    @property
-    def shape(self) -> Ints:
-        return self.rows[:, 3 + self.ndim : 3 + 2 * self.ndim]
-
-    @property
-    def strides(self) -> Ints:
-        return self.rows[:, 3 + 2 * self.ndim :]
-
-    def widened(self, ndim: int) -> Self:
-        """The same pieces with leading dims of size one."""
-        if ndim == self.ndim:
-            return self
-        zeros = np.zeros((len(self), ndim - self.ndim), np.int64)
-        columns = [self.rows[:, :3], zeros, self.start, zeros + 1, self.shape, zeros, self.strides]
-        return type(self)(np.hstack(columns))
-
-    def views(self, dtypes: Ints) -> Views:
-        """Where the pieces lie in their local tensors, which have the dtype codes given."""
-        dtype = dtypes[self.local]
-        size = ITEMSIZES[dtype]
-        return Views.of(
-            self.local, dtype, self.offset * size, self.shape, self.strides * size[:, None]
-        )
 
 
 class Local(NamedTuple):
@@ -86,6 +23,8 @@ class Local(NamedTuple):
     window: Window | None = None
     """What a DTensor in its place must hold of its global tensor, where that is known."""
     aliases: tuple[str, ...] = ()
+    dtype: int | None = None
+    """Its own dtype code, where it holds no logical tensor and so cannot take one's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +35,10 @@ class RankGroup:
     """Positions in the layout's `ranks`."""
     pieces: Callable[[], Pieces] = field(repr=False)
     locals: Callable[[], Sequence[Local]] = field(repr=False)
+    untouched: Pieces | None = None
+    """Parts of the local tensors that keep their values, in the form of padding."""
+    others: Sequence[str] = ()
+    """Tensors that these ranks have, and that are meant to stay as they are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +50,8 @@ class Shard:
     pieces: Pieces
     firsts: Mapping[int, int]
     """For each of the rank's groups, by its position in the layout, the row of its first piece."""
+    untouched: Pieces
+    others: frozenset[str] = frozenset()
 
     @property
     def nbytes(self) -> Ints:

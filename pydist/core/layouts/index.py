@@ -5,21 +5,35 @@ from functools import cached_property
 
 import numpy as np
 
-from pydist.core.dtypes import CASTABLE, CODES, NAMES
+from pydist.core.dtypes import CASTABLE, CODES, NAMES, check_cast, usual_dtype
 from pydist.core.errors import PydistError, repeated, some
+from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints
-from pydist.core.layouts.groups import PADDING, Local, Pieces, RankGroup, Shard
+from pydist.core.layouts.groups import Local, RankGroup, Shard
 from pydist.core.models.spec import ModelSpec, catalog_of
 
 
-def dtype_codes(model: ModelSpec, dtype: str | None, dtypes: Mapping[str, str]) -> Ints:
+def dtype_codes(model: ModelSpec, dtype: str | None, *patterns: Mapping[str, str]) -> Ints:
     """Each logical tensor's dtype code. Last, so that PADDING finds it, comes the default."""
     catalog = catalog_of(model)
     default = dtype if dtype and model.dtype in CASTABLE else model.dtype
     codes = np.full(len(catalog.names) + 1, CODES[default], np.int64)
-    for number, name in (catalog.dtypes_from(model.dtypes) | catalog.dtypes_from(dtypes)).items():
-        codes[number] = CODES[name]
+    for each in (model.dtypes, *patterns):
+        for number, name in catalog.dtypes_from(each).items():
+            codes[number] = CODES[name]
     return codes
+
+
+def dtype_options(model: ModelSpec, wanted: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """The `dtype` and `dtypes` of a layout in which logical tensors have the dtypes `wanted`."""
+    for name, dtype in wanted.items():
+        check_cast(name, model.dtype_of(name), dtype)
+    usual = usual_dtype((model.shapes[name], dtype) for name, dtype in wanted.items())
+    return usual, {
+        name: dtype
+        for name, dtype in wanted.items()
+        if dtype != usual or model.dtype_of(name) != model.dtype
+    }
 
 
 class LayoutIndex:
@@ -60,18 +74,23 @@ class LayoutIndex:
         self.check_rank(rank)
         locals_: list[Local] = []
         blocks: list[Ints] = []
-        firsts = {}
+        untouched: list[Ints] = []
+        firsts, others = {}, set[str]()
         for index, group in enumerate(self.groups):
             if self._positions[rank] in group.members:
                 held = group.pieces()
                 held.local[:] += len(locals_)
                 firsts[index] = sum(map(len, blocks))
                 blocks.append(held.rows)
+                if group.untouched is not None:
+                    untouched.append(group.untouched.rows.copy())
+                    Pieces(untouched[-1]).local[:] += len(locals_)
+                others.update(self._renames.get(name, name) for name in group.others)
                 locals_ += map(self._rename, group.locals())
         if clashes := repeated(n for local in locals_ for n in (local.name, *local.aliases)):
             raise PydistError(f"rank {rank} has several tensors named {some(clashes)}")
         pieces = Pieces.join(blocks, self.catalog.ndim)
-        codes = self.dtypes[[local.tensor for local in locals_]]
+        codes = self.dtypes_of(locals_)
         mixed = (self.dtypes[pieces.tensor] != codes[pieces.local]) & (pieces.tensor != PADDING)
         if mixed.any():
             tensor, index = pieces.rows[mixed.argmax(), :2]
@@ -80,7 +99,19 @@ class LayoutIndex:
                 f"{locals_[index].name} holds both {first} and {other}, whose dtypes differ; "
                 "give them one dtype with dtypes="
             )
-        return Shard(tuple(locals_), codes, pieces, firsts)
+        kept = Pieces.join(untouched, self.catalog.ndim)
+        return Shard(tuple(locals_), codes, pieces, firsts, kept, frozenset(others))
+
+    def dtypes_of(self, locals_: Sequence[Local]) -> Ints:
+        codes = self.dtypes.tolist()
+        return np.array(
+            [codes[x.tensor] if x.dtype is None else x.dtype for x in locals_], np.int64
+        )
+
+    @cached_property
+    def held(self) -> set[int]:
+        """The logical tensors of which some rank has a piece."""
+        return {number for group in self.groups for number in group.pieces().tensor.tolist()}
 
     def _rename(self, local: Local) -> Local:
         if not self._renames:

@@ -11,12 +11,13 @@ from pydantic import Field, model_validator
 from pydist.core import dtypes
 from pydist.core.dtypes import Dtype
 from pydist.core.errors import PydistError, repeated, some
+from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts import records
-from pydist.core.layouts.groups import PADDING, RankGroup
+from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import LayoutIndex, dtype_codes
 from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
-from pydist.core.models.spec import ModelSpec
+from pydist.core.models.spec import ModelSpec, catalog_of, live_form
 from pydist.core.values import Frozen, Map, Rank, Row
 
 
@@ -42,6 +43,10 @@ class Layout(Frozen):
 
     @abstractmethod
     def _make_groups(self) -> Iterable[RankGroup]: ...
+
+    def _own_dtypes(self) -> Mapping[str, str]:
+        """Patterns of the tensors whose dtypes an engine fixes, unless `dtypes` says otherwise."""
+        return {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -110,10 +115,13 @@ class Layout(Frozen):
             >>> pydist.Layout.from_pieces(model, {0: [top]}).shapes(0)
             {'mine': (2, 3)}
         """
+        holdings, catalog = tuple(tuple(held) for held in pieces.values()), catalog_of(model)
+        names = (piece[0] for held in holdings for piece in held) if catalog.live else ()
+        is_live = any(name in catalog.live and name not in catalog.ids for name in names)
         layout: Layout = records.kind_named("pieces")(
-            model=model,
+            model=live_form(model) if is_live else model,
             ranks=tuple(pieces),
-            holdings=tuple(tuple(held) for held in pieces.values()),
+            holdings=holdings,
             alias_of=aliases or {},
             dtype=dtype,
             dtypes=dtypes,
@@ -248,7 +256,7 @@ class Layout(Frozen):
 
     @cached_property
     def _index(self) -> LayoutIndex:
-        dtypes = dtype_codes(self.model, self.dtype, self.dtypes or {})
+        dtypes = dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {})
         return LayoutIndex(self.model, self.ranks, dtypes, self.renames or {}, self._make_groups)
 
 

@@ -1,11 +1,15 @@
 """How the entries of a transformers `state_dict()` are made of logical tensors."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from pydist.core.errors import PydistError
-from pydist.core.layouts.fusion import Fused, fuse
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.layouts.assembly import LiveTensors
+from pydist.core.layouts.fusion import Fused, Rule, StageTensors, fuse
 from pydist.core.models.catalog import Logical
+from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
@@ -48,20 +52,49 @@ def _spellings(structure: Decoder | Listing) -> dict[str, Fused]:
     } | live
 
 
-def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Fused]:
-    """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory."""
+class Spelling(NamedTuple):
+    """What a name in a `state_dict()` or a file stands for."""
+
+    shape: tuple[int, ...]
+    tensors: Sequence[int]
+
+
+def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Spelling]:
+    """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory.
+
+    In a converted model a name may mean both, so there only the live names count.
+    """
+    if isinstance(structure := model.structure, Converted):
+        shapes, members = structure.live.shapes, structure.members
+        return {
+            name: Spelling(shapes[name], [t for t, _ in members[name] if t != PADDING])
+            for name in names
+            if name in shapes
+        }
+    known = _spellings(structure)
+    return {n: Spelling(known[n].form.shape, known[n].tensors) for n in names if n in known}
+
+
+def tensors_named(
+    model: ModelSpec, entries: Iterable[tuple[str, Rule]]
+) -> StageTensors[Rule] | LiveTensors[Rule]:
+    """Entries that `entries_named` knows, each with its rule for cutting."""
+    if isinstance(model.structure, Converted):
+        return LiveTensors(model, entries)
     known = _spellings(model.structure)
-    return {name: known[name] for name in names if name in known}
+    return StageTensors(model, ((known[name], rule) for name, rule in entries))
 
 
 def recognise(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
     """The given names that spell a tensor of the model, by the model's own spelling.
 
-    They may keep wrapper prefixes, or leave out the base model's, as GPT-2's on the hub does.
+    Either side may have wrapper prefixes. The given names may leave out the base model's, as
+    GPT-2's on the hub does.
     """
-    base = next(iter(model.shapes), "").partition(".")[0]
+    base, wrapped = next(iter(model.shapes), "").partition(".")[0], catalog_of(model).unwrapped
     spellings = {
-        name: (name, plain, f"{base}.{plain}") for name, plain in plain_names(given).items()
+        name: (name, wrapped.get(plain, plain), f"{base}.{plain}")
+        for name, plain in plain_names(given).items()
     }
     known = entries_named(model, (name for each in spellings.values() for name in each))
     found: dict[str, str] = {}
@@ -73,5 +106,5 @@ def recognise(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
 
 
 def absent_tensors(model: ModelSpec, names: Iterable[str]) -> list[str]:
-    held = {tensor for fused in entries_named(model, names).values() for tensor in fused.tensors}
+    held = {tensor for each in entries_named(model, names).values() for tensor in each.tensors}
     return [name for index, name in enumerate(catalog_of(model).names) if index not in held]

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pydist.core.errors import PydistError
+from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.family import Family
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec
-from pydist.core.schema import Key, OneOf, Place, Record, json_object, pairs
+from pydist.core.schema import Key, OneOf, Place, Record, Rows, json_object, pairs
 from pydist.core.values import Frozen
 
 Kind = TypeVar("Kind", bound=type[Frozen])
@@ -24,6 +25,7 @@ _FAMILY = Record(
     {
         "name": Key("name"),
         "modules": pairs("modules"),
+        "optional": pairs("optional"),
         "biases": pairs("biases"),
         "config_keys": pairs("config_keys"),
         "config_defaults": pairs("config_defaults"),
@@ -31,6 +33,8 @@ _FAMILY = Record(
         "live_names": pairs("live_names"),
         "vllm_ends_everywhere": Key("vllm_ends_everywhere"),
         "vllm_router_alias": Key("vllm_router_alias"),
+        "vllm_float32_router": Key("vllm_float32_router"),
+        "vllm_gathers_gate_up": Key("vllm_gathers_gate_up"),
     },
 )
 _DECODER = Record(
@@ -51,6 +55,12 @@ _DECODER = Record(
         "biases": Key("biases"),
         "tied": Key("tied"),
         "labels": Key("labels"),
+        "shared_intermediate": Key("shared_intermediate"),
+        "q_rank": Key("q_rank"),
+        "kv_rank": Key("kv_rank"),
+        "rope_dim": Key("rope_dim"),
+        "value_dim": Key("value_dim"),
+        "absent": Key("absent"),
     },
 )
 _LISTING = Record(
@@ -62,10 +72,19 @@ _LISTING = Record(
         "layer_of": pairs("layer_of"),
     },
 )
+_CONVERTED = Record(
+    Converted,
+    {
+        **_LISTING.keys,
+        "live": Key("live", _LISTING),
+        "runs": Key("runs", Rows()),
+        "unsure": Key("unsure"),
+    },
+)
 _MODEL = Record(
     ModelSpec,
     {
-        "structure": Key("structure", OneOf(_LISTING, _DECODER)),
+        "structure": Key("structure", OneOf(_LISTING, _CONVERTED, _DECODER)),
         "dtype": Key("dtype"),
         "dtypes": pairs("dtypes"),
         "config_json": Key("config_json"),

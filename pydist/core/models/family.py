@@ -6,7 +6,14 @@ from pydantic import model_validator
 
 from pydist.core.errors import PydistError
 from pydist.core.models.families.builtin import BUILTIN
-from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES, Role
+from pydist.core.models.families.roles import (
+    END_ROLES,
+    EXPERT_ROLES,
+    LATENT_KV_ROLES,
+    LOW_RANK_Q_ROLES,
+    SHARED_ROLES,
+    Role,
+)
 from pydist.core.values import EMPTY, Frozen, Map
 
 
@@ -25,7 +32,12 @@ class Family(Frozen):
 
     name: str
     modules: Map[Role]
-    """Module names as `save_pretrained` writes them, with `{layer}` and `{expert}`, in order."""
+    """Module names as `save_pretrained` writes them, with `{layer}` and `{expert}`, in order.
+
+    `router_bias` is a tensor of its own, and has that tensor's whole name.
+    """
+    optional: Map[str] = EMPTY
+    """Roles that a model has only when the config key given here is true."""
     biases: Map[bool | str] = EMPTY
     """Roles that have a bias: always, or when the config key given here is true."""
     config_keys: Map[str] = EMPTY
@@ -40,6 +52,10 @@ class Family(Frozen):
     """Whether vLLM holds the embedding, final norm and head on every pipeline stage."""
     vllm_router_alias: bool = False
     """Whether vLLM's experts module lists the router as its own `gate`."""
+    vllm_float32_router: bool = False
+    """Whether vLLM holds a router that has a bias in float32, as it does the bias."""
+    vllm_gathers_gate_up: bool = False
+    """Whether vLLM cuts a stored `gate_up` by plain rows, and not each half of it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -53,13 +69,20 @@ class Family(Frozen):
             raise PydistError("only the role 'norm' may be given to more than one module")
         for choices in (
             [{"embedding"}],
-            [{"q", "k", "v"}, {"qkv"}],
+            [{"q", "k", "v"}, {"qkv"}, {"latent_q", *LOW_RANK_Q_ROLES, *LATENT_KV_ROLES}],
             [{"gate", "up"}, {"up"}, {"gate_up"}, set()],
             [{"router", *EXPERT_ROLES}, set()],
+            [{*SHARED_ROLES}, set()],
         ):
             if set().union(*choices).intersection(roles) not in choices:
                 wanted_roles = " or ".join(str(sorted(choice)) for choice in choices if choice)
                 raise PydistError(f"the family {self.name} needs the roles {wanted_roles}")
+        if "router" not in roles and {"router_bias", *SHARED_ROLES}.intersection(roles):
+            raise PydistError("a router's bias and shared experts need a router and experts")
+        if wrong := set(self.optional) - {"q_norm", "k_norm", "router_bias"}.intersection(roles):
+            raise PydistError(
+                f"optional names {sorted(wrong)}: only q_norm, k_norm and router_bias may be"
+            )
         if wrong := set(self.biases) - set(self.modules.values()).difference(EXPERT_ROLES):
             raise PydistError(f"biases names {sorted(wrong)}: no module or an expert has that role")
         return self
@@ -81,7 +104,7 @@ class Family(Frozen):
         if model_type not in BUILTIN:
             raise PydistError(
                 f"unknown architecture {model_type!r}; pydist knows {', '.join(BUILTIN)}. "
-                "Describe it with family=pydist.Family(...), or, where no engine layout is "
-                "needed, use ModelSpec.from_shapes or layout_of"
+                "Describe it with family=pydist.Family(...), or do without a table: use "
+                "read_model, with layout_of for a trainer and trace_layout for an engine"
             )
         return Family(name=model_type, **BUILTIN[model_type])

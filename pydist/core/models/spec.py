@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from pydist.core.dtypes import Dtype
+from pydist.core.dtypes import Dtype, usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config
-from pydist.core.models.decoder import Decoder, read_decoder
+from pydist.core.models.converted import Converted
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.decoder_config import read_decoder
 from pydist.core.models.family import Family
 from pydist.core.models.listing import Listing
 from pydist.core.models.ties import resolve_ties
@@ -22,7 +24,7 @@ from pydist.core.values import EMPTY, Frozen, FrozenMap, Map, as_shape
 class ModelSpec(Frozen):
     """The names, shapes, dtypes and ties of a model's tensors. Make one with a `from_` method."""
 
-    structure: Decoder | Listing = Field(repr=False)
+    structure: Decoder | Converted | Listing = Field(repr=False)
     """How the tensors are derived. Its contents are private."""
     dtype: Dtype = "float32"
     dtypes: Map[Dtype] = EMPTY
@@ -57,9 +59,13 @@ class ModelSpec(Frozen):
             (16, 8)
         """
         values = plain_config(config)
-        family = family or Family.builtin(str(values.get("model_type")))
+        if family is None and not values.get("model_type"):
+            raise PydistError("the config has no model_type, which names its architecture")
+        family = family or Family.builtin(str(values["model_type"]))
+        decoder = read_decoder(values, family)
         return cls(
-            structure=read_decoder(values, family),
+            structure=decoder,
+            dtypes=decoder.wide_tensors,
             dtype=values.get("dtype") or values.get("torch_dtype") or "float32",
             config_json=json.dumps(values, sort_keys=True),
         )
@@ -134,13 +140,15 @@ class ModelSpec(Frozen):
             >>> pydist.ModelSpec.from_shapes({"n": ()}, dtypes={"n": "int64"}).dtype_of("n")
             'int64'
         """
-        if name not in self._catalog.ids:
+        if not (names := self._catalog.spelled(name)):
             raise PydistError(f"the model has no tensor {name}")
-        return self._exceptions.get(self._catalog.ids[name], self.dtype)
+        return self._exceptions.get(self._catalog.ids[names[0]], self.dtype)
 
     @cached_property
     def _catalog(self) -> Catalog:
-        return Catalog(self.structure.tensors(), self.tied)
+        live = self.structure.members if isinstance(self.structure, Converted) else {}
+        made_of = {name: [tensor for tensor, _ in members] for name, members in live.items()}
+        return Catalog(self.structure.tensors(), self.tied, made_of)
 
     @cached_property
     def _exceptions(self) -> dict[int, str]:
@@ -149,3 +157,52 @@ class ModelSpec(Frozen):
 
 def catalog_of(model: ModelSpec) -> Catalog:
     return model._catalog
+
+
+def listed_model(
+    tensors: Mapping[str, tuple[tuple[int, ...], str]], tied: Mapping[str, str] = EMPTY
+) -> ModelSpec:
+    """The model of these shapes and dtypes."""
+    usual = usual_dtype(tensors.values())
+    return ModelSpec.from_shapes(
+        {name: shape for name, (shape, _) in tensors.items()},
+        dtype=usual,
+        dtypes={name: dtype for name, (_, dtype) in tensors.items() if dtype != usual},
+        tied=tied,
+    )
+
+
+def model_without(model: ModelSpec, names: Collection[str]) -> ModelSpec:
+    """A plain list of the other tensors. Leaving an alias out leaves its target out too."""
+    gone = {model.tied.get(name, name) for name in names}
+    if not gone:
+        return model
+    tensors = {n: (shape, model.dtype_of(n)) for n, shape in model.shapes.items() if n not in gone}
+    return listed_model(tensors, {a: b for a, b in model.tied.items() if b not in gone})
+
+
+def with_dtypes(model: ModelSpec, dtypes: Mapping[str, str]) -> ModelSpec:
+    """The same model, in which these logical tensors have these dtypes."""
+    usual = usual_dtype((model.shapes[name], dtype) for name, dtype in dtypes.items())
+    exceptions = {name: dtype for name, dtype in dtypes.items() if dtype != usual}
+    if (usual, exceptions) == (model.dtype, model.dtypes):
+        return model
+    return model.model_copy(update={"dtype": usual, "dtypes": exceptions})
+
+
+def stored_form(model: ModelSpec) -> ModelSpec:
+    """A model that no longer knows its live form, so that every name means a logical tensor."""
+    if not isinstance(model.structure, Converted):
+        return model
+    listing = Listing(shapes=model.structure.shapes, tied=model.structure.tied)
+    dtypes = {name: model.dtype_of(name) for name in model.shapes}
+    return with_dtypes(ModelSpec(structure=listing, config_json=model.config_json), dtypes)
+
+
+def live_form(model: ModelSpec) -> ModelSpec:
+    """A converted model as one whose logical tensors are the live ones."""
+    if not isinstance(model.structure, Converted):
+        return model
+    plain = ModelSpec(structure=model.structure.live, config_json=model.config_json)
+    made = [name for name in plain.shapes if catalog_of(model).live[name]]
+    return with_dtypes(plain, {n: model.dtype_of(catalog_of(model).live[n][0]) for n in made})

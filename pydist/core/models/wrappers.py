@@ -1,20 +1,57 @@
 """Tensor names as they really are, with the components that wrappers add."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-_WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+HIDDEN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""Components that only a wrapper adds. `module` may also be the name of a real child."""
 
 
 def unwrapped(name: str) -> str:
+    """For matching only: every component that might be a wrapper's is dropped."""
     *path, leaf = name.split(".")
-    return ".".join([*(step for step in path if step not in _WRAPPERS), leaf])
+    return ".".join([*(step for step in path if step not in HIDDEN and step != "module"), leaf])
+
+
+def _unless_alike(names: dict[str, str]) -> dict[str, str]:
+    alike: dict[str, list[str]] = {}
+    for name, plain in names.items():
+        alike.setdefault(plain, []).append(name)
+    return {name: plain if len(alike[plain]) == 1 else name for name, plain in names.items()}
 
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
-    """Map each name to itself without wrappers. Names that would then collide stay as they are."""
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(unwrapped(name), []).append(name)
-    return {
-        name: plain if len(same) == 1 else name for plain, same in alike.items() for name in same
-    }
+    """Map each name to itself unwrapped. Names that would then collide stay as they are."""
+    return _unless_alike({name: unwrapped(name) for name in names})
+
+
+def visible(path: str) -> list[str]:
+    return [step for step in path.split(".") if step and step not in HIDDEN]
+
+
+def own_names(names: Collection[str], wrappers: Collection[tuple[str, ...]]) -> dict[str, str]:
+    """The names to save under. `wrappers` has the path of each wrapper that adds a `module`."""
+
+    def own(name: str) -> str:
+        steps = [step for step in name.split(".") if step not in HIDDEN]
+        added = [s == "module" and tuple(steps[:at]) in wrappers for at, s in enumerate(steps[:-1])]
+        return ".".join(step for step, drop in zip(steps, [*added, False], strict=True) if not drop)
+
+    return _unless_alike({name: own(name) for name in names})
+
+
+def leading_wrappers(names: Collection[str]) -> set[tuple[str, ...]]:
+    """Where only names are known, `module` is a wrapper's if all of them begin with it."""
+    paths, found = [visible(name)[:-1] for name in names], set[tuple[str, ...]]()
+    while paths and all(path[len(found) :][:1] == ["module"] for path in paths):
+        found.add(("module",) * len(found))
+    return found
+
+
+def peft_hint(names: Iterable[str]) -> str:
+    """The end of an error message, where the names show that peft has wrapped a model."""
+    if not any(n.startswith("base_model.model.") or ".base_layer." in n for n in names):
+        return ""
+    return (
+        ". These are the names of a peft model: load the weights before get_peft_model wraps "
+        "it, and use merge_and_unload() for a model with the adapters in its weights"
+    )

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import catalog_of
+from pydist.core.planning import forms
 from pydist.core.planning.planner import Nodes, Planner
 from pydist.core.planning.summary import PlanSummary
 from pydist.core.values import as_int
@@ -104,4 +107,32 @@ def plan_reshard(
         32
     """
     patterns = None if only is None else (only,) if isinstance(only, str) else tuple(only)
-    return ReshardPlan(src, dst if isinstance(dst, Sequence) else [dst], nodes, patterns)
+    targets = dst if isinstance(dst, Sequence) else [dst]
+
+    def as_stored() -> ReshardPlan:
+        plan = ReshardPlan(src, targets, nodes, patterns)
+        for target in targets:
+            forms.check_same_way_round(src, target)
+        return plan
+
+    def as_live() -> ReshardPlan:
+        names = patterns and forms.live_selection(catalog_of(converted[-1].model), patterns)
+        return ReshardPlan(
+            forms.in_live_form(src), [*map(forms.in_live_form, targets)], nodes, names
+        )
+
+    layouts = [layout for layout in (src, *targets) if isinstance(layout, Layout)]
+    converted = list(filter(forms.is_converted, layouts))
+    if not converted or len(layouts) <= len(targets):
+        return as_stored()
+    if any(forms.is_traced_as(layout, converted[0]) for layout in layouts):
+        return as_stored()
+    is_live = any(map(forms.may_be_a_state_dict, layouts))
+    first, second = (as_live, as_stored) if is_live else (as_stored, as_live)
+    try:
+        return first()
+    except PydistError as error:
+        try:
+            return second()
+        except PydistError as other:
+            raise (other if is_live else error) from None

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from pydist import _native
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError, some
-from pydist.core.geometry.views import Ints
-from pydist.core.layouts.groups import PADDING, Pieces, Shard
+from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.geometry.views import Ints, Views
+from pydist.core.layouts.groups import Shard
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.records import to_record
@@ -32,7 +33,7 @@ class _Side(NamedTuple):
     def shard(self, rank: int) -> Shard:
         if self.layout.holds(rank):
             return self.layout.shard(rank)
-        return Shard((), np.empty(0, np.int64), Pieces.join([], 1), {})
+        return Shard((), np.empty(0, np.int64), Pieces.join([], 1), {}, Pieces.join([], 1))
 
 
 class _Offer(NamedTuple):
@@ -149,7 +150,8 @@ class Planner:
         views = dst.pieces.widened(self._ndim).views(dst.dtypes)
         padding = (dst.pieces.tensor == PADDING) & receiving.used[dst.pieces.local]
         work = RankWork(rank, sending, receiving, views[padding], self.only is None)
-        prove(work, views[(dst_side.ids[dst.pieces.tensor] == UNMOVED) & ~padding])
+        unmoved = views[(dst_side.ids[dst.pieces.tensor] == UNMOVED) & ~padding]
+        prove(work, Views.join([unmoved, dst.untouched.widened(self._ndim).views(dst.dtypes)]))
         return work
 
 

@@ -69,7 +69,7 @@ class RankWork:
 
 
 def prove(work: RankWork, untouched: Views) -> None:
-    """Check the copies that will run. `untouched` is what `only` leaves as it is."""
+    """Check the copies that will run. `untouched` is what `only` or a loader leaves as it is."""
     dst = work.dst
     writes = Views.join([dst.kept.views, dst.moved.views, work.padding, untouched])
     if fault := _native.first_fault(writes.as_bytes(), dst.shard.nbytes.tolist()):

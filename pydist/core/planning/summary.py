@@ -76,9 +76,9 @@ def in_units(nbytes: int) -> str:
 
 def _memory(layout: LayoutIndex, size: int) -> Ints:
     memory, ranks = np.zeros(size, np.int64), np.array(layout.ranks)
-    itemsizes = ITEMSIZES[layout.dtypes].tolist()
     for group in layout.groups:
-        nbytes = sum(math.prod(local.shape) * itemsizes[local.tensor] for local in group.locals())
+        sizes = ITEMSIZES[layout.dtypes_of(locals_ := group.locals())].tolist()
+        nbytes = sum(math.prod(x.shape) * size for x, size in zip(locals_, sizes, strict=True))
         memory[ranks[np.asarray(group.members)]] += nbytes
     return memory
 

@@ -16,13 +16,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydist.core.errors import PydistError
+from pydist.core.models.config import in_strict_json, with_dtype
+from pydist.shell.checkpoints.companions import Companions, claimed_dtype
 from pydist.shell.checkpoints.folder import (
     CONFIG,
     EXPLICIT_WEIGHTS,
     INDEX,
     SINGLE,
+    file_names,
     read_json,
+    read_tensors,
     shard_files,
+    weights_file,
+    writing,
 )
 
 _DRAFT = ".pydist-draft-"
@@ -73,26 +79,46 @@ def shard_name(number: int, count: int) -> str:
     return f"model-{number + 1:05}-of-{count:05}.safetensors"
 
 
-def _write_json(path: Path, value: Mapping[str, object]) -> Path:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(value, indent=2, sort_keys=True) + "\n")
+def _write(path: Path, data: bytes) -> Path:
+    with writing(path), path.open("wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
     return path
 
 
+def _write_json(path: Path, value: Mapping[str, object]) -> Path:
+    text = json.dumps(in_strict_json(dict(value)), indent=2, sort_keys=True)
+    return _write(path, f"{text}\n".encode())
+
+
+def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
+    """With no index, vLLM reads every safetensors file, and would mix old ones with new."""
+    with suppress(PydistError):
+        if INDEX not in (names := file_names(folder)) and (
+            file := weights_file(folder, names, None)
+        ):
+            homes = {name: Path(tensor.file).name for name, tensor in read_tensors(file).items()}
+            return {"metadata": {}, "weight_map": homes}
+    return None
+
+
 def commit(
-    draft: Path, files: Mapping[str, str], total_bytes: int, config: Mapping[str, object] | None
+    draft: Path, files: Mapping[str, str], total_bytes: int, companions: Companions, dtype: str
 ) -> None:
-    """Make the draft's shards the checkpoint. `files` gives each tensor's. Other files stay."""
+    """Make the draft's shards the checkpoint. `files` gives each tensor's. Other files stay.
+
+    With no new config the folder's own stays, and its dtype becomes `dtype`.
+    """
     folder, token = draft.parent, draft.name.removeprefix(_DRAFT)
     old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
     with suppress(PydistError):
-        old |= {
-            path for path in shard_files(folder / INDEX).values() if path.suffix == ".safetensors"
-        }
+        listed = shard_files(folder / INDEX).values()
+        old |= {path for path in listed if path.suffix == ".safetensors"}
+    config = json.loads(companions.config_json or "null")
     if config is None and (folder / CONFIG).exists():
         config = read_json(folder / CONFIG)
+        config = with_dtype(config, dtype) if claimed_dtype(config) else config
 
     names = {name: name for name in files.values()}
     if any(os.path.lexists(folder / name) for name in names):
@@ -101,7 +127,11 @@ def commit(
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
 
     # Everything is written first, so that a full disk cannot stop the renames half-way.
-    moves = [(draft / name, new) for name, new in names.items()]
+    moves = []
+    if guard := _index_of_lone_file(folder):
+        moves.append((_write_json(draft / "guard", guard), INDEX))
+    moves += [(draft / name, new) for name, new in names.items()]
+    moves += [(_write(draft / name, data), name) for name, data in companions.files]
     last_moves = []
     if config is not None:
         config = {key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pydist.core import dtypes
 from pydist.core.formats.checkpoint import Stored, data_bytes, file_header
+from pydist.shell.checkpoints.folder import writing
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import DTYPES, as_array
 
@@ -41,7 +42,7 @@ class FileImage:
     def write(self, path: Path) -> None:
         """Returns once the disk has it."""
         data = as_array(self._image).data
-        with path.open("xb", buffering=0) as stream:
+        with writing(path), path.open("xb", buffering=0) as stream:
             done = _write_directly(
                 stream.fileno(), data[: len(data) // _BLOCK_BYTES * _BLOCK_BYTES]
             )

@@ -2,8 +2,10 @@
 
 import os
 import re
+import stat
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -11,11 +13,9 @@ from safetensors import SafetensorError, safe_open
 
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import Stored, stored_model
+from pydist.core.formats.checkpoint import Stored
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.models.config import plain_config
-from pydist.core.models.family import Family
-from pydist.core.models.spec import ModelSpec
 from pydist.core.schema import json_object
 from pydist.core.values import as_shape
 
@@ -28,36 +28,41 @@ EXPLICIT_WEIGHTS = "transformers_weights"
 """The config key that names a weights file, which then wins over the usual names."""
 
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
-_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_NEVER_UNPICKLES = "pydist never unpickles; convert it with from_pretrained and save_pretrained"
 
 
-def locate(path: PathLike, *, weights: bool = True) -> Path:
-    """A local path as it is, or the folder to which a hub name has been downloaded."""
-    local = Path(path).expanduser()
-    if local.exists():
-        return local
-    if not isinstance(path, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path):
-        raise PydistError(f"{path} does not exist")
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the path and the system's reason, which libraries in between tend to lose."""
     try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise PydistError(
-            f"{path} is no folder; for a hub name, install pydist's `hub` extra"
-        ) from None
-    patterns = [CONFIG, *([INDEX, "model*.safetensors"] if weights else [])]
+        yield
+    except FileNotFoundError:
+        raise PydistError(f"{path} is missing") from None
+    except OSError as error:
+        raise PydistError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """An error on an open file, such as a full disk, has no path of its own."""
     try:
-        return Path(snapshot_download(path, allow_patterns=patterns))
-    except Exception as error:  # The hub's errors vary with its version and its HTTP client.
-        reason = str(error).strip().partition("\n")[0]
-        raise PydistError(f"{path} is no folder, and the hub did not serve it: {reason}") from error
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 def _check_file(path: Path) -> None:
-    if not path.is_file():
-        raise PydistError(f"{path} is missing")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise PydistError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+    with reading(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise PydistError(f"{path} is missing: something other than a file has its name")
+        with path.open("rb") as file:
+            start = file.read(23)
+    if start == b"version https://git-lfs":
+        raise PydistError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+    if path.suffix in _PICKLES and start.startswith((b"PK", b"\x80")):
+        raise PydistError(f"{path} is a pickle, not a safetensors file. {_NEVER_UNPICKLES}")
 
 
 def read_json(path: Path) -> dict[str, object]:
@@ -67,7 +72,14 @@ def read_json(path: Path) -> dict[str, object]:
     return json_object(path.read_bytes(), str(path))
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def stored_tensor(path: Path, name: str, shape: Sequence[int], dtype: str) -> Stored:
+    """`dtype` is spelt as in a header."""
+    if dtype not in _DTYPES:
+        raise PydistError(f"{path} holds {name} as {dtype}, a quantised dtype")
+    return Stored(str(path), 0, as_shape(shape, f"the shape of {name}"), _DTYPES[dtype])
+
+
+def read_header(path: Path) -> dict[str, Stored]:
     _check_file(path)
     try:
         with safe_open(path, "numpy") as file:
@@ -78,9 +90,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
     # The library has checked that the tensors fill the end of the file with no gaps.
     tensors, end = {}, path.stat().st_size
     for name, (shape, dtype) in reversed(kinds.items()):
-        if dtype not in _DTYPES:
-            raise PydistError(f"{path} holds {name} as {dtype}, a quantised dtype")
-        tensor = Stored(str(path), 0, as_shape(shape, f"the shape of {name}"), _DTYPES[dtype])
+        tensor = stored_tensor(path, name, shape, dtype)
         end -= tensor.nbytes
         tensors[name] = tensor._replace(offset_bytes=end)
     return dict(reversed(tensors.items()))
@@ -101,68 +111,78 @@ def shard_files(index: Path) -> dict[str, Path]:
     return {name: _inside(index.parent, file, index) for name, file in weight_map.items()}
 
 
-def _weights_file(folder: Path, config: Mapping[str, object] | None) -> Path | None:
+def file_names(folder: Path) -> list[str]:
+    """Without hidden ones, such as the `._x` that macOS puts beside each `x`."""
+    with reading(folder):
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def pickled_models(names: Iterable[str]) -> list[str]:
+    """The files that `from_pretrained` takes for the model where it finds no safetensors."""
+    return [name for name in names if re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name)]
+
+
+def weights_file(
+    folder: Path, names: Collection[str], config: Mapping[str, object] | None
+) -> Path | None:
     """The file that transformers would open, or else the folder's only candidate."""
     if config and config.get(EXPLICIT_WEIGHTS):
         return _inside(folder, config[EXPLICIT_WEIGHTS], folder / CONFIG)
     for name in (SINGLE, INDEX):
-        if os.path.lexists(folder / name):
+        if name in names:
             return folder / name
-    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    if len(found) > 1 or any(re.search(r"-\d+-of-\d+", path.name) for path in found):
-        raise PydistError(f"{folder} has {some(p.name for p in found)} but no {INDEX}")
-    if not found and (pickles := [p.name for glob in _PICKLES for p in folder.glob(glob)]):
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    found = indexes or [name for name in names if name.endswith(".safetensors")]
+    if found and (pickles := pickled_models(names)):
         raise PydistError(
-            f"{folder} has {some(sorted(pickles))} but no safetensors file. pydist never "
-            "unpickles; convert the model with from_pretrained and save_pretrained"
+            f"the model in {folder} is {some(pickles)}. {_NEVER_UNPICKLES}, "
+            f"or give the path of {some(found)} if that is meant"
         )
-    return found[0] if found else None
+    if len(found) > 1 or any(re.search(r"-\d+-of-\d+", name) for name in found):
+        raise PydistError(f"{folder} has {some(found)} but no {INDEX}")
+    if not found and (pickles := [name for name in names if name.endswith(_PICKLES)]):
+        raise PydistError(
+            f"{folder} has {some(pickles)} but no safetensors file. {_NEVER_UNPICKLES}"
+        )
+    return folder / found[0] if found else None
+
+
+def read_config(folder: Path, names: Collection[str]) -> dict[str, object] | None:
+    return read_json(folder / CONFIG) if CONFIG in names else None
+
+
+def without_file_name(config: Mapping[str, object] | None) -> dict[str, object] | None:
+    if config is None:
+        return None
+    return plain_config({key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS})
+
+
+def read_tensors(
+    file: Path, headers: Callable[[list[Path]], Iterable[dict[str, Stored]]] | None = None
+) -> dict[str, Stored]:
+    """Those of one file, or of all that an index names. As in transformers, each counts whole."""
+    homes = shard_files(file) if file.suffix == ".json" else {}
+    shards = list(dict.fromkeys(homes.values())) or [file]
+    held = dict(zip(shards, headers(shards) if headers else map(read_header, shards), strict=True))
+    for name, shard in homes.items():
+        if name not in held[shard]:
+            raise PydistError(f"{file} puts {name} in {shard.name}, which does not hold it")
+    tensors = {name: held[shard][name] for name, shard in homes.items()}
+    for shard, header in held.items():
+        for name, tensor in header.items():
+            if (first := tensors.setdefault(name, tensor)) is tensor:
+                continue
+            message = f"{name} is in both {first.file} and {shard}"
+            if name not in homes:
+                raise PydistError(f"{message}, and {file} does not say which counts")
+            warnings.warn(f"{message}; the first counts, as {file.name} says", stacklevel=4)
+    return tensors
 
 
 def read_folder(path: Path) -> tuple[dict[str, object] | None, dict[str, Stored] | None]:
     """The config and the stored tensors, each if present. `path` may also be one weights file."""
     folder = path if path.is_dir() else path.parent
-    config = read_json(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
-    file = _weights_file(folder, config) if path.is_dir() or path.name == CONFIG else path
-    if config is not None:
-        config = plain_config({key: v for key, v in config.items() if key != EXPLICIT_WEIGHTS})
-    if file is None or file.suffix != ".json":
-        return config, _read_header(file) if file else None
-    files = shard_files(file)
-    headers = {shard: _read_header(shard) for shard in dict.fromkeys(files.values())}
-    for name, shard in files.items():
-        if name not in headers[shard]:
-            raise PydistError(f"{file} puts {name} in {shard.name}, which does not hold it")
-    return config, {name: headers[shard][name] for name, shard in files.items()}
-
-
-def read_model(path: PathLike, *, family: Family | None = None) -> ModelSpec:
-    """The model in a folder or on the hub, from its config.json and its files' headers.
-
-    Args:
-        path: A folder, one safetensors file or a hub name.
-        family: The architecture's table. With none, built in or given, the headers alone count.
-
-    Raises:
-        PydistError: A file is missing, broken or quantised, or lacks what the config calls for.
-
-    Example:
-        >>> module = torch.nn.Linear(3, 2, bias=False)
-        >>> pydist.save_checkpoint("linear", pydist.layout_of(module), module)
-        >>> pydist.read_model("linear").shapes
-        {'weight': (2, 3)}
-    """
-    config, stored = read_folder(locate(path))
-    if stored is None:
-        if config is None:
-            raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
-        return ModelSpec.from_hf_config(config, family=family)
-    try:
-        model, strays = stored_model(config, stored, family)
-    except PydistError as error:
-        raise PydistError(f"{path}: {error}") from None
-    if strays:
-        warnings.warn(
-            f"{path} holds {some(strays)}, which its config does not call for", stacklevel=2
-        )
-    return model
+    names = file_names(folder)
+    config = read_config(folder, names)
+    file = weights_file(folder, names, config) if path.is_dir() or path.name == CONFIG else path
+    return without_file_name(config), read_tensors(file) if file else None

@@ -1,33 +1,21 @@
 """Loads a rank's share of a checkpoint. The files are mapped, so only its own bytes are read."""
 
-import mmap
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 
-import torch
 from torch import Tensor
 
-from pydist.core import dtypes
-from pydist.core.errors import PydistError
-from pydist.core.formats.checkpoint import Stored
+from pydist.core.errors import PydistError, some
+from pydist.core.formats.checkpoint import headers_in
+from pydist.core.layouts.kinds.unsharded import read_as, worth_naming
 from pydist.core.layouts.layout import Layout
-from pydist.shell.checkpoints.folder import PathLike, locate, read_folder
-from pydist.shell.group.identity import get_global_rank
-from pydist.tensors.copying.memory import DTYPES
-from pydist.tensors.running.unsharded import fill_from_whole
+from pydist.shell.checkpoints.folder import PathLike, read_folder
+from pydist.shell.checkpoints.hub import locate
+from pydist.shell.checkpoints.mapping import mapped
+from pydist.shell.checkpoints.pretrained import as_transformers_loads, module_behind
+from pydist.shell.sync.own_rank import own_rank
+from pydist.tensors.running.unsharded import fill_from_whole, headers_of
 from pydist.tensors.weights.binding import Weights
-
-
-def mapped(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
-    maps, tensors = {}, {}
-    for name, (path, offset, shape, dtype_name) in stored.items():
-        if path not in maps:
-            with open(path, "rb") as file:
-                maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        dtype, numel = DTYPES[dtypes.CODES[dtype_name]], torch.Size(shape).numel()
-        if numel:
-            flat = torch.frombuffer(maps[path], dtype=dtype, count=numel, offset=offset)
-        tensors[name] = flat.view(shape) if numel else torch.empty(shape, dtype=dtype, device="cpu")
-    return tensors
 
 
 def load_checkpoint(
@@ -38,16 +26,21 @@ def load_checkpoint(
     into: Weights | None = None,
     only: str | Iterable[str] | None = None,
     progress: bool = False,
+    revision: str | None = None,
 ) -> Mapping[str, Tensor]:
     """A rank's tensors from a safetensors checkpoint, reading only its bytes. Not collective.
+
+    A transformers model gets what `from_pretrained` would give it. Stored tensors that the model
+    has no place for are named in a warning.
 
     Args:
         path: A folder, one safetensors file or a hub name.
         layout: Says how to cut, fuse and cast the stored tensors.
-        rank: By default the layout's only rank, or else this process's.
+        rank: By default the layout's only rank, or else this process's where that is certain.
         into: A module or mapping to write in place. By default, new flat buffers on the CPU.
         only: Shell-style patterns of the tensors to load.
         progress: Show a bar.
+        revision: For a hub name: a branch, a tag or a commit.
 
     Raises:
         PydistError: A file is broken, or a tensor is missing or misshapen. Nothing is written.
@@ -59,12 +52,23 @@ def load_checkpoint(
         >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
         tensor([2., 3.])
     """
-    _, stored = read_folder(locate(path))
+    _, stored = read_folder(locate(path, revision=revision))
     if stored is None:
         raise PydistError(f"{path} has no safetensors file")
-    if rank is None:
-        rank = layout.ranks[0] if len(layout.ranks) == 1 else get_global_rank()
+    patterns = None if only is None else [only] if isinstance(only, str) else list(only)
     try:
-        return fill_from_whole(mapped(stored), layout, rank, into, only=only, progress=progress)
+        rank = own_rank(layout) if rank is None else rank
+        full, reading = (
+            mapped(stored),
+            read_as(layout, headers_in(stored), patterns, prefer_live=False),
+        )
+        used: Collection[str] = reading.names.values()
+        if reading.faults and (module := module_behind(layout, into)) is not None:
+            layout, full, used = as_transformers_loads(module, full, layout, rank, into, patterns)
+            reading, patterns = read_as(layout, headers_of(full), None, prefer_live=False), None
+        if only is None and not reading.faults and (unused := worth_naming(stored.keys() - used)):
+            message = f"{path} holds {some(unused)}, which the model has no place for"
+            warnings.warn(message, stacklevel=2)
+        return fill_from_whole(full, reading, layout, rank, into, only=patterns, progress=progress)
     except PydistError as error:
         raise PydistError(f"loading {path}: {error}") from None

@@ -1,50 +1,33 @@
 """Saves a layout's weights as a Hugging Face folder: reshard into files, write, commit."""
 
-import json
-from collections.abc import Mapping
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
+from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import data_bytes, divide_into_files, files_layout, saved_config
+from pydist.core.formats.checkpoint import data_bytes, divide_into_files, files_layout, saved_model
 from pydist.core.geometry.partition import ceil_div
-from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.config import plain_config
-from pydist.core.planning.plan import plan_reshard, planner_of
+from pydist.core.layouts.layout import Layout
+from pydist.core.planning.plan import ReshardPlan
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.commit import commit, drafting, shard_name
+from pydist.shell.checkpoints.companions import companions_of
 from pydist.shell.checkpoints.file_image import FileImage
 from pydist.shell.checkpoints.folder import PathLike
+from pydist.shell.checkpoints.review import remarks, unsaved_entries
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.collectives import appears
 from pydist.shell.group.groups import TIMEOUT, Group, Timeout, as_timedelta
 from pydist.shell.sync.resharder import Resharder
 from pydist.tensors.running.progress import progress_bar
-from pydist.tensors.weights.binding import Bound, Weights
+from pydist.tensors.weights.binding import Weights
 
 _STEP = "save_checkpoint"
 _MOST_WRITERS = 64
 _STAGING_BYTES = 64 << 20
-
-
-def _check(layout: Layout, weights: Weights | None, rank: int) -> None:
-    """Find what is wrong before the first file, and not at the last."""
-    end = planner_of(plan_reshard(layout, layout)).work(rank).src
-    if strays := Bound(weights, end, "source").stray_parameters():
-        raise PydistError(
-            f"the layout has no place for the parameters {some(strays)}, which would be lost; "
-            "if that is meant, pass a mapping without them"
-        )
-
-
-def _config(layout: Layout, weights: Weights | None) -> Mapping[str, object] | None:
-    """The model's config, or else that of a transformers module, which DDP may wrap."""
-    own = getattr(weights, "config", None) or getattr(
-        getattr(weights, "module", None), "config", None
-    )
-    if layout.model.config_json is None and own is not None and hasattr(own, "to_dict"):
-        return {**plain_config(own), "dtype": index_of(layout).default_dtype}
-    return saved_config(layout)
 
 
 def save_checkpoint(
@@ -56,10 +39,13 @@ def save_checkpoint(
     max_file_bytes: int = 2 << 30,
     progress: bool = False,
     timeout: Timeout = TIMEOUT,
+    dtype: str | torch.dtype | None = None,
 ) -> None:
     """Write a sharded safetensors folder that `from_pretrained` opens. Collective.
 
-    An earlier checkpoint in the folder stays whole until the new one is.
+    A transformers model is saved as by `save_pretrained`. An earlier checkpoint in the folder
+    stays whole until the new one is. Warnings come before any file changes, and name what is left
+    out, what is deleted, and what config.json contradicts.
 
     Args:
         path: A folder that all ranks see.
@@ -69,6 +55,7 @@ def save_checkpoint(
         max_file_bytes: The size of a file, which is also what a writer holds at a time.
         progress: Show a bar on rank 0.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
+        dtype: Cast every floating tensor to this, and say so in the config.
 
     Raises:
         PydistError: The weights do not fit the layout, or the folder cannot take them.
@@ -82,16 +69,31 @@ def save_checkpoint(
     rank, writers = channel.rank, layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
     with ExitStack() as cleanup:
         with channel.together(_STEP) as ballot:
-            _check(layout, weights, rank)
+            name = None if dtype is None else dtype_name(dtype)
+            if name not in (None, *CASTABLE):
+                raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
+            ballot.vote("dtype", name)
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
-            files = divide_into_files(layout, len(writers), max_file_bytes)
+            if unsaved := unsaved_entries(layout, weights, rank):
+                ballot.vote("unsaved", tuple(unsaved))
+            if rank == writers[0]:
+                ballot.vote("companions", companions := companions_of(layout, weights, name))
+                ballot.vote("remarks", (*remarks(folder, layout, weights, companions.config_json),))
+        ballot.require_same("dtype")
+        ballot.require_same("max_file_bytes")
+        (companions,), (said,) = ballot.tally("companions"), ballot.tally("remarks")
+        if unsaved := [*dict.fromkeys(key for keys in ballot.tally("unsaved") for key in keys)]:
+            said += (f"{some(unsaved, 12)} will not be saved: the layout has no such tensor",)
+
+        with channel.together(_STEP) as ballot:
+            for remark in said:
+                warnings.warn(remark, stacklevel=2)
+            model = saved_model(layout, name, companions.unsaved)
+            files = divide_into_files(model, len(writers), max_file_bytes)
             mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
             image = FileImage(mine)
-            if rank == writers[0]:
-                ballot.vote("config", json.dumps(_config(layout, weights)))
             if rank == 0:
                 ballot.vote("draft", cleanup.enter_context(drafting(folder)).name)
-        ballot.require_same("max_file_bytes")
         draft = folder.joinpath(*ballot.tally("draft"))
         with channel.together(_STEP):
             if mine and not appears(draft):
@@ -102,7 +104,7 @@ def save_checkpoint(
         for first in range(0, len(files), len(writers)):
             wave = dict(zip(writers, files[first:], strict=False))
             names = [name for file in wave.values() for name in file]
-            plan = plan_reshard(layout, files_layout(layout, wave), only=names)
+            plan = ReshardPlan(layout, [files_layout(model, wave)], None, names)
             with Resharder(
                 plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
             ) as sync:
@@ -115,5 +117,5 @@ def save_checkpoint(
         with channel.together(_STEP):
             if rank == 0:
                 homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
-                commit(draft, homes, total, json.loads(*ballot.tally("config")))
+                commit(draft, homes, total, companions, model.dtype)
                 cleanup.close()

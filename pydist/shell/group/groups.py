@@ -7,7 +7,7 @@ for a group that the default world does not know.
 import math
 from datetime import timedelta
 from typing import Self, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -57,6 +57,7 @@ class Connection:
 
     def __init__(self, group: ProcessGroup) -> None:
         self._group: ProcessGroup | None = group
+        _connections.add(self)
 
     def rank(self) -> int:
         """This process's rank in the group."""
@@ -71,6 +72,7 @@ class Connection:
         if self._group is not None:
             self._group.shutdown()
         self._group = None
+        _connections.discard(self)
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +87,12 @@ class Connection:
 
 
 Group: TypeAlias = ProcessGroup | Connection
+_connections: WeakSet[Connection] = WeakSet()
+
+
+def ranks_in_connections() -> list[int]:
+    """This process's rank in each connection that is open."""
+    return [connection.rank() for connection in _connections]
 
 
 def connect(

@@ -1,60 +1,30 @@
-"""Reads a layout off a live model."""
+"""Reads a layout off a live model: from its tensors' placements, or from what its loader does."""
 
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from hashlib import sha256
 
-from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
-from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.geometry.windows import window_shape
-from pydist.core.layouts.kinds.live import Entry, live_layout
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.layouts.kinds.live import agreed, live_layout
+from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
+from pydist.core.layouts.kinds.traced import traced_layout
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.spec import ModelSpec
-from pydist.core.models.wrappers import plain_names
+from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.groups import Group
-from pydist.tensors.copying.memory import identity
-from pydist.tensors.weights.binding import Weights, entries_of, local_tensor
-from pydist.tensors.weights.dtensor import cuts_of
-
-
-def _describe(weights: Weights) -> tuple[tuple[Entry, ...], tuple[int, ...]]:
-    """This rank's entries, which equal its peers', and its coordinates, which do not."""
-    given = {
-        name: value
-        for name, value in entries_of(weights).items()
-        if isinstance(value, Tensor) and not name.endswith("_extra_state")
-    }
-    names, entries = plain_names(given), []
-    owners: dict[object, str] = {}
-    axes: dict[object, tuple[int, int]] = {}
-    for key, tensor in given.items():
-        name, local, cuts = names[key], local_tensor(tensor), tuple[Cut, ...]()
-        if isinstance(tensor, DTensor):
-            if (placed := cuts_of(name, tensor)) is None:
-                continue
-            mesh, (own_cuts, coordinates) = tensor.device_mesh, placed
-            expected = window_shape(placed_window(coordinates, own_cuts, tensor.shape))
-            if expected != local.shape and (local.numel() or 0 not in expected):
-                raise PydistError(
-                    f"{name} has the local shape {tuple(local.shape)}, but its placements "
-                    f"{tensor.placements} give {expected}; pydist cannot express that"
-                )
-            # Tensors may lie on different meshes, whose axes are numbered in one series.
-            for cut in own_cuts:
-                axis, _ = axes.setdefault((mesh, cut.axis), (len(axes), coordinates[cut.axis]))
-                cuts += (cut._replace(axis=axis),)
-        owner = owners.setdefault(identity(local), name)
-        is_parameter, tied_to = isinstance(tensor, nn.Parameter), None if owner == name else owner
-        dtype = dtype_name(tensor.dtype)
-        entries.append(Entry(name, tuple(tensor.shape), dtype, cuts, is_parameter, tied_to))
-    return tuple(entries), tuple(at for _, at in axes.values())
+from pydist.shell.sync.own_rank import remember_own_rank
+from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.describing import Description, describe
+from pydist.tensors.weights.tracing import Loader, trace
 
 
 def layout_of(
     weights: Weights | None, *, model: ModelSpec | None = None, group: Group | None = None
 ) -> Layout:
     """The layout of live weights, read off their DTensor placements. Collective.
+
+    The logical tensors of a transformers model are those that `save_pretrained` would write.
 
     Args:
         weights: A module or a mapping of tensors, or None on a rank that holds nothing.
@@ -72,10 +42,83 @@ def layout_of(
     """
     channel = Channel(group)
     with channel.together("layout_of") as ballot:
-        entries, coordinates = ((), ()) if weights is None else _describe(weights)
-        if entries:
-            ballot.vote("entries", entries)
+        mine = Description() if weights is None else describe(weights, model)
+        if mine.entries:
+            ballot.vote("entries", mine.entries)
+            ballot.vote("unsure", mine.unsure)
+            ballot.vote("config", mine.config_json)
     if not (tables := list(ballot.tally("entries"))):
         raise PydistError("no rank has any tensor")
-    seats = channel.gather("layout_of", (tables.index(entries), coordinates) if entries else None)
-    return live_layout({rank: seat for rank, seat in enumerate(seats) if seat}, tables, model)
+    seat = (tables.index(mine.entries), mine.coordinates) if mine.entries else None
+    seats = {rank: its for rank, its in enumerate(channel.gather("layout_of", seat)) if its}
+    entries = agreed(tables)
+    if model is None:
+        config = next(filter(None, ballot.tally("config")), None)
+        model = stored_model_of(entries).model_copy(update={"config_json": config})
+    model = with_live_form(model, entries, set().union(*ballot.tally("unsure")))
+    return remember_own_rank(live_layout(seats, tables, model), channel.rank)
+
+
+def trace_layout(
+    weights: Weights | None,
+    load: Loader | None,
+    *,
+    model: ModelSpec,
+    group: Group | None = None,
+    skip: str | Iterable[str] = (),
+) -> Layout:
+    """The layout that a model's own loader would give its weights. Collective.
+
+    The loader is run once on tensors that have no values. It reads no file and moves no data, and
+    the weights stay as they are.
+
+    Args:
+        weights: A module or a mapping of tensors, which may be on meta. None on a rank that holds
+            nothing.
+        load: Takes an iterable of (name, whole tensor) and copies them into `weights`, as
+            vLLM's `model.load_weights` does.
+        model: The checkpoint's tensors, as `read_model` gives them.
+        group: By default the default process group.
+        skip: Shell-style patterns of tensors to leave out of the layout and of its model.
+
+    Raises:
+        PydistError: The loader does more to a tensor than move and cast it. The message names
+            the tensor and the operation.
+        RankError: Another rank failed.
+
+    Example:
+        >>> weights = {"qk": torch.empty(4, 3)}
+        >>> def load(tensors):
+        ...     for name, tensor in tensors:
+        ...         weights["qk"].chunk(2)[name == "k"].copy_(tensor[2:])
+        >>> model = pydist.ModelSpec.from_shapes({"q": (4, 3), "k": (4, 3)})
+        >>> layout = pydist.trace_layout(weights, load, model=model)
+        >>> [(piece.tensor, piece.start, piece.offset) for piece in layout.pieces(0)]
+        [('q', (2, 0), 0), ('k', (2, 0), 6)]
+    """
+    channel, holding = Channel(group), None
+    with channel.together("trace_layout") as ballot:
+        if not isinstance(model, ModelSpec):
+            raise PydistError(f"model must be a ModelSpec, as from read_model, not {model!r:.60}")
+        patterns = [skip] if isinstance(skip, str) else list(skip)
+        skipped = [
+            n for n in catalog_of(model).ids for p in patterns if n == p or fnmatchcase(n, p)
+        ]
+        kept = model_without(model, skipped)
+        ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
+        if weights is not None:
+            if not callable(load):
+                raise PydistError(
+                    f"load must be a function, such as load_weights, not {load!r:.60}"
+                )
+            ballot.vote("holding", holding := trace(weights, load, model, kept))
+    ballot.require_same("the model and skip")
+    holdings = list(ballot.tally("holding"))
+    if not any((each.pieces.rows[:, :1] != PADDING).any() for each in holdings):
+        raise PydistError(
+            "the loader wrote none of the model's tensors into the weights; it must copy them in "
+            "place, in this thread, and know the model's names"
+        )
+    seats = channel.gather("trace_layout", holdings.index(holding) if holding else None)
+    held = {rank: seat for rank, seat in enumerate(seats) if seat is not None}
+    return remember_own_rank(traced_layout(kept, holdings, held), channel.rank)

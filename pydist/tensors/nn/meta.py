@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from pydist.core.errors import PydistError, some
 from pydist.tensors.copying import storage
 from pydist.tensors.nn import rope
+from pydist.tensors.weights.modules import class_of, names_without_wrappers, pretrained_in
+from pydist.tensors.weights.transformers_mapping import initial_values
 
 M = TypeVar("M", bound=nn.Module)
 Initializers = Mapping[type[Any], Callable[[Any], object]]
@@ -37,9 +39,13 @@ def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
         device(type='cpu')
     """
     for child in module.modules():
+        if isinstance(child, nn.RNNBase):
+            child._flat_weight_refs = []  # A tensor with a weak reference cannot be given storage.
         for tensor in _saved(child):
             if tensor.is_meta and not getattr(tensor, "_fsdp_flattened", False):
                 storage.rehome(tensor, torch.empty_like(tensor.detach(), device=device))
+        if isinstance(child, nn.RNNBase):
+            child._init_flat_weights()
     return module
 
 
@@ -67,7 +73,8 @@ def materialize_buffers(
 ) -> M:
     """Recompute what no checkpoint holds: non-persistent buffers and tensor attributes on meta.
 
-    Rotary `inv_freq` and 3-D rotary `freqs` are known.
+    A transformers model gets the values of `from_pretrained`, also after `to_empty`. In any other
+    module, rotary `inv_freq` and 3-D rotary `freqs` are known.
 
     Args:
         module: Changed in place, and returned.
@@ -86,12 +93,16 @@ def materialize_buffers(
     """
     if device is None:
         device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
-    left: list[str] = []
+    given, left = initializers or {}, list[str]()
+
+    def initializer(child: nn.Module) -> Callable[[Any], object] | None:
+        return next((given[kind] for kind in type(child).__mro__ if kind in given), None)
+
+    _ask_transformers(module, lambda child: not initializer(child), device)
     for path, child in module.named_modules():
         if not (wanted := _unsaved_on_meta(child)) and not _lists_on_meta(child):
             continue
-        given = initializers or {}
-        fill = next((given[kind] for kind in type(child).__mro__ if kind in given), None)
+        fill = initializer(child)
         with torch.device(device), torch.no_grad():
             if fill:
                 _run_initializer(child, fill, wanted, device)
@@ -99,14 +110,41 @@ def materialize_buffers(
                 value = rope.recompute(child, name, meta)
                 if value is not None and value.shape == meta.shape:
                     setattr(child, name, value.to(device, meta.dtype))
+        # Some of transformers' classes have an attribute that from_pretrained leaves on meta too.
+        is_theirs = class_of(child).__module__.startswith("transformers.")
         for name in (*_unsaved_on_meta(child), *_lists_on_meta(child)):
-            left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
+            if name in child._buffers or not is_theirs:
+                left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
     if left:
         raise PydistError(
             f"cannot recompute {some(left)}, still on meta; "
             "pass initializers={module class: function that fills it}"
         )
     return module
+
+
+def _ask_transformers(
+    module: nn.Module, chosen: Callable[[nn.Module], bool], device: torch.device | str | int
+) -> None:
+    """Buffers with storage are set too: after `to_empty`, nothing shows that they are stale."""
+    if (model := pretrained_in(module)) is None or not hasattr(model, "initialize_weights"):
+        for child in module.children():
+            _ask_transformers(child, chosen, device)
+        return
+    places = {
+        f"{path}.{leaf}".lstrip("."): (child, leaf)
+        for path, child in model.named_modules()
+        for leaf in {*child._non_persistent_buffers_set, *_unsaved_on_meta(child)}
+        if chosen(child) and getattr(child, leaf, None) is not None
+    }
+    places = {name: places[key] for key, name in names_without_wrappers(model, places).items()}
+    for name, value in initial_values(model, places).items() if places else ():
+        child, leaf = places[name]
+        if (buffer := getattr(child, leaf)).is_meta:
+            setattr(child, leaf, value.to(device))
+        elif buffer.shape == value.shape:
+            with torch.inference_mode():
+                buffer.copy_(value)
 
 
 def _run_initializer(

@@ -1,17 +1,16 @@
 """Feeds one rank from whole tensors, in a dict or in mapped files. Nothing is sent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from pydist.core.dtypes import dtype_name
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
-from pydist.core.layouts.kinds.unsharded import whole_layout
+from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.layouts.naming import absent_tensors, recognise
-from pydist.core.planning.plan import plan_reshard, planner_of
+from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.copier import Scratch
@@ -23,30 +22,36 @@ from pydist.tensors.weights.binding import Weights, bind
 _PROGRESS_STEP_BYTES = 256 << 20
 
 
+def headers_of(tensors: Mapping[str, object]) -> Headers:
+    return {
+        name: (tuple(tensor.shape), dtype_name(tensor.dtype))
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    }
+
+
 def fill_from_whole(
     full: Mapping[str, Tensor],
+    reading: Reading,
     layout: Layout,
     rank: int,
     into: Weights | None,
     *,
-    only: str | Iterable[str] | None = None,
+    only: Sequence[str] | None = None,
     progress: bool = False,
 ) -> Mapping[str, Tensor]:
     """Write a rank's tensors from whole ones, touching only the bytes that it needs."""
     index_of(layout).check_rank(rank)
-    names = recognise(layout.model, [k for k, value in full.items() if isinstance(value, Tensor)])
-    tensors = {name: full[key] for name, key in names.items()}
-    if (absent := absent_tensors(layout.model, tensors)) and (only is None or not tensors):
-        unknown = some(sorted(full.keys() - names.values()), 3)
-        instead = f"; it has {unknown}, which the model lacks, so the names may differ"
-        raise PydistError(f"the source lacks {some(absent)}{instead if unknown else ''}")
-    kinds = {name: (tuple(t.shape), dtype_name(t.dtype)) for name, t in tensors.items()}
+    for fault in reading.faults:
+        raise PydistError(fault)
+    tensors = {name: full[key] for name, key in reading.names.items()}
     # Every rank of the layout holds the whole tensors, so each serves itself and nothing is sent.
-    whole = whole_layout(layout.model, kinds, layout.ranks)
-    work = planner_of(plan_reshard(whole, layout, only=only)).work(rank)
+    whole = whole_layout(reading.model, headers_of(tensors), layout.ranks)
+    work = Planner(whole, [layout], None, only).work(rank)
     if into is None:
         device = next(iter(tensors.values())).device
-        into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=not work.is_full)
+        zeros = not work.is_full or len(work.dst.shard.untouched) > 0
+        into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=zeros)
     run = RunTensors(*bind(work, tensors, into))
     total = int(work.dst.kept.nbytes.sum())
     pace = Pace.of([])._replace(rounds=max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
@@ -74,4 +79,5 @@ def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> d
         >>> pydist.shard_state_dict({"w": torch.arange(4.0)}, layout, 1)
         {'w': tensor([2., 3.])}
     """
-    return dict(fill_from_whole(full, layout, rank, None))
+    reading = read_as(layout, headers_of(full), None, prefer_live=True)
+    return dict(fill_from_whole(full, reading, layout, rank, None))

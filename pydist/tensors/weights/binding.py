@@ -85,9 +85,13 @@ class Bound:
         """Each buffer's name in errors."""
 
         self._buffers, missing = [_ABSENT] * len(self.labels), []
-        keys = _keys(
-            entries, [n for local in end.shard.locals for n in (local.name, *local.aliases)]
-        )
+        self._others = end.shard.others
+        names = [name for local in end.shard.locals for name in (local.name, *local.aliases)]
+        keys = _keys(entries, names)
+        if isinstance(weights, nn.Module) and any(key not in entries for key in keys.values()):
+            # A loader may fill buffers that state_dict() leaves out.
+            buffers = dict(weights.named_buffers(remove_duplicate=False))
+            self.extras |= {key: buffers[key] for key in keys.values() if key in buffers}
         dtypes, used = end.shard.dtypes.tolist(), end.used.tolist()
         for index, local in enumerate(end.shard.locals):
             for name in (local.name, *local.aliases):
@@ -120,7 +124,8 @@ class Bound:
         """The extras that are parameters in their own right, and so ought to be in the layout."""
         extras = {n: v for n, v in self.extras.items() if isinstance(v, nn.Parameter) and v.numel()}
         known = set(map(id, self.given)) if extras else set()
-        return [name for name, value in extras.items() if id(value) not in known]
+        strays = (name for name, value in extras.items() if id(value) not in known)
+        return [name for name in strays if self._others.isdisjoint([name, unwrapped(name)])]
 
 
 def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:

@@ -22,6 +22,8 @@ VARIANTS = [
     ),
     ("qwen2", {"num_labels": 1, "tie_word_embeddings": True}, "AutoModelForSequenceClassification"),
     ("llama", {"num_labels": 1}, "AutoModelForTokenClassification"),
+    ("deepseek_v3", {"q_lora_rank": None, "attention_bias": True}, "AutoModelForCausalLM"),
+    ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}, "AutoModelForCausalLM"),
     ("gpt2", {"num_labels": 3}, "AutoModelForSequenceClassification"),
 ]
 
@@ -35,9 +37,8 @@ def test_names_and_shapes_are_those_of_transformers(tmp_path, family, changes, k
         load_file(tmp_path / "model.safetensors"),
     )
     assert dict(model.shapes) == {name: tensor.shape for name, tensor in saved.items()}
-    assert_same(
-        pydist.shard_state_dict(saved, pydist.TorchLayout(model=model), 0), module.state_dict()
-    )
+    live = pydist.shard_state_dict(saved, pydist.TorchLayout(model=model), 0)
+    assert_same(live, module.state_dict())
 
 
 def test_a_family_from_outside(tmp_path):
@@ -57,8 +58,8 @@ def test_a_family_from_outside(tmp_path):
         },
     )
     module = transformers_model(config("phi3", hidden_size=32, pad_token_id=0, eos_token_id=0))
-    with pytest.raises(PydistError, match="unknown architecture 'phi3'.*family="):
-        ModelSpec.from_hf_config(module.config)
+    with pytest.raises(PydistError, match="unknown architecture 'mine'.*family="):
+        ModelSpec.from_hf_config({"model_type": "mine"})
     model, full = ModelSpec.from_hf_config(module.config, family=phi3), module.state_dict()
     layout = pydist.Layout.from_json(pydist.VllmLayout(model=model, tp=2).to_json())
     shard = pydist.shard_state_dict(full, layout, 1)

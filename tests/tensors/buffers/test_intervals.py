@@ -127,3 +127,12 @@ def test_a_table_stands_for_its_intervals():
     table = IntervalTable([(4, 6), (6, 9), (2, 2), (0, 5)])
     assert (table.numel, merge_intervals(table).tolist()) == (10, [[4, 9], [0, 5]])
     assert slice_intervals(torch.arange(9), table).tolist() == [4, 5, 6, 7, 8, 0, 1, 2, 3, 4]
+
+
+def test_threads_share_a_strided_copy_in_the_middle_of_its_runs():
+    src, threads = noise(6001 * 1500, torch.int32).view(6001, 1500)[:, 1:], torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert slice_intervals(src, [(0, src.numel())]).equal(src.flatten())
+    finally:
+        torch.set_num_threads(threads)

@@ -1,6 +1,6 @@
 """A model as megatron-core's GPTModel holds it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Literal
@@ -13,6 +13,7 @@ from pydist.core.layouts.engines.tp_rules import (
     attention_objection,
     equal_parts,
     require,
+    router_dtypes,
     rule_of,
     split_window,
     undivided,
@@ -33,11 +34,24 @@ _MODULES: dict[str | None, str] = {
     **dict.fromkeys(QKV_ROLES, "self_attention.linear_qkv"),
     "q_norm": "self_attention.q_layernorm",
     "k_norm": "self_attention.k_layernorm",
+    "latent_q": "self_attention.linear_q_proj",
+    "q_down": "self_attention.linear_q_down_proj",
+    "q_down_norm": "self_attention.q_layernorm",
+    "q_up": "self_attention.linear_q_up_proj",
+    "kv_down": "self_attention.linear_kv_down_proj",
+    "kv_down_norm": "self_attention.kv_layernorm",
+    "kv_up": "self_attention.linear_kv_up_proj",
     "attention_out": "self_attention.linear_proj",
+    "attention_post_norm": "self_attention.linear_proj.post_layernorm",
     "mlp_norm": "pre_mlp_layernorm",
     **dict.fromkeys(MLP_IN_ROLES, "mlp.linear_fc1"),
     "down": "mlp.linear_fc2",
+    "mlp_post_norm": "mlp.linear_fc2.post_layernorm",
     "router": "mlp.router",
+    "router_bias": "mlp.router",
+    "shared_gate": "mlp.shared_experts.linear_fc1",
+    "shared_up": "mlp.shared_experts.linear_fc1",
+    "shared_down": "mlp.shared_experts.linear_fc2",
     "expert_gate": "linear_fc1",
     "expert_up": "linear_fc1",
     "expert_down": "linear_fc2",
@@ -45,6 +59,13 @@ _MODULES: dict[str | None, str] = {
     "head": "output_layer",
     "score": "output_layer",
 }
+_FUSED_NORMS: dict[str | None, str] = {
+    "attention_norm": "q",
+    "mlp_norm": "up",
+    "q_down_norm": "q_up",
+    "kv_down_norm": "kv_up",
+}
+"""Transformer Engine puts each of these norms inside the linear layer that follows it."""
 _KEYS = {
     "cp": Key("cp"),
     "vpp": Key("vpp"),
@@ -111,6 +132,9 @@ class MegatronLayout(GridLayout):
         require("vpp", self.vpp, lambda vpp: undivided(vpp, counts))
         return [size // self.vpp for size in counts.values()] * self.vpp
 
+    def _own_dtypes(self) -> Mapping[str, str]:
+        return router_dtypes(self._decoder, self.dtype or self.model.dtype)
+
     def _validate(self) -> None:
         decoder = self._decoder
         if unknown := [n for n, role in decoder.family.modules.items() if role not in _MODULES]:
@@ -126,6 +150,9 @@ class MegatronLayout(GridLayout):
             "rows of the fused QKV": (decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim,
             "rows of padded_vocab": self.padded_vocab or 0,
         }
+        if self.layer_spec == "local" and decoder.kv_rank:
+            rows["rows of the compressed queries"] = decoder.q_rank
+            rows["rows of the compressed keys"] = decoder.kv_rank + decoder.rope_dim
         require("tp", self.tp, lambda tp: attention_objection(decoder, tp) or undivided(tp, rows))
         if not decoder.experts:
             if self.ep > 1:
@@ -142,15 +169,17 @@ class MegatronLayout(GridLayout):
         module, leaf = _MODULES[role], tensor.name.rpartition(".")[2]
         if role in END_ROLES:
             return f"{module}.{leaf}"
-        dense = not decoder.experts or tensor.layer in decoder.dense_layers
+        # A norm that feeds several linear layers stays a module of its own.
+        sparse = decoder.experts and tensor.layer not in decoder.dense_layers
+        apart = {"attention_norm": decoder.kv_rank, "mlp_norm": sparse}
         if tensor.expert is not None:
             expert = tensor.expert % (decoder.experts // self.ep)
             name = f"{module}.{leaf}{expert}" if te else f"local_experts.{expert}.{module}.{leaf}"
             name = f"mlp.experts.{name}"
-        elif te and role == "attention_norm":
-            name = f"{_MODULES['q']}.layer_norm_{leaf}"
-        elif te and role == "mlp_norm" and dense:
-            name = f"{_MODULES['up']}.layer_norm_{leaf}"
+        elif role == "router_bias":
+            name = f"{module}.expert_bias"
+        elif te and role in _FUSED_NORMS and not apart.get(role or ""):
+            name = f"{_MODULES[_FUSED_NORMS[role]]}.layer_norm_{leaf}"
         else:
             name = f"{module}.{leaf}"
         return f"decoder.layers.{tensor.layer - first_layer}.{name}"
@@ -162,7 +191,12 @@ class MegatronLayout(GridLayout):
             if self.pp > 1 or tensor.name not in self.model.tied:
                 members.setdefault(name, []).append(tensor)
         for name, group in members.items():
-            yield fuse(self.model, name, group, transpose=True), rule_of(group)
+            # Only megatron-core's own layers cut the projections into the latent spaces.
+            is_cut = self.layer_spec == "local" and group[0].role in ("q_down", "kv_down")
+            yield (
+                fuse(self.model, name, group, transpose=True),
+                "rows" if is_cut else rule_of(group),
+            )
 
     def _dense_window(self, tp: int, rule: Rule, shape: tuple[int, ...]) -> Window:
         decoder = self._decoder

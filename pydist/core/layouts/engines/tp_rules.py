@@ -23,7 +23,7 @@ def rule_of(members: Sequence[Logical]) -> Rule:
         return "vocab"
     if first.role in QKV_ROLES:
         return "qkv"
-    if any(member.role in ("gate", "gate_up", "expert_gate") for member in members):
+    if any(member.role in ("gate", "gate_up", "expert_gate", "shared_gate") for member in members):
         return "gated"
     return "rows" if first.split_dim == first.transposed else "columns"
 
@@ -55,7 +55,8 @@ def attention_objection(decoder: Decoder, tp: int) -> str | None:
     if decoder.kv_heads % tp and tp % decoder.kv_heads:
         return f"and the model's {decoder.kv_heads} KV heads must divide one another"
     mlp = decoder.intermediate if decoder.has_dense_mlp else 0
-    return undivided(tp, {"attention heads": decoder.heads, "rows of the MLP": mlp})
+    rows = {"rows of the MLP": mlp, "rows of the shared experts": decoder.shared_intermediate}
+    return undivided(tp, {"attention heads": decoder.heads, **rows})
 
 
 def equal_parts(sizes: Sequence[int], parts: int, index: int) -> list[tuple[int, int]]:
@@ -65,3 +66,10 @@ def equal_parts(sizes: Sequence[int], parts: int, index: int) -> list[tuple[int,
         (begin + size // parts * index, begin + size // parts * (index + 1))
         for begin, size in zip(begins, sizes, strict=False)
     ]
+
+
+def router_dtypes(decoder: Decoder, dtype: str) -> dict[str, str]:
+    """Whatever the files hold, engines keep a router's bias wide and its weight as `dtype`."""
+    routers = [name for name, role in decoder.family.modules.items() if role == "router"]
+    wide = decoder.wide_tensors
+    return wide | {f"{name.replace('{layer}', '*')}.weight": dtype for name in routers if wide}

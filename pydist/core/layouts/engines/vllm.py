@@ -1,6 +1,6 @@
-"""A model as vLLM's loader leaves it, before any kernel repacks the weights."""
+"""A model as vLLM 0.35's loader leaves it, before any kernel repacks the weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pydist.core.geometry.partition import even_sizes, round_up
@@ -10,6 +10,7 @@ from pydist.core.layouts.engines.tp_rules import (
     attention_objection,
     equal_parts,
     require,
+    router_dtypes,
     rule_of,
     split_window,
     undivided,
@@ -29,7 +30,9 @@ _VOCAB_MULTIPLE = 64
 
 @stored_as("vllm", GRID_KEYS | {"expert_parallel": Key("expert_parallel")})
 class VllmLayout(GridLayout):
-    """vLLM's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
+    """vLLM 0.35's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
+
+    This table needs no engine. Where one is at hand, `trace_layout` is right for any version.
 
     Args:
         model: A model of a `Family`.
@@ -59,6 +62,12 @@ class VllmLayout(GridLayout):
         *others, last = even_sizes(layers, self.pp)
         return [*reversed(others), last]
 
+    def _own_dtypes(self) -> Mapping[str, str]:
+        decoder, usual = self._decoder, self.dtype or self.model.dtype
+        routers = router_dtypes(decoder, "float32" if decoder.family.vllm_float32_router else usual)
+        tensors = catalog_of(self.model).tensors if decoder.labels else ()
+        return routers | {tensor.name: "float32" for tensor in tensors if tensor.role == "score"}
+
     def _validate(self) -> None:
         decoder = self._decoder
         self._stage_sizes()
@@ -85,6 +94,10 @@ class VllmLayout(GridLayout):
             return f"{parent}.qkv_proj.{leaf}"
         if tensor.role in ("gate", "up") and "gate" in self._decoder.family.modules.values():
             return f"{parent}.gate_up_proj.{leaf}"
+        if tensor.role in ("shared_gate", "shared_up"):
+            return f"{parent}.gate_up_proj.{leaf}"
+        if tensor.role in ("q_down", "kv_down") and self._decoder.q_rank:
+            return f"{parent}.fused_qkv_a_proj.{leaf}"
         return tensor.name
 
     def _entries(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, Rule]]:
@@ -94,7 +107,8 @@ class VllmLayout(GridLayout):
         for name, group in members.items():
             role = group[0].role
             fused = fuse(self.model, name, group, stack=role in EXPERT_ROLES, transpose=True)
-            yield fused, rule_of(group)
+            is_plain = role == "gate_up" and self._decoder.family.vllm_gathers_gate_up
+            yield fused, "rows" if is_plain else rule_of(group)
             if role == "router" and self._decoder.family.vllm_router_alias:
                 alias = f"{name.rsplit('.', 2)[0]}.experts.gate.{name.rpartition('.')[2]}"
                 yield fused._replace(name=alias), "whole"

@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import Field
 
 from pydist.core.errors import PydistError, some
+from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import row_major, widen
 from pydist.core.geometry.windows import tidy
-from pydist.core.layouts.groups import PADDING, Local, Pieces, RankGroup
+from pydist.core.layouts.groups import Local, RankGroup
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
 from pydist.core.layouts.records import stored_as

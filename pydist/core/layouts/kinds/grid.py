@@ -9,7 +9,7 @@ from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.catalog import Logical
 from pydist.core.models.decoder import Decoder
-from pydist.core.models.spec import catalog_of
+from pydist.core.models.spec import catalog_of, live_form
 from pydist.core.schema import Key
 from pydist.core.values import Count, Degree, Row
 
@@ -31,7 +31,7 @@ class GridLayout(Layout):
     def _default_stages(self, layers: int) -> Sequence[int]: ...
 
     def _stage_sizes(self) -> Sequence[int]:
-        layers = self.model.structure.layers
+        layers = live_form(self.model).structure.layers
         if self.stages is None:
             if self.pp > max(layers, 1):
                 fix = f"use pp={layers} or less" if layers else "give from_shapes its layers="
@@ -48,7 +48,7 @@ class GridLayout(Layout):
         """Each stage's tensors. Those outside the layers go to the first stage or the last."""
         bounds = list(accumulate(sizes[:-1]))
         stages: list[list[Logical]] = [[] for _ in sizes]
-        for tensor in catalog_of(self.model).tensors:
+        for tensor in catalog_of(live_form(self.model)).tensors:
             stages[bisect_right(bounds, tensor.layer)].append(tensor)
         return stages
 

@@ -1,22 +1,21 @@
 """A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from pydantic import Field
 
-from pydist.core.dtypes import CASTABLE
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.layouts.fusion import StageTensors
 from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
-from pydist.core.layouts.naming import entries_named
+from pydist.core.layouts.naming import entries_named, tensors_named
 from pydist.core.layouts.records import stored_as
+from pydist.core.models.converted import Source
 from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.wrappers import peft_hint, plain_names
 from pydist.core.schema import Key
 from pydist.core.values import Count
 
@@ -31,6 +30,8 @@ class Entry(NamedTuple):
     cuts: tuple[Cut, ...]
     is_parameter: bool
     tied_to: str | None
+    sources: tuple[Source, ...] | None = None
+    """What transformers makes it from. None: it is stored as it is, or nobody knows."""
 
 
 @stored_as("live", {"tables": Key("tables"), "seats": Key("seats")})
@@ -48,7 +49,7 @@ class LiveLayout(Layout):
         known = entries_named(self.model, {name for table in self.tables for name, _ in table})
         cuts = [{cut for _, cuts in table for cut in cuts} for table in self.tables]
         for name, its_cuts in (entry for table in self.tables for entry in table):
-            if name not in known or any(c.dim >= len(known[name].form.shape) for c in its_cuts):
+            if name not in known or any(c.dim >= len(known[name].shape) for c in its_cuts):
                 raise PydistError(f"the model has no tensor {name} with the dims that are cut")
         for table, at in self.seats:
             if table >= len(cuts) or any(
@@ -57,10 +58,7 @@ class LiveLayout(Layout):
                 raise PydistError(f"the coordinates {at} do not fit table {table}")
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        known = entries_named(self.model, {name for table in self.tables for name, _ in table})
-        tables = [
-            StageTensors(self.model, ((known[n], cuts) for n, cuts in t)) for t in self.tables
-        ]
+        tables = [tensors_named(self.model, table) for table in self.tables]
         alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for position, seat in enumerate(self.seats):
             alike.setdefault(seat, []).append(position)
@@ -68,16 +66,7 @@ class LiveLayout(Layout):
             yield tables[table].group(members, partial(placed_window, coordinates))
 
 
-def usual_dtype(entries: Iterable[Entry]) -> str:
-    """The floating dtype that the most elements have."""
-    counts = Counter[str]()
-    for entry in entries:
-        if entry.dtype in CASTABLE:
-            counts[entry.dtype] += math.prod(entry.shape)
-    return counts.most_common(1)[0][0] if counts else "float32"
-
-
-def _agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
+def agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
     """Every entry of any rank. A tie counts if any rank sees it: an empty shard shows none."""
     entries: dict[str, Entry] = {}
     for entry in (entry for table in tables for entry in table):
@@ -91,45 +80,39 @@ def _agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
     return entries
 
 
-def _own_model(entries: Mapping[str, Entry]) -> ModelSpec:
-    dtype = usual_dtype(entries.values())
-    return ModelSpec.from_shapes(
-        {name: entry.shape for name, entry in entries.items()},
-        dtype=dtype,
-        dtypes={name: entry.dtype for name, entry in entries.items() if entry.dtype != dtype},
-        tied={name: entry.tied_to for name, entry in entries.items() if entry.tied_to},
-    )
-
-
 def live_layout(
     ranks: Mapping[int, tuple[int, tuple[int, ...]]],
     tables: Sequence[Sequence[Entry]],
-    model: ModelSpec | None,
+    model: ModelSpec,
 ) -> Layout:
     """The layout of `ranks`, each given as its position in `tables` and its coordinates."""
-    entries = _agreed(tables)
-    model = model or _own_model(entries)
-    known = entries_named(model, entries)
-    if strays := [n for n, entry in entries.items() if entry.is_parameter and n not in known]:
+    entries, wrapped = agreed(tables), catalog_of(model).unwrapped
+    plain = {name: wrapped.get(new, new) for name, new in plain_names(entries).items()}
+    known = entries_named(model, [*entries, *plain.values()])
+    names = {name: name if name in known else plain[name] for name in entries}
+    if strays := [
+        n for n, entry in entries.items() if entry.is_parameter and names[n] not in known
+    ]:
         raise PydistError(
             f"the model has no place for the parameters {some(strays)}; "
-            "leave out model= to take the tensors as they are"
+            f"leave out model= to take the tensors as they are{peft_hint(strays)}"
         )
-    dtypes: dict[str, str] = {}
-    for name, fused in known.items():
-        if entries[name].shape != fused.form.shape:
-            raise PydistError(
-                f"{name} has shape {entries[name].shape}, but the model says {fused.form.shape}"
-            )
-        dtypes |= {catalog_of(model).names[tensor]: entries[name].dtype for tensor in fused.tensors}
-    if not known:
+    names = {name: ours for name, ours in names.items() if ours in known}
+    if not names:
         raise PydistError("none of the tensors belongs to the model")
-    dtype = usual_dtype(entries[name] for name in known)
+    wanted: dict[str, str] = {}
+    for name, ours in names.items():
+        if entries[name].shape != known[ours].shape:
+            raise PydistError(
+                f"{name} has shape {entries[name].shape}, but the model says {known[ours].shape}"
+            )
+        wanted |= {catalog_of(model).names[t]: entries[name].dtype for t in known[ours].tensors}
+    dtype, dtypes = dtype_options(model, wanted)
     return LiveLayout(
         model=model,
         ranks=tuple(ranks),
         dtype=dtype,
-        dtypes={n: d for n, d in dtypes.items() if d != dtype or model.dtype_of(n) != model.dtype},
-        tables=tuple(tuple((e.name, e.cuts) for e in t if e.name in known) for t in tables),
+        dtypes=dtypes,
+        tables=tuple(tuple((names[e.name], e.cuts) for e in t if e.name in names) for t in tables),
         seats=tuple(ranks.values()),
     )

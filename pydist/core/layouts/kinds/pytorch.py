@@ -1,20 +1,23 @@
 """A model under PyTorch's own parallelism: DTensor TP, FSDP2 and pipeline stages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 
 from pydist.core.geometry.partition import even_sizes
 from pydist.core.geometry.placement import Cut, placed_window
+from pydist.core.layouts.assembly import LiveTensors
 from pydist.core.layouts.fusion import Fused, StageTensors
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.catalog import Logical
+from pydist.core.models.converted import Converted
 from pydist.core.schema import Key
 
 _DP, _TP = 0, 1
+_Cuts = tuple[Cut, ...]
 
 
 @stored_as("torch", GRID_KEYS | {"fsdp": Key("fsdp")})
@@ -48,21 +51,27 @@ class TorchLayout(GridLayout):
     def _validate(self) -> None:
         self._stage_sizes()
 
-    def _cuts(self, fused: Fused, member: Logical) -> tuple[Cut, ...]:
-        form, cuts = fused.form, []
-        if member.split_dim is not None:
-            dim = 1 - member.split_dim if form.transposed else member.split_dim
+    def _cuts(self, split_dim: int | None, ndim: int, sections: int = 1) -> _Cuts:
+        cuts = [] if split_dim is None else [Cut(split_dim, _TP, self.tp, sections)]
+        return (*cuts, Cut(0, _DP, self.dp)) if self.fsdp and ndim else tuple(cuts)
+
+    def _fused(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, _Cuts]]:
+        for fused, member in live_entries(self.model, tensors):
+            form = fused.form
+            if (dim := member.split_dim) is not None:
+                dim = (1 - dim if form.transposed else dim) + bool(form.experts)
             # Fused experts keep a rank's share of the gate beside its share of the up projection.
-            cuts.append(Cut(dim + bool(form.experts), _TP, self.tp, len(form.shapes)))
-        if self.fsdp and form.shape:
-            cuts.append(Cut(0, _DP, self.dp))
-        return tuple(cuts)
+            yield fused, self._cuts(dim, len(form.shape), len(form.shapes))
 
     def _make_groups(self) -> Iterable[RankGroup]:
         width = self.dp * self.tp
         for stage, tensors in enumerate(self._by_stage(self._stage_sizes())):
-            entries = live_entries(self.model, tensors)
-            table = StageTensors(self.model, ((f, self._cuts(f, member)) for f, member in entries))
+            table: StageTensors[_Cuts] | LiveTensors[_Cuts]
+            if isinstance(self.model.structure, Converted):
+                cuts = ((t.name, self._cuts(t.split_dim, len(t.shape))) for t in tensors)
+                table = LiveTensors(self.model, cuts)
+            else:
+                table = StageTensors(self.model, self._fused(tensors))
             for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
                 first = stage * width + dp * self.tp + tp
                 members = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)

@@ -1,27 +1,73 @@
 """Whole tensors, in files or in a dict, as a layout of replicas."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
-from pydist.core.layouts.kinds.live import Entry, live_layout, usual_dtype
-from pydist.core.layouts.layout import Layout
-from pydist.core.layouts.naming import entries_named
-from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.kinds.live import Entry, live_layout
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
+from pydist.core.models.spec import ModelSpec, catalog_of, stored_form, with_dtypes
+from pydist.core.models.wrappers import peft_hint
+
+Headers: TypeAlias = Mapping[str, tuple[tuple[int, ...], str]]
+"""Shapes and dtypes, by name."""
+
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", ".position_ids")
+"""Buffers that older checkpoints hold and that no model reads back."""
 
 
-def whole_layout(
-    model: ModelSpec, tensors: Mapping[str, tuple[tuple[int, ...], str]], ranks: Iterable[int]
-) -> Layout:
-    """`tensors` has shapes and dtypes by the model's spelling. Those dtypes replace its own."""
+def worth_naming(unused: Iterable[str]) -> list[str]:
+    return sorted(name for name in unused if not f".{name}".endswith(_DERIVED))
+
+
+def whole_layout(model: ModelSpec, tensors: Headers, ranks: Iterable[int]) -> Layout:
+    """`tensors` are by the model's spelling. Their dtypes replace its own."""
     found = {
         catalog_of(model).names[tensor]: tensors[name][1]
-        for name, fused in entries_named(model, tensors).items()
-        for tensor in fused.tensors
+        for name, spelling in entries_named(model, tensors).items()
+        for tensor in spelling.tensors
     }
-    entries = [
-        Entry(name, shape, dtype, (), True, None) for name, (shape, dtype) in tensors.items()
+    entries = [Entry(name, *header, (), True, None) for name, header in tensors.items()]
+    return live_layout(dict.fromkeys(ranks, (0, ())), [entries], with_dtypes(model, found))
+
+
+class Reading(NamedTuple):
+    """One way to take some whole tensors as a model's."""
+
+    model: ModelSpec
+    names: dict[str, str]
+    """The given name for each of the model's spellings."""
+    faults: list[str]
+
+
+def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Layout) -> Reading:
+    names, ids = recognise(model, given), catalog_of(model).ids
+    faults = [
+        f"{names[name]} has shape {given[names[name]][0]}, but the model says {spelling.shape}"
+        for name, spelling in entries_named(model, names).items()
+        if spelling.shape != given[names[name]][0]
     ]
-    usual = usual_dtype(entries)
-    exceptions = {name: dtype for name, dtype in found.items() if dtype != usual}
-    if (usual, exceptions) != (model.dtype, model.dtypes):
-        model = model.model_copy(update={"dtype": usual, "dtypes": exceptions})
-    return live_layout(dict.fromkeys(ranks, (0, ())), [entries], model)
+    absent = [name for name in absent_tensors(model, names) if name in needed]
+    if absent := [name for name in absent if not names or ids[name] in index_of(layout).held]:
+        unknown = some(sorted(given.keys() - names.values()), 3)
+        instead = f"; it has {unknown}, which the model lacks, so the names may differ"
+        hint = peft_hint([*absent, *given])
+        faults += [f"the source lacks {some(absent)}{instead * bool(unknown)}{hint}"] * len(absent)
+    return Reading(model, names, faults)
+
+
+def read_as(
+    layout: Layout, given: Headers, only: Iterable[str] | None, *, prefer_live: bool
+) -> Reading:
+    """The form, stored or live, in which `given` comes nearest to what `layout` needs."""
+    model, catalog = layout.model, catalog_of(layout.model)
+    chosen = (
+        catalog.names if only is None else [n for p in only for n in catalog.matching(p, "only")]
+    )
+    needed = {model.tied.get(name, name) for name in chosen}
+    if not needed and only is not None:
+        raise PydistError("only= is empty, so nothing would be loaded")
+    forms = [stored_form(model), model] if catalog.live else [model]
+    readings = [_read(form, given, needed, layout) for form in forms[:: -1 if prefer_live else 1]]
+    return min(readings, key=lambda reading: len(reading.faults))

@@ -23,6 +23,12 @@ EXPERTS: Block = {
     "mlp.experts.{expert}.up_proj": "expert_up",
     "mlp.experts.{expert}.down_proj": "expert_down",
 }
+SHARED_EXPERTS: Block = {
+    "mlp.gate.e_score_correction_bias": "router_bias",
+    "mlp.shared_experts.gate_proj": "shared_gate",
+    "mlp.shared_experts.up_proj": "shared_up",
+    "mlp.shared_experts.down_proj": "shared_down",
+}
 NORMS: Block = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
 
 

@@ -18,7 +18,6 @@ TABLES: blocks.Tables = {
         "modules": blocks.decoder(_ATTENTION, blocks.MLP, blocks.EXPERTS, blocks.NORMS),
         "biases": blocks.ATTENTION_BIASES,
         "config_defaults": {"num_key_value_heads": 4, "moe_intermediate_size": 768},
-        "vllm_ends_everywhere": True,
         "vllm_router_alias": True,
     },
 }

@@ -12,13 +12,26 @@ Role: TypeAlias = Literal[
     "qkv",
     "q_norm",
     "k_norm",
+    "latent_q",
+    "q_down",
+    "q_down_norm",
+    "q_up",
+    "kv_down",
+    "kv_down_norm",
+    "kv_up",
     "attention_out",
+    "attention_post_norm",
     "mlp_norm",
     "gate",
     "up",
     "gate_up",
     "down",
+    "mlp_post_norm",
     "router",
+    "router_bias",
+    "shared_gate",
+    "shared_up",
+    "shared_down",
     "expert_gate",
     "expert_up",
     "expert_down",
@@ -31,4 +44,7 @@ Role: TypeAlias = Literal[
 QKV_ROLES = ("q", "k", "v", "qkv")
 MLP_IN_ROLES = ("gate", "up", "gate_up")
 EXPERT_ROLES = ("expert_gate", "expert_up", "expert_down")
+SHARED_ROLES = ("shared_gate", "shared_up", "shared_down")
+LOW_RANK_Q_ROLES = ("q_down", "q_down_norm", "q_up")
+LATENT_KV_ROLES = ("kv_down", "kv_down_norm", "kv_up")
 END_ROLES = ("embedding", "positions", "final_norm", "head", "score")

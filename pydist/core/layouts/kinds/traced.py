@@ -1,0 +1,119 @@
+"""A layout that was learnt by watching a loader. Its pieces stay arrays throughout."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from pydist.core.dtypes import CODES, NAMES, Dtype
+from pydist.core.errors import PydistError
+from pydist.core.geometry.matrix import FrozenMatrix, Matrix
+from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.layouts.groups import Local, RankGroup
+from pydist.core.layouts.index import dtype_options
+from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.records import stored_as
+from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.schema import Each, Key, Record, Rows
+from pydist.core.values import Count, Frozen, Shape
+
+
+class Held(NamedTuple):
+    """A local tensor, as the loader's model has it."""
+
+    name: str
+    shape: Shape
+    dtype: Dtype
+    aliases: tuple[str, ...]
+
+
+class Holding(Frozen):
+    """What one rank's loader did."""
+
+    tensors: tuple[Held, ...]
+    pieces: Matrix
+    untouched: Matrix = FrozenMatrix([])
+    """What it fills with something other than zeros or the model's values."""
+    others: tuple[str, ...] = ()
+    """The weights that it does not load."""
+
+
+_HOLDING = Record(
+    Holding,
+    {
+        "tensors": Key("tensors"),
+        "pieces": Key("pieces", Rows()),
+        "untouched": Key("untouched", Rows()),
+        "others": Key("others"),
+    },
+)
+
+
+@stored_as("traced", {"holdings": Key("holdings", Each(_HOLDING)), "seats": Key("seats")})
+class TracedLayout(Layout):
+    holdings: tuple[Holding, ...] = Field(repr=False)
+    """The distinct ones."""
+    seats: tuple[Count, ...] = Field(repr=False)
+    """Each rank's holding."""
+
+    @property
+    def _size(self) -> int:
+        return len(self.seats)
+
+    def _pieces(self, matrix: FrozenMatrix) -> Pieces:
+        return Pieces(matrix.of_width(3 + 3 * catalog_of(self.model).ndim).copy())
+
+    def _validate(self) -> None:
+        if set(self.seats) != set(range(len(self.holdings))):
+            raise PydistError("every seat needs a holding, and every holding a seat")
+        wholes = list(self.model.shapes.values())
+        for holding in self.holdings:
+            shapes = [held.shape for held in holding.tensors]
+            self._pieces(holding.pieces).check(wholes, shapes)
+            self._pieces(holding.untouched).check([], shapes)
+
+    def _locals(self, holding: Holding) -> list[Local]:
+        pieces, tensors = self._pieces(holding.pieces), np.full(len(holding.tensors), PADDING)
+        np.maximum.at(tensors, pieces.local, pieces.tensor)
+        return [
+            Local(name, shape, tensor, None, aliases, CODES[dtype] if tensor == PADDING else None)
+            for (name, shape, dtype, aliases), tensor in zip(
+                holding.tensors, tensors.tolist(), strict=True
+            )
+        ]
+
+    def _make_groups(self) -> Iterable[RankGroup]:
+        members: list[list[int]] = [[] for _ in self.holdings]
+        for position, seat in enumerate(self.seats):
+            members[seat].append(position)
+        for holding, its_members in zip(self.holdings, members, strict=True):
+            pieces, locals_ = partial(self._pieces, holding.pieces), partial(self._locals, holding)
+            untouched = self._pieces(holding.untouched)
+            yield RankGroup(its_members, pieces, locals_, untouched, holding.others)
+
+
+def traced_layout(
+    model: ModelSpec, holdings: Sequence[Holding], seats: Mapping[int, int]
+) -> Layout:
+    """`seats` gives each rank's holding. Logical tensors take the dtypes of the weights."""
+    catalog, found = catalog_of(model), dict[int, int]()
+    for holding in holdings:
+        pieces = Pieces(holding.pieces.of_width(3 + 3 * catalog.ndim))
+        codes = np.array([CODES[held.dtype] for held in holding.tensors], np.int64)
+        for tensor, code in zip(pieces.tensor.tolist(), codes[pieces.local].tolist(), strict=True):
+            if tensor != PADDING and found.setdefault(tensor, code) != code:
+                raise PydistError(
+                    f"the loader puts {catalog.names[tensor]} into both {NAMES[code]} and "
+                    f"{NAMES[found[tensor]]} weights, and a layout gives a tensor one dtype"
+                )
+    dtype, dtypes = dtype_options(model, {catalog.names[t]: NAMES[c] for t, c in found.items()})
+    return TracedLayout(
+        model=model,
+        ranks=tuple(seats),
+        dtype=dtype,
+        dtypes=dtypes,
+        holdings=tuple(holdings),
+        seats=tuple(seats.values()),
+    )

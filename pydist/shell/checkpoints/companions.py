@@ -1,0 +1,60 @@
+"""What is saved beside the tensors: config.json, and a transformers model's other files."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.config import plain_config, with_dtype
+from pydist.core.models.decoder import Decoder
+from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.modules import pretrained_in, skeleton_of
+from pydist.tensors.weights.transformers_config import config_to_save
+
+
+class Companions(NamedTuple):
+    config_json: str | None = None
+    files: tuple[tuple[str, bytes], ...] = ()
+    unsaved: tuple[str, ...] = ()
+    """Live tensors that `save_pretrained` leaves out."""
+
+
+def _of_pretrained(module: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = config_to_save(module)
+    with tempfile.TemporaryDirectory() as folder:
+        for owner in (module, config):
+            if getattr(owner, "_auto_class", None):
+                custom_object_save(
+                    skeleton_of(module) if owner is module else owner, folder, config
+                )
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    if module.can_generate() and (settings := getattr(module, "generation_config", None)):
+        values = json.loads(settings.to_json_string(use_diff=True))
+        values.pop("compile_config", None)
+        files["generation_config.json"] = (json.dumps(values, indent=2) + "\n").encode()
+    return plain_config(json.loads(config.to_json_string())), files
+
+
+def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) -> Companions:
+    """A transformers model's own. Otherwise the config of the layout's model, or of `weights`."""
+    files, unsaved, model = dict[str, bytes](), (), layout.model
+    own = getattr(weights, "config", getattr(getattr(weights, "module", None), "config", None))
+    if (module := pretrained_in(weights)) is not None:
+        (config, files), unsaved = _of_pretrained(module), module._keys_to_ignore_on_save or ()
+    elif model.config_json is not None:
+        config, usual = json.loads(model.config_json), index_of(layout).default_dtype
+        is_stated = isinstance(model.structure, Decoder) or layout.dtype or claimed_dtype(config)
+        dtype = dtype or (usual if is_stated and claimed_dtype(config) != usual else None)
+    elif own is not None and hasattr(own, "to_dict"):
+        config, dtype = plain_config(own), dtype or index_of(layout).default_dtype
+    else:
+        return Companions()
+    config = with_dtype(config, dtype) if dtype else config
+    return Companions(json.dumps(config), tuple(files.items()), tuple(sorted(unsaved)))
+
+
+def claimed_dtype(config: dict[str, Any]) -> object:
+    return config.get("dtype") or config.get("torch_dtype")

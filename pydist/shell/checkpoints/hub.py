@@ -1,0 +1,80 @@
+"""Tells a hub name from a path, and fetches no more of a hub model than is needed."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydist.core.errors import PydistError
+from pydist.core.formats.checkpoint import Stored
+from pydist.shell.checkpoints import folder
+from pydist.shell.checkpoints.folder import CONFIG, INDEX, PathLike
+
+_HEADERS_AT_ONCE = 16
+
+
+def local_path(path: PathLike, revision: str | None = None) -> Path | None:
+    """None for a hub name."""
+    local = Path(path).expanduser()
+    with folder.reading(local):
+        exists = local.exists()
+    if exists and revision is not None:
+        raise PydistError(f"{path} is on this machine, and revision= is for hub names")
+    if not exists and not (isinstance(path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)):
+        raise PydistError(f"{path} does not exist")
+    return local if exists else None
+
+
+@contextmanager
+def _asking(name: object) -> Iterator[Any]:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise PydistError(
+            f"{name} is no folder; for a hub name, install pydist's `hub` extra"
+        ) from None
+    try:
+        yield huggingface_hub
+    except PydistError:
+        raise
+    except Exception as error:  # The hub's errors vary with its version and its HTTP client.
+        reason = str(error).strip().partition("\n")[0]
+        raise PydistError(f"{name} is no folder, and the hub did not serve it: {reason}") from error
+
+
+def locate(path: PathLike, *, weights: bool = True, revision: str | None = None) -> Path:
+    """A local path as it is, or the folder to which a hub name has been downloaded."""
+    if local := local_path(path, revision):
+        return local
+    patterns = [CONFIG, INDEX, *["model*.safetensors"] * weights]
+    with _asking(path) as hub:
+        return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
+
+
+def read_headers(
+    name: str, revision: str | None
+) -> tuple[dict[str, object] | None, dict[str, Stored] | None]:
+    """As `read_folder`, by asking for the first bytes of each file that is not in the cache."""
+    snapshot = locate(name, weights=False, revision=revision)
+    names = folder.file_names(snapshot)
+    config = folder.read_config(snapshot, names)
+    # A snapshot is named after its commit, so a branch that moves meanwhile mixes nothing.
+    commit = snapshot.name
+
+    def header(file: Path) -> dict[str, Stored]:
+        if file.exists():
+            return folder.read_header(file)
+        inside = file.relative_to(snapshot).as_posix()
+        found = hub.parse_safetensors_file_metadata(name, inside, revision=commit).tensors
+        ordered = sorted(found.items(), key=lambda item: item[1].data_offsets)
+        return {key: folder.stored_tensor(file, key, t.shape, t.dtype) for key, t in ordered}
+
+    with _asking(name) as hub, ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        if (file := folder.weights_file(snapshot, names, config)) is None:
+            if not hub.file_exists(name, folder.SINGLE, revision=commit):
+                return folder.without_file_name(config), None
+            file = snapshot / folder.SINGLE
+        stored = folder.read_tensors(file, lambda files: pool.map(header, files))
+    return folder.without_file_name(config), stored

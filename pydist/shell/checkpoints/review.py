@@ -1,0 +1,92 @@
+"""What a save must say before it writes: what it leaves out, deletes or contradicts."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pydist.core.errors import PydistError, some
+from pydist.core.formats.checkpoint import headers_in
+from pydist.core.formats.claims import contradictions
+from pydist.core.layouts.kinds.live import LiveLayout
+from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
+from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.naming import recognise
+from pydist.core.models.spec import ModelSpec, listed_model, stored_form
+from pydist.core.planning.planner import Planner
+from pydist.shell.checkpoints.folder import CONFIG, file_names, pickled_models, read_folder
+from pydist.shell.checkpoints.pretrained import module_behind
+from pydist.shell.checkpoints.reading import model_of_config
+from pydist.tensors.copying.memory import identity
+from pydist.tensors.weights.binding import Bound, Weights, local_tensor
+from pydist.tensors.weights.modules import has_adapters, pretrained_in
+from pydist.tensors.weights.transformers_mapping import trace_loading
+
+
+def unsaved_entries(layout: Layout, weights: Weights | None, rank: int) -> list[str]:
+    """Check the weights before the first file and not at the last, and list what is left out."""
+    if has_adapters(weights):
+        raise PydistError(
+            "this is a peft model, and from_pretrained would find none of its weights in the "
+            "folder; save merge_and_unload() for the whole model, call its own save_pretrained "
+            "for the adapters, or pass its state_dict() for a folder that only pydist reopens"
+        )
+    bound = Bound(weights, Planner(layout, [layout], None, None).work(rank).src, "source")
+    if strays := bound.stray_parameters():
+        raise PydistError(
+            f"the layout has no place for the parameters {some(strays)}, which would be lost; "
+            "if that is meant, pass a mapping without them"
+        )
+    saved = {identity(tensor) for tensor in bound.found.values()} if bound.extras else set()
+    return [
+        str(name)
+        for name, value in bound.extras.items()
+        if value is not None and not str(name).endswith("_extra_state")
+        if not (isinstance(value, Tensor) and identity(local_tensor(value)) in saved)
+    ]
+
+
+def _not_replaced(old: Headers, layout: Layout, weights: Weights | None) -> Collection[str]:
+    """The folder's tensors of which the new checkpoint has no counterpart, in any spelling."""
+    left = set(old)
+    for model in (stored_form(layout.model), layout.model):
+        with suppress(PydistError):
+            left -= set(recognise(model, left).values())
+    if worth_naming(left) and (module := module_behind(layout, weights)) is not None:
+        with suppress(PydistError):
+            sources = trace_loading(module, old).sources
+            left -= {source.name for each in sources.values() for source in each}
+    return worth_naming(left)
+
+
+def _claimed(config: dict[str, Any], weights: Weights | None, old: Headers) -> ModelSpec | None:
+    """What a config describes. Failing that, the tensors that it stood beside, if any."""
+    with suppress(ValueError):
+        return model_of_config(config, pretrained_in(weights))
+    return listed_model(old) if old else None
+
+
+def remarks(
+    folder: Path, layout: Layout, weights: Weights | None, config_json: str | None
+) -> Iterator[str]:
+    kept, old = None, dict[str, tuple[tuple[int, ...], str]]()
+    if folder.is_dir():
+        if pickles := pickled_models(file_names(folder)):
+            yield f"{folder} also has {some(pickles)}, whose old weights some readers prefer"
+        with suppress(PydistError):
+            kept, stored = read_folder(folder)
+            old = dict(headers_in(stored or {}))
+    if lost := _not_replaced(old, layout, weights):
+        yield f"this save deletes {some(lost)} from {folder}, and the new model has no such tensor"
+    config, has_own = json.loads(config_json) if config_json else kept, config_json is not None
+    # A model that was read from a config or from its files agrees with that config already.
+    is_certain = config_json and layout.model.config_json and not isinstance(layout, LiveLayout)
+    if not config or (is_certain and pretrained_in(weights) is None):
+        return
+    claimed = _claimed(config, weights, {} if has_own else old)
+    if claimed and (faults := contradictions(claimed, layout.model)):
+        whose = f"the {CONFIG} that is saved" if has_own else f"the {CONFIG} that is already"
+        yield f"{whose} in {folder} does not describe these tensors: {faults}"

@@ -1,0 +1,56 @@
+"""Between a transformers model and its config.json, in both directions. No weight is allocated."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from pydist.core.errors import PydistError
+from pydist.core.models.config import check_sizes, with_real_floats
+from pydist.tensors.weights.binding import entries_of
+from pydist.tensors.weights.modules import class_of
+
+
+def config_to_save(module: Any) -> Any:
+    """A copy of the config, with the class and dtype that `save_pretrained` would put in it."""
+    config = copy.deepcopy(module.config)
+    config.architectures = [class_of(module).__name__]
+    for tensor in entries_of(module).values():
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            config.dtype = str(tensor.dtype).removeprefix("torch.")
+            break
+    return config
+
+
+def saved_config_of(module: Any) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(config_to_save(module).to_json_string())
+    return values
+
+
+def module_for(values: Mapping[str, Any], like: Any = None) -> Any:
+    """The model that a config describes, on meta. Its class is that of `like`, if that is given.
+
+    Code that a config points to is never run.
+    """
+    try:
+        import transformers
+    except ImportError:
+        raise PydistError("install transformers, which knows many more architectures") from None
+    check_sizes(values)
+    name, classes = str(values.get("model_type")), values.get("architectures") or [""]
+    if like is None and name not in transformers.CONFIG_MAPPING:
+        raise PydistError(f"transformers {transformers.__version__} does not know {name!r} either")
+    try:
+        kind: Any = class_of(like) if like is not None else getattr(transformers, classes[0], None)
+        config_class = transformers.CONFIG_MAPPING[name] if like is None else type(like.config)
+        config = config_class.from_dict(with_real_floats(dict(values)))
+        if kind is None:
+            causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            kind = (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            return kind._from_config(config)
+    except Exception as error:  # A constructor may raise anything.
+        raise PydistError(f"transformers cannot build this {name}: {error}") from error

@@ -1,0 +1,1 @@
+"""pydist beside the real transformers, vLLM and megatron-core, on tiny models."""

@@ -1,0 +1,78 @@
+"""Part of the vLLM sweep. vLLM changes the process that imports it, so one worker runs it all."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+
+import pytest
+
+pytestmark = pytest.mark.slow
+DENSE, SPARSE = "tp=2 tp=4 tp=2,pp=2", "tp=2 tp=4 tp=2,pp=2 tp=2,ep"
+GRIDS = {
+    # These also have a table, and the first three run on vLLM's Transformers backend.
+    "LlamaForCausalLM": DENSE,
+    "Qwen2ForCausalLM": DENSE,
+    "Phi3ForCausalLM": DENSE,
+    "MistralForCausalLM": DENSE,
+    "Qwen3ForCausalLM": DENSE,
+    "Gemma3ForCausalLM": DENSE,
+    "GPT2LMHeadModel": DENSE,
+    "MixtralForCausalLM": SPARSE,
+    "Qwen3MoeForCausalLM": SPARSE,
+    "Glm4MoeForCausalLM": SPARSE,
+    "DeepseekV3ForCausalLM": SPARSE,
+    "GPT2ForSequenceClassification": "tp=2 tp=4",
+    # These have none.
+    "BloomForCausalLM": DENSE,
+    "Qwen2MoeForCausalLM": SPARSE,
+    "GptOssForCausalLM": SPARSE,
+    "Llama4ForCausalLM": SPARSE,
+    "Qwen2_5_VLForConditionalGeneration": DENSE,
+    "Qwen3VLMoeForConditionalGeneration": SPARSE,
+    "Qwen3NextForCausalLM": SPARSE,
+    "FalconH1ForCausalLM": f"{DENSE} (without A_log)",
+}
+
+
+def _call(module, function, *arguments, **options):
+    import_module("tests.architectures.tiny").quiet()
+    return getattr(import_module(f"tests.architectures.{module}"), function)(*arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def call():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        yield lambda *arguments, **options: worker.submit(_call, *arguments, **options).result()
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_a_sync_leaves_what_load_weights_does(call, name, tmp_path):
+    assert call("against_vllm", "check", name, tmp_path) == GRIDS[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("DeepseekV3ForCausalLM", {"q_lora_rank": None, "n_shared_experts": 2}),
+        ("Qwen3MoeForCausalLM", {"tie_word_embeddings": True, "mlp_only_layers": [1]}),
+    ],
+)
+def test_the_tables_other_forms(call, name, changes, tmp_path):
+    assert call("against_vllm", "check", name, tmp_path, **changes) == SPARSE
+
+
+@pytest.mark.parametrize("name", ["Qwen3VLMoeForConditionalGeneration", "GptOssForCausalLM"])
+def test_a_transformers_module_feeds_a_traced_engine(call, name, tmp_path):
+    assert call("against_vllm", "check_module_as_source", name, tmp_path) > 0
+
+
+def test_square_experts_that_the_two_mean_differently_are_refused(call, tmp_path):
+    name = "Qwen3VLMoeForConditionalGeneration"
+    with pytest.raises(
+        ValueError, match="gate_up_proj is square, and the traced loader transposes"
+    ):
+        call("against_vllm", "check_module_as_source", name, tmp_path, moe_intermediate_size=64)
+
+
+def test_a_rank_of_the_full_deepseek_v3_is_what_the_table_says(call, tmp_path):
+    assert call("time_deepseek", "trace", tmp_path)[1:] == (45_395, 0)
