@@ -69,7 +69,7 @@ def test_the_recipes_that_need_no_engine():
         next(code for code in blocks("docs/recipes.md") if word in code)
         for word in ("Family(", "from_pieces")
     )
-    names = {"pydist": pydist, "config": config("phi3")}
+    names = {"pydist": pydist, "config": config("gemma2")}
     exec(family + zero, names)
     plan = pydist.plan_reshard(names["zero"], pydist.VllmLayout(model=names["model"], tp=2))
     assert plan.summary().moved_bytes > 0

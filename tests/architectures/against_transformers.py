@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import pydist
+from pydist.core.formats.files_layout import partly_held
 from pydist.nn import materialize_buffers, materialize_meta
 from tests.architectures import tiny
 from tests.architectures.sweep import by_the_library, sweep
@@ -62,7 +63,8 @@ def check(name, folder):
         pydist.load_checkpoint(folder / "theirs", layout, into=module)
         assert_same(everything(materialize_buffers(module)), everything(loaded))
 
-        if not loaded._keys_to_ignore_on_save:
+        # A sync cannot fill what the module does not have, such as the padding of a stored tensor.
+        if not loaded._keys_to_ignore_on_save and not partly_held(layout.model):
             model = pydist.read_model(folder / "theirs again")
             whole = pydist.TorchLayout(model=model)
             for src in (pydist.layout_of(loaded), pydist.layout_of(loaded, model=model)):

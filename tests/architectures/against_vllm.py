@@ -50,6 +50,7 @@ def check_rank(folder, full, model, rank, grid):
     """Returns whether anything had to be skipped."""
     with ExitStack() as stack, torch.no_grad():
         engine = by_the_library(stack.enter_context, vllm_model(folder, rank, **grid))
+        pydist.nn.materialize_meta(engine)  # With no processor, vLLM leaves vision parts on meta.
         # An engine has loaded once by the time it is traced, and some add a parameter then.
         by_the_library(engine.load_weights, ((n, t.clone()) for n, t in full.items()))
         for parameter in engine.parameters():

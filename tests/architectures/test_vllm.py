@@ -24,11 +24,12 @@ GRIDS = {
     "GPT2ForSequenceClassification": "tp=2 tp=4",
     # These have none.
     "BloomForCausalLM": DENSE,
+    "PhiForCausalLM": DENSE,
     "Qwen2MoeForCausalLM": SPARSE,
-    "GptOssForCausalLM": SPARSE,
+    "GptOssForCausalLM": "tp=2 tp=2,pp=2 tp=2,ep",
     "Llama4ForCausalLM": SPARSE,
     "Qwen2_5_VLForConditionalGeneration": DENSE,
-    "Qwen3VLMoeForConditionalGeneration": SPARSE,
+    "Qwen3VLMoeForConditionalGeneration": "tp=2 tp=4 tp=2,ep",
     "Qwen3NextForCausalLM": SPARSE,
     "FalconH1ForCausalLM": f"{DENSE} (without A_log)",
 }

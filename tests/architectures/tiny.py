@@ -5,6 +5,7 @@ import transformers
 
 SIZES = {
     250: "vocab_size vocab_size_per_layer_input encoder_vocab_size decoder_vocab_size",
+    240: "unpadded_vocab_size",
     128: "hidden_size d_model n_embd embed_dim dim emb_dim embedding_size out_hidden_size "
     "text_hidden_size projection_dim max_position_embeddings n_positions",
     192: "intermediate_size ffn_dim d_ff n_inner encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
@@ -47,7 +48,9 @@ def shrunk(values):
             key == "head_dim" and value is None
         ):
             value = NEW[key]
-        elif key in ("per_layer_config", "moe_layers"):
+        elif key == "per_layer_config":
+            value = {}
+        elif key == "moe_layers":
             continue
         elif key.endswith("token_id") and type(value) is int and value >= 250:
             value = 200 + value % 50

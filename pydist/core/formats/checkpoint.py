@@ -9,7 +9,6 @@ from typing import NamedTuple
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.partition import ceil_div, partition_balanced
-from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, whole_layout, worth_naming
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, recognise
@@ -151,13 +150,3 @@ def file_header(tensors: Mapping[str, Stored]) -> bytes:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def files_layout(model: ModelSpec, files: Mapping[int, Mapping[str, Stored]]) -> Layout:
-    """Each rank holding the whole tensors of one file."""
-    return LiveLayout(
-        model=model,
-        ranks=tuple(files),
-        tables=tuple(tuple((name, ()) for name in file) for file in files.values()),
-        seats=tuple((table, ()) for table in range(len(files))),
-    )

@@ -8,7 +8,8 @@ import torch
 
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import data_bytes, divide_into_files, files_layout, saved_model
+from pydist.core.formats.checkpoint import data_bytes, divide_into_files, saved_model
+from pydist.core.formats.files_layout import files_layout, partly_held
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.layout import Layout
 from pydist.core.planning.plan import ReshardPlan
@@ -99,12 +100,12 @@ def save_checkpoint(
             if mine and not appears(draft):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
-        total = sum(map(data_bytes, files))
+        total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
         advance = cleanup.enter_context(progress_bar("save", total, shown=progress and rank == 0))
         for first in range(0, len(files), len(writers)):
             wave = dict(zip(writers, files[first:], strict=False))
             names = [name for file in wave.values() for name in file]
-            plan = ReshardPlan(layout, [files_layout(model, wave)], None, names)
+            plan = ReshardPlan(layout, [files_layout(model, wave, parts)], None, names)
             with Resharder(
                 plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
             ) as sync:

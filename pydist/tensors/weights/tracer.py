@@ -64,7 +64,8 @@ class Tracer(TorchDispatchMode):
         self.ledgers = {key_of(weight): Ledger(weight.detach()) for weight in weights}
         self.strangers: list[Ledger] = []
         """Real tensors that the loader wrote, which are neither weights nor of its own making."""
-        self._made: dict[int, Tensor] = {}
+        self.made: dict[int, Tensor] = {}
+        """The real tensors of its own making."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -99,7 +100,7 @@ class Tracer(TorchDispatchMode):
     def _write(self, dst: Tensor, entries: list[Entry], *, is_new: bool = False) -> None:
         if (ledger := self.ledgers.get(key := key_of(dst))) is None:
             ledger = self.ledgers[key] = Ledger(dst.detach())
-            if not dst.is_meta and key not in self._made:
+            if not dst.is_meta and key not in self.made:
                 self.strangers.append(ledger)
         if not dst.numel():
             return
@@ -157,7 +158,7 @@ class Tracer(TorchDispatchMode):
             if tensor.is_meta:
                 self._fill(tensor, _made_by(op, given) or CONSTANT)
             elif not func._schema.is_mutable:
-                self._made[key_of(tensor)] = tensor
+                self.made[key_of(tensor)] = tensor
         return out
 
     def _follow(

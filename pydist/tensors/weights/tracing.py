@@ -150,6 +150,19 @@ def _feed(tracer: Tracer, load: Loader, model: ModelSpec, names: Iterable[str]) 
         ) from error
 
 
+def _renewed(
+    tracer: Tracer, roots: Sequence[nn.Module], weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Parameters that the loader makes afresh and then fills, as vLLM does a head's bias."""
+    return {
+        name: new
+        for root in roots
+        for name, new in root.named_parameters(remove_duplicate=False)
+        if key_of(new) in tracer.made and name in weights
+        if (new.shape, new.dtype) == (weights[name].shape, weights[name].dtype)
+    }
+
+
 def _check_nothing_escapes(
     tracer: Tracer, owners: Sequence[object], weights: Mapping[str, Tensor], kept: Collection[str]
 ) -> None:
@@ -187,13 +200,14 @@ def trace(weights: Weights, load: Loader, model: ModelSpec, kept: ModelSpec) -> 
         try:
             with _undone(owners, tensors):
                 _feed(tracer, load, model, names)
-                _check_nothing_escapes(tracer, owners, tensors, ours)
+                filled = tensors | _renewed(tracer, roots, tensors)
+                _check_nothing_escapes(tracer, owners, filled, ours)
         except NeedsValues as error:
             if not error.names or any(name in ours for name in error.names):
                 raise PydistError(str(error)) from error.__cause__
             names = [name for name in names if name in ours]
             continue
-        holding = collect(tracer, tensors, kept)
+        holding = collect(tracer, filled, kept)
         # Files hold a tied tensor once. A loader that keeps the two apart needs both names.
         if not (untied := [n for n in kept.tied if n in holding.others and n not in names]):
             return holding

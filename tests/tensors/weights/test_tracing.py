@@ -248,3 +248,15 @@ def test_ranks_trace_together(rank):
     local, load = copying(sevens(), lambda w, c: w.copy_(c.sin() if rank == 2 else c))
     with pytest.raises(PydistError if rank == 2 else RankError, match="by sin"):
         pydist.trace_layout(local, load, model=MODEL)
+
+
+def test_a_parameter_that_the_loader_makes_afresh():
+    def renew(module, tensors):
+        module.k_scale = nn.Parameter(torch.empty(()))
+        module.k_scale.copy_(tensors["b"])
+
+    engine = Engine()
+    engine.extra, before = renew, engine.k_scale
+    layout = pydist.trace_layout(engine, engine.load_weights, model=MODEL)
+    assert engine.k_scale is before
+    assert [piece.tensor for piece in layout.pieces(0) if piece.local == "k_scale"] == ["b"]
