@@ -39,6 +39,7 @@ if _typing.TYPE_CHECKING:
     from pydist.shell.checkpoints.reading import read_model
     from pydist.shell.checkpoints.saving import save_checkpoint
     from pydist.shell.group.collectives import average, barrier, is_shared_disk, share
+    from pydist.shell.group.connection import Connection, connect
     from pydist.shell.group.devices import (
         empty_cache,
         gc_collect,
@@ -54,7 +55,6 @@ if _typing.TYPE_CHECKING:
         synchronize,
         time_synchronize,
     )
-    from pydist.shell.group.groups import Connection, connect
     from pydist.shell.group.identity import (
         get_dist_setting,
         get_global_rank,
@@ -99,7 +99,7 @@ _LAZY = {
     "ipc_collect is_rocm set_device synchronize time_synchronize",
     "shell.sync.discovery": "layout_of trace_layout",
     "shell.checkpoints.reading": "read_model",
-    "shell.group.groups": "Connection connect",
+    "shell.group.connection": "Connection connect",
     "shell.group.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
     "shell.checkpoints.loading": "load_checkpoint",
     "shell.group.process": "init_process_group process_group",

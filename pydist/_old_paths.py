@@ -33,13 +33,13 @@ _MOVED = {
     "shell.devices": "shell.group.devices",
     "shell.discovery": "shell.sync.discovery",
     "shell.folder": "shell.checkpoints.reading",
-    "shell.groups": "shell.group.groups",
+    "shell.groups": "shell.group.connection",
     "shell.identity": "shell.group.identity",
     "shell.loading": "shell.checkpoints.loading",
     "shell.process": "shell.group.process",
     "shell.resharder": "shell.sync.resharder",
     "shell.saving": "shell.checkpoints.saving",
-    "shell.training": "shell.helpers.data_parallel",
+    "shell.training": "shell.helpers.epochs",
     "shell.turns": "shell.helpers.main_first",
     "tensors.alone": "tensors.running.simulate",
     "tensors.flat": "tensors.buffers.params",
@@ -50,6 +50,7 @@ _MOVED = {
     "tensors.pickling": "shell.group.pickling",
     "tensors.rope": "tensors.nn.rope",
 }
+_RENAMED = {"_Epochs": "Epochs"}
 _RETIRED = {"_Side", "End", "Flow", "Local", "Pieces", "Shard", "Views", "Work"}
 """The insides of a pickled plan. They open as bare tuples, and the plan is made anew."""
 
@@ -73,7 +74,7 @@ class _OldPaths(MetaPathFinder, Loader):
             if name in _RETIRED:
                 return _Retired
             face = sys.modules["pydist"]
-            return getattr(face if name in face.__all__ else new, name)
+            return getattr(face if name in face.__all__ else new, _RENAMED.get(name, name))
 
         vars(module)["__getattr__"] = find
 

@@ -4,8 +4,10 @@ from typing import assert_type
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 import pydist
 from pydist.nn import nanstd, to_device
@@ -41,3 +43,18 @@ def sync(module: nn.Module, batch: dict[str, list[Tensor]]) -> None:
     pydist.VllmLayout(model=model, tensor_parallel=2)  # wrong
     pydist.TorchLayout(model=model, tp="2")  # wrong
     pydist.reshard(plan)  # wrong
+    pydist.TorchLayout(model=model, dtype=2)  # wrong
+    pydist.connect("host", 1, rank=0, world_size=4, backend="mpi")  # wrong
+    engine.tp = 4  # wrong
+    engine.dtype = "float16"  # wrong
+    here.rank = 1  # wrong
+
+
+def train(module: nn.Module, samples: Dataset[int]) -> None:
+    model = pydist.ModelSpec.from_shapes({"w": (2,)}, dtype=torch.bfloat16)
+    layout = pydist.TorchLayout(model=model, dtype=torch.bfloat16, dtypes={"w": torch.float32})
+    assert_type(layout.dtype, str | None)
+    assert_type(pydist.average(torch.ones(2), group=dist.new_group([0])), list[float])
+    assert_type(pydist.loader(samples, batch_size=2), DataLoader[int])
+    with pydist.wrap_ddp(module).no_sync():
+        pydist.barrier(group=dist.group.WORLD)

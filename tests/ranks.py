@@ -40,6 +40,15 @@ def _main(pipe, function, env, group, arguments):
     os._exit(0)
 
 
+def start(function, *arguments):
+    """A process that runs `function(pipe, *arguments)`, and the other end of that pipe."""
+    ours, theirs = _CONTEXT.Pipe()
+    process = _CONTEXT.Process(target=function, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
 def run(size, function, *arguments, per_node=None, group={}, may_die=False):  # noqa: B006
     """The results of `function(rank, *arguments)` by rank. `group=None` starts no group."""
     port, per_node, processes, pipes = free_port(), per_node or size, [], []
@@ -54,12 +63,9 @@ def run(size, function, *arguments, per_node=None, group={}, may_die=False):  # 
                 num_nodes=size // per_node,
                 master_port=port,
             )
-            ours, theirs = _CONTEXT.Pipe()
-            task = (theirs, function, setting.to_env(), group, arguments)
-            processes.append(_CONTEXT.Process(target=_main, args=task))
-            processes[-1].start()
-            pipes.append(ours)
-            theirs.close()
+            process, pipe = start(_main, function, setting.to_env(), group, arguments)
+            processes.append(process)
+            pipes.append(pipe)
         results = {}
         while len(results) < size:
             ready = wait([pipe for pipe in pipes if pipe not in results], 120)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from pydist import cli
+from pydist.core.formats.layout_string import layout_from_string
 from tests.models import config, spec, transformers_model, weights, write_folder
 
 LAYOUTS = ["--src", "megatron:tp=2,pp=2", "--dst", "vllm:tp=4,dp=2"]
@@ -106,3 +107,29 @@ def test_plan_on_a_weights_file(tmp_path, capsys):
     write_folder(tmp_path, config(), weights(spec()))
     assert cli.main(["plan", str(tmp_path / "model.safetensors"), *LAYOUTS]) == 0
     assert f"{spec().numel:,} parameters" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("VLLM: TP=4", "vllm:tp=4"),
+        ("torch:dp=4 fsdp", "torch:dp=4,fsdp"),
+        ("fsdp:dp=4", "torch:dp=4,fsdp"),
+        ("torch dp = 4; fsdp", "torch:dp=4,fsdp"),
+        ("vllm:tp=2,ep", "vllm:tp=2,expert_parallel"),
+        ("vllm:tp=2,expert-parallel", "vllm:tp=2,expert_parallel"),
+        ("vllm:--tensor-parallel-size=2", "vllm:tp=2"),
+        ("vllm:dtype=bf16", "vllm:dtype=bfloat16"),
+    ],
+)
+def test_layouts_as_users_type_them(typed, clean):
+    model = spec("qwen3_moe")
+    assert layout_from_string(typed, model) == layout_from_string(clean, model)
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"), [("vllm:ep=2", "write ep with no size"), ("megatron:ep", "as in ep=2")]
+)
+def test_a_spelling_that_is_ambiguous_gets_the_right_one(typed, advice):
+    with pytest.raises(ValueError, match=advice):
+        layout_from_string(typed, spec("qwen3_moe"))

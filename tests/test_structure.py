@@ -39,7 +39,7 @@ FOLDERS = [
     "",
 ]
 """A folder imports only those before it."""
-ALSO_TORCHS = {"_buffers", "_modules", "_timeout"}
+ALSO_TORCHS = {"_buffers", "_devices", "_modules", "_timeout"}
 IMPURE = {"torch", "os", "pathlib", "socket", "time", "subprocess", "warnings"}
 
 

@@ -1,6 +1,7 @@
 """`pydist demo`: FSDP2's layout to vLLM's between local processes, checked element by element."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import recognise
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
+from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.summary import in_units
 from pydist.shell.checkpoints.folder import read_folder
 from pydist.shell.checkpoints.hub import locate
@@ -22,7 +24,7 @@ from pydist.shell.checkpoints.loading import load_checkpoint
 from pydist.shell.checkpoints.mapping import mapped
 from pydist.shell.checkpoints.reading import read_model
 from pydist.shell.checkpoints.saving import save_checkpoint
-from pydist.shell.group.channel import Channel
+from pydist.shell.group.channel import collective
 from pydist.shell.sync.resharder import Resharder
 from pydist.tensors.buffers.params import FlatParams, allocate
 
@@ -88,9 +90,9 @@ def _worker(rank: int, meeting: str, folder: Path, src: Layout, dst: Layout) -> 
         for buffer in served.buffers.values() if served else ():
             buffer.view(torch.uint8).fill_(0xFF)
         report = resharder.run(trained, served)
-    results = Channel(None).gather(
-        "demo", (report, _check(folder, dst, rank, served) if served else 0)
-    )
+    count = _check(folder, dst, rank, served) if served else 0
+    with collective(None, "demo") as channel:
+        results = channel.gather((asdict(report), count), tuple[ReshardReport, int])
     if rank == 0:
         reports = [report for report, _ in results]
         moved, kept = sum(r.received_bytes for r in reports), sum(r.kept_bytes for r in reports)
@@ -110,7 +112,7 @@ def run(name: str | None) -> None:
         except PydistError as error:
             if name:
                 raise
-            print(f"{error}\nOffline: using a small generated model instead.")
+            print(f"{error}\nUsing a small generated model instead.")
             name, folder = "generated", _generate(Path(scratch, "model"))
         model = read_model(folder)
         src, dst = TorchLayout(model=model, dp=_RANKS, fsdp=True), _widest_engine(model)

@@ -1,5 +1,6 @@
 """`pydist doctor`: what this process would find if it ran a job."""
 
+import os
 import shutil
 from collections.abc import Callable
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from pydist.core.job.devices import backend_for
 from pydist.core.planning.summary import in_units
 from pydist.shell.group import devices
 from pydist.shell.group.identity import get_dist_setting
+from pydist.shell.group.session import INTERFACE
 from pydist.shell.transports.segment import FOLDER, Segment
 from pydist.tensors.buffers.intervals import slice_intervals
 from pydist.tensors.copying import compiler
@@ -73,11 +75,18 @@ def _shared_memory() -> str:
     return f"{in_units(shutil.disk_usage(FOLDER).free)} free in {FOLDER}"
 
 
+def _network() -> str:
+    chosen = os.environ.get(INTERFACE)
+    default = f"the interface that reaches the master; {INTERFACE} chooses another"
+    return f"{INTERFACE}={chosen}" if chosen else default
+
+
 def examine() -> bool:
     """Print the report, and return whether all is well."""
     checks: dict[str, Callable[[], str]] = {
         "versions": lambda: f"pydist {version('pydist')}, torch {torch.__version__}",
         "launcher": _launcher,
+        "gloo": _network,
         "devices": _devices,
         "native module": _native_module,
         "compiler": _compiler,

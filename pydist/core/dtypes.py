@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, TypeAlias
+from typing import Annotated, Protocol, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -48,6 +48,17 @@ ITEMSIZES = np.array([size for size, _ in _DTYPES.values()], dtype=np.int64)
 IN_SAFETENSORS = {name: stored for name, (_, stored) in _DTYPES.items() if stored}
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 """The only dtypes that are cast or blended. fp8 values mean nothing without their scales."""
+
+
+class _TorchDtype(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+    @property
+    def itemsize(self) -> int: ...
+    def to_real(self) -> object: ...
+
+
+DtypeLike: TypeAlias = str | _TorchDtype
 
 
 def dtype_name(dtype: object) -> str:

@@ -2,16 +2,37 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal, TypeAlias
 
 from pydantic import ValidationError
 
+Destination: TypeAlias = Literal["untouched", "partial"]
+
 
 class PydistError(ValueError):
-    """Bad input. The message names the cause."""
+    """Bad input. The message names the cause.
+
+    Attributes:
+        destination: From a sync: "untouched", or "partial" once writing has begun.
+    """
+
+    destination: Destination = "untouched"
 
 
 class RankError(RuntimeError):
-    """Another rank failed, died or stopped answering."""
+    """Another rank failed, died or stopped answering.
+
+    Attributes:
+        ranks: Those that are known to have failed. It is empty where nobody can tell.
+        destination: From a sync: "untouched", or "partial" once writing has begun.
+    """
+
+    destination: Destination = "untouched"
+    ranks: tuple[int, ...] = ()
+
+    def __init__(self, *args: object, ranks: Iterable[int] = ()) -> None:
+        super().__init__(*args)
+        self.ranks = tuple(sorted(ranks))
 
 
 def some(items: Iterable[object], most: int = 6) -> str:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 from pydantic import (
     AfterValidator,
@@ -19,8 +19,18 @@ from pydist.core.limits import MAX_DIMS, MAX_NUMEL, MAX_RANKS
 
 V = TypeVar("V")
 
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
 
-class Frozen(BaseModel):
+    @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(Field,))
+    class _Freezing(ModelMetaclass):
+        """Without a plugin, type checkers do not read `model_config`."""
+
+else:
+    _Freezing = type(BaseModel)
+
+
+class Frozen(BaseModel, metaclass=_Freezing):
     """An immutable model. Only its fields count: cached properties are never copied or compared."""
 
     model_config = ConfigDict(

@@ -152,6 +152,7 @@ def gpt_model(hf, tp, ep):
         rotary_percent=rope.get("partial_rotary_factor", 1.0),
     )
     if is_gemma:
+        settings.layernorm_zero_centered_gamma = True
         module.embedding.register_forward_hook(lambda _, __, x: x * hf.hidden_size**0.5)
     return module.eval()
 

@@ -29,6 +29,7 @@ LLAMA = {
     "tie_word_embeddings": True,
 }
 MOE = LLAMA | {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size": 4}
+ALONE = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}
 SHARDED = Path(__file__).parents[1] / "reference" / "layouts" / "1" / "live.json"
 
 
@@ -127,7 +128,7 @@ def values():
         "Bucket": buffer.buckets[0],
         "BufferSpec": buffer,
         "ContiguousParamSpec": buffer.params["a"],
-        "DistSetting": pydist.DistSetting(rank=1, world_size=2, master_port=5),
+        "DistSetting": pydist.DistSetting(rank=1, world_size=2, master_port=5, **ALONE),
         "Family": every["torch-own-family"].model.structure.family,
         "ModelSpec": model,
         "Piece": Piece("w", (1,), (2,), "flat", 3),

@@ -16,6 +16,14 @@ _GRIDS: dict[str, type[Layout]] = {
     "megatron": MegatronLayout,
     "vllm": VllmLayout,
 }
+_SPELLINGS = {
+    "ep": "expert_parallel",
+    "enable_expert_parallel": "expert_parallel",
+    "expert_parallel": "ep",
+    "data_parallel_size": "dp",
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+}
 
 
 def _value(text: str) -> object:
@@ -26,19 +34,28 @@ def _value(text: str) -> object:
 
 def layout_from_string(text: str, model: ModelSpec) -> Layout:
     """Parse `megatron:tp=8,pp=2,stages=3/2` or `torch:dp=8,fsdp`."""
-    name, _, options = text.partition(":")
-    name = name.strip().lower()
+    name, options = [*re.split(r"\s*[:\s]\s*", text.strip().lower(), maxsplit=1), ""][:2]
+    if name in ("fsdp", "fsdp2"):
+        name, options = "torch", options if "fsdp" in options else f"{options},fsdp"
     if (kind := _GRIDS.get(name)) is None:
         raise PydistError(f"unknown layout {name!r}; use {', '.join(_GRIDS)}, as in vllm:tp=4,dp=2")
     known = [key for key in kind.model_fields if key not in Layout.model_fields or key == "dtype"]
     fields: dict[str, object] = {}
-    for option in filter(str.strip, options.split(",")):
-        key, equals, value = (word.strip() for word in option.partition("="))
+    for option in filter(None, re.split(r"[\s,;]+", re.sub(r"\s*([=/])\s*", r"\1", options))):
+        key, equals, value = option.partition("=")
+        key = key.lstrip("-").replace("-", "_")
+        key = key if key in known else _SPELLINGS.get(key, key)
         if key not in known or key in fields:
             fault = "is given twice" if key in fields else f"is not one of {', '.join(known)}"
-            raise PydistError(f"in {text!r}, the option {key!r} {fault}")
+            raise PydistError(f"in {text!r}, the option {option.partition('=')[0]!r} {fault}")
         if key == "stages":
             fields[key] = [_value(count) for count in value.split("/")]
+        elif key == "expert_parallel" and value.isdecimal() and int(value[:9]) > 1:
+            raise PydistError(
+                f"in {text!r}, write ep with no size: vLLM spreads experts over dp x tp"
+            )
+        elif not equals and kind.model_fields[key].annotation not in (bool, bool | None):
+            raise PydistError(f"in {text!r}, the option {key!r} needs a value, as in {key}=2")
         else:
             fields[key] = _value(value) if equals else True
     try:

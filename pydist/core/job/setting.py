@@ -10,7 +10,7 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.job import slurm
 from pydist.core.limits import MAX_RANKS
-from pydist.core.values import Degree, Frozen, Rank, Whole
+from pydist.core.values import Degree, Frozen, Rank, Whole, as_int
 
 _TORCHRUN = {
     "rank": "RANK",
@@ -26,6 +26,13 @@ _OPEN_MPI = {
     "local_rank": "OMPI_COMM_WORLD_LOCAL_RANK",
     "local_world_size": "OMPI_COMM_WORLD_LOCAL_SIZE",
 }
+_MPICH = {
+    "rank": "PMI_RANK",
+    "world_size": "PMI_SIZE",
+    "local_rank": "MPI_LOCALRANKID",
+    "local_world_size": "MPI_LOCALNRANKS",
+}
+_LOCAL_FIELDS = {"local_rank", "local_world_size", "node_rank", "num_nodes"}
 _INDEX_AND_SIZE = (
     ("rank", "world_size"),
     ("local_rank", "local_world_size"),
@@ -52,7 +59,10 @@ def _check_consistent(values: Mapping[str, Any], names: Mapping[str, str]) -> No
 
 
 class DistSetting(Frozen):
-    """One process's place in a job. The defaults describe a process that runs alone."""
+    """One process's place in a job. The defaults describe a process that runs alone.
+
+    Local ranks and nodes that are left out are worked out, with nodes equal and as large as can be.
+    """
 
     rank: Rank = 0
     local_rank: Rank = 0
@@ -63,6 +73,20 @@ class DistSetting(Frozen):
     master_addr: str | None = _LOOPBACK
     """None where a job has several nodes and its launcher names no master."""
     master_port: Annotated[Whole, Field(ge=0, le=65535)] = _DEFAULT_PORT
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, given: Any) -> Any:
+        if (
+            not isinstance(given, dict)
+            or "world_size" not in given
+            or given.keys() >= _LOCAL_FIELDS
+        ):
+            return given
+        known = {"rank": 0} | {k: as_int(given[k], k) for k in given.keys() & set(_TORCHRUN)}
+        if not all(int(not k.endswith("rank")) <= n <= MAX_RANKS for k, n in known.items()):
+            return given  # The fields' own checks name the fault.
+        return given | _completed(known, {})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,7 +107,7 @@ class DistSetting(Frozen):
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
-        """Read torchrun's variables, else Open MPI's, else a SLURM step's, else run alone.
+        """Read torchrun's variables, else Open MPI's, MPICH's or a SLURM step's, else run alone.
 
         Args:
             env: Such as `os.environ`.
@@ -128,14 +152,25 @@ def _numbers(env: Mapping[str, str], names: Mapping[str, str]) -> dict[str, int]
     }
 
 
+def job_name(env: Mapping[str, str]) -> str | None:
+    """What tells this job from another of Open MPI's. torchrun's jobs differ by their ports."""
+    if env.get("RANK") or not env.get(_OPEN_MPI["rank"]):
+        return None
+    return env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or None
+
+
 def _read_launcher(env: Mapping[str, str]) -> tuple[dict[str, int], str | None, int]:
     """The ranks and sizes, and the master's host and port where the launcher implies them."""
     torchrun = {**_TORCHRUN}
     if "GROUP_RANK" not in env:
         torchrun["node_rank"] = "NODE_RANK"
-    for names in (torchrun, _OPEN_MPI):
+    # srun may set PMI's variables too, and knows more. mpiexec under srun adds the local ones.
+    is_mpich = "MPI_LOCALRANKID" in env or not slurm.is_step(env)
+    for names in (torchrun, _OPEN_MPI, *[_MPICH] * is_mpich):
         if names["rank"] in env or names["world_size"] in env:
-            return _completed(_numbers(env, names), names), None, _DEFAULT_PORT
+            job = job_name(env)
+            port = slurm.port_for(job) if job else _DEFAULT_PORT
+            return _completed(_numbers(env, names), names), None, port
     if not slurm.is_step(env):
         return _completed({"world_size": 1}, {}), None, _DEFAULT_PORT
 

@@ -61,4 +61,8 @@ def first_host(text: str, variable: str) -> str:
 def port(env: Mapping[str, str]) -> int:
     """A port that all tasks of a step agree on, and that other steps on the node rarely share."""
     step = repr([env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID")])
-    return 20_000 + zlib.crc32(step.encode()) % 9_000
+    return port_for(step)
+
+
+def port_for(job: str) -> int:
+    return 20_000 + zlib.crc32(job.encode()) % 9_000

@@ -12,6 +12,8 @@ from pydist.core.geometry.pieces import Pieces
 from pydist.core.geometry.views import Ints
 from pydist.core.geometry.windows import Window
 
+ZERO_CENTERED = "layernorm_zero_centered_gamma"
+
 
 class Local(NamedTuple):
     """One of a rank's own tensors."""
@@ -52,6 +54,8 @@ class Shard:
     """For each of the rank's groups, by its position in the layout, the row of its first piece."""
     untouched: Pieces
     others: frozenset[str] = frozenset()
+    settings: Mapping[str, tuple[object, str]] = field(default_factory=dict)
+    """What the module's config must say, where it says anything, and the fix where it does not."""
 
     @property
     def nbytes(self) -> Ints:

@@ -46,6 +46,7 @@ class LayoutIndex:
         dtypes: Ints,
         renames: Mapping[str, str],
         make_groups: Callable[[], Iterable[RankGroup]],
+        settings: Mapping[str, tuple[object, str]],
     ) -> None:
         self.catalog = catalog_of(model)
         self.names = self.catalog.names
@@ -53,6 +54,8 @@ class LayoutIndex:
         self.dtypes = dtypes
         """As `dtype_codes` gives them."""
         self._positions = {rank: position for position, rank in enumerate(ranks)}
+        self.settings = settings
+        """As in `Shard`."""
         self._renames, self._make_groups = renames, make_groups
 
     @cached_property
@@ -100,7 +103,7 @@ class LayoutIndex:
                 "give them one dtype with dtypes="
             )
         kept = Pieces.join(untouched, self.catalog.ndim)
-        return Shard(tuple(locals_), codes, pieces, firsts, kept, frozenset(others))
+        return Shard(tuple(locals_), codes, pieces, firsts, kept, frozenset(others), self.settings)
 
     def dtypes_of(self, locals_: Sequence[Local]) -> Ints:
         codes = self.dtypes.tolist()

@@ -1,15 +1,16 @@
 """What every layout can do, given its groups of ranks."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import InitVar
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from pydist.core import dtypes
-from pydist.core.dtypes import Dtype
+from pydist.core.dtypes import Dtype, DtypeLike
 from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts import records
@@ -21,15 +22,42 @@ from pydist.core.models.spec import ModelSpec, catalog_of, live_form
 from pydist.core.values import Frozen, Map, Rank, Row
 
 
-class Layout(Frozen):
+class _Normalised:
+    """For type checkers: what comes back from those of a layout's fields that take more types."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def ranks(self) -> tuple[int, ...]:
+            """The ranks that hold the layout, in the order of its own grid."""
+
+        @property
+        def dtype(self) -> str | None:
+            """Replaces the model's default floating dtype."""
+
+        @property
+        def dtypes(self) -> Mapping[str, str] | None:
+            """Patterns of logical names, and the dtypes that those tensors have instead."""
+
+
+class Layout(Frozen, _Normalised):
     """Which boxes of which logical tensors each rank holds, and where in which local tensor."""
 
     model: ModelSpec
-    given_ranks: Row[Rank] | None = Field(default=None, alias="ranks", repr=False)
-    dtype: Dtype | None = None
-    """Replaces the model's default floating dtype."""
-    dtypes: Map[Dtype] | None = None
-    """Patterns of logical names, and the dtypes that those tensors have instead."""
+    if TYPE_CHECKING:
+        ranks: InitVar[Sequence[int] | None] = None
+        dtype: InitVar[DtypeLike | None] = None
+        dtypes: InitVar[Mapping[str, DtypeLike] | None] = None
+    else:
+        given_ranks: Row[Rank] | None = Field(default=None, alias="ranks", repr=False)
+        dtype: Dtype | None = None
+        dtypes: Map[Dtype] | None = None
+
+        @cached_property
+        def ranks(self) -> tuple[int, ...]:
+            """The ranks that hold the layout, in the order of its own grid."""
+            return tuple(range(self._size) if self.given_ranks is None else self.given_ranks)
+
     renames: Map[str] | None = Field(default=None, repr=False)
 
     @property
@@ -46,6 +74,10 @@ class Layout(Frozen):
 
     def _own_dtypes(self) -> Mapping[str, str]:
         """Patterns of the tensors whose dtypes an engine fixes, unless `dtypes` says otherwise."""
+        return {}
+
+    def _settings(self) -> Mapping[str, tuple[object, str]]:
+        """An engine's options that change its weights and not their shapes, as in `Shard`."""
         return {}
 
     @model_validator(mode="after")
@@ -94,8 +126,8 @@ class Layout(Frozen):
         pieces: Mapping[int, Iterable[Piece]],
         *,
         aliases: Mapping[str, str] | None = None,
-        dtype: str | None = None,
-        dtypes: Mapping[str, str] | None = None,
+        dtype: DtypeLike | None = None,
+        dtypes: Mapping[str, DtypeLike] | None = None,
     ) -> "Layout":
         """A layout of your own, written out piece by piece.
 
@@ -137,11 +169,6 @@ class Layout(Frozen):
             '{"version": 2, "kind": "torch"'
         """
         return records.to_json(self)
-
-    @cached_property
-    def ranks(self) -> tuple[int, ...]:
-        """The ranks that hold the layout, in the order of its own grid."""
-        return tuple(range(self._size) if self.given_ranks is None else self.given_ranks)
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         """The shape of each of a rank's local tensors, under every name that it has.
@@ -257,7 +284,8 @@ class Layout(Frozen):
     @cached_property
     def _index(self) -> LayoutIndex:
         dtypes = dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {})
-        return LayoutIndex(self.model, self.ranks, dtypes, self.renames or {}, self._make_groups)
+        renames, settings = self.renames or {}, self._settings()
+        return LayoutIndex(self.model, self.ranks, dtypes, renames, self._make_groups, settings)
 
 
 def index_of(layout: Layout) -> LayoutIndex:

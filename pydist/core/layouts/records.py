@@ -30,6 +30,7 @@ _FAMILY = Record(
         "config_keys": pairs("config_keys"),
         "config_defaults": pairs("config_defaults"),
         "transposed": Key("transposed"),
+        "zero_centered_norms": Key("zero_centered_norms"),
         "live_names": pairs("live_names"),
         "vllm_ends_everywhere": Key("vllm_ends_everywhere"),
         "vllm_router_alias": Key("vllm_router_alias"),

@@ -46,6 +46,8 @@ class Family(Frozen):
     """What the config class assumes for a key that is absent."""
     transposed: bool = False
     """Whether the layers' weights are (in, out), as in GPT-2's Conv1D."""
+    zero_centered_norms: bool = False
+    """Whether a norm's stored weight is its scale less one, as in Gemma."""
     live_names: Map[str] = EMPTY
     """Text in a saved name, and what stands for it in a live transformers module."""
     vllm_ends_everywhere: bool = False

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from pydist.core.dtypes import Dtype, usual_dtype
+from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config
@@ -75,8 +75,8 @@ class ModelSpec(Frozen):
         cls,
         shapes: Mapping[str, Sequence[int]],
         *,
-        dtype: str = "float32",
-        dtypes: Mapping[str, str] | None = None,
+        dtype: DtypeLike = "float32",
+        dtypes: Mapping[str, DtypeLike] | None = None,
         tied: Mapping[str, str] | None = None,
         split_dims: Mapping[str, int | None] | None = None,
         layers: Mapping[str, int] | None = None,
@@ -106,7 +106,7 @@ class ModelSpec(Frozen):
             split_dims=split_dims or {},
             layer_of=layers or {},
         )
-        return cls(structure=listing, dtype=dtype, dtypes=dtypes or {})
+        return cls.model_validate({"structure": listing, "dtype": dtype, "dtypes": dtypes})
 
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:

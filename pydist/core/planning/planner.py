@@ -14,7 +14,7 @@ from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, Views
-from pydist.core.layouts.groups import Shard
+from pydist.core.layouts.groups import ZERO_CENTERED, Shard
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.records import to_record
@@ -141,7 +141,7 @@ class Planner:
             views = pieces.views(shard.dtypes).narrow(row, start - pieces.start[row], shape)
             tensor = side.ids[pieces.tensor[row]]
             dtypes = self.source.dtypes[tensor], dst_offer.dtypes[mine[:, 3]]
-            flow = Flow(mine[:, 1 - column], views, tensor, *dtypes)
+            flow = Flow(mine[:, 1 - column], views, tensor, start, *dtypes)
             used = np.full(len(shard.locals), self.only is None)
             used[pieces.local[side.ids[pieces.tensor] != UNMOVED]] = True
             return End(shard, used, flow[flow.peer == rank], flow[flow.peer != rank])
@@ -149,7 +149,8 @@ class Planner:
         sending, receiving = end(self._src, src, src_offer, 0), end(dst_side, dst, dst_offer, 1)
         views = dst.pieces.widened(self._ndim).views(dst.dtypes)
         padding = (dst.pieces.tensor == PADDING) & receiving.used[dst.pieces.local]
-        work = RankWork(rank, sending, receiving, views[padding], self.only is None)
+        alike = all(ZERO_CENTERED in side.layout.settings for side in (self._src, *self._dst))
+        work = RankWork(rank, sending, receiving, views[padding], self.only is None, alike)
         unmoved = views[(dst_side.ids[dst.pieces.tensor] == UNMOVED) & ~padding]
         prove(work, Views.join([unmoved, dst.untouched.widened(self._ndim).views(dst.dtypes)]))
         return work

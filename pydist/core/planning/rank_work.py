@@ -23,6 +23,8 @@ class Flow:
     """Boxes of this rank's local tensors."""
     tensor: Ints
     """The logical tensor, by the source's numbers."""
+    start: Ints
+    """The corner of each box in that tensor."""
     origin: Ints
     """The dtype that each has at its source."""
     wire: Ints
@@ -55,6 +57,8 @@ class RankWork:
     padding: Views
     is_full: bool
     """Whether the plan covers the whole model."""
+    within_megatron: bool
+    """Whether both ends are Megatron's, and so may share a convention that no file has."""
 
     @cached_property
     def traffic_bytes(self) -> tuple[int, int, int]:

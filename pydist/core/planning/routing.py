@@ -33,13 +33,28 @@ class Station(NamedTuple):
     on_gpu: bool
     """Whether its tensors are there."""
     has_ipc: bool
-    has_device_backend: bool
+    device_backend: dict[str, str] | None
+    """The settings that both ends of a link between devices must share, if it can have one."""
+
+
+def backend_conflict(stations: Sequence[Station]) -> str | None:
+    """What keeps ranks that all have GPUs from NCCL, and that a user could mend."""
+    if not all(station.gpu for station in stations):
+        return None
+    first = stations[0].device_backend
+    for rank, settings in enumerate(station.device_backend for station in stations):
+        if (settings is None) != (first is None):
+            return f"rank {rank if settings is None else 0} has no NCCL, or was told to use gloo"
+        for name in sorted({*(first or ()), *(settings or ())}):
+            if (a := (first or {}).get(name)) != (b := (settings or {}).get(name)):
+                return f"{name} is {a!r} on rank 0 and {b!r} on rank {rank}"
+    return None
 
 
 def can_use_device_backend(stations: Sequence[Station]) -> bool:
-    """NCCL needs every rank of the group, and refuses two ranks on one GPU."""
-    gpus = {station.gpu for station in stations if station.has_device_backend and station.gpu}
-    return len(gpus) == len(stations)
+    """NCCL needs every rank of the group, set up alike, and refuses two ranks on one GPU."""
+    gpus = {s.gpu for s in stations if s.device_backend is not None and s.gpu}
+    return len(gpus) == len(stations) and not backend_conflict(stations)
 
 
 def routes_between(

@@ -5,6 +5,7 @@ of rounds, so both ends cut alike, every link stays busy, and a round is one leg
 A stream passes through a lane: a buffer of two slots, which the rounds use in turn.
 """
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -53,6 +54,22 @@ def _lay_out(flow: Flow, transform: Transform) -> Streams:
     begin = np.cumsum(sizes) - sizes
     totals = np.add.reduceat(sizes, firsts)
     return Streams(flow, begin - begin[firsts][link], link, peers.tolist(), totals.tolist())
+
+
+def link_hashes(streams: Streams) -> dict[int, str]:
+    """For each peer, a hash of the boxes in its stream, in their order and with their dtypes."""
+    flow = streams.flow
+    rows = np.column_stack(
+        [flow.tensor, flow.wire, streams.begin_bytes, flow.start, flow.views.shape]
+    )
+    return {
+        peer: hashlib.sha256(rows[index].astype("<i8").tobytes()).hexdigest()[:16]
+        for peer, index in groups(flow.peer)
+    }
+
+
+def link_number(pair: tuple[int, int], digest: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{pair} {digest}".encode()).digest()[:8], "little")
 
 
 class Budget(NamedTuple):

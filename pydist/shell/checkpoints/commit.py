@@ -5,19 +5,17 @@ config.json, which for a moment names a private copy of the new index: the confi
 leftover model.safetensors could not otherwise change together.
 """
 
-import fcntl
 import json
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydist.core.errors import PydistError
 from pydist.core.models.config import in_strict_json, with_dtype
 from pydist.shell.checkpoints.companions import Companions, claimed_dtype
+from pydist.shell.checkpoints.draft import PREFIX, flush
 from pydist.shell.checkpoints.folder import (
     CONFIG,
     EXPLICIT_WEIGHTS,
@@ -31,48 +29,7 @@ from pydist.shell.checkpoints.folder import (
     writing,
 )
 
-_DRAFT = ".pydist-draft-"
 _OURS = re.compile(r"model-\d+-of-\d+(-\w{8})?\.safetensors|model-\w{8}\.safetensors\.index\.json")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _flush(folder: Path) -> None:
-    with _opened(folder) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A hidden folder for the new files, removed at the end, as are those of killed saves."""
-    is_new = not folder.exists()
-    if not is_new and not folder.is_dir():
-        raise PydistError(f"{folder} is a file, and a checkpoint is a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with _opened(folder) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PydistError(f"another process is saving to {folder}") from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
-        for stale in folder.glob(f"{_DRAFT}*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        draft = folder / f"{_DRAFT}{uuid.uuid4().hex[:8]}"
-        draft.mkdir()
-        try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
 
 
 def shard_name(number: int, count: int) -> str:
@@ -103,6 +60,21 @@ def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
     return None
 
 
+def finish_in_place(
+    folder: Path, files: Mapping[str, str], total_bytes: int, companions: Companions
+) -> None:
+    """Readers take the folder for a checkpoint once it has an index, so that comes last."""
+    for name, text in companions.files:
+        _write(folder / name, text.encode("latin-1"))
+    if companions.config_json:
+        _write_json(folder / CONFIG, json.loads(companions.config_json))
+    _write_json(folder / INDEX, _index(files, total_bytes))
+
+
+def _index(files: Mapping[str, str], total_bytes: int) -> dict[str, object]:
+    return {"metadata": {"total_size": total_bytes}, "weight_map": dict(files)}
+
+
 def commit(
     draft: Path, files: Mapping[str, str], total_bytes: int, companions: Companions, dtype: str
 ) -> None:
@@ -110,7 +82,7 @@ def commit(
 
     With no new config the folder's own stays, and its dtype becomes `dtype`.
     """
-    folder, token = draft.parent, draft.name.removeprefix(_DRAFT)
+    folder, token = draft.parent, draft.name.removeprefix(PREFIX)
     old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
     with suppress(PydistError):
         listed = shard_files(folder / INDEX).values()
@@ -123,15 +95,16 @@ def commit(
     names = {name: name for name in files.values()}
     if any(os.path.lexists(folder / name) for name in names):
         names = {name: name.replace(".safetensors", f"-{token}.safetensors") for name in names}
-    weight_map = {tensor: names[name] for tensor, name in files.items()}
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    index = _index({tensor: names[name] for tensor, name in files.items()}, total_bytes)
 
     # Everything is written first, so that a full disk cannot stop the renames half-way.
     moves = []
     if guard := _index_of_lone_file(folder):
         moves.append((_write_json(draft / "guard", guard), INDEX))
     moves += [(draft / name, new) for name, new in names.items()]
-    moves += [(_write(draft / name, data), name) for name, data in companions.files]
+    moves += [
+        (_write(draft / name, text.encode("latin-1")), name) for name, text in companions.files
+    ]
     last_moves = []
     if config is not None:
         config = {key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS}
@@ -144,12 +117,12 @@ def commit(
 
     for path, name in moves:
         if name in (CONFIG, INDEX):
-            _flush(folder)
+            flush(folder)
         path.replace(folder / name)
-    _flush(folder)
+    flush(folder)
     (folder / SINGLE).unlink(missing_ok=True)
     for path, name in last_moves:
         path.replace(folder / name)
-    _flush(folder)
+    flush(folder)
     for path in old - {folder / name for name in names.values()}:
         path.unlink(missing_ok=True)

@@ -3,7 +3,9 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.config import plain_config, with_dtype
@@ -12,10 +14,13 @@ from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.modules import pretrained_in, skeleton_of
 from pydist.tensors.weights.transformers_config import config_to_save
 
+FileName = Annotated[str, Field(pattern=r"^[^./][^/]*$")]
+
 
 class Companions(NamedTuple):
     config_json: str | None = None
-    files: tuple[tuple[str, bytes], ...] = ()
+    files: tuple[tuple[FileName, str], ...] = ()
+    """Names, and contents with a character for each byte."""
     unsaved: tuple[str, ...] = ()
     """Live tensors that `save_pretrained` leaves out."""
 
@@ -53,7 +58,8 @@ def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) ->
     else:
         return Companions()
     config = with_dtype(config, dtype) if dtype else config
-    return Companions(json.dumps(config), tuple(files.items()), tuple(sorted(unsaved)))
+    texts = tuple((name, data.decode("latin-1")) for name, data in files.items())
+    return Companions(json.dumps(config), texts, tuple(sorted(unsaved)))
 
 
 def claimed_dtype(config: dict[str, Any]) -> object:

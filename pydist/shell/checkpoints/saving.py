@@ -7,26 +7,27 @@ from pathlib import Path
 import torch
 
 from pydist.core.dtypes import CASTABLE, dtype_name
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import data_bytes, divide_into_files, saved_model
 from pydist.core.formats.files_layout import files_layout, partly_held
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.layout import Layout
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.values import as_int
-from pydist.shell.checkpoints.commit import commit, drafting, shard_name
-from pydist.shell.checkpoints.companions import companions_of
+from pydist.shell.checkpoints.commit import commit, finish_in_place, shard_name
+from pydist.shell.checkpoints.companions import Companions, companions_of
+from pydist.shell.checkpoints.draft import Draft, drafting
 from pydist.shell.checkpoints.file_image import FileImage
 from pydist.shell.checkpoints.folder import PathLike
-from pydist.shell.checkpoints.review import remarks, unsaved_entries
-from pydist.shell.group.channel import Channel
+from pydist.shell.checkpoints.review import remarks, remarks_on_weights, vote_on_weights
+from pydist.shell.group.channel import collective
 from pydist.shell.group.collectives import appears
-from pydist.shell.group.groups import TIMEOUT, Group, Timeout, as_timedelta
+from pydist.shell.group.groups import Group
+from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.sync.resharder import Resharder
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.weights.binding import Weights
 
-_STEP = "save_checkpoint"
 _MOST_WRITERS = 64
 _STAGING_BYTES = 64 << 20
 
@@ -66,27 +67,36 @@ def save_checkpoint(
         >>> module = torch.nn.Linear(3, 2)
         >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
     """
-    channel, folder = Channel(group, as_timedelta(timeout)), Path(path).expanduser()
-    rank, writers = channel.rank, layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
-    with ExitStack() as cleanup:
-        with channel.together(_STEP) as ballot:
+    folder = Path(path).expanduser()
+    writers = layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
+    with (
+        collective(group, "save_checkpoint", as_timedelta(timeout)) as channel,
+        ExitStack() as cleanup,
+    ):
+        rank = channel.rank
+        with channel.together() as ballot:
             name = None if dtype is None else dtype_name(dtype)
             if name not in (None, *CASTABLE):
                 raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
+            if (last := max(layout.ranks)) >= channel.size:
+                raise PydistError(
+                    f"the layout has rank {last}, but the group has {channel.size} ranks"
+                )
             ballot.vote("dtype", name)
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
-            if unsaved := unsaved_entries(layout, weights, rank):
-                ballot.vote("unsaved", tuple(unsaved))
+            vote_on_weights(ballot, layout, weights, rank)
             if rank == writers[0]:
                 ballot.vote("companions", companions := companions_of(layout, weights, name))
-                ballot.vote("remarks", (*remarks(folder, layout, weights, companions.config_json),))
-        ballot.require_same("dtype")
-        ballot.require_same("max_file_bytes")
-        (companions,), (said,) = ballot.tally("companions"), ballot.tally("remarks")
-        if unsaved := [*dict.fromkeys(key for keys in ballot.tally("unsaved") for key in keys)]:
-            said += (f"{some(unsaved, 12)} will not be saved: the layout has no such tensor",)
+                ballot.vote("remarks", [*remarks(folder, layout, weights, companions.config_json)])
+        for topic in ("the layout", "dtype", "max_file_bytes"):
+            ballot.require_same(topic)
+        companions = ballot.tally("companions", Companions)[writers[0]]
+        said = [
+            *ballot.tally("remarks", list[str])[writers[0]],
+            *remarks_on_weights(ballot, layout),
+        ]
 
-        with channel.together(_STEP) as ballot:
+        with channel.together() as ballot:
             for remark in said:
                 warnings.warn(remark, stacklevel=2)
             model = saved_model(layout, name, companions.unsaved)
@@ -94,10 +104,13 @@ def save_checkpoint(
             mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
             image = FileImage(mine)
             if rank == 0:
-                ballot.vote("draft", cleanup.enter_context(drafting(folder)).name)
-        draft = folder.joinpath(*ballot.tally("draft"))
-        with channel.together(_STEP):
-            if mine and not appears(draft):
+                draft = cleanup.enter_context(drafting(folder))
+                ballot.vote("draft", (draft.path.name, draft.in_place, str(path)))
+        hidden, in_place, asked = ballot.tally("draft", tuple[str, bool, str])[0]
+        draft = Draft(folder / Path(hidden).name, in_place)
+        with channel.together():
+            # A rank that names another folder may be in another save, and so must see this one.
+            if (mine or (rank in layout.ranks and asked != str(path))) and not appears(draft.path):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
         total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
@@ -110,13 +123,16 @@ def save_checkpoint(
                 plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
             ) as sync:
                 sync.run(weights, image.lay_out(wave.get(rank, {})))
-            with channel.together(_STEP):
+            with channel.together():
                 if rank in wave:
-                    image.write(draft / shard_name(first + writers.index(rank), len(files)))
+                    image.write(draft.shards / shard_name(first + writers.index(rank), len(files)))
             advance(sum(map(data_bytes, wave.values())))
 
-        with channel.together(_STEP):
+        with channel.together():
             if rank == 0:
                 homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
-                commit(draft, homes, total, companions, model.dtype)
+                if in_place:
+                    finish_in_place(folder, homes, total, companions)
+                else:
+                    commit(draft.path, homes, total, companions, model.dtype)
                 cleanup.close()

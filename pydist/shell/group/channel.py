@@ -1,90 +1,86 @@
-"""How ranks agree: small messages over gloo, with a deadline, and with errors passed to all.
+"""One collective call: ballots and messages with a deadline, and errors that reach every rank."""
 
-It is built on sends and receives, whose waits have timeouts of their own and which cannot be
-confused with the user's collectives.
-"""
-
-from collections.abc import Hashable, Iterable, Iterator
+import time
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
+from torch.distributed import ProcessGroup, Work
 
 from pydist.core.errors import PydistError, RankError
-from pydist.shell.group.groups import TIMEOUT, Group, first_line, on_host, resolve
-from pydist.shell.group.pickling import announced_bytes, object_to_tensor, tensor_to_object
+from pydist.core.job.ballot import Ballot, Votes
+from pydist.core.job.blame import Note
+from pydist.core.job.messages import checked, decode, encode
+from pydist.core.limits import MAX_MESSAGE_BYTES
+from pydist.shell.group.connection import Connection
+from pydist.shell.group.groups import Group, resolve, session_of
+from pydist.shell.group.identity import get_world_size
+from pydist.shell.group.session import Session, first_line
+from pydist.shell.group.timeouts import TIMEOUT
+from pydist.tensors.copying.memory import as_array
 
-H = TypeVar("H", bound=Hashable)
+T = TypeVar("T")
 Messages: TypeAlias = Iterable[tuple[int, Tensor]]
 """Peers, and contiguous CPU tensors."""
 Pending: TypeAlias = list[tuple[int, Work]]
 
-_TAG = 0x70796469
-_UNANSWERED_TAG = _TAG + 1
-_FIRST_MESSAGE_BYTES = 512
+TAKING_TURNS = "main_first"
+_FIRST_MESSAGE_BYTES = 1024
+_LENGTH_BYTES = 8
+_LONGEST_REASON = 4000
+_CALL, _COUNT = "which call they are in", "how many calls they have made"
 
 
-class Ballot:
-    """Each rank votes on topics, and then sees every distinct vote."""
+class Lost(Exception):
+    """A peer's connection has closed, or it has not answered. `collective` makes it a RankError."""
 
-    def __init__(self) -> None:
-        self.votes: dict[tuple[str, Any], int] = {}
-        self._mine: dict[str, Hashable] = {}
+    def __init__(self, peer: int, reason: str, *, timed_out: bool) -> None:
+        self.note = Note(reason, peer, timed_out)
 
-    def vote(self, topic: str, value: Hashable) -> None:
-        self._mine[topic] = value
 
-    def tally(self, topic: str) -> dict[Any, int]:
-        """Each value, and the lowest rank that voted for it, in the order of those ranks."""
-        ordered = sorted(self.votes.items(), key=lambda vote: vote[1])
-        return {value: rank for (its_topic, value), rank in ordered if its_topic == topic}
-
-    def require_same(self, topic: str) -> None:
-        if len(tally := self.tally(topic)) > 1:
-            (a, first), (b, second), *_ = tally.items()
-            raise PydistError(
-                f"the ranks disagree on {topic}: rank {first} has {a}, and rank {second} has {b}"
-            )
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
 
 
 class Channel:
-    """With no timeout, waits last as long as the group's own."""
+    """Get one with `collective`."""
 
-    def __init__(self, group: Group | None, timeout: timedelta | None = None) -> None:
-        self.group = resolve(group)
-        self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-        self.timeout = timeout
-        if self.group and self.size > 1:
-            with self._blaming("another rank"):
-                self._host = on_host(self.group, timeout or TIMEOUT)
-            if self._host is not self.group:
-                self.timeout = timeout or TIMEOUT
+    def __init__(
+        self, group: ProcessGroup | Connection | None, step: str, timeout: timedelta | None
+    ) -> None:
+        self.group, self.step = group, step
+        self._session: Session | None = None if group is None else session_of(group)
+        self.rank, self.size = (group.rank(), group.size()) if group is not None else (0, 1)
+        self.timeout = timeout or (self._session.timeout if self._session else TIMEOUT)
 
-    @contextmanager
-    def _blaming(self, who: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise RankError(
-                f"{who} died, failed or did not answer in time; the process group is no longer "
-                f"usable ({first_line(error)})"
-            ) from error
+    @property
+    def call(self) -> int:
+        """The same on all ranks, and on no other call of the group."""
+        return self._session.calls if self._session else 0
 
     def post(self, messages: Messages, *, send: bool) -> Pending:
         pending = []
         for peer, tensor in messages:
-            with self._blaming(f"rank {peer}"):
-                start = self._host.send if send else self._host.recv
-                pending.append((peer, start([tensor], peer, _TAG)))
+            assert self._session is not None
+            try:
+                gloo = self._session.gloo
+                pending.append((peer, (gloo.send if send else gloo.recv)([tensor], peer, 0)))
+            except RuntimeError as error:
+                raise Lost(peer, first_line(error), timed_out=False) from error
         return pending
 
     def wait(self, pending: Pending) -> None:
         for peer, work in pending:
-            with self._blaming(f"rank {peer}"):
-                work.wait(self.timeout or timedelta(0))
+            began = time.monotonic()
+            try:
+                work.wait(self.timeout)
+            except RuntimeError as error:
+                is_late = time.monotonic() - began > 0.99 * self.timeout.total_seconds()
+                raise Lost(peer, first_line(error), timed_out=is_late) from error
 
     def swap(self, sends: Messages, receives: Messages) -> None:
         self.wait(self.post(receives, send=False) + self.post(sends, send=True))
@@ -98,57 +94,127 @@ class Channel:
             elif distance <= place < 2 * distance:
                 self.swap([], [((self.rank - distance) % self.size, data)])
 
-    def sever(self) -> None:
-        """Close gloo's connections: no peer then waits for this rank, and no receive lands late."""
-        for peer in set(range(self.size)) - {self.rank}:
-            with suppress(RuntimeError):
-                nothing = torch.empty(1, device="cpu")
-                self._host.recv([nothing], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+    @contextmanager
+    def midway(self) -> Iterator[None]:
+        """Where peers wait for this rank's bytes and not for its vote, tell them at once."""
+        try:
+            yield
+        except BaseException as error:
+            if self._session and not isinstance(error, Lost):
+                self._session.give_up(Note(_reason(error)))
+            raise
 
-    def _pass_on(self, obj: object, to: int, source: int) -> Any:
-        """Send one object and receive another. A short one takes a single message."""
-        data = object_to_tensor(obj)
-        head, theirs = torch.zeros((2, _FIRST_MESSAGE_BYTES), dtype=torch.uint8, device="cpu")
-        head[: len(data)] = data[: len(head)]
+    def _pass_on(self, votes: Votes, to: int, source: int) -> Votes:
+        """Send these votes and receive others. A few take a single message."""
+        text = encode(votes).encode()
+        if len(text) > MAX_MESSAGE_BYTES:
+            raise PydistError(f"the ranks' votes are over the limit of {MAX_MESSAGE_BYTES} bytes")
+        whole = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        data = torch.frombuffer(bytearray(whole.ljust(_FIRST_MESSAGE_BYTES)), dtype=torch.uint8)
+        head, tail = data[:_FIRST_MESSAGE_BYTES], data[_FIRST_MESSAGE_BYTES:]
+        theirs = torch.zeros_like(head)
         self.swap([(to, head)], [(source, theirs)])
-        rest = theirs.new_empty(max(announced_bytes(theirs) - len(head), 0))
-        self.swap(
-            [(to, data[len(head) :])] * (len(data) > len(head)), [(source, rest)] * bool(len(rest))
-        )
-        return tensor_to_object(torch.cat([theirs, rest]))
+        start = as_array(theirs).tobytes()
+        if (size := int.from_bytes(start[:_LENGTH_BYTES], "little")) > MAX_MESSAGE_BYTES:
+            raise RankError(
+                f"rank {source} announced {size} bytes, over the limit of {MAX_MESSAGE_BYTES}",
+                ranks=[source],
+            )
+        rest = theirs.new_zeros(max(_LENGTH_BYTES + size - len(head), 0))
+        self.swap([(to, tail)] * bool(len(tail)), [(source, rest)] * bool(len(rest)))
+        return decode((start[_LENGTH_BYTES:] + as_array(rest).tobytes())[:size], Votes, source)
 
     def _count(self, ballot: Ballot) -> None:
         """Spread the votes by doubling distances: every rank has all after log2(size) steps."""
-        votes = ballot.votes = dict.fromkeys(ballot._mine.items(), self.rank)
-        try:
+        with self.midway():
             for step in range((self.size - 1).bit_length()):
                 to, source = ((self.rank + sign * 2**step) % self.size for sign in (1, -1))
-                for vote, rank in self._pass_on(votes, to, source).items():
-                    votes[vote] = min(rank, votes.get(vote, rank))
-        except BaseException:
-            self.sever()
-            raise
+                ballot.add(self._pass_on(ballot.votes, to, source))
+        if self._session:
+            # Ranks that have got out of step raise once, and then count alike.
+            self._session.calls = max(ballot.values(_COUNT, int))
 
     @contextmanager
-    def together(self, step: str) -> Iterator[Ballot]:
+    def together(self) -> Iterator[Ballot]:
         """All ranks run the body. If it raises on one, the others raise RankError quoting it."""
-        ballot = Ballot()
-        ballot.vote("which call they are in", step)
+        ballot = Ballot(self.rank)
+        ballot.vote(_CALL, self.step)
+        ballot.vote(_COUNT, self.call)
         try:
             yield ballot
+        except KeyboardInterrupt:
+            with self.midway():
+                raise
         except BaseException as error:
-            ballot.vote("error", f"{type(error).__name__}: {error}")
-            if not isinstance(error, KeyboardInterrupt):
-                with suppress(RankError):
-                    self._count(ballot)
-            raise
+            ballot.vote("error", (self.rank, _reason(error)))
+            try:
+                self._count(ballot)
+            except Lost as lost:
+                if self._session:
+                    self._session.give_up(lost.note)
+            raise error
         self._count(ballot)
-        for message, rank in ballot.tally("error").items():
-            raise RankError(f"rank {rank} failed in {step}: {message}")
-        ballot.require_same("which call they are in")
+        if errors := dict(ballot.values("error", tuple[int, str])):
+            first = min(errors)
+            raise RankError(f"rank {first} failed in {self.step}: {errors[first]}", ranks=errors)
+        ballot.require_same(_CALL)
+        ballot.require_same(_COUNT)
 
-    def gather(self, step: str, value: H) -> list[H]:
+    def gather(self, value: object, kind: type[T]) -> list[T]:
         """Every rank's value, by rank."""
-        with self.together(step) as ballot:
+        with self.together() as ballot:
             ballot.vote("value", (self.rank, value))
-        return [value for _, value in ballot.tally("value")]
+        values = ballot.tally("value", tuple[int, object])
+        if list(values) != list(range(self.size)):
+            raise RankError(f"only {len(values)} of {self.size} ranks gave a value in {self.step}")
+        return [checked(value, kind, rank) for rank, (_, value) in values.items()]
+
+
+def _warn_if_not_alone(step: str) -> None:
+    size = 1
+    with suppress(PydistError):
+        size = get_world_size()
+    if size > 1:
+        warnings.warn(
+            f"the job has {size} ranks but no process group, so {step} acts alone; "
+            "call pydist.init_process_group first",
+            stacklevel=5,
+        )
+
+
+@contextmanager
+def collective(
+    group: Group | None, step: str, timeout: timedelta | None = None
+) -> Iterator[Channel]:
+    """A call that all ranks make. With no timeout, waits last as long as the group's own."""
+    channel = Channel(resolved := resolve(group), step, timeout)
+    if resolved is None:
+        _warn_if_not_alone(step)
+    if resolved is None or channel.size == 1:
+        yield channel
+        return
+    session = session_of(resolved)
+    if not session.lock.acquire(blocking=False):
+        raise PydistError(
+            f"{step} was called while another thread is in a collective call on the same group; "
+            "give each thread a group of its own"
+        )
+    session.steps.append(step)
+    try:
+        if TAKING_TURNS in session.steps[:-1]:
+            raise PydistError(
+                f"{step} needs all ranks, and inside main_first the others are waiting"
+            )
+        session.calls += len(session.steps) == 1
+        try:
+            session.open(channel.timeout)
+        except RuntimeError as error:
+            ranks = getattr(error, "ranks", ())
+            raise RankError(f"the ranks could not meet for {step}: {error}", ranks=ranks) from error
+        yield channel
+    except Lost as lost:
+        verdict = session.judge(lost.note, session.give_up(lost.note))
+        raise RankError(f"in {step}, {verdict.reason}", ranks=verdict.ranks) from lost.__cause__
+    finally:
+        session.steps.pop()
+        session.lock.release()

@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import time
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,23 +11,25 @@ from typing import Any, SupportsFloat, TypeVar, overload
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError
-from pydist.core.job.metrics import weighted_means
+from pydist.core.job.metrics import key_from, key_text, weighted_means
 from pydist.core.values import as_int
-from pydist.shell.group.channel import Channel
+from pydist.shell.group.channel import collective
 from pydist.shell.group.devices import get_current_device
-from pydist.shell.group.groups import Connection, Group, backend_name, resolve
+from pydist.shell.group.groups import Group, backend_name, resolve
 from pydist.shell.group.pickling import object_to_tensor, tensor_to_object
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
-_NEW_FILE_SECONDS = 1.0
+_NEW_FILE_SECONDS = 5.0
 
 
 def barrier(*, group: Group | None = None, **kwargs: Any) -> None:
-    """Wait for all ranks. Does nothing in a process that is alone.
+    """Wait for all ranks. Each must call this, and not torch's barrier. Alone, it does nothing.
 
     Args:
         group: By default the default process group.
@@ -37,15 +38,13 @@ def barrier(*, group: Group | None = None, **kwargs: Any) -> None:
     Example:
         >>> pydist.barrier()
     """
-    resolved, device = resolve(group), get_current_device()
-    if resolved is None or resolved.size() == 1:
-        return
-    if isinstance(group, Connection):
-        Channel(group).gather("barrier", None)
-        return
-    if backend_name(resolved, device) == "nccl":
-        kwargs.setdefault("device_ids", [device.index])
-    dist.barrier(resolved, **kwargs)
+    with collective(group, "barrier") as channel, channel.together():
+        pass
+    # The group's own barrier also waits for the work that is queued on its devices.
+    if isinstance(resolved := resolve(group), ProcessGroup) and resolved.size() > 1:
+        if backend_name(resolved, device := get_current_device()) == "nccl":
+            kwargs.setdefault("device_ids", [device.index])
+        dist.barrier(resolved, **kwargs)
 
 
 @overload
@@ -54,10 +53,13 @@ def average(
 ) -> dict[Key, float]: ...
 @overload
 def average(
-    metrics: Sequence[SupportsFloat], count: SupportsFloat = 1.0, *, group: Group | None = None
+    metrics: Sequence[SupportsFloat] | Tensor,
+    count: SupportsFloat = 1.0,
+    *,
+    group: Group | None = None,
 ) -> list[float]: ...
 def average(
-    metrics: Mapping[Key, SupportsFloat] | Sequence[SupportsFloat],
+    metrics: Mapping[Key, SupportsFloat] | Sequence[SupportsFloat] | Tensor,
     count: SupportsFloat = 1.0,
     *,
     group: Group | None = None,
@@ -77,19 +79,24 @@ def average(
         >>> pydist.average({"loss": torch.tensor(0.5)}, count=32)
         {'loss': 0.5}
     """
-    channel = Channel(group)
-    with channel.together("average") as ballot:
+    with collective(group, "average") as channel, channel.together() as ballot:
         if not 0 <= (weight := _number(count, "count")) < math.inf:
             raise PydistError(f"count must be finite and not negative, not {weight}")
-        items = metrics.items() if isinstance(metrics, Mapping) else enumerate(metrics)
+        listed = (
+            metrics.reshape(-1) if isinstance(metrics, Tensor) and not metrics.ndim else metrics
+        )
+        items: Any = listed.items() if isinstance(listed, Mapping) else enumerate(listed)
         values = {key: _number(value, f"metric {key!r}") if weight else 0.0 for key, value in items}
-        # As bytes, since a vote that holds a NaN would not equal itself.
-        ballot.vote("report", (channel.rank, pickle.dumps((values, weight))))
+        own = {key_text(key): key for key in values}
+        ballot.vote("report", (channel.rank, dict(zip(own, values.values(), strict=True)), weight))
         if weight:
             ballot.vote("the metrics", "names" if isinstance(metrics, Mapping) else len(values))
     ballot.require_same("the metrics")
-    means = weighted_means([pickle.loads(report) for _, report in ballot.tally("report")])
-    return means if isinstance(metrics, Mapping) else list(means.values())
+    reports = ballot.values("report", tuple[int, dict[str, float], float])
+    means = weighted_means([report[1:] for report in reports])
+    if not isinstance(metrics, Mapping):
+        return list(means.values())
+    return {own[text] if text in own else key_from(text): mean for text, mean in means.items()}
 
 
 def _number(value: SupportsFloat, what: str) -> float:
@@ -121,21 +128,22 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
         >>> pydist.share({"seed": 7})
         {'seed': 7}
     """
-    channel = Channel(group)
-    with channel.together("share") as ballot:
-        if as_int(src, "src", least=0) >= channel.size:
-            raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
-        ballot.vote("src", src)
-        if channel.rank == src and channel.size > 1:
-            data = object_to_tensor(obj)
-            ballot.vote("size", len(data))
-    ballot.require_same("src")
-    if channel.size == 1:
-        return obj
-    if channel.rank != src:
-        data = torch.empty(*ballot.tally("size"), dtype=torch.uint8, device="cpu")
-    channel.broadcast(data, src)
-    return obj if channel.rank == src else tensor_to_object(data)
+    with collective(group, "share") as channel:
+        with channel.together() as ballot:
+            if (root := as_int(src, "src", least=0)) >= channel.size:
+                raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
+            ballot.vote("src", root)
+            if channel.rank == root and channel.size > 1:
+                data = object_to_tensor(obj)
+                ballot.vote("size", len(data))
+        ballot.require_same("src")
+        if channel.size == 1:
+            return obj
+        with channel.midway():
+            if channel.rank != root:
+                data = torch.empty(ballot.tally("size", int)[root], dtype=torch.uint8, device="cpu")
+            channel.broadcast(data, root)
+    return obj if channel.rank == root else tensor_to_object(data)
 
 
 def appears(path: Path) -> bool:
@@ -164,20 +172,20 @@ def is_shared_disk(path: str | os.PathLike[str], *, group: Group | None = None) 
         >>> pydist.is_shared_disk("checkpoints")
         True
     """
-    channel, folder = Channel(group), Path(path).absolute()
-    if channel.size == 1:
-        return True
-    with ExitStack() as cleanup:
-        with channel.together("is_shared_disk") as ballot:
-            if channel.rank == 0:
-                for missing in [p for p in (*folder.parents[::-1], folder) if not p.exists()]:
-                    missing.mkdir()
-                    cleanup.callback(missing.rmdir)
-                probe = folder / f".pydist-probe-{uuid.uuid4().hex}"
-                probe.touch()
-                cleanup.callback(probe.unlink)
-                ballot.vote("probe", probe.name)
-        (name,) = ballot.tally("probe")
-        shared = all(channel.gather("is_shared_disk", appears(folder / name)))
-    channel.gather("is_shared_disk", None)
+    folder = Path(path).absolute()
+    with collective(group, "is_shared_disk") as channel:
+        if channel.size == 1:
+            return True
+        with ExitStack() as cleanup:
+            with channel.together() as ballot:
+                if channel.rank == 0:
+                    for missing in [p for p in (*folder.parents[::-1], folder) if not p.exists()]:
+                        missing.mkdir()
+                        cleanup.callback(missing.rmdir)
+                    probe = folder / f".pydist-probe-{uuid.uuid4().hex}"
+                    probe.touch()
+                    cleanup.callback(probe.unlink)
+                    ballot.vote("probe", probe.name)
+            shared = all(channel.gather(appears(folder / ballot.tally("probe", str)[0]), bool))
+        channel.gather(None, type(None))
     return shared

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 
 from pydist.core.job.devices import count_kfd_gpus, count_nvidia_gpus, device_index
-from pydist.shell.group.identity import get_local_rank
+from pydist.shell.group.identity import get_local_rank, host_identity
 
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
@@ -86,6 +86,12 @@ def set_device(local_rank: int | None = None) -> torch.device:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     return device
+
+
+def device_identity(device: torch.device) -> str:
+    """Equal for processes that use the same accelerator, whatever number each knows it by."""
+    describe = getattr(get_device_module(), "get_device_properties", lambda _: None)
+    return str(getattr(describe(device), "uuid", None) or f"{host_identity()} {device}")
 
 
 def is_rocm() -> bool:

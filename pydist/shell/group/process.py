@@ -1,6 +1,7 @@
 """Starts and ends the default process group."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,30 +11,34 @@ import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.job.devices import backend_for
-from pydist.core.job.setting import DistSetting
-from pydist.shell.group.devices import set_device
-from pydist.shell.group.groups import TIMEOUT, Timeout, as_timedelta, first_line, fresh_prefix
+from pydist.core.job.setting import DistSetting, job_name
+from pydist.shell.group.devices import device_identity, set_device
 from pydist.shell.group.identity import get_dist_setting
+from pydist.shell.group.meeting import Meeting, Terms, meet
+from pydist.shell.group.session import first_line
+from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
-def _rendezvous(setting: DistSetting, timeout: timedelta) -> dist.Store:
+def _rendezvous(
+    setting: DistSetting, timeout: timedelta, job: str | None, gpu: str | None
+) -> Meeting:
     if not setting.is_distributed:
-        return dist.HashStore()
+        return Meeting(dist.HashStore(), None, False)
     if setting.master_addr is None:
         raise PydistError(
             f"the job has {setting.num_nodes} nodes; set MASTER_ADDR to rank 0's host"
         )
+    rank, terms = setting.rank, Terms(setting.world_size, job)
     try:
-        store, _, _ = next(
-            dist.rendezvous("env://", setting.rank, setting.world_size, timeout=timeout)
-        )
+        store, _, _ = next(dist.rendezvous("env://", rank, setting.world_size, timeout=timeout))
+        # torchrun's store outlives its workers, whichever of them had joined when they ended.
+        return meet(store, rank, terms, timeout, fact=gpu, size_may_change=True)
     except RuntimeError as error:
         raise RankError(
-            f"rank {setting.rank} could not meet all {setting.world_size} ranks at "
-            f"{setting.master_addr}:{setting.master_port}: {first_line(error)}"
+            f"rank {rank} could not meet all {setting.world_size} ranks at "
+            f"{setting.master_addr}:{setting.master_port}: {first_line(error)}",
+            ranks=getattr(error, "ranks", ()),
         ) from error
-    # torchrun's store outlives a group, and keeps the addresses of the ones before.
-    return fresh_prefix(store, f"start{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", setting.rank)
 
 
 def init_process_group(
@@ -68,13 +73,20 @@ def init_process_group(
     if dist.is_initialized():
         return setting
     device = set_device(setting.local_rank)
+    job, gpu = job_name(os.environ), None if device.type == "cpu" else device_identity(device)
     os.environ.update({k: v for k, v in setting.to_env().items() if not os.environ.get(k)})
+    meeting = _rendezvous(setting, limit, job, gpu)
+    if backend is None and meeting.has_twins:
+        warnings.warn("two ranks share a GPU, which NCCL refuses; using gloo", stacklevel=2)
+    backend = backend or ("gloo" if meeting.has_twins else backend_for(device.type))
     dist.init_process_group(
-        backend or backend_for(device.type),
-        store=_rendezvous(setting, limit),
+        backend,
+        store=meeting.store,
         rank=setting.rank,
         world_size=setting.world_size,
         timeout=limit,
+        # NCCL may start at once, and would then take the GPU of the rank's number.
+        device_id=device if "nccl" in backend and device.type == "cuda" else None,
     )
     return setting
 

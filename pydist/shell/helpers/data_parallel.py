@@ -1,24 +1,37 @@
 """Data-parallel training: the model's wrapper and each rank's share of the data."""
 
-from collections.abc import Callable, Iterator, Sized
-from typing import Any, TypeVar, overload
+import math
+from collections.abc import Callable, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pydist.core.errors import PydistError
 from pydist.core.job import sampling
 from pydist.core.values import as_int
 from pydist.shell.group.groups import Group, resolve
 from pydist.shell.group.identity import get_global_rank, get_world_size
+from pydist.shell.helpers.epochs import EpochLoader, Epochs
 
+T = TypeVar("T")
 Loader = TypeVar("Loader")
 
 
-def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) -> nn.Module:
+class _Replica(nn.Module):
+    """What `wrap_ddp` returns, for type checkers."""
+
+    no_sync: Callable[[], AbstractContextManager[None]]
+
+
+def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) -> _Replica:
     """DistributedDataParallel with the right device arguments; the module itself when alone.
+
+    Either way the result has `no_sync()`.
 
     Args:
         module: Already on its device.
@@ -36,31 +49,15 @@ def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) ->
     if resolved is None and get_world_size() > 1:
         raise PydistError("the job has several ranks but no group; call init_process_group first")
     if resolved is None or resolved.size() == 1:
-        return module
+        if not hasattr(module, "no_sync"):
+            vars(module)["no_sync"] = nullcontext
+        return cast(_Replica, module)
+    if not isinstance(resolved, ProcessGroup):
+        raise PydistError("DistributedDataParallel needs a process group, and not a connection")
     device, *others = {param.device for param in module.parameters()} or {torch.device("cpu")}
     if device.type != "cpu" and not others:
         kwargs.setdefault("device_ids", [device])
-    return DistributedDataParallel(module, process_group=resolved, **kwargs)
-
-
-class _Epochs(Sampler[int]):
-    def __init__(self, share: tuple[int, int, int], seed: int, epoch: int, drop_last: bool) -> None:
-        self._share, self._seed, self._epoch, self._drop_last = share, seed, epoch, drop_last
-
-    def __len__(self) -> int:
-        size, _, world_size = self._share
-        return sampling.training_count(size, world_size, drop_last=self._drop_last)
-
-    def __iter__(self) -> Iterator[int]:
-        # A generator: a DataLoader with workers makes an iterator that it never starts.
-        epoch, self._epoch = self._epoch, self._epoch + 1
-        yield from sampling.training_samples(
-            *self._share, seed=self._seed, epoch=epoch, drop_last=self._drop_last
-        )
-
-    def set_epoch(self, epoch: int) -> None:
-        """Never needed, but trainers call it."""
-        self._epoch = epoch
+    return cast(_Replica, DistributedDataParallel(module, process_group=resolved, **kwargs))
 
 
 @overload
@@ -76,7 +73,17 @@ def loader(
 ) -> Loader: ...
 @overload
 def loader(
-    dataset: Dataset[Any] | Sized,
+    dataset: Dataset[T] | Sequence[T],
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    start_epoch: int = 0,
+    group: Group | None = None,
+    **kwargs: Any,
+) -> DataLoader[T]: ...
+@overload
+def loader(
+    dataset: Sized,
     *,
     shuffle: bool = False,
     seed: int = 0,
@@ -95,6 +102,8 @@ def loader(
     **kwargs: Any,
 ) -> object:
     """A loader of this rank's samples.
+
+    It is cut over the ranks already, so do not pass it to `accelerator.prepare`.
 
     Args:
         dataset: One with a length and indices.
@@ -125,9 +134,12 @@ def loader(
         (resolved.rank(), resolved.size()) if resolved else (get_global_rank(), get_world_size())
     )
     share = (len(dataset), *place)
-    epochs = _Epochs(
+    epochs = Epochs(
         share, as_int(seed, "seed", least=0), as_int(start_epoch, "start_epoch", least=0), drop_last
     )
+    epochs.look_size = kwargs.get("batch_size") or 1
+    if shuffle and klass is DataLoader:
+        klass, epochs.look_size = EpochLoader, math.inf
     return klass(
         dataset, sampler=epochs if shuffle else sampling.evaluation_samples(*share), **kwargs
     )

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import filelock
 
-from pydist.core.errors import RankError
-from pydist.shell.group.channel import Channel
-from pydist.shell.group.groups import Group, Timeout, as_timedelta, resolve
+from pydist.core.errors import PydistError, RankError
+from pydist.shell.group.channel import TAKING_TURNS, collective
+from pydist.shell.group.groups import Group, resolve
 from pydist.shell.group.identity import get_dist_setting
+from pydist.shell.group.timeouts import Timeout, as_timedelta
 
 _barriers_disabled = ContextVar("barriers_disabled", default=False)
 
@@ -45,6 +46,10 @@ def _locked(key: str | None, timeout: timedelta) -> Iterator[None]:
         lock.acquire(timeout.total_seconds())
     except filelock.Timeout:
         raise RankError(f"another process kept the lock on {key!r} for over {timeout}") from None
+    except OSError as error:
+        raise PydistError(
+            f"cannot lock {path}: {error.strerror}; point TMPDIR to a local disk"
+        ) from error
     try:
         yield
     finally:
@@ -71,6 +76,7 @@ def main_first(
         group: By default the default process group.
 
     Raises:
+        PydistError: The body makes a collective call on the same group, or no lock can be had.
         RankError: The body raised on another rank, or a turn took too long.
 
     Example:
@@ -83,13 +89,13 @@ def main_first(
         with _locked(key, limit):
             yield
         return
-    channel = Channel(resolved, limit)
-    with channel.together("main_first") as ballot:
-        ballot.vote("node", (socket.gethostname(), get_dist_setting().node_rank))
-    node_masters = ballot.tally("node").values()
-    mine = 0 if channel.rank == 0 else 1 if channel.rank in node_masters else 2
-    for turn in range(3):
-        # The others are waiting, so a main_first inside the body cannot wait for them.
-        with channel.together("main_first"), disable_barriers():
-            if turn == mine:
-                yield
+    with collective(resolved, TAKING_TURNS, limit) as channel:
+        with channel.together() as ballot:
+            ballot.vote("node", (socket.gethostname(), get_dist_setting().node_rank))
+        node_masters = ballot.tally("node", tuple[str, int])
+        mine = 0 if channel.rank == 0 else 1 if channel.rank in node_masters else 2
+        for turn in range(3):
+            # The others are waiting, so a main_first inside the body cannot wait for them.
+            with channel.together(), disable_barriers():
+                if turn == mine:
+                    yield

@@ -6,12 +6,12 @@ from hashlib import sha256
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.kinds.live import agreed, live_layout
+from pydist.core.layouts.kinds.live import Entry, agreed, live_layout
 from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
-from pydist.core.layouts.kinds.traced import traced_layout
+from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
-from pydist.shell.group.channel import Channel
+from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group
 from pydist.shell.sync.own_rank import remember_own_rank
 from pydist.tensors.weights.binding import Weights
@@ -40,22 +40,24 @@ def layout_of(
         >>> pydist.layout_of(torch.nn.Linear(3, 2)).shapes(0)
         {'weight': (2, 3), 'bias': (2,)}
     """
-    channel = Channel(group)
-    with channel.together("layout_of") as ballot:
-        mine = Description() if weights is None else describe(weights, model)
-        if mine.entries:
-            ballot.vote("entries", mine.entries)
-            ballot.vote("unsure", mine.unsure)
-            ballot.vote("config", mine.config_json)
-    if not (tables := list(ballot.tally("entries"))):
-        raise PydistError("no rank has any tensor")
-    seat = (tables.index(mine.entries), mine.coordinates) if mine.entries else None
-    seats = {rank: its for rank, its in enumerate(channel.gather("layout_of", seat)) if its}
+    with collective(group, "layout_of") as channel:
+        with channel.together() as ballot:
+            mine = Description() if weights is None else describe(weights, model)
+            if mine.entries:
+                ballot.vote("entries", mine.entries)
+                ballot.vote("unsure", mine.unsure)
+            if mine.config_json:
+                ballot.vote("config", mine.config_json)
+        if not (tables := ballot.values("entries", tuple[Entry, ...])):
+            raise PydistError("no rank has any tensor")
+        seat = [(tables.index(mine.entries), mine.coordinates)] if mine.entries else []
+        everyone = channel.gather(seat, list[tuple[int, tuple[int, ...]]])
+    seats = {rank: its[0] for rank, its in enumerate(everyone) if its}
     entries = agreed(tables)
     if model is None:
-        config = next(filter(None, ballot.tally("config")), None)
+        config = next(iter(ballot.values("config", str)), None)
         model = stored_model_of(entries).model_copy(update={"config_json": config})
-    model = with_live_form(model, entries, set().union(*ballot.tally("unsure")))
+    model = with_live_form(model, entries, set().union(*ballot.values("unsure", set[str])))
     return remember_own_rank(live_layout(seats, tables, model), channel.rank)
 
 
@@ -96,29 +98,32 @@ def trace_layout(
         >>> [(piece.tensor, piece.start, piece.offset) for piece in layout.pieces(0)]
         [('q', (2, 0), 0), ('k', (2, 0), 6)]
     """
-    channel, holding = Channel(group), None
-    with channel.together("trace_layout") as ballot:
-        if not isinstance(model, ModelSpec):
-            raise PydistError(f"model must be a ModelSpec, as from read_model, not {model!r:.60}")
-        patterns = [skip] if isinstance(skip, str) else list(skip)
-        skipped = [
-            n for n in catalog_of(model).ids for p in patterns if n == p or fnmatchcase(n, p)
-        ]
-        kept = model_without(model, skipped)
-        ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
-        if weights is not None:
-            if not callable(load):
+    holding = None
+    with collective(group, "trace_layout") as channel:
+        with channel.together() as ballot:
+            if not isinstance(model, ModelSpec):
                 raise PydistError(
-                    f"load must be a function, such as load_weights, not {load!r:.60}"
+                    f"model must be a ModelSpec, as from read_model, not {model!r:.60}"
                 )
-            ballot.vote("holding", holding := trace(weights, load, model, kept))
-    ballot.require_same("the model and skip")
-    holdings = list(ballot.tally("holding"))
-    if not any((each.pieces.rows[:, :1] != PADDING).any() for each in holdings):
-        raise PydistError(
-            "the loader wrote none of the model's tensors into the weights; it must copy them in "
-            "place, in this thread, and know the model's names"
-        )
-    seats = channel.gather("trace_layout", holdings.index(holding) if holding else None)
-    held = {rank: seat for rank, seat in enumerate(seats) if seat is not None}
+            patterns = [skip] if isinstance(skip, str) else list(skip)
+            skipped = [
+                n for n in catalog_of(model).ids for p in patterns if n == p or fnmatchcase(n, p)
+            ]
+            kept = model_without(model, skipped)
+            ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
+            if weights is not None:
+                if not callable(load):
+                    raise PydistError(
+                        f"load must be a function, such as load_weights, not {load!r:.60}"
+                    )
+                ballot.vote("holding", holding := trace(weights, load, model, kept))
+        ballot.require_same("the model and skip")
+        holdings = ballot.values("holding", Holding)
+        if not any((each.pieces.rows[:, :1] != PADDING).any() for each in holdings):
+            raise PydistError(
+                "the loader wrote none of the model's tensors into the weights; it must copy them "
+                "in place, in this thread, and know the model's names"
+            )
+        seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
+    held = {rank: seat[0] for rank, seat in enumerate(seats) if seat}
     return remember_own_rank(traced_layout(kept, holdings, held), channel.rank)

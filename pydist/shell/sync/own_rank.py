@@ -4,7 +4,7 @@ import weakref
 
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.shell.group.groups import ranks_in_connections
+from pydist.shell.group.connection import ranks_in_connections
 from pydist.shell.group.identity import get_global_rank, get_world_size
 
 _discovered: dict[int, int] = {}

@@ -2,26 +2,30 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self, get_args
+from functools import partial
+from typing import Any, Self, get_args
 
 import torch
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.rank_work import RankWork
+from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.schedule import STAGING_BYTES, Budget
 from pydist.core.planning.transforms import CAST, Blend
 from pydist.core.values import as_int
-from pydist.shell.group.channel import Channel
+from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.devices import synchronize
-from pydist.shell.group.groups import Group, Timeout, as_timedelta
-from pydist.shell.sync import verification
+from pydist.shell.group.groups import Group
+from pydist.shell.group.timeouts import Timeout, as_timedelta
+from pydist.shell.sync import options, verification
+from pydist.shell.sync.identity import Identity
 from pydist.shell.sync.wiring import Wiring, wire
 from pydist.tensors.copying.copier import Scratch
+from pydist.tensors.running.carrier import Wait
 from pydist.tensors.running.program import Program, RunTensors
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.weights.binding import Weights, bind
@@ -44,6 +48,8 @@ class Resharder:
         transport: "auto" uses shared staging within a host, and messages between hosts.
         staging_bytes: The most that a rank holds beyond its weights.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
+        name: The same on every rank. It tells Resharders with equal plans apart, where ranks do
+            not make them in the same order.
 
     Raises:
         PydistError: An option is bad.
@@ -63,15 +69,19 @@ class Resharder:
         transport: TransportOption = "auto",
         staging_bytes: int = STAGING_BYTES,
         timeout: Timeout = timedelta(minutes=10),
+        name: str | None = None,
     ) -> None:
         if not isinstance(plan, ReshardPlan):
             raise PydistError(f"plan must come from plan_reshard, not be a {type(plan).__name__}")
-        if transport not in (options := get_args(TransportOption)):
-            raise PydistError(f"transport must be one of {options}, not {transport!r}")
+        if transport not in (known := get_args(TransportOption)):
+            raise PydistError(f"transport must be one of {known}, not {transport!r}")
         self._plan, self._group, self._transport = planner_of(plan), group, transport
         self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
         self._timeout = as_timedelta(timeout)
+        self._name = None if name is None else str(name)
+        self._identity: Identity | None = Identity(self._plan, group, self._name)
         self._work: RankWork | None = None
+        self._replicas: Replicas | None = None
         self._wiring: Wiring | None = None
         self._wired_for: object = None
         self._program: Program | None = None
@@ -100,6 +110,8 @@ class Resharder:
                 or `verify` found a difference.
             RankError: Another rank failed, died or did not answer in time.
 
+        Either error's `destination` says whether writing had begun.
+
         Example:
             >>> layout = pydist.layout_of(new := {"w": torch.ones(2)})
             >>> sync = pydist.Resharder(pydist.plan_reshard(layout, layout))
@@ -109,20 +121,29 @@ class Resharder:
         """
         if self._ended:
             raise PydistError(f"this Resharder {self._ended}")
-        began, channel = time.perf_counter(), Channel(self._group, self._timeout)
-        with torch.no_grad():
-            work, run, uncompiled = self._check(channel, src, dst, verify, blend)
-        with torch.inference_mode():
-            wiring, program = self._prepare(channel, work, run, uncompiled)
-            with self._ending_on_failure(channel):
-                drive(rounds(program, wiring.transports, run))
-                for device in run.accelerators:
-                    synchronize(device)
-                fault = verify and verification.compare_ends(channel, work, run, self._plan.source)
-                with channel.together(_STEP) as ballot:
-                    ballot.vote("fault", fault or None)
-        for fault in filter(None, ballot.tally("fault")):
-            raise PydistError(fault)
+        began, is_writing = time.perf_counter(), False
+        try:
+            with collective(self._group, _STEP, self._timeout) as channel:
+                with torch.no_grad():
+                    work, run, uncompiled = self._check(channel, src, dst, verify, blend)
+                with torch.inference_mode():
+                    wiring, program = self._prepare(channel, work, run, uncompiled)
+                    is_writing = True
+                    loop = rounds(program, wiring.transports, run)
+                    faults = self._move(channel, work, run, verify, loop)
+        except BaseException as error:
+            vars(error)["destination"] = "partial" if is_writing else "untouched"
+            if is_writing:
+                self.close()
+                self._ended = "failed part-way through a run; make a new one"
+                if isinstance(error, RankError):
+                    error.args = (f"{error}; {_INCOMPLETE}",)
+                else:
+                    error.add_note(f"pydist: {_INCOMPLETE}")
+            raise
+        if faults:
+            (mismatch := PydistError(faults[0])).destination = "partial"
+            raise mismatch
         kept_bytes, sent_bytes, received_bytes = work.traffic_bytes
         return ReshardReport(
             written=tuple(run.dst.found),
@@ -147,7 +168,21 @@ class Resharder:
     def close(self) -> None:
         """Free everything for good. Not collective."""
         self.release()
-        self._work, self._ended = None, "is closed"
+        self._work = self._replicas = self._identity = None
+        self._ended = "is closed"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no staging, and has never run."""
+        plan = self._plan
+        make = partial(
+            Resharder,
+            group=self._group,
+            transport=self._transport,
+            staging_bytes=self._staging_bytes,
+            timeout=self._timeout,
+            name=self._name,
+        )
+        return make, (ReshardPlan(plan.src, plan.dst, plan.nodes.tolist(), plan.only),)
 
     def __enter__(self) -> Self:
         return self
@@ -164,30 +199,43 @@ class Resharder:
         blend: float | None,
     ) -> tuple[RankWork, RunTensors, bool]:
         """This rank's work and tensors, and whether any rank has yet to compile its copies."""
-        with channel.together(_STEP) as ballot:
+        assert self._identity is not None
+        with channel.together() as ballot:
             if (last := self._plan.ranks[-1]) >= channel.size:
                 raise PydistError(
                     f"the plan has rank {last}, but the process group has {channel.size} ranks"
                 )
-            if blend is not None and not 0 <= blend <= 1:
-                raise PydistError(f"blend must be from 0 to 1, not {blend}")
-            blend = None if blend is None or blend == 1 else float(blend)
-            if verify and blend is not None:
+            transform = options.transform_for(blend)
+            if verify and transform != CAST:
                 raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
+            self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
-            ballot.vote("the options", f"{verify=}, {blend=}, transport={self._transport!r}")
+            ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
             work = self._work = self._work or self._plan.work(channel.rank)
-            run = RunTensors(*bind(work, src, dst), CAST if blend is None else Blend(blend))
+            run = RunTensors(*bind(work, src, dst), transform)
+            if isinstance(transform, Blend):
+                options.warn_if_too_coarse(transform, work)
+            for bound in (run.src, run.dst):
+                for name, value in bound.conventions.items():
+                    ballot.vote(f"{name} of the {bound.side}", value)
             ballot.vote("wired", bool(self._wiring) and self._wired_for == _wiring_key(work, run))
             ballot.vote("compiled", self._is_compiled_for(run))
             if verify:
-                ballot.vote("checksums", verification.source_checksums(work, run, self._plan.moves))
+                source, moves = self._plan.source, self._plan.moves
+                self._replicas = self._replicas or replicas_of(source, work.src.shard, moves)
+                verification.vote_on_replicas(ballot, self._replicas, run.src.memory, self._scratch)
         ballot.require_same("the plan")
+        self._identity.confirm(ballot, channel.call)
         ballot.require_same("the options")
-        verification.check_replicas(ballot.tally("checksums"), self._plan.source)
-        if False in ballot.tally("wired"):
+        options.check_conventions(ballot)
+        for name, ranks in verification.unequal_replicas(ballot, self._plan.source).items():
+            raise PydistError(
+                f"verify: {name} differs between rank {ranks[0]} and rank {ranks[1]}, "
+                "which the source layout calls replicas"
+            )
+        if not all(ballot.values("wired", bool)):
             self.release()
-        return work, run, False in ballot.tally("compiled") or self._wiring is None
+        return work, run, not all(ballot.values("compiled", bool)) or self._wiring is None
 
     def _prepare(
         self, channel: Channel, work: RankWork, run: RunTensors, uncompiled: bool
@@ -199,7 +247,7 @@ class Resharder:
             self._wiring = wire(channel, work, run, self._transport, self._staging_bytes, node)
             self._wired_for = _wiring_key(work, run)
         if uncompiled:
-            with channel.together(_STEP):
+            with channel.together():
                 if not self._is_compiled_for(run):
                     pace, lanes = self._wiring.pace, self._wiring.lanes
                     self._program = Program(work, pace, lanes, self._scratch, run)
@@ -209,16 +257,17 @@ class Resharder:
     def _is_compiled_for(self, run: RunTensors) -> bool:
         return self._program is not None and self._program.signature == run.signature
 
-    @contextmanager
-    def _ending_on_failure(self, channel: Channel) -> Iterator[None]:
-        """Past the first write there is no way back: tell the peers at once, and stay closed."""
-        try:
-            yield
-        except BaseException as error:
-            self.release()
-            channel.sever()
-            self._ended = "failed part-way through a run; make a new one on a new process group"
-            if isinstance(error, RankError):
-                raise RankError(f"{error}; {_INCOMPLETE}") from error
-            error.add_note(f"pydist: {_INCOMPLETE}")
-            raise
+    def _move(
+        self, channel: Channel, work: RankWork, run: RunTensors, verify: bool, loop: Iterator[Wait]
+    ) -> list[str]:
+        """Returns when every rank has finished, with what `verify` has found on any."""
+        with channel.midway():
+            drive(loop)
+            for device in run.accelerators:
+                synchronize(device)
+            source, scratch = self._plan.source, self._scratch
+            fault = verify and verification.compare_ends(channel, work, run, source, scratch)
+        with channel.together() as ballot:
+            if fault:
+                ballot.vote("fault", fault)
+        return ballot.values("fault", str)

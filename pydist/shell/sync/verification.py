@@ -1,52 +1,51 @@
 """What `verify=True` compares: replicas before a run, and both ends of every transfer after it."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, groups
+from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.core.planning.replicas import Replicas
 from pydist.shell.group.channel import Channel
 from pydist.tensors.copying.checksums import checksums
+from pydist.tensors.copying.copier import Scratch
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.running.program import RunTensors
 
 
-def source_checksums(
-    work: RankWork, run: RunTensors, moved: NDArray[np.bool_]
-) -> tuple[tuple[int, ...], ...]:
-    """A row for each source piece that the plan reads: tensor, start, shape, then checksum."""
-    shard = work.src.shard
-    pieces = shard.pieces[moved[shard.pieces.tensor]]
-    views = pieces.views(shard.dtypes)
-    sums = checksums(views, run.src.memory, views.dtype, views.dtype)
-    return tuple(
-        map(tuple, np.column_stack([pieces.tensor, pieces.start, pieces.shape, sums]).tolist())
-    )
+def vote_on_replicas(
+    ballot: Ballot,
+    replicas: Replicas,
+    memory: Memory,
+    scratch: Scratch,
+    most_numel: int | None = None,
+) -> None:
+    views = replicas.views
+    sums = checksums(views, memory, views.dtype, views.dtype, scratch, most_numel)
+    ballot.vote("replicas", np.column_stack([replicas.boxes, sums]).tolist())
 
 
-def check_replicas(reports: Mapping[Sequence[Sequence[int]], int], src: LayoutIndex) -> None:
-    """`reports` has the distinct results of `source_checksums`, and a rank that gave each."""
+def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, int]]:
+    """The tensors whose copies differ, each with two ranks that show it."""
     seen: dict[tuple[int, ...], tuple[int, int]] = {}
-    for rows, rank in reports.items():
+    found: dict[str, tuple[int, int]] = {}
+    for rank, rows in ballot.tally("replicas", list[list[int]]).items():
         for *box, checksum in rows:
             expected, other = seen.setdefault(tuple(box), (checksum, rank))
             if expected != checksum:
-                raise PydistError(
-                    f"verify: {src.names[box[0]]} differs between rank {other} and "
-                    f"rank {rank}, which the source layout calls replicas"
-                )
+                found.setdefault(src.names[box[0]], (other, rank))
+    return found
 
 
-def compare_ends(channel: Channel, work: RankWork, run: RunTensors, src: LayoutIndex) -> str | None:
+def compare_ends(
+    channel: Channel, work: RankWork, run: RunTensors, src: LayoutIndex, scratch: Scratch
+) -> str | None:
     """Send each receiver the checksums of what it was sent. Describes the first mismatch here."""
 
     def sums(flow: Flow, memory: Memory) -> Ints:
-        return checksums(flow.views, memory, flow.origin, flow.wire)
+        return checksums(flow.views, memory, flow.origin, flow.wire, scratch)
 
     sent = torch.from_numpy(sums(work.src.moved, run.src.memory))
     arrivals = {

@@ -1,6 +1,8 @@
 """Gives each of a rank's links a transport and a lane. Collective, and done once for many runs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -10,23 +12,30 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import (
+    GLOO,
     Route,
     Station,
     TransportOption,
+    backend_conflict,
     can_use_device_backend,
     routes_between,
 )
-from pydist.core.planning.schedule import Demand, Pace, Streams, streams_of
+from pydist.core.planning.schedule import (
+    Demand,
+    Pace,
+    Streams,
+    link_hashes,
+    link_number,
+    streams_of,
+)
 from pydist.shell.group.channel import Channel
-from pydist.shell.group.devices import get_current_device, get_device, get_device_module
-from pydist.shell.group.groups import CPU, backend_name
+from pydist.shell.group.devices import device_identity, get_current_device, get_device
+from pydist.shell.group.groups import CPU, device_backend
 from pydist.shell.group.identity import host_identity
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.running.program import Lanes, RunTensors
-
-_STEP = "Resharder.run"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +59,30 @@ class Wiring:
 
 
 def _station(channel: Channel, run: RunTensors, node: int) -> tuple[Station, torch.device]:
-    devices = run.accelerators
-    has_backend = backend_name(channel.group, (devices or [get_device(0)])[0]) not in (None, "gloo")
-    device, gpu = CPU, None
-    if devices or has_backend:
-        device = devices[0] if devices else get_current_device()
-        describe = getattr(get_device_module(), "get_device_properties", lambda _: None)
-        gpu = str(getattr(describe(device), "uuid", None) or f"{host_identity()} {device}")
+    devices, group = run.accelerators, channel.group
+    backend = None if group is None else device_backend(group, (devices or [get_device(0)])[0])
+    device = devices[0] if devices else CPU if backend is None else get_current_device()
+    gpu = None if device.type == "cpu" else device_identity(device)
     host = f"{host_identity()} node {node}"
-    return Station(host, gpu, bool(devices), device.type == "cuda", has_backend), device
+    return Station(host, gpu, bool(devices), device.type == "cuda", backend), device
+
+
+def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
+    """The two ends of a link list its boxes alone, and may have different builds of pydist."""
+    sent, received = (link_hashes(each) for each in streams)
+    ends = [((channel.rank, peer), digest, 1) for peer, digest in sent.items()]
+    ends += [((peer, channel.rank), digest, -1) for peer, digest in received.items()]
+    # Every link's two hashes cancel, so one number from each rank covers all of them.
+    balance = sum(sign * link_number(pair, digest) for pair, digest, sign in ends)
+    if sum(channel.gather(balance, int)):
+        kind = list[tuple[tuple[int, int], str]]
+        listed = channel.gather([end[:2] for end in ends], kind)
+        odd = Counter(end for each in listed for end in each)
+        sender, receiver = min(pair for (pair, _), count in odd.items() if count == 1)
+        raise PydistError(
+            f"ranks {sender} and {receiver} disagree on what the first sends the second; "
+            "install the same pydist on both sides"
+        )
 
 
 def _links(streams: Sequence[Streams], pace: Pace, peers: set[int]) -> Links:
@@ -71,24 +95,24 @@ def _links(streams: Sequence[Streams], pace: Pace, peers: set[int]) -> Links:
 
 def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, str], bool]:
     """Why the links to some peers failed at either end, and whether any rank's did."""
-    offers, failures = dict[str, Hashable](), dict[int, str]()
+    offers, failures = dict[str, object](), dict[int, str]()
     for each in transports:
         try:
             offers[each.route.name] = each.offer()
         except (OSError, RuntimeError) as error:
             reason = f"rank {channel.rank} got no staging for {each.route.name}: {error}"
             failures |= dict.fromkeys(each.peers, reason)
-    offered = channel.gather(_STEP, tuple(offers.items()))
+    offered = channel.gather(offers, dict[str, object])
     for each in transports:
         for peer in each.peers - failures.keys():
             try:
-                if each.route.name in (theirs := dict(offered[peer])):
+                if each.route.name in (theirs := offered[peer]):
                     each.open(peer, theirs[each.route.name])
-            except (OSError, RuntimeError) as error:
+            except (OSError, RuntimeError, ValueError) as error:
                 failures[peer] = f"rank {channel.rank} cannot open rank {peer}'s staging: {error}"
-    reports = channel.gather(_STEP, tuple(failures.items()))
+    reports = channel.gather(failures, dict[int, str])
     for rank, reported in enumerate(reports):
-        if reason := dict(reported).get(channel.rank, ""):
+        if reason := reported.get(channel.rank, ""):
             failures.setdefault(rank, reason)
     return failures, any(reports)
 
@@ -126,23 +150,27 @@ def wire(
 ) -> Wiring:
     """Try each link's best route. Where one fails, all start again with that link's next."""
     streams = streams_of(work, run.transform)
-    with channel.together(_STEP) as ballot:
+    _check_links(channel, streams)
+    with channel.together() as ballot:
         station, device = _station(channel, run, node)
         ballot.vote("station", (channel.rank, station))
-    stations: list[Station] = [station for _, station in ballot.tally("station")]
-    device_backend = can_use_device_backend(stations)
+    stations = [station for _, station in ballot.values("station", tuple[int, Station])]
+    has_backend = can_use_device_backend(stations)
     choices = {
-        peer: routes_between(station, stations[peer], option, device_backend)
+        peer: routes_between(station, stations[peer], option, has_backend)
         for peer in sorted({*streams[0].peers, *streams[1].peers})
     }
     failures: dict[int, str] = {}
+    conflict = station.on_gpu and backend_conflict(stations)
     while True:
-        with channel.together(_STEP) as ballot:
+        with channel.together() as ballot:
             peers = _first_routes(choices, failures, option, channel.rank)
+            if reason := next(iter(failures.values()), GLOO in peers and conflict):
+                warnings.warn(f"{reason}; some links take a slower route", RuntimeWarning, 4)
             best = max((route.best_slot_bytes or staging_bytes for route in peers), default=None)
             ballot.vote("demand", Demand.of(work.rank, streams, staging_bytes, best))
             ballot.vote("routes", tuple(route.name for route in peers))
-        pace = Pace.of(ballot.tally("demand"))
+        pace = Pace.of(ballot.values("demand", Demand))
         transports = [
             TRANSPORTS[route](channel, _links(streams, pace, its_peers), device)
             for route, its_peers in peers.items()
@@ -152,8 +180,9 @@ def wire(
                 cleanup.callback(transport.close)
             failures, retry = _open(channel, transports)
             if not retry:
-                for route, kind in TRANSPORTS.items():
-                    if any(route.name in names for names in ballot.tally("routes")):
+                used = set().union(*ballot.values("routes", set[str]))
+                with channel.midway():
+                    for kind in (kind for route, kind in TRANSPORTS.items() if route.name in used):
                         kind.start(channel, device)
                 cleanup.pop_all()
                 outbound = _lanes(streams[0], transports, outbound=True)

@@ -5,6 +5,7 @@ from torch.distributed import ProcessGroup, Work
 
 from pydist.core.planning.routing import NCCL
 from pydist.shell.group.channel import Channel
+from pydist.shell.group.groups import device_group
 from pydist.shell.transports.transport import Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait
 
@@ -33,15 +34,16 @@ class Nccl(Transport):
     @classmethod
     def start(cls, channel: Channel, device: torch.device) -> None:
         # NCCL wants every rank in a group's first call, and ranks with no links make no other.
-        assert channel.group
-        channel.group.allreduce([torch.zeros(1, device=device)]).wait()
+        assert channel.group is not None
+        device_group(channel.group, device).allreduce([torch.zeros(1, device=device)]).wait()
 
     def expect(self, round_: int, receives: Messages) -> None:
         self._receives = receives
 
     def send(self, round_: int, sends: Messages) -> None:
-        assert self.channel.group
-        self._works[round_] = post_batch(self.channel.group, sends, self._receives)
+        assert self.channel.group is not None
+        group = device_group(self.channel.group, self.device)
+        self._works[round_] = post_batch(group, sends, self._receives)
         self._receives = ()
 
     def arrival(self, round_: int) -> Wait:

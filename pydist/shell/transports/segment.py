@@ -6,6 +6,7 @@ The file never has a name. Peers open it through /proc, so no crash can leave an
 import fcntl
 import mmap
 import os
+import stat
 import time
 import weakref
 from datetime import timedelta
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from pydist import _native
-from pydist.core.errors import RankError
+from pydist.shell.group.channel import Lost
 
 FOLDER = "/dev/shm"
 Counter = Literal["packed", "unpacked"]
@@ -27,7 +28,8 @@ _LOOK_MILLISECONDS = 50
 
 
 class Address(NamedTuple):
-    path: str
+    process: int
+    descriptor: int
     device: int
     inode: int
 
@@ -56,17 +58,20 @@ class Segment:
 
     @classmethod
     def open(cls, address: Address) -> Self:
-        found = os.stat(address.path)
-        if (found.st_dev, found.st_ino) != (address.device, address.inode):
-            raise OSError(f"{address.path} is not the peer's shared memory")
-        return cls(os.open(address.path, os.O_RDWR))._map()
+        found = os.stat(path := f"/proc/{address.process}/fd/{address.descriptor}")
+        is_nameless = stat.S_ISREG(found.st_mode) and not found.st_nlink
+        if not is_nameless or (found.st_dev, found.st_ino) != (address.device, address.inode):
+            raise OSError(f"{path} is not the peer's shared memory")
+        return cls(os.open(path, os.O_RDWR))._map()
 
     @property
     def address(self) -> Address:
         status = os.fstat(self._descriptor)
-        return Address(f"/proc/{os.getpid()}/fd/{self._descriptor}", status.st_dev, status.st_ino)
+        return Address(os.getpid(), self._descriptor, status.st_dev, status.st_ino)
 
     def lane(self, offset_bytes: int, nbytes: int) -> Tensor:
+        if not 0 <= offset_bytes <= len(self._bytes) - _HEADER_BYTES - nbytes:
+            raise OSError("the lane lies outside the shared memory")
         return torch.from_numpy(self._bytes[_HEADER_BYTES + offset_bytes :][:nbytes])
 
     def publish(self, counter: Counter, value: int) -> None:
@@ -76,9 +81,9 @@ class Segment:
         deadline = time.monotonic() + timeout.total_seconds()
         while not _native.reaches(self._counters[counter], value, _LOOK_MILLISECONDS):
             if self._is_abandoned():
-                raise RankError(f"rank {owner} died or failed")
+                raise Lost(owner, "its shared memory was given up", timed_out=False)
             if time.monotonic() > deadline:
-                raise RankError(f"rank {owner} stalled for over {timeout.total_seconds():g} s")
+                raise Lost(owner, f"stalled for over {timeout.total_seconds():g} s", timed_out=True)
 
     def _is_abandoned(self) -> bool:
         try:

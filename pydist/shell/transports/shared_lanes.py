@@ -4,14 +4,13 @@ Each rank counts the rounds that it has ever packed and unpacked, where its peer
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from pydist.core.job.messages import checked
 from pydist.shell.group.channel import Channel
-from pydist.shell.group.groups import TIMEOUT
 from pydist.shell.transports.segment import Address, Counter, Segment
 from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait, at_once
@@ -25,23 +24,23 @@ class SharedLanes(Transport, ABC):
         self._done: dict[Counter, int] = {"packed": 0, "unpacked": 0}
 
     @abstractmethod
-    def _export(self) -> tuple[Segment, dict[int, Hashable]]:
+    def _export(self) -> tuple[Segment, Mapping[int, object]]:
         """Make this rank's segment and outbound lanes. Returns a handle for each receiver."""
 
     @abstractmethod
-    def _import(self, peer: int, handle: Any) -> Tensor:
+    def _import(self, peer: int, handle: object) -> Tensor:
         """The lane that a peer sends through."""
 
-    def offer(self) -> Hashable:
+    def offer(self) -> object:
         segment, handles = self._export()
         self.segments[self.channel.rank] = segment
         return segment.address, tuple(handles.items())
 
-    def open(self, peer: int, offer: Any) -> None:
-        address, handles = offer
-        self.segments[peer] = Segment.open(Address(*address))
+    def open(self, peer: int, offer: object) -> None:
+        address, handles = checked(offer, tuple[Address, list[tuple[int, object]]], peer)
+        self.segments[peer] = Segment.open(address)
         if peer in self.links.inbound:
-            self.inbound[peer] = self._import(peer, dict(handles)[self.channel.rank])
+            self.inbound[peer] = self._import(peer, dict(handles).get(self.channel.rank))
 
     def close(self) -> None:
         for segment in self.segments.values():
@@ -70,7 +69,7 @@ class SharedLanes(Transport, ABC):
         def wait() -> bool:
             for peer, link in links.items():
                 if round_ < link.rounds:
-                    self.segments[peer].wait(counter, value, peer, self.channel.timeout or TIMEOUT)
+                    self.segments[peer].wait(counter, value, peer, self.channel.timeout)
             return True
 
         return wait

@@ -1,6 +1,6 @@
 """What every transport is: a carrier between processes that sets up its own lanes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -47,15 +47,15 @@ class Transport(Carrier):
     def start(cls, channel: Channel, device: torch.device) -> None:
         """Called on every rank of the group, once it is settled that some link takes the route."""
 
-    def offer(self) -> Hashable:
-        """Make lanes, and return what peers need to reach them. By default all are private."""
+    def offer(self) -> object:
+        """Make lanes, and return the plain data that leads peers to them. Here all are private."""
         for lanes, links in zip((self.outbound, self.inbound), self.links, strict=True):
             for peer, link in links.items():
                 lanes[peer] = private_lane(link.quota_bytes, self.device)
         return None
 
-    def open(self, peer: int, offer: Hashable) -> None:
-        """Reach a peer's lanes."""
+    def open(self, peer: int, offer: object) -> None:
+        """Reach a peer's lanes. Its offer has come as JSON, and has yet to be checked."""
 
     def close(self) -> None:
         """Not collective."""

@@ -48,6 +48,9 @@ class IntervalTable:
         """The size of the packed data."""
         return self._native.numel
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return IntervalTable, (np.asarray(self),)
+
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Ints:
         """The non-empty intervals, with shape (N, 2)."""
         starts, ends = self._native.rows().T

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from pydist.core.buffers.buckets import BufferSpec, build_param_spec
 from pydist.core.errors import PydistError, some
@@ -41,9 +44,53 @@ class FlatParams(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._tensors)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each buffer is stored once, with plain data beside it, which `torch.load` accepts."""
+        specs = [self.specs[dtype].model_dump() for dtype in self.buffers]
+        return _restored, (specs, list(self.buffers.values()), list(self))
+
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(buffer)} x {dtype}" for dtype, buffer in self.buffers.items())
         return f"<FlatParams of {len(self)} tensors in {sizes or 'no buffer'}>"
+
+
+def _views(spec: BufferSpec, buffer: Tensor) -> dict[str, Tensor]:
+    views = {
+        name: buffer[param.start_idx : param.end_idx].view(param.shape)
+        for name, param in spec.params.items()
+        if name not in spec.tied
+    }
+    return views | {alias: views[target] for alias, target in spec.tied.items()}
+
+
+def _restored(records: list[Any], buffers: list[Tensor], order: list[str]) -> FlatParams:
+    specs = {b.dtype: BufferSpec.model_validate(r) for r, b in zip(records, buffers, strict=True)}
+    views = {n: view for b in buffers for n, view in _views(specs[b.dtype], b).items()}
+    return FlatParams(specs, {b.dtype: b for b in buffers}, {name: views[name] for name in order})
+
+
+torch.serialization.add_safe_globals([_restored])
+
+
+def place_of(tensor: Tensor) -> tuple[int, int]:
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+
+
+_flattened: WeakKeyDictionary[nn.Module, tuple[object, dict[str, tuple[int, int]]]]
+_flattened = WeakKeyDictionary()
+"""Where `flatten_module` put each parameter. Weak references keep those storages' numbers taken."""
+
+
+def left_behind() -> set[tuple[int, int]]:
+    """The places in flat buffers whose parameters have been given other storage, or replaced."""
+    found = set()
+    for module, (_, places) in list(_flattened.items()):
+        now = dict(module.named_parameters(remove_duplicate=False))
+        for name, place in places.items():
+            is_plain = name in now and type(now[name].data) is Tensor
+            if name in now and (not is_plain or place_of(now[name]) != place):
+                found.add(place)
+    return found
 
 
 def _lay_flat(
@@ -54,17 +101,16 @@ def _lay_flat(
     zeros: bool,
 ) -> FlatParams:
     """Without `zeros`, only the gaps between the tensors are cleared."""
-    buffers, views = {}, {}
+    buffers, views = {}, dict[str, Tensor]()
     for dtype, spec in specs.items():
         buffer = buffers[dtype] = storage.empty(spec.numel, dtype, device)
         cleared = spec.numel
         for name, param in spec.params.items():
             if name not in spec.tied:
-                views[name] = buffer[param.start_idx : param.end_idx].view(param.shape)
                 if (begin := param.start_idx if zeros else param.end_idx) < cleared:
                     buffer[begin:cleared].view(torch.uint8).zero_()
                 cleared = param.start_idx
-        views |= {alias: views[target] for alias, target in spec.tied.items()}
+        views |= _views(spec, buffer)
     return FlatParams(specs, buffers, {name: views[name] for name in order})
 
 
@@ -184,6 +230,8 @@ def flatten_module(
             storage.rehome(param, view)
             if param.grad is not None:
                 param.grad = param.grad.to(view.device) if param.grad.shape == view.shape else None
+    pins = [StorageWeakRef(buffer.untyped_storage()) for buffer in flat.buffers.values()]
+    _flattened[module] = pins, {name: place_of(view) for name, view in flat.items() if view.numel()}
     # A detached parameter shares its version counter, so autograd notices writes through it.
     detached = {name: params[name].detach() for name in firsts.values()}
     return FlatParams(specs, flat.buffers, {name: detached[owners[name]] for name in params})

@@ -54,7 +54,9 @@ def check_plain(tensor: object, name: str) -> Tensor:
     if not has_storage(tensor):
         if tensor.is_meta:
             raise PydistError(f"{name} is on meta; give it storage with materialize_meta")
-        raise PydistError(f"the storage of {name} has been freed; load or allocate it first")
+        raise PydistError(
+            f"the storage of {name} has been freed; load or allocate it first, or pass the module"
+        )
     return tensor
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.placement import placed_window
-from pydist.core.layouts.groups import Local
+from pydist.core.layouts.groups import ZERO_CENTERED, Local
 from pydist.core.models.wrappers import plain_names, unwrapped
 from pydist.core.planning.rank_work import End, RankWork
 from pydist.tensors.copying.memory import (
@@ -22,6 +22,7 @@ from pydist.tensors.copying.memory import (
     identity,
 )
 from pydist.tensors.weights.dtensor import cuts_of
+from pydist.tensors.weights.staleness import warn_if_stale
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
@@ -84,6 +85,10 @@ class Bound:
         self.labels = [f"the {side}'s {local.name}" for local in end.shard.locals]
         """Each buffer's name in errors."""
 
+        self.side = side
+        self.conventions = _conventions(weights, end.shard.settings)
+        """What a module's config says of the layout's settings."""
+
         self._buffers, missing = [_ABSENT] * len(self.labels), []
         self._others = end.shard.others
         names = [name for local in end.shard.locals for name in (local.name, *local.aliases)]
@@ -103,12 +108,24 @@ class Bound:
                     self._place(self.found[name], index, label)
             if self._buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
                 missing.append(local.name)
+        self._settings = end.shard.settings
+        self.check_settings(but=ZERO_CENTERED)
         if missing:
             extras = some(self.extras, 3)
             instead = f"; it has {extras}, which the layout lacks" if extras else ""
             state = "is None, but this rank holds" if weights is None else "lacks"
             raise PydistError(f"the {side} {state} {some(missing)}{instead}")
         self.memory = Memory(self._buffers)
+        if isinstance(weights, Mapping):
+            warn_if_stale(self.found, side)
+
+    def check_settings(self, *, but: str | None = None) -> None:
+        for name, value in self.conventions.items():
+            if name != but and value != (wanted := self._settings[name])[0]:
+                raise PydistError(
+                    f"the {self.side} has {name}={value!r}, and its layout needs {wanted[0]!r}; "
+                    f"{wanted[1]}"
+                )
 
     def _place(self, tensor: Tensor, index: int, label: str) -> None:
         if self._buffers[index] is _ABSENT:
@@ -126,6 +143,13 @@ class Bound:
         known = set(map(id, self.given)) if extras else set()
         strays = (name for name, value in extras.items() if id(value) not in known)
         return [name for name in strays if self._others.isdisjoint([name, unwrapped(name)])]
+
+
+def _conventions(weights: Weights | None, settings: Mapping[str, object]) -> dict[str, object]:
+    """Wrappers and lists of model chunks have no config of their own, so the first one counts."""
+    modules = weights.modules() if settings and isinstance(weights, nn.Module) else ()
+    config = next((m.config for m in modules if hasattr(getattr(m, "config", 0), ZERO_CENTERED)), 0)
+    return {name: getattr(config, name) for name in settings if hasattr(config, name)}
 
 
 def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
@@ -155,6 +179,9 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
 def bind(work: RankWork, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
     """Both sides' tensors, once it is certain that running `work` on them is right."""
     source, target = Bound(src, work.src, "source"), Bound(dst, work.dst, "destination")
+    if not work.within_megatron:
+        source.check_settings()
+        target.check_settings()
     for twin, other in source.twins:
         if not _same_bits(source.memory.tensors[twin], source.memory.tensors[other]):
             raise PydistError(

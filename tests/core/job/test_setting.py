@@ -17,6 +17,7 @@ MPI = {
     f"OMPI_COMM_WORLD_{k}": v
     for k, v in {"RANK": "5", "SIZE": "8", "LOCAL_RANK": "1", "LOCAL_SIZE": "4"}.items()
 }
+MPICH = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,9 @@ MPI = {
         ({"RANK": "3", "WORLD_SIZE": "4", **STEP, **MPI}, (3, 4, 3, 4, 0, 1), "127.0.0.1"),
         ({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}, (5, 8, 1, 4, 1, 2), None),
         ({**MPI, **STEP, "MASTER_ADDR": "head"}, (5, 8, 1, 4, 1, 2), "head"),
+        (MPICH, (5, 8, 1, 2, 2, 4), None),
+        ({**MPICH, **STEP}, (5, 8, 1, 2, 2, 4), None),
+        ({**STEP, "PMI_RANK": "9", "PMI_SIZE": "10"}, (9, 10, 1, 2, 2, 3), "gpu07"),
         (STEP, (9, 10, 1, 2, 2, 3), "gpu07"),
         ({**STEP, "SLURM_STEP_NODELIST": "r[1-2]n[003-004],x"}, (9, 10, 1, 2, 2, 3), "r1n003"),
         ({**STEP, "SLURM_STEP_NODELIST": "a.b-c,gpu[1-2]"}, (9, 10, 1, 2, 2, 3), "a.b-c"),
@@ -74,6 +78,20 @@ def test_launchers(env, place, master):
 def test_a_bad_variable_is_named(env, variable):
     with pytest.raises(PydistError, match=variable):
         DistSetting.from_env(env)
+
+
+def test_jobs_of_open_mpi_get_ports_of_their_own():
+    ports = [DistSetting.from_env(MPI | {"PMIX_NAMESPACE": job}).master_port for job in "aab"]
+    assert ports[0] == ports[1] != ports[2]
+
+
+def test_local_ranks_that_are_left_out_add_up():
+    one_node = [DistSetting(rank=rank, world_size=4) for rank in range(4)]
+    assert [(s.local_rank, s.local_world_size, s.num_nodes) for s in one_node] == [
+        (rank, 4, 1) for rank in range(4)
+    ]
+    last = DistSetting(rank=3, world_size=4, local_world_size=2)
+    assert (last.local_rank, last.node_rank, last.num_nodes) == (1, 1, 2)
 
 
 def test_a_live_group_wins():

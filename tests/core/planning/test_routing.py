@@ -6,13 +6,14 @@ from pydist.core.planning.routing import (
     NCCL,
     SHARED_MEMORY,
     Station,
+    backend_conflict,
     can_use_device_backend,
     routes_between,
 )
 
 
 def station(host, gpu=None):
-    return Station(host, gpu, *[gpu is not None] * 3)
+    return Station(host, gpu, gpu is not None, gpu is not None, gpu and {"NCCL_PROTO": ""})
 
 
 @pytest.mark.parametrize(
@@ -36,3 +37,16 @@ def station(host, gpu=None):
 def test_both_ends_list_the_same_routes(option, stations, routes):
     nccl, (a, b) = can_use_device_backend(stations), stations[:2]
     assert routes_between(a, b, option, nccl) == routes_between(b, a, option, nccl) == routes
+
+
+@pytest.mark.parametrize(
+    ("other", "conflict"),
+    [
+        ({"NCCL_PROTO": "Simple"}, "NCCL_PROTO is '' on rank 0 and 'Simple' on rank 1"),
+        (None, "rank 1 has no NCCL, or was told to use gloo"),
+    ],
+)
+def test_jobs_that_set_nccl_up_differently_do_without_it(other, conflict):
+    stations = [station("a", "0"), station("b", "1")._replace(device_backend=other)]
+    assert (can_use_device_backend(stations), backend_conflict(stations)) == (False, conflict)
+    assert backend_conflict([station("a", "0"), station("b")]) is None

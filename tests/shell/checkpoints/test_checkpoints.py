@@ -278,6 +278,7 @@ def die_while_saving(rank, folder, survive):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this save deletes")
 @pytest.mark.parametrize("old_files", [1, 3])
 def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint(tmp_path, old_files):
     old, new = weights(ModelSpec.from_hf_config(OLD)), weights(ModelSpec.from_hf_config(NEW), 9)
@@ -297,6 +298,7 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint(tmp_path, old_fi
     assert min(is_new.count(False), is_new.count(True)) > 3
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_failed_save_raises_everywhere_and_changes_nothing(rank, tmp_path):
     layout = TorchLayout(model=spec(), tp=2)
@@ -321,4 +323,5 @@ def test_a_failed_save_raises_everywhere_and_changes_nothing(rank, tmp_path):
     fails("shared folder", tmp_path / f"node{rank}", shard)
     if rank == 1:  # As on a full disk, a write stops part-way.
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-    fails(os.strerror(errno.EFBIG), tmp_path, shard)
+    with pytest.warns(RuntimeWarning, match="slower route"):
+        fails(os.strerror(errno.EFBIG), tmp_path, shard)

@@ -258,3 +258,11 @@ def test_a_failed_write_names_its_file(rank, tmp_path):
     with pytest.raises(OSError, match=f"too large: '{tmp_path}.*safetensors'"):
         save(tmp_path, weights(spec()))
     assert os.listdir(tmp_path) == []
+
+
+@on_ranks(2)
+def test_stages_that_give_their_layers_one_name_are_warned_of(rank, tmp_path):
+    torch.manual_seed(rank)
+    stage = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
+    with pytest.warns(UserWarning, match="layers.0.weight.* differs between ranks 0 and 1"):
+        pydist.save_checkpoint(tmp_path, pydist.layout_of(stage), stage)

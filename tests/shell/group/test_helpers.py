@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import math
 import os
 import time
@@ -22,7 +24,8 @@ def test_everything_works_in_a_plain_process(tmp_path):
         with pydist.main_first("key"), pydist.main_first("key"):
             assert pydist.share(token) is token
         assert pydist.average({"loss": torch.tensor(2.0, requires_grad=True)}, 3) == {"loss": 2}
-        assert pydist.wrap_ddp(module) is module
+        with pydist.wrap_ddp(module).no_sync():
+            assert pydist.wrap_ddp(module) is module
         assert pydist.is_shared_disk(tmp_path)
         assert (pydist.get_global_rank(), pydist.get_local_rank(), pydist.get_world_size()) == (
             0,
@@ -53,6 +56,20 @@ def test_several_nodes_need_a_master(monkeypatch):
         pass
     with pytest.raises(PydistError, match="init_process_group first"):
         pydist.wrap_ddp(torch.nn.Linear(1, 1))
+
+
+def test_a_job_with_no_group_is_warned(monkeypatch, tmp_path):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (1,)}))
+    for call in (
+        pydist.barrier,
+        pydist.share,
+        lambda: pydist.average([1]),
+        lambda: pydist.save_checkpoint(tmp_path, layout, {"w": torch.ones(1)}),
+    ):
+        with pytest.warns(UserWarning, match="2 ranks but no process group"):
+            call()
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
@@ -98,11 +115,8 @@ def test_physical_devices_come_from_the_driver(monkeypatch, tmp_path):
     assert (pydist.is_rocm(), pydist.get_physical_device_count()) == (True, 2)
 
 
-@pytest.mark.parametrize("has_gloo", [True, False])
 @on_ranks(3)
-def test_average_and_share(rank, has_gloo):
-    if not has_gloo:  # As on an NCCL group, which gets a gloo companion.
-        mock.patch("pydist.shell.group.groups.backend_name", return_value=None).start()
+def test_average_and_share(rank):
     value, count = [(1, 1), (4, 3), (math.nan, 0)][rank]
     assert pydist.average([value, 2**24 + 1], count) == [3.25, 2**24 + 1]
     assert pydist.average([{"a": 1, "b": 2}, {"b": 4, "a": 3, "c": 7}, {}][rank]) == {
@@ -172,8 +186,35 @@ def test_without_barriers_a_lock_serialises(rank, tmp_path):
     assert (tmp_path / "order").read_text() == "()" * 6
 
 
+@on_ranks(2)
+def test_a_collective_inside_main_first_raises(rank):
+    for call in (pydist.barrier, pydist.share):
+        with (
+            pytest.raises(RankError if rank else PydistError, match="the others are waiting"),
+            pydist.main_first(),
+        ):
+            call()
+    assert pydist.share(rank, 1) == 1
+
+
+def test_a_lock_that_cannot_be_had_names_the_fix(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    with pytest.raises(PydistError, match="cannot lock /.*TMPDIR"), pydist.main_first("nfs"):
+        pass
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_disk_that_shows_files_late_is_shared(rank, tmp_path):
+    listdir, began = os.listdir, time.monotonic()
+    if rank:
+        os.listdir = lambda path: listdir(path) * (time.monotonic() > began + 1.5)
+    assert pydist.is_shared_disk(tmp_path)
+
+
 @on_ranks(4, per_node=2)
 def test_is_shared_disk(rank, tmp_path):
+    mock.patch("pydist.shell.group.collectives._NEW_FILE_SECONDS", 0.1).start()
     own = tmp_path / f"node{rank // 2}"
     own.mkdir(exist_ok=True)
     (own / ".pydist-probe-old").touch()
@@ -206,6 +247,29 @@ def test_loaders_and_ddp():
     )
     assert set(first) == set(second) == set(range(30))
     assert (len(first), sorted(seven), two) == (32, [*range(7)], [0, 1])
+
+
+class OwnLoader(torch.utils.data.DataLoader):
+    pass
+
+
+def epochs_after_a_look(rank, options):
+    loader = pydist.loader(range(20), shuffle=True, batch_size=2, **options)
+    seen = []
+    for _ in range(3):
+        if rank == 0:
+            next(iter(loader))
+        seen.append([sample for batch in loader for sample in batch.tolist()])
+    return seen
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}, {"klass": OwnLoader}]
+)
+def test_one_rank_may_look_at_the_first_batch(options):
+    orders = [a + b for a, b in zip(*ranks.run(2, epochs_after_a_look, options), strict=True)]
+    assert [sorted(order) for order in orders] == [[*range(20)]] * 3
+    assert len(set(map(tuple, orders))) == 3
 
 
 @pytest.mark.parametrize("options", [{"drop_last": True}, {"sampler": [0]}, {"seed": -1}])

@@ -48,3 +48,15 @@ def test_infinities_stay(dtype, weight):
     old = torch.tensor([-math.inf, -math.inf, 1, math.inf, 0.1], dtype=dtype)
     wanted = torch.tensor([-math.inf] * 3 + [math.inf, 0.1], dtype=dtype)
     assert blended(new, old, weight).equal(wanted)
+
+
+def test_a_step_too_small_for_the_dtype_is_warned_of():
+    with pytest.warns(UserWarning, match="bfloat16.*give the destination float32"):
+        assert blended(torch.tensor([2.0]), torch.ones(1, dtype=torch.bfloat16), 0.001) == 1
+    assert blended(torch.tensor([2.0]).bfloat16(), torch.ones(1), 0.001) == pytest.approx(1.001)
+
+
+@pytest.mark.parametrize("weight", ["x", "0.5", [0.5], -0.1, math.nan])
+def test_a_weight_that_is_no_fraction(weight):
+    with pytest.raises(pydist.PydistError, match="blend must be from 0 to 1"):
+        blended(torch.ones(1), torch.ones(1), weight)

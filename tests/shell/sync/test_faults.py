@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import time
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import pydist
 from pydist import (
     ModelSpec,
     PydistError,
@@ -16,11 +18,12 @@ from pydist import (
     VllmLayout,
     plan_reshard,
 )
+from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.tensors.running.program import Program
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
 from tests.ranks import on_ranks
-from tests.shell.sync.test_resharder import both_transports, sides
+from tests.shell.sync.test_resharder import both_transports, sides, sync
 from tests.shell.transports import faulty
 
 NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"
@@ -65,8 +68,10 @@ def test_bad_input_on_one_rank_raises_on_all(rank, transport):
         with pytest.raises(
             PydistError if rank == 1 else RankError,
             match=message if rank == 1 else f"rank 1 .*{message}",
-        ):
+        ) as caught:
             resharder.run(*(spoil(source, target) if rank == 1 else (source, target)))
+        assert caught.value.destination == "untouched"
+        assert rank == 1 or caught.value.ranks == (1,)
         assert_untouched_and_usable(target)
     resharder.run(source, target)
     if rank:
@@ -100,6 +105,7 @@ def fail_mid_transfer(rank, transport, fault, culprit):
             raise MemoryError
         time.sleep(4) if fault == "stalls" else os.kill(os.getpid(), signal.SIGKILL)
 
+    sound = dict(TRANSPORTS)
     if rank == culprit:
         faulty.before("send", 3, fail)
     # Only a stall needs the timeout. Were it needed otherwise, the test would be seen to hang.
@@ -112,6 +118,17 @@ def fail_mid_transfer(rank, transport, fault, culprit):
     assert_same(source, expected(full, SRC, rank))
     with pytest.raises(PydistError, match="failed part-way"):
         resharder.run(source, target)
+    assert caught.value.destination == "partial"
+    if rank != culprit:
+        assert caught.value.ranks == (culprit,)
+    if fault == "dies":
+        with pytest.raises(RankError, match=f"rank {culprit} died.*earlier"):
+            pydist.barrier()
+    else:  # Every rank lives, so the user's group and pydist's both still work.
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 3
+        TRANSPORTS.update(sound)
+        sync(rank, SRC, DST, transport=transport)
     return caught.type
 
 
@@ -174,6 +191,33 @@ def test_verify_names_replicas_that_have_drifted(rank):
     with pytest.raises(PydistError, match=f"{NORM} differs between rank 0 and rank 2"):
         Resharder(plan_reshard(src, DST)).run(source, target, verify=True)
     assert_untouched_and_usable(target)
+
+
+@pytest.mark.parametrize(("row", "is_caught"), [(1, False), (2, True), (3, True), (4, False)])
+@on_ranks(2)
+def test_verify_compares_replicas_that_overlap_in_part(rank, row, is_caught):
+    model = ModelSpec.from_shapes({"w": (6, 3)})
+    halves = {r: [pydist.Piece("w", start=(2 * r, 0), shape=(4, 3), local="w")] for r in (0, 1)}
+    src, dst = pydist.Layout.from_pieces(model, halves), TorchLayout(model=model)
+    whole = torch.zeros(6, 3)
+    whole[row, 1] = rank
+    resharder = Resharder(plan_reshard(src, dst))
+    fault = pytest.raises(PydistError, match="w differs between rank 0 and rank 1")
+    with fault if is_caught else contextlib.nullcontext():
+        resharder.run(
+            {"w": whole[2 * rank :][:4]}, sides(src, dst, rank, {"w": whole})[1], verify=True
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verify_makes_no_tensor_larger_than_staging(dtype):
+    model = ModelSpec.from_shapes({"w": (1024, 2048)})
+    src, dst = TorchLayout(model=model), TorchLayout(model=model, dtype=dtype)
+    source, target = {"w": torch.randn(2048, 1024).T}, pydist.allocate(dst, 0)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        Resharder(plan_reshard(src, dst), staging_bytes=1 << 20).run(source, target, verify=True)
+    assert max(event.cpu_memory_usage for event in profile.events()) <= 1 << 20
+    assert target["w"].equal(source["w"].to(target["w"].dtype))
 
 
 def test_a_state_dict_of_copies_is_refused_as_a_destination():

@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import tracemalloc
 from pathlib import Path
 
@@ -225,6 +226,7 @@ def test_nothing_leaks(rank, transport):
 
     src, dst = TorchLayout(model=spec(), dp=2, fsdp=True), VllmLayout(model=spec(), tp=2)
     source, target = sides(src, dst, rank, weights(spec()))
+    pydist.barrier()  # The group's first call makes its connections.
     before, resharder = usage(), Resharder(plan_reshard(src, dst), transport=transport)
     tracemalloc.start()
     for run in range(200):
@@ -251,3 +253,11 @@ def test_a_subgroup_counts_its_own_ranks(rank):
         assert sync(rank - 1, *one_way({"w": (3, 2)}), group=group, transport="p2p").p2p_peers == (
             2 - rank,
         )
+
+
+def test_a_copy_of_a_resharder_that_has_run_works():
+    layout = TorchLayout(model=spec())
+    source, target = sides(layout, layout, 0, full := weights(spec()))
+    (resharder := Resharder(plan_reshard(layout, layout))).run(source, target)
+    pickle.loads(pickle.dumps(resharder)).run(source, spoiled(target))
+    assert_same(target, full)

@@ -1,4 +1,6 @@
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch import nn
 
 import pydist
 from pydist import PydistError, flatten_module
-from tests.models import config, transformers_model
+from tests.models import assert_same, config, transformers_model
 
 
 def tied_model():
@@ -91,3 +93,24 @@ def test_allocate_aligns_every_dtype():
     assert all(t.data_ptr() % 16 == 0 and not t.any() for t in flat.values())
     assert flat["f"] is flat["a"]
     assert len(flat.buffers) == 4
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "travel", [copy.deepcopy, through_a_file, lambda value: pickle.loads(pickle.dumps(value))]
+)
+def test_flat_params_travel_with_each_buffer_once(travel):
+    shapes = {f"w{i}": (32, 32) for i in range(100)} | {"steps": ()}
+    model = pydist.ModelSpec.from_shapes(shapes, dtypes={"steps": "int64"}, tied={"head": "w0"})
+    flat = pydist.allocate(pydist.TorchLayout(model=model), 0)
+    flat.buffers[torch.float32].normal_()
+    other = travel(flat)
+    assert_same(other, flat)
+    assert list(other) == list(flat)
+    other.buffers[torch.float32].zero_()
+    assert (other["head"].any(), flat["head"].any()) == (False, True)
+    assert len(pickle.dumps(flat)) < 1.1 * flat.buffers[torch.float32].nbytes

@@ -19,7 +19,7 @@ from pydist.core.layouts.engines.tp_rules import (
     undivided,
 )
 from pydist.core.layouts.fusion import Fused, StageTensors, fuse
-from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.groups import ZERO_CENTERED, RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.catalog import Logical
@@ -73,6 +73,8 @@ _KEYS = {
     "etp": Key("etp"),
     "padded_vocab": Key("padded_vocab"),
     "layer_spec": Key("layer_spec"),
+    "grouped_experts": Key("grouped_experts"),
+    "glu_interleave": Key("glu_interleave"),
 }
 
 
@@ -87,6 +89,8 @@ class MegatronLayout(GridLayout):
         ep, etp: Experts use a second grid over each stage's ranks: replicas, `ep`, `etp`.
         padded_vocab: Megatron's `padded_vocab_size`.
         layer_spec: Whether layers are Transformer Engine's or megatron-core's own.
+        grouped_experts: Whether experts are one grouped layer. By default, with "te".
+        glu_interleave: The rows of gate and of up that alternate in an expert's first layer.
         stages: The layers on each stage, or on each virtual stage.
         ranks: Who holds it. By default 0 to n - 1.
         dtype, dtypes: A default floating dtype, and patterns of names with others.
@@ -110,6 +114,10 @@ class MegatronLayout(GridLayout):
     padded_vocab: Size | None = None
     """None: the next multiple of 128 x tp."""
     layer_spec: Literal["te", "local"] = "te"
+    grouped_experts: bool | None = None
+    """Megatron's `moe_grouped_gemm`. None: true for "te", and false for "local"."""
+    glu_interleave: Size | None = None
+    """Megatron's `moe_mlp_glu_interleave_size`."""
 
     @property
     def _size(self) -> int:
@@ -134,6 +142,19 @@ class MegatronLayout(GridLayout):
 
     def _own_dtypes(self) -> Mapping[str, str]:
         return router_dtypes(self._decoder, self.dtype or self.model.dtype)
+
+    def _settings(self) -> Mapping[str, tuple[object, str]]:
+        decoder = self._decoder
+        settings: dict[str, tuple[object, str]] = {
+            ZERO_CENTERED: (
+                decoder.family.zero_centered_norms,
+                "every norm would be off by one, and pydist does not add or subtract it",
+            )
+        }
+        if decoder.experts:
+            settings["moe_mlp_glu_interleave_size"] = self.glu_interleave, "pass glu_interleave="
+            settings["moe_single_grouped_weight"] = False, "pydist needs a parameter per expert"
+        return settings
 
     def _validate(self) -> None:
         decoder = self._decoder
@@ -161,6 +182,11 @@ class MegatronLayout(GridLayout):
         width = self.dp * self.cp * self.tp
         sizes = {"rows of each expert": decoder.expert_intermediate, "ranks of a stage": width}
         require("etp", self._etp, lambda etp: undivided(etp, sizes))
+        if (rows_held := decoder.expert_intermediate // self._etp) % (self.glu_interleave or 1):
+            raise PydistError(
+                f"glu_interleave={self.glu_interleave} cannot divide the {rows_held} rows that a "
+                "rank has of each expert"
+            )
         counts = {"experts": decoder.experts, "etp groups of a stage": width // self._etp}
         require("ep", self.ep, lambda ep: undivided(ep, counts))
 
@@ -174,7 +200,9 @@ class MegatronLayout(GridLayout):
         apart = {"attention_norm": decoder.kv_rank, "mlp_norm": sparse}
         if tensor.expert is not None:
             expert = tensor.expert % (decoder.experts // self.ep)
-            name = f"{module}.{leaf}{expert}" if te else f"local_experts.{expert}.{module}.{leaf}"
+            name = f"{module}.{leaf}{expert}"
+            if not (te if self.grouped_experts is None else self.grouped_experts):
+                name = f"local_experts.{expert}.{module}.{leaf}"
             name = f"mlp.experts.{name}"
         elif role == "router_bias":
             name = f"{module}.expert_bias"
@@ -211,6 +239,14 @@ class MegatronLayout(GridLayout):
             return along(everything(shape), 0, take(rows, *equal_parts(shape[:1], self.tp, tp)[0]))
         return split_window(self.tp, tp, rule, shape)
 
+    def _expert_window(self, etp: int, rule: Rule, shape: tuple[int, ...]) -> Window:
+        window, size = split_window(self._etp, etp, rule, shape), self.glu_interleave
+        if rule != "gated" or size is None:
+            return window
+        (gate, end), (up, _) = window[0]
+        blocks = [(at + k, at + k + size) for k in range(0, end - gate, size) for at in (gate, up)]
+        return along(window, 0, blocks)
+
     def _make_groups(self) -> Iterable[RankGroup]:
         sizes, width = self._chunk_sizes(), self._size // self.pp
         chunks, per_rank = self._by_stage(sizes), self._decoder.experts // self.ep
@@ -230,4 +266,4 @@ class MegatronLayout(GridLayout):
                 yield tables[None].group(ranks[tp :: self.tp], partial(self._dense_window, tp))
             for ep, etp in product(range(len(tables) - 1), range(self._etp)):
                 members = ranks[ep * self._etp + etp :: self.ep * self._etp]
-                yield tables[ep].group(members, partial(split_window, self._etp, etp))
+                yield tables[ep].group(members, partial(self._expert_window, etp))

@@ -12,6 +12,7 @@ TABLES: blocks.Tables = {
     "gemma3_text": {
         "modules": blocks.decoder(blocks.ATTENTION, blocks.QK_NORMS, blocks.MLP, _NORMS),
         "biases": blocks.ATTENTION_BIASES,
+        "zero_centered_norms": True,
         "config_defaults": {
             "head_dim": 256,
             "num_attention_heads": 8,

@@ -1,0 +1,46 @@
+"""The boxes of a rank's source that another piece holds too, and so must have the same values."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pydist.core.geometry.pieces import Pieces
+from pydist.core.geometry.views import Ints, Views
+from pydist.core.layouts.groups import Shard
+from pydist.core.layouts.index import LayoutIndex
+
+
+class Replicas(NamedTuple):
+    boxes: Ints
+    """Rows of logical tensor, start and shape. The other holder works out the very same row."""
+    views: Views
+
+
+def _overlaps(ours: Pieces, theirs: Pieces, first: int | None) -> Ints:
+    """Rows of one of our pieces, start and shape. Ours from `first` on are `theirs` themselves."""
+    order = np.argsort(theirs.tensor, kind="stable")
+    low, high = (
+        np.searchsorted(theirs.tensor[order], ours.tensor, side) for side in ("left", "right")
+    )
+    a = np.repeat(np.arange(len(ours)), high - low)
+    b = order[np.arange(len(a)) - np.repeat(np.cumsum(high - low) - high, high - low)]
+    start = np.maximum(ours.start[a], theirs.start[b])
+    shape = np.minimum((ours.start + ours.shape)[a], (theirs.start + theirs.shape)[b]) - start
+    found = (shape > 0).all(axis=1) & (first is None or a != b + first)
+    rows: Ints = np.column_stack([a, start, shape])[found]
+    return rows
+
+
+def replicas_of(source: LayoutIndex, shard: Shard, wanted: NDArray[np.bool_]) -> Replicas:
+    """`wanted` marks the logical tensors that count. Pieces need overlap only in part."""
+    ours, ndim = shard.pieces.rows.copy(), shard.pieces.ndim
+    ours[~wanted[shard.pieces.tensor], 0] = len(wanted)
+    tables = [np.empty((0, 1 + 2 * ndim), np.int64)]
+    for index, group in enumerate(source.groups if len(ours) else ()):
+        first = shard.firsts.get(index) if len(group.members) == 1 else None
+        tables.append(_overlaps(Pieces(ours), group.pieces(), first))
+    rows = np.unique(np.concatenate(tables), axis=0)
+    piece, start, shape = rows[:, 0], rows[:, 1 : 1 + ndim], rows[:, 1 + ndim :]
+    views = shard.pieces.views(shard.dtypes).narrow(piece, start - shard.pieces.start[piece], shape)
+    return Replicas(np.column_stack([shard.pieces.tensor[piece], start, shape]), views)

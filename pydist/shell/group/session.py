@@ -1,0 +1,132 @@
+"""pydist's own side of a process group: a gloo group that only it uses, and that it may break.
+
+When a call fails half-way, the ranks leave notes in the store and close their connections, so that
+nobody keeps waiting and no message lands late. The next call meets again and makes new ones.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pydist.core.errors import RankError
+from pydist.core.job.blame import Note, Verdict, blame
+from pydist.core.job.messages import decode, encode
+from pydist.shell.group.meeting import Meeting, Terms, meet, peek, polling
+
+T = TypeVar("T")
+
+INTERFACE = "GLOO_SOCKET_IFNAME"
+_UNANSWERED_TAG = 1
+_NOTE_SECONDS = 1.0
+"""A rank whose wait times out loses its connections first, and only then writes its note."""
+_STORE_SECONDS = 3.0
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _briefly(ask: Callable[[], T]) -> list[T]:
+    """Empty if the store is gone. Its host may also be the rank that has stalled."""
+    answers: list[T] = []
+
+    def run() -> None:
+        with suppress(RuntimeError):
+            answers.append(ask())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(_STORE_SECONDS)
+    return answers[:]
+
+
+def _gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> Any:
+    """Left to itself, gloo binds to whatever the host's name resolves to, or to loopback."""
+    backend: Any = dist.ProcessGroupGloo
+    store = dist.PrefixStore("gloo", meeting.store)
+    try:
+        if meeting.address is None or os.environ.get(INTERFACE):
+            return backend(store, rank, size, timeout)
+        options = backend._Options()
+        options._devices = [backend.create_device(hostname=meeting.address)]
+        options._timeout = timeout
+        return backend(store, rank, size, options)
+    except RuntimeError as error:
+        raise RankError(
+            f"rank {rank} met the others, but gloo could not connect them ({first_line(error)}); "
+            f"if they are alive, set {INTERFACE} to an interface that joins all the hosts"
+        ) from error
+
+
+class Session:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, host: int | None
+    ) -> None:
+        """`host` is the rank whose process serves the store, if that is known."""
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.lock = threading.RLock()
+        self.steps: list[str] = []
+        """The collective calls that the lock's holder is in, the outermost first."""
+        self.calls = 0
+        self.gloo: Any = None
+        self.meeting: Meeting | None = None
+        self._store: dist.Store | None = store
+        self._host = host
+        self._death: Verdict | None = None
+
+    def open(self, timeout: timedelta) -> None:
+        """Collective, unless the connections are there already."""
+        if self.gloo is not None or self.size == 1:
+            return
+        if self._death:
+            raise RankError(
+                f"{self._death.reason}, earlier; make a new group", ranks=self._death.ranks
+            )
+        assert self._store is not None
+        self.meeting = meet(self._store, self.rank, Terms(self.size), timeout)
+        self.gloo = _gloo(self.meeting, self.rank, self.size, timeout)
+
+    def give_up(self, note: Note) -> bool:
+        """Say why, and close the connections. Returns whether the store took the note."""
+        if self.gloo is None or self.meeting is None:
+            return False
+        store = self.meeting.store
+        written = _briefly(lambda: store.set(f"note/{self.rank}", encode(note)))
+        self._sever()
+        return bool(written)
+
+    def _sever(self) -> None:
+        """gloo closes its connections when a wait times out, and has no other way."""
+        gloo, self.gloo = self.gloo, None
+        for peer in set(range(self.size)) - {self.rank} if gloo is not None else ():
+            with suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                gloo.recv([nothing], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+
+    def _note_of(self, peer: int) -> Note | None:
+        def wait() -> Note | None:
+            for _ in polling(time.monotonic() + _NOTE_SECONDS):
+                if self.meeting and (text := peek(self.meeting.store, f"note/{peer}")):
+                    return decode(text, Note, peer)
+            return None
+
+        return next(iter(_briefly(wait)), None)
+
+    def judge(self, note: Note, is_written: bool) -> Verdict:
+        """Who is at the root of what made this rank give up."""
+        if not is_written and self._host not in (None, self.rank):
+            note = note._replace(waited_for=self._host)
+        verdict = blame(self.rank, note, self._note_of if is_written else lambda _: None)
+        self._death = verdict if verdict.is_dead else None
+        return verdict
+
+    def close(self) -> None:
+        """Not collective. Whoever still refers to the session holds no socket through it."""
+        self.gloo = self.meeting = self._store = None

@@ -1,0 +1,42 @@
+"""Notices tensors in a mapping that have stopped being their module's weights."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from pydist.core.errors import some
+from pydist.tensors.buffers.params import left_behind, place_of
+
+
+def _gathered_by_fsdp2() -> Iterator[int]:
+    """The storages of the whole copies that FSDP2 makes for a forward pass, and never updates."""
+    states = getattr(
+        sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}
+    )
+    for reference in list(states.values()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]
+        for parameter in (p for group in groups for p in getattr(group, "fsdp_params", ())):
+            if type(whole := getattr(parameter, "_unsharded_param", None)) is Parameter:
+                yield place_of(whole)[0]
+
+
+def warn_if_stale(tensors: Mapping[str, Tensor], side: str) -> None:
+    copies, views = set(_gathered_by_fsdp2()), left_behind()
+    if not copies and not views:
+        return
+    places = {name: place_of(tensor) for name, tensor in tensors.items() if tensor.numel()}
+    for stale, why in (
+        ([n for n in places if places[n][0] in copies], "a copy that FSDP2 gathered for one step"),
+        ([n for n in places if places[n] in views], "a view that its parameter has since left"),
+    ):
+        if stale:
+            warnings.warn(
+                f"the {side}'s {some(stale)} is {why}, so its values may be old; pass the module",
+                stacklevel=6,
+            )
