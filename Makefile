@@ -3,7 +3,7 @@ VENV ?= .venv
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo test quick sweep mutants lint bench
+.PHONY: build demo demo-rl test test-engines quick sweep mutants lint bench
 
 $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -18,9 +18,16 @@ build: $(VENV)/.ready
 demo: build
 	$(VENV)/bin/pydist demo $(if $(MODEL),"$(MODEL)")
 
+demo-rl: build
+	$(VENV)/bin/python -m tests.engines.beside HuggingFaceTB/SmolLM2-135M-Instruct --dtype=float32 \
+		examples/grpo.py
+
 test: build
 	cargo test --quiet
 	$(VENV)/bin/pytest -q
+
+test-engines: build
+	$(VENV)/bin/pytest -q -m engines
 
 quick: build
 	$(VENV)/bin/pytest -q -m "not slow"

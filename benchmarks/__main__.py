@@ -3,7 +3,7 @@ import os
 import platform
 import sys
 
-SUITES = ("intervals", "sync", "checkpoints", "plans", "bounds")
+SUITES = ("intervals", "sync", "checkpoints", "plans", "bounds", "engines")
 
 
 def main() -> None:

@@ -21,11 +21,13 @@ def _main(rank: int, size: int, port: int, body: Callable[..., None], *arguments
         pydist.barrier()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def run(size: int, body: Callable[..., None], *arguments: object) -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    spawn(_main, (size, port, body, *arguments), nprocs=size)
+    spawn(_main, (size, free_port(), body, *arguments), nprocs=size)
 
 
 def run_on_model(body: Callable[..., None]) -> None:

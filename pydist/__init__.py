@@ -35,6 +35,8 @@ from pydist.core.planning.summary import PlanSummary
 
 if _typing.TYPE_CHECKING:
     from pydist import nn
+    from pydist.engines.engines import Engines, UpdateReport, connect_engines
+    from pydist.engines.trl import use_in_trl
     from pydist.shell.checkpoints.loading import load_checkpoint
     from pydist.shell.checkpoints.reading import read_model
     from pydist.shell.checkpoints.saving import save_checkpoint
@@ -93,6 +95,8 @@ def __dir__() -> list[str]:
 
 
 _LAZY = {
+    "engines.trl": "use_in_trl",
+    "engines.engines": "Engines UpdateReport connect_engines",
     "shell.group.collectives": "average barrier is_shared_disk share",
     "shell.group.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
     "get_device_module get_max_reserved_memory get_physical_device_count "
@@ -120,6 +124,7 @@ __all__ = [
     "Connection",
     "ContiguousParamSpec",
     "DistSetting",
+    "Engines",
     "Family",
     "FlatParams",
     "IntervalTable",
@@ -135,6 +140,7 @@ __all__ = [
     "ReshardReport",
     "Resharder",
     "TorchLayout",
+    "UpdateReport",
     "VllmLayout",
     "allocate",
     "are_intervals_contiguous",
@@ -142,6 +148,7 @@ __all__ = [
     "barrier",
     "build_param_spec",
     "connect",
+    "connect_engines",
     "disable_barriers",
     "empty_cache",
     "flatten_module",
@@ -184,5 +191,6 @@ __all__ = [
     "tensor_to_object",
     "time_synchronize",
     "trace_layout",
+    "use_in_trl",
     "wrap_ddp",
 ]

@@ -17,7 +17,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def pytest_collection_modifyitems(config, items):
-    unasked = [name for name in ("gpu", "netns") if name not in config.option.markexpr]
+    unasked = [name for name in ("gpu", "netns", "engines") if name not in config.option.markexpr]
     left_out = {item for item in items if any(map(item.get_closest_marker, unasked))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -49,7 +49,7 @@ def start(function, *arguments):
     return process, ours
 
 
-def run(size, function, *arguments, per_node=None, group={}, may_die=False):  # noqa: B006
+def run(size, function, *arguments, per_node=None, group={}, may_die=False, seconds=120):  # noqa: B006
     """The results of `function(rank, *arguments)` by rank. `group=None` starts no group."""
     port, per_node, processes, pipes = free_port(), per_node or size, [], []
     try:
@@ -68,7 +68,7 @@ def run(size, function, *arguments, per_node=None, group={}, may_die=False):  # 
             pipes.append(pipe)
         results = {}
         while len(results) < size:
-            ready = wait([pipe for pipe in pipes if pipe not in results], 120)
+            ready = wait([pipe for pipe in pipes if pipe not in results], seconds)
             assert ready, "some ranks hang"
             for pipe in ready:
                 try:

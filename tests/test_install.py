@@ -70,6 +70,12 @@ def test_an_installed_wheel_runs_the_main_job(tmp_path, package):
     assert str(site) in call(
         sys.executable, "-c", "import pydist._native as n; print(n)", **installed
     )
+    plugin = (
+        "import sys, importlib.metadata as m; "
+        "[entry] = m.entry_points(group='vllm.general_plugins', name='pydist'); "
+        "print(entry.load().__code__.co_filename, 'pydist' in sys.modules)"
+    )
+    assert call(sys.executable, "-c", plugin, **installed) == f"{site}/_pydist_vllm.py False\n"
     folder = write_folder(tmp_path / "model", config(), weights(spec()))
     assert "match the checkpoint" in call(site / "bin" / "pydist", "demo", folder, **installed)
 

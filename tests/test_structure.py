@@ -35,6 +35,7 @@ FOLDERS = [
     "shell.transports",
     "shell.sync",
     "shell.checkpoints",
+    "engines",
     "cli",
     "",
 ]

@@ -1,5 +1,6 @@
 """What one run did on one rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -21,3 +22,19 @@ class ReshardReport:
     shared_peers: tuple[int, ...]
     p2p_peers: tuple[int, ...]
     seconds: float
+
+
+def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
+    """Of runs that came one after another."""
+    return ReshardReport(
+        written=tuple(dict.fromkeys(name for each in reports for name in each.written)),
+        ignored=tuple(dict.fromkeys(name for each in reports for name in each.ignored)),
+        kept_bytes=sum(each.kept_bytes for each in reports),
+        sent_bytes=sum(each.sent_bytes for each in reports),
+        received_bytes=sum(each.received_bytes for each in reports),
+        staging_bytes=max((each.staging_bytes for each in reports), default=0),
+        messages=sum(each.messages for each in reports),
+        shared_peers=tuple(sorted({peer for each in reports for peer in each.shared_peers})),
+        p2p_peers=tuple(sorted({peer for each in reports for peer in each.p2p_peers})),
+        seconds=sum(each.seconds for each in reports),
+    )

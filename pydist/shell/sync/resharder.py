@@ -1,7 +1,7 @@
 """Runs a plan between processes: check on every rank, move, and agree that it is done."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, get_args
@@ -119,6 +119,16 @@ class Resharder:
             >>> average
             {'w': tensor([0.2500, 0.2500])}
         """
+        return self._run(src, dst, verify, blend, lambda: None)
+
+    def _run(
+        self,
+        src: Weights | None,
+        dst: Weights | None,
+        verify: bool,
+        blend: float | None,
+        before_writing: Callable[[], None],
+    ) -> ReshardReport:
         if self._ended:
             raise PydistError(f"this Resharder {self._ended}")
         began, is_writing = time.perf_counter(), False
@@ -129,6 +139,8 @@ class Resharder:
                 with torch.inference_mode():
                     wiring, program = self._prepare(channel, work, run, uncompiled)
                     is_writing = True
+                    with channel.midway():
+                        before_writing()
                     loop = rounds(program, wiring.transports, run)
                     faults = self._move(channel, work, run, verify, loop)
         except BaseException as error:
@@ -271,3 +283,14 @@ class Resharder:
             if fault:
                 ballot.vote("fault", fault)
         return ballot.values("fault", str)
+
+
+def run_after(
+    before_writing: Callable[[], None],
+    resharder: Resharder,
+    src: Weights | None,
+    dst: Weights | None,
+    verify: bool,
+) -> ReshardReport:
+    """`resharder.run`, with a step between the last check and the first write."""
+    return resharder._run(src, dst, verify, None, before_writing)

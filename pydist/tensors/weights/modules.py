@@ -62,7 +62,7 @@ def class_of(module: nn.Module) -> Any:
     return type(module).__bases__[-1] if _is_a(module, ["FSDPModule"]) else type(module)
 
 
-def skeleton_of(module: nn.Module) -> Any:
+def skeleton_of(module: nn.Module, *, keep_tensors: bool = False) -> Any:
     """The same tree with whole meta tensors, and with no wrapper, hook or sharding.
 
     No constructor runs, so it has whatever the user has added, removed or resized.
@@ -70,6 +70,8 @@ def skeleton_of(module: nn.Module) -> Any:
     made: dict[int, Any] = {}
 
     def blank(tensor: Tensor | None) -> Any:
+        if keep_tensors:
+            return tensor
         if tensor is not None and id(tensor) not in made:
             meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             made[id(tensor)] = (

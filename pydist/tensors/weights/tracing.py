@@ -25,6 +25,16 @@ Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
 _SKIP = "name such tensors in skip=, and send them whole through the loader"
 
 
+def _not_only_moved(message: str, names: Iterable[str]) -> PydistError:
+    vars(error := PydistError(message))["needs_values"] = sorted(names)
+    return error
+
+
+def needing_values(error: PydistError) -> list[str]:
+    """The tensors that made `trace` raise, if the loader can take them with their values."""
+    return list(vars(error).get("needs_values", ()))
+
+
 def _where(tensor: Tensor) -> object:
     return key_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -80,7 +90,7 @@ def collect(tracer: Tracer, weights: Mapping[str, Tensor], model: ModelSpec) -> 
         held.append(Held(name, tuple(weight.shape), dtype_name(weight.dtype), tuple(aliases)))
     if refused:
         listed = some(f"{name} (by {fault})" for name, fault in refused.items())
-        raise PydistError(f"the loader changes the values of {listed}; {_SKIP}")
+        raise _not_only_moved(f"the loader changes the values of {listed}; {_SKIP}", refused)
     loaded = {name for each in held for name in (each.name, *each.aliases)}
     return Holding(
         tensors=tuple(held),
@@ -177,9 +187,10 @@ def _check_nothing_escapes(
                 places.insert(0, (f"{type(owner).__name__}.{name}", tracer.ledgers[key]))
     for place, ledger in places:
         if names := sorted(name for name in ledger.names if name in kept):
-            raise PydistError(
+            raise _not_only_moved(
                 f"the loader keeps {some(names)} in {place}, which is not among the weights as "
-                f"they were given; {_SKIP}"
+                f"they were given; {_SKIP}",
+                names,
             )
 
 
@@ -204,6 +215,8 @@ def trace(weights: Weights, load: Loader, model: ModelSpec, kept: ModelSpec) -> 
                 _check_nothing_escapes(tracer, owners, filled, ours)
         except NeedsValues as error:
             if not error.names or any(name in ours for name in error.names):
+                if error.__cause__ is None:
+                    raise _not_only_moved(str(error), error.names) from None
                 raise PydistError(str(error)) from error.__cause__
             names = [name for name in names if name in ours]
             continue

@@ -1,0 +1,137 @@
+"""A whole update of a live vLLM, beside the usual gather, broadcast and `load_weights`."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import pydist
+from benchmarks.measure import check, in_ms, medians, report
+from benchmarks.ranks import MODEL, free_port
+from pydist.shell.group.channel import collective
+
+
+def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Resharder]:
+    """The trainer is ranks 0 and 1, and the engine 2 and 3."""
+    group = pydist.connect("127.0.0.1", port, rank=rank, world_size=4)
+    src = pydist.layout_of(None if load else weights, group=group)
+    dst = pydist.trace_layout(weights if load else None, load, model=src.model, group=group)
+    return group, pydist.Resharder(pydist.plan_reshard(src, dst), group=group)
+
+
+def _broadcast(group: pydist.Connection, tensors: Any) -> Iterator[tuple[str, Tensor]]:
+    """Over gloo, from the trainer's rank 0 to both workers at once."""
+    with collective(group, "broadcast") as channel:
+        for name, tensor in tensors:
+            if channel.rank == 0:
+                channel.swap([(2, tensor), (3, tensor)], [])
+            elif channel.rank > 1:
+                channel.swap([], [(0, tensor)])
+            yield name, tensor
+
+
+class Extension:
+    """The engine's half of the two other contenders. vLLM mixes it into each worker."""
+
+    def join(self: Any, port: str) -> None:
+        module = self.get_model()
+        self.group, self.sync = _join(int(port), 2 + self.rank, module, module.load_weights)
+        self.shapes = pydist.share(group=self.group)
+
+    def bare(self: Any) -> None:
+        pydist.barrier(group=self.group)
+        self.sync.run(None, self.get_model())
+
+    def gathered(self: Any) -> None:
+        room = torch.empty(max(s.numel() for s in self.shapes.values()), dtype=torch.bfloat16)
+        empty = ((name, room[: s.numel()].view(s)) for name, s in self.shapes.items())
+        self.get_model().load_weights(_broadcast(self.group, empty))
+
+    def spoil(self: Any) -> None:
+        for parameter in self.get_model().parameters():
+            parameter.data.fill_(1)
+
+    def total(self: Any) -> float:
+        return sum(p.double().sum().item() for p in self.get_model().parameters())
+
+
+def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
+    pool, seconds = ThreadPoolExecutor(1), list[float]()
+
+    def post(route: str, **body: object) -> Any:
+        if rank == 0:
+            headers = {"Content-Type": "application/json"}
+            request = urllib.request.Request(f"{url}/{route}", json.dumps(body).encode(), headers)
+            with urllib.request.urlopen(request) as reply:
+                return json.loads(reply.read() or "null")
+        return None
+
+    def with_workers(method: str, ours: Callable[[], Any], *arguments: str) -> Any:
+        theirs = pool.submit(post, "collective_rpc", method=method, args=arguments)
+        return ours(), theirs.result()
+
+    def join() -> tuple[Any, pydist.Resharder]:
+        group, sync = _join(port, rank, model, None)
+        pydist.share({name: p.shape for name, p in model.named_parameters()}, group=group)
+        return group, sync
+
+    def bare() -> None:
+        pydist.barrier(group=group)
+        seconds.append(sync.run(model, None).seconds)
+
+    def gathered() -> None:
+        post("pause?mode=wait")
+        whole = ((name, parameter.full_tensor()) for name, parameter in model.named_parameters())
+        with_workers("gathered", lambda: all(name for name, _ in _broadcast(group, whole)))
+        post("resume")
+
+    port = pydist.share(free_port())
+    (group, sync), _ = with_workers("join", join, str(port))
+    contenders: dict[str, Callable[[], object]] = {
+        "update": engines.update,
+        "gather, broadcast and load": gathered,
+        "bare run": lambda: with_workers("bare", bare),
+    }
+    totals = []
+    for contender in contenders.values():
+        post("collective_rpc", method="spoil")
+        contender()
+        totals.append(post("collective_rpc", method="total"))
+    check(totals == totals[:1] * 3, "the engine's weights")
+    times = medians(contenders, repeats=9, fence=pydist.barrier)
+    times["bare run"] = sorted(seconds[2:])[4]  # Without the HTTP call that starts it.
+    if rank == 0:
+        ratio = times["gather, broadcast and load"] / times["update"]
+        report("update: times gather, broadcast and load_weights", ratio, least=8)
+        extra = 1e3 * (times["update"] - times["bare run"])
+        report("update: ms above a bare Resharder.run", extra, most=50)
+        print(f"    {in_ms(times)}", flush=True)
+
+
+def _trainer(url: str) -> None:
+    with pydist.process_group("gloo") as here, torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        with pydist.connect_engines(url, model) as engines:
+            _compare(url, here.rank, model, engines)
+
+
+def main() -> None:
+    print(f"{MODEL}, FSDP2 on 2 ranks into 2 workers of vLLM", flush=True)
+    # The model's 15 heads cannot be split in two.
+    flags = "-pp=2 --dtype=bfloat16 --worker-extension-cls=benchmarks.engines.Extension"
+    command = [sys.executable, "-m", "tests.engines.beside", MODEL, flags, "-m", __name__]
+    subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    _trainer(sys.argv[1])

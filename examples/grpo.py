@@ -1,0 +1,91 @@
+"""A few GRPO steps on an FSDP2 trainer, with a live vLLM server that follows it.
+
+    torchrun --nproc-per-node 2 examples/grpo.py http://localhost:8000
+
+The reward is for short answers. `make demo-rl` also starts the server.
+"""
+
+import argparse
+import json
+import time
+import urllib.request
+from typing import Any
+
+import torch
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import pydist
+
+QUESTIONS = ["What is the capital of France?", "What colour is grass?", "What is two plus two?"]
+ANSWERS, MOST_TOKENS = 6, 16
+
+
+def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list[float]]]:
+    """Each answer's tokens, and the engine's log-probabilities of them."""
+    body = {"prompt": prompt, "n": ANSWERS, "max_tokens": MOST_TOKENS, "seed": seed, "logprobs": 0}
+    data = json.dumps(body | {"temperature": 1, "return_token_ids": True}).encode()
+    headers = {"Content-Type": "application/json"}
+    with urllib.request.urlopen(
+        urllib.request.Request(f"{url}/v1/completions", data, headers)
+    ) as r:
+        choices = json.load(r)["choices"]
+    return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+
+
+def learn(model: Any, url: str, prompt: list[int], seed: int) -> dict[str, float]:
+    """The gradient from one group of answers. They are on policy, so no ratio needs clipping."""
+    answers, device = sample(url, prompt, seed), pydist.get_current_device()
+    lengths = torch.tensor([len(tokens) for tokens, _ in answers], device=device)
+    mask = torch.arange(MOST_TOKENS, device=device) < lengths[:, None]
+    tokens, theirs = torch.zeros_like(mask, dtype=torch.int64), torch.zeros_like(mask).float()
+    tokens[mask] = torch.tensor([token for each, _ in answers for token in each], device=device)
+    theirs[mask] = torch.tensor([value for _, each in answers for value in each], device=device)
+
+    inputs = torch.cat([tokens.new_tensor(prompt).expand(ANSWERS, -1), tokens[:, :-1]], 1)
+    logits = model(inputs, logits_to_keep=MOST_TOKENS).logits
+    ours = logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+    rewards = 1 - lengths / MOST_TOKENS
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    (-(advantages[:, None] * ours * mask).sum() / mask.sum()).backward()
+    return {"reward": rewards.mean().item(), "gap": (ours - theirs)[mask].abs().max().item()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=5)
+    options = parser.parse_args()
+    with pydist.process_group() as here:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.float32
+        )
+        mesh = init_device_mesh(pydist.get_device().type, (here.world_size,))
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+
+        with pydist.connect_engines(options.url, model) as engines:
+            for step in range(options.steps):
+                began = time.perf_counter()
+                engines.update(version=step)
+                seconds = time.perf_counter() - began
+
+                chat = [{"role": "user", "content": QUESTIONS[here.rank % len(QUESTIONS)]}]
+                prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+                metrics = pydist.average(learn(model, options.url, prompt["input_ids"], 9 * step))
+                optimizer.step()
+                optimizer.zero_grad()
+                if here.is_master:
+                    print(
+                        f"step {step}: reward {metrics['reward']:.2f}, sync {seconds:.2f} s, "
+                        f"logprob gap {metrics['gap']:.1e}",
+                        flush=True,
+                    )
+
+
+if __name__ == "__main__":
+    main()

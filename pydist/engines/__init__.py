@@ -1,0 +1,1 @@
+"""Keeps live inference engines on a trainer's weights."""

@@ -1,0 +1,280 @@
+"""One call after each training step brings every engine to the trainer's weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal, Protocol, Self, TypeAlias, get_args
+from urllib.parse import urlsplit
+
+from pydist.core.errors import PydistError, RankError
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.planner import Planner
+from pydist.core.planning.report import ReshardReport, joined
+from pydist.core.planning.schedule import STAGING_BYTES
+from pydist.core.values import as_int
+from pydist.engines import door
+from pydist.engines.controls import InFlight, InProcess, Server, url_of
+from pydist.engines.site import Site, Trainer
+from pydist.shell.group.channel import collective
+from pydist.shell.group.groups import Group, session_of
+from pydist.shell.group.timeouts import Timeout, as_timedelta
+from pydist.shell.sync.discovery import layout_of
+from pydist.tensors.weights.adapters import with_adapters_merged
+from pydist.tensors.weights.binding import Bound, Weights
+
+
+class _Llm(Protocol):
+    @property
+    def llm_engine(self) -> object: ...
+
+
+Engine: TypeAlias = str | _Llm
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """What `Engines.update` did.
+
+    Attributes:
+        version: As it was given.
+        paused_seconds: The longest that an engine was held, with its wait for running requests.
+        transfer: This rank's, summed over the engines.
+    """
+
+    version: int | str | None
+    paused_seconds: float
+    transfer: ReshardReport
+
+
+def _listed(engines: Engine | Iterable[Engine]) -> list[Engine]:
+    """URLs in one spelling, and each engine once."""
+    given = [engines] if isinstance(engines, str) or not isinstance(engines, Iterable) else engines
+    found: list[Engine] = []
+    for engine in given:
+        if not isinstance(engine, str) and not hasattr(engine, "llm_engine"):
+            raise PydistError(f"an engine is a URL or a vllm.LLM, not {engine!r:.60}")
+        found.append(url_of(engine) if isinstance(engine, str) else engine)
+    return list(dict.fromkeys(found))
+
+
+def _name(engine: Engine) -> str:
+    return engine if isinstance(engine, str) else "the LLM"
+
+
+class Engines:
+    """Live engines that follow a trainer. Get one from `connect_engines`."""
+
+    def __init__(
+        self, trainer: Trainer, rank: int, weights: Weights | None, api_key: str | None
+    ) -> None:
+        self._trainer: Trainer | None = trainer
+        self._weights, self._api_key = weights, api_key
+        self._end = Planner(trainer.layout, [trainer.layout], None, None).work(rank).src
+        self._sites: dict[Engine, Site] = {}
+
+    def _open(self) -> Trainer:
+        if self._trainer is None:
+            raise PydistError("these Engines are closed")
+        return self._trainer
+
+    def update(
+        self,
+        *,
+        version: int | str | None = None,
+        in_flight: InFlight = "wait",
+        verify: bool = False,
+    ) -> UpdateReport:
+        """Bring every engine to the trainer's weights, and empty its caches. Collective.
+
+        Args:
+            version: The same on all ranks. vLLM reports it as its `weight_version`.
+            in_flight: Running requests end on the old weights ("wait"), are cut short ("abort"),
+                or go on with the new ones ("keep").
+            verify: As for `Resharder.run`.
+
+        Raises:
+            PydistError: This rank's input is bad or the ranks disagree. No engine was touched.
+            RankError: Another rank failed; or some engines did, and the rest are up to date. The
+                message names each. The next call tries them again.
+
+        Example:
+            >>> engines.update(version=step)  # doctest: +SKIP
+        """
+        trainer, label = self._open(), None if version is None else str(version)
+        with trainer.collective("Engines.update") as channel:
+            with channel.together() as ballot:
+                if in_flight not in (modes := get_args(InFlight)):
+                    raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
+                ballot.vote("the version", label)
+                ballot.vote("the options", f"{in_flight=}, {verify=}")
+                ballot.vote("the Engines", trainer.store.port)
+            for topic in ("the Engines", "the version", "the options"):
+                ballot.require_same(topic)
+            with channel.together():
+                weights = with_adapters_merged(self._weights)
+                Bound(weights, self._end, "source").check_settings()
+            results, faults = list[tuple[ReshardReport, float]](), dict[Site, Exception]()
+            for site in self._sites.values():
+                try:
+                    results.append(site.update(weights, label, in_flight, verify))
+                except Exception as error:
+                    faults[site] = error
+        if faults:
+            with trainer.collective("Engines.update") as channel:
+                torn = channel.gather([site.is_torn for site in faults], list[bool])
+            raise _failure(faults, [any(each) for each in zip(*torn, strict=True)])
+        paused = max((seconds for _, seconds in results), default=0.0)
+        return UpdateReport(version, paused, joined([report for report, _ in results]))
+
+    def _agree_on(self, engines: Engine | Iterable[Engine], step: str) -> tuple[list[Engine], int]:
+        with self._open().collective(step) as channel:
+            with channel.together() as ballot:
+                listed = _listed(engines)
+                ballot.vote("the engines", [(_name(e), e in self._sites) for e in listed])
+            ballot.require_same("the engines")
+        return listed, channel.rank
+
+    def add(self, engines: Engine | Iterable[Engine]) -> None:
+        """Connect to more engines, which get their weights at the next update. Collective.
+
+        Args:
+            engines: As for `connect_engines`. One that is there already is left as it is.
+
+        Raises:
+            PydistError, RankError: As for `connect_engines`. Then none is added.
+
+        Example:
+            >>> engines.add("http://spare:8000")  # doctest: +SKIP
+        """
+        trainer, new = self._open(), dict[Engine, Site]()
+        listed, rank = self._agree_on(engines, "Engines.add")
+        for engine in (engine for engine in listed if engine not in self._sites):
+            control = (
+                Server(engine, self._api_key, trainer.timeout)
+                if isinstance(engine, str)
+                else InProcess(engine)
+            )
+            is_ours = rank == 0 or not isinstance(engine, str)
+            new[engine] = Site(_name(engine), control if is_ours else None, trainer)
+            try:
+                new[engine].connect()
+            except BaseException as error:
+                for site in new.values():
+                    site.close()
+                if isinstance(error, PydistError | RankError):
+                    error.args = (f"cannot connect to {_name(engine)}: {error}",)
+                raise
+        self._sites |= new
+
+    def remove(self, engines: Engine | Iterable[Engine]) -> None:
+        """Stop updating some engines, which go on serving what they have. Collective.
+
+        Args:
+            engines: As they were added.
+
+        Raises:
+            PydistError: One is not among these Engines.
+
+        Example:
+            >>> engines.remove("http://spare:8000")  # doctest: +SKIP
+        """
+        listed, _ = self._agree_on(engines, "Engines.remove")
+        for engine in (engine for engine in listed if engine not in self._sites):
+            raise PydistError(f"{_name(engine)} is not among these Engines")
+        for engine in listed:
+            self._sites.pop(engine).close()
+
+    def close(self) -> None:
+        """Leave all engines, which go on serving and can be joined again. Not collective."""
+        while self._sites:
+            self._sites.popitem()[1].close()
+        self._trainer = self._weights = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _failure(faults: dict[Site, Exception], torn: list[bool]) -> RankError:
+    fates = ("its weights are as they were", "it serves nothing until an update succeeds")
+    failure = RankError(
+        "\n".join(
+            f"{site.name} was not updated, and {fates[is_torn]}: {error}"
+            for (site, error), is_torn in zip(faults.items(), torn, strict=True)
+        )
+    )
+    failure.destination = "partial" if any(torn) else "untouched"
+    failure.__cause__ = next(iter(faults.values()))
+    return failure
+
+
+def connect_engines(
+    engines: Engine | Iterable[Engine],
+    weights: Weights | None,
+    *,
+    model: ModelSpec | None = None,
+    layout: Layout | None = None,
+    lora: Literal["merge"] = "merge",
+    group: Group | None = None,
+    address: str | None = None,
+    port: int | None = None,
+    api_key: str | None = None,
+    staging_bytes: int = STAGING_BYTES,
+    timeout: Timeout = timedelta(minutes=10),
+) -> Engines:
+    """Join a trainer to live vLLM engines. Collective. No weight moves until `update`.
+
+    Args:
+        engines: Servers' URLs, the same on all ranks; or a `vllm.LLM`, each rank's own.
+        weights: The trainer's module or mapping, as for `Resharder.run`.
+        model: As for `layout_of`.
+        layout: That of `weights`, where `layout_of` cannot tell it, as for Megatron.
+        lora: A peft model's active adapters are merged into what is sent.
+        group: The trainer's ranks. By default the default process group.
+        address, port: Where rank 0 listens for the engines' workers. By default, a free port on
+            the address by which it reaches the other hosts.
+        api_key: Sent to the servers as a Bearer token.
+        staging_bytes: The most that a rank holds beyond its weights, for each engine.
+        timeout: The longest wait for a rank or an engine, in seconds or as a timedelta.
+
+    Raises:
+        PydistError: An argument is bad, or an engine is not for pydist or not for this model.
+        RankError: An engine is away, or one of its workers or another rank has failed or refused.
+
+    Example:
+        >>> with pydist.connect_engines("http://host:8000", model) as engines:  # doctest: +SKIP
+        ...     engines.update(version=1)
+    """
+    limit = as_timedelta(timeout)
+    with collective(group, "connect_engines", limit) as channel:
+        with channel.together() as ballot:
+            if lora != "merge":
+                raise PydistError(f"lora must be 'merge', not {lora!r}")
+            if layout is not None and model not in (None, layout.model):
+                raise PydistError("model is not the layout's model; give only the layout")
+            staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+            listed, plain = _listed(engines), with_adapters_merged(weights, values=False)
+            ballot.vote("whether there is a layout", layout is not None)
+            if channel.rank == 0:
+                meeting = session_of(channel.group).meeting if channel.group else None
+                hosts = [urlsplit(url).hostname for url in listed if isinstance(url, str)]
+                hosts = [(meeting and meeting.address) or None, *hosts]
+                address = (address or door.address_towards(filter(None, hosts))).strip()
+                store = door.listen(address, as_int(port or 0, "port", least=0))
+                ballot.vote("door", (address, store.port))
+        ballot.require_same("whether there is a layout")
+        layout = layout or layout_of(plain, model=model, group=group)
+        with channel.together():
+            if layout.ranks and max(layout.ranks) >= channel.size:
+                raise PydistError(
+                    f"the layout has rank {max(layout.ranks)}, but the group has {channel.size}"
+                )
+            if channel.rank:
+                store = door.reach(*ballot.tally("door", tuple[str, int])[0])
+            trainer = Trainer(group, layout, store, staging_bytes, limit)
+            result = Engines(trainer, channel.rank, weights, api_key)
+    result.add(listed)
+    return result

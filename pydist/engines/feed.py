@@ -1,0 +1,200 @@
+"""What the trainer's ranks and one engine's workers do together. Both sides run this same code.
+
+Most tensors go shard to shard, into the places that tracing found. The rest go whole to every
+worker, a batch at a time, and through its loader.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from pydist.core.dtypes import itemsize
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.kinds.pytorch import TorchLayout
+from pydist.core.layouts.kinds.traced import Holding, traced_layout
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec, catalog_of, model_without
+from pydist.core.planning.plan import ReshardPlan
+from pydist.core.planning.report import ReshardReport, joined
+from pydist.engines.door import Invitation
+from pydist.shell.group.channel import Channel, collective
+from pydist.shell.group.connection import Connection
+from pydist.shell.group.identity import host_identity
+from pydist.shell.sync.resharder import Resharder, run_after
+from pydist.tensors.buffers.params import allocate
+from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.tracing import needing_values
+
+
+class State(NamedTuple):
+    is_torn: bool
+    """Whether an update has begun to write, and none has succeeded since."""
+    is_open: bool
+    """Whether the engine has been told to start an update, and not to finish it."""
+
+
+class Receiver(Protocol):
+    """A worker's model."""
+
+    def inspect(self, model: ModelSpec) -> str | None:
+        """Refuse what cannot be right. Returns why only its loader may write it, if that is so."""
+
+    def state(self) -> State: ...
+
+    def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding: ...
+
+    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        """Those weights' memory, as the loader sees it. Asking changes nothing."""
+
+    def device(self) -> str: ...
+
+    def begin(self) -> None:
+        """Called just before the first write."""
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None: ...
+
+    def finish(self, written: Sequence[str]) -> None: ...
+
+
+def _batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterator[list[str]]:
+    batch, total = list[str](), 0
+    for name in names:
+        size = math.prod(model.shapes[name]) * itemsize(model.dtype_of(name))
+        if batch and total + size > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(name)
+        total += size
+    if batch:
+        yield batch
+
+
+def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Layout:
+    """The workers' layout, of those of the model's tensors that every loader only moves."""
+    skipped, holding = set[str](), None
+    while True:
+        kept = model_without(model, [name for name in model.shapes if name in skipped])
+        with channel.together() as ballot:
+            try:
+                if receiver:
+                    ballot.vote("holding", holding := receiver.trace(model, kept))
+            except PydistError as error:
+                if skipped.issuperset(names := needing_values(error)):
+                    raise
+                ballot.vote("skip", names)
+        if not (more := ballot.values("skip", set[str])):
+            break
+        skipped.update(*more)
+    holdings = ballot.values("holding", Holding)
+    seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
+    tensors = np.concatenate([each.pieces.rows[:, :1].ravel() for each in holdings])
+    loaded = set(tensors[tensors != PADDING].tolist())
+    unused = [name for name in kept.shapes if catalog_of(kept).ids[name] not in loaded]
+    if not loaded:
+        raise PydistError(f"it loads none of the trainer's tensors, such as {some(unused, 3)}")
+    used = kept.shapes.keys() - unused
+    if biases := [n for n in unused if n.endswith(".bias") and f"{n[:-4]}weight" in used]:
+        raise PydistError(f"its layers have no place for the trainer's {some(biases)}")
+    if unused and not receiver:
+        warnings.warn(f"the engine does not load {some(unused)}", stacklevel=6)
+    return traced_layout(kept, holdings, {r: seat[0] for r, seat in enumerate(seats) if seat})
+
+
+class Feed:
+    has_met = False
+    """Whether the latest run found all ranks there."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        invitation: Invitation,
+        source: Layout | None,
+        receiver: Receiver | None,
+    ) -> None:
+        """Collective. The trainer's ranks give `source`, and the workers `receiver`."""
+        self._connection, self._receiver = connection, receiver
+        with collective(connection, "connect_engines") as channel:
+            with channel.together() as ballot:
+                if source is not None and channel.rank == 0:
+                    ballot.vote("source", source.to_json())
+            with channel.together() as answers:
+                source = Layout.from_json(ballot.tally("source", str)[0])
+                reason = receiver.inspect(source.model) if receiver else None
+                answers.vote("reason", reason)
+                answers.vote("host", (channel.rank, host_identity()))
+                if receiver:
+                    answers.vote("state", (channel.rank, receiver.state()))
+            self.states = dict(answers.values("state", tuple[int, State]))
+            """By rank, as they were on connecting."""
+            reason = next(filter(None, answers.values("reason", str | None)), None)  # type: ignore[arg-type]
+            if reason and not receiver:
+                warnings.warn(f"{reason}, so every tensor is sent whole", RuntimeWarning, 5)
+            traced = None if reason else _trace(channel, receiver, source.model)
+        hosts = [host for _, host in answers.values("host", tuple[int, str])]
+        numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
+        model, workers = source.model, list(self.states)
+
+        def resharder(dst: Layout) -> Resharder:
+            only = None if dst.model.shapes == model.shapes else list(dst.model.shapes)
+            return Resharder(
+                ReshardPlan(source, [dst], [numbers[host] for host in hosts], only),
+                group=connection,
+                staging_bytes=invitation.staging_bytes,
+                timeout=invitation.timeout,
+            )
+
+        self._direct = resharder(traced) if traced else None
+        self._names = list(traced.shapes(connection.rank())) if traced and receiver else []
+        self._whole: list[tuple[Layout, Resharder]] = []
+        rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
+        for names in _batches(model, rest, invitation.staging_bytes):
+            part = ModelSpec.from_shapes(
+                {name: model.shapes[name] for name in names},
+                dtypes={name: model.dtype_of(name) for name in names},
+            )
+            layout = TorchLayout(model=part, dp=len(workers), ranks=workers)
+            self._whole.append((layout, resharder(layout)))
+
+    @contextmanager
+    def _together(self) -> Iterator[Ballot]:
+        with collective(self._connection, "Engines.update") as channel, channel.together() as votes:
+            yield votes
+
+    def run(self, weights: Weights | None, verify: bool) -> ReshardReport:
+        """Collective. Returns when every worker is ready to serve."""
+        receiver, reports, self.has_met = self._receiver, list[ReshardReport](), False
+        begin = receiver.begin if receiver else lambda: None
+        with self._together():
+            places = receiver.places(self._names) if receiver and self._direct else None
+        self.has_met = True
+        if self._direct:
+            reports.append(run_after(begin, self._direct, weights, places, verify))
+        for layout, sync in self._whole:
+            with self._together():
+                rank = self._connection.rank()
+                tensors = allocate(layout, rank, device=receiver.device()) if receiver else None
+            first = (lambda: None) if reports else begin
+            reports.append(run_after(first, sync, weights, tensors, verify))
+            sync.release()
+            with self._together():
+                if receiver and tensors:
+                    receiver.load(tensors)
+        with self._together():
+            if receiver:
+                receiver.finish(self._names)
+        return joined(reports)
+
+    def release(self) -> None:
+        if self._direct:
+            self._direct.release()
+
+    def close(self) -> None:
+        for sync in filter(None, [self._direct, *(sync for _, sync in self._whole)]):
+            sync.close()

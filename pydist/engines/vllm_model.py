@@ -1,0 +1,142 @@
+"""A live vLLM worker's model: what it cannot take, and how it is written.
+
+After loading, kernels may reorder or reshape a weight. vLLM's reload bracket views it as the loader
+knew it, and then runs those steps again at the same addresses.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.kinds.traced import Holding
+from pydist.core.models.spec import ModelSpec
+from pydist.engines.feed import State
+from pydist.tensors.weights.tracing import trace
+
+_SHAPING = (
+    "head_dim",
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "n_routed_experts",
+    "num_attention_heads",
+    "num_experts",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "num_local_experts",
+    "vocab_size",
+)
+"""Loaders cut their share out of a tensor, and so may take one that is too large."""
+
+
+def _hooks() -> tuple[Any, Any]:
+    import vllm
+
+    try:
+        from vllm.model_executor.model_loader.reload import direct, lifecycle
+    except ImportError as error:
+        raise PydistError(f"vLLM {vllm.__version__} lacks 0.35's reload hooks: {error}") from None
+    return direct, lifecycle
+
+
+def _refuse_settings(config: Any) -> None:
+    parallel = config.parallel_config
+    if parallel.enable_eplb:
+        raise PydistError("expert load balancing (--enable-eplb) moves experts while it serves")
+    if (placement := parallel.expert_placement_strategy) != "linear":
+        raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
+    if method := config.model_config.quantization:
+        raise PydistError(f"its weights are quantised ({method}), and pydist sends plain ones")
+
+
+def _refuse_other_model(model_config: Any, model: ModelSpec) -> None:
+    ours, theirs = json.loads(model.config_json or "{}"), model_config.hf_text_config
+    ours = ours.get("text_config") or ours
+    for key in _SHAPING:
+        if None not in (pair := (ours.get(key), getattr(theirs, key, None))) and pair[0] != pair[1]:
+            raise PydistError(f"{key} is {pair[1]} there, and {pair[0]} on the trainer")
+    is_tied = getattr(theirs, "tie_word_embeddings", False)
+    if is_tied and model_config.runner_type == "generate" and "lm_head.weight" in model.shapes:
+        raise PydistError("its head is its embedding, and the trainer has a lm_head.weight apart")
+
+
+class VllmModel:
+    def __init__(self, module: Any, config: Any, device: torch.device) -> None:
+        self._module, self._config, self._device = module, config, device
+        self.is_torn = self.is_open = False
+        self.writes = 0
+        """How many updates have begun to write."""
+
+    def inspect(self, model: ModelSpec) -> str | None:
+        direct, _ = _hooks()
+        _refuse_settings(self._config)
+        _refuse_other_model(self._config.model_config, model)
+        if direct.reloads_directly(self._module):
+            return None
+        cause = "--enable-lora" if self._config.lora_config else "VLLM_RELOAD_MODE"
+        cause = direct.direct_reload_refusal(self._config) or cause
+        return f"vLLM reloads layer by layer, because of {cause}"
+
+    def state(self) -> State:
+        return State(self.is_torn, self.is_open)
+
+    def device(self) -> str:
+        return str(self._device)
+
+    @contextmanager
+    def _as_loaded(self) -> Iterator[None]:
+        """The bracket's views without its zeroing, and undone at the end."""
+        direct, _ = _hooks()
+        tensors = [tensor for _, tensor in direct.loadable_tensors(self._module)]
+        data = [tensor.data for tensor in tensors]
+        saved = [(vars(owner), dict(vars(owner))) for owner in (self._module, *tensors)]
+        try:
+            for tensor in tensors:
+                vars(tensor).pop("fill_on_reload", None)
+            direct.begin_direct_reload(self._module)
+            yield
+        finally:
+            for tensor, before in zip(tensors, data, strict=True):
+                tensor.data = before
+            for attributes, contents in saved:
+                attributes.clear()
+                attributes.update(contents)
+
+    def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
+        module = self._module
+        with self._as_loaded():
+            holding = trace(module, module.load_weights, model, kept)
+        # After a start with no checkpoint there is no record. Scales need not be loaded.
+        required = vars(module).get("_required_params") or [
+            name for name, parameter in module.named_parameters() if parameter.numel() > 1
+        ]
+        if kept.shapes == model.shapes and (missing := sorted({*required} & {*holding.others})):
+            raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
+        return holding
+
+    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        with self._as_loaded():
+            found = dict(self._module.named_buffers(remove_duplicate=False))
+            found.update(self._module.named_parameters(remove_duplicate=False))
+            return {name: found[name].detach() for name in names}
+
+    def begin(self) -> None:
+        self.is_torn, self.writes = True, self.writes + 1
+        with torch.inference_mode(False):
+            _hooks()[1].start_reload(self._module)
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            self._module.load_weights(iter(tensors.items()))
+
+    def finish(self, written: Sequence[str]) -> None:
+        direct, lifecycle = _hooks()
+        for name in written:
+            direct.mark_loaded(self._module, name)
+        lifecycle.finish_reload(self._module, self._config.model_config, self._device)
+        self.is_torn = False

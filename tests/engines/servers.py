@@ -1,0 +1,121 @@
+"""Real `vllm serve` processes on this host's CPU, and a check of what they generate."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.ranks import free_port
+
+ROOT = Path(__file__).parents[2]
+PROMPT = [7 * i % 311 for i in range(300)]
+"""More than two blocks of the prefix cache."""
+_START_SECONDS = 500
+
+
+def build(kind, seed, **changes):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 311, "hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"max_position_embeddings": 512, "initializer_range": 0.1}
+    if "moe" in kind:
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for parameter in model.parameters():  # Otherwise every seed would give the same norms.
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    return model.eval()
+
+
+def environment(folder):
+    """Also installs the CPU platform for whoever has these variables, as pip would."""
+    (plugin := folder / "plugins" / "cpu_platform-0.dist-info").mkdir(parents=True, exist_ok=True)
+    (plugin / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nplain_cpu = tests.engines.cpu_platform:platform\n"
+    )
+    return {
+        "PYTHONPATH": os.pathsep.join([str(plugin.parent), str(ROOT)]),
+        "ENGINE_FAULT_FILE": str(folder / "fault"),
+        "DO_NOT_TRACK": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+        "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    }
+
+
+def call(url, route, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(f"{url}/{route}", data, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=120) as reply:
+        return json.loads(reply.read() or "null")
+
+
+def generate(url, count=8):
+    """Tokens and their log-probabilities."""
+    body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "logprobs": 0}
+    body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
+    found = call(url, "v1/completions", body)["choices"][0]["logprobs"]
+    return [int(token.split(":")[1]) for token in found["tokens"]], found["token_logprobs"]
+
+
+def gap(model, tokens, logprobs):
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    wanted = logits.float().log_softmax(-1)[range(len(tokens)), tokens]
+    return (wanted - torch.tensor(logprobs)).abs().max().item()
+
+
+def assert_serves(url, model):
+    assert (found := gap(model, *generate(url))) < 1e-4, f"{url} is off by {found}"
+
+
+class Server:
+    def __init__(self, folder, model, *flags):
+        self.folder, self.port = folder, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        self._command += ["--host=127.0.0.1", f"--port={self.port}", "--enforce-eager", *flags]
+        self._command += ["--weight-transfer-config", '{"backend": "pydist"}']
+
+    def start(self):
+        env = os.environ | environment(self.folder)
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, env=env, stdout=log, stderr=log, start_new_session=True
+            )
+        return self
+
+    def wait(self):
+        for _ in range(2 * _START_SECONDS):
+            with suppress(OSError):
+                call(self.url, "get_world_size")
+                return self
+            if self.process.poll() is not None:
+                break
+            time.sleep(0.5)
+        raise AssertionError((self.folder / "log").read_text()[-6000:])
+
+    def end(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def tiny_server(folder, kind, *flags):
+    build(kind, 0).save_pretrained(folder / "model")
+    return Server(folder, folder / "model", "--skip-tokenizer-init", "--dtype=float32", *flags)

@@ -1,0 +1,63 @@
+"""Each rank of a trainer holds a `vllm.LLM` of its own, as in colocated RL."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import pydist
+from tests import ranks
+from tests.engines.servers import PROMPT, build, environment, gap
+from tests.engines.test_servers import become, sharded
+
+pytestmark = pytest.mark.engines
+
+
+def colocated(rank, folder):
+    os.environ.update(environment(folder), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    sys.path.append(str(folder / "plugins"))
+    import vllm
+
+    llm = vllm.LLM(
+        str(folder / "model"),
+        dtype="float32",
+        enforce_eager=True,
+        skip_tokenizer_init=True,
+        enable_sleep_mode=True,
+        tensor_parallel_size=2,
+        distributed_executor_backend="external_launcher",
+        weight_transfer_config={"backend": "pydist"},
+    )
+
+    def assert_serves(model):
+        options = vllm.SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
+        (output,) = llm.generate({"prompt_token_ids": PROMPT}, options, use_tqdm=False)[0].outputs
+        tokens = list(output.token_ids)
+        logprobs = [each[t].logprob for t, each in zip(tokens, output.logprobs, strict=True)]
+        assert gap(model, tokens, logprobs) < 1e-4
+
+    model, fault = sharded(build("qwen3", 0)), Path(os.environ["ENGINE_FAULT_FILE"])
+    with pydist.connect_engines(llm, model) as engines:
+        for step in (1, 2, 3):
+            whole = become(model, step)
+            if step == 3:
+                llm.sleep(level=2)
+            engines.update(version=step)
+            if step == 3:
+                llm.wake_up(["kv_cache"])
+            assert_serves(whole)
+        pydist.barrier()
+        fault.touch()
+        with pytest.raises(pydist.RankError, match="the LLM was not updated.*serves nothing"):
+            engines.update()
+        with pytest.raises(pydist.PydistError, match="serves nothing"):
+            assert_serves(whole)
+        fault.unlink(missing_ok=True)
+        engines.update()
+        assert_serves(whole)
+
+
+def test_llms_that_share_the_trainers_processes(tmp_path):
+    build("qwen3", 0).save_pretrained(tmp_path / "model")
+    ranks.run(2, colocated, tmp_path, seconds=500)

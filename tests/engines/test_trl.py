@@ -1,0 +1,81 @@
+"""TRL's own GRPO trainer, switched to pydist by one line."""
+
+import os
+import sys
+
+import pytest
+import tokenizers
+import transformers
+
+import pydist
+from tests import ranks
+from tests.engines.servers import PROMPT, Server, assert_serves, build, environment, gap
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.fixture
+def folder(tmp_path):
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(311)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token="w2")
+    for part in (tokenizer, build("llama", 0)):
+        part.save_pretrained(tmp_path / "model")
+    return tmp_path
+
+
+def grpo(rank, folder, url):
+    os.environ.update(environment(folder), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(ENGINE_PLAIN_KERNELS="1")
+    sys.path.append(str(folder / "plugins"))
+    import datasets
+    import trl
+    import vllm
+
+    pydist.use_in_trl()
+    options = {"vllm_mode": "server", "vllm_server_base_url": url}
+    options = options if url else {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
+    trainer = trl.GRPOTrainer(
+        model=str(folder / "model"),
+        reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 2}),
+        args=trl.GRPOConfig(
+            output_dir=folder / "out",
+            use_cpu=True,
+            bf16=False,
+            use_vllm=True,
+            max_steps=2,
+            learning_rate=1e-3,
+            per_device_train_batch_size=4,
+            num_generations=4,
+            max_completion_length=4,
+            save_strategy="no",
+            **options,
+        ),
+    )
+    trainer.train()
+    trainer.vllm_generation.sync_weights()
+    model = trainer.model.eval()
+    assert not model.lm_head.weight.equal(build("llama", 0).lm_head.weight)
+    if url:
+        assert_serves(url, model)
+        return
+    (llm := trainer.vllm_generation.llm).wake_up(["kv_cache"])
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)[0].outputs
+    logprobs = [each[t].logprob for t, each in zip(output.token_ids, output.logprobs, strict=True)]
+    assert gap(model, list(output.token_ids), logprobs) < 0.1  # vLLM runs it in bfloat16.
+
+
+def test_with_a_server(folder):
+    server = Server(folder, folder / "model", "--dtype=float32").start()
+    try:
+        ranks.run(1, grpo, folder, server.wait().url, group=None, seconds=500)
+    finally:
+        server.end()
+
+
+def test_colocated(folder):
+    ranks.run(1, grpo, folder, None, group=None, seconds=500)
