@@ -25,7 +25,9 @@ ANSWERS, MOST_TOKENS = 6, 16
 def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list[float]]]:
     """Each answer's tokens, and the engine's log-probabilities of them."""
     body = {"prompt": prompt, "n": ANSWERS, "max_tokens": MOST_TOKENS, "seed": seed, "logprobs": 0}
-    data = json.dumps(body | {"temperature": 1, "return_token_ids": True}).encode()
+    data = json.dumps(
+        body | {"temperature": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    ).encode()
     headers = {"Content-Type": "application/json"}
     with urllib.request.urlopen(
         urllib.request.Request(f"{url}/v1/completions", data, headers)

@@ -111,6 +111,10 @@ class Server:
         raise AssertionError((self.folder / "log").read_text()[-6000:])
 
     def end(self):
+        """Asked first, it removes its files from /dev/shm."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

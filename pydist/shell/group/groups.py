@@ -55,7 +55,12 @@ def session_of(group: ProcessGroup | Connection) -> Session:
             timeout = group._get_backend(CPU).options._timeout if is_gloo else TIMEOUT
             host = 0 if group is dist.group.WORLD else None
             _sessions[group] = Session(
-                group.get_group_store(), group.rank(), group.size(), timeout, host
+                group.get_group_store(),
+                group.rank(),
+                group.size(),
+                timeout,
+                host,
+                shares_store=True,
             )
         return _sessions[group]
 

@@ -67,7 +67,14 @@ def _gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> Any:
 
 class Session:
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, host: int | None
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        host: int | None,
+        *,
+        shares_store: bool = False,
     ) -> None:
         """`host` is the rank whose process serves the store, if that is known."""
         self.rank, self.size, self.timeout = rank, size, timeout
@@ -78,7 +85,7 @@ class Session:
         self.gloo: Any = None
         self.meeting: Meeting | None = None
         self._store: dist.Store | None = store
-        self._host = host
+        self._host, self._shares_store = host, shares_store
         self._death: Verdict | None = None
 
     def open(self, timeout: timedelta) -> None:
@@ -90,6 +97,11 @@ class Session:
                 f"{self._death.reason}, earlier; make a new group", ranks=self._death.ranks
             )
         assert self._store is not None
+        if self._shares_store:
+            # A client does one thing at a time, so two threads that wait on it can deadlock.
+            # If its host is gone, a check fails at once, and a clone would keep trying.
+            self._store.check(["pydist"])
+            self._store, self._shares_store = self._store.clone(), False
         self.meeting = meet(self._store, self.rank, Terms(self.size), timeout)
         self.gloo = _gloo(self.meeting, self.rank, self.size, timeout)
 

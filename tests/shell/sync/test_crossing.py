@@ -1,6 +1,7 @@
 """Ranks that are not in the same call, on the same object, raise before a byte moves."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import pydist
 from pydist import PydistError, Resharder, plan_reshard
+from pydist.shell.group import session
 from tests.ranks import on_ranks
 from tests.shell.sync.test_resharder import both_transports, one_way
 from tests.shell.transports import faulty
@@ -103,3 +105,21 @@ def test_threads_with_groups_of_their_own(rank, transport):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(syncs, [100.0, 200.0], [dist.new_group(), dist.new_group()]))
+
+
+@on_ranks(2)
+def test_two_groups_may_connect_in_opposite_orders(rank):
+    """Each rank's first thread waits in the store for what the other's second has yet to say."""
+    groups, connect, turns = [dist.new_group(), dist.new_group()], session._gloo, threading.local()
+
+    def late(*arguments):
+        time.sleep(0.3 + 0.3 * (turns.index == rank))
+        return connect(*arguments)
+
+    def first_call(index):
+        turns.index = index
+        return pydist.share(index, group=groups[index])
+
+    session._gloo = late
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(first_call, [0, 1])) == [0, 1]
