@@ -10,6 +10,7 @@ from pydist.core.errors import PydistError, RankError
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
+from pydist.core.planning.rank_work import End
 from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.values import as_int
@@ -66,11 +67,10 @@ class Engines:
     """Live engines that follow a trainer. Get one from `connect_engines`."""
 
     def __init__(
-        self, trainer: Trainer, rank: int, weights: Weights | None, api_key: str | None
+        self, trainer: Trainer, end: End, weights: Weights | None, api_key: str | None
     ) -> None:
         self._trainer: Trainer | None = trainer
-        self._weights, self._api_key = weights, api_key
-        self._end = Planner(trainer.layout, [trainer.layout], None, None).work(rank).src
+        self._end, self._weights, self._api_key = end, weights, api_key
         self._sites: dict[Engine, Site] = {}
 
     def _open(self) -> Trainer:
@@ -109,15 +109,14 @@ class Engines:
                 ballot.vote("the version", label)
                 ballot.vote("the options", f"{in_flight=}, {verify=}")
                 ballot.vote("the Engines", trainer.store.port)
+                source = Bound(with_adapters_merged(self._weights), self._end, "source")
+                source.check_settings()
             for topic in ("the Engines", "the version", "the options"):
                 ballot.require_same(topic)
-            with channel.together():
-                weights = with_adapters_merged(self._weights)
-                Bound(weights, self._end, "source").check_settings()
             results, faults = list[tuple[ReshardReport, float]](), dict[Site, Exception]()
             for site in self._sites.values():
                 try:
-                    results.append(site.update(weights, label, in_flight, verify))
+                    results.append(site.update(source, label, in_flight, verify))
                 except Exception as error:
                     faults[site] = error
         if faults:
@@ -267,7 +266,7 @@ def connect_engines(
                 ballot.vote("door", (address, store.port))
         ballot.require_same("whether there is a layout")
         layout = layout or layout_of(plain, model=model, group=group)
-        with channel.together():
+        with channel.together() as votes:
             if layout.ranks and max(layout.ranks) >= channel.size:
                 raise PydistError(
                     f"the layout has rank {max(layout.ranks)}, but the group has {channel.size}"
@@ -275,6 +274,9 @@ def connect_engines(
             if channel.rank:
                 store = door.reach(*ballot.tally("door", tuple[str, int])[0])
             trainer = Trainer(group, layout, store, staging_bytes, limit)
-            result = Engines(trainer, channel.rank, weights, api_key)
+            planner = Planner(layout, [layout], None, None)
+            votes.vote("the layout", planner.digest)
+            result = Engines(trainer, planner.work(channel.rank).src, weights, api_key)
+        votes.require_same("the layout")
     result.add(listed)
     return result

@@ -8,15 +8,15 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from pydist.core.dtypes import itemsize
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, RankError, some
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
@@ -26,11 +26,16 @@ from pydist.core.planning.report import ReshardReport, joined
 from pydist.engines.door import Invitation
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.connection import Connection
+from pydist.shell.group.groups import session_of
 from pydist.shell.group.identity import host_identity
 from pydist.shell.sync.resharder import Resharder, run_after
 from pydist.tensors.buffers.params import allocate
-from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.binding import Bound
 from pydist.tensors.weights.tracing import needing_values
+
+
+class Absent(RankError):
+    """Some rank had left the connection before the update began."""
 
 
 class State(NamedTuple):
@@ -108,9 +113,6 @@ def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Lay
 
 
 class Feed:
-    has_met = False
-    """Whether the latest run found all ranks there."""
-
     def __init__(
         self,
         connection: Connection,
@@ -163,29 +165,42 @@ class Feed:
             self._whole.append((layout, resharder(layout)))
 
     @contextmanager
-    def _together(self) -> Iterator[Ballot]:
-        with collective(self._connection, "Engines.update") as channel, channel.together() as votes:
-            yield votes
+    def _together(self) -> Iterator[None]:
+        with collective(self._connection, "Engines.update") as channel, channel.together():
+            yield
 
-    def run(self, weights: Weights | None, verify: bool) -> ReshardReport:
+    def _places(self) -> Mapping[str, Tensor] | None:
+        return self._receiver.places(self._names) if self._receiver else None
+
+    def _room(self, layout: Layout, tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        if self._receiver:
+            tensors |= allocate(layout, self._connection.rank(), device=self._receiver.device())
+        return tensors
+
+    def run(self, source: Bound | None, verify: bool) -> ReshardReport:
         """Collective. Returns when every worker is ready to serve."""
-        receiver, reports, self.has_met = self._receiver, list[ReshardReport](), False
-        begin = receiver.begin if receiver else lambda: None
-        with self._together():
-            places = receiver.places(self._names) if receiver and self._direct else None
-        self.has_met = True
-        if self._direct:
-            reports.append(run_after(begin, self._direct, weights, places, verify))
-        for layout, sync in self._whole:
-            with self._together():
-                rank = self._connection.rank()
-                tensors = allocate(layout, rank, device=receiver.device()) if receiver else None
-            first = (lambda: None) if reports else begin
-            reports.append(run_after(first, sync, weights, tensors, verify))
-            sync.release()
-            with self._together():
-                if receiver and tensors:
-                    receiver.load(tensors)
+        receiver, reports, has_begun = self._receiver, list[ReshardReport](), False
+
+        def begin() -> None:
+            nonlocal has_begun
+            is_first, has_begun = not has_begun, True
+            if receiver and is_first:
+                receiver.begin()
+
+        try:
+            if self._direct:
+                reports.append(run_after(begin, self._direct, source, self._places, verify))
+            for layout, sync in self._whole:
+                room = partial(self._room, layout, tensors := dict[str, Tensor]())
+                reports.append(run_after(begin, sync, source, room, verify))
+                sync.release()
+                with self._together():
+                    if receiver:
+                        receiver.load(tensors)
+        except RankError as error:
+            if not has_begun and session_of(self._connection).gloo is None:
+                raise Absent(str(error), ranks=error.ranks) from error
+            raise
         with self._together():
             if receiver:
                 receiver.finish(self._names)

@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from pydist.core.errors import PydistError, RankError
+from pydist.core.errors import RankError
 from pydist.core.layouts.layout import Layout
 from pydist.core.planning.report import ReshardReport
 from pydist.engines import door
 from pydist.engines.controls import Control, InFlight, Outline
-from pydist.engines.feed import Feed
+from pydist.engines.feed import Absent, Feed
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.meeting import peek, polling
-from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.binding import Bound
 
 _WAITS_IN_A_STEP = 5
 """A rank that talks to an engine may use up `timeout` this often while the others wait for it."""
@@ -160,17 +160,15 @@ class Site:
             control.resume()
         self._owes_resume = False
 
-    def _transfer(
-        self, weights: Weights | None, version: str | None, verify: bool
-    ) -> ReshardReport:
+    def _transfer(self, source: Bound, version: str | None, verify: bool) -> ReshardReport:
         assert self._joined is not None
         (invitation, feed), control = self._joined, self._control
         if control is None:
-            return feed.run(weights, verify)
+            return feed.run(source, verify)
         self.is_torn, info = True, {"token": invitation.token, "verify": verify}
         reply = _meanwhile(lambda: control.order("update_weights", update_info=info))
         try:
-            report = feed.run(weights, verify)
+            report = feed.run(source, verify)
         except Exception:
             self._drop()
             with suppress(Exception):
@@ -185,7 +183,7 @@ class Site:
         return report
 
     def _attempt(
-        self, weights: Weights | None, version: str | None, in_flight: InFlight, verify: bool
+        self, source: Bound, version: str | None, in_flight: InFlight, verify: bool
     ) -> tuple[ReshardReport, float]:
         control, began = self._control, time.perf_counter()
         try:
@@ -196,7 +194,7 @@ class Site:
                         control.order("start_weight_update")
                 with channel.together():
                     try:
-                        report = self._transfer(weights, version, verify)
+                        report = self._transfer(source, version, verify)
                     except BaseException:
                         self._drop()
                         raise
@@ -213,21 +211,19 @@ class Site:
         return report, time.perf_counter() - began
 
     def update(
-        self, weights: Weights | None, version: str | None, in_flight: InFlight, verify: bool
+        self, source: Bound, version: str | None, in_flight: InFlight, verify: bool
     ) -> tuple[ReshardReport, float]:
         """Returns the transfer's report, and the seconds for which the engine was held."""
         if self._joined:
-            feed = self._joined[1]
-            feed.has_met = True
             try:
-                return self._attempt(weights, version, in_flight, verify)
-            except (PydistError, RankError):
+                return self._attempt(source, version, in_flight, verify)
+            except Exception as error:
                 # Workers that answer orders and are not on the connection have been restarted.
                 with self._trainer.collective("Engines.update") as channel:
-                    if any(channel.gather(feed.has_met, bool)):
+                    if not all(channel.gather(isinstance(error, Absent), bool)):
                         raise
         self.connect()
-        return self._attempt(weights, version, in_flight, verify)
+        return self._attempt(source, version, in_flight, verify)
 
     def close(self) -> None:
         was_joined = self._joined is not None

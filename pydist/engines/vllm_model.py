@@ -7,6 +7,7 @@ knew it, and then runs those steps again at the same addresses.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -71,6 +72,9 @@ class VllmModel:
         self.is_torn = self.is_open = False
         self.writes = 0
         """How many updates have begun to write."""
+        self._places: dict[str, Tensor] = {}
+        self._placed: object = None
+        """Where the weights were when those views were taken."""
 
     def inspect(self, model: ModelSpec) -> str | None:
         direct, _ = _hooks()
@@ -119,11 +123,16 @@ class VllmModel:
             raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
         return holding
 
+    def _whereabouts(self, names: Sequence[str]) -> list[tuple[int, int]]:
+        tensors = (attrgetter(name)(self._module) for name in names)
+        return [(id(tensor), tensor.data_ptr()) for tensor in tensors]
+
     def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
-        with self._as_loaded():
-            found = dict(self._module.named_buffers(remove_duplicate=False))
-            found.update(self._module.named_parameters(remove_duplicate=False))
-            return {name: found[name].detach() for name in names}
+        if (now := self._whereabouts(names)) != self._placed or list(self._places) != names:
+            with self._as_loaded():
+                self._places = {name: attrgetter(name)(self._module).detach() for name in names}
+            self._placed = now
+        return self._places
 
     def begin(self) -> None:
         self.is_torn, self.writes = True, self.writes + 1
@@ -140,3 +149,5 @@ class VllmModel:
             direct.mark_loaded(self._module, name)
         lifecycle.finish_reload(self._module, self._config.model_config, self._device)
         self.is_torn = False
+        if self._whereabouts(written) != self._placed:
+            self._places = {}

@@ -2,7 +2,9 @@
 
 import json
 import socket
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -13,8 +15,8 @@ import pydist
 from pydist import PydistError, RankError
 from pydist.engines import door
 from pydist.engines.controls import url_of
-from pydist.engines.vllm_model import _refuse_settings
-from tests.ranks import free_port
+from pydist.engines.vllm_model import VllmModel, _refuse_settings
+from tests.ranks import free_port, on_ranks
 
 WEIGHTS = {"w": torch.ones(1)}
 
@@ -94,3 +96,29 @@ def test_the_trainer_listens_only_on_its_address():
     socket.create_connection(("127.0.0.2", store.port)).close()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", store.port))
+
+
+def test_a_process_that_finds_the_room_but_has_no_token_is_refused():
+    store = door.listen("127.0.0.1", 0)
+    invitation = door.Invitation("127.0.0.1", store.port, "secret", 2, 30, 1)
+    with ThreadPoolExecutor() as pool:
+        trainer = pool.submit(door.enter, door.room(store, invitation), invitation, 0)
+        room = door.room(door.reach("127.0.0.1", store.port), invitation)
+        pool.submit(door.enter, room, invitation._replace(token="guess"), 1)
+        with pytest.raises(RankError, match="joined as rank 1 was not invited"):
+            trainer.result()
+    assert not any("secret" in key for key in store.list_keys())
+
+
+def test_a_vllm_without_the_reload_hooks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.12.0"))
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", None)
+    with pytest.raises(PydistError, match="vLLM 0.12.0 lacks 0.35's reload hooks"):
+        VllmModel(None, None, torch.device("cpu")).inspect(None)
+
+
+@on_ranks(2)
+def test_ranks_that_give_different_layouts(rank):
+    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (1,)}), ranks=[rank])
+    with pytest.raises(PydistError, match="disagree on the layout"):
+        pydist.connect_engines([], WEIGHTS, layout=layout)

@@ -1,5 +1,6 @@
 """A trainer into live `vllm serve`, against transformers' log-probabilities."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.error import HTTPError
@@ -14,6 +15,7 @@ import pydist
 from pydist import PydistError, RankError
 from tests import ranks
 from tests.engines.servers import assert_serves, build, call, gap, generate, tiny_server
+from tests.shell.transports import faulty
 
 pytestmark = pytest.mark.engines
 
@@ -205,6 +207,36 @@ def test_after_a_failure_midway_it_serves_nothing(llamas):
     with pydist.connect_engines(server.url, model) as engines:  # As a restarted trainer would.
         engines.update()
     assert_serves(server.url, model)
+
+
+def test_a_stalled_engine_is_given_up_on_and_joined_again(llamas):
+    server, model = llamas[0], build("llama", 15)
+    with pydist.connect_engines(server.url, model, timeout=5) as engines:
+        (server.folder / "fault").write_text("stall")
+        try:
+            with pytest.raises(RankError, match=f"{server.url} was not updated.*serves nothing"):
+                engines.update()
+        finally:
+            (server.folder / "fault").unlink()
+        become(model, 16)
+        engines.update()
+    assert_serves(server.url, model)
+
+
+def die_midway(rank, url):
+    faulty.before("arrival", 1, lambda _: os._exit(1))
+    pydist.connect_engines(url, build("llama", 17), staging_bytes=1 << 16).update()
+
+
+def test_a_trainer_dies_midway(llamas):
+    url, model = llamas[0].url, build("llama", 18)
+    assert ranks.run(1, die_midway, url, may_die=True) == [ranks.DIED]
+    with pytest.raises(HTTPError, match="503") as refusal:
+        generate(url)
+    refusal.value.close()
+    with pydist.connect_engines(url, model) as engines:
+        engines.update()
+    assert_serves(url, model)
 
 
 def test_an_engine_that_has_forgotten_the_trainer_is_joined_again(llamas):

@@ -64,21 +64,24 @@ def peek(store: dist.Store, key: str) -> str:
     return store.get(key).decode(errors="replace") if store.check([key]) else ""
 
 
-def _route(store: dist.Store) -> tuple[str, str] | None:
-    """This end's address and the master's. Connecting a datagram socket sends nothing."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+def route_to(host: str) -> tuple[str, str] | None:
+    """This end's address and the host's. Connecting a datagram socket sends nothing."""
     with suppress(OSError):
-        if isinstance(store, dist.TCPStore):
-            found = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
-            family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-            with socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return probe.getsockname()[0], str(address[0])
+        found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0], str(address[0])
     return None
 
 
-def _is_loopback(address: str) -> bool:
+def _route(store: dist.Store) -> tuple[str, str] | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return route_to(store.host) if isinstance(store, dist.TCPStore) else None
+
+
+def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
@@ -172,7 +175,7 @@ def meet(
         return theirs == terms
 
     route, deadline = _route(store), time.monotonic() + timeout.total_seconds()
-    is_remote = route is not None and not _is_loopback(route[1])
+    is_remote = route is not None and not is_loopback(route[1])
     own = _Answer(secrets.token_hex(8), route[1] if route and is_remote else None, fact)
     room = dist.PrefixStore("pydist/meeting", store)
     token, go = (

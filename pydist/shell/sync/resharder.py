@@ -28,7 +28,7 @@ from pydist.tensors.copying.copier import Scratch
 from pydist.tensors.running.carrier import Wait
 from pydist.tensors.running.program import Program, RunTensors
 from pydist.tensors.running.rounds import drive, rounds
-from pydist.tensors.weights.binding import Weights, bind
+from pydist.tensors.weights.binding import Bound, Weights, bind
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
@@ -119,12 +119,12 @@ class Resharder:
             >>> average
             {'w': tensor([0.2500, 0.2500])}
         """
-        return self._run(src, dst, verify, blend, lambda: None)
+        return self._run(src, lambda: dst, verify, blend, lambda: None)
 
     def _run(
         self,
-        src: Weights | None,
-        dst: Weights | None,
+        src: Weights | Bound | None,
+        dst: Callable[[], Weights | None],
         verify: bool,
         blend: float | None,
         before_writing: Callable[[], None],
@@ -205,8 +205,8 @@ class Resharder:
     def _check(
         self,
         channel: Channel,
-        src: Weights | None,
-        dst: Weights | None,
+        src: Weights | Bound | None,
+        dst: Callable[[], Weights | None],
         verify: bool,
         blend: float | None,
     ) -> tuple[RankWork, RunTensors, bool]:
@@ -224,7 +224,7 @@ class Resharder:
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
             work = self._work = self._work or self._plan.work(channel.rank)
-            run = RunTensors(*bind(work, src, dst), transform)
+            run = RunTensors(*bind(work, src, dst()), transform)
             if isinstance(transform, Blend):
                 options.warn_if_too_coarse(transform, work)
             for bound in (run.src, run.dst):
@@ -288,9 +288,9 @@ class Resharder:
 def run_after(
     before_writing: Callable[[], None],
     resharder: Resharder,
-    src: Weights | None,
-    dst: Weights | None,
+    src: Bound | None,
+    dst: Callable[[], Weights | None],
     verify: bool,
 ) -> ReshardReport:
-    """`resharder.run`, with a step between the last check and the first write."""
+    """`resharder.run`, with a step before the first write. Getting `dst` is one of its checks."""
     return resharder._run(src, dst, verify, None, before_writing)

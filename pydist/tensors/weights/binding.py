@@ -176,9 +176,13 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
                 raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
 
 
-def bind(work: RankWork, src: Weights | None, dst: Weights | None) -> tuple[Bound, Bound]:
-    """Both sides' tensors, once it is certain that running `work` on them is right."""
-    source, target = Bound(src, work.src, "source"), Bound(dst, work.dst, "destination")
+def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tuple[Bound, Bound]:
+    """Both sides' tensors, once it is certain that running `work` on them is right.
+
+    A source that feeds several plans at once may come bound already, by the same layout.
+    """
+    source = src if isinstance(src, Bound) else Bound(src, work.src, "source")
+    target = Bound(dst, work.dst, "destination")
     if not work.within_megatron:
         source.check_settings()
         target.check_settings()

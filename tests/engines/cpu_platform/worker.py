@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -29,6 +30,10 @@ def _fail_if_asked():
     if (order := Path(os.environ["ENGINE_FAULT_FILE"])).exists():
         if order.read_text() == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        if order.read_text() == "stall":
+            while order.exists():
+                time.sleep(0.05)
+            return
         raise MemoryError("asked to fail")
 
 
