@@ -69,6 +69,8 @@ class Key(NamedTuple):
 
     argument: str
     codec: Codec = Codec()
+    unless: object = ...
+    """A default that is not written, so that a reader without this key can open the rest."""
 
 
 def pairs(argument: str) -> Key:
@@ -83,7 +85,11 @@ class Record(Codec):
 
     def write(self, value: Frozen) -> dict[str, Any]:
         arguments = arguments_of(value)
-        return {name: key.codec.write(arguments[key.argument]) for name, key in self.keys.items()}
+        return {
+            name: key.codec.write(arguments[key.argument])
+            for name, key in self.keys.items()
+            if key.unless is ... or arguments[key.argument] != key.unless
+        }
 
     def read(self, stored: Any, place: Place) -> Any:
         if not isinstance(stored, dict):

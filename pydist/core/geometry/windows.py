@@ -36,6 +36,15 @@ def tidy(ranges: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(kept)
 
 
+def padded(ranges: Ranges, size: int, multiple: int) -> Ranges:
+    """Round each range up to a multiple, with places past the end of a dim of this size."""
+    return tidy(
+        part
+        for low, high in ranges
+        for part in ((low, high), (size, size + (low - high) % multiple))
+    )
+
+
 def window_shape(window: Window) -> tuple[int, ...]:
     return tuple(sum(high - low for low, high in ranges) for ranges in window)
 

@@ -6,14 +6,14 @@ Layers repeat, so a window is worked out once per distinct form and then applied
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, row_major, widen
-from pydist.core.geometry.windows import Window, placed, tidy, window_shape
+from pydist.core.geometry.windows import Ranges, Window, placed, tidy, window_shape
 from pydist.core.layouts.groups import Local, RankGroup
 from pydist.core.models.catalog import Logical
 from pydist.core.models.spec import ModelSpec, catalog_of
@@ -65,27 +65,31 @@ def fuse(
 _ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1, "shared_up": 1, "kv_down": 1}
 
 
+def _sections(ranges: Ranges, bounds: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
+    """Cut ranges at the bounds: section or PADDING, start in it, size, and place once joined."""
+    for low, high, at in placed(ranges):
+        for section, (begin, end) in enumerate(pairwise([*bounds, high])):
+            if (first := max(low, begin)) < (last := min(high, end)):
+                number = PADDING if section == len(bounds) - 1 else section
+                yield number, first - begin, last - first, at + first - low
+
+
 def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:
     """One expert's pieces: member or PADDING, offset, and start, shape and strides in one row.
 
-    Rows past the end of the concatenation are padding.
+    What lies past the end of a dim is padding.
     """
     window = window or (((0, 1),),)
     strides = row_major(window_shape(window))
-    bounds = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
+    rows = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
+    bounds = [rows, *([0, size] for size in form.shapes[0][1:])]
     flip = slice(None, None, -1 if form.transposed else 1)
-    for (low, high, at), *rest in product(*map(placed, window)):
-        for member, begin in enumerate(bounds):
-            padding = member == len(form.shapes)
-            first, last = max(low, begin), high if padding else min(high, bounds[member + 1])
-            if first >= last:
-                continue
-            box = [(first - begin, last - begin, at + first - low), *rest]
-            offset = sum(at * stride for (_, _, at), stride in zip(box, strides, strict=True))
-            start = widen([low for low, _, _ in box][flip], ndim, 0)
-            shape = widen([high - low for low, high, _ in box][flip], ndim, 1)
-            geometry = (*start, *shape, *widen(strides[flip], ndim, 0))
-            yield PADDING if padding else member, offset, geometry
+    for parts in product(*map(_sections, window, bounds)):
+        members, lows, sizes, places = zip(*parts, strict=True)
+        offset = sum(at * stride for at, stride in zip(places, strides, strict=True))
+        start, shape = widen(lows[flip], ndim, 0), widen(sizes[flip], ndim, 1)
+        geometry = (*start, *shape, *widen(strides[flip], ndim, 0))
+        yield PADDING if PADDING in members else members[0], offset, geometry
 
 
 class StageTensors(Generic[Rule]):

@@ -201,3 +201,23 @@ def test_renaming():
 def test_bad_pieces(piece, message):
     with pytest.raises(ValueError, match=message):
         Layout.from_pieces(ModelSpec.from_shapes({"w": (4, 3)}), {0: [piece]})
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_experts_that_a_kernel_pads(expert_parallel):
+    model = spec("qwen3_moe")
+    plain = pydist.VllmLayout(model=model, tp=2, expert_parallel=expert_parallel)
+    padded = plain.model_copy(update={"expert_multiple": 25, "expert_hidden_multiple": 50})
+    small, large = (pydist.shard_state_dict(weights(model), each, 1) for each in (plain, padded))
+
+    def pad(x, rows, columns):
+        return torch.nn.functional.pad(x, (0, -x.shape[2] % columns, 0, -x.shape[1] % rows))
+
+    for name, tensor in small.items():
+        if name.endswith("w13_weight"):
+            small[name] = torch.cat([pad(half, 25, 50) for half in tensor.chunk(2, 1)], 1)
+        elif name.endswith("w2_weight"):
+            small[name] = pad(tensor, 50, 25)
+    assert_same(large, small)
+    assert padded.shapes(1) != plain.shapes(1)
+    assert pydist.Layout.from_json(padded.to_json()) == padded

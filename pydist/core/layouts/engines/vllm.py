@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pydist.core.geometry.partition import even_sizes, round_up
-from pydist.core.geometry.windows import Window, along, everything
+from pydist.core.geometry.windows import Window, along, everything, padded
 from pydist.core.layouts.engines.tp_rules import (
     Rule,
     attention_objection,
@@ -24,11 +24,17 @@ from pydist.core.models.catalog import Logical
 from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES
 from pydist.core.models.spec import catalog_of
 from pydist.core.schema import Key
+from pydist.core.values import Size
 
 _VOCAB_MULTIPLE = 64
+_KEYS = {
+    "expert_parallel": Key("expert_parallel"),
+    "expert_multiple": Key("expert_multiple", unless=1),
+    "expert_hidden_multiple": Key("expert_hidden_multiple", unless=1),
+}
 
 
-@stored_as("vllm", GRID_KEYS | {"expert_parallel": Key("expert_parallel")})
+@stored_as("vllm", GRID_KEYS | _KEYS)
 class VllmLayout(GridLayout):
     """vLLM 0.35's parameters, element for element. Ranks run dp, pp, tp from slow to fast.
 
@@ -39,6 +45,8 @@ class VllmLayout(GridLayout):
         dp, tp, pp: The degrees of data, tensor and pipeline parallelism.
         expert_parallel: Spread whole experts over a stage's dp x tp ranks. Otherwise each
             expert is cut over them, along its intermediate size.
+        expert_multiple, expert_hidden_multiple: Some kernels pad each expert with zeros. These
+            round up its intermediate size on a rank, and its hidden size.
         stages: The layers on each stage. By default as vLLM divides them.
         ranks: Who holds it. By default 0 to n - 1.
         dtype, dtypes: A default floating dtype, and patterns of names with others.
@@ -56,6 +64,8 @@ class VllmLayout(GridLayout):
     """
 
     expert_parallel: bool = False
+    expert_multiple: Size = 1
+    expert_hidden_multiple: Size = 1
 
     def _default_stages(self, layers: int) -> Sequence[int]:
         # Spare layers go to the second-last stage and then backwards.
@@ -128,11 +138,18 @@ class VllmLayout(GridLayout):
         return along(everything(shape), 0, rows)
 
     def _expert_window(self, index: int, rule: Rule, shape: tuple[int, ...]) -> Window:
-        ranks = self.dp * self.tp
-        if not self.expert_parallel:
-            return (((0, shape[0]),), *split_window(ranks, index, rule, shape[1:]))
-        counts = even_sizes(shape[0], ranks)
-        return along(everything(shape), 0, [(sum(counts[:index]), sum(counts[: index + 1]))])
+        ranks, experts = self.dp * self.tp, (0, shape[0])
+        if self.expert_parallel:
+            counts = even_sizes(shape[0], ranks)
+            experts, ranks, index = (sum(counts[:index]), sum(counts[: index + 1])), 1, 0
+        multiples = [self.expert_multiple, self.expert_hidden_multiple]
+        dims = zip(
+            split_window(ranks, index, rule, shape[1:]),
+            shape[1:],
+            multiples[::-1] if rule == "columns" else multiples,
+            strict=True,
+        )
+        return ((experts,), *(padded(*dim) for dim in dims))
 
     def _stage_tensors(self) -> list[list[Logical]]:
         stages = self._by_stage(self._stage_sizes())
