@@ -2,38 +2,107 @@
 // Each runs on the current device, returns a cudaError_t and never waits for the stream.
 #include <cuda_runtime.h>
 
+#include "convert.cuh"
 #include "copy.cuh"
+#include "intervals.cuh"
 
 namespace pydist {
 
-template <class Table>
-__global__ void __launch_bounds__(kThreads, 4) copy_kernel(Table table, Launch launch) {
+__global__ void __launch_bounds__(kThreads, 4) copy_kernel(StridedTable table, Launch launch) {
   copy_thread(table, launch, blockIdx.x, threadIdx.x);
 }
 
-template <class Table>
-int start(Table table, int64_t total, cudaStream_t stream) {
-  Launch launch = plan_launch(total);
-  if (launch.blocks == 0) return cudaSuccess;
-  if (launch.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  void* arguments[] = {&table, &launch};
-  return cudaLaunchKernel(copy_kernel<Table>, launch.blocks, kThreads, arguments, 0, stream);
+template <class Unit, int kLanes>
+__global__ void __launch_bounds__(kThreads) interval_kernel(Intervals job) {
+  interval_thread<Unit, kLanes>(job, blockIdx.x, threadIdx.x);
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kThreads, 4) convert_kernel(Tiles tiles, Op op) {
+  int64_t tile = tiles.first + blockIdx.x;
+  tile_thread(tiles, tiles.row_of(tile), op, tile, threadIdx.x);
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kThreads, 4) digest_kernel(Tiles tiles, uint64_t* sums) {
+  Op op;
+  int64_t tile = tiles.first + blockIdx.x, row = tiles.row_of(tile);
+  tile_thread(tiles, row, op, tile, threadIdx.x);
+  add_up(sums + tiles.field(row, 1), op.sum);
+}
+
+template <class... Arguments>
+int start(void (*kernel)(Arguments...), int64_t blocks, cudaStream_t stream, Arguments... given) {
+  if (blocks == 0) return cudaSuccess;
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  void* arguments[] = {&given...};
+  return cudaLaunchKernel(kernel, blocks, kThreads, arguments, 0, stream);
+}
+
+// Formats are numbered as in `FORMATS` of launchers.py.
+template <class Call>
+int with_formats(int64_t before, int64_t after, Call call) {
+  auto from = [&](auto src) {
+    return after == 0 ? call(src, F16()) : after == 1 ? call(src, Bf16()) : call(src, F32());
+  };
+  return before == 0 ? from(F16()) : before == 1 ? from(Bf16()) : from(F32());
 }
 
 }  // namespace pydist
 
+using namespace pydist;
+
 extern "C" {
 
-int pydist_copy_intervals(const int64_t* rows, int64_t count, int64_t total, char* flat, char* packed,
-                          int64_t itemsize, int64_t scatter, cudaStream_t stream) {
-  pydist::IntervalTable table{rows, count, flat, packed, itemsize, scatter != 0};
-  return pydist::start(table, total, stream);
+int pydist_intervals(const int64_t* rows, const int32_t* firsts, int64_t step, int64_t span,
+                     int64_t total, int64_t itemsize, const char* src, char* dst, int64_t src_bytes,
+                     int64_t scatter, int64_t lanes, cudaStream_t stream) {
+  Intervals job{rows, firsts, step, span, total, itemsize, src, dst, src_bytes, scatter};
+  auto few = itemsize == 1 ? interval_kernel<uint8_t, 8> : interval_kernel<uint16_t, 8>;
+  auto many = itemsize == 1 ? interval_kernel<uint8_t, 32> : interval_kernel<uint16_t, 32>;
+  return start(lanes == 8 ? few : many, ceil_div(total, span * (kThreads / lanes)), stream, job);
 }
 
-int pydist_copy_strided(const int64_t* rows, int64_t count, int64_t total, const int64_t* src_bases,
-                        const int64_t* dst_bases, cudaStream_t stream) {
-  return pydist::start(pydist::StridedTable{rows, count, src_bases, dst_bases}, total, stream);
+int pydist_strided(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
+                   const int64_t* src_bases, const int64_t* dst_bases, cudaStream_t stream) {
+  Launch launch = plan_launch(begin, end);
+  StridedTable table{rows, count, src_bases, dst_bases};
+  return start(copy_kernel, launch.blocks, stream, table, launch);
 }
+
+// `weights` has the bits of two floats, or is 0 for a cast.
+int pydist_convert(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
+                   const int64_t* src_bases, const int64_t* dst_bases, int64_t before, int64_t after,
+                   int64_t weights, cudaStream_t stream) {
+  auto run = [&](auto op) {
+    op.weights = same_bits<Weights>(weights);
+    Tiles tiles{rows, count, begin, src_bases, dst_bases};
+    return start(convert_kernel<decltype(op)>, end - begin, stream, tiles, op);
+  };
+  return with_formats(before, after, [&](auto src, auto dst) {
+    using S = decltype(src);
+    using D = decltype(dst);
+    return weights ? run(Convert<S, D, true>()) : run(Convert<S, D, false>());
+  });
+}
+
+// A negative `before` asks for raw words of that many bytes.
+int pydist_digest(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
+                  const int64_t* src_bases, uint64_t* sums, int64_t before, int64_t after,
+                  cudaStream_t stream) {
+  auto run = [&](auto src, auto dst) {
+    Tiles tiles{rows, count, begin, src_bases, nullptr};
+    using Op = Digest<decltype(src), decltype(dst)>;
+    return start(digest_kernel<Op>, end - begin, stream, tiles, sums);
+  };
+  auto raw = [&](auto words) { return run(words, words); };
+  return before == -1   ? raw(Raw<uint8_t>())
+         : before == -2 ? raw(Raw<uint16_t>())
+         : before == -4 ? raw(Raw<uint32_t>())
+                        : with_formats(before, after, run);
+}
+
+int pydist_tile_numel() { return kTile; }
 
 const char* pydist_error_text(int code) { return cudaGetErrorString(cudaError_t(code)); }
 

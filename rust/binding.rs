@@ -4,6 +4,7 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 
+use crate::copy::convert::Weights;
 use crate::copy::engine::{Buffer, Manner};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
@@ -17,6 +18,7 @@ impl From<Error> for PyErr {
 }
 
 type Rows<'py> = PyReadonlyArray2<'py, i64>;
+type Sizes<'py> = PyReadonlyArray1<'py, usize>;
 type Parts<'py> = Vec<(Vec<usize>, Rows<'py>)>;
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
 type Output<'py> = PyResult<Bound<'py, PyArray2<i64>>>;
@@ -95,6 +97,12 @@ mod _native {
     }
 
     #[pyfunction]
+    fn digest(py: Python, words: PyReadonlyArray1<u8>, unit: usize, first: u64) -> PyResult<u64> {
+        let words = words.as_slice()?;
+        Ok(py.detach(|| crate::digest::digest(words, unit, first))?)
+    }
+
+    #[pyfunction]
     fn publish(counter: Bytes, value: u64) -> PyResult<()> {
         Ok(counter::publish(&buffer(&counter)?, value)?)
     }
@@ -158,15 +166,17 @@ mod _native {
         }
     }
 
+    type Sides<'py> = [PyRef<'py, Buffers>; 2];
+
     #[pyclass(frozen)]
     struct Table(table::Table);
 
     #[pymethods]
     impl Table {
         #[new]
-        fn new(py: Python, src: Rows, dst: Rows) -> PyResult<Self> {
+        fn new(py: Python, src: Rows, dst: Rows, units: [u64; 2]) -> PyResult<Self> {
             let (src, dst) = (matrix(&src)?, matrix(&dst)?);
-            Ok(Self(py.detach(|| table::Table::new(src, dst))?))
+            Ok(Self(py.detach(|| table::Table::new(src, dst, units))?))
         }
 
         fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
@@ -175,12 +185,26 @@ mod _native {
             output(py, (rows.flatten().flatten().map(|n| n as i64).collect(), 8))
         }
 
-        fn check(&self, src_sizes: Vec<usize>, dst_sizes: Vec<usize>) -> PyResult<()> {
-            Ok(self.0.check(&src_sizes, &dst_sizes)?)
+        fn check(&self, src_sizes: Sizes, dst_sizes: Sizes) -> PyResult<()> {
+            Ok(self.0.check(src_sizes.as_slice()?, dst_sizes.as_slice()?)?)
         }
 
-        fn copy(&self, py: Python, src: &Buffers, dst: &Buffers, manner: Manner) -> PyResult<()> {
-            Ok(py.detach(|| self.0.copy(&src.buffers, &dst.buffers, manner))?)
+        fn copy(&self, sides: Sides, part: (u64, u64), manner: Manner) -> PyResult<()> {
+            let (py, sides) = (sides[0].py(), sides.each_ref().map(|side| &side.buffers[..]));
+            Ok(py.detach(|| self.0.copy(sides, part.0..part.1, manner))?)
+        }
+
+        fn convert(
+            &self,
+            sides: Sides,
+            part: (u64, u64),
+            dtypes: [String; 2],
+            weights: Option<Weights>,
+            threads: usize,
+        ) -> PyResult<()> {
+            let (py, sides) = (sides[0].py(), sides.each_ref().map(|side| &side.buffers[..]));
+            let dtypes = dtypes.each_ref().map(String::as_str);
+            Ok(py.detach(|| self.0.convert(sides, part.0..part.1, dtypes, weights, threads))?)
         }
     }
 }

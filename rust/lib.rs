@@ -4,6 +4,7 @@
 mod binding;
 pub mod copy;
 pub mod counter;
+pub mod digest;
 pub mod error;
 pub mod matrix;
 pub mod plan;

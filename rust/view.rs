@@ -31,11 +31,11 @@ pub fn views<'a>(table: Matrix<'a>) -> Result<impl Iterator<Item = Result<View<'
 /// A loop over `N` views at once: a count, and a stride in each.
 pub type Loop<const N: usize> = (u64, [u64; N]);
 
-/// Rewrites loops as a contiguous run inside the fewest outer loops, innermost first.
-pub fn coalesce<const N: usize>(mut loops: Vec<Loop<N>>) -> (u64, Vec<Loop<N>>) {
+/// Rewrites loops as a contiguous run of `units` inside the fewest outer loops, innermost first.
+pub fn coalesce<const N: usize>(mut loops: Vec<Loop<N>>, units: [u64; N]) -> (u64, Vec<Loop<N>>) {
     loops.retain(|&(count, _)| count != 1);
     loops.sort_unstable_by_key(|&(_, strides)| strides);
-    loops.insert(0, (1, [1; N]));
+    loops.insert(0, (1, units));
     loops.dedup_by(|outer, inner| {
         let continues = outer.1 == inner.1.map(|stride| stride.saturating_mul(inner.0));
         if continues {
@@ -66,9 +66,9 @@ mod tests {
 
     #[test]
     fn whole_rows_become_one_run_and_columns_one_loop() {
-        assert_eq!(coalesce(vec![(3, [20]), (5, [4]), (4, [1])]), (60, vec![]));
+        assert_eq!(coalesce(vec![(3, [20]), (5, [4]), (4, [1])], [1]), (60, vec![]));
         let columns = vec![(3, [8, 20]), (2, [4, 4]), (4, [1, 1])];
-        assert_eq!(coalesce(columns), (8, vec![(3, [8, 20])]));
+        assert_eq!(coalesce(columns, [1, 1]), (8, vec![(3, [8, 20])]));
     }
 
     #[test]

@@ -25,15 +25,15 @@ class Mutant(NamedTuple):
 
 MUTANTS = {
     "a copy forgets where its share begins": Mutant(
-        "rust/copy/table.rs", "self.pitches[side] + skip)", "self.pitches[side])", COPIES
+        "rust/copy/table.rs", " + skip * self.units[side]", "", COPIES
     ),
     "a transposing copy drops its last item": Mutant(
         "rust/copy/engine.rs", "for i in 0..count {", "for i in 0..count.max(2) - 1 {", COPIES
     ),
     "a cast truncates": Mutant(
-        "pydist/tensors/copying/convert.py",
-        "    out.copy_(new)",
-        "    out.copy_(new.float().view(torch.int32).bitwise_and(-1 << 16).view(torch.float32))",
+        "rust/copy/convert.rs",
+        "rounded(value.to_bits(), 16)",
+        "value.to_bits() >> 16",
         PLANS,
     ),
     "a blend travels rounded": Mutant(

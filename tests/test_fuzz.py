@@ -91,9 +91,8 @@ def test_copy_tables(src, dst, src_size, dst_size, writable):
     (source, _), (target, memory) = guarded(src_size, 1), guarded(dst_size, 0)
     target.flags.writeable, refused = writable, True
     with suppress(PydistError):
-        _native.Table(src, dst).copy(
-            _native.Buffers([source]), _native.Buffers([target]), (3, True)
-        )
+        sides = _native.Buffers([source]), _native.Buffers([target])
+        _native.Table(src, dst, (1, 1)).copy(sides, (src_size % 3, 1 << 62), (3, True))
         refused = False
     assert_only_sources_arrived(memory, refused or not writable)
     return not refused

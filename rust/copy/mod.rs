@@ -1,5 +1,6 @@
 //! Moves bytes between checked buffers. Nothing here knows a layout.
 
+pub mod convert;
 pub mod engine;
 pub mod intervals;
 #[cfg(target_arch = "x86_64")]

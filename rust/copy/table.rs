@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::copy::convert::{Weights, converter};
 use crate::copy::engine::{self, Buffer, Manner, Run};
 use crate::error::{MAX_ROWS, Result, bounded, ensure};
 use crate::matrix::Matrix;
@@ -13,41 +14,46 @@ pub struct Row {
     pub buffers: [u64; 2],
     pub offsets: [u64; 2],
     pub pitches: [u64; 2],
+    /// In units, like `end`. Offsets and pitches are in bytes.
     pub run: u64,
-    /// The bytes that this row and all before it copy.
+    /// What this row and all before it copy.
     pub end: u64,
 }
 
 #[derive(Default)]
 pub struct Table {
     pub rows: Vec<Row>,
+    /// The bytes of one step on each side: 1 for a plain copy, and an element for a conversion.
+    units: [u64; 2],
     /// For each side, how many bytes each buffer must have.
     needs: [BTreeMap<u64, u64>; 2],
 }
 
 impl Table {
     /// Lowers copies from each view in `src` to the view of the same shape in `dst`.
-    pub fn new(src: Matrix, dst: Matrix) -> Result<Self> {
+    pub fn new(src: Matrix, dst: Matrix, units: [u64; 2]) -> Result<Self> {
+        ensure!(units.iter().all(|unit| (1..=16).contains(unit)), "a unit has 1 to 16 bytes");
         ensure!(src.rows().len() == dst.rows().len(), "the two sides differ in length");
-        let mut table = Self::default();
+        let mut table = Self { units, ..Self::default() };
         for (src, dst) in views(src)?.zip(views(dst)?) {
             let (src, dst) = (src?, dst?);
             ensure!(src.shape == dst.shape, "cannot copy {:?} to {:?}", src.shape, dst.shape);
             if src.bytes == 0 {
                 continue;
             }
-            ensure!(dst.bytes <= dst.end - dst.offset, "a copy's destination overlaps itself");
-            for (needs, view) in table.needs.iter_mut().zip([&src, &dst]) {
-                let need = needs.entry(view.buffer).or_default();
-                *need = view.end.max(*need);
+            let apart = (dst.bytes - 1).saturating_mul(units[1]) < dst.end - dst.offset;
+            ensure!(apart, "a copy's destination overlaps itself");
+            for (side, view) in [&src, &dst].into_iter().enumerate() {
+                let need = table.needs[side].entry(view.buffer).or_default();
+                *need = (view.end + units[side] - 1).max(*need);
             }
             let dim = |d: usize| (src.shape[d] as u64, [src.strides[d], dst.strides[d]]);
             let loops = (0..src.shape.len()).map(dim).map(|(n, s)| (n, s.map(|s| s as u64)));
-            let (run, mut loops) = coalesce(loops.collect());
+            let (run, mut loops) = coalesce(loops.collect(), units);
             // A row holds one loop. Taking the longest leaves the fewest rows.
             let longest = (0..loops.len()).max_by_key(|&i| loops[i].0);
             let (count, pitches) = longest.map_or((1, [0; 2]), |i| loops.remove(i));
-            let mut end = table.bytes();
+            let mut end = table.total();
             bounded(end + src.bytes)?;
             ensure!(
                 table.rows.len() as u64 + iterations(&loops) <= MAX_ROWS,
@@ -62,7 +68,7 @@ impl Table {
         Ok(table)
     }
 
-    pub fn bytes(&self) -> u64 {
+    fn total(&self) -> u64 {
         self.rows.last().map_or(0, |row| row.end)
     }
 
@@ -80,19 +86,56 @@ impl Table {
         Ok(())
     }
 
-    pub fn copy(&self, src: &[Buffer], dst: &[Buffer], (threads, stream): Manner) -> Result<()> {
+    /// Copies the bytes `range` of all the rows, as far as they go.
+    pub fn copy(
+        &self,
+        sides: [&[Buffer]; 2],
+        range: Range<u64>,
+        (threads, stream): Manner,
+    ) -> Result<()> {
+        // SAFETY: `each_part` has checked both sides against the end of every view.
+        self.each_part(sides, range, [1, 1], threads, |part| unsafe { part.copy(stream) })
+    }
+
+    /// Casts from one dtype to the other, or blends with `weights`.
+    pub fn convert(
+        &self,
+        sides: [&[Buffer]; 2],
+        range: Range<u64>,
+        dtypes: [&str; 2],
+        weights: Option<Weights>,
+        threads: usize,
+    ) -> Result<()> {
+        let (convert, units) = converter(dtypes[0], dtypes[1])?;
+        self.each_part(sides, range, units, threads, |part| {
+            // SAFETY: as in `copy`.
+            part.numbers().for_each(|i| unsafe { convert(part.run(i), weights) })
+        })
+    }
+
+    fn each_part(
+        &self,
+        [src, dst]: [&[Buffer]; 2],
+        range: Range<u64>,
+        units: [u64; 2],
+        threads: usize,
+        work: impl Fn(Part) + Sync,
+    ) -> Result<()> {
+        ensure!(units == self.units, "the table has units of {:?} bytes", self.units);
         self.check_side(0, |i| src.get(i).map(Buffer::len))?;
         self.check_side(1, |i| dst.get(i).filter(|b| b.writable()).map(Buffer::len))?;
-        engine::in_shares(self.bytes(), self.bytes(), threads, |share| {
+        let count = range.end.min(self.total()).saturating_sub(range.start);
+        engine::in_shares(count, count * units[1], threads, |share| {
+            let share = range.start + share.start..range.start + share.end;
             let first = self.rows.partition_point(|row| row.end <= share.start);
             let mut begin = first.checked_sub(1).map_or(0, |before| self.rows[before].end);
             for row in &self.rows[first..] {
-                if begin >= share.end {
+                if begin.max(share.start) >= share.end {
                     break;
                 }
-                let part = share.start.max(begin) - begin..share.end.min(row.end) - begin;
-                // SAFETY: both sides were checked against the end of every view.
-                unsafe { row.copy(part, src, dst, stream) };
+                let range = share.start.max(begin) - begin..share.end.min(row.end) - begin;
+                let buffers = [&src[row.buffers[0] as usize], &dst[row.buffers[1] as usize]];
+                work(Part { row, range, buffers, units });
                 begin = row.end;
             }
         });
@@ -100,27 +143,40 @@ impl Table {
     }
 }
 
-impl Row {
-    /// Copies the bytes `part` of this row, counted as if its runs were packed.
-    unsafe fn copy(&self, part: Range<u64>, src: &[Buffer], dst: &[Buffer], stream: bool) {
-        let (src, dst) = (&src[self.buffers[0] as usize], &dst[self.buffers[1] as usize]);
-        let run = |i: u64| {
-            let skip = part.start.saturating_sub(i * self.run);
-            let len = ((part.end - i * self.run).min(self.run) - skip) as usize;
-            let at = |side: usize| (self.offsets[side] + i * self.pitches[side] + skip) as usize;
-            Run { src: src.at(at(0)), dst: dst.at(at(1)), len }
-        };
-        let (first, last) = (part.start / self.run, part.end.div_ceil(self.run));
-        let whole = (last - first) * self.run == part.end - part.start;
-        let (count, pitches) = ((last - first) as usize, self.pitches.map(|p| p as usize));
+/// Some of a row's units, counted as if its runs were packed.
+struct Part<'a> {
+    row: &'a Row,
+    range: Range<u64>,
+    buffers: [&'a Buffer; 2],
+    units: [u64; 2],
+}
+
+impl Part<'_> {
+    fn numbers(&self) -> Range<u64> {
+        self.range.start / self.row.run..self.range.end.div_ceil(self.row.run)
+    }
+
+    fn run(&self, i: u64) -> Run {
+        let Row { offsets, pitches, run, .. } = *self.row;
+        let skip = self.range.start.saturating_sub(i * run);
+        let len = ((self.range.end - i * run).min(run) - skip) as usize;
+        let at = |side: usize| offsets[side] + i * pitches[side] + skip * self.units[side];
+        let [src, dst] = [0, 1].map(|side| self.buffers[side].at(at(side) as usize));
+        Run { src, dst, len }
+    }
+
+    unsafe fn copy(&self, stream: bool) {
+        let (Range { start: first, end: last }, run) = (self.numbers(), |i| self.run(i));
+        let whole = (last - first) * self.row.run == self.range.end - self.range.start;
+        let (count, pitches) = ((last - first) as usize, self.row.pitches.map(|p| p as usize));
         // SAFETY: the caller checked that the row lies inside both buffers.
         unsafe {
-            match self.run {
+            match self.row.run {
                 1 if whole => engine::copy_items::<1>(run(first), count, pitches),
                 2 if whole => engine::copy_items::<2>(run(first), count, pitches),
                 4 if whole => engine::copy_items::<4>(run(first), count, pitches),
                 8 if whole => engine::copy_items::<8>(run(first), count, pitches),
-                _ => engine::copy((first..last).map(run), self.run as usize, stream),
+                _ => engine::copy((first..last).map(run), self.row.run as usize, stream),
             }
         }
     }
@@ -131,13 +187,13 @@ mod tests {
     use super::*;
 
     fn table(src: &[i64], dst: &[i64]) -> Table {
-        Table::new(Matrix::new(src, 8).unwrap(), Matrix::new(dst, 8).unwrap()).unwrap()
+        Table::new(Matrix::new(src, 8).unwrap(), Matrix::new(dst, 8).unwrap(), [1, 1]).unwrap()
     }
 
     #[test]
     fn a_column_split_is_one_row() {
         let table = table(&[0, 6, 1000, 3, 2, 12, 2, 1], &[0, 0, 1000, 3, 2, 6, 2, 1]);
-        assert_eq!((table.rows.len(), table.rows[0].run, table.bytes()), (1, 6, 6000));
+        assert_eq!((table.rows.len(), table.rows[0].run, table.total()), (1, 6, 6000));
     }
 
     #[test]
@@ -150,7 +206,9 @@ mod tests {
                 &[0, 0, rows, columns, item, columns * item, item, 1],
                 &[0, 0, rows, columns, item, item, rows * item, 1],
             );
-            table.copy(&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)], (3, true)).unwrap();
+            table
+                .copy([&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)]], 0..u64::MAX, (3, true))
+                .unwrap();
             for (i, &byte) in (0..).zip(&src) {
                 let (row, column) = (i / item / columns, i / item % columns);
                 assert_eq!(dst[((column * rows + row) * item + i % item) as usize], byte);
@@ -163,8 +221,8 @@ mod tests {
         let views = [0, 0, 1, 1, 4, 0, 0, 1, 0, 6, 1, 1, 4, 0, 0, 1];
         let (mut src, mut dst) = ([1; 10], [0; 9]);
         let result = table(&views, &views).copy(
-            &[Buffer::of(&mut src)],
-            &[Buffer::of(&mut dst)],
+            [&[Buffer::of(&mut src)], &[Buffer::of(&mut dst)]],
+            0..8,
             (1, false),
         );
         assert!(result.unwrap_err().0.contains("needs 10"));

@@ -22,7 +22,7 @@ fn join_neighbours(mut prints: Vec<Footprint>) -> Vec<Footprint> {
             && left.loops == right.loops;
         if beside {
             let loops = [&[(left.run + right.run, [1])], &left.loops[..]].concat();
-            (left.run, left.loops) = coalesce(loops);
+            (left.run, left.loops) = coalesce(loops, [1]);
         }
         beside
     });
@@ -43,7 +43,7 @@ pub fn first_fault(writes: Matrix, sizes: Option<&[i64]>) -> Result<Option<Fault
             ensure!(view.end <= has, "a write passes the end of buffer {}", view.buffer);
         }
         let loops = view.shape.iter().zip(view.strides).map(|(&n, &s)| (n as u64, [s as u64]));
-        let (run, loops) = coalesce(loops.collect());
+        let (run, loops) = coalesce(loops.collect(), [1]);
         prints.push(Footprint { buffer: view.buffer, offset: view.offset, run, loops });
     }
     let prints = join_neighbours(prints);

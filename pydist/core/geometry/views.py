@@ -103,9 +103,9 @@ class Views:
         views.shape[:] = shape
         return views
 
-    def as_bytes(self) -> Ints:
-        """The native module's form: an element's bytes are one more dim."""
-        last = [ITEMSIZES[self.dtype], self.strides, np.ones(len(self), np.int64)]
+    def as_bytes(self, unit: int = 1) -> Ints:
+        """The native module's form: an element's bytes, in units, are one more dim."""
+        last = [ITEMSIZES[self.dtype] // unit, self.strides, np.full(len(self), unit, np.int64)]
         return np.ascontiguousarray(np.column_stack([self.buffer, self.offset, self.shape, *last]))
 
 

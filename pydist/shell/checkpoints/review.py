@@ -23,8 +23,8 @@ from pydist.shell.checkpoints.folder import CONFIG, file_names, pickled_models, 
 from pydist.shell.checkpoints.pretrained import module_behind
 from pydist.shell.checkpoints.reading import model_of_config
 from pydist.shell.sync.verification import unequal_replicas, vote_on_replicas
-from pydist.tensors.copying.copier import Scratch
 from pydist.tensors.copying.memory import identity
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.weights.binding import Bound, Weights, local_tensor
 from pydist.tensors.weights.modules import has_adapters, pretrained_in
 from pydist.tensors.weights.transformers_mapping import trace_loading

@@ -18,10 +18,10 @@ from pydist.core.errors import PydistError
 from pydist.shell.group.connection import Connection, may_use_nccl, nccl_of, session_in
 from pydist.shell.group.session import Session
 from pydist.shell.group.timeouts import TIMEOUT
+from pydist.tensors.copying.memory import CPU
 
 Group: TypeAlias = ProcessGroup | Connection | Literal[-100]
 """The number is what `new_group` gives a rank that is no member, and is refused."""
-CPU = torch.device("cpu")
 
 _NCCL_VARIABLES = ("CUMEM_ENABLE", "ALGO", "PROTO", "MIN_NCHANNELS", "MAX_NCHANNELS", "P2P_DISABLE")
 """Both ends of a link must set these alike."""

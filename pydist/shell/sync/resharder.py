@@ -24,7 +24,7 @@ from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.identity import Identity
 from pydist.shell.sync.wiring import Wiring, wire
-from pydist.tensors.copying.copier import Scratch
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.carrier import Wait
 from pydist.tensors.running.program import Program, RunTensors
 from pydist.tensors.running.rounds import drive, rounds

@@ -10,8 +10,8 @@ from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.core.planning.replicas import Replicas
 from pydist.shell.group.channel import Channel
 from pydist.tensors.copying.checksums import checksums
-from pydist.tensors.copying.copier import Scratch
 from pydist.tensors.copying.memory import Memory
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.program import RunTensors
 
 

@@ -30,11 +30,11 @@ from pydist.core.planning.schedule import (
 )
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import device_identity, get_current_device, get_device
-from pydist.shell.group.groups import CPU, device_backend
+from pydist.shell.group.groups import device_backend
 from pydist.shell.group.identity import host_identity
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.transport import Link, Links, Transport
-from pydist.tensors.copying.memory import Memory
+from pydist.tensors.copying.memory import CPU, Memory
 from pydist.tensors.running.program import Lanes, RunTensors
 
 

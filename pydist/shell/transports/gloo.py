@@ -4,8 +4,8 @@ import torch
 
 from pydist.core.planning.routing import GLOO
 from pydist.shell.group.channel import Channel, Pending
-from pydist.shell.group.groups import CPU
 from pydist.shell.transports.transport import Links, Transport
+from pydist.tensors.copying.memory import CPU
 from pydist.tensors.running.carrier import Messages, Wait
 
 

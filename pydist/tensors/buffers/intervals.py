@@ -10,8 +10,9 @@ from pydist.core.buffers.intervals import Intervals, as_pairs
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, row_major
 from pydist.tensors.copying import fallback
-from pydist.tensors.copying.copier import Copier, Scratch
+from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.kernels import kernels_for
+from pydist.tensors.copying.launchers import Spans
 from pydist.tensors.copying.memory import (
     STREAM_BYTES,
     Memory,
@@ -20,6 +21,7 @@ from pydist.tensors.copying.memory import (
     check_apart,
     check_plain,
 )
+from pydist.tensors.copying.scratch import Scratch
 
 
 class IntervalTable:
@@ -39,9 +41,9 @@ class IntervalTable:
 
     def __init__(self, intervals: Intervals, *, device: torch.device | str | int = "cpu") -> None:
         self._native = _native.Intervals(as_pairs(intervals))
-        self._uploads: dict[torch.device, Tensor] = {}
-        if (where := torch.empty(0, device=device).device).type == "cuda":
-            self._rows_on(where)
+        self._uploads: dict[torch.device, Spans] = {}
+        if (where := torch.empty(0, device=device).device).type == "cuda" and kernels_for(where):
+            self._spans_on(where)
 
     @property
     def numel(self) -> int:
@@ -56,9 +58,9 @@ class IntervalTable:
         starts, ends = self._native.rows().T
         return np.stack([starts, starts + np.diff(ends, prepend=0)], axis=1)
 
-    def _rows_on(self, device: torch.device) -> Tensor:
+    def _spans_on(self, device: torch.device) -> Spans:
         if device not in self._uploads:
-            self._uploads[device] = torch.from_numpy(self._native.rows()).to(device)
+            self._uploads[device] = Spans.of(self._native.rows(), device)
         return self._uploads[device]
 
 
@@ -128,7 +130,7 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
             manner = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
             table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, manner)
         elif kernels := kernels_for(flat.device):
-            kernels.copy_intervals(table._rows_on(flat.device), flat, packed, scatter)
+            kernels.intervals(table._spans_on(flat.device), flat, packed, scatter)
         else:
             rows = table._native.rows()
             fallback.copy_intervals(rows, as_bytes(flat), as_bytes(packed), itemsize, scatter)

@@ -1,15 +1,32 @@
-"""Checksums of live tensors. They are read with torch, so they owe nothing to the copy engines."""
+"""Checksums of live tensors: rust/digest.rs, of each view's values in row-major order.
 
-import zlib
+On a GPU a kernel reads the values where they lie. Elsewhere torch reads and casts them.
+"""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.dtypes import ITEMSIZES
-from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, cut_at_multiples
-from pydist.tensors.copying.copier import Scratch
-from pydist.tensors.copying.memory import DTYPES, Memory, as_array
+from pydist import _native
+from pydist.core.dtypes import NAMES, itemsize
+from pydist.core.geometry.views import (
+    Ints,
+    Views,
+    boxes_of_ranges,
+    cut_stream,
+    groups,
+)
+from pydist.core.planning.transforms import CAST
+from pydist.tensors.copying.kernels import kernels_for
+from pydist.tensors.copying.launchers import Kernels
+from pydist.tensors.copying.memory import CPU, DTYPES, Memory, as_array
+from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.copying.table import can_convert
+
+_LARGEST_WORD_BYTES = 4
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _view(tensor: Tensor, views: Views, row: int) -> Tensor:
@@ -32,6 +49,41 @@ def _packed(box: Views, memory: Memory, scratch: Scratch) -> Tensor:
     return room
 
 
+def _in_torch(
+    views: Views, places: Views, is_cast: bool, memory: Memory, scratch: Scratch
+) -> Iterator[tuple[int, int]]:
+    """Yields the number of a sum, and what to add to it."""
+    after = DTYPES[places.dtype[0]]
+    unit = min(after.itemsize, _LARGEST_WORD_BYTES)
+    step = scratch.area_bytes // max(DTYPES[views.dtype[0]].itemsize, after.itemsize)
+    _, (views, places) = cut_stream(0 * views.numel, step, views, places)
+    for row, (number, _, offset) in enumerate(places.rows[:, :3].tolist()):
+        values = _packed(views[row : row + 1], memory, scratch)
+        if is_cast:
+            _, room, mask = scratch.on(values.device).tensors
+            values = room.view(after)[: len(values)].copy_(values)
+            # A cast keeps a NaN a NaN, but its bits vary. These are the copy engines'.
+            is_nan = torch.ne(values, values, out=mask.view(torch.bool)[: len(values)])
+            integer = _INTEGERS[after.itemsize]
+            values.view(integer).masked_fill_(is_nan, torch.iinfo(integer).max)
+        yield number, _native.digest(as_array(values.cpu()), unit, offset // unit)
+
+
+def _in_kernel(
+    views: Views, places: Views, is_cast: bool, memory: Memory, kernels: Kernels
+) -> Iterable[tuple[int, int]]:
+    device, count = memory.devices[views.buffer[0]], int(places.buffer.max()) + 1
+    dtypes = NAMES[views.dtype[0]], NAMES[places.dtype[0]]
+    before, after = (min(itemsize(dtype), _LARGEST_WORD_BYTES) for dtype in dtypes)
+    views, places = memory.locate(views, places)
+    table = _native.Table(views.as_bytes(before), places.as_bytes(after), (before, after))
+    table.check(memory.sizes, np.full(count, np.iinfo(np.uintp).max, np.uintp))
+    sums = torch.zeros(count, dtype=torch.int64, device=device)
+    rows = kernels.upload(table.rows(), device, tiled=True)
+    kernels.digest(rows, memory, sums, dtypes if is_cast else before)
+    return enumerate(sums.tolist())
+
+
 def checksums(
     views: Views,
     memory: Memory,
@@ -40,24 +92,26 @@ def checksums(
     scratch: Scratch,
     most_numel: int | None = None,
 ) -> Ints:
-    """The CRC-32 of each view's values in the dtype `after`, to which they go from `before`.
+    """Of each view's values in the dtype `after`, to which they go from `before`.
 
     With `most_numel`, only that many of a view's first elements count.
     """
     sums = [0] * len(views)
     numel = views.numel if most_numel is None else np.minimum(views.numel, most_numel)
-    step = scratch.area_bytes // np.maximum(ITEMSIZES[views.dtype], ITEMSIZES[after])
-    index, _, low, high = cut_at_multiples(0 * numel, numel, step)
-    part, start, shape = boxes_of_ranges(views.shape[index], low, high)
-    boxes = views.narrow(index[part], start, shape)
-    with torch.inference_mode():
-        for row, view in enumerate(index[part].tolist()):
-            values = _packed(boxes[row : row + 1], memory, scratch)
-            if before[view] != after[view]:
-                _, room, mask = scratch.on(values.device).tensors
-                values = room.view(DTYPES[after[view]])[: len(values)].copy_(values)
-                # A cast keeps a NaN a NaN, but its bits vary with the kernel.
-                is_nan = torch.ne(values, values, out=mask.view(torch.bool)[: len(values)])
-                values.masked_fill_(is_nan, torch.nan)
-            sums[view] = zlib.crc32(as_array(values.cpu()).data, sums[view])
-    return np.array(sums, np.int64)
+    parts = boxes_of_ranges(views.shape, 0 * numel, numel)
+    places = Views.packed(np.arange(len(views)), after, 0, views.shape).narrow(*parts)
+    views, is_cast = views.narrow(*parts), (before != after)[parts[0]]
+    devices, on = memory.device_numbers
+    keys = (on[views.buffer], views.dtype, places.dtype, is_cast)
+    for _, index in groups(np.ravel_multi_index(keys, (len(devices) or 1, *[len(NAMES)] * 2, 2))):
+        device = devices[on[views.buffer[index[0]]]]
+        alike = views[index], places[index], bool(is_cast[index[0]]), memory
+        kernels = None if device == CPU else kernels_for(device)
+        with torch.inference_mode():
+            if kernels and (not alike[2] or can_convert(*alike[:2], CAST)):
+                terms = _in_kernel(*alike, kernels)
+            else:
+                terms = _in_torch(*alike, scratch)
+            for number, term in terms:
+                sums[number] = (sums[number] + term) % (1 << 64)
+    return np.array(sums, np.uint64).view(np.int64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from pydist.core.geometry.views import Ints, Views, groups, restride, widen
 
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
 """By dtype code."""
+CPU = torch.device("cpu")
 STREAM_BYTES = 16 << 20
 """A destination this large will not stay in the cache, and is faster written past it."""
 
@@ -95,6 +97,11 @@ def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native
     return _native.Buffers([_Span(*span).array() for span in zip(addresses, sizes, strict=True)])
 
 
+class Strided(NamedTuple):
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+
+
 class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
@@ -102,7 +109,11 @@ class Memory:
         self.tensors = tuple(tensors)
         self.devices = tuple([tensor.device for tensor in tensors])
         self.addresses = tuple([tensor.data_ptr() for tensor in tensors])
-        self.strided = {i: t.stride() for i, t in enumerate(tensors) if not t.is_contiguous()}
+        self.strided = {
+            index: Strided(tuple(t.shape), tuple(step * t.itemsize for step in t.stride()))
+            for index, t in enumerate(tensors)
+            if not t.is_contiguous()
+        }
         self.sizes_bytes = [tensor.nbytes for tensor in tensors]
         for index in self.strided:
             self.sizes_bytes[index] = span_bytes(tensors[index])
@@ -111,16 +122,30 @@ class Memory:
         self._bytes: dict[int, Tensor] = {}
         self._uploads: dict[torch.device, Tensor] = {}
 
+    @classmethod
+    def foreign(
+        cls, spans: Sequence[tuple[torch.device, int, int]], strided: dict[int, Strided]
+    ) -> Self:
+        """Another process's buffers, by device, address and size. It has no tensors."""
+        memory = cls(())
+        memory.devices, memory.addresses, sizes = zip(*spans, strict=True)
+        memory.sizes_bytes, memory.strided = list(sizes), strided
+        return memory
+
     @property
     def signature(self) -> object:
         """All that a compiled copy depends on. Addresses are no part of it."""
         return self.devices, self.strided
 
     @cached_property
+    def sizes(self) -> NDArray[np.uintp]:
+        return np.array(self.sizes_bytes, np.uintp)
+
+    @cached_property
     def on_host(self) -> _native.Buffers:
         """The CPU tensors. The others appear as empty."""
-        sizes = [n if t.is_cpu else 0 for t, n in zip(self.tensors, self.sizes_bytes, strict=True)]
-        return _host_buffers(self.addresses, tuple(sizes))
+        spans = zip(self.devices, self.sizes_bytes, strict=True)
+        return _host_buffers(self.addresses, tuple([n if at == CPU else 0 for at, n in spans]))
 
     @cached_property
     def device_numbers(self) -> tuple[list[torch.device], Ints]:
@@ -137,7 +162,8 @@ class Memory:
         """Every buffer's address, sent to a CUDA device without waiting for it."""
         if device not in self._uploads:
             table = torch.tensor(self.addresses, device="cpu")
-            self._uploads[device] = table.pin_memory().to(device, non_blocking=True)
+            table = table.pin_memory() if device.type == "cuda" else table
+            self._uploads[device] = table.to(device, non_blocking=True)
         return self._uploads[device]
 
     def locate(self, views: Views, others: Views) -> tuple[Views, Views]:
@@ -149,9 +175,7 @@ class Memory:
         for buffer, index in groups(strided):
             pair = views[index], others[index]
             if buffer >= 0:
-                tensor = self.tensors[buffer]
-                strides = [step * tensor.element_size() for step in tensor.stride()]
-                pair = restride(*pair, tensor.shape, strides)
+                pair = restride(*pair, *self.strided[buffer])
             pairs.append(pair)
         return Views.join(pair[0] for pair in pairs), Views.join(pair[1] for pair in pairs)
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.schedule import Batch, Message, Pace, Streams, batches, local_copies
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.tensors.copying.copier import Copier, Scratch
+from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.weights.binding import Bound
 
 

@@ -10,7 +10,7 @@ from pydist.core.errors import PydistError
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.schedule import STAGING_BYTES, Budget, Demand, Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
-from pydist.tensors.copying.copier import Scratch
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.in_memory import InMemory, Wire
 from pydist.tensors.running.program import RunTensors, private_program
 from pydist.tensors.running.rounds import drive, rounds

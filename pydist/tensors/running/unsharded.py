@@ -13,7 +13,7 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
-from pydist.tensors.copying.copier import Scratch
+from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.program import RunTensors, private_program
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.running.rounds import drive, rounds

@@ -17,7 +17,7 @@ static void count(const char* address, int bytes) {
   wide_bytes += bytes == 16 ? 16 : 0;
 }
 #define PYDIST_ON_STORE count
-#include "copy.cuh"
+#include "copy.cu"
 
 using namespace pydist;
 using Bytes = std::vector<char>;
@@ -49,13 +49,10 @@ struct Case {
     for (char& byte : src) byte = char(rng());
   }
 
-  template <class Table>
-  void check(const Table& table) {
+  template <class Start>
+  void check(Start start, int64_t cuts = 0) {
     watched = dst.data(), wide_bytes = 0, writes.assign(dst.size(), 0);
-    Launch launch = plan_launch(total);
-    for (int64_t block = 0; block < launch.blocks; ++block) {
-      for (int thread = 0; thread < kThreads; ++thread) copy_thread(table, launch, block, thread);
-    }
+    start();
     Bytes wanted(dst.size());
     std::vector<uint8_t> once(dst.size());
     for (Copy c : copies) {
@@ -64,7 +61,7 @@ struct Case {
     }
     require(dst == wanted, "wrong bytes");
     require(writes == once, "a byte was not written exactly once");
-    require(total - wide_bytes <= 30 * int64_t(copies.size()), "narrow stores inside a run");
+    require(total - wide_bytes <= 30 * (int64_t(copies.size()) + cuts), "narrow stores inside a run");
   }
 };
 
@@ -86,7 +83,18 @@ static void intervals(int64_t count, int64_t longest) {
   }
   c.allocate();
   char *flat = (scatter ? c.dst : c.src).data(), *other = (scatter ? c.src : c.dst).data();
-  c.check(IntervalTable{rows.data(), count, flat, other + skew, itemsize, scatter});
+  int64_t grain = 16 << below(6), step = 1 + below(2), lanes = below(2) ? 8 : 32;
+  std::vector<int32_t> firsts;
+  for (int64_t row = 0, at = 0; at < packed; at += grain) {
+    while (rows[2 * row + 1] <= at) ++row;
+    firsts.push_back(row);
+  }
+  char *src = scatter ? other + skew : flat, *dst = scatter ? flat : other + skew;
+  int64_t span = step * grain * itemsize, src_bytes = c.src.data() + c.src.size() - src;
+  c.check([&] {
+    pydist_intervals(rows.data(), firsts.data(), step, span, c.total, itemsize, src, dst, src_bytes,
+                     scatter, lanes, nullptr);
+  }, c.total / span);
 }
 
 static void strided(int64_t count, int64_t longest) {
@@ -102,7 +110,59 @@ static void strided(int64_t count, int64_t longest) {
   c.allocate();
   int64_t src_bases[] = {int64_t(c.src.data()), int64_t(c.src.data() + 3)};
   int64_t dst_bases[] = {int64_t(c.dst.data())};
-  c.check(StridedTable{rows.data(), count, src_bases, dst_bases});
+  int64_t cut = rows[8 * below(count) + 7];
+  c.check([&] {
+    pydist_strided(rows.data(), count, 0, cut, src_bases, dst_bases, nullptr);
+    pydist_strided(rows.data(), count, cut, c.total, src_bases, dst_bases, nullptr);
+  });
+}
+
+// Each pair of formats, beside the same arithmetic an element at a time.
+template <class S, class D>
+static int boxes(int64_t before, int64_t after, int64_t longest) {
+  using Src = typename S::Bits;
+  using Dst = typename D::Bits;
+  int64_t grain = below(2) ? 8 : 1, tiles = 0, count = 1 + below(3), a = sizeof(Src), b = sizeof(Dst);
+  std::vector<int64_t> rows;
+  std::vector<std::pair<int64_t, int64_t>> pairs;
+  int64_t src_size = 0, dst_size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t run = grain * (1 + below(longest)), runs = 1 + below(5), src = grain * below(9);
+    int64_t src_pitch = grain * below(2 * longest), dst_pitch = run + grain * below(3);
+    int64_t dst = dst_size;
+    for (int64_t k = 0; k < run * runs; ++k) {
+      pairs.push_back({src + k / run * src_pitch + k % run, dst + k / run * dst_pitch + k % run});
+    }
+    tiles += ceil_div(run * runs, kTile);
+    rows.insert(rows.end(), {0, 0, src * a, dst * b, src_pitch * a, dst_pitch * b, run, tiles, run * runs});
+    src_size = std::max(src_size, pairs.back().first + 1), dst_size = pairs.back().second + 1;
+  }
+  std::vector<Src> src(src_size);
+  std::vector<Dst> dst(dst_size);
+  for (auto& bits : src) bits = rng();
+  for (auto& bits : dst) bits = rng();
+  Weights weights = below(2) ? Weights{0.25f, 0.75f} : Weights{};
+  std::vector<Dst> wanted = dst;
+  std::vector<uint8_t> once(dst_size * b);
+  Digest<S, D> digest;
+  for (auto [from, to] : pairs) {
+    float fresh = S::widen(src[from]);
+    wanted[to] = D::narrow(weights.rest ? weights.blend(D::widen(dst[to]), fresh) : fresh);
+    std::memset(&once[to * b], 1, b);
+    digest.add(src[from], to);
+  }
+  int64_t src_base = int64_t(src.data()), dst_base = int64_t(dst.data()), cut = below(tiles + 1);
+  watched = reinterpret_cast<char*>(dst.data()), wide_bytes = 0, writes.assign(once.size(), 0);
+  uint64_t sum = 0;
+  for (auto [begin, end] : {std::pair{int64_t(0), cut}, {cut, tiles}}) {
+    pydist_convert(rows.data(), count, begin, end, &src_base, &dst_base, before, after,
+                   same_bits<int64_t>(weights), nullptr);
+    pydist_digest(rows.data(), count, begin, end, &src_base, &sum, before, after, nullptr);
+  }
+  require(dst == wanted && sum == digest.sum, "wrong values");
+  require(writes == once, "a byte was not written exactly once");
+  require(grain == 1 || wide_bytes == int64_t(pairs.size()) * b, "narrow stores in aligned runs");
+  return 0;
 }
 
 // Too large to run, so only the arithmetic is checked.
@@ -113,7 +173,7 @@ static void beyond_32_bits() {
     Run last = StridedTable{row, 1, &base, &base}.locate(0, total - 1);
     require(int64_t(last.dst) == base + 7 + (total / run - 1) * (run + 2), "a far run's address");
     require(last.into == run - 1, "a far run's offset");
-    Launch launch = plan_launch(total);
+    Launch launch = plan_launch(0, total);
     int64_t per_block = launch.span * (kThreads / kWarp);
     require(launch.blocks == ceil_div(total, per_block) && launch.span % kStep == 0, "a huge launch");
   }
@@ -125,7 +185,13 @@ int main() {
     intervals(1 + below(40), longest);
     strided(1 + below(9), longest);
   }
-  intervals(100000, 800);  // Enough for a warp to take several steps.
+  for (int i = 0; i < 400; ++i) {
+    int64_t before = below(3), after = below(3), longest = int64_t(1) << below(12);
+    with_formats(before, after, [&](auto src, auto dst) {
+      return boxes<decltype(src), decltype(dst)>(before, after, longest);
+    });
+  }
+  strided(20000, 800);  // Enough for a warp to take several steps.
   beyond_32_bits();
   std::puts("all passed");
 }

@@ -1,0 +1,120 @@
+"""The launchers of csrc/copy.cu, and their tables. Callers have checked every bound."""
+
+import ctypes
+import struct
+from pathlib import Path
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydist.core.geometry.views import Ints
+from pydist.tensors.copying.memory import Memory
+
+FORMATS = ("float16", "bfloat16", "float32")
+"""The dtypes that the copy engines convert. The kernels know them by position."""
+Part: TypeAlias = tuple[int, int]
+"""A range of a table's units. Its bounds are bounds of rows, or past the end."""
+WHOLE: Part = 0, 1 << 62
+Weights: TypeAlias = tuple[float, float] | None
+"""A blend's shares of the new value and of the old."""
+
+
+class Rows(NamedTuple):
+    """A native table on a device."""
+
+    tensor: Tensor
+    ends: Ints
+    """Of each row, in units."""
+    bounds: Ints
+    """Of the rows, as the kernel counts: in bytes or in tiles."""
+
+    def arguments(self, part: Part) -> tuple[int, int, int, int]:
+        begin, end = self.bounds[self.ends.searchsorted(part, "right")].tolist()
+        return self.tensor.data_ptr(), len(self.ends), begin, end
+
+
+class Spans(NamedTuple):
+    """Native intervals on a device, and the one in which every `grain`-th packed element lies."""
+
+    rows: Tensor
+    firsts: Tensor
+    grain: int
+
+    @classmethod
+    def of(cls, rows: Ints, device: torch.device) -> Self:
+        numel = int(rows[-1:, 1].sum())
+        grain = 1 << min(max(numel // max(len(rows), 1), 64), 1024).bit_length() - 1
+        firsts = rows[:, 1].searchsorted(np.arange(0, numel, grain), "right").astype(np.int32)
+        return cls(torch.from_numpy(rows).to(device), torch.from_numpy(firsts).to(device), grain)
+
+
+def _walk(mean_bytes: int) -> tuple[int, int]:
+    """The lanes that copy a run together, and the bytes that they take. Timed on an H200."""
+    return (8, 512) if mean_bytes < 512 else (32, 2048 if mean_bytes < 4096 else 4096)
+
+
+class Kernels:
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+        self._library.pydist_error_text.restype = ctypes.c_char_p
+
+    def launch(self, name: str, *arguments: int) -> None:
+        """Every argument, address or number, is 64 bits wide. The last is the stream."""
+        launcher = getattr(self._library, f"pydist_{name}")
+        if code := launcher(*map(ctypes.c_int64, arguments)):
+            text = self._library.pydist_error_text(code).decode()
+            raise RuntimeError(f"pydist's {name} kernel did not start: CUDA error {code}, {text}")
+
+    def _run(self, name: str, tables: list[Tensor], *arguments: int) -> None:
+        with torch.cuda.device(tables[0].device):
+            stream = torch.cuda.current_stream()
+            for table in tables:
+                table.record_stream(stream)
+            self.launch(name, *arguments, stream.cuda_stream)
+
+    def upload(self, rows: Ints, device: torch.device, *, tiled: bool) -> Rows:
+        """`copy` takes plain rows. `convert` and `digest` take tiled ones."""
+        ends = rows[:, 7].copy()
+        if tiled:
+            sizes = np.diff(ends, prepend=0)
+            tiles = -(-sizes // self._library.pydist_tile_numel())
+            rows = np.column_stack([rows[:, :7], np.cumsum(tiles), sizes])
+        tensor = torch.from_numpy(np.ascontiguousarray(rows)).to(device)
+        return Rows(tensor, ends, np.append(0, rows[:, 7]))
+
+    def intervals(self, spans: Spans, flat: Tensor, packed: Tensor, scatter: bool) -> None:
+        lanes, span_bytes = _walk(packed.nbytes // len(spans.rows))
+        step = max(span_bytes // flat.itemsize // spans.grain, 1)
+        src, dst = (packed, flat) if scatter else (flat, packed)
+        self._run(
+            "intervals",
+            [spans.rows, spans.firsts],
+            *(spans.rows.data_ptr(), spans.firsts.data_ptr()),
+            *(step, step * spans.grain * flat.itemsize, packed.nbytes, flat.itemsize),
+            *(src.data_ptr(), dst.data_ptr(), src.nbytes, scatter, lanes),
+        )
+
+    def _move(self, name: str, rows: Rows, part: Part, sides: list[Memory], *more: int) -> None:
+        bases = [side.addresses_on(rows.tensor.device) for side in sides]
+        self._run(name, [rows.tensor], *rows.arguments(part), *map(Tensor.data_ptr, bases), *more)
+
+    def copy(self, rows: Rows, part: Part, src: Memory, dst: Memory) -> None:
+        self._move("strided", rows, part, [src, dst])
+
+    def convert(
+        self,
+        rows: Rows,
+        part: Part,
+        sides: list[Memory],
+        dtypes: tuple[str, str],
+        weights: Weights,
+    ) -> None:
+        (bits,) = struct.unpack("q", struct.pack("ff", *weights or (0, 0)))
+        self._move("convert", rows, part, sides, *map(FORMATS.index, dtypes), bits)
+
+    def digest(self, rows: Rows, src: Memory, sums: Tensor, words: tuple[str, str] | int) -> None:
+        """Adds to `sums`, by the destination's buffers. Words are cast, or of so many bytes."""
+        formats = [-words, 0] if isinstance(words, int) else map(FORMATS.index, words)
+        self._move("digest", rows, WHOLE, [src], sums.data_ptr(), *formats)

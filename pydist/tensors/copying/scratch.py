@@ -1,0 +1,57 @@
+"""The memory that copies need beside their two ends. Each kind is made on its first use."""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from pydist.core.planning.schedule import ALIGN_BYTES
+from pydist.tensors.copying.memory import Memory
+
+_LARGEST_AREA_BYTES = 8 << 20
+_LARGEST_SLOT_BYTES = 4 << 20
+_MOST_SLOTS = 8
+
+
+class Ring(NamedTuple):
+    """Pairs of slots, one pinned on the host and one on a GPU, and a stream for each pair."""
+
+    host: Memory
+    device: Memory
+    streams: list[torch.cuda.Stream | None]
+
+
+class Scratch:
+    def __init__(self, nbytes: int = 2 * _MOST_SLOTS * _LARGEST_SLOT_BYTES) -> None:
+        def aligned(size: int) -> int:
+            return max(size // ALIGN_BYTES, 2) * ALIGN_BYTES
+
+        self.area_bytes = aligned(min(nbytes // 3, _LARGEST_AREA_BYTES))
+        self.slots = min(_MOST_SLOTS, max(os.cpu_count() or 0, 2))
+        self.slot_bytes = aligned(min(nbytes // (2 * self.slots), _LARGEST_SLOT_BYTES))
+        self._areas: dict[torch.device, Memory] = {}
+        self._rings: dict[torch.device, Ring] = {}
+
+    def on(self, device: torch.device) -> Memory:
+        """Three areas, for what only torch can do."""
+        if device not in self._areas:
+            areas = torch.empty((3, self.area_bytes), dtype=torch.uint8, device=device)
+            self._areas[device] = Memory(areas.unbind(), streamed=False)
+        return self._areas[device]
+
+    def ring(self, device: torch.device) -> Ring:
+        if device not in self._rings:
+            shape, is_gpu = (self.slots, self.slot_bytes), device.type == "cuda"
+            host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=is_gpu)
+            there = torch.empty_like(host, device=device)
+            self._rings[device] = Ring(
+                Memory(host.unbind(), streamed=False),
+                Memory(there.unbind(), streamed=False),
+                [torch.cuda.Stream(device) if is_gpu else None for _ in range(self.slots)],
+            )
+        return self._rings[device]
+
+    @property
+    def nbytes(self) -> int:
+        ring_bytes = 2 * self.slots * self.slot_bytes
+        return 3 * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)

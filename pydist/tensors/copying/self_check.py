@@ -1,0 +1,75 @@
+"""Runs each kernel beside the CPU's engine, on a device where they have yet to be trusted."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydist import _native
+from pydist.core.dtypes import itemsize
+from pydist.tensors.copying.launchers import FORMATS, WHOLE, Kernels, Spans
+from pydist.tensors.copying.memory import CPU, Memory, as_array
+
+_BYTES = 1 << 17
+
+
+def _table(units: tuple[int, int]) -> _native.Table:
+    """One box of aligned runs, longer than a tile, and one of ragged runs."""
+    boxes = [[0, 0, 40, 512, 520, 1], [0, 21001, 9, 77, 83, 1]]
+    src, dst = (np.array(boxes) * [1, unit, 1, 1, unit, unit] for unit in units)
+    return _native.Table(src, dst, units)
+
+
+def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """A name, what the device made, and what the CPU did. Random bits have every kind of value."""
+    bits = np.random.default_rng(0).integers(256, size=(2, _BYTES), dtype=np.uint8)
+    src, ours = torch.from_numpy(bits)
+    new, theirs = src.to(device, copy=True), ours.to(device, copy=True)
+    there, here = [Memory([new]), Memory([theirs])], (Memory([src]).on_host, Memory([ours]).on_host)
+
+    kernels.copy(kernels.upload(_table((1, 1)).rows(), device, tiled=False), WHOLE, *there)
+    _table((1, 1)).copy(here, WHOLE, (1, False))
+    yield "copy", theirs, ours
+
+    for dtype, run, scatter in product((torch.uint8, torch.int16), (13, 701), (False, True)):
+        starts = range(3, 80 * run, 2 * run + 1)
+        table = _native.Intervals(np.array([(start, start + run) for start in starts]))
+        (flat, packed), (near, far) = (
+            (a.view(dtype), b.view(dtype)[: table.numel])
+            for a, b in ([(ours, src), (theirs, new)] if scatter else [(src, ours), (new, theirs)])
+        )
+        kernels.intervals(Spans.of(table.rows(), device), near, far, scatter)
+        table.copy(as_array(flat), as_array(packed), dtype.itemsize, scatter, (1, False))
+        yield "interval", theirs, ours
+
+    for before, after in product(FORMATS, FORMATS):
+        boxes = _table((itemsize(before), itemsize(after)))
+        rows = kernels.upload(boxes.rows(), device, tiled=True)
+        for weights in ((0.25, 0.75), (0.7, 0.3), None):
+            kernels.convert(rows, WHOLE, there, (before, after), weights)
+            boxes.convert(here, WHOLE, (before, after), weights, 1)
+            yield f"{before} to {after}", theirs, ours
+        cast = torch.zeros_like(src)
+        boxes.convert((here[0], Memory([cast]).on_host), WHOLE, (before, after), None, 1)
+        sums = torch.zeros(1, dtype=torch.int64, device=device)
+        kernels.digest(rows, there[0], sums, (before, after))
+        yield "digest", sums, _digest(cast, itemsize(after))
+
+    for unit in (1, 2, 4):
+        whole = np.array([[0, 0, _BYTES // unit, unit]])
+        rows = kernels.upload(_native.Table(whole, whole, (unit, unit)).rows(), device, tiled=True)
+        kernels.digest(rows, there[0], sums := sums.zero_(), unit)
+        yield "digest", sums, _digest(src, unit)
+
+
+def _digest(words: Tensor, unit: int) -> Tensor:
+    total = np.array([_native.digest(as_array(words), unit, 0)], np.uint64)
+    return torch.from_numpy(total.view(np.int64))
+
+
+def faulty_kernel(kernels: Kernels, device: torch.device) -> str | None:
+    """The name of the first kernel whose bits differ from the CPU's."""
+    trials = _trials(kernels, device)
+    return next((name for name, theirs, ours in trials if not theirs.to(CPU).equal(ours)), None)

@@ -1,0 +1,170 @@
+//! Casts and blends inside a copy. Values are worked on as `f32`, and rounded once, to even.
+//!
+//! `csrc/convert.cuh` gives the same bits. Every NaN becomes the one that a GPU makes.
+//! Nothing here branches on a value, so the compiler vectorises each loop.
+
+use crate::copy::engine::Run;
+use crate::error::{Error, Result};
+
+trait Float {
+    type Bits: Copy;
+    fn widen(bits: Self::Bits) -> f32;
+    fn narrow(value: f32) -> Self::Bits;
+}
+
+struct F32;
+
+impl Float for F32 {
+    type Bits = u32;
+
+    #[inline(always)]
+    fn widen(bits: u32) -> f32 {
+        f32::from_bits(bits)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> u32 {
+        if value.is_nan() { 0x7fff_ffff } else { value.to_bits() }
+    }
+}
+
+/// Drops the last `count` bits, rounding to even.
+#[inline(always)]
+fn rounded(bits: u32, count: u32) -> u32 {
+    bits.wrapping_add((1 << (count - 1)) - 1 + ((bits >> count) & 1)) >> count
+}
+
+struct Bf16;
+
+impl Float for Bf16 {
+    type Bits = u16;
+
+    #[inline(always)]
+    fn widen(bits: u16) -> f32 {
+        f32::from_bits(u32::from(bits) << 16)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> u16 {
+        (if value.is_nan() { 0x7fff } else { rounded(value.to_bits(), 16) }) as u16
+    }
+}
+
+struct F16;
+
+/// The difference between the exponent biases, in an `f32`'s exponent field.
+const REBIAS: u32 = 112 << 23;
+
+impl Float for F16 {
+    type Bits = u16;
+
+    #[inline(always)]
+    fn widen(bits: u16) -> f32 {
+        let (sign, size) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+        let normal = (size << 13) + if size >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+        let tiny = size as i32 as f32 / (1 << 24) as f32;
+        f32::from_bits(sign | if size < 0x400 { tiny.to_bits() } else { normal })
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> u16 {
+        let (sign, size) = ((value.to_bits() >> 16) & 0x8000, value.abs().to_bits());
+        // The last bit of 0.5 is worth the smallest half, so adding rounds a subnormal.
+        let tiny = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let normal = rounded(size.wrapping_sub(REBIAS), 13).min(0x7c00);
+        let bits = sign | if size < REBIAS + (1 << 23) { tiny } else { normal };
+        (if value.is_nan() { 0x7fff } else { bits }) as u16
+    }
+}
+
+/// The share of the new value in a blend, and that of the old.
+pub type Weights = (f32, f32);
+
+/// Steps from the nearer end, as `torch.lerp` does, which keeps equal ends exact.
+/// That makes a NaN of an infinity, so the plain sum serves there.
+#[inline(always)]
+fn blend(old: f32, new: f32, (weight, rest): Weights) -> f32 {
+    let (step, base) = if weight < 0.5 { (weight, old) } else { (weight - 1.0, new) };
+    let near = step.mul_add(new - old, base);
+    if near.is_nan() { weight.mul_add(new, old * rest) } else { near }
+}
+
+#[inline(always)]
+unsafe fn convert<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
+    let (src, dst) = (run.src.cast::<S::Bits>(), run.dst.cast::<D::Bits>());
+    // SAFETY: the caller gives `run.len` elements on each side.
+    unsafe {
+        let new = |i| S::widen(src.add(i).read_unaligned());
+        if let Some(weights) = weights {
+            for i in 0..run.len {
+                let old = D::widen(dst.add(i).read_unaligned());
+                dst.add(i).write_unaligned(D::narrow(blend(old, new(i), weights)));
+            }
+        } else {
+            for i in 0..run.len {
+                dst.add(i).write_unaligned(D::narrow(new(i)));
+            }
+        }
+    }
+}
+
+/// Converts a run whose length counts elements.
+///
+/// # Safety
+/// As for `engine::copy`.
+pub type Converter = unsafe fn(Run, Option<Weights>);
+
+fn fastest<S: Float, D: Float>() -> (Converter, [u64; 2]) {
+    let units = [size_of::<S::Bits>() as u64, size_of::<D::Bits>() as u64];
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "avx2,fma")]
+        unsafe fn wide<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
+            // SAFETY: the caller's promise.
+            unsafe { convert::<S, D>(run, weights) }
+        }
+        return (wide::<S, D>, units);
+    }
+    (convert::<S, D>, units)
+}
+
+/// The converter between two dtypes, and the size of each one's elements.
+pub fn converter(before: &str, after: &str) -> Result<(Converter, [u64; 2])> {
+    fn from<S: Float>(after: &str) -> Option<(Converter, [u64; 2])> {
+        match after {
+            "float16" => Some(fastest::<S, F16>()),
+            "bfloat16" => Some(fastest::<S, Bf16>()),
+            "float32" => Some(fastest::<S, F32>()),
+            _ => None,
+        }
+    }
+    let found = match before {
+        "float16" => from::<F16>(after),
+        "bfloat16" => from::<Bf16>(after),
+        "float32" => from::<F32>(after),
+        _ => None,
+    };
+    found.ok_or_else(|| Error(format!("a copy cannot convert {before} to {after}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rounds_to_even<F: Float<Bits = u16>>(infinity: u16) {
+        for bits in 0..infinity - 1 {
+            let (low, high) = (F::widen(bits), F::widen(bits + 1));
+            let middle = low + (high - low) / 2.0;
+            let found = [low, middle.next_down(), middle, middle.next_up()].map(F::narrow);
+            assert_eq!(found, [bits, bits, bits + bits % 2, bits + 1]);
+            assert_eq!(F::narrow(-low), bits | 0x8000);
+        }
+        assert_eq!([f32::MAX, f32::NAN].map(F::narrow), [infinity, 0x7fff]);
+    }
+
+    #[test]
+    fn every_value_and_every_tie_is_rounded_to_even() {
+        rounds_to_even::<F16>(0x7c00);
+        rounds_to_even::<Bf16>(0x7f80);
+    }
+}

@@ -1,0 +1,48 @@
+//! The checksum of `verify`: each word times an odd key for its position, summed.
+//!
+//! A sum is the same however the words are divided among calls or a GPU's threads, and a change
+//! to any one word changes it. `csrc/convert.cuh` has the same keys.
+
+use crate::error::{Error, Result};
+
+#[inline(always)]
+fn key(position: u32) -> u64 {
+    let spread = position.wrapping_add(1).wrapping_mul(0x9e37_79b1);
+    u64::from((spread ^ (spread >> 15)).wrapping_mul(0x85eb_ca6b) | 1)
+}
+
+fn sum<const N: usize>(bytes: &[u8], first: u32) -> u64 {
+    bytes.as_chunks::<N>().0.iter().enumerate().fold(0, |sum, (i, word)| {
+        let value = word.iter().rev().fold(0, |value, &byte| (value << 8) | u32::from(byte));
+        sum.wrapping_add(u64::from(value) * key(first.wrapping_add(i as u32)))
+    })
+}
+
+/// Of words of `unit` bytes, the first of which is at position `first`.
+pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
+    match unit {
+        1 => Ok(sum::<1>(bytes, first as u32)),
+        2 => Ok(sum::<2>(bytes, first as u32)),
+        4 => Ok(sum::<4>(bytes, first as u32)),
+        _ => Err(Error(format!("a word has 1, 2 or 4 bytes, not {unit}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_add_up_and_any_flip_or_swap_shows() {
+        let bytes: Vec<u8> = (1..=200).collect();
+        let of = |bytes: &[u8], first| digest(bytes, 2, first).unwrap();
+        let whole = of(&bytes, 0);
+        assert_eq!(of(&bytes[..50], 0).wrapping_add(of(&bytes[50..], 25)), whole);
+        for at in 0..bytes.len() {
+            let (mut flipped, mut swapped) = (bytes.clone(), bytes.clone());
+            flipped[at] ^= 0x80;
+            swapped.swap(at, (at + 2) % 200);
+            assert!(of(&flipped, 0) != whole && of(&swapped, 0) != whole);
+        }
+    }
+}
