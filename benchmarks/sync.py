@@ -79,10 +79,18 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
     target, plan = pydist.allocate(dst, rank), pydist.plan_reshard(src, dst)
     (buffer,), (spare,) = target.buffers.values(), pydist.allocate(dst, rank).buffers.values()
     peers = _torch_ways(rank, src, dst, source, target)
-    with pydist.Resharder(plan) as auto, pydist.Resharder(plan, transport="p2p") as p2p:
+    shared = pydist.load_checkpoint(folder, src, into=pydist.allocate(src, rank, shared=True))
+    with (
+        pydist.Resharder(plan) as auto,
+        pydist.Resharder(plan, transport="p2p") as p2p,
+        pydist.Resharder(plan) as pull,
+        pydist.Resharder(plan, keep_mapped=True) as kept,
+    ):
         contenders: dict[str, Callable[[], object]] = {
             "auto": partial(auto.run, source, target),
             "p2p": partial(p2p.run, source, target),
+            "pull": partial(pull.run, shared, target),
+            "pull, kept": partial(kept.run, shared, target),
             **peers,
         }
         for name, contender in contenders.items():
@@ -98,6 +106,33 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
         report(f"{label}, auto: times the fastest peer", best / times["auto"], least=4)
         report(f"{label}, auto: time over memcpy's", times["auto"] / times["memcpy"], most=1.7)
         report(f"{label}, p2p: times the fastest peer", best / times["p2p"], least=p2p_goal)
+        for name in ("pull", "pull, kept"):
+            goal = 1.3 if src.fsdp else None
+            report(f"{label}, {name}: time over memcpy's", times[name] / times["memcpy"], most=goal)
+        print(f"    {in_ms(times)}", flush=True)
+
+
+def _conversions(rank: int, folder: Path, model: pydist.ModelSpec) -> None:
+    """Within each rank, beside torch's own operation on one flat buffer."""
+    narrow = pydist.TorchLayout(model=model, dp=2, fsdp=True)
+    wide = narrow.model_copy(update={"dtype": "float32"})
+    masters, source, target = (pydist.load_checkpoint(folder, x) for x in (wide, narrow, narrow))
+    flat = [next(iter(vars(x)["buffers"].values())) for x in (masters, source, target)]
+    cast, blend = (pydist.Resharder(pydist.plan_reshard(x, narrow)) for x in (wide, narrow))
+    contenders: dict[str, Callable[[], object]] = {
+        "cast": partial(cast.run, masters, target),
+        "torch's cast": partial(flat[2].copy_, flat[0]),
+        "blend": partial(blend.run, source, target, blend=0.25),
+        "torch's blend": partial(flat[2].lerp_, flat[1], 0.25),
+    }
+    for name, contender in contenders.items():
+        flat[2].zero_()
+        contender()
+        check(flat[2].equal(flat[1] * (0.25 if "blend" in name else 1)), name)
+    times = medians(contenders, repeats=9, fence=pydist.barrier)
+    if rank == 0:
+        for name in ("cast", "blend"):
+            report(f"{name}: time over torch's", times[name] / times[f"torch's {name}"])
         print(f"    {in_ms(times)}", flush=True)
 
 
@@ -105,6 +140,7 @@ def _body(rank: int, folder: Path) -> None:
     model = pydist.read_model(folder)
     _case(rank, folder, "FSDP2 to tp=2", pydist.TorchLayout(model=model, dp=2, fsdp=True), 3.5)
     _case(rank, folder, "pp=2 to tp=2", pydist.TorchLayout(model=model, pp=2), 2.5)
+    _conversions(rank, folder, model)
 
 
 def main() -> None:

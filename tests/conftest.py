@@ -34,3 +34,10 @@ def hub():
             pytest.skip(str(error))
 
     return download
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    from tests.shell.transports.stand_ins import build_driver
+
+    return build_driver(tmp_path_factory.mktemp("driver"))

@@ -1,4 +1,7 @@
+import contextlib
+import io
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +9,7 @@ import pytest
 
 from pydist import cli
 from pydist.core.formats.layout_string import layout_from_string
+from tests import ranks
 from tests.models import config, spec, transformers_model, weights, write_folder
 
 LAYOUTS = ["--src", "megatron:tp=2,pp=2", "--dst", "vllm:tp=4,dp=2"]
@@ -133,3 +137,15 @@ def test_layouts_as_users_type_them(typed, clean):
 def test_a_spelling_that_is_ambiguous_gets_the_right_one(typed, advice):
     with pytest.raises(ValueError, match=advice):
         layout_from_string(typed, spec("qwen3_moe"))
+
+
+def doctor_in_a_job(rank):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(["doctor"]) == 0
+    return output.getvalue()
+
+
+def test_doctor_in_a_job_tries_the_routes():
+    first, second = ranks.run(2, doctor_in_a_job, group=None)
+    routes = re.findall(r"next rank by (.*): 2 ranks, [0-9.]+ GB/s", first)
+    assert (routes, second) == (["direct pull", "shared memory", "gloo"], "")

@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser("plan", help="show what a reshard would move, from config.json alone")
     )
 
-    doctor = commands.add_parser("doctor", help="report launcher, devices, native module, compiler")
+    doctor = commands.add_parser("doctor", help="check this machine; in a job, time the routes")
     doctor.set_defaults(run=_doctor)
 
     demo = commands.add_parser("demo", help="reshard a real model between local processes")

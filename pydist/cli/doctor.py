@@ -3,21 +3,27 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 
 import torch
 import torch.distributed as dist
 
 from pydist import _native
+from pydist.cli.routes import try_routes
 from pydist.core.job.devices import backend_for
 from pydist.core.planning.summary import in_units
 from pydist.shell.group import devices
 from pydist.shell.group.identity import get_dist_setting
+from pydist.shell.group.process import process_group
 from pydist.shell.group.session import INTERFACE
 from pydist.shell.transports.segment import FOLDER, Segment
 from pydist.tensors.buffers.intervals import slice_intervals
 from pydist.tensors.copying import compiler
 from pydist.tensors.copying.kernels import kernels_for
+
+_LABEL_WIDTH = 15
+_MEETING_SECONDS = 60
 
 
 def _launcher() -> str:
@@ -81,8 +87,13 @@ def _network() -> str:
     return f"{INTERFACE}={chosen}" if chosen else default
 
 
+def _routes() -> str:
+    with process_group(timeout=_MEETING_SECONDS):
+        return f"\n{'':<{_LABEL_WIDTH}}".join(try_routes())
+
+
 def examine() -> bool:
-    """Print the report, and return whether all is well."""
+    """Print the report, and return whether all is well. Other ranks print only their problems."""
     checks: dict[str, Callable[[], str]] = {
         "versions": lambda: f"pydist {version('pydist')}, torch {torch.__version__}",
         "launcher": _launcher,
@@ -93,11 +104,15 @@ def examine() -> bool:
         "kernels": _kernels,
         "shared memory": _shared_memory,
     }
-    healthy = True
+    healthy, is_shown = True, True
+    with suppress(ValueError):
+        if (setting := get_dist_setting()).is_distributed:
+            checks["routes"], is_shown = _routes, setting.is_master
     for label, check in checks.items():
         try:
             finding = check()
         except (ValueError, RuntimeError) as error:
             finding, healthy = f"PROBLEM: {error}", False
-        print(f"{label:<15}{finding}")
+        if is_shown or finding.startswith("PROBLEM"):
+            print(f"{label:<{_LABEL_WIDTH}}{finding}", flush=True)
     return healthy

@@ -5,9 +5,8 @@ is collective among the trainer's ranks, and raises on all of them or on none.
 """
 
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -21,6 +20,7 @@ from pydist.core.planning.report import ReshardReport
 from pydist.engines import door
 from pydist.engines.controls import Control, InFlight, Outline
 from pydist.engines.feed import Absent, Feed
+from pydist.shell.group.background import meanwhile
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.meeting import peek, polling
@@ -41,21 +41,6 @@ class Trainer(NamedTuple):
     def collective(self, step: str) -> Iterator[Channel]:
         with collective(self.group, step, _WAITS_IN_A_STEP * self.timeout) as channel:
             yield channel
-
-
-def _meanwhile(call: Callable[[], None]) -> Future[None]:
-    """An engine answers only when the trainer has done its half of a collective."""
-    future = Future[None]()
-
-    def run() -> None:
-        try:
-            call()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Site:
@@ -119,7 +104,7 @@ class Site:
                 with channel.together():
                     if control:
                         info = invitation._asdict()
-                        reply = _meanwhile(
+                        reply = meanwhile(
                             lambda: control.order("init_weight_transfer_engine", init_info=info)
                         )
                         # An LLM takes one call at a time. Closing the connection ends this one.
@@ -166,7 +151,7 @@ class Site:
         if control is None:
             return feed.run(source, verify)
         self.is_torn, info = True, {"token": invitation.token, "verify": verify}
-        reply = _meanwhile(lambda: control.order("update_weights", update_info=info))
+        reply = meanwhile(lambda: control.order("update_weights", update_info=info))
         try:
             report = feed.run(source, verify)
         except Exception:

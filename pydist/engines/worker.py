@@ -13,6 +13,7 @@ import torch.distributed as dist
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.logger import init_logger
+from vllm.utils.nccl import unpinned_nccl_env
 
 from pydist.core.job.messages import checked
 from pydist.engines import door
@@ -44,7 +45,8 @@ class Worker(WeightTransferEngine):  # type: ignore[misc]
         try:
             if self.device.type != "cpu":  # In the trainer's process, this is a new thread.
                 torch.accelerator.set_device_index(self.device)
-            yield
+            with unpinned_nccl_env():
+                yield
         except Exception:
             _logger.exception("pydist has lost the trainer's connection")
             self.shutdown()

@@ -1,7 +1,7 @@
 """What one run did on one rank."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,13 @@ class ReshardReport:
     shared_peers: tuple[int, ...]
     p2p_peers: tuple[int, ...]
     seconds: float
+    routes: Mapping[int, str] = field(default_factory=dict, hash=False)
+    """By peer: "direct pull", "CUDA IPC", "NCCL", "shared memory" or "gloo". Where only one
+    direction is pulled, the other's route follows an "and".
+    """
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"routes": {}} | state)
 
 
 def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
@@ -37,4 +44,5 @@ def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
         shared_peers=tuple(sorted({peer for each in reports for peer in each.shared_peers})),
         p2p_peers=tuple(sorted({peer for each in reports for peer in each.p2p_peers})),
         seconds=sum(each.seconds for each in reports),
+        routes={peer: route for each in reports for peer, route in each.routes.items()},
     )

@@ -3,7 +3,7 @@
 A route is what planning knows of a transport. Each has one file in `shell/transports/`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 TransportOption: TypeAlias = Literal["auto", "p2p", "shared"]
@@ -21,6 +21,8 @@ SHARED_MEMORY = Route("shared memory", True, 4 << 20)
 CUDA_IPC = Route("CUDA IPC", True, None)
 GLOO = Route("gloo", False, 32 << 20)
 NCCL = Route("NCCL", False, None)
+PULL = "direct pull"
+"""It comes before any route, and has no lane: the receiver reads the sender's own tensors."""
 
 
 class Station(NamedTuple):
@@ -28,6 +30,7 @@ class Station(NamedTuple):
 
     host: str
     """Equal for ranks that can open one another's memory."""
+    process: int
     gpu: str | None
     """The identity of the accelerator that it would use, if it has one."""
     on_gpu: bool
@@ -37,34 +40,52 @@ class Station(NamedTuple):
     """The settings that both ends of a link between devices must share, if it can have one."""
 
 
-def backend_conflict(stations: Sequence[Station]) -> str | None:
-    """What keeps ranks that all have GPUs from NCCL, and that a user could mend."""
-    if not all(station.gpu for station in stations):
-        return None
-    first = stations[0].device_backend
-    for rank, settings in enumerate(station.device_backend for station in stations):
-        if (settings is None) != (first is None):
-            return f"rank {rank if settings is None else 0} has no NCCL, or was told to use gloo"
-        for name in sorted({*(first or ()), *(settings or ())}):
-            if (a := (first or {}).get(name)) != (b := (settings or {}).get(name)):
-                return f"{name} is {a!r} on rank 0 and {b!r} on rank {rank}"
+def share_gpu_memory(a: Station, b: Station) -> bool:
+    """Whether each may be able to map the other's, on one GPU or across two."""
+    return a.host == b.host and all(end.on_gpu and end.has_ipc for end in (a, b))
+
+
+class Seats(NamedTuple):
+    """Who may use NCCL. It takes one rank for each GPU, and they must all be set up alike."""
+
+    ranks: frozenset[int]
+    refusals: Mapping[int, str]
+    """Why each other rank that has a GPU may not."""
+
+
+def _conflict(stations: Sequence[Station], ranks: Sequence[int]) -> str | None:
+    settings = [stations[rank].device_backend or {} for rank in ranks]
+    for rank, theirs in zip(ranks, settings, strict=True):
+        for name in sorted({*settings[0], *theirs}):
+            if (a := settings[0].get(name)) != (b := theirs.get(name)):
+                return f"{name} is {a!r} on rank {ranks[0]} and {b!r} on rank {rank}"
     return None
 
 
-def can_use_device_backend(stations: Sequence[Station]) -> bool:
-    """NCCL needs every rank of the group, set up alike, and refuses two ranks on one GPU."""
-    gpus = {s.gpu for s in stations if s.device_backend is not None and s.gpu}
-    return len(gpus) == len(stations) and not backend_conflict(stations)
+def seats_of(stations: Sequence[Station], far_bytes: Sequence[int]) -> Seats:
+    """A GPU's seat goes to the rank that exchanges the most with other hosts."""
+    holders, refusals = dict[str, int](), dict[int, str]()
+    for rank in sorted(range(len(stations)), key=lambda rank: -far_bytes[rank]):
+        if (gpu := stations[rank].gpu) is None:
+            continue
+        if stations[rank].device_backend is None:
+            refusals[rank] = f"rank {rank} has no NCCL, or was told to use gloo"
+        elif (holder := holders.setdefault(gpu, rank)) != rank:
+            refusals[rank] = f"ranks {holder} and {rank} share a GPU, and NCCL takes only one"
+    if conflict := _conflict(stations, ranks := sorted(holders.values())):
+        return Seats(frozenset(), refusals | dict.fromkeys(ranks, conflict))
+    return Seats(frozenset(ranks), refusals if ranks else {})
 
 
 def routes_between(
-    a: Station, b: Station, option: TransportOption, device_backend: bool
+    a: Station, b: Station, option: TransportOption, both_seated: bool
 ) -> tuple[Route, ...]:
     """The best first. There is none where "shared" is asked of ranks on different hosts."""
-    messages = NCCL if device_backend and (a.on_gpu or b.on_gpu) else GLOO
-    one_gpu = a.gpu == b.gpu and all(end.on_gpu and end.has_ipc for end in (a, b))
-    shared = () if a.host != b.host else (CUDA_IPC if one_gpu else SHARED_MEMORY,)
-    if option == "shared":
-        return shared
-    # Between two GPUs of a host, NCCL's own path beats a detour through host memory.
-    return (messages,) if option == "p2p" or messages is NCCL else (*shared, messages)
+    is_possible = {
+        CUDA_IPC: share_gpu_memory(a, b),
+        NCCL: both_seated and (a.on_gpu or b.on_gpu),
+        SHARED_MEMORY: a.host == b.host,
+        GLOO: True,
+    }
+    wanted = {"auto": (True, False), "shared": (True,), "p2p": (False,)}[option]
+    return tuple(route for route in is_possible if is_possible[route] and route.is_shared in wanted)

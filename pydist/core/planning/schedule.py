@@ -6,7 +6,7 @@ A stream passes through a lane: a buffer of two slots, which the rounds use in t
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ def _lay_out(flow: Flow, transform: Transform) -> Streams:
     begin = np.cumsum(sizes) - sizes
     totals = np.add.reduceat(sizes, firsts)
     return Streams(flow, begin - begin[firsts][link], link, peers.tolist(), totals.tolist())
+
+
+def without(streams: Streams, peers: Collection[int]) -> Streams:
+    return _lay_out(streams.flow[~np.isin(streams.flow.peer, list(peers))], CAST)
 
 
 def link_hashes(streams: Streams) -> dict[int, str]:

@@ -1,9 +1,6 @@
 """Stored tensors as read-only views of their files, so that only the bytes in use are read."""
 
-import ctypes
 import mmap
-import os
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,25 +10,13 @@ from torch import Tensor
 
 from pydist.core.formats.checkpoint import Stored
 from pydist.shell.checkpoints.folder import reading
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+from pydist.tensors.copying.memory import as_array
+from pydist.tensors.copying.storage import map_file
 
 
 def _map(path: Path) -> Any:
-    """Python's `mmap` would keep a descriptor for each file. torch takes only a map that may be
-    written, and the kernel refuses one of those that is larger than memory.
-    """
     with reading(path), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    view = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(view, _libc.munmap, address, size)
-    return view
+        return as_array(map_file(file.fileno(), mmap.MAP_PRIVATE))
 
 
 def mapped(stored: Mapping[str, Stored]) -> dict[str, Tensor]:

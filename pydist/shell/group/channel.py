@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TypeAlias, TypeVar
@@ -21,7 +21,7 @@ from pydist.shell.group.groups import Group, resolve, session_of
 from pydist.shell.group.identity import get_world_size
 from pydist.shell.group.session import Session, first_line
 from pydist.shell.group.timeouts import TIMEOUT
-from pydist.tensors.copying.memory import as_array
+from pydist.tensors.copying.memory import CPU, as_array
 
 T = TypeVar("T")
 Messages: TypeAlias = Iterable[tuple[int, Tensor]]
@@ -29,7 +29,7 @@ Messages: TypeAlias = Iterable[tuple[int, Tensor]]
 Pending: TypeAlias = list[tuple[int, Work]]
 
 TAKING_TURNS = "main_first"
-_FIRST_MESSAGE_BYTES = 1024
+_HEAD_BYTES = 1024
 _LENGTH_BYTES = 8
 _LONGEST_REASON = 4000
 _CALL, _COUNT = "which call they are in", "how many calls they have made"
@@ -104,32 +104,40 @@ class Channel:
                 self._session.give_up(Note(_reason(error)))
             raise
 
-    def _pass_on(self, votes: Votes, to: int, source: int) -> Votes:
-        """Send these votes and receive others. A few take a single message."""
-        text = encode(votes).encode()
-        if len(text) > MAX_MESSAGE_BYTES:
-            raise PydistError(f"the ranks' votes are over the limit of {MAX_MESSAGE_BYTES} bytes")
-        whole = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        data = torch.frombuffer(bytearray(whole.ljust(_FIRST_MESSAGE_BYTES)), dtype=torch.uint8)
-        head, tail = data[:_FIRST_MESSAGE_BYTES], data[_FIRST_MESSAGE_BYTES:]
-        theirs = torch.zeros_like(head)
-        self.swap([(to, head)], [(source, theirs)])
-        start = as_array(theirs).tobytes()
-        if (size := int.from_bytes(start[:_LENGTH_BYTES], "little")) > MAX_MESSAGE_BYTES:
-            raise RankError(
-                f"rank {source} announced {size} bytes, over the limit of {MAX_MESSAGE_BYTES}",
-                ranks=[source],
-            )
-        rest = theirs.new_zeros(max(_LENGTH_BYTES + size - len(head), 0))
-        self.swap([(to, tail)] * bool(len(tail)), [(source, rest)] * bool(len(rest)))
-        return decode((start[_LENGTH_BYTES:] + as_array(rest).tobytes())[:size], Votes, source)
+    def exchange(
+        self, sends: Mapping[int, object], sources: Iterable[int], kind: type[T]
+    ) -> dict[int, T]:
+        """Send plain data to some ranks, and get that of others. A little takes one message."""
+        wholes = {}
+        for peer, value in sends.items():
+            if len(text := encode(value).encode()) > MAX_MESSAGE_BYTES:
+                raise PydistError(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
+            whole = (len(text).to_bytes(_LENGTH_BYTES, "little") + text).ljust(_HEAD_BYTES)
+            wholes[peer] = torch.frombuffer(bytearray(whole), dtype=torch.uint8)
+        heads = {peer: torch.zeros(_HEAD_BYTES, dtype=torch.uint8, device=CPU) for peer in sources}
+        self.swap([(peer, data[:_HEAD_BYTES]) for peer, data in wholes.items()], heads.items())
+        sizes, tails = {}, {}
+        for peer, head in heads.items():
+            size = sizes[peer] = int.from_bytes(as_array(head)[:_LENGTH_BYTES].data, "little")
+            if size > MAX_MESSAGE_BYTES:
+                raise RankError(
+                    f"rank {peer} announced {size} bytes, over the limit of {MAX_MESSAGE_BYTES}",
+                    ranks=[peer],
+                )
+            tails[peer] = head.new_zeros(max(_LENGTH_BYTES + size - _HEAD_BYTES, 0))
+        self.swap(
+            [(peer, x[_HEAD_BYTES:]) for peer, x in wholes.items() if len(x) > _HEAD_BYTES],
+            [(peer, tail) for peer, tail in tails.items() if len(tail)],
+        )
+        texts = {p: as_array(heads[p]).tobytes() + as_array(tails[p]).tobytes() for p in heads}
+        return {p: decode(text[_LENGTH_BYTES:][: sizes[p]], kind, p) for p, text in texts.items()}
 
     def _count(self, ballot: Ballot) -> None:
         """Spread the votes by doubling distances: every rank has all after log2(size) steps."""
         with self.midway():
             for step in range((self.size - 1).bit_length()):
                 to, source = ((self.rank + sign * 2**step) % self.size for sign in (1, -1))
-                ballot.add(self._pass_on(ballot.votes, to, source))
+                ballot.add(self.exchange({to: ballot.votes}, [source], Votes)[source])
         if self._session:
             # Ranks that have got out of step raise once, and then count alike.
             self._session.calls = max(ballot.values(_COUNT, int))

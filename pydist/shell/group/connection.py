@@ -2,12 +2,11 @@
 
 import time
 from datetime import timedelta
-from typing import Any, Literal, Self
+from typing import Literal, Self
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.limits import MAX_RANKS
@@ -30,7 +29,6 @@ class Connection:
     def __init__(self, session: Session, may_use_nccl: bool) -> None:
         self._session: Session | None = session
         self._may_use_nccl = may_use_nccl
-        self._nccl: ProcessGroup | None = None
         _connections.add(self)
 
     def rank(self) -> int:
@@ -43,12 +41,9 @@ class Connection:
 
     def close(self) -> None:
         """Give up the connections and the port. Close the Resharders that use it first."""
-        if self._nccl is not None:
-            # A peer may be gone, and an orderly shutdown would wait for it.
-            self._nccl.abort()
         if self._session is not None:
             self._session.close()
-        self._session = self._nccl = None
+        self._session = None
         _connections.discard(self)
 
     def __enter__(self) -> Self:
@@ -74,24 +69,6 @@ def session_in(connection: Connection) -> Session:
 
 def may_use_nccl(connection: Connection) -> bool:
     return connection._may_use_nccl
-
-
-def nccl_of(connection: Connection, device: torch.device) -> ProcessGroup:
-    """Collective the first time. Newer backends start at once, on whichever GPU they are told."""
-    if connection._nccl is None:
-        session = session_in(connection)
-        assert session.meeting is not None
-        store = dist.PrefixStore("nccl", session.meeting.store)
-        backend: Any = dist.ProcessGroupNCCL
-        options = backend.Options()
-        options._timeout = session.timeout
-        named = [device] if backend is getattr(dist, "ProcessGroupNCCL2", None) else []
-        with torch.cuda.device(device):
-            nccl = backend(store, session.rank, session.size, options, *named)
-        group = connection._nccl = ProcessGroup(store, session.rank, session.size)
-        group._register_backend(torch.device("cuda"), ProcessGroup.BackendType.NCCL, nccl)
-        group._set_default_backend(ProcessGroup.BackendType.NCCL)
-    return connection._nccl
 
 
 def _store(address: str, port: int, rank: int, timeout: timedelta) -> dist.Store:

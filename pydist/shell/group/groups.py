@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError
-from pydist.shell.group.connection import Connection, may_use_nccl, nccl_of, session_in
+from pydist.shell.group.connection import Connection, may_use_nccl, session_in
 from pydist.shell.group.session import Session
 from pydist.shell.group.timeouts import TIMEOUT
 from pydist.tensors.copying.memory import CPU
@@ -67,18 +67,19 @@ def session_of(group: ProcessGroup | Connection) -> Session:
 
 def device_backend(group: ProcessGroup | Connection, device: torch.device) -> dict[str, str] | None:
     """The settings that ranks must share to send from device to device, if this one can at all."""
-    if isinstance(group, ProcessGroup):
-        # The job has made this backend itself, and so has settled all that.
+    if isinstance(group, Connection):
+        name = "nccl" if device.type == "cuda" and may_use_nccl(group) else None
+    else:
         name = backend_name(group, device)
+    if name != "nccl":
+        # The job has made any other backend itself, and so has settled all that.
         return None if name in (None, "gloo") else {"backend": str(name)}
-    if device.type != "cuda" or not may_use_nccl(group):
-        return None
     settings = {f"NCCL_{name}": os.environ.get(f"NCCL_{name}", "") for name in _NCCL_VARIABLES}
     with suppress(AttributeError):
         settings["NCCL's version"] = ".".join(map(str, torch.cuda.nccl.version()))
     return settings
 
 
-def device_group(group: ProcessGroup | Connection, device: torch.device) -> ProcessGroup:
-    """Collective the first time."""
-    return nccl_of(group, device) if isinstance(group, Connection) else group
+def borrowed_group(group: ProcessGroup | Connection, device: torch.device) -> ProcessGroup | None:
+    """pydist makes NCCL communicators of its own. Any other backend must be the user's."""
+    return None if isinstance(group, Connection) or backend_name(group, device) == "nccl" else group

@@ -18,11 +18,14 @@ import torch.distributed as dist
 from pydist.core.errors import RankError
 from pydist.core.job.blame import Note, Verdict, blame
 from pydist.core.job.messages import decode, encode
+from pydist.shell.group.background import meanwhile
+from pydist.shell.group.communicator import Communicator
 from pydist.shell.group.meeting import Meeting, Terms, meet, peek, polling
 
 T = TypeVar("T")
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
+_QUITTER = "quitter"
 _UNANSWERED_TAG = 1
 _NOTE_SECONDS = 1.0
 """A rank whose wait times out loses its connections first, and only then writes its note."""
@@ -35,16 +38,9 @@ def first_line(error: BaseException) -> str:
 
 def _briefly(ask: Callable[[], T]) -> list[T]:
     """Empty if the store is gone. Its host may also be the rank that has stalled."""
-    answers: list[T] = []
-
-    def run() -> None:
-        with suppress(RuntimeError):
-            answers.append(ask())
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(_STORE_SECONDS)
-    return answers[:]
+    with suppress(RuntimeError, TimeoutError):
+        return [meanwhile(ask).result(_STORE_SECONDS)]
+    return []
 
 
 def _gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> Any:
@@ -84,6 +80,8 @@ class Session:
         self.calls = 0
         self.gloo: Any = None
         self.meeting: Meeting | None = None
+        self.communicators: dict[tuple[int, ...], Communicator] = {}
+        """By their members."""
         self._store: dist.Store | None = store
         self._host, self._shares_store = host, shares_store
         self._death: Verdict | None = None
@@ -110,9 +108,20 @@ class Session:
         if self.gloo is None or self.meeting is None:
             return False
         store = self.meeting.store
-        written = _briefly(lambda: store.set(f"note/{self.rank}", encode(note)))
+        entries = {f"note/{self.rank}": encode(note), _QUITTER: str(self.rank)}
+        written = _briefly(lambda: list(map(store.set, entries, entries.values())))
         self._sever()
+        self._abort()
         return bool(written)
+
+    def quitter(self) -> int | None:
+        """A rank that has given up, for one whose wait does not end with gloo's connections."""
+        found = _briefly(lambda: self.meeting and peek(self.meeting.store, _QUITTER))
+        return next((int(text) for text in found if text and text.isdecimal()), None)
+
+    def _abort(self) -> None:
+        while self.communicators:
+            self.communicators.popitem()[1].abort()
 
     def _sever(self) -> None:
         """gloo closes its connections when a wait times out, and has no other way."""
@@ -141,4 +150,5 @@ class Session:
 
     def close(self) -> None:
         """Not collective. Whoever still refers to the session holds no socket through it."""
+        self._abort()
         self.gloo = self.meeting = self._store = None

@@ -1,7 +1,7 @@
 """Runs a plan between processes: check on every rank, move, and agree that it is done."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, get_args
@@ -9,12 +9,13 @@ from typing import Any, Self, get_args
 import torch
 
 from pydist.core.errors import PydistError, RankError
+from pydist.core.job.ballot import Ballot
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
-from pydist.core.planning.schedule import STAGING_BYTES, Budget
+from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.planning.transforms import CAST, Blend
 from pydist.core.values import as_int
 from pydist.shell.group.channel import Channel, collective
@@ -23,20 +24,12 @@ from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.identity import Identity
-from pydist.shell.sync.wiring import Wiring, wire
-from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.carrier import Wait
-from pydist.tensors.running.program import Program, RunTensors
-from pydist.tensors.running.rounds import drive, rounds
+from pydist.shell.sync.paths import Paths
+from pydist.tensors.running.program import RunTensors
 from pydist.tensors.weights.binding import Bound, Weights, bind
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
-
-
-def _wiring_key(work: RankWork, run: RunTensors) -> object:
-    """What routes and lanes depend on: where the tensors are, and in which dtypes they travel."""
-    return run.accelerators[:1], work.casts_between_ranks and type(run.transform)
 
 
 class Resharder:
@@ -45,11 +38,13 @@ class Resharder:
     Args:
         plan: From `plan_reshard`, and the same on every rank.
         group: Whose ranks the plan means. By default the default process group.
-        transport: "auto" uses shared staging within a host, and messages between hosts.
+        transport: "auto" shares memory within a host, and sends messages between hosts.
         staging_bytes: The most that a rank holds beyond its weights.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
         name: The same on every rank. It tells Resharders with equal plans apart, where ranks do
             not make them in the same order.
+        keep_mapped: Keep mappings of peers' tensors between runs, which is faster. Memory that a
+            peer frees then stays taken until this rank's next run or `release`.
 
     Raises:
         PydistError: An option is bad.
@@ -70,6 +65,7 @@ class Resharder:
         staging_bytes: int = STAGING_BYTES,
         timeout: Timeout = timedelta(minutes=10),
         name: str | None = None,
+        keep_mapped: bool = False,
     ) -> None:
         if not isinstance(plan, ReshardPlan):
             raise PydistError(f"plan must come from plan_reshard, not be a {type(plan).__name__}")
@@ -82,11 +78,9 @@ class Resharder:
         self._identity: Identity | None = Identity(self._plan, group, self._name)
         self._work: RankWork | None = None
         self._replicas: Replicas | None = None
-        self._wiring: Wiring | None = None
-        self._wired_for: object = None
-        self._program: Program | None = None
+        self._keep_mapped = bool(keep_mapped)
+        self._paths = Paths(transport, self._staging_bytes)
         self._ended: str | None = None
-        self.release()
 
     def run(
         self,
@@ -135,14 +129,15 @@ class Resharder:
         try:
             with collective(self._group, _STEP, self._timeout) as channel:
                 with torch.no_grad():
-                    work, run, uncompiled = self._check(channel, src, dst, verify, blend)
+                    work, run, ballot = self._check(channel, src, dst, verify, blend)
                 with torch.inference_mode():
-                    wiring, program = self._prepare(channel, work, run, uncompiled)
+                    nodes = self._plan.nodes
+                    node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
+                    self._paths.prepare(channel, ballot, work, run, node)
                     is_writing = True
                     with channel.midway():
                         before_writing()
-                    loop = rounds(program, wiring.transports, run)
-                    faults = self._move(channel, work, run, verify, loop)
+                    faults = self._move(channel, work, run, verify)
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:
@@ -163,19 +158,20 @@ class Resharder:
             kept_bytes=kept_bytes,
             sent_bytes=sent_bytes,
             received_bytes=received_bytes,
-            staging_bytes=wiring.nbytes + self._scratch.nbytes,
-            messages=program.messages,
-            shared_peers=wiring.peers(shared=True),
-            p2p_peers=wiring.peers(shared=False),
+            staging_bytes=self._paths.staging_bytes,
+            messages=self._paths.messages,
+            shared_peers=tuple(self._paths.routes(shared=True)),
+            p2p_peers=tuple(self._paths.routes(shared=False)),
             seconds=time.perf_counter() - began,
+            routes=self._paths.routes(),
         )
 
     def release(self) -> None:
-        """Free this rank's staging until the next run. Not collective."""
-        if self._wiring:
-            self._wiring.close()
-        self._wiring = self._program = None
-        self._scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes)
+        """Free this rank's staging and mappings until the next run. Not collective.
+
+        What two ranks share is given back once both have called this.
+        """
+        self._paths.release()
 
     def close(self) -> None:
         """Free everything for good. Not collective."""
@@ -193,6 +189,7 @@ class Resharder:
             staging_bytes=self._staging_bytes,
             timeout=self._timeout,
             name=self._name,
+            keep_mapped=self._keep_mapped,
         )
         return make, (ReshardPlan(plan.src, plan.dst, plan.nodes.tolist(), plan.only),)
 
@@ -209,8 +206,7 @@ class Resharder:
         dst: Callable[[], Weights | None],
         verify: bool,
         blend: float | None,
-    ) -> tuple[RankWork, RunTensors, bool]:
-        """This rank's work and tensors, and whether any rank has yet to compile its copies."""
+    ) -> tuple[RankWork, RunTensors, Ballot]:
         assert self._identity is not None
         with channel.together() as ballot:
             if (last := self._plan.ranks[-1]) >= channel.size:
@@ -230,12 +226,13 @@ class Resharder:
             for bound in (run.src, run.dst):
                 for name, value in bound.conventions.items():
                     ballot.vote(f"{name} of the {bound.side}", value)
-            ballot.vote("wired", bool(self._wiring) and self._wired_for == _wiring_key(work, run))
-            ballot.vote("compiled", self._is_compiled_for(run))
+            self._paths.vote(ballot, work, run)
             if verify:
                 source, moves = self._plan.source, self._plan.moves
                 self._replicas = self._replicas or replicas_of(source, work.src.shard, moves)
-                verification.vote_on_replicas(ballot, self._replicas, run.src.memory, self._scratch)
+                verification.vote_on_replicas(
+                    ballot, self._replicas, run.src.memory, self._paths.scratch
+                )
         ballot.require_same("the plan")
         self._identity.confirm(ballot, channel.call)
         ballot.require_same("the options")
@@ -245,39 +242,17 @@ class Resharder:
                 f"verify: {name} differs between rank {ranks[0]} and rank {ranks[1]}, "
                 "which the source layout calls replicas"
             )
-        if not all(ballot.values("wired", bool)):
-            self.release()
-        return work, run, not all(ballot.values("compiled", bool)) or self._wiring is None
+        return work, run, ballot
 
-    def _prepare(
-        self, channel: Channel, work: RankWork, run: RunTensors, uncompiled: bool
-    ) -> tuple[Wiring, Program]:
-        """Set up what is missing. This too can fail on one rank, and comes before any write."""
-        if self._wiring is None:
-            nodes = self._plan.nodes
-            node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            self._wiring = wire(channel, work, run, self._transport, self._staging_bytes, node)
-            self._wired_for = _wiring_key(work, run)
-        if uncompiled:
-            with channel.together():
-                if not self._is_compiled_for(run):
-                    pace, lanes = self._wiring.pace, self._wiring.lanes
-                    self._program = Program(work, pace, lanes, self._scratch, run)
-        assert self._program is not None
-        return self._wiring, self._program
-
-    def _is_compiled_for(self, run: RunTensors) -> bool:
-        return self._program is not None and self._program.signature == run.signature
-
-    def _move(
-        self, channel: Channel, work: RankWork, run: RunTensors, verify: bool, loop: Iterator[Wait]
-    ) -> list[str]:
+    def _move(self, channel: Channel, work: RankWork, run: RunTensors, verify: bool) -> list[str]:
         """Returns when every rank has finished, with what `verify` has found on any."""
         with channel.midway():
-            drive(loop)
+            self._paths.move(run)
             for device in run.accelerators:
                 synchronize(device)
-            source, scratch = self._plan.source, self._scratch
+            if not self._keep_mapped:
+                self._paths.unmap()
+            source, scratch = self._plan.source, self._paths.scratch
             fault = verify and verification.compare_ends(channel, work, run, source, scratch)
         with channel.together() as ballot:
             if fault:

@@ -33,6 +33,18 @@ class Address(NamedTuple):
     device: int
     inode: int
 
+    @classmethod
+    def of(cls, descriptor: int) -> Self:
+        status = os.fstat(descriptor)
+        return cls(os.getpid(), descriptor, status.st_dev, status.st_ino)
+
+    def open(self, flags: int) -> int:
+        found = os.stat(path := f"/proc/{self.process}/fd/{self.descriptor}")
+        is_nameless = stat.S_ISREG(found.st_mode) and not found.st_nlink
+        if not is_nameless or (found.st_dev, found.st_ino) != (self.device, self.inode):
+            raise OSError(f"{path} is not the peer's shared memory")
+        return os.open(path, flags)
+
 
 class Segment:
     def __init__(self, descriptor: int) -> None:
@@ -58,21 +70,15 @@ class Segment:
 
     @classmethod
     def open(cls, address: Address) -> Self:
-        found = os.stat(path := f"/proc/{address.process}/fd/{address.descriptor}")
-        is_nameless = stat.S_ISREG(found.st_mode) and not found.st_nlink
-        if not is_nameless or (found.st_dev, found.st_ino) != (address.device, address.inode):
-            raise OSError(f"{path} is not the peer's shared memory")
-        return cls(os.open(path, os.O_RDWR))._map()
+        return cls(address.open(os.O_RDWR))._map()
 
     @property
     def address(self) -> Address:
-        status = os.fstat(self._descriptor)
-        return Address(os.getpid(), self._descriptor, status.st_dev, status.st_ino)
+        return Address.of(self._descriptor)
 
-    def lane(self, offset_bytes: int, nbytes: int) -> Tensor:
-        if not 0 <= offset_bytes <= len(self._bytes) - _HEADER_BYTES - nbytes:
-            raise OSError("the lane lies outside the shared memory")
-        return torch.from_numpy(self._bytes[_HEADER_BYTES + offset_bytes :][:nbytes])
+    @property
+    def lanes(self) -> Tensor:
+        return torch.from_numpy(self._bytes[_HEADER_BYTES:])
 
     def publish(self, counter: Counter, value: int) -> None:
         _native.publish(self._counters[counter], value)

@@ -3,17 +3,27 @@
 Each rank counts the rounds that it has ever packed and unpacked, where its peers can see them.
 """
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydist.core.job.messages import checked
 from pydist.shell.group.channel import Channel
+from pydist.shell.transports.regions import part_of
 from pydist.shell.transports.segment import Address, Counter, Segment
-from pydist.shell.transports.transport import Link, Links, Transport
+from pydist.shell.transports.transport import PROBE_BYTES, Link, Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait, at_once
+
+
+class _Offer(NamedTuple):
+    segment: Address
+    handle: object
+    places: dict[int, tuple[int, list[int]]]
+    """For each receiver, its lane's offset, and the bytes that it should find there."""
 
 
 class SharedLanes(Transport, ABC):
@@ -24,25 +34,36 @@ class SharedLanes(Transport, ABC):
         self._done: dict[Counter, int] = {"packed": 0, "unpacked": 0}
 
     @abstractmethod
-    def _export(self) -> tuple[Segment, Mapping[int, object]]:
-        """Make this rank's segment and outbound lanes. Returns a handle for each receiver."""
+    def _export(self, nbytes: int) -> tuple[Segment, Tensor, object]:
+        """This rank's segment, the memory of all its outbound lanes, and a handle for that."""
 
     @abstractmethod
     def _import(self, peer: int, handle: object) -> Tensor:
-        """The lane that a peer sends through."""
+        """The memory of a peer's outbound lanes."""
 
     def offer(self) -> object:
-        segment, handles = self._export()
+        links, offset, places = self.links.outbound, 0, dict[int, tuple[int, list[int]]]()
+        segment, memory, handle = self._export(sum(2 * x.quota_bytes for x in links.values()))
         self.segments[self.channel.rank] = segment
-        return segment.address, tuple(handles.items())
+        for peer, link in links.items():
+            lane = self.outbound[peer] = part_of(memory, offset, 2 * link.quota_bytes)
+            probe = list(secrets.token_bytes(PROBE_BYTES))
+            lane[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
+            places[peer], offset = (offset, probe), offset + len(lane)
+        return _Offer(segment.address, handle, places)
 
     def open(self, peer: int, offer: object) -> None:
-        address, handles = checked(offer, tuple[Address, list[tuple[int, object]]], peer)
+        address, handle, places = checked(offer, _Offer, peer)
         self.segments[peer] = Segment.open(address)
-        if peer in self.links.inbound:
-            self.inbound[peer] = self._import(peer, dict(handles).get(self.channel.rank))
+        if link := self.links.inbound.get(peer):
+            offset, probe = places.get(self.channel.rank, (-1, []))
+            lane = part_of(self._import(peer, handle), offset, 2 * link.quota_bytes)
+            if lane[:PROBE_BYTES].tolist() != probe:
+                raise OSError("a few test bytes did not come through")
+            self.inbound[peer] = lane
 
     def close(self) -> None:
+        super().close()
         for segment in self.segments.values():
             segment.close()
 

@@ -11,6 +11,9 @@ from pydist.shell.group.channel import Channel
 from pydist.tensors.running.carrier import Carrier
 from pydist.tensors.running.program import private_lane
 
+PROBE_BYTES = 16
+"""What a pair sends to try its route. No lane is smaller."""
+
 
 class Link(NamedTuple):
     """One direction between this rank and a peer."""
@@ -29,9 +32,9 @@ class Links(NamedTuple):
 
 
 class Transport(Carrier):
-    """Every rank offers, and then opens the offers of its peers.
+    """Every rank offers, joins, and then opens the offers of its peers.
 
-    If either step raises OSError or RuntimeError, the links concerned take their next route.
+    If a step raises OSError or RuntimeError, the links concerned take their next route.
     """
 
     route: ClassVar[Route]
@@ -45,7 +48,7 @@ class Transport(Carrier):
 
     @classmethod
     def start(cls, channel: Channel, device: torch.device) -> None:
-        """Called on every rank of the group, once it is settled that some link takes the route."""
+        """Called on every rank of the group, when some link is about to try the route."""
 
     def offer(self) -> object:
         """Make lanes, and return the plain data that leads peers to them. Here all are private."""
@@ -54,8 +57,18 @@ class Transport(Carrier):
                 lanes[peer] = private_lane(link.quota_bytes, self.device)
         return None
 
+    def join(self, offers: Mapping[int, object]) -> None:
+        """Set up what all who take the route share. They all get here with the same offers."""
+
     def open(self, peer: int, offer: object) -> None:
         """Reach a peer's lanes. Its offer has come as JSON, and has yet to be checked."""
 
+    @property
+    def is_usable(self) -> bool:
+        """False once another's failure has broken what it needs."""
+        return True
+
     def close(self) -> None:
         """Not collective."""
+        self.outbound.clear()
+        self.inbound.clear()

@@ -1,6 +1,7 @@
 """Tensors as views of flat buffers, one buffer for each dtype."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -99,11 +100,13 @@ def _lay_flat(
     device: torch.device | str | int,
     *,
     zeros: bool,
+    shared: bool = False,
 ) -> FlatParams:
     """Without `zeros`, only the gaps between the tensors are cleared."""
     buffers, views = {}, dict[str, Tensor]()
+    make = storage.shared if shared else partial(storage.empty, device=device)
     for dtype, spec in specs.items():
-        buffer = buffers[dtype] = storage.empty(spec.numel, dtype, device)
+        buffer = buffers[dtype] = make(spec.numel, dtype)
         cleared = spec.numel
         for name, param in spec.params.items():
             if name not in spec.tied:
@@ -120,6 +123,7 @@ def allocate_shard(
     *,
     chosen: NDArray[np.bool_] | None = None,
     zeros: bool = True,
+    shared: bool = False,
 ) -> FlatParams:
     held = [
         (local, DTYPES[code])
@@ -135,26 +139,31 @@ def allocate_shard(
             param_align=_ALIGN,
         )
     order = (name for local, _ in held for name in (local.name, *local.aliases))
-    return _lay_flat(specs, order, device, zeros=zeros)
+    return _lay_flat(specs, order, device, zeros=zeros, shared=shared)
 
 
-def allocate(layout: Layout, rank: int, *, device: torch.device | str | int = "cpu") -> FlatParams:
+def allocate(
+    layout: Layout, rank: int, *, device: torch.device | str | int = "cpu", shared: bool = False
+) -> FlatParams:
     """A rank's local tensors, as zeros in one flat buffer for each dtype.
 
     Args:
         layout: Gives the names, shapes and dtypes.
         rank: One of its ranks.
         device: Where the buffers are.
+        shared: Put CPU buffers in shared memory, so that peers on the host read them directly.
+            A GPU's need no such option.
 
     Raises:
-        PydistError: The layout has no such rank.
+        PydistError: The layout has no such rank, or there is too little shared memory.
 
     Example:
         >>> model = pydist.ModelSpec.from_shapes({"w": (4,)})
         >>> pydist.allocate(pydist.TorchLayout(model=model, dp=2, fsdp=True), 0)["w"]
         tensor([0., 0.])
     """
-    return allocate_shard(index_of(layout).shard(rank), device)
+    shared = shared and not isinstance(device, int) and torch.device(device).type == "cpu"
+    return allocate_shard(index_of(layout).shard(rank), device, shared=shared)
 
 
 def _only_device(params: Iterable[Tensor]) -> torch.device:

@@ -2,13 +2,22 @@
 
 import ctypes
 import mmap
+import os
 import sys
+import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from pydist.core.errors import PydistError
+
 _HUGE_PAGE_BYTES = 2 << 20
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def empty(numel: int, dtype: torch.dtype, device: torch.device | str | int) -> Tensor:
@@ -20,8 +29,36 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device | str | int) -> T
             tensor.data_ptr() + skip,
             (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE,
         )
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def shared(numel: int, dtype: torch.dtype) -> Tensor:
+    """As after `share_memory_()`, but with no copy, and whatever torch's sharing strategy is."""
+    try:
+        memory = torch.UntypedStorage._new_using_fd_cpu(max(numel * dtype.itemsize, 1))
+    except RuntimeError as error:
+        raise PydistError(f"there is no shared memory for {numel} x {dtype}: {error}") from error
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, (numel,), (1,))
+
+
+def adopt(address: int, nbytes: int, device: torch.device, end: Callable[[], object]) -> Tensor:
+    """Bytes that torch did not allocate. `end` is called once the last view of them has gone."""
+    memory = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    weakref.finalize(memory, end).atexit = False
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(memory, 0, (nbytes,), (1,))
+
+
+def map_file(descriptor: int, flags: int) -> Tensor:
+    """A whole file, read-only: writing to it kills the process.
+
+    Python's `mmap` would keep a descriptor for each file. torch takes only a map that may be
+    written, and the kernel refuses one of those that is larger than memory.
+    """
+    size = os.fstat(descriptor).st_size
+    if (address := _libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return adopt(address, size, torch.device("cpu"), lambda: _libc.munmap(address, size))
 
 
 def rehome(tensor: Tensor, data: Tensor) -> None:

@@ -1,4 +1,8 @@
+import itertools
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pydist.core.planning.routing import (
     CUDA_IPC,
@@ -6,14 +10,13 @@ from pydist.core.planning.routing import (
     NCCL,
     SHARED_MEMORY,
     Station,
-    backend_conflict,
-    can_use_device_backend,
     routes_between,
+    seats_of,
 )
 
 
 def station(host, gpu=None):
-    return Station(host, gpu, gpu is not None, gpu is not None, gpu and {"NCCL_PROTO": ""})
+    return Station(host, 0, gpu, gpu is not None, gpu is not None, gpu and {"NCCL_PROTO": ""})
 
 
 @pytest.mark.parametrize(
@@ -24,19 +27,20 @@ def station(host, gpu=None):
         ("p2p", [station("a"), station("a")], (GLOO,)),
         ("auto", [station("a"), station("b")], (GLOO,)),
         ("shared", [station("a"), station("b")], ()),
-        ("auto", [station("a", "0"), station("a", "1")], (NCCL,)),
-        ("shared", [station("a", "0"), station("a", "1")], (SHARED_MEMORY,)),
-        ("auto", [station("a", "0"), station("b", "1")], (NCCL,)),
-        ("auto", [station("a", "0")._replace(on_gpu=False), station("b", "1")], (NCCL,)),
-        ("auto", [station("a", "0"), station("a", "0")], (CUDA_IPC, GLOO)),
+        ("auto", [station("a", "0"), station("a", "1")], (CUDA_IPC, NCCL, SHARED_MEMORY, GLOO)),
+        ("shared", [station("a", "0"), station("a", "1")], (CUDA_IPC, SHARED_MEMORY)),
+        ("p2p", [station("a", "0"), station("a", "1")], (NCCL, GLOO)),
+        ("auto", [station("a", "0")._replace(on_gpu=False), station("b", "1")], (NCCL, GLOO)),
+        ("auto", [station("a", "0"), station("a", "0")], (CUDA_IPC, SHARED_MEMORY, GLOO)),
         ("p2p", [station("a", "0"), station("a", "0")], (GLOO,)),
         ("auto", [station("a", "0"), station("a")], (SHARED_MEMORY, GLOO)),
-        ("auto", [station("a", "0"), station("b", "1"), station("b", "1")], (GLOO,)),
+        ("auto", [station("a", "0"), station("b", "1"), station("b", "1")], (NCCL, GLOO)),
+        ("auto", [station("a", "0"), station("b", "1"), station("b")], (NCCL, GLOO)),
     ],
 )
 def test_both_ends_list_the_same_routes(option, stations, routes):
-    nccl, (a, b) = can_use_device_backend(stations), stations[:2]
-    assert routes_between(a, b, option, nccl) == routes_between(b, a, option, nccl) == routes
+    seated, (a, b) = {0, 1} <= seats_of(stations, [0] * 3).ranks, stations[:2]
+    assert routes_between(a, b, option, seated) == routes_between(b, a, option, seated) == routes
 
 
 @pytest.mark.parametrize(
@@ -47,6 +51,24 @@ def test_both_ends_list_the_same_routes(option, stations, routes):
     ],
 )
 def test_jobs_that_set_nccl_up_differently_do_without_it(other, conflict):
-    stations = [station("a", "0"), station("b", "1")._replace(device_backend=other)]
-    assert (can_use_device_backend(stations), backend_conflict(stations)) == (False, conflict)
-    assert backend_conflict([station("a", "0"), station("b")]) is None
+    seats = seats_of([station("a", "0"), station("b", "1")._replace(device_backend=other)], [0, 0])
+    assert (1 in seats.ranks, seats.refusals[1]) == (False, conflict)
+
+
+places = st.tuples(st.sampled_from("abc"), st.sampled_from([None, 0, 1, 2]), st.integers(0, 3))
+
+
+@given(st.lists(places, min_size=2, max_size=16))
+def test_in_any_cluster_no_pair_takes_a_slow_route_that_it_could_avoid(ranks):
+    stations = [station(host, None if gpu is None else f"{host}{gpu}") for host, gpu, _ in ranks]
+    seats = seats_of(stations, far := [nbytes for _, _, nbytes in ranks])
+    holders = {stations[rank].gpu: rank for rank in seats.ranks}
+    assert len(holders) == len(seats.ranks) == len({each.gpu for each in stations} - {None})
+    for (i, a), (j, b) in itertools.permutations(enumerate(stations), 2):
+        routes = routes_between(a, b, "auto", {i, j} <= seats.ranks)
+        assert routes[-1] == GLOO
+        assert NCCL not in routes or a.gpu != b.gpu
+        if a.gpu and b.gpu:
+            assert far[i] <= far[holders[a.gpu]]
+            is_explained = a.host != b.host and bool({i, j} & seats.refusals.keys())
+            assert routes[0] == (CUDA_IPC if a.host == b.host else GLOO if is_explained else NCCL)

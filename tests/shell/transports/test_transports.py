@@ -1,8 +1,8 @@
 """One suite for every transport that can run with no GPU, and the choice among them."""
 
-import inspect
 import os
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,9 +10,8 @@ import torch
 
 import pydist
 from pydist import ModelSpec, TorchLayout, VllmLayout
-from pydist.core.job.messages import decode, encode
 from pydist.core.planning import routing
-from pydist.shell.transports import cuda_ipc, segment
+from pydist.shell.transports import segment
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.nccl import post_batch
 from pydist.tensors.running.program import RunTensors
@@ -20,13 +19,16 @@ from tests.models import assert_same, spec, spoiled, weights
 from tests.ranks import on_ranks
 from tests.shell.sync.test_resharder import sides, sync
 from tests.shell.transports import faulty
+from tests.shell.transports.stand_ins import load_driver, without_a_gpu
 
-ROUTES = [route for route in TRANSPORTS if route != routing.CUDA_IPC]
+ROUTES = [pytest.param(r, marks=[without_a_gpu] * (r == routing.CUDA_IPC)) for r in TRANSPORTS]
 every_route = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
 
 
-def force(route):
+def force(route, driver):
     """NCCL's transport then runs on the group's own backend, which here is gloo."""
+    if route == routing.CUDA_IPC:
+        load_driver(driver)
     mock.patch("pydist.shell.sync.wiring.routes_between", return_value=(route,)).start()
 
 
@@ -37,8 +39,8 @@ def test_every_route_has_a_transport():
 
 @every_route
 @on_ranks(3)
-def test_all_to_all_in_many_rounds(rank, route):
-    force(route)
+def test_all_to_all_in_many_rounds(rank, route, driver):
+    force(route, driver)
     src, dst = TorchLayout(model=spec(), dp=3, fsdp=True), VllmLayout(model=spec(), tp=2)
     report = sync(rank, src, dst, staging_bytes=3000)
     assert (bool(report.shared_peers), report.messages > 1) == (
@@ -51,8 +53,8 @@ def test_all_to_all_in_many_rounds(rank, route):
 @every_route
 @pytest.mark.parametrize(("late", "step"), [(0, "send"), (2, "arrival")])
 @on_ranks(3)
-def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, late, step):
-    force(route)
+def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, driver, late, step):
+    force(route, driver)
     model = ModelSpec.from_shapes({"w": (640, 1024)}, split_dims={"w": 1})
     if rank == late:
         faulty.before(step, 1, lambda _: time.sleep(0.2))
@@ -101,10 +103,10 @@ def test_routes_follow_the_tensors_to_another_device(rank):
     source, target = sides(src, dst, rank, full := weights(spec()))
     resharder, gpu = pydist.Resharder(pydist.plan_reshard(src, dst)), torch.device("cpu", 0)
     assert resharder.run(source, target).shared_peers == (1 - rank,)
-    station = routing.Station("host", f"gpu {rank}", rank == 1, False, {})
+    station = routing.Station("host", rank, f"gpu {rank}", rank == 1, False, {})
     with (
         mock.patch.object(RunTensors, "accelerators", [gpu] * rank),
-        mock.patch("pydist.shell.sync.wiring._station", return_value=(station, gpu)),
+        mock.patch("pydist.shell.sync.survey._station", return_value=(station, gpu)),
     ):
         assert resharder.run(source, target and spoiled(target)).p2p_peers == (1 - rank,)
     if rank:
@@ -112,29 +114,23 @@ def test_routes_follow_the_tensors_to_another_device(rank):
     assert resharder.run(source, target).shared_peers == (1 - rank,)
 
 
-def test_an_ipc_handle_travels_as_plain_data():
-    """With no GPU, this shows that torch's own arguments come through JSON unchanged."""
-    given = dict.fromkeys(inspect.signature(cuda_ipc.rebuild_cuda_tensor).parameters) | {
-        "tensor_cls": torch.Tensor,
-        "tensor_size": torch.Size([64]),
-        "tensor_stride": (1,),
-        "tensor_offset": 16,
-        "storage_cls": torch.storage.TypedStorage,
-        "dtype": torch.uint8,
-        "storage_device": 3,
-        "storage_handle": b"\x00\xff",
-        "storage_size_bytes": 80,
-        "storage_offset_bytes": 512,
-        "requires_grad": False,
-        "ref_counter_handle": b"/torch_1",
-        "ref_counter_offset": 7,
-        "event_handle": b"\x80",
-        "event_sync_required": True,
-    }
-    with mock.patch.object(cuda_ipc, "reduce_tensor", return_value=(None, (*given.values(),))):
-        handle = decode(encode(cuda_ipc.handle_of(None)), cuda_ipc.Handle, 0)
-    with mock.patch.object(cuda_ipc, "rebuild_cuda_tensor") as rebuild:
-        cuda_ipc.open_handle(handle, 64, torch.device("cuda", 1))
-    rebuild.assert_called_once_with(*(given | {"storage_device": 1}).values())
-    with pytest.raises(OSError, match="outside the memory"):
-        cuda_ipc.open_handle(handle, 65, torch.device("cuda", 1))
+@without_a_gpu
+@on_ranks(2)
+def test_release_gives_lanes_on_a_card_back(rank, driver):
+    force(routing.CUDA_IPC, driver)
+    src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
+    resharder = pydist.Resharder(pydist.plan_reshard(src, dst))
+    for _ in range(2):
+        resharder.run(*sides(src, dst, rank, weights(spec())))
+        assert "memfd:card" in Path("/proc/self/maps").read_text()
+        resharder.release()
+        assert "memfd:card" not in Path("/proc/self/maps").read_text()
+
+
+@on_ranks(2)
+def test_a_lane_that_does_not_carry_its_test_bytes_gives_way(rank):
+    src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
+    other = torch.zeros(1 << 20, dtype=torch.uint8)
+    mock.patch.object(TRANSPORTS[routing.SHARED_MEMORY], "_import", return_value=other).start()
+    with pytest.warns(RuntimeWarning, match="test bytes did not come through"):
+        assert sync(rank, src, dst).routes == {1 - rank: "gloo"}
