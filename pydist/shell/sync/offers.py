@@ -99,7 +99,7 @@ class Offers:
             if not isinstance(place := known[index], tuple):
                 if any(known[other] for other in buffers):
                     why = place or "it is not in shared memory, as others are"
-                    return f"{source.labels[index]} cannot be read directly, since {why}"
+                    return f"{source.label(index)} cannot be read directly, since {why}"
                 return None
             number = regions.setdefault(place[0], len(regions))
             spans.append((number, place[1], memory.sizes_bytes[index]))

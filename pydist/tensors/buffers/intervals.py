@@ -119,7 +119,7 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
             f"but the destination has {dst.dtype} on {dst.device}"
         )
     table._native.check(flat.numel(), packed.numel(), scatter)
-    check_apart(Memory([dst]), Memory([src]), ["the destination", "the source"])
+    check_apart(Memory([dst]), Memory([src]), (lambda _: "the destination", lambda _: "the source"))
     if not table.numel:
         return
     itemsize = flat.element_size()

@@ -1,8 +1,8 @@
 """Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.
 CPU = torch.device("cpu")
 STREAM_BYTES = 16 << 20
 """A destination this large will not stay in the cache, and is faster written past it."""
+
+
+_Label: TypeAlias = Callable[[int], str]
 
 
 def span_bytes(tensor: Tensor) -> int:
@@ -200,13 +203,21 @@ def _may_repeat(tensor: Tensor) -> bool:
     return False
 
 
-def check_apart(written: Memory, read: Memory, names: Sequence[str]) -> None:
-    """Refuse a written byte that is also read, or written twice. `names` lists both in turn."""
-    tensors = written.tensors + read.tensors
+def check_apart(written: Memory, read: Memory, labels: tuple[_Label, _Label]) -> None:
+    """Refuse a written byte that is also read, or written twice."""
+    tensors, count = written.tensors + read.tensors, len(written.tensors)
+
+    def name(index: int) -> str:
+        return labels[0](index) if index < count else labels[1](index - count)
+
     for index in written.strided:
         if _may_repeat(tensors[index]) and _share_a_byte(tensors[index]):
-            raise PydistError(f"{names[index]} overlaps itself, as an expanded tensor does")
+            raise PydistError(f"{name(index)} overlaps itself, as an expanded tensor does")
     addresses, sizes = written.addresses + read.addresses, written.sizes_bytes + read.sizes_bytes
+    begins = np.array(addresses, np.uintp)
+    ends = begins + np.concatenate([written.sizes, read.sizes])
+    if (np.sort(ends)[:-1] <= np.sort(begins)[1:]).all():
+        return
     earlier: list[int] = []
     reach = 0
     for index in sorted(range(len(tensors)), key=addresses.__getitem__):
@@ -216,7 +227,7 @@ def check_apart(written: Memory, read: Memory, names: Sequence[str]) -> None:
             first, second = sorted((index, other))
             a, b = tensors[first], tensors[second]
             touch = addresses[other] + sizes[other] > addresses[index] and a.device == b.device
-            if touch and first < len(written.tensors) and _share_a_byte(a, b):
-                raise PydistError(f"{names[first]} and {names[second]} overlap in memory")
+            if touch and first < count and _share_a_byte(a, b):
+                raise PydistError(f"{name(first)} and {name(second)} overlap in memory")
         earlier.append(index)
         reach = max(reach, addresses[index] + sizes[index])

@@ -6,17 +6,21 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import round_up
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -29,7 +33,7 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device | str | int) -> T
             tensor.data_ptr() + skip,
             (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE,
         )
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -39,6 +43,10 @@ def shared(numel: int, dtype: torch.dtype) -> Tensor:
         memory = torch.UntypedStorage._new_using_fd_cpu(max(numel * dtype.itemsize, 1))
     except RuntimeError as error:
         raise PydistError(f"there is no shared memory for {numel} x {dtype}: {error}") from error
+    if memory.nbytes() >= 2 * _HUGE_PAGE_BYTES:
+        # A peer maps huge pages in no time, and small ones cost it half as much as its copy.
+        view = map_file(memory._get_shared_fd(), mmap.MAP_SHARED)  # type: ignore[attr-defined]
+        _libc.madvise(view.data_ptr(), len(view), _MADV_COLLAPSE)
     return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, (numel,), (1,))
 
 
@@ -49,16 +57,25 @@ def adopt(address: int, nbytes: int, device: torch.device, end: Callable[[], obj
     return torch.empty(0, dtype=torch.uint8, device=device).set_(memory, 0, (nbytes,), (1,))
 
 
+def _mmap(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    if (found := _libc.mmap(address, size, protection, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(found)
+
+
 def map_file(descriptor: int, flags: int) -> Tensor:
-    """A whole file, read-only: writing to it kills the process.
+    """A whole file, from the start of a huge page. Writing to it kills the process.
 
     Python's `mmap` would keep a descriptor for each file. torch takes only a map that may be
     written, and the kernel refuses one of those that is larger than memory.
     """
     size = os.fstat(descriptor).st_size
-    if (address := _libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, 0)) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return adopt(address, size, torch.device("cpu"), lambda: _libc.munmap(address, size))
+    room = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = round_up(room, _HUGE_PAGE_BYTES)
+    unmap = partial(_libc.munmap, room, size + _HUGE_PAGE_BYTES)
+    mapping = adopt(address, size, torch.device("cpu"), unmap)
+    _mmap(address, size, mmap.PROT_READ, flags | _MAP_FIXED, descriptor)
+    return mapping
 
 
 def rehome(tensor: Tensor, data: Tensor) -> None:

@@ -1,34 +1,28 @@
 """Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError, some
-from pydist.core.geometry.placement import placed_window
-from pydist.core.layouts.groups import ZERO_CENTERED, Local
+from pydist.core.layouts.groups import ZERO_CENTERED
 from pydist.core.models.wrappers import plain_names, unwrapped
 from pydist.core.planning.rank_work import End, RankWork
 from pydist.tensors.copying.memory import (
-    DTYPES,
     Memory,
     as_bytes,
     check_apart,
-    check_plain,
     identity,
 )
-from pydist.tensors.weights.dtensor import cuts_of
+from pydist.tensors.weights.roster import local_tensor, roster_of
 from pydist.tensors.weights.staleness import warn_if_stale
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
-_window = lru_cache(maxsize=1024)(placed_window)
 
 
 def entries_of(weights: Weights) -> Mapping[str, Any]:
@@ -43,32 +37,6 @@ def entries_of(weights: Weights) -> Mapping[str, Any]:
     return weights
 
 
-def local_tensor(value: Any) -> Any:
-    return value._local_tensor if isinstance(value, DTensor) else value
-
-
-def _checked(value: object, local: Local, dtype: torch.dtype, name: str) -> Tensor:
-    if isinstance(value, DTensor):
-        placed = cuts_of(name, value)
-        window = placed and _window(placed[1], placed[0], value.shape)
-        if local.window not in (None, window) and 0 not in local.shape:
-            raise PydistError(
-                f"{name} is a DTensor whose placements {value.placements} give this rank "
-                f"{window}, but the layout says {local.window}; read the layout with layout_of"
-            )
-    tensor = check_plain(local_tensor(value), name)
-    if tensor.shape != local.shape and (tensor.numel() or 0 not in local.shape):
-        raise PydistError(
-            f"{name} has shape {tuple(tensor.shape)}, but the layout says {local.shape}"
-        )
-    if tensor.dtype != dtype:
-        raise PydistError(
-            f"{name} has dtype {tensor.dtype}, but the layout says {dtype}; "
-            "to cast, give the layout dtype= or dtypes="
-        )
-    return tensor
-
-
 class Bound:
     """One side's tensors, for one run."""
 
@@ -76,38 +44,38 @@ class Bound:
         entries = {} if weights is None else entries_of(weights)
         self.extras = dict(entries)
         """The entries that the layout does not know."""
-        self.found: dict[str, Tensor] = {}
-        """The local tensors, by the layout's names."""
-        self.given: list[Tensor] = []
-        """The same as they were given, which may be as DTensors."""
         self.twins: list[tuple[int, int]] = []
         """A buffer that the layout ties to another but that has its own storage, and the other."""
-        self.labels = [f"the {side}'s {local.name}" for local in end.shard.locals]
-        """Each buffer's name in errors."""
-
         self.side = side
         self.conventions = _conventions(weights, end.shard.settings)
         """What a module's config says of the layout's settings."""
 
-        self._buffers, missing = [_ABSENT] * len(self.labels), []
-        self._others = end.shard.others
-        names = [name for local in end.shard.locals for name in (local.name, *local.aliases)]
-        keys = _keys(entries, names)
+        roster, self._others = roster_of(end), end.shard.others
+        keys = _keys(self.extras, roster.every_name)
         if isinstance(weights, nn.Module) and any(key not in entries for key in keys.values()):
             # A loader may fill buffers that state_dict() leaves out.
             buffers = dict(weights.named_buffers(remove_duplicate=False))
             self.extras |= {key: buffers[key] for key in keys.values() if key in buffers}
-        dtypes, used = end.shard.dtypes.tolist(), end.used.tolist()
-        for index, local in enumerate(end.shard.locals):
-            for name in (local.name, *local.aliases):
-                value = self.extras.pop(keys.get(name, name), None)
-                if value is not None and used[index]:
-                    label = f"the {side}'s {name}"
-                    self.found[name] = _checked(value, local, DTYPES[dtypes[index]], label)
-                    self.given.append(value)
-                    self._place(self.found[name], index, label)
-            if self._buffers[index] is _ABSENT and used[index] and 0 not in local.shape:
-                missing.append(local.name)
+        values = [self.extras.pop(keys.get(name, name), None) for name in roster.names]
+        indices = [index for index in roster.used if values[index] is not None]
+        self.given: list[Tensor] = [values[index] for index in indices]
+        """The local tensors as they were given, which may be as DTensors."""
+        tensors = roster.check(self.given, indices, side)
+        self.found = dict(zip([roster.names[index] for index in indices], tensors, strict=True))
+        """The plain ones, by the layout's names."""
+        self._names, self._buffers = list(roster.names), [_ABSENT] * len(values)
+        for index, tensor in zip(indices, tensors, strict=True):
+            self._buffers[index] = tensor
+        for name, index in roster.aliases:
+            value = self.extras.pop(keys.get(name, name), None)
+            if value is not None and end.used[index]:
+                self.found[name] = roster.check_one(value, index, side, name)
+                self.given.append(value)
+                self._place(self.found[name], index, name)
+        if roster.aliases:
+            self.found = {x: self.found[x] for x in roster.every_name if x in self.found}
+        absent = [end.shard.locals[i] for i in roster.used if self._buffers[i] is _ABSENT]
+        missing = [local.name for local in absent if 0 not in local.shape]
         self._settings = end.shard.settings
         self.check_settings(but=ZERO_CENTERED)
         if missing:
@@ -119,6 +87,10 @@ class Bound:
         if isinstance(weights, Mapping):
             warn_if_stale(self.found, side)
 
+    def label(self, index: int) -> str:
+        """A buffer's name in errors."""
+        return f"the {self.side}'s {self._names[index]}"
+
     def check_settings(self, *, but: str | None = None) -> None:
         for name, value in self.conventions.items():
             if name != but and value != (wanted := self._settings[name])[0]:
@@ -127,14 +99,14 @@ class Bound:
                     f"{wanted[1]}"
                 )
 
-    def _place(self, tensor: Tensor, index: int, label: str) -> None:
+    def _place(self, tensor: Tensor, index: int, name: str) -> None:
         if self._buffers[index] is _ABSENT:
             self._buffers[index] = tensor
             return
         tied = [index, *(twin for twin, other in self.twins if other == index)]
         if tensor.numel() and all(identity(self._buffers[i]) != identity(tensor) for i in tied):
             self.twins.append((len(self._buffers), index))
-            self.labels.append(label)
+            self._names.append(name)
             self._buffers.append(tensor)
 
     def stray_parameters(self) -> list[str]:
@@ -189,7 +161,7 @@ def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tu
     for twin, other in source.twins:
         if not _same_bits(source.memory.tensors[twin], source.memory.tensors[other]):
             raise PydistError(
-                f"{source.labels[twin]} differs from the tensor that it is tied to; "
+                f"{source.label(twin)} differs from the tensor that it is tied to; "
                 "if they are not meant to be tied, untie them in the model's config"
             )
     if work.is_full and (stale := target.stray_parameters()):
@@ -199,5 +171,5 @@ def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tu
         )
     if isinstance(dst, nn.Module):
         _check_owned(dst, target)
-    check_apart(target.memory, source.memory, target.labels + source.labels)
+    check_apart(target.memory, source.memory, (target.label, source.label))
     return source, target

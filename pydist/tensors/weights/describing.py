@@ -19,9 +19,10 @@ from pydist.core.models.converted import Source
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.tensors.copying.memory import identity
-from pydist.tensors.weights.binding import Weights, entries_of, local_tensor
+from pydist.tensors.weights.binding import Weights, entries_of
 from pydist.tensors.weights.dtensor import cuts_of
 from pydist.tensors.weights.modules import has_adapters, names_without_wrappers, pretrained_in
+from pydist.tensors.weights.roster import local_tensor
 from pydist.tensors.weights.transformers_config import saved_config_of
 from pydist.tensors.weights.transformers_mapping import (
     Naming,
