@@ -1,43 +1,171 @@
-"""The CUDA kernels beside a device-to-device copy, slices with `cat`, and a strided `copy_`."""
+"""Llama-8B on one card, beside a device copy and the usual peers. The goals are for an H100."""
 
 import os
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from torch import Tensor
 
 import pydist
-from benchmarks.intervals import indices, irregular
+from benchmarks import gpu_intervals, ranks
 from benchmarks.measure import check, in_ms, medians, report
 
-PACKED_BYTES = 1 << 30
-_MOST_SLICES = 200_000
+_LLAMA = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+}
+_Contenders = dict[str, Callable[[], object]]
 
 
-def _case(device: torch.device, packed_bytes: int, run_bytes: int, shuffled: bool) -> None:
-    pairs = irregular(run_bytes, packed_bytes, shuffled=shuffled)
-    index, table = indices(pairs).to(device), pydist.IntervalTable(pairs, device=device)
-    size = max(int(pairs.max()), 2 * len(index))
-    flat = torch.randint(1, 2**15, (size,), dtype=torch.int16, device=device)
-    packed, plain, back = torch.zeros_like(flat[: len(index)]), flat[: len(index)].clone(), 0 * flat
-    run = min(run_bytes // 2, len(index))
-    rows, listed = len(index) // run, pairs.tolist()
-    contenders = {
-        "device copy": lambda: plain.copy_(flat[: len(plain)]),
-        "slice": lambda: pydist.slice_intervals(flat, table, out=packed),
-        "set": lambda: pydist.set_intervals(packed, back, table),
-        "strided copy_": lambda: (
-            plain[: rows * run].view(rows, run).copy_(flat.as_strided((rows, run), (2 * run, 1)))
-        ),
+def _filled(layout: pydist.Layout, device: torch.device) -> pydist.FlatParams:
+    tensors = pydist.allocate(layout, 0, device=device)
+    _flat(tensors).normal_()
+    return tensors
+
+
+def _flat(tensors: pydist.FlatParams) -> Tensor:
+    return next(iter(tensors.buffers.values()))
+
+
+def _each(dst: Mapping[str, Tensor], src: Mapping[str, Tensor]) -> None:
+    for name, tensor in src.items():
+        dst[name].copy_(tensor)
+
+
+def _within_a_process(device: torch.device, model: pydist.ModelSpec) -> None:
+    narrow, wide = (pydist.TorchLayout(model=model, dtype=x) for x in ("bfloat16", "float32"))
+    masters, source, target = (_filled(layout, device) for layout in (wide, narrow, narrow))
+    _flat(source).copy_(_flat(masters))
+    cast, blend, plain = (
+        pydist.Resharder(pydist.plan_reshard(x, narrow)) for x in (wide, narrow, narrow)
+    )
+    contenders: _Contenders = {
+        "device copy": partial(_flat(target).copy_, _flat(source)),
+        "fp32 to bf16": partial(cast.run, masters, target),
+        "copy_ of each": partial(_each, target, masters),
+        "blend": partial(blend.run, source, target, blend=0.25),
+        "lerp_ of each": lambda: [target[name].lerp_(x, 0.25) for name, x in source.items()],
+        "verify=True": partial(plain.run, source, target, verify=True),
     }
-    if len(listed) <= _MOST_SLICES:
-        contenders["cat"] = lambda: torch.cat([flat[a:b] for a, b in listed], out=plain)
-    times = medians(contenders, repeats=9, fence=pydist.synchronize)
-    check(packed.equal(flat[index]) and back[index].equal(packed), "intervals")
-    for name in ("slice", "set"):
-        label = (
-            f"{name}, {run_bytes} B {'shuffled' if shuffled else 'sorted'}: share of a device copy"
+    for name, contender in contenders.items():
+        _flat(target).zero_()
+        contender()
+        share = 0.25 if name in ("blend", "lerp_ of each") else 1
+        check(all(target[key].equal(x * share) for key, x in source.items()), name)
+    times = medians(contenders, repeats=5, fence=pydist.synchronize)
+    for name, goal in {"fp32 to bf16": 20, "blend": 20, "verify=True": 40}.items():
+        report(f"{name}: ms", 1e3 * times[name], most=goal)
+    print(f"    {in_ms(times)}", flush=True)
+
+
+def _through_a_bucket(rank: int, tensors: Mapping[str, Tensor], bucket: Tensor) -> None:
+    """The usual colocated sync: the trainer fills a shared bucket, and the engine empties it."""
+    batches, at = [list[tuple[Tensor, Tensor]]()], 0
+    for tensor in tensors.values():
+        if at + tensor.numel() > len(bucket):
+            batches.append([])
+            at = 0
+        batches[-1].append((tensor, bucket[at : (at := at + tensor.numel())].view(tensor.shape)))
+    for batch in batches:
+        for turn in (0, 1):
+            for tensor, slot in batch if rank == turn else ():
+                tensor.copy_(slot) if rank else slot.copy_(tensor)
+            pydist.synchronize()
+            pydist.barrier()
+
+
+def _two_processes(rank: int, device: torch.device, model: pydist.ModelSpec) -> None:
+    layout = pydist.TorchLayout(model=model)
+    plan = pydist.plan_reshard(layout, layout.with_ranks([1]))
+    tensors = {
+        name: torch.randn(x, dtype=torch.bfloat16, device=device)
+        for name, x in model.shapes.items()
+    }
+    sides = (None, tensors) if rank else (tensors, None)
+    bucket = torch.empty(min(1 << 30, model.numel), dtype=torch.bfloat16, device=device)
+    handle = pydist.share(None if rank else bytes(ForkingPickler.dumps(bucket)))
+    bucket = ForkingPickler.loads(handle) if rank else bucket
+    fresh, kept = (pydist.Resharder(plan, keep_mapped=keep) for keep in (False, True))
+
+    def total() -> list[float]:
+        return [tensor.sum(dtype=torch.float64).item() for tensor in tensors.values()]
+
+    times, wanted = dict[str, float](), pydist.share(total())
+    contenders: _Contenders = {
+        "nothing kept": partial(fresh.run, *sides),
+        "a 2 GiB bucket": partial(_through_a_bucket, rank, tensors, bucket),
+        "mappings kept": partial(kept.run, *sides),
+    }
+    # In turn, since a mapping that one keeps would speed up the other.
+    for name, contender in contenders.items():
+        for tensor in tensors.values() if rank else ():
+            tensor.zero_()
+        times |= medians({name: contender}, repeats=5, fence=pydist.barrier)
+        check(total() == wanted, name)
+    last = kept.run(*sides)
+    if rank == 0:
+        for name, goal in {"mappings kept": 20, "nothing kept": 50}.items():
+            report(f"two processes, {name}: ms", 1e3 * times[name], most=goal)
+        print(
+            f"    {in_ms(times)}; by {last.routes[1]}, {last.staging_bytes} B of staging",
+            flush=True,
         )
-        report(label, times["device copy"] / times[name], least=0.6 if run_bytes < 1024 else 0.9)
-    print(f"    {in_ms(times)}")
+
+
+def _from_the_host(device: torch.device, model: pydist.ModelSpec, folder: Path) -> None:
+    layout = pydist.TorchLayout(model=model)
+    card, host = _filled(layout, device), pydist.allocate(layout, 0)
+    wanted = _flat(card).clone()
+    pydist.save_checkpoint(folder, layout, card)
+    down, up = (pydist.Resharder(pydist.plan_reshard(layout, layout)) for _ in range(2))
+
+    def by_safetensors() -> None:
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                _each(card, {name: file.get_tensor(name) for name in file.offset_keys()})
+
+    contenders: _Contenders = {
+        "the card to pageable memory": partial(down.run, card, host),
+        "copy_ down": partial(_each, host, card),
+        "pageable memory to the card": partial(up.run, host, card),
+        "copy_ up": partial(_each, card, host),
+        "a cached checkpoint to the card": partial(
+            pydist.load_checkpoint, folder, layout, into=card
+        ),
+        "safetensors": by_safetensors,
+    }
+    for number, (name, contender) in enumerate(contenders.items()):
+        written = _flat(host if number < 2 else card)
+        for tensor in (host if number < 2 else card).values():
+            tensor.zero_()
+        contender()
+        check(written.to(device).equal(wanted), name)
+    times = medians(contenders, repeats=3, fence=pydist.synchronize)
+    for name in list(times)[::2]:
+        report(f"{name}: GB/s", wanted.nbytes / times[name] / 1e9, least=20)
+    print(f"    {in_ms(times)}", flush=True)
+
+
+def compare(device: torch.device, config: Mapping[str, object]) -> None:
+    model = pydist.ModelSpec.from_hf_config(config)
+    _within_a_process(device, model)
+    torch.cuda.empty_cache()
+    ranks.run(2, _two_processes, device, model)
+    with tempfile.TemporaryDirectory() as folder:
+        smaller = pydist.ModelSpec.from_hf_config({**config, "num_hidden_layers": 8})
+        _from_the_host(device, smaller, Path(folder))
+    torch.cuda.empty_cache()
 
 
 def main() -> None:
@@ -45,6 +173,5 @@ def main() -> None:
         raise SystemExit("this suite needs a CUDA device")
     os.environ["PYDIST_REQUIRE_KERNELS"] = "1"
     print(torch.cuda.get_device_name())
-    for run_bytes in (128, 1024, 8192, 1 << 20, PACKED_BYTES):
-        for shuffled in (False, True):
-            _case(torch.device("cuda"), PACKED_BYTES, run_bytes, shuffled)
+    compare(device := torch.device("cuda", 0), _LLAMA)
+    gpu_intervals.compare(device)

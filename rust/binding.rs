@@ -84,13 +84,14 @@ mod _native {
         py: Python<'py>,
         src: Parts,
         dst: Parts,
-        nodes: PyReadonlyArray1<i64>,
+        tiers: Rows,
         names: Vec<String>,
         rank: Option<usize>,
     ) -> Output<'py> {
-        let (src, dst, nodes) = (parts(&src)?, parts(&dst)?, nodes.as_slice()?);
+        let (src, dst) = (parts(&src)?, parts(&dst)?);
+        let tiers: Vec<_> = matrix(&tiers)?.rows().collect();
         let rows = py.detach(|| {
-            let planner = Planner::new(&src, &dst, nodes, &names, rank)?;
+            let planner = Planner::new(&src, &dst, &tiers, &names, rank)?;
             if rank.is_some() { planner.transfers() } else { planner.traffic() }
         });
         output(py, rows?)

@@ -145,7 +145,7 @@ PARTS = st.lists(st.tuples(st.lists(st.integers(0, 3), max_size=3), tables(5)), 
 def test_the_planner(src, dst, ranks, rank):
     for _, table in src + dst:
         table[:, :1] %= 2
-    rows = accepted(lambda: _native.plan(src, dst, np.arange(ranks) // 2, ["w"], rank))
+    rows = accepted(lambda: _native.plan(src, dst, np.arange(ranks)[None] // 2, ["w"], rank))
     assert rows is None or (rows[:, -1] > 0).all()
     return rows is not None
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pydist.core.dtypes import itemsize
@@ -26,6 +27,7 @@ from pydist.core.planning.report import ReshardReport, joined
 from pydist.engines.door import Invitation
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.connection import Connection
+from pydist.shell.group.devices import device_identity, get_current_device
 from pydist.shell.group.groups import session_of
 from pydist.shell.group.identity import host_identity
 from pydist.shell.sync.resharder import Resharder, run_after
@@ -130,7 +132,8 @@ class Feed:
                 source = Layout.from_json(ballot.tally("source", str)[0])
                 reason = receiver.inspect(source.model) if receiver else None
                 answers.vote("reason", reason)
-                answers.vote("host", (channel.rank, host_identity()))
+                device = torch.device(receiver.device()) if receiver else get_current_device()
+                answers.vote("host", (channel.rank, host_identity(), device_identity(device)))
                 if receiver:
                     answers.vote("state", (channel.rank, receiver.state()))
             self.states = dict(answers.values("state", tuple[int, State]))
@@ -139,14 +142,13 @@ class Feed:
             if reason and not receiver:
                 warnings.warn(f"{reason}, so every tensor is sent whole", RuntimeWarning, 5)
             traced = None if reason else _trace(channel, receiver, source.model)
-        hosts = [host for _, host in answers.values("host", tuple[int, str])]
-        numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
+        _, hosts, devices = zip(*answers.values("host", tuple[int, str, str]), strict=True)
         model, workers = source.model, list(self.states)
 
         def resharder(dst: Layout) -> Resharder:
             only = None if dst.model.shapes == model.shapes else list(dst.model.shapes)
             return Resharder(
-                ReshardPlan(source, [dst], [numbers[host] for host in hosts], only),
+                ReshardPlan(source, [dst], hosts, only, devices),
                 group=connection,
                 staging_bytes=invitation.staging_bytes,
                 timeout=invitation.timeout,

@@ -25,22 +25,20 @@ fn spread(holders: &[usize], needers: &[usize], emit: &mut impl FnMut(Share)) {
     }
 }
 
-/// Serves each needer from itself, else from holders on its node, else from all holders.
-/// `holders` is sorted, and `nodes` has an entry for every rank.
-pub fn assign(holders: &[usize], needers: &[usize], nodes: &[i64], mut emit: impl FnMut(Share)) {
-    let mut near = BTreeMap::<i64, (Vec<usize>, Vec<usize>)>::new();
-    for &rank in holders {
-        near.entry(nodes[rank]).or_default().0.push(rank);
-    }
-    let mut far = vec![];
-    for &rank in needers {
-        if holders.binary_search(&rank).is_ok() {
-            spread(&[rank], &[rank], &mut emit);
-        } else {
-            near.get_mut(&nodes[rank]).map_or(&mut far, |node| &mut node.1).push(rank);
+/// Serves each needer from itself, else from the holders in its nearest place, else from all.
+/// `holders` is sorted. Each of `tiers` gives every rank's place, such as its GPU or its node.
+pub fn assign(holders: &[usize], needers: &[usize], tiers: &[&[i64]], mut emit: impl FnMut(Share)) {
+    let (own, mut far): (Vec<_>, Vec<_>) =
+        needers.iter().partition(|rank| holders.binary_search(rank).is_ok());
+    own.into_iter().for_each(|rank| spread(&[rank], &[rank], &mut emit));
+    for places in tiers {
+        let mut near = BTreeMap::<i64, (Vec<usize>, Vec<usize>)>::new();
+        for &rank in holders {
+            near.entry(places[rank]).or_default().0.push(rank);
         }
+        far.retain(|&rank| near.get_mut(&places[rank]).map(|place| place.1.push(rank)).is_none());
+        near.values().for_each(|(holders, needers)| spread(holders, needers, &mut emit));
     }
-    near.values().for_each(|(holders, needers)| spread(holders, needers, &mut emit));
     spread(holders, &far, &mut emit);
 }
 
@@ -53,7 +51,7 @@ mod tests {
         for (h, n) in (1..9).flat_map(|h| (1..9).map(move |n| (h, n))) {
             let ranks: Vec<_> = (0..h + n).collect();
             let mut load = vec![0; h + n];
-            assign(&ranks[..h], &ranks[h..], &[0; 16], |share| {
+            assign(&ranks[..h], &ranks[h..], &[&[0; 16]], |share| {
                 assert_eq!((share.begin, share.of), (load[share.dst], h as u64));
                 load[share.src] += share.end - share.begin;
                 load[share.dst] = share.end;
@@ -65,7 +63,9 @@ mod tests {
     #[test]
     fn the_rank_itself_comes_first_and_then_its_node() {
         let mut pairs = vec![];
-        assign(&[0, 2], &[0, 3, 4], &[0, 0, 1, 1, 2], |share| pairs.push((share.src, share.dst)));
+        assign(&[0, 2], &[0, 3, 4], &[&[0, 0, 1, 1, 2]], |share| {
+            pairs.push((share.src, share.dst))
+        });
         assert_eq!(pairs, [(0, 0), (2, 3), (0, 4), (2, 4)]);
     }
 }

@@ -49,7 +49,7 @@ fn locate(route: &[Overlap], share: &Share) -> (u64, u64) {
 
 pub struct Planner<'a> {
     dst: &'a [Part<'a>],
-    nodes: &'a [i64],
+    tiers: &'a [&'a [i64]],
     names: &'a [String],
     rank: Option<usize>,
     dims: usize,
@@ -76,12 +76,15 @@ impl<'a> Planner<'a> {
     pub fn new(
         src: &[Part],
         dst: &'a [Part<'a>],
-        nodes: &'a [i64],
+        tiers: &'a [&'a [i64]],
         names: &'a [String],
         rank: Option<usize>,
     ) -> Result<Self> {
         let mut ranks = src.iter().chain(dst).flat_map(|part| &part.0);
-        ensure!(ranks.all(|&rank| rank < nodes.len()), "a rank has no node");
+        ensure!(
+            ranks.all(|&rank| tiers.iter().all(|places| rank < places.len())),
+            "a rank has no node"
+        );
         let dims = src.iter().chain(dst).next().map_or(Ok(1), |part| part.1.dims(3, 2))?;
         let mut held = vec![];
         for (index, (_, table)) in src.iter().enumerate().filter(|(_, part)| !part.0.is_empty()) {
@@ -108,7 +111,7 @@ impl<'a> Planner<'a> {
         for pieces in held.chunk_by(|a, b| a.tensor == b.tensor) {
             cells.insert(pieces[0].tensor, Cells::new(pieces, 0, &mut work, &mut label)?);
         }
-        Ok(Self { dst, nodes, names, rank, dims, cells, holders })
+        Ok(Self { dst, tiers, names, rank, dims, cells, holders })
     }
 
     fn missing(&self, tensor: i64, area: &[i64], rank: usize) -> Error {
@@ -152,7 +155,7 @@ impl<'a> Planner<'a> {
     fn each_share(&self, mut visit: impl FnMut(&[Overlap], Share)) -> Result<()> {
         for (part, (needers, _)) in self.dst.iter().enumerate() {
             for (set, route) in self.routes(part)? {
-                assign(&self.holders[set], needers, self.nodes, |s| visit(&route, s));
+                assign(&self.holders[set], needers, self.tiers, |s| visit(&route, s));
             }
         }
         Ok(())
@@ -210,7 +213,7 @@ mod tests {
     fn two_replicas_each_send_half_and_both_ends_agree() {
         let src = [part(&[0, 1], &[0, 5, 2, 0, 0, 6, 4])];
         let dst = [part(&[2], &[0, 9, 2, 0, 1, 6, 3])];
-        let plan = |rank| Planner::new(&src, &dst, &[0; 3], &[], rank).unwrap();
+        let plan = |rank| Planner::new(&src, &dst, &[], &[], rank).unwrap();
         assert_eq!(plan(Some(1)).transfers().unwrap().0, [1, 2, 5, 9, 3, 1, 3, 3]);
         assert_eq!(plan(Some(2)).transfers().unwrap().0[8..], [1, 2, -1, 9, 3, 1, 3, 3]);
         assert_eq!(plan(None).traffic().unwrap().0, [0, 2, 18, 1, 2, 18]);
@@ -221,7 +224,7 @@ mod tests {
         let src = [part(&[0], &[0, 0, 2, 0, 0, 4, 4])];
         let dst = [part(&[1], &[0, 0, 2, 0, 0, 6, 4])];
         let names = ["w".to_string()];
-        let error = Planner::new(&src, &dst, &[0; 2], &names, Some(1)).unwrap().transfers();
+        let error = Planner::new(&src, &dst, &[], &names, Some(1)).unwrap().transfers();
         assert!(error.unwrap_err().0.contains("w[4:6, 0:4]"));
     }
 }

@@ -31,16 +31,20 @@ class ReshardPlan:
     """What `plan_reshard` returns. Every process can make the same plan with no communication."""
 
     def __init__(
-        self, src: Layout, dst: Sequence[Layout], nodes: Nodes | None, only: Sequence[str] | None
+        self,
+        src: Layout,
+        dst: Sequence[Layout],
+        nodes: Nodes | None,
+        only: Sequence[str] | None,
+        devices: Nodes | None = None,
     ) -> None:
-        self._planner = Planner(src, dst, nodes, only)
+        self._planner = Planner(src, dst, nodes, only, devices)
 
     def __repr__(self) -> str:
         return f"<ReshardPlan over {len(self._planner.ranks)} ranks>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plan = self._planner
-        return ReshardPlan, (plan.src, plan.dst, plan.nodes.tolist(), plan.only)
+        return ReshardPlan, self._planner.arguments
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1.0 pickled the plan's insides, with each layout first in a tuple.
@@ -88,6 +92,7 @@ def plan_reshard(
     *,
     nodes: Nodes | None = None,
     only: str | Iterable[str] | None = None,
+    devices: Nodes | None = None,
 ) -> ReshardPlan:
     """Plan the move from one layout to another. It needs no process group and no tensor.
 
@@ -96,6 +101,7 @@ def plan_reshard(
         dst: Where they should be: a layout, or several on disjoint ranks.
         nodes: Each rank's node, so that near replicas are preferred. None: all on one.
         only: Shell-style patterns of the tensors to move. None: all, and both sides must have them.
+        devices: Each rank's GPU within its node, so that a replica on the same one comes first.
 
     Raises:
         PydistError: The models differ in a name or a shape, or a dtype cannot be cast.
@@ -110,7 +116,7 @@ def plan_reshard(
     targets = dst if isinstance(dst, Sequence) else [dst]
 
     def as_stored() -> ReshardPlan:
-        plan = ReshardPlan(src, targets, nodes, patterns)
+        plan = ReshardPlan(src, targets, nodes, patterns, devices)
         for target in targets:
             forms.check_same_way_round(src, target)
         return plan
@@ -118,7 +124,7 @@ def plan_reshard(
     def as_live() -> ReshardPlan:
         names = patterns and forms.live_selection(catalog_of(converted[-1].model), patterns)
         return ReshardPlan(
-            forms.in_live_form(src), [*map(forms.in_live_form, targets)], nodes, names
+            forms.in_live_form(src), [*map(forms.in_live_form, targets)], nodes, names, devices
         )
 
     layouts = [layout for layout in (src, *targets) if isinstance(layout, Layout)]

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +49,12 @@ class Planner:
     """What the code reads of a `ReshardPlan`. Get it with `planner_of`."""
 
     def __init__(
-        self, src: Layout, dst: Sequence[Layout], nodes: Nodes | None, only: Sequence[str] | None
+        self,
+        src: Layout,
+        dst: Sequence[Layout],
+        nodes: Nodes | None,
+        only: Sequence[str] | None,
+        devices: Nodes | None = None,
     ) -> None:
         if not dst or not all(isinstance(layout, Layout) for layout in (src, *dst)):
             raise PydistError("a plan needs a source layout and at least one destination layout")
@@ -61,8 +66,12 @@ class Planner:
         self.src, self.dst, self.only = src, tuple(dst), only
         self.source = index_of(src)
         self.ranks = tuple(sorted({*src.ranks, *taken}))
-        self.nodes = _number_nodes(nodes, self.ranks)
+        self.nodes = _number(nodes, self.ranks, "node")
         """By rank."""
+        self._tiers = self.nodes[None]
+        if devices is not None:
+            numbers = self.nodes * len(self.nodes) + _number(devices, self.ranks, "device")
+            self._tiers = np.stack([numbers, self.nodes])
         self._dst = tuple(
             _Side(index, pair_tensors(self.source, index, only)) for index in map(index_of, dst)
         )
@@ -70,6 +79,12 @@ class Planner:
         for side in self._dst:
             self._src.ids[side.ids] = side.ids
         self._ndim = max(side.layout.catalog.ndim for side in (self._src, *self._dst))
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """Those that make an equal plan."""
+        *devices, nodes = self._tiers.tolist()
+        return self.src, self.dst, nodes, self.only, *devices
 
     @property
     def moves(self) -> NDArray[np.bool_]:
@@ -86,7 +101,7 @@ class Planner:
         records = [to_record(layout) for layout in (self.src, *self.dst)]
         for record in records:
             del record["model"]["config_json"]
-        facts = json.dumps([records, self.nodes.tolist(), self.only is None])
+        facts = json.dumps([records, self._tiers.tolist(), self.only is None])
         ids = b"".join(side.ids.tobytes() for side in self._dst)
         return hashlib.sha256(facts.encode() + ids).hexdigest()[:16]
 
@@ -118,7 +133,7 @@ class Planner:
         return _Offer(groups, np.concatenate(rows), np.concatenate(dtypes))
 
     def _intersect(self, src: _Offer, dst: _Offer, rank: int | None) -> Ints:
-        return _native.plan(src.groups, dst.groups, self.nodes, self.source.names, rank)
+        return _native.plan(src.groups, dst.groups, self._tiers, self.source.names, rank)
 
     def work(self, rank: int) -> RankWork:
         """One rank's transfers, proven to write every element of its destination exactly once."""
@@ -156,12 +171,14 @@ class Planner:
         return work
 
 
-def _number_nodes(nodes: Nodes | None, ranks: Sequence[int]) -> Ints:
+def _number(nodes: Nodes | None, ranks: Sequence[int], what: str) -> Ints:
     numbers = np.zeros(ranks[-1] + 1, np.int64)
     if nodes is not None:
         labels = nodes if isinstance(nodes, Mapping) else dict(enumerate(nodes))
         if absent := [rank for rank in ranks if rank not in labels]:
-            raise PydistError(f"nodes must give every rank's node, but lacks rank {some(absent)}")
+            raise PydistError(
+                f"{what}s must give every rank's {what}, but lacks rank {some(absent)}"
+            )
         known: dict[Hashable, int] = {}
         numbers[list(ranks)] = [known.setdefault(labels[rank], len(known)) for rank in ranks]
     return numbers

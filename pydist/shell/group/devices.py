@@ -90,6 +90,8 @@ def set_device(local_rank: int | None = None) -> torch.device:
 
 def device_identity(device: torch.device) -> str:
     """Equal for processes that use the same accelerator, whatever number each knows it by."""
+    if device.type == "cpu":
+        return f"{host_identity()} cpu"
     describe = getattr(get_device_module(), "get_device_properties", lambda _: None)
     return str(getattr(describe(device), "uuid", None) or f"{host_identity()} {device}")
 

@@ -181,7 +181,6 @@ class Resharder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no staging, and has never run."""
-        plan = self._plan
         make = partial(
             Resharder,
             group=self._group,
@@ -191,7 +190,7 @@ class Resharder:
             name=self._name,
             keep_mapped=self._keep_mapped,
         )
-        return make, (ReshardPlan(plan.src, plan.dst, plan.nodes.tolist(), plan.only),)
+        return make, (ReshardPlan(*self._plan.arguments),)
 
     def __enter__(self) -> Self:
         return self

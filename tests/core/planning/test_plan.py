@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
@@ -197,3 +199,12 @@ def test_lanes_fit_the_budget(pair, staging_bytes):
     for both in streams.values():
         lanes = sum(2 * sum(pace.quotas(each)) for each in both)
         assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
+
+
+def test_a_replica_on_the_same_gpu_comes_first():
+    model = pydist.ModelSpec.from_shapes({"w": (8, 8)}, split_dims={"w": 0})
+    src = pydist.TorchLayout(model=model, dp=3)
+    dst = pydist.TorchLayout(model=model, tp=2, ranks=[3, 4])
+    plan = pydist.plan_reshard(src, dst, nodes="aabaa", devices=[0, 1, 2, 1, 2])
+    for each in (plan, pickle.loads(pickle.dumps(plan))):
+        assert each.summary().links == ((0, 4, 64), (1, 3, 128), (1, 4, 64))
