@@ -52,10 +52,14 @@ struct Cell {
   }
 
   PYDIST_FN void write(int64_t address) const {
-    PYDIST_UNROLL
-    for (int i = 0; i < kBytes / 4; i += 4) {
-      uint4 word = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      store(reinterpret_cast<char*>(address) + 4 * i, word);
+    auto to = reinterpret_cast<char*>(address);
+    if constexpr (kBytes < kWord) {
+      store(to, uint64_t(words[1]) << 32 | words[0]);
+    } else {
+      PYDIST_UNROLL
+      for (int i = 0; i < kBytes / 4; i += 4) {
+        store(to + 4 * i, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+      }
     }
   }
 };

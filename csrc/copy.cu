@@ -4,6 +4,7 @@
 
 #include "convert.cuh"
 #include "copy.cuh"
+#include "fp8.cuh"
 #include "intervals.cuh"
 
 namespace pydist {
@@ -29,6 +30,11 @@ __global__ void __launch_bounds__(kThreads, 4) digest_kernel(Tiles tiles, uint64
   int64_t tile = tiles.first + blockIdx.x, row = tiles.row_of(tile);
   tile_thread(tiles, row, op, tile, threadIdx.x);
   add_up(sums + tiles.field(row, 1), op.sum);
+}
+
+template <class S, class D, bool kMeasures>
+__global__ void __launch_bounds__(kThreads, 3) sheet_kernel(Sheets sheets) {
+  sheet_thread<S, D, kMeasures>(sheets, blockIdx.x, threadIdx.x);
 }
 
 template <class... Arguments>
@@ -100,6 +106,21 @@ int pydist_digest(const int64_t* rows, int64_t count, int64_t begin, int64_t end
          : before == -2 ? raw(Raw<uint16_t>())
          : before == -4 ? raw(Raw<uint32_t>())
                         : with_formats(before, after, run);
+}
+
+// `pass` is 0 to measure values of the format `plain`, 1 to quantise them, and 2 to make them.
+int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
+                  const int64_t* src_bases, const int64_t* dst_bases, uint32_t* slots,
+                  int64_t block_rows, int64_t block_columns, int64_t plain, int64_t pass,
+                  cudaStream_t stream) {
+  Sheets sheets{rows, count, src_bases, dst_bases, slots, block_rows, block_columns};
+  return with_formats(plain, plain, [&](auto format, auto) {
+    using F = decltype(format);
+    auto kernel = pass == 0   ? sheet_kernel<F, F, true>
+                  : pass == 1 ? sheet_kernel<F, E4m3, false>
+                              : sheet_kernel<E4m3, F, false>;
+    return start(kernel, end - begin, stream, sheets);
+  });
 }
 
 int pydist_tile_numel() { return kTile; }

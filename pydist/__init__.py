@@ -23,10 +23,12 @@ from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.engines.vllm import VllmLayout
 from pydist.core.layouts.kinds import explicit as _explicit  # noqa: F401 (registers its kind)
 from pydist.core.layouts.kinds import live as _live  # noqa: F401 (registers its kind)
+from pydist.core.layouts.kinds import quantized as _quantized  # noqa: F401 (registers its kind)
 from pydist.core.layouts.kinds import traced as _traced  # noqa: F401 (registers its kind)
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
+from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.family import Family
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import RankPlan, ReshardPlan, plan_reshard
@@ -119,6 +121,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "BlockFp8",
     "Bucket",
     "BufferSpec",
     "Connection",

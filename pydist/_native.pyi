@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 __all__ = [
     "Buffers",
     "Intervals",
+    "Sheets",
     "Table",
     "cut_ranges",
     "digest",
@@ -46,6 +47,16 @@ class Intervals:
 @final
 class Buffers:
     def __new__(cls, arrays: Sequence[_Bytes]) -> Self: ...
+
+@final
+class Sheets:
+    def __new__(cls, rows: _Ints, block: tuple[int, int]) -> Self: ...
+    def check(
+        self, sizes: Sequence[NDArray[np.uintp]], units: tuple[int, int], slots: int
+    ) -> None: ...
+    def run(
+        self, sides: tuple[Buffers, Buffers], slots: _Bytes, dtypes: tuple[str, str], threads: int
+    ) -> None: ...
 
 @final
 class Table:

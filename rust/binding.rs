@@ -51,7 +51,7 @@ fn buffer(array: &Bytes) -> Result<Buffer> {
 #[pymodule]
 mod _native {
     use super::*;
-    use crate::copy::{intervals, table};
+    use crate::copy::{fp8, intervals, table};
     use crate::counter;
     use crate::plan::planner::Planner;
     use crate::plan::{boxes, proof};
@@ -168,6 +168,34 @@ mod _native {
     }
 
     type Sides<'py> = [PyRef<'py, Buffers>; 2];
+
+    #[pyclass(frozen)]
+    struct Sheets(fp8::Sheets);
+
+    #[pymethods]
+    impl Sheets {
+        #[new]
+        fn new(rows: Rows, block: [usize; 2]) -> PyResult<Self> {
+            Ok(Self(fp8::Sheets::new(matrix(&rows)?, block)?))
+        }
+
+        fn check(&self, sizes: [Sizes; 2], units: [u8; 2], slots: usize) -> PyResult<()> {
+            let len = |side: usize, buffer| sizes[side].get(buffer).copied().unwrap_or(0);
+            Ok(self.0.check(units.map(usize::from), slots, len)?)
+        }
+
+        fn run(
+            &self,
+            sides: Sides,
+            slots: Bytes,
+            dtypes: [String; 2],
+            threads: usize,
+        ) -> PyResult<()> {
+            let (py, sides) = (slots.py(), sides.each_ref().map(|side| &side.buffers[..]));
+            let (scales, dtypes) = (buffer(&slots)?, dtypes.each_ref().map(String::as_str));
+            Ok(py.detach(|| self.0.run(sides, &scales, dtypes, threads))?)
+        }
+    }
 
     #[pyclass(frozen)]
     struct Table(table::Table);

@@ -13,6 +13,7 @@ from pydist.shell.sync import survey
 from pydist.shell.sync.offers import Offers
 from pydist.tensors.running.program import Program
 from tests import ranks
+from tests.fp8 import dequantized, quantized, realistic
 from tests.models import assert_same, expected, spec, spoiled, weights
 from tests.ranks import on_ranks
 from tests.shell.transports import faulty
@@ -78,6 +79,20 @@ def test_casts_blends_and_digests_have_the_cpus_bits(places, options):
         sync_whole(*sides, **options)
         sync_whole(src, dst, **options)
         assert_same(to_device(sides[1], "cpu"), dst)
+
+
+@pytest.mark.parametrize("places", [("cuda", "cuda"), ("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_block_fp8_has_the_cpus_bits(places, dtype):
+    model = pydist.ModelSpec.from_shapes({"even": (4096, 2048), "odd": (1031, 541)}, dtype=dtype)
+    layout = pydist.TorchLayout(model=model)
+    coded, full = layout.quantized(scheme := pydist.BlockFp8(only="*")), realistic(model)
+    wanted = quantized(full, coded.model, scheme)
+    back = {name: x.to(full[name].dtype) for name, x in dequantized(wanted, scheme.block).items()}
+    for a, b, src, result in ((layout, coded, full, wanted), (coded, layout, wanted, back)):
+        dst = pydist.allocate(b, 0, device=places[1])
+        pydist.Resharder(pydist.plan_reshard(a, b)).run(to_device(src, places[0]), dst, verify=True)
+        assert_same(to_device(dict(dst), "cpu"), result)
 
 
 def test_verify_finds_one_wrong_bit(monkeypatch):

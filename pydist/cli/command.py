@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from pydist.cli import plan
+from pydist.cli import convert, plan
 from pydist.core.errors import PydistError, explain
 
 
@@ -16,6 +16,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     plan.add_arguments(
         commands.add_parser("plan", help="show what a reshard would move, from config.json alone")
+    )
+
+    convert.add_arguments(
+        commands.add_parser("convert", help="rewrite a checkpoint in another dtype or in block FP8")
     )
 
     doctor = commands.add_parser("doctor", help="check this machine; in a job, time the routes")

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--src", required=True, help="such as megatron:tp=8,pp=4 or torch:dp=8,fsdp"
     )
-    parser.add_argument("--dst", required=True, help="such as vllm:tp=4,dp=8")
+    parser.add_argument("--dst", required=True, help="such as vllm:tp=4,dp=8 or vllm:tp=8,fp8")
     parser.add_argument("--disjoint", action="store_true", help="put --dst on ranks after --src's")
     parser.add_argument("--ranks-per-node", type=_positive, metavar="N", help="default: one node")
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and link")
@@ -48,7 +48,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     if path.is_dir() or path.suffix.lower() not in (".safetensors", ".bin", ".pt", ".pth"):
         config = plain_config(read_json(path / CONFIG if path.is_dir() else path))
         texts = (text.strip().lower() for text in (arguments.src, arguments.dst))
-        by_roles = not all(text.startswith("torch") for text in texts)
+        by_roles = not all(text.startswith("torch") and "fp8" not in text for text in texts)
         model = ModelSpec.from_hf_config(config) if by_roles else model_of_config(config)
     else:
         model = read_model(path)

@@ -19,8 +19,10 @@ from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError, RankError, some
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.traced import Holding, traced_layout
+from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.quantized import quantized_like
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, joined
@@ -53,9 +55,14 @@ class Receiver(Protocol):
     def inspect(self, model: ModelSpec) -> str | None:
         """Refuse what cannot be right. Returns why only its loader may write it, if that is so."""
 
+    def scheme(self) -> BlockFp8 | None: ...
+
     def state(self) -> State: ...
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding: ...
+
+    def check(self, holding: Holding, *, is_whole: bool) -> None:
+        """Refuse a last trace that leaves weights out. Unless `is_whole`, its loader gets more."""
 
     def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
         """Those weights' memory, as the loader sees it. Asking changes nothing."""
@@ -84,7 +91,10 @@ def _batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterato
 
 
 def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Layout:
-    """The workers' layout, of those of the model's tensors that every loader only moves."""
+    """The workers' layout, of those of the model's tensors that every loader only moves.
+
+    The first trace of an engine in block FP8 shows which weights it holds so.
+    """
     skipped, holding = set[str](), None
     while True:
         kept = model_without(model, [name for name in model.shapes if name in skipped])
@@ -92,14 +102,24 @@ def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Lay
             try:
                 if receiver:
                     ballot.vote("holding", holding := receiver.trace(model, kept))
+                    ballot.vote("scheme", [scheme] if (scheme := receiver.scheme()) else [])
             except PydistError as error:
                 if skipped.issuperset(names := needing_values(error)):
                     raise
                 ballot.vote("skip", names)
-        if not (more := ballot.values("skip", set[str])):
+        if more := ballot.values("skip", set[str]):
+            skipped.update(*more)
+            continue
+        holdings, schemes = (
+            ballot.values("holding", Holding),
+            ballot.values("scheme", list[BlockFp8]),
+        )
+        if not schemes[0] or (coded := with_codes(kept, holdings, schemes[0][0])) is kept:
             break
-        skipped.update(*more)
-    holdings = ballot.values("holding", Holding)
+        model = quantized_like(model, coded)
+    with channel.together():
+        if receiver and holding:
+            receiver.check(holding, is_whole=not skipped)
     seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
     tensors = np.concatenate([each.pieces.rows[:, :1].ravel() for each in holdings])
     loaded = set(tensors[tensors != PADDING].tolist())

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.traced import Holding
+from pydist.core.models.block_fp8 import SCALE, BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.engines.feed import State
 from pydist.tensors.weights.tracing import trace
@@ -51,8 +52,8 @@ def _refuse_settings(config: Any) -> None:
         raise PydistError("expert load balancing (--enable-eplb) moves experts while it serves")
     if (placement := parallel.expert_placement_strategy) != "linear":
         raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
-    if method := config.model_config.quantization:
-        raise PydistError(f"its weights are quantised ({method}), and pydist sends plain ones")
+    if (method := config.model_config.quantization) not in (None, "fp8"):
+        raise PydistError(f"its weights are quantised ({method}), and pydist knows only block FP8")
 
 
 def _refuse_other_model(model_config: Any, model: ModelSpec) -> None:
@@ -84,7 +85,22 @@ class VllmModel:
             return None
         cause = "--enable-lora" if self._config.lora_config else "VLLM_RELOAD_MODE"
         cause = direct.direct_reload_refusal(self._config) or cause
-        return f"vLLM reloads layer by layer, because of {cause}"
+        reason = f"vLLM reloads layer by layer, because of {cause}"
+        if self.scheme():
+            raise PydistError(f"{reason}, and then pydist cannot see which weights are FP8")
+        return reason
+
+    def scheme(self) -> BlockFp8 | None:
+        if not self._config.model_config.quantization:
+            return None
+        from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+        settings = self._config.quant_config
+        if not (block := getattr(settings, "weight_block_size", None)):
+            raise PydistError("its FP8 has no weight_block_size, and pydist knows only block FP8")
+        # DeepGEMM would otherwise quantise the weights a second time.
+        is_rounded = is_deep_gemm_e8m0_used() and settings.use_deep_gemm is not False
+        return BlockFp8(block=block, power_of_two=is_rounded)
 
     def state(self) -> State:
         return State(self.is_torn, self.is_open)
@@ -114,14 +130,25 @@ class VllmModel:
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
         module = self._module
         with self._as_loaded():
-            holding = trace(module, module.load_weights, model, kept)
+            return trace(module, module.load_weights, model, kept)
+
+    def check(self, holding: Holding, *, is_whole: bool) -> None:
+        module = self._module
         # After a start with no checkpoint there is no record. Scales need not be loaded.
         required = vars(module).get("_required_params") or [
             name for name, parameter in module.named_parameters() if parameter.numel() > 1
         ]
-        if kept.shapes == model.shapes and (missing := sorted({*required} & {*holding.others})):
+        if is_whole and (missing := sorted({*required} & {*holding.others})):
             raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
-        return holding
+        # Its loader would cast a plain tensor to FP8 with no scale.
+        partial = {holding.tensors[i].name for i in holding.untouched.rows[:, 1:2].ravel().tolist()}
+        left = {*holding.others, *(() if is_whole else partial)}
+        for name, weight in module.named_parameters():
+            if name in left and (
+                weight.dtype == torch.float8_e4m3fn
+                or (name.endswith(SCALE) and name not in partial)
+            ):
+                raise PydistError(f"its {name} is block FP8, and pydist cannot trace its loading")
 
     def _whereabouts(self, names: Sequence[str]) -> list[tuple[int, int]]:
         tensors = (attrgetter(name)(self._module) for name in names)

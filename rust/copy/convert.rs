@@ -6,16 +6,19 @@
 use crate::copy::engine::Run;
 use crate::error::{Error, Result};
 
-trait Float {
-    type Bits: Copy;
+pub trait Float {
+    type Bits: Copy + Default + Ord + std::ops::BitAnd<Output = Self::Bits>;
+    /// All but the sign. Magnitudes order as their bits do, with a NaN on top.
+    const MAGNITUDE: Self::Bits;
     fn widen(bits: Self::Bits) -> f32;
     fn narrow(value: f32) -> Self::Bits;
 }
 
-struct F32;
+pub struct F32;
 
 impl Float for F32 {
     type Bits = u32;
+    const MAGNITUDE: u32 = 0x7fff_ffff;
 
     #[inline(always)]
     fn widen(bits: u32) -> f32 {
@@ -30,14 +33,15 @@ impl Float for F32 {
 
 /// Drops the last `count` bits, rounding to even.
 #[inline(always)]
-fn rounded(bits: u32, count: u32) -> u32 {
+pub fn rounded(bits: u32, count: u32) -> u32 {
     bits.wrapping_add((1 << (count - 1)) - 1 + ((bits >> count) & 1)) >> count
 }
 
-struct Bf16;
+pub struct Bf16;
 
 impl Float for Bf16 {
     type Bits = u16;
+    const MAGNITUDE: u16 = 0x7fff;
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -50,13 +54,14 @@ impl Float for Bf16 {
     }
 }
 
-struct F16;
+pub struct F16;
 
 /// The difference between the exponent biases, in an `f32`'s exponent field.
 const REBIAS: u32 = 112 << 23;
 
 impl Float for F16 {
     type Bits = u16;
+    const MAGNITUDE: u16 = 0x7fff;
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {

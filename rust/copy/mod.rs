@@ -2,6 +2,7 @@
 
 pub mod convert;
 pub mod engine;
+pub mod fp8;
 pub mod intervals;
 #[cfg(target_arch = "x86_64")]
 mod lines;

@@ -15,10 +15,12 @@ from safetensors.torch import load_file, save_file
 
 import pydist
 from pydist.core.formats.checkpoint import has_table
+from pydist.shell.checkpoints.converting import convert
 from pydist.shell.checkpoints.folder import read_json
 from tests.architectures import tiny
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.vllm_rank import vllm_model
+from tests.engines.cpu_platform import fp8
 from tests.models import assert_same
 
 TRANSFORMED = ["*.A_log"]
@@ -108,6 +110,36 @@ def check(name, folder, **changes):
         else:
             done.append(label)
     return " ".join(done) + " (without A_log)" * any(skipped)
+
+
+def check_fp8(name, folder, grid, **changes):
+    """From a plain trainer, against vLLM loading what `pydist convert` wrote."""
+    fp8.install()
+    full = write_checkpoint(name, folder / "plain", **changes)
+    convert(folder / "plain", folder / "fp8", None, pydist.BlockFp8())
+    coded = {
+        n: x for path in (folder / "fp8").glob("*.safetensors") for n, x in load_file(path).items()
+    }
+    model = pydist.read_model(folder / "plain")
+    source = pydist.TorchLayout(model=model, dp=3, fsdp=True)
+    shards = {rank: pydist.shard_state_dict(full, source, rank) for rank in source.ranks}
+    for rank in range(grid["tp"]):
+        with vllm_model(folder / "fp8", rank, **grid) as engine, torch.no_grad():
+            engine.load_weights((name, tensor.clone()) for name, tensor in coded.items())
+            layout = pydist.trace_layout(engine, engine.load_weights, model=model)
+            got, theirs = (
+                pydist.simulate(pydist.plan_reshard(source, layout), shards)[0],
+                snapshot(engine),
+            )
+        assert_same(got, {name: theirs[name] for name in got})
+        assert {n for n, x in theirs.items() if x.itemsize == 1 or "scale_inv" in n} <= got.keys()
+        try:
+            table = pydist.VllmLayout(model=model, **grid).quantized(pydist.BlockFp8())
+        except pydist.PydistError:
+            return "traced only"
+        loaded = pydist.load_checkpoint(folder / "fp8", table, rank=rank)
+        assert_same(loaded, {name: theirs[name] for name in loaded})
+    return "traced and table"
 
 
 def check_module_as_source(name, folder, **changes):

@@ -67,6 +67,25 @@ def test_a_transformers_module_feeds_a_traced_engine(call, name, tmp_path):
     assert call("against_vllm", "check_module_as_source", name, tmp_path) > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "grid", "expert_size", "result"),
+    [
+        ("LlamaForCausalLM", {"tp": 4}, 0, "traced and table"),
+        ("Qwen3MoeForCausalLM", {"tp": 2}, 256, "traced and table"),
+        ("Qwen3MoeForCausalLM", {"tp": 2}, 384, "traced only"),
+        ("DeepseekV3ForCausalLM", {"tp": 2, "expert_parallel": True}, 256, "traced and table"),
+    ],
+)
+def test_block_fp8_is_what_vllm_loads(call, name, grid, expert_size, result, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+    if expert_size:
+        sizes["moe_intermediate_size"] = expert_size
+    if name.startswith("Deepseek"):
+        sizes |= {"q_lora_rank": 128, "kv_lora_rank": 128, "head_dim": 64, "qk_head_dim": 192}
+        sizes |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    assert call("against_vllm", "check_fp8", name, tmp_path, grid, **sizes) == result
+
+
 def test_square_experts_that_the_two_mean_differently_are_refused(call, tmp_path):
     name = "Qwen3VLMoeForConditionalGeneration"
     with pytest.raises(

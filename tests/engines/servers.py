@@ -13,11 +13,14 @@ from pathlib import Path
 import torch
 import transformers
 
+import pydist
+from pydist.shell.checkpoints.converting import convert
 from tests.ranks import free_port
 
 ROOT = Path(__file__).parents[2]
 PROMPT = [7 * i % 311 for i in range(300)]
 """More than two blocks of the prefix cache."""
+FP8_SCHEME = pydist.BlockFp8(block=(32, 32), skip="*.0.self_attn.o_proj.weight")
 _START_SECONDS = 500
 
 
@@ -121,5 +124,8 @@ class Server:
 
 
 def tiny_server(folder, kind, *flags):
-    build(kind, 0).save_pretrained(folder / "model")
+    build(kind.removesuffix("-fp8"), 0).save_pretrained(folder / "model")
+    if kind.endswith("-fp8"):
+        convert(folder / "model", folder / "fp8", None, FP8_SCHEME)
+        return Server(folder, folder / "fp8", "--skip-tokenizer-init", "--dtype=float32", *flags)
     return Server(folder, folder / "model", "--skip-tokenizer-init", "--dtype=float32", *flags)

@@ -14,7 +14,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pydist
 from pydist import PydistError, RankError
 from tests import ranks
-from tests.engines.servers import assert_serves, build, call, gap, generate, tiny_server
+from tests.engines.servers import FP8_SCHEME, assert_serves, build, call, gap, generate, tiny_server
+from tests.fp8 import dequantized, quantized
 from tests.shell.transports import faulty
 
 pytestmark = pytest.mark.engines
@@ -39,7 +40,7 @@ def llamas(tmp_path_factory):
 @pytest.fixture(scope="module")
 def others(tmp_path_factory):
     moe = ("qwen3_moe", "-tp=2", "--enable-expert-parallel")
-    yield from serving(tmp_path_factory, ("gemma2", "-pp=2"), moe)
+    yield from serving(tmp_path_factory, ("gemma2", "-pp=2"), moe, ("llama-fp8", "-tp=2"))
 
 
 def become(model, seed):
@@ -273,3 +274,22 @@ def test_an_engine_is_killed_midway_and_comes_back(llamas):
 @pytest.mark.parametrize(("index", "kind"), [(0, "gemma2"), (1, "qwen3_moe")])
 def test_fsdp2_into_native_models(others, index, kind):
     ranks.run(2, train, kind, others[index].url)
+
+
+def train_for_fp8(rank, url):
+    model = sharded(build("llama", 0))
+    coded = pydist.TorchLayout(model=pydist.ModelSpec.from_hf_config(model.config)).quantized(
+        FP8_SCHEME
+    )
+    with pydist.connect_engines(url, model) as engines:
+        for step in (1, 2):
+            whole = become(model, step)
+            engines.update(verify=step == 2)
+            assert gap(whole, *generate(url)) > 1e-3
+            tensors = quantized(whole.state_dict(), coded.model, FP8_SCHEME)
+            whole.load_state_dict(dequantized(tensors, FP8_SCHEME.block))
+            assert_serves(url, whole)
+
+
+def test_fsdp2_into_block_fp8(others):
+    ranks.run(2, train_for_fp8, others[2].url)

@@ -12,9 +12,11 @@ from pydist.core.geometry.partition import ceil_div, partition_balanced
 from pydist.core.layouts.kinds.unsharded import Headers, whole_layout, worth_naming
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, recognise
+from pydist.core.models.block_fp8 import SCALE
 from pydist.core.models.decoder_config import head_kind
 from pydist.core.models.families.builtin import BUILTIN
 from pydist.core.models.family import Family
+from pydist.core.models.quantized import quantized_names
 from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form, with_dtypes
 
 _SMALL_FILE_BYTES = 64 << 20
@@ -94,7 +96,10 @@ def saved_model(layout: Layout, dtype: str | None, omitted: Collection[str]) -> 
         name: dtypes.NAMES[code] for name, code in zip(index.names, index.dtypes, strict=False)
     }
     if dtype is not None:
-        found = {name: dtype if its in dtypes.CASTABLE else its for name, its in found.items()}
+        scales = {name + SCALE for name in quantized_names(layout.model)}
+        found |= {
+            n: dtype for n, its in found.items() if its in dtypes.CASTABLE and n not in scales
+        }
     model = with_dtypes(stored_form(layout.model), found)
     return model_without(model, [n for name in omitted for n in index.catalog.spelled(name)])
 

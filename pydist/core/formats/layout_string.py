@@ -9,6 +9,7 @@ from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.engines.vllm import VllmLayout
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 
 _GRIDS: dict[str, type[Layout]] = {
@@ -33,13 +34,14 @@ def _value(text: str) -> object:
 
 
 def layout_from_string(text: str, model: ModelSpec) -> Layout:
-    """Parse `megatron:tp=8,pp=2,stages=3/2` or `torch:dp=8,fsdp`."""
+    """Parse `megatron:tp=8,pp=2,stages=3/2` or `torch:dp=8,fsdp`, and `fp8` on either."""
     name, options = [*re.split(r"\s*[:\s]\s*", text.strip().lower(), maxsplit=1), ""][:2]
     if name in ("fsdp", "fsdp2"):
         name, options = "torch", options if "fsdp" in options else f"{options},fsdp"
     if (kind := _GRIDS.get(name)) is None:
         raise PydistError(f"unknown layout {name!r}; use {', '.join(_GRIDS)}, as in vllm:tp=4,dp=2")
     known = [key for key in kind.model_fields if key not in Layout.model_fields or key == "dtype"]
+    known.append("fp8")
     fields: dict[str, object] = {}
     for option in filter(None, re.split(r"[\s,;]+", re.sub(r"\s*([=/])\s*", r"\1", options))):
         key, equals, value = option.partition("=")
@@ -48,7 +50,9 @@ def layout_from_string(text: str, model: ModelSpec) -> Layout:
         if key not in known or key in fields:
             fault = "is given twice" if key in fields else f"is not one of {', '.join(known)}"
             raise PydistError(f"in {text!r}, the option {option.partition('=')[0]!r} {fault}")
-        if key == "stages":
+        if key == "fp8":
+            fields[key] = _value(value) if equals else True
+        elif key == "stages":
             fields[key] = [_value(count) for count in value.split("/")]
         elif key == "expert_parallel" and value.isdecimal() and int(value[:9]) > 1:
             raise PydistError(
@@ -58,7 +62,10 @@ def layout_from_string(text: str, model: ModelSpec) -> Layout:
             raise PydistError(f"in {text!r}, the option {key!r} needs a value, as in {key}=2")
         else:
             fields[key] = _value(value) if equals else True
+    if not isinstance(is_fp8 := fields.pop("fp8", False), bool):
+        raise PydistError(f"in {text!r}, write fp8 with no value")
     try:
-        return kind.model_validate({"model": model, **fields})
+        layout = kind.model_validate({"model": model, **fields})
+        return layout.quantized(BlockFp8()) if is_fp8 else layout
     except ValidationError as error:
         raise PydistError(f"{name} layout: {explain(error)}") from error

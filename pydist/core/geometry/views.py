@@ -48,9 +48,7 @@ class Views:
     @classmethod
     def packed(cls, buffer: ArrayLike, dtype: Ints, offset: ArrayLike, shape: Ints) -> Self:
         """Views whose elements lie one after another."""
-        strides = np.ones_like(shape)
-        strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
-        return cls.of(buffer, dtype, offset, shape, strides * ITEMSIZES[dtype, None])
+        return cls.of(buffer, dtype, offset, shape, packed_strides(shape) * ITEMSIZES[dtype, None])
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
@@ -107,6 +105,20 @@ class Views:
         """The native module's form: an element's bytes, in units, are one more dim."""
         last = [ITEMSIZES[self.dtype] // unit, self.strides, np.full(len(self), unit, np.int64)]
         return np.ascontiguousarray(np.column_stack([self.buffer, self.offset, self.shape, *last]))
+
+
+def packed_strides(shape: Ints) -> Ints:
+    strides = np.ones_like(shape)
+    strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
+    return strides
+
+
+def elements_of(start: Ints, shape: Ints) -> tuple[Ints, Ints]:
+    """Every element of some boxes: its box, and its coordinates."""
+    counts = shape.prod(axis=1)
+    box = np.repeat(np.arange(len(shape)), counts)
+    at = np.arange(len(box)) - (np.cumsum(counts) - counts)[box]
+    return box, start[box] + at[:, None] // packed_strides(shape)[box] % shape[box]
 
 
 def cut_at_multiples(begin: Ints, size: Ints, step: Ints | int) -> tuple[Ints, Ints, Ints, Ints]:

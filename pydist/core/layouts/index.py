@@ -10,7 +10,7 @@ from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints
 from pydist.core.layouts.groups import Local, RankGroup, Shard
-from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
 
 
 def dtype_codes(model: ModelSpec, dtype: str | None, *patterns: Mapping[str, str]) -> Ints:
@@ -50,6 +50,7 @@ class LayoutIndex:
     ) -> None:
         self.catalog = catalog_of(model)
         self.names = self.catalog.names
+        self.scheme = scheme_of(model)
         self.ranks = ranks
         self.dtypes = dtypes
         """As `dtype_codes` gives them."""
@@ -89,7 +90,7 @@ class LayoutIndex:
                     untouched.append(group.untouched.rows.copy())
                     Pieces(untouched[-1]).local[:] += len(locals_)
                 others.update(self._renames.get(name, name) for name in group.others)
-                locals_ += map(self._rename, group.locals())
+                locals_ += map(self.renamed, group.locals())
         if clashes := repeated(n for local in locals_ for n in (local.name, *local.aliases)):
             raise PydistError(f"rank {rank} has several tensors named {some(clashes)}")
         pieces = Pieces.join(blocks, self.catalog.ndim)
@@ -116,7 +117,7 @@ class LayoutIndex:
         """The logical tensors of which some rank has a piece."""
         return {number for group in self.groups for number in group.pieces().tensor.tolist()}
 
-    def _rename(self, local: Local) -> Local:
+    def renamed(self, local: Local) -> Local:
         if not self._renames:
             return local
         name, *aliases = (self._renames.get(old, old) for old in (local.name, *local.aliases))

@@ -18,6 +18,7 @@ from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import LayoutIndex, dtype_codes
 from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
+from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec, catalog_of, live_form
 from pydist.core.values import Frozen, Map, Rank, Row
 
@@ -280,6 +281,25 @@ class Layout(Frozen, _Normalised):
         if clashes := repeated(new.values()):
             raise PydistError(f"renaming gives several tensors the name {some(clashes)}")
         return self.model_copy(update={"renames": {a: b for a, b in new.items() if a != b}})
+
+    def quantized(self, scheme: BlockFp8) -> "Layout":
+        """The same layout in block FP8. Each quantised weight gains a `_scale_inv` beside it.
+
+        A plan into it quantises on the way, and one out of it dequantises.
+
+        Args:
+            scheme: Which weights, and in what blocks.
+
+        Raises:
+            PydistError: A rank would hold a part of a block. The message says which sizes work.
+
+        Example:
+            >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (256, 200)}))
+            >>> layout.quantized(pydist.BlockFp8(only="w")).shapes(0)
+            {'w': (256, 200), 'w_scale_inv': (2, 2)}
+        """
+        layout: Layout = records.kind_named("quantized").of(self, scheme)
+        return layout
 
     @cached_property
     def _index(self) -> LayoutIndex:

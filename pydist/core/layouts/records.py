@@ -13,7 +13,7 @@ from pydist.core.models.decoder import Decoder
 from pydist.core.models.family import Family
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec
-from pydist.core.schema import Key, OneOf, Place, Record, Rows, json_object, pairs
+from pydist.core.schema import Codec, Key, OneOf, Place, Record, Rows, json_object, pairs
 from pydist.core.values import Frozen
 
 Kind = TypeVar("Kind", bound=type[Frozen])
@@ -120,6 +120,18 @@ def kind_named(name: str) -> Any:
 def to_record(layout: Frozen) -> dict[str, Any]:
     name = next(name for name, record in KINDS.items() if isinstance(layout, record.kind))
     return {"version": VERSION, "kind": name, **KINDS[name].write(layout)}
+
+
+class Nested(Codec):
+    """A layout within a layout."""
+
+    def write(self, value: Frozen) -> Any:
+        return to_record(value)
+
+    def read(self, stored: Any, place: Place) -> Any:
+        if not isinstance(stored, dict) or "base" in stored:
+            raise place.fault("must be a plain layout")
+        return from_json(json.dumps(stored))
 
 
 def to_json(layout: Frozen) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_EXPERTS, MAX_LAYERS
+from pydist.core.models.block_fp8 import scheme_in
 
 _FLOAT_TAG = "__float__"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -18,7 +19,7 @@ class ConfigObject(Protocol):
 
 
 def plain_config(config: Mapping[str, object] | ConfigObject) -> dict[str, Any]:
-    """A config as plain JSON values. A quantised model's is refused."""
+    """A config as plain JSON values. One with a quantisation other than block FP8 is refused."""
     if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
         raise PydistError(
             f"a config is a mapping or a transformers config, not {type(config).__name__}; "
@@ -30,11 +31,7 @@ def plain_config(config: Mapping[str, object] | ConfigObject) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise PydistError(f"the config cannot be written as JSON: {error}") from error
     values: dict[str, Any] = json.loads(text)
-    if values.get("quantization_config"):
-        raise PydistError(
-            "the config has a quantization_config, and pydist does not move quantised weights; "
-            "use the unquantised checkpoint"
-        )
+    scheme_in(values)
     return values
 
 

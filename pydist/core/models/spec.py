@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
+from pydist.core.models.block_fp8 import CONFIG_KEY, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config
 from pydist.core.models.converted import Converted
@@ -18,6 +19,7 @@ from pydist.core.models.decoder_config import read_decoder
 from pydist.core.models.family import Family
 from pydist.core.models.listing import Listing
 from pydist.core.models.ties import resolve_ties
+from pydist.core.schema import json_object
 from pydist.core.values import EMPTY, Frozen, FrozenMap, Map, as_shape
 
 
@@ -49,7 +51,7 @@ class ModelSpec(Frozen):
             family: The architecture's table. By default the built-in one for its `model_type`.
 
         Raises:
-            PydistError: The architecture is unknown or quantised, or a size is missing or bad.
+            PydistError: The architecture or its quantisation is unknown, or a size is bad.
 
         Example:
             >>> sizes = dict(hidden_size=8, intermediate_size=16, vocab_size=10)
@@ -151,12 +153,22 @@ class ModelSpec(Frozen):
         return Catalog(self.structure.tensors(), self.tied, made_of)
 
     @cached_property
+    def _scheme(self) -> BlockFp8 | None:
+        is_stated = self.config_json and CONFIG_KEY in self.config_json
+        return scheme_in(json_object(self.config_json or "", "the config")) if is_stated else None
+
+    @cached_property
     def _exceptions(self) -> dict[int, str]:
         return self._catalog.dtypes_from(self.dtypes)
 
 
 def catalog_of(model: ModelSpec) -> Catalog:
     return model._catalog
+
+
+def scheme_of(model: ModelSpec) -> BlockFp8 | None:
+    """The blocks of any scales that the model has, or that its files had."""
+    return model._scheme
 
 
 def listed_model(
@@ -178,7 +190,8 @@ def model_without(model: ModelSpec, names: Collection[str]) -> ModelSpec:
     if not gone:
         return model
     tensors = {n: (shape, model.dtype_of(n)) for n, shape in model.shapes.items() if n not in gone}
-    return listed_model(tensors, {a: b for a, b in model.tied.items() if b not in gone})
+    rest = listed_model(tensors, {a: b for a, b in model.tied.items() if b not in gone})
+    return rest.model_copy(update={"config_json": model.config_json}) if scheme_of(model) else rest
 
 
 def with_dtypes(model: ModelSpec, dtypes: Mapping[str, str]) -> ModelSpec:

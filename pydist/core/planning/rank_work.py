@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.groups import Shard
+from pydist.core.planning.scaling import Scaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +30,12 @@ class Flow:
     """The dtype that each has at its source."""
     wire: Ints
     """The dtype in which each travels: the destination's, unless a transform says otherwise."""
+    places: Views | None = None
+    """At the source of a plan that quantises or dequantises: each box's place, as in `Scaling`."""
 
     def __getitem__(self, index: Ints | NDArray[np.bool_]) -> Self:
-        return type(self)(*(column[index] for column in vars(self).values()))
+        columns: list[Any] = [x if x is None else x[index] for x in vars(self).values()]
+        return type(self)(*columns)
 
     @property
     def nbytes(self) -> Ints:
@@ -59,6 +63,7 @@ class RankWork:
     """Whether the plan covers the whole model."""
     within_megatron: bool
     """Whether both ends are Megatron's, and so may share a convention that no file has."""
+    scaling: Scaling | None = None
 
     @cached_property
     def traffic_bytes(self) -> tuple[int, int, int]:

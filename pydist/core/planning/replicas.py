@@ -17,8 +17,8 @@ class Replicas(NamedTuple):
     views: Views
 
 
-def _overlaps(ours: Pieces, theirs: Pieces, first: int | None) -> Ints:
-    """Rows of one of our pieces, start and shape. Ours from `first` on are `theirs` themselves."""
+def overlaps(ours: Pieces, theirs: Pieces) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each box that one of ours shares with one of theirs: the two, its start and its shape."""
     order = np.argsort(theirs.tensor, kind="stable")
     low, high = (
         np.searchsorted(theirs.tensor[order], ours.tensor, side) for side in ("left", "right")
@@ -27,9 +27,8 @@ def _overlaps(ours: Pieces, theirs: Pieces, first: int | None) -> Ints:
     b = order[np.arange(len(a)) - np.repeat(np.cumsum(high - low) - high, high - low)]
     start = np.maximum(ours.start[a], theirs.start[b])
     shape = np.minimum((ours.start + ours.shape)[a], (theirs.start + theirs.shape)[b]) - start
-    found = (shape > 0).all(axis=1) & (first is None or a != b + first)
-    rows: Ints = np.column_stack([a, start, shape])[found]
-    return rows
+    found = (shape > 0).all(axis=1)
+    return a[found], b[found], start[found], shape[found]
 
 
 def replicas_of(source: LayoutIndex, shard: Shard, wanted: NDArray[np.bool_]) -> Replicas:
@@ -38,8 +37,10 @@ def replicas_of(source: LayoutIndex, shard: Shard, wanted: NDArray[np.bool_]) ->
     ours[~wanted[shard.pieces.tensor], 0] = len(wanted)
     tables = [np.empty((0, 1 + 2 * ndim), np.int64)]
     for index, group in enumerate(source.groups if len(ours) else ()):
-        first = shard.firsts.get(index) if len(group.members) == 1 else None
-        tables.append(_overlaps(Pieces(ours), group.pieces(), first))
+        a, b, start, shape = overlaps(Pieces(ours), group.pieces())
+        is_own = len(group.members) == 1 and index in shard.firsts
+        tables.append(np.column_stack([a, start, shape]))
+        tables[-1] = tables[-1][a != b + shard.firsts[index]] if is_own else tables[-1]
     rows = np.unique(np.concatenate(tables), axis=0)
     piece, start, shape = rows[:, 0], rows[:, 1 : 1 + ndim], rows[:, 1 + ndim :]
     views = shard.pieces.views(shard.dtypes).narrow(piece, start - shard.pieces.start[piece], shape)

@@ -152,6 +152,8 @@ class Batch:
 
     live: Views
     staged: Views
+    places: list[Views]
+    """Those of the live views, if the flow has any."""
     messages: list[Message]
 
 
@@ -189,18 +191,22 @@ def batches(streams: Streams, pace: Pace, reachable: NDArray[np.bool_]) -> list[
     quotas = np.array(pace.quotas(streams), np.int64)
     link, begin, rest = streams.link[~direct], streams.begin_bytes[~direct], flow[~direct]
     packed, itemsize = Views.packed(link, rest.wire, begin, rest.views.shape), ITEMSIZES[rest.wire]
-    number, sides = cut_stream(begin // itemsize, quotas[link] // itemsize, rest.views, packed)
+    places = [] if rest.places is None else [rest.places]
+    number, sides = cut_stream(
+        begin // itemsize, quotas[link] // itemsize, rest.views, packed, *places
+    )
     sides[1].offset[:] %= 2 * quotas[sides[1].buffer]
     rounds = zip(
         _by_round(number, pace.rounds, sides), _messages(streams, pace, direct), strict=True
     )
-    return [Batch(live, staged, messages) for (live, staged), messages in rounds]
+    return [Batch(x[0], x[1], x[2:], messages) for x, messages in rounds]
 
 
 def local_copies(work: RankWork, pace: Pace) -> list[list[Views]]:
-    """What a rank keeps, as source and destination views, spread over the rounds to fill waits."""
+    """What a rank keeps, spread over the rounds to fill waits: both ends, and any places."""
     src, dst = work.src.kept.views, work.dst.kept.views
     numel = src.numel
     step = max(ceil_div(int(numel.sum()), pace.rounds), _LARGEST_GRAIN_BYTES)
-    number, sides = cut_stream(np.cumsum(numel) - numel, step, src, dst)
+    places = [] if work.src.kept.places is None else [work.src.kept.places]
+    number, sides = cut_stream(np.cumsum(numel) - numel, step, src, dst, *places)
     return _by_round(number, pace.rounds, sides)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from pydist.core.errors import PydistError
 from pydist.core.models.config import in_strict_json, with_dtype
-from pydist.shell.checkpoints.companions import Companions, claimed_dtype
+from pydist.core.models.spec import ModelSpec
+from pydist.shell.checkpoints.companions import Companions, claimed_dtype, restated
 from pydist.shell.checkpoints.draft import PREFIX, flush
 from pydist.shell.checkpoints.folder import (
     CONFIG,
@@ -61,13 +62,17 @@ def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
 
 
 def finish_in_place(
-    folder: Path, files: Mapping[str, str], total_bytes: int, companions: Companions
+    folder: Path,
+    files: Mapping[str, str],
+    total_bytes: int,
+    companions: Companions,
+    model: ModelSpec,
 ) -> None:
     """Readers take the folder for a checkpoint once it has an index, so that comes last."""
     for name, text in companions.files:
         _write(folder / name, text.encode("latin-1"))
-    if companions.config_json:
-        _write_json(folder / CONFIG, json.loads(companions.config_json))
+    if config := restated(json.loads(companions.config_json or "null"), model):
+        _write_json(folder / CONFIG, config)
     _write_json(folder / INDEX, _index(files, total_bytes))
 
 
@@ -76,11 +81,15 @@ def _index(files: Mapping[str, str], total_bytes: int) -> dict[str, object]:
 
 
 def commit(
-    draft: Path, files: Mapping[str, str], total_bytes: int, companions: Companions, dtype: str
+    draft: Path,
+    files: Mapping[str, str],
+    total_bytes: int,
+    companions: Companions,
+    model: ModelSpec,
 ) -> None:
     """Make the draft's shards the checkpoint. `files` gives each tensor's. Other files stay.
 
-    With no new config the folder's own stays, and its dtype becomes `dtype`.
+    With no new config the folder's own stays, and it takes the dtype of `model`.
     """
     folder, token = draft.parent, draft.name.removeprefix(PREFIX)
     old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
@@ -90,7 +99,8 @@ def commit(
     config = json.loads(companions.config_json or "null")
     if config is None and (folder / CONFIG).exists():
         config = read_json(folder / CONFIG)
-        config = with_dtype(config, dtype) if claimed_dtype(config) else config
+        config = with_dtype(config, model.dtype) if claimed_dtype(config) else config
+    config = restated(config, model)
 
     names = {name: name for name in files.values()}
     if any(os.path.lexists(folder / name) for name in names):

@@ -8,8 +8,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.block_fp8 import CODE, CONFIG_KEY
 from pydist.core.models.config import plain_config, with_dtype
 from pydist.core.models.decoder import Decoder
+from pydist.core.models.quantized import quantized_names
+from pydist.core.models.spec import ModelSpec
 from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.modules import pretrained_in, skeleton_of
 from pydist.tensors.weights.transformers_config import config_to_save
@@ -49,8 +52,8 @@ def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) ->
     own = getattr(weights, "config", getattr(getattr(weights, "module", None), "config", None))
     if (module := pretrained_in(weights)) is not None:
         (config, files), unsaved = _of_pretrained(module), module._keys_to_ignore_on_save or ()
-    elif model.config_json is not None:
-        config, usual = json.loads(model.config_json), index_of(layout).default_dtype
+    elif json.loads(model.config_json or "{}").keys() - {CONFIG_KEY}:
+        config, usual = json.loads(model.config_json or "{}"), index_of(layout).default_dtype
         is_stated = isinstance(model.structure, Decoder) or layout.dtype or claimed_dtype(config)
         dtype = dtype or (usual if is_stated and claimed_dtype(config) != usual else None)
     elif own is not None and hasattr(own, "to_dict"):
@@ -60,6 +63,15 @@ def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) ->
     config = with_dtype(config, dtype) if dtype else config
     texts = tuple((name, data.decode("latin-1")) for name, data in files.items())
     return Companions(json.dumps(config), texts, tuple(sorted(unsaved)))
+
+
+def restated(config: dict[str, Any] | None, model: ModelSpec) -> dict[str, Any] | None:
+    """A config that says how the saved `model` is quantised, or that it is not."""
+    if quantized_names(model):
+        return (config or {}) | {CONFIG_KEY: json.loads(model.config_json or "{}")[CONFIG_KEY]}
+    if config is None or CODE in model.dtypes.values():
+        return config
+    return {key: value for key, value in config.items() if key != CONFIG_KEY}
 
 
 def claimed_dtype(config: dict[str, Any]) -> object:

@@ -1,7 +1,7 @@
 """Tells a hub name from a path, and fetches no more of a hub model than is needed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,11 +44,16 @@ def _asking(name: object) -> Iterator[Any]:
         raise PydistError(f"{name} is no folder, and the hub did not serve it: {reason}") from error
 
 
-def locate(path: PathLike, *, weights: bool = True, revision: str | None = None) -> Path:
-    """A local path as it is, or the folder to which a hub name has been downloaded."""
+def locate(
+    path: PathLike, *, weights: bool = True, revision: str | None = None, also: Sequence[str] = ()
+) -> Path:
+    """A local path as it is, or the folder to which a hub name has been downloaded.
+
+    `also` has the patterns of further files to fetch.
+    """
     if local := local_path(path, revision):
         return local
-    patterns = [CONFIG, INDEX, *["model*.safetensors"] * weights]
+    patterns = [CONFIG, INDEX, *["model*.safetensors"] * weights, *also]
     with _asking(path) as hub:
         return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
 

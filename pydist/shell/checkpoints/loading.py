@@ -9,6 +9,7 @@ from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import headers_in
 from pydist.core.layouts.kinds.unsharded import read_as, worth_naming
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import scheme_in
 from pydist.shell.checkpoints.folder import PathLike, read_folder
 from pydist.shell.checkpoints.hub import locate
 from pydist.shell.checkpoints.mapping import mapped
@@ -52,16 +53,14 @@ def load_checkpoint(
         >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
         tensor([2., 3.])
     """
-    _, stored = read_folder(locate(path, revision=revision))
+    config, stored = read_folder(locate(path, revision=revision))
     if stored is None:
         raise PydistError(f"{path} has no safetensors file")
     patterns = None if only is None else [only] if isinstance(only, str) else list(only)
     try:
         rank = own_rank(layout) if rank is None else rank
-        full, reading = (
-            mapped(stored),
-            read_as(layout, headers_in(stored), patterns, prefer_live=False),
-        )
+        full, scheme = mapped(stored), scheme_in(config or {})
+        reading = read_as(layout, headers_in(stored), patterns, prefer_live=False, scheme=scheme)
         used: Collection[str] = reading.names.values()
         if reading.faults and (module := module_behind(layout, into)) is not None:
             layout, full, used = as_transformers_loads(module, full, layout, rank, into, patterns)

@@ -5,9 +5,12 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import has_table, headers_in, stored_model, usual_ties
+from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.family import Family
+from pydist.core.models.quantized import plain_tensors
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.folder import CONFIG, PathLike, read_folder
 from pydist.shell.checkpoints.hub import local_path, read_headers
@@ -37,13 +40,15 @@ def read_model(
 ) -> ModelSpec:
     """The model in a folder or on the hub, from its config.json and its files' headers.
 
+    A block FP8 folder gives the plain model, which loads dequantised or, `quantized`, as it is.
+
     Args:
         path: A folder, one safetensors file, or a hub name, of which no weights are downloaded.
         family: The architecture's table. With none, built in or given, the headers alone count.
         revision: For a hub name: a branch, a tag or a commit.
 
     Raises:
-        PydistError: A file is missing, broken or quantised, or lacks what the config calls for.
+        PydistError: A file is missing or broken, or lacks what the config calls for.
 
     Example:
         >>> module = torch.nn.Linear(3, 2, bias=False)
@@ -58,6 +63,9 @@ def read_model(
             raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
         return ModelSpec.from_hf_config(config, family=family)
     headers = headers_in(stored)
+    if config and scheme_in(config):
+        dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        headers = plain_tensors(headers, dtype_name(dtype))
     ties = _ties(config, headers) if config and not (family or has_table(config)) else {}
     try:
         model, strays = stored_model(config, headers, family, ties)

@@ -16,6 +16,8 @@ from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import recognise
+from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.quantized import plain_model
 from pydist.core.models.spec import ModelSpec, listed_model, stored_form
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.replicas import replicas_of
@@ -76,7 +78,7 @@ def remarks_on_weights(ballot: Ballot, layout: Layout) -> Iterator[str]:
 
 def _not_replaced(old: Headers, layout: Layout, weights: Weights | None) -> Collection[str]:
     """The folder's tensors of which the new checkpoint has no counterpart, in any spelling."""
-    left = set(old)
+    left = {name for name in old if not name.endswith(SCALE)}
     for model in (stored_form(layout.model), layout.model):
         with suppress(PydistError):
             left -= set(recognise(model, left).values())
@@ -112,6 +114,6 @@ def remarks(
     if not config or (is_certain and pretrained_in(weights) is None):
         return
     claimed = _claimed(config, weights, {} if has_own else old)
-    if claimed and (faults := contradictions(claimed, layout.model)):
+    if claimed and (faults := contradictions(claimed, plain_model(layout.model))):
         whose = f"the {CONFIG} that is saved" if has_own else f"the {CONFIG} that is already"
         yield f"{whose} in {folder} does not describe these tensors: {faults}"

@@ -1,35 +1,23 @@
-"""Saves a layout's weights as a Hugging Face folder: reshard into files, write, commit."""
+"""Saves a layout's weights as a Hugging Face folder, after saying what a user should know."""
 
 import warnings
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
-from pydist.core.formats.checkpoint import data_bytes, divide_into_files, saved_model
-from pydist.core.formats.files_layout import files_layout, partly_held
-from pydist.core.geometry.partition import ceil_div
+from pydist.core.formats.checkpoint import saved_model
 from pydist.core.layouts.layout import Layout
-from pydist.core.planning.plan import ReshardPlan
 from pydist.core.values import as_int
-from pydist.shell.checkpoints.commit import commit, finish_in_place, shard_name
 from pydist.shell.checkpoints.companions import Companions, companions_of
-from pydist.shell.checkpoints.draft import Draft, drafting
-from pydist.shell.checkpoints.file_image import FileImage
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.review import remarks, remarks_on_weights, vote_on_weights
+from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
 from pydist.shell.group.channel import collective
-from pydist.shell.group.collectives import appears
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
-from pydist.shell.sync.resharder import Resharder
-from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.weights.binding import Weights
-
-_MOST_WRITERS = 64
-_STAGING_BYTES = 64 << 20
 
 
 def save_checkpoint(
@@ -38,7 +26,7 @@ def save_checkpoint(
     weights: Weights | None,
     *,
     group: Group | None = None,
-    max_file_bytes: int = 2 << 30,
+    max_file_bytes: int = MAX_FILE_BYTES,
     progress: bool = False,
     timeout: Timeout = TIMEOUT,
     dtype: str | torch.dtype | None = None,
@@ -68,12 +56,8 @@ def save_checkpoint(
         >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
     """
     folder = Path(path).expanduser()
-    writers = layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
-    with (
-        collective(group, "save_checkpoint", as_timedelta(timeout)) as channel,
-        ExitStack() as cleanup,
-    ):
-        rank = channel.rank
+    with collective(group, "save_checkpoint", as_timedelta(timeout)) as channel:
+        rank, first = channel.rank, layout.ranks[0]
         with channel.together() as ballot:
             name = None if dtype is None else dtype_name(dtype)
             if name not in (None, *CASTABLE):
@@ -85,54 +69,20 @@ def save_checkpoint(
             ballot.vote("dtype", name)
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
             vote_on_weights(ballot, layout, weights, rank)
-            if rank == writers[0]:
+            if rank == first:
                 ballot.vote("companions", companions := companions_of(layout, weights, name))
                 ballot.vote("remarks", [*remarks(folder, layout, weights, companions.config_json)])
         for topic in ("the layout", "dtype", "max_file_bytes"):
             ballot.require_same(topic)
-        companions = ballot.tally("companions", Companions)[writers[0]]
+        companions = ballot.tally("companions", Companions)[first]
         said = [
-            *ballot.tally("remarks", list[str])[writers[0]],
+            *ballot.tally("remarks", list[str])[first],
             *remarks_on_weights(ballot, layout),
         ]
 
-        with channel.together() as ballot:
+        with channel.together():
             for remark in said:
                 warnings.warn(remark, stacklevel=2)
             model = saved_model(layout, name, companions.unsaved)
-            files = divide_into_files(model, len(writers), max_file_bytes)
-            mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
-            image = FileImage(mine)
-            if rank == 0:
-                draft = cleanup.enter_context(drafting(folder))
-                ballot.vote("draft", (draft.path.name, draft.in_place, str(path)))
-        hidden, in_place, asked = ballot.tally("draft", tuple[str, bool, str])[0]
-        draft = Draft(folder / Path(hidden).name, in_place)
-        with channel.together():
-            # A rank that names another folder may be in another save, and so must see this one.
-            if (mine or (rank in layout.ranks and asked != str(path))) and not appears(draft.path):
-                raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
-
-        total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
-        advance = cleanup.enter_context(progress_bar("save", total, shown=progress and rank == 0))
-        for first in range(0, len(files), len(writers)):
-            wave = dict(zip(writers, files[first:], strict=False))
-            names = [name for file in wave.values() for name in file]
-            plan = ReshardPlan(layout, [files_layout(model, wave, parts)], None, names)
-            with Resharder(
-                plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout
-            ) as sync:
-                sync.run(weights, image.lay_out(wave.get(rank, {})))
-            with channel.together():
-                if rank in wave:
-                    image.write(draft.shards / shard_name(first + writers.index(rank), len(files)))
-            advance(sum(map(data_bytes, wave.values())))
-
-        with channel.together():
-            if rank == 0:
-                homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
-                if in_place:
-                    finish_in_place(folder, homes, total, companions)
-                else:
-                    commit(draft.path, homes, total, companions, model.dtype)
-                cleanup.close()
+        job = Job(path, model, companions, max_file_bytes, progress)
+        write_folder(channel, job, layout, weights)

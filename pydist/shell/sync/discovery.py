@@ -8,8 +8,9 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.kinds.live import Entry, agreed, live_layout
 from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
-from pydist.core.layouts.kinds.traced import Holding, traced_layout
+from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.quantized import quantized_like
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group
@@ -124,6 +125,12 @@ def trace_layout(
                 "the loader wrote none of the model's tensors into the weights; it must copy them "
                 "in place, in this thread, and know the model's names"
             )
+        if (coded := with_codes(kept, holdings, None)) is not kept:
+            with channel.together() as ballot:
+                whole = quantized_like(model, coded)
+                if weights is not None and load is not None:
+                    ballot.vote("holding", holding := trace(weights, load, whole, coded))
+            kept, holdings = coded, ballot.values("holding", Holding)
         seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
     held = {rank: seat[0] for rank, seat in enumerate(seats) if seat}
     return remember_own_rank(traced_layout(kept, holdings, held), channel.rank)

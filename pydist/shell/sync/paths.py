@@ -13,8 +13,10 @@ from pydist.shell.sync.pull import Pull
 from pydist.shell.sync.survey import take_survey
 from pydist.shell.sync.wiring import Wiring, wire
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.program import Program, RunTensors
+from pydist.tensors.running.program import Program
 from pydist.tensors.running.rounds import drive, rounds
+from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.running.scales import Scales
 
 
 def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
@@ -76,13 +78,23 @@ class Paths:
         except BaseException:
             self.release()
             raise
+        if scales := self.scales:
+            with channel.together():
+                maxima = scales.measure(run)
+            with channel.midway():
+                channel.swap(maxima.items(), (inbox := scales.inbox()).items())
+                scales.settle(run, inbox.items())
 
     def _prepare(
         self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors, node: int
     ) -> None:
         if "everything" in needs:
             self._drop()
-            self._pull = Pull(take_survey(channel, work, run, node), channel.rank, self._option)
+            survey = take_survey(channel, work, run, node)
+            # Values are scaled where they are sent from, so they cannot be pulled.
+            self._pull = Pull(survey, channel.rank, "p2p" if work.scaling else self._option)
+            if work.scaling:
+                self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes // 2)
             self._pull.offers.look(run.src.memory)
             self._key, needs = _key(work, run), {"offers"}
         assert self._pull is not None
@@ -115,6 +127,10 @@ class Paths:
     @property
     def staging_bytes(self) -> int:
         return (self._wiring.nbytes if self._wiring else 0) + self.scratch.nbytes
+
+    @property
+    def scales(self) -> Scales | None:
+        return self._program.scales if self._program else None
 
     @property
     def messages(self) -> int:

@@ -23,7 +23,7 @@ from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory, Strided
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.copying.table import Table, has_engine
-from pydist.tensors.running.program import RunTensors
+from pydist.tensors.running.run_tensors import RunTensors
 
 
 class Pull:

@@ -10,6 +10,7 @@ import torch
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.job.ballot import Ballot
+from pydist.core.models.quantized import quantized_names
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.replicas import Replicas, replicas_of
@@ -25,7 +26,7 @@ from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.identity import Identity
 from pydist.shell.sync.paths import Paths
-from pydist.tensors.running.program import RunTensors
+from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.weights.binding import Bound, Weights, bind
 
 _STEP = "Resharder.run"
@@ -137,7 +138,7 @@ class Resharder:
                     is_writing = True
                     with channel.midway():
                         before_writing()
-                    faults = self._move(channel, work, run, verify)
+                    faults = self._move(channel, run, verify)
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:
@@ -219,8 +220,10 @@ class Resharder:
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
             work = self._work = self._work or self._plan.work(channel.rank)
-            run = RunTensors(*bind(work, src, dst()), transform)
+            run = RunTensors(work, *bind(work, src, dst()), transform)
             if isinstance(transform, Blend):
+                if work.scaling or quantized_names(self._plan.src.model):
+                    raise PydistError("blend cannot go with quantised weights")
                 options.warn_if_too_coarse(transform, work)
             for bound in (run.src, run.dst):
                 for name, value in bound.conventions.items():
@@ -243,7 +246,7 @@ class Resharder:
             )
         return work, run, ballot
 
-    def _move(self, channel: Channel, work: RankWork, run: RunTensors, verify: bool) -> list[str]:
+    def _move(self, channel: Channel, run: RunTensors, verify: bool) -> list[str]:
         """Returns when every rank has finished, with what `verify` has found on any."""
         with channel.midway():
             self._paths.move(run)
@@ -252,7 +255,9 @@ class Resharder:
             if not self._keep_mapped:
                 self._paths.unmap()
             source, scratch = self._plan.source, self._paths.scratch
-            fault = verify and verification.compare_ends(channel, work, run, source, scratch)
+            fault = verify and verification.compare_ends(
+                channel, run, source, scratch, self._paths.scales
+            )
         with channel.together() as ballot:
             if fault:
                 ballot.vote("fault", fault)

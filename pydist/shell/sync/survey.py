@@ -15,7 +15,7 @@ from pydist.shell.group.devices import device_identity, get_current_device, get_
 from pydist.shell.group.groups import borrowed_group, device_backend
 from pydist.shell.group.identity import host_identity
 from pydist.tensors.copying.memory import CPU
-from pydist.tensors.running.program import RunTensors
+from pydist.tensors.running.run_tensors import RunTensors
 
 
 class Survey(NamedTuple):

@@ -6,13 +6,15 @@ import torch
 from pydist.core.geometry.views import Ints, groups
 from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.index import LayoutIndex
-from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.core.models.block_fp8 import SCALE
+from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.replicas import Replicas
 from pydist.shell.group.channel import Channel
 from pydist.tensors.copying.checksums import checksums
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.program import RunTensors
+from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.running.scales import Scales
 
 
 def vote_on_replicas(
@@ -40,11 +42,14 @@ def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, i
 
 
 def compare_ends(
-    channel: Channel, work: RankWork, run: RunTensors, src: LayoutIndex, scratch: Scratch
+    channel: Channel, run: RunTensors, src: LayoutIndex, scratch: Scratch, scales: Scales | None
 ) -> str | None:
     """Send each receiver the checksums of what it was sent. Describes the first mismatch here."""
+    work, names = run.work, [*src.names, *(name + SCALE for name in src.names if scales)]
 
     def sums(flow: Flow, memory: Memory) -> Ints:
+        if scales and flow.places is not None:
+            return scales.checksums(flow, run)
         return checksums(flow.views, memory, flow.origin, flow.wire, scratch)
 
     sent = torch.from_numpy(sums(work.src.moved, run.src.memory))
@@ -62,6 +67,6 @@ def compare_ends(
             local = work.dst.shard.locals[flow.views.buffer[index]].name
             return (
                 f"verify: {local} on rank {work.rank} differs from "
-                f"{src.names[flow.tensor[index]]} on rank {flow.peer[index]}"
+                f"{names[flow.tensor[index]]} on rank {flow.peer[index]}"
             )
     return None

@@ -91,15 +91,17 @@ def checksums(
     after: Ints,
     scratch: Scratch,
     most_numel: int | None = None,
+    firsts: Ints | int = 0,
 ) -> Ints:
     """Of each view's values in the dtype `after`, to which they go from `before`.
 
-    With `most_numel`, only that many of a view's first elements count.
+    With `most_numel`, only that many of a view's first elements count. `firsts` makes each view
+    a part of some larger one, from that byte on.
     """
     sums = [0] * len(views)
     numel = views.numel if most_numel is None else np.minimum(views.numel, most_numel)
     parts = boxes_of_ranges(views.shape, 0 * numel, numel)
-    places = Views.packed(np.arange(len(views)), after, 0, views.shape).narrow(*parts)
+    places = Views.packed(np.arange(len(views)), after, firsts, views.shape).narrow(*parts)
     views, is_cast = views.narrow(*parts), (before != after)[parts[0]]
     devices, on = memory.device_numbers
     keys = (on[views.buffer], views.dtype, places.dtype, is_cast)

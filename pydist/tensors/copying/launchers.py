@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.geometry.views import Ints
+from pydist.core.models.block_fp8 import CODE
 from pydist.tensors.copying.memory import Memory
 
 FORMATS = ("float16", "bfloat16", "float32")
@@ -118,3 +119,23 @@ class Kernels:
         """Adds to `sums`, by the destination's buffers. Words are cast, or of so many bytes."""
         formats = [-words, 0] if isinstance(words, int) else map(FORMATS.index, words)
         self._move("digest", rows, WHOLE, [src], sums.data_ptr(), *formats)
+
+    def upload_sheets(self, rows: Ints, block: tuple[int, int], device: torch.device) -> Rows:
+        tiles = np.cumsum((-(-(rows[:, 8:10] + rows[:, 10:12]) // block)).prod(axis=1))
+        tensor = torch.from_numpy(np.ascontiguousarray(np.column_stack([rows, tiles]))).to(device)
+        return Rows(tensor, tiles, np.append(0, tiles))
+
+    def sheets(
+        self,
+        rows: Rows,
+        sides: list[Memory],
+        slots: Tensor,
+        block: tuple[int, int],
+        dtypes: tuple[str, str],
+    ) -> None:
+        """As `Sheets.run` of the native module."""
+        before, after = dtypes
+        plain, number = (after, 2) if before == CODE else (before, int(after == CODE))
+        self._move(
+            "sheets", rows, WHOLE, sides, slots.data_ptr(), *block, FORMATS.index(plain), number
+        )

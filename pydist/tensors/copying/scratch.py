@@ -1,6 +1,7 @@
 """The memory that copies need beside their two ends. Each kind is made on its first use."""
 
 import os
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Scratch:
         self.area_bytes = aligned(min(nbytes // 3, _LARGEST_AREA_BYTES))
         self.slots = min(_MOST_SLOTS, max(os.cpu_count() or 0, 2))
         self.slot_bytes = aligned(min(nbytes // (2 * self.slots), _LARGEST_SLOT_BYTES))
+        self._nbytes = nbytes
         self._areas: dict[torch.device, Memory] = {}
         self._rings: dict[torch.device, Ring] = {}
 
@@ -51,7 +53,13 @@ class Scratch:
             )
         return self._rings[device]
 
+    @cached_property
+    def room(self) -> "Scratch":
+        """As much again, for work whose own copies need this one."""
+        return Scratch(self._nbytes)
+
     @property
     def nbytes(self) -> int:
         ring_bytes = 2 * self.slots * self.slot_bytes
-        return 3 * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)
+        own = 3 * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)
+        return own + (self.room.nbytes if "room" in vars(self) else 0)

@@ -1,7 +1,7 @@
 """Runs each kernel beside the CPU's engine, on a device where they have yet to be trusted."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pydist import _native
 from pydist.core.dtypes import itemsize
+from pydist.core.models.block_fp8 import CODE
 from pydist.tensors.copying.launchers import FORMATS, WHOLE, Kernels, Spans
 from pydist.tensors.copying.memory import CPU, Memory, as_array
 
@@ -64,6 +65,34 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
         yield "digest", sums, _digest(src, unit)
 
 
+def _fp8_trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Two sheets that begin inside a block: one aligned, and one ragged."""
+    block, values = (32, 128), torch.from_numpy(np.random.default_rng(0).normal(size=(90, 256)))
+    for name in FORMATS:
+        plain = values.pow(5).to(getattr(torch, name))
+        ours = [
+            plain,
+            torch.zeros_like(plain, dtype=torch.uint8),
+            plain.new_zeros(8, dtype=torch.float32),
+        ]
+        theirs = [tensor.to(device, copy=True) for tensor in ours]
+        for dtypes, a, b in (((name, ""), 0, 0), ((name, CODE), 0, 1), ((CODE, name), 1, 0)):
+            src, dst = (
+                np.array([[0, 0, 256, 1], [0, 70 * 256 + 3, 256, 1]]) * ours[i].itemsize
+                for i in (a, b)
+            )
+            rows = np.column_stack([src, dst, [[70, 256, 5, 0, 0, 2], [20, 201, 0, 3, 6, 2]]])
+            there = [Memory([theirs[a]]), Memory([theirs[b]])]
+            kernels.sheets(
+                kernels.upload_sheets(rows, block, device), there, theirs[2], block, dtypes
+            )
+            here = Memory([ours[a]]).on_host, Memory([ours[b]]).on_host
+            _native.Sheets(rows, block).run(here, as_array(ours[2]), dtypes, 1)
+            yield from (("FP8", x, y) for x, y in zip(theirs, ours, strict=True))
+            if not dtypes[1]:
+                theirs[2].copy_(ours[2].div_(448))
+
+
 def _digest(words: Tensor, unit: int) -> Tensor:
     total = np.array([_native.digest(as_array(words), unit, 0)], np.uint64)
     return torch.from_numpy(total.view(np.int64))
@@ -71,5 +100,5 @@ def _digest(words: Tensor, unit: int) -> Tensor:
 
 def faulty_kernel(kernels: Kernels, device: torch.device) -> str | None:
     """The name of the first kernel whose bits differ from the CPU's."""
-    trials = _trials(kernels, device)
+    trials = chain(_trials(kernels, device), _fp8_trials(kernels, device))
     return next((name for name, theirs, ours in trials if not theirs.to(CPU).equal(ours)), None)

@@ -78,6 +78,12 @@ def map_file(descriptor: int, flags: int) -> Tensor:
     return mapping
 
 
+def forget(view: Tensor) -> None:
+    """Let the pages that a view of `map_file` has touched stop counting as this process's."""
+    skip = view.data_ptr() % mmap.PAGESIZE
+    _libc.madvise(view.data_ptr() - skip, view.nbytes + skip, mmap.MADV_DONTNEED)
+
+
 def rehome(tensor: Tensor, data: Tensor) -> None:
     """Make `tensor` hold `data`. It stays the same object, so ties and optimizers still see it."""
     if not tensor.is_meta:

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydist.core.geometry.views import Views
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.schedule import Batch, Message, Pace, Streams, batches, local_copies
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.weights.binding import Bound
+from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.running.scales import Scales, ScalingCopier
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,23 +49,6 @@ class Lanes:
         ]
 
 
-class RunTensors(NamedTuple):
-    """The tensors of one run, and what is done to their values."""
-
-    src: Bound
-    dst: Bound
-    transform: Transform = CAST
-
-    @property
-    def accelerators(self) -> list[torch.device]:
-        devices = dict.fromkeys(self.src.memory.devices + self.dst.memory.devices)
-        return [device for device in devices if device.type != "cpu"]
-
-    @property
-    def signature(self) -> object:
-        return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
-
-
 class Program:
     """Serves every run with the signature of the one it was compiled for."""
 
@@ -78,18 +62,23 @@ class Program:
     ) -> None:
         self.signature, self.rounds = run.signature, pace.rounds
         self._work, (self._out, self._in) = work, lanes
-        src, dst, transform = run.src.memory, run.dst.memory, run.transform
+        src, dst, transform = run.source, run.dst.memory, run.transform
+        self.scales = Scales(work.scaling, scratch, run) if work.scaling else None
+
+        def reader(views: list[Views], to: Memory, how: Transform) -> Copier | ScalingCopier:
+            if self.scales:
+                return ScalingCopier(views, (src, to), self.scales.bench)
+            return Copier((views[0], views[1]), (src, to), scratch, how)
+
         sent = self._out.batches(pace, src, direct=True)
         received = self._in.batches(pace, dst, direct=not transform.reads_destination)
         self._sends = [batch.messages for batch in sent]
         self._receives = [batch.messages for batch in received]
-        self._packs = [Copier((b.live, b.staged), (src, self._out.memory), scratch) for b in sent]
+        self._packs = [reader([b.live, b.staged, *b.places], self._out.memory, CAST) for b in sent]
         self._unpacks = [
             Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
         ]
-        self._keeps = [
-            Copier((a, b), (src, dst), scratch, transform) for a, b in local_copies(work, pace)
-        ]
+        self._keeps = [reader(views, dst, transform) for views in local_copies(work, pace)]
 
     @property
     def messages(self) -> int:
@@ -106,16 +95,16 @@ class Program:
             span.as_strided(geometry[:half], geometry[half:]).zero_()
 
     def pack(self, round_: int, run: RunTensors) -> None:
-        self._packs[round_].run(run.src.memory, self._out.memory)
+        self._packs[round_].run(run.source, self._out.memory)
 
     def sends(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
-        return self._out.tensors(self._sends[round_], run.src.memory)
+        return self._out.tensors(self._sends[round_], run.source)
 
     def receives(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
         return self._in.tensors(self._receives[round_], run.dst.memory)
 
     def keep(self, round_: int, run: RunTensors) -> None:
-        self._keeps[round_].run(run.src.memory, run.dst.memory, run.transform)
+        self._keeps[round_].run(run.source, run.dst.memory, run.transform)
 
     def unpack(self, round_: int, run: RunTensors) -> None:
         self._unpacks[round_].run(self._in.memory, run.dst.memory, run.transform)
@@ -138,5 +127,5 @@ def private_program(
         tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(each)]
         return Lanes(each, Memory(tensors, streamed=False), [True] * len(tensors))
 
-    both = lanes(streams[0], run.src.memory), lanes(streams[1], run.dst.memory)
+    both = lanes(streams[0], run.source), lanes(streams[1], run.dst.memory)
     return Program(work, pace, both, scratch, run)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from pydist.tensors.running.carrier import Carrier, Messages, Wait
-from pydist.tensors.running.program import Program, RunTensors
+from pydist.tensors.running.program import Program
+from pydist.tensors.running.run_tensors import RunTensors
 
 
 def _of(carrier: Carrier, messages: Messages) -> Messages:

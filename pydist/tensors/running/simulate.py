@@ -12,8 +12,10 @@ from pydist.core.planning.schedule import STAGING_BYTES, Budget, Demand, Pace, s
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.in_memory import InMemory, Wire
-from pydist.tensors.running.program import RunTensors, private_program
+from pydist.tensors.running.program import private_program
 from pydist.tensors.running.rounds import drive, rounds
+from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.running.scales import Scales
 from pydist.tensors.weights.binding import Weights, bind
 
 
@@ -48,14 +50,19 @@ def simulate(
     streams = {rank: streams_of(work) for rank, work in works.items()}
     pace = Pace.of([Demand.of(rank, its, staging_bytes) for rank, its in streams.items()])
     scratch, loops = Scratch(Budget.of(staging_bytes).scratch_bytes), []
+    measured: dict[int, tuple[Scales, RunTensors, dict[int, Tensor]]] = {}
     wires: defaultdict[tuple[int, int], Wire] = defaultdict(Wire)
     for rank, work in works.items():
         try:
-            run = RunTensors(*bind(work, shards.get(rank), results.get(rank)))
+            run = RunTensors(work, *bind(work, shards.get(rank), results.get(rank)))
+            program = private_program(work, streams[rank], pace, scratch, run)
+            if program.scales:
+                measured[rank] = program.scales, run, program.scales.measure(run)
         except PydistError as error:
             raise PydistError(f"on rank {rank}, {error}") from None
-        program = private_program(work, streams[rank], pace, scratch, run)
         loops.append(rounds(program, [InMemory(rank, works, wires)], run))
     with torch.inference_mode():
+        for rank, (scales, run, _) in measured.items():
+            scales.settle(run, [(peer, measured[peer][2][rank]) for peer in scales.inbox()])
         drive(*loops)
     return results

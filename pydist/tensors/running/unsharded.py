@@ -14,9 +14,10 @@ from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.program import RunTensors, private_program
+from pydist.tensors.running.program import private_program
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.running.rounds import drive, rounds
+from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.weights.binding import Weights, bind
 
 _PROGRESS_STEP_BYTES = 256 << 20
@@ -52,11 +53,14 @@ def fill_from_whole(
         device = next(iter(tensors.values())).device
         zeros = not work.is_full or len(work.dst.shard.untouched) > 0
         into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=zeros)
-    run = RunTensors(*bind(work, tensors, into))
+    run = RunTensors(work, *bind(work, tensors, into))
     total = int(work.dst.kept.nbytes.sum())
     pace = Pace.of([])._replace(rounds=max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
     program = private_program(work, streams_of(work), pace, Scratch(), run)
     with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
+        if program.scales:
+            program.scales.measure(run)
+            program.scales.settle(run, ())
         bounds = [total * round_ // pace.rounds for round_ in range(pace.rounds + 1)]
         drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
     return into if isinstance(into, Mapping) else run.dst.found

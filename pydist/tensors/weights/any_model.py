@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
+from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.spec import ModelSpec
 from pydist.tensors.weights.describing import describe
 from pydist.tensors.weights.transformers_config import module_for
@@ -32,7 +33,7 @@ def _layers(names: list[str]) -> dict[str, int]:
 
 def model_for(values: Mapping[str, Any], like: Any = None) -> ModelSpec:
     """`like` is as for `module_for`."""
-    module = module_for(values, like)
+    module = module_for({key: x for key, x in values.items() if key != CONFIG_KEY}, like)
     entries = {entry.name: entry for entry in describe(module).entries}
     plan = getattr(module, "tp_plan", None) or {}
     dims = {name: _split_dim(plan, name, len(entry.shape)) for name, entry in entries.items()}

@@ -63,6 +63,8 @@ def records(codec):
 def test_no_field_is_left_out_of_the_format():
     for record in (record for kind in KINDS.values() for record in records(kind)):
         fields = {field.alias or name for name, field in record.kind.model_fields.items()}
+        if "base" in fields:  # These follow from the layout that it is made of.
+            fields -= {"model", "dtype", "dtypes"}
         assert {key.argument for key in record.keys.values()} == fields, record.kind
 
 

@@ -15,6 +15,12 @@ class PlainCpu(CpuPlatform):
         return True
 
     @classmethod
+    def verify_quantization(cls, quant):
+        from tests.engines.cpu_platform import fp8
+
+        fp8.install()
+
+    @classmethod
     def import_kernels(cls):
         pass
 

@@ -13,10 +13,11 @@ from vllm import _cpu_ops
 from vllm.model_executor.layers import layernorm, linear, utils
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
-from tests.engines.cpu_platform import kernels
+from tests.engines.cpu_platform import fp8, kernels
 
 for name in kernels.__all__:
     setattr(_cpu_ops, name, getattr(kernels, name))
+fp8.install()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 utils.check_cpu_sgl_kernel = lambda *_: False
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None

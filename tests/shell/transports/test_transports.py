@@ -14,7 +14,7 @@ from pydist.core.planning import routing
 from pydist.shell.transports import segment
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.nccl import post_batch
-from pydist.tensors.running.program import RunTensors
+from pydist.tensors.running.run_tensors import RunTensors
 from tests.models import assert_same, spec, spoiled, weights
 from tests.ranks import on_ranks
 from tests.shell.sync.test_resharder import sides, sync

@@ -25,6 +25,7 @@ from pydist.tensors.copying.self_check import faulty_kernel
 from pydist.tensors.running.program import Program
 from tests import ranks
 from tests.core.planning.test_plan import check
+from tests.fp8 import dequantized, quantized, realistic
 from tests.models import assert_same
 from tests.strategies import layout_pairs
 from tests.tensors.buffers.test_intervals import DTYPES, bits, disjoint, noise
@@ -128,6 +129,31 @@ def test_a_sync_on_a_card_gives_the_cpus_bits(on_host, places, options):
             assert on_host.launches.count("convert") == (before != after or "blend" in options)
 
 
+@pytest.mark.parametrize("places", ["card to card", "host to card", "card to host", "no kernels"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_block_fp8_on_a_card_gives_the_cpus_bits(on_host, places, dtype):
+    model = pydist.ModelSpec.from_shapes({"even": (200, 256), "odd": (131, 141)}, dtype=dtype)
+    layout = pydist.TorchLayout(model=model)
+    coded, full = layout.quantized(scheme := pydist.BlockFp8(only="*")), realistic(model)
+    wanted = quantized(full, coded.model, scheme)
+    back = {name: x.to(dtype) for name, x in dequantized(wanted, scheme.block).items()}
+    for a, b, src, result in ((layout, coded, full, wanted), (coded, layout, wanted, back)):
+        dst = pydist.allocate(b, 0)
+        sides = zip((places[:4], places[-4:]), (src, dst), strict=True)
+        off = {t.data_ptr() for place, side in sides if place == "host" for t in side.values()}
+        on_host.launches.clear()
+
+        def is_there(tensor, off=off):
+            is_slots = tensor.ndim == 1
+            return places.startswith("card") if is_slots else tensor.data_ptr() not in off
+
+        with on_card("it has none" if places == "no kernels" else on_host, is_there):
+            sync = pydist.Resharder(pydist.plan_reshard(a, b), staging_bytes=1 << 20)
+            sync.run(src, dst, verify=True)
+        assert_same(dst, result)
+        assert ("sheets" in on_host.launches) == places.startswith("card")
+
+
 def test_a_digest_on_a_card_finds_one_wrong_bit(on_host, monkeypatch):
     def spoil(self, run):
         run.dst.found["w"].view(torch.int16)[7, 77] ^= 1
@@ -167,8 +193,10 @@ def test_the_machine_code_has_wide_accesses_and_no_spills(library):
     assert set(re.findall(r"arch = (sm_\d+)", code)) == {"sm_80", "sm_90"}
     for function in functions:
         name = function.split()[0]
-        assert ("LDG.E.64" if "RawIh" in name else "LDG.E.128") in function
-        assert ("STG.E.128" in function) == ("digest" not in name)
+        reads_bytes, writes_bytes = "RawIh" in name or "INS_4E4m3" in name, "ENS_4E4m3" in name
+        assert ("LDG.E.64" if reads_bytes else "LDG.E.128") in function
+        if "digest" not in name and not re.search("sheet.*Lb1", name):
+            assert ("STG.E.64" if writes_bytes else "STG.E.128") in function
         assert not re.search(r"\b(LDL|STL)\b", function)
     assert re.findall(r"STACK:(\d+)", dump("-res-usage")) == ["0"] * len(functions)
 

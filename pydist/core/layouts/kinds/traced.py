@@ -11,11 +11,14 @@ from pydist.core.dtypes import CODES, NAMES, Dtype
 from pydist.core.errors import PydistError
 from pydist.core.geometry.matrix import FrozenMatrix, Matrix
 from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.geometry.views import widen
 from pydist.core.layouts.groups import Local, RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.block_fp8 import CODE, SCALE, BlockFp8
+from pydist.core.models.quantized import quantized_model, quantized_names
+from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
 from pydist.core.schema import Each, Key, Record, Rows
 from pydist.core.values import Count, Frozen, Shape
 
@@ -94,6 +97,38 @@ class TracedLayout(Layout):
             yield RankGroup(its_members, pieces, locals_, untouched, holding.others)
 
 
+def with_codes(model: ModelSpec, holdings: Sequence[Holding], scheme: BlockFp8 | None) -> ModelSpec:
+    """The model to trace again with, if a loader has put plain values into block FP8 weights."""
+    catalog, names = catalog_of(model), set[str]()
+    for holding in holdings:
+        pieces = Pieces(holding.pieces.of_width(3 + 3 * catalog.ndim))
+        is_code = np.array([held.dtype == CODE for held in holding.tensors], bool)
+        numbers = set(pieces.tensor[is_code[pieces.local]].tolist()) - {PADDING}
+        names.update(catalog.names[number] for number in numbers)
+    if all(model.dtype_of(name) == CODE for name in names):
+        return model
+    return quantized_model(model, names, scheme or scheme_of(model) or BlockFp8())
+
+
+def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
+    """A loader may drop scales that it does not know, or cut them by another block size."""
+    if not (scheme := scheme_of(model)) or not (names := quantized_names(model)):
+        return
+    ids, block = catalog_of(model).ids, np.array(widen(scheme.block, pieces.ndim, 1))
+    low, high = (np.full((len(model.shapes) + 1, pieces.ndim), x) for x in (1 << 62, 0))
+    np.minimum.at(low, pieces.tensor, pieces.start)
+    np.maximum.at(high, pieces.tensor, pieces.start + pieces.shape)
+    codes, scales = ([ids[name + suffix] for name in names] for suffix in ("", SCALE))
+    fits = (low[codes] // block == low[scales]) | (high[codes] == 0)
+    fits = (fits & (-(-high[codes] // block) == high[scales])).all(axis=1)
+    if not fits.all():
+        raise PydistError(
+            f"the loader keeps {names[fits.argmin()]} in FP8, but not with the scales of its "
+            f"{scheme.block[0]} x {scheme.block[1]} blocks; pydist knows only block FP8, and takes "
+            "the block size from the model's quantization_config"
+        )
+
+
 def traced_layout(
     model: ModelSpec, holdings: Sequence[Holding], seats: Mapping[int, int]
 ) -> Layout:
@@ -101,6 +136,7 @@ def traced_layout(
     catalog, found = catalog_of(model), dict[int, int]()
     for holding in holdings:
         pieces = Pieces(holding.pieces.of_width(3 + 3 * catalog.ndim))
+        _check_scales(model, pieces)
         codes = np.array([CODES[held.dtype] for held in holding.tensors], np.int64)
         for tensor, code in zip(pieces.tensor.tolist(), codes[pieces.local].tolist(), strict=True):
             if tensor != PADDING and found.setdefault(tensor, code) != code:

@@ -5,9 +5,12 @@ from typing import NamedTuple, TypeAlias
 
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.live import Entry, live_layout
+from pydist.core.layouts.kinds.quantized import QuantizedLayout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
-from pydist.core.models.spec import ModelSpec, catalog_of, stored_form, with_dtypes
+from pydist.core.models.block_fp8 import CODE, BlockFp8
+from pydist.core.models.quantized import plain_model, plain_tensors, quantized_model
+from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of, stored_form, with_dtypes
 from pydist.core.models.wrappers import peft_hint
 
 Headers: TypeAlias = Mapping[str, tuple[tuple[int, ...], str]]
@@ -42,14 +45,15 @@ class Reading(NamedTuple):
 
 
 def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Layout) -> Reading:
-    names, ids = recognise(model, given), catalog_of(model).ids
+    names = recognise(model, given)
     faults = [
         f"{names[name]} has shape {given[names[name]][0]}, but the model says {spelling.shape}"
         for name, spelling in entries_named(model, names).items()
         if spelling.shape != given[names[name]][0]
     ]
     absent = [name for name in absent_tensors(model, names) if name in needed]
-    if absent := [name for name in absent if not names or ids[name] in index_of(layout).held]:
+    held, ids = index_of(layout).held, catalog_of(layout.model).ids
+    if absent := [name for name in absent if not names or ids[name] in held]:
         unknown = some(sorted(given.keys() - names.values()), 3)
         instead = f"; it has {unknown}, which the model lacks, so the names may differ"
         hint = peft_hint([*absent, *given])
@@ -57,10 +61,29 @@ def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Lay
     return Reading(model, names, faults)
 
 
+def _forms(layout: Layout, given: Headers, scheme: BlockFp8 | None) -> list[ModelSpec]:
+    model = layout.base.model if isinstance(layout, QuantizedLayout) else layout.model
+    if scheme:
+        model = plain_model(model)
+        names = recognise(stored_form(model), given)
+        if codes := [name for name, key in names.items() if given[key][1] == CODE]:
+            plain_tensors(given, model.dtype)
+            return [quantized_model(model, codes, scheme)]
+    return [stored_form(model), model] if catalog_of(model).live else [model]
+
+
 def read_as(
-    layout: Layout, given: Headers, only: Iterable[str] | None, *, prefer_live: bool
+    layout: Layout,
+    given: Headers,
+    only: Iterable[str] | None,
+    *,
+    prefer_live: bool,
+    scheme: BlockFp8 | None = None,
 ) -> Reading:
-    """The form, stored or live, in which `given` comes nearest to what `layout` needs."""
+    """The form, stored or live, in which `given` comes nearest to what `layout` needs.
+
+    `scheme` is that of any codes among them. By default it is the layout's.
+    """
     model, catalog = layout.model, catalog_of(layout.model)
     chosen = (
         catalog.names if only is None else [n for p in only for n in catalog.matching(p, "only")]
@@ -68,6 +91,6 @@ def read_as(
     needed = {model.tied.get(name, name) for name in chosen}
     if not needed and only is not None:
         raise PydistError("only= is empty, so nothing would be loaded")
-    forms = [stored_form(model), model] if catalog.live else [model]
+    forms = _forms(layout, given, scheme or scheme_of(model))
     readings = [_read(form, given, needed, layout) for form in forms[:: -1 if prefer_live else 1]]
     return min(readings, key=lambda reading: len(reading.faults))

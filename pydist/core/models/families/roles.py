@@ -47,4 +47,9 @@ EXPERT_ROLES = ("expert_gate", "expert_up", "expert_down")
 SHARED_ROLES = ("shared_gate", "shared_up", "shared_down")
 LOW_RANK_Q_ROLES = ("q_down", "q_down_norm", "q_up")
 LATENT_KV_ROLES = ("kv_down", "kv_down_norm", "kv_up")
+LINEAR_ROLES = (
+    *QKV_ROLES,
+    *("latent_q", "q_down", "q_up", "kv_down", "kv_up", "attention_out"),
+    *(*MLP_IN_ROLES, "down", *EXPERT_ROLES, *SHARED_ROLES),
+)
 END_ROLES = ("embedding", "positions", "final_norm", "head", "score")

@@ -165,6 +165,48 @@ static int boxes(int64_t before, int64_t after, int64_t longest) {
   return 0;
 }
 
+// One sheet through all three passes, beside the same arithmetic an element at a time.
+template <class F>
+static int sheet(int64_t format) {
+  using Bits = typename F::Bits;
+  int64_t grain = below(2) ? 8 : 1, unit = sizeof(Bits), high = 1 + below(99), wide = grain * (1 + below(40));
+  int64_t rows = 1 + below(150), columns = 1 + below(300), top = below(high), left = below(wide) / grain * grain;
+  int64_t pitch = ceil_div(columns, grain) * grain, size = (rows - 1) * pitch + columns;
+  int64_t across = ceil_div(left + columns, wide), tiles = across * ceil_div(top + rows, high);
+  std::vector<Bits> plain(size), back(size);
+  std::vector<uint8_t> codes(size), once(size);
+  std::vector<uint32_t> slots(tiles), largest(tiles);
+  for (auto& bits : plain) bits = F::narrow(float(below(20001) - 10000) / float(1 + below(999)));
+  auto each = [&](auto visit) {
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      int64_t y = i / columns, x = i % columns;
+      visit(y * pitch + x, (top + y) / high * across + (left + x) / wide);
+    }
+  };
+  auto run = [&](int64_t pass, void* src, int64_t a, void* dst, int64_t b) {
+    int64_t row[] = {0, 0, pitch * a, a, 0, 0, pitch * b, b, rows, columns, top, left, 0, across, tiles};
+    int64_t src_base = int64_t(src), dst_base = int64_t(dst);
+    watched = static_cast<char*>(dst), writes.assign(size * b, 0);
+    pydist_sheets(row, 1, 0, tiles, &src_base, &dst_base, slots.data(), high, wide, format, pass, nullptr);
+  };
+  run(0, plain.data(), unit, nullptr, 0);
+  each([&](int64_t at, int64_t slot) {
+    largest[slot] = std::max(largest[slot], same_bits<uint32_t>(fabsf(F::widen(plain[at]))));
+    once[at] = 1;
+  });
+  require(slots == largest, "wrong maxima");
+  for (auto& bits : slots) bits = same_bits<uint32_t>(fmaxf(same_bits<float>(bits), 1e-12f) / 448);
+  run(1, plain.data(), unit, codes.data(), 1);
+  require(writes == once, "a byte was not written exactly once");
+  run(2, codes.data(), 1, back.data(), unit);
+  each([&](int64_t at, int64_t slot) {
+    float scale = same_bits<float>(slots[slot]);
+    require(codes[at] == E4m3::narrow(F::widen(plain[at]) * (1 / scale)), "wrong codes");
+    require(back[at] == F::narrow(E4m3::widen(codes[at]) * scale), "wrong values");
+  });
+  return 0;
+}
+
 // Too large to run, so only the arithmetic is checked.
 static void beyond_32_bits() {
   for (int64_t run : {int64_t(24), (int64_t(1) << 33) + 8}) {
@@ -190,6 +232,9 @@ int main() {
     with_formats(before, after, [&](auto src, auto dst) {
       return boxes<decltype(src), decltype(dst)>(before, after, longest);
     });
+  }
+  for (int i = 0; i < 60; ++i) {
+    with_formats(i % 3, 0, [&](auto format, auto) { return sheet<decltype(format)>(i % 3); });
   }
   strided(20000, 800);  // Enough for a warp to take several steps.
   beyond_32_bits();

@@ -1,0 +1,33 @@
+"""`pydist convert`: a checkpoint in another dtype, or in block FP8."""
+
+import argparse
+
+from pydist.core.errors import PydistError
+from pydist.core.models.block_fp8 import BlockFp8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", help="a folder, a safetensors file or a hub name")
+    parser.add_argument("dst", help="the folder to write")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
+    kind.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
+    for name, what in (("only", "the weights to quantise"), ("skip", "weights to leave")):
+        parser.add_argument(
+            f"--{name}", action="append", metavar="PATTERN", help=f"with --fp8: {what}"
+        )
+    parser.set_defaults(run=_convert)
+
+
+def _convert(arguments: argparse.Namespace) -> int:
+    if (arguments.only or arguments.skip) and not arguments.fp8:
+        raise PydistError("--only and --skip go with --fp8")
+    from pydist.shell.checkpoints.converting import convert
+    from pydist.shell.group.process import process_group
+
+    scheme = BlockFp8(only=arguments.only, skip=arguments.skip or ()) if arguments.fp8 else None
+    with process_group("gloo") as here:
+        count = convert(arguments.src, arguments.dst, arguments.dtype, scheme)
+    if here.is_master:
+        print(f"wrote {count} tensors to {arguments.dst}")
+    return 0

@@ -1,0 +1,281 @@
+//! Block FP8: finds each block's largest magnitude, quantises, and dequantises.
+//!
+//! `csrc/fp8.cuh` gives the same bits. Nothing branches on a value, so each run is vectorised.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::copy::convert::{Bf16, F16, F32, Float, rounded};
+use crate::copy::engine::{self, Buffer};
+use crate::error::{Error, Result, bounded, ensure, size};
+use crate::matrix::Matrix;
+
+struct E4m3;
+
+/// The difference between the exponent biases, in an `f32`'s exponent field.
+const REBIAS: u32 = 120 << 23;
+
+impl Float for E4m3 {
+    type Bits = u8;
+    const MAGNITUDE: u8 = 0x7f;
+
+    #[inline(always)]
+    fn widen(bits: u8) -> f32 {
+        let (sign, size) = (u32::from(bits & 0x80) << 24, u32::from(bits & 0x7f));
+        let normal = if size == 0x7f { f32::NAN.to_bits() } else { (size << 20) + REBIAS };
+        let tiny = size as i32 as f32 / 512.0;
+        f32::from_bits(sign | if size < 8 { tiny.to_bits() } else { normal })
+    }
+
+    /// Clamps. The value is a number.
+    #[inline(always)]
+    fn narrow(value: f32) -> u8 {
+        let size = value.abs().to_bits().min(448f32.to_bits());
+        // The last bit of 2^14 is worth the smallest code, so adding rounds a subnormal.
+        let tiny = (f32::from_bits(size) + 16384.0).to_bits() - 16384f32.to_bits();
+        let normal = rounded(size.wrapping_sub(REBIAS), 20);
+        (((value.to_bits() >> 24) & 0x80) | if size < REBIAS + (1 << 23) { tiny } else { normal })
+            as u8
+    }
+}
+
+/// A matrix on each side, in bytes, and where it lies among a grid's blocks.
+struct Sheet {
+    /// For each side: buffer, offset, row stride and column stride.
+    sides: [[usize; 4]; 2],
+    shape: [usize; 2],
+    /// Within its first block.
+    corner: [usize; 2],
+    slot: usize,
+    pitch: usize,
+    /// The elements of this sheet and all before it.
+    end: u64,
+}
+
+/// Some of a row's elements that lie in one block.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    at: [*mut u8; 2],
+    steps: [usize; 2],
+    len: usize,
+    slot: &'a AtomicU32,
+}
+
+trait Pass {
+    /// The bytes of an element on each side. A pass that writes nothing has none on the second.
+    const UNITS: [usize; 2];
+    unsafe fn apply(run: Run);
+}
+
+struct Measure<S>(S);
+
+impl<S: Float> Pass for Measure<S> {
+    const UNITS: [usize; 2] = [size_of::<S::Bits>(), 0];
+
+    #[inline(always)]
+    unsafe fn apply(run: Run) {
+        // SAFETY: the run lies in its buffer.
+        let read = |i: usize| unsafe {
+            run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned()
+        };
+        let top = (0..run.len).fold(S::Bits::default(), |top, i| top.max(read(i) & S::MAGNITUDE));
+        let bits = S::widen(top).to_bits();
+        if bits > run.slot.load(Ordering::Relaxed) {
+            run.slot.fetch_max(bits, Ordering::Relaxed);
+        }
+    }
+}
+
+struct Scale<S, D>(S, D);
+
+impl<S: Float, D: Float> Pass for Scale<S, D> {
+    const UNITS: [usize; 2] = [size_of::<S::Bits>(), size_of::<D::Bits>()];
+
+    #[inline(always)]
+    unsafe fn apply(run: Run) {
+        let scale = f32::from_bits(run.slot.load(Ordering::Relaxed));
+        let factor = if Self::UNITS[1] == 1 { 1.0 / scale } else { scale };
+        for i in 0..run.len {
+            // SAFETY: the run lies in both buffers.
+            unsafe {
+                let bits = run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned();
+                let to = run.at[1].add(i * run.steps[1]).cast::<D::Bits>();
+                to.write_unaligned(D::narrow(S::widen(bits) * factor));
+            }
+        }
+    }
+}
+
+/// The sheets of one pass, checked once and run on any buffers.
+pub struct Sheets {
+    sheets: Vec<Sheet>,
+    block: [usize; 2],
+}
+
+/// Both sides' buffers, and the slots.
+type Memory<'a> = ([&'a [Buffer]; 2], &'a [AtomicU32]);
+
+impl Sheets {
+    /// Rows hold a `Sheet`'s numbers in order, without its end.
+    pub fn new(rows: Matrix, block: [usize; 2]) -> Result<Self> {
+        ensure!(block.iter().all(|side| (1..=1 << 16).contains(side)), "a block's side is bad");
+        let (mut sheets, mut end) = (vec![], 0);
+        for row in rows.rows() {
+            let n = row.iter().map(|&n| Ok(size(n)? as usize)).collect::<Result<Vec<_>>>()?;
+            ensure!(n.len() == 14 && n[8] > 0 && n[9] > 0, "a sheet has 14 numbers, and a size");
+            end = bounded((n[8] as u64).saturating_mul(n[9] as u64).saturating_add(end))?;
+            let sides = [[n[0], n[1], n[2], n[3]], [n[4], n[5], n[6], n[7]]];
+            let (shape, corner) = ([n[8], n[9]], [n[10], n[11]]);
+            sheets.push(Sheet { sides, shape, corner, slot: n[12], pitch: n[13], end });
+        }
+        Ok(Self { sheets, block })
+    }
+
+    /// `units` are as in `Pass`, and `len` gives a buffer's bytes by side and number.
+    pub fn check(
+        &self,
+        units: [usize; 2],
+        slots: usize,
+        len: impl Fn(usize, usize) -> usize,
+    ) -> Result<()> {
+        let reach = |first: usize, counts: [usize; 2], steps: [usize; 2]| {
+            (0..2).fold(first, |at, d| at.saturating_add(counts[d].saturating_mul(steps[d])))
+        };
+        for sheet in &self.sheets {
+            let last = sheet.shape.map(|n| n - 1);
+            for (side, &[buffer, offset, down, across]) in sheet.sides.iter().enumerate() {
+                let need = reach(offset + units[side], last, [down, across]);
+                ensure!(
+                    units[side] == 0 || need <= len(side, buffer),
+                    "buffer {buffer} is too small"
+                );
+            }
+            let blocks = [0, 1].map(|d| (sheet.corner[d] + last[d]) / self.block[d]);
+            ensure!(
+                reach(sheet.slot, blocks, [sheet.pitch, 1]) < slots,
+                "there are too few scales"
+            );
+        }
+        Ok(())
+    }
+
+    /// The rows that begin among the elements `share`.
+    #[inline(always)]
+    unsafe fn walk<P: Pass>(&self, (sides, slots): Memory, share: std::ops::Range<u64>) {
+        for sheet in &self.sheets[self.sheets.partition_point(|sheet| sheet.end <= share.start)..] {
+            let [rows, columns] = sheet.shape;
+            let begin = sheet.end - (rows * columns) as u64;
+            if begin >= share.end {
+                break;
+            }
+            let row_at = |at: u64| (at.saturating_sub(begin) as usize).div_ceil(columns).min(rows);
+            let steps = sheet.sides.map(|side| side[3]);
+            let is_packed = (0..2).all(|side| P::UNITS[side] == 0 || steps[side] == P::UNITS[side]);
+            for row in row_at(share.start)..row_at(share.end) {
+                let starts = [0, 1].map(|side| {
+                    let [buffer, offset, down, _] = sheet.sides[side];
+                    sides[side]
+                        .get(buffer)
+                        .map_or(std::ptr::null_mut(), |b| b.at(offset + row * down))
+                });
+                let mut slot = sheet.slot + (sheet.corner[0] + row) / self.block[0] * sheet.pitch;
+                slot += sheet.corner[1] / self.block[1];
+                let (mut column, mut len) = (0, self.block[1] - sheet.corner[1] % self.block[1]);
+                while column < columns {
+                    let at = [0, 1].map(|side| starts[side].wrapping_add(column * steps[side]));
+                    let run = Run { at, steps, len: len.min(columns - column), slot: &slots[slot] };
+                    // SAFETY: the caller has checked the sheets. Known steps let the run vectorise.
+                    unsafe {
+                        if is_packed {
+                            P::apply(Run { steps: P::UNITS, ..run })
+                        } else {
+                            P::apply(run)
+                        }
+                    }
+                    (column, len, slot) = (column + len, self.block[1], slot + 1);
+                }
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn walk_wide<P: Pass>(&self, memory: Memory, share: std::ops::Range<u64>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.walk::<P>(memory, share) }
+    }
+
+    fn pass<P: Pass>(&self, memory: Memory, threads: usize) -> Result<()> {
+        let (sides, slots) = memory;
+        self.check(P::UNITS, slots.len(), |side, buffer| {
+            sides[side].get(buffer).filter(|b| side == 0 || b.writable()).map_or(0, Buffer::len)
+        })?;
+        let total = self.sheets.last().map_or(0, |sheet| sheet.end);
+        // SAFETY: the sheets were checked, and so is the instruction set.
+        engine::in_shares(total, 2 * total, threads, |share| unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if is_x86_feature_detected!("avx2") {
+                return self.walk_wide::<P>(memory, share);
+            }
+            self.walk::<P>(memory, share)
+        });
+        Ok(())
+    }
+
+    /// With no dtype `after`, raises each slot to its block's largest magnitude. Otherwise the
+    /// slots are scales, and one of the two dtypes is float8_e4m3fn.
+    pub fn run(
+        &self,
+        sides: [&[Buffer]; 2],
+        slots: &Buffer,
+        dtypes: [&str; 2],
+        threads: usize,
+    ) -> Result<()> {
+        let first = slots.at(0).cast::<AtomicU32>();
+        ensure!(slots.writable() && first.is_aligned(), "the scales must be writable and aligned");
+        // SAFETY: size and alignment were checked, and the buffer outlives the slice.
+        let memory = (sides, unsafe { std::slice::from_raw_parts(first, slots.len() / 4) });
+        let is_code = dtypes.map(|dtype| dtype == "float8_e4m3fn");
+        macro_rules! with {
+            ($plain:ty) => {
+                match is_code {
+                    [true, _] => self.pass::<Scale<E4m3, $plain>>(memory, threads),
+                    [_, true] => self.pass::<Scale<$plain, E4m3>>(memory, threads),
+                    _ => self.pass::<Measure<$plain>>(memory, threads),
+                }
+            };
+        }
+        match dtypes[usize::from(is_code[0])] {
+            "float16" => with!(F16),
+            "bfloat16" => with!(Bf16),
+            "float32" => with!(F32),
+            other => Err(Error(format!("block FP8 does not go with {other}"))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_and_every_tie_is_rounded_to_even() {
+        for bits in 0..0x7e {
+            let (low, high) = (E4m3::widen(bits), E4m3::widen(bits + 1));
+            let middle = (low + high) / 2.0;
+            let found = [low, middle.next_down(), middle, middle.next_up(), -low].map(E4m3::narrow);
+            assert_eq!(found, [bits, bits, bits + bits % 2, bits + 1, bits | 0x80]);
+        }
+        assert_eq!((E4m3::widen(0x7e), E4m3::narrow(1e9)), (448.0, 0x7e));
+    }
+
+    #[test]
+    fn a_sheet_must_fit_its_buffers_and_its_slots() {
+        let row = [0, 0, 8, 2, 0, 0, 4, 1, 3, 4, 1, 0, 0, 2];
+        let sheets = Sheets::new(Matrix::new(&row, 14).unwrap(), [2, 2]).unwrap();
+        let fits =
+            |slots, sizes: [usize; 2]| sheets.check([2, 1], slots, |side, _| sizes[side]).is_ok();
+        assert!(
+            fits(4, [24, 12]) && !fits(3, [24, 12]) && !fits(4, [23, 12]) && !fits(4, [24, 11])
+        );
+    }
+}
