@@ -1,4 +1,4 @@
-"""A sync into block FP8, beside gather and quantise, and beside bf16; and what FP8 costs a model."""
+"""A sync into block FP8 beside gather and quantise, and beside bf16; and a real model's error."""
 
 import tempfile
 from collections.abc import Callable

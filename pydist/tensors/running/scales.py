@@ -13,7 +13,7 @@ from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.scaling import UNSCALED, Scaling
 from pydist.tensors.copying.checksums import checksums
 from pydist.tensors.copying.copier import Copier
-from pydist.tensors.copying.memory import CPU, Memory
+from pydist.tensors.copying.memory import CPU, DTYPES, Memory
 from pydist.tensors.copying.scaler import Bench, Scaler
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.run_tensors import RunTensors
@@ -88,13 +88,14 @@ class Scales:
         sums[plain] = checksums(rest.views, run.source, rest.origin, rest.wire, bench.scratch)
         if plain.all():
             return sums
-        room, numel = bench.room.on(bench.device), flow.views.numel[~plain]
+        area, numel = bench.room.on(bench.device).tensors[2], flow.views.numel[~plain]
         whole = Views.packed(np.arange(len(sums)), flow.wire, 0, flow.views.shape)
         sides = [side[~plain] for side in (flow.views, flow.places, whole)]
         number, sides = cut_stream(np.cumsum(numel) - numel, bench.room.area_bytes // 8, *sides)
-        for _, index in groups(number):
+        for _, index in groups(number * len(DTYPES) + sides[2].dtype):
             src, places, parts = (side[index] for side in sides)
-            made = Views.packed(2, parts.dtype, 8 * (np.cumsum(src.numel) - src.numel), src.shape)
+            room = Memory([area.view(DTYPES[parts.dtype[0]])], streamed=False)
+            made = Views.packed(0, parts.dtype, np.cumsum(parts.nbytes) - parts.nbytes, src.shape)
             Scaler(src, made, places, (run.source, room), bench).run(run.source, room)
             found = checksums(
                 made, room, made.dtype, made.dtype, bench.scratch, firsts=parts.offset

@@ -22,8 +22,9 @@ class Kernel:
 
 def install():
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
     from vllm.model_executor.layers.quantization import fp8
 
     fp8.init_fp8_linear_kernel = Kernel
-    fp8.select_fp8_moe_backend = lambda **_: (fp8.Fp8MoeBackend.TRITON, TritonExperts)
+    fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, TritonExperts)
     fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])
