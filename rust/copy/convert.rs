@@ -33,7 +33,7 @@ impl Float for F32 {
 
 /// Drops the last `count` bits, rounding to even.
 #[inline(always)]
-pub fn rounded(bits: u32, count: u32) -> u32 {
+fn rounded(bits: u32, count: u32) -> u32 {
     bits.wrapping_add((1 << (count - 1)) - 1 + ((bits >> count) & 1)) >> count
 }
 

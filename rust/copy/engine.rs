@@ -83,6 +83,18 @@ pub fn in_shares(units: u64, bytes: u64, threads: usize, work: impl Fn(Range<u64
     });
 }
 
+/// Asks for some bytes that will soon be read. They may lie anywhere.
+#[inline(always)]
+pub fn prefetch(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..len).step_by(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch is a hint, and never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) }
+    }
+    let _ = (start, len);
+}
+
 /// Copies each run. `mean` is their usual length, which sets how far ahead to prefetch.
 /// With `stream`, long runs bypass the cache, which saves reading the destination first.
 ///

@@ -4,8 +4,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::copy::convert::{Bf16, F16, F32, Float, rounded};
-use crate::copy::engine::{self, Buffer};
+use crate::copy::convert::{Bf16, F16, F32, Float};
+use crate::copy::engine::{self, AHEAD, Buffer};
 use crate::error::{Error, Result, bounded, ensure, size};
 use crate::matrix::Matrix;
 
@@ -13,6 +13,9 @@ struct E4m3;
 
 /// The difference between the exponent biases, in an `f32`'s exponent field.
 const REBIAS: u32 = 120 << 23;
+/// The smallest normal code's value, and what its exponent adds to a code in `narrow`.
+const SMALLEST: u32 = REBIAS + (1 << 23);
+const BIAS: u32 = (SMALLEST + (20 << 23)) >> 20;
 
 impl Float for E4m3 {
     type Bits = u8;
@@ -30,11 +33,10 @@ impl Float for E4m3 {
     #[inline(always)]
     fn narrow(value: f32) -> u8 {
         let size = value.abs().to_bits().min(448f32.to_bits());
-        // The last bit of 2^14 is worth the smallest code, so adding rounds a subnormal.
-        let tiny = (f32::from_bits(size) + 16384.0).to_bits() - 16384f32.to_bits();
-        let normal = rounded(size.wrapping_sub(REBIAS), 20);
-        (((value.to_bits() >> 24) & 0x80) | if size < REBIAS + (1 << 23) { tiny } else { normal })
-            as u8
+        // Adding 2^20 times the value's own power of two leaves three bits, rounded to even.
+        let power = (size & 0x7f80_0000).max(SMALLEST) + (20 << 23);
+        let sum = (f32::from_bits(size) + f32::from_bits(power)).to_bits();
+        (sum + (sum >> 20) - BIAS) as u8 | ((value.to_bits() >> 24) as u8 & 0x80)
     }
 }
 
@@ -183,6 +185,7 @@ impl Sheets {
                 while column < columns {
                     let at = [0, 1].map(|side| starts[side].wrapping_add(column * steps[side]));
                     let run = Run { at, steps, len: len.min(columns - column), slot: &slots[slot] };
+                    engine::prefetch(at[0].wrapping_add(AHEAD), run.len * P::UNITS[0]);
                     // SAFETY: the caller has checked the sheets. Known steps let the run vectorise.
                     unsafe {
                         if is_packed {

@@ -184,3 +184,16 @@ def test_between_processes(rank, transport):
             sync.run(source, target)
         assert caught.value.destination == "untouched"
         assert_same(target, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_every_16_bit_value(dtype, power_of_two):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).nan_to_num(0, 0, 0)
+    order = (values.float().abs().clamp_min(1e-30).log2() + 20 * torch.rand(4, 2**16)).argsort()
+    full, scheme = (
+        {"w": values[order].view(-1, 128)},
+        BlockFp8(block=(2, 128), only="w", power_of_two=power_of_two),
+    )
+    dst = pydist.layout_of(full).quantized(scheme)
+    assert_same(pydist.shard_state_dict(full, dst, 0), quantized(full, dst.model, scheme))
