@@ -6,7 +6,7 @@
 use crate::copy::engine::Run;
 use crate::error::{Error, Result};
 
-pub trait Float {
+pub trait Float: 'static {
     type Bits: Copy + Default + Ord + std::ops::BitAnd<Output = Self::Bits>;
     /// All but the sign. Magnitudes order as their bits do, with a NaN on top.
     const MAGNITUDE: Self::Bits;
