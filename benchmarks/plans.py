@@ -65,7 +65,7 @@ def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
             work = planner_of(plan).work(first * receiving)
             seconds.append(time.perf_counter() - began)
         costs.append(
-            (statistics.median(seconds), len(work.src.moved.peer) + len(work.dst.moved.peer))
+            (statistics.median(seconds), len(work.flows.sent.peer) + len(work.flows.received.peer))
         )
     return Cost(*max(costs), status_bytes("VmHWM"))
 

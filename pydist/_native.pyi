@@ -12,23 +12,24 @@ __all__ = [
     "cut_ranges",
     "digest",
     "first_fault",
+    "legs",
     "merge",
-    "plan",
     "publish",
     "reaches",
+    "traffic",
 ]
 
 _Ints: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Manner: TypeAlias = tuple[int, bool]
-_Parts: TypeAlias = Sequence[tuple[Sequence[int], _Ints]]
+_Atlas: TypeAlias = tuple[Sequence[Sequence[int]], _Ints]
+_Job: TypeAlias = tuple[_Atlas, _Atlas, _Ints, Sequence[str], _Ints, int]
 
 def merge(pairs: _Ints, out: _Ints) -> int: ...
 def cut_ranges(ranges: _Ints) -> _Ints: ...
 def first_fault(writes: _Ints, sizes: Sequence[int] | None) -> tuple[int, int, bool] | None: ...
-def plan(
-    src: _Parts, dst: _Parts, tiers: _Ints, names: Sequence[str], rank: int | None
-) -> _Ints: ...
+def legs(job: _Job, rank: int) -> list[_Ints]: ...
+def traffic(job: _Job, most_links: int) -> tuple[_Ints, _Ints, int, list[int] | None]: ...
 def digest(words: _Bytes, unit: int, first: int) -> int: ...
 def publish(counter: _Bytes, value: int) -> None: ...
 def reaches(counter: _Bytes, value: int, milliseconds: int) -> bool: ...

@@ -8,6 +8,7 @@ use crate::copy::convert::Weights;
 use crate::copy::engine::{Buffer, Manner};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
+use crate::plan::routes::Job;
 
 pyo3::import_exception!(pydist.core.errors, PydistError);
 
@@ -19,17 +20,28 @@ impl From<Error> for PyErr {
 
 type Rows<'py> = PyReadonlyArray2<'py, i64>;
 type Sizes<'py> = PyReadonlyArray1<'py, usize>;
-type Parts<'py> = Vec<(Vec<usize>, Rows<'py>)>;
+type Atlas<'py> = (Vec<Vec<usize>>, Rows<'py>);
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
-type Output<'py> = PyResult<Bound<'py, PyArray2<i64>>>;
+type Array<'py> = Bound<'py, PyArray2<i64>>;
+type Output<'py> = PyResult<Array<'py>>;
 
 fn matrix<'a>(rows: &'a Rows) -> Result<Matrix<'a>> {
     ensure!(rows.is_c_contiguous(), "a table must be C-contiguous");
     Matrix::new(rows.as_slice().map_err(|error| Error(error.to_string()))?, rows.shape()[1])
 }
 
-fn parts<'a>(parts: &'a Parts) -> Result<Vec<crate::plan::planner::Part<'a>>> {
-    parts.iter().map(|(ranks, rows)| Ok((ranks.clone(), matrix(rows)?))).collect()
+/// A `Job`'s fields in order, with its nodes and any devices as the rows of one table.
+#[derive(FromPyObject)]
+struct Arguments<'py>(Atlas<'py>, Atlas<'py>, Rows<'py>, Vec<String>, Rows<'py>, u64);
+
+impl Arguments<'_> {
+    fn borrow(&self) -> Result<Job<'_>> {
+        let Self(src, dst, wants, names, places, wave_bytes) = self;
+        let (src, dst) = ((src.0.clone(), matrix(&src.1)?), (dst.0.clone(), matrix(&dst.1)?));
+        let (wants, mut places) = (matrix(wants)?, matrix(places)?.rows());
+        let (nodes, devices) = (places.next().unwrap_or_default(), places.next());
+        Ok(Job { src, dst, wants, names, nodes, devices, wave_bytes: *wave_bytes })
+    }
 }
 
 fn output(py: Python<'_>, (data, width): (Vec<i64>, usize)) -> Output<'_> {
@@ -53,7 +65,8 @@ mod _native {
     use super::*;
     use crate::copy::{fp8, intervals, table};
     use crate::counter;
-    use crate::plan::planner::Planner;
+    use crate::plan::legs::Legs;
+    use crate::plan::traffic::Traffic;
     use crate::plan::{boxes, proof};
 
     #[pyfunction]
@@ -80,21 +93,22 @@ mod _native {
     }
 
     #[pyfunction]
-    fn plan<'py>(
+    fn legs<'py>(py: Python<'py>, job: Arguments, rank: usize) -> PyResult<[Array<'py>; 2]> {
+        let job = job.borrow()?;
+        let legs = py.detach(|| Legs::new(&job, rank))?;
+        Ok([output(py, (legs.boxes, legs.width))?, output(py, (legs.hops.into_flattened(), 6))?])
+    }
+
+    #[pyfunction]
+    fn traffic<'py>(
         py: Python<'py>,
-        src: Parts,
-        dst: Parts,
-        tiers: Rows,
-        names: Vec<String>,
-        rank: Option<usize>,
-    ) -> Output<'py> {
-        let (src, dst) = (parts(&src)?, parts(&dst)?);
-        let tiers: Vec<_> = matrix(&tiers)?.rows().collect();
-        let rows = py.detach(|| {
-            let planner = Planner::new(&src, &dst, &tiers, &names, rank)?;
-            if rank.is_some() { planner.transfers() } else { planner.traffic() }
-        });
-        output(py, rows?)
+        job: Arguments,
+        most_links: usize,
+    ) -> PyResult<(Array<'py>, Array<'py>, usize, Option<[i64; 3]>)> {
+        let job = job.borrow()?;
+        let all = py.detach(|| Traffic::new(&job, most_links))?;
+        let loads = output(py, (all.loads.into_flattened(), 5))?;
+        Ok((loads, output(py, (all.links.into_flattened(), 3))?, all.count, all.busiest))
     }
 
     #[pyfunction]

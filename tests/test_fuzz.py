@@ -138,16 +138,19 @@ def test_proofs(writes, sizes):
     return True
 
 
-PARTS = st.lists(st.tuples(st.lists(st.integers(0, 3), max_size=3), tables(5)), max_size=3)
+GROUPS = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), min_size=2, max_size=2)
+ATLASES = st.tuples(GROUPS, tables(4))
 
 
-@fuzz(PARTS, PARTS, st.integers(3, 4), st.none() | st.integers(0, 5))
-def test_the_planner(src, dst, ranks, rank):
-    for _, table in src + dst:
-        table[:, :1] %= 2
-    rows = accepted(lambda: _native.plan(src, dst, np.arange(ranks)[None] // 2, ["w"], rank))
-    assert rows is None or (rows[:, -1] > 0).all()
-    return rows is not None
+@fuzz(ATLASES, ATLASES, tables(5), st.integers(3, 4), st.integers(0, 2), st.integers(-1, 5))
+def test_the_planner(src, dst, wants, ranks, wave_bytes, rank):
+    src[1][:, :2] %= 2
+    dst[1][:, :2] %= 2
+    wants[:, :3] %= 2
+    job = src, dst, wants, ["w"], np.arange(ranks)[None] // 2, wave_bytes
+    found = accepted(lambda: _native.traffic(job, 9) if rank < 0 else _native.legs(job, rank))
+    assert found is None or (found[1][:, -1] > 0).all()
+    return found is not None
 
 
 @given(st.integers(0, 8), st.integers(0, 12))

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from pydist.core.errors import PydistError
 from pydist.core.formats.layout_string import layout_from_string
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.config import plain_config
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dst", required=True, help="such as vllm:tp=4,dp=8 or vllm:tp=8,fp8")
     parser.add_argument("--disjoint", action="store_true", help="put --dst on ranks after --src's")
     parser.add_argument("--ranks-per-node", type=_positive, metavar="N", help="default: one node")
+    parser.add_argument(
+        "--link-gbps",
+        type=float,
+        metavar="G",
+        help="predict the time, if each GPU has G gigabits a second to other nodes",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and link")
     parser.add_argument(
         "--plot",
@@ -57,7 +64,9 @@ def _plan(arguments: argparse.Namespace) -> int:
         dst = dst.with_ranks(len(src.ranks) + rank for rank in dst.ranks)
     size = max(src.ranks[-1], dst.ranks[-1]) + 1
     nodes = [rank // (arguments.ranks_per_node or size) for rank in range(size)]
-    summary = plan_reshard(src, dst, nodes=nodes).summary()
+    if arguments.link_gbps is not None and not arguments.ranks_per_node:
+        raise PydistError("--link-gbps is for links between nodes; give --ranks-per-node too")
+    summary = plan_reshard(src, dst, nodes=nodes).summary(link_gbps=arguments.link_gbps)
     if arguments.plot:
         from pydist.cli.plot import draw
 
@@ -68,6 +77,7 @@ def _plan(arguments: argparse.Namespace) -> int:
             **dict(summary),
             "ranks": [rank._asdict() for rank in summary.ranks],
             "links": [link._asdict() for link in summary.links],
+            "nodes": [node._asdict() for node in summary.nodes],
             "busiest_link": busiest and busiest._asdict(),
         }
         print(json.dumps(fields))

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 from pydist.core.errors import PydistError, RankError
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import End
 from pydist.core.planning.report import ReshardReport, joined
-from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.values import as_int
 from pydist.engines import door
 from pydist.engines.controls import InFlight, InProcess, Server, url_of
@@ -276,7 +276,7 @@ def connect_engines(
             trainer = Trainer(group, layout, store, staging_bytes, limit)
             planner = Planner(layout, [layout], None, None)
             votes.vote("the layout", planner.digest)
-            result = Engines(trainer, planner.work(channel.rank).src, weights, api_key)
+            result = Engines(trainer, planner.ends(channel.rank)[0], weights, api_key)
         votes.require_same("the layout")
     result.add(listed)
     return result

@@ -5,14 +5,12 @@
 
 use crate::error::{MAX_ROWS, Result, ensure};
 
-/// A box of a logical tensor that one part of a layout holds.
+/// A box of a logical tensor that one group of ranks holds.
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
-    pub part: usize,
-    pub tensor: i64,
-    /// The caller's own number for the piece.
-    pub id: i64,
-    pub itemsize: u64,
+    pub group: usize,
+    /// If the planning rank is in the group: the want, and which of the rank's pieces this is.
+    pub own: Option<[i64; 2]>,
     pub start: &'a [i64],
     pub shape: &'a [i64],
 }
@@ -54,7 +52,7 @@ impl<T> Cells<T> {
             let index = |at| bounds.partition_point(|&bound| bound < at);
             let slabs = &mut inside[index(piece.start[dim])..index(piece.end(dim))];
             *work += slabs.len().saturating_sub(1) as u64;
-            ensure!(*work <= MAX_ROWS, "the source's pieces cross in over {MAX_ROWS} places");
+            ensure!(*work <= MAX_ROWS, "a layout's pieces cross in over {MAX_ROWS} places");
             slabs.iter_mut().for_each(|slab| slab.push(piece));
         }
         let slabs = inside.iter().map(|pieces| Self::new(pieces, dim + 1, work, label));
@@ -67,8 +65,8 @@ impl<T> Cells<T> {
         &'a self,
         area: &mut [i64],
         dim: usize,
-        found: &mut impl FnMut(&[i64], Option<&'a T>),
-    ) {
+        found: &mut impl FnMut(&[i64], Option<&'a T>) -> Result<()>,
+    ) -> Result<()> {
         let (bounds, slabs) = match self {
             Self::Gap => return found(area, None),
             Self::Held(label) => return found(area, Some(label)),
@@ -81,12 +79,13 @@ impl<T> Cells<T> {
             let stop = bounds.get(next).map_or(end, |&bound| bound.min(end));
             (area[dim], area[extent]) = (at, stop - at);
             match next.checked_sub(1).and_then(|slab| slabs.get(slab)) {
-                Some(slab) => slab.search(area, dim + 1, found),
-                None => found(area, None),
+                Some(slab) => slab.search(area, dim + 1, found)?,
+                None => found(area, None)?,
             }
             (at, next) = (stop, next + 1);
         }
         (area[dim], area[extent]) = (begin, end - begin);
+        Ok(())
     }
 }
 
@@ -103,20 +102,23 @@ mod tests {
         };
         for _ in 0..500 {
             let (areas, mut wanted) = ([area(), area(), area()], area());
-            let pieces = [0, 1, 2].map(|part| {
-                let (start, shape) = areas[part].split_at(2);
-                Piece { part, tensor: 0, id: 0, itemsize: 1, start, shape }
+            let pieces = [0, 1, 2].map(|group| {
+                let (start, shape) = areas[group].split_at(2);
+                Piece { group, own: None, start, shape }
             });
-            let mut label = |held: &[&Piece]| held.iter().map(|p| p.part).collect::<Vec<_>>();
+            let mut label = |held: &[&Piece]| held.iter().map(|p| p.group).collect::<Vec<_>>();
             let cells = Cells::new(&pieces.each_ref(), 0, &mut 0, &mut label).unwrap();
             let mut seen = [0; 81];
-            cells.search(&mut wanted, 0, &mut |cell, parts| {
-                for i in (0..81).filter(|&i| has(cell, i)) {
-                    seen[i as usize] += 1;
-                    let holders: Vec<_> = (0..3).filter(|&part| has(&areas[part], i)).collect();
-                    assert_eq!(parts.cloned().unwrap_or_default(), holders);
-                }
-            });
+            cells
+                .search(&mut wanted, 0, &mut |cell, parts| {
+                    for i in (0..81).filter(|&i| has(cell, i)) {
+                        seen[i as usize] += 1;
+                        let holders: Vec<_> = (0..3).filter(|&part| has(&areas[part], i)).collect();
+                        assert_eq!(parts.cloned().unwrap_or_default(), holders);
+                    }
+                    Ok(())
+                })
+                .unwrap();
             assert!((0..81).all(|i| seen[i as usize] == i32::from(has(&wanted, i))));
         }
     }

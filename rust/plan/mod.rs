@@ -3,5 +3,8 @@
 pub mod balance;
 pub mod boxes;
 pub mod cells;
-pub mod planner;
+pub mod legs;
 pub mod proof;
+pub mod relay;
+pub mod routes;
+pub mod traffic;

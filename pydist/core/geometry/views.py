@@ -113,11 +113,15 @@ def packed_strides(shape: Ints) -> Ints:
     return strides
 
 
+def counting(counts: Ints) -> tuple[Ints, Ints]:
+    """Count up to each of `counts` in turn. Gives which one, and the number reached."""
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+
+
 def elements_of(start: Ints, shape: Ints) -> tuple[Ints, Ints]:
     """Every element of some boxes: its box, and its coordinates."""
-    counts = shape.prod(axis=1)
-    box = np.repeat(np.arange(len(shape)), counts)
-    at = np.arange(len(box)) - (np.cumsum(counts) - counts)[box]
+    box, at = counting(shape.prod(axis=1))
     return box, start[box] + at[:, None] // packed_strides(shape)[box] % shape[box]
 
 
@@ -128,9 +132,8 @@ def cut_at_multiples(begin: Ints, size: Ints, step: Ints | int) -> tuple[Ints, I
     """
     steps = np.broadcast_to(step, begin.shape)
     first = begin // steps
-    counts = (begin + size - 1) // steps - first + 1
-    index = np.repeat(np.arange(len(begin)), counts)
-    number = first[index] + np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+    index, nth = counting((begin + size - 1) // steps - first + 1)
+    number = first[index] + nth
     low = number * steps[index] - begin[index]
     return index, number, np.maximum(low, 0), np.minimum(low + steps[index], size[index])
 

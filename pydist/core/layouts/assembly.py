@@ -62,6 +62,7 @@ class LiveTensors(Generic[Rule]):
             if (same := (recipe, *tensors, main == PADDING and name)) not in self._entries:
                 recipe.users.append([len(self._entries), *tensors])
             self._entries.setdefault(same, (recipe, main, []))[2].append(name)
+        self.rules = [recipe.rule for recipe, _, _ in self._entries.values()]
 
     def group(self, members: Sequence[int], cutter: Cutter[Rule]) -> RankGroup:
         return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))

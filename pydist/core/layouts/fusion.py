@@ -105,6 +105,8 @@ class StageTensors(Generic[Rule]):
         for local, (tensors, form, rule) in enumerate(self._entries):
             alike.setdefault((form, rule), []).append((local, *tensors))
         self._alike = {key: np.array(rows, np.int64) for key, rows in alike.items()}
+        self.rules = [rule for _, _, rule in self._entries]
+        """By local tensor."""
 
     def group(self, members: Sequence[int], cutter: Cutter[Rule]) -> RankGroup:
         return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))

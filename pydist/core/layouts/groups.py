@@ -9,6 +9,7 @@ import numpy as np
 
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.geometry.pieces import Pieces
+from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints
 from pydist.core.geometry.windows import Window
 
@@ -41,6 +42,13 @@ class RankGroup:
     """Parts of the local tensors that keep their values, in the form of padding."""
     others: Sequence[str] = ()
     """Tensors that these ranks have, and that are meant to stay as they are."""
+    chunk: "Chunk | None" = None
+    """Set where the pieces follow from those of many ranks together."""
+
+
+class Chunk(NamedTuple):
+    stack: Stack
+    number: int
 
 
 @dataclass(frozen=True, eq=False)

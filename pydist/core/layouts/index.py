@@ -1,14 +1,18 @@
 """A layout as the code reads it: numbered tensors, their dtypes, and each rank's shard."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from pydist.core.dtypes import CASTABLE, CODES, NAMES, check_cast, usual_dtype
+from pydist.core.dtypes import CASTABLE, CODES, ITEMSIZES, NAMES, check_cast, usual_dtype
 from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints
+from pydist.core.layouts.atlas import Atlas, atlas_of
 from pydist.core.layouts.groups import Local, RankGroup, Shard
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
 
@@ -48,7 +52,7 @@ class LayoutIndex:
         make_groups: Callable[[], Iterable[RankGroup]],
         settings: Mapping[str, tuple[object, str]],
     ) -> None:
-        self.catalog = catalog_of(model)
+        self._model, self.catalog = model, catalog_of(model)
         self.names = self.catalog.names
         self.scheme = scheme_of(model)
         self.ranks = ranks
@@ -66,6 +70,17 @@ class LayoutIndex:
     @property
     def default_dtype(self) -> str:
         return NAMES[int(self.dtypes[PADDING])]
+
+    def repeated_on(self, ranks: Sequence[int]) -> "LayoutIndex":
+        """Several copies as one. `ranks` has those of each in turn."""
+        if len(firsts := range(0, len(ranks), len(self.ranks))) == 1:
+            return self
+
+        def groups() -> Iterable[RankGroup]:
+            for group in self.groups:
+                yield replace(group, members=[at + x for at in firsts for x in group.members])
+
+        return LayoutIndex(self._model, ranks, self.dtypes, self._renames, groups, self.settings)
 
     def holds(self, rank: int) -> bool:
         return rank in self._positions
@@ -113,9 +128,33 @@ class LayoutIndex:
         )
 
     @cached_property
+    def atlas(self) -> Atlas:
+        return atlas_of(self.groups, len(self.names), self.catalog.ndim)
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """Each group's ranks."""
+        return [[self.ranks[position] for position in group.members] for group in self.groups]
+
+    @cached_property
     def held(self) -> set[int]:
         """The logical tensors of which some rank has a piece."""
-        return {number for group in self.groups for number in group.pieces().tensor.tolist()}
+        return set(np.flatnonzero(self.atlas.kinds).tolist())
+
+    def nbytes(self) -> dict[int, int]:
+        """Of each rank's local tensors."""
+        totals, stacks = dict.fromkeys(self.ranks, 0), dict[Stack, list[int]]()
+        for group, members in zip(self.groups, self.members, strict=True):
+            if group.chunk:
+                if (stack := group.chunk.stack) not in stacks:
+                    stacks[stack] = stack.nbytes(self.dtypes_of(group.locals()))
+                nbytes = stacks[stack][group.chunk.number]
+            else:
+                sizes = ITEMSIZES[self.dtypes_of(locals_ := group.locals())].tolist()
+                nbytes = sum(math.prod(x.shape) * n for x, n in zip(locals_, sizes, strict=True))
+            for rank in members:
+                totals[rank] += nbytes
+        return totals
 
     def renamed(self, local: Local) -> Local:
         if not self._renames:

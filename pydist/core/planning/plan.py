@@ -68,18 +68,22 @@ class ReshardPlan:
         work = self._planner.work(as_int(rank, "rank", least=0))
         return RankPlan(work.rank, *work.traffic_bytes)
 
-    def summary(self) -> PlanSummary:
+    def summary(self, *, link_gbps: float | None = None) -> PlanSummary:
         """Memory and traffic over all ranks. `print` it for a report.
 
+        Args:
+            link_gbps: The gigabits a second that each GPU can send to other nodes, and receive.
+                The summary then predicts the time that the busiest of those links needs.
+
         Raises:
-            PydistError: The source has a gap.
+            PydistError: The source has a gap, or `link_gbps` is bad.
 
         Example:
             >>> layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}))
             >>> pydist.plan_reshard(layout, layout.with_ranks([1])).summary().busiest_link
             Link(src=0, dst=1, nbytes=16)
         """
-        return self._planner.summary()
+        return self._planner.summary(link_gbps)
 
 
 def planner_of(plan: ReshardPlan) -> Planner:
@@ -99,7 +103,8 @@ def plan_reshard(
     Args:
         src: Where the weights are.
         dst: Where they should be: a layout, or several on disjoint ranks.
-        nodes: Each rank's node, so that near replicas are preferred. None: all on one.
+        nodes: Each rank's node. Near replicas are preferred, and a byte enters a node once and
+            is passed on by those who receive it. None: all on one.
         only: Shell-style patterns of the tensors to move. None: all, and both sides must have them.
         devices: Each rank's GPU within its node, so that a replica on the same one comes first.
 

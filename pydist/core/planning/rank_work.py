@@ -1,8 +1,9 @@
 """One rank's share of a plan, and the proof that it writes its destination exactly once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,16 @@ from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.groups import Shard
 from pydist.core.planning.scaling import Scaling
 
+ANY_TIME = -1
+
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """One end of some transfers, sorted by peer and then as the other end sorts them."""
+    """One end of some transfers, sorted by peer and step, and then as the other end sorts them."""
 
     peer: Ints
+    step: Ints
+    """When it travels: ANY_TIME, unless it is relayed before or after."""
     views: Views
     """Boxes of this rank's local tensors."""
     tensor: Ints
@@ -37,6 +42,14 @@ class Flow:
         columns: list[Any] = [x if x is None else x[index] for x in vars(self).values()]
         return type(self)(*columns)
 
+    def __add__(self, other: Self) -> Self:
+        def join(a: Any, b: Any) -> Any:
+            if isinstance(a, Views):
+                return Views.join([a, b])
+            return None if a is None else np.concatenate([a, b])
+
+        return type(self)(*map(join, vars(self).values(), vars(other).values()))
+
     @property
     def nbytes(self) -> Ints:
         return self.views.numel * ITEMSIZES[self.wire]
@@ -49,8 +62,14 @@ class End:
     shard: Shard
     used: NDArray[np.bool_]
     """Which local tensors the plan concerns."""
-    kept: Flow
-    moved: Flow
+
+
+class Flows(NamedTuple):
+    kept: tuple[Flow, Flow]
+    """In the source, and in the destination."""
+    sent: Flow
+    """Its buffers are the source's, then any slots, and then the destination's, for relaying."""
+    received: Flow
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,28 +82,30 @@ class RankWork:
     """Whether the plan covers the whole model."""
     within_megatron: bool
     """Whether both ends are Megatron's, and so may share a convention that no file has."""
-    scaling: Scaling | None = None
+    scaling: Scaling | None
+    traffic_bytes: tuple[int, int, int]
+    """Kept, sent and received, in the destination's dtypes."""
+    relays: bool
+    """Whether it sends anything that it has received."""
+    make_flows: Callable[[], Flows]
 
     @cached_property
-    def traffic_bytes(self) -> tuple[int, int, int]:
-        """Kept, sent and received, in the destination's dtypes."""
-        flows = (self.dst.kept, self.src.moved, self.dst.moved)
-        kept, sent, received = (int(flow.nbytes.sum()) for flow in flows)
-        return kept, sent, received
+    def flows(self) -> Flows:
+        """Every transfer, listed. Only a run needs them."""
+        return self.make_flows()
 
     @cached_property
     def casts_between_ranks(self) -> bool:
-        return any((flow.origin != flow.wire).any() for flow in (self.src.moved, self.dst.moved))
+        return any((x.origin != x.wire).any() for x in (self.flows.sent, self.flows.received))
 
 
-def prove(work: RankWork, untouched: Views) -> None:
-    """Check the copies that will run. `untouched` is what `only` or a loader leaves as it is."""
-    dst = work.dst
-    writes = Views.join([dst.kept.views, dst.moved.views, work.padding, untouched])
-    if fault := _native.first_fault(writes.as_bytes(), dst.shard.nbytes.tolist()):
+def prove(rank: int, shard: Shard, *parts: Views) -> None:
+    """Check that the views cover a destination exactly once."""
+    writes = Views.join(parts)
+    if fault := _native.first_fault(writes.as_bytes(), shard.nbytes.tolist()):
         index, at_bytes, twice = fault
-        where = f"element {at_bytes // ITEMSIZES[dst.shard.dtypes[index]]}"
-        where += f" of {dst.shard.locals[index].name} on rank {work.rank}"
+        where = f"element {at_bytes // ITEMSIZES[shard.dtypes[index]]}"
+        where += f" of {shard.locals[index].name} on rank {rank}"
         if twice:
             raise PydistError(f"the destination's pieces overlap: {where} is written twice")
         raise PydistError(

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydist.core.geometry.pieces import Pieces
-from pydist.core.geometry.views import Ints, Views
+from pydist.core.geometry.views import Ints, Views, counting
 from pydist.core.layouts.groups import Shard
 from pydist.core.layouts.index import LayoutIndex
 
@@ -23,8 +23,8 @@ def overlaps(ours: Pieces, theirs: Pieces) -> tuple[Ints, Ints, Ints, Ints]:
     low, high = (
         np.searchsorted(theirs.tensor[order], ours.tensor, side) for side in ("left", "right")
     )
-    a = np.repeat(np.arange(len(ours)), high - low)
-    b = order[np.arange(len(a)) - np.repeat(np.cumsum(high - low) - high, high - low)]
+    a, nth = counting(high - low)
+    b = order[low[a] + nth]
     start = np.maximum(ours.start[a], theirs.start[b])
     shape = np.minimum((ours.start + ours.shape)[a], (theirs.start + theirs.shape)[b]) - start
     found = (shape > 0).all(axis=1)
@@ -36,7 +36,8 @@ def replicas_of(source: LayoutIndex, shard: Shard, wanted: NDArray[np.bool_]) ->
     ours, ndim = shard.pieces.rows.copy(), shard.pieces.ndim
     ours[~wanted[shard.pieces.tensor], 0] = len(wanted)
     tables = [np.empty((0, 1 + 2 * ndim), np.int64)]
-    for index, group in enumerate(source.groups if len(ours) else ()):
+    for index in source.atlas.groups_near(shard.pieces):
+        group = source.groups[index]
         a, b, start, shape = overlaps(Pieces(ours), group.pieces())
         is_own = len(group.members) == 1 and index in shard.firsts
         tables.append(np.column_stack([a, start, shape]))

@@ -15,6 +15,7 @@ from pydist.core.dtypes import CASTABLE, CODES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import Pieces
 from pydist.core.geometry.views import Ints, Views, elements_of, packed_strides, widen
+from pydist.core.layouts.atlas import Atlas
 from pydist.core.layouts.groups import Local, Shard
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import CODE, SCALE, BlockFp8
@@ -95,7 +96,16 @@ class Rescaling:
         grids.strides[:] = packed_strides(grids.shape)
         return grids
 
-    def with_scales(self, pieces: Pieces) -> Pieces:
+    def atlas_with_scales(self, atlas: Atlas) -> Atlas:
+        """The source's kinds, and then one for the grids of each."""
+        grids, count = Atlas(atlas.kinds, atlas.rows.copy()), atlas.kinds.max() + 1
+        grids.rows[:, 0] += count
+        grids.start[:] = atlas.start // self._block
+        grids.shape[:] = -(-(atlas.start + atlas.shape) // self._block) - grids.start
+        kinds = np.insert(atlas.kinds, -1, atlas.kinds[:-1] + count)
+        return Atlas(kinds, np.concatenate([atlas.rows, grids.rows]))
+
+    def _with_scales(self, pieces: Pieces) -> Pieces:
         """A group's pieces, and then their grids as pieces of the scales that are made."""
         grids = self._grids_of(pieces[self._is_chosen[pieces.tensor]])
         grids.tensor[:] += self._count
@@ -104,7 +114,9 @@ class Rescaling:
     def extend(self, shard: Shard) -> Shard:
         """The shard with its slots as a last local tensor."""
         pieces, bounds = shard.pieces.widened(len(self._block)), [*shard.firsts.values()]
-        blocks = [self.with_scales(Pieces(rows)).rows for rows in np.split(pieces.rows, bounds[1:])]
+        blocks = [
+            self._with_scales(Pieces(rows)).rows for rows in np.split(pieces.rows, bounds[1:])
+        ]
         pieces = Pieces.join(blocks, pieces.ndim)
         is_grid = pieces.tensor >= self._count
         sizes = pieces.shape[is_grid].prod(axis=1)
@@ -168,11 +180,11 @@ class Rescaling:
 
         `owners` gives each piece's group. A rank hears from one member of each other group.
         """
-        source, ranks = self._source, np.array(self._source.ranks)
+        source = self._source
         links = [defaultdict[int, list[Ints]](list) for _ in ("sends", "receives")]
         found = [np.empty((3, 0), np.int64)]
-        for group in source.groups if len(pieces) else ():
-            theirs = group.pieces().widened(pieces.ndim)
+        for group in source.atlas.groups_near(pieces, self._block - 1):
+            theirs = source.groups[group].pieces().widened(pieces.ndim)
             theirs = theirs[self._is_chosen[theirs.tensor]]
             a, b, start, shape = overlaps(grids, self._grids_of(theirs))
             differ = (
@@ -183,9 +195,9 @@ class Rescaling:
             slots = grids.offset[a] + ((at - grids.start[a]) * grids.strides[a]).sum(axis=1)
             blocks = self._bases[tensors] + (at * packed_strides(self._grids[tensors])).sum(axis=1)
             found.append(np.stack([a, slots, blocks]))
-            others = ranks[np.asarray(group.members)].tolist() if len(a) else []
+            others = source.members[group]
             for owner in np.unique(owners[a]).tolist():
-                ours = ranks[np.asarray(source.groups[owner].members)].tolist()
+                ours = source.members[owner]
                 seat, its = ours.index(rank), blocks[owners[a] == owner]
                 for peer in set(others[seat :: len(ours)]).difference(ours):
                     links[0][peer].append(its)

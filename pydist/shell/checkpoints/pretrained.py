@@ -68,7 +68,7 @@ def as_transformers_loads(
     shard, full = index_of(layout).shard(rank), dict(files)
     if into is not None:
         # Only the first layout knows where a DTensor's shard must lie.
-        Bound(into, Planner(layout, [layout], None, only).work(rank).dst, "destination")
+        Bound(into, Planner(layout, [layout], None, only).ends(rank)[1], "destination")
     chosen = _chosen(layout, shard, only)
     naming = trace_loading(module, headers_of(files))
     used = {source.name for each in naming.sources.values() for source in each if source.name}

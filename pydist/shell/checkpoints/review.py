@@ -45,7 +45,7 @@ def vote_on_weights(ballot: Ballot, layout: Layout, weights: Weights | None, ran
             "for the adapters, or pass its state_dict() for a folder that only pydist reopens"
         )
     planner = Planner(layout, [layout], None, None)
-    bound = Bound(weights, end := planner.work(rank).src, "source")
+    bound = Bound(weights, end := planner.ends(rank)[0], "source")
     bound.check_settings()
     ballot.vote("the layout", planner.digest)
     replicas = replicas_of(planner.source, end.shard, planner.moves)

@@ -5,9 +5,9 @@ import warnings
 import torch
 
 from pydist.core.job.ballot import Ballot
+from pydist.core.planning.pace import Budget
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import PULL, TransportOption
-from pydist.core.planning.schedule import Budget
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.pull import Pull
 from pydist.shell.sync.survey import take_survey
@@ -21,7 +21,7 @@ from pydist.tensors.running.scales import Scales
 
 def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
     """What routes and lanes depend on: where the tensors are, and in which dtypes they travel."""
-    return run.accelerators[:1], work.casts_between_ranks and type(run.transform)
+    return run.accelerators[:1], (work, work.casts_between_ranks and type(run.transform))
 
 
 class Paths:
@@ -107,8 +107,7 @@ class Paths:
             with channel.together():
                 self._pull.compile(run, self.scratch)
                 if self._program is None or self._program.signature != run.signature:
-                    pace, lanes = self._wiring.pace, self._wiring.lanes
-                    self._program = Program(work, pace, lanes, self.scratch, run)
+                    self._program = Program(work, self._wiring.lanes, self.scratch, run)
                 self._warn([*self._pull.setbacks, *self._wiring.setbacks])
                 self._pull.setbacks.clear()
 

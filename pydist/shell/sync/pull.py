@@ -13,7 +13,7 @@ from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Views, groups
 from pydist.core.planning.routing import TransportOption
-from pydist.core.planning.schedule import without
+from pydist.core.planning.streams import without
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import synchronize
 from pydist.shell.sync.offers import Offer, Offers
@@ -33,7 +33,7 @@ class Pull:
         self._survey, self._rank = survey, rank
         host = None if option == "p2p" else survey.stations[rank].host
         self._near_out, self._near_in = (
-            {peer for peer in each.peers if survey.stations[peer].host == host}
+            {peer for peer in each.peers if survey.stations[peer].host == host} - each.relaying
             for each in survey.streams
         )
         """The peers with which a pull has not failed."""

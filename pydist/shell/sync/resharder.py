@@ -11,13 +11,13 @@ import torch
 from pydist.core.errors import PydistError, RankError
 from pydist.core.job.ballot import Ballot
 from pydist.core.models.quantized import quantized_names
+from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
-from pydist.core.planning.schedule import STAGING_BYTES
-from pydist.core.planning.transforms import CAST, Blend
+from pydist.core.planning.transforms import CAST, Blend, Transform
 from pydist.core.values import as_int
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.devices import synchronize
@@ -77,7 +77,7 @@ class Resharder:
         self._timeout = as_timedelta(timeout)
         self._name = None if name is None else str(name)
         self._identity: Identity | None = Identity(self._plan, group, self._name)
-        self._work: RankWork | None = None
+        self._works: dict[bool, RankWork] = {}
         self._replicas: Replicas | None = None
         self._keep_mapped = bool(keep_mapped)
         self._paths = Paths(transport, self._staging_bytes)
@@ -177,7 +177,8 @@ class Resharder:
     def close(self) -> None:
         """Free everything for good. Not collective."""
         self.release()
-        self._work = self._replicas = self._identity = None
+        self._works.clear()
+        self._replicas = self._identity = None
         self._ended = "is closed"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -199,6 +200,15 @@ class Resharder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _work(self, rank: int, transform: Transform) -> RankWork:
+        """A blended destination has not the source's values, and so cannot pass them on."""
+        may_relay = not (transform.reads_destination and self._plan.nodes.any())
+        if may_relay not in self._works:
+            work = self._plan.work(rank, may_relay=may_relay)
+            _ = work.flows  # Listing them can fail, and here that reaches every rank.
+            self._works[may_relay] = work
+        return self._works[may_relay]
+
     def _check(
         self,
         channel: Channel,
@@ -219,7 +229,7 @@ class Resharder:
             self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
-            work = self._work = self._work or self._plan.work(channel.rank)
+            work = self._work(channel.rank, transform)
             run = RunTensors(work, *bind(work, src, dst()), transform)
             if isinstance(transform, Blend):
                 if work.scaling or quantized_names(self._plan.src.model):

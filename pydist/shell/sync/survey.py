@@ -9,7 +9,7 @@ import torch
 from pydist.core.errors import PydistError
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import Seats, Station, seats_of
-from pydist.core.planning.schedule import Streams, link_hashes, link_number, streams_of
+from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import device_identity, get_current_device, get_device
 from pydist.shell.group.groups import borrowed_group, device_backend
@@ -60,8 +60,12 @@ def take_survey(channel: Channel, work: RankWork, run: RunTensors, node: int) ->
         station, device = _station(channel, run, node)
         ballot.vote("station", (channel.rank, station))
     stations = [station for _, station in ballot.values("station", tuple[int, Station])]
-    links = (link for each in streams for link in zip(each.peers, each.sizes_bytes, strict=True))
-    far_bytes = sum(size for peer, size in links if stations[peer].host != station.host)
+    far_bytes = sum(
+        size
+        for each in streams
+        for link, size in zip(each.link.tolist(), each.sizes_bytes.tolist(), strict=True)
+        if stations[each.peers[link]].host != station.host
+    )
     has_gpus = any(each.gpu for each in stations)
     seats = seats_of(stations, channel.gather(far_bytes, int) if has_gpus else [0] * channel.size)
     if channel.group and borrowed_group(channel.group, device) and len(seats.ranks) < channel.size:

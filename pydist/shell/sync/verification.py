@@ -46,23 +46,22 @@ def compare_ends(
 ) -> str | None:
     """Send each receiver the checksums of what it was sent. Describes the first mismatch here."""
     work, names = run.work, [*src.names, *(name + SCALE for name in src.names if scales)]
+    flows = work.flows
 
     def sums(flow: Flow, memory: Memory) -> Ints:
         if scales and flow.places is not None:
             return scales.checksums(flow, run)
         return checksums(flow.views, memory, flow.origin, flow.wire, scratch)
 
-    sent = torch.from_numpy(sums(work.src.moved, run.src.memory))
+    sent = torch.from_numpy(sums(flows.sent, run.source))
     arrivals = {
         peer: torch.empty(len(index), dtype=torch.int64, device="cpu")
-        for peer, index in groups(work.dst.moved.peer)
+        for peer, index in groups(flows.received.peer)
     }
-    channel.swap(
-        [(peer, sent[index]) for peer, index in groups(work.src.moved.peer)], arrivals.items()
-    )
+    channel.swap([(peer, sent[index]) for peer, index in groups(flows.sent.peer)], arrivals.items())
     moved = np.concatenate([np.empty(0, np.int64), *(each.numpy() for each in arrivals.values())])
-    kept = sums(work.src.kept, run.src.memory)
-    for flow, expected in ((work.dst.kept, kept), (work.dst.moved, moved)):
+    kept = sums(flows.kept[0], run.src.memory)
+    for flow, expected in ((flows.kept[1], kept), (flows.received, moved)):
         for index in np.flatnonzero(sums(flow, run.dst.memory) != expected):
             local = work.dst.shard.locals[flow.views.buffer[index]].name
             return (

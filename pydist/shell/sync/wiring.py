@@ -5,17 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pydist.core.errors import PydistError
-from pydist.core.geometry.partition import ceil_div
+from pydist.core.geometry.views import groups
+from pydist.core.planning.pace import Both, Demand, Pace, Routed, Timetable, common_fit, first_fit
 from pydist.core.planning.routing import (
     GLOO,
     Route,
     TransportOption,
     routes_between,
-)
-from pydist.core.planning.schedule import (
-    Demand,
-    Pace,
-    Streams,
 )
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.survey import Survey
@@ -27,7 +23,6 @@ from pydist.tensors.running.program import Lanes
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    pace: Pace
     transports: Sequence[Transport]
     lanes: tuple[Lanes, Lanes]
     """Outbound, then inbound."""
@@ -47,12 +42,27 @@ class Wiring:
             transport.close()
 
 
-def _links(streams: Sequence[Streams], pace: Pace, peers: set[int]) -> Links:
-    def links(each: Streams) -> dict[int, Link]:
-        rows = zip(each.peers, each.sizes_bytes, pace.quotas(each), strict=True)
-        return {p: Link(quota, ceil_div(size, quota)) for p, size, quota in rows if p in peers}
+def _links(tables: Sequence[Timetable], peers: set[int]) -> Links:
+    def links(table: Timetable) -> dict[int, Link]:
+        slots, its_peers = table.slots_bytes[table.lanes].tolist(), table.routed.streams.peers
+        return {
+            its_peers[link]: Link(slots[link], set(table.round[parts].tolist()))
+            for link, parts in groups(table.link)
+            if its_peers[link] in peers
+        }
 
-    return Links(*map(links, streams))
+    return Links(*map(links, tables))
+
+
+def _agree_on_pace(channel: Channel, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
+    choices = Pace.choices(all_)
+
+    def fits(least: int) -> list[int]:
+        with channel.together() as ballot:
+            ballot.vote("fit", first_fit(both, demand, choices, least))
+        return ballot.values("fit", int)
+
+    return choices[common_fit(fits) if len(choices) > 1 else 0]
 
 
 def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, str], bool]:
@@ -84,12 +94,12 @@ def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, 
     return failures, any(reports)
 
 
-def _lanes(streams: Streams, transports: Sequence[Transport], *, outbound: bool) -> Lanes:
-    of_peer = {peer: each for each in transports for peer in each.peers}
-    tensors = [(of_peer[p].outbound if outbound else of_peer[p].inbound)[p] for p in streams.peers]
-    messages = [not of_peer[peer].route.is_shared for peer in streams.peers]
+def _lanes(table: Timetable, transports: Sequence[Transport], *, outbound: bool) -> Lanes:
+    held = {p: x for t in transports for p, x in (t.outbound if outbound else t.inbound).items()}
+    peers = dict(zip(table.lanes.tolist(), table.routed.streams.peers, strict=True))
     # Taking a line back from the cache of a distant core costs twice a write to memory.
-    return Lanes(streams, Memory(tensors, streamed=not all(messages)), messages)
+    is_shared = any(route.is_shared for route in table.routed.routes)
+    return Lanes(table, Memory([held[peer] for peer in peers.values()], streamed=is_shared))
 
 
 def _first_routes(
@@ -123,13 +133,14 @@ def wire(channel: Channel, survey: Survey, option: TransportOption, staging_byte
     while True:
         with channel.together() as ballot:
             peers = _first_routes(choices, failures, option, rank)
-            best = max((route.best_slot_bytes or staging_bytes for route in peers), default=None)
-            ballot.vote("demand", Demand.of(rank, streams, staging_bytes, best))
+            sent, received = (Routed(rank, x, [choices[p][0] for p in x.peers]) for x in streams)
+            ballot.vote("demand", demand := Demand.of((sent, received), staging_bytes))
             ballot.vote("routes", tuple(route.name for route in peers))
-        pace = Pace.of(ballot.values("demand", Demand))
+        pace = _agree_on_pace(channel, (sent, received), demand, ballot.values("demand", Demand))
+        tables = Timetable(sent, pace), Timetable(received, pace)
         used = set().union(*ballot.values("routes", set[str]))
         transports = [
-            TRANSPORTS[route](channel, _links(streams, pace, its_peers), device)
+            TRANSPORTS[route](channel, _links(tables, its_peers), device)
             for route, its_peers in peers.items()
         ]
         with ExitStack() as cleanup:
@@ -141,8 +152,8 @@ def wire(channel: Channel, survey: Survey, option: TransportOption, staging_byte
                 failures, retry = _open(channel, transports)
             if not retry:
                 cleanup.pop_all()
-                outbound = _lanes(streams[0], transports, outbound=True)
-                inbound = _lanes(streams[1], transports, outbound=False)
-                return Wiring(pace, transports, (outbound, inbound), reasons)
+                outbound = _lanes(tables[0], transports, outbound=True)
+                inbound = _lanes(tables[1], transports, outbound=False)
+                return Wiring(transports, (outbound, inbound), reasons)
         reasons += failures.values()
         choices |= {peer: choices[peer][1:] for peer in failures}

@@ -43,10 +43,10 @@ class SharedLanes(Transport, ABC):
 
     def offer(self) -> object:
         links, offset, places = self.links.outbound, 0, dict[int, tuple[int, list[int]]]()
-        segment, memory, handle = self._export(sum(2 * x.quota_bytes for x in links.values()))
+        segment, memory, handle = self._export(sum(2 * x.slot_bytes for x in links.values()))
         self.segments[self.channel.rank] = segment
         for peer, link in links.items():
-            lane = self.outbound[peer] = part_of(memory, offset, 2 * link.quota_bytes)
+            lane = self.outbound[peer] = part_of(memory, offset, 2 * link.slot_bytes)
             probe = list(secrets.token_bytes(PROBE_BYTES))
             lane[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
             places[peer], offset = (offset, probe), offset + len(lane)
@@ -57,7 +57,7 @@ class SharedLanes(Transport, ABC):
         self.segments[peer] = Segment.open(address)
         if link := self.links.inbound.get(peer):
             offset, probe = places.get(self.channel.rank, (-1, []))
-            lane = part_of(self._import(peer, handle), offset, 2 * link.quota_bytes)
+            lane = part_of(self._import(peer, handle), offset, 2 * link.slot_bytes)
             if lane[:PROBE_BYTES].tolist() != probe:
                 raise OSError("a few test bytes did not come through")
             self.inbound[peer] = lane
@@ -89,7 +89,7 @@ class SharedLanes(Transport, ABC):
     def _until(self, links: Mapping[int, Link], round_: int, counter: Counter, value: int) -> Wait:
         def wait() -> bool:
             for peer, link in links.items():
-                if round_ < link.rounds:
+                if round_ in link.rounds:
                     self.segments[peer].wait(counter, value, peer, self.channel.timeout)
             return True
 

@@ -1,6 +1,6 @@
 """What every transport is: a carrier between processes that sets up its own lanes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -18,10 +18,10 @@ PROBE_BYTES = 16
 class Link(NamedTuple):
     """One direction between this rank and a peer."""
 
-    quota_bytes: int
+    slot_bytes: int
     """Half of its lane."""
-    rounds: int
-    """How many have data. A short stream ends early."""
+    rounds: Collection[int]
+    """Those in which it has data."""
 
 
 class Links(NamedTuple):
@@ -51,10 +51,13 @@ class Transport(Carrier):
         """Called on every rank of the group, when some link is about to try the route."""
 
     def offer(self) -> object:
-        """Make lanes, and return the plain data that leads peers to them. Here all are private."""
+        """Make lanes, and return the plain data that leads peers to them.
+
+        Here they are private, and the links of a direction share one.
+        """
         for lanes, links in zip((self.outbound, self.inbound), self.links, strict=True):
-            for peer, link in links.items():
-                lanes[peer] = private_lane(link.quota_bytes, self.device)
+            if size := max((link.slot_bytes for link in links.values()), default=0):
+                lanes |= dict.fromkeys(links, private_lane(size, self.device))
         return None
 
     def join(self, offers: Mapping[int, object]) -> None:

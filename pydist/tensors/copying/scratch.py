@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from pydist.core.planning.schedule import ALIGN_BYTES
+from pydist.core.planning.streams import ALIGN_BYTES
 from pydist.tensors.copying.memory import Memory
 
 _LARGEST_AREA_BYTES = 8 << 20

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from pydist.core.geometry.views import Views
+from pydist.core.planning.pace import Both, Pace, Routed, Timetable
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.schedule import Batch, Message, Pace, Streams, batches, local_copies
+from pydist.core.planning.routing import GLOO
+from pydist.core.planning.schedule import Batch, Message, batches, local_copies
+from pydist.core.planning.streams import streams_of
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory
@@ -20,32 +23,37 @@ from pydist.tensors.running.scales import Scales, ScalingCopier
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """The staging of one direction: for each stream, a byte tensor of twice its quota."""
+    """The staging of one direction: a byte tensor for each lane."""
 
-    streams: Streams
+    table: Timetable
     memory: Memory
-    sends_messages: Sequence[bool]
-    """Whether a link moves messages. If not, both its ends see the same lane."""
 
-    def batches(self, pace: Pace, live: Memory, *, direct: bool) -> list[Batch]:
-        flow, links = self.streams.flow, self.streams.link
-        reachable = np.zeros(len(links), bool)
-        for link in np.flatnonzero(self.sends_messages) if direct else ():
-            usable = np.array([device == self.memory.devices[link] for device in live.devices])
-            usable[list(live.strided)] = False
-            begin, end = np.searchsorted(links, [link, link + 1])
-            reachable[begin:end] = usable[flow.views.buffer[begin:end]]
-        return batches(self.streams, pace, reachable)
+    def batches(self, live: Memory, *, direct: bool) -> list[Batch]:
+        _, streams, routes = self.table.routed
+        link, buffer = streams.link[streams.stream], streams.flow.views.buffer
+        devices, on = live.device_numbers
+        usable = [devices.index(x) if direct and x in devices else -1 for x in self.memory.devices]
+        reachable = np.array(usable, np.int64)[self.table.lanes[link]] == on[buffer]
+        reachable &= np.array([not route.is_shared for route in routes], bool)[link]
+        return batches(self.table, reachable & ~np.isin(buffer, list(live.strided)))
+
+    def sent(self, batch: Batch) -> list[Message]:
+        """The two ends of a shared route see the same lane, and send nothing."""
+        return [x for x in batch.messages if not self.table.routed.routes[x.link].is_shared]
 
     def tensors(self, messages: Sequence[Message], live: Memory) -> list[tuple[int, Tensor]]:
-        """The peer and the bytes of each message on a link that sends them."""
+        """The peer and the bytes of each message."""
+        peers, lanes, staging = (
+            self.table.routed.streams.peers,
+            self.table.lanes,
+            self.memory.tensors,
+        )
         return [
             (
-                self.streams.peers[link],
-                (self.memory.tensors[link] if local is None else live.bytes(local))[at : at + size],
+                peers[link],
+                (staging[lanes[link]] if local is None else live.bytes(local))[at : at + n],
             )
-            for link, local, at, size in messages
-            if self.sends_messages[link]
+            for link, local, at, n in messages
         ]
 
 
@@ -55,35 +63,34 @@ class Program:
     def __init__(
         self,
         work: RankWork,
-        pace: Pace,
         lanes: tuple[Lanes, Lanes],
         scratch: Scratch,
         run: RunTensors,
     ) -> None:
-        self.signature, self.rounds = run.signature, pace.rounds
+        self.signature, self.rounds = run.signature, lanes[0].table.pace.rounds
         self._work, (self._out, self._in) = work, lanes
         src, dst, transform = run.source, run.dst.memory, run.transform
         self.scales = Scales(work.scaling, scratch, run) if work.scaling else None
 
         def reader(views: list[Views], to: Memory, how: Transform) -> Copier | ScalingCopier:
-            if self.scales:
+            if self.scales and len(views[0]):
                 return ScalingCopier(views, (src, to), self.scales.bench)
             return Copier((views[0], views[1]), (src, to), scratch, how)
 
-        sent = self._out.batches(pace, src, direct=True)
-        received = self._in.batches(pace, dst, direct=not transform.reads_destination)
-        self._sends = [batch.messages for batch in sent]
-        self._receives = [batch.messages for batch in received]
+        sent = self._out.batches(src, direct=True)
+        received = self._in.batches(dst, direct=not transform.reads_destination)
+        self._sends = list(map(self._out.sent, sent))
+        self._receives = list(map(self._in.sent, received))
         self._packs = [reader([b.live, b.staged, *b.places], self._out.memory, CAST) for b in sent]
         self._unpacks = [
             Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
         ]
-        self._keeps = [reader(views, dst, transform) for views in local_copies(work, pace)]
+        self._keeps = [reader(views, dst, transform) for views in local_copies(work, self.rounds)]
 
     @property
     def messages(self) -> int:
         """How many a run sends."""
-        return sum(self._out.sends_messages[m.link] for batch in self._sends for m in batch)
+        return sum(map(len, self._sends))
 
     def begin(self, run: RunTensors) -> None:
         """Mark the destination as changed, and write its padding."""
@@ -114,18 +121,24 @@ class Program:
             run.dst.memory.tensors[twin].copy_(run.dst.memory.tensors[written])
 
 
-def private_lane(quota_bytes: int, device: torch.device | str) -> Tensor:
-    return torch.empty(2 * quota_bytes, dtype=torch.uint8, device=device)
+def private_lane(slot_bytes: int, device: torch.device | str) -> Tensor:
+    return torch.empty(2 * slot_bytes, dtype=torch.uint8, device=device)
 
 
-def private_program(
-    work: RankWork, streams: tuple[Streams, Streams], pace: Pace, scratch: Scratch, run: RunTensors
-) -> Program:
+def private_routes(work: RankWork) -> Both:
+    """For ranks that all live in this process."""
+    sent, received = (Routed(work.rank, x, [GLOO] * len(x.peers)) for x in streams_of(work))
+    return sent, received
+
+
+def private_program(both: Both, pace: Pace, scratch: Scratch, run: RunTensors) -> Program:
     """A program whose lanes lie beside its tensors, and which no other process sees."""
 
-    def lanes(each: Streams, live: Memory) -> Lanes:
-        tensors = [private_lane(quota, live.devices[0]) for quota in pace.quotas(each)]
-        return Lanes(each, Memory(tensors, streamed=False), [True] * len(tensors))
+    def lanes(routed: Routed, live: Memory) -> Lanes:
+        table = Timetable(routed, pace)
+        tensors = [private_lane(n, live.devices[0]) for n in table.slots_bytes.tolist()]
+        return Lanes(table, Memory(tensors, streamed=False))
 
-    both = lanes(streams[0], run.source), lanes(streams[1], run.dst.memory)
-    return Program(work, pace, both, scratch, run)
+    return Program(
+        run.work, (lanes(both[0], run.source), lanes(both[1], run.dst.memory)), scratch, run
+    )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.transforms import CAST, Transform
@@ -29,11 +30,17 @@ class RunTensors:
         return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
 
     @cached_property
-    def source(self) -> Memory:
-        """What copies read: the source's tensors and then, if the plan has any, its slots."""
-        if self.work.scaling is None:
-            return self.src.memory
+    def slots(self) -> Tensor:
+        assert self.work.scaling is not None
         devices = (device for device in self.src.memory.device_numbers[0] if device != CPU)
         device = next(filter(has_engine, devices), CPU)
-        slots = torch.zeros(self.work.scaling.slots, dtype=torch.float32, device=device)
-        return Memory([*self.src.memory.tensors[: len(self.work.src.used)], slots])
+        return torch.zeros(self.work.scaling.slots, dtype=torch.float32, device=device)
+
+    @cached_property
+    def source(self) -> Memory:
+        """What is read: the source's tensors, any slots, and the destination's if it is relayed."""
+        if not self.work.scaling and not self.work.relays:
+            return self.src.memory
+        own, slots = self.src.memory.tensors[: len(self.work.src.used)], self.work.scaling
+        relayed = self.dst.memory.tensors if self.work.relays else ()
+        return Memory([*own, *([self.slots] if slots else ()), *relayed])

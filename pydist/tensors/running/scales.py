@@ -47,7 +47,7 @@ class ScalingCopier:
 class Scales:
     def __init__(self, scaling: Scaling, scratch: Scratch, run: RunTensors) -> None:
         self._scaling, both = scaling, (run.source, run.source)
-        self.bench = Bench(run.source.devices[-1], scaling.scheme.block, scratch.room, scratch)
+        self.bench = Bench(run.slots.device, scaling.scheme.block, scratch.room, scratch)
         self._measure = Scaler(scaling.measured[0], None, scaling.measured[1], both, self.bench)
         self._fetch = Copier(scaling.stored, both, scratch)
         self._maxima = self._shared = np.empty(0, np.int32)
@@ -56,7 +56,7 @@ class Scales:
         """One pass over the source. Returns what to send to each peer."""
         scaling = self._scaling
         self._measure.run(run.source, run.source)
-        self._maxima = run.source.tensors[-1].to(CPU, copy=True).view(torch.int32).numpy()
+        self._maxima = run.slots.to(CPU, copy=True).view(torch.int32).numpy()
         if len(bad := np.flatnonzero(self._maxima >= _EXPONENT)):
             grids = np.unique(np.searchsorted(scaling.firsts, bad, "right") - 1)
             names = dict.fromkeys(scaling.names[grid] for grid in grids.tolist())
@@ -76,7 +76,7 @@ class Scales:
             np.maximum.at(self._shared, scaling.receives[peer], theirs.numpy())
         self._maxima[scaling.shared[0]] = self._shared[scaling.shared[1]]
         scales = scales_for(self._maxima, power_of_two=scaling.scheme.power_of_two)
-        run.source.tensors[-1].copy_(torch.from_numpy(scales))
+        run.slots.copy_(torch.from_numpy(scales))
         self._fetch.run(run.source, run.source)
 
     def checksums(self, flow: Flow, run: RunTensors) -> Ints:

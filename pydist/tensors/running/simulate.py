@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pydist.core.errors import PydistError
+from pydist.core.planning.pace import STAGING_BYTES, Budget, pace_for
 from pydist.core.planning.plan import ReshardPlan, planner_of
-from pydist.core.planning.schedule import STAGING_BYTES, Budget, Demand, Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.in_memory import InMemory, Wire
-from pydist.tensors.running.program import private_program
+from pydist.tensors.running.program import private_program, private_routes
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.running.scales import Scales
@@ -47,15 +47,15 @@ def simulate(
         rank: dict(allocate_shard(works[rank].dst.shard, "cpu", chosen=works[rank].dst.used))
         for rank in sorted(rank for layout in planner.dst for rank in layout.ranks)
     }
-    streams = {rank: streams_of(work) for rank, work in works.items()}
-    pace = Pace.of([Demand.of(rank, its, staging_bytes) for rank, its in streams.items()])
+    routes = {rank: private_routes(work) for rank, work in works.items()}
+    pace = pace_for(list(routes.values()), staging_bytes)
     scratch, loops = Scratch(Budget.of(staging_bytes).scratch_bytes), []
     measured: dict[int, tuple[Scales, RunTensors, dict[int, Tensor]]] = {}
     wires: defaultdict[tuple[int, int], Wire] = defaultdict(Wire)
     for rank, work in works.items():
         try:
             run = RunTensors(work, *bind(work, shards.get(rank), results.get(rank)))
-            program = private_program(work, streams[rank], pace, scratch, run)
+            program = private_program(routes[rank], pace, scratch, run)
             if program.scales:
                 measured[rank] = program.scales, run, program.scales.measure(run)
         except PydistError as error:

@@ -10,11 +10,11 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
-from pydist.core.planning.schedule import Pace, streams_of
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.program import private_program
+from pydist.tensors.running.program import private_program, private_routes
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.running.run_tensors import RunTensors
@@ -54,9 +54,9 @@ def fill_from_whole(
         zeros = not work.is_full or len(work.dst.shard.untouched) > 0
         into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=zeros)
     run = RunTensors(work, *bind(work, tensors, into))
-    total = int(work.dst.kept.nbytes.sum())
-    pace = Pace.of([])._replace(rounds=max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
-    program = private_program(work, streams_of(work), pace, Scratch(), run)
+    total = work.traffic_bytes[0]
+    pace = Pace(max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
+    program = private_program(private_routes(work), pace, Scratch(), run)
     with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
         if program.scales:
             program.scales.measure(run)

@@ -16,10 +16,20 @@ from pydist import (
     VllmLayout,
     plan_reshard,
 )
-from pydist.core.planning import schedule
+from pydist.core.planning import pace, planner, schedule, streams
 from pydist.core.planning.plan import planner_of
+from pydist.core.planning.routing import GLOO, SHARED_MEMORY
 from tests.models import assert_same, expected, spec, weights
 from tests.strategies import layout_pairs, zero_layout
+
+
+def scale_down(patch, nbytes):
+    """Make messages, parts and waves so small that a tiny model has many."""
+    for module in (streams, pace, schedule):
+        patch.setattr(module, "OWN_MESSAGE_BYTES", nbytes)
+    patch.setattr(schedule, "MEAN_MESSAGE_BYTES", 4 * nbytes)
+    patch.setattr(planner, "WAVE_BYTES", 5 * nbytes)
+    patch.setattr(pace, "PART_BYTES", 8 * nbytes)
 
 
 def check(src, dst, staging_bytes=1 << 20, **options):
@@ -44,9 +54,10 @@ def check(src, dst, staging_bytes=1 << 20, **options):
 def test_any_layout_to_any_other(pair, staging_bytes, own_message_bytes, per_node, dtype):
     src, dst = pair
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "OWN_MESSAGE_BYTES", own_message_bytes)
+        scale_down(patch, own_message_bytes)
         nodes = [rank // per_node for rank in range(99)]
-        check(src, dst.model_copy(update={"dtype": dtype}), staging_bytes, nodes=nodes)
+        cast = {"dtype": dtype, "dtypes": {"*": dtype}} if dtype else {}
+        check(src, dst.model_copy(update=cast), staging_bytes, nodes=nodes)
 
 
 @pytest.mark.slow
@@ -191,14 +202,22 @@ def test_a_tied_source_fills_an_untied_destination():
 
 
 @pytest.mark.slow
-@given(layout_pairs(), st.integers(6000, 50_000))
-def test_lanes_fit_the_budget(pair, staging_bytes):
-    plan = planner_of(plan_reshard(*pair))
-    streams = {rank: schedule.streams_of(plan.work(rank)) for rank in plan.ranks}
-    pace = schedule.Pace.of([schedule.Demand.of(*each, staging_bytes) for each in streams.items()])
-    for both in streams.values():
-        lanes = sum(2 * sum(pace.quotas(each)) for each in both)
-        assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
+@given(layout_pairs(), st.integers(6000, 50_000), st.integers(1, 9), st.sampled_from([16, 200]))
+def test_lanes_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
+    nodes = [rank // per_node for rank in range(99)]
+    plan = planner_of(plan_reshard(*pair, nodes=nodes))
+
+    def routed(rank, each):
+        routes = [SHARED_MEMORY if nodes[p] == nodes[rank] else GLOO for p in each.peers]
+        return pace.Routed(rank, each, routes)
+
+    with pytest.MonkeyPatch.context() as patch:
+        scale_down(patch, message_bytes)
+        ranks = [[routed(r, x) for x in streams.streams_of(plan.work(r))] for r in plan.ranks]
+        agreed = pace.pace_for(ranks, staging_bytes)
+    for both in ranks:
+        lanes = sum(2 * pace.Timetable(each, agreed).slots_bytes.sum() for each in both)
+        assert lanes + pace.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
 
 
 def test_a_replica_on_the_same_gpu_comes_first():

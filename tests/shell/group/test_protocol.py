@@ -49,7 +49,7 @@ def test_the_ends_of_a_link_list_other_boxes(rank):
 
     def reordered(work, transform):
         sent, received = real(work, transform)
-        return sent._replace(flow=sent.flow[np.arange(len(sent.link))[::-1]]), received
+        return sent._replace(flow=sent.flow[np.arange(len(sent.stream))[::-1]]), received
 
     survey.streams_of = reordered if rank else real
     with pytest.raises(PydistError, match="ranks 1 and 0 disagree on what the first") as caught:

@@ -1,17 +1,17 @@
 """A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from pydantic import Field
 
 from pydist.core.errors import PydistError, some
-from pydist.core.geometry.placement import Cut, placed_window
+from pydist.core.geometry.placement import Cut
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import entries_named, tensors_named
+from pydist.core.layouts.placed import placed_groups
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.converted import Source
 from pydist.core.models.spec import ModelSpec, catalog_of
@@ -58,12 +58,11 @@ class LiveLayout(Layout):
                 raise PydistError(f"the coordinates {at} do not fit table {table}")
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        tables = [tensors_named(self.model, table) for table in self.tables]
-        alike: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-        for position, seat in enumerate(self.seats):
-            alike.setdefault(seat, []).append(position)
-        for (table, coordinates), members in alike.items():
-            yield tables[table].group(members, partial(placed_window, coordinates))
+        seats: list[dict[tuple[int, ...], list[int]]] = [{} for _ in self.tables]
+        for position, (table, coordinates) in enumerate(self.seats):
+            seats[table].setdefault(coordinates, []).append(position)
+        for entries, its_seats in zip(self.tables, seats, strict=True):
+            yield from placed_groups(tensors_named(self.model, entries), its_seats)
 
 
 def agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:

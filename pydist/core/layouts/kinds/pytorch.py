@@ -1,23 +1,22 @@
 """A model under PyTorch's own parallelism: DTensor TP, FSDP2 and pipeline stages."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import product
 
 from pydist.core.geometry.partition import even_sizes
-from pydist.core.geometry.placement import Cut, placed_window
+from pydist.core.geometry.placement import Cut
 from pydist.core.layouts.assembly import LiveTensors
 from pydist.core.layouts.fusion import Fused, StageTensors
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
+from pydist.core.layouts.placed import Cuts, placed_groups
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.catalog import Logical
 from pydist.core.models.converted import Converted
 from pydist.core.schema import Key
 
 _DP, _TP = 0, 1
-_Cuts = tuple[Cut, ...]
 
 
 @stored_as("torch", GRID_KEYS | {"fsdp": Key("fsdp")})
@@ -51,11 +50,11 @@ class TorchLayout(GridLayout):
     def _validate(self) -> None:
         self._stage_sizes()
 
-    def _cuts(self, split_dim: int | None, ndim: int, sections: int = 1) -> _Cuts:
+    def _cuts(self, split_dim: int | None, ndim: int, sections: int = 1) -> Cuts:
         cuts = [] if split_dim is None else [Cut(split_dim, _TP, self.tp, sections)]
         return (*cuts, Cut(0, _DP, self.dp)) if self.fsdp and ndim else tuple(cuts)
 
-    def _fused(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, _Cuts]]:
+    def _fused(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, Cuts]]:
         for fused, member in live_entries(self.model, tensors):
             form = fused.form
             if (dim := member.split_dim) is not None:
@@ -66,13 +65,14 @@ class TorchLayout(GridLayout):
     def _make_groups(self) -> Iterable[RankGroup]:
         width = self.dp * self.tp
         for stage, tensors in enumerate(self._by_stage(self._stage_sizes())):
-            table: StageTensors[_Cuts] | LiveTensors[_Cuts]
+            table: StageTensors[Cuts] | LiveTensors[Cuts]
             if isinstance(self.model.structure, Converted):
                 cuts = ((t.name, self._cuts(t.split_dim, len(t.shape))) for t in tensors)
                 table = LiveTensors(self.model, cuts)
             else:
                 table = StageTensors(self.model, self._fused(tensors))
+            seats: dict[tuple[int, ...], Sequence[int]] = {}
             for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
                 first = stage * width + dp * self.tp + tp
-                members = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
-                yield table.group(members, partial(placed_window, (dp, tp)))
+                seats[dp, tp] = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
+            yield from placed_groups(table, seats)

@@ -106,7 +106,9 @@ class _Blocks:
 
 
 def _lazily(group: RankGroup, made: Callable[[], tuple[list[Local], Pieces]]) -> RankGroup:
-    return replace(group, pieces=lambda: Pieces(made()[1].rows.copy()), locals=lambda: made()[0])
+    return replace(
+        group, pieces=lambda: Pieces(made()[1].rows.copy()), locals=lambda: made()[0], chunk=None
+    )
 
 
 def _other_sizes(base: Layout, model: ModelSpec, block: tuple[int, int]) -> Iterator[str]:

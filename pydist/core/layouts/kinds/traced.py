@@ -123,9 +123,9 @@ def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
     fits = (fits & (-(-high[codes] // block) == high[scales])).all(axis=1)
     if not fits.all():
         raise PydistError(
-            f"the loader keeps {names[fits.argmin()]} in FP8, but not with the scales of its "
-            f"{scheme.block[0]} x {scheme.block[1]} blocks; pydist knows only block FP8, and takes "
-            "the block size from the model's quantization_config"
+            f"cannot cast {names[fits.argmin()]} to FP8, which needs scales: the loader does not "
+            f"keep those of its {scheme.block[0]} x {scheme.block[1]} blocks. pydist knows only "
+            "block FP8, and takes the block size from the model's quantization_config"
         )
 
 

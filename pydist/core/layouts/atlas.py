@@ -1,0 +1,101 @@
+"""Which groups hold which boxes. Tensors that are cut alike are one kind, and are listed once."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from pydist.core.errors import PydistError
+from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.geometry.stack import UNCUT, Slabs, Stack, narrow
+from pydist.core.geometry.views import Ints, cut_at_multiples
+from pydist.core.layouts.groups import RankGroup
+from pydist.core.limits import MAX_BOXES
+
+_ABSENT = -1
+_MOST_LISTED = 2 * MAX_BOXES
+
+
+class Atlas(NamedTuple):
+    kinds: Ints
+    """By logical tensor. Kind 0 has no boxes, and PADDING finds a last 0."""
+    rows: Ints
+    """Kind, group, start and shape; by kind, then as a rank's shard orders a tensor's pieces."""
+
+    @property
+    def start(self) -> Ints:
+        return self.rows[:, 2 : 1 + self.rows.shape[1] // 2]
+
+    @property
+    def shape(self) -> Ints:
+        return self.rows[:, 1 + self.rows.shape[1] // 2 :]
+
+    def widened(self, ndim: int) -> "Atlas":
+        zeros = np.zeros((len(self.rows), ndim - self.start.shape[1]), np.int64)
+        columns = [self.rows[:, :2], zeros, self.start, zeros + 1, self.shape]
+        return Atlas(self.kinds, np.hstack(columns))
+
+    def groups_near(self, pieces: Pieces, margin: Ints | int = 0) -> list[int]:
+        """Those that may hold something within `margin` of one of the pieces."""
+        atlas, kinds = self.widened(pieces.ndim), self.kinds[pieces.tensor]
+        low, high = (np.full((self.kinds.max() + 1, pieces.ndim), x) for x in (1 << 62, -1 << 62))
+        np.minimum.at(low, kinds, pieces.start - margin)
+        np.maximum.at(high, kinds, pieces.start + pieces.shape + margin)
+        kind = self.rows[:, 0]
+        is_near = (atlas.start < high[kind]) & (atlas.start + atlas.shape > low[kind])
+        found: list[int] = np.unique(self.rows[is_near.all(axis=1), 1]).tolist()
+        return found
+
+
+def _sources(groups: Sequence[RankGroup]) -> Iterator[tuple[Pieces, Slabs, list[int]]]:
+    """Pieces, how they are chunked, and the group that holds each chunk."""
+    stacks: dict[Stack, list[int]] = {}
+    for number, group in enumerate(groups):
+        if group.chunk and (stack := group.chunk.stack).slabs:
+            if stack not in stacks:
+                stacks[stack] = [_ABSENT] * stack.parts
+            stacks[stack][group.chunk.number] = number
+        else:
+            ones = np.ones(len(pieces := group.pieces()), np.int64)
+            yield pieces, Slabs(UNCUT * ones, 0 * ones, ones, ones), [number]
+    for stack, holders in stacks.items():
+        assert stack.slabs is not None
+        yield stack.whole, stack.slabs, holders
+
+
+def _too_many(limit: int) -> PydistError:
+    return PydistError(f"the layout has over {limit} distinct pieces, which is the limit")
+
+
+def atlas_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> Atlas:
+    tables, holders, count = [np.empty((0, 6 + 2 * ndim), np.int64)], list[int](), 0
+    for pieces, slabs, its_holders in _sources(groups):
+        if (count := count + len(pieces)) > _MOST_LISTED:
+            raise _too_many(_MOST_LISTED)
+        seat = np.full(len(pieces), len(holders))
+        table = np.column_stack([pieces.tensor, seat, pieces.start, pieces.shape, *slabs])
+        tables.append(table[pieces.tensor != PADDING])
+        holders += its_holders
+    table, tables = np.concatenate(tables), []
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    bounds = np.searchsorted(table[:, 0], np.arange(tensors + 1)) * table.strides[0]
+    tensor, table[:, 0] = table[:, 0].copy(), 0
+
+    data, known = table.reshape(-1).view(np.uint8).data, {b"": 0}
+    listed = (data[begin:end].tobytes() for begin, end in pairwise(bounds.tolist()))
+    kinds = np.array([*(known.setdefault(its, len(known)) for its in listed), 0], np.int64)
+    is_sample = np.zeros(len(kinds), bool)
+    is_sample[np.unique(kinds, return_index=True)[1]] = True
+    table[:, 0] = kinds[tensor]
+    table = table[is_sample[tensor]]
+
+    dim, first, rows, step = table[:, -4:].T
+    if ((first + rows - 1) // step - first // step + 1).sum() > MAX_BOXES:
+        raise _too_many(MAX_BOXES)
+    index, chunk, low, high = cut_at_multiples(first, rows, step)
+    atlas = Atlas(kinds, table[index, :-4])
+    narrow(atlas.start, atlas.shape, dim[index], low, high)
+    group = atlas.rows[:, 1] = np.array(holders, np.int64)[atlas.rows[:, 1] + chunk]
+    order = np.lexsort((group, atlas.rows[:, 0]))
+    return Atlas(kinds, atlas.rows[order[group[order] != _ABSENT]])
