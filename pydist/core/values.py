@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 from pydantic import (
@@ -104,10 +105,17 @@ def as_int(value: Any, what: str = "the value", *, least: int | None = None) -> 
     return number
 
 
+def at_most(values: Iterable[V], limit: int, what: str) -> tuple[V, ...]:
+    """They may be a range that no memory could hold."""
+    if len(taken := tuple(islice(values, limit + 1))) > limit:
+        raise PydistError(f"there are over {limit} {what}, which is the limit")
+    return taken
+
+
 def as_shape(value: Any, what: str = "a shape") -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise PydistError(f"{what} must be a sequence of sizes, not {value!r}")
-    shape = tuple(as_int(size, f"each size in {what}", least=0) for size in value)
+    shape = tuple(as_int(x, f"each size in {what}", least=0) for x in islice(value, MAX_DIMS + 1))
     if len(shape) > MAX_DIMS or math.prod(size or 1 for size in shape) > MAX_NUMEL:
         raise PydistError(f"{what}, {shape}, is over the limit of {MAX_DIMS} dims or 2^48 elements")
     return shape
@@ -129,7 +137,7 @@ Map: TypeAlias = Annotated[
 ]
 Row: TypeAlias = Annotated[
     Sequence[V],
-    BeforeValidator(lambda value: tuple(value) if isinstance(value, range) else value),
+    BeforeValidator(lambda x: at_most(x, MAX_RANKS, "items") if isinstance(x, range) else x),
     AfterValidator(lambda value: tuple(value)),
 ]
 EMPTY: Mapping[str, Any] = FrozenMap({})

@@ -85,7 +85,14 @@ def test_pickles_open_whole(release):
             assert samples.contents(values.pop(f"layout {name}")) == stored["contents"], name
         assert values.pop("ReshardPlan").summary() == new["PlanSummary"]
         assert list(values.pop("loader")) == list(samples.values()["loader"])
-        for name in ("PydistError", "RankError", "RankPlan"):
+        # Without relays, a node took in two copies of each norm.
+        summary, share = values.pop("PlanSummary"), values.pop("RankPlan")
+        assert (share.rank, share.sent_bytes, share.received_bytes) == (0, 448, 3520)
+        assert summary.moved_bytes == sum(link.nbytes for link in summary.links)
+        assert summary.cross_node_bytes > new["PlanSummary"].cross_node_bytes
+        for ours, theirs in zip(summary.ranks, new["PlanSummary"].ranks, strict=True):
+            assert ours._replace(sent_bytes=0) == theirs._replace(sent_bytes=0)
+        for name in ("PydistError", "RankError"):
             assert repr(values.pop(name)) == repr(new[name])
         assert values == {name: new[name] for name in values}
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from pydantic import model_validator
 
-from pydist.core.buffers.intervals import merge_intervals
+from pydist.core.buffers.intervals import check_count, merge_intervals
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.views import Ints
@@ -217,7 +217,14 @@ def param_intervals_from_keys(
         [[2, 4], [6, 8]]
     """
     blocks: list[Ints] = [np.empty((0, 2), np.int64)]
-    for first, run, count, pitch in _portions(spec, keys, split_dims, portion_size, portion_rank):
+    portions = [
+        (first, run * count, 1, 0) if run in (0, pitch) else (first, run, count, pitch)
+        for first, run, count, pitch in _portions(
+            spec, keys, split_dims, portion_size, portion_rank
+        )
+    ]
+    check_count(sum(count for _, _, count, _ in portions))
+    for first, run, count, pitch in portions:
         blocks.append(np.arange(count)[:, None] * pitch + np.array([first, first + run]))
     return merge_intervals(np.concatenate(blocks))
 

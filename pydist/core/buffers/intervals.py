@@ -8,6 +8,7 @@ import numpy as np
 from pydist import _native
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints
+from pydist.core.limits import MAX_INTERVALS
 
 
 class _Array(Protocol):
@@ -18,8 +19,14 @@ Intervals: TypeAlias = Sequence[Sequence[int]] | _Array
 """A list of pairs, a numpy array, a tensor or an `IntervalTable`."""
 
 
+def check_count(count: int) -> None:
+    if count > MAX_INTERVALS:
+        raise PydistError(f"there are {count} intervals, over the limit of 2^28")
+
+
 def as_pairs(intervals: Intervals) -> Ints:
     """The intervals as a contiguous int64 array of shape (N, 2), without a copy if possible."""
+    check_count(len(intervals) if isinstance(intervals, Sequence) else 0)
     on_host = getattr(intervals, "cpu", None)
     try:
         pairs = np.asarray(on_host() if on_host else intervals)
@@ -29,6 +36,7 @@ def as_pairs(intervals: Intervals) -> Ints:
         return np.empty((0, 2), np.int64)
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise PydistError(f"intervals must have shape (N, 2), not {pairs.shape}")
+    check_count(len(pairs))
     if pairs.dtype.kind not in "iu" or (pairs.dtype == np.uint64 and pairs.max() >> np.uint64(63)):
         raise PydistError(f"intervals must be integers that fit int64, but these are {pairs.dtype}")
     return np.require(pairs, np.int64, ["C", "A"])

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from pydist.core.formats.checkpoint import Stored
+from pydist.core.formats.loads import Slice
 from pydist.core.geometry.matrix import FrozenMatrix
 from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.runs import Run, piece_rows, run_of, without
+from pydist.core.geometry.runs import Run, chain, piece_rows, run_of, without
 from pydist.core.layouts.kinds.traced import Held, Holding, TracedLayout
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.converted import Converted, Source
-from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.converted import Converted
+from pydist.core.models.spec import ModelSpec, catalog_of, model_with
 
 
 def partly_held(model: ModelSpec) -> dict[str, list[Run]]:
@@ -30,22 +30,26 @@ def partly_held(model: ModelSpec) -> dict[str, list[Run]]:
 
 
 def files_layout(
-    model: ModelSpec, files: Mapping[int, Mapping[str, Stored]], parts: Mapping[str, list[Run]]
+    model: ModelSpec, loads: Mapping[int, Mapping[str, Slice]], parts: Mapping[str, list[Run]]
 ) -> Layout:
-    """Each rank holding the whole tensors of one file. Outside `parts`, those named have zeros."""
+    """Each rank holding some slices as flat tensors. Outside `parts`, those named have zeros."""
+    model = model_with(model, dict.fromkeys(name for load in loads.values() for name in load))
     catalog, holdings = catalog_of(model), []
-    for file in files.values():
+    for load in loads.values():
         tables = []
-        for local, (name, (_, _, shape, _)) in enumerate(file.items()):
-            whole = [Source.whole(name, shape).run] * (0 not in shape)
-            runs, rest = parts.get(name, whole), whole * (name in parts)
+        for local, (name, (begin, end, _, _)) in enumerate(load.items()):
+            whole = run_of(begin, 0, [(end - begin, 1, 1)])
+            runs, rest = [whole], []
+            if name in parts:
+                runs, rest = [x for run in parts[name] for x in chain(run, whole)], [whole]
             for run in runs:
                 rest = [part for each in rest for part in without(each, run)]
+                shape = model.shapes[name]
                 tables.append(piece_rows(catalog.ids[name], local, run, shape, catalog.ndim))
             tables += [piece_rows(PADDING, local, run, (), catalog.ndim) for run in rest]
-        held = tuple(Held(name, t.shape, t.dtype, ()) for name, t in file.items())
+        held = tuple(Held(name, (x.end - x.begin,), x.dtype, ()) for name, x in load.items())
         rows = Pieces.join(tables, catalog.ndim).rows
         holdings.append(Holding(tensors=held, pieces=FrozenMatrix(rows)))
     return TracedLayout(
-        model=model, ranks=tuple(files), holdings=tuple(holdings), seats=tuple(range(len(files)))
+        model=model, ranks=tuple(loads), holdings=tuple(holdings), seats=tuple(range(len(loads)))
     )

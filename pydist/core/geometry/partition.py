@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from pydist.core.errors import PydistError
-from pydist.core.limits import MAX_RANKS
-from pydist.core.values import as_int
+from pydist.core.limits import MAX_BOXES, MAX_RANKS
+from pydist.core.values import as_int, at_most
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -56,7 +56,7 @@ def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
     """
     if as_int(parts, "parts", least=1) > MAX_RANKS:
         raise PydistError(f"parts={parts} is over the limit of {MAX_RANKS}")
-    sums = [0, *accumulate(_exact(weights))]
+    sums = [0, *accumulate(_exact(at_most(weights, MAX_BOXES, "weights")))]
     count = len(sums) - 1
 
     def fill(limit: int) -> tuple[int, ...]:

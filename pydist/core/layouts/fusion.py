@@ -17,6 +17,7 @@ from pydist.core.geometry.windows import Ranges, Window, placed, tidy, window_sh
 from pydist.core.layouts.groups import Local, RankGroup
 from pydist.core.models.catalog import Logical
 from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.values import as_shape
 
 Rule = TypeVar("Rule", bound=Hashable)
 Cutter: TypeAlias = Callable[[Rule, tuple[int, ...]], Window]
@@ -112,7 +113,10 @@ class StageTensors(Generic[Rule]):
         return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))
 
     def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[Form, Rule], Window]:
-        return {key: tuple(map(tidy, cutter(key[1], key[0].shape))) for key in self._alike}
+        windows = {key: tuple(map(tidy, cutter(key[1], key[0].shape))) for key in self._alike}
+        for window in windows.values():
+            as_shape(window_shape(window), "a rank's tensor, fused and padded")
+        return windows
 
     def _locals(self, cutter: Cutter[Rule]) -> list[Local]:
         cuts = {key: (window_shape(w), w) for key, w in self._windows(cutter).items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ class Shard:
     settings: Mapping[str, tuple[object, str]] = field(default_factory=dict)
     """What the module's config must say, where it says anything, and the fix where it does not."""
 
-    @property
+    @cached_property
     def nbytes(self) -> Ints:
         numel = np.array([math.prod(local.shape) for local in self.locals], np.int64)
         return numel * ITEMSIZES[self.dtypes]

@@ -62,6 +62,7 @@ class LayoutIndex:
         self.settings = settings
         """As in `Shard`."""
         self._renames, self._make_groups = renames, make_groups
+        self._last: tuple[int, Shard] | None = None
 
     @cached_property
     def groups(self) -> tuple[RankGroup, ...]:
@@ -90,6 +91,12 @@ class LayoutIndex:
             raise PydistError(f"rank {rank} is not among the layout's ranks {some(self.ranks)}")
 
     def shard(self, rank: int) -> Shard:
+        """A process asks for its own again and again."""
+        if (last := self._last) is None or last[0] != rank:
+            last = self._last = rank, self._shard(rank)
+        return last[1]
+
+    def _shard(self, rank: int) -> Shard:
         self.check_rank(rank)
         locals_: list[Local] = []
         blocks: list[Ints] = []
@@ -122,10 +129,8 @@ class LayoutIndex:
         return Shard(tuple(locals_), codes, pieces, firsts, kept, frozenset(others), self.settings)
 
     def dtypes_of(self, locals_: Sequence[Local]) -> Ints:
-        codes = self.dtypes.tolist()
-        return np.array(
-            [codes[x.tensor] if x.dtype is None else x.dtype for x in locals_], np.int64
-        )
+        own = np.array([-1 if x.dtype is None else x.dtype for x in locals_], np.int64)
+        return np.where(own < 0, self.dtypes[[x.tensor for x in locals_]], own)
 
     @cached_property
     def atlas(self) -> Atlas:

@@ -1,5 +1,7 @@
 """What every layout can do, given its groups of ranks."""
 
+import hashlib
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import InitVar
@@ -20,7 +22,7 @@ from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec, catalog_of, live_form
-from pydist.core.values import Frozen, Map, Rank, Row
+from pydist.core.values import Frozen, Map, Rank, Row, at_most
 
 
 class _Normalised:
@@ -249,7 +251,7 @@ class Layout(Frozen, _Normalised):
             >>> pydist.TorchLayout(model=model, dp=2).with_ranks(range(8, 10)).ranks
             (8, 9)
         """
-        return self.model_copy(update={"ranks": tuple(ranks)})
+        return self.model_copy(update={"ranks": at_most(ranks, MAX_RANKS, "ranks")})
 
     def renamed(self, names: Mapping[str, str] | Callable[[str], str]) -> Self:
         """The same layout with other local names. Logical names stay.
@@ -306,6 +308,17 @@ class Layout(Frozen, _Normalised):
         dtypes = dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {})
         renames, settings = self.renames or {}, self._settings()
         return LayoutIndex(self.model, self.ranks, dtypes, renames, self._make_groups, settings)
+
+    @cached_property
+    def _digest(self) -> str:
+        record = records.to_record(self)
+        del record.get("base", record)["model"]["config_json"]
+        return hashlib.sha256(json.dumps(record).encode()).hexdigest()
+
+
+def digest_of(layout: Layout) -> str:
+    """Configs may differ in what moves no byte, and so are left out."""
+    return layout._digest
 
 
 def index_of(layout: Layout) -> LayoutIndex:

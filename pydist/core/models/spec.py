@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
-from pydist.core.models.block_fp8 import CONFIG_KEY, BlockFp8, scheme_in
+from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config
 from pydist.core.models.converted import Converted
@@ -219,3 +219,12 @@ def live_form(model: ModelSpec) -> ModelSpec:
     plain = ModelSpec(structure=model.structure.live, config_json=model.config_json)
     made = [name for name in plain.shapes if catalog_of(model).live[name]]
     return with_dtypes(plain, {n: model.dtype_of(catalog_of(model).live[n][0]) for n in made})
+
+
+def model_with(model: ModelSpec, names: Iterable[str]) -> ModelSpec:
+    """A plain list of these tensors, in which codes and their scales stay together."""
+    if scheme := scheme_of(model):
+        weights = (name.removesuffix(SCALE) for name in names)
+        names = [n for name in weights for n in (name, name + SCALE) if n in model.shapes]
+    part = listed_model({name: (model.shapes[name], model.dtype_of(name)) for name in names})
+    return part.model_copy(update={"config_json": model.config_json}) if scheme else part

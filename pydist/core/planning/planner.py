@@ -5,6 +5,7 @@ import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,8 +18,7 @@ from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.atlas import Atlas
 from pydist.core.layouts.groups import ZERO_CENTERED, Shard
-from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.layouts.records import to_record
+from pydist.core.layouts.layout import Layout, digest_of, index_of
 from pydist.core.planning.batches import Batches, Side, batches_of
 from pydist.core.planning.flows import Listing
 from pydist.core.planning.legs import SOURCE, Legs
@@ -95,12 +95,10 @@ class Planner:
 
     @cached_property
     def digest(self) -> str:
-        """Equal on ranks that made the same plan. Configs may differ in what moves no byte."""
-        records = [to_record(layout) for layout in (self.src, *(x for x, _ in self._unlike))]
-        for record in records:
-            del record.get("base", record)["model"]["config_json"]
-        scheme, ranks = self._rescaling and self._rescaling.scheme, [x for _, x in self._unlike]
-        facts = json.dumps([records, repr(scheme), self._tiers.tolist(), self.only is None, ranks])
+        """Equal on ranks that made the same plan."""
+        layouts = [digest_of(self.src), *((digest_of(x), ranks) for x, ranks in self._unlike)]
+        scheme = self._rescaling and self._rescaling.scheme
+        facts = json.dumps([layouts, repr(scheme), self._tiers.tolist(), self.only is None])
         ids = b"".join(side.ids.tobytes() for side in self._dst)
         return hashlib.sha256(facts.encode() + ids).hexdigest()[:16]
 
@@ -186,7 +184,9 @@ def _alike(layouts: Sequence[Layout]) -> list[tuple[Layout, list[int]]]:
 def _number(nodes: Nodes | None, ranks: Sequence[int], what: str) -> Ints:
     numbers = np.zeros(ranks[-1] + 1, np.int64)
     if nodes is not None:
-        labels = nodes if isinstance(nodes, Mapping) else dict(enumerate(nodes))
+        labels = (
+            nodes if isinstance(nodes, Mapping) else dict(enumerate(islice(nodes, len(numbers))))
+        )
         if absent := [rank for rank in ranks if rank not in labels]:
             raise PydistError(
                 f"{what}s must give every rank's {what}, but lacks rank {some(absent)}"

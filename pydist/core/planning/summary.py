@@ -72,8 +72,8 @@ class PlanSummary(Frozen):
         if unlisted := vars(self).get("_unlisted"):
             if unlisted.size > MAX_TRANSFERS:
                 raise PydistError(f"the plan has {unlisted.size} links; at most 2^25 are listed")
-            vars(self)["links"] = _links(unlisted.traffic(unlisted.size)[1])
-            del vars(self)["_unlisted"]
+            known = vars(self) | {"links": _links(unlisted.traffic(unlisted.size)[1])}
+            object.__setattr__(self, "__dict__", {x: known[x] for x in type(self).model_fields})
 
     if not TYPE_CHECKING:
 
@@ -181,7 +181,7 @@ def summarise(
     seconds = None
     if link_gbps:
         gpus = _far(places[1] if len(places) > 1 else np.arange(len(loads)), ranks, loads)
-        seconds = max(max(gpu[1:]) for gpu in gpus) * 8e-9 / float(link_gbps)
+        seconds = max(max(gpu[1:]) for gpu in gpus) * 8 / 1e9 / float(link_gbps)
     summary = PlanSummary.model_construct(
         ranks=tuple(RankSummary(r, before.get(r, 0), after.get(r, 0), *its) for r, its in rows),
         links=_links(links),

@@ -69,6 +69,11 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
             companions = Companions(json.dumps(config) if config else None, files)
             ballot.vote("what to convert", (str(src), str(dst), dtype, scheme))
         ballot.require_same("what to convert")
-        job = Job(dst, model, companions, MAX_FILE_BYTES, progress=True)
-        write_folder(channel, job, source, tensors, lambda: [*map(forget, tensors.values())])
+        job = Job(dst, model, companions, MAX_FILE_BYTES, progress="convert")
+
+        def done_with(names: list[str]) -> None:
+            for name in tensors.keys() & names:
+                forget(tensors[name])
+
+        write_folder(channel, job, source, tensors, done_with)
     return len(model.shapes)

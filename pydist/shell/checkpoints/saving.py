@@ -42,7 +42,8 @@ def save_checkpoint(
         layout: How the weights lie.
         weights: A module or a mapping of tensors, or None on a rank outside the layout.
         group: By default the default process group.
-        max_file_bytes: The size of a file, which is also what a writer holds at a time.
+        max_file_bytes: The size of a file, unless it has only one tensor. A writer holds no
+            more than this at a time, or than 4 MiB.
         progress: Show a bar on rank 0.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
         dtype: Cast every floating tensor to this, and say so in the config.
@@ -84,5 +85,5 @@ def save_checkpoint(
             for remark in said:
                 warnings.warn(remark, stacklevel=2)
             model = saved_model(layout, name, companions.unsaved)
-        job = Job(path, model, companions, max_file_bytes, progress)
+        job = Job(path, model, companions, max_file_bytes, "save" if progress else None)
         write_folder(channel, job, layout, weights)

@@ -1,29 +1,32 @@
-"""Writes a folder: reshards into a wave of files at a time, writes them, and commits."""
+"""Writes a folder: reshards into a load for each writer while it writes the last, and commits."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import data_bytes, divide_into_files
 from pydist.core.formats.files_layout import files_layout, partly_held
-from pydist.core.geometry.partition import ceil_div
+from pydist.core.formats.loads import BLOCK_BYTES, loads_of
+from pydist.core.geometry.partition import ceil_div, round_up
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
+from pydist.core.planning.planner import Planner
 from pydist.shell.checkpoints.commit import commit, finish_in_place, shard_name
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.draft import Draft, drafting
-from pydist.shell.checkpoints.file_image import FileImage
 from pydist.shell.checkpoints.folder import PathLike
+from pydist.shell.checkpoints.writer import Writer
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.collectives import appears
-from pydist.shell.sync.resharder import Resharder
+from pydist.shell.sync.resharder import Resharder, run_after
 from pydist.tensors.running.progress import progress_bar
-from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.binding import Bound, Weights
 
 _MOST_WRITERS = 64
+_LEAST_LOAD_BYTES = 2 << 20
 _STAGING_BYTES = 64 << 20
 MAX_FILE_BYTES = 2 << 30
 
@@ -34,7 +37,14 @@ class Job(NamedTuple):
     """What the files hold. Values are cast, quantised or dequantised to fit it."""
     companions: Companions
     max_file_bytes: int
-    progress: bool
+    progress: str | None
+    """The label of a progress bar, if one is wanted."""
+
+
+def _reshard(channel: Channel, plan: ReshardPlan, source: Bound, into: Weights) -> None:
+    group, timeout = channel.group, channel.timeout
+    with Resharder(plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout) as sync:
+        run_after(lambda: None, sync, source, lambda: into, verify=False)
 
 
 def write_folder(
@@ -42,7 +52,7 @@ def write_folder(
     job: Job,
     layout: Layout,
     weights: Weights | None,
-    after_each_wave: Callable[[], object] = lambda: None,
+    after_each_wave: Callable[[list[str]], object] = lambda _: None,
 ) -> None:
     """Collective."""
     path, model, companions, max_file_bytes, progress = job
@@ -51,11 +61,18 @@ def write_folder(
     with ExitStack() as cleanup:
         with channel.together() as ballot:
             files = divide_into_files(model, len(writers), max_file_bytes)
-            mine = files[writers.index(rank) :: len(writers)] if rank in writers else []
-            image = FileImage(mine)
+            room = min(max(map(data_bytes, files)), max_file_bytes) // 2
+            room = round_up(max(room, _LEAST_LOAD_BYTES), BLOCK_BYTES)
+            loads = {
+                writer: list(loads_of(dict(list(enumerate(files))[first :: len(writers)]), room))
+                for first, writer in enumerate(writers)
+            }
+            mine = loads.get(rank, [])
+            source = Bound(weights, Planner(layout, [layout], None, None).ends(rank)[0], "source")
             if rank == 0:
                 draft = cleanup.enter_context(drafting(folder))
                 ballot.vote("draft", (draft.path.name, draft.in_place, str(path)))
+            writer = cleanup.enter_context(closing(Writer(room, len(mine))))
         hidden, in_place, asked = ballot.tally("draft", tuple[str, bool, str])[0]
         draft = Draft(folder / Path(hidden).name, in_place)
         with channel.together():
@@ -64,20 +81,22 @@ def write_folder(
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
         total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
-        advance = cleanup.enter_context(progress_bar("save", total, shown=progress and rank == 0))
-        for first in range(0, len(files), len(writers)):
-            wave = dict(zip(writers, files[first:], strict=False))
-            names = [name for file in wave.values() for name in file]
-            plan = ReshardPlan(layout, [files_layout(model, wave, parts)], None, names)
-            with Resharder(
-                plan, group=channel.group, staging_bytes=_STAGING_BYTES, timeout=channel.timeout
-            ) as sync:
-                sync.run(weights, image.lay_out(wave.get(rank, {})))
+        shown = bool(progress) and rank == 0
+        advance = cleanup.enter_context(progress_bar(str(progress), total, shown=shown))
+        for number in range(max(map(len, loads.values()))):
+            wave = {each: its[number] for each, its in loads.items() if number < len(its)}
             with channel.together():
-                if rank in wave:
-                    image.write(draft.shards / shard_name(first + writers.index(rank), len(files)))
-            after_each_wave()
-            advance(sum(map(data_bytes, wave.values())))
+                tensors = writer.lay_out(wave[rank]) if rank in wave else {}
+            if slices := {each: load.slices for each, load in wave.items() if load.slices}:
+                names = list(dict.fromkeys(name for its in slices.values() for name in its))
+                plan = ReshardPlan(layout, [files_layout(model, slices, parts)], None, names)
+                _reshard(channel, plan, source, tensors)
+                after_each_wave(names)
+            if rank in wave:
+                writer.write(wave[rank], lambda file: draft.shards / shard_name(file, len(files)))
+            advance(sum(load.nbytes for load in wave.values()))
+        with channel.together():
+            writer.wait()
 
         with channel.together():
             if rank == 0:

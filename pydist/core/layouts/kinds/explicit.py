@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from pydantic import Field
@@ -41,6 +41,13 @@ class ExplicitLayout(Layout):
     @property
     def _size(self) -> int:
         return len(self.holdings)
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for alias, name in self.alias_of.items():
+            found.setdefault(name, []).append(alias)
+        return found
 
     def _validate(self) -> None:
         for rank, held in zip(self.ranks, self.holdings, strict=True):
@@ -113,5 +120,5 @@ class ExplicitLayout(Layout):
         window = None
         if lone and (shape, _strides(first)) == (first.shape, row_major(shape)):
             window = tuple(tidy([(at, at + n)]) for at, n in zip(first.start, shape, strict=True))
-        aliases = tuple(alias for alias, name in self.alias_of.items() if name == first.local)
+        aliases = tuple(self._aliases.get(first.local, ()))
         return Local(first.local, shape, max(map(self._id, pieces)), window, aliases)
