@@ -3,7 +3,7 @@ import os
 import platform
 import sys
 
-SUITES = ("intervals", "sync", "fp8", "checkpoints", "plans", "bounds", "engines")
+SUITES = ("intervals", "sync", "fp8", "checkpoints", "plans", "fixed_costs", "bounds", "engines")
 
 
 def main() -> None:

@@ -10,7 +10,8 @@ from pydist.core.planning.routing import share_gpu_memory
 from pydist.shell.sync.survey import Survey
 from pydist.shell.transports.regions import Kind, Region, region_of
 from pydist.shell.transports.transport import PROBE_BYTES
-from pydist.tensors.copying.memory import CPU, Memory, Strided
+from pydist.tensors.copying.memory import CPU, Memory
+from pydist.tensors.copying.spans import Strided
 from pydist.tensors.weights.binding import Bound
 
 
@@ -73,21 +74,25 @@ class Offers:
         self._places: dict[_Reach, dict[int, _Place]] = {}
         self._addresses: tuple[int, ...] = ()
         self._signature: object = None
-        self._has_regions = False
+        self._samples: dict[_Reach, dict[int, _Place]] = {}
+        """Of those places, one in each region."""
         self.are_stale = True
         """Whether tensors have moved since the peers were last told."""
 
     def look(self, memory: Memory) -> None:
         """An address that is the same may belong to a new allocation."""
         is_alike = memory.signature == self._signature
-        if is_alike and memory.addresses == self._addresses and not self._has_regions:
-            return
+        if is_alike and memory.addresses == self._addresses:
+            samples = self._samples.items()
+            if all(_places(memory, known, reach) == known for reach, known in samples):
+                return
         places = {reach: _places(memory, its, reach) for reach, its in self._buffers.items()}
         self.are_stale |= not is_alike or places != self._places
         self._places, self._addresses, self._signature = places, memory.addresses, memory.signature
-        self._has_regions = any(
-            isinstance(x, tuple) for each in places.values() for x in each.values()
-        )
+        self._samples = {
+            reach: dict({x[0]: (i, x) for i, x in its.items() if isinstance(x, tuple)}.values())
+            for reach, its in places.items()
+        }
 
     def make(self, peer: int, source: Bound) -> Offer | str | None:
         """As of the last look. Without an offer, the reason if the user may have expected one."""

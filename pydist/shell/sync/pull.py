@@ -20,10 +20,20 @@ from pydist.shell.sync.offers import Offer, Offers
 from pydist.shell.sync.survey import Survey
 from pydist.shell.transports.regions import Region, map_region
 from pydist.tensors.copying.copier import Copier
-from pydist.tensors.copying.memory import Memory, Strided
+from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.copying.spans import Spans, Strided
 from pydist.tensors.copying.table import Table, has_engine
 from pydist.tensors.running.run_tensors import RunTensors
+
+
+def _spans(offers: list[Offer], bases: list[list[tuple[torch.device, int]]]) -> Spans:
+    rows, strided = list[tuple[torch.device, int, int]](), dict[int, Strided]()
+    for offer, its in zip(offers, bases, strict=True):
+        strided |= {len(rows) + index: each for index, each in offer.strided.items()}
+        rows += [(its[n][0], its[n][1] + at, size) for n, at, size in offer.spans]
+    devices, addresses, sizes = zip(*rows, strict=True)
+    return Spans(devices, addresses, sizes, strided)
 
 
 class Pull:
@@ -44,6 +54,8 @@ class Pull:
         self._mapped: dict[Region, Tensor] = {}
         self._copier: Copier | None = None
         self._compiled_for: object = None
+        self._spans: Spans | None = None
+        self._spanned: object = None
 
     @property
     def peers(self) -> set[int]:
@@ -119,13 +131,11 @@ class Pull:
             raise OSError("a few test bytes did not come through")
 
     def _memory(self, offers: list[Offer]) -> Memory:
-        spans, strided = list[tuple[torch.device, int, int]](), dict[int, Strided]()
-        for offer in offers:
-            strided |= {len(spans) + index: each for index, each in offer.strided.items()}
-            mappings = [self._mapped[region] for region in offer.regions]
-            bases = [(mapping.device, mapping.data_ptr()) for mapping in mappings]
-            spans += [(bases[n][0], bases[n][1] + at, size) for n, at, size in offer.spans]
-        return Memory.foreign(spans, strided)
+        mappings = [[self._mapped[region] for region in offer.regions] for offer in offers]
+        bases = [[(mapping.device, mapping.data_ptr()) for mapping in each] for each in mappings]
+        if self._spans is None or (offers, bases) != self._spanned:
+            self._spans, self._spanned = _spans(offers, bases), (offers, bases)
+        return Memory((), spans=self._spans)
 
     def compile(self, run: RunTensors, scratch: Scratch) -> None:
         if not self.inbound:

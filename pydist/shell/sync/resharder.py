@@ -154,7 +154,7 @@ class Resharder:
             raise mismatch
         kept_bytes, sent_bytes, received_bytes = work.traffic_bytes
         return ReshardReport(
-            written=tuple(run.dst.found),
+            written=run.dst.names,
             ignored=tuple(map(str, run.src.extras | run.dst.extras)),
             kept_bytes=kept_bytes,
             sent_bytes=sent_bytes,

@@ -1,8 +1,7 @@
 """Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
-from typing import NamedTuple, Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from pydist import _native
 from pydist.core import dtypes
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, Views, groups, restride, widen
+from pydist.tensors.copying.spans import Spans, Strided, array_at
 
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
 """By dtype code."""
@@ -73,88 +73,53 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return view.set_(tensor.untyped_storage(), offset, (size,), (1,)) if size else view
 
 
-class _Span:
-    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-    def array(self) -> NDArray[np.uint8]:
-        return (
-            np.asarray(self) if self.__array_interface__["shape"] != (0,) else np.empty(0, np.uint8)
-        )
-
-
 def as_array(tensor: Tensor) -> NDArray[np.uint8]:
     """A CPU tensor's span. `Tensor.numpy()` would bar its storage from ever being resized."""
-    return _Span(tensor.data_ptr(), span_bytes(tensor) * tensor.is_cpu, tensor).array()
+    return array_at(tensor.data_ptr(), span_bytes(tensor) * tensor.is_cpu, tensor)
 
 
-@lru_cache(maxsize=8)
-def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native.Buffers:
-    """Owns nothing, so it is right for any live tensors that have exactly these spans."""
-    return _native.Buffers([_Span(*span).array() for span in zip(addresses, sizes, strict=True)])
-
-
-class Strided(NamedTuple):
-    shape: tuple[int, ...]
-    strides_bytes: tuple[int, ...]
+def spans_of(tensors: Sequence[Tensor]) -> Spans:
+    strided = {
+        index: Strided(tuple(t.shape), tuple(step * t.itemsize for step in t.stride()))
+        for index, t in enumerate(tensors)
+        if not t.is_contiguous()
+    }
+    sizes = [tensor.nbytes for tensor in tensors]
+    for index in strided:
+        sizes[index] = span_bytes(tensors[index])
+    known: dict[torch.device, torch.device] = {}  # Tuples of the same objects compare at once.
+    devices = [known.setdefault(device := tensor.device, device) for tensor in tensors]
+    return Spans(tuple(devices), tuple(map(Tensor.data_ptr, tensors)), tuple(sizes), strided)
 
 
 class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
-    def __init__(self, tensors: Sequence[Tensor], *, streamed: bool | None = None) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], *, streamed: bool | None = None, spans: Spans | None = None
+    ) -> None:
+        """`spans` are the tensors', if known. Another process's buffers have only those."""
         self.tensors = tuple(tensors)
-        self.devices = tuple([tensor.device for tensor in tensors])
-        self.addresses = tuple([tensor.data_ptr() for tensor in tensors])
-        self.strided = {
-            index: Strided(tuple(t.shape), tuple(step * t.itemsize for step in t.stride()))
-            for index, t in enumerate(tensors)
-            if not t.is_contiguous()
-        }
-        self.sizes_bytes = [tensor.nbytes for tensor in tensors]
-        for index in self.strided:
-            self.sizes_bytes[index] = span_bytes(tensors[index])
-        self.is_streamed = sum(self.sizes_bytes) >= STREAM_BYTES if streamed is None else streamed
+        self.spans = spans = spans or spans_of(tensors)
+        self.devices, self.addresses, self.strided = spans.devices, spans.addresses, spans.strided
+        self.sizes_bytes, self.sizes = spans.sizes_bytes, spans.sizes
+        self.is_streamed = int(self.sizes.sum()) >= STREAM_BYTES if streamed is None else streamed
         """Whether writes bypass the cache. Not for staging that this core reads again at once."""
         self._bytes: dict[int, Tensor] = {}
         self._uploads: dict[torch.device, Tensor] = {}
-
-    @classmethod
-    def foreign(
-        cls, spans: Sequence[tuple[torch.device, int, int]], strided: dict[int, Strided]
-    ) -> Self:
-        """Another process's buffers, by device, address and size. It has no tensors."""
-        memory = cls(())
-        memory.devices, memory.addresses, sizes = zip(*spans, strict=True)
-        memory.sizes_bytes, memory.strided = list(sizes), strided
-        return memory
 
     @property
     def signature(self) -> object:
         """All that a compiled copy depends on. Addresses are no part of it."""
         return self.devices, self.strided
 
-    @cached_property
-    def sizes(self) -> NDArray[np.uintp]:
-        return np.array(self.sizes_bytes, np.uintp)
-
-    @cached_property
+    @property
     def on_host(self) -> _native.Buffers:
-        """The CPU tensors. The others appear as empty."""
-        spans = zip(self.devices, self.sizes_bytes, strict=True)
-        return _host_buffers(self.addresses, tuple([n if at == CPU else 0 for at, n in spans]))
+        return self.spans.on_host
 
-    @cached_property
+    @property
     def device_numbers(self) -> tuple[list[torch.device], Ints]:
-        """The distinct devices, and each buffer's position among them."""
-        distinct = list(dict.fromkeys(self.devices))
-        return distinct, np.array([distinct.index(device) for device in self.devices], np.int64)
+        return self.spans.device_numbers
 
     def bytes(self, index: int) -> Tensor:
         if index not in self._bytes:
@@ -164,7 +129,7 @@ class Memory:
     def addresses_on(self, device: torch.device) -> Tensor:
         """Every buffer's address, sent to a CUDA device without waiting for it."""
         if device not in self._uploads:
-            table = torch.tensor(self.addresses, device="cpu")
+            table = torch.from_numpy(self.spans.begins.astype(np.int64))
             table = table.pin_memory() if device.type == "cuda" else table
             self._uploads[device] = table.to(device, non_blocking=True)
         return self._uploads[device]
@@ -214,7 +179,7 @@ def check_apart(written: Memory, read: Memory, labels: tuple[_Label, _Label]) ->
         if _may_repeat(tensors[index]) and _share_a_byte(tensors[index]):
             raise PydistError(f"{name(index)} overlaps itself, as an expanded tensor does")
     addresses, sizes = written.addresses + read.addresses, written.sizes_bytes + read.sizes_bytes
-    begins = np.array(addresses, np.uintp)
+    begins = np.concatenate([written.spans.begins, read.spans.begins])
     ends = begins + np.concatenate([written.sizes, read.sizes])
     if (np.sort(ends)[:-1] <= np.sort(begins)[1:]).all():
         return

@@ -94,7 +94,7 @@ class Program:
 
     def begin(self, run: RunTensors) -> None:
         """Mark the destination as changed, and write its padding."""
-        torch.autograd.graph.increment_version([*run.dst.given, *run.dst.memory.tensors])
+        torch.autograd.graph.increment_version(run.dst.versioned)
         padding, _ = run.dst.memory.locate(self._work.padding, self._work.padding)
         for buffer, offset, *geometry in padding.as_bytes().tolist():
             half = len(geometry) // 2

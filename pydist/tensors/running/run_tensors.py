@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying.memory import CPU, Memory
+from pydist.tensors.copying.spans import Spans
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights.binding import Bound
 
@@ -22,7 +24,9 @@ class RunTensors:
 
     @property
     def accelerators(self) -> list[torch.device]:
-        devices = dict.fromkeys(self.src.memory.devices + self.dst.memory.devices)
+        devices = dict.fromkeys(
+            self.src.memory.device_numbers[0] + self.dst.memory.device_numbers[0]
+        )
         return [device for device in devices if device.type != "cpu"]
 
     @property
@@ -41,6 +45,8 @@ class RunTensors:
         """What is read: the source's tensors, any slots, and the destination's if it is relayed."""
         if not self.work.scaling and not self.work.relays:
             return self.src.memory
-        own, slots = self.src.memory.tensors[: len(self.work.src.used)], self.work.scaling
-        relayed = self.dst.memory.tensors if self.work.relays else ()
-        return Memory([*own, *([self.slots] if slots else ()), *relayed])
+        parts = [(self.src.memory, len(self.work.src.used))]
+        parts += [(Memory([self.slots]), 1)] if self.work.scaling else []
+        parts += [(self.dst.memory, len(self.dst.memory.tensors))] if self.work.relays else []
+        tensors = chain.from_iterable(memory.tensors[:count] for memory, count in parts)
+        return Memory(list(tensors), spans=Spans.joined(*((x.spans, n) for x, n in parts)))

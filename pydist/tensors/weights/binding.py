@@ -1,6 +1,10 @@
 """Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
 
 from collections.abc import Mapping
+from functools import cached_property, partial
+from itertools import repeat
+from operator import is_not
+from types import NoneType
 from typing import Any, TypeAlias
 
 import torch
@@ -50,32 +54,32 @@ class Bound:
         self.conventions = _conventions(weights, end.shard.settings)
         """What a module's config says of the layout's settings."""
 
-        roster, self._others = roster_of(end), end.shard.others
-        keys = _keys(self.extras, roster.every_name)
-        if isinstance(weights, nn.Module) and any(key not in entries for key in keys.values()):
-            # A loader may fill buffers that state_dict() leaves out.
-            buffers = dict(weights.named_buffers(remove_duplicate=False))
-            self.extras |= {key: buffers[key] for key in keys.values() if key in buffers}
-        values = [self.extras.pop(keys.get(name, name), None) for name in roster.names]
-        indices = [index for index in roster.used if values[index] is not None]
-        self.given: list[Tensor] = [values[index] for index in indices]
+        self._roster, self._others = roster_of(end), end.shard.others
+        roster = self._roster
+        values = self._take(weights, roster.every_name)
+        mains = values[: len(roster.names)]
+        self._indices = roster.used
+        if len(roster.used) < len(mains) or NoneType in set(map(type, mains)):
+            self._indices = [index for index in roster.used if mains[index] is not None]
+            mains = [mains[index] for index in self._indices]
+        self.given: list[Tensor] = list(mains)
         """The local tensors as they were given, which may be as DTensors."""
-        tensors = roster.check(self.given, indices, side)
-        self.found = dict(zip([roster.names[index] for index in indices], tensors, strict=True))
-        """The plain ones, by the layout's names."""
-        self._names, self._buffers = list(roster.names), [_ABSENT] * len(values)
-        for index, tensor in zip(indices, tensors, strict=True):
-            self._buffers[index] = tensor
-        for name, index in roster.aliases:
-            value = self.extras.pop(keys.get(name, name), None)
+        self._tensors, sighting = roster.check(mains, self._indices, side)
+        self._has_wrappers = self._tensors is not mains
+        self._names, self._buffers = list(roster.names), list(self._tensors)
+        if is_short := len(mains) < len(roster.names):
+            self._buffers = [_ABSENT] * len(roster.names)
+            for index, tensor in zip(self._indices, self._tensors, strict=True):
+                self._buffers[index] = tensor
+        self._aliased: dict[str, Tensor] = {}
+        for (name, index), value in zip(roster.aliases, values[len(roster.names) :], strict=True):
             if value is not None and end.used[index]:
-                self.found[name] = roster.check_one(value, index, side, name)
+                self._aliased[name] = roster.check_one(value, index, side, name)
                 self.given.append(value)
-                self._place(self.found[name], index, name)
-        if roster.aliases:
-            self.found = {x: self.found[x] for x in roster.every_name if x in self.found}
-        absent = [end.shard.locals[i] for i in roster.used if self._buffers[i] is _ABSENT]
-        missing = [local.name for local in absent if 0 not in local.shape]
+                self._has_wrappers |= self._aliased[name] is not value
+                sighting = None if self._place(self._aliased[name], index, name) else sighting
+        absent = [i for i in roster.used if self._buffers[i] is _ABSENT] if is_short else []
+        missing = [roster.names[i] for i in absent if 0 not in end.shard.locals[i].shape]
         self._settings = end.shard.settings
         self.check_settings(but=ZERO_CENTERED)
         if missing:
@@ -83,9 +87,46 @@ class Bound:
             instead = f"; it has {extras}, which the layout lacks" if extras else ""
             state = "is None, but this rank holds" if weights is None else "lacks"
             raise PydistError(f"the {side} {state} {some(missing)}{instead}")
-        self.memory = Memory(self._buffers)
+        self.memory = Memory(self._buffers, spans=roster.spans(self._buffers, sighting))
         if isinstance(weights, Mapping):
-            warn_if_stale(self.found, side)
+            warn_if_stale(lambda: self.found, side)
+
+    def _take(self, weights: Weights | None, names: list[str]) -> list[Any]:
+        """Remove them from the extras, where they may be spelt with other wrappers."""
+        values = list(map(self.extras.pop, names, repeat(None)))
+        if NoneType not in set(map(type, values)):
+            return values
+        keys = _keys(
+            self.extras, [x for x, value in zip(names, values, strict=True) if value is None]
+        )
+        if isinstance(weights, nn.Module) and any(key not in self.extras for key in keys.values()):
+            # A loader may fill buffers that state_dict() leaves out.
+            buffers = dict(weights.named_buffers(remove_duplicate=False))
+            self.extras |= {key: buffers[key] for key in keys.values() if key in buffers}
+        pairs = zip(names, values, strict=True)
+        return [self.extras.pop(keys[name], None) if x is None else x for name, x in pairs]
+
+    @cached_property
+    def found(self) -> dict[str, Tensor]:
+        """The plain tensors, by the layout's names."""
+        found = dict(zip(self._roster.named(self._indices), self._tensors, strict=True))
+        if not self._aliased:
+            return found
+        found |= self._aliased
+        return {name: found[name] for name in self._roster.in_order if name in found}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of `found`."""
+        roster = self._roster
+        if len(self._indices) + len(self._aliased) == len(roster.in_order):
+            return roster.in_order
+        return tuple(self.found)
+
+    @property
+    def versioned(self) -> list[Tensor]:
+        """Everything whose version counts a change to these tensors."""
+        return [*self.given, *self._buffers] if self._has_wrappers else self.given
 
     def label(self, index: int) -> str:
         """A buffer's name in errors."""
@@ -99,15 +140,18 @@ class Bound:
                     f"{wanted[1]}"
                 )
 
-    def _place(self, tensor: Tensor, index: int, name: str) -> None:
+    def _place(self, tensor: Tensor, index: int, name: str) -> bool:
+        """Returns whether the alias has become a buffer."""
         if self._buffers[index] is _ABSENT:
             self._buffers[index] = tensor
-            return
+            return True
         tied = [index, *(twin for twin, other in self.twins if other == index)]
         if tensor.numel() and all(identity(self._buffers[i]) != identity(tensor) for i in tied):
             self.twins.append((len(self._buffers), index))
             self._names.append(name)
             self._buffers.append(tensor)
+            return True
+        return False
 
     def stray_parameters(self) -> list[str]:
         """The extras that are parameters in their own right, and so ought to be in the layout."""
@@ -125,19 +169,29 @@ def _conventions(weights: Weights | None, settings: Mapping[str, object]) -> dic
 
 
 def _keys(entries: Mapping[str, Any], names: list[str]) -> dict[str, str]:
-    """The keys of those names that `entries` spells with other wrappers."""
-    if not (others := [name for name in names if name not in entries]):
-        return {}
-    plain = {new: old for old, new in plain_names(map(str, entries.keys() - names)).items()}
-    return {name: plain.get(unwrapped(name), name) for name in others}
+    """How `entries` spells names that it lacks, if it has them with other wrappers."""
+    plain = {new: old for old, new in plain_names(map(str, entries)).items()}
+    return {name: plain.get(unwrapped(name), name) for name in names}
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(as_bytes(a.contiguous()), as_bytes(b.to(a.device).contiguous()))
 
 
+def _registered(module: nn.Module) -> list[Tensor | None]:
+    """Its parameters and buffers, several times sooner than it would list them."""
+    modules: list[Any] = [module]
+    for each in modules:
+        if each._modules:
+            modules += filter(partial(is_not, None), each._modules.values())
+    tensors = [tensor for each in modules for tensor in each._parameters.values()]
+    return tensors + [x for each in modules if each._buffers for x in each._buffers.values()]
+
+
 def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
+    if set(map(id, _registered(module))).issuperset(map(id, dst.given)):
+        return
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
     strangers = [(name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()]

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -22,15 +22,16 @@ def _gathered_by_fsdp2() -> Iterator[int]:
             getattr(state, "_fsdp_param_group", None)
         ]
         for parameter in (p for group in groups for p in getattr(group, "fsdp_params", ())):
-            if type(whole := getattr(parameter, "_unsharded_param", None)) is Parameter:
+            whole = getattr(parameter, "_unsharded_param", None)
+            if type(whole) is Parameter and whole.untyped_storage().nbytes():
                 yield place_of(whole)[0]
 
 
-def warn_if_stale(tensors: Mapping[str, Tensor], side: str) -> None:
+def warn_if_stale(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> None:
     copies, views = set(_gathered_by_fsdp2()), left_behind()
     if not copies and not views:
         return
-    places = {name: place_of(tensor) for name, tensor in tensors.items() if tensor.numel()}
+    places = {name: place_of(tensor) for name, tensor in tensors().items() if tensor.numel()}
     for stale, why in (
         ([n for n in places if places[n][0] in copies], "a copy that FSDP2 gathered for one step"),
         ([n for n in places if places[n] in views], "a view that its parameter has since left"),

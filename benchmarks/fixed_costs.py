@@ -1,0 +1,67 @@
+"""What a repeated run costs beyond its copies, with the tensors of a large mixture of experts."""
+
+import torch
+from torch import nn
+
+import pydist
+from benchmarks import ranks
+from benchmarks.measure import check, in_ms, medians, report
+
+TENSORS = 45_000
+
+
+def _module(value: float) -> nn.Module:
+    def expert() -> nn.Module:
+        return nn.ModuleList(nn.Linear(4, 2, bias=False) for _ in range(3))
+
+    module = nn.ModuleList(
+        nn.ModuleList(expert() for _ in range(250)) for _ in range(TENSORS // 750)
+    )
+    for parameter in module.parameters():
+        nn.init.constant_(parameter, value)
+    return module
+
+
+def _checks() -> None:
+    modules = _module(1), _module(0)
+    src, dst = (module.state_dict(keep_vars=True) for module in modules)
+    tensors, layout = [*src.values(), *dst.values()], pydist.layout_of(modules[0])
+    by_mapping, by_module = (pydist.Resharder(pydist.plan_reshard(layout, layout)) for _ in "ab")
+    times = medians(
+        {
+            "data_ptr": lambda: [tensor.data_ptr() for tensor in tensors],
+            "state_dict": lambda: [module.state_dict(keep_vars=True) for module in modules],
+            "mappings": lambda: by_mapping.run(src, dst),
+            "modules": lambda: by_module.run(*modules),
+        },
+        repeats=9,
+    )
+    check(all(tensor.eq(1).all() for tensor in dst.values()), "the destination")
+    report(
+        "a run on mappings, over a loop of data_ptr", times["mappings"] / times["data_ptr"], most=12
+    )
+    beyond = times["modules"] - times["state_dict"]
+    report("a run on modules less state_dict, over that loop", beyond / times["data_ptr"], most=12)
+    print(f"    {in_ms(times)}", flush=True)
+
+
+def _votes(rank: int) -> None:
+    tensors = {"w": torch.ones(4)}
+    model = pydist.ModelSpec.from_shapes({"w": (4,)})
+    plan = pydist.plan_reshard(*(pydist.TorchLayout(model=model, ranks=[r]) for r in (0, 1)))
+    sync, sides = pydist.Resharder(plan), ((None, tensors) if rank else (tensors, None))
+    times = medians(
+        {
+            "100 runs": lambda: [sync.run(*sides) for _ in range(100)],
+            "100 gloo barriers": lambda: [torch.distributed.barrier() for _ in range(100)],
+        },
+        repeats=5,
+    )
+    if rank == 0:
+        report("a run of one small tensor on 2 ranks, ms", times["100 runs"] * 10)
+        print(f"    {in_ms(times)}", flush=True)
+
+
+def main() -> None:
+    _checks()
+    ranks.run(2, _votes)
