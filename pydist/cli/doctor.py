@@ -16,8 +16,8 @@ from pydist.core.planning.summary import in_units
 from pydist.shell.group import devices
 from pydist.shell.group.identity import get_dist_setting
 from pydist.shell.group.process import process_group
+from pydist.shell.group.segment import FOLDER, Segment
 from pydist.shell.group.session import INTERFACE
-from pydist.shell.transports.segment import FOLDER, Segment
 from pydist.tensors.buffers.intervals import slice_intervals
 from pydist.tensors.copying import compiler
 from pydist.tensors.copying.kernels import kernels_for

@@ -10,6 +10,12 @@ Votes: TypeAlias = dict[str, dict[str, int]]
 """For each topic, each value as JSON, and the lowest rank that voted for it."""
 
 
+def partners(rank: int, size: int) -> list[tuple[int, int]]:
+    """Whom it tells and whom it hears, in each step. The distance doubles, so all hear of all."""
+    distances = (2**step for step in range((size - 1).bit_length()))
+    return [((rank + distance) % size, (rank - distance) % size) for distance in distances]
+
+
 class Ballot:
     def __init__(self, rank: int) -> None:
         self.votes: Votes = {}

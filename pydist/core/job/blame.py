@@ -11,6 +11,13 @@ class Note(NamedTuple):
     timed_out: bool = False
 
 
+class Lost(Exception):
+    """A peer's connection has closed, or it has not answered. `collective` makes it a RankError."""
+
+    def __init__(self, peer: int, reason: str, *, timed_out: bool) -> None:
+        self.note = Note(reason, peer, timed_out)
+
+
 class Verdict(NamedTuple):
     ranks: tuple[int, ...]
     reason: str

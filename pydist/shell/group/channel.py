@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from pydist.core.errors import PydistError, RankError
-from pydist.core.job.ballot import Ballot, Votes
-from pydist.core.job.blame import Note
+from pydist.core.job.ballot import Ballot, Votes, partners
+from pydist.core.job.blame import Lost, Note
 from pydist.core.job.messages import checked, decode, encode
 from pydist.core.limits import MAX_MESSAGE_BYTES
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.groups import Group, resolve, session_of
 from pydist.shell.group.identity import get_world_size
+from pydist.shell.group.mailbox import Mailbox
 from pydist.shell.group.session import Session, first_line
 from pydist.shell.group.timeouts import TIMEOUT
 from pydist.tensors.copying.memory import CPU, as_array
@@ -33,13 +34,6 @@ _HEAD_BYTES = 1024
 _LENGTH_BYTES = 8
 _LONGEST_REASON = 4000
 _CALL, _COUNT = "which call they are in", "how many calls they have made"
-
-
-class Lost(Exception):
-    """A peer's connection has closed, or it has not answered. `collective` makes it a RankError."""
-
-    def __init__(self, peer: int, reason: str, *, timed_out: bool) -> None:
-        self.note = Note(reason, peer, timed_out)
 
 
 def _reason(error: BaseException) -> str:
@@ -133,14 +127,23 @@ class Channel:
         return {p: decode(text[_LENGTH_BYTES:][: sizes[p]], kind, p) for p, text in texts.items()}
 
     def _count(self, ballot: Ballot) -> None:
-        """Spread the votes by doubling distances: every rank has all after log2(size) steps."""
+        """Spread the votes until every rank has all of them."""
+        if (session := self._session) is None or self.size == 1:
+            return
         with self.midway():
-            for step in range((self.size - 1).bit_length()):
-                to, source = ((self.rank + sign * 2**step) % self.size for sign in (1, -1))
-                ballot.add(self.exchange({to: ballot.votes}, [source], Votes)[source])
-        if self._session:
-            # Ranks that have got out of step raise once, and then count alike.
-            self._session.calls = max(ballot.values(_COUNT, int))
+            mailbox = session.mailbox
+            for step, (to, source) in enumerate(partners(self.rank, self.size)):
+                is_posted = mailbox and mailbox.post(step, encode(ballot.votes).encode())
+                text = mailbox.fetch(step, self.timeout) if mailbox else b""
+                sends, sources = {} if is_posted else {to: ballot.votes}, [] if text else [source]
+                got = self.exchange(sends, sources, Votes) if sends or sources else {}
+                ballot.add(decode(text, Votes, source) if text else got[source])
+            if mailbox:
+                mailbox.end_ballot()
+            else:
+                session.mailbox = Mailbox(self.rank, self.size, self.exchange)
+        # Ranks that have got out of step raise once, and then count alike.
+        session.calls = max(ballot.values(_COUNT, int))
 
     @contextmanager
     def together(self) -> Iterator[Ballot]:

@@ -20,6 +20,7 @@ from pydist.core.job.blame import Note, Verdict, blame
 from pydist.core.job.messages import decode, encode
 from pydist.shell.group.background import meanwhile
 from pydist.shell.group.communicator import Communicator
+from pydist.shell.group.mailbox import Mailbox
 from pydist.shell.group.meeting import Meeting, Terms, meet, peek, polling
 
 T = TypeVar("T")
@@ -79,6 +80,8 @@ class Session:
         """The collective calls that the lock's holder is in, the outermost first."""
         self.calls = 0
         self.gloo: Any = None
+        self.mailbox: Mailbox | None = None
+        """The first ballot sets it up, and it ends with the connections."""
         self.meeting: Meeting | None = None
         self.communicators: dict[tuple[int, ...], Communicator] = {}
         """By their members."""
@@ -120,6 +123,9 @@ class Session:
         return next((int(text) for text in found if text and text.isdecimal()), None)
 
     def _abort(self) -> None:
+        if self.mailbox:
+            self.mailbox.close()
+        self.mailbox = None
         while self.communicators:
             self.communicators.popitem()[1].abort()
 

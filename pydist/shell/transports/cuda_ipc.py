@@ -7,9 +7,9 @@ from torch import Tensor
 
 from pydist.core.job.messages import checked
 from pydist.core.planning.routing import CUDA_IPC
+from pydist.shell.group.segment import Counter, Segment
 from pydist.shell.transports import cuda_driver
 from pydist.shell.transports.regions import Region, map_region, region_of
-from pydist.shell.transports.segment import Counter, Segment
 from pydist.shell.transports.shared_lanes import SharedLanes
 
 

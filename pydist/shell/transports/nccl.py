@@ -15,11 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from pydist.core.job.blame import Lost
 from pydist.core.job.messages import checked
 from pydist.core.planning.routing import NCCL
 from pydist.shell.group import communicator
 from pydist.shell.group.background import meanwhile
-from pydist.shell.group.channel import Channel, Lost
+from pydist.shell.group.channel import Channel
 from pydist.shell.group.communicator import Communicator
 from pydist.shell.group.groups import borrowed_group, session_of
 from pydist.shell.group.session import first_line

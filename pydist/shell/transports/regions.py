@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from pydist.shell.group.segment import Address
 from pydist.shell.transports import cuda_driver
-from pydist.shell.transports.segment import Address
 from pydist.tensors.copying.memory import CPU
 from pydist.tensors.copying.storage import map_file
 

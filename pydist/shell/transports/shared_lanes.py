@@ -13,8 +13,8 @@ from torch import Tensor
 
 from pydist.core.job.messages import checked
 from pydist.shell.group.channel import Channel
+from pydist.shell.group.segment import Address, Counter, Segment
 from pydist.shell.transports.regions import part_of
-from pydist.shell.transports.segment import Address, Counter, Segment
 from pydist.shell.transports.transport import PROBE_BYTES, Link, Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait, at_once
 

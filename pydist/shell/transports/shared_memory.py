@@ -1,9 +1,10 @@
 """Lanes in host memory that both ends map, for ranks on one host."""
 
+import torch
 from torch import Tensor
 
 from pydist.core.planning.routing import SHARED_MEMORY
-from pydist.shell.transports.segment import Segment
+from pydist.shell.group.segment import Segment
 from pydist.shell.transports.shared_lanes import SharedLanes
 
 
@@ -12,7 +13,7 @@ class SharedMemory(SharedLanes):
 
     def _export(self, nbytes: int) -> tuple[Segment, Tensor, object]:
         segment = Segment.create(nbytes)
-        return segment, segment.lanes, None
+        return segment, torch.from_numpy(segment.contents), None
 
     def _import(self, peer: int, handle: object) -> Tensor:
-        return self.segments[peer].lanes
+        return torch.from_numpy(self.segments[peer].contents)

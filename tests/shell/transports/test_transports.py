@@ -11,7 +11,7 @@ import torch
 import pydist
 from pydist import ModelSpec, TorchLayout, VllmLayout
 from pydist.core.planning import routing
-from pydist.shell.transports import segment
+from pydist.shell.group import segment
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.nccl import post_batch
 from pydist.tensors.running.run_tensors import RunTensors

@@ -1,4 +1,4 @@
-"""A rank's shared memory: two counters, then the lanes that it sends through.
+"""A rank's shared memory: two counters, then what it sends, which is weights or votes.
 
 The file never has a name. Peers open it through /proc, so no crash can leave anything behind.
 """
@@ -13,11 +13,10 @@ from datetime import timedelta
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from pydist import _native
-from pydist.shell.group.channel import Lost
+from pydist.core.job.blame import Lost
 
 FOLDER = "/dev/shm"
 Counter = Literal["packed", "unpacked"]
@@ -77,8 +76,8 @@ class Segment:
         return Address.of(self._descriptor)
 
     @property
-    def lanes(self) -> Tensor:
-        return torch.from_numpy(self._bytes[_HEADER_BYTES:])
+    def contents(self) -> NDArray[np.uint8]:
+        return self._bytes[_HEADER_BYTES:]
 
     def publish(self, counter: Counter, value: int) -> None:
         _native.publish(self._counters[counter], value)
@@ -86,10 +85,14 @@ class Segment:
     def wait(self, counter: Counter, value: int, owner: int, timeout: timedelta) -> None:
         deadline = time.monotonic() + timeout.total_seconds()
         while not _native.reaches(self._counters[counter], value, _LOOK_MILLISECONDS):
-            if self._is_abandoned():
-                raise Lost(owner, "its shared memory was given up", timed_out=False)
+            self.require(counter, value, owner)
             if time.monotonic() > deadline:
                 raise Lost(owner, f"stalled for over {timeout.total_seconds():g} s", timed_out=True)
+
+    def require(self, counter: Counter, value: int, owner: int) -> None:
+        """Raise if the counter will never get there."""
+        if self._is_abandoned() and not _native.reaches(self._counters[counter], value, 0):
+            raise Lost(owner, "its shared memory was given up", timed_out=False)
 
     def _is_abandoned(self) -> bool:
         try:
