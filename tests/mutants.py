@@ -40,10 +40,25 @@ MUTANTS = {
         "pydist/core/planning/transforms.py", "        return src\n", "        return dst\n", SYNC
     ),
     "the planner forgets where a replica's share begins": Mutant(
-        "rust/plan/planner.rs", "+= ((from - overlap.span.0) / grain) as i64", "+= 0", PLANS
+        "rust/plan/legs.rs", "+= skipped as i64", "+= 0", PLANS
     ),
     "the two ends order their transfers differently": Mutant(
-        "pydist/core/planning/planner.py", "mine[:, 3], mine", "mine[:, 2 + column], mine", PLANS
+        "pydist/core/planning/flows.py",
+        "flow.step, flow.tensor,",
+        "flow.step, flow.views.buffer,",
+        PLANS,
+    ),
+    "a relay passes on what has not arrived": Mutant(
+        "pydist/core/planning/flows.py",
+        "hops.step[hop], views",
+        "hops.step[hop].clip(max=0), views",
+        PLANS,
+    ),
+    "a run trusts the addresses of the one before": Mutant(
+        "pydist/tensors/weights/roster.py",
+        "indices, addresses, {",
+        "indices, None, {",
+        "tests/shell/sync/test_resharder.py",
     ),
     "padding is not written": Mutant(
         "pydist/tensors/running/program.py", "geometry[half:]).zero_()", "geometry[half:])", SYNC
@@ -64,7 +79,7 @@ MUTANTS = {
         "rust/plan/proof.rs", "*end != **size as u64", "*end > **size as u64", PLANS
     ),
     "the proof is not run": Mutant(
-        "pydist/core/planning/planner.py", "        prove(work,", "        (work,", PLANS
+        "pydist/core/planning/planner.py", "        prove(rank,", "        (rank,", PLANS
     ),
 }
 

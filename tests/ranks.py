@@ -28,7 +28,7 @@ def free_port():
 def _main(pipe, function, env, group, arguments):
     os.environ.update(env)
     torch.set_num_threads(1)
-    warnings.filterwarnings("error", module="pydist")
+    warnings.filterwarnings("error", module="pydist|tests")
     try:
         if group is not None:
             pydist.init_process_group(**{"timeout": 60, **group})

@@ -37,6 +37,19 @@ def test_plan_needs_only_the_config_and_no_torch(folder):
         assert f"\n{label} " in output
 
 
+def test_plan_predicts_from_the_link_speed(folder, capsys):
+    command = ["plan", str(folder), "--src=torch", "--dst=torch:dp=4", "--disjoint"]
+    options = ["--ranks-per-node=1", f"--link-gbps={32 * spec().numel / 1e9}"]
+    assert cli.main([*command, *options, "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["predicted_seconds"] == pytest.approx(1, rel=0.05)
+    assert [node["received_bytes"] for node in plan["nodes"]] == [0] + [4 * spec().numel] * 4
+    assert cli.main([*command, *options]) == 0
+    assert "\nout of a node " in capsys.readouterr().out
+    assert cli.main([*command, options[1]]) != 0
+    assert "--ranks-per-node" in capsys.readouterr().err
+
+
 def test_plan_as_json_and_as_a_picture(folder, tmp_path, capsys):
     options = ["--disjoint", "--ranks-per-node=4", "--json", "--plot", str(tmp_path / "plan.png")]
     assert (
@@ -47,7 +60,7 @@ def test_plan_as_json_and_as_a_picture(folder, tmp_path, capsys):
     assert (plan["kept_bytes"], plan["moved_bytes"], plan["cross_node_bytes"]) == (
         0,
         5 * size,
-        2 * size,
+        size,
     )
     assert plan["busiest_link"] == {"src": 0, "dst": 1, "nbytes": size}
     assert [rank["dst_bytes"] for rank in plan["ranks"]] == [0] + [size] * 5

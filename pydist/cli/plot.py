@@ -14,7 +14,7 @@ def draw(summary: PlanSummary, title: str, path: Path) -> None:
         from matplotlib.ticker import MaxNLocator
     except ImportError:
         raise PydistError("--plot needs matplotlib; install pydist's `plot` extra") from None
-    senders = [rank.rank for rank in summary.ranks if rank.src_bytes]
+    senders = [rank.rank for rank in summary.ranks if rank.src_bytes or rank.sent_bytes]
     receivers = [rank.rank for rank in summary.ranks if rank.dst_bytes]
     mebibytes = np.full((senders[-1] - senders[0] + 1, receivers[-1] - receivers[0] + 1), np.nan)
     kept = [(rank.rank, rank.rank, rank.kept_bytes) for rank in summary.ranks if rank.kept_bytes]

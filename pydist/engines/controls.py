@@ -1,5 +1,6 @@
 """The few orders that a trainer gives a vLLM engine, over HTTP or in its own process."""
 
+import hashlib
 import json
 import re
 import urllib.request
@@ -17,19 +18,32 @@ InFlight: TypeAlias = Literal["wait", "abort", "keep"]
 
 BACKEND = "pydist"
 _MOST_REPLY_BYTES = 16 << 20
-_GOODBYE_SECONDS = 10.0
+_BRIEF_SECONDS = 10.0
+_SHAPING = {
+    "model_config": "dtype quantization model_impl runner convert",
+    "parallel_config": "tensor_parallel_size pipeline_parallel_size enable_expert_parallel",
+    "lora_config": "max_lora_rank",
+    "offload_config": "offload_backend uva prefetch",
+}
+"""The settings that decide what a server's workers hold, and how it is written."""
 _AWAKE = re.compile(rb'^vllm:engine_sleep_state\{.*sleep_state="awake".*\} (\S+)', re.MULTILINE)
 
 
 class Outline(NamedTuple):
     workers: int
     may_sleep: bool
+    kind: str | None
+    """Equal for servers that hold a model alike, and so can pass its weights to one another."""
 
 
 class Control(ABC):
     @abstractmethod
     def outline(self) -> Outline:
         """Raises PydistError if the engine was not started for pydist."""
+
+    def silence(self) -> str | None:
+        """Why it does not answer, if it does not. Asking takes a few seconds at most."""
+        return None
 
     @abstractmethod
     def order(self, name: str, **arguments: object) -> None:
@@ -105,10 +119,21 @@ class Server(Control):
         if (config.get("weight_transfer_config") or {}).get("backend") != BACKEND:
             raise PydistError("""start it with --weight-transfer-config '{"backend": "pydist"}'""")
         may_sleep = config["model_config"]["enable_sleep_mode"]
-        return Outline(self._call("get_world_size")["world_size"], may_sleep)
+        facts = [
+            (config.get(part) or {}).get(x) for part, xs in _SHAPING.items() for x in xs.split()
+        ]
+        kind = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        return Outline(self._call("get_world_size")["world_size"], may_sleep, kind)
+
+    def silence(self) -> str | None:
+        try:
+            self._call("is_paused", None, min(self._seconds, _BRIEF_SECONDS))
+        except (PydistError, RankError) as error:
+            return str(error)
+        return None
 
     def order(self, name: str, **arguments: object) -> None:
-        self._call(name, arguments, _GOODBYE_SECONDS if name.startswith("shutdown") else None)
+        self._call(name, arguments, _BRIEF_SECONDS if name.startswith("shutdown") else None)
 
     def is_paused(self) -> bool:
         return bool(self._call("is_paused")["is_paused"])
@@ -150,7 +175,7 @@ class InProcess(Control):
         parallel = config.parallel_config
         is_own_worker = parallel.distributed_executor_backend == "external_launcher"
         workers = 1 if is_own_worker else parallel.world_size
-        return Outline(workers, config.model_config.enable_sleep_mode)
+        return Outline(workers, config.model_config.enable_sleep_mode, None)
 
     def order(self, name: str, **arguments: object) -> None:
         if name == "finish_weight_update":

@@ -1,8 +1,9 @@
 """One call after each training step brings every engine to the trainer's weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Literal, Protocol, Self, TypeAlias, get_args
 from urllib.parse import urlsplit
 
@@ -16,13 +17,24 @@ from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.values import as_int
 from pydist.engines import door
 from pydist.engines.controls import InFlight, InProcess, Server, url_of
-from pydist.engines.site import Site, Trainer
+from pydist.engines.fleet import Fleet
+from pydist.engines.member import Member
+from pydist.engines.site import Trainer
+from pydist.shell.group.background import outcome
 from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group, session_of
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync.discovery import layout_of
+from pydist.shell.sync.started import (
+    Started,
+    await_end,
+    in_background,
+    require_waited,
+    wait_if_forgotten,
+)
 from pydist.tensors.weights.adapters import with_adapters_merged
-from pydist.tensors.weights.binding import Bound, Weights
+from pydist.tensors.weights.binding import Bound, Weights, hold
+from pydist.tensors.weights.hold import Hold
 
 
 class _Llm(Protocol):
@@ -69,14 +81,16 @@ class Engines:
     def __init__(
         self, trainer: Trainer, end: End, weights: Weights | None, api_key: str | None
     ) -> None:
-        self._trainer: Trainer | None = trainer
+        self._fleet: Fleet | None = Fleet(trainer)
         self._end, self._weights, self._api_key = end, weights, api_key
-        self._sites: dict[Engine, Site] = {}
+        self._members: dict[Engine, Member] = {}
+        self._started: Started[UpdateReport] | None = None
 
-    def _open(self) -> Trainer:
-        if self._trainer is None:
+    def _open(self) -> Fleet:
+        require_waited(self._started)
+        if self._fleet is None:
             raise PydistError("these Engines are closed")
-        return self._trainer
+        return self._fleet
 
     def update(
         self,
@@ -101,7 +115,58 @@ class Engines:
         Example:
             >>> engines.update(version=step)  # doctest: +SKIP
         """
-        trainer, label = self._open(), None if version is None else str(version)
+        return self._update(self._open(), self._bind, version, in_flight, verify)
+
+    def start(
+        self,
+        *,
+        version: int | str | None = None,
+        in_flight: InFlight = "wait",
+        verify: bool = False,
+    ) -> Started[UpdateReport]:
+        """Begin an `update`, and return a handle with `done()` and `wait()`. Collective.
+
+        Until `wait` returns, the weights may be read but not changed. An `LLM` in this process
+        takes one call at a time, so with one the update has ended when this returns.
+
+        Args:
+            version, in_flight, verify: As for `update`.
+
+        Raises:
+            PydistError: The last start has not been waited for. `wait` raises what `update` would.
+
+        Example:
+            >>> started = engines.start(version=step)  # doctest: +SKIP
+            >>> model(batch).loss.backward()  # doctest: +SKIP
+            >>> started.wait()  # doctest: +SKIP
+        """
+        fleet, holds = self._open(), list[Hold]()
+
+        def held() -> Bound:
+            holds.extend(hold(source := self._bind(), None))
+            return source
+
+        call = partial(self._update, fleet, outcome(held).result, version, in_flight, verify)
+        are_apart = all(isinstance(engine, str) for engine in self._members)
+        future = in_background(fleet.trainer.group, holds, call) if are_apart else outcome(call)
+        self._started = Started(future, holds)
+        return self._started
+
+    def _bind(self) -> Bound:
+        source = Bound(with_adapters_merged(self._weights), self._end, "source")
+        source.check_settings()
+        return source
+
+    def _update(
+        self,
+        fleet: Fleet,
+        bind: Callable[[], Bound],
+        version: int | str | None,
+        in_flight: InFlight,
+        verify: bool,
+    ) -> UpdateReport:
+        trainer, label = fleet.trainer, None if version is None else str(version)
+        members = list(self._members.values())
         with trainer.collective("Engines.update") as channel:
             with channel.together() as ballot:
                 if in_flight not in (modes := get_args(InFlight)):
@@ -109,28 +174,25 @@ class Engines:
                 ballot.vote("the version", label)
                 ballot.vote("the options", f"{in_flight=}, {verify=}")
                 ballot.vote("the Engines", trainer.store.port)
-                source = Bound(with_adapters_merged(self._weights), self._end, "source")
-                source.check_settings()
+                source = bind()
             for topic in ("the Engines", "the version", "the options"):
                 ballot.require_same(topic)
-            results, faults = list[tuple[ReshardReport, float]](), dict[Site, Exception]()
-            for site in self._sites.values():
-                try:
-                    results.append(site.update(source, label, in_flight, verify))
-                except Exception as error:
-                    faults[site] = error
+            reports, faults = fleet.update(
+                members, lambda site: site.update(source, label, in_flight, verify)
+            )
+            with channel.together() as ballot:
+                ballot.vote("torn", [member.is_torn for member in faults])
+                ballot.vote("held", max((member.held_seconds for member in members), default=0))
         if faults:
-            with trainer.collective("Engines.update") as channel:
-                torn = channel.gather([site.is_torn for site in faults], list[bool])
-            raise _failure(faults, [any(each) for each in zip(*torn, strict=True)])
-        paused = max((seconds for _, seconds in results), default=0.0)
-        return UpdateReport(version, paused, joined([report for report, _ in results]))
+            torn = zip(*ballot.values("torn", list[bool]), strict=True)
+            raise _failure(faults, [any(each) for each in torn])
+        return UpdateReport(version, max(ballot.values("held", float)), joined(reports))
 
     def _agree_on(self, engines: Engine | Iterable[Engine], step: str) -> tuple[list[Engine], int]:
-        with self._open().collective(step) as channel:
+        with self._open().trainer.collective(step) as channel:
             with channel.together() as ballot:
                 listed = _listed(engines)
-                ballot.vote("the engines", [(_name(e), e in self._sites) for e in listed])
+                ballot.vote("the engines", [(_name(e), e in self._members) for e in listed])
             ballot.require_same("the engines")
         return listed, channel.rank
 
@@ -146,25 +208,16 @@ class Engines:
         Example:
             >>> engines.add("http://spare:8000")  # doctest: +SKIP
         """
-        trainer, new = self._open(), dict[Engine, Site]()
+        fleet, new = self._open(), dict[Engine, Member]()
         listed, rank = self._agree_on(engines, "Engines.add")
-        for engine in (engine for engine in listed if engine not in self._sites):
-            control = (
-                Server(engine, self._api_key, trainer.timeout)
-                if isinstance(engine, str)
-                else InProcess(engine)
-            )
-            is_ours = rank == 0 or not isinstance(engine, str)
-            new[engine] = Site(_name(engine), control if is_ours else None, trainer)
-            try:
-                new[engine].connect()
-            except BaseException as error:
-                for site in new.values():
-                    site.close()
-                if isinstance(error, PydistError | RankError):
-                    error.args = (f"cannot connect to {_name(engine)}: {error}",)
-                raise
-        self._sites |= new
+        for engine in (engine for engine in listed if engine not in self._members):
+            if isinstance(engine, str):
+                server = Server(engine, self._api_key, fleet.trainer.timeout)
+                new[engine] = Member(engine, None if rank else server)
+            else:
+                new[engine] = Member(_name(engine), InProcess(engine))
+        fleet.add(list(new.values()))
+        self._members |= new
 
     def remove(self, engines: Engine | Iterable[Engine]) -> None:
         """Stop updating some engines, which go on serving what they have. Collective.
@@ -179,16 +232,22 @@ class Engines:
             >>> engines.remove("http://spare:8000")  # doctest: +SKIP
         """
         listed, _ = self._agree_on(engines, "Engines.remove")
-        for engine in (engine for engine in listed if engine not in self._sites):
+        for engine in (engine for engine in listed if engine not in self._members):
             raise PydistError(f"{_name(engine)} is not among these Engines")
         for engine in listed:
-            self._sites.pop(engine).close()
+            del self._members[engine]
+        self._open().keep_only(self._members.values())
 
     def close(self) -> None:
-        """Leave all engines, which go on serving and can be joined again. Not collective."""
-        while self._sites:
-            self._sites.popitem()[1].close()
-        self._trainer = self._weights = None
+        """Wait for any start, and leave all engines, which go on serving. Not collective."""
+        try:
+            wait_if_forgotten(self._started)
+        finally:
+            await_end(self._started)
+            if self._fleet:
+                self._fleet.close()
+            self._members.clear()
+            self._fleet = self._weights = None
 
     def __enter__(self) -> Self:
         return self
@@ -197,12 +256,12 @@ class Engines:
         self.close()
 
 
-def _failure(faults: dict[Site, Exception], torn: list[bool]) -> RankError:
+def _failure(faults: dict[Member, Exception], torn: list[bool]) -> RankError:
     fates = ("its weights are as they were", "it serves nothing until an update succeeds")
     failure = RankError(
         "\n".join(
-            f"{site.name} was not updated, and {fates[is_torn]}: {error}"
-            for (site, error), is_torn in zip(faults.items(), torn, strict=True)
+            f"{member.name} was not updated, and {fates[is_torn]}: {error}"
+            for (member, error), is_torn in zip(faults.items(), torn, strict=True)
         )
     )
     failure.destination = "partial" if any(torn) else "untouched"
@@ -236,7 +295,7 @@ def connect_engines(
         address, port: Where rank 0 listens for the engines' workers. By default, a free port on
             the address by which it reaches the other hosts.
         api_key: Sent to the servers as a Bearer token.
-        staging_bytes: The most that a rank holds beyond its weights, for each engine.
+        staging_bytes: The most that a rank holds beyond its weights, for each kind of engine.
         timeout: The longest wait for a rank or an engine, in seconds or as a timedelta.
 
     Raises:

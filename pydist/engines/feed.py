@@ -1,11 +1,10 @@
-"""What the trainer's ranks and one engine's workers do together. Both sides run this same code.
+"""What the trainer's ranks and the engines' workers do together. Both sides run this same code.
 
 Most tensors go shard to shard, into the places that tracing found. The rest go whole to every
 worker, a batch at a time, and through its loader.
 """
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -34,6 +33,7 @@ from pydist.shell.group.groups import session_of
 from pydist.shell.group.identity import host_identity
 from pydist.shell.sync.resharder import Resharder, run_after
 from pydist.tensors.buffers.params import allocate
+from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Bound
 from pydist.tensors.weights.tracing import needing_values
 
@@ -114,6 +114,8 @@ def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Lay
             ballot.values("holding", Holding),
             ballot.values("scheme", list[BlockFp8]),
         )
+        if len(schemes) > 1:
+            raise PydistError("the workers are not all quantised alike")
         if not schemes[0] or (coded := with_codes(kept, holdings, schemes[0][0])) is kept:
             break
         model = quantized_like(model, coded)
@@ -130,7 +132,7 @@ def _trace(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> Lay
     if biases := [n for n in unused if n.endswith(".bias") and f"{n[:-4]}weight" in used]:
         raise PydistError(f"its layers have no place for the trainer's {some(biases)}")
     if unused and not receiver:
-        warnings.warn(f"the engine does not load {some(unused)}", stacklevel=6)
+        warn(f"the engine does not load {some(unused)}")
     return traced_layout(kept, holdings, {r: seat[0] for r, seat in enumerate(seats) if seat})
 
 
@@ -160,7 +162,7 @@ class Feed:
             """By rank, as they were on connecting."""
             reason = next(filter(None, answers.values("reason", str | None)), None)  # type: ignore[arg-type]
             if reason and not receiver:
-                warnings.warn(f"{reason}, so every tensor is sent whole", RuntimeWarning, 5)
+                warn(f"{reason}, so every tensor is sent whole", RuntimeWarning)
             traced = None if reason else _trace(channel, receiver, source.model)
         _, hosts, devices = zip(*answers.values("host", tuple[int, str, str]), strict=True)
         model, workers = source.model, list(self.states)

@@ -1,4 +1,4 @@
-"""The trainer's side of one server, or of the LLMs that its ranks hold, one each.
+"""The trainer's side of a connection: to some servers, or to the LLMs that its ranks hold.
 
 A site has a connection of its own, so its failure leaves the others alone. Every method but `close`
 is collective among the trainer's ranks, and raises on all of them or on none.
@@ -6,10 +6,11 @@ is collective among the trainer's ranks, and raises on all of them or on none.
 
 import secrets
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -18,8 +19,9 @@ from pydist.core.errors import RankError
 from pydist.core.layouts.layout import Layout
 from pydist.core.planning.report import ReshardReport
 from pydist.engines import door
-from pydist.engines.controls import Control, InFlight, Outline
+from pydist.engines.controls import InFlight, Outline
 from pydist.engines.feed import Absent, Feed
+from pydist.engines.member import Member, at_once
 from pydist.shell.group.background import meanwhile
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
@@ -43,53 +45,53 @@ class Trainer(NamedTuple):
             yield channel
 
 
+def survey(channel: Channel, members: Sequence[Member]) -> int:
+    """Learn what they are now, and number their workers after the trainer. Returns the total."""
+    with channel.together() as ballot:
+        outlines = dict[Member, Outline]()
+        at_once(members, lambda x: x.control and outlines.setdefault(x, x.control.outline()))
+        ours = [(i, channel.rank, outlines[x]) for i, x in enumerate(members) if x.control]
+        ballot.vote("engines", ours)
+    size = channel.size
+    for index, rank, outline in sorted(
+        row for rows in ballot.values("engines", list[tuple[int, int, Outline]]) for row in rows
+    ):
+        if rank == 0 or outline.may_sleep:
+            members[index].outline = outline
+        if rank == channel.rank:
+            members[index].workers = range(size, size + outline.workers)
+        size += outline.workers
+    return size
+
+
 class Site:
-    def __init__(self, name: str, control: Control | None, trainer: Trainer) -> None:
-        """`control` is None on a rank that gives no orders to it."""
-        self.name, self._control, self._trainer = name, control, trainer
-        self.is_torn = False
-        """Whether it may hold parts of two versions, and so has been barred."""
-        self._owes_resume = self._may_sleep = False
-        self._is_new = True
+    def __init__(self, members: Sequence[Member], trainer: Trainer) -> None:
+        self.members, self._trainer = members, trainer
+        self._ours = [member for member in members if member.control]
         self._cleanup = ExitStack()
         self._joined: tuple[door.Invitation, Feed] | None = None
-        self._workers = range(0)
+        self.has_met = False
+        """Whether the last try to connect succeeded."""
 
     def _drop(self) -> None:
         self._joined = None
         self._cleanup.close()
 
-    def _wake(self, control: Control) -> bool:
-        """Returns whether it was paused or asleep."""
-        if (is_paused := control.is_paused()) and self._may_sleep and control.wake_weights():
-            self._owes_resume = False
-        return is_paused
-
     def _invite(self, channel: Channel) -> door.Invitation:
-        trainer, outline = self._trainer, Outline(0, False)
+        trainer, size = self._trainer, survey(channel, self.members)
         with channel.together() as ballot:
-            if self._control:
-                outline = self._control.outline()
-                self._may_sleep = outline.may_sleep
-                self._wake(self._control)
-            ballot.vote("engine", (channel.rank, outline, secrets.token_hex(16)))
-        engines = ballot.values("engine", tuple[int, Outline, str])
-        counts = [each.workers for _, each, _ in engines]
-        first = channel.size + sum(counts[: channel.rank])
-        self._workers = range(first, first + outline.workers)
-        self._may_sleep = any(each.may_sleep for _, each, _ in engines)
-        place = trainer.store.host, trainer.store.port, engines[0][2], channel.size + sum(counts)
-        return door.Invitation(
-            *place, trainer.timeout.total_seconds(), trainer.staging_bytes, first
-        )
+            at_once(self._ours, Member.wake)
+            ballot.vote("token", secrets.token_hex(16))
+        place = trainer.store.host, trainer.store.port, ballot.values("token", str)[0], size
+        return door.Invitation(*place, trainer.timeout.total_seconds(), trainer.staging_bytes)
 
-    def _await_workers(self, invitation: door.Invitation, reply: Future[None]) -> None:
+    def _await_workers(self, invitation: door.Invitation, replies: list[Future[None]]) -> None:
         room = door.room(self._trainer.store, invitation)
+        keys = [f"here/{rank}" for member in self._ours for rank in member.workers]
         for _ in polling(time.monotonic() + invitation.seconds):
-            if room.check([f"here/{rank}" for rank in self._workers]):
+            if not keys or room.check(keys):
                 return
-            if reply.done():
-                reply.result()
+            if [reply.result() for reply in replies if reply.done()]:
                 break
         raise RankError(
             f"its workers did not reach {invitation.address}:{invitation.port}; see its log, and "
@@ -97,108 +99,86 @@ class Site:
         )
 
     def connect(self) -> None:
-        control, trainer = self._control, self._trainer
+        trainer, replies, self.has_met = self._trainer, list[Future[None]](), False
         try:
             with trainer.collective("connect_engines") as channel:
                 invitation = self._invite(channel)
                 with channel.together():
-                    if control:
-                        info = invitation._asdict()
-                        reply = meanwhile(
-                            lambda: control.order("init_weight_transfer_engine", init_info=info)
-                        )
-                        # An LLM takes one call at a time. Closing the connection ends this one.
-                        self._cleanup.callback(reply.exception, invitation.seconds)
-                        self._await_workers(invitation, reply)
+                    for member in self._ours:
+                        info = invitation._replace(first=member.workers.start)._asdict()
+                        order = partial(member.order, "init_weight_transfer_engine", init_info=info)
+                        replies.append(meanwhile(order))
+                    # An LLM takes one call at a time. Closing the connection ends this one.
+                    self._cleanup.callback(wait, replies, invitation.seconds)
+                    self._await_workers(invitation, replies)
                 with channel.together():
                     room = door.room(trainer.store, invitation)
                     connection = door.enter(room, invitation, channel.rank)
                     self._cleanup.callback(connection.close)
                     feed = Feed(connection, invitation, trainer.layout, None)
                     self._cleanup.callback(feed.close)
-                    if control:
+                    for reply in replies:
                         reply.result(invitation.seconds)
-                        self._take_over(control, feed)
+                    at_once(self._ours, lambda x: x.take_over([feed.states[r] for r in x.workers]))
         except BaseException:
-            with suppress(TimeoutError):
-                self._drop()
+            self._drop()
             raise
-        self._joined = invitation, feed
-
-    def _take_over(self, control: Control, feed: Feed) -> None:
-        """An update may have been left half done, by this trainer or by one that died."""
-        states = [feed.states[rank] for rank in self._workers]
-        self.is_torn = any(state.is_torn for state in states)
-        if any(state.is_open for state in states):
-            control.order("finish_weight_update")
-        if self._is_new and any(map(any, states)):
-            self._owes_resume = True
-        self._is_new = False
-
-    def _hold(self, control: Control, in_flight: InFlight) -> None:
-        was_paused = self._wake(control)
-        self._owes_resume |= not was_paused
-        control.pause("keep" if was_paused and in_flight == "wait" else in_flight)
-
-    def _let_go(self, control: Control) -> None:
-        if self._owes_resume:
-            control.resume()
-        self._owes_resume = False
+        self._joined, self.has_met = (invitation, feed), True
 
     def _transfer(self, source: Bound, version: str | None, verify: bool) -> ReshardReport:
         assert self._joined is not None
-        (invitation, feed), control = self._joined, self._control
-        if control is None:
-            return feed.run(source, verify)
-        self.is_torn, info = True, {"token": invitation.token, "verify": verify}
-        reply = meanwhile(lambda: control.order("update_weights", update_info=info))
+        invitation, feed = self._joined
+        info, replies = {"token": invitation.token, "verify": verify}, dict[Member, Future[None]]()
+        for member in self._ours:
+            member.is_torn = True
+            replies[member] = meanwhile(partial(member.order, "update_weights", update_info=info))
+
+        def abandon(member: Member) -> None:
+            replies[member].result(invitation.seconds)
+            room = door.room(self._trainer.store, invitation)
+            member.is_torn = not all(peek(room, f"untouched/{rank}") for rank in member.workers)
+            member.order("finish_weight_update")
+
+        def finish(member: Member) -> None:
+            replies[member].result(invitation.seconds)
+            member.order("finish_weight_update", weight_version=version)
+            member.is_torn = False
+            member.let_go()
+
         try:
             report = feed.run(source, verify)
         except Exception:
             self._drop()
             with suppress(Exception):
-                reply.result(invitation.seconds)
-                room = door.room(self._trainer.store, invitation)
-                self.is_torn = not all(peek(room, f"untouched/{rank}") for rank in self._workers)
-                control.order("finish_weight_update")
+                at_once(self._ours, abandon)
             raise
-        reply.result(invitation.seconds)
-        control.order("finish_weight_update", weight_version=version)
-        self.is_torn = False
+        at_once(self._ours, finish)
         return report
 
     def _attempt(
         self, source: Bound, version: str | None, in_flight: InFlight, verify: bool
-    ) -> tuple[ReshardReport, float]:
-        control, began = self._control, time.perf_counter()
+    ) -> ReshardReport:
         try:
             with self._trainer.collective("Engines.update") as channel:
                 with channel.together():
-                    if control:
-                        self._hold(control, in_flight)
-                        control.order("start_weight_update")
+                    at_once(self._ours, lambda member: member.hold(in_flight))
                 with channel.together():
                     try:
                         report = self._transfer(source, version, verify)
                     except BaseException:
                         self._drop()
                         raise
-                    if control:
-                        self._let_go(control)
         except Exception:
             self._drop()
-            if control:
-                with suppress(Exception):
-                    control.bar() if self.is_torn else self._let_go(control)
             raise
-        if self._may_sleep and self._joined:
+        if self._joined and any(member.outline.may_sleep for member in self.members):
             self._joined[1].release()
-        return report, time.perf_counter() - began
+        return report
 
     def update(
         self, source: Bound, version: str | None, in_flight: InFlight, verify: bool
-    ) -> tuple[ReshardReport, float]:
-        """Returns the transfer's report, and the seconds for which the engine was held."""
+    ) -> ReshardReport:
+        """After an error its members may still be held, until they are updated or given up."""
         if self._joined:
             try:
                 return self._attempt(source, version, in_flight, verify)
@@ -213,6 +193,6 @@ class Site:
     def close(self) -> None:
         was_joined = self._joined is not None
         self._drop()
-        if was_joined and self._control:
-            with suppress(Exception):
-                self._control.order("shutdown_weight_transfer_engine")
+        with suppress(Exception):
+            if was_joined:
+                at_once(self._ours, lambda member: member.order("shutdown_weight_transfer_engine"))

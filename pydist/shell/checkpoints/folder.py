@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.models.config import plain_config
 from pydist.core.schema import json_object
 from pydist.core.values import as_shape
+from pydist.tensors.warning import warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -175,7 +175,7 @@ def read_tensors(
             message = f"{name} is in both {first.file} and {shard}"
             if name not in homes:
                 raise PydistError(f"{message}, and {file} does not say which counts")
-            warnings.warn(f"{message}; the first counts, as {file.name} says", stacklevel=4)
+            warn(f"{message}; the first counts, as {file.name} says")
     return tensors
 
 

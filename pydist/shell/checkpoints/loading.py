@@ -1,6 +1,5 @@
 """Loads a rank's share of a checkpoint. The files are mapped, so only its own bytes are read."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from pydist.shell.checkpoints.mapping import mapped
 from pydist.shell.checkpoints.pretrained import as_transformers_loads, module_behind
 from pydist.shell.sync.own_rank import own_rank
 from pydist.tensors.running.unsharded import fill_from_whole, headers_of
+from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights
 
 
@@ -67,7 +67,7 @@ def load_checkpoint(
             reading, patterns = read_as(layout, headers_of(full), None, prefer_live=False), None
         if only is None and not reading.faults and (unused := worth_naming(stored.keys() - used)):
             message = f"{path} holds {some(unused)}, which the model has no place for"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return fill_from_whole(full, reading, layout, rank, into, only=patterns, progress=progress)
     except PydistError as error:
         raise PydistError(f"loading {path}: {error}") from None

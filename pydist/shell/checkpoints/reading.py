@@ -1,6 +1,5 @@
 """The model that a checkpoint holds. A model of a built-in family needs no torch."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from pydist.core.models.quantized import plain_tensors
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.folder import CONFIG, PathLike, read_folder
 from pydist.shell.checkpoints.hub import local_path, read_headers
+from pydist.tensors.warning import warn
 
 
 def model_of_config(config: Mapping[str, Any], like: object = None) -> ModelSpec:
@@ -75,7 +75,5 @@ def read_model(
             raise PydistError(f"{path}: {error}") from None
         model, strays = stored_model(None, headers, None, {})
     if strays:
-        warnings.warn(
-            f"{path} holds {some(strays)}, which its config does not call for", stacklevel=2
-        )
+        warn(f"{path} holds {some(strays)}, which its config does not call for")
     return model

@@ -1,6 +1,5 @@
 """Saves a layout's weights as a Hugging Face folder, after saying what a user should know."""
 
-import warnings
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
 from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights
 
 
@@ -83,7 +83,7 @@ def save_checkpoint(
 
         with channel.together():
             for remark in said:
-                warnings.warn(remark, stacklevel=2)
+                warn(remark)
             model = saved_model(layout, name, companions.unsaved)
         job = Job(path, model, companions, max_file_bytes, "save" if progress else None)
         write_folder(channel, job, layout, weights)

@@ -8,15 +8,50 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def meanwhile(call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, its thread does not keep the process from ending."""
-    future = Future[T]()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> Future[T]:
+    try:
+        future.set_result(call())
+    except caught as error:
+        future.set_exception(error)
     return future
+
+
+def outcome(call: Callable[[], T]) -> Future[T]:
+    """Call it now, and keep any error for later."""
+    return _settle(Future(), call, Exception)
+
+
+def meanwhile(call: Callable[[], T], *, daemon: bool = True) -> Future[T]:
+    """Unlike an executor's, its thread does not keep the process from ending, unless told to."""
+    future = Future[T]()
+    threading.Thread(target=_settle, args=(future, call, BaseException), daemon=daemon).start()
+    return future
+
+
+class Turns:
+    """Keeps a group's calls in the order in which they were made, when some are only started."""
+
+    def __init__(self) -> None:
+        self._last: threading.Event | None = None
+        self._thread = threading.local()
+
+    def start(self, call: Callable[[], T]) -> Future[T]:
+        """The process does not end before it has, since peers would be left half written."""
+        before, over = self._last, threading.Event()
+
+        def in_turn() -> T:
+            self._thread.has_turn = True
+            try:
+                if before:
+                    before.wait()
+                return call()
+            finally:
+                over.set()
+
+        future, self._last = meanwhile(in_turn, daemon=False), over
+        return future
+
+    def wait(self) -> None:
+        """Until every started call has ended, unless this is one of them."""
+        if self._last and not hasattr(self._thread, "has_turn"):
+            self._last.wait()

@@ -1,7 +1,6 @@
 """One collective call: ballots and messages with a deadline, and errors that reach every rank."""
 
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -23,6 +22,7 @@ from pydist.shell.group.mailbox import Mailbox
 from pydist.shell.group.session import Session, first_line
 from pydist.shell.group.timeouts import TIMEOUT
 from pydist.tensors.copying.memory import CPU, as_array
+from pydist.tensors.warning import warn
 
 T = TypeVar("T")
 Messages: TypeAlias = Iterable[tuple[int, Tensor]]
@@ -186,10 +186,9 @@ def _warn_if_not_alone(step: str) -> None:
     with suppress(PydistError):
         size = get_world_size()
     if size > 1:
-        warnings.warn(
+        warn(
             f"the job has {size} ranks but no process group, so {step} acts alone; "
-            "call pydist.init_process_group first",
-            stacklevel=5,
+            "call pydist.init_process_group first"
         )
 
 
@@ -205,6 +204,7 @@ def collective(
         yield channel
         return
     session = session_of(resolved)
+    session.turns.wait()
     if not session.lock.acquire(blocking=False):
         raise PydistError(
             f"{step} was called while another thread is in a collective call on the same group; "

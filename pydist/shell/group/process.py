@@ -1,7 +1,6 @@
 """Starts and ends the default process group."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,6 +16,7 @@ from pydist.shell.group.identity import get_dist_setting
 from pydist.shell.group.meeting import Meeting, Terms, meet
 from pydist.shell.group.session import first_line
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.tensors.warning import warn
 
 
 def _rendezvous(
@@ -77,7 +77,7 @@ def init_process_group(
     os.environ.update({k: v for k, v in setting.to_env().items() if not os.environ.get(k)})
     meeting = _rendezvous(setting, limit, job, gpu)
     if backend is None and meeting.has_twins:
-        warnings.warn("two ranks share a GPU, which NCCL refuses; using gloo", stacklevel=2)
+        warn("two ranks share a GPU, which NCCL refuses; using gloo")
     backend = backend or ("gloo" if meeting.has_twins else backend_for(device.type))
     dist.init_process_group(
         backend,

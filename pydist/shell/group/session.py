@@ -18,7 +18,7 @@ import torch.distributed as dist
 from pydist.core.errors import RankError
 from pydist.core.job.blame import Note, Verdict, blame
 from pydist.core.job.messages import decode, encode
-from pydist.shell.group.background import meanwhile
+from pydist.shell.group.background import Turns, meanwhile
 from pydist.shell.group.communicator import Communicator
 from pydist.shell.group.mailbox import Mailbox
 from pydist.shell.group.meeting import Meeting, Terms, meet, peek, polling
@@ -75,7 +75,7 @@ class Session:
     ) -> None:
         """`host` is the rank whose process serves the store, if that is known."""
         self.rank, self.size, self.timeout = rank, size, timeout
-        self.lock = threading.RLock()
+        self.lock, self.turns = threading.RLock(), Turns()
         self.steps: list[str] = []
         """The collective calls that the lock's holder is in, the outermost first."""
         self.calls = 0
@@ -156,5 +156,6 @@ class Session:
 
     def close(self) -> None:
         """Not collective. Whoever still refers to the session holds no socket through it."""
+        self.turns.wait()
         self._abort()
         self.gloo = self.meeting = self._store = None

@@ -5,7 +5,6 @@ in the order in which each rank made them, or by name.
 """
 
 import itertools
-import warnings
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,6 +14,7 @@ from pydist.core.errors import PydistError
 from pydist.core.job.ballot import Ballot
 from pydist.core.planning.planner import Planner
 from pydist.shell.group.groups import Group
+from pydist.tensors.warning import warn
 
 _FIX = (
     "run them in the same order everywhere, close those that are not in use, or give each a name="
@@ -64,9 +64,7 @@ class Identity:
                 )
         self._last_call = call
         if is_new and len({claim.place for claim in claims.values()}) > 1:
-            warnings.warn(
-                f"only some ranks have made several such Resharders; {_FIX}", stacklevel=4
-            )
+            warn(f"only some ranks have made several such Resharders; {_FIX}")
 
 
 _alive: WeakValueDictionary[int, Identity] = WeakValueDictionary()

@@ -1,7 +1,6 @@
 """Checks of what a run is asked to do, beyond whether its tensors fit."""
 
 import math
-import warnings
 from typing import Any, SupportsFloat
 
 import torch
@@ -12,6 +11,7 @@ from pydist.core.layouts.groups import ZERO_CENTERED
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.transforms import CAST, Blend, Transform
 from pydist.tensors.copying.memory import DTYPES
+from pydist.tensors.warning import warn
 
 _WIDEST_GAP = 0.02
 
@@ -30,10 +30,9 @@ def warn_if_too_coarse(blend: Blend, work: RankWork) -> None:
     for dtype in (torch.bfloat16, torch.float16):
         gap = torch.finfo(dtype).eps / 2 / (blend.weight or math.inf)
         if gap > _WIDEST_GAP and DTYPES.index(dtype) in codes:
-            warnings.warn(
+            warn(
                 f"blend={blend.weight:g} cannot move a {dtype} that is within {gap:.0%} of its "
-                "target; give the destination float32",
-                stacklevel=4,
+                "target; give the destination float32"
             )
 
 

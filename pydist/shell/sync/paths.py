@@ -1,7 +1,5 @@
 """All that a Resharder sets up between ranks, and keeps for as long as it fits their tensors."""
 
-import warnings
-
 import torch
 
 from pydist.core.job.ballot import Ballot
@@ -17,6 +15,7 @@ from pydist.tensors.running.program import Program
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.running.scales import Scales
+from pydist.tensors.warning import warn
 
 
 def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
@@ -114,7 +113,7 @@ class Paths:
     def _warn(self, setbacks: list[str]) -> None:
         if setbacks and not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{setbacks[0]}; some links take a slower route", RuntimeWarning, 6)
+            warn(f"{setbacks[0]}; some links take a slower route", RuntimeWarning)
 
     def move(self, run: RunTensors) -> None:
         assert self._pull is not None

@@ -15,7 +15,6 @@ from pydist.core.geometry.views import Views, groups
 from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.streams import without
 from pydist.shell.group.channel import Channel
-from pydist.shell.group.devices import synchronize
 from pydist.shell.sync.offers import Offer, Offers
 from pydist.shell.sync.survey import Survey
 from pydist.shell.transports.regions import Region, map_region
@@ -84,8 +83,8 @@ class Pull:
         """
         before, failures = (set(self.outbound), set(self.inbound)), dict[int, str]()
         with channel.midway():
-            for device in run.accelerators if self._near_out else ():
-                synchronize(device)
+            if self._near_out:
+                run.synchronize()
             if renew:
                 self._renew(channel, run)
                 self._unmap_others()

@@ -19,15 +19,23 @@ from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.transforms import CAST, Blend, Transform
 from pydist.core.values import as_int
+from pydist.shell.group.background import outcome
 from pydist.shell.group.channel import Channel, collective
-from pydist.shell.group.devices import synchronize
-from pydist.shell.group.groups import Group
+from pydist.shell.group.groups import Group, resolve
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.identity import Identity
 from pydist.shell.sync.paths import Paths
+from pydist.shell.sync.started import (
+    Started,
+    await_end,
+    in_background,
+    require_waited,
+    wait_if_forgotten,
+)
 from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.weights.binding import Bound, Weights, bind
+from pydist.tensors.weights.binding import Bound, Weights, bind, hold
+from pydist.tensors.weights.hold import Hold
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
@@ -82,6 +90,7 @@ class Resharder:
         self._keep_mapped = bool(keep_mapped)
         self._paths = Paths(transport, self._staging_bytes)
         self._ended: str | None = None
+        self._started: Started[ReshardReport] | None = None
 
     def run(
         self,
@@ -114,27 +123,68 @@ class Resharder:
             >>> average
             {'w': tensor([0.2500, 0.2500])}
         """
-        return self._run(src, lambda: dst, verify, blend, lambda: None)
+        self._require_ready()
+        return self._run(lambda: self._bind(src, dst, verify, blend), verify)
+
+    def start(
+        self,
+        src: Weights | None,
+        dst: Weights | None,
+        *,
+        verify: bool = False,
+        blend: float | None = None,
+    ) -> Started[ReshardReport]:
+        """Begin a `run`, and return a handle with `done()` and `wait()`. Collective.
+
+        Until `wait` returns, the sources may be read but not changed, and `dst` must be left
+        alone. Other ranks may call `run`. Any other pydist call on the group waits its turn.
+
+        Args:
+            src, dst, verify, blend: As for `run`.
+
+        Raises:
+            PydistError: The last start has not been waited for. `wait` raises what `run` would.
+
+        Example:
+            >>> layout = pydist.layout_of(actor := torch.nn.Linear(3, 2))
+            >>> sync = pydist.Resharder(pydist.plan_reshard(layout, layout))
+            >>> started = sync.start(actor, torch.nn.Linear(3, 2))
+            >>> actor(torch.ones(3)).sum().backward()
+            >>> started.wait().written
+            ('weight', 'bias')
+        """
+        self._require_ready()
+        holds: list[Hold] = []
+
+        def held() -> RunTensors:
+            run = self._bind(src, dst, verify, blend)
+            holds.extend(hold(run.src, run.dst))
+            return run
+
+        call = partial(self._run, outcome(held).result, verify)
+        self._started = Started(in_background(self._group, holds, call), holds)
+        return self._started
+
+    def _require_ready(self) -> None:
+        require_waited(self._started)
+        if self._ended:
+            raise PydistError(f"this Resharder {self._ended}")
 
     def _run(
         self,
-        src: Weights | Bound | None,
-        dst: Callable[[], Weights | None],
+        tensors: Callable[[], RunTensors],
         verify: bool,
-        blend: float | None,
-        before_writing: Callable[[], None],
+        before_writing: Callable[[], None] = lambda: None,
     ) -> ReshardReport:
-        if self._ended:
-            raise PydistError(f"this Resharder {self._ended}")
         began, is_writing = time.perf_counter(), False
         try:
             with collective(self._group, _STEP, self._timeout) as channel:
                 with torch.no_grad():
-                    work, run, ballot = self._check(channel, src, dst, verify, blend)
+                    run, ballot = self._check(channel, tensors, verify)
                 with torch.inference_mode():
                     nodes = self._plan.nodes
                     node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-                    self._paths.prepare(channel, ballot, work, run, node)
+                    self._paths.prepare(channel, ballot, run.work, run, node)
                     is_writing = True
                     with channel.midway():
                         before_writing()
@@ -142,8 +192,7 @@ class Resharder:
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:
-                self.close()
-                self._ended = "failed part-way through a run; make a new one"
+                self._end("failed part-way through a run; make a new one")
                 if isinstance(error, RankError):
                     error.args = (f"{error}; {_INCOMPLETE}",)
                 else:
@@ -152,7 +201,7 @@ class Resharder:
         if faults:
             (mismatch := PydistError(faults[0])).destination = "partial"
             raise mismatch
-        kept_bytes, sent_bytes, received_bytes = work.traffic_bytes
+        kept_bytes, sent_bytes, received_bytes = run.work.traffic_bytes
         return ReshardReport(
             written=run.dst.names,
             ignored=tuple(map(str, run.src.extras | run.dst.extras)),
@@ -172,14 +221,22 @@ class Resharder:
 
         What two ranks share is given back once both have called this.
         """
+        await_end(self._started)
         self._paths.release()
 
     def close(self) -> None:
-        """Free everything for good. Not collective."""
-        self.release()
+        """Free everything for good, after waiting for any start. Not collective."""
+        try:
+            wait_if_forgotten(self._started)
+        finally:
+            await_end(self._started)
+            self._end("is closed")
+
+    def _end(self, fate: str) -> None:
+        self._paths.release()
         self._works.clear()
         self._replicas = self._identity = None
-        self._ended = "is closed"
+        self._ended = fate
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no staging, and has never run."""
@@ -209,32 +266,37 @@ class Resharder:
             self._works[may_relay] = work
         return self._works[may_relay]
 
+    @torch.no_grad()
+    def _bind(
+        self, src: Weights | Bound | None, dst: Weights | None, verify: bool, blend: float | None
+    ) -> RunTensors:
+        """The checks that need no other rank."""
+        group = resolve(self._group)
+        rank, size = (0, 1) if group is None else (group.rank(), group.size())
+        if (last := self._plan.ranks[-1]) >= size:
+            raise PydistError(f"the plan has rank {last}, but the process group has {size} ranks")
+        transform = options.transform_for(blend)
+        if verify and transform != CAST:
+            raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
+        work = self._work(rank, transform)
+        run = RunTensors(work, *bind(work, src, dst), transform)
+        if isinstance(transform, Blend):
+            if work.scaling or quantized_names(self._plan.src.model):
+                raise PydistError("blend cannot go with quantised weights")
+            options.warn_if_too_coarse(transform, work)
+        return run
+
     def _check(
-        self,
-        channel: Channel,
-        src: Weights | Bound | None,
-        dst: Callable[[], Weights | None],
-        verify: bool,
-        blend: float | None,
-    ) -> tuple[RankWork, RunTensors, Ballot]:
+        self, channel: Channel, tensors: Callable[[], RunTensors], verify: bool
+    ) -> tuple[RunTensors, Ballot]:
         assert self._identity is not None
         with channel.together() as ballot:
-            if (last := self._plan.ranks[-1]) >= channel.size:
-                raise PydistError(
-                    f"the plan has rank {last}, but the process group has {channel.size} ranks"
-                )
-            transform = options.transform_for(blend)
-            if verify and transform != CAST:
-                raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
+            work, transform = (run := tensors()).work, run.transform
+            if change := run.change():
+                raise PydistError(change)
             self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
-            work = self._work(channel.rank, transform)
-            run = RunTensors(work, *bind(work, src, dst()), transform)
-            if isinstance(transform, Blend):
-                if work.scaling or quantized_names(self._plan.src.model):
-                    raise PydistError("blend cannot go with quantised weights")
-                options.warn_if_too_coarse(transform, work)
             for bound in (run.src, run.dst):
                 for name, value in bound.conventions.items():
                     ballot.vote(f"{name} of the {bound.side}", value)
@@ -254,14 +316,13 @@ class Resharder:
                 f"verify: {name} differs between rank {ranks[0]} and rank {ranks[1]}, "
                 "which the source layout calls replicas"
             )
-        return work, run, ballot
+        return run, ballot
 
     def _move(self, channel: Channel, run: RunTensors, verify: bool) -> list[str]:
-        """Returns when every rank has finished, with what `verify` has found on any."""
+        """Returns when every rank has finished, with what any has found wrong since."""
         with channel.midway():
             self._paths.move(run)
-            for device in run.accelerators:
-                synchronize(device)
+            run.synchronize()
             if not self._keep_mapped:
                 self._paths.unmap()
             source, scratch = self._plan.source, self._paths.scratch
@@ -269,6 +330,8 @@ class Resharder:
                 channel, run, source, scratch, self._paths.scales
             )
         with channel.together() as ballot:
+            if change := run.change():
+                fault = f"on rank {channel.rank}, {change}"
             if fault:
                 ballot.vote("fault", fault)
         return ballot.values("fault", str)
@@ -282,4 +345,5 @@ def run_after(
     verify: bool,
 ) -> ReshardReport:
     """`resharder.run`, with a step before the first write. Getting `dst` is one of its checks."""
-    return resharder._run(src, dst, verify, None, before_writing)
+    resharder._require_ready()
+    return resharder._run(lambda: resharder._bind(src, dst(), verify, None), verify, before_writing)

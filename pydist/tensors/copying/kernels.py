@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import warnings
 from functools import cache
 
 import torch
@@ -11,6 +10,7 @@ from pydist.core.errors import PydistError
 from pydist.tensors.copying import compiler
 from pydist.tensors.copying.launchers import Kernels
 from pydist.tensors.copying.self_check import faulty_kernel
+from pydist.tensors.warning import warn
 
 REQUIRE = "PYDIST_REQUIRE_KERNELS"
 
@@ -41,7 +41,7 @@ def _trusted(device: torch.device) -> Kernels | str:
 @cache
 def _warn_once(reason: str) -> None:
     message = f"{reason}. Copies use slower torch operations; {REQUIRE}=1 makes this an error."
-    warnings.warn(message, RuntimeWarning, stacklevel=5)
+    warn(message, RuntimeWarning)
 
 
 def do_without(reason: str) -> None:

@@ -24,6 +24,8 @@ class Bench(NamedTuple):
     """Where the arithmetic is done. What lies elsewhere, or is float64, passes through `room`."""
 
     device: torch.device
+    slots: int
+    """Their buffer in the source."""
     block: tuple[int, int]
     room: Scratch
     scratch: Scratch
@@ -97,7 +99,7 @@ def _through_the_room(
         def run(src: Memory, dst: Memory) -> None:
             if gather:
                 gather.run(src, room)
-            sheets.run(room if gather else src, room if scatter else dst, src.tensors[-1])
+            sheets.run(room if gather else src, room if scatter else dst, src.tensors[bench.slots])
             if scatter:
                 scatter.run(room, dst)
 
@@ -108,11 +110,11 @@ def _through_the_room(
 
 def _in_place(src: Views, dst: Views | None, places: Views, bench: Bench) -> _Step:
     sheets = _Sheets(src, dst, places, bench)
-    return lambda src, dst: sheets.run(src, dst, src.tensors[-1])
+    return lambda src, dst: sheets.run(src, dst, src.tensors[bench.slots])
 
 
 class Scaler:
-    """Like a `Copier`. The source's last tensor is its slots. With no `dst`, it measures."""
+    """Like a `Copier`. With no `dst`, it measures."""
 
     def __init__(
         self,

@@ -47,7 +47,10 @@ class ScalingCopier:
 class Scales:
     def __init__(self, scaling: Scaling, scratch: Scratch, run: RunTensors) -> None:
         self._scaling, both = scaling, (run.source, run.source)
-        self.bench = Bench(run.slots.device, scaling.scheme.block, scratch.room, scratch)
+        slots = len(run.work.src.used)
+        self.bench = Bench(
+            run.source.devices[slots], slots, scaling.scheme.block, scratch.room, scratch
+        )
         self._measure = Scaler(scaling.measured[0], None, scaling.measured[1], both, self.bench)
         self._fetch = Copier(scaling.stored, both, scratch)
         self._maxima = self._shared = np.empty(0, np.int32)

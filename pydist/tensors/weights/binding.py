@@ -20,6 +20,7 @@ from pydist.tensors.copying.memory import (
     check_apart,
     identity,
 )
+from pydist.tensors.weights.hold import Hold
 from pydist.tensors.weights.roster import local_tensor, roster_of
 from pydist.tensors.weights.staleness import warn_if_stale
 
@@ -51,6 +52,8 @@ class Bound:
         self.twins: list[tuple[int, int]] = []
         """A buffer that the layout ties to another but that has its own storage, and the other."""
         self.side = side
+        self.hold: Hold | None = None
+        """Only for a run that its caller does not wait for."""
         self.conventions = _conventions(weights, end.shard.settings)
         """What a module's config says of the layout's settings."""
 
@@ -130,7 +133,7 @@ class Bound:
 
     def label(self, index: int) -> str:
         """A buffer's name in errors."""
-        return f"the {self.side}'s {self._names[index]}"
+        return _label(self.side, self._names, index)
 
     def check_settings(self, *, but: str | None = None) -> None:
         for name, value in self.conventions.items():
@@ -159,6 +162,21 @@ class Bound:
         known = set(map(id, self.given)) if extras else set()
         strays = (name for name, value in extras.items() if id(value) not in known)
         return [name for name in strays if self._others.isdisjoint([name, unwrapped(name)])]
+
+
+def hold(src: Bound, dst: Bound | None) -> list[Hold]:
+    """Let another thread use them, until the holds are released."""
+    holds = []
+    for bound in filter(None, (src, dst)):
+        bound.hold = Hold(bound.memory, partial(_label, bound.side, bound._names))
+        bound.memory = bound.hold.memory
+        holds.append(bound.hold)
+    holds[0].watch(src.versioned, holds[1:])
+    return holds
+
+
+def _label(side: str, names: list[str], index: int) -> str:
+    return f"the {side}'s {names[index]}"
 
 
 def _conventions(weights: Weights | None, settings: Mapping[str, object]) -> dict[str, object]:

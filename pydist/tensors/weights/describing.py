@@ -1,7 +1,6 @@
 """One rank's live tensors as plain data: names, placements, ties, and what they are stored as."""
 
 import json
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from pydist.core.models.converted import Source
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.tensors.copying.memory import identity
+from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights, entries_of
 from pydist.tensors.weights.dtensor import cuts_of
 from pydist.tensors.weights.modules import has_adapters, names_without_wrappers, pretrained_in
@@ -130,10 +130,9 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> Description:
     try:
         naming = trace_saving(module)
     except Exception as error:  # A sync between two such modules needs no stored names.
-        warnings.warn(
+        warn(
             f"{type(module).__name__} keeps its live names, which save_pretrained may not write: "
-            f"{type(error).__name__}: {error}",
-            stacklevel=3,
+            f"{type(error).__name__}: {error}"
         )
         naming = Naming({}, [])
     if any(entry.tied_to for entry in entries):

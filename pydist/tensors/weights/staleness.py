@@ -1,7 +1,6 @@
 """Notices tensors in a mapping that have stopped being their module's weights."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.nn import Parameter
 
 from pydist.core.errors import some
 from pydist.tensors.buffers.params import left_behind, place_of
+from pydist.tensors.warning import warn
 
 
 def _gathered_by_fsdp2() -> Iterator[int]:
@@ -37,7 +37,4 @@ def warn_if_stale(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> Non
         ([n for n in places if places[n] in views], "a view that its parameter has since left"),
     ):
         if stale:
-            warnings.warn(
-                f"the {side}'s {some(stale)} is {why}, so its values may be old; pass the module",
-                stacklevel=6,
-            )
+            warn(f"the {side}'s {some(stale)} is {why}, so its values may be old; pass the module")

@@ -2,6 +2,7 @@
 
 import subprocess
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from pydist.tensors.copying import compiler, kernels
 from pydist.tensors.copying.crossing import is_sound
 from pydist.tensors.copying.launchers import Kernels
-from pydist.tensors.copying.memory import Memory
+from pydist.tensors.copying.memory import Memory, spans_of
 
 HOST = Path(__file__).with_name("host_cuda")
 FLAGS = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{HOST}"]
@@ -35,10 +36,11 @@ def on_card(found, is_there=lambda tensor: True):
     make = Memory.__init__
 
     def relabel(self, tensors, **options):
+        # Staging is where it was asked for, which a CPU tensor does not remember.
+        if tensors and "streamed" not in options:
+            devices = tuple(CARD if is_there(t) else t.device for t in tensors)
+            options["spans"] = replace(spans_of(tensors), devices=devices)
         make(self, tensors, **options)
-        if options:  # Staging is where it was asked for, which a CPU tensor does not remember.
-            return
-        self.devices = tuple(CARD if is_there(t) else t.device for t in tensors)
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(kernels, "_trusted", return_value=found))

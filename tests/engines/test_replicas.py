@@ -1,0 +1,112 @@
+"""Servers that are alike share one plan, and one that fails does not hold the others back."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import pydist
+from pydist import RankError
+from pydist.engines import feed, site
+from tests import ranks
+from tests.engines.servers import assert_serves, build, call
+from tests.engines.test_servers import become, serving, sharded
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory):
+    yield from serving(tmp_path_factory, *[("qwen3",)] * 3)
+
+
+@pytest.fixture
+def urls(replicas):
+    """The trainer seems to be on a host of its own."""
+    with mock.patch.object(feed, "host_identity", return_value="trainer"):
+        yield [server.url for server in replicas]
+
+
+def copies_sent(report, model):
+    return report.transfer.sent_bytes / sum(x.nbytes for x in model.parameters())
+
+
+def assert_all_serve(urls, model, version):
+    for url in urls:
+        assert_serves(url, model)
+        assert call(url, "weight_info") == {"weight_version": str(version)}
+
+
+def train(rank, urls):
+    mock.patch.object(feed, "host_identity", return_value="trainer").start()
+    model = sharded(build("qwen3", 0))
+    with pydist.connect_engines(urls, model) as engines:
+        for step in (1, 2):
+            whole = become(model, step)
+            started = engines.start(version=step, verify=step == 2)
+            model(torch.tensor([[1, 2, 3]])).logits.sum().backward()
+            report = started.wait()
+            assert_all_serve(urls, whole, step)
+    return copies_sent(report, whole)
+
+
+def test_a_trainer_sends_one_model_while_it_computes(urls):
+    assert sum(ranks.run(2, train, urls)) == pytest.approx(1)
+
+
+def test_the_set_changes(urls):
+    with pydist.connect_engines(urls[0], model := build("qwen3", 3)) as engines:
+        engines.add(urls[1:])
+        assert copies_sent(engines.update(version=3), model) == 1
+        engines.remove(urls[1])
+        become(model, 4)
+        assert copies_sent(engines.update(version=4), model) == 1
+    assert_all_serve(urls[::2], model, 4)
+    assert_all_serve(urls[1:2], build("qwen3", 3), 3)
+
+
+def test_weights_that_change_under_a_start_are_never_served(urls):
+    with pydist.connect_engines(urls[:2], model := build("qwen3", 5)) as engines:
+        engines.update(version=5)
+        started = engines.start(version=6)
+        become(model, 6)
+        with pytest.raises(RankError, match="was written between start"):
+            started.wait()
+        assert call(urls[0], "weight_info") == {"weight_version": "5"}
+        engines.start(version=6)
+    assert_all_serve(urls[:2], model, 6)
+
+
+def test_servers_that_cannot_be_joined_together_say_so(urls):
+    def alone(connection, *arguments, real=site.Feed):
+        made = real(connection, *arguments)
+        if connection.size() > 2:
+            raise RankError("no route")
+        return made
+
+    model = build("qwen3", 7)
+    with mock.patch.object(site, "Feed", alone), pytest.warns(match="their own copy.*no route"):
+        engines = pydist.connect_engines(urls, model)
+    with engines:
+        assert copies_sent(engines.update(version=7), model) == 3
+    assert_all_serve(urls, model, 7)
+
+
+@pytest.mark.parametrize("fault", ["raise", "stall", "die"])
+def test_one_fails_midway(replicas, urls, fault):
+    order, steady = replicas[1].folder / "fault", urls[::2]
+    with pydist.connect_engines(urls, model := build("qwen3", 0), timeout=5) as engines:
+        order.write_text(fault)
+        try:
+            for step in (8,) if fault == "stall" else (8, 9):
+                become(model, step)
+                with pytest.raises(RankError, match=f"{urls[1]} was not updated") as caught:
+                    engines.update(version=step)
+                assert not any(url in str(caught.value) for url in steady)
+                assert_all_serve(steady, model, step)
+        finally:
+            order.unlink()
+        if fault != "die":
+            engines.update(version=10)
+            assert copies_sent(engines.update(version=11), model) == 1
+            assert_all_serve(urls, model, 11)
