@@ -56,8 +56,8 @@ MUTANTS = {
     ),
     "a run trusts the addresses of the one before": Mutant(
         "pydist/tensors/weights/roster.py",
-        "indices, addresses, {",
-        "indices, None, {",
+        "if addresses == last.addresses:",
+        "if addresses:",
         "tests/shell/sync/test_resharder.py",
     ),
     "padding is not written": Mutant(

@@ -1,10 +1,10 @@
 """Finds a layout's local tensors among a user's weights, and checks them. Nothing is written."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cached_property, partial
-from itertools import repeat
-from operator import is_not
-from types import NoneType
+from itertools import filterfalse, repeat
+from operator import is_
 from typing import Any, TypeAlias
 
 import torch
@@ -47,7 +47,7 @@ class Bound:
 
     def __init__(self, weights: Weights | None, end: End, side: str) -> None:
         entries = {} if weights is None else entries_of(weights)
-        self.extras = dict(entries)
+        self.extras: dict[str, Any] = {}
         """The entries that the layout does not know."""
         self.twins: list[tuple[int, int]] = []
         """A buffer that the layout ties to another but that has its own storage, and the other."""
@@ -59,15 +59,15 @@ class Bound:
 
         self._roster, self._others = roster_of(end), end.shard.others
         roster = self._roster
-        values = self._take(weights, roster.every_name)
+        values = self._take(weights, entries, roster.every_name)
         mains = values[: len(roster.names)]
         self._indices = roster.used
-        if len(roster.used) < len(mains) or NoneType in set(map(type, mains)):
+        if len(roster.used) < len(mains) or any(map(is_, mains, repeat(None))):
             self._indices = [index for index in roster.used if mains[index] is not None]
             mains = [mains[index] for index in self._indices]
         self.given: list[Tensor] = list(mains)
         """The local tensors as they were given, which may be as DTensors."""
-        self._tensors, sighting = roster.check(mains, self._indices, side)
+        self._tensors, self.sighting = roster.check(mains, self._indices, side)
         self._has_wrappers = self._tensors is not mains
         self._names, self._buffers = list(roster.names), list(self._tensors)
         if is_short := len(mains) < len(roster.names):
@@ -75,12 +75,13 @@ class Bound:
             for index, tensor in zip(self._indices, self._tensors, strict=True):
                 self._buffers[index] = tensor
         self._aliased: dict[str, Tensor] = {}
+        has_more = False
         for (name, index), value in zip(roster.aliases, values[len(roster.names) :], strict=True):
             if value is not None and end.used[index]:
                 self._aliased[name] = roster.check_one(value, index, side, name)
                 self.given.append(value)
                 self._has_wrappers |= self._aliased[name] is not value
-                sighting = None if self._place(self._aliased[name], index, name) else sighting
+                has_more |= self._place(self._aliased[name], index, name)
         absent = [i for i in roster.used if self._buffers[i] is _ABSENT] if is_short else []
         missing = [roster.names[i] for i in absent if 0 not in end.shard.locals[i].shape]
         self._settings = end.shard.settings
@@ -90,14 +91,21 @@ class Bound:
             instead = f"; it has {extras}, which the layout lacks" if extras else ""
             state = "is None, but this rank holds" if weights is None else "lacks"
             raise PydistError(f"the {side} {state} {some(missing)}{instead}")
-        self.memory = Memory(self._buffers, spans=roster.spans(self._buffers, sighting))
+        self.memory = Memory(self._buffers, spans=None if has_more else self.sighting.spans)
+        self.sighting.spans = self.sighting.spans if has_more else self.memory.spans
         if isinstance(weights, Mapping):
             warn_if_stale(lambda: self.found, side)
 
-    def _take(self, weights: Weights | None, names: list[str]) -> list[Any]:
-        """Remove them from the extras, where they may be spelt with other wrappers."""
-        values = list(map(self.extras.pop, names, repeat(None)))
-        if NoneType not in set(map(type, values)):
+    def _take(
+        self, weights: Weights | None, entries: Mapping[str, Any], names: list[str]
+    ) -> list[Any]:
+        """The entries that have those names, perhaps with other wrappers. The rest are extras."""
+        entries = entries if type(entries) in (dict, OrderedDict) else dict(entries)
+        values = list(map(entries.get, names))
+        has_all = not any(map(is_, values, repeat(None)))
+        if len(entries) > len(names) or not has_all:
+            self.extras = {x: entries[x] for x in filterfalse(self._roster.knows, entries)}
+        if has_all:
             return values
         keys = _keys(
             self.extras, [x for x, value in zip(names, values, strict=True) if value is None]
@@ -196,19 +204,9 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(as_bytes(a.contiguous()), as_bytes(b.to(a.device).contiguous()))
 
 
-def _registered(module: nn.Module) -> list[Tensor | None]:
-    """Its parameters and buffers, several times sooner than it would list them."""
-    modules: list[Any] = [module]
-    for each in modules:
-        if each._modules:
-            modules += filter(partial(is_not, None), each._modules.values())
-    tensors = [tensor for each in modules for tensor in each._parameters.values()]
-    return tensors + [x for each in modules if each._buffers for x in each._buffers.values()]
-
-
 def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
-    if set(map(id, _registered(module))).issuperset(map(id, dst.given)):
+    if (ids := list(map(id, dst.given))) == dst.sighting.owned:
         return
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
@@ -218,6 +216,7 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
         for name, tensor in strangers:
             if tensor.untyped_storage()._cdata not in storages:
                 raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
+    dst.sighting.owned = ids
 
 
 def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tuple[Bound, Bound]:

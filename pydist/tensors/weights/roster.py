@@ -1,26 +1,26 @@
 """What a layout expects of a rank's tensors, and the check of them on every run.
 
-There may be tens of thousands, so each property is read once, for all of them together. Only when
-something is amiss are they gone through one by one, to say what.
+There may be tens of thousands. A repeated run only reads a few facts of each, in one pass, and
+compares them with those of the tensors that were last found right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import compress, repeat
-from operator import attrgetter, eq, not_
+from itertools import repeat
+from operator import attrgetter, eq
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.placement import placed_window
 from pydist.core.planning.rank_work import End
-from pydist.tensors.copying.memory import DTYPES, check_plain, has_storage, spans_of
+from pydist.tensors.copying.memory import DTYPES, check_plain
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.weights.dtensor import cuts_of
 
@@ -29,6 +29,34 @@ _window = lru_cache(maxsize=1024)(placed_window)
 
 def local_tensor(value: Any) -> Any:
     return value._local_tensor if isinstance(value, DTensor) else value
+
+
+def _facts(tensors: list[Any], addresses: list[int]) -> Iterator[object]:
+    """All that `check_one` and `spans_of` go by, but for the devices. Lists the addresses too."""
+    for tensor in tensors:
+        addresses.append(tensor.data_ptr())
+        yield (
+            type(tensor),
+            tensor.shape,
+            dtype := tensor.dtype,
+            tensor.is_contiguous() or tensor.stride(),
+            tensor.storage_offset(),
+            tensor.untyped_storage().nbytes(),
+            tensor.is_neg(),
+            dtype.is_complex and tensor.is_conj(),
+        )
+
+
+@dataclass(eq=False)
+class Sighting:
+    """Tensors that were found right, and what has been learnt of them. It keeps none alive."""
+
+    indices: Sequence[int]
+    facts: list[object]
+    addresses: list[int]
+    spans: Spans | None = None
+    owned: list[int] | None = None
+    """Their ids, when a module's own tensors were found to be these."""
 
 
 class Roster:
@@ -40,13 +68,11 @@ class Roster:
         self.aliases = [(alias, i) for i, local in enumerate(locals_) for alias in local.aliases]
         self.every_name = [*self.names, *(alias for alias, _ in self.aliases)]
         self.in_order = tuple(name for local in locals_ for name in (local.name, *local.aliases))
+        self.knows = frozenset(self.every_name).__contains__
         self.used: list[int] = np.flatnonzero(end.used).tolist()
         self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
         self._shapes = [local.shape for local in locals_]
-        self._nbytes, self._itemsizes = end.shard.nbytes, ITEMSIZES[end.shard.dtypes]
-        self._has_complex = any(dtype.is_complex for dtype in set(self._dtypes))
-        self._last: tuple[object, Spans | None] = None, None
-        """A sighting and its spans. They change together, since threads may share a roster."""
+        self._last: Sighting | None = None
         self._specs: dict[int, tuple[object, object]] = {}
         """The placements that have been found right."""
 
@@ -82,56 +108,33 @@ class Roster:
             )
         return tensor
 
-    def _sight(self, tensors: list[Any], kinds: set[type], indices: Sequence[int]) -> object:
-        """Where they are, but only if `check_one` would pass each."""
-        dispatch, count = Tensor.__torch_dispatch__, len(tensors)
-        if not all(issubclass(x, Tensor) and x.__torch_dispatch__ is dispatch for x in kinds):
-            return None
-        shapes, dtypes, nbytes, sizes = self._shapes, self._dtypes, self._nbytes, self._itemsizes
-        if count < len(shapes):
-            shapes, dtypes = [shapes[i] for i in indices], [dtypes[i] for i in indices]
-            nbytes, sizes = nbytes[list(indices)], sizes[list(indices)]
-        with suppress(RuntimeError):  # Sparse and nested tensors have no storage, or no shape.
-            odd = list(compress(range(count), map(not_, map(Tensor.is_contiguous, tensors))))
-            offsets = np.fromiter(map(Tensor.storage_offset, tensors), np.int64, count)
-            room = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
-            addresses = list(map(Tensor.data_ptr, tensors))
-            sighting = indices, addresses, {index: tensors[index].stride() for index in odd}
-            is_fine = (
-                all(map(eq, map(attrgetter("shape"), tensors), shapes))
-                and list(map(attrgetter("dtype"), tensors)) == dtypes
-                and (offsets * sizes + nbytes <= np.fromiter(room, np.int64, count)).all()
-                and all(has_storage(tensors[index]) for index in odd)
-                and not any(map(Tensor.is_neg, tensors))
-                and not (self._has_complex and any(map(Tensor.is_conj, tensors)))
-            )
-            if is_fine and sighting == (last := self._last[0]):
-                return last  # An address lies on one device, and none lies on meta.
-            if is_fine and not any(map(attrgetter("is_meta"), tensors)):
-                return sighting
-        return None
-
     def check(
         self, values: list[Any], indices: Sequence[int], side: str
-    ) -> tuple[list[Tensor], object]:
-        """The plain tensors of those locals, which are in ascending order, and a key to `spans`."""
-        kinds = set(map(type, values))
-        if any(issubclass(kind, DTensor) for kind in kinds):
-            values = list(map(self._placed, values, indices, repeat(side), self.named(indices)))
-            kinds = set(map(type, values))
-        if sighting := self._sight(values, kinds, indices):
-            return values, sighting
-        return list(map(self.check_one, values, indices, repeat(side), self.named(indices))), None
+    ) -> tuple[list[Tensor], Sighting]:
+        """The plain tensors of those locals, which are in ascending order.
+
+        The sighting is the same object for as long as they stay as they are, and where they are.
+        """
+        names, last = self.named(indices), self._last
+        if any(issubclass(kind, DTensor) for kind in set(map(type, values))):
+            values = list(map(self._placed, values, indices, repeat(side), names))
+        # What is no dense tensor lacks some of the facts.
+        with suppress(AttributeError, RuntimeError, TypeError):
+            if last and last.indices == indices:
+                addresses: list[int] = []
+                if all(map(eq, _facts(values, addresses), last.facts)):
+                    if addresses == last.addresses:  # An address lies on one device.
+                        return values, last
+                    if not any(map(attrgetter("is_meta"), values)):
+                        self._last = last = Sighting(indices, last.facts, addresses)
+                        return values, last
+        for each in zip(values, indices, repeat(side), names):
+            self.check_one(*each)
+        self._last = last = Sighting(indices, list(_facts(values, addresses := [])), addresses)
+        return values, last
 
     def named(self, indices: Sequence[int]) -> list[str]:
         return self.names if len(indices) == len(self.names) else [self.names[i] for i in indices]
-
-    def spans(self, buffers: list[Tensor], sighting: object) -> Spans:
-        """The same object for as long as the tensors stay put."""
-        last, spans = self._last
-        if not (sighting and spans and sighting is last):
-            self._last = sighting, (spans := spans_of(buffers))
-        return spans
 
 
 _rosters: WeakKeyDictionary[End, Roster] = WeakKeyDictionary()
