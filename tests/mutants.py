@@ -56,7 +56,7 @@ MUTANTS = {
     ),
     "a run trusts the addresses of the one before": Mutant(
         "pydist/tensors/weights/roster.py",
-        "if addresses == last.addresses:",
+        "if addresses == self.addresses:",
         "if addresses:",
         "tests/shell/sync/test_resharder.py",
     ),

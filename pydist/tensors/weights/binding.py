@@ -60,23 +60,25 @@ class Bound:
         self._roster, self._others = roster_of(end), end.shard.others
         roster = self._roster
         values = self._take(weights, entries, roster.every_name)
-        mains = values[: len(roster.names)]
+        mains, aliases = values, values[len(roster.names) :]
+        del mains[len(roster.names) :]
         self._indices = roster.used
         if len(roster.used) < len(mains) or any(map(is_, mains, repeat(None))):
             self._indices = [index for index in roster.used if mains[index] is not None]
             mains = [mains[index] for index in self._indices]
-        self.given: list[Tensor] = list(mains)
+        self.given: list[Tensor] = list(mains) if aliases else mains
         """The local tensors as they were given, which may be as DTensors."""
         self._tensors, self.sighting = roster.check(mains, self._indices, side)
-        self._has_wrappers = self._tensors is not mains
-        self._names, self._buffers = list(roster.names), list(self._tensors)
+        self._has_wrappers = self.sighting.has_dtensors
+        self._buffers = list(self._tensors)
+        self._names = list(roster.names) if aliases else roster.names
         if is_short := len(mains) < len(roster.names):
             self._buffers = [_ABSENT] * len(roster.names)
             for index, tensor in zip(self._indices, self._tensors, strict=True):
                 self._buffers[index] = tensor
         self._aliased: dict[str, Tensor] = {}
         has_more = False
-        for (name, index), value in zip(roster.aliases, values[len(roster.names) :], strict=True):
+        for (name, index), value in zip(roster.aliases, aliases, strict=True):
             if value is not None and end.used[index]:
                 self._aliased[name] = roster.check_one(value, index, side, name)
                 self.given.append(value)

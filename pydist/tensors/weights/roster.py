@@ -4,16 +4,17 @@ There may be tens of thousands. A repeated run only reads a few facts of each, i
 compares them with those of the tensors that were last found right.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import repeat
-from operator import attrgetter, eq
-from typing import Any
+from operator import attrgetter, is_not
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -24,6 +25,7 @@ from pydist.tensors.copying.memory import DTYPES, check_plain
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.weights.dtensor import cuts_of
 
+_Facts: TypeAlias = tuple[type[Tensor], torch.Size, torch.dtype, object, int]
 _window = lru_cache(maxsize=1024)(placed_window)
 
 
@@ -31,20 +33,26 @@ def local_tensor(value: Any) -> Any:
     return value._local_tensor if isinstance(value, DTensor) else value
 
 
-def _facts(tensors: list[Any], addresses: list[int]) -> Iterator[object]:
-    """All that `check_one` and `spans_of` go by, but for the devices. Lists the addresses too."""
-    for tensor in tensors:
+def _facts(tensor: Tensor) -> _Facts:
+    room = tensor.untyped_storage().nbytes()
+    return type(tensor), tensor.shape, tensor.dtype, tensor.is_contiguous() or tensor.stride(), room
+
+
+def _addresses(tensors: list[Any], facts: list[_Facts]) -> list[int] | None:
+    """None unless each has its facts. Most of the time of a small run is spent here."""
+    addresses = []
+    for tensor, (kind, shape, dtype, strides, room) in zip(tensors, facts, strict=True):
+        if (
+            type(tensor) is not kind
+            or tensor.dtype is not dtype
+            or tensor.shape != shape
+            or (tensor.is_contiguous() or tensor.stride()) != strides
+            or tensor.untyped_storage().nbytes() != room
+            or tensor.is_neg()
+        ):
+            return None
         addresses.append(tensor.data_ptr())
-        yield (
-            type(tensor),
-            tensor.shape,
-            dtype := tensor.dtype,
-            tensor.is_contiguous() or tensor.stride(),
-            tensor.storage_offset(),
-            tensor.untyped_storage().nbytes(),
-            tensor.is_neg(),
-            dtype.is_complex and tensor.is_conj(),
-        )
+    return addresses
 
 
 @dataclass(eq=False)
@@ -52,11 +60,24 @@ class Sighting:
     """Tensors that were found right, and what has been learnt of them. It keeps none alive."""
 
     indices: Sequence[int]
-    facts: list[object]
+    has_dtensors: bool
+    facts: list[_Facts]
+    offsets: list[int]
     addresses: list[int]
     spans: Spans | None = None
     owned: list[int] | None = None
     """Their ids, when a module's own tensors were found to be these."""
+
+    def again(self, tensors: list[Any]) -> "Sighting | None":
+        """This one or, if the tensors have only moved, another. Else they need a full check."""
+        with suppress(RuntimeError):  # Sparse and nested tensors have no storage, or no shape.
+            addresses = _addresses(tensors, self.facts)
+            if addresses == self.addresses:  # An address lies on one device.
+                return self
+            is_alike = addresses and list(map(Tensor.storage_offset, tensors)) == self.offsets
+            if addresses and is_alike and not any(map(attrgetter("is_meta"), tensors)):
+                return replace(self, addresses=addresses, spans=None, owned=None)
+        return None
 
 
 class Roster:
@@ -72,6 +93,8 @@ class Roster:
         self.used: list[int] = np.flatnonzero(end.used).tolist()
         self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
         self._shapes = [local.shape for local in locals_]
+        self._has_complex = any(dtype.is_complex for dtype in set(self._dtypes))
+        """A conjugate view looks like its base, so these are checked in full each time."""
         self._last: Sighting | None = None
         self._specs: dict[int, tuple[object, object]] = {}
         """The placements that have been found right."""
@@ -116,22 +139,21 @@ class Roster:
         The sighting is the same object for as long as they stay as they are, and where they are.
         """
         names, last = self.named(indices), self._last
-        if any(issubclass(kind, DTensor) for kind in set(map(type, values))):
-            values = list(map(self._placed, values, indices, repeat(side), names))
-        # What is no dense tensor lacks some of the facts.
-        with suppress(AttributeError, RuntimeError, TypeError):
-            if last and last.indices == indices:
-                addresses: list[int] = []
-                if all(map(eq, _facts(values, addresses), last.facts)):
-                    if addresses == last.addresses:  # An address lies on one device.
-                        return values, last
-                    if not any(map(attrgetter("is_meta"), values)):
-                        self._last = last = Sighting(indices, last.facts, addresses)
-                        return values, last
-        for each in zip(values, indices, repeat(side), names):
-            self.check_one(*each)
-        self._last = last = Sighting(indices, list(_facts(values, addresses := [])), addresses)
-        return values, last
+        last = last if last and last.indices == indices and not self._has_complex else None
+        tensors = values
+        if last and last.has_dtensors:
+            tensors = list(map(self._placed, values, indices, repeat(side), names))
+        if not (sighting := last and last.again(tensors)):
+            tensors = list(map(self.check_one, values, indices, repeat(side), names))
+            sighting = Sighting(
+                indices,
+                any(map(is_not, tensors, values)),
+                list(map(_facts, tensors)),
+                list(map(int, map(Tensor.storage_offset, tensors))),
+                list(map(Tensor.data_ptr, tensors)),
+            )
+        self._last = sighting
+        return tensors, sighting
 
     def named(self, indices: Sequence[int]) -> list[str]:
         return self.names if len(indices) == len(self.names) else [self.names[i] for i in indices]

@@ -58,7 +58,9 @@ def test_a_blend_is_never_passed_on(rank):
         assert report.sent_bytes == (0 if rank else 5 * SIZE)
         if target:
             wanted = expected(full, REPLICAS, rank)
-            assert_same(target, {name: x * 0.5 + rank * 0.5 for name, x in wanted.items()})
+            assert_same(
+                target, {name: torch.full_like(x, rank).lerp(x, 0.5) for name, x in wanted.items()}
+            )
         assert resharder.run(source, target).sent_bytes < 5 * SIZE
 
 

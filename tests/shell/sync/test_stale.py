@@ -49,3 +49,54 @@ def test_a_flat_view_that_its_parameter_has_left(replace):
         resharder.run(flat, target)
     resharder.run(module, target)
     assert_same(target, module.state_dict())
+
+
+SPOILT = {
+    "shape": (lambda t: t.view(2, 8), "has shape"),
+    "dtype": (lambda t: t.view(torch.int32), "has dtype"),
+    "lazy": (torch._neg_view, "lazy view"),
+    "meta": (lambda t: t.to("meta"), "on meta"),
+    "sparse": (torch.Tensor.to_sparse, "sparse"),
+    "no tensor": (torch.Tensor.numpy, "must be a tensor"),
+    "freed": (lambda t: (t.untyped_storage().resize_(0), t)[1], "has been freed"),
+    "shrunk": (lambda t: (t.untyped_storage().resize_(8), t)[1], "has been freed"),
+}
+
+
+@pytest.mark.parametrize("how", SPOILT)
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_repeated_run_checks_as_much_as_the_first(how, side):
+    ends = [{"w": torch.rand(4, 4), "b": torch.rand(4)} for _ in range(2)]
+    resharder = Resharder(plan_reshard(layout := pydist.layout_of(ends[0]), layout))
+    for _ in range(2):
+        resharder.run(*ends)
+    ends[side]["w"] = SPOILT[how][0](ends[side]["w"])
+    with pytest.raises(pydist.PydistError, match=SPOILT[how][1]):
+        resharder.run(*ends)
+
+
+def test_a_repeated_run_follows_strides_and_addresses():
+    src, dst = {"w": torch.rand(4, 4)}, {"w": torch.rand(4, 4)}
+    resharder, kept = Resharder(plan_reshard(layout := pydist.layout_of(src), layout)), []
+    for change in (torch.clone, torch.t, torch.t, torch.rand_like, lambda t: t[:1].expand(4, 4)):
+        kept.append(src["w"])
+        src["w"] = change(src["w"])
+        resharder.run(src, dst)
+        assert_same(dst, src)
+    src["w"] = torch.rand(4, 4, dtype=torch.complex64)
+    resharder = Resharder(plan_reshard(layout := pydist.layout_of(src), layout))
+    resharder.run(src, dst := pydist.allocate(layout, 0))
+    with pytest.raises(pydist.PydistError, match="lazy view"):
+        resharder.run({"w": src["w"].conj()}, dst)
+
+
+def test_a_module_that_begins_to_hand_out_copies():
+    source, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    resharder = Resharder(plan_reshard(layout := pydist.layout_of(source), layout))
+    resharder.run(source, target)
+    target.register_state_dict_post_hook(
+        lambda _, found, *__: found.update(bias=nn.Parameter(found["bias"].detach().clone()))
+    )
+    for _ in range(2):
+        with pytest.raises(pydist.PydistError, match="bias is a copy"):
+            resharder.run(source, target)
