@@ -3,7 +3,7 @@
 A route is what planning knows of a transport. Each has one file in `shell/transports/`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 TransportOption: TypeAlias = Literal["auto", "p2p", "shared"]
@@ -48,9 +48,13 @@ def share_gpu_memory(a: Station, b: Station) -> bool:
 class Seats(NamedTuple):
     """Who may use NCCL. It takes one rank for each GPU, and they must all be set up alike."""
 
-    ranks: frozenset[int]
+    holders: Mapping[int, int]
+    """For each rank that may, the one that posts its messages: itself, or another on its GPU."""
     refusals: Mapping[int, str]
     """Why each other rank that has a GPU may not."""
+
+    def connect(self, a: int, b: int) -> bool:
+        return a in self.holders and b in self.holders and self.holders[a] != self.holders[b]
 
 
 def _conflict(stations: Sequence[Station], ranks: Sequence[int]) -> str | None:
@@ -62,28 +66,43 @@ def _conflict(stations: Sequence[Station], ranks: Sequence[int]) -> str | None:
     return None
 
 
-def seats_of(stations: Sequence[Station], far_bytes: Sequence[int]) -> Seats:
-    """A GPU's seat goes to the rank that exchanges the most with other hosts."""
-    holders, refusals = dict[str, int](), dict[int, str]()
-    for rank in sorted(range(len(stations)), key=lambda rank: -far_bytes[rank]):
+def _seats(stations: Sequence[Station], order: Iterable[int]) -> Seats:
+    firsts, holders, refusals = dict[str, int](), dict[int, int](), dict[int, str]()
+    for rank in order:
         if (gpu := stations[rank].gpu) is None:
             continue
         if stations[rank].device_backend is None:
             refusals[rank] = f"rank {rank} has no NCCL, or was told to use gloo"
-        elif (holder := holders.setdefault(gpu, rank)) != rank:
-            refusals[rank] = f"ranks {holder} and {rank} share a GPU, and NCCL takes only one"
-    if conflict := _conflict(stations, ranks := sorted(holders.values())):
-        return Seats(frozenset(), refusals | dict.fromkeys(ranks, conflict))
-    return Seats(frozenset(ranks), refusals if ranks else {})
+        elif (first := firsts.setdefault(gpu, rank)) == rank or share_gpu_memory(
+            stations[first], stations[rank]
+        ):
+            holders[rank] = first
+        else:
+            refusals[rank] = (
+                f"ranks {first} and {rank} share a GPU but not its memory, and NCCL takes only one"
+            )
+    if conflict := _conflict(stations, sorted(firsts.values())):
+        return Seats({}, refusals | dict.fromkeys(holders, conflict))
+    return Seats(holders, refusals if holders else {})
+
+
+def seats_of(stations: Sequence[Station], far_bytes: Sequence[int]) -> Seats:
+    """A GPU's seat goes to the rank that exchanges the most with other hosts.
+
+    If those differ in their settings it goes to the lowest rank, so that one job has them all.
+    """
+    ranks = range(len(stations))
+    busiest = _seats(stations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
+    return busiest if busiest.holders else _seats(stations, ranks)
 
 
 def routes_between(
-    a: Station, b: Station, option: TransportOption, both_seated: bool
+    a: Station, b: Station, option: TransportOption, are_seated: bool
 ) -> tuple[Route, ...]:
     """The best first. There is none where "shared" is asked of ranks on different hosts."""
     is_possible = {
         CUDA_IPC: share_gpu_memory(a, b),
-        NCCL: both_seated and (a.on_gpu or b.on_gpu),
+        NCCL: are_seated and (a.on_gpu or b.on_gpu),
         SHARED_MEMORY: a.host == b.host,
         GLOO: True,
     }

@@ -68,6 +68,7 @@ def take_survey(channel: Channel, work: RankWork, run: RunTensors, node: int) ->
     )
     has_gpus = any(each.gpu for each in stations)
     seats = seats_of(stations, channel.gather(far_bytes, int) if has_gpus else [0] * channel.size)
-    if channel.group and borrowed_group(channel.group, device) and len(seats.ranks) < channel.size:
-        seats = seats._replace(ranks=frozenset())
+    seated = set(seats.holders.values())
+    if channel.group and borrowed_group(channel.group, device) and len(seated) < channel.size:
+        seats = seats._replace(holders={})
     return Survey(streams, device, stations, seats)

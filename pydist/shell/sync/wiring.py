@@ -9,6 +9,7 @@ from pydist.core.geometry.views import groups
 from pydist.core.planning.pace import Both, Demand, Pace, Routed, Timetable, common_fit, first_fit
 from pydist.core.planning.routing import (
     GLOO,
+    NCCL,
     Route,
     TransportOption,
     routes_between,
@@ -16,6 +17,8 @@ from pydist.core.planning.routing import (
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.survey import Survey
 from pydist.shell.transports.builtin import TRANSPORTS
+from pydist.shell.transports.guests import Guest
+from pydist.shell.transports.nccl import Nccl
 from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.running.program import Lanes
@@ -52,6 +55,15 @@ def _links(tables: Sequence[Timetable], peers: set[int]) -> Links:
         }
 
     return Links(*map(links, tables))
+
+
+def _transport(route: Route, channel: Channel, links: Links, survey: Survey) -> Transport:
+    kind, holders = TRANSPORTS[route], survey.seats.holders
+    if not issubclass(kind, Nccl):
+        return kind(channel, links, survey.device)
+    if (holder := holders.get(channel.rank, channel.rank)) != channel.rank:
+        return Guest(channel, links, survey.device, holder)
+    return kind(channel, links, survey.device, holders)
 
 
 def _agree_on_pace(channel: Channel, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
@@ -99,7 +111,9 @@ def _lanes(table: Timetable, transports: Sequence[Transport], *, outbound: bool)
     peers = dict(zip(table.lanes.tolist(), table.routed.streams.peers, strict=True))
     # Taking a line back from the cache of a distant core costs twice a write to memory.
     is_shared = any(route.is_shared for route in table.routed.routes)
-    return Lanes(table, Memory([held[peer] for peer in peers.values()], streamed=is_shared))
+    memory = Memory([held[peer] for peer in peers.values()], streamed=is_shared)
+    staged = {peer for each in transports if each.stages_all for peer in each.peers}
+    return Lanes(table, memory, staged)
 
 
 def _first_routes(
@@ -121,7 +135,7 @@ def wire(channel: Channel, survey: Survey, option: TransportOption, staging_byte
     """Try each link's best route. Where one fails, all start again with that link's next."""
     (streams, device, stations, seats), rank = survey, channel.rank
     choices = {
-        peer: routes_between(stations[rank], stations[peer], option, {rank, peer} <= seats.ranks)
+        peer: routes_between(stations[rank], stations[peer], option, seats.connect(rank, peer))
         for peer in sorted({*streams[0].peers, *streams[1].peers})
     }
     unseated = (
@@ -136,11 +150,15 @@ def wire(channel: Channel, survey: Survey, option: TransportOption, staging_byte
             sent, received = (Routed(rank, x, [choices[p][0] for p in x.peers]) for x in streams)
             ballot.vote("demand", demand := Demand.of((sent, received), staging_bytes))
             ballot.vote("routes", tuple(route.name for route in peers))
+            if NCCL in peers and seats.holders.get(rank, rank) != rank:
+                ballot.vote("holder", seats.holders[rank])
+        if rank in ballot.values("holder", int):
+            peers.setdefault(NCCL, set())
         pace = _agree_on_pace(channel, (sent, received), demand, ballot.values("demand", Demand))
         tables = Timetable(sent, pace), Timetable(received, pace)
         used = set().union(*ballot.values("routes", set[str]))
         transports = [
-            TRANSPORTS[route](channel, _links(tables, its_peers), device)
+            _transport(route, channel, _links(tables, its_peers), survey)
             for route, its_peers in peers.items()
         ]
         with ExitStack() as cleanup:

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -24,6 +25,7 @@ from pydist.shell.group.channel import Channel
 from pydist.shell.group.communicator import Communicator
 from pydist.shell.group.groups import borrowed_group, session_of
 from pydist.shell.group.session import first_line
+from pydist.shell.transports.guests import Guests
 from pydist.shell.transports.transport import Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait
 
@@ -57,8 +59,13 @@ class _Flight(NamedTuple):
 class Nccl(Transport):
     route = NCCL
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
+    def __init__(
+        self, channel: Channel, links: Links, device: torch.device, holders: Mapping[int, int]
+    ) -> None:
+        """`holders` gives the rank that posts each rank's messages."""
         super().__init__(channel, links, device)
+        self._holders = holders
+        self._guests: Guests | None = None
         assert channel.group is not None
         self._session = session_of(channel.group)
         self._borrowed = borrowed_group(channel.group, device)
@@ -79,6 +86,22 @@ class Nccl(Transport):
         return secrets.token_hex(8), held
 
     def join(self, offers: Mapping[int, object]) -> None:
+        rank, holder = self.channel.rank, self._holder
+        guests = [other for other in offers if holder(other) == rank != other]
+        self._guests = Guests(self.channel, guests, self.device)
+        seated = {other: x for other, x in offers.items() if holder(other) == other}
+        peers = {holder(peer) for peer in self.peers | self._guests.peers if peer in offers}
+        try:
+            self._try(seated, sorted(peers.intersection(seated)))
+        except OSError as error:
+            self._guests.answer(str(error))
+            raise
+        self._guests.answer(None)
+
+    def _holder(self, rank: int) -> int:
+        return self._holders.get(rank, rank)
+
+    def _try(self, offers: Mapping[int, object], peers: list[int]) -> None:
         """Take the communicator that all of them still have, or make one. Then try each link."""
         known = {rank: checked(x, tuple[str, list[str]], rank) for rank, x in offers.items()}
         members, session = tuple(known), self._session
@@ -94,7 +117,7 @@ class Nccl(Transport):
                 place = members.index(self.channel.rank), len(members), self.device
                 group = communicator.nccl_group(store.clone(), *place)
                 self._own = session.communicators[members] = Communicator(group, members, token)
-            return self._post((), (), sorted(self.peers.intersection(members)))
+            return self._post((), (), peers)
 
         try:
             with communicator.survivable():
@@ -112,20 +135,31 @@ class Nccl(Transport):
     def close(self) -> None:
         if self._flights:
             self._abort()
+        if self._guests:
+            self._guests.close()
         super().close()
 
     def expect(self, round_: int, receives: Messages) -> None:
         self._receives = receives
 
     def send(self, round_: int, sends: Messages) -> None:
-        peers = sorted({peer for peer, _ in (*sends, *self._receives)})
-        self._flights[round_], self._receives = self._post(sends, self._receives, peers), ()
+        assert self._guests is not None
+        rank, (out, into) = self.channel.rank, self._guests.next_round()
+        out += [(rank, peer, data) for peer, data in sends]
+        into += [(peer, rank, data) for peer, data in self._receives]
+        # Two seats may carry several links, and must post their messages in the same order.
+        sends = [(self._holder(b), data) for _, b, data in sorted(out, key=itemgetter(0, 1))]
+        receives = [(self._holder(a), data) for a, _, data in sorted(into, key=itemgetter(0, 1))]
+        peers = sorted({peer for peer, _ in (*sends, *receives)})
+        self._flights[round_], self._receives = self._post(sends, receives, peers), ()
 
     def arrival(self, round_: int) -> Wait:
         def wait() -> bool:
             deadline = time.monotonic() + self.channel.timeout.total_seconds()
             self._land(self._flights[round_], deadline)
             del self._flights[round_]
+            if self._guests:
+                self._guests.tell_of_arrival()
             return True
 
         return wait

@@ -27,6 +27,8 @@ class _Offer(NamedTuple):
 
 
 class SharedLanes(Transport, ABC):
+    stages_all = True
+
     def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
         super().__init__(channel, links, device)
         self.segments: dict[int, Segment] = {}

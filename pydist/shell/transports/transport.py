@@ -38,6 +38,8 @@ class Transport(Carrier):
     """
 
     route: ClassVar[Route]
+    stages_all: ClassVar[bool] = False
+    """Whether all its bytes must pass through its lanes."""
 
     def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
         self.channel, self.links, self.device = channel, links, device

@@ -1,6 +1,6 @@
 """One rank's work as rounds of copies. `rounds` puts them in order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +27,16 @@ class Lanes:
 
     table: Timetable
     memory: Memory
+    staged: Collection[int] = ()
+    """The peers with which no live tensor is exchanged as it is."""
 
     def batches(self, live: Memory, *, direct: bool) -> list[Batch]:
-        _, streams, routes = self.table.routed
+        streams = self.table.routed.streams
         link, buffer = streams.link[streams.stream], streams.flow.views.buffer
         devices, on = live.device_numbers
         usable = [devices.index(x) if direct and x in devices else -1 for x in self.memory.devices]
         reachable = np.array(usable, np.int64)[self.table.lanes[link]] == on[buffer]
-        reachable &= np.array([not route.is_shared for route in routes], bool)[link]
+        reachable &= np.array([peer not in self.staged for peer in streams.peers], bool)[link]
         return batches(self.table, reachable & ~np.isin(buffer, list(live.strided)))
 
     def sent(self, batch: Batch) -> list[Message]:

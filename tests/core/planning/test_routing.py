@@ -39,7 +39,7 @@ def station(host, gpu=None):
     ],
 )
 def test_both_ends_list_the_same_routes(option, stations, routes):
-    seated, (a, b) = {0, 1} <= seats_of(stations, [0] * 3).ranks, stations[:2]
+    seated, (a, b) = seats_of(stations, [0] * 3).connect(0, 1), stations[:2]
     assert routes_between(a, b, option, seated) == routes_between(b, a, option, seated) == routes
 
 
@@ -52,7 +52,13 @@ def test_both_ends_list_the_same_routes(option, stations, routes):
 )
 def test_jobs_that_set_nccl_up_differently_do_without_it(other, conflict):
     seats = seats_of([station("a", "0"), station("b", "1")._replace(device_backend=other)], [0, 0])
-    assert (1 in seats.ranks, seats.refusals[1]) == (False, conflict)
+    assert (1 in seats.holders, seats.refusals[1]) == (False, conflict)
+
+
+def test_one_job_takes_every_seat_where_two_set_nccl_up_differently():
+    trainers = [station("a", "0"), station("b", "1")]
+    engines = [each._replace(device_backend={"NCCL_PROTO": "Simple"}) for each in trainers]
+    assert seats_of(trainers + engines, [9, 0, 0, 9]) == ({0: 0, 1: 1, 2: 0, 3: 1}, {})
 
 
 places = st.tuples(st.sampled_from("abc"), st.sampled_from([None, 0, 1, 2]), st.integers(0, 3))
@@ -62,13 +68,12 @@ places = st.tuples(st.sampled_from("abc"), st.sampled_from([None, 0, 1, 2]), st.
 def test_in_any_cluster_no_pair_takes_a_slow_route_that_it_could_avoid(ranks):
     stations = [station(host, None if gpu is None else f"{host}{gpu}") for host, gpu, _ in ranks]
     seats = seats_of(stations, far := [nbytes for _, _, nbytes in ranks])
-    holders = {stations[rank].gpu: rank for rank in seats.ranks}
-    assert len(holders) == len(seats.ranks) == len({each.gpu for each in stations} - {None})
+    holders = {stations[rank].gpu: rank for rank in seats.holders.values()}
+    assert len(set(seats.holders.values())) == len({each.gpu for each in stations} - {None})
     for (i, a), (j, b) in itertools.permutations(enumerate(stations), 2):
-        routes = routes_between(a, b, "auto", {i, j} <= seats.ranks)
+        routes = routes_between(a, b, "auto", seats.connect(i, j))
         assert routes[-1] == GLOO
         assert NCCL not in routes or a.gpu != b.gpu
         if a.gpu and b.gpu:
             assert far[i] <= far[holders[a.gpu]]
-            is_explained = a.host != b.host and bool({i, j} & seats.refusals.keys())
-            assert routes[0] == (CUDA_IPC if a.host == b.host else GLOO if is_explained else NCCL)
+            assert routes[0] == (CUDA_IPC if a.host == b.host else NCCL)

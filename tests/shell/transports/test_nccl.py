@@ -20,9 +20,9 @@ from tests.shell.sync.test_resharder import sides, sync
 from tests.shell.transports import faulty, stand_ins
 
 
-def pose(rank, gpus="abcd", hosts="ABCD", make=stand_ins.Nccl):
+def pose(rank, gpus="abcd", hosts="ABCD", make=stand_ins.Nccl, has_ipc=False):
     stand_ins.use_nccl(make)
-    station = Station(hosts[rank], os.getpid(), gpus[rank], True, False, {})
+    station = Station(hosts[rank], os.getpid(), gpus[rank], True, has_ipc, {})
     mock.patch("pydist.shell.sync.survey._station", return_value=(station, CPU)).start()
     mock.patch("pydist.shell.sync.survey.borrowed_group", return_value=None).start()
 
@@ -56,7 +56,7 @@ def test_ranks_that_share_a_gpu_leave_nccl_to_the_others(rank):
 
 
 @on_ranks(4)
-def test_a_link_with_no_seat_says_why(rank):
+def test_a_link_with_no_seat_and_no_ipc_says_why(rank):
     pose(rank, gpus="aabb", hosts="AABB")
     src = TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (4,)}), dp=2, fsdp=True)
     dst = src.with_ranks([2, 3])

@@ -1,0 +1,150 @@
+"""NCCL for a rank whose GPU's one seat is another's, as when a trainer and an engine share it.
+
+The guest's lanes lie where the seat's holder can map them. In each round the guest lists its
+messages in shared memory, and the holder posts them with its own. No byte leaves the GPU's memory.
+"""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydist.core.geometry.views import Ints
+from pydist.core.planning.routing import NCCL
+from pydist.core.planning.streams import OWN_MESSAGE_BYTES
+from pydist.shell.group.channel import Channel
+from pydist.shell.group.segment import Address, Segment
+from pydist.shell.transports.cuda_ipc import export_lanes, finish_copies, import_lanes
+from pydist.shell.transports.regions import part_of
+from pydist.shell.transports.transport import PROBE_BYTES, Links, Transport
+from pydist.tensors.running.carrier import Messages, Wait
+
+Addressed: TypeAlias = list[tuple[int, int, Tensor]]
+"""Each message's sender, receiver and bytes."""
+_COLUMNS = 4
+_MOST_ODD_MESSAGES = 6
+"""Of one link in one round: it has two parts at most, and each may begin and end with a few."""
+
+
+class _Request(NamedTuple):
+    segment: Address
+    handle: object
+    probe: list[int]
+    peers: list[int]
+
+
+def _listing(segment: Segment, round_: int) -> Ints:
+    """A row with the count, then rows of (sender, receiver, offset, size). Rounds take turns."""
+    rows: Ints = segment.contents.view(np.int64).reshape(2, -1, _COLUMNS)[round_ % 2]
+    return rows
+
+
+class Guest(Transport):
+    route, stages_all = NCCL, True
+
+    def __init__(self, channel: Channel, links: Links, device: torch.device, holder: int) -> None:
+        super().__init__(channel, links, device)
+        self._holder, self._listed, self._landed = holder, 0, 0
+        self._receives: Messages = ()
+        self._segments: list[Segment] = []
+        """Its own, and then the holder's."""
+
+    def offer(self) -> object:
+        slots = [max((x.slot_bytes for x in links.values()), default=0) for links in self.links]
+        rows = 1 + sum(slots) // OWN_MESSAGE_BYTES + _MOST_ODD_MESSAGES * sum(map(len, self.links))
+        self._segments = [Segment.create(2 * rows * _COLUMNS * 8)]
+        memory, handle = export_lanes(2 * sum(slots), self.device)
+        both = memory[: 2 * slots[0]], memory[2 * slots[0] :]
+        for lanes, links, lane in zip((self.outbound, self.inbound), self.links, both, strict=True):
+            lanes |= dict.fromkeys(links, lane)
+        probe, self._base = list(secrets.token_bytes(PROBE_BYTES)), memory.data_ptr()
+        memory[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
+        finish_copies(self.device)
+        self._request = _Request(self._segments[0].address, handle, probe, sorted(self.peers))
+        return None
+
+    def join(self, offers: Mapping[int, object]) -> None:
+        if (holder := self._holder) not in offers:
+            raise OSError(f"rank {holder}, which holds this GPU's seat, could not start it")
+        self.channel.exchange({holder: self._request}, [], object)
+        answer = self.channel.exchange({}, [holder], tuple[Address | None, str])[holder]
+        if answer[0] is None:
+            raise OSError(f"rank {holder}, which holds this GPU's seat, says: {answer[1]}")
+        self._segments.append(Segment.open(answer[0]))
+
+    def close(self) -> None:
+        super().close()
+        for segment in self._segments:
+            segment.close()
+
+    def expect(self, round_: int, receives: Messages) -> None:
+        self._receives = receives
+
+    def send(self, round_: int, sends: Messages) -> None:
+        rank, listing = self.channel.rank, _listing(self._segments[0], self._listed)
+        messages = [(rank, *x) for x in sends] + [(peer, rank, x) for peer, x in self._receives]
+        rows = [(len(messages), 0, 0, 0)]
+        rows += [(a, b, data.data_ptr() - self._base, len(data)) for a, b, data in messages]
+        listing[: len(rows)], self._receives = rows, ()
+        finish_copies(self.device)
+        self._listed += 1
+        self._segments[0].publish("packed", self._listed)
+
+    def arrival(self, round_: int) -> Wait:
+        def wait() -> bool:
+            self._landed += 1
+            self._segments[1].wait("unpacked", self._landed, self._holder, self.channel.timeout)
+            return True
+
+        return wait
+
+
+class Guests:
+    """The holder's side. Each guest gets an answer, whatever fails."""
+
+    def __init__(self, channel: Channel, ranks: Iterable[int], device: torch.device) -> None:
+        self._channel, self._listed, self._landed = channel, 0, 0
+        requests = channel.exchange({}, ranks, _Request)
+        self.peers = {peer for request in requests.values() for peer in request.peers}
+        self._own: Segment | None = None
+        self._mapped: dict[int, tuple[Segment, Tensor]] = {}
+        self._refused: dict[int, str] = {}
+        for rank, (address, handle, probe, _) in requests.items():
+            try:
+                self._own = self._own or Segment.create(0)
+                memory = import_lanes(handle, rank, device)
+                if memory[:PROBE_BYTES].tolist() != probe:
+                    raise OSError("a few test bytes did not come through")
+                self._mapped[rank] = Segment.open(address), memory
+            except (OSError, RuntimeError, ValueError) as error:
+                self._refused[rank] = str(error)
+
+    def answer(self, failure: str | None) -> None:
+        address = self._own.address if self._own and not failure else None
+        answers: dict[int, object] = dict.fromkeys(self._mapped, (address, failure or ""))
+        answers |= {rank: (None, reason) for rank, reason in self._refused.items()}
+        self._channel.exchange(answers, [], object)
+
+    def next_round(self) -> tuple[Addressed, Addressed]:
+        """Their sends and their receives, once they are ready for both."""
+        sends, receives = Addressed(), Addressed()
+        for rank, (segment, memory) in self._mapped.items():
+            segment.wait("packed", self._listed + 1, rank, self._channel.timeout)
+            listing = _listing(segment, self._listed)
+            for a, b, offset, nbytes in listing[1 : 1 + listing[0, 0]].tolist():
+                (sends if a == rank else receives).append((a, b, part_of(memory, offset, nbytes)))
+        self._listed += 1
+        return sends, receives
+
+    def tell_of_arrival(self) -> None:
+        self._landed += 1
+        if self._own:
+            self._own.publish("unpacked", self._landed)
+
+    def close(self) -> None:
+        for segment in filter(None, [self._own, *(x for x, _ in self._mapped.values())]):
+            segment.close()
+        self._mapped.clear()
