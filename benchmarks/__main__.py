@@ -3,7 +3,18 @@ import os
 import platform
 import sys
 
-SUITES = ("intervals", "sync", "fp8", "checkpoints", "plans", "fixed_costs", "bounds", "engines")
+SUITES = (
+    "intervals",
+    "sync",
+    "fp8",
+    "checkpoints",
+    "plans",
+    "fixed_costs",
+    "bounds",
+    "growth",
+    "cluster",
+    "engines",
+)
 
 
 def main() -> None:

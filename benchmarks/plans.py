@@ -1,13 +1,13 @@
 """One rank's plan, from the config on, for clusters far larger than this machine."""
 
 import multiprocessing
-import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import pydist
-from benchmarks.measure import report, status_bytes
+from benchmarks.measure import medians, report, status_bytes
 from pydist.core.formats.layout_string import layout_from_string
 from pydist.core.planning.plan import planner_of
 
@@ -36,10 +36,40 @@ QWEN3_235B = {
 }
 
 
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "num_attention_heads": 128,
+    "num_hidden_layers": 61,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
+KIMI_K2 = DEEPSEEK_V3 | {
+    "n_routed_experts": 384,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 64,
+    "vocab_size": 163840,
+}
+
+
 class Cost(NamedTuple):
     seconds: float
-    transfers: int
     peak_bytes: int
+    listing_seconds: float
+    """What a first run adds, to list every transfer."""
+    listing_peak_bytes: int
+    transfers: int
+    summary_seconds: float
 
 
 def disjoint_plan(
@@ -54,20 +84,28 @@ def disjoint_plan(
     return pydist.plan_reshard(trainer, engine, nodes=nodes), first
 
 
+def _timed(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
 def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
-    """The slower of a sender and a receiver."""
-    costs = []
-    for receiving in (False, True):
-        seconds = []
-        for _ in range(3):
-            began = time.perf_counter()
-            plan, first = disjoint_plan(config, src, dst)
-            work = planner_of(plan).work(first * receiving)
-            seconds.append(time.perf_counter() - began)
-        costs.append(
-            (statistics.median(seconds), len(work.flows.sent.peer) + len(work.flows.received.peer))
-        )
-    return Cost(*max(costs), status_bytes("VmHWM"))
+    """The worse of a sender and a receiver."""
+
+    def own_part(receiving: bool) -> None:
+        plan, first = disjoint_plan(config, src, dst)
+        plan.for_rank(first * receiving)
+
+    times = medians({str(side): partial(own_part, side) for side in (False, True)}, repeats=3)
+    peak_bytes, (plan, first) = status_bytes("VmHWM"), disjoint_plan(config, src, dst)
+    listings = []
+    for work in map(planner_of(plan).work, (0, first)):
+        seconds = _timed(partial(getattr, work, "flows"))
+        listings.append((seconds, len(work.flows.sent.peer) + len(work.flows.received.peer)))
+    listing, count = max(listings)
+    listing_peak = status_bytes("VmHWM")
+    return Cost(max(times.values()), peak_bytes, listing, listing_peak, count, _timed(plan.summary))
 
 
 def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
@@ -75,10 +113,27 @@ def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         result = pool.apply(_cost, (config, src, dst))
     print(
-        f"    {src} to {dst}: {result.seconds:.3f} s, {result.transfers} transfers, "
-        f"peak {result.peak_bytes >> 20} MiB"
+        f"    {src} to {dst}: {result.seconds:.3f} s, peak {result.peak_bytes >> 20} MiB; "
+        f"listing {result.transfers} transfers {result.listing_seconds:.2f} s, "
+        f"peak {result.listing_peak_bytes >> 20} MiB; summary {result.summary_seconds:.2f} s"
     )
     return result
+
+
+def _predictions() -> None:
+    """Four engines, each with its experts spread over 32 GPUs."""
+    trainer = "megatron:tp=2,pp=8,dp=16,ep=32,etp=1,stages=7/8/8/8/8/8/7/7"
+    for label, config in (("DeepSeek-V3", DEEPSEEK_V3), ("Kimi-K2", KIMI_K2)):
+        model = pydist.ModelSpec.from_hf_config(config)
+        engine = layout_from_string("vllm:tp=8,dp=4,expert_parallel,fp8", model)
+        engines = [engine.with_ranks(range(at, at + 32)) for at in range(256, 384, 32)]
+        nodes = [rank // 8 for rank in range(384)]
+        plan = pydist.plan_reshard(layout_from_string(trainer, model), engines, nodes=nodes)
+        summary = plan.summary(link_gbps=400)
+        report(f"{label}, 256 to 128 in FP8: predicted seconds", summary.predicted_seconds or 0)
+        sent = max(node.sent_bytes for node in summary.nodes[:32])
+        received = max(node.received_bytes for node in summary.nodes[32:])
+        print(f"    GB a node: trainer {sent / 1e9:.0f} out, engine {received / 1e9:.0f} in")
 
 
 def main() -> None:
@@ -87,6 +142,14 @@ def main() -> None:
     report(
         "Llama-70B Megatron: time at 512 + 512 over 32 + 32", large.seconds / small.seconds, most=2
     )
+
+    for replicas in (1, 512):
+        grid = cost(LLAMA_70B, "torch:dp=4096,fsdp", f"vllm:tp=8,dp={replicas}")
+        label = f"Llama-70B FSDP2 at 4096 to {replicas} x tp=8"
+        report(f"{label}: seconds", grid.seconds, most=1)
+        report(f"{label}: peak MiB", grid.peak_bytes / 2**20, most=300)
+        report(f"{label}: summary's seconds", grid.summary_seconds, most=10)
+    _predictions()
 
     stages = "pp=8,stages=11/12/12/12/12/12/12/11"
     for label, config, pairs in [

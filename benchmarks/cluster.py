@@ -1,0 +1,115 @@
+"""Syncs between hosts with slow links. The hosts are network namespaces, so this needs root."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch.multiprocessing.spawn import spawn
+
+import pydist
+from benchmarks.measure import check, in_ms, medians, report
+from benchmarks.plans import LLAMA_70B
+
+MEGABITS = 400
+HOSTS = 4
+_SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 4096}
+MODEL = pydist.ModelSpec.from_hf_config(LLAMA_70B | _SIZES | {"num_hidden_layers": 4})
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def _hosts() -> Iterator[list[str]]:
+    """Each has one link to a switch, limited in both directions."""
+    switch, *hosts = (f"pydist-{os.getpid()}-{n}" for n in range(HOSTS + 1))
+    limit = f"root tbf rate {MEGABITS}mbit burst 256kb latency 20ms"
+    with ExitStack() as cleanup:
+        for name in (switch, *hosts):
+            _run(f"ip netns add {name}")
+            cleanup.callback(_run, f"ip netns delete {name}")
+        _run(f"ip -n {switch} link add switch up type bridge")
+        for number, host in enumerate(hosts, 1):
+            _run(f"ip -n {host} link add wire type veth peer name port{number} netns {switch}")
+            _run(f"ip -n {switch} link set port{number} master switch up")
+            _run(f"ip -n {host} address add 192.0.2.{number}/24 dev wire")
+            _run(f"ip -n {host} link set wire up")
+            _run(f"ip -n {host} link set lo up")
+            _run(f"tc -n {host} qdisc add dev wire {limit}")
+            _run(f"tc -n {switch} qdisc add dev port{number} {limit}")
+        yield hosts
+
+
+def _compute(steps: int) -> None:
+    matrix = torch.ones(512, 512)
+    for _ in range(steps):
+        matrix @ matrix
+
+
+def _body(rank: int, hosts: list[str]) -> None:
+    with open(f"/run/netns/{hosts[rank]}") as namespace:
+        check(ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, "entering a namespace")
+    os.environ["GLOO_SOCKET_IFNAME"] = "wire"
+    torch.set_num_threads(1)
+    group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=HOSTS)
+    trainer = pydist.TorchLayout(model=MODEL)
+    tensors = pydist.allocate(trainer, 0)
+    values = torch.arange(len(flat := tensors.buffers[torch.bfloat16])) % 251
+
+    def sides(replicas: int) -> tuple[pydist.FlatParams | None, pydist.FlatParams | None]:
+        return (tensors if rank == 0 else None), (tensors if 0 < rank <= replicas else None)
+
+    plans = {
+        (replicas, relays): pydist.plan_reshard(
+            trainer,
+            pydist.TorchLayout(model=MODEL, dp=replicas, ranks=range(1, 1 + replicas)),
+            nodes=range(HOSTS) if relays else None,
+        )
+        for replicas, relays in ((1, True), (3, True), (3, False))
+    }
+    syncs = {key: pydist.Resharder(plan, group=group) for key, plan in plans.items()}
+    for key, sync in syncs.items():
+        flat.copy_(values * (rank == 0))
+        sync.run(*sides(key[0]))
+        check(rank > key[0] or flat.eq(values).all(), f"{key[0]} replicas")
+
+    fence = partial(pydist.barrier, group=group)
+    labels = dict(zip(("1 replica", "3 replicas", "3 with no relay"), syncs, strict=True))
+    times = medians({x: partial(syncs[k].run, *sides(k[0])) for x, k in labels.items()}, 3, fence)
+
+    began = time.perf_counter()
+    _compute(100)
+    steps = int(100 * times["1 replica"] / (time.perf_counter() - began)) * (rank == 0)
+
+    def both() -> None:
+        started = syncs[1, True].start(*sides(1))
+        _compute(steps)
+        started.wait()
+
+    times |= medians({"compute": partial(_compute, steps), "both": both}, 5, fence)
+    if rank == 0:
+        print(f"{2 * MODEL.numel / 1e6:.0f} MB over links of {MEGABITS} Mb/s")
+        report("3 replicas, over one", times["3 replicas"] / times["1 replica"], most=1.4)
+        report("3 with no relay, over one", times["3 with no relay"] / times["1 replica"])
+        for label in ("1 replica", "3 replicas"):
+            predicted = plans[labels[label]].summary(link_gbps=MEGABITS / 1e3).predicted_seconds
+            report(f"{label}, over the prediction", times[label] / (predicted or 0))
+        longer = max(times["compute"], times["1 replica"])
+        report("a sync behind compute, over the longer", times["both"] / longer, most=1.1)
+        print(f"    {in_ms(times)}", flush=True)
+    fence()
+
+
+def main() -> None:
+    if os.geteuid() or not shutil.which("tc"):
+        print("skipped: it needs root and iproute2")
+        return
+    with _hosts() as hosts:
+        spawn(_body, (hosts,), nprocs=HOSTS)

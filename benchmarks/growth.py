@@ -1,0 +1,69 @@
+"""Work that must grow no faster than its input, and a save that must not grow with a tensor."""
+
+import io
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import pydist
+from benchmarks import ranks
+from benchmarks.measure import check, in_ms, medians, report, status_bytes
+from benchmarks.plans import LLAMA_70B
+from pydist.cli import main as command
+
+FILE_BYTES = 16 << 20
+
+
+def _save(files: int) -> None:
+    tensors = {f"t{n}": torch.ones(64) for n in range(files)}
+    with tempfile.TemporaryDirectory() as folder:
+        pydist.save_checkpoint(folder, pydist.layout_of(tensors), tensors, max_file_bytes=256)
+        check(len(list(Path(folder).glob("*.safetensors"))) == files, "the number of files")
+
+
+def _aliases(count: int) -> None:
+    model, names = pydist.ModelSpec.from_shapes({"w": (4,)}), [f"a{n}" for n in range(count)]
+    piece = pydist.Piece("w", (0,), (4,), "w", 0, (1,))
+    layout = pydist.Layout.from_pieces(model, {0: [piece]}, aliases=dict.fromkeys(names, "w"))
+    check(len(layout.aliases(0)) == count, "the aliases")
+
+
+def _plan(count: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
+        layouts = f"--src=megatron:tp=8,pp=4,dp={count // 32}", f"--dst=vllm:tp=8,dp={count // 8}"
+        check(command(["plan", folder, *layouts, "--disjoint", "--ranks-per-node=8"]) == 0, "plan")
+
+
+def _large_tensor(rank: int) -> None:
+    model = pydist.ModelSpec.from_shapes({"w": (16384, 8192)}, split_dims={"w": 1})
+    layout = pydist.TorchLayout(model=model, tp=2)
+    shard = {"w": torch.full((16384, 4096), float(rank))}
+    with tempfile.TemporaryDirectory() as own:
+        folder = pydist.share(own)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = status_bytes("VmRSS")
+        pydist.save_checkpoint(folder, layout, shard, max_file_bytes=FILE_BYTES)
+        extra = pydist.average([status_bytes("VmHWM") - before])[0]
+        check(pydist.load_checkpoint(folder, layout)["w"].equal(shard["w"]), "the save")
+        pydist.barrier()
+    if rank == 0:
+        report("saving 512 MiB in files of 16: extra MiB on both ranks", 2 * extra / 2**20)
+
+
+def main() -> None:
+    cases: list[tuple[str, Callable[[int], None], int]] = [
+        ("a save of 10x the files", _save, 100),
+        ("from_pieces with 10x the aliases", _aliases, 5000),
+        ("pydist plan on 10x the ranks", _plan, 1600),
+    ]
+    for label, call, size in cases:
+        times = medians({str(n): partial(call, n) for n in (size, 10 * size)}, repeats=3)
+        report(f"{label}: time", times[str(10 * size)] / times[str(size)], most=13)
+        print(f"    {in_ms(times)}", flush=True)
+    ranks.run(2, _large_tensor)
