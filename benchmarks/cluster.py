@@ -4,7 +4,6 @@ import ctypes
 import os
 import shutil
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -84,9 +83,8 @@ def _body(rank: int, hosts: list[str]) -> None:
     labels = dict(zip(("1 replica", "3 replicas", "3 with no relay"), syncs, strict=True))
     times = medians({x: partial(syncs[k].run, *sides(k[0])) for x, k in labels.items()}, 3, fence)
 
-    began = time.perf_counter()
-    _compute(100)
-    steps = int(100 * times["1 replica"] / (time.perf_counter() - began)) * (rank == 0)
+    step = medians({"": partial(_compute, 100 * (rank == 0))}, 3, fence)[""] / 100
+    steps = int(times["1 replica"] / step) * (rank == 0)
 
     def both() -> None:
         started = syncs[1, True].start(*sides(1))

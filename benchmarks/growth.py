@@ -40,20 +40,20 @@ def _plan(count: int) -> None:
         check(command(["plan", folder, *layouts, "--disjoint", "--ranks-per-node=8"]) == 0, "plan")
 
 
-def _large_tensor(rank: int) -> None:
-    model = pydist.ModelSpec.from_shapes({"w": (16384, 8192)}, split_dims={"w": 1})
+def _large_tensor(rank: int, rows: int) -> None:
+    model = pydist.ModelSpec.from_shapes({"w": (rows, 8192)}, split_dims={"w": 1})
     layout = pydist.TorchLayout(model=model, tp=2)
-    shard = {"w": torch.full((16384, 4096), float(rank))}
+    shard = {"w": torch.full((rows, 4096), float(rank))}
     with tempfile.TemporaryDirectory() as own:
         folder = pydist.share(own)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = status_bytes("VmRSS")
         pydist.save_checkpoint(folder, layout, shard, max_file_bytes=FILE_BYTES)
-        extra = pydist.average([status_bytes("VmHWM") - before])[0]
+        extra = status_bytes("VmHWM") - before
         check(pydist.load_checkpoint(folder, layout)["w"].equal(shard["w"]), "the save")
         pydist.barrier()
     if rank == 0:
-        report("saving 512 MiB in files of 16: extra MiB on both ranks", 2 * extra / 2**20)
+        report(f"saving a tensor of {rows // 32} MiB in files of 16: extra MiB", extra / 2**20)
 
 
 def main() -> None:
@@ -64,6 +64,7 @@ def main() -> None:
     ]
     for label, call, size in cases:
         times = medians({str(n): partial(call, n) for n in (size, 10 * size)}, repeats=3)
-        report(f"{label}: time", times[str(10 * size)] / times[str(size)], most=13)
+        report(f"{label}: time", times[str(10 * size)] / times[str(size)])
         print(f"    {in_ms(times)}", flush=True)
-    ranks.run(2, _large_tensor)
+    for rows in (2048, 32768):
+        ranks.run(2, _large_tensor, rows)

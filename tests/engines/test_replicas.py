@@ -1,5 +1,6 @@
 """Servers that are alike share one plan, and one that fails does not hold the others back."""
 
+import threading
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.engines import feed, site
+from pydist.engines.member import Member
 from tests import ranks
 from tests.engines.servers import assert_serves, build, call
 from tests.engines.test_servers import become, serving, sharded
@@ -68,11 +70,14 @@ def test_the_set_changes(urls):
 def test_weights_that_change_under_a_start_are_never_served(urls):
     with pydist.connect_engines(urls[:2], model := build("qwen3", 5)) as engines:
         engines.update(version=5)
-        started = engines.start(version=6)
-        become(model, 6)
-        with pytest.raises(RankError, match="was written between start"):
-            started.wait()
-        assert call(urls[0], "weight_info") == {"weight_version": "5"}
+        has_changed, hold = threading.Event(), Member.hold
+        with mock.patch.object(Member, "hold", lambda *x: (has_changed.wait(60), hold(*x))):
+            started = engines.start(version=6)
+            become(model, 6)
+            has_changed.set()
+            with pytest.raises(RankError, match="as they were.*was written between start"):
+                started.wait()
+        assert_all_serve(urls[:2], build("qwen3", 5), 5)
         engines.start(version=6)
     assert_all_serve(urls[:2], model, 6)
 

@@ -1,20 +1,22 @@
 """Which groups hold which boxes. Tensors that are cut alike are one kind, and are listed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.stack import UNCUT, Slabs, Stack, narrow
-from pydist.core.geometry.views import Ints, cut_at_multiples
+from pydist.core.geometry.views import Ints, counting, cut_at_multiples
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.limits import MAX_BOXES
 
 _ABSENT = -1
-_MOST_LISTED = 2 * MAX_BOXES
+_MOST_LISTED = 32 * MAX_BOXES
+_BATCH_ROWS = 1 << 17
 
 
 class Atlas(NamedTuple):
@@ -68,28 +70,59 @@ def _too_many(limit: int) -> PydistError:
     return PydistError(f"the layout has over {limit} distinct pieces, which is the limit")
 
 
-def atlas_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> Atlas:
-    tables, holders, count = [np.empty((0, 6 + 2 * ndim), np.int64)], list[int](), 0
+def _batches(groups: Sequence[RankGroup], holders: list[int]) -> Iterator[Ints]:
+    """Rows of tensor, first place in `holders`, start, shape and slabs. It fills `holders`."""
+    tables, count, flushed = list[Ints](), 0, 0
     for pieces, slabs, its_holders in _sources(groups):
         if (count := count + len(pieces)) > _MOST_LISTED:
             raise _too_many(_MOST_LISTED)
         seat = np.full(len(pieces), len(holders))
         table = np.column_stack([pieces.tensor, seat, pieces.start, pieces.shape, *slabs])
-        tables.append(table[pieces.tensor != PADDING])
+        tables.append(table if (is_real := pieces.tensor != PADDING).all() else table[is_real])
         holders += its_holders
-    table, tables = np.concatenate(tables), []
-    table = table[np.argsort(table[:, 0], kind="stable")]
-    bounds = np.searchsorted(table[:, 0], np.arange(tensors + 1)) * table.strides[0]
-    tensor, table[:, 0] = table[:, 0].copy(), 0
+        if count - flushed >= _BATCH_ROWS:
+            yield np.concatenate(tables)
+            tables, flushed = [], count
+    if tables:
+        yield np.concatenate(tables)
 
+
+def _by_kind(table: Ints, tensors: int) -> tuple[NDArray[np.int32], Ints]:
+    """Each tensor's kind in one batch, and the rows of each kind in turn, which begin with it."""
+    table = table.take(np.argsort(table[:, 0], kind="stable"), axis=0)
+    tensor, table[:, 0] = table[:, 0].copy(), 0
+    firsts = np.flatnonzero(np.diff(tensor, prepend=-1))
+    bounds = np.append(firsts, len(table)) * table.shape[1] * table.itemsize
     data, known = table.reshape(-1).view(np.uint8).data, {b"": 0}
     listed = (data[begin:end].tobytes() for begin, end in pairwise(bounds.tolist()))
-    kinds = np.array([*(known.setdefault(its, len(known)) for its in listed), 0], np.int64)
-    is_sample = np.zeros(len(kinds), bool)
+    kinds, is_sample = np.zeros(tensors + 1, np.int32), np.zeros(tensors + 1, bool)
+    kinds[tensor[firsts]] = [known.setdefault(its, len(known)) for its in listed]
     is_sample[np.unique(kinds, return_index=True)[1]] = True
     table[:, 0] = kinds[tensor]
-    table = table[is_sample[tensor]]
+    return kinds, table[is_sample[tensor]]
 
+
+def _distinct(batches: Iterable[Ints], tensors: int, width: int) -> tuple[Ints, Ints]:
+    """As `_by_kind`, for them all. Only one batch is ever listed in full."""
+    kinds, found, count = np.zeros(tensors + 1, np.int64), [], 0
+    for batch in batches:
+        found.append(its := _by_kind(batch, tensors))
+        kinds = np.unique(kinds * (tensors + 1) + its[0], return_inverse=True)[1]
+        if (count := count + len(its[1])) > MAX_BOXES:
+            raise _too_many(MAX_BOXES)
+    samples, tables, count = np.unique(kinds, return_index=True)[1], [np.empty((0, width), int)], 0
+    for its_kinds, table in found:
+        begins, ends = (np.searchsorted(table[:, 0], its_kinds[samples] + n) for n in (0, 1))
+        if (count := count + int((ends - begins).sum())) > MAX_BOXES:
+            raise _too_many(MAX_BOXES)
+        kind, nth = counting(ends - begins)
+        tables.append(table[begins[kind] + nth])
+        tables[-1][:, 0] = kind
+    return kinds, np.concatenate(tables)
+
+
+def atlas_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> Atlas:
+    kinds, table = _distinct(_batches(groups, holders := list[int]()), tensors, 6 + 2 * ndim)
     dim, first, rows, step = table[:, -4:].T
     if ((first + rows - 1) // step - first // step + 1).sum() > MAX_BOXES:
         raise _too_many(MAX_BOXES)

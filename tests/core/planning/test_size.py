@@ -1,18 +1,23 @@
 """Plans for large clusters, and input that is past a limit."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pydist
 from pydist import MegatronLayout, ModelSpec, PydistError, TorchLayout, VllmLayout, plan_reshard
+from pydist.core.layouts import atlas
 from pydist.core.layouts.layout import index_of
 from pydist.core.planning import pace, schedule
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.routing import NCCL
 from pydist.core.planning.streams import streams_of
 from tests.models import spec
+from tests.strategies import layout_pairs
 
 LARGE = {"hidden_size": 8192, "head_dim": 128, "num_attention_heads": 64, "dtype": "bfloat16"}
 LARGE |= {"intermediate_size": 28672, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -69,6 +74,25 @@ def test_many_senders_take_turns_with_large_messages(replicas, staging_bytes):
             large = [size for each in sizes.values() if sum(each) >= 10**6 for size in each]
             assert sum(large) >= 10**6 * len(large)
     assert ranks[2][1].streams.sizes_bytes.sum() > 10**9
+
+
+@pytest.mark.slow
+def test_experts_that_are_cut_over_512_ranks():
+    sizes = {"num_local_experts": 128, "num_hidden_layers": 94, "moe_intermediate_size": 512}
+    model = spec("qwen3_moe", **sizes)
+    plan = plan_reshard(TorchLayout(model=model), dst := VllmLayout(model=model, dp=512))
+    needed = sum(4 * math.prod(piece.shape) for piece in dst.pieces(511) if piece.tensor)
+    assert plan.for_rank(511).received_bytes == needed
+
+
+@given(layout_pairs(), st.sampled_from([1, 30]))
+def test_an_atlas_made_in_batches_has_every_piece(pair, rows):
+    for index in map(index_of, pair):
+        with mock.patch.object(atlas, "_BATCH_ROWS", rows):
+            found = atlas.atlas_of(index.groups, len(index.names), index.catalog.ndim)
+        for tensor, (a, b) in enumerate(zip(found.kinds, index.atlas.kinds, strict=True)):
+            ours = found.rows[found.rows[:, 0] == a, 1:].tolist()
+            assert ours == index.atlas.rows[index.atlas.rows[:, 0] == b, 1:].tolist(), tensor
 
 
 def test_too_many_transfers_are_counted_before_they_are_listed():
