@@ -5,7 +5,8 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -37,11 +38,28 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device | str | int) -> T
     return tensor
 
 
+@contextmanager
+def _aligned_gap(nbytes: int) -> Iterator[None]:
+    """Steer the next mapping of that size to the start of a huge page, or it cannot use any.
+
+    Linux puts a mapping at the top of the highest gap that fits, so the top of one is plugged.
+    """
+    size = round_up(nbytes, mmap.PAGESIZE)
+    room = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    plug = round_up(room, _HUGE_PAGE_BYTES) + size
+    _libc.munmap(room, plug - room)
+    try:
+        yield
+    finally:
+        _libc.munmap(plug, room + size + _HUGE_PAGE_BYTES - plug)
+
+
 def shared(numel: int, dtype: torch.dtype) -> Tensor:
     """As after `share_memory_()`, but with no copy, and whatever torch's sharing strategy is."""
     try:
-        memory = torch.UntypedStorage._new_using_fd_cpu(max(numel * dtype.itemsize, 1))
-    except RuntimeError as error:
+        with _aligned_gap(nbytes := max(numel * dtype.itemsize, 1)):
+            memory = torch.UntypedStorage._new_using_fd_cpu(nbytes)
+    except (OSError, RuntimeError) as error:
         raise PydistError(f"there is no shared memory for {numel} x {dtype}: {error}") from error
     if memory.nbytes() >= 2 * _HUGE_PAGE_BYTES:
         # A peer maps huge pages in no time, and small ones cost it half as much as its copy.
