@@ -9,13 +9,13 @@ use crate::copy::engine::{self, AHEAD, Buffer};
 use crate::error::{Error, Result, bounded, ensure, size};
 use crate::matrix::Matrix;
 
-struct E4m3;
+pub(super) struct E4m3;
 
 /// The difference between the exponent biases, in an `f32`'s exponent field.
 const REBIAS: u32 = 120 << 23;
 /// The smallest normal code's value, and what its exponent adds to a code in `narrow`.
-const SMALLEST: u32 = REBIAS + (1 << 23);
-const BIAS: u32 = (SMALLEST + (20 << 23)) >> 20;
+pub(super) const SMALLEST: u32 = REBIAS + (1 << 23);
+pub(super) const BIAS: u32 = (SMALLEST + (20 << 23)) >> 20;
 
 impl Float for E4m3 {
     type Bits = u8;
@@ -38,47 +38,6 @@ impl Float for E4m3 {
         let sum = (f32::from_bits(size) + f32::from_bits(power)).to_bits();
         (sum + (sum >> 20) - BIAS) as u8 | ((value.to_bits() >> 24) as u8 & 0x80)
     }
-}
-
-/// `E4m3::narrow` of packed bfloat16 values times `factor`, 32 at a time. Returns how many it did.
-/// It writes past the cache, and takes a fifth less time than the compiler's loop.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn quantize_bf16(run: Run, factor: f32) -> usize {
-    use std::arch::x86_64::*;
-    let all = |bits: u32| _mm256_set1_epi32(bits as i32);
-    let float = _mm256_castsi256_ps;
-    let low_byte = |size| {
-        let size = _mm256_mul_ps(float(size), _mm256_set1_ps(factor));
-        let size = _mm256_min_ps(size, _mm256_set1_ps(448.0));
-        let power = _mm256_and_si256(_mm256_castps_si256(size), all(0x7f80_0000));
-        let power = _mm256_add_epi32(_mm256_max_epu32(power, all(SMALLEST)), all(20 << 23));
-        let sum = _mm256_castps_si256(_mm256_add_ps(size, float(power)));
-        _mm256_add_epi32(sum, _mm256_srli_epi32::<20>(sum))
-    };
-    let sixteen = |pairs| {
-        let even = low_byte(_mm256_slli_epi32::<16>(_mm256_and_si256(pairs, all(0x7fff))));
-        let odd = low_byte(_mm256_and_si256(pairs, all(0x7fff_0000)));
-        let both = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-        _mm256_sub_epi16(both, _mm256_set1_epi16(BIAS as i16))
-    };
-    for at in (0..run.len / 32).map(|i| 32 * i) {
-        // SAFETY: the run has 32 more elements on each side.
-        unsafe {
-            let [a, b] =
-                [0, 32].map(|skip| _mm256_loadu_si256(run.at[0].add(2 * at + skip).cast()));
-            let signs = _mm256_and_si256(_mm256_packs_epi16(a, b), all(0x8080_8080));
-            let codes = _mm256_or_si256(_mm256_packus_epi16(sixteen(a), sixteen(b)), signs);
-            let (to, codes) =
-                (run.at[1].add(at).cast::<__m256i>(), _mm256_permute4x64_epi64::<0xd8>(codes));
-            if to.is_aligned() {
-                _mm256_stream_si256(to, codes)
-            } else {
-                _mm256_storeu_si256(to, codes)
-            }
-        }
-    }
-    run.len / 32 * 32
 }
 
 /// A matrix on each side, in bytes, and where it lies among a grid's blocks.
@@ -140,12 +99,15 @@ impl<S: Float, D: Float> Pass for Scale<S, D> {
         #[allow(unused_mut)]
         let mut done = 0;
         #[cfg(target_arch = "x86_64")]
-        if std::any::TypeId::of::<S>() == std::any::TypeId::of::<Bf16>()
-            && run.steps == [2, 1]
-            && is_x86_feature_detected!("avx2")
-        {
-            // SAFETY: the run is packed, and lies in both buffers.
-            done = unsafe { quantize_bf16(run, factor) };
+        if std::any::TypeId::of::<S>() == std::any::TypeId::of::<Bf16>() && run.steps == [2, 1] {
+            // SAFETY: the run is packed and lies in both buffers, and the instructions are there.
+            unsafe {
+                if is_x86_feature_detected!("avx512bw") {
+                    done = super::codes::avx512(run.at, run.len, factor);
+                } else if is_x86_feature_detected!("avx2") {
+                    done = super::codes::avx2(run.at, run.len, factor);
+                }
+            }
         }
         for i in done..run.len {
             // SAFETY: the run lies in both buffers.
@@ -260,6 +222,14 @@ impl Sheets {
         std::arch::x86_64::_mm_sfence();
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512bw")]
+    unsafe fn walk_wider<P: Pass>(&self, memory: Memory, share: std::ops::Range<u64>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.walk::<P>(memory, share) }
+        std::arch::x86_64::_mm_sfence();
+    }
+
     fn pass<P: Pass>(&self, memory: Memory, threads: usize) -> Result<()> {
         let (sides, slots) = memory;
         self.check(P::UNITS, slots.len(), |side, buffer| {
@@ -269,7 +239,9 @@ impl Sheets {
         // SAFETY: the sheets were checked, and so is the instruction set.
         engine::in_shares(total, 2 * total, threads, |share| unsafe {
             #[cfg(target_arch = "x86_64")]
-            if is_x86_feature_detected!("avx2") {
+            if is_x86_feature_detected!("avx512bw") {
+                return self.walk_wider::<P>(memory, share);
+            } else if is_x86_feature_detected!("avx2") {
                 return self.walk_wide::<P>(memory, share);
             }
             self.walk::<P>(memory, share)

@@ -1,5 +1,7 @@
 //! Moves bytes between checked buffers. Nothing here knows a layout.
 
+#[cfg(target_arch = "x86_64")]
+mod codes;
 pub mod convert;
 pub mod engine;
 pub mod fp8;
