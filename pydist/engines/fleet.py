@@ -50,15 +50,21 @@ class Fleet:
             return sites
         return [site]
 
+    def _survey(self, members: Sequence[Member]) -> None:
+        try:
+            with self.trainer.collective("connect_engines") as channel:
+                survey(channel, members)
+        except (PydistError, RankError) as error:
+            if len(members) == 1:
+                error.args = (f"cannot connect to {members[0].name}: {error}",)
+                raise
+            for member in members:
+                self._survey([member])
+
     def add(self, members: Sequence[Member]) -> None:
         """All of them, or none."""
-        for member in members if len(members) > 1 else ():
-            try:
-                with self.trainer.collective("connect_engines") as channel:
-                    survey(channel, [member])
-            except (PydistError, RankError) as error:
-                error.args = (f"cannot connect to {member.name}: {error}",)
-                raise
+        if len(members) > 1:
+            self._survey(members)
         with ExitStack() as cleanup:
             sites = [site for group in _alike(members) for site in self._connected(group, cleanup)]
             cleanup.pop_all()

@@ -58,6 +58,9 @@ def test_a_trainer_sends_one_model_while_it_computes(urls):
 
 def test_the_set_changes(urls):
     with pydist.connect_engines(urls[0], model := build("qwen3", 3)) as engines:
+        nobody = f"http://127.0.0.1:{ranks.free_port()}"
+        with pytest.raises(RankError, match=f"cannot connect to {nobody}"):
+            engines.add([*urls[1:], nobody])
         engines.add(urls[1:])
         assert copies_sent(engines.update(version=3), model) == 1
         engines.remove(urls[1])
