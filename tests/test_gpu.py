@@ -212,6 +212,39 @@ def test_nccl(connected):
     assert ranks.run(2, over_nccl, port, per_node=1, group=None) == [{"NCCL"}] * 2
 
 
+def colocated(rank):
+    pose_as_a_host(rank % 2)
+    group = pydist.connect("127.0.0.1", int(os.environ["MASTER_PORT"]), rank=rank, world_size=4)
+    src, full = pydist.TorchLayout(model=MODEL, dp=2, fsdp=True), weights(MODEL)
+    dst = pydist.VllmLayout(model=MODEL, tp=2, ranks=[2, 3])
+    source = pydist.shard_state_dict(to_device(full, "cuda"), src, rank) if rank < 2 else None
+    target = spoiled(pydist.allocate(dst, rank, device=0)) if rank > 1 else None
+    with pydist.Resharder(pydist.plan_reshard(src, dst), group=group, staging_bytes=4 << 20) as it:
+        routes = it.run(source, target, verify=True).routes
+    if target:
+        assert_same(to_device(dict(target), "cpu"), expected(full, dst, rank))
+    return set(routes.values())
+
+
+def test_a_trainer_and_an_engine_on_the_gpu_of_each_of_two_hosts():
+    assert ranks.run(4, colocated, per_node=1, group=None) == [{"NCCL", "direct pull"}] * 4
+
+
+def test_a_start_follows_the_callers_stream_and_sees_a_write():
+    src, dst = ({"w": torch.zeros(1 << 26, device="cuda")} for _ in range(2))
+    resharder = pydist.Resharder(pydist.plan_reshard(layout := pydist.layout_of(src), layout))
+    for value in (1, 2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            src["w"].fill_(value)
+            resharder.start(src, dst).wait()
+        assert dst["w"].eq(value).all()
+    started = resharder.start(src, dst)
+    src["w"].data.add_(1)
+    with pytest.raises(pydist.PydistError, match="w was written"):
+        started.wait()
+
+
 def lose_the_sender(rank, port, fault):
     pose_as_a_host(rank)
     if rank == 0:

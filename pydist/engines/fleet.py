@@ -6,12 +6,23 @@ Every method but `close` is collective among the trainer's ranks, which all deci
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from pydist.core.errors import PydistError, RankError, some
 from pydist.core.planning.report import ReshardReport
 from pydist.engines.member import Member, at_once
 from pydist.engines.site import Site, Trainer, survey
 from pydist.tensors.warning import warn
+
+
+class _Finding(NamedTuple):
+    """Why a site failed. Its members go by their positions."""
+
+    silent: dict[int, str]
+    """Those that do not answer, with why."""
+    blamed: list[int]
+    is_the_trainers: bool
+    """Whether its own weights were refused, as they would be for any engine."""
 
 
 def _alike(members: Iterable[Member]) -> list[list[Member]]:
@@ -80,8 +91,8 @@ class Fleet:
         self._sites = [old.get(tuple(group)) or Site(group, self.trainer) for group in groups]
         return self._sites
 
-    def _suspects(self, site: Site, error: Exception) -> tuple[dict[Member, str], list[Member]]:
-        """Those that do not answer, with why, and those whose workers the error blames."""
+    def _inquire(self, site: Site, error: Exception) -> _Finding:
+        """Rank 0 gives the orders, so its error counts."""
         silent, members = dict[int, str](), site.members
 
         def ask(member: Member) -> None:
@@ -92,9 +103,12 @@ class Fleet:
             at_once(members, ask)
             ranks = set(getattr(error, "ranks", ()))
             blamed = [i for i, member in enumerate(members) if ranks.intersection(member.workers)]
-            ballot.vote("suspects", (silent, blamed))
-        silent, blamed = ballot.tally("suspects", tuple[dict[int, str], list[int]])[0]
-        return {members[i]: why for i, why in silent.items()}, [members[i] for i in blamed]
+            is_refused = isinstance(error, PydistError) or (
+                type(error) is RankError and bool(ranks) and max(ranks) < channel.size
+            )
+            is_early = site.has_met and getattr(error, "destination", None) == "untouched"
+            ballot.vote("finding", _Finding(silent, blamed, is_refused and is_early and not silent))
+        return ballot.tally("finding", _Finding)[0]
 
     def _bring(
         self, site: Site, update: Callable[[Site], ReshardReport], faults: dict[Member, Exception]
@@ -104,20 +118,23 @@ class Fleet:
             return [update(site)]
         except Exception as caught:
             error, members = caught, site.members
-        if len(members) == 1:
-            faults[members[0]] = error
-            members[0].give_up()
+        if len(members) == 1 or (finding := self._inquire(site, error)).is_the_trainers:
+            faults |= dict.fromkeys(members, error)
+            members[0].has_failed = len(members) == 1
+            at_once(members, Member.give_up)
             return []
-        silent, blamed = self._suspects(site, error)
-        well = [x for x in members if x not in silent and x not in blamed and (silent or blamed)]
+        silent = {members[index]: why for index, why in finding.silent.items()}
+        suspects = {*silent, *(members[index] for index in finding.blamed)}
+        well = [member for member in members if suspects and member not in suspects]
         groups = [well] * bool(well) + [[x] for x in members if x not in silent and x not in well]
         reports, parts = [], [Site(group, self.trainer) for group in groups]
         self._sites += parts
         for part in parts:
             reports += self._bring(part, update, faults)
-        faults |= {member: RankError(why) for member, why in silent.items()}
+        for member, why in silent.items():
+            faults[member], member.has_failed = RankError(why), True
         at_once(silent, Member.give_up)
-        if not site.has_met and not well and faults.keys().isdisjoint(members):
+        if not site.has_met and not suspects and faults.keys().isdisjoint(members):
             _keep_apart(members, error)
         return reports
 
@@ -125,10 +142,11 @@ class Fleet:
         self, members: Sequence[Member], update: Callable[[Site], ReshardReport]
     ) -> tuple[list[ReshardReport], dict[Member, Exception]]:
         reports, faults = [], dict[Member, Exception]()
-        for site in list(self.keep_only(members)):
-            reports += self._bring(site, update, faults)
+        sites = list(self.keep_only(members))
         for member in members:
-            member.has_failed = member in faults
+            member.has_failed = False
+        for site in sites:
+            reports += self._bring(site, update, faults)
         return reports, {member: faults[member] for member in members if member in faults}
 
     def close(self) -> None:

@@ -81,6 +81,7 @@ def test_weights_that_change_under_a_start_are_never_served(urls):
             with pytest.raises(RankError, match="as they were.*was written between start"):
                 started.wait()
         assert_all_serve(urls[:2], build("qwen3", 5), 5)
+        assert copies_sent(engines.update(version=5), model) == 1
         engines.start(version=6)
     assert_all_serve(urls[:2], model, 6)
 

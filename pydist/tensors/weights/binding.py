@@ -58,45 +58,58 @@ class Bound:
         """What a module's config says of the layout's settings."""
 
         self._roster, self._others = roster_of(end), end.shard.others
-        roster = self._roster
-        values = self._take(weights, entries, roster.every_name)
-        mains, aliases = values, values[len(roster.names) :]
-        del mains[len(roster.names) :]
-        self._indices = roster.used
-        if len(roster.used) < len(mains) or any(map(is_, mains, repeat(None))):
-            self._indices = [index for index in roster.used if mains[index] is not None]
-            mains = [mains[index] for index in self._indices]
-        self.given: list[Tensor] = list(mains) if aliases else mains
-        """The local tensors as they were given, which may be as DTensors."""
-        self._tensors, self.sighting = roster.check(mains, self._indices, side)
-        self._has_wrappers = self.sighting.has_dtensors
-        self._buffers = list(self._tensors)
-        self._names = list(roster.names) if aliases else roster.names
-        if is_short := len(mains) < len(roster.names):
-            self._buffers = [_ABSENT] * len(roster.names)
-            for index, tensor in zip(self._indices, self._tensors, strict=True):
-                self._buffers[index] = tensor
-        self._aliased: dict[str, Tensor] = {}
-        has_more = False
-        for (name, index), value in zip(roster.aliases, aliases, strict=True):
-            if value is not None and end.used[index]:
-                self._aliased[name] = roster.check_one(value, index, side, name)
-                self.given.append(value)
-                self._has_wrappers |= self._aliased[name] is not value
-                has_more |= self._place(self._aliased[name], index, name)
-        absent = [i for i in roster.used if self._buffers[i] is _ABSENT] if is_short else []
-        missing = [roster.names[i] for i in absent if 0 not in end.shard.locals[i].shape]
         self._settings = end.shard.settings
+        values = self._take(weights, entries, self._roster.every_name)
+        aliases = values[len(end.shard.locals) :]
+        del values[len(end.shard.locals) :]
+        self._find(values)
+        self._aliased: dict[str, Tensor] = {}
+        has_more = self._find_aliases(aliases, end)
         self.check_settings(but=ZERO_CENTERED)
-        if missing:
-            extras = some(self.extras, 3)
-            instead = f"; it has {extras}, which the layout lacks" if extras else ""
-            state = "is None, but this rank holds" if weights is None else "lacks"
-            raise PydistError(f"the {side} {state} {some(missing)}{instead}")
+        if len(self._indices) < len(self._roster.used):
+            self._require_all(end, "is None, but this rank holds" if weights is None else "lacks")
         self.memory = Memory(self._buffers, spans=None if has_more else self.sighting.spans)
-        self.sighting.spans = self.sighting.spans if has_more else self.memory.spans
+        if not has_more:
+            self.sighting.spans = self.memory.spans
         if isinstance(weights, Mapping):
             warn_if_stale(lambda: self.found, side)
+
+    def _find(self, values: list[Any]) -> None:
+        """`values` are by local tensor. Those that are absent or not used get an empty buffer."""
+        roster, count = self._roster, len(values)
+        self._indices, self._names = roster.used, roster.names
+        if len(roster.used) < count or any(map(is_, values, repeat(None))):
+            self._indices = [index for index in roster.used if values[index] is not None]
+            values = [values[index] for index in self._indices]
+        self.given: list[Tensor] = values
+        """The local tensors as they were given, which may be as DTensors."""
+        self._tensors, self.sighting = roster.check(values, self._indices, self.side)
+        self._has_wrappers, self._buffers = self.sighting.has_dtensors, self._tensors
+        if len(values) < count:
+            self._buffers = [_ABSENT] * count
+            for index, tensor in zip(self._indices, self._tensors, strict=True):
+                self._buffers[index] = tensor
+
+    def _find_aliases(self, values: list[Any], end: End) -> bool:
+        """Returns whether any has become a buffer."""
+        if values:
+            self.given, self._buffers = list(self.given), list(self._buffers)
+            self._names = list(self._names)
+        has_more = False
+        for (name, index), value in zip(self._roster.aliases, values, strict=True):
+            if value is not None and end.used[index]:
+                tensor = self._aliased[name] = self._roster.check_one(value, index, self.side, name)
+                self.given.append(value)
+                self._has_wrappers |= tensor is not value
+                has_more |= self._place(tensor, index, name)
+        return has_more
+
+    def _require_all(self, end: End, state: str) -> None:
+        absent = [end.shard.locals[i] for i in self._roster.used if self._buffers[i] is _ABSENT]
+        if missing := [local.name for local in absent if 0 not in local.shape]:
+            extras = some(self.extras, 3)
+            instead = f"; it has {extras}, which the layout lacks" if extras else ""
+            raise PydistError(f"the {self.side} {state} {some(missing)}{instead}")
 
     def _take(
         self, weights: Weights | None, entries: Mapping[str, Any], names: list[str]
@@ -109,9 +122,8 @@ class Bound:
             self.extras = {x: entries[x] for x in filterfalse(self._roster.knows, entries)}
         if has_all:
             return values
-        keys = _keys(
-            self.extras, [x for x, value in zip(names, values, strict=True) if value is None]
-        )
+        absent = [name for name, value in zip(names, values, strict=True) if value is None]
+        keys = _keys(self.extras, absent)
         if isinstance(weights, nn.Module) and any(key not in self.extras for key in keys.values()):
             # A loader may fill buffers that state_dict() leaves out.
             buffers = dict(weights.named_buffers(remove_duplicate=False))

@@ -61,6 +61,8 @@ class Sighting:
 
     indices: Sequence[int]
     has_dtensors: bool
+    complex: list[int]
+    """The positions of those that could be conjugate views."""
     facts: list[_Facts]
     offsets: list[int]
     addresses: list[int]
@@ -72,6 +74,8 @@ class Sighting:
         """This one or, if the tensors have only moved, another. Else they need a full check."""
         with suppress(RuntimeError):  # Sparse and nested tensors have no storage, or no shape.
             addresses = _addresses(tensors, self.facts)
+            if addresses and any(tensors[at].is_conj() for at in self.complex):
+                return None
             if addresses == self.addresses:  # An address lies on one device.
                 return self
             is_alike = addresses and list(map(Tensor.storage_offset, tensors)) == self.offsets
@@ -93,8 +97,6 @@ class Roster:
         self.used: list[int] = np.flatnonzero(end.used).tolist()
         self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
         self._shapes = [local.shape for local in locals_]
-        self._has_complex = any(dtype.is_complex for dtype in set(self._dtypes))
-        """A conjugate view looks like its base, so these are checked in full each time."""
         self._last: Sighting | None = None
         self._specs: dict[int, tuple[object, object]] = {}
         """The placements that have been found right."""
@@ -139,7 +141,7 @@ class Roster:
         The sighting is the same object for as long as they stay as they are, and where they are.
         """
         names, last = self.named(indices), self._last
-        last = last if last and last.indices == indices and not self._has_complex else None
+        last = last if last and last.indices == indices else None
         tensors = values
         if last and last.has_dtensors:
             tensors = list(map(self._placed, values, indices, repeat(side), names))
@@ -148,6 +150,7 @@ class Roster:
             sighting = Sighting(
                 indices,
                 any(map(is_not, tensors, values)),
+                [at for at, tensor in enumerate(tensors) if tensor.is_complex()],
                 list(map(_facts, tensors)),
                 list(map(int, map(Tensor.storage_offset, tensors))),
                 list(map(Tensor.data_ptr, tensors)),
