@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+import warnings
 
 import pytest
 import torch
@@ -266,6 +267,7 @@ def save_new(folder):
 def die_while_saving(rank, folder, survive):
     """Die at a given call among those that change the disk."""
     calls = itertools.count()
+    warnings.filterwarnings("ignore", "this save deletes")
 
     def counted(real, *arguments, **options):
         if next(calls) == survive:

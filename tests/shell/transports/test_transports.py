@@ -106,6 +106,7 @@ def test_routes_follow_the_tensors_to_another_device(rank):
     station = routing.Station("host", rank, f"gpu {rank}", rank == 1, False, {})
     with (
         mock.patch.object(RunTensors, "accelerators", [gpu] * rank),
+        mock.patch.object(RunTensors, "synchronize"),
         mock.patch("pydist.shell.sync.survey._station", return_value=(station, gpu)),
     ):
         assert resharder.run(source, target and spoiled(target)).p2p_peers == (1 - rank,)
