@@ -14,6 +14,7 @@ import pytest
 import pydist
 from pydist import RankError, Resharder, TorchLayout, VllmLayout
 from pydist.shell.group.channel import Channel
+from pydist.shell.group.mailbox import Mailbox
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
 from tests.ranks import on_ranks
@@ -76,8 +77,11 @@ def member(pipe, rank, port, transport):
         if next(events) == fault[1]:
             os.kill(os.getpid(), fault[0])
 
-    post = Channel.post
-    Channel.post = lambda *arguments, send: tick() or post(*arguments, send=send)
+    def ticking(real):
+        return lambda *arguments, **options: tick() or real(*arguments, **options)
+
+    for kind, name in ((Channel, "post"), (Mailbox, "post"), (Mailbox, "fetch")):
+        setattr(kind, name, ticking(getattr(kind, name)))
     for round_ in range(0, 12, 3):
         faulty.before("send", round_, tick)
     options = {"transport": transport, "staging_bytes": 3000, "timeout": TIMEOUT_SECONDS}
