@@ -6,6 +6,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import pydist
@@ -86,7 +87,9 @@ def die_after_voting(rank):
     if rank:
         session_of(dist.group.WORLD).mailbox.fetch = lambda *_: os._exit(1)
     else:
-        time.sleep(1)
+        with pytest.raises(RuntimeError):  # It ends when rank 1 has died.
+            dist.recv(torch.empty(1), 1)
+        time.sleep(0.2)
     with pytest.raises(RankError) as caught:
         gather("")
     return caught.value.ranks

@@ -75,12 +75,13 @@ def lose(rank, driver, victim, fault):
 
         def send(self, round_, sends, real=kind.send):
             if round_ == 2:
-                os._exit(1) if fault == "dies" else time.sleep(4)
+                os._exit(1) if fault == "dies" else time.sleep(8)
             real(self, round_, sends)
 
         kind.send = send
     with pytest.raises(RankError) as caught:
-        sync(rank, SRC, DST, staging_bytes=3000, timeout=2 if fault == "stalls" else 30)
+        sync(rank, SRC, DST, staging_bytes=3000, timeout=5 if fault == "stalls" else 30)
+    assert caught.value.destination == "partial"
     return caught.value.ranks
 
 
@@ -88,7 +89,6 @@ def lose(rank, driver, victim, fault):
 @pytest.mark.parametrize("fault", ["dies", pytest.param("stalls", marks=pytest.mark.slow)])
 def test_either_of_a_gpus_ranks_is_lost(driver, victim, fault):
     found = ranks.run(4, lose, driver, victim, fault, may_die=fault == "dies")
-    del found[victim]
-    # A stalled rank's partner stalls with it, and may be the one that far ranks blame.
-    suspects = [(victim,)] if fault == "dies" else [(1,), (3,), ()]
-    assert all(blamed in suspects for blamed in found)
+    # A stalled rank's partner stalls with it, so the blame is certain only for a death.
+    if fault == "dies":
+        assert found == [ranks.DIED if rank == victim else (victim,) for rank in range(4)]
