@@ -18,6 +18,7 @@ from pydist.shell.group.channel import Channel
 from pydist.shell.sync.offers import Offer, Offers
 from pydist.shell.sync.survey import Survey
 from pydist.shell.transports.regions import Region, map_region
+from pydist.shell.transports.transport import check_probe
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
@@ -126,8 +127,7 @@ class Pull:
         got = torch.zeros(len(offer.probe), dtype=torch.uint8, device=memory.devices[0])
         views = Views.packed(0, np.array([CODES["uint8"]]), 0, np.array([got.shape]))
         Table(views, views, memory.devices[0]).run(memory, Memory([got]))
-        if got.tolist() != offer.probe:
-            raise OSError("a few test bytes did not come through")
+        check_probe(got, offer.probe)
 
     def _memory(self, offers: list[Offer]) -> Memory:
         mappings = [[self._mapped[region] for region in offer.regions] for offer in offers]

@@ -10,7 +10,7 @@ from pydist.core.errors import PydistError
 from pydist.shell.group.background import Turns, outcome
 from pydist.shell.group.devices import get_current_device
 from pydist.shell.group.groups import Group, resolve, session_of
-from pydist.tensors.weights.hold import Hold
+from pydist.tensors.weights.hold import Hold, first_change
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Started(Generic[T]):
 
 
 def _unless_changed(report: T, holds: Sequence[Hold]) -> T:
-    for change in filter(None, (hold.change() for hold in holds)):
+    if change := first_change(holds):
         (error := PydistError(change)).destination = "partial"
         raise error
     return report

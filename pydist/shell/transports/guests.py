@@ -4,7 +4,6 @@ The guest's lanes lie where the seat's holder can map them. In each round the gu
 messages in shared memory, and the holder posts them with its own. No byte leaves the GPU's memory.
 """
 
-import secrets
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -19,7 +18,12 @@ from pydist.shell.group.channel import Channel
 from pydist.shell.group.segment import Address, Segment
 from pydist.shell.transports.cuda_ipc import export_lanes, finish_copies, import_lanes
 from pydist.shell.transports.regions import part_of
-from pydist.shell.transports.transport import PROBE_BYTES, Links, Transport
+from pydist.shell.transports.transport import (
+    Links,
+    Transport,
+    check_probe,
+    write_probe,
+)
 from pydist.tensors.running.carrier import Messages, Wait
 
 Addressed: TypeAlias = list[tuple[int, int, Tensor]]
@@ -53,15 +57,14 @@ class Guest(Transport):
         """Its own, and then the holder's."""
 
     def offer(self) -> object:
-        slots = [max((x.slot_bytes for x in links.values()), default=0) for links in self.links]
+        slots = self.pooled_slots_bytes
         rows = 1 + sum(slots) // OWN_MESSAGE_BYTES + _MOST_ODD_MESSAGES * sum(map(len, self.links))
         self._segments = [Segment.create(2 * rows * _COLUMNS * 8)]
         memory, handle = export_lanes(2 * sum(slots), self.device)
         both = memory[: 2 * slots[0]], memory[2 * slots[0] :]
         for lanes, links, lane in zip((self.outbound, self.inbound), self.links, both, strict=True):
             lanes |= dict.fromkeys(links, lane)
-        probe, self._base = list(secrets.token_bytes(PROBE_BYTES)), memory.data_ptr()
-        memory[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
+        probe, self._base = write_probe(memory), memory.data_ptr()
         finish_copies(self.device)
         self._request = _Request(self._segments[0].address, handle, probe, sorted(self.peers))
         return None
@@ -116,8 +119,7 @@ class Guests:
             try:
                 self._own = self._own or Segment.create(0)
                 memory = import_lanes(handle, rank, device)
-                if memory[:PROBE_BYTES].tolist() != probe:
-                    raise OSError("a few test bytes did not come through")
+                check_probe(memory, probe)
                 self._mapped[rank] = Segment.open(address), memory
             except (OSError, RuntimeError, ValueError) as error:
                 self._refused[rank] = str(error)

@@ -3,7 +3,6 @@
 Each rank counts the rounds that it has ever packed and unpacked, where its peers can see them.
 """
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,7 +14,13 @@ from pydist.core.job.messages import checked
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.segment import Address, Counter, Segment
 from pydist.shell.transports.regions import part_of
-from pydist.shell.transports.transport import PROBE_BYTES, Link, Links, Transport
+from pydist.shell.transports.transport import (
+    Link,
+    Links,
+    Transport,
+    check_probe,
+    write_probe,
+)
 from pydist.tensors.running.carrier import Messages, Wait, at_once
 
 
@@ -49,9 +54,7 @@ class SharedLanes(Transport, ABC):
         self.segments[self.channel.rank] = segment
         for peer, link in links.items():
             lane = self.outbound[peer] = part_of(memory, offset, 2 * link.slot_bytes)
-            probe = list(secrets.token_bytes(PROBE_BYTES))
-            lane[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
-            places[peer], offset = (offset, probe), offset + len(lane)
+            places[peer], offset = (offset, write_probe(lane)), offset + len(lane)
         return _Offer(segment.address, handle, places)
 
     def open(self, peer: int, offer: object) -> None:
@@ -60,8 +63,7 @@ class SharedLanes(Transport, ABC):
         if link := self.links.inbound.get(peer):
             offset, probe = places.get(self.channel.rank, (-1, []))
             lane = part_of(self._import(peer, handle), offset, 2 * link.slot_bytes)
-            if lane[:PROBE_BYTES].tolist() != probe:
-                raise OSError("a few test bytes did not come through")
+            check_probe(lane, probe)
             self.inbound[peer] = lane
 
     def close(self) -> None:

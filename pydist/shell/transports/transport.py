@@ -1,5 +1,6 @@
 """What every transport is: a carrier between processes that sets up its own lanes."""
 
+import secrets
 from collections.abc import Collection, Mapping
 from typing import ClassVar, NamedTuple
 
@@ -13,6 +14,18 @@ from pydist.tensors.running.program import private_lane
 
 PROBE_BYTES = 16
 """What a pair sends to try its route. No lane is smaller."""
+
+
+def write_probe(lane: Tensor) -> list[int]:
+    """Put random bytes at its start, for a peer that maps it to find."""
+    probe = list(secrets.token_bytes(PROBE_BYTES))
+    lane[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
+    return probe
+
+
+def check_probe(lane: Tensor, probe: list[int]) -> None:
+    if lane[:PROBE_BYTES].tolist() != probe:
+        raise OSError("a few test bytes did not come through")
 
 
 class Link(NamedTuple):
@@ -52,13 +65,19 @@ class Transport(Carrier):
     def start(cls, channel: Channel, device: torch.device) -> None:
         """Called on every rank of the group, when some link is about to try the route."""
 
+    @property
+    def pooled_slots_bytes(self) -> list[int]:
+        """Outbound and inbound, where the links of a direction share one lane."""
+        return [max((x.slot_bytes for x in links.values()), default=0) for links in self.links]
+
     def offer(self) -> object:
         """Make lanes, and return the plain data that leads peers to them.
 
         Here they are private, and the links of a direction share one.
         """
-        for lanes, links in zip((self.outbound, self.inbound), self.links, strict=True):
-            if size := max((link.slot_bytes for link in links.values()), default=0):
+        both = self.outbound, self.inbound
+        for lanes, links, size in zip(both, self.links, self.pooled_slots_bytes, strict=True):
+            if size:
                 lanes |= dict.fromkeys(links, private_lane(size, self.device))
         return None
 

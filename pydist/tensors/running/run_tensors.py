@@ -13,6 +13,7 @@ from pydist.tensors.copying.memory import CPU, Memory
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights.binding import Bound
+from pydist.tensors.weights.hold import first_change
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +40,7 @@ class RunTensors:
 
     def change(self) -> str | None:
         """What the caller of a started run can be seen to have done to its tensors."""
-        holds = filter(None, (self.src.hold, self.dst.hold))
-        return next(filter(None, (hold.change() for hold in holds)), None)
+        return first_change([self.src.hold, self.dst.hold])
 
     @property
     def signature(self) -> object:

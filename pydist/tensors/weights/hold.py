@@ -1,7 +1,7 @@
 """Tensors that a sync uses while their owner goes on: kept in place, and watched for changes."""
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import compress
 from operator import ne
 
@@ -102,3 +102,7 @@ class Hold:
             if indices:
                 return f"{self._label(indices[0])} was {fate} between start() and wait()"
         return None
+
+
+def first_change(holds: Iterable[Hold | None]) -> str | None:
+    return next(filter(None, (hold.change() for hold in holds if hold)), None)
