@@ -1,17 +1,14 @@
 """Syncs between hosts with slow links. The hosts are network namespaces, so this needs root."""
 
-import ctypes
 import os
 import shutil
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch.multiprocessing.spawn import spawn
 
 import pydist
+from benchmarks.hosts import enter, on_a_switch
 from benchmarks.measure import check, in_ms, medians, report
 from benchmarks.plans import LLAMA_70B
 
@@ -21,31 +18,6 @@ _SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 4096}
 MODEL = pydist.ModelSpec.from_hf_config(LLAMA_70B | _SIZES | {"num_hidden_layers": 4})
 
 
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
-
-
-@contextmanager
-def _hosts() -> Iterator[list[str]]:
-    """Each has one link to a switch, limited in both directions."""
-    switch, *hosts = (f"pydist-{os.getpid()}-{n}" for n in range(HOSTS + 1))
-    limit = f"root tbf rate {MEGABITS}mbit burst 256kb latency 20ms"
-    with ExitStack() as cleanup:
-        for name in (switch, *hosts):
-            _run(f"ip netns add {name}")
-            cleanup.callback(_run, f"ip netns delete {name}")
-        _run(f"ip -n {switch} link add switch up type bridge")
-        for number, host in enumerate(hosts, 1):
-            _run(f"ip -n {host} link add wire type veth peer name port{number} netns {switch}")
-            _run(f"ip -n {switch} link set port{number} master switch up")
-            _run(f"ip -n {host} address add 192.0.2.{number}/24 dev wire")
-            _run(f"ip -n {host} link set wire up")
-            _run(f"ip -n {host} link set lo up")
-            _run(f"tc -n {host} qdisc add dev wire {limit}")
-            _run(f"tc -n {switch} qdisc add dev port{number} {limit}")
-        yield hosts
-
-
 def _compute(steps: int) -> None:
     matrix = torch.ones(512, 512)
     for _ in range(steps):
@@ -53,8 +25,7 @@ def _compute(steps: int) -> None:
 
 
 def _body(rank: int, hosts: list[str]) -> None:
-    with open(f"/run/netns/{hosts[rank]}") as namespace:
-        check(ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, "entering a namespace")
+    enter(hosts[rank])
     os.environ["GLOO_SOCKET_IFNAME"] = "wire"
     torch.set_num_threads(1)
     group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=HOSTS)
@@ -109,5 +80,5 @@ def main() -> None:
     if os.geteuid() or not shutil.which("tc"):
         print("skipped: it needs root and iproute2")
         return
-    with _hosts() as hosts:
+    with on_a_switch(HOSTS, MEGABITS) as hosts:
         spawn(_body, (hosts,), nprocs=HOSTS)

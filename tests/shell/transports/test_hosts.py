@@ -1,13 +1,11 @@
-"""Run with `pytest -m netns`, as root: two hosts as network namespaces, joined by a veth pair."""
+"""Run with `pytest -m netns`, as root: two hosts as network namespaces, joined by a bridge."""
 
-import ctypes
 import os
-import subprocess
-from contextlib import ExitStack
 
 import pytest
 
 import pydist
+from benchmarks.hosts import enter, on_a_switch
 from tests import ranks
 from tests.models import spec
 from tests.shell.sync.test_resharder import sync
@@ -15,28 +13,14 @@ from tests.shell.sync.test_resharder import sync
 pytestmark = pytest.mark.netns
 
 
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True)
-
-
 @pytest.fixture
 def hosts():
-    names = [f"pydist-{os.getpid()}-{i}" for i in range(2)]
-    with ExitStack() as cleanup:
-        for name in names:
-            ip(f"netns add {name}")
-            cleanup.callback(ip, f"netns delete {name}")
-        ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
-        for number, name in enumerate(names, 1):
-            ip(f"-n {name} address add 192.0.2.{number}/24 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
+    with on_a_switch(2) as names:
         yield names
 
 
 def on_a_host(rank, hosts, is_connected):
-    with open(f"/run/netns/{hosts[rank // 2]}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    enter(hosts[rank // 2])
     if is_connected:  # With no hint, gloo alone would bind to loopback.
         del os.environ["GLOO_SOCKET_IFNAME"]
         group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=4, timeout=60)
