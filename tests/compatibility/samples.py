@@ -6,6 +6,7 @@ Run it with the release itself. A recorded folder never changes afterwards.
 """
 
 import argparse
+import dataclasses
 import inspect
 import json
 import pickle
@@ -28,8 +29,8 @@ LLAMA = {
     "vocab_size": 10,
     "tie_word_embeddings": True,
 }
+FP8 = {"block": (4, 4), "power_of_two": True}
 MOE = LLAMA | {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size": 4}
-ALONE = {"local_rank": 0, "local_world_size": 1, "node_rank": 0, "num_nodes": 1}
 SHARDED = Path(__file__).parents[1] / "reference" / "layouts" / "1" / "live.json"
 
 
@@ -91,6 +92,13 @@ def layouts():
         3: [*Piece.flat("z", (4, 3), 1, 11, local="w"), Piece.padding("w", 10, 2)],
         1: [Piece("b", (0, 2), (2, 3), "t", 0, (1, 2), (3, 2))],
     }
+    fused = {"qk": torch.empty(5, 3)}
+
+    def load(tensors):
+        for name, tensor in tensors:
+            fused["qk"][:4].chunk(2)[name == "k"].copy_(tensor[2:])
+
+    apart = ModelSpec.from_shapes({"q": (4, 3), "k": (4, 3)})
     return {
         "torch": TorchLayout(model=llama, dp=3, tp=2, fsdp=True, ranks=[5, 4, 3, 2, 1, 0]),
         "torch-staged": TorchLayout(model=listed, tp=2, pp=2),
@@ -104,6 +112,8 @@ def layouts():
         "pieces": Layout.from_pieces(listed, pieces, aliases={"v": "w"}, dtype="bfloat16"),
         "live": pydist.layout_of(network),
         "live-sharded": Layout.from_json(json.dumps(json.loads(SHARDED.read_text())["layout"])),
+        "traced": pydist.trace_layout(fused, load, model=apart),
+        "quantized": TorchLayout(model=llama, dp=2).quantized(pydist.BlockFp8(**FP8)),
     }
 
 
@@ -124,11 +134,21 @@ def values():
     engines = [VllmLayout(model=model, tp=2, ranks=[6, 7]), VllmLayout(model=model, ranks=[0])]
     plan = pydist.plan_reshard(every["torch"], engines, nodes="aaaabbbb", only="*.layers.*")
     counts = ("kept_bytes", "sent_bytes", "received_bytes", "staging_bytes", "messages")
+    report = pydist.ReshardReport(
+        written=("w",),
+        ignored=(),
+        shared_peers=(1,),
+        p2p_peers=(2,),
+        seconds=0.5,
+        **{name: number for number, name in enumerate(counts)},
+    )
+    routed = dataclasses.replace(report, routes={1: "direct pull", 2: "NCCL"})
     return {f"layout {name}": layout for name, layout in every.items()} | {
+        "BlockFp8": pydist.BlockFp8(**FP8, only="*.mlp.*", skip=["*.0.*"]),
         "Bucket": buffer.buckets[0],
         "BufferSpec": buffer,
         "ContiguousParamSpec": buffer.params["a"],
-        "DistSetting": pydist.DistSetting(rank=1, world_size=2, master_port=5, **ALONE),
+        "DistSetting": pydist.DistSetting(rank=1, world_size=2, master_port=5),
         "Family": every["torch-own-family"].model.structure.family,
         "ModelSpec": model,
         "Piece": Piece("w", (1,), (2,), "flat", 3),
@@ -137,14 +157,8 @@ def values():
         "RankError": pydist.RankError("rank 1 died"),
         "RankPlan": plan.for_rank(0),
         "ReshardPlan": plan,
-        "ReshardReport": pydist.ReshardReport(
-            written=("w",),
-            ignored=(),
-            shared_peers=(1,),
-            p2p_peers=(2,),
-            seconds=0.5,
-            **{name: number for number, name in enumerate(counts)},
-        ),
+        "ReshardReport": report,
+        "UpdateReport": pydist.UpdateReport(7, 0.25, routed),
         "loader": pydist.loader(range(7), shuffle=True, seed=3, start_epoch=2),
         "functions": [getattr(pydist, name) for name in ("load_checkpoint", "allocate", "share")],
     }
@@ -168,6 +182,9 @@ def record(folder):
     whole = TorchLayout(model=ModelSpec.from_hf_config(LLAMA))
     tensors = checkpoint_tensors(whole.model)
     pydist.save_checkpoint(folder / "checkpoint", whole, tensors, max_file_bytes=3000)
+    coded = whole.quantized(pydist.BlockFp8(**FP8))
+    codes = pydist.load_checkpoint(folder / "checkpoint", coded)
+    pydist.save_checkpoint(folder / "fp8-checkpoint", coded, codes)
 
     import transformers
 

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 import pydist
 from pydist import Layout, ModelSpec, TorchLayout
 from tests.compatibility import samples
+from tests.fp8 import quantized
 from tests.models import REFERENCE, assert_same
 
 RELEASES = sorted((REFERENCE / "releases").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-PRIVATE_CONSTRUCTORS = {"pydist.Connection", "pydist.RankPlan"}
+PRIVATE_CONSTRUCTORS = {"pydist.Connection", "pydist.Engines", "pydist.RankPlan"}
 
 
 def recorded(release, name):
@@ -78,6 +79,21 @@ def test_layout_json_opens_whole(release):
         assert Layout.from_json(layout.to_json()) == layout
 
 
+def check_what_was_corrected_since(values, new):
+    """These open as 0.1.0 made them, and the same calls now give other values."""
+    # Without relays, a node took in two copies of each norm.
+    summary, share = values.pop("PlanSummary"), values.pop("RankPlan")
+    assert (share.rank, share.sent_bytes, share.received_bytes) == (0, 448, 3520)
+    assert summary.moved_bytes == sum(link.nbytes for link in summary.links)
+    assert summary.cross_node_bytes > new["PlanSummary"].cross_node_bytes
+    for ours, theirs in zip(summary.ranks, new["PlanSummary"].ranks, strict=True):
+        assert ours._replace(sent_bytes=0) == theirs._replace(sent_bytes=0)
+    # Rank 1 of 2 was said to be alone on the only node, and so took rank 0's device.
+    setting = values.pop("DistSetting")
+    assert (setting.local_rank, setting.local_world_size, setting.num_nodes) == (0, 1, 1)
+    assert setting.model_copy(update={"local_rank": 1, "local_world_size": 2}) == new["DistSetting"]
+
+
 def test_pickles_open_whole(release):
     old, new = pickle.loads((release / "values.pickle").read_bytes()), samples.values()
     for values in (old, pickle.loads(pickle.dumps(old))):
@@ -85,14 +101,9 @@ def test_pickles_open_whole(release):
             assert samples.contents(values.pop(f"layout {name}")) == stored["contents"], name
         assert values.pop("ReshardPlan").summary() == new["PlanSummary"]
         assert list(values.pop("loader")) == list(samples.values()["loader"])
-        # Without relays, a node took in two copies of each norm.
-        summary, share = values.pop("PlanSummary"), values.pop("RankPlan")
-        assert (share.rank, share.sent_bytes, share.received_bytes) == (0, 448, 3520)
-        assert summary.moved_bytes == sum(link.nbytes for link in summary.links)
-        assert summary.cross_node_bytes > new["PlanSummary"].cross_node_bytes
-        for ours, theirs in zip(summary.ranks, new["PlanSummary"].ranks, strict=True):
-            assert ours._replace(sent_bytes=0) == theirs._replace(sent_bytes=0)
-        for name in ("PydistError", "RankError"):
+        if release.name == "0.1.0":
+            check_what_was_corrected_since(values, new)
+        for name in {"PydistError", "RankError", "RankPlan"} & values.keys():
             assert repr(values.pop(name)) == repr(new[name])
         assert values == {name: new[name] for name in values}
 
@@ -102,7 +113,7 @@ def test_every_public_class_is_a_stored_sample_or_no_value(release):
     names = {name.split(".")[1] for name in recorded(release, "signatures")}
     classes = {name for name in names if name[0].isupper()}
     missing = {n for n in classes if not any(isinstance(v, getattr(pydist, n)) for v in stored)}
-    assert missing == {"Connection", "Resharder", "FlatParams", "IntervalTable"}
+    assert missing <= {"Connection", "Engines", "Resharder", "FlatParams", "IntervalTable"}
 
 
 def test_a_checkpoint_opens_whole(release):
@@ -113,13 +124,26 @@ def test_a_checkpoint_opens_whole(release):
     assert_same(loaded, full | {"lm_head.weight": full["model.embed_tokens.weight"]})
 
 
+def test_a_block_fp8_checkpoint_opens_whole(release):
+    if not (folder := release / "fp8-checkpoint").exists():
+        pytest.skip("this release has no FP8")
+    plain, scheme = pydist.read_model(release / "checkpoint"), pydist.BlockFp8(**samples.FP8)
+    layout = TorchLayout(model=pydist.read_model(folder)).quantized(scheme)
+    wanted = quantized(samples.checkpoint_tensors(plain), layout.model, scheme)
+    assert any(tensor.dtype == torch.float8_e4m3fn for tensor in wanted.values())
+    wanted["lm_head.weight"] = wanted["model.embed_tokens.weight"]
+    assert_same(pydist.load_checkpoint(folder, layout), wanted)
+
+
 @pytest.mark.slow
-def test_a_module_that_was_saved_under_live_names_opens_whole(release):
+def test_a_module_opens_whole_under_whatever_names_it_was_saved(release):
     import transformers
 
     folder = release / "module-checkpoint"
     saved = load_file(next(folder.glob("*.safetensors")))
     saved["lm_head.weight"] = saved["model.embed_tokens.weight"]
+    if release.name != "0.1.0":  # That one stored the live tensors as they were.
+        saved = transformers.MixtralForCausalLM.from_pretrained(folder).state_dict()
     module = transformers.MixtralForCausalLM(transformers.AutoConfig.from_pretrained(folder))
     stored = Layout.from_json((release / "module-layout.json").read_text())
     for layout in (stored, pydist.layout_of(module)):
