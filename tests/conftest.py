@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from pydist import PydistError
 from pydist.shell.checkpoints.hub import locate
+from tests import card
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -14,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+if card.IS_SIMULATED:
+    import tests.card.operators  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,10 +37,3 @@ def hub():
             pytest.skip(str(error))
 
     return download
-
-
-@pytest.fixture(scope="session")
-def driver(tmp_path_factory):
-    from tests.shell.transports.stand_ins import build_driver
-
-    return build_driver(tmp_path_factory.mktemp("driver"))

@@ -2,17 +2,19 @@
 
 import importlib
 
-import pydist
+import torch
 
-for module in (
-    "pytest",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor.parallel",
-    "torch._dynamo",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.llama.modeling_llama",
-    "tests.models",
-):
+import pydist
+from tests import card
+
+modules = ["pytest", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "tests.models"]
+if card.IS_SIMULATED:
+    modules += ["tests.card.operators"]
+elif not torch.cuda.device_count():
+    # On a GPU they would start CUDA, which a fork cannot inherit.
+    modules += ["torch._dynamo", "transformers.models.auto.modeling_auto"]
+    modules += ["transformers.models.llama.modeling_llama"]
+for module in modules:
     importlib.import_module(module)
 for name in pydist.__all__:
     getattr(pydist, name)

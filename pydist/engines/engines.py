@@ -148,8 +148,11 @@ class Engines:
 
         call = partial(self._update, fleet, outcome(held).result, version, in_flight, verify)
         are_apart = all(isinstance(engine, str) for engine in self._members)
-        future = in_background(fleet.trainer.group, holds, call) if are_apart else outcome(call)
-        self._started = Started(future, holds)
+        self._started = (
+            in_background(fleet.trainer.group, holds, call)
+            if are_apart
+            else Started(outcome(call), holds, [])
+        )
         return self._started
 
     def _bind(self) -> Bound:

@@ -1,11 +1,16 @@
 """Calls that may never return, made where the caller can stop waiting for them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
+Chores: TypeAlias = list[Callable[[], object]]
+
+_chores: ContextVar[Chores | None] = ContextVar("chores", default=None)
 
 
 def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> Future[T]:
@@ -26,6 +31,24 @@ def meanwhile(call: Callable[[], T], *, daemon: bool = True) -> Future[T]:
     future = Future[T]()
     threading.Thread(target=_settle, args=(future, call, BaseException), daemon=daemon).start()
     return future
+
+
+@contextmanager
+def putting_off(chores: Chores) -> Iterator[None]:
+    """What this thread gives to `in_callers_thread` is added to `chores`."""
+    token = _chores.set(chores)
+    try:
+        yield
+    finally:
+        _chores.reset(token)
+
+
+def in_callers_thread(chore: Callable[[], object]) -> None:
+    """For what waits on a whole GPU. Beside the caller's own collectives, that can deadlock."""
+    if (chores := _chores.get()) is None:
+        chore()
+    else:
+        chores.append(chore)
 
 
 class Turns:

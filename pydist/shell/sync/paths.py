@@ -1,5 +1,8 @@
 """All that a Resharder sets up between ranks, and keeps for as long as it fits their tensors."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+
 import torch
 
 from pydist.core.job.ballot import Ballot
@@ -9,7 +12,9 @@ from pydist.core.planning.routing import PULL, TransportOption
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.pull import Pull
 from pydist.shell.sync.survey import take_survey
+from pydist.shell.sync.verification import Mismatch
 from pydist.shell.sync.wiring import Wiring, wire
+from pydist.tensors.copying.kernels import distrust
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.program import Program
 from pydist.tensors.running.rounds import drive, rounds
@@ -28,27 +33,39 @@ class Paths:
         self._option, self._staging_bytes = option, staging_bytes
         self._key: tuple[list[torch.device], object] = [], None
         self._has_warned = False
+        self._avoided: set[tuple[int, str]] = set()
+        """Peers, each with a route by which a wrong value came."""
         self._wiring: Wiring | None = None
+        self._wired_as: object = None
+        self._program: Program | None = None
         self._pull: Pull | None = None
-        self._drop()
+        self.drop()
+
+    @property
+    def is_set_up(self) -> bool:
+        return self._wiring is not None
 
     def _unwire(self) -> None:
         if self._wiring:
             self._wiring.close()
+        if self._program:
+            self._program.lanes = ()
         self._wiring = None
-        self._program: Program | None = None
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         self._unwire()
         self.unmap()
-        self._pull = None
+        self._pull = self._program = None
         self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes)
 
-    def release(self) -> None:
-        had_staging = self._wiring is not None and self.staging_bytes > 0
-        self._drop()
-        if had_staging and self._key[0]:
-            torch.accelerator.empty_cache()
+    def free_staging(self) -> None:
+        """The compiled copies stay, unless they hold some."""
+        if self._wiring and self._wiring.transports:
+            self._unwire()
+        if self.scratch.nbytes:
+            self.scratch, self._program = self.scratch.afresh(), None
+            if self._pull:
+                self._pull.forget_copies()
 
     def unmap(self) -> None:
         if self._pull:
@@ -57,25 +74,24 @@ class Paths:
     def vote(self, ballot: Ballot, work: RankWork, run: RunTensors) -> None:
         """Say what is out of date here."""
         needs = set[str]()
-        if self._pull is None or self._program is None or self._key != _key(work, run):
+        if self._pull is None or self._key != _key(work, run):
             needs.add("everything")
         else:
-            assert self._wiring is not None
-            needs |= {"everything" for each in self._wiring.transports if not each.is_usable}
+            if not (self._wiring and all(each.is_usable for each in self._wiring.transports)):
+                needs.add("lanes")
             self._pull.offers.look(run.src.memory)
             needs |= {"offers"} if self._pull.offers.are_stale else set()
             needs |= {"mappings"} if self._pull.peers else set()
-            needs |= {"copies"} if self._program.signature != run.signature else set()
+            if self._program is None or self._program.signature != run.signature:
+                needs.add("copies")
         ballot.vote("needs", sorted(needs))
 
-    def prepare(
-        self, channel: Channel, ballot: Ballot, work: RankWork, run: RunTensors, node: int
-    ) -> None:
+    def prepare(self, channel: Channel, needs: set[str], run: RunTensors, node: int) -> None:
         """Collective. Set up what any rank lacks. It can fail on one, and writes no weight."""
         try:
-            self._prepare(channel, set().union(*ballot.values("needs", set[str])), work, run, node)
+            self._prepare(channel, needs, run.work, run, node)
         except BaseException:
-            self.release()
+            self.drop()
             raise
         if scales := self.scales:
             with channel.together():
@@ -88,19 +104,29 @@ class Paths:
         self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors, node: int
     ) -> None:
         if "everything" in needs:
-            self._drop()
+            self.drop()
             survey = take_survey(channel, work, run, node)
             # Values are scaled where they are sent from, so they cannot be pulled.
-            self._pull = Pull(survey, channel.rank, "p2p" if work.scaling else self._option)
+            option = "p2p" if work.scaling else self._option
+            unpulled = {peer for peer, route in self._avoided if route == PULL}
+            self._pull = Pull(survey, channel.rank, option, unpulled)
             if work.scaling:
                 self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes // 2)
             self._pull.offers.look(run.src.memory)
             self._key, needs = _key(work, run), {"offers"}
         assert self._pull is not None
-        if needs - {"copies"} and self._pull.settle(channel, run, renew="offers" in needs):
+        if needs - {"copies", "lanes"} and self._pull.settle(channel, run, renew="offers" in needs):
+            self._program = None
+            needs.add("lanes")
+        if "lanes" in needs or self._wiring is None:
             self._unwire()
-        if self._wiring is None:
-            self._wiring = wire(channel, self._pull.rest, self._option, self._staging_bytes)
+            self._wiring = wire(
+                channel, self._pull.rest, self._option, self._staging_bytes, self._avoided
+            )
+            if self._program and self._wiring.signature == self._wired_as:
+                self._program.lanes = self._wiring.lanes
+            else:
+                self._program, self._wired_as = None, self._wiring.signature
             needs.add("copies")
         if needs - {"mappings"}:
             with channel.together():
@@ -114,6 +140,33 @@ class Paths:
         if setbacks and not self._has_warned:
             self._has_warned = True
             warn(f"{setbacks[0]}; some links take a slower route", RuntimeWarning)
+
+    def avoid(self, mismatches: Sequence[Mismatch], run: RunTensors, undo: ExitStack) -> bool:
+        """Give up whatever brought this rank's wrong values, where there is a slower way.
+
+        Both ends of a link decide alike. Returns whether there was one.
+        """
+        assert self._pull is not None
+        assert self._wiring is not None
+        rank, has_way = run.work.rank, False
+        undo.callback(self.drop)
+        for sender, receiver, text in (x for x in mismatches if rank in (x.sender, x.receiver)):
+            peer = sender + receiver - rank
+            if peer in (self._pull.inbound if rank == receiver else self._pull.outbound):
+                route = PULL
+            elif peer != rank and peer not in self._wiring.stuck:
+                route = self._wiring.routes[peer].name
+            else:
+                for restore in filter(None, map(distrust, run.accelerators)):
+                    undo.callback(restore)
+                    warn(f"{text}, so it was copied again without pydist's kernels", RuntimeWarning)
+                    has_way = True
+                continue
+            self._avoided.add((peer, route))
+            undo.callback(self._avoided.discard, (peer, route))
+            warn(f"by {route}, {text}, so it was sent again by a slower route", RuntimeWarning)
+            has_way = True
+        return has_way
 
     def move(self, run: RunTensors) -> None:
         assert self._pull is not None

@@ -5,6 +5,8 @@ every run begins with each sender looking at its allocations again, and ends wit
 unless they are to be kept.
 """
 
+from collections.abc import Set
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -39,11 +41,15 @@ def _spans(offers: list[Offer], bases: list[list[tuple[torch.device, int]]]) -> 
 class Pull:
     """One rank's part, as sender and as receiver. Each direction of a link is decided apart."""
 
-    def __init__(self, survey: Survey, rank: int, option: TransportOption) -> None:
+    def __init__(
+        self, survey: Survey, rank: int, option: TransportOption, avoided: Set[int]
+    ) -> None:
         self._survey, self._rank = survey, rank
         host = None if option == "p2p" else survey.stations[rank].host
         self._near_out, self._near_in = (
-            {peer for peer in each.peers if survey.stations[peer].host == host} - each.relaying
+            {peer for peer in each.peers if survey.stations[peer].host == host}
+            - each.relaying
+            - avoided
             for each in survey.streams
         )
         """The peers with which a pull has not failed."""
@@ -84,8 +90,6 @@ class Pull:
         """
         before, failures = (set(self.outbound), set(self.inbound)), dict[int, str]()
         with channel.midway():
-            if self._near_out:
-                run.synchronize()
             if renew:
                 self._renew(channel, run)
                 self._unmap_others()
@@ -124,7 +128,7 @@ class Pull:
         memory = self._memory([offer])
         if not all(map(has_engine, memory.device_numbers[0])):
             raise OSError("that needs pydist's kernels")
-        got = torch.zeros(len(offer.probe), dtype=torch.uint8, device=memory.devices[0])
+        got = ~torch.tensor(offer.probe, dtype=torch.uint8, device=memory.devices[0])
         views = Views.packed(0, np.array([CODES["uint8"]]), 0, np.array([got.shape]))
         Table(views, views, memory.devices[0]).run(memory, Memory([got]))
         check_probe(got, offer.probe)
@@ -161,6 +165,9 @@ class Pull:
             assert self._copier is not None
             memory = self._memory(list(self.inbound.values()))
             self._copier.run(memory, run.dst.memory, run.transform)
+
+    def forget_copies(self) -> None:
+        self._copier = self._compiled_for = None
 
     def unmap(self) -> None:
         self._mapped = {}

@@ -1,7 +1,10 @@
 """Runs a plan between processes: check on every rank, move, and agree that it is done."""
 
+import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, get_args
@@ -24,21 +27,29 @@ from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group, resolve
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
+from pydist.shell.sync.device_waits import wait_for_devices, wait_for_streams
 from pydist.shell.sync.identity import Identity
 from pydist.shell.sync.paths import Paths
 from pydist.shell.sync.started import (
     Started,
     await_end,
+    gpus_of,
     in_background,
     require_waited,
     wait_if_forgotten,
 )
+from pydist.shell.sync.verification import Mismatch
 from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.warning import collecting_warnings, warn
 from pydist.tensors.weights.binding import Bound, Weights, bind, hold
 from pydist.tensors.weights.hold import Hold
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
+_RUNS_TO_PROVE = 2
+"""The second is the first that reuses mappings, lanes and tables."""
+_PEERS_SECONDS = 2.0
+"""How long a start that must set up waits for the others. Its caller may have yet to call them."""
 
 
 class Resharder:
@@ -89,6 +100,7 @@ class Resharder:
         self._replicas: Replicas | None = None
         self._keep_mapped = bool(keep_mapped)
         self._paths = Paths(transport, self._staging_bytes)
+        self._runs_to_prove = _RUNS_TO_PROVE
         self._ended: str | None = None
         self._started: Started[ReshardReport] | None = None
 
@@ -102,7 +114,9 @@ class Resharder:
     ) -> ReshardReport:
         """Write `dst` in place from all ranks' `src`. Collective.
 
-        On return every rank has finished, and the sources may change.
+        On return every rank has finished, and the sources may change. With an accelerator, the
+        first two runs and the first after `release` compare both ends without being asked, and
+        send what differs again by a slower route.
 
         Args:
             src, dst: A module or a mapping of tensors. None for a side that this rank is not on.
@@ -161,8 +175,20 @@ class Resharder:
             holds.extend(hold(run.src, run.dst))
             return run
 
-        call = partial(self._run, outcome(held).result, verify)
-        self._started = Started(in_background(self._group, holds, call), holds)
+        tensors, has_met, is_set_up = outcome(held).result, threading.Event(), threading.Event()
+
+        def call() -> ReshardReport:
+            try:
+                return self._run(tensors, verify, is_set_up.set, has_met.set)
+            finally:
+                has_met.set()
+                is_set_up.set()
+
+        # Setting up a GPU can deadlock with the caller's own collectives, so the caller stays here.
+        must_set_up = gpus_of(holds) and not self._paths.is_set_up
+        self._started = in_background(self._group, holds, call)
+        if must_set_up and has_met.wait(_PEERS_SECONDS):
+            is_set_up.wait()
         return self._started
 
     def _require_ready(self) -> None:
@@ -175,20 +201,23 @@ class Resharder:
         tensors: Callable[[], RunTensors],
         verify: bool,
         before_writing: Callable[[], None] = lambda: None,
+        after_meeting: Callable[[], None] = lambda: None,
     ) -> ReshardReport:
         began, is_writing = time.perf_counter(), False
         try:
             with collective(self._group, _STEP, self._timeout) as channel:
                 with torch.no_grad():
                     run, ballot = self._check(channel, tensors, verify)
+                after_meeting()
                 with torch.inference_mode():
-                    nodes = self._plan.nodes
-                    node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-                    self._paths.prepare(channel, ballot, run.work, run, node)
+                    self._prepare(channel, set().union(*ballot.values("needs", set[str])), run)
                     is_writing = True
                     with channel.midway():
                         before_writing()
-                    faults = self._move(channel, run, verify)
+                    is_due = ballot.values("runs to prove", int)
+                    faults = self._deliver(
+                        channel, run, verify or any(is_due), may_mend=bool(is_due)
+                    )
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:
@@ -222,7 +251,9 @@ class Resharder:
         What two ranks share is given back once both have called this.
         """
         await_end(self._started)
-        self._paths.release()
+        self._paths.free_staging()
+        self._paths.unmap()
+        distrust(self)
 
     def close(self) -> None:
         """Free everything for good, after waiting for any start. Not collective."""
@@ -233,7 +264,7 @@ class Resharder:
             self._end("is closed")
 
     def _end(self, fate: str) -> None:
-        self._paths.release()
+        self._paths.drop()
         self._works.clear()
         self._replicas = self._identity = None
         self._ended = fate
@@ -294,6 +325,12 @@ class Resharder:
             work, transform = (run := tensors()).work, run.transform
             if change := run.change():
                 raise PydistError(change)
+            # Peers read the sources as soon as they have this vote.
+            (wait_for_streams if run.src.hold else wait_for_devices)(
+                run.accelerators, self._timeout
+            )
+            if run.accelerators and transform == CAST:
+                ballot.vote("runs to prove", self._runs_to_prove)
             self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
@@ -318,23 +355,65 @@ class Resharder:
             )
         return run, ballot
 
-    def _move(self, channel: Channel, run: RunTensors, verify: bool) -> list[str]:
-        """Returns when every rank has finished, with what any has found wrong since."""
+    def _prepare(self, channel: Channel, needs: set[str], run: RunTensors) -> None:
+        nodes = self._plan.nodes
+        node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
+        self._paths.prepare(channel, needs, run, node)
+
+    def _deliver(
+        self, channel: Channel, run: RunTensors, compare: bool, *, may_mend: bool
+    ) -> list[str]:
+        """Returns when every rank has finished, with what is wrong and could not be mended."""
+        changes, mismatches = self._move(channel, run, compare)
+        if mismatches and not changes:
+            with collecting_warnings() as told, ExitStack() as undo:
+                while mismatches and not changes:
+                    has_way = may_mend and self._paths.avoid(mismatches, run, undo)
+                    if not any(channel.gather(has_way, bool)):
+                        return [f"verify: {mismatches[0].text}"]
+                    self._prepare(channel, {"everything"}, run := replace(run))
+                    changes, mismatches = self._move(channel, run, compare)
+                undo.pop_all()
+            for message, category in told.items():
+                warn(message, category)
+        if compare and not changes:
+            self._runs_to_prove = max(self._runs_to_prove - 1, 0)
+        return changes
+
+    def _move(
+        self, channel: Channel, run: RunTensors, compare: bool
+    ) -> tuple[list[str], list[Mismatch]]:
+        """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
         with channel.midway():
-            self._paths.move(run)
-            run.synchronize()
+            try:
+                self._paths.move(run)
+            except BaseException:
+                # Staging and mappings are about to be freed.
+                with suppress(RankError):
+                    wait_for_streams(run.accelerators, self._timeout)
+                raise
+            wait_for_streams(run.accelerators, self._timeout)
             if not self._keep_mapped:
                 self._paths.unmap()
-            source, scratch = self._plan.source, self._paths.scratch
-            fault = verify and verification.compare_ends(
-                channel, run, source, scratch, self._paths.scales
-            )
+            tools = self._plan.source, self._paths.scratch, self._paths.scales
+            mismatches = verification.compare_ends(channel, run, *tools) if compare else []
         with channel.together() as ballot:
             if change := run.change():
-                fault = f"on rank {channel.rank}, {change}"
-            if fault:
-                ballot.vote("fault", fault)
-        return ballot.values("fault", str)
+                ballot.vote("change", f"on rank {channel.rank}, {change}")
+            if mismatches:
+                ballot.vote("mismatches", mismatches)
+        found = ballot.values("mismatches", list[Mismatch])
+        return ballot.values("change", str), [each for its in found for each in its]
+
+
+def distrust(resharder: Resharder) -> None:
+    """Have its next run on an accelerator proven, as the memory may have been asleep."""
+    resharder._runs_to_prove = max(resharder._runs_to_prove, 1)
+
+
+def free_staging(resharder: Resharder) -> None:
+    """`release`, but mappings that are to be kept stay, and so does the trust in its routes."""
+    resharder._paths.free_staging()
 
 
 def run_after(

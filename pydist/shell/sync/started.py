@@ -2,49 +2,60 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 import torch
 
 from pydist.core.errors import PydistError
-from pydist.shell.group.background import Turns, outcome
+from pydist.shell.group.background import Chores, Turns, outcome, putting_off
 from pydist.shell.group.devices import get_current_device
 from pydist.shell.group.groups import Group, resolve, session_of
+from pydist.tensors.copying.cuda_streams import on_stream, own_stream
 from pydist.tensors.weights.hold import Hold, first_change
 
 T = TypeVar("T")
 
 
-def in_background(group: Group | None, holds: Sequence[Hold], call: Callable[[], T]) -> Future[T]:
+def gpus_of(holds: Sequence[Hold]) -> set[torch.device]:
+    return {x for hold in holds for x in hold.memory.device_numbers[0] if x.type != "cpu"}
+
+
+def in_background(
+    group: Group | None, holds: Sequence[Hold], call: Callable[[], T]
+) -> "Started[T]":
     """It sees all that the caller has queued on its current streams."""
-    resolved, current = resolve(group), get_current_device()
-    devices = {device for hold in holds for device in hold.memory.device_numbers[0]}
-    # A high priority lets its copies in between the trainer's kernels.
-    streams = [torch.Stream(device, priority=-1) for device in devices if device.type == "cuda"]
+    resolved, current, devices, chores = (
+        resolve(group),
+        get_current_device(),
+        gpus_of(holds),
+        Chores(),
+    )
+    streams = [own_stream(device) for device in devices if device.type == "cuda"]
     for stream in streams:
-        stream.wait_stream(torch.accelerator.current_stream(stream.device))
-    for device in (device for device in devices if device.type not in ("cpu", "cuda")):
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+    for device in (device for device in devices if device.type != "cuda"):
         torch.accelerator.synchronize(device)
 
     def on_its_streams() -> T:
-        for stream in streams:
-            torch.accelerator.set_stream(stream)
-        if current.type != "cpu":
+        # A new thread is on device 0, and choosing a device makes a context there.
+        if current.index:
             torch.accelerator.set_device_index(current)
-        try:
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(on_stream(stream))
+            stack.enter_context(putting_off(chores))
             return call()
-        finally:
-            for stream in streams:  # A failed run may still be reading what the holds keep.
-                stream.synchronize()
 
-    return (Turns() if resolved is None else session_of(resolved).turns).start(on_its_streams)
+    turns = Turns() if resolved is None else session_of(resolved).turns
+    return Started(turns.start(on_its_streams), holds, chores)
 
 
 class Started(Generic[T]):
     """A sync that is under way. Get one from `Resharder.start` or `Engines.start`."""
 
-    def __init__(self, future: Future[T], holds: Sequence[Hold]) -> None:
-        self._future = future
+    def __init__(self, future: Future[T], holds: Sequence[Hold], chores: Chores) -> None:
+        self._future, self._chores = future, chores
         self._holds: Sequence[Hold] | None = holds
 
     def done(self) -> bool:
@@ -58,7 +69,7 @@ class Started(Generic[T]):
             PydistError: As the blocking call does, or a source was seen to move or be written.
             RankError: As the blocking call does.
         """
-        self._future.exception()
+        await_end(self)
         holds, self._holds = self._holds or (), None
         try:
             self._future = outcome(lambda: _unless_changed(self._future.result(), holds))
@@ -84,6 +95,8 @@ def await_end(started: Started[T] | None) -> None:
     """Its outcome is left for `wait`."""
     if started:
         started._future.exception()
+        while started._chores:
+            started._chores.pop(0)()
 
 
 def wait_if_forgotten(started: Started[T] | None) -> None:

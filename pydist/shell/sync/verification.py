@@ -1,5 +1,7 @@
 """What `verify=True` compares: replicas before a run, and both ends of every transfer after it."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -15,6 +17,12 @@ from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.running.scales import Scales
+
+
+class Mismatch(NamedTuple):
+    sender: int
+    receiver: int
+    text: str
 
 
 def vote_on_replicas(
@@ -43,8 +51,8 @@ def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, i
 
 def compare_ends(
     channel: Channel, run: RunTensors, src: LayoutIndex, scratch: Scratch, scales: Scales | None
-) -> str | None:
-    """Send each receiver the checksums of what it was sent. Describes the first mismatch here."""
+) -> list[Mismatch]:
+    """Send each receiver the checksums of what it was sent. Gives one mismatch for each sender."""
     work, names = run.work, [*src.names, *(name + SCALE for name in src.names if scales)]
     flows = work.flows
 
@@ -61,11 +69,14 @@ def compare_ends(
     channel.swap([(peer, sent[index]) for peer, index in groups(flows.sent.peer)], arrivals.items())
     moved = np.concatenate([np.empty(0, np.int64), *(each.numpy() for each in arrivals.values())])
     kept = sums(flows.kept[0], run.src.memory)
+    found: dict[int, Mismatch] = {}
     for flow, expected in ((flows.kept[1], kept), (flows.received, moved)):
         for index in np.flatnonzero(sums(flow, run.dst.memory) != expected):
-            local = work.dst.shard.locals[flow.views.buffer[index]].name
-            return (
-                f"verify: {local} on rank {work.rank} differs from "
-                f"{names[flow.tensor[index]]} on rank {flow.peer[index]}"
+            local, peer = (
+                work.dst.shard.locals[flow.views.buffer[index]].name,
+                int(flow.peer[index]),
             )
-    return None
+            origin = f"{names[flow.tensor[index]]} on rank {peer}"
+            text = f"{local} on rank {work.rank} differs from {origin}"
+            found.setdefault(peer, Mismatch(peer, work.rank, text))
+    return list(found.values())

@@ -1,6 +1,6 @@
 """Gives each of a rank's links a transport and a lane. Collective, and done once for many runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ class Wiring:
     """Outbound, then inbound."""
     setbacks: Sequence[str]
     """Why some links do not take their best route."""
+    stuck: Set[int]
+    """The peers whose route is their last."""
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +41,11 @@ class Wiring:
     @property
     def routes(self) -> dict[int, Route]:
         return {peer: each.route for each in self.transports for peer in each.peers}
+
+    @property
+    def signature(self) -> object:
+        """All that a program depends on, among wirings of the same streams."""
+        return self.routes, [(x.table.pace, x.staged, x.memory.signature) for x in self.lanes]
 
     def close(self) -> None:
         for transport in self.transports:
@@ -131,13 +138,23 @@ def _first_routes(
     return peers
 
 
-def wire(channel: Channel, survey: Survey, option: TransportOption, staging_bytes: int) -> Wiring:
-    """Try each link's best route. Where one fails, all start again with that link's next."""
+def wire(
+    channel: Channel,
+    survey: Survey,
+    option: TransportOption,
+    staging_bytes: int,
+    avoided: Set[tuple[int, str]],
+) -> Wiring:
+    """Try each link's best route. Where one fails, all start again with that link's next.
+
+    `avoided` has peers, each with the name of a route that is not to be tried.
+    """
     (streams, device, stations, seats), rank = survey, channel.rank
     choices = {
         peer: routes_between(stations[rank], stations[peer], option, seats.connect(rank, peer))
         for peer in sorted({*streams[0].peers, *streams[1].peers})
     }
+    choices = {p: tuple(x for x in its if (p, x.name) not in avoided) for p, its in choices.items()}
     unseated = (
         seats.refusals.get(rank) or seats.refusals.get(peer)
         for peer, routes in choices.items()
@@ -172,6 +189,7 @@ def wire(channel: Channel, survey: Survey, option: TransportOption, staging_byte
                 cleanup.pop_all()
                 outbound = _lanes(tables[0], transports, outbound=True)
                 inbound = _lanes(tables[1], transports, outbound=False)
-                return Wiring(transports, (outbound, inbound), reasons)
+                stuck = {peer for peer, routes in choices.items() if len(routes) == 1}
+                return Wiring(transports, (outbound, inbound), reasons, stuck)
         reasons += failures.values()
         choices |= {peer: choices[peer][1:] for peer in failures}

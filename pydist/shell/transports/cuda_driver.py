@@ -1,6 +1,7 @@
 """The CUDA driver's own calls for sharing memory. Each raises OSError.
 
-torch's way costs ten times as much, and holds a freed block until its exporter collects it.
+torch's way costs ten times as much, and holds a freed block until its exporter collects it. Memory
+from here is given back when its tensor dies, so whoever uses it must wait for their stream first.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.geometry.partition import round_up
+from pydist.shell.group.background import in_callers_thread
 from pydist.tensors.copying.storage import adopt
 
 _HANDLE_BYTES = 64
@@ -55,14 +57,15 @@ def _on(device: torch.device) -> Iterator[None]:
 
 
 def _end(name: str, address: int, device: torch.device) -> None:
-    """A kernel may still be using the memory."""
-    with suppress(OSError), _on(device):
-        _call("cuCtxSynchronize")
-        _call(name, address)
+    def end() -> None:
+        with suppress(OSError), _on(device):
+            _call(name, address)
+
+    in_callers_thread(end)
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
-    """Outside torch's allocator, so it can always be shared, and is given back when it dies."""
+    """Outside torch's allocator, so it can always be shared, and no cache keeps it."""
     with _on(device):
         try:
             address = int(_call("cuMemAlloc", size := round_up(nbytes, _BLOCK_BYTES)))

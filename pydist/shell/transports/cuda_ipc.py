@@ -27,8 +27,7 @@ def import_lanes(handle: object, peer: int, device: torch.device) -> Tensor:
 
 def finish_copies(device: torch.device) -> None:
     """Before another process is told that it may use the lanes."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    torch.cuda.current_stream(device).synchronize()
 
 
 class CudaIpc(SharedLanes):

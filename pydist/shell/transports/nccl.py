@@ -4,7 +4,6 @@ NCCL waits for a lost peer for ever, and reports a failed receive as completed. 
 blocks, and each round's messages on a link end with a stamp, which must be seen to arrive.
 """
 
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,19 +11,17 @@ from operator import itemgetter
 from typing import NamedTuple, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from pydist.core.job.blame import Lost
 from pydist.core.job.messages import checked
 from pydist.core.planning.routing import NCCL
-from pydist.shell.group import communicator
-from pydist.shell.group.background import meanwhile
 from pydist.shell.group.channel import Channel
-from pydist.shell.group.communicator import Communicator
+from pydist.shell.group.communicator import Communicator, new_token
 from pydist.shell.group.groups import borrowed_group, session_of
 from pydist.shell.group.session import first_line
+from pydist.shell.transports import cuda_driver
 from pydist.shell.transports.guests import Guests
 from pydist.shell.transports.transport import Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait
@@ -37,7 +34,7 @@ _LONGEST_START_SECONDS = 120.0
 
 
 def post_batch(group: ProcessGroup, sends: Messages, receives: Messages) -> list[Work]:
-    """One round on the device backend. NCCL deadlocks unless it is one batch, and refuses none."""
+    """One round on the user's own device backend. Like NCCL, it needs one batch, and not none."""
     if not sends and not receives:
         return []
     device = (sends or receives)[0][1].device
@@ -50,7 +47,7 @@ def post_batch(group: ProcessGroup, sends: Messages, receives: Messages) -> list
 
 
 class _Flight(NamedTuple):
-    works: list[Work]
+    has_ended: Callable[[], bool]
     peers: list[int]
     stamps: Tensor
     """Zeros, until each peer's arrives."""
@@ -82,8 +79,14 @@ class Nccl(Transport):
     def offer(self) -> object:
         super().offer()
         self._stamp = torch.full((1,), _STAMP, dtype=torch.int32, device=self.device)
-        held = [each.token for each in self._session.communicators.values() if each.is_alive]
-        return secrets.token_hex(8), held
+        return [each.token for each in self._session.communicators.values() if each.is_alive]
+
+    def _new_lane(self, slot_bytes: int) -> Tensor:
+        """torch's cache would keep it after `release`."""
+        with suppress(OSError):
+            if self.device.type == "cuda":
+                return cuda_driver.allocate(2 * slot_bytes, self.device)
+        return super()._new_lane(slot_bytes)
 
     def join(self, offers: Mapping[int, object]) -> None:
         rank, holder = self.channel.rank, self._holder
@@ -103,30 +106,37 @@ class Nccl(Transport):
 
     def _try(self, offers: Mapping[int, object], peers: list[int]) -> None:
         """Take the communicator that all of them still have, or make one. Then try each link."""
-        known = {rank: checked(x, tuple[str, list[str]], rank) for rank, x in offers.items()}
-        members, session = tuple(known), self._session
+        held = [checked(tokens, list[str], rank) for rank, tokens in offers.items()]
+        members, known = tuple(offers), self._session.communicators
         seconds = min(self.channel.timeout.total_seconds() / 2, _LONGEST_START_SECONDS)
-        deadline, old = time.monotonic() + seconds, session.communicators.get(members)
-        if old and all(old.token in held for _, held in known.values()):
-            self._own = old
-
-        def begin() -> _Flight:
-            if self._own is None and self._borrowed is None:
-                assert session.meeting is not None
-                store = dist.PrefixStore(token := known[members[0]][0], session.meeting.store)
-                place = members.index(self.channel.rank), len(members), self.device
-                group = communicator.nccl_group(store.clone(), *place)
-                self._own = session.communicators[members] = Communicator(group, members, token)
-            return self._post((), (), peers)
-
+        deadline = time.monotonic() + seconds
+        if self._borrowed is None:
+            if members not in known or not all(known[members].token in each for each in held):
+                token = self._share_token(members)
+                known[members] = Communicator(token, members, self.channel.rank, self.device)
+            self._own = known[members]
         try:
-            with communicator.survivable():
-                flight = meanwhile(begin).result(seconds)
-            self._land(flight, deadline)
-        except (Lost, RuntimeError, TimeoutError) as error:
+            if self._own and not self._comes_true(self._own.is_ready, deadline):
+                raise OSError(f"it did not start within {seconds:g} s")
+            self._land(self._post((), (), peers, deadline), deadline)
+        except (Lost, OSError, RuntimeError) as error:
             self._abort()
             reason = error.note.reason if isinstance(error, Lost) else first_line(error)
-            raise OSError(reason or f"it did not start within {seconds:g} s") from error
+            raise OSError(reason) from error
+
+    def _share_token(self, members: tuple[int, ...]) -> str:
+        first, token, failure = members[0], "", ""
+        if self.channel.rank == first:
+            try:
+                token = new_token()
+            except OSError as error:
+                failure = str(error)
+            self.channel.exchange(dict.fromkeys(members[1:], (token, failure)), [], object)
+        else:
+            token, failure = self.channel.exchange({}, [first], tuple[str, str])[first]
+        if failure:
+            raise OSError(failure)
+        return token
 
     @property
     def is_usable(self) -> bool:
@@ -151,12 +161,15 @@ class Nccl(Transport):
         sends = [(self._holder(b), data) for _, b, data in sorted(out, key=itemgetter(0, 1))]
         receives = [(self._holder(a), data) for a, _, data in sorted(into, key=itemgetter(0, 1))]
         peers = sorted({peer for peer, _ in (*sends, *receives)})
-        self._flights[round_], self._receives = self._post(sends, receives, peers), ()
+        self._receives = ()
+        self._flights[round_] = self._post(sends, receives, peers, self._deadline())
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self.channel.timeout.total_seconds()
 
     def arrival(self, round_: int) -> Wait:
         def wait() -> bool:
-            deadline = time.monotonic() + self.channel.timeout.total_seconds()
-            self._land(self._flights[round_], deadline)
+            self._land(self._flights[round_], self._deadline())
             del self._flights[round_]
             if self._guests:
                 self._guests.tell_of_arrival()
@@ -164,16 +177,25 @@ class Nccl(Transport):
 
         return wait
 
-    def _post(self, sends: Messages, receives: Messages, peers: list[int]) -> _Flight:
+    def _post(
+        self, sends: Messages, receives: Messages, peers: list[int], deadline: float
+    ) -> _Flight:
         stamps = torch.zeros((len(peers), 1), dtype=torch.int32, device=self.device)
         sends = [*sends, *((peer, self._stamp) for peer in peers)]
         receives = [*receives, *zip(peers, stamps.unbind(), strict=True)]
-        if self._own is None:
+        if (own := self._own) is None:
             assert self._borrowed is not None
-            return _Flight(post_batch(self._borrowed, sends, receives), peers, stamps)
-        seats = self._own.seats
-        sends, receives = ([(seats[peer], x) for peer, x in each] for each in (sends, receives))
-        return _Flight(post_batch(self._own.group, sends, receives), peers, stamps)
+            works = post_batch(self._borrowed, sends, receives)
+            return _Flight(lambda: False not in [work.wait() for work in works], peers, stamps)
+        try:
+            own.post(sends, receives)
+            is_launched = self._comes_true(own.is_ready, deadline)
+        except OSError as error:
+            self._give_up(peers, stamps, f"NCCL failed: {error}")
+        if not is_launched:
+            self._give_up(peers, stamps, None)
+        end = own.stream.record_event()
+        return _Flight(lambda: own.is_ready() and end.query(), peers, stamps)
 
     def _comes_true(self, condition: Callable[[], bool], deadline: float) -> bool:
         look = time.monotonic() + _LOOK_SECONDS
@@ -187,46 +209,34 @@ class Nccl(Transport):
             time.sleep(_PAUSE_SECONDS)
         return True
 
-    def _catches_up(self, deadline: float) -> bool:
-        """Whether the current stream gets to this point in time."""
-        if self.device.type == "cpu":
-            return True
-        return self._comes_true(
-            torch.accelerator.current_stream(self.device).record_event().query, deadline
-        )
-
-    def _unheard(self, flight: _Flight, deadline: float) -> list[int]:
-        stamps = flight.stamps.to("cpu", non_blocking=True)
-        if not self._catches_up(deadline):
-            return flight.peers
-        return [p for p, (x,) in zip(flight.peers, stamps.tolist(), strict=True) if x != _STAMP]
+    def _unheard(self, peers: list[int], stamps: Tensor, deadline: float) -> list[int]:
+        stamps = stamps.to("cpu", non_blocking=True)
+        if self.device.type != "cpu":
+            copied = torch.accelerator.current_stream(self.device).record_event()
+            if not self._comes_true(copied.query, deadline):
+                return peers
+        return [peer for peer, (x,) in zip(peers, stamps.tolist(), strict=True) if x != _STAMP]
 
     def _land(self, flight: _Flight, deadline: float) -> None:
-        """Returns only if all has arrived. A stream that waits on a failed work would stall."""
-        if not flight.peers:
+        """Returns only if all has arrived. No stream ever waits for NCCL's, which may stall."""
+        has_ended, peers, stamps = flight
+        if not peers:
             return
-        reason = "NCCL reported a transfer as completed, and it had not arrived"
+        reason: str | None = "NCCL reported a transfer as completed, and it had not arrived"
         try:
-            is_over = self._own is None or (
-                self._comes_true(
-                    lambda: all(work.is_completed() for work in flight.works), deadline
-                )
-                and not self._unheard(flight, deadline)
-            )
-            for work in flight.works if is_over else ():
-                work.wait()
-            if is_over and not self._unheard(flight, deadline):
+            if self._comes_true(has_ended, deadline) and not self._unheard(peers, stamps, deadline):
                 return
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             reason = f"NCCL failed: {first_line(error)}"
-        self._give_up(flight, reason, is_late=time.monotonic() > deadline)
+        self._give_up(peers, stamps, None if time.monotonic() > deadline else reason)
 
-    def _give_up(self, flight: _Flight, reason: str, *, is_late: bool) -> NoReturn:
-        suspects = flight.peers
+    def _give_up(self, peers: list[int], stamps: Tensor, reason: str | None) -> NoReturn:
+        """With no reason, the time has run out."""
         with suppress(RuntimeError):
-            suspects = self._unheard(flight, time.monotonic() + _LOOK_SECONDS / 2) or suspects
+            peers = self._unheard(peers, stamps, time.monotonic() + _LOOK_SECONDS / 2) or peers
         self._abort()
-        raise Lost(suspects[0], "NCCL got no answer" if is_late else reason, timed_out=is_late)
+        suspect = next(iter(peers), self.channel.rank)
+        raise Lost(suspect, reason or "NCCL got no answer", timed_out=reason is None)
 
     def _abort(self) -> None:
         if self._own:

@@ -78,8 +78,11 @@ class Transport(Carrier):
         both = self.outbound, self.inbound
         for lanes, links, size in zip(both, self.links, self.pooled_slots_bytes, strict=True):
             if size:
-                lanes |= dict.fromkeys(links, private_lane(size, self.device))
+                lanes |= dict.fromkeys(links, self._new_lane(size))
         return None
+
+    def _new_lane(self, slot_bytes: int) -> Tensor:
+        return private_lane(slot_bytes, self.device)
 
     def join(self, offers: Mapping[int, object]) -> None:
         """Set up what all who take the route share. They all get here with the same offers."""

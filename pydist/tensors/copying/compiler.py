@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -33,6 +34,14 @@ def find_ninja() -> str | None:
     return shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
 
 
+def _library_in(folder: Path) -> Path:
+    """Each toolkit has its own. A host with none takes what another has built in a shared cache."""
+    if (toolkit := find_toolkit()) is None:
+        return max(folder.glob("kernels-*.so"), key=os.path.getmtime, default=folder / "none")
+    version = subprocess.check_output([toolkit / "bin" / "nvcc", "--version"])
+    return folder / f"kernels-{hashlib.sha256(bytes(toolkit) + version).hexdigest()[:16]}.so"
+
+
 def build(architectures: Sequence[int]) -> Path:
     """The kernels' shared library for compute capabilities such as 90, built if need be."""
     flags = ["-O3", *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures)]
@@ -41,7 +50,7 @@ def build(architectures: Sequence[int]) -> Path:
         key.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, f"pydist-{key.hexdigest()[:16]}")
-    library = folder / "kernels.so"
+    library = _library_in(folder)
     if library.exists():
         return library
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ it gathers the chunk into one slot, sends it across, and scatters it from the ot
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from pydist.core.dtypes import CODES, ITEMSIZES
 from pydist.core.geometry.views import Views, cut_stream
 from pydist.core.planning.transforms import CAST, Transform
+from pydist.tensors.copying.cuda_streams import on_stream
 from pydist.tensors.copying.memory import CPU, Memory
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.copying.table import Table
@@ -48,9 +48,8 @@ class Crossing:
     def _carry(self, slot: int, src: Memory, dst: Memory, transform: Transform) -> None:
         host, device, streams = self._ring
         near, far = (host, device) if self._is_upward else (device, host)
-        stream = streams[slot]
-        wait = stream.synchronize if stream else lambda: None
-        with torch.cuda.stream(stream) if stream else nullcontext(), torch.inference_mode():
+        wait = streams[slot].synchronize
+        with on_stream(streams[slot]), torch.inference_mode():
             for low in range(slot * self._step, self._numel, len(streams) * self._step):
                 high = min(low + self._step, self._numel)
                 in_bytes = low * self._itemsize, high * self._itemsize
@@ -66,8 +65,7 @@ class Crossing:
     def run(self, src: Memory, dst: Memory, transform: Transform) -> None:
         for memory in (dst if self._is_upward else src, self._ring.device):
             memory.addresses_on(self._gpu)
-        if self._ring.streams[0]:
-            torch.cuda.current_stream(self._gpu).synchronize()
+        torch.cuda.current_stream(self._gpu).synchronize()
         busy = min(len(self._ring.streams), -(-self._numel // self._step))
         with ThreadPoolExecutor(busy) as pool:
             others = [pool.submit(self._carry, n, src, dst, transform) for n in range(1, busy)]

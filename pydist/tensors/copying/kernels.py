@@ -2,17 +2,19 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from functools import cache
 
 import torch
 
 from pydist.core.errors import PydistError
 from pydist.tensors.copying import compiler
-from pydist.tensors.copying.launchers import Kernels
+from pydist.tensors.copying.launchers import Kernels, LaunchError
 from pydist.tensors.copying.self_check import faulty_kernel
 from pydist.tensors.warning import warn
 
 REQUIRE = "PYDIST_REQUIRE_KERNELS"
+_distrusted: dict[torch.device, str] = {}
 
 
 @cache
@@ -34,25 +36,31 @@ def _trusted(device: torch.device) -> Kernels | str:
     major, minor = torch.cuda.get_device_capability(device)
     if isinstance(loaded := _load(10 * major + minor), str):
         return loaded
-    name = faulty_kernel(loaded, device)
+    try:
+        name = faulty_kernel(loaded, device)
+    except LaunchError as error:
+        return f"on {device}, {error}"
     return f"pydist's {name} kernel is wrong on {device}; please report it" if name else loaded
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    message = f"{reason}. Copies use slower torch operations; {REQUIRE}=1 makes this an error."
-    warn(message, RuntimeWarning)
 
 
 def do_without(reason: str) -> None:
     if os.environ.get(REQUIRE, "").lower() not in ("", "0", "false"):
         raise PydistError(f"{REQUIRE} is set, and {reason}")
-    _warn_once(reason)
+    message = f"{reason}. Copies use slower torch operations; {REQUIRE}=1 makes this an error."
+    warn(message, RuntimeWarning, once=True)
+
+
+def distrust(device: torch.device) -> Callable[[], object] | None:
+    """Do without the kernels there. Returns how to undo that, unless they were not in use."""
+    if device in _distrusted or isinstance(_trusted(device), str):
+        return None
+    _distrusted[device] = f"pydist's kernels gave a wrong value on {device}; please report it"
+    return lambda: _distrusted.pop(device)
 
 
 def kernels_for(device: torch.device) -> Kernels | None:
     """The kernels for an accelerator, or None where the torch fallback must serve."""
-    if isinstance(found := _trusted(device), str):
+    if isinstance(found := _distrusted.get(device) or _trusted(device), str):
         do_without(found)
         return None
     return found

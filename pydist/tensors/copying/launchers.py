@@ -22,6 +22,10 @@ Weights: TypeAlias = tuple[float, float] | None
 """A blend's shares of the new value and of the old."""
 
 
+class LaunchError(RuntimeError):
+    pass
+
+
 class Rows(NamedTuple):
     """A native table on a device."""
 
@@ -66,7 +70,7 @@ class Kernels:
         launcher = getattr(self._library, f"pydist_{name}")
         if code := launcher(*map(ctypes.c_int64, arguments)):
             text = self._library.pydist_error_text(code).decode()
-            raise RuntimeError(f"pydist's {name} kernel did not start: CUDA error {code}, {text}")
+            raise LaunchError(f"pydist's {name} kernel did not start: CUDA error {code}, {text}")
 
     def _run(self, name: str, tables: list[Tensor], *arguments: int) -> None:
         with torch.cuda.device(tables[0].device):

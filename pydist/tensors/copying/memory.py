@@ -129,8 +129,7 @@ class Memory:
     def addresses_on(self, device: torch.device) -> Tensor:
         """Every buffer's address, sent to a CUDA device without waiting for it."""
         if device not in self._uploads:
-            table = torch.from_numpy(self.spans.begins.astype(np.int64))
-            table = table.pin_memory() if device.type == "cuda" else table
+            table = torch.from_numpy(self.spans.begins.astype(np.int64)).pin_memory()
             self._uploads[device] = table.to(device, non_blocking=True)
         return self._uploads[device]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from pydist.core.planning.streams import ALIGN_BYTES
+from pydist.tensors.copying.cuda_streams import own_stream
 from pydist.tensors.copying.memory import Memory
 
 _LARGEST_AREA_BYTES = 8 << 20
@@ -19,7 +20,7 @@ class Ring(NamedTuple):
 
     host: Memory
     device: Memory
-    streams: list[torch.cuda.Stream | None]
+    streams: list[torch.cuda.Stream]
 
 
 class Scratch:
@@ -43,20 +44,23 @@ class Scratch:
 
     def ring(self, device: torch.device) -> Ring:
         if device not in self._rings:
-            shape, is_gpu = (self.slots, self.slot_bytes), device.type == "cuda"
-            host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=is_gpu)
+            shape = self.slots, self.slot_bytes
+            host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
             there = torch.empty_like(host, device=device)
             self._rings[device] = Ring(
                 Memory(host.unbind(), streamed=False),
                 Memory(there.unbind(), streamed=False),
-                [torch.cuda.Stream(device) if is_gpu else None for _ in range(self.slots)],
+                [own_stream(device) for _ in range(self.slots)],
             )
         return self._rings[device]
+
+    def afresh(self) -> "Scratch":
+        return Scratch(self._nbytes)
 
     @cached_property
     def room(self) -> "Scratch":
         """As much again, for work whose own copies need this one."""
-        return Scratch(self._nbytes)
+        return self.afresh()
 
     @property
     def nbytes(self) -> int:

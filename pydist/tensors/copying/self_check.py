@@ -66,8 +66,8 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
 
 
 def _fp8_trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Two sheets that begin inside a block: one aligned, and one ragged."""
-    block, values = (32, 128), torch.from_numpy(np.random.default_rng(0).normal(size=(90, 256)))
+    """Two sheets that begin inside a block: one aligned, with a whole block, and one ragged."""
+    block, values = (128, 128), torch.from_numpy(np.random.default_rng(0).normal(size=(290, 256)))
     for name in FORMATS:
         plain = values.pow(5).to(getattr(torch, name))
         ours = [
@@ -78,10 +78,10 @@ def _fp8_trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, T
         theirs = [tensor.to(device, copy=True) for tensor in ours]
         for dtypes, a, b in (((name, ""), 0, 0), ((name, CODE), 0, 1), ((CODE, name), 1, 0)):
             src, dst = (
-                np.array([[0, 0, 256, 1], [0, 70 * 256 + 3, 256, 1]]) * ours[i].itemsize
+                np.array([[0, 0, 256, 1], [0, 270 * 256 + 3, 256, 1]]) * ours[i].itemsize
                 for i in (a, b)
             )
-            rows = np.column_stack([src, dst, [[70, 256, 5, 0, 0, 2], [20, 201, 0, 3, 6, 2]]])
+            rows = np.column_stack([src, dst, [[270, 256, 5, 0, 0, 2], [20, 201, 0, 3, 6, 2]]])
             there = [Memory([theirs[a]]), Memory([theirs[b]])]
             kernels.sheets(
                 kernels.upload_sheets(rows, block, device), there, theirs[2], block, dtypes

@@ -70,7 +70,9 @@ class Program:
         run: RunTensors,
     ) -> None:
         self.signature, self.rounds = run.signature, lanes[0].table.pace.rounds
-        self._work, (self._out, self._in) = work, lanes
+        self._work = work
+        self.lanes: tuple[Lanes, ...] = lanes
+        """Outbound and inbound. Others of the same timetable and devices may take their place."""
         src, dst, transform = run.source, run.dst.memory, run.transform
         self.scales = Scales(work.scaling, scratch, run) if work.scaling else None
 
@@ -88,6 +90,14 @@ class Program:
             Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
         ]
         self._keeps = [reader(views, dst, transform) for views in local_copies(work, self.rounds)]
+
+    @property
+    def _out(self) -> Lanes:
+        return self.lanes[0]
+
+    @property
+    def _in(self) -> Lanes:
+        return self.lanes[1]
 
     @property
     def messages(self) -> int:

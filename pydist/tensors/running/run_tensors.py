@@ -30,14 +30,6 @@ class RunTensors:
         )
         return [device for device in devices if device.type != "cpu"]
 
-    def synchronize(self) -> None:
-        """Wait for the devices. A started run has streams of its own, and waits for no other."""
-        for device in self.accelerators:
-            if self.src.hold:
-                torch.accelerator.current_stream(device).synchronize()
-            else:
-                torch.accelerator.synchronize(device)
-
     def change(self) -> str | None:
         """What the caller of a started run can be seen to have done to its tensors."""
         return first_change([self.src.hold, self.dst.hold])

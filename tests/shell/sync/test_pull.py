@@ -1,4 +1,4 @@
-"""Direct pull, from shared host memory and from a stand-in driver's allocations."""
+"""Direct pull from shared host memory. tests/gpu has it from a GPU's."""
 
 import os
 import warnings
@@ -12,38 +12,23 @@ import torch
 
 import pydist
 from pydist import PydistError, RankError, Resharder, TorchLayout, VllmLayout, plan_reshard
-from pydist.shell.sync import offers, pull
-from pydist.shell.transports import cuda_driver, regions
-from pydist.tensors.copying.memory import CPU
+from pydist.shell.sync import pull
 from tests import ranks
 from tests.models import assert_same, expected, spec, spoiled, weights
 from tests.ranks import free_port, on_ranks
-from tests.shell.transports.stand_ins import load_driver, without_a_gpu
 
 PULL = "direct pull"
 ONE = TorchLayout(model=pydist.ModelSpec.from_shapes({"a": (8, 6), "b": (5,)}))
 kept_or_not = pytest.mark.parametrize("keep_mapped", [False, True])
-memories = pytest.mark.parametrize("memory", ["host", pytest.param("card", marks=without_a_gpu)])
 
 
-def sharing(memory, driver):
-    """A function that gives a copy of a tensor in memory that peers can map."""
-    if memory == "host":
-        return lambda tensor: tensor.clone().share_memory_()
-    load_driver(driver)
-    mock.patch.object(torch.Tensor, "is_shared", return_value=True).start()
-    mock.patch.object(offers, "region_of", lambda x, _: regions.region_of(x, "cuda")).start()
-
-    def share(tensor):
-        room = cuda_driver.allocate(tensor.nbytes + 64, CPU)[64:].view(tensor.dtype)
-        return room.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-    return share
+def share(tensor):
+    return tensor.clone().share_memory_()
 
 
-def read_only_or_card_mappings():
+def read_only_mappings():
     lines = Path("/proc/self/maps").read_text().splitlines()
-    return sum("memfd:card" in line or ("r--s" in line and "/torch_" in line) for line in lines)
+    return sum("r--s" in line and "/torch_" in line for line in lines)
 
 
 def filled(value, share=torch.clone):
@@ -63,10 +48,9 @@ def step(sync, rank, source, wanted):
     return report
 
 
-@memories
 @on_ranks(3)
-def test_every_rank_reads_its_peers_with_no_staging(rank, memory, driver):
-    share, full = sharing(memory, driver), weights(spec())
+def test_every_rank_reads_its_peers_with_no_staging(rank):
+    full = weights(spec())
     src = TorchLayout(model=spec(), dp=3, fsdp=True)
     source = {name: share(x) for name, x in pydist.shard_state_dict(full, src, rank).items()}
     for dtype in ("float32", "bfloat16", "float64"):
@@ -83,10 +67,9 @@ def test_every_rank_reads_its_peers_with_no_staging(rank, memory, driver):
 
 
 @kept_or_not
-@memories
 @on_ranks(2)
-def test_a_mapping_is_never_stale(rank, memory, driver, keep_mapped):
-    share, sync = sharing(memory, driver), one_to_one(keep_mapped=keep_mapped)
+def test_a_mapping_is_never_stale(rank, keep_mapped):
+    sync = one_to_one(keep_mapped=keep_mapped)
     for value in (1.0, 2.0, 3.0):
         source = None  # Freed first, so that the new tensors take the same addresses.
         source = filled(value, share)
@@ -103,18 +86,17 @@ def test_a_mapping_is_never_stale(rank, memory, driver, keep_mapped):
 
 
 @kept_or_not
-@memories
 @on_ranks(2)
-def test_nothing_is_held_after_a_run_or_else_after_release(rank, memory, driver, keep_mapped):
-    share, sync = sharing(memory, driver), one_to_one(keep_mapped=keep_mapped)
+def test_nothing_is_held_after_a_run_or_else_after_release(rank, keep_mapped):
+    sync = one_to_one(keep_mapped=keep_mapped)
     source = None if rank else filled(1.0, share)
     with mock.patch.object(pull, "map_region", wraps=pull.map_region) as mapping:
         for _ in range(3):
             step(sync, rank, source, filled(1.0))
     if rank:
-        assert (mapping.call_count, read_only_or_card_mappings()) == [(6, 0), (2, 2)][keep_mapped]
+        assert (mapping.call_count, read_only_mappings()) == [(6, 0), (2, 2)][keep_mapped]
         sync.release()
-        assert read_only_or_card_mappings() == 0
+        assert read_only_mappings() == 0
     assert step(sync, rank, source, filled(1.0)).routes == {1 - rank: PULL}
 
 
@@ -144,20 +126,17 @@ def test_one_direction_is_pulled_and_blended(rank):
     [
         ("one is private", 0, "source's b cannot be read directly, since it is not in shared"),
         ("shared by name", 0, "file_descriptor strategy"),
-        pytest.param("expandable", 0, "expandable segments", marks=without_a_gpu),
         ("cannot map", 1, "rank 1 cannot read rank 0's tensors: forbidden"),
         ("other bytes", 1, "test bytes did not come through"),
     ],
 )
 @on_ranks(2)
-def test_a_pull_that_cannot_be_gives_way_with_one_warning(rank, driver, fault, warned, reason):
-    source = filled(1.0, sharing("card" if fault == "expandable" else "host", driver))
+def test_a_pull_that_cannot_be_gives_way_with_one_warning(rank, fault, warned, reason):
+    source = filled(1.0, share)
     if fault == "one is private":
         source["b"] = source["b"].clone()
     elif fault == "shared by name":
         mock.patch.object(torch.UntypedStorage, "_get_shared_fd", return_value=-1).start()
-    elif fault == "expandable":
-        load_driver(driver)("can_export").value = 0
     elif fault == "cannot map":
         mock.patch.object(pull, "map_region", side_effect=PermissionError("forbidden")).start()
     else:
@@ -173,13 +152,13 @@ def test_a_pull_that_cannot_be_gives_way_with_one_warning(rank, driver, fault, w
 
 
 def lose_the_sender(rank):
-    sync, source = one_to_one(keep_mapped=True), filled(1.0, sharing("host", None))
+    sync, source = one_to_one(keep_mapped=True), filled(1.0, share)
     step(sync, rank, source, source)
     if rank == 0:
         mock.patch.object(pull.Pull, "copy", side_effect=lambda run: os._exit(1)).start()
     with pytest.raises(RankError, match="rank 0 died") as caught:
         step(sync, rank, source, source)
-    return caught.value.destination, read_only_or_card_mappings()
+    return caught.value.destination, read_only_mappings()
 
 
 def test_a_dead_senders_memory_is_let_go():

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,21 +13,17 @@ from pydist.core.planning import routing
 from pydist.shell.group import segment
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.nccl import post_batch
-from pydist.tensors.running.run_tensors import RunTensors
-from tests.models import assert_same, spec, spoiled, weights
+from tests.models import spec
 from tests.ranks import on_ranks
-from tests.shell.sync.test_resharder import sides, sync
+from tests.shell.sync.test_resharder import sync
 from tests.shell.transports import faulty
-from tests.shell.transports.stand_ins import load_driver, without_a_gpu
 
-ROUTES = [pytest.param(r, marks=[without_a_gpu] * (r == routing.CUDA_IPC)) for r in TRANSPORTS]
+ROUTES = [route for route in TRANSPORTS if route != routing.CUDA_IPC]
 every_route = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
 
 
-def force(route, driver):
+def force(route):
     """NCCL's transport then runs on the group's own backend, which here is gloo."""
-    if route == routing.CUDA_IPC:
-        load_driver(driver)
     mock.patch("pydist.shell.sync.wiring.routes_between", return_value=(route,)).start()
 
 
@@ -39,8 +34,8 @@ def test_every_route_has_a_transport():
 
 @every_route
 @on_ranks(3)
-def test_all_to_all_in_many_rounds(rank, route, driver):
-    force(route, driver)
+def test_all_to_all_in_many_rounds(rank, route):
+    force(route)
     src, dst = TorchLayout(model=spec(), dp=3, fsdp=True), VllmLayout(model=spec(), tp=2)
     report = sync(rank, src, dst, staging_bytes=3000)
     assert (bool(report.shared_peers), report.messages > 1) == (
@@ -53,8 +48,8 @@ def test_all_to_all_in_many_rounds(rank, route, driver):
 @every_route
 @pytest.mark.parametrize(("late", "step"), [(0, "send"), (2, "arrival")])
 @on_ranks(3)
-def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, driver, late, step):
-    force(route, driver)
+def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, late, step):
+    force(route)
     model = ModelSpec.from_shapes({"w": (640, 1024)}, split_dims={"w": 1})
     if rank == late:
         faulty.before(step, 1, lambda _: time.sleep(0.2))
@@ -94,38 +89,6 @@ def test_a_device_round_is_one_batch_and_never_an_empty_one():
     calls = [call[0] for call in group.method_calls[1:]]
     assert calls == ["_start_coalescing", "recv", "send", "send", "_end_coalescing"]
     assert works == [group._end_coalescing.return_value]
-
-
-@on_ranks(2)
-def test_routes_follow_the_tensors_to_another_device(rank):
-    """The stations and the choice are real. The device is a name, and gloo carries NCCL's route."""
-    src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
-    source, target = sides(src, dst, rank, full := weights(spec()))
-    resharder, gpu = pydist.Resharder(pydist.plan_reshard(src, dst)), torch.device("cpu", 0)
-    assert resharder.run(source, target).shared_peers == (1 - rank,)
-    station = routing.Station("host", rank, f"gpu {rank}", rank == 1, False, {})
-    with (
-        mock.patch.object(RunTensors, "accelerators", [gpu] * rank),
-        mock.patch.object(RunTensors, "synchronize"),
-        mock.patch("pydist.shell.sync.survey._station", return_value=(station, gpu)),
-    ):
-        assert resharder.run(source, target and spoiled(target)).p2p_peers == (1 - rank,)
-    if rank:
-        assert_same(target, full)
-    assert resharder.run(source, target).shared_peers == (1 - rank,)
-
-
-@without_a_gpu
-@on_ranks(2)
-def test_release_gives_lanes_on_a_card_back(rank, driver):
-    force(routing.CUDA_IPC, driver)
-    src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
-    resharder = pydist.Resharder(pydist.plan_reshard(src, dst))
-    for _ in range(2):
-        resharder.run(*sides(src, dst, rank, weights(spec())))
-        assert "memfd:card" in Path("/proc/self/maps").read_text()
-        resharder.release()
-        assert "memfd:card" not in Path("/proc/self/maps").read_text()
 
 
 @on_ranks(2)

@@ -22,6 +22,8 @@ static void count(const char* address, int bytes) {
 using namespace pydist;
 using Bytes = std::vector<char>;
 
+int card_launch(void*, std::function<void()> kernel) { return kernel(), 0; }
+
 static std::mt19937_64 rng(1);
 static int64_t below(int64_t limit) { return rng() % limit; }
 
