@@ -37,8 +37,9 @@ from pydist.core.planning.summary import PlanSummary
 
 if _typing.TYPE_CHECKING:
     from pydist import nn
-    from pydist.engines.engines import Engines, UpdateReport, connect_engines
-    from pydist.engines.trl import use_in_trl
+    from pydist.engines.trainer.connect import connect_engines
+    from pydist.engines.trainer.engines import Engines
+    from pydist.engines.trainer.reports import UpdateReport
     from pydist.shell.checkpoints.loading import load_checkpoint
     from pydist.shell.checkpoints.reading import read_model
     from pydist.shell.checkpoints.saving import save_checkpoint
@@ -75,6 +76,7 @@ if _typing.TYPE_CHECKING:
     from pydist.tensors.buffers.params import FlatParams, allocate, flatten_module
     from pydist.tensors.running.simulate import simulate
     from pydist.tensors.running.unsharded import shard_state_dict
+    from pydist.trainers.trl import use_in_trl
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
     def __getattr__(name: str) -> object:
@@ -97,8 +99,10 @@ def __dir__() -> list[str]:
 
 
 _LAZY = {
-    "engines.trl": "use_in_trl",
-    "engines.engines": "Engines UpdateReport connect_engines",
+    "trainers.trl": "use_in_trl",
+    "engines.trainer.connect": "connect_engines",
+    "engines.trainer.engines": "Engines",
+    "engines.trainer.reports": "UpdateReport",
     "shell.group.collectives": "average barrier is_shared_disk share",
     "shell.group.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
     "get_device_module get_max_reserved_memory get_physical_device_count "

@@ -29,6 +29,8 @@ _MOVED = {
     "core.summary": "core.planning.summary",
     "core.views": "core.geometry.views",
     "core.work": "core.planning.rank_work",
+    "engines.engines": "engines.trainer.engines",
+    "engines.trl": "trainers.trl",
     "shell.collectives": "shell.group.collectives",
     "shell.devices": "shell.group.devices",
     "shell.discovery": "shell.sync.discovery",

@@ -23,6 +23,7 @@ FOLDERS = [
     "core.planning",
     "core.formats",
     "core.job",
+    "core.serving",
     "tensors",
     "tensors.copying",
     "tensors.buffers",
@@ -36,6 +37,9 @@ FOLDERS = [
     "shell.sync",
     "shell.checkpoints",
     "engines",
+    "engines.vllm",
+    "engines.trainer",
+    "trainers",
     "cli",
     "",
 ]

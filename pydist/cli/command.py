@@ -22,7 +22,11 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser("convert", help="rewrite a checkpoint in another dtype or in block FP8")
     )
 
-    doctor = commands.add_parser("doctor", help="check this machine; in a job, time the routes")
+    doctor = commands.add_parser(
+        "doctor", help="check this machine and its routes, or some servers"
+    )
+    doctor.add_argument("urls", nargs="*", metavar="URL", help="a server that is to be updated")
+    doctor.add_argument("--api-key", help="sent to the servers as a Bearer token")
     doctor.set_defaults(run=_doctor)
 
     demo = commands.add_parser("demo", help="reshard a real model between local processes")
@@ -31,10 +35,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _doctor(_: argparse.Namespace) -> int:
-    from pydist.cli.doctor import examine
+def _doctor(arguments: argparse.Namespace) -> int:
+    from pydist.cli import doctor, servers
 
-    return 0 if examine() else 1
+    is_well = (
+        servers.examine(arguments.urls, arguments.api_key) if arguments.urls else doctor.examine()
+    )
+    return 0 if is_well else 1
 
 
 def _demo(arguments: argparse.Namespace) -> int:

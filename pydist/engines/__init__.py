@@ -1,1 +1,1 @@
-"""Keeps live inference engines on a trainer's weights."""
+"""Keeps live inference engines on a trainer's weights. The files here serve both sides."""

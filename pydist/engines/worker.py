@@ -1,91 +1,59 @@
-"""The weight-transfer backend inside each vLLM worker.
+"""A worker's side of a connection, in any engine."""
 
-Nothing here raises. After one worker's exception, vLLM reads every later reply of the others one
-call late. Faults reach the trainer through pydist's own group instead, and go to the log.
-"""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+import logging
 
 import torch
-import torch.distributed as dist
-from vllm.config import set_current_vllm_config
-from vllm.distributed.weight_transfer import WeightTransferEngine
-from vllm.logger import init_logger
-from vllm.utils.nccl import unpinned_nccl_env
 
-from pydist.core.job.messages import checked
-from pydist.engines import door
-from pydist.engines.feed import Feed
-from pydist.engines.vllm_model import VllmModel
+from pydist.core.serving.orders import Invitation, Order, WorkerReport
+from pydist.engines import rendezvous
+from pydist.engines.receiver import Receiver
+from pydist.engines.sync import EngineSync
+from pydist.tensors.warning import collecting_warnings
 
-_logger = init_logger("vllm.pydist")
+_logger = logging.getLogger("pydist")
 
 
-class Worker(WeightTransferEngine):  # type: ignore[misc]
-    init_info_cls = update_info_cls = dict
-    supports_draft_weight_update = False
+class Worker:
+    def __init__(self, receiver: Receiver, number: int) -> None:
+        """`number` is its place among those of its engine's workers that get the same orders."""
+        self._receiver, self._number = receiver, number
+        self._sync: EngineSync | None = None
+        self._rank = 0
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._receiver = VllmModel(self.model, self.vllm_config, self.device)
-        self._cleanup = ExitStack()
-        self._joined: tuple[door.Invitation, dist.Store, Feed] | None = None
-
-    def _rank(self, invitation: door.Invitation) -> int:
-        parallel = self.parallel_config
-        if parallel.distributed_executor_backend == "external_launcher":
-            return invitation.first
-        place: int = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        return invitation.first + place
-
-    @contextmanager
-    def _logged(self) -> Iterator[None]:
-        try:
-            if self.device.type != "cpu":  # In the trainer's process, this is a new thread.
-                torch.accelerator.set_device_index(self.device)
-            with unpinned_nccl_env():
-                yield
-        except Exception:
-            _logger.exception("pydist has lost the trainer's connection")
-            self.shutdown()
-
-    def init_transfer_engine(self, info: dict[str, Any]) -> None:
-        self.shutdown()
-        with self._logged(), set_current_vllm_config(self.vllm_config):
-            invitation = checked(info, door.Invitation, 0)
-            room = door.room(door.reach(invitation.address, invitation.port), invitation)
-            room.set(f"here/{self._rank(invitation)}", "1")
-            connection = door.enter(room, invitation, self._rank(invitation))
-            self._cleanup.callback(connection.close)
-            feed = Feed(connection, invitation, None, self._receiver)
-            self._cleanup.callback(feed.close)
-            self._joined = invitation, room, feed
-
-    def start_weight_update(self) -> None:
-        self._receiver.is_open = True
-
-    def receive_weights(self, info: dict[str, Any]) -> None:
-        if self._joined is None or info.get("token") != self._joined[0].token:
-            return
-        invitation, room, feed = self._joined
-        writes = self._receiver.writes
-        with self._logged():
+    def obey(self, order: Order, *, has_slept: bool = False) -> WorkerReport:
+        """A join, a write or a leave. It never raises."""
+        failure, sync = None, self._sync if order.name == "write" else None
+        with collecting_warnings() as told:
             try:
-                feed.run(None, bool(info.get("verify")))
-            except Exception:
-                # The trainer lets the engine serve again only if every worker says this.
-                if writes == self._receiver.writes and not self._receiver.is_torn:
-                    with suppress(RuntimeError):
-                        room.set(f"untouched/{self._rank(invitation)}", "1")
-                raise
-            if self.model_config.enable_sleep_mode:
-                feed.release()
+                if self._receiver.device.type != "cpu":  # This may be a new thread.
+                    torch.accelerator.set_device_index(self._receiver.device)
+                if order.name != "write":
+                    self.leave()
+                    if order.invitation:
+                        self._join(order.invitation)
+                elif sync:
+                    sync.run(None, order.verify, has_slept=has_slept)
+                else:
+                    failure = "its workers have lost the trainer's connection"
+            except Exception as error:
+                _logger.exception("worker %d has left the trainer's connection", self._number)
+                failure = f"rank {self._rank} failed: {type(error).__name__}: {error}"
+                self.leave()
+        notes = tuple(f"on rank {self._rank}, {message}" for message in told)
+        return WorkerReport(failure, bool(sync and sync.has_begun), notes)
 
-    def finish_weight_update(self) -> None:
-        self._receiver.is_open = False
+    def _join(self, invitation: Invitation) -> None:
+        self._rank = invitation.first + self._number
+        connection = rendezvous.enter(
+            rendezvous.arrive(invitation, self._rank), invitation, self._rank
+        )
+        try:
+            self._sync = EngineSync(connection, invitation, None, self._receiver)
+        except BaseException:
+            connection.close()
+            raise
 
-    def shutdown(self) -> None:
-        self._joined = None
-        self._cleanup.close()
+    def leave(self) -> None:
+        sync, self._sync = self._sync, None
+        if sync:
+            sync.close()

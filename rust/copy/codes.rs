@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::copy::fp8::{BIAS, SMALLEST};
+use crate::copy::e4m3::{BIAS, SMALLEST};
 
 /// # Safety
 /// Both sides must have `len` elements.
@@ -84,7 +84,7 @@ pub unsafe fn avx512([src, dst]: [*mut u8; 2], len: usize, factor: f32) -> usize
 mod tests {
     use super::*;
     use crate::copy::convert::{Bf16, Float};
-    use crate::copy::fp8::E4m3;
+    use crate::copy::e4m3::E4m3;
 
     #[test]
     fn every_finite_value_gets_the_plain_loops_code() {

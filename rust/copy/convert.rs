@@ -3,7 +3,7 @@
 //! `csrc/convert.cuh` gives the same bits. Every NaN becomes the one that a GPU makes.
 //! Nothing here branches on a value, so the compiler vectorises each loop.
 
-use crate::copy::engine::Run;
+use crate::copy::run::Run;
 use crate::error::{Error, Result};
 
 pub trait Float: 'static {

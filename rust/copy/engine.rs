@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::copy::run::{AHEAD, LINE, Run};
+
 /// What a thread takes at a time. It pays for its start only with two of these.
 const SHARE_BYTES: u64 = 1 << 20;
-/// How far prefetching runs ahead of the copy.
-pub const AHEAD: usize = 3072;
-pub const LINE: usize = 64;
 
 /// The most threads to use, and whether to write past the cache.
 pub type Manner = (usize, bool);
@@ -51,13 +50,6 @@ impl Buffer {
     pub fn overlaps(&self, other: &Self) -> bool {
         self.start.max(other.start) < self.at(self.len).min(other.at(other.len))
     }
-}
-
-#[derive(Clone, Copy)]
-pub struct Run {
-    pub src: *mut u8,
-    pub dst: *mut u8,
-    pub len: usize,
 }
 
 /// Works through `0..units`, which stand for `bytes` of copying, on at most `threads`.

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::copy::engine::{self, Buffer, Manner, Run};
+use crate::copy::engine::{self, Buffer, Manner};
+use crate::copy::run::Run;
 use crate::error::{Error, MAX_SIZE, Result, bounded, ensure};
 
 fn first_invalid(pairs: &[[i64; 2]]) -> Error {

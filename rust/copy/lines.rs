@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::copy::engine::{AHEAD, LINE, Run};
+use crate::copy::run::{AHEAD, LINE, Run};
 
 /// The moves that differ between instruction sets.
 trait Moves {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::copy::convert::{Weights, converter};
-use crate::copy::engine::{self, Buffer, Manner, Run};
+use crate::copy::engine::{self, Buffer, Manner};
+use crate::copy::run::Run;
 use crate::error::{MAX_ROWS, Result, bounded, ensure};
 use crate::matrix::Matrix;
 use crate::view::{coalesce, iterations, views, walk};

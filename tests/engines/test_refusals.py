@@ -1,10 +1,12 @@
 """What `connect_engines` refuses before it needs a running vLLM."""
 
 import json
+import re
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -12,18 +14,36 @@ import pytest
 import torch
 
 import pydist
-from pydist import PydistError, RankError
-from pydist.engines import door
-from pydist.engines.controls import url_of
-from pydist.engines.vllm_model import VllmModel, _refuse_settings
+from pydist import PydistError, RankError, cli
+from pydist.core.job.messages import PROTOCOL
+from pydist.core.planning.planner import Planner
+from pydist.core.serving.orders import Invitation
+from pydist.engines import rendezvous
+from pydist.engines.http import url_of
+from pydist.engines.trainer.finite import require_finite
+from pydist.engines.vllm.receiver import reload_hooks
+from pydist.engines.vllm.settings import Settings
+from pydist.tensors.weights.binding import Bound
+from tests import ranks
 from tests.ranks import free_port, on_ranks
 
-WEIGHTS = {"w": torch.ones(1)}
+WEIGHTS = {"w": torch.ones(2)}
 
 
-@pytest.mark.parametrize("typed", ["host:80", " HTTP://Host:80/ ", "http://host:80/v1/"])
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "host:80",
+        " HTTP://Host:80/ ",
+        "http://host:80/v1/",
+        "host:80/V1/chat/completions",
+        "host:80/docs#/",
+        "host:80/health",
+    ],
+)
 def test_urls_as_users_type_them(typed):
     assert url_of(typed) == "http://host:80"
+    assert url_of("host/v1/team/v1/models") == "http://host/v1/team"
 
 
 @pytest.mark.parametrize(
@@ -41,6 +61,30 @@ def test_bad_arguments(engines, options, message):
         pydist.connect_engines(engines, WEIGHTS, **options)
 
 
+def test_which_values_are_refused():
+    def check(weights, as_float16=False):
+        layout = pydist.layout_of(weights)
+        end = Planner(layout, [layout], None, None).ends(0)[0]
+        require_finite(Bound(weights, end, "source"), as_float16=as_float16)
+
+    (module := torch.nn.Linear(2, 2)).register_buffer("mask", torch.full((2,), -torch.inf))
+    check(module)
+    check(
+        {
+            "bound": torch.tensor(torch.inf),
+            "large": torch.full((9,), 6e4).half(),
+            "n": torch.arange(3),
+        }
+    )
+    module.weight.data[1, 0] = -7e4
+    check(module)
+    with pytest.raises(PydistError, match="weight has a value too large for float16"):
+        check(module, as_float16=True)
+    module.mask[0] = torch.nan
+    with pytest.raises(PydistError, match="mask has a NaN"):
+        check(module)
+
+
 def test_bad_calls():
     with pydist.connect_engines([], weights := dict(WEIGHTS)) as engines:
         with pytest.raises(PydistError, match="in_flight must be one of"):
@@ -49,6 +93,10 @@ def test_bad_calls():
             engines.remove("127.0.0.1:1")
         with pytest.raises(RankError, match=f"127.0.0.1:{(port := free_port())}: .*no answer"):
             engines.add(f"127.0.0.1:{port}")
+        for bad, what in [(torch.nan, "a NaN"), (-torch.inf, "an infinity")]:
+            weights["w"] = torch.tensor([1.0, bad])
+            with pytest.raises(PydistError, match=f"w has {what}, so no engine was updated"):
+                engines.update()
         weights.clear()
         with pytest.raises(PydistError, match="source lacks w"):
             engines.update()
@@ -56,24 +104,78 @@ def test_bad_calls():
         engines.update()
 
 
-@pytest.mark.parametrize(
-    ("status", "message"), [(404, "VLLM_SERVER_DEV_MODE=1"), (200, "--weight-transfer-config")]
-)
-def test_a_server_that_was_not_started_for_pydist(status, message):
-    keys = []
+CONFIG = {
+    "weight_transfer_config": {"backend": "pydist"},
+    "model_config": {"dtype": "torch.float32"},
+    "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1},
+}
+INFO = {"vllm_config": CONFIG, "vllm_env": {"VLLM_PYDIST_VERSION": "9.9"}}
+SIZE = {"world_size": 1}
+
+
+@contextmanager
+def answering(*replies):
+    """A server that gives these in turn: a status, bytes, or JSON. Also yields the keys it got."""
+    left, keys = list(replies), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
             keys.append(self.headers["Authorization"])
-            self.send_response(status)
+            reply = left.pop(0)
+            self.send_response(reply if isinstance(reply, int) else 200)
             self.end_headers()
-            self.wfile.write(json.dumps({"vllm_config": {"weight_transfer_config": None}}).encode())
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+        do_POST, log_message = do_GET, lambda *_: None
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.handle_request).start()
-        with pytest.raises(PydistError, match=message):
-            pydist.connect_engines(f"127.0.0.1:{server.server_port}", WEIGHTS, api_key="key\n")
-    assert keys == ["Bearer key"]
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", keys
+        finally:
+            server.shutdown()
+
+
+ODD = [
+    ([404], "VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config"),
+    ([401], "give the api_key"),
+    ([{"vllm_config": {"weight_transfer_config": None}}], "start it with --weight-transfer-config"),
+    ([{"vllm_config": CONFIG}], r"it has pydist 0.2.0, and the trainer 0\.\d+"),
+    ([INFO, SIZE, {"results": [{"protocol": 99, "pydist": "9.9"}]}], "it has pydist 9.9, and the"),
+    *(([odd], "/server_info did not answer as an engine") for odd in ({}, [], None, b"<p>\xff")),
+    ([{"vllm_config": "text"}], "/server_info did not answer as an engine"),
+    ([INFO, {"world_size": 0}], "/get_world_size did not answer as an engine"),
+    ([INFO, SIZE, 502], "/collective_rpc gave 502"),
+    ([INFO, SIZE, {"results": [None, None]}], "/collective_rpc did not answer as an engine"),
+    ([INFO, SIZE, {"results": [{"protocol": PROTOCOL, "state": 1}]}], "did not answer as pydist"),
+]
+
+
+@pytest.mark.parametrize(("replies", "message"), ODD)
+def test_the_doctor_says_what_a_server_lacks(replies, message, capsys):
+    with answering(*replies) as (url, keys):
+        assert cli.main(["doctor", f"{url}/v1", "--api-key", "key\n"]) == 1
+    assert re.match(f"{url}: PROBLEM: .*{message}", capsys.readouterr().out)
+    assert set(keys) == {"Bearer key"}
+
+
+def refused(rank, urls):
+    found = []
+    for url in urls:
+        with pytest.raises((PydistError, RankError)) as caught:
+            pydist.connect_engines(url, WEIGHTS, timeout=30)
+        found.append(repr(caught.value))
+    return found
+
+
+def test_no_reply_makes_ranks_part_ways():
+    with ExitStack() as stack:
+        urls = [stack.enter_context(answering(*replies))[0] for replies, _ in ODD]
+        first, second = ranks.run(2, refused, urls)
+    assert first == second
+    for url, (_, message), error in zip(urls, ODD, first, strict=True):
+        assert re.search(f"cannot connect to {url}: .*{message}", error)
 
 
 @pytest.mark.parametrize(
@@ -85,26 +187,34 @@ def test_a_server_that_was_not_started_for_pydist(status, message):
     ],
 )
 def test_settings_that_a_cpu_engine_cannot_start_with(change, message):
-    plain = {"enable_eplb": False, "expert_placement_strategy": "linear", "quantization": None}
-    settings = SimpleNamespace(**plain | change)
+    config = CONFIG | {part: CONFIG[part] | change for part in ("model_config", "parallel_config")}
     with pytest.raises(PydistError, match=message):
-        _refuse_settings(SimpleNamespace(parallel_config=settings, model_config=settings))
+        Settings.model_validate(config).examine()
 
 
 def test_the_trainer_listens_only_on_its_address():
-    store = door.listen("127.0.0.2", 0)
+    store = rendezvous.listen("127.0.0.2", 0)
     socket.create_connection(("127.0.0.2", store.port)).close()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", store.port))
 
 
-def test_a_process_that_finds_the_room_but_has_no_token_is_refused():
-    store = door.listen("127.0.0.1", 0)
-    invitation = door.Invitation("127.0.0.1", store.port, "secret", 2, 30, 1)
+def test_a_process_that_finds_the_meeting_but_has_no_token_is_refused():
+    store = rendezvous.listen("127.0.0.1", 0)
+    invitation = Invitation(
+        address="127.0.0.1",
+        port=store.port,
+        token="secret",
+        world_size=2,
+        seconds=30,
+        staging_bytes=1,
+    )
     with ThreadPoolExecutor() as pool:
-        trainer = pool.submit(door.enter, door.room(store, invitation), invitation, 0)
-        room = door.room(door.reach("127.0.0.1", store.port), invitation)
-        pool.submit(door.enter, room, invitation._replace(token="guess"), 1)
+        trainer = pool.submit(
+            rendezvous.enter, rendezvous.meeting_store(store, invitation), invitation, 0
+        )
+        meeting = rendezvous.meeting_store(rendezvous.reach("127.0.0.1", store.port), invitation)
+        pool.submit(rendezvous.enter, meeting, invitation.model_copy(update={"token": "guess"}), 1)
         with pytest.raises(RankError, match="joined as rank 1 was not invited"):
             trainer.result()
     assert not any("secret" in key for key in store.list_keys())
@@ -114,11 +224,11 @@ def test_a_vllm_without_the_reload_hooks(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.12.0"))
     monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", None)
     with pytest.raises(PydistError, match="vLLM 0.12.0 lacks 0.35's reload hooks"):
-        VllmModel(None, None, torch.device("cpu")).inspect(None)
+        reload_hooks()
 
 
 @on_ranks(2)
 def test_ranks_that_give_different_layouts(rank):
-    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (1,)}), ranks=[rank])
+    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (2,)}), ranks=[rank])
     with pytest.raises(PydistError, match="disagree on the layout"):
         pydist.connect_engines([], WEIGHTS, layout=layout)

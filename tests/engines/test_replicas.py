@@ -8,8 +8,9 @@ import torch
 
 import pydist
 from pydist import RankError
-from pydist.engines import feed, site
-from pydist.engines.member import Member
+from pydist.engines import sync
+from pydist.engines.trainer import driver
+from pydist.engines.vllm.client import ServerClient
 from tests import ranks
 from tests.engines.servers import assert_serves, build, call
 from tests.engines.test_servers import become, serving, sharded
@@ -25,7 +26,7 @@ def replicas(tmp_path_factory):
 @pytest.fixture
 def urls(replicas):
     """The trainer seems to be on a host of its own."""
-    with mock.patch.object(feed, "host_identity", return_value="trainer"):
+    with mock.patch.object(sync, "host_identity", return_value="trainer"):
         yield [server.url for server in replicas]
 
 
@@ -40,7 +41,7 @@ def assert_all_serve(urls, model, version):
 
 
 def train(rank, urls):
-    mock.patch.object(feed, "host_identity", return_value="trainer").start()
+    mock.patch.object(sync, "host_identity", return_value="trainer").start()
     model = sharded(build("qwen3", 0))
     with pydist.connect_engines(urls, model) as engines:
         for step in (1, 2):
@@ -73,8 +74,8 @@ def test_the_set_changes(urls):
 def test_weights_that_change_under_a_start_are_never_served(urls):
     with pydist.connect_engines(urls[:2], model := build("qwen3", 5)) as engines:
         engines.update(version=5)
-        has_changed, hold = threading.Event(), Member.hold
-        with mock.patch.object(Member, "hold", lambda *x: (has_changed.wait(60), hold(*x))):
+        has_changed, hold = threading.Event(), ServerClient.order
+        with mock.patch.object(ServerClient, "order", lambda *x: has_changed.wait(60) and hold(*x)):
             started = engines.start(version=6)
             become(model, 6)
             has_changed.set()
@@ -87,14 +88,17 @@ def test_weights_that_change_under_a_start_are_never_served(urls):
 
 
 def test_servers_that_cannot_be_joined_together_say_so(urls):
-    def alone(connection, *arguments, real=site.Feed):
+    def alone(connection, *arguments, real=sync.EngineSync):
         made = real(connection, *arguments)
         if connection.size() > 2:
             raise RankError("no route")
         return made
 
     model = build("qwen3", 7)
-    with mock.patch.object(site, "Feed", alone), pytest.warns(match="their own copy.*no route"):
+    with (
+        mock.patch.object(driver, "EngineSync", alone),
+        pytest.warns(match="their own copy.*no route"),
+    ):
         engines = pydist.connect_engines(urls, model)
     with engines:
         assert copies_sent(engines.update(version=7), model) == 3

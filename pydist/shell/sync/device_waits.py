@@ -17,6 +17,12 @@ def _stuck(device: torch.device, timeout: timedelta) -> RankError:
     return RankError(f"{device} did not finish its work within {timeout.total_seconds():g} s")
 
 
+def _synchronize(device: torch.device) -> None:
+    if device.index:  # Or torch 2.11 makes a context on device 0.
+        torch.accelerator.set_device_index(device)
+    torch.accelerator.synchronize(device)
+
+
 def wait_for_streams(devices: Iterable[torch.device], timeout: timedelta) -> None:
     """For what this thread's current stream on each has queued."""
     deadline = time.monotonic() + timeout.total_seconds()
@@ -35,8 +41,6 @@ def wait_for_devices(devices: Iterable[torch.device], timeout: timedelta) -> Non
     """For all their streams. Only a call that blocks its caller may do that."""
     for device in devices:
         try:
-            meanwhile(partial(torch.accelerator.synchronize, device)).result(
-                timeout.total_seconds()
-            )
+            meanwhile(partial(_synchronize, device)).result(timeout.total_seconds())
         except TimeoutError:
             raise _stuck(device, timeout) from None

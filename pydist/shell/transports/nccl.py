@@ -212,7 +212,7 @@ class Nccl(Transport):
     def _unheard(self, peers: list[int], stamps: Tensor, deadline: float) -> list[int]:
         stamps = stamps.to("cpu", non_blocking=True)
         if self.device.type != "cpu":
-            copied = torch.accelerator.current_stream(self.device).record_event()
+            copied = torch.get_device_module(self.device).current_stream(self.device).record_event()
             if not self._comes_true(copied.query, deadline):
                 return peers
         return [peer for peer, (x,) in zip(peers, stamps.tolist(), strict=True) if x != _STAMP]

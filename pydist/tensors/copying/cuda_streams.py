@@ -1,11 +1,10 @@
 """CUDA streams that only pydist uses. torch hands out the same 32 to everyone, in turn."""
 
 import ctypes
-import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,14 +36,23 @@ def _create(device: torch.device) -> int:
     return handle.value or 0
 
 
+class _Lent(torch.cuda.ExternalStream):
+    """torch 2.11 leaves a weak reference to a stream dangling."""
+
+    give_back: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.give_back()
+
+
 def own_stream(device: torch.device) -> torch.cuda.Stream:
     """Nobody else is given it for as long as the result lives."""
     try:
         handle = _idle[device].pop()
     except IndexError:
         handle = _create(device)
-    stream = torch.cuda.ExternalStream(handle, device)
-    weakref.finalize(stream, _idle[device].append, handle)
+    stream = _Lent(handle, device)
+    stream.give_back = partial(_idle[device].append, handle)
     return stream
 
 

@@ -5,8 +5,8 @@ knew it, and then runs those steps again at the same addresses.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.traced import Holding
-from pydist.core.models.block_fp8 import SCALE, BlockFp8
+from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8
 from pydist.core.models.spec import ModelSpec
-from pydist.engines.feed import State
+from pydist.shell.checkpoints.reading import model_of_config
 from pydist.tensors.weights.tracing import trace
 
 _SHAPING = (
@@ -36,7 +36,7 @@ _SHAPING = (
 """Loaders cut their share out of a tensor, and so may take one that is too large."""
 
 
-def _hooks() -> tuple[Any, Any]:
+def reload_hooks() -> tuple[Any, Any]:
     import vllm
 
     try:
@@ -46,40 +46,78 @@ def _hooks() -> tuple[Any, Any]:
     return direct, lifecycle
 
 
-def _refuse_settings(config: Any) -> None:
-    parallel = config.parallel_config
-    if parallel.enable_eplb:
-        raise PydistError("expert load balancing (--enable-eplb) moves experts while it serves")
-    if (placement := parallel.expert_placement_strategy) != "linear":
-        raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
-    if (method := config.model_config.quantization) not in (None, "fp8"):
-        raise PydistError(f"its weights are quantised ({method}), and pydist knows only block FP8")
-
-
 def _refuse_other_model(model_config: Any, model: ModelSpec) -> None:
-    ours, theirs = json.loads(model.config_json or "{}"), model_config.hf_text_config
+    # As dicts, since a config whose layers differ raises when it is asked for one size.
+    ours, theirs = json.loads(model.config_json or "{}"), model_config.hf_text_config.to_dict()
     ours = ours.get("text_config") or ours
     for key in _SHAPING:
-        if None not in (pair := (ours.get(key), getattr(theirs, key, None))) and pair[0] != pair[1]:
+        if None not in (pair := (ours.get(key), theirs.get(key))) and pair[0] != pair[1]:
             raise PydistError(f"{key} is {pair[1]} there, and {pair[0]} on the trainer")
-    is_tied = getattr(theirs, "tie_word_embeddings", False)
-    if is_tied and model_config.runner_type == "generate" and "lm_head.weight" in model.shapes:
-        raise PydistError("its head is its embedding, and the trainer has a lm_head.weight apart")
+    heads = [name for name in model.shapes if f".{name}".endswith(".lm_head.weight")]
+    if heads and theirs.get("tie_word_embeddings") and model_config.runner_type == "generate":
+        raise PydistError(f"its head is its embedding, and the trainer has a {heads[0]} apart")
 
 
-class VllmModel:
+@contextmanager
+def _restored(owners: Iterable[dict[str, Any]]) -> Iterator[None]:
+    saved = [(attributes, dict(attributes)) for attributes in owners]
+    try:
+        yield
+    finally:
+        for attributes, contents in saved:
+            attributes.clear()
+            attributes.update(contents)
+
+
+@contextmanager
+def _as_loaded_directly(module: Any) -> Iterator[None]:
+    """The bracket's views without its zeroing."""
+    direct, _ = reload_hooks()
+    tensors = [tensor for _, tensor in direct.loadable_tensors(module)]
+    data = [tensor.data for tensor in tensors]
+    with _restored(map(vars, (module, *tensors))):
+        try:
+            for tensor in tensors:
+                vars(tensor).pop("fill_on_reload", None)
+            direct.begin_direct_reload(module)
+            yield
+        finally:
+            for tensor, before in zip(tensors, data, strict=True):
+                tensor.data = before
+
+
+@contextmanager
+def _as_loaded_by_layers(module: Any) -> Iterator[None]:
+    """The meta tensors that vLLM has kept of each layer, with loaders that write at once."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    layers = list(module.modules())
+    with _restored(x for layer in layers for x in (layer._parameters, layer._buffers)):
+        for layer in layers:
+            layerwise.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
+        tensors = [
+            x for x in (*module.parameters(), *module.buffers()) if hasattr(x, "weight_loader")
+        ]
+        with _restored(map(vars, tensors)):
+            for tensor in tensors:
+                tensor.weight_loader = layerwise._get_original_loader(tensor)
+            yield
+
+
+class VllmReceiver:
+    memory_option = "--gpu-memory-utilization"
+
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
-        self._module, self._config, self._device = module, config, device
-        self.is_torn = self.is_open = False
-        self.writes = 0
-        """How many updates have begun to write."""
+        self._module, self._config, self.device = module, config, device
+        self.generates = config.model_config.runner_type == "generate"
+        self._untied: Mapping[str, str] = {}
+        """Names that the trainer ties to another, and that are weights of their own here."""
         self._places: dict[str, Tensor] = {}
         self._placed: object = None
         """Where the weights were when those views were taken."""
 
     def inspect(self, model: ModelSpec) -> str | None:
-        direct, _ = _hooks()
-        _refuse_settings(self._config)
+        direct, _ = reload_hooks()
         _refuse_other_model(self._config.model_config, model)
         if direct.reloads_directly(self._module):
             return None
@@ -102,41 +140,32 @@ class VllmModel:
         is_rounded = is_deep_gemm_e8m0_used() and settings.use_deep_gemm is not False
         return BlockFp8(block=block, power_of_two=is_rounded)
 
-    def state(self) -> State:
-        return State(self.is_torn, self.is_open)
+    def checkpoint(self) -> ModelSpec | None:
+        with suppress(PydistError, TypeError, ValueError):
+            values = json.loads(self._config.model_config.hf_config.to_json_string(use_diff=False))
+            return model_of_config({key: x for key, x in values.items() if key != CONFIG_KEY})
+        return None
 
-    def device(self) -> str:
-        return str(self._device)
-
-    @contextmanager
-    def _as_loaded(self) -> Iterator[None]:
-        """The bracket's views without its zeroing, and undone at the end."""
-        direct, _ = _hooks()
-        tensors = [tensor for _, tensor in direct.loadable_tensors(self._module)]
-        data = [tensor.data for tensor in tensors]
-        saved = [(vars(owner), dict(vars(owner))) for owner in (self._module, *tensors)]
-        try:
-            for tensor in tensors:
-                vars(tensor).pop("fill_on_reload", None)
-            direct.begin_direct_reload(self._module)
-            yield
-        finally:
-            for tensor, before in zip(tensors, data, strict=True):
-                tensor.data = before
-            for attributes, contents in saved:
-                attributes.clear()
-                attributes.update(contents)
+    def _as_loaded(self) -> AbstractContextManager[None]:
+        """Until it ends, the weights are as the loader knew them."""
+        is_direct = reload_hooks()[0].reloads_directly(self._module)
+        return (_as_loaded_directly if is_direct else _as_loaded_by_layers)(self._module)
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
-        module = self._module
         with self._as_loaded():
-            return trace(module, module.load_weights, model, kept)
+            return trace(self._module, self._module.load_weights, model, kept)
 
-    def check(self, holding: Holding, *, is_whole: bool) -> None:
-        module = self._module
-        # After a start with no checkpoint there is no record. Scales need not be loaded.
+    def check(self, model: ModelSpec, holding: Holding, *, is_whole: bool, is_proven: bool) -> None:
+        module, filled = self._module, {held.name for held in holding.tensors}
+        self._untied = {alias: target for alias, target in model.tied.items() if alias in filled}
+        # After a start with no checkpoint there is no record. Scales need not be loaded, and nor
+        # what the steps after loading derive.
         required = vars(module).get("_required_params") or [
-            name for name, parameter in module.named_parameters() if parameter.numel() > 1
+            name
+            for name, parameter in module.named_parameters()
+            if not is_proven
+            and name in vars(module).get("_ckpt_param_names", ())
+            and parameter.numel() > 1
         ]
         if is_whole and (missing := sorted({*required} & {*holding.others})):
             raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
@@ -162,19 +191,18 @@ class VllmModel:
         return self._places
 
     def begin(self) -> None:
-        self.is_torn, self.writes = True, self.writes + 1
         with torch.inference_mode(False):
-            _hooks()[1].start_reload(self._module)
+            reload_hooks()[1].start_reload(self._module)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
+        twins = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
         with torch.no_grad():
-            self._module.load_weights(iter(tensors.items()))
+            self._module.load_weights(iter({**tensors, **twins}.items()))
 
     def finish(self, written: Sequence[str]) -> None:
-        direct, lifecycle = _hooks()
+        direct, lifecycle = reload_hooks()
         for name in written:
             direct.mark_loaded(self._module, name)
-        lifecycle.finish_reload(self._module, self._config.model_config, self._device)
-        self.is_torn = False
+        lifecycle.finish_reload(self._module, self._config.model_config, self.device)
         if self._whereabouts(written) != self._placed:
             self._places = {}

@@ -1,0 +1,63 @@
+"""What the trainer's ranks do together, a step at a time, and what comes of each step."""
+
+import re
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from pydist.core.serving.orders import Order, OrderName, Status
+
+T = TypeVar("T")
+
+
+class Worker(NamedTuple):
+    engine: str
+    number: int
+    commander: int
+    """The trainer's rank that gives its engine orders."""
+
+
+class Step(NamedTuple):
+    """Each rank gives the orders for its own engines. In a join or a write, all ranks take part."""
+
+    name: OrderName
+    orders: Mapping[str, Order]
+    connection: str = ""
+    workers: Sequence[Worker] = ()
+    """In a join: they follow the trainer's ranks on the connection, in this order."""
+    in_haste: bool = False
+    """Whether the user's patience has been used up on these engines."""
+
+
+class Fault(NamedTuple):
+    text: str
+    is_bad_input: bool = False
+    timed_out: bool = False
+    engines: tuple[str, ...] = ()
+    """Those that are known to be at the root of it."""
+    is_the_trainers: bool = False
+    """Whether its weights were refused, as they would be for any engine."""
+
+
+class Outcome(NamedTuple):
+    """One rank's. Every rank is given those of all."""
+
+    replies: Mapping[str, Status | Fault]
+    fault: Fault | None = None
+    """Of this rank's own part in a join or a write."""
+
+
+Steps: TypeAlias = Generator[Step, Sequence[Outcome], T]
+
+_RANKS = re.compile(r"\branks? (\d+(?:(?:, | and )\d+(?! more))*)")
+
+
+def in_users_terms(text: str, trainer_size: int, workers: Sequence[Worker]) -> str:
+    """A message about the ranks of a connection, whose numbers no user knows."""
+
+    def name(number: re.Match[str]) -> str:
+        if (rank := int(number[0])) < trainer_size:
+            return f"rank {rank} of the trainer"
+        found = workers[rank - trainer_size :][:1]
+        return f"worker {found[0].number} of {found[0].engine}" if found else f"rank {rank}"
+
+    return _RANKS.sub(lambda ranks: re.sub(r"\d+", name, ranks[1]), text)

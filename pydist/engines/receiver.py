@@ -1,0 +1,45 @@
+"""What a worker does with its model. Each kind of engine implements it, in a folder of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pydist.core.layouts.kinds.traced import Holding
+from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.spec import ModelSpec
+
+
+class Receiver(Protocol):
+    device: torch.device
+    generates: bool
+    """Whether it uses a head."""
+    memory_option: str
+    """What the user lowers to leave more of the GPU's memory free."""
+
+    def inspect(self, model: ModelSpec) -> str | None:
+        """Refuse what cannot be right. Returns why only its loader may write it, if that is so."""
+
+    def scheme(self) -> BlockFp8 | None: ...
+
+    def checkpoint(self) -> ModelSpec | None:
+        """The tensors of a checkpoint of the engine's own config, if they can be told."""
+
+    def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding: ...
+
+    def check(self, model: ModelSpec, holding: Holding, *, is_whole: bool, is_proven: bool) -> None:
+        """Refuse a last trace that the engine itself would not accept.
+
+        Unless `is_whole`, its loader gets more. `is_proven` says that `checkpoint` asks no more.
+        """
+
+    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        """Those weights' memory, as the loader sees it. Asking changes nothing."""
+
+    def begin(self) -> None:
+        """Called just before the first write."""
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None: ...
+
+    def finish(self, written: Sequence[str]) -> None: ...

@@ -1,0 +1,128 @@
+"""Where an engine's workers meet the trainer: one port, and a part of its store for each time."""
+
+import hmac
+import secrets
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pydist.core.errors import PydistError, RankError
+from pydist.core.serving.orders import Invitation
+from pydist.shell.group.background import meanwhile
+from pydist.shell.group.channel import collective
+from pydist.shell.group.connection import Connection
+from pydist.shell.group.meeting import is_loopback, peek, polling, route_to
+from pydist.shell.group.session import Session
+
+_REACH_SECONDS = 20.0
+_MEET_SECONDS = 60.0
+"""An engine serves nothing while it waits, and all ranks are known to be on their way."""
+
+
+def address_towards(hosts: Iterable[str]) -> str:
+    """This host's address as the first remote one sees it."""
+    routes = filter(None, map(route_to, hosts))
+    return next((ours for ours, theirs in routes if not is_loopback(theirs)), "127.0.0.1")
+
+
+def listen(address: str, port: int) -> dist.TCPStore:
+    """Given no socket, a store would listen on every interface."""
+    if port > 65535:
+        raise PydistError(f"port must be from 1 to 65535, not {port}")
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family)
+    except OSError as error:
+        raise PydistError(f"rank 0 cannot listen on {address}:{port}: {error}") from error
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    timeout = timedelta(seconds=_REACH_SECONDS)
+    return dist.TCPStore(
+        address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=descriptor
+    )
+
+
+def reach(address: str, port: int, seconds: float = _REACH_SECONDS) -> dist.TCPStore:
+    """torch would try a closed port again and again, and well past its timeout."""
+    try:
+        socket.create_connection((address, port), seconds).close()
+    except OSError as error:
+        raise RankError(
+            f"{address}:{port} cannot be reached ({error}); give an address= and port= that can"
+        ) from None
+    timeout = timedelta(seconds=seconds)
+    return dist.TCPStore(address, port, None, False, timeout, wait_for_workers=False)
+
+
+def signed(token: str, claim: object) -> str:
+    return hmac.digest(token.encode(), str(claim).encode(), "sha256").hex()
+
+
+def meeting_store(store: dist.Store, invitation: Invitation) -> dist.Store:
+    """Anyone who reaches the store can list its keys, so the token is not among them."""
+    return dist.PrefixStore(signed(invitation.token, "meeting"), store)
+
+
+def arrive(invitation: Invitation, rank: int) -> dist.Store:
+    """For a worker. Returns when the trainer has seen all of them arrive."""
+    seconds = min(invitation.seconds, _REACH_SECONDS)
+
+    def call() -> dist.Store:
+        store = meeting_store(reach(invitation.address, invitation.port, seconds), invitation)
+        store.set(f"here/{rank}", "1")
+        for _ in polling(time.monotonic() + invitation.seconds):
+            if verdict := peek(store, "all here"):
+                break
+        if verdict != "True":
+            raise RankError("the trainer called the meeting off")
+        return store
+
+    try:
+        return meanwhile(call).result(invitation.seconds)
+    except TimeoutError:
+        raise RankError("the trainer did not answer in time") from None
+
+
+def announce(store: dist.Store, are_all_here: bool) -> None:
+    """If not, those that have arrived go back to serving."""
+    store.set("all here", str(are_all_here))
+
+
+def have_arrived(store: dist.Store, ranks: Iterable[int]) -> bool:
+    return all(store.check([f"here/{rank}"]) for rank in ranks)
+
+
+def _admit(connection: Connection, invitation: Invitation, timeout: timedelta) -> None:
+    """Every rank shows that it has the token, and nothing that it says can be used again."""
+    with collective(connection, "connect_engines", timeout) as channel:
+        challenge = channel.gather(secrets.token_hex(8), str)
+        proofs = channel.gather(signed(invitation.token, (channel.rank, challenge)), str)
+    for rank, proof in enumerate(proofs):
+        if not hmac.compare_digest(
+            proof.encode(), signed(invitation.token, (rank, challenge)).encode()
+        ):
+            raise RankError(f"the process that joined as rank {rank} was not invited", ranks=[rank])
+
+
+def enter(store: dist.Store, invitation: Invitation, rank: int) -> Connection:
+    """Collective, among the trainer's ranks and the invited workers."""
+    session = Session(
+        store, rank, invitation.world_size, timedelta(seconds=invitation.seconds), host=0
+    )
+    timeout = timedelta(seconds=min(invitation.seconds, _MEET_SECONDS))
+    try:
+        # A store whose host has stalled answers nothing, for ever.
+        meanwhile(lambda: session.open(timeout)).result(1.1 * timeout.total_seconds())
+    except TimeoutError:
+        raise RankError("the trainer and the workers did not meet in time") from None
+    with ExitStack() as cleanup:
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        _admit(
+            connection := cleanup.enter_context(Connection(session, has_nccl)), invitation, timeout
+        )
+        cleanup.pop_all()
+    return connection

@@ -1,0 +1,1 @@
+"""The trainer's side: `connect_engines`, and what carries an update out."""

@@ -1,0 +1,35 @@
+"""Finds the client for what a user passes as an engine. A new kind of engine is added here."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Protocol, TypeAlias
+
+from pydist.core.errors import PydistError
+from pydist.engines.client import EngineClient
+from pydist.engines.http import Http, url_of
+from pydist.engines.vllm.client import LlmClient, ServerClient
+
+
+class _Llm(Protocol):
+    @property
+    def llm_engine(self) -> object: ...
+
+
+Engine: TypeAlias = str | _Llm
+
+
+def listed_engines(engines: Engine | Iterable[Engine]) -> list[Engine]:
+    """URLs in one spelling, and each engine once."""
+    given = [engines] if isinstance(engines, str) or not isinstance(engines, Iterable) else engines
+    found: list[Engine] = []
+    for engine in given:
+        if not isinstance(engine, str) and not hasattr(engine, "llm_engine"):
+            raise PydistError(f"an engine is a URL or a vllm.LLM, not {engine!r:.60}")
+        found.append(url_of(engine) if isinstance(engine, str) else engine)
+    return list(dict.fromkeys(found))
+
+
+def client_for(engine: Engine, api_key: str | None, timeout: timedelta) -> EngineClient:
+    if isinstance(engine, str):
+        return ServerClient(Http(engine, api_key, timeout))
+    return LlmClient(engine)

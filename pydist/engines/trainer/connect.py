@@ -1,0 +1,116 @@
+"""`connect_engines`: the trainer's ranks agree on its layout, and on where to meet workers."""
+
+import secrets
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Literal
+from urllib.parse import urlsplit
+
+from torch import Tensor
+
+from pydist.core.errors import PydistError
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.pace import STAGING_BYTES
+from pydist.core.planning.planner import Planner
+from pydist.core.values import as_int
+from pydist.engines import rendezvous
+from pydist.engines.trainer.builtin import Engine, listed_engines
+from pydist.engines.trainer.driver import Driver, Trainer
+from pydist.engines.trainer.engines import Engines
+from pydist.shell.group.channel import collective
+from pydist.shell.group.groups import Group, session_of
+from pydist.shell.group.timeouts import Timeout, as_timedelta
+from pydist.shell.sync.discovery import layout_of
+from pydist.tensors.copying.table import has_engine
+from pydist.tensors.weights.adapters import with_adapters_merged
+from pydist.tensors.weights.binding import Weights, entries_of
+
+
+def _build_kernels(weights: Weights | None) -> None:
+    """Now, and not while an engine is paused."""
+    entries = () if weights is None else entries_of(weights).values()
+    for device in {x.device for x in entries if isinstance(x, Tensor) and x.is_cuda}:
+        has_engine(device)
+
+
+def connect_engines(
+    engines: Engine | Iterable[Engine],
+    weights: Weights | None,
+    *,
+    model: ModelSpec | None = None,
+    layout: Layout | None = None,
+    lora: Literal["merge"] = "merge",
+    group: Group | None = None,
+    address: str | None = None,
+    port: int | None = None,
+    api_key: str | None = None,
+    staging_bytes: int = STAGING_BYTES,
+    timeout: Timeout = timedelta(minutes=10),
+    keep_mapped: bool = False,
+) -> Engines:
+    """Join a trainer to live vLLM engines. Collective. No weight moves until `update`.
+
+    Args:
+        engines: Servers' URLs, the same on all ranks; or a `vllm.LLM`, each rank's own.
+        weights: The trainer's module or mapping, as for `Resharder.run`.
+        model: As for `layout_of`.
+        layout: That of `weights`, where `layout_of` cannot tell it, as for Megatron.
+        lora: A peft model's active adapters are merged into what is sent.
+        group: The trainer's ranks. By default the default process group.
+        address, port: Where rank 0 listens for the engines' workers. By default, a free port on
+            the address by which it reaches the other hosts.
+        api_key: Sent to the servers as a Bearer token.
+        staging_bytes: The most that a rank holds beyond its weights, for each kind of engine.
+        timeout: A rank or an engine that stalls is an error within this time, in seconds or as a
+            timedelta.
+        keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
+
+    Raises:
+        PydistError: An argument is bad, or an engine is not for pydist or not for this model.
+        RankError: An engine is away, or one of its workers or another rank has failed or refused.
+
+    Example:
+        >>> with pydist.connect_engines("http://host:8000", model) as engines:  # doctest: +SKIP
+        ...     engines.update(version=1)
+    """
+    limit = as_timedelta(timeout)
+    with collective(group, "connect_engines", limit) as channel:
+        with channel.together() as ballot:
+            if lora != "merge":
+                raise PydistError(f"lora must be 'merge', not {lora!r}")
+            if layout is not None and model not in (None, layout.model):
+                raise PydistError("model is not the layout's model; give only the layout")
+            staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+            listed, plain = listed_engines(engines), with_adapters_merged(weights, values=False)
+            _build_kernels(plain)
+            ballot.vote("whether there is a layout", layout is not None)
+            if channel.rank == 0:
+                meeting = session_of(channel.group).meeting if channel.group else None
+                hosts = [urlsplit(url).hostname for url in listed if isinstance(url, str)]
+                hosts = [(meeting and meeting.address) or None, *hosts]
+                address = (address or rendezvous.address_towards(filter(None, hosts))).strip()
+                store = rendezvous.listen(address, as_int(port or 0, "port", least=0))
+                ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
+        ballot.require_same("whether there is a layout")
+        address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
+        layout = layout or layout_of(plain, model=model, group=group)
+        with channel.together() as votes:
+            if layout.ranks and max(layout.ranks) >= channel.size:
+                raise PydistError(
+                    f"the layout has rank {max(layout.ranks)}, but the group has {channel.size}"
+                )
+            if channel.rank:
+                store = rendezvous.reach(address, port)
+            trainer = Trainer(layout, store, secret, staging_bytes, bool(keep_mapped), limit)
+            planner = Planner(layout, [layout], None, None)
+            votes.vote("the layout", planner.digest)
+            driver, end = Driver(trainer, channel.rank, channel.size), planner.ends(channel.rank)[0]
+        votes.require_same("the layout")
+    result = Engines(driver, group, end, weights, api_key)
+    try:
+        result.add(listed)
+    except BaseException:
+        result.close()
+        raise
+    return result

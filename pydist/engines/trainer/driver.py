@@ -1,0 +1,278 @@
+"""Carries the coordinator's steps out on one of the trainer's ranks.
+
+Whatever an engine does, or fails to do, becomes plain data that all ranks get. Only a failure of
+the trainer's own group is raised.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import torch.distributed as dist
+
+from pydist.core.errors import PydistError, RankError, some
+from pydist.core.layouts.layout import Layout
+from pydist.core.planning.report import ReshardReport
+from pydist.core.serving.coordinator import Coordinator
+from pydist.core.serving.orders import Invitation, Order, OrderName, Status
+from pydist.core.serving.steps import Fault, Outcome, Step, Steps, Worker, in_users_terms
+from pydist.engines import rendezvous
+from pydist.engines.client import EngineClient
+from pydist.engines.sync import EngineSync
+from pydist.engines.trainer.waiting import logger, telling_of_waits
+from pydist.shell.group.background import meanwhile
+from pydist.shell.group.channel import Channel
+from pydist.shell.group.meeting import polling
+from pydist.tensors.warning import Warnings, collecting_warnings
+from pydist.tensors.weights.binding import Bound
+
+T = TypeVar("T")
+_Replies: TypeAlias = dict[str, Future[Status]]
+
+PHASES: dict[OrderName, tuple[str, str]] = {
+    "status": ("status", "to answer"),
+    "join": ("connect", "to connect, and to trace its loader"),
+    "hold": ("pause", "to end its running requests; in_flight='abort' would not wait for them"),
+    "write": ("transfer", "to take the weights"),
+    "commit": ("resume", "to serve again"),
+    "release": ("resume", "to serve again"),
+}
+"""What users call each step, and what it waits for an engine to do."""
+_MOST_SPARE_SECONDS = 4.0
+
+
+class Trainer(NamedTuple):
+    """All of it is the same on every rank."""
+
+    layout: Layout
+    store: dist.TCPStore
+    secret: str
+    staging_bytes: int
+    keep_mapped: bool
+    timeout: timedelta
+
+    @property
+    def spare_seconds(self) -> float:
+        """The part of `timeout` that is kept for finding out what went wrong."""
+        return min(0.35 * self.timeout.total_seconds(), _MOST_SPARE_SECONDS)
+
+    @property
+    def patience_seconds(self) -> float:
+        return self.timeout.total_seconds() - self.spare_seconds
+
+
+class Tally:
+    """What the steps of one call did on this rank."""
+
+    def __init__(self) -> None:
+        self.seconds = Counter[str]()
+        self.reports: list[ReshardReport] = []
+        self.warnings = Warnings()
+        self.paused_seconds = 0.0
+        self._held_since: dict[str, float] = {}
+
+    def count(self, step: Step, began: float) -> None:
+        now = time.perf_counter()
+        self.seconds[PHASES[step.name][0]] += now - began  # type: ignore[assignment]
+        for engine in step.orders:
+            if step.name == "hold":
+                self._held_since.setdefault(engine, began)
+            elif step.name == "commit":
+                self.paused_seconds = max(self.paused_seconds, now - self._held_since[engine])
+
+
+class Driver:
+    def __init__(self, trainer: Trainer, rank: int, size: int) -> None:
+        self.trainer, self._rank, self._size = trainer, rank, size
+        name = rendezvous.signed(trainer.secret, "name")[:16]
+        self.coordinator = Coordinator(name, rank, logger.warning if rank == 0 else logger.info)
+        self.clients: dict[str, EngineClient] = {}
+        """Those of the engines that this rank gives orders."""
+        self._syncs: dict[str, EngineSync] = {}
+        """By connection."""
+        self._workers: dict[str, Sequence[Worker]] = {}
+
+    @property
+    def is_settled(self) -> bool:
+        groups, known = (
+            self.coordinator.groups(self.coordinator.statuses),
+            self.coordinator.connections,
+        )
+        return all(group in known and self._syncs[known[group]].is_settled for group in groups)
+
+    def run(
+        self, channel: Channel, steps: Steps[T], tally: Tally, source: Bound | None = None
+    ) -> T:
+        """Collective."""
+        try:
+            step = next(steps)
+            while True:
+                began = time.perf_counter()
+                outcome = self._take(channel, step, tally, source)
+                outcomes = channel.gather(outcome, Outcome)
+                tally.count(step, began)
+                replies = (
+                    x for its in outcomes for x in its.replies.values() if isinstance(x, Status)
+                )
+                tally.warnings |= {
+                    note: RuntimeWarning for reply in replies for note in reply.notes
+                }
+                step = steps.send(outcomes)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        except BaseException:
+            # After a Ctrl-C or a lost rank, no engine stays paused that could serve.
+            orders = self.coordinator.abandon()
+            self.close_unused()
+            wait(self._send(orders).values(), self.trainer.spare_seconds / 2)
+            raise
+        finally:
+            self.close_unused()
+
+    def close_unused(self) -> None:
+        for connection in self._workers.keys() - self.coordinator.connections.values():
+            del self._workers[connection]
+            if sync := self._syncs.pop(connection, None):
+                sync.close()
+
+    def remove(self, engines: Sequence[str]) -> None:
+        """Not collective. Their workers are told to free what they hold for this trainer."""
+        known = self.coordinator.connections
+        orders = {x: Order(name="leave", connection=known[group]) for group in known for x in group}
+        self.coordinator.remove(engines)
+        self.close_unused()
+        replies = self._send({engine: orders[engine] for engine in engines if engine in orders})
+        wait(replies.values(), self.trainer.spare_seconds)
+        self.clients = {x: its for x, its in self.clients.items() if x not in engines}
+
+    def _send(self, orders: Mapping[str, Order]) -> _Replies:
+        ours = {engine: order for engine, order in orders.items() if engine in self.clients}
+        return {x: meanwhile(partial(self.clients[x].order, order)) for x, order in ours.items()}
+
+    def _take(self, channel: Channel, step: Step, tally: Tally, source: Bound | None) -> Outcome:
+        replies, fault, (phase, purpose) = _Replies(), None, PHASES[step.name]
+
+        def awaited() -> str:
+            late = [engine for engine, reply in list(replies.items()) if not reply.done()]
+            return f"{some(late or step.orders)} {purpose} (phase: {phase})"
+
+        with telling_of_waits(awaited, is_told=self._rank == 0):
+            if step.name == "join":
+                self.close_unused()
+                self._workers[step.connection] = step.workers
+                fault = self._join(channel, step, replies, tally)
+            else:
+                replies |= self._send(step.orders)
+            if step.name == "write":
+                write = partial(
+                    self._syncs[step.connection].run,
+                    source,
+                    next(iter(step.orders.values())).verify,
+                )
+                fault = self._attempt(step, tally, lambda: tally.reports.append(write()))
+            began = time.monotonic()
+            return Outcome(
+                {x: self._reply(step, x, its, fault, began) for x, its in replies.items()}, fault
+            )
+
+    def _reworded(self, text: str, step: Step) -> str:
+        workers = self._workers.get(step.connection)
+        return in_users_terms(text, self._size, workers) if workers else text
+
+    def _reply(
+        self, step: Step, engine: str, reply: Future[Status], fault: Fault | None, began: float
+    ) -> Status | Fault:
+        seconds = self.trainer.patience_seconds / (2 if fault else 1)
+        is_to_blame = (
+            fault and fault.timed_out and (engine in fault.engines or len(step.orders) == 1)
+        )
+        if step.in_haste or is_to_blame:
+            seconds = self.trainer.spare_seconds / 6
+        if not wait([reply], max(began + seconds - time.monotonic(), 0)).done:
+            return Fault(f"it took over {seconds:.3g} s {PHASES[step.name][1]}", timed_out=True)
+        if error := reply.exception():
+            is_ours = isinstance(error, PydistError | RankError)
+            return Fault(str(error) if is_ours else repr(error), isinstance(error, PydistError))
+        status, reworded = reply.result(), partial(self._reworded, step=step)
+        changes = {
+            "refusal": status.refusal and reworded(status.refusal),
+            "notes": tuple(map(reworded, status.notes)),
+        }
+        return status.model_copy(update=changes)
+
+    def _attempt(self, step: Step, tally: Tally, call: Callable[[], object]) -> Fault | None:
+        """This rank's part on the connection. After a failure, nobody is left waiting there."""
+        began, workers = time.monotonic(), self._workers[step.connection]
+        try:
+            with collecting_warnings() as told:
+                call()
+        except Exception as error:
+            if sync := self._syncs.pop(step.connection, None):
+                sync.close()
+            ranks = [rank - self._size for rank in getattr(error, "ranks", ())]
+            engines = tuple(workers[rank].engine for rank in ranks if 0 <= rank < len(workers))
+            is_bad_input = isinstance(error, PydistError)
+            is_refused = is_bad_input or (bool(ranks) and not engines)
+            is_early = step.name == "write" and getattr(error, "destination", None) == "untouched"
+            text = str(error) if is_bad_input or isinstance(error, RankError) else repr(error)
+            is_late = time.monotonic() - began > 0.9 * self.trainer.patience_seconds
+            return Fault(
+                self._reworded(text, step), is_bad_input, is_late, engines, is_refused and is_early
+            )
+        names = some(step.orders)
+        tally.warnings |= {
+            f"{self._reworded(x, step)} (for {names})": its for x, its in told.items()
+        }
+        return None
+
+    def _join(self, channel: Channel, step: Step, replies: _Replies, tally: Tally) -> Fault | None:
+        trainer = self.trainer
+        invitation = Invitation(
+            address=(address := trainer.store.host),
+            port=trainer.store.port,
+            token=rendezvous.signed(trainer.secret, step.connection),
+            world_size=self._size + len(step.workers),
+            seconds=trainer.patience_seconds,
+            staging_bytes=trainer.staging_bytes,
+            keep_mapped=trainer.keep_mapped,
+        )
+        store, ranks = rendezvous.meeting_store(trainer.store, invitation), dict[str, list[int]]()
+        for rank, worker in enumerate(step.workers, self._size):
+            if worker.commander == self._rank:
+                ranks.setdefault(worker.engine, []).append(rank)
+        for engine, (first, *_) in ranks.items():
+            changes = {"invitation": invitation.model_copy(update={"first": first})}
+            replies |= self._send({engine: step.orders[engine].model_copy(update=changes)})
+
+        def await_workers() -> None:
+            for _ in polling(time.monotonic() + invitation.seconds):
+                late = [x for x, its in ranks.items() if not rendezvous.have_arrived(store, its)]
+                if not late:
+                    return
+                if any(reply.done() for reply in replies.values()):
+                    break
+            raise RankError(
+                f"the workers of {some(late)} did not reach {address}:{invitation.port}; "
+                "see its log, and give an address= and port= that they can reach",
+                ranks=[ranks[engine][0] for engine in late],
+            )
+
+        def connect() -> None:
+            with ExitStack() as cleanup:
+                connection = cleanup.enter_context(rendezvous.enter(store, invitation, self._rank))
+                self._syncs[step.connection] = EngineSync(
+                    connection, invitation, trainer.layout, None
+                )
+                cleanup.pop_all()
+
+        own = self._attempt(step, tally, await_workers)
+        absence = next((x for (x,) in channel.gather((own,), tuple[Fault | None]) if x), None)
+        if self._rank == 0:
+            rendezvous.announce(store, absence is None)
+        return absence or self._attempt(step, tally, connect)

@@ -1,0 +1,1 @@
+"""Switches training frameworks to pydist. Each has a file, and only that imports it."""
