@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Your own Python, if it has torch: it may have vLLM with its GPU libraries too.
+GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable)' 2>/dev/null),$(VENV)/bin/python)
+PACK_FOR ?= 3.12
+PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo demo-rl test test-engines quick sweep mutants lint bench
+.PHONY: build demo demo-rl test test-engines test-gpu gpu-pack quick sweep mutants lint bench
 
 $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	test -x $(VENV)/bin/uv || $(VENV)/bin/python -m pip install --quiet uv
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode -r pyproject.toml --all-extras --group dev
-	$(VENV)/bin/uv pip install --quiet --no-deps -r tests/architectures/requirements.txt
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --no-deps -r tests/architectures/requirements.txt
 	touch $@
 
 build: $(VENV)/.ready
@@ -25,9 +29,22 @@ demo-rl: build
 test: build
 	cargo test --quiet
 	$(VENV)/bin/pytest -q
+	$(VENV)/bin/python -m tests.card -m pytest -q -m gpu tests/gpu
 
 test-engines: build
 	$(VENV)/bin/pytest -q -m engines
+
+gpu-pack: $(VENV)/.ready
+	rm -rf dist/gpu
+	$(VENV)/bin/maturin build --quiet --release --out dist/gpu/wheels
+	$(VENV)/bin/pip download --quiet --dest dist/gpu/wheels --only-binary :all: \
+		--python-version $(PACK_FOR) $(PACKED)
+	cp -r tests benchmarks pyproject.toml dist/gpu
+	cp tests/gpu/run_packed.py dist/gpu/run.py
+
+test-gpu: PACK_FOR = $$($(GPU_PYTHON) -c 'import platform; print(platform.python_version())')
+test-gpu: gpu-pack
+	$(GPU_PYTHON) dist/gpu/run.py $(ONLY)
 
 quick: build
 	$(VENV)/bin/pytest -q -m "not slow"
@@ -35,6 +52,7 @@ quick: build
 sweep: build
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
+	$(VENV)/bin/python -m tests.architectures.connecting
 
 mutants: build
 	$(VENV)/bin/python -m tests.mutants

@@ -5,7 +5,6 @@ from hypothesis import HealthCheck, settings
 
 from pydist import PydistError
 from pydist.shell.checkpoints.hub import locate
-from tests import card
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,8 +14,6 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-if card.IS_SIMULATED:
-    import tests.card.operators  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,12 +5,9 @@ import importlib
 import torch
 
 import pydist
-from tests import card
 
 modules = ["pytest", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "tests.models"]
-if card.IS_SIMULATED:
-    modules += ["tests.card.operators"]
-elif not torch.cuda.device_count():
+if not torch.cuda.device_count():
     # On a GPU they would start CUDA, which a fork cannot inherit.
     modules += ["torch._dynamo", "transformers.models.auto.modeling_auto"]
     modules += ["transformers.models.llama.modeling_llama"]

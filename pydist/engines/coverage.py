@@ -58,14 +58,11 @@ def _trace(receiver: Receiver, model: ModelSpec, skipped: set[str]) -> _Trace:
 
 
 def _prove_nothing_stale(
-    receiver: Receiver, model: ModelSpec, ours: _Trace, skipped: Set[str], unused: Set[str]
+    receiver: Receiver, model: ModelSpec, ours: _Trace, skipped: Set[str]
 ) -> bool:
     """Returns whether it could tell. Names differ between stored forms, so elements decide."""
-    if (checkpoint := receiver.checkpoint()) is None:
+    if (checkpoint := receiver.checkpoint) is None:
         return False
-    for alias, target in checkpoint.tied.items() if receiver.generates else ():
-        if {alias, target} <= model.shapes.keys() and not unused.isdisjoint([alias, target]):
-            raise PydistError(f"its {alias} is its {target}, and the trainer has the two apart")
     if not (absent := checkpoint.shapes.keys() - model.shapes.keys()):
         return True
     try:
@@ -129,8 +126,10 @@ def trace_workers(
     _refuse_unused(kept, unused)
     with channel.together() as ballot:
         if receiver and own:
-            is_proven = _prove_nothing_stale(receiver, plain, own, skipped, set(unused))
-            receiver.check(plain, own.holding, is_whole=not skipped, is_proven=is_proven)
+            is_proven = _prove_nothing_stale(receiver, plain, own, skipped)
+            receiver.check(
+                plain, own.holding, set(unused), is_whole=not skipped, is_proven=is_proven
+            )
             gaps = {own.holding.tensors[i].name for i in own.holding.untouched.rows[:, 1:2].ravel()}
             if gaps and not (is_proven or skipped):
                 warn(f"the trainer fills only a part of {some(sorted(gaps))}")

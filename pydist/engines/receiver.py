@@ -1,6 +1,6 @@
 """What a worker does with its model. Each kind of engine implements it, in a folder of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Protocol
 
 import torch
@@ -13,8 +13,6 @@ from pydist.core.models.spec import ModelSpec
 
 class Receiver(Protocol):
     device: torch.device
-    generates: bool
-    """Whether it uses a head."""
     memory_option: str
     """What the user lowers to leave more of the GPU's memory free."""
 
@@ -23,15 +21,25 @@ class Receiver(Protocol):
 
     def scheme(self) -> BlockFp8 | None: ...
 
+    @property
     def checkpoint(self) -> ModelSpec | None:
         """The tensors of a checkpoint of the engine's own config, if they can be told."""
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding: ...
 
-    def check(self, model: ModelSpec, holding: Holding, *, is_whole: bool, is_proven: bool) -> None:
+    def check(
+        self,
+        model: ModelSpec,
+        holding: Holding,
+        unused: Set[str],
+        *,
+        is_whole: bool,
+        is_proven: bool,
+    ) -> None:
         """Refuse a last trace that the engine itself would not accept.
 
-        Unless `is_whole`, its loader gets more. `is_proven` says that `checkpoint` asks no more.
+        No worker loads the tensors in `unused`. Unless `is_whole`, its loader gets more.
+        `is_proven` says that `checkpoint` asks no more.
         """
 
     def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:

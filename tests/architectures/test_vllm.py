@@ -94,5 +94,43 @@ def test_square_experts_that_the_two_mean_differently_are_refused(call, tmp_path
         call("against_vllm", "check_module_as_source", name, tmp_path, moe_intermediate_size=64)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "route"),
+    [
+        ("DeepseekV3ForCausalLM", {}, "direct"),
+        ("Gemma4ForCausalLM", {"per_layer_config": {"3": {"head_dim": 64}}}, "direct"),
+        ("LlavaForConditionalGeneration", {"how": "meta"}, "direct"),
+        ("Gemma3ForConditionalGeneration", {}, "direct"),
+        ("FalconH1ForCausalLM", {}, "mixed"),
+        ("Qwen3ForCausalLM", {"by_layers": True}, "whole"),
+    ],
+)
+def test_an_ordinary_trainer_connects_after_a_dummy_start(call, name, options, route, tmp_path):
+    assert call("connecting", "connect", name, tmp_path, **options) == route
+
+
+@pytest.mark.parametrize("by_layers", [False, True])
+@pytest.mark.parametrize(
+    ("name", "without"),
+    [
+        ("Qwen3ForCausalLM", "1.self_attn.k_proj.weight"),
+        ("Qwen3ForCausalLM", "lm_head.weight"),
+        ("Qwen3MoeForCausalLM", "1.mlp.experts.2.up_proj.weight"),
+        ("FalconH1ForCausalLM", "1.mamba.A_log"),
+    ],
+)
+def test_a_trainer_that_would_leave_a_part_stale_is_refused(
+    call, name, without, by_layers, tmp_path
+):
+    with pytest.raises(ValueError, match=f"it loads [a-z.]*{without}, which the trainer lacks"):
+        call("connecting", "connect", name, tmp_path, without=without, by_layers=by_layers)
+
+
+@pytest.mark.parametrize("name", ["Gemma3ForConditionalGeneration", "LlamaForCausalLM"])
+def test_a_head_that_an_adapter_has_untied_is_refused(call, name, tmp_path):
+    with pytest.raises(ValueError, match="its head is its embedding, and the trainer has a"):
+        call("connecting", "connect", name, tmp_path, "adapted head")
+
+
 def test_a_rank_of_the_full_deepseek_v3_is_what_the_table_says(call, tmp_path):
     assert call("time_deepseek", "trace", tmp_path)[1:] == (45_395, 0)

@@ -115,6 +115,20 @@ Error cudaMemcpyPeerAsync(void* dst, int, const void* src, int, size_t size, cud
   return cudaMemcpyAsync(dst, src, size, cudaMemcpyDefault, stream);
 }
 
+// torch's own sharing, which the benchmark's peer uses. Events do not cross processes.
+
+Error cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
+  return Error(cuIpcGetMemHandle((CUipcMemHandle*)handle, CUdeviceptr(address)));
+}
+
+Error cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsigned flags) {
+  return Error(cuIpcOpenMemHandle((CUdeviceptr*)address, *(CUipcMemHandle*)&handle, flags));
+}
+
+Error cudaIpcCloseMemHandle(void* address) { return Error(cuIpcCloseMemHandle(CUdeviceptr(address))); }
+Error cudaIpcGetEventHandle(cudaIpcEventHandle_t*, cudaEvent_t e) { return cudaEventSynchronize(e); }
+Error cudaIpcOpenEventHandle(cudaEvent_t* e, cudaIpcEventHandle_t) { return cudaEventCreateWithFlags(e, 0); }
+
 // Streams and events
 
 Error cudaDeviceGetStreamPriorityRange(int* low, int* high) { return *low = 0, *high = -5, kOk; }

@@ -11,7 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import fully_shard
 
 import pydist
 from pydist.shell.checkpoints.converting import convert
@@ -21,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 PROMPT = [7 * i % 311 for i in range(300)]
 """More than two blocks of the prefix cache."""
 FP8_SCHEME = pydist.BlockFp8(block=(32, 32), skip="*.0.self_attn.o_proj.weight")
+_GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
 _START_SECONDS = 500
 
 
@@ -61,24 +64,48 @@ def environment(folder):
     }
 
 
-def call(url, route, body=None):
+def _open(url, route, body):
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(f"{url}/{route}", data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=120) as reply:
+    return urllib.request.urlopen(request, timeout=120)
+
+
+def call(url, route, body=None):
+    with _open(url, route, body) as reply:
         return json.loads(reply.read() or "null")
 
 
-def generate(url, count=8):
+def generate(url, count=8, prompt=PROMPT):
     """Tokens and their log-probabilities."""
-    body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "logprobs": 0}
-    body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
-    found = call(url, "v1/completions", body)["choices"][0]["logprobs"]
-    return [int(token.split(":")[1]) for token in found["tokens"]], found["token_logprobs"]
+    found = call(url, "v1/completions", _GREEDY | {"prompt": prompt, "max_tokens": count})[
+        "choices"
+    ][0]["logprobs"]
+    return _tokens(found), found["token_logprobs"]
 
 
-def gap(model, tokens, logprobs):
+def _tokens(found):
+    return [int(token.split(":")[1]) for token in found["tokens"]]
+
+
+def generating(pool, url, count, prompt=PROMPT):
+    """A future of the same, once the first token has come."""
+    body = _GREEDY | {"prompt": prompt, "max_tokens": count, "stream": True}
+    reply = _open(url, "v1/completions", body)
+
+    def read(first):
+        with reply:
+            events = [json.loads(line[5:]) for line in (first, *reply) if line[:7] == b"data: {"]
+        found = [each["logprobs"] for x in events for each in x["choices"] if each["logprobs"]]
+        return [t for x in found for t in _tokens(x)], [
+            p for x in found for p in x["token_logprobs"]
+        ]
+
+    return pool.submit(read, reply.readline())
+
+
+def gap(model, tokens, logprobs, prompt=PROMPT):
     with torch.no_grad():
-        logits = model(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
     wanted = logits.float().log_softmax(-1)[range(len(tokens)), tokens]
     return (wanted - torch.tensor(logprobs)).abs().max().item()
 
@@ -88,15 +115,21 @@ def assert_serves(url, model):
 
 
 class Server:
-    def __init__(self, folder, model, *flags):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, model, *flags, has_gpu=False):
+        self.folder, self.port, self._has_gpu = folder, free_port(), has_gpu
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        self._command += ["--host=127.0.0.1", f"--port={self.port}", "--enforce-eager", *flags]
+        self._command += ["--host=127.0.0.1", f"--port={self.port}", *flags]
+        self._command += ["--enforce-eager"] * (not self._has_gpu)
         self._command += ["--weight-transfer-config", '{"backend": "pydist"}']
 
     def start(self):
         env = os.environ | environment(self.folder)
+        if self._has_gpu:  # Without the CPU platform.
+            env |= {
+                "PYTHONPATH": os.getenv("PYTHONPATH", ""),
+                "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+            }
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
                 self._command, env=env, stdout=log, stderr=log, start_new_session=True
@@ -117,7 +150,7 @@ class Server:
         """Asked first, it removes its files from /dev/shm."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(20)
+            self.process.wait(5)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -129,3 +162,26 @@ def tiny_server(folder, kind, *flags):
         convert(folder / "model", folder / "fp8", None, FP8_SCHEME)
         return Server(folder, folder / "fp8", "--skip-tokenizer-init", "--dtype=float32", *flags)
     return Server(folder, folder / "model", "--skip-tokenizer-init", "--dtype=float32", *flags)
+
+
+def serving(factory, *specs):
+    servers = [tiny_server(factory.mktemp("engine"), *spec).start() for spec in specs]
+    try:
+        yield [server.wait() for server in servers]
+    finally:
+        for server in servers:
+            server.end()
+
+
+def become(model, seed):
+    """Give a model, sharded or not, new weights in place. Returns a plain model that has them."""
+    whole = build(model.config.model_type, seed)
+    for live, new in zip(model.parameters(), whole.parameters(), strict=True):
+        if hasattr(live, "to_local"):
+            live, new = live.to_local(), new.chunk(dist.get_world_size())[dist.get_rank()]
+        live.detach().copy_(new.detach())
+    return whole
+
+
+def sharded(model):
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))

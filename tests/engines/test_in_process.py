@@ -8,8 +8,7 @@ import pytest
 
 import pydist
 from tests import ranks
-from tests.engines.servers import PROMPT, build, environment, gap
-from tests.engines.test_servers import become, sharded
+from tests.engines.servers import PROMPT, become, build, environment, gap, sharded
 
 pytestmark = pytest.mark.engines
 

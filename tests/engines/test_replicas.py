@@ -12,8 +12,7 @@ from pydist.engines import sync
 from pydist.engines.trainer import driver
 from pydist.engines.vllm.client import ServerClient
 from tests import ranks
-from tests.engines.servers import assert_serves, build, call
-from tests.engines.test_servers import become, serving, sharded
+from tests.engines.servers import assert_serves, become, build, call, serving, sharded
 
 pytestmark = pytest.mark.engines
 

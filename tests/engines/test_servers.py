@@ -1,8 +1,8 @@
 """A trainer into live `vllm serve`, against transformers' log-probabilities."""
 
-import os
-import time
+import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from urllib.error import HTTPError
 
 import pytest
@@ -12,49 +12,31 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import pydist
-from pydist import PydistError, RankError
+from pydist import PydistError, RankError, cli
+from pydist.core.job.messages import PROTOCOL
 from tests import ranks
-from tests.engines.servers import FP8_SCHEME, assert_serves, build, call, gap, generate, tiny_server
+from tests.engines.servers import (
+    FP8_SCHEME,
+    assert_serves,
+    become,
+    build,
+    call,
+    gap,
+    generate,
+    generating,
+    serving,
+    sharded,
+)
 from tests.fp8 import dequantized, quantized
-from tests.shell.transports import faulty
+from tests.models import REFERENCE
 
 pytestmark = pytest.mark.engines
-
-
-def serving(factory, *specs):
-    servers = [tiny_server(factory.mktemp("engine"), *spec).start() for spec in specs]
-    try:
-        yield [server.wait() for server in servers]
-    finally:
-        for server in servers:
-            server.end()
-
-
-@pytest.fixture(scope="module")
-def llamas(tmp_path_factory):
-    """On vLLM's Transformers backend. The second reloads layer by layer."""
-    first, second = ("llama", "-tp=2"), ("llama", "--enable-lora", "--enable-sleep-mode")
-    yield from serving(tmp_path_factory, first, second)
 
 
 @pytest.fixture(scope="module")
 def others(tmp_path_factory):
     moe = ("qwen3_moe", "-tp=2", "--enable-expert-parallel")
     yield from serving(tmp_path_factory, ("gemma2", "-pp=2"), moe, ("llama-fp8", "-tp=2"))
-
-
-def become(model, seed):
-    """Give a model, sharded or not, new weights in place. Returns a plain model that has them."""
-    whole = build(model.config.model_type, seed)
-    for live, new in zip(model.parameters(), whole.parameters(), strict=True):
-        if hasattr(live, "to_local"):
-            live, new = live.to_local(), new.chunk(dist.get_world_size())[dist.get_rank()]
-        live.detach().copy_(new.detach())
-    return whole
-
-
-def sharded(model):
-    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
 def train(rank, kind, url):
@@ -130,26 +112,12 @@ def test_requests_in_flight(llamas, in_flight):
     with pydist.connect_engines(url, model) as engines, ThreadPoolExecutor() as pool:
         engines.update()
         old, new = build("llama", 1), become(model, 2)
-        running = pool.submit(generate, url, 200)
-        time.sleep(0.3)
+        running = generating(pool, url, 120)
         engines.update(in_flight=in_flight)
         tokens, logprobs = running.result()
-    assert (len(tokens) == 200) == (in_flight != "abort")
+    assert (len(tokens) == 120) == (in_flight != "abort")
     assert (gap(old, tokens, logprobs) < 1e-4) == (in_flight != "keep")
     assert_serves(url, new)
-
-
-@pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
-@pytest.mark.parametrize("index", [0, 1])
-def test_a_users_pause_stays(llamas, index):
-    url, model = llamas[index].url, build("llama", 6)
-    with pydist.connect_engines(url, model) as engines:
-        call(url, "pause", {})
-        engines.update()
-        assert call(url, "is_paused")["is_paused"]
-        call(url, "resume", {})
-    assert_serves(url, model)
-    assert "POST /wake_up" not in (llamas[index].folder / "log").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
@@ -194,50 +162,64 @@ def test_a_failure_before_the_first_byte_leaves_the_old_version(llamas):
     ranks.run(2, drifted, llamas[0].url)
 
 
-def test_after_a_failure_midway_it_serves_nothing(llamas):
-    server, model = llamas[0], build("llama", 9)
-    with pydist.connect_engines(server.url, model) as engines:
-        (server.folder / "fault").write_text("raise")
-        with pytest.raises(RankError, match="serves nothing.*asked to fail") as caught:
-            engines.update()
-    (server.folder / "fault").unlink()
-    assert caught.value.destination == "partial"
-    with pytest.raises(HTTPError, match="503") as refusal:
-        generate(server.url)
-    refusal.value.close()
-    with pydist.connect_engines(server.url, model) as engines:  # As a restarted trainer would.
+@pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
+@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("absent", ["model.layers.1.self_attn.k_proj.weight", "lm_head.weight"])
+def test_a_trainer_that_lacks_a_weight_is_refused_on_every_route(llamas, index, absent):
+    weights = build("llama", 1).state_dict()
+    del weights[absent]
+    with pytest.raises(RankError, match=f"it loads {absent}, which the trainer lacks"):
+        pydist.connect_engines(llamas[index].url, weights)
+
+
+@pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
+def test_a_trained_tensor_that_reaches_no_engine_is_named(llamas):
+    model = build("llama", 1)
+    layout = pydist.layout_of(model)
+    model.value_head = torch.nn.Linear(2, 1, bias=False)
+    engines = pydist.connect_engines(llamas[1].url, model, layout=layout)
+    with engines, pytest.warns(UserWarning, match="value_head.weight is not in its layout"):
         engines.update()
-    assert_serves(server.url, model)
 
 
-def test_a_stalled_engine_is_given_up_on_and_joined_again(llamas):
-    server, model = llamas[0], build("llama", 15)
-    with pydist.connect_engines(server.url, model, timeout=5) as engines:
-        (server.folder / "fault").write_text("stall")
-        try:
-            with pytest.raises(RankError, match=f"{server.url} was not updated.*serves nothing"):
-                engines.update()
-        finally:
-            (server.folder / "fault").unlink()
-        become(model, 16)
-        engines.update()
-    assert_serves(server.url, model)
-
-
-def die_midway(rank, url):
-    faulty.before("arrival", 1, lambda _: os._exit(1))
-    pydist.connect_engines(url, build("llama", 17), staging_bytes=1 << 16).update()
-
-
-def test_a_trainer_dies_midway(llamas):
-    url, model = llamas[0].url, build("llama", 18)
-    assert ranks.run(1, die_midway, url, may_die=True) == [ranks.DIED]
-    with pytest.raises(HTTPError, match="503") as refusal:
-        generate(url)
-    refusal.value.close()
-    with pydist.connect_engines(url, model) as engines:
-        engines.update()
+def test_one_server_under_two_names_is_updated_once(llamas):
+    url, model = llamas[0].url, build("llama", 12)
+    other = f"localhost:{llamas[0].port}/v1/chat/completions"
+    with pydist.connect_engines([url, other], model) as engines:
+        assert engines.status()[url].state == "stale"
+        metrics = engines.update(version=12).metrics()
+        assert engines.status() == {url: ("current", 12)}
+        engines.remove(other)
+        assert engines.status() == {}
     assert_serves(url, model)
+    phases = [
+        metrics.pop(f"pydist/{x}_seconds")
+        for x in ("check", "status", "connect", "pause", "transfer", "resume")
+    ]
+    assert 0 < metrics.pop("pydist/paused_seconds") < sum(phases) < metrics.pop("pydist/seconds")
+    size = metrics["pydist/sent_bytes"]
+    assert size > sum(parameter.nbytes for parameter in model.parameters())
+    assert metrics == {"pydist/sent_bytes": size, "pydist/GB_per_second": size / 1e9 / phases[4]}
+
+
+def test_the_doctor(llamas, capsys):
+    assert cli.main(["doctor", *(server.url for server in llamas)]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith(f"{llamas[0].url}: ready, with 2 workers in float32")
+    assert second.endswith("because of --enable-lora, every tensor is sent whole")
+
+
+def test_trainers_of_other_versions_are_refused_by_name(llamas):
+    url, before = llamas[0].url, generate(llamas[0].url)
+    recorded = json.loads((REFERENCE / "protocols" / "3.json").read_text())
+    with pytest.raises(HTTPError) as refusal:
+        call(url, "init_weight_transfer_engine", recorded["init_weight_transfer_engine"])
+    with refusal.value:
+        assert "takes weights only from pydist 0." in refusal.value.read().decode()
+    order = json.dumps({"protocol": 99, "name": "something new"})
+    (reply,) = call(url, "collective_rpc", {"method": "pydist", "args": [order]})["results"]
+    assert reply == {"protocol": PROTOCOL, "pydist": version("pydist")}
+    assert generate(url)[0] == before[0]
 
 
 def test_an_engine_that_has_forgotten_the_trainer_is_joined_again(llamas):
@@ -266,7 +248,9 @@ def test_an_engine_is_killed_midway_and_comes_back(llamas):
             assert_serves(steady.url, model)
         (mortal.folder / "fault").unlink()
         mortal.end()
+        assert [x.state for x in engines.status().values()] == ["away", "current"]
         mortal.start().wait()
+        assert list(engines.status().values()) == [("stale", None), ("current", 13)]
         engines.update(version=14)
     assert_serves(mortal.url, model)
 

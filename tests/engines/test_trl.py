@@ -1,6 +1,8 @@
 """TRL's own GRPO trainer, switched to pydist by one line."""
 
+import importlib
 import os
+import socket
 import sys
 
 import pytest
@@ -34,8 +36,15 @@ def grpo(rank, folder, url):
     import trl
     import vllm
 
+    # OnlineDPOTrainer, which has a sync of its own, needs it.
+    own_sync = importlib.import_module("trl.generation.vllm_client").VLLMClient.init_communicator
     pydist.use_in_trl()
-    options = {"vllm_mode": "server", "vllm_server_base_url": url}
+    pydist.use_in_trl()
+    options = {
+        "vllm_mode": "server",
+        "vllm_server_base_url": url,
+        "vllm_group_port": (port := ranks.free_port()),
+    }
     options = options if url else {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
     trainer = trl.GRPOTrainer(
         model=str(folder / "model"),
@@ -52,6 +61,7 @@ def grpo(rank, folder, url):
             num_generations=4,
             max_completion_length=4,
             save_strategy="no",
+            logging_steps=1,
             **options,
         ),
     )
@@ -59,7 +69,11 @@ def grpo(rank, folder, url):
     trainer.vllm_generation.sync_weights()
     model = trainer.model.eval()
     assert not model.lm_head.weight.equal(build("llama", 0).lm_head.weight)
+    assert trainer.state.log_history[0]["pydist/seconds"] > 0
+    assert trl.generation.vllm_client.VLLMClient.init_communicator is own_sync
+    assert list(trainer.vllm_generation.pydist_engines.status().values()) == [("current", 2)]
     if url:
+        socket.create_connection(("127.0.0.1", port)).close()
         assert_serves(url, model)
         return
     (llm := trainer.vllm_generation.llm).wake_up(["kv_cache"])

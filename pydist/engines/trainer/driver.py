@@ -188,12 +188,14 @@ class Driver:
     def _reply(
         self, step: Step, engine: str, reply: Future[Status], fault: Fault | None, began: float
     ) -> Status | Fault:
-        seconds = self.trainer.patience_seconds / (2 if fault else 1)
+        trainer = self.trainer
+        seconds = trainer.timeout.total_seconds() - trainer.spare_seconds / 3
+        seconds = trainer.patience_seconds / 2 if fault else seconds
         is_to_blame = (
             fault and fault.timed_out and (engine in fault.engines or len(step.orders) == 1)
         )
         if step.in_haste or is_to_blame:
-            seconds = self.trainer.spare_seconds / 6
+            seconds = trainer.spare_seconds / 6
         if not wait([reply], max(began + seconds - time.monotonic(), 0)).done:
             return Fault(f"it took over {seconds:.3g} s {PHASES[step.name][1]}", timed_out=True)
         if error := reply.exception():

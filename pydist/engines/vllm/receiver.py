@@ -5,8 +5,9 @@ knew it, and then runs those steps again at the same addresses.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -53,8 +54,17 @@ def _refuse_other_model(model_config: Any, model: ModelSpec) -> None:
     for key in _SHAPING:
         if None not in (pair := (ours.get(key), theirs.get(key))) and pair[0] != pair[1]:
             raise PydistError(f"{key} is {pair[1]} there, and {pair[0]} on the trainer")
-    heads = [name for name in model.shapes if f".{name}".endswith(".lm_head.weight")]
-    if heads and theirs.get("tie_word_embeddings") and model_config.runner_type == "generate":
+
+
+def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: Set[str]) -> None:
+    """A loader that ties them skips the head, or writes it over the embedding."""
+    ties = {name for pair in checkpoint.tied.items() for name in pair} if checkpoint else set()
+    heads = [
+        x
+        for x in model.shapes
+        if f".{x}".endswith(".lm_head.weight") or (checkpoint and x in checkpoint.tied)
+    ]
+    if heads and not unused.isdisjoint([*heads, *ties]):
         raise PydistError(f"its head is its embedding, and the trainer has a {heads[0]} apart")
 
 
@@ -104,12 +114,24 @@ def _as_loaded_by_layers(module: Any) -> Iterator[None]:
             yield
 
 
+def _as_published(module: Any, name: str) -> str:
+    """transformers 5 has dropped a level of vision towers that vLLM and published files keep."""
+    mapper = getattr(module, "hf_to_vllm_mapper", None)
+    path = ((mapper and mapper._map_name(name)) or name).split(".")
+    while path[0] in getattr(module, "_modules", ()) and len(path) > 1:
+        module = module._modules[path.pop(0)]
+    if list(getattr(module, "_modules", ())) == ["vision_model"] and name.endswith(
+        rest := ".".join(path)
+    ):
+        return f"{name.removesuffix(rest)}vision_model.{rest}"
+    return name
+
+
 class VllmReceiver:
     memory_option = "--gpu-memory-utilization"
 
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
         self._module, self._config, self.device = module, config, device
-        self.generates = config.model_config.runner_type == "generate"
         self._untied: Mapping[str, str] = {}
         """Names that the trainer ties to another, and that are weights of their own here."""
         self._places: dict[str, Tensor] = {}
@@ -140,6 +162,7 @@ class VllmReceiver:
         is_rounded = is_deep_gemm_e8m0_used() and settings.use_deep_gemm is not False
         return BlockFp8(block=block, power_of_two=is_rounded)
 
+    @cached_property
     def checkpoint(self) -> ModelSpec | None:
         with suppress(PydistError, TypeError, ValueError):
             values = json.loads(self._config.model_config.hf_config.to_json_string(use_diff=False))
@@ -153,9 +176,22 @@ class VllmReceiver:
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
         with self._as_loaded():
-            return trace(self._module, self._module.load_weights, model, kept)
+            return trace(self._module, self._load, model, kept)
 
-    def check(self, model: ModelSpec, holding: Holding, *, is_whole: bool, is_proven: bool) -> None:
+    def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._module.load_weights((_as_published(self._module, name), x) for name, x in tensors)
+
+    def check(
+        self,
+        model: ModelSpec,
+        holding: Holding,
+        unused: Set[str],
+        *,
+        is_whole: bool,
+        is_proven: bool,
+    ) -> None:
+        if self._config.model_config.runner_type == "generate":
+            _refuse_untied_head(model, self.checkpoint, unused)
         module, filled = self._module, {held.name for held in holding.tensors}
         self._untied = {alias: target for alias, target in model.tied.items() if alias in filled}
         # After a start with no checkpoint there is no record. Scales need not be loaded, and nor
@@ -197,7 +233,7 @@ class VllmReceiver:
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         twins = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
         with torch.no_grad():
-            self._module.load_weights(iter({**tensors, **twins}.items()))
+            self._load({**tensors, **twins}.items())
 
     def finish(self, written: Sequence[str]) -> None:
         direct, lifecycle = reload_hooks()

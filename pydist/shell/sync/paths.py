@@ -1,18 +1,21 @@
 """All that a Resharder sets up between ranks, and keeps for as long as it fits their tensors."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 
+from pydist.core.errors import RankError
 from pydist.core.job.ballot import Ballot
 from pydist.core.planning.pace import Budget
+from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import PULL, TransportOption
 from pydist.shell.group.channel import Channel
+from pydist.shell.sync.device_waits import wait_for_streams
 from pydist.shell.sync.pull import Pull
 from pydist.shell.sync.survey import take_survey
-from pydist.shell.sync.verification import Mismatch
+from pydist.shell.sync.verification import Mismatch, compare_ends
 from pydist.shell.sync.wiring import Wiring, wire
 from pydist.tensors.copying.kernels import distrust
 from pydist.tensors.copying.scratch import Scratch
@@ -29,8 +32,11 @@ def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
 
 
 class Paths:
-    def __init__(self, option: TransportOption, staging_bytes: int) -> None:
-        self._option, self._staging_bytes = option, staging_bytes
+    def __init__(
+        self, plan: Planner, option: TransportOption, staging_bytes: int, keep_mapped: bool
+    ) -> None:
+        self._plan, self._option, self._staging_bytes = plan, option, staging_bytes
+        self._keep_mapped = keep_mapped
         self._key: tuple[list[torch.device], object] = [], None
         self._has_warned = False
         self._avoided: set[tuple[int, str]] = set()
@@ -86,10 +92,10 @@ class Paths:
                 needs.add("copies")
         ballot.vote("needs", sorted(needs))
 
-    def prepare(self, channel: Channel, needs: set[str], run: RunTensors, node: int) -> None:
+    def prepare(self, channel: Channel, needs: set[str], run: RunTensors) -> None:
         """Collective. Set up what any rank lacks. It can fail on one, and writes no weight."""
         try:
-            self._prepare(channel, needs, run.work, run, node)
+            self._prepare(channel, needs, run.work, run)
         except BaseException:
             self.drop()
             raise
@@ -100,11 +106,11 @@ class Paths:
                 channel.swap(maxima.items(), (inbox := scales.inbox()).items())
                 scales.settle(run, inbox.items())
 
-    def _prepare(
-        self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors, node: int
-    ) -> None:
+    def _prepare(self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors) -> None:
         if "everything" in needs:
             self.drop()
+            nodes = self._plan.nodes
+            node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
             survey = take_survey(channel, work, run, node)
             # Values are scaled where they are sent from, so they cannot be pulled.
             option = "p2p" if work.scaling else self._option
@@ -168,12 +174,23 @@ class Paths:
             has_way = True
         return has_way
 
-    def move(self, run: RunTensors) -> None:
+    def move(self, channel: Channel, run: RunTensors) -> None:
         assert self._pull is not None
         assert self._wiring is not None
         assert self._program is not None
-        self._pull.copy(run)
-        drive(rounds(self._program, self._wiring.transports, run))
+        try:
+            self._pull.copy(run)
+            drive(rounds(self._program, self._wiring.transports, run))
+        except BaseException:
+            with suppress(RankError):  # Staging and mappings are about to be freed.
+                wait_for_streams(run.accelerators, channel.timeout)
+            raise
+        wait_for_streams(run.accelerators, channel.timeout)
+        if not self._keep_mapped:
+            self.unmap()
+
+    def compare_ends(self, channel: Channel, run: RunTensors) -> list[Mismatch]:
+        return compare_ends(channel, run, self._plan.source, self.scratch, self.scales)
 
     @property
     def staging_bytes(self) -> int:

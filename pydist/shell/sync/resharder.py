@@ -3,8 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, get_args
@@ -29,6 +27,7 @@ from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.device_waits import wait_for_devices, wait_for_streams
 from pydist.shell.sync.identity import Identity
+from pydist.shell.sync.mending import move
 from pydist.shell.sync.paths import Paths
 from pydist.shell.sync.started import (
     Started,
@@ -38,9 +37,7 @@ from pydist.shell.sync.started import (
     require_waited,
     wait_if_forgotten,
 )
-from pydist.shell.sync.verification import Mismatch
 from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.warning import collecting_warnings, warn
 from pydist.tensors.weights.binding import Bound, Weights, bind, hold
 from pydist.tensors.weights.hold import Hold
 
@@ -99,7 +96,7 @@ class Resharder:
         self._works: dict[bool, RankWork] = {}
         self._replicas: Replicas | None = None
         self._keep_mapped = bool(keep_mapped)
-        self._paths = Paths(transport, self._staging_bytes)
+        self._paths = Paths(self._plan, transport, self._staging_bytes, self._keep_mapped)
         self._runs_to_prove = _RUNS_TO_PROVE
         self._ended: str | None = None
         self._started: Started[ReshardReport] | None = None
@@ -210,14 +207,15 @@ class Resharder:
                     run, ballot = self._check(channel, tensors, verify)
                 after_meeting()
                 with torch.inference_mode():
-                    self._prepare(channel, set().union(*ballot.values("needs", set[str])), run)
+                    self._paths.prepare(
+                        channel, set().union(*ballot.values("needs", set[str])), run
+                    )
                     is_writing = True
                     with channel.midway():
                         before_writing()
                     is_due = ballot.values("runs to prove", int)
-                    faults = self._deliver(
-                        channel, run, verify or any(is_due), may_mend=bool(is_due)
-                    )
+                    compare = verify or any(is_due)
+                    faults = move(channel, self._paths, run, compare, may_mend=bool(is_due))
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:
@@ -230,6 +228,7 @@ class Resharder:
         if faults:
             (mismatch := PydistError(faults[0])).destination = "partial"
             raise mismatch
+        self._runs_to_prove = max(self._runs_to_prove - compare, 0)
         kept_bytes, sent_bytes, received_bytes = run.work.traffic_bytes
         return ReshardReport(
             written=run.dst.names,
@@ -354,56 +353,6 @@ class Resharder:
                 "which the source layout calls replicas"
             )
         return run, ballot
-
-    def _prepare(self, channel: Channel, needs: set[str], run: RunTensors) -> None:
-        nodes = self._plan.nodes
-        node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-        self._paths.prepare(channel, needs, run, node)
-
-    def _deliver(
-        self, channel: Channel, run: RunTensors, compare: bool, *, may_mend: bool
-    ) -> list[str]:
-        """Returns when every rank has finished, with what is wrong and could not be mended."""
-        changes, mismatches = self._move(channel, run, compare)
-        if mismatches and not changes:
-            with collecting_warnings() as told, ExitStack() as undo:
-                while mismatches and not changes:
-                    has_way = may_mend and self._paths.avoid(mismatches, run, undo)
-                    if not any(channel.gather(has_way, bool)):
-                        return [f"verify: {mismatches[0].text}"]
-                    self._prepare(channel, {"everything"}, run := replace(run))
-                    changes, mismatches = self._move(channel, run, compare)
-                undo.pop_all()
-            for message, category in told.items():
-                warn(message, category)
-        if compare and not changes:
-            self._runs_to_prove = max(self._runs_to_prove - 1, 0)
-        return changes
-
-    def _move(
-        self, channel: Channel, run: RunTensors, compare: bool
-    ) -> tuple[list[str], list[Mismatch]]:
-        """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
-        with channel.midway():
-            try:
-                self._paths.move(run)
-            except BaseException:
-                # Staging and mappings are about to be freed.
-                with suppress(RankError):
-                    wait_for_streams(run.accelerators, self._timeout)
-                raise
-            wait_for_streams(run.accelerators, self._timeout)
-            if not self._keep_mapped:
-                self._paths.unmap()
-            tools = self._plan.source, self._paths.scratch, self._paths.scales
-            mismatches = verification.compare_ends(channel, run, *tools) if compare else []
-        with channel.together() as ballot:
-            if change := run.change():
-                ballot.vote("change", f"on rank {channel.rank}, {change}")
-            if mismatches:
-                ballot.vote("mismatches", mismatches)
-        found = ballot.values("mismatches", list[Mismatch])
-        return ballot.values("change", str), [each for its in found for each in its]
 
 
 def distrust(resharder: Resharder) -> None:

@@ -21,6 +21,14 @@ class PlainCpu(CpuPlatform):
         fp8.install()
 
     @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+        from vllm.utils import system_utils
+
+        system_utils.cuda_is_in_bad_fork = lambda: False  # There is no CUDA, so workers may fork.
+        registry._run_in_subprocess = lambda function: function()  # It would import vLLM again.
+
+    @classmethod
     def import_kernels(cls):
         pass
 

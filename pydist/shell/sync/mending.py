@@ -1,0 +1,46 @@
+"""Moves a run's bytes, and again by slower ways for as long as the two ends differ."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from pydist.shell.group.channel import Channel
+from pydist.shell.sync.paths import Paths
+from pydist.shell.sync.verification import Mismatch
+from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.warning import collecting_warnings, warn
+
+
+def _move_once(
+    channel: Channel, paths: Paths, run: RunTensors, compare: bool
+) -> tuple[list[str], list[Mismatch]]:
+    """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
+    with channel.midway():
+        paths.move(channel, run)
+        mismatches = paths.compare_ends(channel, run) if compare else []
+    with channel.together() as ballot:
+        if change := run.change():
+            ballot.vote("change", f"on rank {channel.rank}, {change}")
+        if mismatches:
+            ballot.vote("mismatches", mismatches)
+    found = ballot.values("mismatches", list[Mismatch])
+    return ballot.values("change", str), [each for its in found for each in its]
+
+
+def move(
+    channel: Channel, paths: Paths, run: RunTensors, compare: bool, *, may_mend: bool
+) -> list[str]:
+    """Collective. Returns when every rank has finished, with what is wrong and cannot be mended."""
+    changes, mismatches = _move_once(channel, paths, run, compare)
+    if changes or not mismatches:
+        return changes
+    # If no way is right, the fault lies elsewhere, and none stays blamed.
+    with collecting_warnings() as told, ExitStack() as undo:
+        while mismatches and not changes:
+            if not any(channel.gather(may_mend and paths.avoid(mismatches, run, undo), bool)):
+                return [f"verify: {mismatches[0].text}"]
+            paths.prepare(channel, {"everything"}, run := replace(run))
+            changes, mismatches = _move_once(channel, paths, run, compare)
+        undo.pop_all()
+    for message, category in told.items():
+        warn(message, category)
+    return changes

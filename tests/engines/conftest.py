@@ -1,0 +1,14 @@
+import pytest
+
+from tests.engines.servers import serving
+
+
+@pytest.fixture(scope="session")
+def llamas(tmp_path_factory):
+    """On vLLM's Transformers backend.
+
+    The second reloads layer by layer, does not say whether it sleeps, and has a KV cache that two
+    long requests do not fit in.
+    """
+    flags = "--enable-lora --enable-sleep-mode --disable-log-stats --num-gpu-blocks-override=7"
+    yield from serving(tmp_path_factory, ("llama", "-tp=2"), ("llama", *flags.split()))

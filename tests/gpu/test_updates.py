@@ -1,0 +1,134 @@
+"""`connect_engines` on GPUs, into an engine of plain tensors in another process."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import pydist
+from pydist import RankError
+from pydist.engines import sync
+from pydist.shell.sync import survey
+from pydist.tensors.copying import kernels
+from tests import card
+from tests.engines import toy
+from tests.gpu.cards import on_gpus, simulated
+from tests.gpu.sleeping import SleepingPool
+from tests.models import assert_same
+
+pytestmark = pytest.mark.gpu
+
+
+def engine_on(device, pool=None):
+    mock.patch.object(sync, "host_identity", survey.host_identity).start()
+    shapes = toy.SHAPES.items()
+    return toy.Engine({x: pool.empty(s) for x, s in shapes} if pool else toy.values(0, device))
+
+
+def trainer_on(group, device, **options):
+    mock.patch.object(sync, "host_identity", survey.host_identity).start()
+    torch.cuda.set_device(device)
+    return toy.connected(group, weights := toy.values(0, device), **options), weights
+
+
+def update(engines, weights, seed, *, started=False):
+    """Returns the route, and the warnings."""
+    for name, tensor in toy.values(seed).items():
+        weights[name].copy_(tensor)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        report = engines.start().wait() if started else engines.update()
+    return report.transfer.routes[1], [str(each.message) for each in caught]
+
+
+@simulated
+@on_gpus("aa", "AA")
+def test_the_first_update_after_a_sleep_is_mended_before_the_engine_serves(rank, group, device):
+    if rank:
+        (engine := engine_on(device, pool := SleepingPool(device))).serve(group)
+        pool.sleep()
+        pool.wake()
+        engine.has_slept = card.state().ipc_fault = True
+        engine.serve(group)
+        for seed, served in zip((1, 2, 3, 4), engine.served, strict=True):
+            assert_same(served, toy.values(seed))
+        return
+    connecting, weights = trainer_on(group, device)
+    with connecting as engines:
+        assert [update(engines, weights, seed) for seed in (1, 2, 3)] == [("direct pull", [])] * 3
+        toy.over(group)
+        route, told = update(engines, weights, 4)
+    assert route == "shared memory"
+    assert f"by direct pull, w on worker 0 of {toy.URL} differs from w on rank 0 of" in told[0]
+
+
+@on_gpus("ab", "AB")
+def test_an_engine_holds_no_staging_between_updates(rank, group, device):
+    if rank:
+        (engine := engine_on(device)).serve(group)
+        assert engine._worker._sync._direct._paths.staging_bytes == 0
+        engine.serve(group)
+        assert_same(engine.served[-1], toy.values(3))
+        return
+    connecting, weights = trainer_on(group, device)
+    with connecting as engines:
+        for seed in (1, 2, 3):
+            assert update(engines, weights, seed, started=True) == ("NCCL", [])
+        toy.over(group)
+
+
+@simulated
+@pytest.mark.parametrize("keep_mapped", [False, True])
+@on_gpus("aa", "AA")
+def test_an_engine_may_keep_its_mappings(rank, group, device, keep_mapped):
+    if rank:
+        engine_on(device).serve(group)
+        assert (card.state().ipc_opens, card.state().mappings) == (1 if keep_mapped else 3, 0)
+        return
+    connecting, weights = trainer_on(group, device, keep_mapped=keep_mapped)
+    with connecting as engines:
+        assert [update(engines, weights, seed)[0] for seed in (1, 2, 3)] == ["direct pull"] * 3
+
+
+@simulated
+@pytest.mark.parametrize("free_mib", [260, 400])
+@on_gpus("ab", "AB")
+def test_a_full_gpu_is_noticed_on_connecting(rank, group, device, free_mib):
+    if rank:
+        card.state().total_bytes = free_mib << 20
+        return engine_on(device).serve(group)
+    message = f"worker 0 of {toy.URL}.*its GPU has .* free.*lower --gpu-memory-utilization"
+    connecting, weights = trainer_on(group, device)
+    if free_mib < 300:
+        with pytest.raises(RankError, match=message), connecting:
+            pass
+        return None
+    with pytest.warns(RuntimeWarning, match=message), connecting as engines:
+        assert update(engines, weights, 1) == ("NCCL", [])
+    return None
+
+
+@on_gpus("ab", "AB")
+def test_a_workers_slow_path_is_told_to_each_trainer_on_connecting(rank, group, device):
+    if rank:
+        mock.patch.dict("os.environ", {kernels.REQUIRE: "0"}).start()
+        kernels._load = lambda _: "nvcc was not found"
+        engine = engine_on(device)
+    for seed in (1, 2):
+        if rank:
+            engine.serve(group)
+            assert_same(engine.served[-1], toy.values(seed))
+            continue
+        connecting, weights = trainer_on(group, device)
+        with pytest.warns(RuntimeWarning, match=f"on worker 0 of {toy.URL}, nvcc was not found"):
+            engines = connecting.__enter__()
+        assert update(engines, weights, seed) == ("NCCL", [])
+        connecting.__exit__(None, None, None)
+
+
+def test_a_nan_on_a_gpu_is_refused(device):
+    with pydist.connect_engines([], weights := toy.values(0, device)) as engines:
+        engines.update()
+        weights["v"][7] = torch.nan
+        with pytest.raises(pydist.PydistError, match="v has a NaN"):
+            engines.update()
