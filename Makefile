@@ -47,7 +47,7 @@ test-gpu: gpu-pack
 	$(GPU_PYTHON) dist/gpu/run.py $(ONLY)
 
 quick: build
-	$(VENV)/bin/pytest -q -m "not slow"
+	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(VENV)/bin/pytest -q -m "not slow"
 
 sweep: build
 	$(VENV)/bin/python -m tests.architectures.against_transformers
@@ -55,7 +55,7 @@ sweep: build
 	$(VENV)/bin/python -m tests.architectures.connecting
 
 mutants: build
-	$(VENV)/bin/python -m tests.mutants
+	$(VENV)/bin/python -m tests.mutants $(ONLY)
 
 lint: build
 	$(VENV)/bin/ruff check .

@@ -110,10 +110,10 @@ int pydist_digest(const int64_t* rows, int64_t count, int64_t begin, int64_t end
 
 // `pass` is 0 to measure values of the format `plain`, 1 to quantise them, and 2 to make them.
 int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
-                  const int64_t* src_bases, const int64_t* dst_bases, uint32_t* slots,
+                  const int64_t* src_bases, const int64_t* dst_bases, uint32_t* bins,
                   int64_t block_rows, int64_t block_columns, int64_t plain, int64_t pass,
                   cudaStream_t stream) {
-  Sheets sheets{rows, count, src_bases, dst_bases, slots, block_rows, block_columns};
+  Sheets sheets{rows, count, src_bases, dst_bases, bins, block_rows, block_columns};
   return with_formats(plain, plain, [&](auto format, auto) {
     using F = decltype(format);
     auto kernel = pass == 0   ? sheet_kernel<F, F, true>

@@ -42,20 +42,20 @@ struct Sheets {
   const int64_t* rows;
   int64_t count;
   const int64_t *src_bases, *dst_bases;
-  uint32_t* slots;
+  uint32_t* bins;
   int64_t block_rows, block_columns;
 
   PYDIST_FN int64_t field(int64_t row, int i) const { return load<int64_t>(rows + 15 * row + i); }
   PYDIST_FN int64_t end(int64_t row) const { return field(row, 14); }
 };
 
-// Every thread of a block calls this once, with the same `slot`.
-PYDIST_FN void raise_to(uint32_t* slot, uint32_t bits) {
+// Every thread of a block calls this once, with the same `bin`.
+PYDIST_FN void raise_to(uint32_t* bin, uint32_t bits) {
 #ifdef __CUDA_ARCH__
   for (int step = kWarp / 2; step; step /= 2) bits = max(bits, __shfl_xor_sync(~0u, bits, step));
-  if (threadIdx.x % kWarp == 0) atomicMax(slot, bits);
+  if (threadIdx.x % kWarp == 0) atomicMax(bin, bits);
 #else
-  if (bits > *slot) *slot = bits;
+  if (bits > *bin) *bin = bits;
 #endif
 }
 
@@ -79,8 +79,8 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
   src += first_row * src_down + first_column * src_step;
   dst += first_row * dst_down + first_column * dst_step;
 
-  uint32_t *slot = sheets.slots + field(12) + down * field(13) + right, largest = 0;
-  float scale = kMeasures ? 1 : same_bits<float>(*slot);
+  uint32_t *bin = sheets.bins + field(12) + down * field(13) + right, largest = 0;
+  float scale = kMeasures ? 1 : same_bits<float>(*bin);
   float factor = sizeof(Dst) == 1 ? 1 / scale : scale;
   auto take = [&](Src bits) {
     uint32_t size = same_bits<uint32_t>(S::widen(bits)) & 0x7fffffff;
@@ -122,7 +122,7 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
       if (!kMeasures) store(reinterpret_cast<char*>(dst + y * dst_down + x * dst_step), out);
     }
   }
-  if (kMeasures) raise_to(slot, largest);
+  if (kMeasures) raise_to(bin, largest);
 }
 
 }  // namespace pydist

@@ -22,8 +22,8 @@ __all__ = [
 _Ints: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Manner: TypeAlias = tuple[int, bool]
-_Atlas: TypeAlias = tuple[Sequence[Sequence[int]], _Ints]
-_Job: TypeAlias = tuple[_Atlas, _Atlas, _Ints, Sequence[str], _Ints, int]
+_BoxTable: TypeAlias = tuple[Sequence[Sequence[int]], _Ints]
+_Job: TypeAlias = tuple[_BoxTable, _BoxTable, _Ints, Sequence[str], _Ints, int]
 
 def merge(pairs: _Ints, out: _Ints) -> int: ...
 def cut_ranges(ranges: _Ints) -> _Ints: ...
@@ -53,10 +53,10 @@ class Buffers:
 class Sheets:
     def __new__(cls, rows: _Ints, block: tuple[int, int]) -> Self: ...
     def check(
-        self, sizes: Sequence[NDArray[np.uintp]], units: tuple[int, int], slots: int
+        self, sizes: Sequence[NDArray[np.uintp]], units: tuple[int, int], bins: int
     ) -> None: ...
     def run(
-        self, sides: tuple[Buffers, Buffers], slots: _Bytes, dtypes: tuple[str, str], threads: int
+        self, sides: tuple[Buffers, Buffers], bins: _Bytes, dtypes: tuple[str, str], threads: int
     ) -> None: ...
 
 @final

@@ -8,7 +8,7 @@ use crate::copy::convert::Weights;
 use crate::copy::engine::{Buffer, Manner};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
-use crate::plan::routes::Job;
+use crate::plan::shipments::Job;
 
 pyo3::import_exception!(pydist.core.errors, PydistError);
 
@@ -20,7 +20,7 @@ impl From<Error> for PyErr {
 
 type Rows<'py> = PyReadonlyArray2<'py, i64>;
 type Sizes<'py> = PyReadonlyArray1<'py, usize>;
-type Atlas<'py> = (Vec<Vec<usize>>, Rows<'py>);
+type BoxTable<'py> = (Vec<Vec<usize>>, Rows<'py>);
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
 type Array<'py> = Bound<'py, PyArray2<i64>>;
 type Output<'py> = PyResult<Array<'py>>;
@@ -32,7 +32,7 @@ fn matrix<'a>(rows: &'a Rows) -> Result<Matrix<'a>> {
 
 /// A `Job`'s fields in order, with its nodes and any devices as the rows of one table.
 #[derive(FromPyObject)]
-struct Arguments<'py>(Atlas<'py>, Atlas<'py>, Rows<'py>, Vec<String>, Rows<'py>, u64);
+struct Arguments<'py>(BoxTable<'py>, BoxTable<'py>, Rows<'py>, Vec<String>, Rows<'py>, u64);
 
 impl Arguments<'_> {
     fn borrow(&self) -> Result<Job<'_>> {
@@ -193,20 +193,20 @@ mod _native {
             Ok(Self(fp8::Sheets::new(matrix(&rows)?, block)?))
         }
 
-        fn check(&self, sizes: [Sizes; 2], units: [u8; 2], slots: usize) -> PyResult<()> {
+        fn check(&self, sizes: [Sizes; 2], units: [u8; 2], bins: usize) -> PyResult<()> {
             let len = |side: usize, buffer| sizes[side].get(buffer).copied().unwrap_or(0);
-            Ok(self.0.check(units.map(usize::from), slots, len)?)
+            Ok(self.0.check(units.map(usize::from), bins, len)?)
         }
 
         fn run(
             &self,
             sides: Sides,
-            slots: Bytes,
+            bins: Bytes,
             dtypes: [String; 2],
             threads: usize,
         ) -> PyResult<()> {
-            let (py, sides) = (slots.py(), sides.each_ref().map(|side| &side.buffers[..]));
-            let (scales, dtypes) = (buffer(&slots)?, dtypes.each_ref().map(String::as_str));
+            let (py, sides) = (bins.py(), sides.each_ref().map(|side| &side.buffers[..]));
+            let (scales, dtypes) = (buffer(&bins)?, dtypes.each_ref().map(String::as_str));
             Ok(py.detach(|| self.0.run(sides, &scales, dtypes, threads))?)
         }
     }

@@ -12,11 +12,16 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if hasattr(item.function, "body") or {"ranks", "run"} <= {*item.function.__code__.co_names}:
+            item.add_marker("slow")  # It starts processes.
     unasked = [name for name in ("gpu", "netns", "engines") if name not in config.option.markexpr]
     left_out = {item for item in items if any(map(item.get_closest_marker, unasked))}
     config.hook.pytest_deselected(items=list(left_out))

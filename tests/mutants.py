@@ -1,6 +1,6 @@
 """Breaks a copy of the project on purpose, one way at a time, and checks that the tests notice.
 
-make mutants
+python -m tests.mutants [PART OF A NAME ...]
 """
 
 import os
@@ -14,6 +14,12 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 PLANS, SYNC = "tests/core/planning", "tests/shell/sync/test_blend.py tests/shell/transports"
 COPIES = f"tests/tensors/buffers {PLANS}"
+
+
+KERNELS, HOST, NCCL, STARTED = (
+    f"-m gpu tests/gpu/test_{name}.py" for name in ("kernels", "one_host", "nccl", "started")
+)
+COPYING, SHELL = "pydist/tensors/copying/", "pydist/shell/"
 
 
 class Mutant(NamedTuple):
@@ -55,7 +61,7 @@ MUTANTS = {
         PLANS,
     ),
     "a run trusts the addresses of the one before": Mutant(
-        "pydist/tensors/weights/roster.py",
+        "pydist/tensors/weights/expected.py",
         "if addresses == self.addresses:",
         "if addresses:",
         "tests/shell/sync/test_resharder.py",
@@ -83,6 +89,162 @@ MUTANTS = {
     ),
 }
 
+WAITS_AND_GUARDS = {
+    "the ring reads a slot before it has crossed": (
+        f"{COPYING}crossing.py",
+        "_is_upward:\n                    wait()",
+        "_is_upward:\n                    pass",
+        KERNELS,
+    ),
+    "the ring reuses a slot at once": (
+        f"{COPYING}crossing.py",
+        "second)\n                wait()",
+        "second)",
+        KERNELS,
+    ),
+    "the ring ignores the caller's stream": (
+        f"{COPYING}crossing.py",
+        "torch.cuda.current_stream(self._gpu).synchronize()",
+        "pass",
+        KERNELS,
+    ),
+    "a thread enters a stream from device 0": (
+        f"{COPYING}cuda_streams.py",
+        "torch.cuda.device(stream.device), torch",
+        "torch",
+        KERNELS,
+    ),
+    "a stream is made on the current device": (
+        f"{COPYING}cuda_streams.py",
+        "with torch.cuda.device(device):",
+        "if True:",
+        KERNELS,
+    ),
+    "a kernel is launched on the current device": (
+        f"{COPYING}launchers.py",
+        "with torch.cuda.device(tables[0].device):",
+        "if True:",
+        KERNELS,
+    ),
+    "a table is freed under its launch": (
+        f"{COPYING}launchers.py",
+        "table.record_stream(stream)",
+        "pass",
+        KERNELS,
+    ),
+    "the driver is called in the current context": (
+        f"{SHELL}transports/cuda_driver.py",
+        "_context(device.index or 0)",
+        "_context(0)",
+        HOST,
+    ),
+    "a lane is announced before it is filled": (
+        f"{SHELL}transports/cuda_ipc.py",
+        "        finish_copies(self.device)\n",
+        "",
+        HOST,
+    ),
+    "a proxy is asked before its probe is written": (
+        f"{SHELL}transports/proxy.py",
+        "finish_copies(self.device)\n        self._request",
+        "self._request",
+        NCCL,
+    ),
+    "a proxy posts what has not been packed": (
+        f"{SHELL}transports/proxy.py",
+        "finish_copies(self.device)\n        self._listed",
+        "self._listed",
+        NCCL,
+    ),
+    "NCCL starts on the current device": (
+        f"{SHELL}group/communicator.py",
+        "with torch.cuda.device(device):",
+        "if True:",
+        NCCL,
+    ),
+    "NCCL is posted from the current device": (
+        f"{SHELL}group/communicator.py",
+        "with on_stream(self.stream):",
+        "if True:",
+        NCCL,
+    ),
+    "NCCL sends what has not been packed": (
+        f"{SHELL}group/communicator.py",
+        "self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))",
+        "pass",
+        NCCL,
+    ),
+    "NCCL's launch is not waited for": (
+        f"{SHELL}transports/nccl.py",
+        "is_launched = self._comes_true(own.is_ready, deadline)",
+        "is_launched = True",
+        NCCL,
+    ),
+    "NCCL's kernel is not waited for": (f"{SHELL}transports/nccl.py", " and end.query()", "", NCCL),
+    "stamps are read before they are copied": (
+        f"{SHELL}transports/nccl.py",
+        "if not self._comes_true(copied.query, deadline):",
+        "if False:",
+        NCCL,
+    ),
+    "a run begins before its sources are written": (
+        f"{SHELL}sync/device_waits.py",
+        "    torch.accelerator.synchronize(device)\n",
+        "",
+        HOST,
+    ),
+    "a wait for a stream does not wait": (
+        f"{SHELL}sync/device_waits.py",
+        "while not event.query():",
+        "while False:",
+        HOST,
+    ),
+    "a run ends before its copies": (
+        f"{SHELL}sync/paths.py",
+        "raise\n        wait_for_streams(run.accelerators, channel.timeout)",
+        "raise",
+        HOST,
+    ),
+    "a failed run unmaps under its copies": (
+        f"{SHELL}sync/paths.py",
+        "                wait_for_streams(run.accelerators, channel.timeout)",
+        "                pass",
+        HOST,
+    ),
+    "a start ignores the caller's stream": (
+        f"{SHELL}sync/started.py",
+        "stream.wait_stream(torch.cuda.current_stream(stream.device))",
+        "pass",
+        STARTED,
+    ),
+    "a start runs on the default stream": (
+        f"{SHELL}sync/started.py",
+        "stack.enter_context(on_stream(stream))",
+        "pass",
+        STARTED,
+    ),
+    "a start's thread stays on device 0": (
+        f"{SHELL}sync/started.py",
+        "if current.index:",
+        "if False:",
+        STARTED,
+    ),
+    "a start frees memory from its thread": (
+        f"{SHELL}sync/started.py",
+        "stack.enter_context(putting_off(chores))",
+        "pass",
+        STARTED,
+    ),
+    "a worker's thread stays on device 0": (
+        "pydist/engines/worker.py",
+        "torch.accelerator.set_device_index(self._receiver.device)",
+        "pass",
+        "-m gpu tests/gpu/test_updates.py",
+    ),
+}
+"""These are tried on the simulated card."""
+MUTANTS |= {name: Mutant(*fields) for name, fields in WAITS_AND_GUARDS.items()}
+
 
 def build(copy):
     target = ROOT / "target" / "mutants"
@@ -93,24 +255,31 @@ def build(copy):
 
 
 def fails(copy, tests):
-    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *tests.split()]
+    """The first test that fails, or that ends the process."""
+    python = [sys.executable, *["-m", "tests.card"] * tests.startswith("-m gpu")]
+    command = [*python, "-B", "-m", "pytest", "-xv", "--tb=no", *tests.split()]
     result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
-    return [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
+    begun = [line.split()[0] for line in result.stdout.splitlines() if line.startswith("tests/")]
+    return begun[-1] if result.returncode and begun else None
 
 
 def main():
     survivors = 0
+    (ROOT / "target" / "card").mkdir(parents=True, exist_ok=True)
     for name, mutant in MUTANTS.items():
+        if not any(words in name for words in sys.argv[1:] or [""]):
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            skipped = shutil.ignore_patterns(".*", "target", "__pycache__")
+            skipped = shutil.ignore_patterns(".*", "target", "dist", "__pycache__")
             copy = shutil.copytree(ROOT, Path(folder, "copy"), symlinks=True, ignore=skipped)
+            (copy / "target").symlink_to(ROOT / "target")
             path = copy / mutant.file
             path.write_text(path.read_text().replace(mutant.right, mutant.wrong))
             if path.suffix == ".rs":
                 build(copy)
             failed = fails(copy, mutant.tests)
         survivors += not failed
-        print(f"{name}: {failed[0].partition(' - ')[0] if failed else 'NOT NOTICED'}", flush=True)
+        print(f"{name}: {failed or 'NOT NOTICED'}", flush=True)
     return survivors
 
 

@@ -139,10 +139,10 @@ def test_proofs(writes, sizes):
 
 
 GROUPS = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), min_size=2, max_size=2)
-ATLASES = st.tuples(GROUPS, tables(4))
+BOX_TABLES = st.tuples(GROUPS, tables(4))
 
 
-@fuzz(ATLASES, ATLASES, tables(5), st.integers(3, 4), st.integers(0, 2), st.integers(-1, 5))
+@fuzz(BOX_TABLES, BOX_TABLES, tables(5), st.integers(3, 4), st.integers(0, 2), st.integers(-1, 5))
 def test_the_planner(src, dst, wants, ranks, wave_bytes, rank):
     src[1][:, :2] %= 2
     dst[1][:, :2] %= 2

@@ -25,7 +25,9 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser(
         "doctor", help="check this machine and its routes, or some servers"
     )
-    doctor.add_argument("urls", nargs="*", metavar="URL", help="a server that is to be updated")
+    doctor.add_argument(
+        "urls", nargs="*", default=[], metavar="URL", help="a server that is to be updated"
+    )
     doctor.add_argument("--api-key", help="sent to the servers as a Bearer token")
     doctor.set_defaults(run=_doctor)
 

@@ -23,7 +23,7 @@ _ENDPOINT = re.compile(
 )
 
 
-class NoSuchRoute(PydistError):
+class NoSuchEndpoint(PydistError):
     pass
 
 
@@ -43,15 +43,15 @@ class Http:
     def __init__(self, url: str, api_key: str | None, timeout: timedelta) -> None:
         self.url, self._api_key, self._seconds = url, api_key, timeout.total_seconds()
 
-    def call(self, route: str, kind: type[Reply], body: object = None) -> Reply:
+    def call(self, endpoint: str, kind: type[Reply], body: object = None) -> Reply:
         """A GET, unless there is a body."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            f"{self.url}/{route}", data, {"Content-Type": "application/json"}
+            f"{self.url}/{endpoint}", data, {"Content-Type": "application/json"}
         )
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key.strip()}")
-        path = "/" + route.partition("?")[0]
+        path = "/" + endpoint.partition("?")[0]
         try:
             with urllib.request.urlopen(request, timeout=self._seconds) as reply:
                 return kind.model_validate_json(reply.read(_MOST_REPLY_BYTES))
@@ -63,7 +63,7 @@ class Http:
             with error:
                 text = error.read(1000).decode(errors="replace")
             if error.code == 404:
-                raise NoSuchRoute(f"it has no {path}") from None
+                raise NoSuchEndpoint(f"it has no {path}") from None
             advice = "; give the api_key that it wants" * (error.code in (401, 403))
             raise RankError(f"{path} gave {error.code}: {text}{advice}") from None
         except (OSError, HTTPException) as error:

@@ -16,7 +16,7 @@ from pydist.core.serving.orders import Invitation
 from pydist.shell.group.background import meanwhile
 from pydist.shell.group.channel import collective
 from pydist.shell.group.connection import Connection
-from pydist.shell.group.meeting import is_loopback, peek, polling, route_to
+from pydist.shell.group.meeting import ends_towards, is_loopback, peek, polling
 from pydist.shell.group.session import Session
 
 _REACH_SECONDS = 20.0
@@ -26,8 +26,8 @@ _MEET_SECONDS = 60.0
 
 def address_towards(hosts: Iterable[str]) -> str:
     """This host's address as the first remote one sees it."""
-    routes = filter(None, map(route_to, hosts))
-    return next((ours for ours, theirs in routes if not is_loopback(theirs)), "127.0.0.1")
+    ends = filter(None, map(ends_towards, hosts))
+    return next((ours for ours, theirs in ends if not is_loopback(theirs)), "127.0.0.1")
 
 
 def listen(address: str, port: int) -> dist.TCPStore:

@@ -61,16 +61,16 @@ def _free_bytes(device: torch.device, wanted: int) -> int:
 
 def _staging_that_fits(receiver: Receiver, wanted: int, nccl_bytes: int) -> int:
     free = _free_bytes(receiver.device, wanted + nccl_bytes)
-    if (room := free - nccl_bytes) >= wanted:
+    if (left := free - nccl_bytes) >= wanted:
         return wanted
     fact = (
         f"its GPU has {in_units(free)} free, and an update wants {in_units(wanted + nccl_bytes)}; "
         f"lower {receiver.memory_option}"
     )
-    if room < _LEAST_STAGING_BYTES:
+    if left < _LEAST_STAGING_BYTES:
         raise PydistError(fact)
     warn(f"{fact}. It makes do with less staging, which is slower", RuntimeWarning)
-    return room * 3 // 4
+    return left * 3 // 4
 
 
 class EngineSync:

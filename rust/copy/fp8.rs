@@ -18,7 +18,7 @@ struct Sheet {
     shape: [usize; 2],
     /// Within its first block.
     corner: [usize; 2],
-    slot: usize,
+    bin: usize,
     pitch: usize,
     /// The elements of this sheet and all before it.
     end: u64,
@@ -30,7 +30,7 @@ struct Run<'a> {
     at: [*mut u8; 2],
     steps: [usize; 2],
     len: usize,
-    slot: &'a AtomicU32,
+    bin: &'a AtomicU32,
 }
 
 trait Pass {
@@ -52,8 +52,8 @@ impl<S: Float> Pass for Measure<S> {
         };
         let top = (0..run.len).fold(S::Bits::default(), |top, i| top.max(read(i) & S::MAGNITUDE));
         let bits = S::widen(top).to_bits();
-        if bits > run.slot.load(Ordering::Relaxed) {
-            run.slot.fetch_max(bits, Ordering::Relaxed);
+        if bits > run.bin.load(Ordering::Relaxed) {
+            run.bin.fetch_max(bits, Ordering::Relaxed);
         }
     }
 }
@@ -65,7 +65,7 @@ impl<S: Float, D: Float> Pass for Scale<S, D> {
 
     #[inline(always)]
     unsafe fn apply(run: Run) {
-        let scale = f32::from_bits(run.slot.load(Ordering::Relaxed));
+        let scale = f32::from_bits(run.bin.load(Ordering::Relaxed));
         let factor = if Self::UNITS[1] == 1 { 1.0 / scale } else { scale };
         #[allow(unused_mut)]
         let mut done = 0;
@@ -97,7 +97,7 @@ pub struct Sheets {
     block: [usize; 2],
 }
 
-/// Both sides' buffers, and the slots.
+/// Both sides' buffers, and the bins.
 type Memory<'a> = ([&'a [Buffer]; 2], &'a [AtomicU32]);
 
 impl Sheets {
@@ -111,7 +111,7 @@ impl Sheets {
             end = bounded((n[8] as u64).saturating_mul(n[9] as u64).saturating_add(end))?;
             let sides = [[n[0], n[1], n[2], n[3]], [n[4], n[5], n[6], n[7]]];
             let (shape, corner) = ([n[8], n[9]], [n[10], n[11]]);
-            sheets.push(Sheet { sides, shape, corner, slot: n[12], pitch: n[13], end });
+            sheets.push(Sheet { sides, shape, corner, bin: n[12], pitch: n[13], end });
         }
         Ok(Self { sheets, block })
     }
@@ -120,7 +120,7 @@ impl Sheets {
     pub fn check(
         &self,
         units: [usize; 2],
-        slots: usize,
+        bins: usize,
         len: impl Fn(usize, usize) -> usize,
     ) -> Result<()> {
         let reach = |first: usize, counts: [usize; 2], steps: [usize; 2]| {
@@ -136,17 +136,14 @@ impl Sheets {
                 );
             }
             let blocks = [0, 1].map(|d| (sheet.corner[d] + last[d]) / self.block[d]);
-            ensure!(
-                reach(sheet.slot, blocks, [sheet.pitch, 1]) < slots,
-                "there are too few scales"
-            );
+            ensure!(reach(sheet.bin, blocks, [sheet.pitch, 1]) < bins, "there are too few scales");
         }
         Ok(())
     }
 
     /// The rows that begin among the elements `share`.
     #[inline(always)]
-    unsafe fn walk<P: Pass>(&self, (sides, slots): Memory, share: std::ops::Range<u64>) {
+    unsafe fn walk<P: Pass>(&self, (sides, bins): Memory, share: std::ops::Range<u64>) {
         for sheet in &self.sheets[self.sheets.partition_point(|sheet| sheet.end <= share.start)..] {
             let [rows, columns] = sheet.shape;
             let begin = sheet.end - (rows * columns) as u64;
@@ -163,12 +160,12 @@ impl Sheets {
                         .get(buffer)
                         .map_or(std::ptr::null_mut(), |b| b.at(offset + row * down))
                 });
-                let mut slot = sheet.slot + (sheet.corner[0] + row) / self.block[0] * sheet.pitch;
-                slot += sheet.corner[1] / self.block[1];
+                let mut bin = sheet.bin + (sheet.corner[0] + row) / self.block[0] * sheet.pitch;
+                bin += sheet.corner[1] / self.block[1];
                 let (mut column, mut len) = (0, self.block[1] - sheet.corner[1] % self.block[1]);
                 while column < columns {
                     let at = [0, 1].map(|side| starts[side].wrapping_add(column * steps[side]));
-                    let run = Run { at, steps, len: len.min(columns - column), slot: &slots[slot] };
+                    let run = Run { at, steps, len: len.min(columns - column), bin: &bins[bin] };
                     engine::prefetch(at[0].wrapping_add(AHEAD), run.len * P::UNITS[0]);
                     // SAFETY: the caller has checked the sheets. Known steps let the run vectorise.
                     unsafe {
@@ -178,7 +175,7 @@ impl Sheets {
                             P::apply(run)
                         }
                     }
-                    (column, len, slot) = (column + len, self.block[1], slot + 1);
+                    (column, len, bin) = (column + len, self.block[1], bin + 1);
                 }
             }
         }
@@ -202,8 +199,8 @@ impl Sheets {
     }
 
     fn pass<P: Pass>(&self, memory: Memory, threads: usize) -> Result<()> {
-        let (sides, slots) = memory;
-        self.check(P::UNITS, slots.len(), |side, buffer| {
+        let (sides, bins) = memory;
+        self.check(P::UNITS, bins.len(), |side, buffer| {
             sides[side].get(buffer).filter(|b| side == 0 || b.writable()).map_or(0, Buffer::len)
         })?;
         let total = self.sheets.last().map_or(0, |sheet| sheet.end);
@@ -220,19 +217,19 @@ impl Sheets {
         Ok(())
     }
 
-    /// With no dtype `after`, raises each slot to its block's largest magnitude. Otherwise the
-    /// slots are scales, and one of the two dtypes is float8_e4m3fn.
+    /// With no dtype `after`, raises each bin to its block's largest magnitude. Otherwise the
+    /// bins are scales, and one of the two dtypes is float8_e4m3fn.
     pub fn run(
         &self,
         sides: [&[Buffer]; 2],
-        slots: &Buffer,
+        bins: &Buffer,
         dtypes: [&str; 2],
         threads: usize,
     ) -> Result<()> {
-        let first = slots.at(0).cast::<AtomicU32>();
-        ensure!(slots.writable() && first.is_aligned(), "the scales must be writable and aligned");
+        let first = bins.at(0).cast::<AtomicU32>();
+        ensure!(bins.writable() && first.is_aligned(), "the scales must be writable and aligned");
         // SAFETY: size and alignment were checked, and the buffer outlives the slice.
-        let memory = (sides, unsafe { std::slice::from_raw_parts(first, slots.len() / 4) });
+        let memory = (sides, unsafe { std::slice::from_raw_parts(first, bins.len() / 4) });
         let is_code = dtypes.map(|dtype| dtype == "float8_e4m3fn");
         macro_rules! with {
             ($plain:ty) => {
@@ -268,11 +265,11 @@ mod tests {
     }
 
     #[test]
-    fn a_sheet_must_fit_its_buffers_and_its_slots() {
+    fn a_sheet_must_fit_its_buffers_and_its_bins() {
         let row = [0, 0, 8, 2, 0, 0, 4, 1, 3, 4, 1, 0, 0, 2];
         let sheets = Sheets::new(Matrix::new(&row, 14).unwrap(), [2, 2]).unwrap();
         let fits =
-            |slots, sizes: [usize; 2]| sheets.check([2, 1], slots, |side, _| sizes[side]).is_ok();
+            |bins, sizes: [usize; 2]| sheets.check([2, 1], bins, |side, _| sizes[side]).is_ok();
         assert!(
             fits(4, [24, 12]) && !fits(3, [24, 12]) && !fits(4, [23, 12]) && !fits(4, [24, 11])
         );

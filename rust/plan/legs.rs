@@ -1,4 +1,4 @@
-//! One rank's part of a plan. A leg is a stretch of a route, and a hop takes it to another rank.
+//! One rank's part of a plan. A leg is a stretch of a shipment, and a hop takes it to another rank.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use crate::error::{MAX_ROWS, Result, ensure};
 use crate::plan::balance::Crowd;
 use crate::plan::cells::{Cells, Piece};
 use crate::plan::relay::Fan;
-use crate::plan::routes::{Job, Route, Routes};
+use crate::plan::shipments::{Job, Shipment, Shipments};
 
 /// The step of a hop that may take the whole run, since nothing waits for it.
 const ANY_TIME: i64 = -1;
@@ -23,13 +23,13 @@ pub struct Legs {
     /// Rows of (leg, from, to, step, whether it is passed on from a destination, bytes).
     pub hops: Vec<[i64; 6]>,
     count: i64,
-    /// The last leg's, while the route is the same.
+    /// The last leg's, while the shipment is the same.
     bounds: Option<(u64, u64)>,
 }
 
 impl Legs {
-    fn add(&mut self, route: &Route, (begin, end): (u64, u64)) {
-        for overlap in route.from(begin).iter().take_while(|overlap| overlap.span.0 < end) {
+    fn add(&mut self, shipment: &Shipment, (begin, end): (u64, u64)) {
+        for overlap in shipment.from(begin).iter().take_while(|overlap| overlap.span.0 < end) {
             let (dim, rows, grain) = overlap.grain();
             let row = |at: u64| (at.clamp(overlap.span.0, overlap.span.1) - overlap.span.0) / grain;
             let (mut at, stop) = (row(begin), row(end));
@@ -52,59 +52,75 @@ impl Legs {
         self.hops.len().max(self.boxes.len() / self.width) > MOST_ROWS
     }
 
-    fn hop(&mut self, route: &Route, bounds: (u64, u64), [from, to, step, relayed]: [i64; 4]) {
+    fn hop(
+        &mut self,
+        shipment: &Shipment,
+        bounds: (u64, u64),
+        [from, to, step, relayed]: [i64; 4],
+    ) {
         if bounds.0 < bounds.1 && !self.is_full() {
             if self.bounds != Some(bounds) {
-                self.add(route, bounds);
+                self.add(shipment, bounds);
             }
             self.hops.push([self.count - 1, from, to, step, relayed, (bounds.1 - bounds.0) as i64]);
         }
     }
 
-    fn relay(&mut self, route: &Route, holders: &[usize], fan: &Fan, waves: u64, rank: usize) {
+    fn relay(
+        &mut self,
+        shipment: &Shipment,
+        holders: &[usize],
+        fan: &Fan,
+        waves: u64,
+        rank: usize,
+    ) {
         let holder = holders.binary_search(&rank).ok();
         let node = fan.nodes().iter().position(|ranks| ranks.binary_search(&rank).is_ok());
         if holder.or(node).is_none() {
             return;
         }
-        for segment in fan.segments(holders, holder, route.total) {
+        for segment in fan.segments(holders, holder, shipment.total) {
             let mut hops = vec![(segment.holder, fan.root(segment.stripe), 0)];
             for node in node.iter().flat_map(|&n| fan.children(segment.stripe, n).chain([n])) {
                 fan.hops_into(segment.stripe, node, &mut |a, b, before| hops.push((a, b, before)));
             }
             hops.retain(|&(from, to, _)| rank == from || rank == to);
             for [begin, end, wave] in fan.parts(&segment, waves) {
-                let bounds = (route.snap(begin), route.snap(end));
+                let bounds = (shipment.snap(begin), shipment.snap(end));
                 for &(from, to, before) in &hops {
                     let step = (wave + STEPS_A_HOP * before) as i64;
-                    self.hop(route, bounds, [from as i64, to as i64, step, i64::from(before > 0)]);
+                    self.hop(
+                        shipment,
+                        bounds,
+                        [from as i64, to as i64, step, i64::from(before > 0)],
+                    );
                 }
             }
         }
     }
 
     pub fn new(job: &Job, rank: usize) -> Result<Self> {
-        let routes = Routes::new(job, Some(rank))?;
-        let waves = job.dst.0.iter().zip(&routes.group_bytes).map(|(ranks, &bytes)| {
+        let shipments = Shipments::new(job, Some(rank))?;
+        let waves = job.dst.0.iter().zip(&shipments.group_bytes).map(|(ranks, &bytes)| {
             let crowd = Crowd::new(ranks.clone(), job.nodes);
             let nodes = crowd.nodes.iter().map(|node| &node.1[..]);
             Fan::new(nodes.collect(), job.wave_bytes).waves_for(bytes)
         });
         let waves = waves.max().unwrap_or(1);
-        let mut legs = Self { width: FIXED + 2 * routes.dims, ..Self::default() };
-        for route in &routes.all {
+        let mut legs = Self { width: FIXED + 2 * shipments.dims, ..Self::default() };
+        for shipment in &shipments.all {
             legs.bounds = None;
-            routes.shares(route, rank, &mut |share| {
+            shipments.shares(shipment, rank, &mut |share| {
                 let hop = [share.src as i64, share.dst as i64, ANY_TIME, 0];
-                legs.hop(route, route.locate(&share), hop)
+                legs.hop(shipment, shipment.locate(&share), hop)
             });
-            if let Some(fan) = routes.fan(route) {
-                legs.relay(route, &routes.crowds[route.holders].ranks, &fan, waves, rank);
+            if let Some(fan) = shipments.fan(shipment) {
+                legs.relay(shipment, &shipments.crowds[shipment.holders].ranks, &fan, waves, rank);
             }
             ensure!(!legs.is_full(), "rank {rank} has over 2^23 distinct transfers");
         }
         ensure!(
-            legs.is_sound(&routes.needs, rank as i64)?,
+            legs.is_sound(&shipments.needs, rank as i64)?,
             "the plan would not fill rank {rank} exactly once; this is a fault in pydist"
         );
         Ok(legs)
@@ -159,7 +175,7 @@ fn tiles(areas: &[i64], whole: &mut [i64]) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::routes::tests::job;
+    use crate::plan::shipments::tests::job;
 
     #[test]
     fn two_replicas_each_send_half_and_both_ends_agree() {
@@ -176,7 +192,7 @@ mod tests {
     fn a_wrong_box_or_an_early_hop_is_found() {
         let job = job((&[0], &[0, 0, 0, 0, 6, 4]), (&[1, 2], &[0, 0, 0, 0, 6, 4]));
         let job = Job { nodes: &[0, 1, 2], ..job };
-        let needs = Routes::new(&job, Some(1)).unwrap().needs;
+        let needs = Shipments::new(&job, Some(1)).unwrap().needs;
         let is_sound = |harm: fn(&mut Legs)| {
             let mut legs = Legs::new(&job, 1).unwrap();
             harm(&mut legs);

@@ -6,5 +6,5 @@ pub mod cells;
 pub mod legs;
 pub mod proof;
 pub mod relay;
-pub mod routes;
+pub mod shipments;
 pub mod traffic;

@@ -19,10 +19,10 @@ fn scatter(key: usize, irrational: f64, count: usize) -> usize {
 pub struct Stripe {
     tree: usize,
     /// Which rank of each node takes it in.
-    seat: usize,
+    entry: usize,
 }
 
-/// Bytes `begin..end` of a route, which go from `holder` down a stripe's tree.
+/// Bytes `begin..end` of a shipment, which go from `holder` down a stripe's tree.
 pub struct Segment {
     pub holder: usize,
     pub stripe: Stripe,
@@ -49,23 +49,23 @@ impl<'a> Fan<'a> {
         (bytes / (self.trees * self.widest) as u64 / self.wave_bytes).clamp(1, MOST_WAVES)
     }
 
-    /// Those of one holder or of all, for a route of `total` bytes.
+    /// Those of one holder or of all, for a shipment of `total` bytes.
     pub fn segments(
         &self,
         holders: &'a [usize],
         only: Option<usize>,
         total: u64,
     ) -> impl Iterator<Item = Segment> {
-        let seats = (total / self.trees as u64 / self.wave_bytes).clamp(1, self.widest as u64);
-        let (h, n) = (holders.len() as u64, self.trees as u64 * seats);
+        let entries = (total / self.trees as u64 / self.wave_bytes).clamp(1, self.widest as u64);
+        let (h, n) = (holders.len() as u64, self.trees as u64 * entries);
         let part = only.map_or((0, h * n), |index| (index as u64 * n, (index as u64 + 1) * n));
         let turn = scatter(holders[0], 2f64.sqrt(), self.trees);
         let first = scatter(holders[0], 3f64.sqrt(), self.widest);
         let at = move |place| (u128::from(total) * u128::from(place) / u128::from(h * n)) as u64;
         stretches(h, n, part).map(move |[holder, stripe, begin, end]| {
-            let (seat, tree) = (stripe as usize / self.trees, stripe as usize % self.trees);
+            let (entry, tree) = (stripe as usize / self.trees, stripe as usize % self.trees);
             let stripe =
-                Stripe { tree: (tree + turn) % self.trees, seat: (seat + first) % self.widest };
+                Stripe { tree: (tree + turn) % self.trees, entry: (entry + first) % self.widest };
             Segment { holder: holders[holder as usize], stripe, begin: at(begin), end: at(end) }
         })
     }
@@ -97,7 +97,7 @@ impl<'a> Fan<'a> {
     /// The rank that takes a stripe in at a place in its tree. The root is at place 0.
     fn entry(&self, stripe: Stripe, place: usize) -> usize {
         let ranks = self.nodes[(self.origin(stripe).0 + place) % self.nodes.len()];
-        ranks[stripe.seat % ranks.len()]
+        ranks[stripe.entry % ranks.len()]
     }
 
     pub fn root(&self, stripe: Stripe) -> usize {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::error::{MAX_SIZE, Result, ensure};
 use crate::plan::relay::Fan;
-use crate::plan::routes::{Job, Routes};
+use crate::plan::shipments::{Job, Shipments};
 
 pub struct Traffic {
     /// By rank: kept, sent and received; then sent to and received from other nodes.
@@ -21,28 +21,29 @@ fn add(total: &mut i64, bytes: i64) -> Result<()> {
     Ok(())
 }
 
-/// By sender, the bytes of each link that carries stripes. Routes that share a fan are summed.
-fn relayed(routes: &Routes) -> Vec<BTreeMap<usize, u64>> {
-    let mut links = vec![BTreeMap::<usize, u64>::new(); routes.job.nodes.len()];
+/// By sender, the bytes of each link that carries stripes. Shipments that share a fan are summed.
+fn relayed(shipments: &Shipments) -> Vec<BTreeMap<usize, u64>> {
+    let mut links = vec![BTreeMap::<usize, u64>::new(); shipments.job.nodes.len()];
     let mut add = |from: usize, to, bytes| {
         let total = links[from].entry(to).or_default();
         *total = total.saturating_add(bytes);
     };
     let mut fans = BTreeMap::<_, (Fan, HashMap<_, u64>)>::new();
-    for route in &routes.all {
-        let (holders, needers) = (&routes.crowds[route.holders], &routes.crowds[route.needers]);
-        let Some(fan) = routes.fan(route) else { continue };
+    for shipment in &shipments.all {
+        let (holders, needers) =
+            (&shipments.crowds[shipment.holders], &shipments.crowds[shipment.needers]);
+        let Some(fan) = shipments.fan(shipment) else { continue };
         let served = holders.nodes.iter().map(|node| node.0).filter(|&n| !needers.on(n).is_empty());
-        let key = (route.needers, served.collect::<Vec<_>>());
-        let segments: Vec<_> = fan.segments(&holders.ranks, None, route.total).collect();
+        let key = (shipment.needers, served.collect::<Vec<_>>());
+        let segments: Vec<_> = fan.segments(&holders.ranks, None, shipment.total).collect();
         let (fan, stripes) = fans.entry(key).or_insert((fan, HashMap::new()));
         for segment in segments {
-            let bytes = route.snap(segment.end) - route.snap(segment.begin);
+            let bytes = shipment.snap(segment.end) - shipment.snap(segment.begin);
             add(segment.holder, fan.root(segment.stripe), bytes);
             *stripes.entry(segment.stripe).or_default() += bytes;
         }
     }
-    let (fans, mut taken) = (Vec::from_iter(fans), vec![0u64; routes.job.nodes.len()]);
+    let (fans, mut taken) = (Vec::from_iter(fans), vec![0u64; shipments.job.nodes.len()]);
     for alike in fans.chunk_by(|a, b| a.0.0 == b.0.0) {
         for (_, (fan, stripes)) in alike {
             for node in 0..fan.nodes().len() {
@@ -53,7 +54,7 @@ fn relayed(routes: &Routes) -> Vec<BTreeMap<usize, u64>> {
                 }
             }
         }
-        for (_, ranks) in &routes.crowds[alike[0].0.0].nodes {
+        for (_, ranks) in &shipments.crowds[alike[0].0.0].nodes {
             for &entry in ranks {
                 let bytes = std::mem::take(&mut taken[entry]);
                 let others = ranks.iter().take_while(|_| bytes > 0).filter(|&&rank| rank != entry);
@@ -66,24 +67,25 @@ fn relayed(routes: &Routes) -> Vec<BTreeMap<usize, u64>> {
 
 impl Traffic {
     pub fn new(job: &Job, most_links: usize) -> Result<Self> {
-        let (routes, size) = (Routes::new(job, None)?, job.nodes.len());
-        let mut held = vec![vec![]; routes.crowds.len()];
-        routes.all.iter().for_each(|route| held[route.holders].push(route));
+        let (shipments, size) = (Shipments::new(job, None)?, job.nodes.len());
+        let mut held = vec![vec![]; shipments.crowds.len()];
+        shipments.all.iter().for_each(|shipment| held[shipment.holders].push(shipment));
         let mut crowds = vec![vec![]; size];
-        for (crowd, held) in routes.crowds.iter().zip(&held).filter(|(_, held)| !held.is_empty()) {
+        for (crowd, held) in shipments.crowds.iter().zip(&held).filter(|(_, held)| !held.is_empty())
+        {
             crowd.ranks.iter().for_each(|&rank| crowds[rank].push(held));
         }
         let mut all = Self { loads: vec![[0; 5]; size], links: vec![], count: 0, busiest: None };
         let (mut sums, mut peers) = (vec![0u64; size], vec![]);
-        for (rank, relayed) in relayed(&routes).into_iter().enumerate() {
+        for (rank, relayed) in relayed(&shipments).into_iter().enumerate() {
             let mut send = |to: usize, bytes| {
                 peers.extend((sums[to] == 0 && bytes > 0).then_some(to));
                 sums[to] = sums[to].saturating_add(bytes).min(2 * MAX_SIZE);
             };
             relayed.into_iter().for_each(|(to, bytes)| send(to, bytes));
-            for route in crowds[rank].iter().copied().flatten() {
-                routes.shares(route, rank, &mut |share| {
-                    let (begin, end) = route.locate(&share);
+            for shipment in crowds[rank].iter().copied().flatten() {
+                shipments.shares(shipment, rank, &mut |share| {
+                    let (begin, end) = shipment.locate(&share);
                     send(share.dst, end - begin);
                 });
             }
@@ -116,7 +118,7 @@ impl Traffic {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::routes::tests::job;
+    use crate::plan::shipments::tests::job;
 
     #[test]
     fn two_far_replicas_swap_their_halves() {

@@ -76,8 +76,8 @@ def suffer(rank, url, mishap):
 @pytest.mark.parametrize(
     "mishap",
     [
-        Mishap("hold", "reply is lost"),
-        Mishap("hold", "trainer dies", is_after=True),
+        Mishap("pause", "reply is lost"),
+        Mishap("pause", "trainer dies", is_after=True),
         Mishap("write", "order is lost"),
         Mishap("write", "reply is lost"),
         Mishap("commit", "trainer dies"),

@@ -11,7 +11,7 @@ import torch
 
 import pydist
 from pydist.nn import to_device
-from pydist.shell.sync import survey
+from pydist.shell.sync import topology
 from tests import card, ranks
 from tests.models import assert_same, expected, weights
 
@@ -35,8 +35,8 @@ def pose(host, number):
     """Real NCCL then takes processes on one card for GPUs of their own, and uses loopback."""
     os.environ.update(NCCL_HOSTID=f"{host}{number}", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET="Socket", PYDIST_REQUIRE_KERNELS="1")
-    mock.patch.object(survey, "host_identity", return_value=host).start()
-    mock.patch.object(survey, "device_identity", return_value=f"GPU {number}").start()
+    mock.patch.object(topology, "host_identity", return_value=host).start()
+    mock.patch.object(topology, "device_identity", return_value=f"GPU {number}").start()
 
 
 def _main(rank, module, name, gpus, hosts, arguments):

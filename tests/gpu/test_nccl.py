@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ import pydist
 from pydist import ModelSpec, RankError, TorchLayout, VllmLayout
 from pydist.shell.group import communicator
 from pydist.shell.group.groups import session_of
-from pydist.shell.transports import guests, nccl
+from pydist.shell.sync.device_waits import wait_for_streams
+from pydist.shell.transports import nccl, proxy
 from tests import card, ranks
 from tests.core.planning.test_plan import scale_down
 from tests.gpu.cards import OneToOne, gpu, on_gpus, pose, run_on_gpus, simulated, sync
@@ -140,7 +142,7 @@ def test_a_device_that_never_finishes_is_an_error(rank, group, device):
         pair.resharder.run(*pair.sides(tensor))
     torch.cuda.current_stream(device).wait_stream(stuck.stream)
     with pytest.raises(RankError, match=f"{device} did not finish its work within 2 s"):
-        pydist.shell.sync.device_waits.wait_for_streams([device], pair.resharder._timeout)
+        wait_for_streams([device], timedelta(seconds=2))
 
 
 @on_gpus("abab", "ABAB")
@@ -169,7 +171,7 @@ def test_relays_between_ranks_that_share_gpus(rank, group, device):
 @on_gpus("abab", "ABAB")
 def test_a_rank_that_its_gpus_proxy_cannot_serve_gives_way(rank, group, device, step):
     if rank % 2:
-        mock.patch.object(guests, step, side_effect=OSError("no room")).start()
+        mock.patch.object(proxy, step, side_effect=OSError("no room")).start()
     with warnings.catch_warnings(record=True, action="always") as caught:
         routes = sync(group, SRC, DST, device, runs=1).routes
     slow = [peer for peer in routes if routes[peer] == "gloo"]
@@ -188,7 +190,7 @@ def test_ranks_that_share_a_gpu_and_not_its_memory_say_so(rank, group, device):
 
 
 def lose_one(rank, group, device, victim):
-    for kind in (guests.Guest, nccl.Nccl) if rank == victim else ():
+    for kind in (proxy.Proxied, nccl.Nccl) if rank == victim else ():
         kind.send = lambda self, n, x, send=kind.send: os._exit(1) if n == 2 else send(self, n, x)
     with pytest.raises(RankError) as caught:
         sync(group, SRC, DST, device, staging_bytes=3000, timeout=60)

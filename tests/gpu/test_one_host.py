@@ -8,8 +8,7 @@ import torch
 
 import pydist
 from pydist import RankError, TorchLayout, VllmLayout
-from pydist.shell.sync.offers import Offers
-from pydist.shell.sync.pull import Pull
+from pydist.shell.sync.pull import Offers, Pull
 from tests import card
 from tests.gpu.cards import OneToOne, on_gpus, simulated, sync
 from tests.models import spec

@@ -9,7 +9,7 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.engines import sync
-from pydist.shell.sync import survey
+from pydist.shell.sync import topology
 from pydist.tensors.copying import kernels
 from tests import card
 from tests.engines import toy
@@ -21,13 +21,13 @@ pytestmark = pytest.mark.gpu
 
 
 def engine_on(device, pool=None):
-    mock.patch.object(sync, "host_identity", survey.host_identity).start()
+    mock.patch.object(sync, "host_identity", topology.host_identity).start()
     shapes = toy.SHAPES.items()
     return toy.Engine({x: pool.empty(s) for x, s in shapes} if pool else toy.values(0, device))
 
 
 def trainer_on(group, device, **options):
-    mock.patch.object(sync, "host_identity", survey.host_identity).start()
+    mock.patch.object(sync, "host_identity", topology.host_identity).start()
     torch.cuda.set_device(device)
     return toy.connected(group, weights := toy.values(0, device), **options), weights
 

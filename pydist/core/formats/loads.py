@@ -41,14 +41,14 @@ class Load(NamedTuple):
         return sum((x.end - x.begin) * itemsize(x.dtype) for x in self.slices.values())
 
 
-def loads_of(files: Mapping[int, Mapping[str, Stored]], room_bytes: int) -> Iterator[Load]:
-    """`files` are by number, and `room_bytes` is whole blocks."""
+def loads_of(files: Mapping[int, Mapping[str, Stored]], load_bytes: int) -> Iterator[Load]:
+    """`files` are by number, and `load_bytes` is whole blocks."""
     load, used = Load([], {}), 0
     for number, file in files.items():
         header, waiting = file_header(file), [x for x in reversed([*file.items()]) if x[1].nbytes]
         begin, size = 0, len(header) + data_bytes(file)
         while begin < size:
-            end = min(size, begin + room_bytes - used)
+            end = min(size, begin + load_bytes - used)
             load.extents.append(Extent(number, begin, end, used, header[begin:end], end == size))
             while waiting and (first := len(header) + waiting[-1][1].offset_bytes) < end:
                 name, tensor = waiting[-1]
@@ -59,7 +59,7 @@ def loads_of(files: Mapping[int, Mapping[str, Stored]], room_bytes: int) -> Iter
                     break
                 waiting.pop()
             begin, used = end, round_up(used + end - begin, BLOCK_BYTES)
-            if used == room_bytes:
+            if used == load_bytes:
                 yield load
                 load, used = Load([], {}), 0
     if load.extents:

@@ -12,7 +12,7 @@ from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints
-from pydist.core.layouts.atlas import Atlas, atlas_of
+from pydist.core.layouts.box_table import BoxTable, box_table_of
 from pydist.core.layouts.groups import Local, RankGroup, Shard
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
 
@@ -133,8 +133,8 @@ class LayoutIndex:
         return np.where(own < 0, self.dtypes[[x.tensor for x in locals_]], own)
 
     @cached_property
-    def atlas(self) -> Atlas:
-        return atlas_of(self.groups, len(self.names), self.catalog.ndim)
+    def box_table(self) -> BoxTable:
+        return box_table_of(self.groups, len(self.names), self.catalog.ndim)
 
     @cached_property
     def members(self) -> list[list[int]]:
@@ -144,7 +144,7 @@ class LayoutIndex:
     @cached_property
     def held(self) -> set[int]:
         """The logical tensors of which some rank has a piece."""
-        return set(np.flatnonzero(self.atlas.kinds).tolist())
+        return set(np.flatnonzero(self.box_table.kinds).tolist())
 
     def nbytes(self) -> dict[int, int]:
         """Of each rank's local tensors."""

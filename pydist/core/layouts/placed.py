@@ -38,11 +38,11 @@ def _pieces(chunk: Chunk, group: RankGroup) -> Pieces:
 
 
 def placed_groups(
-    table: _Table, seats: Mapping[tuple[int, ...], Sequence[int]]
+    table: _Table, members_at: Mapping[tuple[int, ...], Sequence[int]]
 ) -> Iterator[RankGroup]:
-    """`seats` gives the members at each of the mesh's coordinates."""
+    """`members_at` gives the members at each of the mesh's coordinates."""
     cut, stacks = _row_cut(table.rules), dict[tuple[int, ...], Stack]()
-    for at, members in seats.items():
+    for at, members in members_at.items():
         group = table.group(members, partial(placed_window, at))
         if cut:
             if (others := (*at[: cut.axis], 0, *at[cut.axis + 1 :])) not in stacks:

@@ -20,7 +20,7 @@ class Side(NamedTuple):
 class Batches(NamedTuple):
     """A batch has a *want* for each kind that its tensors are needed as."""
 
-    atlas: tuple[list[list[int]], Ints]
+    box_table: tuple[list[list[int]], Ints]
     """Of all the destinations together: each group's ranks, and the rows."""
     wants: Ints
     """Batch, source kind, destination kind, itemsize, and number of tensors."""
@@ -36,7 +36,7 @@ def batches_of(src_kinds: Ints, sides: Sequence[Side], ndim: int) -> Batches:
     members, tables, count = list[list[int]](), list[Ints](), 0
     needs: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for layout, ids in sides:
-        kinds, rows = layout.atlas.widened(ndim)
+        kinds, rows = layout.box_table.widened(ndim)
         rows[:, :2] += (count, len(members))
         moved = np.flatnonzero((ids != UNMOVED) & (kinds > 0))
         columns = (ids[moved], layout.dtypes[moved], kinds[moved] + count, moved)

@@ -18,7 +18,7 @@ class Listing(NamedTuple):
     rank: int
     legs: Legs
     shards: tuple[Shard, Shard]
-    """With the plan's number of dims, and the source with its slots."""
+    """With the plan's number of dims, and the source with its bins."""
     dtypes: Ints
     """By the source's numbers."""
     rescaling: Rescaling | None

@@ -16,7 +16,7 @@ from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, Views
-from pydist.core.layouts.atlas import Atlas
+from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import ZERO_CENTERED, Shard
 from pydist.core.layouts.layout import Layout, digest_of, index_of
 from pydist.core.planning.batches import Batches, Side, batches_of
@@ -103,20 +103,20 @@ class Planner:
         return hashlib.sha256(facts.encode() + ids).hexdigest()[:16]
 
     @cached_property
-    def _atlas(self) -> Atlas:
-        atlas = self.source.atlas.widened(self._ndim)
-        return self._rescaling.atlas_with_scales(atlas) if self._rescaling else atlas
+    def _box_table(self) -> BoxTable:
+        box_table = self.source.box_table.widened(self._ndim)
+        return self._rescaling.box_table_with_scales(box_table) if self._rescaling else box_table
 
     @cached_property
     def _batches(self) -> Batches:
-        return batches_of(self._atlas.kinds, self._dst, self._ndim)
+        return batches_of(self._box_table.kinds, self._dst, self._ndim)
 
     @property
     def _job(self) -> tuple[_Held, _Held, Ints, list[str], Ints]:
-        src, batches = (self.source.members, self._atlas.rows), self._batches
+        src, batches = (self.source.members, self._box_table.rows), self._batches
         samples = batches.tensors[batches.firsts, SOURCE] % max(len(self.source.names), 1)
         names = [self.source.names[tensor] for tensor in samples.tolist()]
-        return src, batches.atlas, batches.wants, names, self._tiers
+        return src, batches.box_table, batches.wants, names, self._tiers
 
     def _end(self, side: Side, rank: int) -> End:
         nothing = Pieces.join([], 1)

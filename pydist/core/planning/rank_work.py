@@ -68,7 +68,7 @@ class Flows(NamedTuple):
     kept: tuple[Flow, Flow]
     """In the source, and in the destination."""
     sent: Flow
-    """Its buffers are the source's, then any slots, and then the destination's, for relaying."""
+    """Its buffers are the source's, then any bins, and then the destination's, for relaying."""
     received: Flow
 
 

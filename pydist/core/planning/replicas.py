@@ -36,7 +36,7 @@ def replicas_of(source: LayoutIndex, shard: Shard, wanted: NDArray[np.bool_]) ->
     ours, ndim = shard.pieces.rows.copy(), shard.pieces.ndim
     ours[~wanted[shard.pieces.tensor], 0] = len(wanted)
     tables = [np.empty((0, 1 + 2 * ndim), np.int64)]
-    for index in source.atlas.groups_near(shard.pieces) if len(ours) else ():
+    for index in source.box_table.groups_near(shard.pieces) if len(ours) else ():
         group = source.groups[index]
         a, b, start, shape = overlaps(Pieces(ours), group.pieces())
         is_own = len(group.members) == 1 and index in shard.firsts

@@ -25,7 +25,7 @@ PULL = "direct pull"
 """It comes before any route, and has no lane: the receiver reads the sender's own tensors."""
 
 
-class Station(NamedTuple):
+class Location(NamedTuple):
     """Where a rank runs."""
 
     host: str
@@ -40,25 +40,25 @@ class Station(NamedTuple):
     """The settings that both ends of a link between devices must share, if it can have one."""
 
 
-def share_gpu_memory(a: Station, b: Station) -> bool:
+def share_gpu_memory(a: Location, b: Location) -> bool:
     """Whether each may be able to map the other's, on one GPU or across two."""
     return a.host == b.host and all(end.on_gpu and end.has_ipc for end in (a, b))
 
 
-class Seats(NamedTuple):
+class Proxies(NamedTuple):
     """Who may use NCCL. It takes one rank for each GPU, and they must all be set up alike."""
 
-    holders: Mapping[int, int]
-    """For each rank that may, the one that posts its messages: itself, or another on its GPU."""
+    by_rank: Mapping[int, int]
+    """For each rank that may, the proxy that posts its messages: itself, or another on its GPU."""
     refusals: Mapping[int, str]
     """Why each other rank that has a GPU may not."""
 
     def connect(self, a: int, b: int) -> bool:
-        return a in self.holders and b in self.holders and self.holders[a] != self.holders[b]
+        return a in self.by_rank and b in self.by_rank and self.by_rank[a] != self.by_rank[b]
 
 
-def _conflict(stations: Sequence[Station], ranks: Sequence[int]) -> str | None:
-    settings = [stations[rank].device_backend or {} for rank in ranks]
+def _conflict(locations: Sequence[Location], ranks: Sequence[int]) -> str | None:
+    settings = [locations[rank].device_backend or {} for rank in ranks]
     for rank, theirs in zip(ranks, settings, strict=True):
         for name in sorted({*settings[0], *theirs}):
             if (a := settings[0].get(name)) != (b := theirs.get(name)):
@@ -66,43 +66,43 @@ def _conflict(stations: Sequence[Station], ranks: Sequence[int]) -> str | None:
     return None
 
 
-def _seats(stations: Sequence[Station], order: Iterable[int]) -> Seats:
-    firsts, holders, refusals = dict[str, int](), dict[int, int](), dict[int, str]()
+def _proxies(locations: Sequence[Location], order: Iterable[int]) -> Proxies:
+    firsts, by_rank, refusals = dict[str, int](), dict[int, int](), dict[int, str]()
     for rank in order:
-        if (gpu := stations[rank].gpu) is None:
+        if (gpu := locations[rank].gpu) is None:
             continue
-        if stations[rank].device_backend is None:
+        if locations[rank].device_backend is None:
             refusals[rank] = f"rank {rank} has no NCCL, or was told to use gloo"
         elif (first := firsts.setdefault(gpu, rank)) == rank or share_gpu_memory(
-            stations[first], stations[rank]
+            locations[first], locations[rank]
         ):
-            holders[rank] = first
+            by_rank[rank] = first
         else:
             refusals[rank] = (
                 f"ranks {first} and {rank} share a GPU but not its memory, and NCCL takes only one"
             )
-    if conflict := _conflict(stations, sorted(firsts.values())):
-        return Seats({}, refusals | dict.fromkeys(holders, conflict))
-    return Seats(holders, refusals if holders else {})
+    if conflict := _conflict(locations, sorted(firsts.values())):
+        return Proxies({}, refusals | dict.fromkeys(by_rank, conflict))
+    return Proxies(by_rank, refusals if by_rank else {})
 
 
-def seats_of(stations: Sequence[Station], far_bytes: Sequence[int]) -> Seats:
-    """A GPU's seat goes to the rank that exchanges the most with other hosts.
+def proxies_of(locations: Sequence[Location], far_bytes: Sequence[int]) -> Proxies:
+    """A GPU's proxy is the rank that exchanges the most with other hosts.
 
-    If those differ in their settings it goes to the lowest rank, so that one job has them all.
+    If those differ in their settings it is the lowest rank, so that one job has them all.
     """
-    ranks = range(len(stations))
-    busiest = _seats(stations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
-    return busiest if busiest.holders else _seats(stations, ranks)
+    ranks = range(len(locations))
+    busiest = _proxies(locations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
+    return busiest if busiest.by_rank else _proxies(locations, ranks)
 
 
 def routes_between(
-    a: Station, b: Station, option: TransportOption, are_seated: bool
+    a: Location, b: Location, option: TransportOption, have_nccl: bool
 ) -> tuple[Route, ...]:
     """The best first. There is none where "shared" is asked of ranks on different hosts."""
     is_possible = {
         CUDA_IPC: share_gpu_memory(a, b),
-        NCCL: are_seated and (a.on_gpu or b.on_gpu),
+        NCCL: have_nccl and (a.on_gpu or b.on_gpu),
         SHARED_MEMORY: a.host == b.host,
         GLOO: True,
     }

@@ -1,6 +1,6 @@
 """What a sender needs in order to quantise or dequantise: a scale for each block that it touches.
 
-It keeps them in one buffer of *slots*, a grid of them for each of its pieces. To the planner those
+It keeps them in one buffer of *bins*, a grid of them for each of its pieces. To the planner those
 grids are one more local tensor, so scales travel, and are proven, like any other values.
 """
 
@@ -15,7 +15,7 @@ from pydist.core.dtypes import CASTABLE, CODES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import Pieces
 from pydist.core.geometry.views import Ints, Views, elements_of, packed_strides, widen
-from pydist.core.layouts.atlas import Atlas
+from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import Local, Shard
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import CODE, SCALE, BlockFp8
@@ -29,22 +29,22 @@ _FLOAT, _BYTE = CODES["float32"], CODES["uint8"]
 class Scaling:
     """One rank's part.
 
-    A box's *place* is a view of one-byte elements. Its buffer is its grid's first slot, or
+    A box's *place* is a view of one-byte elements. Its buffer is its grid's first bin, or
     UNSCALED, and it lies in the elements of that grid's blocks as if they were one tensor.
     """
 
     scheme: BlockFp8
-    slots: int
+    bins: int
     firsts: Ints
-    """Each grid's first slot."""
+    """Each grid's first bin."""
     names: list[str]
     """Each grid's tensor."""
     measured: tuple[Views, Views]
     """The boxes whose largest magnitudes are wanted, and their places."""
     stored: tuple[Views, Views]
-    """The source's own scales, and the slots that take them."""
+    """The source's own scales, and the bins that take them."""
     shared: tuple[Ints, Ints]
-    """The slots whose blocks other pieces touch too, and the number of each one's block."""
+    """The bins whose blocks other pieces touch too, and the number of each one's block."""
     sends: dict[int, Ints]
     """For each peer, the numbers of the blocks whose maxima it is sent."""
     receives: dict[int, Ints]
@@ -96,14 +96,14 @@ class Rescaling:
         grids.strides[:] = packed_strides(grids.shape)
         return grids
 
-    def atlas_with_scales(self, atlas: Atlas) -> Atlas:
+    def box_table_with_scales(self, box_table: BoxTable) -> BoxTable:
         """The source's kinds, and then one for the grids of each."""
-        grids, count = Atlas(atlas.kinds, atlas.rows.copy()), atlas.kinds.max() + 1
+        grids, count = BoxTable(box_table.kinds, box_table.rows.copy()), box_table.kinds.max() + 1
         grids.rows[:, 0] += count
-        grids.start[:] = atlas.start // self._block
-        grids.shape[:] = -(-(atlas.start + atlas.shape) // self._block) - grids.start
-        kinds = np.insert(atlas.kinds, -1, atlas.kinds[:-1] + count)
-        return Atlas(kinds, np.concatenate([atlas.rows, grids.rows]))
+        grids.start[:] = box_table.start // self._block
+        grids.shape[:] = -(-(box_table.start + box_table.shape) // self._block) - grids.start
+        kinds = np.insert(box_table.kinds, -1, box_table.kinds[:-1] + count)
+        return BoxTable(kinds, np.concatenate([box_table.rows, grids.rows]))
 
     def _with_scales(self, pieces: Pieces) -> Pieces:
         """A group's pieces, and then their grids as pieces of the scales that are made."""
@@ -112,7 +112,7 @@ class Rescaling:
         return Pieces.join([pieces.rows, grids.rows], pieces.ndim)
 
     def extend(self, shard: Shard) -> Shard:
-        """The shard with its slots as a last local tensor."""
+        """The shard with its bins as a last local tensor."""
         pieces, bounds = shard.pieces.widened(len(self._block)), [*shard.firsts.values()]
         blocks = [
             self._with_scales(Pieces(rows)).rows for rows in np.split(pieces.rows, bounds[1:])
@@ -176,14 +176,14 @@ class Rescaling:
     def _sharing(
         self, rank: int, owners: Ints, pieces: Pieces, grids: Pieces
     ) -> tuple[Ints, Ints, Ints, list[defaultdict[int, list[Ints]]]]:
-        """For each block that another box touches too: the grid, slot and block; and who talks.
+        """For each block that another box touches too: the grid, bin and block; and who talks.
 
         `owners` gives each piece's group. A rank hears from one member of each other group.
         """
         source = self._source
         links = [defaultdict[int, list[Ints]](list) for _ in ("sends", "receives")]
         found = [np.empty((3, 0), np.int64)]
-        for group in source.atlas.groups_near(pieces, self._block - 1):
+        for group in source.box_table.groups_near(pieces, self._block - 1):
             theirs = source.groups[group].pieces().widened(pieces.ndim)
             theirs = theirs[self._is_chosen[theirs.tensor]]
             a, b, start, shape = overlaps(grids, self._grids_of(theirs))
@@ -192,19 +192,19 @@ class Rescaling:
             ).any(axis=1)
             box, at = elements_of(start[differ], shape[differ])
             a, tensors = a[differ][box], grids.tensor[a[differ][box]]
-            slots = grids.offset[a] + ((at - grids.start[a]) * grids.strides[a]).sum(axis=1)
+            bins = grids.offset[a] + ((at - grids.start[a]) * grids.strides[a]).sum(axis=1)
             blocks = self._bases[tensors] + (at * packed_strides(self._grids[tensors])).sum(axis=1)
-            found.append(np.stack([a, slots, blocks]))
+            found.append(np.stack([a, bins, blocks]))
             others = source.members[group]
             for owner in np.unique(owners[a]).tolist():
                 ours = source.members[owner]
-                seat, its = ours.index(rank), blocks[owners[a] == owner]
-                for peer in set(others[seat :: len(ours)]).difference(ours):
+                turn, its = ours.index(rank), blocks[owners[a] == owner]
+                for peer in set(others[turn :: len(ours)]).difference(ours):
                     links[0][peer].append(its)
                 if rank not in others:
-                    links[1][others[seat % len(others)]].append(its)
-        a, slots, blocks = np.concatenate(found, axis=1)
-        return a, slots, blocks, links
+                    links[1][others[turn % len(others)]].append(its)
+        a, bins, blocks = np.concatenate(found, axis=1)
+        return a, bins, blocks, links
 
     def work(self, rank: int, shard: Shard, row: Ints, start: Ints, shape: Ints) -> Scaling:
         """`shard` is extended. The rank sends or keeps these boxes of the pieces at `row`."""
@@ -219,7 +219,7 @@ class Rescaling:
         owners = np.array([*shard.firsts], np.int64)[
             np.searchsorted([*shard.firsts.values()], weights, "right") - 1
         ]
-        sharers, slots, blocks, links = self._sharing(rank, owners, pieces, grids)
+        sharers, bins, blocks, links = self._sharing(rank, owners, pieces, grids)
 
         # A piece that shares no block is read only in the blocks that are wanted of it.
         sharers = np.unique(sharers)
@@ -243,5 +243,5 @@ class Rescaling:
         )
         measured, count = (views, self._places(grids[index], low, size)), shard.locals[-1].shape[0]
         return Scaling(
-            self.scheme, count, firsts, names, measured, stored, (slots, numbers), sends, receives
+            self.scheme, count, firsts, names, measured, stored, (bins, numbers), sends, receives
         )

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from pydist.core.errors import some
 from pydist.core.serving.orders import Order, OrderName, Status, Version
 from pydist.core.serving.states import CHANGED
-from pydist.core.serving.steps import Fault, Outcome, Step, Steps, Worker
+from pydist.core.serving.steps import Fault, Outcome, Step, Steps, WorkerName
 
 Group: TypeAlias = tuple[str, ...]
 Standing: TypeAlias = Literal["current", "stale", "torn", "away"]
@@ -122,10 +122,12 @@ class Coordinator:
 
     def _join(self, group: Group) -> Steps[_Round]:
         self._drop(group)
-        workers: list[Worker] = []
+        workers: list[WorkerName] = []
         for engine in group:
             ranks = [r for r, x in self.statuses[engine].items() for _ in range(x.profile.workers)]
-            workers += [Worker(engine, number, rank) for number, rank in enumerate(sorted(ranks))]
+            workers += [
+                WorkerName(engine, number, rank) for number, rank in enumerate(sorted(ranks))
+            ]
         step = Step("join", {}, next(self._ids), workers)
         if not (trouble := (yield from self._give("join", group, step))):
             self.connections[group] = step.connection
@@ -201,10 +203,10 @@ class Coordinator:
             self._tell(f"reconnecting to {some(group)} (phase: connect)")
             if trouble := (yield from self._join(group)):
                 return trouble
-        trouble = yield from self._give("hold", group)
+        trouble = yield from self._give("pause", group)
         if trouble.refused and not trouble.silent:
             # A dead trainer's order may have come in between.
-            trouble = yield from self._give("hold", trouble.refused)
+            trouble = yield from self._give("pause", trouble.refused)
         if trouble:
             return trouble
         trouble = yield from self._give("write", group, Step("write", {}, self.connections[group]))
@@ -218,7 +220,7 @@ class Coordinator:
         if not (trouble := (yield from self._write(group))):
             return (yield from self._commit(group))
         fault, failures = trouble.fault or Fault(""), dict[str, Failure]()
-        is_at_join = "hold" not in self._sent[group[0]]
+        is_at_join = "pause" not in self._sent[group[0]]
         lost = group if fault.is_the_trainers else tuple(trouble.silent)
         if len(group) == 1 and not lost:
             # A connection that has been idle for long may have been cut.
@@ -255,8 +257,8 @@ class Coordinator:
     def abandon(self) -> Mapping[str, Order]:
         """For a rank that can take no more steps. These orders undo what can be undone."""
         self.connections = {}
-        held = [x for x, sent in self._sent.items() if "hold" in sent and "commit" not in sent]
-        step = next(self._give("release", held), None)
+        paused = [x for x, sent in self._sent.items() if "pause" in sent and "commit" not in sent]
+        step = next(self._give("release", paused), None)
         return step.orders if step else {}
 
     def _failure(self, engine: str, fault: Fault, is_silent: bool) -> Failure:
@@ -271,6 +273,6 @@ class Coordinator:
             return Failure(fault, f"it {_BARRED}", True)
         if not is_silent and self._first(engine).profile.instance != self._instances[engine]:
             return Failure(fault, "it has restarted", False)
-        is_held = ("hold" in sent) if is_silent else self._first(engine).state != "serving"
-        held = ", but it may stay paused until the next update" * is_held
-        return Failure(fault, f"its weights are as they were{held}", False)
+        is_paused = ("pause" in sent) if is_silent else self._first(engine).state != "serving"
+        paused = ", but it may stay paused until the next update" * is_paused
+        return Failure(fault, f"its weights are as they were{paused}", False)

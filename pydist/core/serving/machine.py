@@ -29,45 +29,45 @@ class Machine:
         self._profile, self._scheduler = profile, scheduler
         self.state: State = "serving"
         self._epoch = self._joined_at = 0
-        self._holder: str | None = None
-        """The update for which it is held."""
+        self._owner: str | None = None
+        """The update for which it is paused."""
         self._update: str | None = None
-        self._version: Version = None
+        self._label: Version = None
         self._connection: str | None = None
 
     def forget_version(self) -> None:
         """Something other than pydist has replaced or discarded its weights."""
-        self._update = self._version = None
+        self._update = self._label = None
 
     def obey(self, order: Order, reply: Callable[[Status], None]) -> None:
-        """It replies once, and only to a hold later than it returns."""
+        """It replies once, and only to a pause later than it returns."""
         if refusal := self._refusal(order):
             reply(self._status(refusal))
-        elif order.name == "hold":
-            self._hold(order, reply)
+        elif order.name == "pause":
+            self._pause(order, reply)
         elif order.name in ("join", "write", "leave"):
             reply(self._on_workers(order))
         else:
             if order.name == "commit":
-                self._update, self._version = order.update, order.version
+                self._update, self._label = order.update, order.version
                 self._scheduler.label(order.version)
             if order.name != "status":
-                self._epoch, self._holder = self._epoch + 1, None
+                self._epoch, self._owner = self._epoch + 1, None
                 self._step("commit" if order.name == "commit" else "release")
             reply(self._status())
 
     def _refusal(self, order: Order) -> str | None:
-        is_holder, events = order.update == self._holder, TRANSITIONS[self.state]
+        is_owner, events = order.update == self._owner, TRANSITIONS[self.state]
         epoch = order.epoch if order.instance == self._profile.instance else -1
         is_fresh, is_connected = epoch == self._epoch, order.connection == self._connection
         is_allowed = {
             "status": True,
             "join": epoch >= self._joined_at,
             "leave": is_connected,
-            "hold": is_fresh,
-            "write": is_holder and is_connected and "wrote all" in events,
-            "commit": is_holder and "commit" in events,
-            "release": is_holder or is_fresh,
+            "pause": is_fresh,
+            "write": is_owner and is_connected and "wrote all" in events,
+            "commit": is_owner and "commit" in events,
+            "release": is_owner or is_fresh,
         }[order.name]
         return None if is_allowed else "it has restarted, or another trainer is giving it orders"
 
@@ -78,9 +78,9 @@ class Machine:
         elif action == "bar":
             self._scheduler.bar()
 
-    def _hold(self, order: Order, reply: Callable[[Status], None]) -> None:
-        self._epoch, self._holder = (epoch := self._epoch + 1), order.update
-        self._step("hold")
+    def _pause(self, order: Order, reply: Callable[[Status], None]) -> None:
+        self._epoch, self._owner = (epoch := self._epoch + 1), order.update
+        self._step("pause")
 
         def paused(refusal: str | None) -> None:
             if self._epoch != epoch:
@@ -116,7 +116,7 @@ class Machine:
             state=self.state,
             epoch=self._epoch,
             update=self._update,
-            version=self._version,
+            version=self._label,
             connection=self._connection,
             refusal=refusal,
             notes=tuple(dict.fromkeys(notes)),

@@ -8,7 +8,7 @@ from pydist.core.values import Degree, Frozen
 
 InFlight: TypeAlias = Literal["wait", "abort", "keep"]
 Version: TypeAlias = int | str | None
-OrderName: TypeAlias = Literal["status", "join", "hold", "write", "commit", "release", "leave"]
+OrderName: TypeAlias = Literal["status", "join", "pause", "write", "commit", "release", "leave"]
 
 
 class Invitation(Frozen):

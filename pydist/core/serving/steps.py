@@ -9,7 +9,7 @@ from pydist.core.serving.orders import Order, OrderName, Status
 T = TypeVar("T")
 
 
-class Worker(NamedTuple):
+class WorkerName(NamedTuple):
     engine: str
     number: int
     commander: int
@@ -22,7 +22,7 @@ class Step(NamedTuple):
     name: OrderName
     orders: Mapping[str, Order]
     connection: str = ""
-    workers: Sequence[Worker] = ()
+    workers: Sequence[WorkerName] = ()
     """In a join: they follow the trainer's ranks on the connection, in this order."""
     in_haste: bool = False
     """Whether the user's patience has been used up on these engines."""
@@ -51,7 +51,7 @@ Steps: TypeAlias = Generator[Step, Sequence[Outcome], T]
 _RANKS = re.compile(r"\branks? (\d+(?:(?:, | and )\d+(?! more))*)")
 
 
-def in_users_terms(text: str, trainer_size: int, workers: Sequence[Worker]) -> str:
+def in_users_terms(text: str, trainer_size: int, workers: Sequence[WorkerName]) -> str:
     """A message about the ranks of a connection, whose numbers no user knows."""
 
     def name(number: re.Match[str]) -> str:

@@ -20,7 +20,7 @@ from pydist.core.layouts.layout import Layout
 from pydist.core.planning.report import ReshardReport
 from pydist.core.serving.coordinator import Coordinator
 from pydist.core.serving.orders import Invitation, Order, OrderName, Status
-from pydist.core.serving.steps import Fault, Outcome, Step, Steps, Worker, in_users_terms
+from pydist.core.serving.steps import Fault, Outcome, Step, Steps, WorkerName, in_users_terms
 from pydist.engines import rendezvous
 from pydist.engines.client import EngineClient
 from pydist.engines.sync import EngineSync
@@ -37,7 +37,7 @@ _Replies: TypeAlias = dict[str, Future[Status]]
 PHASES: dict[OrderName, tuple[str, str]] = {
     "status": ("status", "to answer"),
     "join": ("connect", "to connect, and to trace its loader"),
-    "hold": ("pause", "to end its running requests; in_flight='abort' would not wait for them"),
+    "pause": ("pause", "to end its running requests; in_flight='abort' would not wait for them"),
     "write": ("transfer", "to take the weights"),
     "commit": ("resume", "to serve again"),
     "release": ("resume", "to serve again"),
@@ -74,16 +74,16 @@ class Tally:
         self.reports: list[ReshardReport] = []
         self.warnings = Warnings()
         self.paused_seconds = 0.0
-        self._held_since: dict[str, float] = {}
+        self._paused_since: dict[str, float] = {}
 
     def count(self, step: Step, began: float) -> None:
         now = time.perf_counter()
         self.seconds[PHASES[step.name][0]] += now - began  # type: ignore[assignment]
         for engine in step.orders:
-            if step.name == "hold":
-                self._held_since.setdefault(engine, began)
+            if step.name == "pause":
+                self._paused_since.setdefault(engine, began)
             elif step.name == "commit":
-                self.paused_seconds = max(self.paused_seconds, now - self._held_since[engine])
+                self.paused_seconds = max(self.paused_seconds, now - self._paused_since[engine])
 
 
 class Driver:
@@ -95,7 +95,7 @@ class Driver:
         """Those of the engines that this rank gives orders."""
         self._syncs: dict[str, EngineSync] = {}
         """By connection."""
-        self._workers: dict[str, Sequence[Worker]] = {}
+        self._workers: dict[str, Sequence[WorkerName]] = {}
 
     @property
     def is_settled(self) -> bool:

@@ -30,8 +30,8 @@ from pydist.shell.sync.started import (
 )
 from pydist.tensors.warning import warn
 from pydist.tensors.weights.adapters import with_adapters_merged
-from pydist.tensors.weights.binding import Bound, Weights, hold
-from pydist.tensors.weights.hold import Hold
+from pydist.tensors.weights.binding import Bound, Weights, lease
+from pydist.tensors.weights.lease import Lease
 
 
 class Engines:
@@ -121,18 +121,18 @@ class Engines:
             >>> model(batch).loss.backward()  # doctest: +SKIP
             >>> started.wait()  # doctest: +SKIP
         """
-        driver, holds = self._open(), list[Hold]()
+        driver, leases = self._open(), list[Lease]()
 
-        def held() -> Bound:
-            holds.extend(hold(source := self._bind(), None))
+        def leased() -> Bound:
+            leases.extend(lease(source := self._bind(), None))
             return source
 
-        call = partial(self._update, driver, outcome(held).result, version, in_flight, verify)
+        call = partial(self._update, driver, outcome(leased).result, version, in_flight, verify)
         is_local = any(client.is_local for client in driver.clients.values())
-        if is_local or (gpus_of(holds) and not driver.is_settled):
-            self._started = Started(outcome(call), holds, [])
+        if is_local or (gpus_of(leases) and not driver.is_settled):
+            self._started = Started(outcome(call), leases, [])
         else:
-            self._started = in_background(self._group, holds, call)
+            self._started = in_background(self._group, leases, call)
         return self._started
 
     def _bind(self) -> Bound:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, some
 from pydist.tensors.weights.binding import Bound
-from pydist.tensors.weights.roster import local_tensor
+from pydist.tensors.weights.expected import local_tensor
 
 _CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

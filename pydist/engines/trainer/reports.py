@@ -14,7 +14,7 @@ class UpdateReport:
 
     Attributes:
         version: As it was given.
-        paused_seconds: The longest that an engine was held, with its wait for running requests.
+        paused_seconds: The longest that an engine was paused, with its wait for running requests.
         transfer: This rank's, summed over the engines.
     """
 

@@ -14,7 +14,7 @@ from pydist.core.serving.orders import Order, Status
 from pydist.core.serving.states import CHANGED
 from pydist.core.values import Degree
 from pydist.engines.client import EngineClient
-from pydist.engines.http import Http, NoSuchRoute
+from pydist.engines.http import Http, NoSuchEndpoint
 from pydist.engines.vllm.settings import BACKEND, FLAG, Settings
 from pydist.shell.group.devices import get_current_device
 
@@ -69,7 +69,7 @@ class ServerClient(EngineClient):
     def examine(self) -> list[str]:
         try:
             info = self._http.call("server_info?config_format=json", _ServerInfo)
-        except NoSuchRoute as error:
+        except NoSuchEndpoint as error:
             advice = f"start vLLM 0.35 or later with VLLM_SERVER_DEV_MODE=1 and {FLAG}"
             raise PydistError(f"{error}; {advice}") from None
         remarks = info.vllm_config.examine()
@@ -116,7 +116,7 @@ class LlmClient(EngineClient):
             if not self._is_known:
                 self.examine()
             if (
-                order.name == "hold"
+                order.name == "pause"
                 and order.in_flight != "keep"
                 and self._engine.has_unfinished_requests()
             ):

@@ -1,7 +1,7 @@
-"""What runs in vLLM's `EngineCore`: the state machine, and its hold on the scheduler.
+"""What runs in vLLM's `EngineCore`: the state machine, and its control of the scheduler.
 
-vLLM has one pause, and does not know whose it is. So while pydist holds the engine, the user's
-pauses and resumes are only noted, and take effect when it lets go.
+vLLM has one pause, and does not know whose it is. So while pydist has paused the engine, the user's
+pauses and resumes are only noted, and take effect when it resumes.
 """
 
 import json
@@ -69,7 +69,7 @@ class VllmScheduler:
         )
         self.machine, self._core, self._scheduler = Machine(profile, self), core, core.scheduler
         self._users: _Pause | None = None
-        """How its user has left it, while pydist holds it."""
+        """How its user has left it, while pydist has paused it."""
         self._drain: object = None
         self._has_slept = False
         self._pause, self._resume, self._sleep = (

@@ -28,8 +28,8 @@ from pydist.shell.sync.verification import unequal_replicas, vote_on_replicas
 from pydist.tensors.copying.memory import identity
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.weights.binding import Bound, Weights
+from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, pretrained_in
-from pydist.tensors.weights.roster import local_tensor
 from pydist.tensors.weights.transformers_mapping import trace_loading
 
 _SAMPLE_NUMEL = 1 << 16

@@ -64,7 +64,7 @@ def peek(store: dist.Store, key: str) -> str:
     return store.get(key).decode(errors="replace") if store.check([key]) else ""
 
 
-def route_to(host: str) -> tuple[str, str] | None:
+def ends_towards(host: str) -> tuple[str, str] | None:
     """This end's address and the host's. Connecting a datagram socket sends nothing."""
     with suppress(OSError):
         found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
@@ -75,10 +75,10 @@ def route_to(host: str) -> tuple[str, str] | None:
     return None
 
 
-def _route(store: dist.Store) -> tuple[str, str] | None:
+def _ends(store: dist.Store) -> tuple[str, str] | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return route_to(store.host) if isinstance(store, dist.TCPStore) else None
+    return ends_towards(store.host) if isinstance(store, dist.TCPStore) else None
 
 
 def is_loopback(address: str) -> bool:
@@ -174,15 +174,15 @@ def meet(
             )
         return theirs == terms
 
-    route, deadline = _route(store), time.monotonic() + timeout.total_seconds()
-    is_remote = route is not None and not is_loopback(route[1])
-    own = _Answer(secrets.token_hex(8), route[1] if route and is_remote else None, fact)
-    room = dist.PrefixStore("pydist/meeting", store)
+    ends, deadline = _ends(store), time.monotonic() + timeout.total_seconds()
+    is_remote = ends is not None and not is_loopback(ends[1])
+    own = _Answer(secrets.token_hex(8), ends[1] if ends and is_remote else None, fact)
+    calls = dist.PrefixStore("pydist/meeting", store)
     token, go = (
-        _answer(room, rank, own, deadline, accepts) if rank else _call(room, terms, own, deadline)
+        _answer(calls, rank, own, deadline, accepts) if rank else _call(calls, terms, own, deadline)
     )
     if go.refusal:
         raise PydistError(go.refusal)
     # A master may know itself by a loopback name, and must then use the address that others use.
-    address = route and (route[0] if is_remote else go.master or route[0])
+    address = ends and (ends[0] if is_remote else go.master or ends[0])
     return Meeting(dist.PrefixStore(f"pydist/{token}", store), address, go.has_twins)

@@ -14,7 +14,7 @@ from pydist.core.planning.routing import PULL, TransportOption
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.device_waits import wait_for_streams
 from pydist.shell.sync.pull import Pull
-from pydist.shell.sync.survey import take_survey
+from pydist.shell.sync.topology import topology_of
 from pydist.shell.sync.verification import Mismatch, compare_ends
 from pydist.shell.sync.wiring import Wiring, wire
 from pydist.tensors.copying.kernels import distrust
@@ -111,11 +111,11 @@ class Paths:
             self.drop()
             nodes = self._plan.nodes
             node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            survey = take_survey(channel, work, run, node)
+            topology = topology_of(channel, work, run, node)
             # Values are scaled where they are sent from, so they cannot be pulled.
             option = "p2p" if work.scaling else self._option
             unpulled = {peer for peer, route in self._avoided if route == PULL}
-            self._pull = Pull(survey, channel.rank, option, unpulled)
+            self._pull = Pull(topology, channel.rank, option, unpulled)
             if work.scaling:
                 self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes // 2)
             self._pull.offers.look(run.src.memory)

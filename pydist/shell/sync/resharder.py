@@ -38,8 +38,8 @@ from pydist.shell.sync.started import (
     wait_if_forgotten,
 )
 from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.weights.binding import Bound, Weights, bind, hold
-from pydist.tensors.weights.hold import Hold
+from pydist.tensors.weights.binding import Bound, Weights, bind, lease
+from pydist.tensors.weights.lease import Lease
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
@@ -165,14 +165,14 @@ class Resharder:
             ('weight', 'bias')
         """
         self._require_ready()
-        holds: list[Hold] = []
+        leases: list[Lease] = []
 
-        def held() -> RunTensors:
+        def leased() -> RunTensors:
             run = self._bind(src, dst, verify, blend)
-            holds.extend(hold(run.src, run.dst))
+            leases.extend(lease(run.src, run.dst))
             return run
 
-        tensors, has_met, is_set_up = outcome(held).result, threading.Event(), threading.Event()
+        tensors, has_met, is_set_up = outcome(leased).result, threading.Event(), threading.Event()
 
         def call() -> ReshardReport:
             try:
@@ -182,8 +182,8 @@ class Resharder:
                 is_set_up.set()
 
         # Setting up a GPU can deadlock with the caller's own collectives, so the caller stays here.
-        must_set_up = gpus_of(holds) and not self._paths.is_set_up
-        self._started = in_background(self._group, holds, call)
+        must_set_up = gpus_of(leases) and not self._paths.is_set_up
+        self._started = in_background(self._group, leases, call)
         if must_set_up and has_met.wait(_PEERS_SECONDS):
             is_set_up.wait()
         return self._started
@@ -325,7 +325,7 @@ class Resharder:
             if change := run.change():
                 raise PydistError(change)
             # Peers read the sources as soon as they have this vote.
-            (wait_for_streams if run.src.hold else wait_for_devices)(
+            (wait_for_streams if run.src.lease else wait_for_devices)(
                 run.accelerators, self._timeout
             )
             if run.accelerators and transform == CAST:

@@ -12,23 +12,23 @@ from pydist.shell.group.background import Chores, Turns, outcome, putting_off
 from pydist.shell.group.devices import get_current_device
 from pydist.shell.group.groups import Group, resolve, session_of
 from pydist.tensors.copying.cuda_streams import on_stream, own_stream
-from pydist.tensors.weights.hold import Hold, first_change
+from pydist.tensors.weights.lease import Lease, first_change
 
 T = TypeVar("T")
 
 
-def gpus_of(holds: Sequence[Hold]) -> set[torch.device]:
-    return {x for hold in holds for x in hold.memory.device_numbers[0] if x.type != "cpu"}
+def gpus_of(leases: Sequence[Lease]) -> set[torch.device]:
+    return {x for lease in leases for x in lease.memory.device_numbers[0] if x.type != "cpu"}
 
 
 def in_background(
-    group: Group | None, holds: Sequence[Hold], call: Callable[[], T]
+    group: Group | None, leases: Sequence[Lease], call: Callable[[], T]
 ) -> "Started[T]":
     """It sees all that the caller has queued on its current streams."""
     resolved, current, devices, chores = (
         resolve(group),
         get_current_device(),
-        gpus_of(holds),
+        gpus_of(leases),
         Chores(),
     )
     streams = [own_stream(device) for device in devices if device.type == "cuda"]
@@ -48,15 +48,15 @@ def in_background(
             return call()
 
     turns = Turns() if resolved is None else session_of(resolved).turns
-    return Started(turns.start(on_its_streams), holds, chores)
+    return Started(turns.start(on_its_streams), leases, chores)
 
 
 class Started(Generic[T]):
     """A sync that is under way. Get one from `Resharder.start` or `Engines.start`."""
 
-    def __init__(self, future: Future[T], holds: Sequence[Hold], chores: Chores) -> None:
+    def __init__(self, future: Future[T], leases: Sequence[Lease], chores: Chores) -> None:
         self._future, self._chores = future, chores
-        self._holds: Sequence[Hold] | None = holds
+        self._leases: Sequence[Lease] | None = leases
 
     def done(self) -> bool:
         """Whether it has ended, well or not, so that `wait` would return at once."""
@@ -70,24 +70,24 @@ class Started(Generic[T]):
             RankError: As the blocking call does.
         """
         await_end(self)
-        holds, self._holds = self._holds or (), None
+        leases, self._leases = self._leases or (), None
         try:
-            self._future = outcome(lambda: _unless_changed(self._future.result(), holds))
+            self._future = outcome(lambda: _unless_changed(self._future.result(), leases))
         finally:
-            for hold in holds:
-                hold.release()
+            for lease in leases:
+                lease.release()
         return self._future.result()
 
 
-def _unless_changed(report: T, holds: Sequence[Hold]) -> T:
-    if change := first_change(holds):
+def _unless_changed(report: T, leases: Sequence[Lease]) -> T:
+    if change := first_change(leases):
         (error := PydistError(change)).destination = "partial"
         raise error
     return report
 
 
 def require_waited(started: Started[T] | None) -> None:
-    if started and started._holds is not None:
+    if started and started._leases is not None:
         raise PydistError("the last start() has not been waited for; call its wait() first")
 
 
@@ -101,5 +101,5 @@ def await_end(started: Started[T] | None) -> None:
 
 def wait_if_forgotten(started: Started[T] | None) -> None:
     """Its failure must not go unseen."""
-    if started and started._holds is not None:
+    if started and started._leases is not None:
         started.wait()

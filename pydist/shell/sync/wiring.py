@@ -15,10 +15,10 @@ from pydist.core.planning.routing import (
     routes_between,
 )
 from pydist.shell.group.channel import Channel
-from pydist.shell.sync.survey import Survey
+from pydist.shell.sync.topology import Topology
 from pydist.shell.transports.builtin import TRANSPORTS
-from pydist.shell.transports.guests import Guest
 from pydist.shell.transports.nccl import Nccl
+from pydist.shell.transports.proxy import Proxied
 from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.running.program import Lanes
@@ -64,13 +64,13 @@ def _links(tables: Sequence[Timetable], peers: set[int]) -> Links:
     return Links(*map(links, tables))
 
 
-def _transport(route: Route, channel: Channel, links: Links, survey: Survey) -> Transport:
-    kind, holders = TRANSPORTS[route], survey.seats.holders
+def _transport(route: Route, channel: Channel, links: Links, topology: Topology) -> Transport:
+    kind, by_rank = TRANSPORTS[route], topology.proxies.by_rank
     if not issubclass(kind, Nccl):
-        return kind(channel, links, survey.device)
-    if (holder := holders.get(channel.rank, channel.rank)) != channel.rank:
-        return Guest(channel, links, survey.device, holder)
-    return kind(channel, links, survey.device, holders)
+        return kind(channel, links, topology.device)
+    if (proxy := by_rank.get(channel.rank, channel.rank)) != channel.rank:
+        return Proxied(channel, links, topology.device, proxy)
+    return kind(channel, links, topology.device, by_rank)
 
 
 def _agree_on_pace(channel: Channel, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
@@ -140,7 +140,7 @@ def _first_routes(
 
 def wire(
     channel: Channel,
-    survey: Survey,
+    topology: Topology,
     option: TransportOption,
     staging_bytes: int,
     avoided: Set[tuple[int, str]],
@@ -149,33 +149,33 @@ def wire(
 
     `avoided` has peers, each with the name of a route that is not to be tried.
     """
-    (streams, device, stations, seats), rank = survey, channel.rank
+    (streams, device, locations, proxies), rank = topology, channel.rank
     choices = {
-        peer: routes_between(stations[rank], stations[peer], option, seats.connect(rank, peer))
+        peer: routes_between(locations[rank], locations[peer], option, proxies.connect(rank, peer))
         for peer in sorted({*streams[0].peers, *streams[1].peers})
     }
     choices = {p: tuple(x for x in its if (p, x.name) not in avoided) for p, its in choices.items()}
-    unseated = (
-        seats.refusals.get(rank) or seats.refusals.get(peer)
+    refusals = (
+        proxies.refusals.get(rank) or proxies.refusals.get(peer)
         for peer, routes in choices.items()
-        if routes[:1] == (GLOO,) and stations[rank].on_gpu and stations[peer].gpu
+        if routes[:1] == (GLOO,) and locations[rank].on_gpu and locations[peer].gpu
     )
-    failures, reasons = dict[int, str](), list(filter(None, unseated))
+    failures, reasons = dict[int, str](), list(filter(None, refusals))
     while True:
         with channel.together() as ballot:
             peers = _first_routes(choices, failures, option, rank)
             sent, received = (Routed(rank, x, [choices[p][0] for p in x.peers]) for x in streams)
             ballot.vote("demand", demand := Demand.of((sent, received), staging_bytes))
             ballot.vote("routes", tuple(route.name for route in peers))
-            if NCCL in peers and seats.holders.get(rank, rank) != rank:
-                ballot.vote("holder", seats.holders[rank])
-        if rank in ballot.values("holder", int):
+            if NCCL in peers and proxies.by_rank.get(rank, rank) != rank:
+                ballot.vote("proxy", proxies.by_rank[rank])
+        if rank in ballot.values("proxy", int):
             peers.setdefault(NCCL, set())
         pace = _agree_on_pace(channel, (sent, received), demand, ballot.values("demand", Demand))
         tables = Timetable(sent, pace), Timetable(received, pace)
         used = set().union(*ballot.values("routes", set[str]))
         transports = [
-            _transport(route, channel, _links(tables, its_peers), survey)
+            _transport(route, channel, _links(tables, its_peers), topology)
             for route, its_peers in peers.items()
         ]
         with ExitStack() as cleanup:

@@ -22,7 +22,7 @@ from pydist.shell.group.communicator import Communicator, new_token
 from pydist.shell.group.groups import borrowed_group, session_of
 from pydist.shell.group.session import first_line
 from pydist.shell.transports import cuda_driver
-from pydist.shell.transports.guests import Guests
+from pydist.shell.transports.proxy import Proxy
 from pydist.shell.transports.transport import Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait
 
@@ -57,12 +57,12 @@ class Nccl(Transport):
     route = NCCL
 
     def __init__(
-        self, channel: Channel, links: Links, device: torch.device, holders: Mapping[int, int]
+        self, channel: Channel, links: Links, device: torch.device, proxies: Mapping[int, int]
     ) -> None:
-        """`holders` gives the rank that posts each rank's messages."""
+        """`proxies` gives the rank that posts each rank's messages."""
         super().__init__(channel, links, device)
-        self._holders = holders
-        self._guests: Guests | None = None
+        self._proxies = proxies
+        self._proxy: Proxy | None = None
         assert channel.group is not None
         self._session = session_of(channel.group)
         self._borrowed = borrowed_group(channel.group, device)
@@ -89,20 +89,20 @@ class Nccl(Transport):
         return super()._new_lane(slot_bytes)
 
     def join(self, offers: Mapping[int, object]) -> None:
-        rank, holder = self.channel.rank, self._holder
-        guests = [other for other in offers if holder(other) == rank != other]
-        self._guests = Guests(self.channel, guests, self.device)
-        seated = {other: x for other, x in offers.items() if holder(other) == other}
-        peers = {holder(peer) for peer in self.peers | self._guests.peers if peer in offers}
+        rank, proxy_of = self.channel.rank, self._proxy_of
+        proxied = [other for other in offers if proxy_of(other) == rank != other]
+        self._proxy = Proxy(self.channel, proxied, self.device)
+        members = {other: x for other, x in offers.items() if proxy_of(other) == other}
+        peers = {proxy_of(peer) for peer in self.peers | self._proxy.peers if peer in offers}
         try:
-            self._try(seated, sorted(peers.intersection(seated)))
+            self._try(members, sorted(peers.intersection(members)))
         except OSError as error:
-            self._guests.answer(str(error))
+            self._proxy.answer(str(error))
             raise
-        self._guests.answer(None)
+        self._proxy.answer(None)
 
-    def _holder(self, rank: int) -> int:
-        return self._holders.get(rank, rank)
+    def _proxy_of(self, rank: int) -> int:
+        return self._proxies.get(rank, rank)
 
     def _try(self, offers: Mapping[int, object], peers: list[int]) -> None:
         """Take the communicator that all of them still have, or make one. Then try each link."""
@@ -145,21 +145,21 @@ class Nccl(Transport):
     def close(self) -> None:
         if self._flights:
             self._abort()
-        if self._guests:
-            self._guests.close()
+        if self._proxy:
+            self._proxy.close()
         super().close()
 
     def expect(self, round_: int, receives: Messages) -> None:
         self._receives = receives
 
     def send(self, round_: int, sends: Messages) -> None:
-        assert self._guests is not None
-        rank, (out, into) = self.channel.rank, self._guests.next_round()
+        assert self._proxy is not None
+        rank, (out, into) = self.channel.rank, self._proxy.next_round()
         out += [(rank, peer, data) for peer, data in sends]
         into += [(peer, rank, data) for peer, data in self._receives]
-        # Two seats may carry several links, and must post their messages in the same order.
-        sends = [(self._holder(b), data) for _, b, data in sorted(out, key=itemgetter(0, 1))]
-        receives = [(self._holder(a), data) for a, _, data in sorted(into, key=itemgetter(0, 1))]
+        # Two proxies may carry several links, and must post their messages in the same order.
+        sends = [(self._proxy_of(b), data) for _, b, data in sorted(out, key=itemgetter(0, 1))]
+        receives = [(self._proxy_of(a), data) for a, _, data in sorted(into, key=itemgetter(0, 1))]
         peers = sorted({peer for peer, _ in (*sends, *receives)})
         self._receives = ()
         self._flights[round_] = self._post(sends, receives, peers, self._deadline())
@@ -171,8 +171,8 @@ class Nccl(Transport):
         def wait() -> bool:
             self._land(self._flights[round_], self._deadline())
             del self._flights[round_]
-            if self._guests:
-                self._guests.tell_of_arrival()
+            if self._proxy:
+                self._proxy.tell_of_arrival()
             return True
 
         return wait

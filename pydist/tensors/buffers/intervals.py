@@ -12,7 +12,7 @@ from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, row_major
 from pydist.tensors.copying import fallback
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.kernels import kernels_for
-from pydist.tensors.copying.launchers import Spans
+from pydist.tensors.copying.launchers import DeviceIntervals
 from pydist.tensors.copying.memory import (
     STREAM_BYTES,
     Memory,
@@ -41,7 +41,7 @@ class IntervalTable:
 
     def __init__(self, intervals: Intervals, *, device: torch.device | str | int = "cpu") -> None:
         self._native = _native.Intervals(as_pairs(intervals))
-        self._uploads: dict[torch.device, Spans] = {}
+        self._uploads: dict[torch.device, DeviceIntervals] = {}
         if (where := torch.empty(0, device=device).device).type == "cuda" and kernels_for(where):
             self._spans_on(where)
 
@@ -58,9 +58,9 @@ class IntervalTable:
         starts, ends = self._native.rows().T
         return np.stack([starts, starts + np.diff(ends, prepend=0)], axis=1)
 
-    def _spans_on(self, device: torch.device) -> Spans:
+    def _spans_on(self, device: torch.device) -> DeviceIntervals:
         if device not in self._uploads:
-            self._uploads[device] = Spans.of(self._native.rows(), device)
+            self._uploads[device] = DeviceIntervals.of(self._native.rows(), device)
         return self._uploads[device]
 
 

@@ -42,11 +42,11 @@ def _packed(box: Views, memory: Memory, scratch: Scratch) -> Tensor:
     tensor = memory.tensors[box.buffer[0]].detach()
     if box.buffer[0] not in memory.strided and (values := _view(tensor, box, 0)).is_contiguous():
         return values.view(-1)
-    room = scratch.on(tensor.device).tensors[0].view(tensor.dtype)[: int(box.numel[0])]
+    area = scratch.on(tensor.device).tensors[0].view(tensor.dtype)[: int(box.numel[0])]
     live, packed = memory.locate(box, Views.packed(0, box.dtype, 0, box.shape))
     for row in range(len(live)):
-        _view(room, packed, row).copy_(_view(tensor, live, row))
-    return room
+        _view(area, packed, row).copy_(_view(tensor, live, row))
+    return area
 
 
 def _in_torch(
@@ -60,8 +60,8 @@ def _in_torch(
     for row, (number, _, offset) in enumerate(places.rows[:, :3].tolist()):
         values = _packed(views[row : row + 1], memory, scratch)
         if is_cast:
-            _, room, mask = scratch.on(values.device).tensors
-            values = room.view(after)[: len(values)].copy_(values)
+            _, area, mask = scratch.on(values.device).tensors
+            values = area.view(after)[: len(values)].copy_(values)
             # A cast keeps a NaN a NaN, but its bits vary. These are the copy engines'.
             is_nan = torch.ne(values, values, out=mask.view(torch.bool)[: len(values)])
             integer = _INTEGERS[after.itemsize]

@@ -51,7 +51,7 @@ def own_stream(device: torch.device) -> torch.cuda.Stream:
         handle = _idle[device].pop()
     except IndexError:
         handle = _create(device)
-    stream = _Lent(handle, device)
+    stream = _Lent(handle, device)  # type: ignore[no-untyped-call]
     stream.give_back = partial(_idle[device].append, handle)
     return stream
 

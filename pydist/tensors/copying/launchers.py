@@ -40,7 +40,7 @@ class Rows(NamedTuple):
         return self.tensor.data_ptr(), len(self.ends), begin, end
 
 
-class Spans(NamedTuple):
+class DeviceIntervals(NamedTuple):
     """Native intervals on a device, and the one in which every `grain`-th packed element lies."""
 
     rows: Tensor
@@ -89,7 +89,9 @@ class Kernels:
         tensor = torch.from_numpy(np.ascontiguousarray(rows)).to(device)
         return Rows(tensor, ends, np.append(0, rows[:, 7]))
 
-    def intervals(self, spans: Spans, flat: Tensor, packed: Tensor, scatter: bool) -> None:
+    def intervals(
+        self, spans: DeviceIntervals, flat: Tensor, packed: Tensor, scatter: bool
+    ) -> None:
         lanes, span_bytes = _walk(packed.nbytes // len(spans.rows))
         step = max(span_bytes // flat.itemsize // spans.grain, 1)
         src, dst = (packed, flat) if scatter else (flat, packed)
@@ -133,7 +135,7 @@ class Kernels:
         self,
         rows: Rows,
         sides: list[Memory],
-        slots: Tensor,
+        bins: Tensor,
         block: tuple[int, int],
         dtypes: tuple[str, str],
     ) -> None:
@@ -141,5 +143,5 @@ class Kernels:
         before, after = dtypes
         plain, number = (after, 2) if before == CODE else (before, int(after == CODE))
         self._move(
-            "sheets", rows, WHOLE, sides, slots.data_ptr(), *block, FORMATS.index(plain), number
+            "sheets", rows, WHOLE, sides, bins.data_ptr(), *block, FORMATS.index(plain), number
         )

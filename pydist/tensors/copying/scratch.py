@@ -58,7 +58,7 @@ class Scratch:
         return Scratch(self._nbytes)
 
     @cached_property
-    def room(self) -> "Scratch":
+    def spare(self) -> "Scratch":
         """As much again, for work whose own copies need this one."""
         return self.afresh()
 
@@ -66,4 +66,4 @@ class Scratch:
     def nbytes(self) -> int:
         ring_bytes = 2 * self.slots * self.slot_bytes
         own = 3 * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)
-        return own + (self.room.nbytes if "room" in vars(self) else 0)
+        return own + (self.spare.nbytes if "spare" in vars(self) else 0)

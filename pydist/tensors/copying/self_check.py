@@ -10,7 +10,7 @@ from torch import Tensor
 from pydist import _native
 from pydist.core.dtypes import itemsize
 from pydist.core.models.block_fp8 import CODE
-from pydist.tensors.copying.launchers import FORMATS, WHOLE, Kernels, Spans
+from pydist.tensors.copying.launchers import FORMATS, WHOLE, DeviceIntervals, Kernels
 from pydist.tensors.copying.memory import CPU, Memory, as_array
 
 _BYTES = 1 << 17
@@ -41,7 +41,7 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
             (a.view(dtype), b.view(dtype)[: table.numel])
             for a, b in ([(ours, src), (theirs, new)] if scatter else [(src, ours), (new, theirs)])
         )
-        kernels.intervals(Spans.of(table.rows(), device), near, far, scatter)
+        kernels.intervals(DeviceIntervals.of(table.rows(), device), near, far, scatter)
         table.copy(as_array(flat), as_array(packed), dtype.itemsize, scatter, (1, False))
         yield "interval", theirs, ours
 

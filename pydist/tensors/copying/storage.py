@@ -45,13 +45,13 @@ def _aligned_gap(nbytes: int) -> Iterator[None]:
     Linux puts a mapping at the top of the highest gap that fits, so the top of one is plugged.
     """
     size = round_up(nbytes, mmap.PAGESIZE)
-    room = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    plug = round_up(room, _HUGE_PAGE_BYTES) + size
-    _libc.munmap(room, plug - room)
+    gap = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    plug = round_up(gap, _HUGE_PAGE_BYTES) + size
+    _libc.munmap(gap, plug - gap)
     try:
         yield
     finally:
-        _libc.munmap(plug, room + size + _HUGE_PAGE_BYTES - plug)
+        _libc.munmap(plug, gap + size + _HUGE_PAGE_BYTES - plug)
 
 
 def shared(numel: int, dtype: torch.dtype) -> Tensor:
@@ -88,9 +88,9 @@ def map_file(descriptor: int, flags: int) -> Tensor:
     written, and the kernel refuses one of those that is larger than memory.
     """
     size = os.fstat(descriptor).st_size
-    room = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    address = round_up(room, _HUGE_PAGE_BYTES)
-    unmap = partial(_libc.munmap, room, size + _HUGE_PAGE_BYTES)
+    gap = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = round_up(gap, _HUGE_PAGE_BYTES)
+    unmap = partial(_libc.munmap, gap, size + _HUGE_PAGE_BYTES)
     mapping = adopt(address, size, torch.device("cpu"), unmap)
     _mmap(address, size, mmap.PROT_READ, flags | _MAP_FIXED, descriptor)
     return mapping

@@ -78,7 +78,7 @@ class Program:
 
         def reader(views: list[Views], to: Memory, how: Transform) -> Copier | ScalingCopier:
             if self.scales and len(views[0]):
-                return ScalingCopier(views, (src, to), self.scales.bench)
+                return ScalingCopier(views, (src, to), self.scales.workspace)
             return Copier((views[0], views[1]), (src, to), scratch, how)
 
         sent = self._out.batches(src, direct=True)

@@ -20,8 +20,8 @@ from pydist.tensors.copying.memory import (
     check_apart,
     identity,
 )
-from pydist.tensors.weights.hold import Hold
-from pydist.tensors.weights.roster import local_tensor, roster_of
+from pydist.tensors.weights.expected import expected_of, local_tensor
+from pydist.tensors.weights.lease import Lease
 from pydist.tensors.weights.staleness import warn_if_stale
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
@@ -52,39 +52,39 @@ class Bound:
         self.twins: list[tuple[int, int]] = []
         """A buffer that the layout ties to another but that has its own storage, and the other."""
         self.side = side
-        self.hold: Hold | None = None
+        self.lease: Lease | None = None
         """Only for a run that its caller does not wait for."""
         self.conventions = _conventions(weights, end.shard.settings)
         """What a module's config says of the layout's settings."""
 
-        self._roster, self._others = roster_of(end), end.shard.others
+        self._expected, self._others = expected_of(end), end.shard.others
         self._settings = end.shard.settings
-        values = self._take(weights, entries, self._roster.every_name)
+        values = self._take(weights, entries, self._expected.every_name)
         aliases = values[len(end.shard.locals) :]
         del values[len(end.shard.locals) :]
         self._find(values)
         self._aliased: dict[str, Tensor] = {}
         has_more = self._find_aliases(aliases, end)
         self.check_settings(but=ZERO_CENTERED)
-        if len(self._indices) < len(self._roster.used):
+        if len(self._indices) < len(self._expected.used):
             self._require_all(end, "is None, but this rank holds" if weights is None else "lacks")
-        self.memory = Memory(self._buffers, spans=None if has_more else self.sighting.spans)
+        self.memory = Memory(self._buffers, spans=None if has_more else self.checked.spans)
         if not has_more:
-            self.sighting.spans = self.memory.spans
+            self.checked.spans = self.memory.spans
         if isinstance(weights, Mapping):
             warn_if_stale(lambda: self.found, side)
 
     def _find(self, values: list[Any]) -> None:
         """`values` are by local tensor. Those that are absent or not used get an empty buffer."""
-        roster, count = self._roster, len(values)
-        self._indices, self._names = roster.used, roster.names
-        if len(roster.used) < count or any(map(is_, values, repeat(None))):
-            self._indices = [index for index in roster.used if values[index] is not None]
+        expected, count = self._expected, len(values)
+        self._indices, self._names = expected.used, expected.names
+        if len(expected.used) < count or any(map(is_, values, repeat(None))):
+            self._indices = [index for index in expected.used if values[index] is not None]
             values = [values[index] for index in self._indices]
         self.given: list[Tensor] = values
         """The local tensors as they were given, which may be as DTensors."""
-        self._tensors, self.sighting = roster.check(values, self._indices, self.side)
-        self._has_wrappers, self._buffers = self.sighting.has_dtensors, self._tensors
+        self._tensors, self.checked = expected.check(values, self._indices, self.side)
+        self._has_wrappers, self._buffers = self.checked.has_dtensors, self._tensors
         if len(values) < count:
             self._buffers = [_ABSENT] * count
             for index, tensor in zip(self._indices, self._tensors, strict=True):
@@ -96,16 +96,18 @@ class Bound:
             self.given, self._buffers = list(self.given), list(self._buffers)
             self._names = list(self._names)
         has_more = False
-        for (name, index), value in zip(self._roster.aliases, values, strict=True):
+        for (name, index), value in zip(self._expected.aliases, values, strict=True):
             if value is not None and end.used[index]:
-                tensor = self._aliased[name] = self._roster.check_one(value, index, self.side, name)
+                tensor = self._aliased[name] = self._expected.check_one(
+                    value, index, self.side, name
+                )
                 self.given.append(value)
                 self._has_wrappers |= tensor is not value
                 has_more |= self._place(tensor, index, name)
         return has_more
 
     def _require_all(self, end: End, state: str) -> None:
-        absent = [end.shard.locals[i] for i in self._roster.used if self._buffers[i] is _ABSENT]
+        absent = [end.shard.locals[i] for i in self._expected.used if self._buffers[i] is _ABSENT]
         if missing := [local.name for local in absent if 0 not in local.shape]:
             extras = some(self.extras, 3)
             instead = f"; it has {extras}, which the layout lacks" if extras else ""
@@ -119,7 +121,7 @@ class Bound:
         values = list(map(entries.get, names))
         has_all = not any(map(is_, values, repeat(None)))
         if len(entries) > len(names) or not has_all:
-            self.extras = {x: entries[x] for x in filterfalse(self._roster.knows, entries)}
+            self.extras = {x: entries[x] for x in filterfalse(self._expected.knows, entries)}
         if has_all:
             return values
         absent = [name for name, value in zip(names, values, strict=True) if value is None]
@@ -134,18 +136,18 @@ class Bound:
     @cached_property
     def found(self) -> dict[str, Tensor]:
         """The plain tensors, by the layout's names."""
-        found = dict(zip(self._roster.named(self._indices), self._tensors, strict=True))
+        found = dict(zip(self._expected.named(self._indices), self._tensors, strict=True))
         if not self._aliased:
             return found
         found |= self._aliased
-        return {name: found[name] for name in self._roster.in_order if name in found}
+        return {name: found[name] for name in self._expected.in_order if name in found}
 
     @property
     def names(self) -> tuple[str, ...]:
         """Those of `found`."""
-        roster = self._roster
-        if len(self._indices) + len(self._aliased) == len(roster.in_order):
-            return roster.in_order
+        expected = self._expected
+        if len(self._indices) + len(self._aliased) == len(expected.in_order):
+            return expected.in_order
         return tuple(self.found)
 
     @property
@@ -186,15 +188,15 @@ class Bound:
         return [name for name in strays if self._others.isdisjoint([name, unwrapped(name)])]
 
 
-def hold(src: Bound, dst: Bound | None) -> list[Hold]:
-    """Let another thread use them, until the holds are released."""
-    holds = []
+def lease(src: Bound, dst: Bound | None) -> list[Lease]:
+    """Let another thread use them, until the leases are released."""
+    leases = []
     for bound in filter(None, (src, dst)):
-        bound.hold = Hold(bound.memory, partial(_label, bound.side, bound._names))
-        bound.memory = bound.hold.memory
-        holds.append(bound.hold)
-    holds[0].watch(src.versioned, holds[1:])
-    return holds
+        bound.lease = Lease(bound.memory, partial(_label, bound.side, bound._names))
+        bound.memory = bound.lease.memory
+        leases.append(bound.lease)
+    leases[0].watch(src.versioned, leases[1:])
+    return leases
 
 
 def _label(side: str, names: list[str], index: int) -> str:
@@ -220,7 +222,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
-    if (ids := list(map(id, dst.given))) == dst.sighting.owned:
+    if (ids := list(map(id, dst.given))) == dst.checked.owned:
         return
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
@@ -230,7 +232,7 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
         for name, tensor in strangers:
             if tensor.untyped_storage()._cdata not in storages:
                 raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
-    dst.sighting.owned = ids
+    dst.checked.owned = ids
 
 
 def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tuple[Bound, Bound]:

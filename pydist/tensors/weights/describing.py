@@ -21,8 +21,8 @@ from pydist.tensors.copying.memory import identity
 from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights, entries_of
 from pydist.tensors.weights.dtensor import cuts_of
+from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, names_without_wrappers, pretrained_in
-from pydist.tensors.weights.roster import local_tensor
 from pydist.tensors.weights.transformers_config import saved_config_of
 from pydist.tensors.weights.transformers_mapping import (
     Naming,

@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 ZERO, CONSTANT = Origin(is_zero=True), Origin()
 
 
-class Entry(NamedTuple):
+class Write(NamedTuple):
     origin: Origin
     run: Run
 
@@ -52,7 +52,7 @@ class Ledger:
     def __init__(self, owner: Tensor) -> None:
         self.owner = owner
         """Keeps the storage alive, so that its key is not used again."""
-        self.entries: list[Entry] = []
+        self.entries: list[Write] = []
         self._spans: list[tuple[int, int]] = []
         self._end = 0
 
@@ -60,7 +60,7 @@ class Ledger:
     def names(self) -> set[str]:
         return {name for entry in self.entries for name in entry.origin.names}
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: Iterable[Write]) -> None:
         """For places that nothing has written yet."""
         for entry in entries:
             self.entries.append(entry)
@@ -74,31 +74,31 @@ class Ledger:
     def clear(self, place: Run) -> None:
         for at in reversed(self._near(place.dst, place.dst_end)):
             (origin, run), _ = self.entries.pop(at), self._spans.pop(at)
-            self.add(Entry(origin, rest) for rest in without(run, place))
+            self.add(Write(origin, rest) for rest in without(run, place))
 
-    def written(self, view: Run) -> list[Entry]:
+    def written(self, view: Run) -> list[Write]:
         """The entries that a view reads, led on to its destination."""
         once = view._replace(dims=tuple(dim for dim in view.dims if dim[1]))
         near = [self.entries[at] for at in self._near(view.src, once.reversed.dst_end)]
         if not once.reads_once:
-            return [Entry(changed(near, "an overlapping view"), view)] if near else []
+            return [Write(changed(near, "an overlapping view"), view)] if near else []
         repeats = [dim for dim in view.dims if not dim[1]]
         return [
-            Entry(origin, run_of(part.src, part.dst, [*part.dims, *repeats]) if repeats else part)
+            Write(origin, run_of(part.src, part.dst, [*part.dims, *repeats]) if repeats else part)
             for origin, run in near
             for part in chain(run, once)
         ]
 
-    def read(self, view: Run) -> list[Entry]:
+    def read(self, view: Run) -> list[Write]:
         """The same, and then what the storage itself holds wherever nothing was written."""
         entries = self.written(view)
         rest = [view] * (sum(entry.run.numel for entry in entries) < view.numel)
         for entry in entries if rest else ():
             rest = [part for run in rest for part in without(run, entry.run)]
-        return entries + [Entry(_present(self.owner, run), run) for run in rest]
+        return entries + [Write(_present(self.owner, run), run) for run in rest]
 
 
-def changed(entries: Sequence[Entry], fault: str) -> Origin:
+def changed(entries: Sequence[Write], fault: str) -> Origin:
     """The origin of values that were computed from others."""
     names = dict.fromkeys(name for entry in entries for name in entry.origin.names)
     earlier = next((entry.origin.fault for entry in entries if entry.origin.fault), None)

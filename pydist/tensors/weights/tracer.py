@@ -19,9 +19,9 @@ from pydist.tensors.weights.arrangements import ARRANGEMENTS
 from pydist.tensors.weights.ledger import (
     CONSTANT,
     ZERO,
-    Entry,
     Ledger,
     Origin,
+    Write,
     between,
     changed,
     key_of,
@@ -76,10 +76,10 @@ class Tracer(TorchDispatchMode):
         tensor = torch.empty(shape, dtype=dtype, device=META)
         ledger = self.ledgers[key_of(tensor)] = Ledger(tensor)
         if numel := tensor.numel():
-            ledger.add([Entry(Origin((name,)), run_of(0, 0, [(numel, 1, 1)]))])
+            ledger.add([Write(Origin((name,)), run_of(0, 0, [(numel, 1, 1)]))])
         return tensor
 
-    def read(self, src: Tensor, dst: Tensor | None = None) -> list[Entry]:
+    def read(self, src: Tensor, dst: Tensor | None = None) -> list[Write]:
         """What `dst.copy_(src)` would put in `dst`, which by default is row-major."""
         dst = torch.empty(src.shape, dtype=src.dtype, device=META) if dst is None else dst
         view = between(src if src.shape == dst.shape else src.expand(dst.shape), dst)
@@ -87,17 +87,17 @@ class Tracer(TorchDispatchMode):
             return []
         ledger = self.ledgers.get(key_of(src)) or Ledger(src)
         if src.dtype != ledger.owner.dtype:
-            return [Entry(changed(ledger.entries, "a view as another dtype"), view)]
+            return [Write(changed(ledger.entries, "a view as another dtype"), view)]
         if src.is_neg() or src.is_conj():
-            return [Entry(changed(ledger.read(view), "a negating view"), view)]
+            return [Write(changed(ledger.read(view), "a negating view"), view)]
         if src.dtype == dst.dtype:
             return ledger.read(view)
         return [
-            Entry(origin._replace(casts=origin.casts | {dst.dtype}), run)
+            Write(origin._replace(casts=origin.casts | {dst.dtype}), run)
             for origin, run in ledger.read(view)
         ]
 
-    def _write(self, dst: Tensor, entries: list[Entry], *, is_new: bool = False) -> None:
+    def _write(self, dst: Tensor, entries: list[Write], *, is_new: bool = False) -> None:
         if (ledger := self.ledgers.get(key := key_of(dst))) is None:
             ledger = self.ledgers[key] = Ledger(dst.detach())
             if not dst.is_meta and key not in self.made:
@@ -114,7 +114,7 @@ class Tracer(TorchDispatchMode):
         ledger.add(entries)
 
     def _fill(self, dst: Tensor, origin: Origin) -> None:
-        self._write(dst, [Entry(origin, between(dst, dst))])
+        self._write(dst, [Write(origin, between(dst, dst))])
 
     def _place(self, dst: Tensor, src: Tensor) -> None:
         """Into a part of a new tensor that nothing has written."""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pydist
 from pydist import MegatronLayout, ModelSpec, PydistError, TorchLayout, VllmLayout, plan_reshard
-from pydist.core.layouts import atlas
+from pydist.core.layouts import box_table
 from pydist.core.layouts.layout import index_of
 from pydist.core.planning import pace, schedule
 from pydist.core.planning.plan import planner_of
@@ -34,7 +34,7 @@ def test_a_grid_of_16384_shards_is_listed_once_for_all_layers():
     needed = sum(2 * math.prod(shape) for shape in dst.shapes(16399).values())
     assert plan.for_rank(16399).received_bytes == needed
     assert sum(node.sent_bytes for node in plan.summary().nodes[:-2]) == 2 * model.numel
-    assert len(index_of(src).atlas.rows) < 9 * 16384
+    assert len(index_of(src).box_table.rows) < 9 * 16384
 
 
 @pytest.mark.slow
@@ -86,13 +86,15 @@ def test_experts_that_are_cut_over_512_ranks():
 
 
 @given(layout_pairs(), st.sampled_from([1, 30]))
-def test_an_atlas_made_in_batches_has_every_piece(pair, rows):
+def test_a_box_table_made_in_batches_has_every_piece(pair, rows):
     for index in map(index_of, pair):
-        with mock.patch.object(atlas, "_BATCH_ROWS", rows):
-            found = atlas.atlas_of(index.groups, len(index.names), index.catalog.ndim)
-        for tensor, (a, b) in enumerate(zip(found.kinds, index.atlas.kinds, strict=True)):
+        with mock.patch.object(box_table, "_BATCH_ROWS", rows):
+            found = box_table.box_table_of(index.groups, len(index.names), index.catalog.ndim)
+        for tensor, (a, b) in enumerate(zip(found.kinds, index.box_table.kinds, strict=True)):
             ours = found.rows[found.rows[:, 0] == a, 1:].tolist()
-            assert ours == index.atlas.rows[index.atlas.rows[:, 0] == b, 1:].tolist(), tensor
+            assert ours == index.box_table.rows[index.box_table.rows[:, 0] == b, 1:].tolist(), (
+                tensor
+            )
 
 
 def test_too_many_transfers_are_counted_before_they_are_listed():

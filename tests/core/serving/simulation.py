@@ -14,7 +14,7 @@ from pydist.core.serving.orders import Order, Profile, WorkerReport
 from pydist.core.serving.steps import Fault, Outcome
 
 RANKS, WORKERS = 2, 2
-ORDERS = ["status", "join", "hold", "write", "commit", "release"]
+ORDERS = ["status", "join", "pause", "write", "commit", "release"]
 KINDS = [
     *("order is lost", "order is late", "reply is lost"),
     *("engine dies", "engine restarts", "engine forgets", "user pauses", "user resumes"),
@@ -46,15 +46,15 @@ class Engine:
             instance=str(next(_numbers)), workers=WORKERS, dtype="", replica_key=self._key
         )
         self.machine, self.weights = Machine(profile, self), ["start"] * WORKERS
-        self.is_up, self.is_held, self.is_joined, self.user_pause = True, False, False, False
+        self.is_up, self.is_paused, self.is_joined, self.user_pause = True, False, False, False
         self.drains, self.fate = [], "lost"
 
     @property
     def serves(self):
-        return self.is_up and not self.is_held and not self.user_pause
+        return self.is_up and not self.is_paused and not self.user_pause
 
     def pause(self, in_flight, then):
-        self.is_held = True
+        self.is_paused = True
         self.drains.append(then)
 
     def drain(self):
@@ -62,10 +62,10 @@ class Engine:
             self.drains.pop(0)(None)
 
     def resume(self):
-        self.is_held = False
+        self.is_paused = False
 
     def bar(self):
-        assert self.is_held
+        assert self.is_paused
 
     def label(self, version):
         assert set(self.weights) == {version}
@@ -75,7 +75,7 @@ class Engine:
         fate, self.fate = self.fate, "lost"
         self.is_joined = fate == "done" and order.name != "leave"
         if order.name == "write" and fate != "lost":
-            assert (self.is_held, self.drains) == (True, []), "it is written while it runs"
+            assert (self.is_paused, self.drains) == (True, []), "it is written while it runs"
             self.weights = [order.version, order.version if fate == "done" else "half"]
         failure = None if fate == "done" else "a worker failed"
         return [WorkerReport(failure, order.name == "write" and fate != "lost")] * WORKERS
@@ -88,7 +88,7 @@ class World:
             x: [Engine(key) for _ in range(1 if key else RANKS)] for x, key in keys.items()
         }
         self.mishaps, self.late, self.random = list(mishaps), [], random.Random(seed)
-        self.trainer, self.struck, self.held_now, self.pauses = None, [], set(), {}
+        self.trainer, self.struck, self.paused_now, self.pauses = None, [], set(), {}
 
     def engines(self):
         return [part for parts in self.parts.values() for part in parts]
@@ -161,7 +161,7 @@ class World:
             (first.name, tuple(first.orders), first[2], first.in_haste)
         }, "the ranks part ways"
         self.deliver_late(0.3)
-        self.held_now |= {*first.orders} if first.name == "hold" else set()
+        self.paused_now |= {*first.orders} if first.name == "pause" else set()
         kinds, end = self._strike(first, is_after=False)
         if not end:
             fault, fate = (
@@ -218,7 +218,7 @@ class World:
                 self.connect()
             if self.trainer is None:
                 return None
-            before, self.held_now = {x: (x.machine, x.weights) for x in self.engines()}, set()
+            before, self.paused_now = {x: (x.machine, x.weights) for x in self.engines()}, set()
             struck, order = len(self.struck), Order(name="status", version=version)
             failures = self.run(lambda coordinator: coordinator.update(order))
         except TrainerEnded:
@@ -226,7 +226,7 @@ class World:
         touched = {mishap.engine for mishap in self.struck[struck:]}
         for name, parts in self.parts.items():
             is_well = name not in touched and all(part.is_up for part in parts)
-            assert not (is_well and name in failures), "one engine has held another back"
+            assert not (is_well and name in failures), "one engine has paused another back"
             # An engine may restart just after its last word.
             if all(part.machine is before[part][0] for part in parts):
                 self._check_claim(name, failures.get(name), version, before)
@@ -235,13 +235,13 @@ class World:
     def _check_claim(self, name, failure, version, before):
         parts = [part for part in self.parts[name] if part.is_up]
         has_new = [set(part.weights) == {version} for part in parts]
-        is_barred = [part.is_held for part in parts]
+        is_barred = [part.is_paused for part in parts]
         is_same = [part.weights == before[part][1] for part in parts]
         if failure is None:
             assert (all(has_new), any(is_barred)) == (True, False), "it is not up to date"
         elif failure.fate.startswith("its weights are as they were"):
             assert (all(is_same), failure.may_be_changed) == (True, False), failure
-            assert "paused" in failure.fate or name not in self.held_now or not any(is_barred), (
+            assert "paused" in failure.fate or name not in self.paused_now or not any(is_barred), (
                 failure
             )
         elif failure.fate.startswith("it serves nothing"):
@@ -263,6 +263,6 @@ class World:
         assert self.update(version) == {}, "the next update does not heal"
         self.deliver_late(1)
         for engine in self.engines():
-            assert (set(engine.weights), engine.is_held) == ({version}, False), "it is not healed"
+            assert (set(engine.weights), engine.is_paused) == ({version}, False), "it is not healed"
         standings = self.run(Coordinator.standings)
         assert set(standings.values()) == {("current", version)}

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from pydist.core.serving import states
 from pydist.core.serving.coordinator import Coordinator
 from pydist.core.serving.machine import Machine
-from pydist.core.serving.steps import Worker, in_users_terms
+from pydist.core.serving.steps import WorkerName, in_users_terms
 from tests.core.serving.simulation import KINDS, ORDERS, Mishap, World
 
 FLEETS = [{"a": "x"}, {"a": None}, {"a": "x", "b": "x", "c": "x"}, {"a": "x", "b": "y", "c": "x"}]
@@ -59,10 +60,10 @@ def test_seeded_schedules():
     ("state", "event", "wrong", "broken"),
     [
         ("torn", "release", ("serving", "resume"), "serves a mixture"),
-        ("held", "wrote part", ("held", None), "serves a mixture"),
-        ("held", "release", ("serving", None), "as they were"),
+        ("paused", "wrote part", ("paused", None), "serves a mixture"),
+        ("paused", "release", ("serving", None), "as they were"),
         ("written", "commit", ("serving", None), "not up to date"),
-        ("torn", "wrote all", ("torn", None), "held another back|does not heal"),
+        ("torn", "wrote all", ("torn", None), "paused another back|does not heal"),
     ],
 )
 def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
@@ -75,7 +76,7 @@ def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
 
 def test_the_simulation_notices_an_engine_that_obeys_late_orders():
     def gullible(self, order, refusal=Machine._refusal):
-        return None if order.name == "hold" else refusal(self, order)
+        return None if order.name == "pause" else refusal(self, order)
 
     with mock.patch.object(Machine, "_refusal", gullible), pytest.raises(AssertionError):
         list(map(seeded_schedule, range(SEEDS)))
@@ -86,6 +87,20 @@ def test_only_a_commit_leads_from_changed_weights_to_serving():
         for event, (after, action) in events.items():
             assert (after in states.CHANGED) or state not in states.CHANGED or event == "commit"
             assert (action == "resume") == (after == "serving" != state)
+
+
+def picture():
+    arrows = [
+        f"    {state} --> {after}: {event}"
+        for state, events in states.TRANSITIONS.items()
+        for event, (after, _) in events.items()
+        if after != state
+    ]
+    return "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> serving", *arrows, "```"])
+
+
+def test_the_manuals_picture_is_the_table():
+    assert picture() in (Path(__file__).parents[3] / "docs" / "engines.md").read_text()
 
 
 def test_standings():
@@ -114,7 +129,11 @@ def test_replicas_come_together_again_after_a_failure():
 
 
 def test_no_message_has_a_connections_rank_numbers():
-    workers = [Worker("http://a", 0, 0), Worker("http://a", 1, 0), Worker("http://b", 0, 0)]
+    workers = [
+        WorkerName("http://a", 0, 0),
+        WorkerName("http://a", 1, 0),
+        WorkerName("http://b", 0, 0),
+    ]
     text = "ranks 1 and 3 differ; rank 2, 4 and 9 more did not answer; max_lora_rank 2"
     assert in_users_terms(text, 2, workers) == (
         "rank 1 of the trainer and worker 1 of http://a differ; worker 0 of http://a, worker 0 of "

@@ -14,7 +14,7 @@ import pydist
 from pydist import PydistError, RankError, TorchLayout, VllmLayout
 from pydist.core.job.blame import Note, blame
 from pydist.shell.group import channel, meeting
-from pydist.shell.sync import survey
+from pydist.shell.sync import topology
 from tests import ranks
 from tests.models import spec, weights
 from tests.ranks import on_ranks
@@ -45,13 +45,13 @@ def test_a_release_with_no_version_is_refused():
 
 @on_ranks(2)
 def test_the_ends_of_a_link_list_other_boxes(rank):
-    real = survey.streams_of
+    real = topology.streams_of
 
     def reordered(work, transform):
         sent, received = real(work, transform)
         return sent._replace(flow=sent.flow[np.arange(len(sent.stream))[::-1]]), received
 
-    survey.streams_of = reordered if rank else real
+    topology.streams_of = reordered if rank else real
     with pytest.raises(PydistError, match="ranks 1 and 0 disagree on what the first") as caught:
         sync(rank, SRC, DST)
     assert caught.value.destination == "untouched"

@@ -177,7 +177,7 @@ static int sheet(int64_t format) {
   int64_t across = ceil_div(left + columns, wide), tiles = across * ceil_div(top + rows, high);
   std::vector<Bits> plain(size), back(size);
   std::vector<uint8_t> codes(size), once(size);
-  std::vector<uint32_t> slots(tiles), largest(tiles);
+  std::vector<uint32_t> bins(tiles), largest(tiles);
   for (auto& bits : plain) bits = F::narrow(float(below(20001) - 10000) / float(1 + below(999)));
   auto each = [&](auto visit) {
     for (int64_t i = 0; i < rows * columns; ++i) {
@@ -189,20 +189,20 @@ static int sheet(int64_t format) {
     int64_t row[] = {0, 0, pitch * a, a, 0, 0, pitch * b, b, rows, columns, top, left, 0, across, tiles};
     int64_t src_base = int64_t(src), dst_base = int64_t(dst);
     watched = static_cast<char*>(dst), writes.assign(size * b, 0);
-    pydist_sheets(row, 1, 0, tiles, &src_base, &dst_base, slots.data(), high, wide, format, pass, nullptr);
+    pydist_sheets(row, 1, 0, tiles, &src_base, &dst_base, bins.data(), high, wide, format, pass, nullptr);
   };
   run(0, plain.data(), unit, nullptr, 0);
-  each([&](int64_t at, int64_t slot) {
-    largest[slot] = std::max(largest[slot], same_bits<uint32_t>(fabsf(F::widen(plain[at]))));
+  each([&](int64_t at, int64_t bin) {
+    largest[bin] = std::max(largest[bin], same_bits<uint32_t>(fabsf(F::widen(plain[at]))));
     once[at] = 1;
   });
-  require(slots == largest, "wrong maxima");
-  for (auto& bits : slots) bits = same_bits<uint32_t>(fmaxf(same_bits<float>(bits), 1e-12f) / 448);
+  require(bins == largest, "wrong maxima");
+  for (auto& bits : bins) bits = same_bits<uint32_t>(fmaxf(same_bits<float>(bits), 1e-12f) / 448);
   run(1, plain.data(), unit, codes.data(), 1);
   require(writes == once, "a byte was not written exactly once");
   run(2, codes.data(), 1, back.data(), unit);
-  each([&](int64_t at, int64_t slot) {
-    float scale = same_bits<float>(slots[slot]);
+  each([&](int64_t at, int64_t bin) {
+    float scale = same_bits<float>(bins[bin]);
     require(codes[at] == E4m3::narrow(F::widen(plain[at]) * (1 / scale)), "wrong codes");
     require(back[at] == F::narrow(E4m3::widen(codes[at]) * scale), "wrong values");
   });

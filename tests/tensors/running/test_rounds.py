@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pydist import TorchLayout, VllmLayout
 from pydist.tensors.running import simulate
-from pydist.tensors.running.in_memory import InMemory
+from pydist.tensors.running.simulate import InMemory
 from tests.core.planning.test_plan import check
 from tests.models import spec
 from tests.strategies import layout_pairs

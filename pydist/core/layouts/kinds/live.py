@@ -58,11 +58,11 @@ class LiveLayout(Layout):
                 raise PydistError(f"the coordinates {at} do not fit table {table}")
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        seats: list[dict[tuple[int, ...], list[int]]] = [{} for _ in self.tables]
+        members_at: list[dict[tuple[int, ...], list[int]]] = [{} for _ in self.tables]
         for position, (table, coordinates) in enumerate(self.seats):
-            seats[table].setdefault(coordinates, []).append(position)
-        for entries, its_seats in zip(self.tables, seats, strict=True):
-            yield from placed_groups(tensors_named(self.model, entries), its_seats)
+            members_at[table].setdefault(coordinates, []).append(position)
+        for entries, its_members in zip(self.tables, members_at, strict=True):
+            yield from placed_groups(tensors_named(self.model, entries), its_members)
 
 
 def agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:

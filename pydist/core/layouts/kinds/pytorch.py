@@ -71,8 +71,10 @@ class TorchLayout(GridLayout):
                 table = LiveTensors(self.model, cuts)
             else:
                 table = StageTensors(self.model, self._fused(tensors))
-            seats: dict[tuple[int, ...], Sequence[int]] = {}
+            members_at: dict[tuple[int, ...], Sequence[int]] = {}
             for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
                 first = stage * width + dp * self.tp + tp
-                seats[dp, tp] = [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
-            yield from placed_groups(table, seats)
+                members_at[dp, tp] = (
+                    [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
+                )
+            yield from placed_groups(table, members_at)

@@ -1,6 +1,6 @@
-//! Intersects two layouts. All that one crowd of ranks needs from another is a route.
+//! Intersects two layouts. All that one crowd of ranks needs from another is a shipment.
 //!
-//! A route is measured in bytes and divided by arithmetic. Tensors that are cut alike are of one
+//! A shipment is measured in bytes and divided by arithmetic. Tensors that are cut alike are of one
 //! kind, and are intersected once. So the work grows with neither the replicas nor the layers.
 
 use std::collections::HashMap;
@@ -14,11 +14,11 @@ use crate::plan::relay::Fan;
 const MOST_OVERLAPS: usize = 1 << 23;
 
 /// A layout: each group's ranks, and rows of (kind, group, start, shape).
-pub type Atlas<'a> = (Vec<Vec<usize>>, Matrix<'a>);
+pub type BoxTable<'a> = (Vec<Vec<usize>>, Matrix<'a>);
 
 pub struct Job<'a> {
-    pub src: Atlas<'a>,
-    pub dst: Atlas<'a>,
+    pub src: BoxTable<'a>,
+    pub dst: BoxTable<'a>,
     /// Rows of (batch, source kind, destination kind, itemsize, count). A batch is `count` tensors
     /// that move alike. It has a row, or want, for each kind that they are needed as.
     pub wants: Matrix<'a>,
@@ -39,7 +39,7 @@ pub struct Overlap {
     /// Start, then shape.
     pub area: Vec<i64>,
     count: u64,
-    /// Its bytes within the route, tensor after tensor.
+    /// Its bytes within the shipment, tensor after tensor.
     pub span: (u64, u64),
 }
 
@@ -53,14 +53,14 @@ impl Overlap {
     }
 }
 
-pub struct Route {
+pub struct Shipment {
     pub holders: usize,
     pub needers: usize,
     pub overlaps: Vec<Overlap>,
     pub total: u64,
 }
 
-impl Route {
+impl Shipment {
     /// The overlaps from the one that has byte `at` on.
     pub fn from(&self, at: u64) -> &[Overlap] {
         &self.overlaps[self.overlaps.partition_point(|overlap| overlap.span.1 <= at)..]
@@ -83,7 +83,7 @@ impl Route {
     }
 }
 
-/// Every crowd once, so that all ranks tell routes apart alike.
+/// Every crowd once, so that all ranks tell shipments apart alike.
 #[derive(Default)]
 struct Crowds {
     all: Vec<Crowd>,
@@ -118,7 +118,7 @@ impl Crowds {
 /// Each kind's pieces. Those of `rank` are numbered in their order.
 fn kinds<'a>(
     job: &Job,
-    (groups, table): &Atlas<'a>,
+    (groups, table): &BoxTable<'a>,
     rank: Option<usize>,
 ) -> Result<HashMap<i64, Vec<Piece<'a>>>> {
     let places = job.devices.unwrap_or(job.nodes).len().min(job.nodes.len());
@@ -140,10 +140,10 @@ fn kinds<'a>(
     Ok(kinds.into_iter().map(|(kind, (pieces, _))| (kind, pieces)).collect())
 }
 
-pub struct Routes<'a> {
+pub struct Shipments<'a> {
     pub job: &'a Job<'a>,
     pub dims: usize,
-    pub all: Vec<Route>,
+    pub all: Vec<Shipment>,
     pub crowds: Vec<Crowd>,
     /// What the planning rank needs, each with its batch's count.
     pub needs: Vec<(Piece<'a>, u64)>,
@@ -151,7 +151,7 @@ pub struct Routes<'a> {
     pub group_bytes: Vec<u64>,
 }
 
-impl<'a> Routes<'a> {
+impl<'a> Shipments<'a> {
     /// Those that `rank` is at an end of, or all.
     pub fn new(job: &'a Job<'a>, rank: Option<usize>) -> Result<Self> {
         let (src, dst) = (kinds(job, &job.src, rank)?, kinds(job, &job.dst, rank)?);
@@ -159,7 +159,7 @@ impl<'a> Routes<'a> {
         ensure!(job.dst.1.dims(2, 2)? == dims, "the layouts differ in their number of dims");
         ensure!(job.wants.dims(4, 1)? == 1, "a want has five numbers");
         let group_bytes = vec![0; job.dst.0.len()];
-        let mut routes =
+        let mut shipments =
             Self { job, dims, all: vec![], crowds: vec![], needs: vec![], group_bytes };
         let (mut crowds, mut numbers) = (Crowds::default(), HashMap::new());
         let (mut work, mut overlaps) = (0, 0);
@@ -174,12 +174,12 @@ impl<'a> Routes<'a> {
             let mut needed = vec![];
             for (want, row) in batch {
                 for piece in dst.get(&row[2]).into_iter().flatten() {
-                    let held = &mut routes.group_bytes[piece.group];
+                    let held = &mut shipments.group_bytes[piece.group];
                     *held = bounded(*held + bytes(piece.shape)?)?;
                     needed.push(Piece { own: piece.own.map(|[_, n]| [*want, n]), ..*piece });
                 }
             }
-            routes.needs.extend(needed.iter().filter(|p| p.own.is_some()).map(|&p| (p, count)));
+            shipments.needs.extend(needed.iter().filter(|p| p.own.is_some()).map(|&p| (p, count)));
             let held: Vec<_> = src.get(&row[1]).into_iter().flatten().collect();
             if rank.is_some() && !held.iter().copied().chain(&needed).any(|p| p.own.is_some()) {
                 continue;
@@ -205,15 +205,15 @@ impl<'a> Routes<'a> {
                 overlaps += 1;
                 ensure!(overlaps <= MOST_OVERLAPS, "the layouts meet in over 2^23 distinct boxes");
                 let number = *numbers.entry((holders, needers)).or_insert_with(|| {
-                    routes.all.push(Route { holders, needers, overlaps: vec![], total: 0 });
-                    routes.all.len() - 1
+                    shipments.all.push(Shipment { holders, needers, overlaps: vec![], total: 0 });
+                    shipments.all.len() - 1
                 });
-                let route = &mut routes.all[number];
-                let span = (route.total, bounded(route.total + bytes(&area[dims..])?)?);
+                let shipment = &mut shipments.all[number];
+                let span = (shipment.total, bounded(shipment.total + bytes(&area[dims..])?)?);
                 let [want, piece] = place.unwrap_or([first, -1]);
                 let (pieces, area) = ([own.map_or(-1, |own| own[1]), piece], area.to_vec());
-                route.overlaps.push(Overlap { want, pieces, area, count, span });
-                route.total = span.1;
+                shipment.overlaps.push(Overlap { want, pieces, area, count, span });
+                shipment.total = span.1;
                 Ok(())
             };
             let mut everything = [vec![0; dims], vec![2 * MAX_SIZE as i64; dims]].concat();
@@ -225,31 +225,31 @@ impl<'a> Routes<'a> {
                 })
             })?;
         }
-        Ok(Self { crowds: crowds.all, ..routes })
+        Ok(Self { crowds: crowds.all, ..shipments })
     }
 
-    /// The needers on each node that has no holder, and whether they pass the route on.
-    fn far(&self, route: &Route) -> (impl Iterator<Item = &[usize]>, bool) {
-        let (holders, needers) = (&self.crowds[route.holders], &self.crowds[route.needers]);
+    /// The needers on each node that has no holder, and whether they pass the shipment on.
+    fn far(&self, shipment: &Shipment) -> (impl Iterator<Item = &[usize]>, bool) {
+        let (holders, needers) = (&self.crowds[shipment.holders], &self.crowds[shipment.needers]);
         let far = needers.nodes.iter().filter(|(node, _)| holders.on(*node).is_empty());
         let far = far.map(|(_, ranks)| &ranks[..]);
         (far.clone(), self.job.wave_bytes > 0 && far.flatten().nth(1).is_some())
     }
 
     /// The needers that are served by relay, if any are.
-    pub fn fan(&self, route: &Route) -> Option<Fan<'_>> {
-        let (far, is_relayed) = self.far(route);
+    pub fn fan(&self, shipment: &Shipment) -> Option<Fan<'_>> {
+        let (far, is_relayed) = self.far(shipment);
         is_relayed.then(|| Fan::new(far.collect(), self.job.wave_bytes))
     }
 
     /// The shares of `rank` that go straight from a holder to a needer.
-    pub fn shares(&self, route: &Route, rank: usize, emit: &mut impl FnMut(Share)) {
-        let (holders, needers) = (&self.crowds[route.holders], &self.crowds[route.needers]);
+    pub fn shares(&self, shipment: &Shipment, rank: usize, emit: &mut impl FnMut(Share)) {
+        let (holders, needers) = (&self.crowds[shipment.holders], &self.crowds[shipment.needers]);
         let node = self.job.nodes[rank];
         if !holders.on(node).is_empty() {
             nearby(holders.on(node), needers.on(node), self.job.devices, rank, emit);
         }
-        if let (far, false) = self.far(route) {
+        if let (far, false) = self.far(shipment) {
             let mut far: Vec<_> = far.flatten().copied().collect();
             far.sort_unstable();
             spread(&holders.ranks, &far, rank, emit);
@@ -279,7 +279,7 @@ pub mod tests {
     #[test]
     fn a_gap_in_the_source_is_named() {
         let job = job((&[0], &[0, 0, 0, 0, 4, 4]), (&[1], &[0, 0, 0, 0, 6, 4]));
-        let Err(crate::error::Error(text)) = Routes::new(&job, Some(1)) else { panic!() };
+        let Err(crate::error::Error(text)) = Shipments::new(&job, Some(1)) else { panic!() };
         assert!(text.contains("a tensor[4:6, 0:4]"));
     }
 }

@@ -19,7 +19,7 @@ _MOST_LISTED = 32 * MAX_BOXES
 _BATCH_ROWS = 1 << 17
 
 
-class Atlas(NamedTuple):
+class BoxTable(NamedTuple):
     kinds: Ints
     """By logical tensor. Kind 0 has no boxes, and PADDING finds a last 0."""
     rows: Ints
@@ -33,19 +33,19 @@ class Atlas(NamedTuple):
     def shape(self) -> Ints:
         return self.rows[:, 1 + self.rows.shape[1] // 2 :]
 
-    def widened(self, ndim: int) -> "Atlas":
+    def widened(self, ndim: int) -> "BoxTable":
         zeros = np.zeros((len(self.rows), ndim - self.start.shape[1]), np.int64)
         columns = [self.rows[:, :2], zeros, self.start, zeros + 1, self.shape]
-        return Atlas(self.kinds, np.hstack(columns))
+        return BoxTable(self.kinds, np.hstack(columns))
 
     def groups_near(self, pieces: Pieces, margin: Ints | int = 0) -> list[int]:
         """Those that may hold something within `margin` of one of the pieces."""
-        atlas, kinds = self.widened(pieces.ndim), self.kinds[pieces.tensor]
+        box_table, kinds = self.widened(pieces.ndim), self.kinds[pieces.tensor]
         low, high = (np.full((self.kinds.max() + 1, pieces.ndim), x) for x in (1 << 62, -1 << 62))
         np.minimum.at(low, kinds, pieces.start - margin)
         np.maximum.at(high, kinds, pieces.start + pieces.shape + margin)
         kind = self.rows[:, 0]
-        is_near = (atlas.start < high[kind]) & (atlas.start + atlas.shape > low[kind])
+        is_near = (box_table.start < high[kind]) & (box_table.start + box_table.shape > low[kind])
         found: list[int] = np.unique(self.rows[is_near.all(axis=1), 1]).tolist()
         return found
 
@@ -76,8 +76,8 @@ def _batches(groups: Sequence[RankGroup], holders: list[int]) -> Iterator[Ints]:
     for pieces, slabs, its_holders in _sources(groups):
         if (count := count + len(pieces)) > _MOST_LISTED:
             raise _too_many(_MOST_LISTED)
-        seat = np.full(len(pieces), len(holders))
-        table = np.column_stack([pieces.tensor, seat, pieces.start, pieces.shape, *slabs])
+        first_holder = np.full(len(pieces), len(holders))
+        table = np.column_stack([pieces.tensor, first_holder, pieces.start, pieces.shape, *slabs])
         tables.append(table if (is_real := pieces.tensor != PADDING).all() else table[is_real])
         holders += its_holders
         if count - flushed >= _BATCH_ROWS:
@@ -121,14 +121,14 @@ def _distinct(batches: Iterable[Ints], tensors: int, width: int) -> tuple[Ints, 
     return kinds, np.concatenate(tables)
 
 
-def atlas_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> Atlas:
+def box_table_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> BoxTable:
     kinds, table = _distinct(_batches(groups, holders := list[int]()), tensors, 6 + 2 * ndim)
     dim, first, rows, step = table[:, -4:].T
     if ((first + rows - 1) // step - first // step + 1).sum() > MAX_BOXES:
         raise _too_many(MAX_BOXES)
     index, chunk, low, high = cut_at_multiples(first, rows, step)
-    atlas = Atlas(kinds, table[index, :-4])
-    narrow(atlas.start, atlas.shape, dim[index], low, high)
-    group = atlas.rows[:, 1] = np.array(holders, np.int64)[atlas.rows[:, 1] + chunk]
-    order = np.lexsort((group, atlas.rows[:, 0]))
-    return Atlas(kinds, atlas.rows[order[group[order] != _ABSENT]])
+    box_table = BoxTable(kinds, table[index, :-4])
+    narrow(box_table.start, box_table.shape, dim[index], low, high)
+    group = box_table.rows[:, 1] = np.array(holders, np.int64)[box_table.rows[:, 1] + chunk]
+    order = np.lexsort((group, box_table.rows[:, 0]))
+    return BoxTable(kinds, box_table.rows[order[group[order] != _ABSENT]])

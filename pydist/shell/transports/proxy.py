@@ -1,7 +1,7 @@
-"""NCCL for a rank whose GPU's one seat is another's, as when a trainer and an engine share it.
+"""NCCL for ranks that share a GPU, as a trainer and an engine do. It takes only one, their proxy.
 
-The guest's lanes lie where the seat's holder can map them. In each round the guest lists its
-messages in shared memory, and the holder posts them with its own. No byte leaves the GPU's memory.
+A proxied rank's lanes lie where its proxy can map them. In each round it lists its messages in
+shared memory, and the proxy posts them with its own. No byte leaves the GPU's memory.
 """
 
 from collections.abc import Iterable, Mapping
@@ -46,15 +46,15 @@ def _listing(segment: Segment, round_: int) -> Ints:
     return rows
 
 
-class Guest(Transport):
+class Proxied(Transport):
     route, stages_all = NCCL, True
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device, holder: int) -> None:
+    def __init__(self, channel: Channel, links: Links, device: torch.device, proxy: int) -> None:
         super().__init__(channel, links, device)
-        self._holder, self._listed, self._landed = holder, 0, 0
+        self._proxy, self._listed, self._landed = proxy, 0, 0
         self._receives: Messages = ()
         self._segments: list[Segment] = []
-        """Its own, and then the holder's."""
+        """Its own, and then the proxy's."""
 
     def offer(self) -> object:
         slots = self.pooled_slots_bytes
@@ -70,12 +70,12 @@ class Guest(Transport):
         return None
 
     def join(self, offers: Mapping[int, object]) -> None:
-        if (holder := self._holder) not in offers:
-            raise OSError(f"rank {holder}, which holds this GPU's seat, could not start it")
-        self.channel.exchange({holder: self._request}, [], object)
-        answer = self.channel.exchange({}, [holder], tuple[Address | None, str])[holder]
+        if (proxy := self._proxy) not in offers:
+            raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, could not start it")
+        self.channel.exchange({proxy: self._request}, [], object)
+        answer = self.channel.exchange({}, [proxy], tuple[Address | None, str])[proxy]
         if answer[0] is None:
-            raise OSError(f"rank {holder}, which holds this GPU's seat, says: {answer[1]}")
+            raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, says: {answer[1]}")
         self._segments.append(Segment.open(answer[0]))
 
     def close(self) -> None:
@@ -99,14 +99,14 @@ class Guest(Transport):
     def arrival(self, round_: int) -> Wait:
         def wait() -> bool:
             self._landed += 1
-            self._segments[1].wait("unpacked", self._landed, self._holder, self.channel.timeout)
+            self._segments[1].wait("unpacked", self._landed, self._proxy, self.channel.timeout)
             return True
 
         return wait
 
 
-class Guests:
-    """The holder's side. Each guest gets an answer, whatever fails."""
+class Proxy:
+    """The proxy's side. Each proxied rank gets an answer, whatever fails."""
 
     def __init__(self, channel: Channel, ranks: Iterable[int], device: torch.device) -> None:
         self._channel, self._listed, self._landed = channel, 0, 0

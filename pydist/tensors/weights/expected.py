@@ -34,20 +34,26 @@ def local_tensor(value: Any) -> Any:
 
 
 def _facts(tensor: Tensor) -> _Facts:
-    room = tensor.untyped_storage().nbytes()
-    return type(tensor), tensor.shape, tensor.dtype, tensor.is_contiguous() or tensor.stride(), room
+    nbytes = tensor.untyped_storage().nbytes()
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.dtype,
+        tensor.is_contiguous() or tensor.stride(),
+        nbytes,
+    )
 
 
 def _addresses(tensors: list[Any], facts: list[_Facts]) -> list[int] | None:
     """None unless each has its facts. Most of the time of a small run is spent here."""
     addresses = []
-    for tensor, (kind, shape, dtype, strides, room) in zip(tensors, facts, strict=True):
+    for tensor, (kind, shape, dtype, strides, nbytes) in zip(tensors, facts, strict=True):
         if (
             type(tensor) is not kind
             or tensor.dtype is not dtype
             or tensor.shape != shape
             or (tensor.is_contiguous() or tensor.stride()) != strides
-            or tensor.untyped_storage().nbytes() != room
+            or tensor.untyped_storage().nbytes() != nbytes
             or tensor.is_neg()
         ):
             return None
@@ -56,7 +62,7 @@ def _addresses(tensors: list[Any], facts: list[_Facts]) -> list[int] | None:
 
 
 @dataclass(eq=False)
-class Sighting:
+class Checked:
     """Tensors that were found right, and what has been learnt of them. It keeps none alive."""
 
     indices: Sequence[int]
@@ -70,7 +76,7 @@ class Sighting:
     owned: list[int] | None = None
     """Their ids, when a module's own tensors were found to be these."""
 
-    def again(self, tensors: list[Any]) -> "Sighting | None":
+    def again(self, tensors: list[Any]) -> "Checked | None":
         """This one or, if the tensors have only moved, another. Else they need a full check."""
         with suppress(RuntimeError):  # Sparse and nested tensors have no storage, or no shape.
             addresses = _addresses(tensors, self.facts)
@@ -84,8 +90,8 @@ class Sighting:
         return None
 
 
-class Roster:
-    """Its lists are by local tensor. Get one with `roster_of`."""
+class Expected:
+    """Its lists are by local tensor. Get one with `expected_of`."""
 
     def __init__(self, end: End) -> None:
         self._locals = locals_ = end.shard.locals
@@ -97,7 +103,7 @@ class Roster:
         self.used: list[int] = np.flatnonzero(end.used).tolist()
         self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
         self._shapes = [local.shape for local in locals_]
-        self._last: Sighting | None = None
+        self._last: Checked | None = None
         self._specs: dict[int, tuple[object, object]] = {}
         """The placements that have been found right."""
 
@@ -135,19 +141,19 @@ class Roster:
 
     def check(
         self, values: list[Any], indices: Sequence[int], side: str
-    ) -> tuple[list[Tensor], Sighting]:
+    ) -> tuple[list[Tensor], Checked]:
         """The plain tensors of those locals, which are in ascending order.
 
-        The sighting is the same object for as long as they stay as they are, and where they are.
+        The checked is the same object for as long as they stay as they are, and where they are.
         """
         names, last = self.named(indices), self._last
         last = last if last and last.indices == indices else None
         tensors = values
         if last and last.has_dtensors:
             tensors = list(map(self._placed, values, indices, repeat(side), names))
-        if not (sighting := last and last.again(tensors)):
+        if not (checked := last and last.again(tensors)):
             tensors = list(map(self.check_one, values, indices, repeat(side), names))
-            sighting = Sighting(
+            checked = Checked(
                 indices,
                 any(map(is_not, tensors, values)),
                 [at for at, tensor in enumerate(tensors) if tensor.is_complex()],
@@ -155,17 +161,17 @@ class Roster:
                 list(map(int, map(Tensor.storage_offset, tensors))),
                 list(map(Tensor.data_ptr, tensors)),
             )
-        self._last = sighting
-        return tensors, sighting
+        self._last = checked
+        return tensors, checked
 
     def named(self, indices: Sequence[int]) -> list[str]:
         return self.names if len(indices) == len(self.names) else [self.names[i] for i in indices]
 
 
-_rosters: WeakKeyDictionary[End, Roster] = WeakKeyDictionary()
+_known: WeakKeyDictionary[End, Expected] = WeakKeyDictionary()
 
 
-def roster_of(end: End) -> Roster:
-    if end not in _rosters:
-        _rosters[end] = Roster(end)
-    return _rosters[end]
+def expected_of(end: End) -> Expected:
+    if end not in _known:
+        _known[end] = Expected(end)
+    return _known[end]

@@ -8,7 +8,7 @@ import torch
 
 from pydist.core.errors import PydistError
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import Seats, Station, seats_of
+from pydist.core.planning.routing import Location, Proxies, proxies_of
 from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import device_identity, get_current_device, get_device
@@ -18,21 +18,21 @@ from pydist.tensors.copying.memory import CPU
 from pydist.tensors.running.run_tensors import RunTensors
 
 
-class Survey(NamedTuple):
+class Topology(NamedTuple):
     streams: tuple[Streams, Streams]
     """This rank's: outbound, then inbound."""
     device: torch.device
-    stations: list[Station]
-    seats: Seats
+    locations: list[Location]
+    proxies: Proxies
 
 
-def _station(channel: Channel, run: RunTensors, node: int) -> tuple[Station, torch.device]:
+def _location(channel: Channel, run: RunTensors, node: int) -> tuple[Location, torch.device]:
     devices, group = run.accelerators, channel.group
     backend = None if group is None else device_backend(group, (devices or [get_device(0)])[0])
     device = devices[0] if devices else CPU if backend is None else get_current_device()
     gpu = None if device.type == "cpu" else device_identity(device)
     host = f"{host_identity()} node {node}"
-    return Station(host, os.getpid(), gpu, bool(devices), device.type == "cuda", backend), device
+    return Location(host, os.getpid(), gpu, bool(devices), device.type == "cuda", backend), device
 
 
 def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
@@ -53,22 +53,24 @@ def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
         )
 
 
-def take_survey(channel: Channel, work: RankWork, run: RunTensors, node: int) -> Survey:
+def topology_of(channel: Channel, work: RankWork, run: RunTensors, node: int) -> Topology:
     streams = streams_of(work, run.transform)
     _check_links(channel, streams)
     with channel.together() as ballot:
-        station, device = _station(channel, run, node)
-        ballot.vote("station", (channel.rank, station))
-    stations = [station for _, station in ballot.values("station", tuple[int, Station])]
+        location, device = _location(channel, run, node)
+        ballot.vote("location", (channel.rank, location))
+    locations = [location for _, location in ballot.values("location", tuple[int, Location])]
     far_bytes = sum(
         size
         for each in streams
         for link, size in zip(each.link.tolist(), each.sizes_bytes.tolist(), strict=True)
-        if stations[each.peers[link]].host != station.host
+        if locations[each.peers[link]].host != location.host
     )
-    has_gpus = any(each.gpu for each in stations)
-    seats = seats_of(stations, channel.gather(far_bytes, int) if has_gpus else [0] * channel.size)
-    seated = set(seats.holders.values())
-    if channel.group and borrowed_group(channel.group, device) and len(seated) < channel.size:
-        seats = seats._replace(holders={})
-    return Survey(streams, device, stations, seats)
+    has_gpus = any(each.gpu for each in locations)
+    proxies = proxies_of(
+        locations, channel.gather(far_bytes, int) if has_gpus else [0] * channel.size
+    )
+    chosen = set(proxies.by_rank.values())
+    if channel.group and borrowed_group(channel.group, device) and len(chosen) < channel.size:
+        proxies = proxies._replace(by_rank={})
+    return Topology(streams, device, locations, proxies)

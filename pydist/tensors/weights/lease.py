@@ -15,7 +15,7 @@ from pydist.tensors.copying import pinning
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.copying.table import Table, has_engine
-from pydist.tensors.weights.roster import local_tensor
+from pydist.tensors.weights.expected import local_tensor
 
 _SAMPLES, _SAMPLE_BYTES = 3, 32
 
@@ -61,7 +61,7 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-class Hold:
+class Lease:
     def __init__(self, memory: Memory, label: Callable[[int], str]) -> None:
         self._live, self._label = memory.tensors, label
         self.memory = Memory(list(map(Tensor.detach, memory.tensors)), spans=memory.spans)
@@ -73,9 +73,9 @@ class Hold:
         self._versions: list[int] = []
         self._sampled: tuple[_Sampler, list[Tensor]] | None = None
 
-    def watch(self, versioned: Sequence[Tensor], written: Collection["Hold"]) -> None:
+    def watch(self, versioned: Sequence[Tensor], written: Collection["Lease"]) -> None:
         """Also look out for writes. Views of one buffer count them together, the sync's own too."""
-        theirs = {id(storage) for hold in written for storage in hold._storages}
+        theirs = {id(storage) for lease in written for storage in lease._storages}
         self._counted = (
             [x for x in versioned if id(local_tensor(x).untyped_storage()) not in theirs]
             if theirs
@@ -104,5 +104,5 @@ class Hold:
         return None
 
 
-def first_change(holds: Iterable[Hold | None]) -> str | None:
-    return next(filter(None, (hold.change() for hold in holds if hold)), None)
+def first_change(leases: Iterable[Lease | None]) -> str | None:
+    return next(filter(None, (lease.change() for lease in leases if lease)), None)
