@@ -7,6 +7,8 @@ import json
 import os
 from unittest import mock
 
+import pytest
+
 import pydist
 from pydist.core.job.messages import PROTOCOL
 from pydist.shell.group.channel import Channel
@@ -56,6 +58,7 @@ def conversation():
     return dict(zip(("trainer", "worker"), ranks.run(2, converse, group=None), strict=True))
 
 
+@pytest.mark.slow
 def test_it_is_as_recorded():
     assert conversation() == json.loads(RECORD.read_text())
 

@@ -29,6 +29,7 @@ from tests.engines.servers import (
     gap,
     generate,
     generating,
+    sharded,
 )
 from tests.shell.transports import faulty
 
@@ -142,6 +143,21 @@ def die_midway(rank, url):
     faulty.before("arrival", 1, lambda _: os._exit(1))
     with warnings.catch_warnings(action="ignore"):
         pydist.connect_engines(url, build("llama", 17), staging_bytes=1 << 16).update()
+
+
+def lose_a_rank(rank, url):
+    if rank:
+        faulty.before("arrival", 1, lambda _: os._exit(1))
+    engines = pydist.connect_engines(url, sharded(build("llama", 17)), staging_bytes=1 << 16)
+    with pytest.raises(RankError, match="rank 1 died") as caught:
+        engines.update()
+    return caught.value.destination
+
+
+def test_a_trainer_that_loses_a_rank_midway_says_so(llamas):
+    assert ranks.run(2, lose_a_rank, llamas[0].url, may_die=True) == ["partial", ranks.DIED]
+    assert_refuses(llamas[0].url)
+    heal(llamas[0].url, 17)
 
 
 @pytest.mark.parametrize("index", [0, 1])

@@ -73,11 +73,11 @@ class Coordinator:
                 changes |= {"instance": known.profile.instance, "epoch": known.epoch}
             orders[engine] = self._order.model_copy(update=changes)
             self._sent.setdefault(engine, set()).add(name)
-        return self._take_in((yield step._replace(orders=orders)) if orders else [])
+        return self._take_in((yield step._replace(orders=orders)) if orders else {})
 
-    def _take_in(self, outcomes: Sequence[Outcome]) -> _Round:
+    def _take_in(self, outcomes: Mapping[int, Outcome]) -> _Round:
         silent, refused = dict[str, Fault](), dict[str, Fault]()
-        for rank, outcome in enumerate(outcomes):
+        for rank, outcome in outcomes.items():
             for engine, reply in outcome.replies.items():
                 if isinstance(reply, Fault):
                     silent.setdefault(engine, reply)
@@ -85,7 +85,7 @@ class Coordinator:
                 self.statuses.setdefault(engine, {})[rank] = reply
                 if reply.refusal:
                     refused.setdefault(engine, Fault(reply.refusal))
-        faults = [outcome.fault for outcome in outcomes if outcome.fault]
+        faults = [outcome.fault for outcome in outcomes.values() if outcome.fault]
         # A rank that has the cause itself says it best.
         return _Round(silent, refused, min(faults, key=lambda x: not x.is_bad_input, default=None))
 

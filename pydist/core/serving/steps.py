@@ -39,14 +39,14 @@ class Fault(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One rank's. Every rank is given those of all."""
+    """One rank's. Every rank is given those of all, each by the lowest rank that had it."""
 
     replies: Mapping[str, Status | Fault]
     fault: Fault | None = None
     """Of this rank's own part in a join or a write."""
 
 
-Steps: TypeAlias = Generator[Step, Sequence[Outcome], T]
+Steps: TypeAlias = Generator[Step, Mapping[int, Outcome], T]
 
 _RANKS = re.compile(r"\branks? (\d+(?:(?:, | and )\d+(?! more))*)")
 

@@ -5,7 +5,7 @@ the trainer's own group is raised.
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -70,15 +70,18 @@ class Tally:
     """What the steps of one call did on this rank."""
 
     def __init__(self) -> None:
-        self.seconds = Counter[str]()
+        self.seconds = defaultdict[str, float](float)
         self.reports: list[ReshardReport] = []
         self.warnings = Warnings()
-        self.paused_seconds = 0.0
+        self.paused_seconds, self.has_written = 0.0, False
         self._paused_since: dict[str, float] = {}
 
-    def count(self, step: Step, began: float) -> None:
+    def count(self, step: Step, outcomes: Mapping[int, Outcome], began: float) -> None:
         now = time.perf_counter()
-        self.seconds[PHASES[step.name][0]] += now - began  # type: ignore[assignment]
+        for reply in (reply for outcome in outcomes.values() for reply in outcome.replies.values()):
+            if isinstance(reply, Status):
+                self.warnings |= dict.fromkeys(reply.notes, RuntimeWarning)
+        self.seconds[PHASES[step.name][0]] += now - began
         for engine in step.orders:
             if step.name == "pause":
                 self._paused_since.setdefault(engine, began)
@@ -113,15 +116,10 @@ class Driver:
             step = next(steps)
             while True:
                 began = time.perf_counter()
-                outcome = self._take(channel, step, tally, source)
-                outcomes = channel.gather(outcome, Outcome)
-                tally.count(step, began)
-                replies = (
-                    x for its in outcomes for x in its.replies.values() if isinstance(x, Status)
-                )
-                tally.warnings |= {
-                    note: RuntimeWarning for reply in replies for note in reply.notes
-                }
+                with channel.midway():
+                    outcome = self._take(channel, step, tally, source)
+                outcomes = self._share(channel, outcome)
+                tally.count(step, outcomes, began)
                 step = steps.send(outcomes)
         except StopIteration as end:
             result: T = end.value
@@ -129,13 +127,22 @@ class Driver:
         except BaseException:
             # After a Ctrl-C or a lost rank, no engine stays paused that could serve.
             orders = self.coordinator.abandon()
-            self.close_unused()
+            self._close_unused()
             wait(self._send(orders).values(), self.trainer.spare_seconds / 2)
             raise
         finally:
-            self.close_unused()
+            self._close_unused()
 
-    def close_unused(self) -> None:
+    def _share(self, channel: Channel, outcome: Outcome) -> dict[int, Outcome]:
+        """Most ranks have nothing to say, or the same, so a ballot stays small at any size."""
+        with channel.together() as ballot:
+            ballot.vote("outcome", (outcome, self._rank if outcome.replies else None))
+        return {
+            rank: its
+            for rank, (its, _) in ballot.tally("outcome", tuple[Outcome, int | None]).items()
+        }
+
+    def _close_unused(self) -> None:
         for connection in self._workers.keys() - self.coordinator.connections.values():
             del self._workers[connection]
             if sync := self._syncs.pop(connection, None):
@@ -146,7 +153,7 @@ class Driver:
         known = self.coordinator.connections
         orders = {x: Order(name="leave", connection=known[group]) for group in known for x in group}
         self.coordinator.remove(engines)
-        self.close_unused()
+        self._close_unused()
         replies = self._send({engine: orders[engine] for engine in engines if engine in orders})
         wait(replies.values(), self.trainer.spare_seconds)
         self.clients = {x: its for x, its in self.clients.items() if x not in engines}
@@ -164,18 +171,20 @@ class Driver:
 
         with telling_of_waits(awaited, is_told=self._rank == 0):
             if step.name == "join":
-                self.close_unused()
+                self._close_unused()
                 self._workers[step.connection] = step.workers
                 fault = self._join(channel, step, replies, tally)
             else:
                 replies |= self._send(step.orders)
             if step.name == "write":
-                write = partial(
-                    self._syncs[step.connection].run,
-                    source,
-                    next(iter(step.orders.values())).verify,
+                tally.has_written = True
+                sync, verify = (
+                    self._syncs[step.connection],
+                    any(x.verify for x in step.orders.values()),
                 )
-                fault = self._attempt(step, tally, lambda: tally.reports.append(write()))
+                fault = self._attempt(
+                    step, tally, lambda: tally.reports.append(sync.run(source, verify))
+                )
             began = time.monotonic()
             return Outcome(
                 {x: self._reply(step, x, its, fault, began) for x, its in replies.items()}, fault
@@ -273,8 +282,8 @@ class Driver:
                 )
                 cleanup.pop_all()
 
-        own = self._attempt(step, tally, await_workers)
-        absence = next((x for (x,) in channel.gather((own,), tuple[Fault | None]) if x), None)
+        outcomes = self._share(channel, Outcome({}, self._attempt(step, tally, await_workers)))
+        absence = next((outcome.fault for outcome in outcomes.values() if outcome.fault), None)
         if self._rank == 0:
             rendezvous.announce(store, absence is None)
         return absence or self._attempt(step, tally, connect)

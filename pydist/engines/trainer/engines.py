@@ -61,8 +61,14 @@ class Engines:
     @contextmanager
     def _call(self, driver: Driver, name: str) -> Iterator[tuple[Channel, Tally]]:
         """Warnings wait for its end, since one may be raised."""
-        with collective(self._group, name, driver.trainer.timeout) as channel:
-            yield channel, (tally := Tally())
+        tally = Tally()
+        try:
+            with collective(self._group, name, driver.trainer.timeout) as channel:
+                yield channel, tally
+        except RankError as error:
+            if tally.has_written:  # The trainer has lost a rank, and no engine could be asked.
+                error.destination = "partial"
+            raise
         for group, reason in driver.coordinator.apart.items():
             message = f"{some(group)} each get their own copy of the weights: {reason}"
             tally.warnings[message] = RuntimeWarning
@@ -140,6 +146,31 @@ class Engines:
         source.check_settings()
         return source
 
+    def _check(
+        self,
+        channel: Channel,
+        driver: Driver,
+        bind: Callable[[], Bound],
+        version: Version,
+        options: tuple[InFlight, bool],
+    ) -> tuple[Bound, Order]:
+        """All that can be refused before an engine is touched."""
+        label = version if version is None or type(version) is int else str(version)
+        awaited, (in_flight, verify) = "the trainer's other ranks (phase: check)", options
+        with (
+            telling_of_waits(lambda: awaited, is_told=channel.rank < 2),
+            channel.together() as ballot,
+        ):
+            if in_flight not in (modes := get_args(InFlight)):
+                raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
+            ballot.vote("the version", None if label is None else str(label))
+            ballot.vote("the options", f"{in_flight=}, {verify=}")
+            ballot.vote("the Engines", driver.trainer.store.port)
+            require_finite(source := bind(), as_float16="float16" in driver.coordinator.dtypes)
+        for topic in ("the Engines", "the version", "the options"):
+            ballot.require_same(topic)
+        return source, Order(name="status", version=label, in_flight=in_flight, verify=bool(verify))
+
     def _update(
         self,
         driver: Driver,
@@ -149,35 +180,24 @@ class Engines:
         verify: bool,
     ) -> UpdateReport:
         began, coordinator = time.perf_counter(), driver.coordinator
-        label = version if version is None or type(version) is int else str(version)
         with self._call(driver, "Engines.update") as (channel, tally):
-            awaited = "the trainer's other ranks to call update (phase: check)"
-            with (
-                telling_of_waits(lambda: awaited, is_told=channel.rank < 2),
-                channel.together() as ballot,
-            ):
-                if in_flight not in (modes := get_args(InFlight)):
-                    raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
-                ballot.vote("the version", None if label is None else str(label))
-                ballot.vote("the options", f"{in_flight=}, {verify=}")
-                ballot.vote("the Engines", driver.trainer.store.port)
-                require_finite(source := bind(), as_float16="float16" in coordinator.dtypes)
-                if strays := source.stray_parameters():
-                    tally.warnings[
-                        f"the trainer's {some(strays)} is not in its layout, and reaches no engine"
-                    ] = UserWarning
-            for topic in ("the Engines", "the version", "the options"):
-                ballot.require_same(topic)
-            checked = time.perf_counter()
-            order = Order(name="status", version=label, in_flight=in_flight, verify=bool(verify))
-            if failures := driver.run(channel, coordinator.update(order), tally, source):
-                raise _error(failures)
+            source, order = self._check(channel, driver, bind, version, (in_flight, verify))
+            if strays := some(source.stray_parameters()):
+                tally.warnings[
+                    f"the trainer's {strays} is not in its layout, and reaches no engine"
+                ] = UserWarning
+            tally.seconds["check"] = time.perf_counter() - began
+            failures = driver.run(channel, coordinator.update(order), tally, source)
             transfer = joined(tally.reports)
             totals = channel.gather((transfer.sent_bytes, tally.paused_seconds), tuple[int, float])
+        if failures:
+            raise _error(failures)
         sent_bytes, seconds = sum(size for size, _ in totals), time.perf_counter() - began
-        figures = {"seconds": seconds, "check_seconds": checked - began}
-        figures |= {f"{phase}_seconds": tally.seconds[phase] for phase, _ in PHASES.values()}
         speed = sent_bytes / 1e9 / (tally.seconds["transfer"] or 1)
+        phases = ["check", *(phase for phase, _ in PHASES.values())]
+        figures = {"seconds": seconds} | {
+            f"{phase}_seconds": tally.seconds[phase] for phase in phases
+        }
         figures |= {"sent_bytes": sent_bytes, "GB_per_second": speed}
         report = UpdateReport(version, max(x for _, x in totals), transfer, tuple(figures.items()))
         logger.info(

@@ -28,6 +28,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "changes", "kind"), VARIANTS)
 def test_names_and_shapes_are_those_of_transformers(tmp_path, family, changes, kind):
     module = transformers_model(config(family, **{"hidden_size": 24} | changes), kind)

@@ -178,7 +178,7 @@ class World:
         self.check()
         if end:
             self._end_trainer(is_interrupted=end == "trainer is interrupted")
-        return outcomes
+        return dict(enumerate(outcomes))
 
     def _end_trainer(self, is_interrupted):
         for rank, coordinator in enumerate(self.trainer if is_interrupted else ()):

@@ -44,6 +44,7 @@ TARGETS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.sampled_from(["llama", "qwen3_moe", "gpt2", "glm4_moe"]),

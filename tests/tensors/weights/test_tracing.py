@@ -64,6 +64,7 @@ def rearranged(x, rng):
     return rng.choice(choices)()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_chains_of_views_copies_and_overwrites(first):
     for seed in range(first, first + 100):
