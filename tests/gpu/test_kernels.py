@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -90,8 +91,22 @@ def test_a_table_outlives_its_launch_on_another_stream(device):
     assert (out.tolist(), len(others)) == (list(range(5, 105)), 9)
 
 
+def in_a_new_thread(function):
+    """Its device is GPU 0. torch leaves an older thread on the last device that it used."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(function).result()
+
+
+def test_a_new_thread_launches_on_the_tensors_device(device):
+    src, out = torch.arange(999.0, device=device), torch.zeros(100, device=device)
+    table = pydist.IntervalTable([(5, 105)], device=device)
+    pydist.slice_intervals(src.flip(0), table, out=out)
+    in_a_new_thread(lambda: pydist.slice_intervals(src, table, out=out))
+    assert out.tolist() == list(range(5, 105))
+
+
 def test_its_streams_are_nobody_elses(device):
-    ours = [own_stream(device) for _ in range(40)]
+    ours = in_a_new_thread(lambda: [own_stream(device) for _ in range(40)])
     torchs = [torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(32)]
     handles = {stream.cuda_stream for stream in ours}
     assert len(handles - {stream.cuda_stream for stream in torchs}) == 40
