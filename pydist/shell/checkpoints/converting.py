@@ -1,6 +1,7 @@
 """Rewrites a checkpoint in another dtype or in block FP8, streaming from its mapped files."""
 
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -36,6 +37,16 @@ def _carried(folder: Path) -> tuple[tuple[str, str], ...]:
     return tuple(files)
 
 
+def _refuse_overwriting(sources: Iterable[str], dst: Path) -> None:
+    """Links and mounts can make one file a part of both folders."""
+    targets = [each for each in dst.glob("*") if each.is_file()]
+    for source in sorted(set(sources)):
+        for target in filter(Path(source).samefile, targets):
+            raise PydistError(
+                f"{source} and {target} are the same file; convert into another folder"
+            )
+
+
 def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | None) -> int:
     """Collective. Each rank reads and writes its own files. Returns the number of tensors.
 
@@ -52,6 +63,7 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
             config, stored = read_folder(path)
             if stored is None:
                 raise PydistError(f"{src} has no safetensors file")
+            _refuse_overwriting((each.file for each in stored.values()), Path(dst).expanduser())
             plain = TorchLayout(model=read_model(path))
             found = read_as(
                 plain, headers_in(stored), None, prefer_live=False, scheme=scheme_in(config or {})

@@ -130,6 +130,20 @@ def test_convert_there_and_back(tmp_path, capsys):
     assert_same(stored(tmp_path / "fp8"), coded)
 
 
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+@pytest.mark.parametrize("dst", ["snapshot", "blobs"])
+def test_convert_keeps_a_source_that_links_into_its_destination(tmp_path, capsys, link, dst):
+    model = spec()
+    pydist.save_checkpoint(tmp_path / "blobs", TorchLayout(model=model), full := realistic(model))
+    for links, files in (("snapshot", "blobs"), ("src", "snapshot")):
+        (tmp_path / links).mkdir()
+        for file in (tmp_path / files).iterdir():
+            getattr(tmp_path / links / file.name, link)(file)
+    assert convert(0, tmp_path / "src", tmp_path / dst, "--dtype", "float16") == 2
+    assert "are the same file" in capsys.readouterr().err
+    assert_same(stored(tmp_path / "src"), full)
+
+
 def test_plan_takes_fp8(tmp_path, capsys):
     (tmp_path / "config.json").write_text(
         json.dumps(config(hidden_size=256, head_dim=128, intermediate_size=512))
