@@ -4,10 +4,11 @@ VENV ?= .venv
 GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable)' 2>/dev/null),$(VENV)/bin/python)
 PACK_FOR ?= 3.12
 PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
+STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo demo-rl test test-engines test-gpu gpu-pack quick sweep mutants lint bench
+.PHONY: build demo demo-rl test test-engines stacks test-stacks test-gpu gpu-pack quick sweep mutants lint bench
 
 $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -15,6 +16,13 @@ $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode -r pyproject.toml --all-extras --group dev
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --no-deps -r tests/architectures/requirements.txt
 	touch $@
+
+$(VENV)/stacks/%/.ready: tests/stacks/requirements/%.txt | $(VENV)/.ready
+	rm -rf $(@D)
+	$(VENV)/bin/uv pip install --quiet --no-deps --target $(@D) -r $<
+	touch $@
+
+stacks: $(STACKS:%=$(VENV)/stacks/%/.ready)
 
 build: $(VENV)/.ready
 	$(VENV)/bin/maturin develop --uv --quiet

@@ -16,7 +16,10 @@ def _taking_orders(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
         core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
     ) -> Any:
         if method == "pydist":
-            from pydist.engines.vllm.scheduler import take_order
+            try:
+                from pydist.engines.vllm.scheduler import take_order
+            except ImportError as error:
+                raise RuntimeError(f"pydist needs vLLM 0.24 or later: {error}") from error
 
             return take_order(core, *args)
         backend = getattr(core.vllm_config.weight_transfer_config, "backend", None)

@@ -5,7 +5,7 @@ import re
 import urllib.request
 from datetime import timedelta
 from http.client import HTTPException
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
@@ -27,6 +27,10 @@ class NoSuchEndpoint(PydistError):
     pass
 
 
+class Unauthorized(RankError):
+    pass
+
+
 def url_of(text: str) -> str:
     """Also takes a bare host and port, and the URL of one of the server's usual endpoints."""
     try:
@@ -37,6 +41,15 @@ def url_of(text: str) -> str:
     if not is_url or parts.query or "@" in parts.netloc:
         raise PydistError(f"an engine's URL must be like http://host:8000, not {text!r:.80}")
     return f"{parts.scheme}://{parts.netloc.lower()}{_ENDPOINT.sub('', parts.path.rstrip('/'))}"
+
+
+def checked(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Reply:
+    try:
+        if isinstance(reply, bytes):
+            return kind.model_validate_json(reply)
+        return kind.model_validate(reply)
+    except ValidationError as error:
+        raise PydistError(f"{path} did not answer as an engine does ({explain(error)})") from None
 
 
 class Http:
@@ -54,17 +67,15 @@ class Http:
         path = "/" + endpoint.partition("?")[0]
         try:
             with urllib.request.urlopen(request, timeout=self._seconds) as reply:
-                return kind.model_validate_json(reply.read(_MOST_REPLY_BYTES))
-        except ValidationError as error:
-            raise PydistError(
-                f"{path} did not answer as an engine does ({explain(error)})"
-            ) from None
+                return checked(kind, reply.read(_MOST_REPLY_BYTES), path)
         except HTTPError as error:
             with error:
                 text = error.read(1000).decode(errors="replace")
             if error.code == 404:
                 raise NoSuchEndpoint(f"it has no {path}") from None
-            advice = "; give the api_key that it wants" * (error.code in (401, 403))
-            raise RankError(f"{path} gave {error.code}: {text}{advice}") from None
+            fact = f"{path} gave {error.code}: {text}"
+            if error.code in (401, 403):
+                raise Unauthorized(f"{fact}; give the api_key that it wants") from None
+            raise RankError(fact) from None
         except (OSError, HTTPException) as error:
             raise RankError(f"{path} got no answer: {error}") from None

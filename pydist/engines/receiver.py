@@ -15,6 +15,8 @@ class Receiver(Protocol):
     device: torch.device
     memory_option: str
     """What the user lowers to leave more of the GPU's memory free."""
+    doubt: str | None
+    """Why its first update must be verified."""
 
     def inspect(self, model: ModelSpec) -> str | None:
         """Refuse what cannot be right. Returns why only its loader may write it, if that is so."""

@@ -100,6 +100,8 @@ class EngineSync:
                 source = Layout.from_json(ballot.tally("source", str)[0])
                 if receiver and (reason := receiver.inspect(source.model)):
                     answers.vote("reason", reason)
+                if receiver and receiver.doubt:
+                    answers.vote("doubt", receiver.doubt)
                 if receiver and device.type == "cuda":
                     has_engine(device)  # It builds the kernels now, and not in the first pause.
                     nccl_bytes = communicator.MOST_BYTES * (len(set(hosts)) > 1)
@@ -108,6 +110,9 @@ class EngineSync:
             reasons, model = answers.values("reason", str), source.model
             if reasons and not receiver:
                 warn(f"{reasons[0]}, so every tensor is sent whole", RuntimeWarning)
+            self._doubts = answers.values("doubt", str)
+            if self._doubts and not receiver:
+                warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
             traced = trace_workers(channel, receiver, model, is_direct=not reasons)
         self._has_gpus = set(workers.values()) != {"cpu"}
 
@@ -159,6 +164,7 @@ class EngineSync:
     def run(self, source: Bound | None, verify: bool, *, has_slept: bool = False) -> ReshardReport:
         """Collective. Returns when every worker is ready to serve."""
         receiver, reports, self.has_begun = self._receiver, list[ReshardReport](), False
+        verify |= bool(self._doubts) and not self._runs
         if receiver and self._wanted_bytes:
             _free_bytes(receiver.device, self._wanted_bytes)
         if self._direct:

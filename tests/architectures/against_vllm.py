@@ -3,7 +3,6 @@
 python -m tests.architectures.against_vllm [CLASS ...]
 """
 
-import re
 import sys
 import warnings
 from contextlib import ExitStack
@@ -11,32 +10,20 @@ from fnmatch import fnmatchcase
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import pydist
 from pydist.core.formats.checkpoint import has_table
 from pydist.shell.checkpoints.converting import convert
 from pydist.shell.checkpoints.folder import read_json
-from tests.architectures import tiny
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
+from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model
 from tests.engines.cpu_platform import fp8
 from tests.models import assert_same
 
 TRANSFORMED = ["*.A_log"]
 """State-space layers keep -exp(A_log)."""
-
-
-def write_checkpoint(name, folder, **changes):
-    tiny.model(name, **changes).save_pretrained(folder)
-    full = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
-    # vLLM takes the published files, which differ here from what save_pretrained writes.
-    if name.startswith("Qwen3VLMoe"):
-        full = {n: t.mT.contiguous() if ".experts." in n else t for n, t in full.items()}
-    tower = r"^vision_tower\.(?=embeddings|encoder|p[a-z]+_lay|head)"
-    full = {re.sub(tower, "vision_tower.vision_model.", n): t for n, t in full.items()}
-    save_file(full, folder / "model.safetensors", metadata={"format": "pt"})
-    return full
 
 
 def tensors_of(module):

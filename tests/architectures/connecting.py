@@ -12,12 +12,12 @@ import transformers
 
 import pydist
 from pydist.engines.coverage import trace_workers
-from pydist.engines.vllm.receiver import VllmReceiver
 from pydist.shell.group.channel import collective
 from pydist.tensors.weights.adapters import with_adapters_merged
 from tests.architectures import tiny
-from tests.architectures.against_vllm import architectures, write_checkpoint
+from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import by_the_library, sweep
+from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model
 
 
@@ -46,6 +46,8 @@ def connect(name, folder, how="config", *, without=None, by_layers=False, **chan
     """
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.model_loader.reload import direct
+
+    from pydist.engines.vllm.receiver import VllmReceiver
 
     full = by_the_library(write_checkpoint, name, folder, **changes)
     model = pydist.layout_of(

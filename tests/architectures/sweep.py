@@ -17,7 +17,8 @@ def by_the_library(call, *arguments, **options):
     try:
         return call(*arguments, **options)
     except Exception as error:
-        raise NotBuilt(f"{type(error).__name__}: {str(error).strip()[:150]!r}") from error
+        text = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line
+        raise NotBuilt(f"{type(error).__name__}: {text[:150]!r}") from error
 
 
 def sweep(check, names):

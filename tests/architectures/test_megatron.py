@@ -1,14 +1,12 @@
 """`MegatronLayout` against megatron-core's own GPTModel, which must give transformers' logits."""
 
-import contextlib
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
 
 import pydist
 from tests import ranks
+from tests.architectures.megatron_rank import gpt_model, on_the_cpu
 from tests.models import config, spoiled, transformers_model
 
 pytestmark = pytest.mark.slow
@@ -25,138 +23,6 @@ CONFIGS = {
 }
 
 
-def on_the_cpu():
-    """megatron-core compiles for a GPU, and asks for its number, streams and random state."""
-    for compiler in ("torch.compile", "torch.jit.script"):
-        mock.patch(
-            compiler, lambda function=None, **_: function or (lambda f: f), create=True
-        ).start()
-    mock.patch("torch.cuda.current_device", return_value="cpu").start()
-    mock.patch("torch.Tensor.cuda", lambda self, *_, **__: self).start()
-    for name in ("Stream", "current_stream", "stream"):
-        mock.patch(f"torch.cuda.{name}").start()
-    from megatron.core.tensor_parallel import random
-    from megatron.core.transformer import multi_latent_attention
-    from megatron.core.transformer.moe import moe_utils
-
-    # Without Transformer Engine, it uses two names that it has not defined.
-    multi_latent_attention.TELinear = type("TELinear", (), {})
-    moe_utils.te_general_gemm = None
-    random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
-
-
-class Attention(nn.Module):
-    """megatron-core's own takes no values that are narrower than their keys. It has no weights."""
-
-    def __init__(self, **_):
-        super().__init__()
-
-    def forward(self, *qkv_and_mask, **_):
-        q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in qkv_and_mask[:3])
-        heads = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return heads.permute(2, 0, 1, 3).flatten(2)
-
-
-def as_gemma(spec):
-    """Gemma-3 as NVIDIA's Megatron Bridge builds it: norms of 1 + w, two inside linear layers."""
-    from megatron.core.tensor_parallel import RowParallelLinear
-    from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
-
-    class Norm(Gemma3RMSNorm):
-        def __init__(self, config, hidden_size, eps):
-            super().__init__(hidden_size, eps)
-
-    class Normed(RowParallelLinear):
-        def __init__(self, inputs, outputs, **options):
-            super().__init__(inputs, outputs, **options)
-            self.post_layernorm = Gemma3RMSNorm(outputs)
-
-        def forward(self, x):
-            return self.post_layernorm(super().forward(x)[0]), None
-
-    spec.layer_norm = Norm
-    for layer in (each.submodules for each in spec.layer_specs):
-        attention = layer.self_attention.submodules
-        layer.input_layernorm = layer.pre_mlp_layernorm = Norm
-        attention.q_layernorm = attention.k_layernorm = Norm
-        attention.linear_proj = layer.mlp.submodules.linear_fc2 = Normed
-
-
-def gpt_model(hf, tp, ep):
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tp, expert_model_parallel_size=ep, expert_tensor_parallel_size=tp // ep
-    )
-    is_gemma, is_latent = "gemma" in hf.model_type, "deepseek" in hf.model_type
-    rope = hf.rope_parameters.get("full_attention", hf.rope_parameters)
-    options = {
-        "tensor_model_parallel_size": tp,
-        "num_layers": hf.num_hidden_layers,
-        "hidden_size": hf.hidden_size,
-        "ffn_hidden_size": hf.intermediate_size,
-        "num_attention_heads": hf.num_attention_heads,
-        "num_query_groups": hf.num_key_value_heads,
-        "kv_channels": hf.head_dim,
-        "qk_layernorm": hf.model_type != "phi3",
-        "add_qkv_bias": getattr(hf, "attention_bias", False),
-        "activation_func": nn.GELU("tanh") if is_gemma else nn.functional.silu,
-        "layernorm_epsilon": hf.rms_norm_eps,
-        "normalization": "RMSNorm",
-        "gated_linear_unit": True,
-        "add_bias_linear": False,
-        "use_cpu_initialization": True,
-        "perform_initialization": False,
-    }
-    if hasattr(hf, "n_routed_experts"):
-        options |= {
-            "expert_model_parallel_size": ep,
-            "expert_tensor_parallel_size": tp // ep,
-            "num_moe_experts": hf.n_routed_experts,
-            "moe_ffn_hidden_size": hf.moe_intermediate_size,
-            "moe_shared_expert_intermediate_size": hf.moe_intermediate_size * hf.n_shared_experts,
-            "moe_layer_freq": [0, 1],
-            "moe_router_score_function": "sigmoid",
-            "moe_router_enable_expert_bias": True,
-            "moe_router_load_balancing_type": "none",
-        }
-    if is_latent:
-        options |= {
-            "q_lora_rank": hf.q_lora_rank,
-            "kv_lora_rank": hf.kv_lora_rank,
-            "qk_head_dim": hf.qk_nope_head_dim,
-            "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
-            "v_head_dim": hf.v_head_dim,
-            "rope_type": "rope",
-            "rotary_scaling_factor": 1,
-        }
-    settings = (MLATransformerConfig if is_latent else TransformerConfig)(**options)
-    spec = get_gpt_decoder_block_spec(settings, False, normalization="RMSNorm")
-    for layer in spec.layer_specs if is_latent else ():
-        layer.submodules.self_attention.submodules.core_attention = Attention
-    if is_gemma:
-        as_gemma(spec)
-    module = GPTModel(
-        settings,
-        spec,
-        vocab_size=52,
-        max_sequence_length=16,
-        parallel_output=False,
-        share_embeddings_and_output_weights=hf.tie_word_embeddings,
-        position_embedding_type="rope",
-        rotary_base=rope["rope_theta"],
-        rotary_percent=rope.get("partial_rotary_factor", 1.0),
-    )
-    if is_gemma:
-        settings.layernorm_zero_centered_gamma = True
-        module.embedding.register_forward_hook(lambda _, __, x: x * hf.hidden_size**0.5)
-    return module.eval()
-
-
 def compare(rank):
     on_the_cpu()
     tokens, errors = torch.arange(3, 11)[None], {}
@@ -171,7 +37,9 @@ def compare(rank):
         for ep in (1, 2) if "n_routed_experts" in values else (1,):
             module = gpt_model(reference.config, 2, ep)
             grid = {"tp": 2, "ep": ep, "etp": 2 // ep, "padded_vocab": 52}
-            dst = pydist.MegatronLayout(model=model, layer_spec="local", **grid)
+            dst = pydist.layout_of(module, model=model)
+            described = pydist.MegatronLayout(model=model, layer_spec="local", **grid)
+            assert dst.pieces(rank) == described.pieces(rank)
             spoiled({n: t for n, t in module.state_dict().items() if torch.is_tensor(t)})
             pydist.Resharder(pydist.plan_reshard(src, dst)).run(reference, module, verify=True)
             with torch.no_grad():
@@ -184,3 +52,65 @@ def test_megatron_computes_what_transformers_does():
     for errors in ranks.run(2, compare):
         assert {case: error for case, error in errors.items() if not error < 1e-5} == {}
         assert len(errors) == 9
+
+
+def stages(rank):
+    on_the_cpu()
+    reference = transformers_model(config("qwen3", num_hidden_layers=4, **SIZES))
+    model, whole = pydist.ModelSpec.from_hf_config(reference.config), reference.state_dict()
+    for options, order in [
+        ({"vpp": 2}, (0, 1, 2, 3)),
+        ({"order": "tp-pp-dp", "num_layers_in_first_pipeline_stage": 1}, (0, 1, 2, 3)),
+        ({"params_dtype": torch.bfloat16}, (0, 1, 2, 3)),
+    ]:
+        chunks = gpt_model(reference.config, 2, pp=2, **options)
+        layout = pydist.layout_of(chunks, model=model)
+        assert (layout.tp, layout.pp, layout.vpp, layout.ranks) == (
+            2,
+            2,
+            options.get("vpp", 1),
+            order,
+        )
+        module = nn.ModuleList(chunks) if "vpp" in options else chunks
+        pydist.Resharder(pydist.plan_reshard(pydist.layout_of(reference), layout)).run(
+            reference, module
+        )
+        layers = [x for x in module.modules() if hasattr(x, "pre_mlp_layernorm")]
+        for layer in layers:  # Megatron numbers them itself.
+            wanted = whole[f"model.layers.{layer.layer_number - 1}.mlp.down_proj.weight"]
+            weight = layer.mlp.linear_fc2.weight
+            assert weight.equal(wanted.chunk(2, 1)[rank % 2].to(weight.dtype))
+        assert layers
+    chunks = gpt_model(reference.config, 1, pp=2, order="tp-pp-dp")
+    assert pydist.layout_of([chunks], model=model).ranks == (0, 2, 1, 3)
+
+
+def test_stages_chunks_and_the_order_of_ranks_are_read_off_the_module():
+    ranks.run(4, stages)
+
+
+def slips(rank):
+    on_the_cpu()
+    hf = transformers_model(CONFIGS["qwen3"] | SIZES).config
+    model = pydist.ModelSpec.from_hf_config(hf)
+    for changes, message in [
+        ({"rotary_interleaved": True}, "has rotary_interleaved=True, and so computes"),
+        ({"layernorm_epsilon": 1e-5}, "layernorm_epsilon=1e-05, .*rms_norm_eps means 1e-06"),
+        ({"activation_func": nn.functional.gelu}, "activation_func='gelu'"),
+        ({"add_qkv_bias": True}, "has .*linear_qkv.bias.*, which its config lacks"),
+        ({"qk_layernorm": False}, "lacks .*q_layernorm.weight"),
+        ({"ffn_hidden_size": 2 * hf.intermediate_size}, "lacks .*linear_fc1.weight.* in the shape"),
+    ]:
+        with pytest.raises(pydist.PydistError, match=message):
+            pydist.connect_engines([], gpt_model(hf, 2, **changes), model=model)
+    module = gpt_model(hf, 2)
+    with pytest.raises(pydist.PydistError, match="give model=ModelSpec.from_hf_config"):
+        pydist.connect_engines([], module)
+    layout = pydist.MegatronLayout(model=model, tp=2, layer_spec="local", padded_vocab=52)
+    pydist.connect_engines([], [module], layout=layout).close()
+    with pytest.raises(pydist.PydistError, match="layout= contradicts the Megatron model"):
+        pydist.connect_engines([], module, layout=layout.with_ranks([1, 0]))
+
+
+def test_a_module_that_is_not_what_it_is_said_to_be_is_refused():
+    ranks.run(2, slips)

@@ -1,7 +1,10 @@
 """A tiny random model of any transformers class, made by shrinking its default config."""
 
+import re
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 SIZES = {
     250: "vocab_size vocab_size_per_layer_input encoder_vocab_size decoder_vocab_size",
@@ -96,3 +99,15 @@ def model(name, dtype=torch.bfloat16, **changes):
 def quiet():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def write_checkpoint(name, folder, **changes):
+    model(name, **changes).save_pretrained(folder)
+    full = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
+    # Engines take the published files, which differ here from what save_pretrained writes.
+    if name.startswith("Qwen3VLMoe"):
+        full = {n: t.mT.contiguous() if ".experts." in n else t for n, t in full.items()}
+    tower = r"^vision_tower\.(?=embeddings|encoder|p[a-z]+_lay|head)"
+    full = {re.sub(tower, "vision_tower.vision_model.", n): t for n, t in full.items()}
+    save_file(full, folder / "model.safetensors", metadata={"format": "pt"})
+    return full

@@ -1,4 +1,4 @@
-"""Real `vllm serve` processes on this host's CPU, and a check of what they generate."""
+"""Real vLLM and SGLang servers on this host's CPU, and a check of what they generate."""
 
 import json
 import os
@@ -8,7 +8,9 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from urllib.error import HTTPError
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from pydist.shell.checkpoints.converting import convert
 from tests.ranks import free_port
+from tests.stacks import site
 
 ROOT = Path(__file__).parents[2]
 PROMPT = [7 * i % 311 for i in range(300)]
@@ -25,6 +28,10 @@ PROMPT = [7 * i % 311 for i in range(300)]
 FP8_SCHEME = pydist.BlockFp8(block=(32, 32), skip="*.0.self_attn.o_proj.weight")
 _GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
 _START_SECONDS = 500
+API_KEY = "made-up"
+_SGLANG_FLAGS = f"""--device=cpu --attention-backend=torch_native --sampling-backend=pytorch
+    --grammar-backend=none --skip-server-warmup --sleep-on-idle --max-total-tokens=2048
+    --mem-fraction-static=0.5 --admin-api-key={API_KEY}"""
 
 
 def build(kind, seed, **changes):
@@ -34,6 +41,12 @@ def build(kind, seed, **changes):
     sizes |= {"max_position_embeddings": 512, "initializer_range": 0.1}
     if "moe" in kind:
         sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    if "deepseek" in kind:
+        del sizes["head_dim"]
+        sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        sizes |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+        sizes |= {"q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4}
+        sizes |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():  # Otherwise every seed would give the same norms.
@@ -41,7 +54,7 @@ def build(kind, seed, **changes):
     return model.eval()
 
 
-def environment(folder):
+def environment(folder, stack=None):
     """Also installs the CPU platform for whoever has these variables, as pip would."""
     (plugin := folder / "plugins" / "cpu_platform-0.dist-info").mkdir(parents=True, exist_ok=True)
     (plugin / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
@@ -49,12 +62,13 @@ def environment(folder):
         "[vllm.platform_plugins]\nplain_cpu = tests.engines.cpu_platform:platform\n"
     )
     return {
-        "PYTHONPATH": os.pathsep.join([str(plugin.parent), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([*site(stack), str(plugin.parent), str(ROOT)]),
         "ENGINE_FAULT_FILE": str(folder / "fault"),
         "DO_NOT_TRACK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "SGLANG_CACHE_DIR": str(folder.parent / "sglang-cache"),
         "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -66,7 +80,8 @@ def environment(folder):
 
 def _open(url, route, body):
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(f"{url}/{route}", data, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
+    request = urllib.request.Request(f"{url}/{route}", data, headers)
     return urllib.request.urlopen(request, timeout=120)
 
 
@@ -75,30 +90,48 @@ def call(url, route, body=None):
         return json.loads(reply.read() or "null")
 
 
+@cache
+def is_sglang(url):
+    try:
+        return bool(call(url, "model_info"))
+    except HTTPError as error:
+        error.close()
+        return False
+
+
+def _request(url, count, prompt, **options):
+    if not is_sglang(url):
+        return _open(
+            url, "v1/completions", _GREEDY | options | {"prompt": prompt, "max_tokens": count}
+        )
+    sampling = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+    return _open(url, "generate", body | options)
+
+
+def _generated(events):
+    """SGLang's events each repeat what came before."""
+    if "meta_info" in events[0]:
+        rows = max((x["meta_info"].get("output_token_logprobs", []) for x in events), key=len)
+        return [row[1] for row in rows], [row[0] for row in rows]
+    found = [each["logprobs"] for x in events for each in x["choices"] if each["logprobs"]]
+    tokens = [int(token.split(":")[1]) for x in found for token in x["tokens"]]
+    return tokens, [logprob for x in found for logprob in x["token_logprobs"]]
+
+
 def generate(url, count=8, prompt=PROMPT):
     """Tokens and their log-probabilities."""
-    found = call(url, "v1/completions", _GREEDY | {"prompt": prompt, "max_tokens": count})[
-        "choices"
-    ][0]["logprobs"]
-    return _tokens(found), found["token_logprobs"]
-
-
-def _tokens(found):
-    return [int(token.split(":")[1]) for token in found["tokens"]]
+    with _request(url, count, prompt) as reply:
+        return _generated([json.load(reply)])
 
 
 def generating(pool, url, count, prompt=PROMPT):
     """A future of the same, once the first token has come."""
-    body = _GREEDY | {"prompt": prompt, "max_tokens": count, "stream": True}
-    reply = _open(url, "v1/completions", body)
+    reply = _request(url, count, prompt, stream=True)
 
     def read(first):
         with reply:
-            events = [json.loads(line[5:]) for line in (first, *reply) if line[:7] == b"data: {"]
-        found = [each["logprobs"] for x in events for each in x["choices"] if each["logprobs"]]
-        return [t for x in found for t in _tokens(x)], [
-            p for x in found for p in x["token_logprobs"]
-        ]
+            return _generated([json.loads(x[5:]) for x in (first, *reply) if x[:7] == b"data: {"])
 
     return pool.submit(read, reply.readline())
 
@@ -115,16 +148,20 @@ def assert_serves(url, model):
 
 
 class Server:
-    def __init__(self, folder, model, *flags, has_gpu=False):
-        self.folder, self.port, self._has_gpu = folder, free_port(), has_gpu
+    def __init__(self, folder, model, *flags, has_gpu=False, stack=None):
+        self.folder, self.port, self._has_gpu, self.stack = folder, free_port(), has_gpu, stack
         self.url = f"http://127.0.0.1:{self.port}"
-        self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        self._command += ["--host=127.0.0.1", f"--port={self.port}", *flags]
-        self._command += ["--enforce-eager"] * (not self._has_gpu)
-        self._command += ["--weight-transfer-config", '{"backend": "pydist"}']
+        if stack == "sglang":
+            command = ["tests.stacks.sglang_cpu", f"--model-path={model}", *_SGLANG_FLAGS.split()]
+        else:
+            command = ["vllm.entrypoints.cli.main", "serve", str(model)]
+            command += ["--enforce-eager"] * (not self._has_gpu)
+            command += ["--weight-transfer-config", '{"backend": "pydist"}']
+        self._command = [sys.executable, "-m", *command, "--host=127.0.0.1", f"--port={self.port}"]
+        self._command += flags
 
     def start(self):
-        env = os.environ | environment(self.folder)
+        env = os.environ | environment(self.folder, self.stack)
         if self._has_gpu:  # Without the CPU platform.
             env |= {
                 "PYTHONPATH": os.getenv("PYTHONPATH", ""),
@@ -139,7 +176,7 @@ class Server:
     def wait(self):
         for _ in range(2 * _START_SECONDS):
             with suppress(OSError):
-                call(self.url, "get_world_size")
+                call(self.url, "model_info" if self.stack == "sglang" else "get_world_size")
                 return self
             if self.process.poll() is not None:
                 break
@@ -156,16 +193,15 @@ class Server:
         self.process.wait()
 
 
-def tiny_server(folder, kind, *flags):
-    build(kind.removesuffix("-fp8"), 0).save_pretrained(folder / "model")
+def tiny_server(folder, kind, *flags, stack=None):
+    build(kind.removesuffix("-fp8"), 0).save_pretrained(model := folder / "model")
     if kind.endswith("-fp8"):
-        convert(folder / "model", folder / "fp8", None, FP8_SCHEME)
-        return Server(folder, folder / "fp8", "--skip-tokenizer-init", "--dtype=float32", *flags)
-    return Server(folder, folder / "model", "--skip-tokenizer-init", "--dtype=float32", *flags)
+        convert(folder / "model", model := folder / "fp8", None, FP8_SCHEME)
+    return Server(folder, model, "--skip-tokenizer-init", "--dtype=float32", *flags, stack=stack)
 
 
-def serving(factory, *specs):
-    servers = [tiny_server(factory.mktemp("engine"), *spec).start() for spec in specs]
+def serving(factory, *specs, stack=None):
+    servers = [tiny_server(factory.mktemp("engine"), *x, stack=stack).start() for x in specs]
     try:
         yield [server.wait() for server in servers]
     finally:

@@ -16,8 +16,8 @@ import pydist
 from pydist import PydistError, RankError
 from pydist.core.serving.orders import Order
 from pydist.engines import rendezvous
-from pydist.engines.http import Http
-from pydist.engines.vllm.client import ServerClient
+from pydist.engines.server import ServerClient
+from pydist.engines.trainer.builtin import client_for
 from tests import ranks
 from tests.core.serving.simulation import Mishap, World
 from tests.engines.servers import (
@@ -96,7 +96,7 @@ def test_a_server_fares_as_the_simulation_says(llamas, mishap):
         assert error.startswith(f"{url} was not updated, and {failures['a'].fate}: ")
     else:
         assert error == (ranks.DIED if failures is None else None)
-    state = ServerClient(Http(url, None, timedelta(seconds=60))).order(Order(name="status")).state
+    state = client_for(url, None, timedelta(seconds=60)).order(Order(name="status")).state
     assert state == engine.machine.state
     if engine.serves:
         assert_serves(url, build("llama", 21 if engine.weights == [21, 21] else 20))

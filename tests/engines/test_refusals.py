@@ -3,12 +3,10 @@
 import json
 import re
 import socket
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +19,6 @@ from pydist.core.serving.orders import Invitation
 from pydist.engines import rendezvous
 from pydist.engines.http import url_of
 from pydist.engines.trainer.finite import require_finite
-from pydist.engines.vllm.receiver import reload_hooks
 from pydist.engines.vllm.settings import Settings
 from pydist.tensors.weights.binding import Bound
 from tests import ranks
@@ -110,7 +107,7 @@ CONFIG = {
     "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1},
 }
 INFO = {"vllm_config": CONFIG, "vllm_env": {"VLLM_PYDIST_VERSION": "9.9"}}
-SIZE = {"world_size": 1}
+SGLANG = {"internal_states": [], "version": "1.0.1", "tp_size": 1, "pydist": "9.9"}
 
 
 @contextmanager
@@ -139,16 +136,19 @@ def answering(*replies):
 
 ODD = [
     ([404], "VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config"),
-    ([401], "give the api_key"),
+    ([401, 401], "give the api_key"),
     ([{"vllm_config": {"weight_transfer_config": None}}], "start it with --weight-transfer-config"),
     ([{"vllm_config": CONFIG}], r"it has pydist 0.2.0, and the trainer 0\.\d+"),
-    ([INFO, SIZE, {"results": [{"protocol": 99, "pydist": "9.9"}]}], "it has pydist 9.9, and the"),
+    ([INFO, {"results": [{"protocol": 99, "pydist": "9.9"}]}], "it has pydist 9.9, and the"),
     *(([odd], "/server_info did not answer as an engine") for odd in ({}, [], None, b"<p>\xff")),
     ([{"vllm_config": "text"}], "/server_info did not answer as an engine"),
-    ([INFO, {"world_size": 0}], "/get_world_size did not answer as an engine"),
-    ([INFO, SIZE, 502], "/collective_rpc gave 502"),
-    ([INFO, SIZE, {"results": [None, None]}], "/collective_rpc did not answer as an engine"),
-    ([INFO, SIZE, {"results": [{"protocol": PROTOCOL, "state": 1}]}], "did not answer as pydist"),
+    ([{"internal_states": [], "version": "0.5.9"}], "SGLang 0.5.9 has not loaded pydist's plugin"),
+    ([SGLANG, 403], "/plugin_weight_update gave 403"),
+    ([SGLANG, {"message": "text"}], "/plugin_weight_update did not answer as an engine"),
+    ([SGLANG, {"message": '{"protocol": 99, "pydist": "9.9"}'}], "it has pydist 9.9, and the"),
+    ([INFO, 502], "/collective_rpc gave 502"),
+    ([INFO, {"results": [None, None]}], "/collective_rpc did not answer as an engine"),
+    ([INFO, {"results": [{"protocol": PROTOCOL, "state": 1}]}], "did not answer as pydist"),
 ]
 
 
@@ -220,11 +220,13 @@ def test_a_process_that_finds_the_meeting_but_has_no_token_is_refused():
     assert not any("secret" in key for key in store.list_keys())
 
 
-def test_a_vllm_without_the_reload_hooks(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.12.0"))
-    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", None)
-    with pytest.raises(PydistError, match="vLLM 0.12.0 lacks 0.35's reload hooks"):
-        reload_hooks()
+@pytest.mark.parametrize(
+    ("name", "value"), [("pp_size", 2), ("enable_eplb", True), ("hicache_storage_backend", "file")]
+)
+def test_settings_of_sglang_are_refused_by_their_flags(name, value):
+    with answering(SGLANG | {name: value}) as (url, _):
+        with pytest.raises(PydistError, match=f"{url}: --{name.replace('_', '-')} "):
+            pydist.connect_engines(url, WEIGHTS)
 
 
 @on_ranks(2)

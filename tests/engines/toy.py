@@ -24,7 +24,7 @@ SHAPES = {"w": (512, 256), "v": (99,)}
 class Engine:
     """Both its scheduler and its receiver."""
 
-    checkpoint, memory_option = None, "--gpu-memory-utilization"
+    checkpoint, doubt, memory_option = None, None, "--gpu-memory-utilization"
 
     def __init__(self, weights):
         self.weights, self.device = weights, weights["w"].device

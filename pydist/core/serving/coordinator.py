@@ -2,7 +2,8 @@
 
 Its methods yield steps, and are sent the outcomes of all ranks. It decides from nothing else, so
 all ranks decide alike. Engines that are alike form a replica group, with one connection and one
-plan. If that fails they are tried apart, so that one engine cannot hold the others back.
+plan. If that fails they are tried apart, so that one engine cannot hold the others back. Engines
+in lockstep form one unit, which is never split.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,6 +45,13 @@ class _Round(NamedTuple):
             return self.fault._replace(text=f"{self.fault.text}; {own.text}")
         found = self.fault or own or self.refused.get(engine)
         return found or next(iter((self.silent | self.refused).values()))
+
+
+def _grouped(engines: Iterable[str], key: Callable[[str], object]) -> list[Group]:
+    found: dict[object, list[str]] = {}
+    for engine in engines:
+        found.setdefault(key(engine), []).append(engine)
+    return [tuple(group) for group in found.values()]
 
 
 class Coordinator:
@@ -106,15 +114,36 @@ class Coordinator:
     def dtypes(self) -> set[str]:
         return {self._first(engine).profile.dtype for engine in self.statuses}
 
+    def _unit_of(self, engine: str) -> object:
+        return self._first(engine).profile.lockstep or engine
+
+    def _units(self, engines: Iterable[str]) -> list[Group]:
+        return _grouped(engines, self._unit_of)
+
+    def _with_partners(self, engines: Iterable[str]) -> Group:
+        units = {self._unit_of(engine) for engine in engines if engine in self.statuses}
+        return tuple(engine for engine in self.statuses if self._unit_of(engine) in units)
+
     def groups(self, engines: Iterable[str]) -> list[Group]:
-        alike: dict[object, list[str]] = {}
-        alone = self._suspects.union(*self.apart)
-        for engine in engines:
+        alone = self._with_partners(self._suspects.union(*self.apart))
+
+        def likeness(engine: str) -> object:
             key = self._first(engine).profile.replica_key
-            alike.setdefault((engine,) if key is None or engine in alone else key, []).append(
-                engine
-            )
-        return [tuple(group) for group in alike.values()]
+            return (self._unit_of(engine),) if key is None or engine in alone else key
+
+        return _grouped(engines, likeness)
+
+    def _incomplete(self, engines: Iterable[str]) -> dict[str, Fault]:
+        found = {}
+        for unit in self._units(engines):
+            workers = sum(self._first(engine).profile.workers for engine in unit)
+            if (lockstep := self._first(unit[0]).profile.lockstep) and workers < lockstep.workers:
+                text = (
+                    f"it runs in lockstep with other servers, and {workers} of their "
+                    f"{lockstep.workers} workers are here; all must be given, and answer"
+                )
+                found |= dict.fromkeys(unit, Fault(text, is_bad_input=True))
+        return found
 
     def _drop(self, engines: Iterable[str]) -> None:
         gone = set(engines)
@@ -146,7 +175,9 @@ class Coordinator:
             if (first := names.setdefault(self._first(engine).profile.instance, engine)) != engine:
                 twins[engine] = first
                 del self.statuses[engine]
-        for group in () if failure else self.groups(x for x in engines if x not in twins):
+        new = [engine for engine in engines if engine not in twins]
+        failure = failure or next(iter(self._incomplete(new).items()), None)
+        for group in () if failure else self.groups(new):
             failure = failure or (yield from self._join_somehow(group))
         if failure:
             self.statuses = {x: its for x, its in self.statuses.items() if x not in engines}
@@ -156,11 +187,11 @@ class Coordinator:
     def _join_somehow(self, group: Group) -> Steps[tuple[str, Fault] | None]:
         if not (together := (yield from self._join(group))):
             return None
-        for engine in together.silent if len(group) > 1 else group:
+        for engine in together.silent if len(units := self._units(group)) > 1 else group:
             return engine, together.cause(engine)
-        for engine in group:
-            if alone := (yield from self._join((engine,))):
-                return engine, alone.cause(engine)
+        for unit in units:
+            if alone := (yield from self._join(unit)):
+                return unit[0], alone.cause(unit[0])
         self.apart[group] = together.cause(group[0]).text
         return None
 
@@ -189,6 +220,8 @@ class Coordinator:
         faults = asked.silent | asked.refused
         failures = {engine: self._failure(engine, fault, True) for engine, fault in faults.items()}
         self._instances = {x: self._first(x).profile.instance for x in self.statuses}
+        incomplete = self._incomplete(engine for engine in self.statuses if engine not in failures)
+        failures |= {x: self._failure(x, fault, False) for x, fault in incomplete.items()}
         for group in self.groups(engine for engine in self.statuses if engine not in failures):
             failures |= yield from self._bring(group)
         self._suspects = {x for x, failure in failures.items() if not failure.fault.is_the_trainers}
@@ -221,18 +254,19 @@ class Coordinator:
             return (yield from self._commit(group))
         fault, failures = trouble.fault or Fault(""), dict[str, Failure]()
         is_at_join = "pause" not in self._sent[group[0]]
-        lost = group if fault.is_the_trainers else tuple(trouble.silent)
-        if len(group) == 1 and not lost:
+        lost = group if fault.is_the_trainers else self._with_partners(trouble.silent)
+        if len(self._units(group)) == 1 and not lost:
             # A connection that has been idle for long may have been cut.
-            is_cut = trouble.fault and not fault.timed_out and not self._is_changed(group[0])
+            is_cut = trouble.fault and not fault.timed_out and not any(map(self._is_changed, group))
             if was_connected and is_cut and not fault.is_bad_input:
                 return (yield from self._bring(group))
             lost = group
         failures |= yield from self._give_up(lost, trouble)
         rest = [engine for engine in group if engine not in lost]
-        suspects = {*lost, *(fault.engines if trouble.fault else trouble.refused)} & {*group}
+        blamed = self._with_partners(fault.engines if trouble.fault else trouble.refused)
+        suspects = {*lost, *blamed} & {*group}
         well = tuple(engine for engine in rest if suspects and engine not in suspects)
-        for part in [well] * bool(well) + [(engine,) for engine in rest if engine not in well]:
+        for part in [well] * bool(well) + self._units(x for x in rest if x not in well):
             failures |= yield from self._bring(part)
         if is_at_join and not (suspects or failures):
             self.apart[group] = fault.text

@@ -6,6 +6,12 @@ from typing import Protocol
 from pydist.core.serving.orders import InFlight, Order, Profile, Status, Version, WorkerReport
 from pydist.core.serving.states import CHANGED, TRANSITIONS, Event, State
 
+FROZEN = (
+    "it has begun requests that cannot end while it is paused or asleep, and they would go on with "
+    "the new weights; let them end, or pass in_flight='keep' or 'abort'"
+)
+"""Why a scheduler may refuse a pause that waits."""
+
 
 class Scheduler(Protocol):
     """What an engine does for the machine. Between `pause` and `resume`, users cannot start it."""

@@ -40,6 +40,14 @@ class Order(Frozen):
     invitation: Invitation | None = None
 
 
+class Lockstep(Frozen):
+    """Engines that compute for one another, and so can only be paused and updated together."""
+
+    name: str
+    workers: Degree
+    """Of all of them."""
+
+
 class Profile(Frozen):
     """What does not change while an engine runs."""
 
@@ -49,6 +57,7 @@ class Profile(Frozen):
     dtype: str
     replica_key: str | None
     """Equal for engines that hold a model alike, and so can pass its weights to one another."""
+    lockstep: Lockstep | None = None
 
 
 class Status(Frozen):

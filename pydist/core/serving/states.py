@@ -26,7 +26,7 @@ TRANSITIONS: dict[State, dict[Event, tuple[State, Action | None]]] = {
     "paused": {
         "pause": ("draining", "stop"),
         "wrote nothing": ("paused", None),
-        "wrote part": ("torn", None),
+        "wrote part": ("torn", "bar"),
         "wrote all": ("written", None),
         "release": ("serving", "resume"),
     },
@@ -38,7 +38,7 @@ TRANSITIONS: dict[State, dict[Event, tuple[State, Action | None]]] = {
     "torn": {
         "pause": ("torn", "stop"),
         "wrote nothing": ("torn", None),
-        "wrote part": ("torn", None),
+        "wrote part": ("torn", "bar"),
         "wrote all": ("written", None),
         "release": ("torn", "bar"),
     },

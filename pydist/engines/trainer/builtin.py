@@ -7,7 +7,9 @@ from typing import Protocol, TypeAlias
 from pydist.core.errors import PydistError
 from pydist.engines.client import EngineClient
 from pydist.engines.http import Http, url_of
-from pydist.engines.vllm.client import LlmClient, ServerClient
+from pydist.engines.server import ServerClient
+from pydist.engines.sglang import client as sglang
+from pydist.engines.vllm import client as vllm
 
 
 class _Llm(Protocol):
@@ -31,5 +33,7 @@ def listed_engines(engines: Engine | Iterable[Engine]) -> list[Engine]:
 
 def client_for(engine: Engine, api_key: str | None, timeout: timedelta) -> EngineClient:
     if isinstance(engine, str):
-        return ServerClient(Http(engine, api_key, timeout))
-    return LlmClient(engine)
+        return ServerClient(
+            Http(engine, api_key, timeout), [vllm.recognise, sglang.recognise], vllm.ADVICE
+        )
+    return vllm.LlmClient(engine)

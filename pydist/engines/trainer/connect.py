@@ -1,14 +1,16 @@
 """`connect_engines`: the trainer's ranks agree on its layout, and on where to meet workers."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Literal
 from urllib.parse import urlsplit
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydist.core.errors import PydistError
+from pydist.core.layouts.engines.megatron import MegatronLayout
+from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pace import STAGING_BYTES
@@ -23,6 +25,7 @@ from pydist.shell.group.groups import Group, session_of
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync.discovery import layout_of
 from pydist.tensors.copying.table import has_engine
+from pydist.tensors.weights import megatron
 from pydist.tensors.weights.adapters import with_adapters_merged
 from pydist.tensors.weights.binding import Weights, entries_of
 
@@ -36,7 +39,7 @@ def _build_kernels(weights: Weights | None) -> None:
 
 def connect_engines(
     engines: Engine | Iterable[Engine],
-    weights: Weights | None,
+    weights: Weights | Sequence[nn.Module] | None,
     *,
     model: ModelSpec | None = None,
     layout: Layout | None = None,
@@ -49,18 +52,18 @@ def connect_engines(
     timeout: Timeout = timedelta(minutes=10),
     keep_mapped: bool = False,
 ) -> Engines:
-    """Join a trainer to live vLLM engines. Collective. No weight moves until `update`.
+    """Join a trainer to live vLLM and SGLang engines. Collective. No weight moves until `update`.
 
     Args:
         engines: Servers' URLs, the same on all ranks; or a `vllm.LLM`, each rank's own.
-        weights: The trainer's module or mapping, as for `Resharder.run`.
+        weights: The trainer's module or mapping, as for `Resharder.run`; or Megatron's chunks.
         model: As for `layout_of`.
-        layout: That of `weights`, where `layout_of` cannot tell it, as for Megatron.
+        layout: That of `weights`, where `layout_of` cannot tell it.
         lora: A peft model's active adapters are merged into what is sent.
         group: The trainer's ranks. By default the default process group.
         address, port: Where rank 0 listens for the engines' workers. By default, a free port on
             the address by which it reaches the other hosts.
-        api_key: Sent to the servers as a Bearer token.
+        api_key: Sent to the servers as a Bearer token. For SGLang, its admin key.
         staging_bytes: The most that a rank holds beyond its weights, for each kind of engine.
         timeout: A rank or an engine that stalls is an error within this time, in seconds or as a
             timedelta.
@@ -74,7 +77,7 @@ def connect_engines(
         >>> with pydist.connect_engines("http://host:8000", model) as engines:  # doctest: +SKIP
         ...     engines.update(version=1)
     """
-    limit = as_timedelta(timeout)
+    limit, weights = as_timedelta(timeout), megatron.as_one_module(weights)
     with collective(group, "connect_engines", limit) as channel:
         with channel.together() as ballot:
             if lora != "merge":
@@ -84,6 +87,10 @@ def connect_engines(
             staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
             listed, plain = listed_engines(engines), with_adapters_merged(weights, values=False)
             _build_kernels(plain)
+            if is_megatron := bool(megatron.chunks_of(plain)):
+                if not (layout or model):
+                    raise PydistError(megatron.NEEDS_MODEL)
+                ballot.vote("megatron", True)
             ballot.vote("whether there is a layout", layout is not None)
             if channel.rank == 0:
                 meeting = session_of(channel.group).meeting if channel.group else None
@@ -94,8 +101,16 @@ def connect_engines(
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
         ballot.require_same("whether there is a layout")
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
-        layout = layout or layout_of(plain, model=model, group=group)
+        live = None
+        if layout is None or (
+            isinstance(layout, MegatronLayout) and ballot.values("megatron", bool)
+        ):
+            live = layout_of(plain, model=layout.model if layout else model, group=group)
+        layout = layout or live
+        assert layout is not None
         with channel.together() as votes:
+            if is_megatron and live and live is not layout:
+                require_same_places(layout, live, channel.rank)
             if layout.ranks and max(layout.ranks) >= channel.size:
                 raise PydistError(
                     f"the layout has rank {max(layout.ranks)}, but the group has {channel.size}"

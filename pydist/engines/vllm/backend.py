@@ -4,12 +4,13 @@ Nothing here raises. After one worker's exception, vLLM reads every later reply 
 call late.
 """
 
-from contextlib import ExitStack
+import inspect
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer import WeightTransferEngine
-from vllm.utils.nccl import unpinned_nccl_env
+from vllm.utils import nccl
 
 from pydist.core.serving.orders import Order, WorkerReport
 from pydist.engines.vllm.receiver import VllmReceiver
@@ -21,37 +22,49 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
 
     init_info_cls = update_info_cls = dict
     supports_draft_weight_update = False
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        parallel = self.parallel_config
-        number = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        is_alone = parallel.distributed_executor_backend == "external_launcher"
-        receiver = VllmReceiver(self.model, self.vllm_config, self.device)
-        self.worker = Worker(receiver, 0 if is_alone else number)
+    worker: Worker | None = None
 
     def _nothing(self, *_: object) -> None:
         pass
 
-    init_transfer_engine = receive_weights = start_weight_update = finish_weight_update = _nothing
+    init_transfer_engine = receive_weights = trainer_send_weights = _nothing
+    start_weight_update = finish_weight_update = _nothing
 
     def shutdown(self) -> None:
-        self.worker.leave()
+        if self.worker:
+            self.worker.leave()
+
+
+def _number(parallel: Any) -> int:
+    """Its place among the workers behind one URL."""
+    if parallel.distributed_executor_backend == "external_launcher":
+        return 0
+    is_balanced_outside = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+    core = (
+        parallel.data_parallel_rank_local if is_balanced_outside else parallel.data_parallel_index
+    )
+    return int(core * parallel.world_size + parallel.rank)
+
+
+def _start(worker: Any) -> None:
+    """In 0.24, that would by default begin a reload layer by layer."""
+    takes = inspect.signature(worker.start_weight_update).parameters
+    worker.start_weight_update(**{x: False for x in ["is_checkpoint_format"] if x in takes})
 
 
 def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
     """`worker` is vLLM's. A write runs between its start and its finish of an update."""
-    order, backend, report = (
-        Order.model_validate_json(text),
-        worker.weight_transfer_engine,
-        WorkerReport(),
-    )
+    backend, config, report = worker.weight_transfer_engine, worker.vllm_config, WorkerReport()
     try:
+        order = Order.model_validate_json(text)
+        if not backend.worker:
+            receiver = VllmReceiver(backend.model, config, worker.device)
+            backend.worker = Worker(receiver, _number(config.parallel_config))
         with ExitStack() as stack:
             if order.name == "write":
-                worker.start_weight_update()
+                _start(worker)
                 stack.callback(worker.finish_weight_update)
-            with set_current_vllm_config(backend.vllm_config), unpinned_nccl_env():
+            with set_current_vllm_config(config), getattr(nccl, "unpinned_nccl_env", nullcontext)():
                 report = backend.worker.obey(order, has_slept=has_slept)
     except Exception as error:
         backend.shutdown()

@@ -4,28 +4,22 @@ vLLM has one pause, and does not know whose it is. So while pydist has paused th
 pauses and resumes are only noted, and take effect when it resumes.
 """
 
-import json
-import secrets
+import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import RequestStatus
 
 from pydist.core.errors import PydistError
-from pydist.core.job.messages import PROTOCOL
-from pydist.core.serving.machine import Machine
-from pydist.core.serving.orders import InFlight, Order, Profile, Version, WorkerReport
+from pydist.core.serving.machine import FROZEN, Machine
+from pydist.core.serving.orders import InFlight, Lockstep, Order, Profile, Version, WorkerReport
+from pydist.engines.envelope import answer
 from pydist.engines.vllm.backend import obey
-from pydist.engines.vllm.receiver import reload_hooks
 from pydist.engines.vllm.settings import Settings
 
-_FROZEN = (
-    "it has begun requests that cannot end while it is paused or asleep, and they would go on with "
-    "the new weights; let them end, or pass in_flight='keep' or 'abort'"
-)
 _WHILE_DRAINING = ("schedule", "get_num_unfinished_requests")
 
 
@@ -54,10 +48,17 @@ def _admitting_preempted(
             waiting.add_request(request)
 
 
+def _lockstep(parallel: Any) -> Lockstep | None:
+    """The dp ranks of a mixture of experts compute for one another. Other models have dp=1 here."""
+    if parallel.data_parallel_size == 1:
+        return None
+    name = f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
+    return Lockstep(name=name, workers=parallel.world_size_across_dp)
+
+
 class VllmScheduler:
     def __init__(self, core: Any, instance: str) -> None:
         (settings := Settings.model_validate(core.vllm_config)).examine()
-        reload_hooks()
         assert settings.model is not None
         parallel = core.vllm_config.parallel_config
         is_own_worker = parallel.distributed_executor_backend == "external_launcher"
@@ -66,11 +67,13 @@ class VllmScheduler:
             workers=1 if is_own_worker else parallel.world_size_across_dp,
             dtype=settings.model.dtype,
             replica_key=settings.replica_key,
+            lockstep=None if is_own_worker else _lockstep(parallel),
         )
         self.machine, self._core, self._scheduler = Machine(profile, self), core, core.scheduler
         self._users: _Pause | None = None
         """How its user has left it, while pydist has paused it."""
         self._drain: object = None
+        self._pausing: Future[None] | None = None
         self._has_slept = False
         self._pause, self._resume, self._sleep = (
             core.pause_scheduler,
@@ -80,9 +83,19 @@ class VllmScheduler:
         core.pause_scheduler, core.resume_scheduler = self._user_pauses, self._user_resumes
         core.sleep = self._user_sleeps
         # A core in the trainer's own process runs only when it is called, and rejects nothing.
-        self._has_loop = hasattr(core, "reject_new_requests")
-        if self._has_loop:
+        self._has_loop = hasattr(core, "input_queue")
+        self._can_reject = hasattr(core, "reject_new_requests")
+        """Before 0.33, requests wait out a pause."""
+        self._is_barred = False
+        if self._can_reject:
             core.pause_generation = partial(self._user_pauses_generation, core.pause_generation)
+        elif self._has_loop:
+            core._reject_add_in_shutdown = partial(self._rejects, core._reject_add_in_shutdown)
+
+    def _rejects(self, otherwise: Callable[[Any], bool], request: Any) -> bool:
+        if self._is_barred:
+            self._core._send_error_outputs_to_client([request.request_id], request.client_index)
+        return self._is_barred or otherwise(request)
 
     def _user_pauses(self, mode: str = "abort", *args: Any, **options: Any) -> Any:
         if self._users:
@@ -106,13 +119,11 @@ class VllmScheduler:
         else:
             self._resume()
 
-    def _user_sleeps(
-        self, level: int = 1, mode: str = "abort", reset_connector: bool = True
-    ) -> Any:
+    def _user_sleeps(self, level: int = 1, mode: str = "abort", *args: Any, **options: Any) -> Any:
         self._has_slept |= level > 0
         if level > 1:
             self.machine.forget_version()
-        return self._sleep(level, mode, reset_connector)
+        return self._sleep(level, mode, *args, **options)
 
     def _has_begun_requests(self) -> bool:
         requests = self._scheduler.requests.values()
@@ -130,47 +141,79 @@ class VllmScheduler:
 
     def pause(self, in_flight: InFlight, then: Callable[[str | None], None]) -> None:
         core, scheduler = self._core, self._scheduler
-        rejects = self._has_loop and core.reject_new_requests
+        rejects = self._can_reject and core.reject_new_requests
         self._users = users = self._users or _Pause(scheduler.pause_state, rejects)
-        if self._has_loop and users.state == PauseState.UNPAUSED and in_flight != "keep":
+        if self._can_reject and users.state == PauseState.UNPAUSED and in_flight != "keep":
             core.reject_new_requests = True
         is_frozen = users.state == PauseState.PAUSED_ALL or core.model_executor.is_sleeping
         mode = "keep" if in_flight == "wait" and (is_frozen or not self._has_loop) else in_flight
         self._set_drain(drain := object() if mode == "wait" else None)
 
+        # The cache of processed images owes nothing to the weights, and has a twin in the server.
+        can_spare = "reset_mm_cache" in inspect.signature(self._pause).parameters
+
         def paused(future: Future[None] | None) -> None:
-            if self._users and self._drain is drain:
+            if is_wanted := self._users and self._drain is drain:
                 self._set_drain(None)
                 scheduler.set_pause_state(PauseState.PAUSED_ALL)
-            if future and (error := future.exception()):
+            try:
+                if future:
+                    future.result()
+                if is_wanted and not can_spare:
+                    self._clear_caches()
+            except Exception as error:
                 then(f"it could not pause: {error}")
             else:
-                then(_FROZEN if in_flight == "wait" and self._has_begun_requests() else None)
+                then(FROZEN if in_flight == "wait" and self._has_begun_requests() else None)
 
-        # The cache of processed images owes nothing to the weights, and has a twin in the server.
-        if future := self._pause(mode, clear_cache=True, reset_mm_cache=False):
-            future.add_done_callback(paused)
+        options = {"reset_mm_cache": False} if can_spare else {"clear_cache": False}
+        self._pausing = self._pause(mode, **options)
+        if self._pausing:
+            self._pausing.add_done_callback(paused)
         else:
             paused(None)
+
+    def _clear_caches(self) -> None:
+        if not self._core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+            raise PydistError("its prefix cache could not be emptied")
+        self._core.reset_encoder_cache()
+
+    def _unpause(self, _: object = None) -> None:
+        """Cores in lockstep first agree to pause. Once they have, they resume only when idle."""
+        core = self._core
+        if self._users:
+            return
+        if getattr(core, "pending_pause", False):
+            core.pending_pause = False
+            self._scheduler.set_pause_state(PauseState.UNPAUSED)
+        elif (
+            getattr(core, "ignore_start_dp_wave", False) and core.engines_running and self._pausing
+        ):
+            self._pausing.add_done_callback(self._unpause)
+        else:
+            self._resume()
 
     def resume(self) -> None:
         assert self._users is not None
         self._set_drain(None)
-        (state, rejects), self._users = self._users, None
+        (state, rejects), self._users, self._is_barred = self._users, None, False
         if state == PauseState.UNPAUSED:
-            self._resume()
+            self._unpause()
         else:
             self._scheduler.set_pause_state(state)
-        if self._has_loop:
+        if self._can_reject:
             self._core.reject_new_requests = rejects
 
     def bar(self) -> None:
-        if self._has_loop:
+        self._is_barred = True
+        if self._can_reject:
             self._core.reject_new_requests = True
-            self._pause("abort", clear_cache=False)
+        if self._has_loop:
+            requests = self._scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+            self._core._send_abort_outputs(requests)
 
     def label(self, version: Version) -> None:
-        if version is not None:
+        if version is not None and hasattr(self._core, "set_weight_version"):
             self._core.set_weight_version(str(version))
 
     def on_workers(self, order: Order) -> list[WorkerReport]:
@@ -183,19 +226,14 @@ class VllmScheduler:
 
 
 def take_order(core: Any, text: str) -> list[dict[str, Any]] | Future[list[dict[str, Any]]]:
-    """The reply, in the form of `collective_rpc`'s. Any pydist can read who sent it."""
-    sender = {"protocol": PROTOCOL, "pydist": version("pydist")}
-    if json.loads(text).get("protocol") != PROTOCOL:
-        return [sender]
-    reply, order = Future[list[dict[str, Any]]](), Order.model_validate_json(text)
-    try:
+    """The reply, in the form of `collective_rpc`'s."""
+
+    def machine_of(instance: str) -> Machine:
         if not hasattr(core, "pydist_scheduler"):
-            # With dp, a server has several cores. All get this order, and so take the same name.
-            instance = order.instance if order.name == "status" else secrets.token_hex(8)
             core.pydist_scheduler = VllmScheduler(core, instance)
-    except PydistError as error:
-        return [sender | {"unfit": str(error)}]
-    core.pydist_scheduler.machine.obey(
-        order, lambda x: reply.set_result([x.model_dump(mode="json")])
-    )
+        machine: Machine = core.pydist_scheduler.machine
+        return machine
+
+    reply = Future[list[dict[str, Any]]]()
+    answer(text, machine_of, lambda status: reply.set_result([status]))
     return reply.result() if reply.done() else reply

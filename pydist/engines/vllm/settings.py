@@ -1,11 +1,13 @@
 """The parts of vLLM's config that matter to pydist, read from the object or from its JSON."""
 
 import hashlib
+import math
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from pydist.core.errors import PydistError
+from pydist.core.values import Degree
 
 BACKEND = "pydist"
 """Also the name of the method by which orders reach the scheduler's process."""
@@ -29,11 +31,29 @@ class _Model(_Part):
 
 
 class _Parallel(_Part):
-    tensor_parallel_size: int
-    pipeline_parallel_size: int
+    tensor_parallel_size: Degree
+    pipeline_parallel_size: Degree
     enable_expert_parallel: bool = False
     enable_eplb: bool = False
     expert_placement_strategy: str = "linear"
+    prefill_context_parallel_size: int = 1
+    data_parallel_size: int = 1
+    data_parallel_size_local: int = Field(1, exclude=True)
+    data_parallel_external_lb: bool = False
+    data_parallel_hybrid_lb: bool = False
+
+    @property
+    def is_balanced_outside(self) -> bool:
+        """Whether each host's dp ranks have a URL of their own."""
+        return self.data_parallel_external_lb or self.data_parallel_hybrid_lb
+
+    @property
+    def workers_behind_url(self) -> int:
+        sizes = (self.tensor_parallel_size, self.pipeline_parallel_size)
+        cores = (
+            self.data_parallel_size_local if self.is_balanced_outside else self.data_parallel_size
+        )
+        return math.prod(sizes) * self.prefill_context_parallel_size * cores
 
 
 class _Lora(_Part):
@@ -67,6 +87,11 @@ class Settings(_Part):
     def replica_key(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
+    @property
+    def slow_causes(self) -> list[str]:
+        causes = {"--enable-lora": self.lora, "weight offloading": self.offload != _Offload()}
+        return [cause for cause, is_on in causes.items() if is_on]
+
     def examine(self, advice: str = f"start it with {FLAG}") -> list[str]:
         """Refuse an engine that cannot be updated. Returns what will make its updates slow."""
         if self.transfer is None or self.transfer.backend != BACKEND:
@@ -81,7 +106,4 @@ class Settings(_Part):
             raise PydistError(
                 f"its weights are quantised ({method}), and pydist knows only block FP8"
             )
-        causes = {"--enable-lora": self.lora, "weight offloading": self.offload != _Offload()}
-        return [
-            f"because of {x}, every tensor is sent whole" for x, is_on in causes.items() if is_on
-        ]
+        return [f"because of {cause}, every tensor is sent whole" for cause in self.slow_causes]

@@ -33,21 +33,19 @@ def _wraps(module: nn.Module) -> bool:
     return _is_a(module, _WRAPPERS) or (is_bare and pretrained_in(inner) is not None)
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     names = [name for name in module._modules if name in HIDDEN] or ["module"] * _wraps(module)
-    return _unwrapped(module.get_submodule(names[0])) if names else module
+    return unwrapped(module.get_submodule(names[0])) if names else module
 
 
 def pretrained_in(weights: object) -> Any:
     """The transformers model that `weights` is or wraps, if there is one."""
-    inner = _unwrapped(weights) if isinstance(weights, nn.Module) else None
+    inner = unwrapped(weights) if isinstance(weights, nn.Module) else None
     return inner if _is_a(inner, ["PreTrainedModel"]) else None
 
 
 def has_adapters(weights: object) -> bool:
-    return isinstance(weights, nn.Module) and bool(
-        getattr(_unwrapped(weights), "peft_config", None)
-    )
+    return isinstance(weights, nn.Module) and bool(getattr(unwrapped(weights), "peft_config", None))
 
 
 def names_without_wrappers(weights: Weights, names: Collection[str]) -> dict[str, str]:
@@ -80,7 +78,7 @@ def skeleton_of(module: nn.Module, *, keep_tensors: bool = False) -> Any:
         return None if tensor is None else made[id(tensor)]
 
     def visit(real: nn.Module | None) -> nn.Module | None:
-        if real is None or id(real := _unwrapped(real)) in made:
+        if real is None or id(real := unwrapped(real)) in made:
             return None if real is None else made[id(real)]
         twin: nn.Module = object.__new__(class_of(real))
         made[id(real)] = twin

@@ -82,6 +82,11 @@ def compute_slot_mapping_cpu(table, slots, requests, starts, positions, size, en
         slots[begin:end] = table[row, at // size] * size + at % size
 
 
+def compute_slot_mapping(starts, positions, table, slots, size):
+    """For the model runner of vLLM before 0.35."""
+    compute_slot_mapping_cpu(table, slots, torch.arange(len(table)), starts, positions, size, 1, -1)
+
+
 def gumbel_sample_cpu(logits, requests, temperature, seeds, positions, scale, drafting, fp64):
     scores = logits.to(torch.float64, copy=True)
     for i, row in enumerate(requests.tolist()):
@@ -107,6 +112,7 @@ def cpu_attention_with_kv_cache(
     alibi_slopes, sliding_window, block_table, softcap, s_aux, **_,
 ):  # fmt: skip
     assert (causal, alibi_slopes, s_aux) == (True, None, None), "plain causal attention only"
+    window = sliding_window[0] + 1 if isinstance(sliding_window, tuple) else sliding_window
     size, repeats = key_cache.shape[2], query.shape[1] // key_cache.shape[1]
     for i, begin, end in _batch(torch.arange(len(seq_lens)), query_start_loc):
         at = torch.arange(int(seq_lens[i]))
@@ -118,7 +124,7 @@ def cpu_attention_with_kv_cache(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         back = at[len(at) - (end - begin) :, None] - at
-        hidden = (back < 0) | (back >= (sliding_window if sliding_window > 0 else len(at)))
+        hidden = (back < 0) | (back >= (window if window > 0 else len(at)))
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         output[begin:end] = torch.einsum("hqk,khd->qhd", weights, value.nan_to_num())
 

@@ -1,46 +1,48 @@
 """vLLM's CPU worker with plain torch for kernels, and with the habits of those on a GPU."""
 
 import os
-import signal
-import time
-from pathlib import Path
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
-from vllm import _cpu_ops
-from vllm.model_executor.layers import layernorm, linear, utils
-from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers import activation, layernorm, linear, utils
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
 from tests.engines.cpu_platform import fp8, kernels
+from tests.engines.faults import fail_if_asked
 
+_ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
 for name in kernels.__all__:
-    setattr(_cpu_ops, name, getattr(kernels, name))
+    setattr(_ops, name, getattr(kernels, name))
 fp8.install()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 utils.check_cpu_sgl_kernel = lambda *_: False
-CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
-CPUUnquantizedExperts.apply = kernels.experts
+if _experts := getattr(cpu_moe, "CPUUnquantizedExperts", None):
+    _experts.process_weights_after_loading, _experts.apply = lambda *_: None, kernels.experts
+else:  # 0.24 has a plain way of its own, but for the activation.
+    _acts = import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe")._CPU_MOE_ACT_FN
+    _acts[type(next(iter(_acts))).SILU] = activation.SiluAndMul.forward_native
 
 _METHOD = linear.UnquantizedLinearMethod
 _prepare, _apply = _METHOD.process_weights_after_loading, _METHOD.apply
 
 
-def _fail_if_asked():
-    if (order := Path(os.environ["ENGINE_FAULT_FILE"])).exists():
-        if order.read_text() == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if order.read_text() == "stall":
-            while order.exists():
-                time.sleep(0.05)
-            return
-        raise MemoryError("asked to fail")
+def _is_renamed(layer):
+    """Kernels did that before 0.35."""
+    return "ENGINE_RENAMES" in os.environ and isinstance(layer, linear.QKVParallelLinear)
 
 
 def reorder(self, layer):
     """A write outside vLLM's reload bracket is wrong for these weights."""
-    _fail_if_asked()
+    fail_if_asked()
+    if _is_renamed(layer):
+        layer.packed = torch.nn.Parameter(layer.weight.data.T.contiguous(), requires_grad=False)
+        return delattr(layer, "weight")
     if not isinstance(layer, linear.RowParallelLinear):
         return _prepare(self, layer)
     weight = layer.weight.data
@@ -49,6 +51,9 @@ def reorder(self, layer):
 
 
 def apply(self, layer, x, bias=None):
+    if _is_renamed(layer):
+        assert vars(layer).setdefault("address", layer.packed.data_ptr()) == layer.packed.data_ptr()
+        return torch.nn.functional.linear(x, layer.packed.T, bias)
     if not isinstance(layer, linear.RowParallelLinear):
         return _apply(self, layer, x, bias)
     address = layer.weight.data_ptr()  # A CUDA graph would keep the first one.

@@ -1,0 +1,41 @@
+"""The entry point that every SGLang process runs. It loads pydist only when a trainer calls."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+
+def _in_frontend(plain: Callable[..., Any], manager: Any, obj: Any, *more: Any) -> Any:
+    if obj.handler != "pydist":
+        return plain(manager, obj, *more)
+    from pydist.engines.sglang.frontend import take_order
+
+    return take_order(manager, obj.payload)
+
+
+def _in_worker(plain: Callable[..., Any], updater: Any, request: Any) -> Any:
+    if request.handler != "pydist":
+        return plain(updater, request)
+    from pydist.engines.sglang.backend import take_request
+
+    return take_request(updater.scheduler, request.payload)
+
+
+def _marked(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return plain(*arguments, **options) | {"pydist": version("pydist")}
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    "managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update": _in_frontend,
+    "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    ".plugin_weight_update": _in_worker,
+    "entrypoints.server_utils.build_server_info": _marked,
+}
+
+
+def register() -> None:
+    """Opens a way from /plugin_weight_update to the frontend, and from there to the workers."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for target, hook in _HOOKS.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

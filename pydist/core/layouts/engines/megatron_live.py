@@ -1,0 +1,169 @@
+"""The `MegatronLayout` of a live model, from what each rank has read off its own part."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from pydist.core.errors import PydistError, explain, some
+from pydist.core.layouts.engines.megatron import MegatronLayout
+from pydist.core.layouts.index import dtype_options
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.decoder import Decoder
+from pydist.core.models.spec import ModelSpec
+
+
+class Place(NamedTuple):
+    """A rank's coordinates. Those of data and context parallelism do not matter to weights."""
+
+    pp: int
+    tp: int
+    ep: int
+    etp: int
+
+
+class Stage(NamedTuple):
+    """Equal on the ranks of a pipeline stage."""
+
+    sizes: Place
+    layers: tuple[int, ...]
+    """Of each model chunk."""
+    padded_vocab: int | None
+    has_fused_norms: bool
+    grouped_experts: bool
+    glu_interleave: int | None
+    dtypes: tuple[tuple[str, str], ...]
+    """Of its commonest tensors as "", and of others by their own names."""
+
+
+def _stated(config: Mapping[str, Any], decoder: Decoder) -> Iterator[tuple[str, str, object]]:
+    """Megatron's name for each setting, the config's, and the value that the config means."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = config | rope.get("full_attention", rope)
+    yield "num_layers", "num_hidden_layers", decoder.layers
+    yield "num_attention_heads", "num_attention_heads", decoder.heads
+    yield "apply_residual_connection_post_layernorm", "model_type", False
+    yield "share_embeddings_and_output_weights", "tie_word_embeddings", decoder.tied
+    yield (
+        "position_embedding_type",
+        "model_type",
+        "learned_absolute" if decoder.positions else "rope",
+    )
+    for key in ("rms_norm_eps", "layer_norm_epsilon"):
+        yield "layernorm_epsilon", key, config.get(key)
+    for key in ("hidden_act", "hidden_activation", "activation_function"):
+        yield (
+            "activation_func",
+            key,
+            next((x for x in ("silu", "gelu") if x in str(config.get(key))), None),
+        )
+    if not decoder.positions:
+        # Gemma-3's layers have two bases, and either may stand in Megatron's one setting.
+        is_single = not {"sliding_attention", "rope_local_base_freq"} & {
+            *config,
+            *(config.get("rope_parameters") or ()),
+        }
+        yield "rotary_base", "rope_theta", rope.get("rope_theta") if is_single else None
+    if not decoder.positions and not decoder.kv_rank:
+        yield "num_query_groups", "num_key_value_heads", decoder.kv_heads
+        yield "rotary_interleaved", "model_type", False
+        yield "rotary_percent", "partial_rotary_factor", rope.get("partial_rotary_factor", 1.0)
+        yield (
+            "rotary_scaling",
+            "rope_type",
+            rope.get("rope_type") == "llama3" if is_single else None,
+        )
+    if decoder.experts:
+        is_sigmoid = (
+            "router_bias" in decoder.family.modules.values() and "router_bias" not in decoder.absent
+        )
+        yield "moe_router_topk", "num_experts_per_tok", config.get("num_experts_per_tok")
+        yield "moe_router_score_function", "model_type", "sigmoid" if is_sigmoid else "softmax"
+        yield (
+            "moe_router_topk_scaling_factor",
+            "routed_scaling_factor",
+            config.get("routed_scaling_factor", 1.0),
+        )
+        if not is_sigmoid and "norm_topk_prob" in config:
+            yield "moe_router_pre_softmax", "norm_topk_prob", not config["norm_topk_prob"]
+
+
+def require_same_function(settings: Mapping[str, object], model: ModelSpec) -> None:
+    """Weights that fit may still mean something else. Settings that either side lacks pass."""
+    assert isinstance(model.structure, Decoder)
+    for name, key, wanted in _stated(json.loads(model.config_json or "{}"), model.structure):
+        if (value := settings.get(name)) is None or wanted is None or value == wanted:
+            continue
+        if not (isinstance(value, float) and math.isclose(value, float(str(wanted)), rel_tol=1e-6)):
+            raise PydistError(
+                f"the Megatron model has {name}={value!r}, and so computes something other than "
+                f"its config, whose {key} means {wanted!r}"
+            )
+
+
+def _in_order(places: Mapping[int, Place], sizes: Place) -> list[int]:
+    """Whatever order Megatron was given, ranks with equal coordinates hold the same."""
+    width, alike = len(places) // sizes.pp, dict[Place, list[int]]()
+    for rank, place in sorted(places.items(), reverse=True):
+        alike.setdefault(place, []).append(rank)
+    wanted = [
+        Place(stage, at % sizes.tp, at // sizes.etp % sizes.ep, at % sizes.etp)
+        for stage in range(sizes.pp)
+        for at in range(width)
+    ]
+    if Counter(wanted) != Counter(places.values()):
+        raise PydistError(
+            f"the {len(places)} ranks here are not a whole Megatron model of {sizes._asdict()}, or "
+            "its experts' groups do not begin where its tensor-parallel groups do"
+        )
+    return [alike[place].pop() for place in wanted]
+
+
+def layout_of_stages(model: ModelSpec, parts: Mapping[int, tuple[Place, Stage]]) -> MegatronLayout:
+    stages = {place.pp: stage for place, stage in parts.values()}
+    first, every = next(iter(stages.values())), [stages[pp] for pp in sorted(stages)]
+    sizes, ranks = first.sizes, _in_order({r: part[0] for r, part in parts.items()}, first.sizes)
+    try:
+        layout = MegatronLayout(
+            model=model,
+            dp=len(ranks) // (sizes.pp * sizes.tp),
+            tp=sizes.tp,
+            pp=sizes.pp,
+            vpp=len(first.layers),
+            ep=sizes.ep,
+            etp=sizes.etp
+            if isinstance(model.structure, Decoder) and model.structure.experts
+            else None,
+            stages=[stage.layers[chunk] for chunk in range(len(first.layers)) for stage in every],
+            padded_vocab=next((x.padded_vocab for x in every if x.padded_vocab), None),
+            layer_spec="te" if any(stage.has_fused_norms for stage in every) else "local",
+            grouped_experts=any(stage.grouped_experts for stage in every),
+            glu_interleave=first.glu_interleave,
+            ranks=ranks,
+        )
+    except ValidationError as error:
+        raise PydistError(f"the Megatron model does not fit its config: {explain(error)}") from None
+    return _with_dtypes(layout, parts)
+
+
+def _with_dtypes(
+    layout: MegatronLayout, parts: Mapping[int, tuple[Place, Stage]]
+) -> MegatronLayout:
+    wanted = {}
+    for stage, rank in {stage: rank for rank, (_, stage) in parts.items()}.items():
+        live = dict(stage.dtypes)
+        wanted |= {x.tensor: live.get(x.local, live[""]) for x in layout.pieces(rank) if x.tensor}
+    dtype, dtypes = dtype_options(layout.model, wanted)
+    return layout.model_copy(update={"dtype": dtype, "dtypes": dtypes or None})
+
+
+def require_same_places(given: Layout, live: Layout, rank: int) -> None:
+    ours, theirs = (set(x.pieces(rank)) if rank in x.ranks else set() for x in (live, given))
+    if names := sorted({piece.local for piece in ours ^ theirs}):
+        raise PydistError(
+            f"layout= contradicts the Megatron model, whose {some(names, 3)} on rank {rank} lie "
+            "otherwise; leave it out, and give model="
+        )

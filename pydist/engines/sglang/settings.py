@@ -1,0 +1,69 @@
+"""The arguments of an SGLang server that matter to pydist."""
+
+import hashlib
+
+from pydantic import BaseModel, ConfigDict
+
+from pydist.core.errors import PydistError
+
+HANDLER = "pydist"
+"""By this name, orders pass through /plugin_weight_update."""
+
+_OUTLIVES = "keeps a KV cache that would outlive the weights that made it"
+_MOVES_EXPERTS = "moves experts while it serves"
+_UNFIT = {
+    "pp_size": "gives an order to one stage at a time, and pydist needs all at once",
+    "enable_dp_attention_local_control_broadcast": "gives an order to one shard at a time",
+    "tokenizer_worker_num": "starts several frontends, and pydist holds requests back in one",
+    "disaggregation_mode": "splits requests between servers, which cannot pause apart",
+    "enable_eplb": _MOVES_EXPERTS,
+    "elastic_ep_backend": _MOVES_EXPERTS,
+    "hicache_storage_backend": _OUTLIVES,
+    "enable_lmcache": _OUTLIVES,
+    "enable_unified_cache_external_linker": _OUTLIVES,
+}
+"""What each does, unless it has its default."""
+
+
+class Settings(BaseModel):
+    """They decide what a server's workers hold, and how it is written."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    tp_size: int
+    dp_size: int = 1
+    ep_size: int = 1
+    attn_dp_size: int | None = None
+    attn_cp_size: int | None = None
+    moe_dp_size: int | None = None
+    moe_dense_tp_size: int | None = None
+    dtype: str = "auto"
+    quantization: str | None = None
+    model_impl: str = "auto"
+    moe_runner_backend: str = "auto"
+    enable_lora: bool | None = None
+    cpu_offload_gb: float = 0
+
+    pp_size: int = 1
+    enable_dp_attention_local_control_broadcast: bool = False
+    tokenizer_worker_num: int = 1
+    disaggregation_mode: str = "null"
+    enable_eplb: bool = False
+    elastic_ep_backend: str | None = None
+    hicache_storage_backend: str | None = None
+    enable_lmcache: bool = False
+    enable_unified_cache_external_linker: bool = False
+
+    @property
+    def replica_key(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+    def examine(self) -> None:
+        """Refuse an engine that cannot be updated."""
+        for name, effect in _UNFIT.items():
+            if getattr(self, name) != Settings.model_fields[name].default:
+                raise PydistError(f"--{name.replace('_', '-')} {effect}")
+        if self.quantization not in (None, "fp8"):
+            raise PydistError(
+                f"its weights are quantised ({self.quantization}), and pydist knows only block FP8"
+            )

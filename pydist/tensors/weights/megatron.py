@@ -1,0 +1,102 @@
+"""Reads sizes, groups and settings off a live megatron-core model, which is never imported."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from pydist.core.dtypes import dtype_name
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.engines.megatron_live import Place, Stage
+from pydist.core.layouts.layout import Layout
+from pydist.tensors.weights.binding import entries_of
+from pydist.tensors.weights.modules import names_without_wrappers, unwrapped
+
+W = TypeVar("W")
+
+NEEDS_MODEL = (
+    "a Megatron model does not know its tensors' Hugging Face names; give "
+    "model=ModelSpec.from_hf_config(config), with a Family if its architecture is not built in"
+)
+_OF_THE_MODULE = (
+    "position_embedding_type",
+    "rotary_base",
+    "rotary_percent",
+    "rotary_scaling",
+    "share_embeddings_and_output_weights",
+)
+
+
+def as_one_module(weights: W | Sequence[nn.Module]) -> W | nn.Module:
+    """Megatron hands a model out as a list of chunks, even of one."""
+    if not isinstance(weights, list | tuple | nn.ModuleList):
+        return weights  # type: ignore[return-value]
+    if not chunks_of(chunks := nn.ModuleList(x for x in weights if isinstance(x, nn.Module))):
+        return weights  # type: ignore[return-value]
+    return chunks[0] if len(chunks) == 1 else chunks
+
+
+def chunks_of(weights: object) -> list[Any]:
+    """Its `GPTModel`s, if it is made of those."""
+    given = list(weights) if isinstance(weights, nn.ModuleList) else [weights]
+    chunks = [unwrapped(each) for each in given if isinstance(each, nn.Module)]
+    is_gpt = (any(kind.__name__ == "GPTModel" for kind in type(x).__mro__) for x in chunks)
+    return chunks if all(is_gpt) and all(hasattr(x, "pg_collection") for x in chunks) else []
+
+
+def settings_of(chunk: Any) -> dict[str, object]:
+    settings = vars(chunk.config) | {x: getattr(chunk, x, None) for x in _OF_THE_MODULE}
+    activation = str(settings["activation_func"]).lower()
+    settings["activation_func"] = next((x for x in ("silu", "gelu") if x in activation), activation)
+    settings["moe_router_topk_scaling_factor"] = settings["moe_router_topk_scaling_factor"] or 1.0
+    if settings["position_embedding_type"] == "yarn":
+        settings["position_embedding_type"] = "rope"
+    return settings
+
+
+def _tensors(weights: nn.Module) -> dict[str, Tensor]:
+    given = {n: x for n, x in entries_of(weights).items() if not n.endswith("_extra_state")}
+    given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    return {own: given[name] for name, own in names_without_wrappers(weights, given).items()}
+
+
+def part_of(weights: nn.Module) -> tuple[Place, Stage]:
+    chunks, tensors = chunks_of(weights), _tensors(weights)
+    groups, config = chunks[0].pg_collection, chunks[0].config
+    axes = [groups.pp, groups.tp, *([groups.ep, groups.expt_tp] if config.num_moe_experts else ())]
+    place = Place(*[group.rank() for group in axes], *[0] * (4 - len(axes)))
+    sizes = Place(*[group.size() for group in axes], *[1] * (4 - len(axes)))
+    dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
+    commonest = (
+        Counter(dtypes.values()).most_common(1)[0][0] if dtypes else dtype_name(config.params_dtype)
+    )
+    rows = [len(x) for name, x in tensors.items() if name.endswith("word_embeddings.weight")]
+    return place, Stage(
+        sizes=sizes,
+        layers=tuple(len(chunk.decoder.layers) for chunk in chunks),
+        padded_vocab=rows[0] * sizes.tp if rows else None,
+        has_fused_norms=any(name.endswith("layer_norm_weight") for name in tensors),
+        grouped_experts=any(name.endswith(".linear_fc1.weight0") for name in tensors),
+        glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None),
+        dtypes=(("", commonest), *((n, x) for n, x in dtypes.items() if x != commonest)),
+    )
+
+
+def require_all_placed(weights: nn.Module, layout: Layout, rank: int) -> None:
+    """Layers for multi-token prediction do not change what the model generates, and may stay."""
+    known, tensors = layout.shapes(rank).keys() | layout.aliases(rank), _tensors(weights)
+    placed = {id(tensors[name]) for name in known if name in tensors}
+    strays = [
+        name
+        for name, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in placed and tensor.numel()
+        if "mtp" not in name.split(".")
+    ]
+    if strays:
+        raise PydistError(f"the Megatron model has {some(strays)}, which its config lacks")
+    shapes = layout.shapes(rank)
+    if absent := [n for n, x in shapes.items() if n not in tensors or tensors[n].shape != x]:
+        raise PydistError(
+            f"the Megatron model lacks {some(absent)} in the shape that its config gives"
+        )

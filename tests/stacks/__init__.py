@@ -1,0 +1,19 @@
+"""Other engines, versions and frameworks. Each is installed in a folder of its own, by `make`."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def site(stack):
+    """It goes in front of this environment's packages. None is this environment's own vLLM."""
+    if stack is None:
+        return []
+    folder = Path(sys.prefix, "stacks", stack)
+    assert (folder / ".ready").exists(), f"run `make stacks STACKS={stack}`"
+    return [str(folder)]
+
+
+def environment(stack):
+    offline = {"DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    return offline | {"PYTHONPATH": os.pathsep.join(site(stack))}

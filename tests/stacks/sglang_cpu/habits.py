@@ -1,0 +1,60 @@
+"""Plain torch where a GPU's kernel would run, with the habits of those kernels."""
+
+import os
+
+import torch
+from sglang.srt.layers import linear
+from sglang.srt.layers.quantization import fp8, unquant
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+
+from tests.engines.faults import fail_if_asked
+from tests.fp8 import spread
+
+_METHOD = unquant.UnquantizedLinearMethod
+_apply, _release = _METHOD.apply, SchedulerWeightUpdaterManager.release_memory_occupation
+
+
+def pack(self, layer):
+    """A write outside SGLang's bracket is wrong for these weights."""
+    fail_if_asked()
+    if isinstance(layer, linear.RowParallelLinear):
+        weight = layer.weight.data
+        layer.weight.data = weight.copy_(weight.flip(0)).view(2, len(weight) // 2, -1)
+
+
+def unpack(self, layer):
+    if layer.weight.ndim == 3:
+        layer.weight.data = layer.weight.data.flatten(0, 1)
+        layer.weight.data.copy_(layer.weight.data.flip(0))
+
+
+def apply(self, layer, x, bias=None, **options):
+    if not isinstance(layer, linear.RowParallelLinear):
+        return _apply(self, layer, x, bias, **options)
+    address = layer.weight.data_ptr()  # A CUDA graph would keep the first one.
+    assert vars(layer).setdefault("address", address) == address
+    return torch.nn.functional.linear(x, layer.weight.flatten(0, 1).flip(0), bias)
+
+
+def apply_fp8(self, layer, x, bias=None, **_):
+    scales = spread(layer.weight_scale_inv, self.quant_config.weight_block_size, layer.weight.shape)
+    return torch.nn.functional.linear(x, (layer.weight.float() * scales).to(x.dtype), bias)
+
+
+def release(self, request):
+    """On a GPU, it discards the weights."""
+    result = _release(self, request)
+    if "weights" in self.offload_tags:
+        for parameter in self.tp_worker.model_runner.model.parameters():
+            parameter.data.fill_(torch.nan)
+    return result
+
+
+def install():
+    fp8.Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
+    fp8.Fp8LinearMethod.apply = apply_fp8
+    fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])
+    SchedulerWeightUpdaterManager.release_memory_occupation = release
+    if not os.environ.get("ENGINE_PLAIN_KERNELS"):
+        _METHOD.process_weights_after_loading, _METHOD.apply = pack, apply
+        _METHOD.restore_weights_before_loading = unpack
