@@ -14,6 +14,7 @@ SUITES = (
     "growth",
     "cluster",
     "engines",
+    "sglang",
 )
 
 

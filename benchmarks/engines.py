@@ -64,16 +64,27 @@ class Extension:
         return sum(p.double().sum().item() for p in self.get_model().parameters())
 
 
-def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
-    pool, seconds = ThreadPoolExecutor(1), list[float]()
+def poster(url: str, rank: int, api_key: str = "") -> Callable[..., Any]:
+    """Only rank 0 calls the server."""
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
 
     def post(route: str, **body: object) -> Any:
         if rank == 0:
-            headers = {"Content-Type": "application/json"}
             request = urllib.request.Request(f"{url}/{route}", json.dumps(body).encode(), headers)
             with urllib.request.urlopen(request) as reply:
                 return json.loads(reply.read() or "null")
         return None
+
+    return post
+
+
+def sharded_model() -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
+def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
+    pool, seconds, post = ThreadPoolExecutor(1), list[float](), poster(url, rank)
 
     def with_workers(method: str, ours: Callable[[], Any], *arguments: str) -> Any:
         theirs = pool.submit(post, "collective_rpc", method=method, args=arguments)
@@ -119,8 +130,7 @@ def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
 
 def _trainer(url: str) -> None:
     with pydist.process_group("gloo") as here, torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        model = sharded_model()
         with pydist.connect_engines(url, model) as engines:
             _compare(url, here.rank, model, engines)
 

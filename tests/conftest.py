@@ -23,7 +23,9 @@ def pytest_collection_modifyitems(config, items):
         if hasattr(item.function, "body") or {"ranks", "run"} <= {*item.function.__code__.co_names}:
             item.add_marker("slow")  # It starts processes.
     unasked = [
-        name for name in ("gpu", "netns", "engines", "stacks") if name not in config.option.markexpr
+        name
+        for name in ("gpu", "netns", "engines", "stacks", "wide")
+        if name not in config.option.markexpr
     ]
     left_out = {item for item in items if any(map(item.get_closest_marker, unasked))}
     config.hook.pytest_deselected(items=list(left_out))

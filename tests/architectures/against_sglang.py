@@ -3,8 +3,10 @@
 python -m tests.stacks sglang -m tests.architectures.against_sglang [CLASS ...]
 """
 
+import json
 import logging
 import multiprocessing
+import os
 import sys
 import traceback
 import warnings
@@ -17,6 +19,7 @@ import transformers
 import pydist
 from pydist.engines.coverage import trace_workers
 from pydist.engines.sglang.receiver import SglangReceiver
+from pydist.shell.checkpoints.folder import read_json
 from pydist.shell.group.channel import collective
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
@@ -27,6 +30,7 @@ from tests.stacks import sglang_cpu  # noqa: F401
 # isort: split
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
@@ -35,8 +39,20 @@ from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import prepare_server_args
 
-_FLAGS = """--device=cpu --dtype=float32 --attention-backend=torch_native --tp-size=2
-    --grammar-backend=none --skip-tokenizer-init --model-impl=sglang"""
+from tests.stacks.sglang_cpu import habits
+
+_FLAGS = """--device=cpu --dtype=float32 --attention-backend=triton --tp-size=2
+    --grammar-backend=none --skip-tokenizer-init --model-impl=sglang --disable-radix-cache"""
+_DEEPSEEK = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_HYBRID = {"full_attention_interval": 4}
+_PUBLISHED = {
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], _DEEPSEEK),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _HYBRID),
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
+    "minimax_m2": {"scoring_func": "sigmoid"},
+}
+"""Keys that published configs have and that SGLang reads, but transformers no longer writes."""
 
 
 def become_a_worker(folder, rank, port):
@@ -48,7 +64,11 @@ def become_a_worker(folder, rank, port):
     parallel_state.init_distributed_environment(2, rank, f"tcp://127.0.0.1:{port}", rank, "gloo")
     parallel_state.initialize_model_parallel()
     initialize_dp_attention(arguments)
-    return config
+    return (
+        adjust_config_with_unaligned_cpu_tp(config, LoadConfig(), 2)
+        if "linear_num_value_heads" in config.hf_text_config.to_dict()
+        else config
+    )
 
 
 def loaded(config, tensors):
@@ -63,7 +83,7 @@ def loaded(config, tensors):
 def snapshot(module):
     """With plain attributes, where derived weights lie."""
     return {
-        f"{path}.{name}": tensor.clone()
+        f"{path}.{name}".lstrip("."): tensor.clone()
         for path, layer in module.named_modules()
         for name, tensor in (vars(layer) | layer._parameters | layer._buffers).items()
         if torch.is_tensor(tensor) and not tensor.is_meta and "workspace" not in name
@@ -97,10 +117,23 @@ def update(module, config, model, full):
 @torch.no_grad()
 def check_rank(folder, full, rank, port):
     config = by_the_library(become_a_worker, folder, rank, port)
+    model = pydist.read_model(folder)
+    with torch.device("meta"):  # SGLang's own config classes may have sizes of their own.
+        blank = by_the_library(loader._initialize_model, config, LoadConfig())
+    if (size := sum(parameter.numel() for parameter in blank.parameters())) > 100_000_000:
+        raise NotBuilt(f"{size} parameters")
     wanted = snapshot(by_the_library(loaded, config, full))
+    # With a head of its own, SGLang leaves that empty where a checkpoint ties it.
+    if twins := {
+        name: full[model.tied[name]]
+        for name in model.tied
+        if name in wanted and wanted[name].eq(3).all()
+    }:
+        wanted = snapshot(loaded(config, full | twins))
     old = {n: x.flip(0) + 0.5 if x.is_floating_point() and x.ndim else x for n, x in full.items()}
     module = loaded(config, old)
-    note = update(module, config, pydist.read_model(folder), full)
+    by_the_library(module.load_weights, ((n, x.clone()) for n, x in old.items()))  # A second time.
+    note = update(module, config, model, full)
     assert_same(snapshot(module), wanted)
     return note
 
@@ -108,6 +141,7 @@ def check_rank(folder, full, rank, port):
 def _report(results, *arguments):
     warnings.simplefilter("ignore")
     logging.disable()
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
     try:
         results.put(("equal", check_rank(*arguments)))
     except NotBuilt as error:
@@ -118,7 +152,21 @@ def _report(results, *arguments):
 
 def check(name, folder):
     """SGLang's state is its process's, so each model gets new ones."""
-    full, port = by_the_library(write_checkpoint, name, folder), free_port()
+    is_padded = name.startswith(("Qwen3Next", "Qwen3_5Moe"))  # On a CPU, to a multiple of 64.
+    changes = dict.fromkeys(
+        ["moe_intermediate_size", "shared_expert_intermediate_size"] * is_padded, 128
+    )
+    full, port = by_the_library(write_checkpoint, name, folder, **changes), free_port()
+    values = read_json(folder / "config.json")
+    inner = values.get("text_config") or values
+    inner |= {
+        key: value
+        for key, value in _PUBLISHED.get(inner["model_type"], {}).items()
+        if key not in inner
+    }
+    if "num_attention_heads_per_layer" in inner:  # SGLang would take the first for the model's.
+        inner["num_attention_heads"] = inner["num_attention_heads_per_layer"][0]
+    (folder / "config.json").write_text(json.dumps(values))
     results = (context := multiprocessing.get_context("fork")).Queue()
     workers = [
         context.Process(target=_report, args=(results, folder, full, r, port)) for r in (0, 1)
@@ -138,6 +186,8 @@ def check(name, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    os.environ["ENGINE_PLAIN_KERNELS"] = "1"
+    habits.install()
     sys.exit(
         sweep(check, sorted(set(ModelRegistry.get_supported_archs()) & set(dir(transformers))))
     )

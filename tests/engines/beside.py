@@ -1,6 +1,8 @@
-"""Runs a two-rank script beside a vLLM server on this host's CPU. The script is given its URL.
+"""Runs a two-rank script beside a server on this host's CPU. The script is given its URL.
 
 python -m tests.engines.beside MODEL "FLAGS OF THE SERVER" ARGUMENTS OF TORCHRUN...
+
+The server is vLLM, unless the flags begin with the word sglang.
 """
 
 import os
@@ -18,11 +20,13 @@ def main(model, flags, *arguments):
     model = locate(model)
     if not (model / "tokenizer.json").exists():
         flags += " --skip-tokenizer-init"
+    stack = "sglang" if flags.startswith("sglang") else None
+    flags = flags.removeprefix("sglang") if stack else f"--max-model-len=256 {flags}"
     os.environ.update(ENGINE_PLAIN_KERNELS="1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "engine")).mkdir()
-        print("Starting vLLM, which takes a minute or two.", flush=True)
-        server = Server(folder, model, "--max-model-len=256", *flags.split()).start()
+        print("Starting the server, which takes a minute or two.", flush=True)
+        server = Server(folder, model, *flags.split(), stack=stack).start()
         try:
             server.wait()
             launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

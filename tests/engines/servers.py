@@ -44,7 +44,12 @@ def build(kind, seed, **changes):
     if "deepseek" in kind:
         del sizes["head_dim"]
         sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-        sizes |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+        sizes |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1}
+        sizes |= {
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "routed_scaling_factor": 1.0,
+        }
         sizes |= {"q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4}
         sizes |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)

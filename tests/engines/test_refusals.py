@@ -224,9 +224,9 @@ def test_a_process_that_finds_the_meeting_but_has_no_token_is_refused():
     ("name", "value"), [("pp_size", 2), ("enable_eplb", True), ("hicache_storage_backend", "file")]
 )
 def test_settings_of_sglang_are_refused_by_their_flags(name, value):
-    with answering(SGLANG | {name: value}) as (url, _):
-        with pytest.raises(PydistError, match=f"{url}: --{name.replace('_', '-')} "):
-            pydist.connect_engines(url, WEIGHTS)
+    flag = f"--{name.replace('_', '-')} "
+    with answering(SGLANG | {name: value}) as (url, _), pytest.raises(PydistError, match=flag):
+        pydist.connect_engines(url, WEIGHTS)
 
 
 @on_ranks(2)

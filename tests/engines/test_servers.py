@@ -16,7 +16,6 @@ from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
 from tests import ranks
 from tests.engines.servers import (
-    FP8_SCHEME,
     assert_serves,
     become,
     build,
@@ -27,8 +26,8 @@ from tests.engines.servers import (
     serving,
     sharded,
 )
-from tests.fp8 import dequantized, quantized
 from tests.models import REFERENCE
+from tests.stacks.engines import train_for_fp8
 
 pytestmark = pytest.mark.engines
 
@@ -258,21 +257,6 @@ def test_an_engine_is_killed_midway_and_comes_back(llamas):
 @pytest.mark.parametrize(("index", "kind"), [(0, "gemma2"), (1, "qwen3_moe")])
 def test_fsdp2_into_native_models(others, index, kind):
     ranks.run(2, train, kind, others[index].url)
-
-
-def train_for_fp8(rank, url):
-    model = sharded(build("llama", 0))
-    coded = pydist.TorchLayout(model=pydist.ModelSpec.from_hf_config(model.config)).quantized(
-        FP8_SCHEME
-    )
-    with pydist.connect_engines(url, model) as engines:
-        for step in (1, 2):
-            whole = become(model, step)
-            engines.update(verify=step == 2)
-            assert gap(whole, *generate(url)) > 1e-3
-            tensors = quantized(whole.state_dict(), coded.model, FP8_SCHEME)
-            whole.load_state_dict(dequantized(tensors, FP8_SCHEME.block))
-            assert_serves(url, whole)
 
 
 def test_fsdp2_into_block_fp8(others):

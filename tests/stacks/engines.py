@@ -6,9 +6,21 @@ from urllib.error import HTTPError
 import pytest
 
 import pydist
-from tests.engines.servers import API_KEY, assert_serves, build, call, generate, is_sglang
+from tests.engines.servers import (
+    API_KEY,
+    FP8_SCHEME,
+    assert_serves,
+    become,
+    build,
+    call,
+    gap,
+    generate,
+    is_sglang,
+    sharded,
+)
+from tests.fp8 import dequantized, quantized
 
-STACKS = os.environ.get("STACKS", "vllm-0.24 sglang").split()
+STACKS = os.environ.get("STACKS", "sglang verl vllm-0.24").split()
 ENGINES = [stack for stack in STACKS if stack.startswith(("vllm", "sglang"))]
 
 
@@ -56,3 +68,30 @@ def heal(url, seed):
     with connect(url, model := build("llama", seed)) as engines:
         engines.update()
     assert_serves(url, model)
+
+
+def train(rank, kind, urls):
+    """Each prompt is in the prefix cache by the next step."""
+    model = sharded(build(kind, 0))
+    with connect(urls, model) as engines:
+        for step in (1, 2, 3):
+            whole = become(model, step)
+            engines.update(version=step, verify=step == 2)
+            assert engines.status() == dict.fromkeys(urls, ("current", step))
+            for url in urls * 2:  # A server may have two replicas, and take turns.
+                assert_serves(url, whole)
+
+
+def train_for_fp8(rank, url, kind="llama"):
+    model = sharded(build(kind, 0))
+    coded = pydist.TorchLayout(model=pydist.ModelSpec.from_hf_config(model.config)).quantized(
+        FP8_SCHEME
+    )
+    with connect(url, model) as engines:
+        for step in (1, 2):
+            whole = become(model, step)
+            engines.update(verify=step == 2)
+            assert gap(whole, *generate(url)) > 1e-3
+            tensors = quantized(whole.state_dict(), coded.model, FP8_SCHEME)
+            whole.load_state_dict(dequantized(tensors, FP8_SCHEME.block))
+            assert_serves(url, whole)

@@ -20,7 +20,6 @@ from tests.engines.servers import (
     gap,
     generate,
     generating,
-    sharded,
 )
 from tests.shell.transports import faulty
 from tests.stacks.engines import (
@@ -30,22 +29,11 @@ from tests.stacks.engines import (
     heal,
     sleep,
     thaw,
+    train,
     wake_kv_cache,
 )
 
 pytestmark = pytest.mark.stacks
-
-
-def train(rank, kind, urls):
-    """Each prompt is in the prefix cache by the next step."""
-    model = sharded(build(kind, 0))
-    with connect(urls, model) as engines:
-        for step in (1, 2, 3):
-            whole = become(model, step)
-            engines.update(version=step, verify=step == 2)
-            assert engines.status() == dict.fromkeys(urls, ("current", step))
-            for url in urls:
-                assert_serves(url, whole)
 
 
 @pytest.mark.parametrize(("index", "kind"), [(0, "llama"), (1, "qwen3_moe")])

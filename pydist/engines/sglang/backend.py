@@ -26,9 +26,10 @@ from pydist.engines.worker import Worker
 class Backend:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._updater = scheduler, scheduler.weight_updater
-        parallel, runner = get_parallel(), scheduler.tp_worker.model_runner
+        parallel = get_parallel()
+        receiver = SglangReceiver(scheduler.tp_worker.model_runner, self._updater)
         replica = 0 if parallel.attn_dp_enabled else parallel.dp_rank or 0
-        self._worker = Worker(SglangReceiver(runner), replica * parallel.tp_size + parallel.tp_rank)
+        self._worker = Worker(receiver, replica * parallel.tp_size + parallel.tp_rank)
         self._is_paused_by_user: bool | None = None
         """None, unless pydist holds it."""
 
@@ -65,8 +66,6 @@ class Backend:
         order = Order.model_validate_json(text)
         if order.name != "leave" and "weights" in self._updater.offload_tags:
             self._updater.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=["weights"]))
-        if order.name == "write" and self._updater._session:
-            return WorkerReport("another update is open there; call /end_weight_update")
         self._scheduler.wait_for_launched_forward()
         return self._worker.obey(order, has_slept=has_slept)
 

@@ -5,7 +5,7 @@ with `post_load_weights`, which derives weights from others, as DeepSeek's does.
 off, and runs once when all is written.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,10 +24,11 @@ from pydist.tensors.weights.tracer import Tracer
 class SglangReceiver(ModuleReceiver):
     memory_option = "--mem-fraction-static"
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, sessions: Any = None) -> None:
+        """`sessions` keeps track of updates that come by SGLang's own routes."""
         device = torch.device(runner.device, None if runner.device == "cpu" else runner.gpu_id)
         super().__init__(runner.model, runner.model_config, device)
-        self._updater = runner.weight_updater
+        self._updater, self._sessions = runner.weight_updater, sessions
         self._deriving: dict[Any, None] = {}
         """The modules whose `post_load_weights` the loader calls."""
 
@@ -80,6 +81,11 @@ class SglangReceiver(ModuleReceiver):
     def _required(self, *, is_proven: bool) -> Iterable[str]:
         """Scales need not be loaded."""
         return [n for n, x in self._module.named_parameters() if x.numel() > 1 and not is_proven]
+
+    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        if getattr(self._sessions, "_session", None):
+            raise PydistError("another update is open there; call /end_weight_update")
+        return super().places(names)
 
     def begin(self) -> None:
         self._updater.begin_weight_update()

@@ -192,7 +192,7 @@ class Tracer(TorchDispatchMode):
                 f"the loader applies {op.__name__} to {some(names) or 'a tensor on meta'}, "
                 f"which cannot be done without its values ({reason})",
                 names,
-            ) from error
+            ) from (None if torch.Tag.data_dependent_output in func.tags else error)
         arrange = None if written else ARRANGEMENTS.get(op)
         if made := _made_by(op, given):
             self._fill(out, made)

@@ -5,6 +5,7 @@ import os
 import torch
 from sglang.srt.layers import linear
 from sglang.srt.layers.quantization import fp8, unquant
+from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 
 from tests.engines.faults import fail_if_asked
@@ -51,6 +52,7 @@ def release(self, request):
 
 
 def install():
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
     fp8.Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
     fp8.Fp8LinearMethod.apply = apply_fp8
     fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])

@@ -1,0 +1,66 @@
+"""What is particular to SGLang: its keys, its fleet with vLLM, block FP8 and derived weights."""
+
+import pytest
+
+import pydist
+from pydist import RankError
+from tests import ranks
+from tests.engines.servers import (
+    assert_serves,
+    build,
+    call,
+    generate,
+    serving,
+)
+from tests.stacks.engines import STACKS, connect, train, train_for_fp8
+
+pytestmark = [
+    pytest.mark.stacks,
+    pytest.mark.skipif("sglang" not in STACKS, reason="not asked for"),
+]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    specs = ("deepseek_v3", "--tp-size=2"), ("qwen3-fp8", "--tp-size=2"), ("llama", "--dp-size=2")
+    yield from serving(tmp_path_factory, *specs, stack="sglang")
+
+
+def test_derived_weights_follow(servers, tmp_path):
+    """On a CPU, SGLang's latent attention is not transformers', so its own loader is the oracle."""
+    url, model = servers[0].url, build("deepseek_v3", 1)
+    model.save_pretrained(tmp_path)
+    with connect(url, model) as engines:
+        before, sent = generate(url), engines.update(version=1).transfer.sent_bytes
+        ours = generate(url)
+        for folder in (servers[0].folder / "model", tmp_path):
+            call(url, "update_weights_from_disk", {"model_path": str(folder)})
+        assert engines.status() == {url: ("stale", None)}
+    assert before != ours == generate(url)
+    assert sent < 1.2 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_block_fp8(servers):
+    """SGLang's loader of Llama drops block scales, so that model is refused."""
+    ranks.run(2, train_for_fp8, servers[1].url, "qwen3")
+
+
+def test_one_fleet_with_data_parallel_sglang_and_vllm(servers, llamas):
+    ranks.run(2, train, "llama", [servers[2].url, llamas[0].url])
+    assert call(servers[2].url, "model_info")["weight_version"] == "3"
+
+
+def test_the_admin_key_is_asked_for(servers):
+    with pytest.raises(RankError, match="gave 401.*give the api_key"):
+        pydist.connect_engines(servers[2].url, build("llama", 0))
+
+
+def test_another_trainers_open_update_is_not_written_into(servers):
+    url, model = servers[2].url, build("llama", 4)
+    with connect(url, model, timeout=20) as engines:
+        call(url, "begin_weight_update", {})
+        with pytest.raises(RankError, match="as they were.*call /end_weight_update"):
+            engines.update()
+        call(url, "end_weight_update", {})
+        engines.update()
+    assert_serves(url, model)

@@ -1,0 +1,150 @@
+"""verl's own manager, worker and engines against the vLLM that it pins. Ray is never started.
+
+What Ray would do is done by hand: each rank calls its worker itself, and rank 0 the server.
+"""
+
+import asyncio
+import os
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+
+import pydist
+from tests import ranks
+from tests.architectures.megatron_rank import gpt_model, on_the_cpu
+from tests.engines.servers import assert_serves, become, build, call, sharded
+from tests.stacks import use_without_ray
+from tests.stacks.engines import STACKS
+
+pytestmark = [
+    pytest.mark.stacks,
+    pytest.mark.skipif("verl" not in STACKS, reason="not asked for"),
+    pytest.mark.parametrize("pair", ["vllm-0.24"], indirect=True),
+]
+
+
+def fsdp1(whole):
+    """As verl sets it up."""
+    kind, mesh = fsdp.FullyShardedDataParallel, dist.init_device_mesh("cpu", (2,))
+    layers = fsdp.wrap.ModuleWrapPolicy([type(whole.model.layers[0])])
+    module = kind(whole, auto_wrap_policy=layers, device_id=torch.device("cpu"), device_mesh=mesh)
+    kind.set_state_dict_type(module, fsdp.StateDictType.SHARDED_STATE_DICT)
+
+    def step(seed):
+        new = build("llama", seed).state_dict()
+        with kind.summon_full_params(module):
+            for name, parameter in module.named_parameters():
+                parameter.data.copy_(new[name])
+
+    return module, step
+
+
+def trainer_of(strategy):
+    """verl's engine around a module, and a function that gives that module new weights."""
+    whole = build("llama", 0)
+    if strategy == "megatron":
+        on_the_cpu()
+        from verl.workers.engine.megatron.transformer_impl import MegatronEngine as kind
+
+        module = [gpt_model(whole.config, 2)]
+        layout = pydist.layout_of(module, model=pydist.ModelSpec.from_hf_config(whole.config))
+        filling = pydist.Resharder(pydist.plan_reshard(pydist.layout_of(whole), layout))
+
+        def step(seed):
+            filling.run(become(whole, seed), module[0])
+    else:
+        from verl.workers.engine.fsdp.transformer_impl import FSDPEngine as kind
+
+        module, step = (
+            fsdp1(whole) if strategy == "fsdp" else (sharded(whole), partial(become, whole))
+        )
+    trainer = object.__new__(kind)
+    trainer.module, trainer.model_config = module, SimpleNamespace(hf_config=whole.config)
+    trainer._is_offload_param = False
+    trainer.get_per_tensor_param = mock.Mock(side_effect=AssertionError("it gathers"))
+    return trainer, step
+
+
+def run(rank, url, strategy):
+    use_without_ray("verl")
+    trainer, step = trainer_of(strategy)
+    from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineRegistry
+    from verl.utils.tracking import Tracking
+    from verl.workers import engine_workers
+    from verl.workers.config import CheckpointEngineConfig, RolloutConfig
+    from verl.workers.rollout.replica import RolloutMode
+
+    async def post(route):
+        if rank == 0:
+            call(url, route, {})
+        dist.barrier()
+
+    config = RolloutConfig(name="vllm", checkpoint_engine=CheckpointEngineConfig(backend="pydist"))
+    worker = object.__new__(engine_workers.ActorRolloutRefWorker)
+    worker.actor, worker.config = SimpleNamespace(engine=trainer), SimpleNamespace(rollout=config)
+    worker.rollout = SimpleNamespace(
+        resume=lambda tags: post(f"wake_up?tags={tags[0]}"), update_weights=None
+    )
+    worker.checkpoint_engine = CheckpointEngineRegistry.new("pydist", bucket_size=1, timeout=60)
+    worker.layered_summon = worker.peft_merge = False
+    group = SimpleNamespace(update_weights=lambda **options: [worker.update_weights(**options)])
+    for name in ("get_torch_device", "log_gpu_memory_usage", "set_expandable_segments"):
+        setattr(engine_workers, name, mock.Mock())
+    tracking, logger, number = object.__new__(Tracking), mock.Mock(), 0
+    tracking.logger = {"test": logger}
+    for mode, backend in [("standalone", "pydist"), ("hybrid", "naive"), ("hybrid", "pydist")]:
+        replica = mock.Mock(
+            config=config,
+            rollout_mode=RolloutMode(mode),
+            server_address=url.removeprefix("http://"),
+            abort_all_requests=lambda **_: post("pause?mode=abort"),
+            resume_generation=partial(post, "resume"),
+            sleep=partial(post, "sleep?level=2"),
+        )
+        replica.server_handle.set_global_steps.remote = mock.AsyncMock()
+        manager = CheckpointEngineManager(CheckpointEngineConfig(backend=backend), group, [replica])
+
+        async def from_a_coroutine(number, manager=manager):
+            return await manager.update_weights(number)
+
+        for update in (manager.update_weights, lambda x: asyncio.run(from_a_coroutine(x))):
+            step(number := number + 1)
+            if mode == "hybrid":
+                manager.sleep_replicas()
+            metrics = update(number)
+            assert_serves(url, build("llama", number))
+            dist.barrier()
+            replica.server_handle.set_global_steps.remote.assert_awaited_with(number)
+            tracking.log({"loss": 1}, number)
+            logger.log.assert_called_with(data=metrics | {"loss": 1}, step=number)
+            assert metrics["pydist/sent_bytes"] > 0
+    assert not sys.modules["ray"].is_initialized()
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2", "megatron"])
+def test_disaggregated_and_colocated(pair, strategy):
+    ranks.run(2, run, pair[0].url, strategy)
+
+
+def arguments_of_vllm(rank):
+    use_without_ray("verl")
+    from verl.workers.config import CheckpointEngineConfig, RolloutConfig
+    from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
+
+    found, server = [], object.__new__(vLLMHttpServer)
+    for backend in ("naive", "pydist"):
+        server.config = RolloutConfig(checkpoint_engine=CheckpointEngineConfig(backend=backend))
+        server._preprocess_engine_kwargs(arguments := {})
+        found.append((arguments, os.environ.get("VLLM_SERVER_DEV_MODE")))
+    return found
+
+
+def test_only_its_own_backend_changes_vllms_arguments(pair):
+    ours = {"weight_transfer_config": {"backend": "pydist"}}, "1"
+    assert ranks.run(1, arguments_of_vllm) == [[({}, None), ours]]
