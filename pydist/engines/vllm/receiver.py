@@ -1,7 +1,7 @@
 """A live vLLM worker's model: what it cannot take, and in which way it is written."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +15,7 @@ from pydist.core.errors import PydistError, some
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.summary import in_units
-from pydist.engines.module import ModuleReceiver
+from pydist.engines.module import ModuleReceiver, restored
 from pydist.engines.vllm.reloading import ByLayers, Directly, InPlace, Reloading
 from pydist.engines.vllm.settings import Settings
 from pydist.tensors.warning import warn
@@ -34,6 +34,16 @@ def _as_published(module: Any, name: str) -> str:
     ):
         return f"{name.removesuffix(rest)}vision_model.{rest}"
     return name
+
+
+@contextmanager
+def _without_lora_layers(module: Any) -> Iterator[None]:
+    """Older loaders do not find the weights inside them."""
+    families = [layer._modules for layer in module.modules()]
+    with restored(families):
+        for children in families:
+            children.update({n: getattr(x, "base_layer", x) for n, x in children.items()})
+        yield
 
 
 def _why_by_layers(module: Any, config: Any) -> str | None:
@@ -94,7 +104,8 @@ class VllmReceiver(ModuleReceiver):
         return self._reloading.as_loaded()
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._module.load_weights((_as_published(self._module, name), x) for name, x in tensors)
+        with _without_lora_layers(self._module) if self._config.lora_config else nullcontext():
+            self._module.load_weights((_as_published(self._module, name), x) for name, x in tensors)
 
     def _required(self, *, is_proven: bool) -> Iterable[str]:
         """After a start with no checkpoint there is no record.

@@ -140,3 +140,17 @@ def experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activat
         part = (silu(gate) * up) @ w2[expert].T * topk_weights[token, choice, None]
         total.index_add_(0, token, part.to(total.dtype))
     output.copy_(total)
+
+
+def all_gatherv(self, tensors, dim=0, sizes=None):
+    if torch.is_tensor(tensors):
+        return all_gatherv(self, [tensors])[0]
+    torch.distributed.all_gather_object(
+        everyone := [None] * self.world_size, tensors, self.cpu_group
+    )
+    return [torch.cat(parts) for parts in zip(*everyone, strict=True)]
+
+
+def reduce_scatterv(self, tensor, dim=0, sizes=None):
+    torch.distributed.all_reduce(total := tensor.clone(), group=self.cpu_group)
+    return total.split(sizes or len(total) // self.world_size)[self.rank_in_group]

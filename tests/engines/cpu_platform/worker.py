@@ -8,6 +8,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import activation, layernorm, linear, utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
@@ -18,6 +19,8 @@ _ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._c
 for name in kernels.__all__:
     setattr(_ops, name, getattr(kernels, name))
 fp8.install()
+CpuCommunicator.all_gatherv = kernels.all_gatherv
+CpuCommunicator.reduce_scatterv = kernels.reduce_scatterv
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
