@@ -5,6 +5,7 @@ GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable
 PACK_FOR ?= 3.12
 PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
 STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
+USUAL_STACKS = sglang verl vllm-0.24
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
@@ -39,8 +40,12 @@ test: build
 	$(VENV)/bin/pytest -q
 	$(VENV)/bin/python -m tests.card -m pytest -q -m gpu tests/gpu
 
-test-engines: build
+test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 	$(VENV)/bin/pytest -q -m engines
+	STACKS="$(USUAL_STACKS)" $(VENV)/bin/pytest -q -m stacks
+
+test-stacks: build stacks
+	STACKS="$(STACKS)" $(VENV)/bin/pytest -q -m "stacks or wide"
 
 gpu-pack: $(VENV)/.ready
 	rm -rf dist/gpu
@@ -57,10 +62,11 @@ test-gpu: gpu-pack
 quick: build
 	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(VENV)/bin/pytest -q -m "not slow"
 
-sweep: build
+sweep: build $(VENV)/stacks/sglang/.ready
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
 	$(VENV)/bin/python -m tests.architectures.connecting
+	$(VENV)/bin/python -m tests.stacks sglang -m tests.architectures.against_sglang
 
 mutants: build
 	$(VENV)/bin/python -m tests.mutants $(ONLY)
@@ -73,5 +79,5 @@ lint: build
 	cargo fmt --check
 	cargo clippy --quiet --all-targets --all-features -- -D warnings
 
-bench: build
+bench: build $(VENV)/stacks/sglang/.ready
 	$(VENV)/bin/python -m benchmarks $(ONLY)

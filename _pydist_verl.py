@@ -6,6 +6,8 @@ Importing them here would start vLLM and Ray's client in processes that need nei
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -21,6 +23,11 @@ def _change(module: ModuleType) -> None:
     getattr(importlib.import_module("pydist.trainers.verl"), _CHANGES[module.__name__])(module)
 
 
+def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    execute(module)
+    _change(module)
+
+
 class _Finder:
     def __init__(self) -> None:
         self._finding: set[str] = set()
@@ -34,8 +41,7 @@ class _Finder:
         finally:
             self._finding.remove(name)
         if spec:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or _change(module)
+            spec.loader.exec_module = partial(_execute_and_change, spec.loader.exec_module)
         return spec or None
 
 

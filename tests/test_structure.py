@@ -38,6 +38,7 @@ FOLDERS = [
     "shell.checkpoints",
     "engines",
     "engines.vllm",
+    "engines.sglang",
     "engines.trainer",
     "trainers",
     "cli",

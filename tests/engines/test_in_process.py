@@ -3,10 +3,12 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import pydist
+from pydist.engines import sync
 from tests import ranks
 from tests.engines.servers import PROMPT, become, build, environment, gap, sharded
 
@@ -17,6 +19,8 @@ def colocated(rank, folder):
     os.environ.update(environment(folder), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     sys.path.append(str(folder / "plugins"))
     import vllm
+
+    from pydist.engines.vllm import receiver
 
     llm = vllm.LLM(
         str(folder / "model"),
@@ -37,7 +41,14 @@ def colocated(rank, folder):
         assert gap(model, tokens, logprobs) < 1e-4
 
     model, fault = sharded(build("qwen3", 0)), Path(os.environ["ENGINE_FAULT_FILE"])
-    with pydist.connect_engines(llm, model) as engines:
+    with (
+        mock.patch.object(receiver, "NEWEST_TESTED", (0, 23)),
+        pytest.warns(
+            RuntimeWarning, match="newer than any tested, so its first update is verified"
+        ),
+    ):
+        engines = pydist.connect_engines(llm, model)
+    with engines, mock.patch.object(sync, "run_after", wraps=sync.run_after) as runs:
         for step in (1, 2, 3):
             whole = become(model, step)
             if step == 3:
@@ -46,6 +57,8 @@ def colocated(rank, folder):
             if step == 3:
                 llm.wake_up(["kv_cache"])
             assert_serves(whole)
+        verified = [call.args[-1] for call in runs.call_args_list]
+        assert verified == [True] * 2 + [False] * 4  # Of the trainer's rank and of its worker.
         pydist.barrier()
         fault.touch()
         with pytest.raises(pydist.RankError, match="the LLM was not updated.*serves nothing"):

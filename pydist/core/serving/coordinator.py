@@ -134,7 +134,7 @@ class Coordinator:
         return _grouped(engines, likeness)
 
     def _incomplete(self, engines: Iterable[str]) -> dict[str, Fault]:
-        found = {}
+        found: dict[str, Fault] = {}
         for unit in self._units(engines):
             workers = sum(self._first(engine).profile.workers for engine in unit)
             if (lockstep := self._first(unit[0]).profile.lockstep) and workers < lockstep.workers:

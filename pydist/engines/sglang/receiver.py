@@ -26,7 +26,9 @@ class SglangReceiver(ModuleReceiver):
 
     def __init__(self, runner: Any, sessions: Any = None) -> None:
         """`sessions` keeps track of updates that come by SGLang's own routes."""
-        device = torch.device(runner.device, None if runner.device == "cpu" else runner.gpu_id)
+        device = torch.device(
+            "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
+        )
         super().__init__(runner.model, runner.model_config, device)
         self._updater, self._sessions = runner.weight_updater, sessions
         self._deriving: dict[Any, None] = {}

@@ -46,7 +46,9 @@ def chunks_of(weights: object) -> list[Any]:
 
 
 def settings_of(chunk: Any) -> dict[str, object]:
-    settings = vars(chunk.config) | {x: getattr(chunk, x, None) for x in _OF_THE_MODULE}
+    settings: dict[str, object] = vars(chunk.config) | {
+        x: getattr(chunk, x, None) for x in _OF_THE_MODULE
+    }
     activation = str(settings["activation_func"]).lower()
     settings["activation_func"] = next((x for x in ("silu", "gelu") if x in activation), activation)
     settings["moe_router_topk_scaling_factor"] = settings["moe_router_topk_scaling_factor"] or 1.0

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from pydist.core.serving.coordinator import Coordinator
 from pydist.core.serving.machine import Machine
-from pydist.core.serving.orders import Order, Profile, WorkerReport
+from pydist.core.serving.orders import Lockstep, Order, Profile, WorkerReport
 from pydist.core.serving.steps import Fault, Outcome
 
 RANKS, WORKERS = 2, 2
+LOCKSTEP = "lockstep"
+"""The replica key of two engines that compute for one another."""
 ORDERS = ["status", "join", "pause", "write", "commit", "release"]
 KINDS = [
     *("order is lost", "order is late", "reply is lost"),
@@ -38,12 +40,17 @@ class TrainerEnded(Exception):
 
 class Engine:
     def __init__(self, key):
-        self._key, self.user_pause = key, False
+        self._key, self.user_pause, self.partners = key, False, []
+        self.was_written_running = False
         self.restart()
 
     def restart(self):
         profile = Profile(
-            instance=str(next(_numbers)), workers=WORKERS, dtype="", replica_key=self._key
+            instance=str(next(_numbers)),
+            workers=WORKERS,
+            dtype="",
+            replica_key=self._key,
+            lockstep=Lockstep(name="", workers=2 * WORKERS) if self._key == LOCKSTEP else None,
         )
         self.machine, self.weights = Machine(profile, self), ["start"] * WORKERS
         self.is_up, self.is_paused, self.is_joined, self.user_pause = True, False, False, False
@@ -75,7 +82,9 @@ class Engine:
         fate, self.fate = self.fate, "lost"
         self.is_joined = fate == "done" and order.name != "leave"
         if order.name == "write" and fate != "lost":
-            assert (self.is_paused, self.drains) == (True, []), "it is written while it runs"
+            is_running = not self.is_paused or self.drains
+            # Not asserted here, where the machine would take it for a worker's failure.
+            self.was_written_running |= bool(is_running) or any(x.serves for x in self.partners)
             self.weights = [order.version, order.version if fate == "done" else "half"]
         failure = None if fate == "done" else "a worker failed"
         return [WorkerReport(failure, order.name == "write" and fate != "lost")] * WORKERS
@@ -87,6 +96,9 @@ class World:
         self.parts = {
             x: [Engine(key) for _ in range(1 if key else RANKS)] for x, key in keys.items()
         }
+        pair = [self.parts[name][0] for name, key in keys.items() if key == LOCKSTEP]
+        for engine in pair:
+            engine.partners = pair
         self.mishaps, self.late, self.random = list(mishaps), [], random.Random(seed)
         self.trainer, self.struck, self.paused_now, self.pauses = None, [], set(), {}
 
@@ -95,6 +107,7 @@ class World:
 
     def check(self):
         for engine in self.engines():
+            assert not engine.was_written_running, "it was written while it or its partner ran"
             assert not engine.serves or len(set(engine.weights)) == 1, "it serves a mixture"
             assert engine.user_pause == self.pauses.get(engine, False), "a user's pause has changed"
 
@@ -225,8 +238,13 @@ class World:
             return None
         touched = {mishap.engine for mishap in self.struck[struck:]}
         for name, parts in self.parts.items():
-            is_well = name not in touched and all(part.is_up for part in parts)
-            assert not (is_well and name in failures), "one engine has paused another back"
+            unit = {x: its for x, its in self.parts.items() if its[0] in parts[0].partners}
+            is_well = all(
+                x not in touched and part.is_up
+                for x, its in (unit or {name: parts}).items()
+                for part in its
+            )
+            assert not (is_well and name in failures), "one engine has held another back"
             # An engine may restart just after its last word.
             if all(part.machine is before[part][0] for part in parts):
                 self._check_claim(name, failures.get(name), version, before)

@@ -12,9 +12,15 @@ from pydist.core.serving import states
 from pydist.core.serving.coordinator import Coordinator
 from pydist.core.serving.machine import Machine
 from pydist.core.serving.steps import WorkerName, in_users_terms
-from tests.core.serving.simulation import KINDS, ORDERS, Mishap, World
+from tests.core.serving.simulation import KINDS, LOCKSTEP, ORDERS, Mishap, World
 
-FLEETS = [{"a": "x"}, {"a": None}, {"a": "x", "b": "x", "c": "x"}, {"a": "x", "b": "y", "c": "x"}]
+FLEETS = [
+    {"a": "x"},
+    {"a": None},
+    {"a": "x", "b": "x", "c": "x"},
+    {"a": "x", "b": "y", "c": "x"},
+    {"a": LOCKSTEP, "b": "x", "c": LOCKSTEP},
+]
 SEEDS = int(os.environ.get("SCHEDULES", "2000"))
 
 
@@ -63,7 +69,7 @@ def test_seeded_schedules():
         ("paused", "wrote part", ("paused", None), "serves a mixture"),
         ("paused", "release", ("serving", None), "as they were"),
         ("written", "commit", ("serving", None), "not up to date"),
-        ("torn", "wrote all", ("torn", None), "paused another back|does not heal"),
+        ("torn", "wrote all", ("torn", None), "held another back|does not heal"),
     ],
 )
 def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
@@ -80,6 +86,15 @@ def test_the_simulation_notices_an_engine_that_obeys_late_orders():
 
     with mock.patch.object(Machine, "_refusal", gullible), pytest.raises(AssertionError):
         list(map(seeded_schedule, range(SEEDS)))
+
+
+def test_the_simulation_notices_engines_in_lockstep_that_are_written_apart():
+    with (
+        mock.patch.object(Coordinator, "_unit_of", lambda _, engine: engine),
+        mock.patch.object(Coordinator, "_incomplete", return_value={}),
+        pytest.raises(AssertionError, match="its partner ran"),
+    ):
+        live_through(FLEETS[-1], [Mishap("pause", "order is lost")])
 
 
 def test_only_a_commit_leads_from_changed_weights_to_serving():

@@ -152,7 +152,7 @@ def layout_of_stages(model: ModelSpec, parts: Mapping[int, tuple[Place, Stage]])
 def _with_dtypes(
     layout: MegatronLayout, parts: Mapping[int, tuple[Place, Stage]]
 ) -> MegatronLayout:
-    wanted = {}
+    wanted: dict[str, str] = {}
     for stage, rank in {stage: rank for rank, (_, stage) in parts.items()}.items():
         live = dict(stage.dtypes)
         wanted |= {x.tensor: live.get(x.local, live[""]) for x in layout.pieces(rank) if x.tensor}
