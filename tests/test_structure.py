@@ -28,6 +28,7 @@ FOLDERS = [
     "tensors.copying",
     "tensors.buffers",
     "tensors.weights",
+    "tensors.adapters",
     "tensors.running",
     "tensors.nn",
     "shell",

@@ -24,9 +24,9 @@ from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group, session_of
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync.discovery import layout_of
+from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights import megatron
-from pydist.tensors.weights.adapters import with_adapters_merged
 from pydist.tensors.weights.binding import Weights, entries_of
 
 

@@ -28,8 +28,8 @@ from pydist.shell.sync.started import (
     require_waited,
     wait_if_forgotten,
 )
+from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.warning import warn
-from pydist.tensors.weights.adapters import with_adapters_merged
 from pydist.tensors.weights.binding import Bound, Weights, lease
 from pydist.tensors.weights.lease import Lease
 
@@ -102,7 +102,8 @@ class Engines:
         Example:
             >>> engines.update(version=step)  # doctest: +SKIP
         """
-        return self._update(self._open(), self._bind, version, in_flight, verify)
+        driver = self._open()
+        return self._update(driver, partial(self._bind, driver), version, in_flight, verify)
 
     def start(
         self,
@@ -130,7 +131,7 @@ class Engines:
         driver, leases = self._open(), list[Lease]()
 
         def leased() -> Bound:
-            leases.extend(lease(source := self._bind(), None))
+            leases.extend(lease(source := self._bind(driver), None))
             return source
 
         call = partial(self._update, driver, outcome(leased).result, version, in_flight, verify)
@@ -141,8 +142,9 @@ class Engines:
             self._started = in_background(self._group, leases, call)
         return self._started
 
-    def _bind(self) -> Bound:
-        source = Bound(with_adapters_merged(self._weights), self._end, "source")
+    def _bind(self, driver: Driver) -> Bound:
+        weights = with_adapters_merged(self._weights, driver.trainer.staging_bytes)
+        source = Bound(weights, self._end, "source")
         source.check_settings()
         return source
 

@@ -1,10 +1,12 @@
 """Reads a DTensor's placements as plain data. Only this module knows their classes."""
 
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from pydist.core.errors import PydistError
-from pydist.core.geometry.placement import Cut, in_order_applied
+from pydist.core.geometry.placement import Cut, in_order_applied, placed_window
+from pydist.core.geometry.windows import Window
 
 
 def cuts_of(name: str, tensor: DTensor) -> tuple[tuple[Cut, ...], tuple[int, ...]] | None:
@@ -31,3 +33,14 @@ def cuts_of(name: str, tensor: DTensor) -> tuple[tuple[Cut, ...], tuple[int, ...
         return in_order_applied(cuts), tuple(coordinates)
     except PydistError as error:
         raise PydistError(f"{name}: {error}") from None
+
+
+def window_of(name: str, tensor: Tensor) -> Window:
+    """What this rank holds of a tensor of which it holds anything."""
+    cuts, coordinates = (isinstance(tensor, DTensor) and cuts_of(name, tensor)) or ((), ())
+    return placed_window(coordinates, cuts, tensor.shape)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Collective for a DTensor."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

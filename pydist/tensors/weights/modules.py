@@ -1,7 +1,7 @@
 """Sees through the wrappers around a module, and makes a copy of it that has no values."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -60,21 +60,21 @@ def class_of(module: nn.Module) -> Any:
     return type(module).__bases__[-1] if _is_a(module, ["FSDPModule"]) else type(module)
 
 
-def skeleton_of(module: nn.Module, *, keep_tensors: bool = False) -> Any:
-    """The same tree with whole meta tensors, and with no wrapper, hook or sharding.
+def _on_meta(tensor: Tensor) -> Tensor:
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, False) if isinstance(tensor, nn.Parameter) else meta
+
+
+def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_meta) -> Any:
+    """The same tree with no wrapper or hook, and by default with whole meta tensors.
 
     No constructor runs, so it has whatever the user has added, removed or resized.
     """
     made: dict[int, Any] = {}
 
     def blank(tensor: Tensor | None) -> Any:
-        if keep_tensors:
-            return tensor
         if tensor is not None and id(tensor) not in made:
-            meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            made[id(tensor)] = (
-                nn.Parameter(meta, False) if isinstance(tensor, nn.Parameter) else meta
-            )
+            made[id(tensor)] = stand_in(tensor)
         return None if tensor is None else made[id(tensor)]
 
     def visit(real: nn.Module | None) -> nn.Module | None:
