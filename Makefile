@@ -20,8 +20,11 @@ $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 
 $(VENV)/stacks/%/.ready: tests/stacks/requirements/%.txt | $(VENV)/.ready
 	rm -rf $(@D)
-	$(VENV)/bin/uv pip install --quiet --no-deps --target $(@D) -r $<
+	$(VENV)/bin/uv pip install --quiet --no-deps --target $(@D) -r $< $(STACK_FLAGS)
 	touch $@
+
+# Its code is all Python, and tests/stacks/bridge_cpu gives it the little that it needs of 3.12.
+$(VENV)/stacks/bridge/.ready: STACK_FLAGS = --python-version 3.12
 
 stacks: $(STACKS:%=$(VENV)/stacks/%/.ready)
 
@@ -66,6 +69,7 @@ sweep: build $(VENV)/stacks/sglang/.ready
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
 	$(VENV)/bin/python -m tests.architectures.connecting
+	$(VENV)/bin/python -m tests.architectures.against_peft
 	$(VENV)/bin/python -m tests.stacks sglang -m tests.architectures.against_sglang
 
 mutants: build

@@ -137,6 +137,8 @@ def test_plan_on_a_weights_file(tmp_path, capsys):
         ("vllm:tp=2,expert-parallel", "vllm:tp=2,expert_parallel"),
         ("vllm:--tensor-parallel-size=2", "vllm:tp=2"),
         ("vllm:dtype=bf16", "vllm:dtype=bfloat16"),
+        ("torch:fsdp=4", "torch:dp=4,fsdp"),
+        ("vllm:tp=4,ep=4", "vllm:tp=4,expert_parallel"),
     ],
 )
 def test_layouts_as_users_type_them(typed, clean):

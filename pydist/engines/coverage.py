@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
+from pydist.core.dtypes import CASTABLE, itemsize
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import BlockFp8
-from pydist.core.models.quantized import quantized_like
+from pydist.core.models.quantized import quantized_like, quantized_names
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.engines.receiver import Receiver
 from pydist.shell.group.channel import Channel
@@ -37,6 +38,12 @@ class _Trace(NamedTuple):
         for local, numel in zip(pieces.local.tolist(), pieces.shape.prod(1).tolist(), strict=True):
             counts[self.holding.tensors[local].name] += numel
         return counts
+
+    def uncoded(self) -> list[str]:
+        """Plain tensors that the loader would cast into a quantised weight."""
+        held, model = self.holding.tensors, self.kept
+        sources = self.sources({each.name for each in held if itemsize(each.dtype) == 1})
+        return sorted(x for x in sources if model.dtype_of(x) in CASTABLE and "_scale" not in x)
 
     def sources(self, weights: Set[str] | None = None) -> set[str]:
         """The tensors that go into those weights, or into any."""
@@ -63,6 +70,7 @@ def _prove_nothing_stale(
     """Returns whether it could tell. Names differ between stored forms, so elements decide."""
     if (checkpoint := receiver.checkpoint) is None:
         return False
+    checkpoint = receiver.compressed(checkpoint) or checkpoint
     if not (absent := checkpoint.shapes.keys() - model.shapes.keys()):
         return True
     try:
@@ -86,13 +94,44 @@ def _refuse_unused(model: ModelSpec, unused: list[str]) -> None:
         raise PydistError(f"its layers have no place for the trainer's {some(biases)}")
 
 
+def _check(
+    receiver: Receiver, model: ModelSpec, own: _Trace, skipped: Set[str], unused: list[str]
+) -> None:
+    is_proven = _prove_nothing_stale(receiver, model, own, skipped)
+    receiver.check(model, own.holding, set(unused), is_whole=not skipped, is_proven=is_proven)
+    gaps = {own.holding.tensors[i].name for i in own.holding.untouched.rows[:, 1:2].ravel()}
+    if gaps and not (is_proven or skipped):
+        warn(f"the trainer fills only a part of {some(sorted(gaps))}")
+
+
+def prove_compressed(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> None:
+    """Collective. For workers that compress whole tensors before their loaders get them."""
+    with channel.together() as ballot:
+        if receiver and (stored := receiver.compressed(model)):
+            own = _trace(receiver, stored, skipped := set[str]())
+            if uncoded := own.uncoded():
+                raise PydistError(
+                    f"it holds {some(uncoded)} quantised, and its config does not say how"
+                )
+            parts = own.sources() | skipped
+            weights = {x if x in model.shapes else f"{x.rpartition('.')[0]}.weight" for x in parts}
+            ballot.vote("loaded", sorted(weights))
+    loaded = set[str]().union(*ballot.values("loaded", set[str]))
+    _refuse_unused(model, unused := [name for name in model.shapes if name not in loaded])
+    with channel.together():
+        if receiver and stored:
+            _check(receiver, stored, own, skipped, unused)
+    if unused and not receiver:
+        warn(f"the engine does not load {some(unused)}")
+
+
 def trace_workers(
     channel: Channel, receiver: Receiver | None, model: ModelSpec, *, is_direct: bool
-) -> Layout | None:
+) -> tuple[Layout | None, BlockFp8 | None]:
     """Collective. The workers' layout, of the model's tensors that every loader only moves.
 
     Unless `is_direct`, the trace serves only as a proof. The first trace of an engine in block FP8
-    shows which weights it holds so.
+    shows which weights it holds so, and the scheme that is returned names them.
     """
     skipped, own, plain = set[str](), None, model
     while True:
@@ -104,13 +143,13 @@ def trace_workers(
                     ballot.vote("skipped", sorted(its_skipped))
                     ballot.vote("scheme", receiver.scheme())
             except PydistError as error:
-                if is_direct:
+                if is_direct or (receiver and receiver.scheme()):
                     raise
                 ballot.vote("untraceable", str(error))
         for reason in ballot.values("untraceable", str)[:1]:
             if not receiver:
                 warn(f"pydist cannot tell whether the trainer lacks a weight: {reason}")
-            return None
+            return None, None
         if len(each_skipped := ballot.values("skipped", set[str])) > 1:
             skipped.update(*each_skipped)
             continue
@@ -126,15 +165,11 @@ def trace_workers(
     _refuse_unused(kept, unused)
     with channel.together() as ballot:
         if receiver and own:
-            is_proven = _prove_nothing_stale(receiver, plain, own, skipped)
-            receiver.check(
-                plain, own.holding, set(unused), is_whole=not skipped, is_proven=is_proven
-            )
-            gaps = {own.holding.tensors[i].name for i in own.holding.untouched.rows[:, 1:2].ravel()}
-            if gaps and not (is_proven or skipped):
-                warn(f"the trainer fills only a part of {some(sorted(gaps))}")
+            _check(receiver, plain, own, skipped, unused)
             ballot.vote("holder", (channel.rank, holdings.index(own.holding)))
     if unused and not receiver:
         warn(f"the engine does not load {some(unused)}")
     holders = dict(ballot.values("holder", tuple[int, int]))
-    return traced_layout(kept, holdings, holders) if is_direct else None
+    scheme = schemes[0] and schemes[0].model_copy(update={"only": quantized_names(model)})
+    layout = traced_layout(kept, holdings, holders) if is_direct or scheme else None
+    return layout if is_direct else None, scheme

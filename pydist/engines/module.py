@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
 from pydist.core.models.spec import ModelSpec
+from pydist.engines.calibration import CALIBRATED, OF_INPUTS, calibration_in
+from pydist.engines.compression import Compression
 from pydist.shell.checkpoints.reading import model_of_config
 from pydist.tensors.weights.tracing import trace
 
@@ -66,7 +69,10 @@ def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: 
         if f".{x}".endswith(".lm_head.weight") or (checkpoint and x in checkpoint.tied)
     ]
     if heads and not unused.isdisjoint([*heads, *ties]):
-        raise PydistError(f"its head is its embedding, and the trainer has a {heads[0]} apart")
+        raise PydistError(
+            f"its head is its embedding, and the trainer has a {heads[0]} apart. After to_empty(), "
+            "call tie_weights(); with an adapter on either, set peft's ensure_weight_tying"
+        )
 
 
 class ModuleReceiver(ABC):
@@ -79,6 +85,8 @@ class ModuleReceiver(ABC):
         self._places: dict[str, Tensor] = {}
         self._placed: object = None
         """Where the weights were when those views were taken."""
+        self._compression: Compression | None = None
+        self._calibration: dict[str, Tensor] = {}
 
     @abstractmethod
     def _as_loaded(self) -> AbstractContextManager[None]:
@@ -102,6 +110,39 @@ class ModuleReceiver(ABC):
         for key in _SHAPING:
             if None not in (pair := (ours.get(key), theirs.get(key))) and pair[0] != pair[1]:
                 raise PydistError(f"{key} is {pair[1]} there, and {pair[0]} on the trainer")
+
+    @property
+    def _stored_quantization(self) -> dict[str, Any]:
+        configs = (self._model_config.hf_config, self._model_config.hf_text_config)
+        return next(filter(None, (getattr(config, CONFIG_KEY, None) for config in configs)), {})
+
+    def _read_calibration(self, model: ModelSpec, place: str) -> None:
+        found = calibration_in(place, self._model_config.revision)
+        self._calibration = {
+            n: x.to(self.device) for n, x in found.items() if n not in model.shapes
+        }
+        with self._as_loaded():
+            needed = [name for name, _ in self._module.named_parameters() if OF_INPUTS.search(name)]
+        if needed and not any(map(OF_INPUTS.search, found)):
+            raise PydistError(f"no trainer has its {some(needed)}, and {place} does not either")
+
+    def _compress_for_loader(self, model: ModelSpec) -> None:
+        plain, others = set[str](), set[str]()
+        with self._as_loaded():
+            for path, layer in self._module.named_modules():
+                weight = layer._parameters.get("weight")
+                is_plain = weight is not None and dtype_name(weight.dtype) in CASTABLE
+                (plain if is_plain else others).add(
+                    path.removesuffix(".base_layer").rpartition(".")[2]
+                )
+        fused = getattr(self._module, "packed_modules_mapping", {}).values()
+        dtype = self._model_config.dtype
+        self._compression = Compression(
+            self._stored_quantization, model, dtype, plain - others, fused
+        )
+
+    def compressed(self, model: ModelSpec) -> ModelSpec | None:
+        return self._compression.stored(model) if self._compression else None
 
     @cached_property
     def checkpoint(self) -> ModelSpec | None:
@@ -128,8 +169,11 @@ class ModuleReceiver(ABC):
         filled = {held.name for held in holding.tensors}
         self._untied = {alias: target for alias, target in model.tied.items() if alias in filled}
         missing = sorted({*self._required(is_proven=is_proven)} & {*holding.others})
+        missing = [name for name in missing if not (self._calibration and CALIBRATED.search(name))]
         if is_whole and missing:
             raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
+        if self._compression:
+            return
         # Its loader would cast a plain tensor to FP8 with no scale.
         partial = {holding.tensors[i].name for i in holding.untouched.rows[:, 1:2].ravel().tolist()}
         left = {*holding.others, *(() if is_whole else partial)}
@@ -153,8 +197,18 @@ class ModuleReceiver(ABC):
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         twins = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
+        tensors = {**tensors, **twins}
         with torch.no_grad():
-            self._load({**tensors, **twins}.items())
+            self._load(
+                (self._compression.compress(tensors) if self._compression else tensors).items()
+            )
+
+    def _begin_loading(self) -> None:
+        """An engine holds a layer's tensors until it has them all, so the scales come first."""
+        if self._compression:
+            self._compression.forget()
+        if self._calibration:
+            self.load(self._calibration)
 
     def _forget_moved(self) -> None:
         """Views would keep the memory that the weights have left."""

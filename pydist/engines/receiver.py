@@ -23,6 +23,9 @@ class Receiver(Protocol):
 
     def scheme(self) -> BlockFp8 | None: ...
 
+    def compressed(self, model: ModelSpec) -> ModelSpec | None:
+        """What its loader gets of a model's tensors, if `load` compresses them first."""
+
     @property
     def checkpoint(self) -> ModelSpec | None:
         """The tensors of a checkpoint of the engine's own config, if they can be told."""

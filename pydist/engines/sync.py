@@ -22,7 +22,7 @@ from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
 from pydist.core.serving.orders import Invitation
-from pydist.engines.coverage import trace_workers
+from pydist.engines.coverage import prove_compressed, trace_workers
 from pydist.engines.receiver import Receiver
 from pydist.shell.group import communicator
 from pydist.shell.group.channel import collective
@@ -100,6 +100,8 @@ class EngineSync:
                 source = Layout.from_json(ballot.tally("source", str)[0])
                 if receiver and (reason := receiver.inspect(source.model)):
                     answers.vote("reason", reason)
+                if receiver and receiver.compressed(source.model):
+                    answers.vote("compresses", True)
                 if receiver and receiver.doubt:
                     answers.vote("doubt", receiver.doubt)
                 if receiver and device.type == "cuda":
@@ -113,7 +115,11 @@ class EngineSync:
             self._doubts = answers.values("doubt", str)
             if self._doubts and not receiver:
                 warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
-            traced = trace_workers(channel, receiver, model, is_direct=not reasons)
+            traced = scheme = None
+            if answers.values("compresses", bool):
+                prove_compressed(channel, receiver, model)
+            else:
+                traced, scheme = trace_workers(channel, receiver, model, is_direct=not reasons)
         self._has_gpus = set(workers.values()) != {"cpu"}
 
         def resharder(dst: Layout) -> Resharder:
@@ -135,7 +141,9 @@ class EngineSync:
                 {name: model.shapes[name] for name in names},
                 dtypes={name: model.dtype_of(name) for name in names},
             )
-            layout = TorchLayout(model=part, dp=len(workers), ranks=list(workers))
+            layout: Layout = TorchLayout(model=part, dp=len(workers), ranks=list(workers))
+            if scheme and (coded := sorted({*names} & {*(scheme.only or ())})):
+                layout = layout.quantized(scheme.model_copy(update={"only": coded}))
             self._whole.append((layout, resharder(layout)))
 
     @property

@@ -100,7 +100,7 @@ def update(module, config, model, full):
     )  # fmt: skip
     receiver, before = SglangReceiver(runner), snapshot(module)
     with collective(None, "connect") as channel:
-        layout = trace_workers(channel, receiver, model, is_direct=not receiver.inspect(model))
+        layout, _ = trace_workers(channel, receiver, model, is_direct=not receiver.inspect(model))
     assert_same(snapshot(module), before)
     names = list(layout.shapes(channel.rank))
     places = receiver.places(names)

@@ -19,7 +19,7 @@ from pydist.shell.checkpoints.folder import read_json
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model
-from tests.engines.cpu_platform import fp8
+from tests.engines.cpu_platform import quantized
 from tests.models import assert_same
 
 TRANSFORMED = ["*.A_log"]
@@ -101,7 +101,7 @@ def check(name, folder, **changes):
 
 def check_fp8(name, folder, grid, **changes):
     """From a plain trainer, against vLLM loading what `pydist convert` wrote."""
-    fp8.install()
+    quantized.install()
     full = write_checkpoint(name, folder / "plain", **changes)
     convert(folder / "plain", folder / "fp8", None, pydist.BlockFp8())
     coded = {

@@ -13,7 +13,7 @@ import transformers
 import pydist
 from pydist.engines.coverage import trace_workers
 from pydist.shell.group.channel import collective
-from pydist.tensors.weights.adapters import with_adapters_merged
+from pydist.tensors.adapters.merging import with_adapters_merged
 from tests.architectures import tiny
 from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import by_the_library, sweep
@@ -67,7 +67,7 @@ def connect(name, folder, how="config", *, without=None, by_layers=False, **chan
                 derive(layer)
         receiver = VllmReceiver(module, get_current_vllm_config(), torch.device("cpu"))
         is_direct = receiver.inspect(model) is None
-        layout = trace_workers(channel, receiver, model, is_direct=is_direct)
+        layout, _ = trace_workers(channel, receiver, model, is_direct=is_direct)
     return (
         "whole" if layout is None else "direct" if layout.model.shapes == model.shapes else "mixed"
     )

@@ -183,7 +183,6 @@ def test_no_reply_makes_ranks_part_ways():
     [
         ({"enable_eplb": True}, "--enable-eplb"),
         ({"expert_placement_strategy": "round_robin"}, "must be linear, not round_robin"),
-        ({"quantization": "awq"}, "quantised .awq."),
     ],
 )
 def test_settings_that_a_cpu_engine_cannot_start_with(change, message):

@@ -62,7 +62,7 @@ class Engine:
     def _nothing(self, *arguments, **options):
         return None
 
-    bar = label = inspect = scheme = check = begin = finish = _nothing
+    bar = label = inspect = scheme = compressed = check = begin = finish = _nothing
 
 
 class _Client(EngineClient):

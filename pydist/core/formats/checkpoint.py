@@ -68,6 +68,14 @@ def _listed(
     return model.model_copy(update={"config_json": json.dumps(config) if config else None})
 
 
+def _with_head(config: Mapping[str, object], stored: Headers) -> Mapping[str, object]:
+    """A config that names no class is a critic's if the files hold a critic's head."""
+    if config.get("architectures") or not stored.get("score.weight", [()])[0]:
+        return config
+    kind = "ForTokenClassification" if "score.bias" in stored else "ForSequenceClassification"
+    return {**config, "architectures": [kind], "num_labels": stored["score.weight"][0][0]}
+
+
 def stored_model(
     config: Mapping[str, object] | None,
     stored: Headers,
@@ -79,7 +87,7 @@ def stored_model(
     `ties` are those of the model's class, and count only where there is no table.
     """
     if config and (family or has_table(config)):
-        model = ModelSpec.from_hf_config(config, family=family)
+        model = ModelSpec.from_hf_config(_with_head(config, stored), family=family)
     else:
         model = _listed(config, stored, ties)
     names = recognise(model, stored)
@@ -89,17 +97,17 @@ def stored_model(
     return whole.model, worth_naming(stored.keys() - names.values())
 
 
-def saved_model(layout: Layout, dtype: str | None, omitted: Collection[str]) -> ModelSpec:
-    """What a save writes: the layout's tensors, with `dtype` for all that are floating."""
+def saved_model(
+    layout: Layout, dtype: str | None, omitted: Collection[str], wide: Collection[str]
+) -> ModelSpec:
+    """What a save writes: the layout's tensors, with `dtype` for floating ones but the `wide`."""
     index = index_of(layout)
     found = {
         name: dtypes.NAMES[code] for name, code in zip(index.names, index.dtypes, strict=False)
     }
     if dtype is not None:
-        scales = {name + SCALE for name in quantized_names(layout.model)}
-        found |= {
-            n: dtype for n, its in found.items() if its in dtypes.CASTABLE and n not in scales
-        }
+        kept = {*wide, *(name + SCALE for name in quantized_names(layout.model))}
+        found |= {n: dtype for n, its in found.items() if its in dtypes.CASTABLE and n not in kept}
     model = with_dtypes(stored_form(layout.model), found)
     return model_without(model, [n for name in omitted for n in index.catalog.spelled(name)])
 

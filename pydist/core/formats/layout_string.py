@@ -33,6 +33,21 @@ def _value(text: str) -> object:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+def _read_sizes_of_flags(fields: dict[str, object], text: str) -> None:
+    """`fsdp=4` and vLLM's `ep=4` are flags whose sizes other options give."""
+    if type(size := fields.get("fsdp")) is int and size > 1:
+        if fields.setdefault("dp", size) != size:
+            raise PydistError(f"in {text!r}, write fsdp with no size: it shards over all of dp")
+        fields["fsdp"] = True
+    if type(size := fields.get("expert_parallel")) is int and size > 1:
+        dp, tp = fields.get("dp", 1), fields.get("tp", 1)
+        if not (isinstance(dp, int) and isinstance(tp, int) and dp * tp == size):
+            raise PydistError(
+                f"in {text!r}, write ep with no size: vLLM spreads experts over dp x tp"
+            )
+        fields["expert_parallel"] = True
+
+
 def layout_from_string(text: str, model: ModelSpec) -> Layout:
     """Parse `megatron:tp=8,pp=2,stages=3/2` or `torch:dp=8,fsdp`, and `fp8` on either."""
     name, options = [*re.split(r"\s*[:\s]\s*", text.strip().lower(), maxsplit=1), ""][:2]
@@ -54,14 +69,11 @@ def layout_from_string(text: str, model: ModelSpec) -> Layout:
             fields[key] = _value(value) if equals else True
         elif key == "stages":
             fields[key] = [_value(count) for count in value.split("/")]
-        elif key == "expert_parallel" and value.isdecimal() and int(value[:9]) > 1:
-            raise PydistError(
-                f"in {text!r}, write ep with no size: vLLM spreads experts over dp x tp"
-            )
         elif not equals and kind.model_fields[key].annotation not in (bool, bool | None):
             raise PydistError(f"in {text!r}, the option {key!r} needs a value, as in {key}=2")
         else:
             fields[key] = _value(value) if equals else True
+    _read_sizes_of_flags(fields, text)
     if not isinstance(is_fp8 := fields.pop("fp8", False), bool):
         raise PydistError(f"in {text!r}, write fp8 with no value")
     try:

@@ -28,6 +28,9 @@ class _Config:
             raise PydistError(f"the config's {key} is {size}, over the limit of {most}")
         return size
 
+    def has(self, key: str) -> bool:
+        return self.keys.get(key, key) in self.values
+
     def count(self, key: str) -> int:
         """A size that may be zero or null."""
         return self.size(key) if self.values.get(self.keys.get(key, key)) not in (None, 0) else 0
@@ -51,6 +54,17 @@ def head_kind(config: Mapping[str, Any]) -> str | None:
     name = str(classes[0] if isinstance(classes, list) else classes)
     kinds = ("ForCausalLM", "LMHeadModel", "ForSequenceClassification", "ForTokenClassification")
     return next((kind for kind in kinds if name.endswith(kind)), None)
+
+
+def _shared_size(read: _Config, expert_size: int) -> int:
+    if read.has("n_shared_experts"):
+        return read.count("n_shared_experts") * expert_size
+    if read.has("shared_expert_intermediate_size"):
+        return read.count("shared_expert_intermediate_size")
+    raise PydistError(
+        "the family has shared experts, and the config has neither n_shared_experts nor "
+        "shared_expert_intermediate_size; give its own key in the family's config_keys"
+    )
 
 
 def read_decoder(config: Mapping[str, Any], family: Family) -> Decoder:
@@ -85,7 +99,9 @@ def read_decoder(config: Mapping[str, Any], family: Family) -> Decoder:
             dense = [layer for layer in range(layers) if layer in listed or (layer + 1) % step]
             dense = sorted({*dense, *range(min(read.count("first_k_dense_replace"), layers))})
     expert_intermediate = read.size("moe_intermediate_size", intermediate) if experts else 0
-    shared = read.count("n_shared_experts") if "shared_up" in roles else 0
+    shared = _shared_size(read, expert_intermediate) if "shared_up" in roles else 0
+    if "q_down" in roles and "latent_q" not in roles:
+        read.size("q_lora_rank")
     if "kv_up" in roles:
         rope = read.size("qk_rope_head_dim")
         attention = {
@@ -110,7 +126,7 @@ def read_decoder(config: Mapping[str, Any], family: Family) -> Decoder:
         positions=read.size("max_position_embeddings") if "positions" in roles else 0,
         experts=experts,
         expert_intermediate=expert_intermediate,
-        shared_intermediate=shared * expert_intermediate,
+        shared_intermediate=shared,
         absent=tuple(
             r for r in family.modules.values() if r in optional and not read.flag(optional[r])
         ),

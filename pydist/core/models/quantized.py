@@ -63,12 +63,17 @@ def quantized_model(
         tensors |= {name: (shape, CODE), name + SCALE: (grid, "float32")}
     if tied := [alias for alias, target in model.tied.items() if target in names]:
         raise PydistError(f"{some(tied)} is tied to another tensor, and cannot be quantised")
-    modules = [
-        name.removesuffix(".weight")
+    plain = [
+        name
         for name in (*model.shapes, *model.tied)
-        if name.endswith(".weight") and name not in names
+        if name not in names and not name.endswith(SCALE)
         if len(model.shapes[model.tied.get(name, name)]) > 1
     ]
+    modules = [name.removesuffix(".weight") for name in plain if name.endswith(".weight")]
+    # Readers hold a layer's experts in one module, however they are stored.
+    stacks = {x.partition(".experts.")[0] for x in plain if ".experts." in x}
+    stacks -= {x.partition(".experts.")[0] for x in names}
+    modules += [f"{parent}.experts" for parent in sorted(stacks)]
     config = json.loads(model.config_json or "{}") | {CONFIG_KEY: stated(scheme, modules)}
     return listed_model(tensors, model.tied).model_copy(update={"config_json": json.dumps(config)})
 
@@ -92,9 +97,9 @@ def plain_tensors(
     }
 
 
-def plain_model(model: ModelSpec) -> ModelSpec:
+def plain_model(model: ModelSpec, dtype: str = "bfloat16") -> ModelSpec:
     if not quantized_names(model):
         return model
     tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
-    plain = listed_model(plain_tensors(tensors, "bfloat16"), model.tied)
+    plain = listed_model(plain_tensors(tensors, dtype), model.tied)
     return plain.model_copy(update={"config_json": model.config_json})

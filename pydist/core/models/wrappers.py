@@ -47,11 +47,22 @@ def leading_wrappers(names: Collection[str]) -> set[tuple[str, ...]]:
     return found
 
 
-def peft_hint(names: Iterable[str]) -> str:
-    """The end of an error message, where the names show that peft has wrapped a model."""
-    if not any(n.startswith("base_model.model.") or ".base_layer." in n for n in names):
-        return ""
-    return (
-        ". These are the names of a peft model: load the weights before get_peft_model wraps "
-        "it, and use merge_and_unload() for a model with the adapters in its weights"
-    )
+def likely_cause(absent: Collection[str], given: Collection[str]) -> str:
+    """The end of a message that says what is absent, where the names show why."""
+    names = [*absent, *given]
+    if any(n.startswith("base_model.model.") or ".base_layer." in n for n in names):
+        return (
+            ". These are the names of a peft model: load the weights before get_peft_model wraps "
+            "it, and use merge_and_unload() for a model with the adapters in its weights"
+        )
+    if "score.weight" in absent or ("lm_head.weight" in absent and "score.weight" in given):
+        return (
+            ". One side is a reward model and the other is not: a config says so in its "
+            "architectures, as with LlamaForSequenceClassification"
+        )
+    if "lm_head.weight" in absent:
+        return (
+            ". If the head is meant to be the embedding, the model has lost that tie, as it does "
+            "in to_empty(): call its tie_weights(), or use pydist.nn.materialize_meta"
+        )
+    return ""

@@ -9,7 +9,7 @@ from pydist.core.errors import PydistError, some
 from pydist.core.geometry.views import Ints
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import CODE, SCALE
-from pydist.core.models.wrappers import peft_hint, plain_names
+from pydist.core.models.wrappers import likely_cause, plain_names
 
 UNMOVED = -1
 _CODE = dtypes.CODES[CODE]
@@ -74,11 +74,13 @@ def pair_tensors(src: LayoutIndex, dst: LayoutIndex, only: Sequence[str] | None)
     # A tensor that no rank loads, such as a prediction layer, need not be in the source.
     if absent := [name for name in chosen if ids[want[name]] == UNMOVED and want[name] in dst.held]:
         raise PydistError(
-            f"the source's model lacks {some(absent)}; {_HINT}{peft_hint(have | want)}"
+            f"the source's model lacks {some(absent)}; {_HINT}{likely_cause(absent, have)}"
         )
     if only is None and (spare := set(have.values()).difference(ids, spent)):
         names = (src.names[index] for index in sorted(spare))
-        raise PydistError(f"the destination's model lacks {some(names)}; {_HINT}{peft_hint(have)}")
+        raise PydistError(
+            f"the destination's model lacks {some(names)}; {_HINT}{likely_cause(names, want)}"
+        )
 
     src_shapes, src_codes = list(src.catalog.shapes.values()), src.dtypes.tolist()
     for (name, shape), code, source in zip(

@@ -42,6 +42,8 @@ class SglangReceiver(ModuleReceiver):
         self._refuse_other_model(model)
         if rejection := self._updater.load_rejection("an update"):
             raise PydistError(rejection)
+        if self._stored_quantization:
+            self._read_calibration(model, self._model_config.model_path)
         if any(x.device != self.device for x in self._module.parameters() if x.numel()):
             return "SGLang has offloaded some of its weights"
         before = {name: key_of(x) for name, x in self._module.named_parameters()}
@@ -91,6 +93,7 @@ class SglangReceiver(ModuleReceiver):
 
     def begin(self) -> None:
         self._updater.begin_weight_update()
+        self._begin_loading()
 
     def finish(self, written: Sequence[str]) -> None:
         with torch.no_grad(), self._updater.weight_scope():

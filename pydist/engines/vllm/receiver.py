@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 from vllm.model_executor.model_loader import reload
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import some
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.summary import in_units
@@ -60,6 +60,8 @@ class VllmReceiver(ModuleReceiver):
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
         super().__init__(module, config.model_config, device)
         self._config, self._cause = config, _why_by_layers(module, config)
+        if self._model_config.quantization and not self.scheme():
+            self._cause = f"its quantisation, {self._model_config.quantization}"
         way = ByLayers if self._cause else Directly if hasattr(reload, "direct") else InPlace
         self._reloading: Reloading = way(module, config, device)
         is_new = Version(vllm.__version__).release[:2] > NEWEST_TESTED
@@ -73,10 +75,11 @@ class VllmReceiver(ModuleReceiver):
         self._refuse_other_model(model)
         if isinstance(self._reloading, InPlace):
             self._tell_of_staging()
-        reason = self._cause and f"vLLM reloads layer by layer, because of {self._cause}"
-        if reason and self.scheme():
-            raise PydistError(f"{reason}, and then pydist cannot see which weights are FP8")
-        return reason
+        if self._stored_quantization:
+            if not self.scheme():
+                self._compress_for_loader(model)
+            self._read_calibration(model, self._model_config.model)
+        return self._cause and f"vLLM reloads layer by layer, because of {self._cause}"
 
     def _tell_of_staging(self) -> None:
         with self._as_loaded():
@@ -89,13 +92,12 @@ class VllmReceiver(ModuleReceiver):
             warn(message, RuntimeWarning)
 
     def scheme(self) -> BlockFp8 | None:
-        if not self._model_config.quantization:
+        stored = self._stored_quantization
+        if stored.get("quant_method") != "fp8" or not (block := stored.get("weight_block_size")):
             return None
         from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
         settings = self._config.quant_config
-        if not (block := getattr(settings, "weight_block_size", None)):
-            raise PydistError("its FP8 has no weight_block_size, and pydist knows only block FP8")
         # DeepGEMM would otherwise quantise the weights a second time.
         is_rounded = is_deep_gemm_e8m0_used() and settings.use_deep_gemm is not False
         return BlockFp8(block=block, power_of_two=is_rounded)
@@ -134,6 +136,7 @@ class VllmReceiver(ModuleReceiver):
     def begin(self) -> None:
         with torch.inference_mode(False):
             self._reloading.begin()
+        self._begin_loading()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         with self._writable():

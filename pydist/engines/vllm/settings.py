@@ -90,6 +90,8 @@ class Settings(_Part):
     @property
     def slow_causes(self) -> list[str]:
         causes = {"--enable-lora": self.lora, "weight offloading": self.offload != _Offload()}
+        method = self.model and self.model.quantization
+        causes[f"its quantisation, {method}"] = method not in (None, "fp8")
         return [cause for cause, is_on in causes.items() if is_on]
 
     def examine(self, advice: str = f"start it with {FLAG}") -> list[str]:
@@ -102,8 +104,4 @@ class Settings(_Part):
             raise PydistError("expert load balancing (--enable-eplb) moves experts while it serves")
         if (placement := self.parallel.expert_placement_strategy) != "linear":
             raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
-        if (method := self.model.quantization) not in (None, "fp8"):
-            raise PydistError(
-                f"its weights are quantised ({method}), and pydist knows only block FP8"
-            )
         return [f"because of {cause}, every tensor is sent whole" for cause in self.slow_causes]

@@ -8,6 +8,7 @@ leftover model.safetensors could not otherwise change together.
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,15 @@ def _write(path: Path, data: bytes) -> Path:
     return path
 
 
+def _copy(source: Path, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), source.open("rb") as old, path.open("wb") as file:
+        shutil.copyfileobj(old, file)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
+
+
 def _write_json(path: Path, value: Mapping[str, object]) -> Path:
     text = json.dumps(in_strict_json(dict(value)), indent=2, sort_keys=True)
     return _write(path, f"{text}\n".encode())
@@ -66,11 +76,14 @@ def finish_in_place(
     files: Mapping[str, str],
     total_bytes: int,
     companions: Companions,
+    carried: Mapping[str, Path],
     model: ModelSpec,
 ) -> None:
     """Readers take the folder for a checkpoint once it has an index, so that comes last."""
     for name, text in companions.files:
         _write(folder / name, text.encode("latin-1"))
+    for name, source in carried.items():
+        _copy(source, folder / name)
     if config := restated(json.loads(companions.config_json or "null"), model):
         _write_json(folder / CONFIG, config)
     _write_json(folder / INDEX, _index(files, total_bytes))
@@ -85,6 +98,7 @@ def commit(
     files: Mapping[str, str],
     total_bytes: int,
     companions: Companions,
+    carried: Mapping[str, Path],
     model: ModelSpec,
 ) -> None:
     """Make the draft's shards the checkpoint. `files` gives each tensor's. Other files stay.
@@ -115,6 +129,9 @@ def commit(
     moves += [
         (_write(draft / name, text.encode("latin-1")), name) for name, text in companions.files
     ]
+    for name, source in carried.items():
+        moves.append((_copy(source, draft / "carried" / name), name))
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     last_moves = []
     if config is not None:
         config = {key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS}
@@ -134,5 +151,5 @@ def commit(
     for path, name in last_moves:
         path.replace(folder / name)
     flush(folder)
-    for path in old - {folder / name for name in names.values()}:
+    for path in old - {folder / name for name in (*names.values(), *carried)}:
         path.unlink(missing_ok=True)

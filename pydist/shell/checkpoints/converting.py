@@ -1,50 +1,108 @@
 """Rewrites a checkpoint in another dtype or in block FP8, streaming from its mapped files."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from pydist.core.dtypes import CASTABLE, dtype_name
-from pydist.core.errors import PydistError
-from pydist.core.formats.checkpoint import headers_in, saved_model
+from pydist.core.errors import PydistError, some
+from pydist.core.formats.checkpoint import Stored, headers_in, saved_model
+from pydist.core.formats.fp8_readers import like_other_layers, readable
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import read_as, whole_layout
+from pydist.core.layouts.kinds.unsharded import read_as, whole_layout, worth_naming
 from pydist.core.models.block_fp8 import BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
-from pydist.core.models.quantized import quantized_model, selection
+from pydist.core.models.quantized import plain_model, quantized_model, selection
+from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
+from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions
-from pydist.shell.checkpoints.folder import CONFIG, PathLike, file_names, read_folder, reading
+from pydist.shell.checkpoints.folder import CONFIG, PathLike, read_folder
 from pydist.shell.checkpoints.hub import locate
 from pydist.shell.checkpoints.mapping import mapped
 from pydist.shell.checkpoints.reading import read_model
+from pydist.shell.checkpoints.review import old_weights_in
 from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
 from pydist.shell.group.channel import collective
 from pydist.tensors.copying.storage import forget
-from pydist.tensors.running.unsharded import headers_of
+from pydist.tensors.running.unsharded import headers_of, with_float_scales
+from pydist.tensors.warning import collecting_warnings, warn
 
-_CARRIED = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*")
-"""A tokenizer's and a processor's files, the generation settings, and a model's own code."""
-
-
-def _carried(folder: Path) -> tuple[tuple[str, str], ...]:
-    files = []
-    for name in file_names(folder):
-        is_wanted = any(fnmatchcase(name, pattern) for pattern in _CARRIED)
-        if is_wanted and name != CONFIG and ".index." not in name and (folder / name).is_file():
-            with reading(folder / name):
-                files.append((name, (folder / name).read_bytes().decode("latin-1")))
-    return tuple(files)
+_OTHER_COPIES = (
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf"),
+    *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
+)
+"""The same weights in other formats, or of other steps. Some readers would prefer them."""
 
 
-def _refuse_overwriting(sources: Iterable[str], dst: Path) -> None:
+def _files_in(folder: Path, but: Path) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        above = {each.resolve() for each in (Path(parent), *Path(parent).parents, but)}
+        folders[:] = [x for x in folders if x[0] != "." and Path(parent, x).resolve() not in above]
+        paths = (Path(parent, name) for name in sorted(names) if name[0] != ".")
+        yield from (str(path.relative_to(folder)) for path in paths if path.is_file())
+
+
+def _carried(path: Path, stored: Mapping[str, Stored], dst: Path) -> dict[str, Path]:
+    """Every file but the weights and their config. A lone file's neighbours may be other models."""
+    folder = path if path.is_dir() else path.parent
+    rewritten = {Path(tensor.file) for tensor in stored.values()} | {folder / CONFIG}
+    names = [x for x in _files_in(folder, dst) if folder / x not in rewritten]
+    names = [x for x in names if "/" in x or not x.endswith(".safetensors.index.json")]
+    unwanted = [*_OTHER_COPIES, "model.safetensors", "model-*.safetensors"]
+    unwanted += () if path.is_dir() else ("*.safetensors", "*.bin", "*.pt", "*/*")
+    if left := [name for name in names if any(fnmatchcase(name, x) for x in unwanted)]:
+        warn(f"{some(left)} will not be carried over, as other weights than those converted")
+    return {name: folder / name for name in names if name not in left}
+
+
+def _refuse_overwriting(sources: Iterable[Path], dst: Path) -> None:
     """Links and mounts can make one file a part of both folders."""
     targets = [each for each in dst.glob("*") if each.is_file()]
-    for source in sorted(set(sources)):
-        for target in filter(Path(source).samefile, targets):
+    for source in sorted(filter(Path.exists, set(sources))):
+        for target in filter(source.samefile, targets):
             raise PydistError(
                 f"{source} and {target} are the same file; convert into another folder"
             )
+
+
+class _Source(NamedTuple):
+    known: ModelSpec
+    """What its config describes."""
+    extras: Collection[str]
+    model: ModelSpec
+    tensors: dict[str, Tensor]
+
+
+def _source(path: Path, config: Mapping[str, Any] | None, stored: Mapping[str, Stored]) -> _Source:
+    with collecting_warnings():  # Of the extras, which are carried.
+        plain = TorchLayout(model=read_model(path))
+    scheme = scheme_in(config or {})
+    found = read_as(plain, headers_in(stored), None, prefer_live=False, scheme=scheme)
+    for fault in found.faults:
+        raise PydistError(fault)
+    full, extras = mapped(stored), worth_naming(stored.keys() - found.names.values())
+    tensors = {name: full[key] for name, key in found.names.items()} | {x: full[x] for x in extras}
+    if not extras and found.names.keys() - catalog_of(found.model).ids:  # Experts are stacked.
+        return _Source(plain.model, extras, found.model, tensors)
+    model = listed_model(headers_of(tensors))
+    model = model.model_copy(update={"config_json": json.dumps(config) if config else None})
+    return _Source(plain.model, extras, model, tensors)
+
+
+def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec:
+    chosen = selection(source.known, scheme)
+    chosen += like_other_layers(source.extras, chosen, scheme)
+    names, remark = readable(model, chosen, scheme)
+    if remark:
+        warn(remark)
+    ties = {alias: x for alias, x in source.known.tied.items() if alias not in model.shapes}
+    tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
+    return quantized_model(listed_model(tensors, ties), names, scheme)
 
 
 def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | None) -> int:
@@ -52,40 +110,45 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
 
     With neither `dtype` nor `scheme`, every tensor stays as it is.
     """
+    target = Path(dst).expanduser()
     with collective(None, "pydist convert") as channel:
-        with channel.together() as ballot:
+        with channel.together() as ballot, collecting_warnings() as remarks:
             if (dtype := dtype and dtype_name(dtype)) not in (None, *CASTABLE):
                 raise PydistError(f"--dtype must be one of {', '.join(CASTABLE)}; or use --fp8")
-            path = locate(src, also=_CARRIED)
+            path = locate(src, also=["*"], but=_OTHER_COPIES)
             folder = path if path.is_dir() else path.parent
-            if folder.resolve() == Path(dst).expanduser().resolve():
+            if folder.resolve() == target.resolve():
                 raise PydistError(f"{dst} is the source's own folder; convert into another")
             config, stored = read_folder(path)
             if stored is None:
                 raise PydistError(f"{src} has no safetensors file")
-            _refuse_overwriting((each.file for each in stored.values()), Path(dst).expanduser())
-            plain = TorchLayout(model=read_model(path))
-            found = read_as(
-                plain, headers_in(stored), None, prefer_live=False, scheme=scheme_in(config or {})
+            _refuse_overwriting([folder / CONFIG, *(Path(x.file) for x in stored.values())], target)
+            source = _source(path, config, stored)
+            tensors = with_float_scales(source.tensors) if dtype or scheme else source.tensors
+            layout = whole_layout(source.model, headers_of(tensors), range(channel.size))
+            plain = (
+                TorchLayout(model=plain_model(layout.model, source.known.dtype))
+                if dtype or scheme
+                else layout
             )
-            for fault in found.faults:
-                raise PydistError(fault)
-            full = mapped(stored)
-            tensors = {name: full[key] for name, key in found.names.items()}
-            source = whole_layout(found.model, headers_of(tensors), range(channel.size))
-            model = saved_model(plain if dtype or scheme else source, dtype, ())
-            if scheme:
-                model = quantized_model(model, selection(plain.model, scheme), scheme)
+            wide = wide_tensors(config, plain.model.shapes, dtype) if dtype else ()
+            model = saved_model(plain, dtype, (), wide)
+            model = _quantized(model, source, scheme) if scheme else model
             config = with_dtype(config, dtype) if config and dtype else config
-            files = _carried(folder) if channel.rank == 0 else ()
-            companions = Companions(json.dumps(config) if config else None, files)
+            carried = _carried(path, stored, target) if channel.rank == 0 else {}
+            for remark in old_weights_in(target):
+                warn(remark)
             ballot.vote("what to convert", (str(src), str(dst), dtype, scheme))
         ballot.require_same("what to convert")
-        job = Job(dst, model, companions, MAX_FILE_BYTES, progress="convert")
+        with channel.together():
+            for remark in remarks if channel.rank == 0 else ():
+                warn(remark)
+        companions = Companions(json.dumps(config) if config else None)
 
         def done_with(names: list[str]) -> None:
-            for name in tensors.keys() & names:
-                forget(tensors[name])
+            for name in source.tensors.keys() & names:
+                forget(source.tensors[name])
 
-        write_folder(channel, job, source, tensors, done_with)
+        job = Job(dst, model, companions, MAX_FILE_BYTES, "convert", carried)
+        write_folder(channel, job, layout, tensors, done_with)
     return len(model.shapes)

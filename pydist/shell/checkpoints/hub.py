@@ -45,17 +45,26 @@ def _asking(name: object) -> Iterator[Any]:
 
 
 def locate(
-    path: PathLike, *, weights: bool = True, revision: str | None = None, also: Sequence[str] = ()
+    path: PathLike,
+    *,
+    weights: bool = True,
+    revision: str | None = None,
+    also: Sequence[str] = (),
+    but: Sequence[str] = (),
 ) -> Path:
     """A local path as it is, or the folder to which a hub name has been downloaded.
 
-    `also` has the patterns of further files to fetch.
+    `also` has the patterns of further files to fetch, and `but` of exceptions.
     """
     if local := local_path(path, revision):
         return local
     patterns = [CONFIG, INDEX, *["model*.safetensors"] * weights, *also]
     with _asking(path) as hub:
-        return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
+        return Path(
+            hub.snapshot_download(
+                path, revision=revision, allow_patterns=patterns, ignore_patterns=list(but)
+            )
+        )
 
 
 def read_headers(

@@ -20,6 +20,7 @@ from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.traced import Held, Holding, traced_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.converted import Source
+from pydist.core.models.wrappers import likely_cause
 from pydist.core.planning.planner import Planner
 from pydist.tensors.running.unsharded import headers_of
 from pydist.tensors.weights.binding import Bound, Weights
@@ -85,7 +86,10 @@ def as_transformers_loads(
     if absent:
         unknown = some(sorted(files.keys() - used), 3)
         instead = f"; it has {unknown}, which the model lacks" if unknown else ""
-        raise PydistError(f"the source lacks {some(absent)}{instead}; only= loads the others alone")
+        raise PydistError(
+            f"the source lacks {some(absent)}{instead}; only= loads the others alone"
+            f"{likely_cause(absent, files)}"
+        )
 
     # Aliases are listed too, so that files which hold a tie twice are checked to agree.
     owners = {entries[name].tied_to or name for name in names}

@@ -1,5 +1,6 @@
 """What a save must say before it writes: what it leaves out, deletes or contradicts."""
 
+import fnmatch
 import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -96,13 +97,18 @@ def _claimed(config: dict[str, Any], weights: Weights | None, old: Headers) -> M
     return listed_model(old) if old else None
 
 
+def old_weights_in(folder: Path) -> Iterator[str]:
+    names = file_names(folder) if folder.is_dir() else []
+    if others := [*pickled_models(names), *fnmatch.filter(names, "consolidated*.safetensors")]:
+        yield f"{folder} also has {some(others)}, whose old weights some readers prefer"
+
+
 def remarks(
     folder: Path, layout: Layout, weights: Weights | None, config_json: str | None
 ) -> Iterator[str]:
+    yield from old_weights_in(folder)
     kept, old = None, dict[str, tuple[tuple[int, ...], str]]()
     if folder.is_dir():
-        if pickles := pickled_models(file_names(folder)):
-            yield f"{folder} also has {some(pickles)}, whose old weights some readers prefer"
         with suppress(PydistError):
             kept, stored = read_folder(folder)
             old = dict(headers_in(stored or {}))

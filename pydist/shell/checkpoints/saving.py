@@ -1,5 +1,6 @@
 """Saves a layout's weights as a Hugging Face folder, after saying what a user should know."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import saved_model
 from pydist.core.layouts.layout import Layout
 from pydist.core.values import as_int
+from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions, companions_of
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.review import remarks, remarks_on_weights, vote_on_weights
@@ -46,7 +48,8 @@ def save_checkpoint(
             more than this at a time, or than 4 MiB.
         progress: Show a bar on rank 0.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
-        dtype: Cast every floating tensor to this, and say so in the config.
+        dtype: Cast floating tensors to this, and say so in the config. Those that transformers
+            keeps in float32 stay as they are, and a warning names any that overflow.
 
     Raises:
         PydistError: The weights do not fit the layout, or the folder cannot take them.
@@ -84,6 +87,8 @@ def save_checkpoint(
         with channel.together():
             for remark in said:
                 warn(remark)
-            model = saved_model(layout, name, companions.unsaved)
+            config = json.loads(companions.config_json or "null")
+            wide = wide_tensors(config, layout.model.shapes, name) if name else ()
+            model = saved_model(layout, name, companions.unsaved, wide)
         job = Job(path, model, companions, max_file_bytes, "save" if progress else None)
         write_folder(channel, job, layout, weights)

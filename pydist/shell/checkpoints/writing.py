@@ -2,9 +2,10 @@
 
 import errno
 import fcntl
+import math
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -14,15 +15,16 @@ import torch
 from torch import Tensor
 
 from pydist.core import dtypes
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import data_bytes, divide_into_files
 from pydist.core.formats.files_layout import files_layout, partly_held
 from pydist.core.formats.loads import BLOCK_BYTES, Load, loads_of
 from pydist.core.geometry.partition import ceil_div, round_up
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.planner import Planner
+from pydist.core.values import EMPTY
 from pydist.shell.checkpoints.commit import commit, finish_in_place, shard_name
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.draft import Draft, drafting
@@ -33,6 +35,7 @@ from pydist.shell.sync.resharder import Resharder, run_after
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import DTYPES, as_array
 from pydist.tensors.running.progress import progress_bar
+from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Bound, Weights
 
 
@@ -120,12 +123,26 @@ class Job(NamedTuple):
     max_file_bytes: int
     progress: str | None
     """The label of a progress bar, if one is wanted."""
+    carried: Mapping[str, Path] = EMPTY
+    """Files to copy, by their paths in the folder. Only rank 0's count."""
 
 
 def _reshard(channel: Channel, plan: ReshardPlan, source: Bound, into: Weights) -> None:
     group, timeout = channel.group, channel.timeout
     with Resharder(plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout) as sync:
         run_after(lambda: None, sync, source, lambda: into, verify=False)
+
+
+def _narrowed(layout: Layout, model: ModelSpec) -> set[str]:
+    """The tensors that are saved in a dtype with a smaller range than their own."""
+    index = index_of(layout)
+    most = {name: torch.finfo(getattr(torch, name)).max for name in dtypes.CASTABLE}
+    return {
+        name
+        for name, code in zip(index.names, index.dtypes, strict=False)
+        if name in model.shapes and dtypes.NAMES[code] in most
+        if most.get(model.dtype_of(name), math.inf) < most[dtypes.NAMES[code]]
+    }
 
 
 def write_folder(
@@ -136,7 +153,7 @@ def write_folder(
     after_each_wave: Callable[[list[str]], object] = lambda _: None,
 ) -> None:
     """Collective."""
-    path, model, companions, max_file_bytes, progress = job
+    path, model, companions, max_file_bytes, progress, carried = job
     folder, rank = Path(path).expanduser(), channel.rank
     writers = layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
     with ExitStack() as cleanup:
@@ -164,6 +181,7 @@ def write_folder(
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
         total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
+        narrowed, infinite = _narrowed(layout, model), list[str]()
         shown = bool(progress) and rank == 0
         advance = cleanup.enter_context(progress_bar(str(progress), total, shown=shown))
         for number in range(max(map(len, loads.values()))):
@@ -175,17 +193,23 @@ def write_folder(
                 plan = ReshardPlan(layout, [files_layout(model, slices, parts)], None, names)
                 _reshard(channel, plan, source, tensors)
                 after_each_wave(names)
+            checked = (name for name in tensors if name in narrowed)
+            infinite += [name for name in checked if any(map(math.isinf, tensors[name].aminmax()))]
             if rank in wave:
                 writer.write(wave[rank], lambda file: draft.shards / shard_name(file, len(files)))
             advance(sum(load.nbytes for load in wave.values()))
-        with channel.together():
+        with channel.together() as ballot:
             writer.wait()
+            ballot.vote("infinite", infinite)
+        with channel.together():
+            if infinite := sorted(set().union(*ballot.values("infinite", list[str]))):
+                warn(f"{some(infinite)} has values that are infinite in {model.dtype}")
 
         with channel.together():
             if rank == 0:
                 homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
                 if in_place:
-                    finish_in_place(folder, homes, total, companions, model)
+                    finish_in_place(folder, homes, total, companions, carried, model)
                 else:
-                    commit(draft.path, homes, total, companions, model)
+                    commit(draft.path, homes, total, companions, carried, model)
                 cleanup.close()

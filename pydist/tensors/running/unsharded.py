@@ -10,6 +10,8 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.spec import scheme_of
 from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
 from pydist.tensors.buffers.params import allocate_shard
@@ -31,6 +33,15 @@ def headers_of(tensors: Mapping[str, object]) -> Headers:
     }
 
 
+def with_float_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Block scales that are powers of two may be stored as their exponents, a byte each."""
+    exponents = (torch.uint8, torch.float8_e8m0fnu)
+    return {
+        name: x.view(exponents[1]).float() if name.endswith(SCALE) and x.dtype in exponents else x
+        for name, x in tensors.items()
+    }
+
+
 def fill_from_whole(
     full: Mapping[str, Tensor],
     reading: Reading,
@@ -46,6 +57,7 @@ def fill_from_whole(
     for fault in reading.faults:
         raise PydistError(fault)
     tensors = {name: full[key] for name, key in reading.names.items()}
+    tensors = with_float_scales(tensors) if scheme_of(reading.model) else tensors
     # Every rank of the layout holds the whole tensors, so each serves itself and nothing is sent.
     whole = whole_layout(reading.model, headers_of(tensors), layout.ranks)
     work = Planner(whole, [layout], None, only).work(rank)

@@ -124,3 +124,17 @@ def test_a_model_from_shapes_is_frozen_throughout():
         model.dtypes["a"] = "int8"
     with pytest.raises(ValueError, match="matches no tensor"):
         ModelSpec.from_shapes(shapes, dtypes={"typo": "int64"})
+
+
+def test_shared_experts_of_a_family_are_used_or_refused():
+    shared = {
+        f"model.layers.{{layer}}.mlp.shared_expert.{x}_proj": f"shared_{x}"
+        for x in ("gate", "up", "down")
+    }
+    base = pydist.Family.builtin("qwen3_moe")
+    family = base.model_copy(update={"modules": {**base.modules, **shared}})
+    with pytest.raises(pydist.PydistError, match="has shared experts, and the config has neither"):
+        pydist.ModelSpec.from_hf_config(config("qwen3_moe"), family=family)
+    values = config("qwen3_moe", shared_expert_intermediate_size=7)
+    shapes = pydist.ModelSpec.from_hf_config(values, family=family).shapes
+    assert shapes["model.layers.1.mlp.shared_expert.up_proj.weight"] == (7, 20)

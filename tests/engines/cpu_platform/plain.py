@@ -16,9 +16,9 @@ class PlainCpu(CpuPlatform):
 
     @classmethod
     def verify_quantization(cls, quant):
-        from tests.engines.cpu_platform import fp8
+        from tests.engines.cpu_platform import quantized
 
-        fp8.install()
+        quantized.install()
 
     @classmethod
     def pre_register_and_update(cls, parser=None):

@@ -12,13 +12,13 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers import activation, layernorm, linear, utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
-from tests.engines.cpu_platform import fp8, kernels
+from tests.engines.cpu_platform import kernels, quantized
 from tests.engines.faults import fail_if_asked
 
 _ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
 for name in kernels.__all__:
     setattr(_ops, name, getattr(kernels, name))
-fp8.install()
+quantized.install()
 CpuCommunicator.all_gatherv = kernels.all_gatherv
 CpuCommunicator.reduce_scatterv = kernels.reduce_scatterv
 torch.ops._C.init_cpu_memory_env = lambda nodes: None

@@ -1,4 +1,4 @@
-"""Block FP8 folders: reading, writing and `pydist convert`."""
+"""Block FP8 folders: reading and writing."""
 
 import json
 
@@ -8,10 +8,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import pydist
-from pydist import BlockFp8, PydistError, TorchLayout, VllmLayout, cli
+from pydist import PydistError, TorchLayout, VllmLayout, cli
 from tests import ranks
 from tests.fp8 import SMALL, dequantized, quantized, realistic
-from tests.models import assert_same, config, expected, fitting_config, spec
+from tests.models import assert_same, config, expected, fitting_config, spec, write_folder
 
 STATED = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [4, 4]}
 
@@ -99,49 +99,15 @@ def test_transformers_reads_what_is_saved(tmp_path, kind):
     assert_same({name: x.detach() for name, x in module.state_dict().items()}, plain)
 
 
-def convert(rank, *arguments):
-    return cli.main(["convert", *map(str, arguments)])
-
-
-def test_convert_there_and_back(tmp_path, capsys):
-    model, src = spec(hidden_size=200, head_dim=32), tmp_path / "src"
-    pydist.save_checkpoint(src, TorchLayout(model=model), full := realistic(model))
-    (src / "tokenizer.model").write_bytes(bytes(range(256)))
-    assert ranks.run(2, convert, src, tmp_path / "fp8", "--fp8", group=None) == [0, 0]
-    coded = quantized(full, TorchLayout(model=model).quantized(BlockFp8()).model, BlockFp8())
-    assert_same(stored(tmp_path / "fp8"), coded)
-    stated = config_in(tmp_path / "fp8")["quantization_config"]
-    assert stated["modules_to_not_convert"] == ["model.embed_tokens", "lm_head"]
-
-    assert convert(0, tmp_path / "fp8", tmp_path / "same") == 0
-    assert_same(stored(tmp_path / "same"), coded)
-    assert convert(0, tmp_path / "fp8", tmp_path / "back", "--dtype", " BF16") == 0
-    plain = {name: x.bfloat16() for name, x in dequantized(coded, (128, 128)).items()}
-    assert_same(stored(tmp_path / "back"), plain)
-    assert config_in(tmp_path / "back") == config_in(src) | {"dtype": "bfloat16"}
-    assert (tmp_path / "back" / "tokenizer.model").read_bytes() == bytes(range(256))
-
-    assert convert(0, src, src, "--fp8") == 2
-    assert "the source's own folder" in capsys.readouterr().err
-    full["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.inf
-    pydist.save_checkpoint(src, TorchLayout(model=model), full)
-    assert convert(0, src, tmp_path / "fp8", "--fp8") == 2
-    assert "down_proj.weight has a NaN or an infinity" in capsys.readouterr().err
-    assert_same(stored(tmp_path / "fp8"), coded)
-
-
-@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
-@pytest.mark.parametrize("dst", ["snapshot", "blobs"])
-def test_convert_keeps_a_source_that_links_into_its_destination(tmp_path, capsys, link, dst):
-    model = spec()
-    pydist.save_checkpoint(tmp_path / "blobs", TorchLayout(model=model), full := realistic(model))
-    for links, files in (("snapshot", "blobs"), ("src", "snapshot")):
-        (tmp_path / links).mkdir()
-        for file in (tmp_path / files).iterdir():
-            getattr(tmp_path / links / file.name, link)(file)
-    assert convert(0, tmp_path / "src", tmp_path / dst, "--dtype", "float16") == 2
-    assert "are the same file" in capsys.readouterr().err
-    assert_same(stored(tmp_path / "src"), full)
+@pytest.mark.parametrize("form", [torch.float8_e8m0fnu, torch.uint8])
+def test_scales_that_are_stored_as_exponents_load(tmp_path, form):
+    scheme = SMALL.model_copy(update={"power_of_two": True})
+    plain = TorchLayout(model=(model := spec()))
+    coded = quantized(realistic(model), (layout := plain.quantized(scheme)).model, scheme)
+    scales = {n: x.to(torch.float8_e8m0fnu).view(form) for n, x in coded.items() if "scale" in n}
+    write_folder(tmp_path, json.loads(layout.model.config_json), coded | scales)
+    assert_same(pydist.load_checkpoint(tmp_path, layout), coded)
+    assert_same(pydist.load_checkpoint(tmp_path, plain), dequantized(coded, scheme.block))
 
 
 def test_plan_takes_fp8(tmp_path, capsys):

@@ -23,6 +23,7 @@ from pydist.nn import materialize_buffers, materialize_meta
 from tests import ranks
 from tests.models import (
     assert_same,
+    fitting_config,
     spoiled,
     transformers_model,
     weights,
@@ -234,3 +235,30 @@ def test_a_hub_name_is_read_from_its_headers(hub, tmp_path):
         read_model(name, revision="no-such-branch")
     with pytest.raises(PydistError, match="revision= is for hub names"):
         read_model(folder, revision="main")
+
+
+@pytest.mark.slow
+def test_a_tie_that_to_empty_has_lost_is_named_with_its_mend(tmp_path):
+    (whole := transformers_model(fitting_config(tie_word_embeddings=True))).save_pretrained(
+        tmp_path
+    )
+    with torch.device("meta"):
+        module = type(whole)(whole.config)
+    module.to_empty(device="cpu")
+    with pytest.raises(pydist.PydistError, match="lacks lm_head.weight.*call its tie_weights"):
+        pydist.load_checkpoint(tmp_path, pydist.layout_of(module), into=module)
+    module.tie_weights()
+    pydist.load_checkpoint(tmp_path, pydist.layout_of(module), into=module)
+    assert_same(module.state_dict(), whole.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_reward_model_whose_config_names_no_class(tmp_path, tied):
+    values = fitting_config(tie_word_embeddings=tied)
+    module = transformers_model(values | {"num_labels": 1}, "AutoModelForSequenceClassification")
+    write_folder(tmp_path, values, dict(module.state_dict()))
+    layout = pydist.TorchLayout(model=pydist.read_model(tmp_path))
+    assert_same(pydist.load_checkpoint(tmp_path, layout), module.state_dict())
+    with pytest.raises(pydist.PydistError, match="reward model.*architectures"):
+        pydist.layout_of(module, model=pydist.ModelSpec.from_hf_config(values))

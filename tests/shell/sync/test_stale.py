@@ -35,6 +35,21 @@ def test_parameters_that_fsdp2_gathered_for_a_forward_pass(rank):
         assert_same(target, {name: p.full_tensor() for name, p in module.named_parameters()})
 
 
+@on_ranks(1)
+def test_shards_that_are_written_behind_a_gathered_copy(rank):
+    module = fully_shard(nn.Linear(4, 4))
+    layout, shards = pydist.layout_of(module), module.state_dict()
+    resharder, zeros = Resharder(plan_reshard(layout, layout)), pydist.allocate(layout, 0)
+    resharder.run(zeros, shards)
+    with torch.no_grad():
+        module(torch.ones(4))
+        zeros["bias"].fill_(3)
+        with pytest.warns(UserWarning, match="next forward pass will use the old values"):
+            resharder.run(zeros, shards)
+        resharder.run(zeros, module)
+        assert module(torch.zeros(4)).tolist() == [3] * 4
+
+
 @pytest.mark.parametrize("replace", ["data", "parameter"])
 def test_a_flat_view_that_its_parameter_has_left(replace):
     flat = pydist.flatten_module(module := nn.Linear(4, 4))

@@ -15,7 +15,7 @@ from pydist.core.layouts.placed import placed_groups
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.converted import Source
 from pydist.core.models.spec import ModelSpec, catalog_of
-from pydist.core.models.wrappers import peft_hint, plain_names
+from pydist.core.models.wrappers import likely_cause, plain_names
 from pydist.core.schema import Key
 from pydist.core.values import Count
 
@@ -94,7 +94,7 @@ def live_layout(
     ]:
         raise PydistError(
             f"the model has no place for the parameters {some(strays)}; "
-            f"leave out model= to take the tensors as they are{peft_hint(strays)}"
+            f"leave out model= to take the tensors as they are{likely_cause(strays, model.shapes)}"
         )
     names = {name: ours for name, ours in names.items() if ours in known}
     if not names:

@@ -11,7 +11,7 @@ from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
 from pydist.core.models.block_fp8 import CODE, BlockFp8
 from pydist.core.models.quantized import plain_model, plain_tensors, quantized_model
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of, stored_form, with_dtypes
-from pydist.core.models.wrappers import peft_hint
+from pydist.core.models.wrappers import likely_cause
 
 Headers: TypeAlias = Mapping[str, tuple[tuple[int, ...], str]]
 """Shapes and dtypes, by name."""
@@ -56,7 +56,7 @@ def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Lay
     if absent := [name for name in absent if not names or ids[name] in held]:
         unknown = some(sorted(given.keys() - names.values()), 3)
         instead = f"; it has {unknown}, which the model lacks, so the names may differ"
-        hint = peft_hint([*absent, *given])
+        hint = likely_cause(absent, given)
         faults += [f"the source lacks {some(absent)}{instead * bool(unknown)}{hint}"] * len(absent)
     return Reading(model, names, faults)
 

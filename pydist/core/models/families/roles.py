@@ -53,3 +53,10 @@ LINEAR_ROLES = (
     *(*MLP_IN_ROLES, "down", *EXPERT_ROLES, *SHARED_ROLES),
 )
 END_ROLES = ("embedding", "positions", "final_norm", "head", "score")
+FUSED_MODULES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+"""The usual names of the modules that engines join into one."""

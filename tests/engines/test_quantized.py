@@ -1,0 +1,98 @@
+"""After an update, a quantised server generates as if it had just loaded those weights."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import pydist
+from tests import ranks
+from tests.engines.servers import FP8_SCHEME, Server, build, call, gap, generate, sharded
+from tests.fp8 import quantized
+
+pytestmark = pytest.mark.engines
+LAYERS = {"num_hidden_layers": 6, "intermediate_size": 256, "head_dim": 64}
+
+
+def plain(model, folder):
+    model.save_pretrained(folder)
+
+
+def compressed(model, folder):
+    from tests.engines.compressed import save_compressed
+
+    with warnings.catch_warnings(action="ignore"):
+        save_compressed(model, folder)
+
+
+def calibrated_block_fp8(model, folder):
+    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_hf_config(model.config))
+    coded = layout.quantized(FP8_SCHEME).model
+    tensors = quantized(model.state_dict(), coded, FP8_SCHEME)
+    for layer in range(model.config.num_hidden_layers):
+        for key in ("k_proj.k_scale", "v_proj.v_scale"):
+            tensors[f"model.layers.{layer}.self_attn.{key}"] = torch.tensor(0.25)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(coded.config_json)
+
+
+def fp8_by_tensor(model, folder):
+    from tests.engines.compressed import save_compressed
+
+    with warnings.catch_warnings(action="ignore"):
+        save_compressed(model, folder, ["FP8"] * 6)
+    stated = {"quant_method": "fp8", "activation_scheme": "static"}
+    stated["ignored_layers"] = ["model.layers.1.self_attn.o_proj"]
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": stated}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(folder / "model.safetensors")
+    save_file({n: x for n, x in tensors.items() if "zero" not in n}, folder / "model.safetensors")
+
+
+def there_and_back(rank, url, cause):
+    fresh, model = generate(url), sharded(build("llama", 0, **LAYERS))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        engines = pydist.connect_engines(url, model, staging_bytes=400_000)
+    assert [cause in str(each.message) for each in caught] == [True] * bool(cause)
+    with engines:
+        for seed in (1, 0):
+            whole = build("llama", seed, **LAYERS)
+            for live, new in zip(model.parameters(), whole.parameters(), strict=True):
+                live.to_local().detach().copy_(new.chunk(2)[rank])
+            engines.update()
+            found = generate(url)
+            assert (found == fresh) == (seed == 0)
+            assert gap(whole, *found) < gap(build("llama", 1 - seed, **LAYERS), *found) / 2
+            if rank == 0:
+                call(url, "sleep?level=2", {})
+            engines.update()
+            if rank == 0:
+                call(url, "wake_up?tags=kv_cache", {})
+            pydist.share(0)
+            assert generate(url) == found
+
+
+WIDE = [pytest.mark.wide, pytest.mark.stacks]
+CASES = [
+    pytest.param(compressed, "-tp=2", "compressed-tensors", id="compressed-tensors"),
+    pytest.param(calibrated_block_fp8, "--enable-lora", "--enable-lora", id="block-lora"),
+    pytest.param(calibrated_block_fp8, "-pp=2", "", id="block", marks=WIDE),
+    pytest.param(plain, "--quantization=fp8_per_tensor", "quantisation", id="online", marks=WIDE),
+    pytest.param(fp8_by_tensor, "-pp=2", "quantisation, fp8", id="by-tensor", marks=WIDE),
+]
+
+
+@pytest.mark.parametrize(("save", "flag", "cause"), CASES)
+def test_it_ends_as_a_fresh_engine(save, flag, cause, tmp_path):
+    model = build("llama", 0, **LAYERS)
+    model.config.architectures = [type(model).__name__]
+    save(model, tmp_path / "model")
+    flags = "--skip-tokenizer-init --dtype=float32 --enable-sleep-mode --no-enable-prefix-caching"
+    server = Server(tmp_path, tmp_path / "model", *flags.split(), flag).start()
+    try:
+        ranks.run(2, there_and_back, server.wait().url, cause)
+    finally:
+        server.end()
