@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable
 PACK_FOR ?= 3.12
 PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
 STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
-USUAL_STACKS = sglang verl vllm-0.24
+USUAL_STACKS = bridge sglang verl vllm-0.24
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
@@ -65,11 +65,13 @@ test-gpu: gpu-pack
 quick: build
 	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(VENV)/bin/pytest -q -m "not slow"
 
-sweep: build $(VENV)/stacks/sglang/.ready
+sweep: build $(VENV)/stacks/sglang/.ready $(VENV)/stacks/bridge/.ready
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
 	$(VENV)/bin/python -m tests.architectures.connecting
 	$(VENV)/bin/python -m tests.architectures.against_peft
+	$(VENV)/bin/python -m tests.architectures.against_bridge
+	$(VENV)/bin/python -m tests.architectures.converting
 	$(VENV)/bin/python -m tests.stacks sglang -m tests.architectures.against_sglang
 
 mutants: build

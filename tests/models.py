@@ -39,6 +39,9 @@ def config(model_type="llama", **changes):
     if model_type == "deepseek_v3":
         values |= {"q_lora_rank": 8, "kv_lora_rank": 12, "num_key_value_heads": 8}
         values |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+    if model_type == "qwen2_moe":
+        values |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        values |= {"shared_expert_intermediate_size": 48}
     if model_type == "phi3":
         values |= {"pad_token_id": 0}
     return values | changes

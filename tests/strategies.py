@@ -9,7 +9,7 @@ from pydist import Layout, MegatronLayout, ModelSpec, Piece, TorchLayout, VllmLa
 from tests.models import spec
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "qwen3_moe", "mixtral"]
-FAMILIES += ["deepseek_v3", "glm4_moe", "gemma3_text", "phi3"]
+FAMILIES += ["deepseek_v3", "glm4_moe", "gemma3_text", "phi3", "qwen2_moe"]
 
 
 @st.composite

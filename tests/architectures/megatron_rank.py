@@ -90,8 +90,8 @@ def gpt_model(hf, tp, ep=1, *, pp=1, vpp=None, order="tp-cp-ep-dp-pp", **changes
         "num_attention_heads": hf.num_attention_heads,
         "num_query_groups": hf.num_key_value_heads,
         "kv_channels": hf.head_dim,
-        "qk_layernorm": hf.model_type not in ("phi3", "llama"),
-        "add_qkv_bias": getattr(hf, "attention_bias", False),
+        "qk_layernorm": hf.model_type not in ("phi3", "llama", "qwen2_moe"),
+        "add_qkv_bias": getattr(hf, "attention_bias", hf.model_type == "qwen2_moe"),
         "activation_func": nn.GELU("tanh") if is_gemma else nn.functional.silu,
         "layernorm_epsilon": hf.rms_norm_eps,
         "normalization": "RMSNorm",
@@ -100,17 +100,27 @@ def gpt_model(hf, tp, ep=1, *, pp=1, vpp=None, order="tp-cp-ep-dp-pp", **changes
         "use_cpu_initialization": True,
         "perform_initialization": False,
     }
-    if hasattr(hf, "n_routed_experts"):
+    if hasattr(hf, "moe_intermediate_size"):
         options |= {
             "expert_model_parallel_size": ep,
             "expert_tensor_parallel_size": max(tp // ep, 1),
-            "num_moe_experts": hf.n_routed_experts,
             "moe_ffn_hidden_size": hf.moe_intermediate_size,
+            "moe_router_load_balancing_type": "none",
+        }
+    if hf.model_type == "qwen2_moe":
+        options |= {
+            "num_moe_experts": hf.num_experts,
+            "moe_shared_expert_intermediate_size": hf.shared_expert_intermediate_size,
+            "moe_shared_expert_gate": True,
+            "moe_router_pre_softmax": not hf.norm_topk_prob,
+        }
+    if hasattr(hf, "n_routed_experts"):
+        options |= {
+            "num_moe_experts": hf.n_routed_experts,
             "moe_shared_expert_intermediate_size": hf.moe_intermediate_size * hf.n_shared_experts,
             "moe_layer_freq": [0, 1],
             "moe_router_score_function": "sigmoid",
             "moe_router_enable_expert_bias": True,
-            "moe_router_load_balancing_type": "none",
         }
     if is_latent:
         options |= {

@@ -15,6 +15,7 @@ ROUTING = {"routed_scaling_factor": 1.0, "norm_topk_prob": True}
 GEMMA = {"layer_types": ["full_attention"] * 2, "query_pre_attn_scalar": 4}
 CONFIGS = {
     "qwen3": config("qwen3"),
+    "qwen2-moe": config("qwen2_moe"),
     "phi3": config("phi3"),
     "gemma3": config("gemma3_text", **GEMMA),
     "glm4.5": config("glm4_moe", use_qk_norm=True, attention_bias=True, **ROUTING),
@@ -34,7 +35,7 @@ def compare(rank):
                 buffer.normal_(std=0.3)
         src = pydist.layout_of(reference)
         model = pydist.ModelSpec.from_hf_config(reference.config)
-        for ep in (1, 2) if "n_routed_experts" in values else (1,):
+        for ep in (1, 2) if "moe_intermediate_size" in values else (1,):
             module = gpt_model(reference.config, 2, ep)
             grid = {"tp": 2, "ep": ep, "etp": 2 // ep, "padded_vocab": 52}
             dst = pydist.layout_of(module, model=model)
@@ -51,7 +52,7 @@ def compare(rank):
 def test_megatron_computes_what_transformers_does():
     for errors in ranks.run(2, compare):
         assert {case: error for case, error in errors.items() if not error < 1e-5} == {}
-        assert len(errors) == 9
+        assert len(errors) == 11
 
 
 def stages(rank):
@@ -104,7 +105,7 @@ def slips(rank):
         with pytest.raises(pydist.PydistError, match=message):
             pydist.connect_engines([], gpt_model(hf, 2, **changes), model=model)
     module = gpt_model(hf, 2)
-    with pytest.raises(pydist.PydistError, match="give model=ModelSpec.from_hf_config"):
+    with pytest.raises(pydist.PydistError, match="give model=read_model"):
         pydist.connect_engines([], module)
     layout = pydist.MegatronLayout(model=model, tp=2, layer_spec="local", padded_vocab=52)
     pydist.connect_engines([], [module], layout=layout).close()

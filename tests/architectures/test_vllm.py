@@ -19,13 +19,13 @@ GRIDS = {
     "GPT2LMHeadModel": DENSE,
     "MixtralForCausalLM": SPARSE,
     "Qwen3MoeForCausalLM": SPARSE,
+    "Qwen2MoeForCausalLM": SPARSE,
     "Glm4MoeForCausalLM": SPARSE,
     "DeepseekV3ForCausalLM": SPARSE,
     "GPT2ForSequenceClassification": "tp=2 tp=4",
     # These have none.
     "BloomForCausalLM": DENSE,
     "PhiForCausalLM": DENSE,
-    "Qwen2MoeForCausalLM": SPARSE,
     "GptOssForCausalLM": "tp=2 tp=2,pp=2 tp=2,ep",
     "Llama4ForCausalLM": SPARSE,
     "Qwen2_5_VLForConditionalGeneration": DENSE,
@@ -134,3 +134,15 @@ def test_a_head_that_an_adapter_has_untied_is_refused(call, name, tmp_path):
 
 def test_a_rank_of_the_full_deepseek_v3_is_what_the_table_says(call, tmp_path):
     assert call("time_deepseek", "trace", tmp_path)[1:] == (45_395, 0)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "W8A8", "W4A16", "MXFP8", "NVFP4"])
+def test_compressed_experts_end_as_a_fresh_load_leaves_them(call, preset, tmp_path):
+    call("compressed_rank", "check", tmp_path, preset)
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM", "GptOssForCausalLM"]
+)
+def test_transformers_and_vllm_read_what_convert_writes(call, name, tmp_path):
+    assert call("converting", "check", name, tmp_path) is None

@@ -45,7 +45,9 @@ def _calibrate(parent, name, layer):
 def save_compressed(model, folder, presets=PRESETS):
     model.save_pretrained(folder)
     tree = _tree(load_file(folder / "model.safetensors"))
-    groups = {name: [rf"re:.*layers\.{i}\..*_proj$"] for i, name in enumerate(presets)}
+    groups = {name: [] for name in presets}
+    for layer, name in enumerate(presets):
+        groups[name].append(rf"re:.*layers\.{layer}\..*_proj$")
     config = QuantizationConfig(config_groups=groups, ignore=["model.layers.1.self_attn.o_proj"])
     apply_quantization_config(tree, config, show_progress=False)
     for parent in tree.modules():

@@ -224,6 +224,22 @@ def test_a_stalled_worker_is_named_and_the_wait_is_told(llamas, caplog):
     assert_serves(server.url, model)
 
 
+@pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
+def test_an_engine_that_cannot_wake_says_so_and_is_not_waited_for(llamas):
+    server, model = llamas[1], build("llama", 17)
+    with pydist.connect_engines(server.url, model, timeout=3000) as engines:
+        call(server.url, "sleep?level=2", {})
+        (server.folder / "fault").write_text("raise")
+        try:
+            with pytest.raises(RankError, match="asked to fail"):
+                engines.update()
+        finally:
+            (server.folder / "fault").unlink()
+        engines.update()
+    call(server.url, "wake_up?tags=kv_cache", {})
+    assert_serves(server.url, model)
+
+
 def die_while_connecting(rank, url):
     rendezvous.enter = lambda *_: os._exit(1)
     pydist.connect_engines(url, build("llama", 0), timeout=3)

@@ -53,9 +53,12 @@ def fp8_by_tensor(model, folder):
 
 
 def there_and_back(rank, url, cause):
-    fresh, model = generate(url), sharded(build("llama", 0, **LAYERS))
+    def on_first(function, *arguments):
+        return pydist.share(None if rank else function(url, *arguments), 0)
+
+    fresh, model = on_first(generate), sharded(build("llama", 0, **LAYERS))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        engines = pydist.connect_engines(url, model, staging_bytes=400_000)
+        engines = pydist.connect_engines(url, model, staging_bytes=400_000, timeout=60)
     assert [cause in str(each.message) for each in caught] == [True] * bool(cause)
     with engines:
         for seed in (1, 0):
@@ -63,16 +66,13 @@ def there_and_back(rank, url, cause):
             for live, new in zip(model.parameters(), whole.parameters(), strict=True):
                 live.to_local().detach().copy_(new.chunk(2)[rank])
             engines.update()
-            found = generate(url)
+            found = on_first(generate)
             assert (found == fresh) == (seed == 0)
             assert gap(whole, *found) < gap(build("llama", 1 - seed, **LAYERS), *found) / 2
-            if rank == 0:
-                call(url, "sleep?level=2", {})
-            engines.update()
-            if rank == 0:
-                call(url, "wake_up?tags=kv_cache", {})
-            pydist.share(0)
-            assert generate(url) == found
+        on_first(call, "sleep?level=2", {})
+        engines.update()
+        on_first(call, "wake_up?tags=kv_cache", {})
+        assert on_first(generate) == fresh
 
 
 WIDE = [pytest.mark.wide, pytest.mark.stacks]

@@ -1,6 +1,8 @@
 """A trainer into live `vllm serve`, against transformers' log-probabilities."""
 
 import json
+import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from urllib.error import HTTPError
@@ -15,6 +17,7 @@ import pydist
 from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
 from tests import ranks
+from tests.architectures.megatron_rank import on_the_cpu
 from tests.engines.servers import (
     assert_serves,
     become,
@@ -28,6 +31,7 @@ from tests.engines.servers import (
 )
 from tests.models import REFERENCE
 from tests.stacks.engines import train_for_fp8
+from tests.test_examples import blocks
 
 pytestmark = pytest.mark.engines
 
@@ -103,6 +107,22 @@ def from_megatron(rank, url):
 
 def test_a_trainer_with_a_layout_of_its_own(llamas):
     ranks.run(2, from_megatron, llamas[0].url)
+
+
+def run_the_megatron_recipe(rank, arguments):
+    on_the_cpu()
+    warnings.simplefilter("ignore")
+    sys.argv[1:] = arguments
+    exec(next(code for code in blocks("docs/recipes.md") if "GPTModel(" in code), {})
+
+
+def test_the_manuals_megatron_program(llamas, tmp_path):
+    (before := build("llama", 6)).save_pretrained(tmp_path / "in")
+    arguments = [str(tmp_path / "in"), llamas[0].url, str(tmp_path / "out")]
+    ranks.run(2, run_the_megatron_recipe, arguments, group=None)
+    after = type(before).from_pretrained(tmp_path / "out")
+    assert not after.lm_head.weight.equal(before.lm_head.weight)
+    assert_serves(llamas[0].url, after)
 
 
 @pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
@@ -257,6 +277,23 @@ def test_an_engine_is_killed_midway_and_comes_back(llamas):
 @pytest.mark.parametrize(("index", "kind"), [(0, "gemma2"), (1, "qwen3_moe")])
 def test_fsdp2_into_native_models(others, index, kind):
     ranks.run(2, train, kind, others[index].url)
+
+
+def train_experts_adapters(rank, url):
+    import peft
+
+    def adapted():
+        options = {"target_modules": "all-linear", "init_lora_weights": False}
+        return peft.get_peft_model(build("qwen3_moe", 4), peft.LoraConfig(**options)).eval()
+
+    warnings.simplefilter("ignore")
+    with pydist.connect_engines(url, sharded(adapted())) as engines:
+        engines.update()
+    assert_serves(url, adapted())
+
+
+def test_lora_on_stacked_experts(others):
+    ranks.run(2, train_experts_adapters, others[1].url)
 
 
 def test_fsdp2_into_block_fp8(others):

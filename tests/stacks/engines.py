@@ -20,7 +20,7 @@ from tests.engines.servers import (
 )
 from tests.fp8 import dequantized, quantized
 
-STACKS = os.environ.get("STACKS", "sglang verl vllm-0.24").split()
+STACKS = os.environ.get("STACKS", "bridge sglang verl vllm-0.24").split()
 ENGINES = [stack for stack in STACKS if stack.startswith(("vllm", "sglang"))]
 
 

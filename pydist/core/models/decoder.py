@@ -24,7 +24,7 @@ from pydist.core.values import Count, Frozen, Size, as_shape
 _COLUMN_WISE = {*QKV_ROLES, "latent_q", "q_up", "kv_up", "embedding", "head"}
 _COLUMN_WISE |= {*MLP_IN_ROLES, "expert_gate", "expert_up", "shared_gate", "shared_up"}
 _ROW_WISE = {"attention_out", "down", "expert_down", "shared_down"}
-_SPARSE_ROLES = ("router", "router_bias", *EXPERT_ROLES, *SHARED_ROLES)
+_SPARSE_ROLES = ("router", "router_bias", "shared_router", *EXPERT_ROLES, *SHARED_ROLES)
 
 
 class Decoder(Frozen):
@@ -121,6 +121,7 @@ class Decoder(Frozen):
             "shared_gate": (self.shared_intermediate, hidden),
             "shared_up": (self.shared_intermediate, hidden),
             "shared_down": (hidden, self.shared_intermediate),
+            "shared_router": (1, hidden),
             "expert_gate": (expert, hidden),
             "expert_up": (expert, hidden),
             "expert_down": (hidden, expert),
@@ -133,7 +134,7 @@ class Decoder(Frozen):
     def _modules(self) -> Iterator[tuple[str, Role, int, int | None]]:
         """Each module's name, role, layer and expert, in forward order."""
         unused = {*self.absent, *(["latent_q"] if self.q_rank else LOW_RANK_Q_ROLES)}
-        unused.update(() if self.shared_intermediate else SHARED_ROLES)
+        unused.update(() if self.shared_intermediate else (*SHARED_ROLES, "shared_router"))
         rows = [(name, role) for name, role in self.family.modules.items() if role not in unused]
         yield from ((n, role, -1, None) for n, role in rows if role in ("embedding", "positions"))
         dense = set(self.dense_layers)

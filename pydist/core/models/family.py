@@ -81,6 +81,8 @@ class Family(Frozen):
                 raise PydistError(f"the family {self.name} needs the roles {wanted_roles}")
         if "router" not in roles and {"router_bias", *SHARED_ROLES}.intersection(roles):
             raise PydistError("a router's bias and shared experts need a router and experts")
+        if "shared_router" in roles and "shared_up" not in roles:
+            raise PydistError("the role shared_router needs shared experts")
         if wrong := set(self.optional) - {"q_norm", "k_norm", "router_bias"}.intersection(roles):
             raise PydistError(
                 f"optional names {sorted(wrong)}: only q_norm, k_norm and router_bias may be"

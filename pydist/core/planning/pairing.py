@@ -79,7 +79,7 @@ def pair_tensors(src: LayoutIndex, dst: LayoutIndex, only: Sequence[str] | None)
     if only is None and (spare := set(have.values()).difference(ids, spent)):
         names = (src.names[index] for index in sorted(spare))
         raise PydistError(
-            f"the destination's model lacks {some(names)}; {_HINT}{likely_cause(names, want)}"
+            f"the destination's model lacks {some(names)}; {_HINT}{likely_cause((), have)}"
         )
 
     src_shapes, src_codes = list(src.catalog.shapes.values()), src.dtypes.tolist()

@@ -7,9 +7,11 @@ that the results lie at the addresses that CUDA graphs have kept.
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
@@ -70,6 +72,30 @@ def _on_meta(layer: Any) -> Iterator[None]:
                 yield
         finally:
             layer._non_persistent_buffers_set = before
+
+
+class _FalseOnMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        asks = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
+        return False if func in asks and args[0].is_meta else func(*args, **kwargs or {})
+
+
+@contextmanager
+def fresh_input_scales() -> Iterator[None]:
+    """The experts' loader refuses an input scale unless it finds that or a one in its place.
+
+    Layer by layer, vLLM first counts the load on meta, and then gives it zeros.
+    """
+
+    def with_ones(layer: Any, info: Any) -> None:
+        materialize(layer, info)
+        for name in layer._parameters.keys() & {"w13_input_scale", "w2_input_scale"}:
+            if (scale := layer._parameters[name]) is not None:
+                scale.data.fill_(1)
+
+    materialize, mode = layerwise.materialize_layer, _FalseOnMeta()  # type: ignore[no-untyped-call]
+    with mock.patch.object(layerwise, "materialize_layer", with_ones), mode:
+        yield
 
 
 class ByLayers:

@@ -219,7 +219,11 @@ class VllmScheduler:
     def on_workers(self, order: Order) -> list[WorkerReport]:
         executor = self._core.model_executor
         if order.name != "leave" and "weights" in executor.sleeping_tags:
-            executor.wake_up(["weights"])  # The core's own `wake_up` may also resume.
+            try:
+                executor.wake_up(["weights"])  # The core's own `wake_up` may also resume.
+            except Exception:  # The trainer is waiting for the workers.
+                self.on_workers(order.model_copy(update={"name": "leave"}))
+                raise
         found = executor.collective_rpc(obey, args=(order.model_dump_json(), self._has_slept))
         self._has_slept &= order.name != "write"
         return [WorkerReport(*report) for report in found]

@@ -22,15 +22,13 @@ def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype
     if not config or not config.get("model_type") or getattr(torch, dtype).itemsize > 2:
         return []
     values = with_dtype({key: x for key, x in config.items() if key != CONFIG_KEY}, dtype)
-    with suppress(PydistError):
-        if has_table(values):
-            patterns = ModelSpec.from_hf_config(values).dtypes
-            return [name for name in names if any(fnmatchcase(name, x) for x in patterns)]
+    patterns = ModelSpec.from_hf_config(values).dtypes if has_table(values) else ()
+    wide = {name for name in names if any(fnmatchcase(name, each) for each in patterns)}
+    with suppress(PydistError):  # It may be absent, or not know the architecture.
         model, kept = model_for(values), module_for(values)._get_dtype_plan(getattr(torch, dtype))
         catalog = catalog_of(model)
-        wide = {name for name in model.shapes if model.dtype_of(name) == "float32"}
+        wide.update(name for name in model.shapes if model.dtype_of(name) == "float32")
         for name in (*catalog.live, *names):
             if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
                 wide.update(catalog.live.get(name, [name]))
-        return [name for name in names if name in wide]
-    return []
+    return [name for name in names if name in wide]

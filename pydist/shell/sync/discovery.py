@@ -8,58 +8,20 @@ from torch import nn
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.engines.megatron_live import (
-    Place,
-    Stage,
-    layout_of_stages,
-    require_same_function,
-)
 from pydist.core.layouts.kinds.live import Entry, agreed, live_layout
 from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
 from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.decoder import Decoder
 from pydist.core.models.quantized import quantized_like
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
-from pydist.shell.group.channel import Channel, collective
+from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group
+from pydist.shell.sync.of_megatron import megatron_layout
 from pydist.shell.sync.own_rank import remember_own_rank
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.describing import Description, describe
 from pydist.tensors.weights.tracing import Loader, trace
-
-
-def _megatron_part(weights: Weights | None, model: ModelSpec | None) -> tuple[Place, Stage] | None:
-    """With no `model`, one that is not cut up is a module like any other."""
-    if not isinstance(weights, nn.Module) or not (chunks := megatron.chunks_of(weights)):
-        return None
-    place, stage = megatron.part_of(weights)
-    if model is None and max(stage.sizes) == 1:
-        return None
-    if model is None or not isinstance(model.structure, Decoder):
-        raise PydistError(megatron.NEEDS_MODEL)
-    require_same_function(megatron.settings_of(chunks[0]), model)
-    return place, stage
-
-
-def _megatron_layout(
-    channel: Channel,
-    weights: Weights | None,
-    model: ModelSpec | None,
-    part: tuple[Place, Stage] | None,
-    stages: list[Stage],
-) -> Layout:
-    own = [(part[0], stages.index(part[1]))] if part else []
-    everyone = channel.gather(own, list[tuple[Place, int]])
-    parts = {rank: (its[0][0], stages[its[0][1]]) for rank, its in enumerate(everyone) if its}
-    with channel.together():
-        if model is None:
-            raise PydistError(megatron.NEEDS_MODEL)
-        layout = layout_of_stages(model, parts)
-        if isinstance(weights, nn.Module) and part:
-            megatron.require_all_placed(weights, layout, channel.rank)
-    return remember_own_rank(layout, channel.rank)
 
 
 def layout_of(
@@ -71,7 +33,8 @@ def layout_of(
     """The layout of live weights, read off their DTensor placements. Collective.
 
     The logical tensors of a transformers model are those that `save_pretrained` would write. A
-    Megatron `GPTModel`, or a list of its chunks, gives a `MegatronLayout`, and needs `model`.
+    Megatron model, or a list of its chunks, needs `model`. It gives a `MegatronLayout` if that has
+    a family, and otherwise what a trace of Megatron-Bridge's mappings shows.
 
     Args:
         weights: A module or a mapping of tensors, or None on a rank that holds nothing.
@@ -91,8 +54,8 @@ def layout_of(
     with collective(group, "layout_of") as channel:
         with channel.together() as ballot:
             weights, mine = megatron.as_one_module(weights), Description()
-            if part := _megatron_part(weights, model):
-                ballot.vote("stage", part[1])
+            if module := megatron.to_be_read(weights, model):
+                ballot.vote("megatron", True)
             elif weights is not None:
                 mine = describe(weights, model)
             if mine.entries:
@@ -100,8 +63,11 @@ def layout_of(
                 ballot.vote("unsure", mine.unsure)
             if mine.config_json:
                 ballot.vote("config", mine.config_json)
-        if stages := ballot.values("stage", Stage):
-            return _megatron_layout(channel, weights, model, part, stages)
+        if ballot.values("megatron", bool):
+            with channel.together():
+                if model is None:
+                    raise PydistError(megatron.NEEDS_MODEL)
+            return remember_own_rank(megatron_layout(channel, module, model), channel.rank)
         if not (tables := ballot.values("entries", tuple[Entry, ...])):
             raise PydistError("no rank has any tensor")
         seat = [(tables.index(mine.entries), mine.coordinates)] if mine.entries else []

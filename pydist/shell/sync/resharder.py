@@ -216,6 +216,7 @@ class Resharder:
                     is_due = ballot.values("runs to prove", int)
                     compare = verify or any(is_due)
                     faults = move(channel, self._paths, run, compare, may_mend=bool(is_due))
+                    run.dst.write_back()
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
             if is_writing:

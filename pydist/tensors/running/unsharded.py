@@ -75,6 +75,7 @@ def fill_from_whole(
             program.scales.settle(run, ())
         bounds = [total * round_ // pace.rounds for round_ in range(pace.rounds + 1)]
         drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
+        run.dst.write_back()
     return into if isinstance(into, Mapping) else run.dst.found
 
 

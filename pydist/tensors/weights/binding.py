@@ -27,6 +27,9 @@ from pydist.tensors.weights.staleness import warn_if_stale
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
 
+PLUS_ONE = "_plus_one"
+"""Follows a weight's name in a layout, if its module keeps it as one less than it is stored."""
+
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -51,6 +54,8 @@ class Bound:
         """The entries that the layout does not know."""
         self.twins: list[tuple[int, int]] = []
         """A buffer that the layout ties to another but that has its own storage, and the other."""
+        self._shifted: list[tuple[Tensor, Tensor]] = []
+        """Weights, each with the copy that stands in for it, which is one more."""
         self.side = side
         self.lease: Lease | None = None
         """Only for a run that its caller does not wait for."""
@@ -130,8 +135,19 @@ class Bound:
             # A loader may fill buffers that state_dict() leaves out.
             buffers = dict(weights.named_buffers(remove_duplicate=False))
             self.extras |= {key: buffers[key] for key in keys.values() if key in buffers}
+        if shifted := [x.removesuffix(PLUS_ONE) for x in absent if x.endswith(PLUS_ONE)]:
+            for name, key in _keys(self.extras, shifted).items():
+                if isinstance(weight := self.extras.pop(key, None), Tensor):
+                    copy = self.extras[keys[name + PLUS_ONE]] = weight.detach() + 1
+                    self._shifted.append((weight.detach(), copy))
         pairs = zip(names, values, strict=True)
         return [self.extras.pop(keys[name], None) if x is None else x for name, x in pairs]
+
+    def write_back(self) -> None:
+        """Of a destination, after a run."""
+        for weight, copy in self._shifted:
+            if any(copy is written for written in self.given):
+                torch.sub(copy, 1, out=weight)
 
     @cached_property
     def found(self) -> dict[str, Tensor]:
@@ -227,6 +243,7 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
     own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
     known = set(map(id, own))
     strangers = [(name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()]
+    strangers = [(name, tensor) for name, tensor in strangers if not name.endswith(PLUS_ONE)]
     if strangers:
         storages = {tensor.untyped_storage()._cdata for tensor in own}
         for name, tensor in strangers:

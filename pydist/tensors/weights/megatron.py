@@ -1,7 +1,7 @@
 """Reads sizes, groups and settings off a live megatron-core model, which is never imported."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -10,14 +10,14 @@ from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.engines.megatron_live import Place, Stage
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
 from pydist.tensors.weights.binding import entries_of
 from pydist.tensors.weights.modules import names_without_wrappers, unwrapped
 
 W = TypeVar("W")
 
 NEEDS_MODEL = (
-    "a Megatron model does not know its tensors' Hugging Face names; give "
-    "model=ModelSpec.from_hf_config(config), with a Family if its architecture is not built in"
+    "a Megatron model does not know its tensors' Hugging Face names; give model=read_model(name)"
 )
 _OF_THE_MODULE = (
     "position_embedding_type",
@@ -37,36 +37,60 @@ def as_one_module(weights: W | Sequence[nn.Module]) -> W | nn.Module:
     return chunks[0] if len(chunks) == 1 else chunks
 
 
+def _language_model(chunk: Any) -> Any:
+    """One that also sees or hears holds it as a part."""
+    for module in (chunk, chunk._modules.get("language_model")):
+        if any(kind.__name__ == "LanguageModule" for kind in type(module).__mro__):
+            return module
+    return None
+
+
 def chunks_of(weights: object) -> list[Any]:
-    """Its `GPTModel`s, if it is made of those."""
+    """Its Megatron models, if it is made of those."""
     given = list(weights) if isinstance(weights, nn.ModuleList) else [weights]
     chunks = [unwrapped(each) for each in given if isinstance(each, nn.Module)]
-    is_gpt = (any(kind.__name__ == "GPTModel" for kind in type(x).__mro__) for x in chunks)
-    return chunks if all(is_gpt) and all(hasattr(x, "pg_collection") for x in chunks) else []
+    return chunks if all(hasattr(_language_model(x), "pg_collection") for x in chunks) else []
 
 
-def settings_of(chunk: Any) -> dict[str, object]:
-    settings: dict[str, object] = vars(chunk.config) | {
-        x: getattr(chunk, x, None) for x in _OF_THE_MODULE
-    }
-    activation = str(settings["activation_func"]).lower()
+def to_be_read(weights: object, model: ModelSpec | None) -> nn.Module | None:
+    """With no `model`, a Megatron model that is not cut up is a module like any other."""
+    if not isinstance(weights, nn.Module) or not (chunks := chunks_of(weights)):
+        return None
+    return weights if model or any(group.size() > 1 for group in _axes(chunks[0])) else None
+
+
+def _axes(chunk: Any) -> list[Any]:
+    module = _language_model(chunk)
+    groups, has_experts = module.pg_collection, module.config.num_moe_experts
+    return [groups.pp, groups.tp, *([groups.ep, groups.expt_tp] if has_experts else ())]
+
+
+def comparable(given: Mapping[str, object]) -> dict[str, object]:
+    settings = {name: tuple(x) if isinstance(x, list) else x for name, x in given.items()}
+    function = settings["activation_func"]
+    activation = str(getattr(function, "__name__", function)).lower()
     settings["activation_func"] = next((x for x in ("silu", "gelu") if x in activation), activation)
     settings["moe_router_topk_scaling_factor"] = settings["moe_router_topk_scaling_factor"] or 1.0
-    if settings["position_embedding_type"] == "yarn":
+    if settings.get("position_embedding_type") == "yarn":
         settings["position_embedding_type"] = "rope"
     return settings
 
 
-def _tensors(weights: nn.Module) -> dict[str, Tensor]:
+def settings_of(chunk: Any) -> dict[str, object]:
+    module = _language_model(chunk)
+    own = {name: getattr(module, name) for name in _OF_THE_MODULE if hasattr(module, name)}
+    return comparable(vars(module.config) | own)
+
+
+def tensors_of(weights: nn.Module) -> dict[str, Tensor]:
     given = {n: x for n, x in entries_of(weights).items() if not n.endswith("_extra_state")}
     given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     return {own: given[name] for name, own in names_without_wrappers(weights, given).items()}
 
 
 def part_of(weights: nn.Module) -> tuple[Place, Stage]:
-    chunks, tensors = chunks_of(weights), _tensors(weights)
-    groups, config = chunks[0].pg_collection, chunks[0].config
-    axes = [groups.pp, groups.tp, *([groups.ep, groups.expt_tp] if config.num_moe_experts else ())]
+    chunks, tensors = chunks_of(weights), tensors_of(weights)
+    axes, config = _axes(chunks[0]), chunks[0].config
     place = Place(*[group.rank() for group in axes], *[0] * (4 - len(axes)))
     sizes = Place(*[group.size() for group in axes], *[1] * (4 - len(axes)))
     dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
@@ -87,7 +111,7 @@ def part_of(weights: nn.Module) -> tuple[Place, Stage]:
 
 def require_all_placed(weights: nn.Module, layout: Layout, rank: int) -> None:
     """Layers for multi-token prediction do not change what the model generates, and may stay."""
-    known, tensors = layout.shapes(rank).keys() | layout.aliases(rank), _tensors(weights)
+    known, tensors = layout.shapes(rank).keys() | layout.aliases(rank), tensors_of(weights)
     placed = {id(tensors[name]) for name in known if name in tensors}
     strays = [
         name

@@ -84,6 +84,7 @@ class Worker(CPUWorker):
     """Waking discards the weights, so whatever was written while it slept is lost."""
 
     def wake_up(self, tags=None):
+        fail_if_asked()
         if tags is None or "weights" in tags:
             for parameter in self.get_model().parameters():
-                parameter.data.fill_(torch.nan)
+                parameter.data.fill_(torch.nan if parameter.is_floating_point() else 1)

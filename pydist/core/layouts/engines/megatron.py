@@ -52,6 +52,7 @@ _MODULES: dict[str | None, str] = {
     "shared_gate": "mlp.shared_experts.linear_fc1",
     "shared_up": "mlp.shared_experts.linear_fc1",
     "shared_down": "mlp.shared_experts.linear_fc2",
+    "shared_router": "mlp.shared_experts",
     "expert_gate": "linear_fc1",
     "expert_up": "linear_fc1",
     "expert_down": "linear_fc2",
@@ -206,6 +207,8 @@ class MegatronLayout(GridLayout):
             name = f"mlp.experts.{name}"
         elif role == "router_bias":
             name = f"{module}.expert_bias"
+        elif role == "shared_router":
+            name = f"{module}.gate_weight"
         elif te and role in _FUSED_NORMS and not apart.get(role or ""):
             name = f"{_MODULES[_FUSED_NORMS[role]]}.layer_norm_{leaf}"
         else:

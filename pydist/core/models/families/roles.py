@@ -32,6 +32,7 @@ Role: TypeAlias = Literal[
     "shared_gate",
     "shared_up",
     "shared_down",
+    "shared_router",
     "expert_gate",
     "expert_up",
     "expert_down",
