@@ -15,6 +15,7 @@ SUITES = (
     "cluster",
     "engines",
     "sglang",
+    "slow_routes",
 )
 
 

@@ -6,6 +6,7 @@ python -m tests.architectures.against_peft [CASE ...]
 import copy
 import sys
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 
 import peft
@@ -87,7 +88,7 @@ BASES = {
     "nf4": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
     "int8": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
     "torchao": lambda: transformers.TorchAoConfig(
-        __import__("torchao").quantization.Int8WeightOnlyConfig()
+        import_module("torchao.quantization").Int8WeightOnlyConfig()
     ),
 }
 METHODS = {kind.value: its for kind, its in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
@@ -189,7 +190,7 @@ def check(case, folder):
             effect = (logprobs(model) - wanted).norm()
         error = (logprobs(ours) - wanted).norm()
         assert error < 0.3 * effect, (error, effect)
-        return f"(off by {error / effect:.2f} of the adapter's effect)"
+        return None
     theirs = by_the_library(adapted(case).merge_and_unload)
     if not torch.allclose(logprobs(theirs), wanted, atol=1e-3):
         torch.testing.assert_close(logprobs(ours), wanted, atol=1e-3, rtol=0)

@@ -3,6 +3,7 @@
 python -m tests.architectures.converting [CLASS ...]
 """
 
+import os
 import sys
 import warnings
 from contextlib import ExitStack
@@ -79,4 +80,5 @@ def check(name, folder, **changes):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    os.environ["TQDM_DISABLE"] = "1"
     sys.exit(sweep(check, architectures()))

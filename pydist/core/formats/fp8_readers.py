@@ -10,6 +10,13 @@ from pydist.core.models.families.roles import FUSED_MODULES
 from pydist.core.models.spec import ModelSpec
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_TOWER = re.compile(r"(^|[._])(audio|visual|vision|encoder)[._]")
+"""vLLM builds most parts that see or hear with plain layers, whatever the config says."""
+_MISREAD = {
+    *("beam", "blip-2", "falcon_h1", "glm_ocr", "gpt2", "hrm_text", "lfm3_vl", "mistral3"),
+    *("granitemoe", "granitemoehybrid", "granitemoeshared", "whisper"),
+}
+"""The model types for which `make sweep` shows that one of the readers fails or errs."""
 
 
 def _joined_as(name: str) -> str:
@@ -34,6 +41,14 @@ def like_other_layers(
     ]
 
 
+def require_readers(model_type: object) -> None:
+    if str(model_type) in _MISREAD:
+        raise PydistError(
+            f"transformers or vLLM misreads a {model_type} in block FP8; serve the plain model "
+            "with --quantization fp8"
+        )
+
+
 def readable(model: ModelSpec, chosen: Collection[str], scheme: BlockFp8) -> tuple[list[str], str]:
     """Those of `chosen` that may be quantised, and what to say of the others."""
     shapes, sets = model.shapes, {_joined_as(name): name for name in chosen}
@@ -48,8 +63,12 @@ def readable(model: ModelSpec, chosen: Collection[str], scheme: BlockFp8) -> tup
         for name in chosen
         if len(shape := shapes.get(name, ())) != 2 or shape[0] % rows or shape[1] % columns
     }
+    unfit.update(_joined_as(name) for name in chosen if _TOWER.search(name))
     left = [name for name in chosen if _joined_as(name) in unfit]
-    why = f"transformers and vLLM read only matrices of whole {rows} x {columns} blocks rightly"
+    why = (
+        f"transformers and vLLM read only matrices of whole {rows} x {columns} blocks rightly, and "
+        "only in a language model's decoder"
+    )
     if len(left) == len(chosen):
         raise PydistError(f"no weight can be quantised, such as {some(left, 2)}: {why}")
     kept = [name for name in chosen if _joined_as(name) not in unfit]

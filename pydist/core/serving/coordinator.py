@@ -11,7 +11,7 @@ from itertools import count
 from typing import Literal, NamedTuple, TypeAlias
 
 from pydist.core.errors import some
-from pydist.core.serving.orders import Order, OrderName, Status, Version
+from pydist.core.serving.orders import UNHEARD, Order, OrderName, Status, Version
 from pydist.core.serving.states import CHANGED
 from pydist.core.serving.steps import Fault, Outcome, Step, Steps, WorkerName
 
@@ -43,6 +43,12 @@ class _Round(NamedTuple):
         own = self.silent.get(engine)
         if self.fault and own and not own.timed_out:
             return self.fault._replace(text=f"{self.fault.text}; {own.text}")
+        if (
+            self.fault
+            and (refusal := self.refused.get(engine))
+            and refusal.text.startswith(UNHEARD)
+        ):
+            return self.fault._replace(text=refusal.text)
         found = self.fault or own or self.refused.get(engine)
         return found or next(iter((self.silent | self.refused).values()))
 

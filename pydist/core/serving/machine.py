@@ -3,7 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from pydist.core.serving.orders import InFlight, Order, Profile, Status, Version, WorkerReport
+from pydist.core.serving.orders import (
+    UNHEARD,
+    InFlight,
+    Order,
+    Profile,
+    Status,
+    Version,
+    WorkerReport,
+)
 from pydist.core.serving.states import CHANGED, TRANSITIONS, Event, State
 
 FROZEN = (
@@ -103,7 +111,9 @@ class Machine:
         try:
             reports = self._scheduler.on_workers(order)
         except Exception as error:
-            reports = [WorkerReport(f"{type(error).__name__}: {error}", has_written=True)]
+            reports = [
+                WorkerReport(f"{UNHEARD}: {type(error).__name__}: {error}", has_written=True)
+            ]
         failure = next((report.failure for report in reports if report.failure), None)
         self._connection = None if failure or order.name == "leave" else order.connection
         if order.name == "join" and not failure:

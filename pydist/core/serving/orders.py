@@ -10,6 +10,9 @@ InFlight: TypeAlias = Literal["wait", "abort", "keep"]
 Version: TypeAlias = int | str | None
 OrderName: TypeAlias = Literal["status", "join", "pause", "write", "commit", "release", "leave"]
 
+UNHEARD = "it could not command its workers"
+"""How a refusal begins whose cause no worker can have told the trainer."""
+
 
 class Invitation(Frozen):
     """How an engine's workers reach the trainer, and what all on that connection must agree on."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import Stored, headers_in, saved_model
-from pydist.core.formats.fp8_readers import like_other_layers, readable
+from pydist.core.formats.fp8_readers import like_other_layers, readable, require_readers
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.unsharded import read_as, whole_layout, worth_naming
 from pydist.core.models.block_fp8 import BlockFp8, scheme_in
@@ -95,6 +95,7 @@ def _source(path: Path, config: Mapping[str, Any] | None, stored: Mapping[str, S
 
 
 def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec:
+    require_readers(json.loads(source.known.config_json or "{}").get("model_type"))
     chosen = selection(source.known, scheme)
     chosen += like_other_layers(source.extras, chosen, scheme)
     names, remark = readable(model, chosen, scheme)

@@ -25,7 +25,7 @@ _DECIDING = """
     attention_output_gate gated_linear_unit glu_linear_offset layernorm_epsilon
     layernorm_zero_centered_gamma moe_mlp_glu_interleave_size moe_router_group_topk
     moe_router_num_groups moe_router_pre_softmax moe_router_score_function moe_router_topk
-    moe_router_topk_scaling_factor mrope_section normalization num_attention_heads num_layers
+    moe_router_topk_scaling_factor mrope_section normalization num_attention_heads
     num_query_groups position_embedding_type rotary_base rotary_interleaved rotary_percent
     share_embeddings_and_output_weights softmax_type window_size
 """.split()  # noqa: SIM905
@@ -93,11 +93,17 @@ class Bridged:
 
     def list_tasks(self) -> None:
         """Collective, over Megatron's pipeline group."""
+        from megatron.bridge.models.hf_pretrained.state import StateDict
+
+        blanks = {name: torch.empty(x, device="meta") for name, x in self._model.shapes.items()}
+        files = SimpleNamespace(config=self._config, state=StateDict(blanks))
+        check = self._bridge._validate_conversion_mappings
+        # The trace tells what the files lack, and lets prediction layers pass.
+        self._bridge._validate_conversion_mappings = lambda known, names, _: check(known, names)
         try:
-            self._tasks = self._bridge.build_conversion_tasks(self._config, self._chunks)
+            self._tasks = self._bridge.build_conversion_tasks(files, self._chunks)
         except ValueError as error:
             raise PydistError(f"Megatron-Bridge cannot map this model: {error}") from None
-        self._bridge.hf_pretrained = SimpleNamespace(config=self._config)  # As if it had files.
 
     def _convert(self, task: Any, tensors: Mapping[str, Tensor]) -> Tensor | None:
         from megatron.bridge.models.conversion import param_mapping

@@ -71,7 +71,7 @@ def comparable(given: Mapping[str, object]) -> dict[str, object]:
     activation = str(getattr(function, "__name__", function)).lower()
     settings["activation_func"] = next((x for x in ("silu", "gelu") if x in activation), activation)
     settings["moe_router_topk_scaling_factor"] = settings["moe_router_topk_scaling_factor"] or 1.0
-    if settings.get("position_embedding_type") == "yarn":
+    if settings.get("position_embedding_type") in ("yarn", "mrope"):
         settings["position_embedding_type"] = "rope"
     return settings
 
