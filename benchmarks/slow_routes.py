@@ -47,7 +47,7 @@ def main() -> None:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         plain.save_pretrained(root / "plain")
         compressed.save_compressed(plain, root / "int8", ["W8A8"] * plain.config.num_hidden_layers)
-        engines = {
+        engines: dict[str, list[Any]] = {
             FAST: [root / "plain"],
             "--enable-lora": [root / "plain", "--enable-lora"],
             "FP8 as it loads": [root / "plain", "--quantization=fp8_per_tensor"],
@@ -61,7 +61,7 @@ def main() -> None:
             stack.callback(started[name].end)
         urls = {name: server.wait().url for name, server in started.items()}
         pairs = {name: (urls[FAST], trainer) for name, trainer in _trainers(plain).items()}
-        times = {}
+        times: dict[str, float] = {}
         for name, (url, trainer) in (pairs | {x: (url, plain) for x, url in urls.items()}).items():
             with pydist.connect_engines(url, trainer) as connected:
                 times |= medians({name: connected.update}, repeats=5)

@@ -78,7 +78,9 @@ def there_and_back(rank, url, cause):
 WIDE = [pytest.mark.wide, pytest.mark.stacks]
 CASES = [
     pytest.param(compressed, "-tp=2", "compressed-tensors", id="compressed-tensors"),
-    pytest.param(calibrated_block_fp8, "--enable-lora", "--enable-lora", id="block-lora"),
+    pytest.param(
+        calibrated_block_fp8, "--enable-lora", "--enable-lora", id="block-lora", marks=WIDE
+    ),
     pytest.param(calibrated_block_fp8, "-pp=2", "", id="block", marks=WIDE),
     pytest.param(plain, "--quantization=fp8_per_tensor", "quantisation", id="online", marks=WIDE),
     pytest.param(fp8_by_tensor, "-pp=2", "quantisation, fp8", id="by-tensor", marks=WIDE),
