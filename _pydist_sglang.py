@@ -1,4 +1,4 @@
-"""The entry point that every SGLang process runs. It loads pydist only when a trainer calls."""
+"""The entry point that every SGLang process runs. It loads no more of pydist than it must."""
 
 from collections.abc import Callable
 from importlib.metadata import version
@@ -25,11 +25,21 @@ def _marked(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     return plain(*arguments, **options) | {"pydist": version("pydist")}
 
 
+def _building(plain: Callable[..., Any], model_config: Any, *more: Any, **options: Any) -> Any:
+    model = plain(model_config, *more, **options)
+    if model_config.quantization:
+        from pydist.engines.sglang.rebuilding import record
+
+        record(model)
+    return model
+
+
 _HOOKS: dict[str, Callable[..., Any]] = {
     "managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update": _in_frontend,
     "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
     ".plugin_weight_update": _in_worker,
     "entrypoints.server_utils.build_server_info": _marked,
+    "model_loader.loader._initialize_model": _building,
 }
 
 

@@ -22,7 +22,7 @@ from pydist.tensors.warning import warn
 from pydist.tensors.weights.tracing import needing_values
 
 
-class _Trace(NamedTuple):
+class Trace(NamedTuple):
     kept: ModelSpec
     """The tensors that the loader only moves."""
     holding: Holding
@@ -45,19 +45,23 @@ class _Trace(NamedTuple):
         sources = self.sources({each.name for each in held if itemsize(each.dtype) == 1})
         return sorted(x for x in sources if model.dtype_of(x) in CASTABLE and "_scale" not in x)
 
-    def sources(self, weights: Set[str] | None = None) -> set[str]:
-        """The tensors that go into those weights, or into any."""
+    def loads(self) -> set[tuple[str, str]]:
+        """Each tensor, with each weight that it goes into."""
         pieces, names, held = self._pieces, catalog_of(self.kept).names, self.holding.tensors
         pairs = zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True)
-        return {names[t] for t, local in pairs if weights is None or held[local].name in weights}
+        return {(names[tensor], held[local].name) for tensor, local in pairs}
+
+    def sources(self, weights: Set[str] | None = None) -> set[str]:
+        """The tensors that go into those weights, or into any."""
+        return {tensor for tensor, weight in self.loads() if weights is None or weight in weights}
 
 
-def _trace(receiver: Receiver, model: ModelSpec, skipped: set[str]) -> _Trace:
+def trace_with_skips(receiver: Receiver, model: ModelSpec, skipped: set[str]) -> Trace:
     """Tensors that the loader does arithmetic on are added to `skipped`."""
     while True:
         kept = model_without(model, [name for name in model.shapes if name in skipped])
         try:
-            return _Trace(kept, receiver.trace(model, kept))
+            return Trace(kept, receiver.trace(model, kept))
         except PydistError as error:
             if skipped.issuperset(names := needing_values(error)):
                 raise
@@ -65,7 +69,7 @@ def _trace(receiver: Receiver, model: ModelSpec, skipped: set[str]) -> _Trace:
 
 
 def _prove_nothing_stale(
-    receiver: Receiver, model: ModelSpec, ours: _Trace, skipped: Set[str]
+    receiver: Receiver, model: ModelSpec, ours: Trace, skipped: Set[str]
 ) -> bool:
     """Returns whether it could tell. Names differ between stored forms, so elements decide."""
     if (checkpoint := receiver.checkpoint) is None:
@@ -74,7 +78,7 @@ def _prove_nothing_stale(
     if not (absent := checkpoint.shapes.keys() - model.shapes.keys()):
         return True
     try:
-        theirs = _trace(receiver, checkpoint, their_skipped := set(skipped))
+        theirs = trace_with_skips(receiver, checkpoint, their_skipped := set(skipped))
     except PydistError:
         return False
     short = (theirs.filled() - ours.filled()).keys()
@@ -95,7 +99,7 @@ def _refuse_unused(model: ModelSpec, unused: list[str]) -> None:
 
 
 def _check(
-    receiver: Receiver, model: ModelSpec, own: _Trace, skipped: Set[str], unused: list[str]
+    receiver: Receiver, model: ModelSpec, own: Trace, skipped: Set[str], unused: list[str]
 ) -> None:
     is_proven = _prove_nothing_stale(receiver, model, own, skipped)
     receiver.check(model, own.holding, set(unused), is_whole=not skipped, is_proven=is_proven)
@@ -108,7 +112,7 @@ def prove_compressed(channel: Channel, receiver: Receiver | None, model: ModelSp
     """Collective. For workers that compress whole tensors before their loaders get them."""
     with channel.together() as ballot:
         if receiver and (stored := receiver.compressed(model)):
-            own = _trace(receiver, stored, skipped := set[str]())
+            own = trace_with_skips(receiver, stored, skipped := set[str]())
             if uncoded := own.uncoded():
                 raise PydistError(
                     f"it holds {some(uncoded)} quantised, and its config does not say how"
@@ -138,7 +142,7 @@ def trace_workers(
         with channel.together() as ballot:
             try:
                 if receiver:
-                    own = _trace(receiver, model, its_skipped := set(skipped))
+                    own = trace_with_skips(receiver, model, its_skipped := set(skipped))
                     ballot.vote("holding", own.holding)
                     ballot.vote("skipped", sorted(its_skipped))
                     ballot.vote("scheme", receiver.scheme())
@@ -160,7 +164,7 @@ def trace_workers(
         if not schemes[0] or (coded := with_codes(kept, holdings, schemes[0])) is kept:
             break
         model = quantized_like(model, coded)
-    loaded = set().union(*(_Trace(kept, holding).sources() for holding in holdings))
+    loaded = set().union(*(Trace(kept, holding).sources() for holding in holdings))
     unused = [name for name in kept.shapes if name not in loaded]
     _refuse_unused(kept, unused)
     with channel.together() as ballot:

@@ -116,7 +116,17 @@ class ModuleReceiver(ABC):
         configs = (self._model_config.hf_config, self._model_config.hf_text_config)
         return next(filter(None, (getattr(config, CONFIG_KEY, None) for config in configs)), {})
 
-    def _read_calibration(self, model: ModelSpec, place: str) -> None:
+    @property
+    def _block(self) -> Any:
+        """None unless its checkpoint is block FP8."""
+        stored = self._stored_quantization
+        return stored.get("weight_block_size") if stored.get("quant_method") == "fp8" else None
+
+    def _study_checkpoint(self, model: ModelSpec, place: str) -> None:
+        if not self._stored_quantization:
+            return
+        if not self._block:
+            self._compress_for_loader(model)
         found = calibration_in(place, self._model_config.revision)
         self._calibration = {
             n: x.to(self.device) for n, x in found.items() if n not in model.shapes
@@ -199,9 +209,10 @@ class ModuleReceiver(ABC):
         twins = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
         tensors = {**tensors, **twins}
         with torch.no_grad():
-            self._load(
-                (self._compression.compress(tensors) if self._compression else tensors).items()
-            )
+            self._load_stored(self._compression.compress(tensors) if self._compression else tensors)
+
+    def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
+        self._load(tensors.items())
 
     def _begin_loading(self) -> None:
         """An engine holds a layer's tensors until it has them all, so the scales come first."""

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import pydist
 from tests import ranks
-from tests.engines.servers import FP8_SCHEME, Server, build, call, gap, generate, sharded
+from tests.engines.servers import FP8_SCHEME, Server, build, gap, generate, sharded
 from tests.fp8 import quantized
+from tests.stacks.engines import connect, sleep, wake_kv_cache
 
 pytestmark = pytest.mark.engines
 LAYERS = {"num_hidden_layers": 6, "intermediate_size": 256, "head_dim": 64}
@@ -20,11 +21,11 @@ def plain(model, folder):
     model.save_pretrained(folder)
 
 
-def compressed(model, folder):
+def compressed(model, folder, **options):
     from tests.engines.compressed import save_compressed
 
     with warnings.catch_warnings(action="ignore"):
-        save_compressed(model, folder)
+        save_compressed(model, folder, **options)
 
 
 def calibrated_block_fp8(model, folder):
@@ -40,10 +41,7 @@ def calibrated_block_fp8(model, folder):
 
 
 def fp8_by_tensor(model, folder):
-    from tests.engines.compressed import save_compressed
-
-    with warnings.catch_warnings(action="ignore"):
-        save_compressed(model, folder, ["FP8"] * 6)
+    compressed(model, folder, presets=["FP8"] * 6)
     stated = {"quant_method": "fp8", "activation_scheme": "static"}
     stated["ignored_layers"] = ["model.layers.1.self_attn.o_proj"]
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": stated}
@@ -58,7 +56,7 @@ def there_and_back(rank, url, cause):
 
     fresh, model = on_first(generate), sharded(build("llama", 0, **LAYERS))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        engines = pydist.connect_engines(url, model, staging_bytes=400_000, timeout=60)
+        engines = connect(url, model, staging_bytes=400_000, timeout=60)
     assert [cause in str(each.message) for each in caught] == [True] * bool(cause)
     with engines:
         for seed in (1, 0):
@@ -69,9 +67,9 @@ def there_and_back(rank, url, cause):
             found = on_first(generate)
             assert (found == fresh) == (seed == 0)
             assert gap(whole, *found) < gap(build("llama", 1 - seed, **LAYERS), *found) / 2
-        on_first(call, "sleep?level=2", {})
+        on_first(sleep)
         engines.update()
-        on_first(call, "wake_up?tags=kv_cache", {})
+        on_first(wake_kv_cache)
         assert on_first(generate) == fresh
 
 
@@ -87,14 +85,20 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("save", "flag", "cause"), CASES)
-def test_it_ends_as_a_fresh_engine(save, flag, cause, tmp_path):
+def serve_and_update(folder, save, cause, *flags, stack=None):
     model = build("llama", 0, **LAYERS)
     model.config.architectures = [type(model).__name__]
-    save(model, tmp_path / "model")
-    flags = "--skip-tokenizer-init --dtype=float32 --enable-sleep-mode --no-enable-prefix-caching"
-    server = Server(tmp_path, tmp_path / "model", *flags.split(), flag).start()
+    save(model, folder / "model")
+    flags = "--skip-tokenizer-init", "--dtype=float32", *flags
+    server = Server(folder, folder / "model", *flags, stack=stack).start()
     try:
         ranks.run(2, there_and_back, server.wait().url, cause)
     finally:
         server.end()
+
+
+@pytest.mark.parametrize(("save", "flag", "cause"), CASES)
+def test_it_ends_as_a_fresh_engine(save, flag, cause, tmp_path):
+    serve_and_update(
+        tmp_path, save, cause, flag, "--enable-sleep-mode", "--no-enable-prefix-caching"
+    )

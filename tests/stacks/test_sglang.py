@@ -1,5 +1,7 @@
 """What is particular to SGLang: its keys, its fleet with vLLM, block FP8 and derived weights."""
 
+from functools import partial
+
 import pytest
 
 import pydist
@@ -12,6 +14,7 @@ from tests.engines.servers import (
     generate,
     serving,
 )
+from tests.engines.test_quantized import compressed, plain, serve_and_update
 from tests.stacks.engines import STACKS, connect, train, train_for_fp8
 
 pytestmark = [
@@ -43,6 +46,19 @@ def test_derived_weights_follow(servers, tmp_path):
 def test_block_fp8(servers):
     """SGLang's loader of Llama drops block scales, so that model is refused."""
     ranks.run(2, train_for_fp8, servers[1].url, "qwen3")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("save", "flag"),
+    [
+        (partial(compressed, presets=["FP8", "FP8_DYNAMIC", "W8A8"] * 2), "--tp-size=2"),
+        (plain, "--quantization=fp8"),
+    ],
+    ids=["compressed-tensors", "online"],
+)
+def test_other_quantisations_end_as_a_fresh_engine(save, flag, tmp_path):
+    serve_and_update(tmp_path, save, "made anew", flag, "--disable-radix-cache", stack="sglang")
 
 
 def test_one_fleet_with_data_parallel_sglang_and_vllm(servers, llamas):

@@ -6,8 +6,9 @@ off, and runs once when all is written.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor
 from pydist.core.errors import PydistError, some
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
+from pydist.engines.coverage import trace_with_skips
 from pydist.engines.module import ModuleReceiver, views_restored
+from pydist.engines.sglang.rebuilding import Rebuilding
 from pydist.tensors.weights.ledger import key_of
 from pydist.tensors.weights.tracer import Tracer
 
@@ -33,6 +36,8 @@ class SglangReceiver(ModuleReceiver):
         self._updater, self._sessions = runner.weight_updater, sessions
         self._deriving: dict[Any, None] = {}
         """The modules whose `post_load_weights` the loader calls."""
+        is_rebuilt = self._model_config.quantization and not self._block
+        self._rebuilding = Rebuilding(runner.model, device) if is_rebuilt else None
 
     @property
     def _has_head(self) -> bool:
@@ -42,8 +47,11 @@ class SglangReceiver(ModuleReceiver):
         self._refuse_other_model(model)
         if rejection := self._updater.load_rejection("an update"):
             raise PydistError(rejection)
-        if self._stored_quantization:
-            self._read_calibration(model, self._model_config.model_path)
+        self._study_checkpoint(model, self._model_config.model_path)
+        if self._rebuilding:
+            self._learn_sources(self._rebuilding, self.compressed(model) or model)
+            method = self._model_config.quantization
+            return f"its layers are made anew, because of its quantisation, {method}"
         if any(x.device != self.device for x in self._module.parameters() if x.numel()):
             return "SGLang has offloaded some of its weights"
         before = {name: key_of(x) for name, x in self._module.named_parameters()}
@@ -51,22 +59,43 @@ class SglangReceiver(ModuleReceiver):
             moved = [n for n, x in self._module.named_parameters() if key_of(x) != before.get(n)]
         return f"SGLang unpacks {some(moved)} into other memory" if moved else None
 
+    def _learn_sources(self, rebuilding: Rebuilding, stored: ModelSpec) -> None:
+        found = trace_with_skips(self, stored, skipped := set[str]())
+        computed = [x for x in skipped if len(stored.shapes[x]) > 1 or "_scale" in x]
+        if computed or self._deriving:
+            raise PydistError(
+                f"its loader computes with {some(sorted(computed)) or 'its weights'}, and pydist "
+                "follows that in no quantisation but block FP8"
+            )
+        rebuilding.learn(found.loads())
+
     def scheme(self) -> BlockFp8 | None:
-        if not self._model_config.quantization:
+        if not self._block:
             return None
         found = (getattr(x, "quant_config", None) for x in self._module.modules())
         settings: Any = next(filter(None, found), None)
-        if not (block := getattr(settings, "weight_block_size", None)):
-            raise PydistError("its FP8 has no weight_block_size, and pydist knows only block FP8")
-        return BlockFp8(block=block, power_of_two=getattr(settings, "scale_fmt", None) == "ue8m0")
+        return BlockFp8(
+            block=self._block, power_of_two=getattr(settings, "scale_fmt", None) == "ue8m0"
+        )
 
     @contextmanager
     def _as_loaded(self) -> Iterator[None]:
         weights = list(self._module.parameters())
         with views_restored(weights), self._updater.weight_scope():
-            with torch.no_grad(), Tracer(weights):  # So it changes views, and no value.
+            with torch.no_grad(), Tracer(weights), self._others():  # It changes views alone.
                 self._updater.begin_weight_update()
-            yield
+            with self._rebuilding.on_meta() if self._rebuilding else nullcontext():
+                yield
+
+    def _others(self) -> AbstractContextManager[None]:
+        """Only the layers that are not made anew."""
+        return self._rebuilding.hidden() if self._rebuilding else nullcontext()
+
+    def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
+        if self._rebuilding:
+            self._rebuilding.load(tensors, self._load)
+        else:
+            self._load(tensors.items())
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         def note(module: Any, *_: object, **__: object) -> None:
@@ -92,13 +121,24 @@ class SglangReceiver(ModuleReceiver):
         return super().places(names)
 
     def begin(self) -> None:
-        self._updater.begin_weight_update()
+        with self._others():
+            self._updater.begin_weight_update()
+        if self._rebuilding:
+            self._rebuilding.begin()
+        for layer, name in product(self._module.modules(), ("k_scale", "v_scale")):
+            # A sleep loses the KV cache's scales, but not their copies as numbers.
+            scale, number = layer._parameters.get(name), getattr(layer, f"{name}_float", None)
+            if scale is not None and number:
+                scale.data.fill_(number)
         self._begin_loading()
 
     def finish(self, written: Sequence[str]) -> None:
         with torch.no_grad(), self._updater.weight_scope():
             for module in self._deriving:
                 module.post_load_weights()
-        if failure := self._updater.end_weight_update(run_post_load=False):
-            raise PydistError(failure)
+        if self._rebuilding and (unfinished := self._rebuilding.unfinished):
+            raise PydistError(f"{some(unfinished)} did not get all of its tensors")
+        with self._others():
+            if failure := self._updater.end_weight_update(run_post_load=False):
+                raise PydistError(failure)
         self._forget_moved()

@@ -63,7 +63,3 @@ class Settings(BaseModel):
         for name, effect in _UNFIT.items():
             if getattr(self, name) != Settings.model_fields[name].default:
                 raise PydistError(f"--{name.replace('_', '-')} {effect}")
-        if self.quantization not in (None, "fp8"):
-            raise PydistError(
-                f"its weights are quantised ({self.quantization}), and pydist knows only block FP8"
-            )

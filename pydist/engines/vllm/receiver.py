@@ -75,10 +75,7 @@ class VllmReceiver(ModuleReceiver):
         self._refuse_other_model(model)
         if isinstance(self._reloading, InPlace):
             self._tell_of_staging()
-        if self._stored_quantization:
-            if not self.scheme():
-                self._compress_for_loader(model)
-            self._read_calibration(model, self._model_config.model)
+        self._study_checkpoint(model, self._model_config.model)
         return self._cause and f"vLLM reloads layer by layer, because of {self._cause}"
 
     def _tell_of_staging(self) -> None:
@@ -92,15 +89,14 @@ class VllmReceiver(ModuleReceiver):
             warn(message, RuntimeWarning)
 
     def scheme(self) -> BlockFp8 | None:
-        stored = self._stored_quantization
-        if stored.get("quant_method") != "fp8" or not (block := stored.get("weight_block_size")):
+        if not self._block:
             return None
         from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
         settings = self._config.quant_config
         # DeepGEMM would otherwise quantise the weights a second time.
         is_rounded = is_deep_gemm_e8m0_used() and settings.use_deep_gemm is not False
-        return BlockFp8(block=block, power_of_two=is_rounded)
+        return BlockFp8(block=self._block, power_of_two=is_rounded)
 
     def _as_loaded(self) -> AbstractContextManager[None]:
         return self._reloading.as_loaded()

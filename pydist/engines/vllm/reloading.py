@@ -50,6 +50,9 @@ class Directly:
 
     def begin(self) -> None:
         reload.lifecycle.start_reload(self._module)
+        for scale in self._module.parameters():
+            if type(scale).__name__ == "KVCacheScaleParameter":
+                scale.data.fill_(-1)  # That means not loaded yet, which a sleep has lost.
 
     def finish(self, written: Sequence[str]) -> None:
         for name in written:

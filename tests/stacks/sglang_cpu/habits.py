@@ -1,10 +1,12 @@
 """Plain torch where a GPU's kernel would run, with the habits of those kernels."""
 
 import os
+import sys
 
 import torch
 from sglang.srt.layers import linear
-from sglang.srt.layers.quantization import fp8, unquant
+from sglang.srt.layers.quantization import fp8, unquant, utils
+from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 
@@ -38,8 +40,34 @@ def apply(self, layer, x, bias=None, **options):
 
 
 def apply_fp8(self, layer, x, bias=None, **_):
+    if not self.block_quant:
+        return apply_by_rows(self, layer, x, bias)
     scales = spread(layer.weight_scale_inv, self.quant_config.weight_block_size, layer.weight.shape)
     return torch.nn.functional.linear(x, (layer.weight.float() * scales).to(x.dtype), bias)
+
+
+def apply_by_rows(self, layer, x, bias=None, **_):
+    """After the steps for a GPU, which transpose the codes."""
+    if (scale := layer.input_scale) is not None:
+        x = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype) * scale
+    address = layer.weight.data_ptr()
+    assert vars(layer).setdefault("address", address) == address
+    weight = layer.weight.T.float() * layer.weight_scale.reshape(-1, 1)
+    return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+
+def fp8_codes(x, scale):
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def as_on_a_gpu():
+    config = compressed_tensors.CompressedTensorsConfig
+    config._check_scheme_supported = lambda *_, **__: True
+    config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])
+    compressed_tensors._is_cpu, utils.scaled_fp8_quant = False, fp8_codes
+    for scheme in (schemes.CompressedTensorsW8A8Fp8, schemes.CompressedTensorsW8A8Int8):
+        sys.modules[scheme.__module__]._is_cpu = False
+        scheme.apply_weights = apply_by_rows
 
 
 def release(self, request):
@@ -47,13 +75,15 @@ def release(self, request):
     result = _release(self, request)
     if "weights" in self.offload_tags:
         for parameter in self.tp_worker.model_runner.model.parameters():
-            parameter.data.fill_(torch.nan)
+            parameter.data.fill_(torch.nan if parameter.is_floating_point() else 1)
     return result
 
 
 def install():
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
-    fp8.Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
+    as_on_a_gpu()
+    fp8._is_cpu = False
+    fp8.Fp8LinearMethod.process_weights_after_loading_block_quant = lambda self, layer: None
     fp8.Fp8LinearMethod.apply = apply_fp8
     fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])
     SchedulerWeightUpdaterManager.release_memory_occupation = release
