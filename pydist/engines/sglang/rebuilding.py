@@ -43,7 +43,7 @@ def record(model: Any) -> None:
 
 def _states(layer: Any) -> list[dict[str, Any]]:
     helpers = filter(None, (layer.quant_method, getattr(layer, "scheme", None)))
-    return [vars(layer), layer._parameters, layer._buffers, *map(vars, helpers)]
+    return [vars(layer), layer._parameters, layer._buffers, *(vars(each) for each in helpers)]
 
 
 @contextmanager
@@ -110,7 +110,7 @@ class Rebuilding:
 
     def load(self, tensors: Mapping[str, Tensor], load: Callable[[Any], None]) -> None:
         """A layer's tensors wait until they have all come."""
-        ours, others = set[str]().union(*self._due.values()), {}
+        ours, others = set[str]().union(*self._due.values()), dict[str, Tensor]()
         for name, tensor in tensors.items():
             if OF_INPUTS.search(name):
                 self._scales.setdefault(name.rpartition(".")[0], {})[name] = tensor
