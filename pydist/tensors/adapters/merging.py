@@ -11,6 +11,7 @@ from pydist.core.planning.pace import STAGING_BYTES
 from pydist.tensors.adapters import lora
 from pydist.tensors.adapters.by_peft import merged_by_peft
 from pydist.tensors.adapters.dequantizing import dequantized, forget_quantization, is_quantized
+from pydist.tensors.buffers.params import place_of
 from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, skeleton_of
@@ -19,7 +20,7 @@ from pydist.tensors.weights.modules import has_adapters, skeleton_of
 def _origin(layer: Any) -> Hashable:
     """Equal for tied layers whose adapters are tied too, and which therefore stay tied."""
     tensors = map(local_tensor, layer.parameters())
-    return frozenset(x.untyped_storage()._cdata for x in tensors)
+    return frozenset((*place_of(x), x.numel()) for x in tensors)
 
 
 class _Walk:

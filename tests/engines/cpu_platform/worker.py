@@ -24,6 +24,7 @@ CpuCommunicator.reduce_scatterv = kernels.reduce_scatterv
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # 0.29 looks, and never calls.
 utils.check_cpu_sgl_kernel = lambda *_: False
 if _experts := getattr(cpu_moe, "CPUUnquantizedExperts", None):
     _experts.process_weights_after_loading, _experts.apply = lambda *_: None, kernels.experts

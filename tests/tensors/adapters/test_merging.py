@@ -72,6 +72,13 @@ def test_only_adapters_that_are_active_and_not_yet_merged_count(peft, case):
             torch.testing.assert_close(peft.logprobs(with_adapters_merged(model)), bare)
 
 
+def test_layers_in_one_flat_buffer_are_not_taken_for_tied(peft):
+    wanted, model = peft.sent(peft.adapted("LORA")), peft.adapted("LORA")
+    parameters = list(model.parameters())
+    torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(parameters), parameters)
+    torch.testing.assert_close(peft.sent(model), wanted)
+
+
 class Temporaries(TorchDispatchMode):
     """The sizes of the float32 tensors that are made."""
 
