@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
 
 # isort: split
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -25,6 +25,8 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # 0.29 looks, and never calls.
+# From 0.33, each dp rank would want a NUMA node to itself.
+cpu_worker.get_visible_memory_node = cpu_worker.get_worker_memory_nodes = lambda *_: [0]
 utils.check_cpu_sgl_kernel = lambda *_: False
 if _experts := getattr(cpu_moe, "CPUUnquantizedExperts", None):
     _experts.process_weights_after_loading, _experts.apply = lambda *_: None, kernels.experts
@@ -81,7 +83,7 @@ def build_norm(self, *arguments, **options):
 layernorm.GemmaRMSNorm.__init__ = build_norm
 
 
-class Worker(CPUWorker):
+class Worker(cpu_worker.CPUWorker):
     """Waking discards the weights, so whatever was written while it slept is lost."""
 
     def wake_up(self, tags=None):
