@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 
 import pydist
 from pydist.core.formats.checkpoint import has_table
-from pydist.shell.checkpoints.converting import convert
 from pydist.shell.checkpoints.folder import read_json
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
@@ -100,14 +99,15 @@ def check(name, folder, **changes):
 
 
 def check_fp8(name, folder, grid, **changes):
-    """From a plain trainer, against vLLM loading what `pydist convert` wrote."""
+    """From a plain trainer, against vLLM loading a checkpoint in block FP8."""
     quantized.install()
     full = write_checkpoint(name, folder / "plain", **changes)
-    convert(folder / "plain", folder / "fp8", None, pydist.BlockFp8())
+    model = pydist.read_model(folder / "plain")
+    whole = pydist.TorchLayout(model=model).quantized(pydist.BlockFp8())
+    pydist.save_checkpoint(folder / "fp8", whole, pydist.load_checkpoint(folder / "plain", whole))
     coded = {
         n: x for path in (folder / "fp8").glob("*.safetensors") for n, x in load_file(path).items()
     }
-    model = pydist.read_model(folder / "plain")
     source = pydist.TorchLayout(model=model, dp=3, fsdp=True)
     shards = {rank: pydist.shard_state_dict(full, source, rank) for rank in source.ranks}
     for rank in range(grid["tp"]):

@@ -83,7 +83,9 @@ class Bridged:
         else:
             theirs = vars(auto.to_megatron_provider(load_weights=False))
         for name, wanted in megatron.comparable(theirs).items():
-            if name in _DECIDING and name in ours and ours[name] != wanted:
+            # Gemma-3 has two rotary bases, and its module keeps one of them.
+            allowed = wanted if name == "rotary_base" and isinstance(wanted, tuple) else ()
+            if name in _DECIDING and name in ours and ours[name] not in (wanted, *allowed):
                 raise PydistError(
                     f"the Megatron model has {name}={ours[name]!r}, and so computes something "
                     f"other than its config, for which Megatron-Bridge sets {wanted!r}"

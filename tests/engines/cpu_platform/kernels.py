@@ -1,5 +1,7 @@
 """Slow, obvious versions of the kernels that a text decoder needs. Names follow vllm._cpu_ops."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn.functional import silu
 
@@ -127,6 +129,14 @@ def cpu_attention_with_kv_cache(
         hidden = (back < 0) | (back >= (window if window > 0 else len(at)))
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         output[begin:end] = torch.einsum("hqk,khd->qhd", weights, value.nan_to_num())
+
+
+def fused_experts(hidden_states, w1, w2, w1_bias, _, topk_weights, topk_ids, activation, *__):
+    """As 0.29 calls them."""
+    output, layer = torch.empty_like(hidden_states), SimpleNamespace(w1_bias=w1_bias)
+    routing = topk_weights, topk_ids, SimpleNamespace(value=activation)
+    experts(layer, output, hidden_states, w1, w2, *routing, expert_map=None)
+    return output
 
 
 def experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **options):

@@ -29,7 +29,11 @@ torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # 0.29 looks,
 cpu_worker.get_visible_memory_node = cpu_worker.get_worker_memory_nodes = lambda *_: [0]
 utils.check_cpu_sgl_kernel = lambda *_: False
 if _experts := getattr(cpu_moe, "CPUUnquantizedExperts", None):
-    _experts.process_weights_after_loading, _experts.apply = lambda *_: None, kernels.experts
+    if _experts.is_monolithic():
+        cpu_moe.cpu_prepack_moe_weight = lambda weight, _: weight
+        cpu_moe.cpu_fused_moe = kernels.fused_experts
+    else:
+        _experts.process_weights_after_loading, _experts.apply = lambda *_: None, kernels.experts
 else:  # 0.24 has a plain way of its own, but for the activation.
     _acts = import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe")._CPU_MOE_ACT_FN
     _acts[type(next(iter(_acts))).SILU] = activation.SiluAndMul.forward_native

@@ -127,6 +127,7 @@ def test_a_cast_keeps_what_must_stay_wide_and_tells_of_overflow(tmp_path):
         "model.layers.1.mlp.gate.e_score_correction_bias",
         TorchLayout(model=spec("glm4_moe")),
     )
+    kept = {name: full[name] for name in (bias, "model.layers.1.mlp.gate.weight")}
     for write in (
         lambda dst: convert(0, src, dst, "--dtype=float16"),
         lambda dst: pydist.save_checkpoint(
@@ -135,7 +136,7 @@ def test_a_cast_keeps_what_must_stay_wide_and_tells_of_overflow(tmp_path):
     ):
         with pytest.warns(UserWarning, match="^model.norm.weight has values that are infinite"):
             write(tmp_path / "dst")
-        assert_same(stored(tmp_path / "dst"), cast(full, torch.float16) | {bias: full[bias]})
+        assert_same(stored(tmp_path / "dst"), cast(full, torch.float16) | kept)
 
 
 def test_old_weights_that_vllm_prefers_are_named(tmp_path):
