@@ -15,6 +15,7 @@ _TOWER = re.compile(r"(^|[._])(audio|visual|vision|encoder)[._]")
 _MISREAD = {
     *("beam", "blip-2", "falcon_h1", "glm_ocr", "gpt2", "hrm_text", "lfm3_vl", "mistral3"),
     *("granitemoe", "granitemoehybrid", "granitemoeshared", "whisper"),
+    *("glm4v", "llava_onevision", "paddleocr_vl"),
 }
 """The model types for which `make sweep` shows that one of the readers fails or errs."""
 
