@@ -65,11 +65,11 @@ test-gpu: gpu-pack
 quick: build
 	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(VENV)/bin/pytest -q -m "not slow"
 
-sweep: build $(VENV)/stacks/sglang/.ready $(VENV)/stacks/bridge/.ready
+sweep: build $(addprefix $(VENV)/stacks/,sglang/.ready bridge/.ready torchao/.ready)
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
 	$(VENV)/bin/python -m tests.architectures.connecting
-	$(VENV)/bin/python -m tests.architectures.against_peft
+	$(VENV)/bin/python -m tests.stacks torchao -m tests.architectures.against_peft
 	$(VENV)/bin/python -m tests.architectures.against_bridge
 	$(VENV)/bin/python -m tests.architectures.converting
 	$(VENV)/bin/python -m tests.stacks sglang -m tests.architectures.against_sglang

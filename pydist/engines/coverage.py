@@ -108,6 +108,11 @@ def _check(
         warn(f"the trainer fills only a part of {some(sorted(gaps))}")
 
 
+def _weight_of(part: str, model: ModelSpec) -> str:
+    names = part, part.rpartition("_")[0], f"{part.rpartition('.')[0]}.weight"
+    return next((name for name in names if name in model.shapes), part)
+
+
 def prove_compressed(channel: Channel, receiver: Receiver | None, model: ModelSpec) -> None:
     """Collective. For workers that compress whole tensors before their loaders get them."""
     with channel.together() as ballot:
@@ -118,8 +123,7 @@ def prove_compressed(channel: Channel, receiver: Receiver | None, model: ModelSp
                     f"it holds {some(uncoded)} quantised, and its config does not say how"
                 )
             parts = own.sources() | skipped
-            weights = {x if x in model.shapes else f"{x.rpartition('.')[0]}.weight" for x in parts}
-            ballot.vote("loaded", sorted(weights))
+            ballot.vote("loaded", sorted({_weight_of(part, model) for part in parts}))
     loaded = set[str]().union(*ballot.values("loaded", set[str]))
     _refuse_unused(model, unused := [name for name in model.shapes if name not in loaded])
     with channel.together():

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
 from pydist.core.models.spec import ModelSpec
-from pydist.engines.calibration import CALIBRATED, OF_INPUTS, calibration_in
-from pydist.engines.compression import Compression
+from pydist.engines.quantized.checkpoint import CALIBRATED, QuantizedCheckpoint, fp8_block
+from pydist.engines.quantized.compression import Compression
 from pydist.shell.checkpoints.reading import model_of_config
 from pydist.tensors.weights.tracing import trace
 
@@ -118,38 +117,16 @@ class ModuleReceiver(ABC):
 
     @property
     def _block(self) -> Any:
-        """None unless its checkpoint is block FP8."""
-        stored = self._stored_quantization
-        return stored.get("weight_block_size") if stored.get("quant_method") == "fp8" else None
+        return fp8_block(self._stored_quantization)
 
     def _study_checkpoint(self, model: ModelSpec, place: str) -> None:
-        if not self._stored_quantization:
+        if not (config := self._stored_quantization):
             return
+        with self._as_loaded():
+            own = QuantizedCheckpoint(self._module, place, self._model_config.revision)
         if not self._block:
-            self._compress_for_loader(model)
-        found = calibration_in(place, self._model_config.revision)
-        self._calibration = {
-            n: x.to(self.device) for n, x in found.items() if n not in model.shapes
-        }
-        with self._as_loaded():
-            needed = [name for name, _ in self._module.named_parameters() if OF_INPUTS.search(name)]
-        if needed and not any(map(OF_INPUTS.search, found)):
-            raise PydistError(f"no trainer has its {some(needed)}, and {place} does not either")
-
-    def _compress_for_loader(self, model: ModelSpec) -> None:
-        plain, others = set[str](), set[str]()
-        with self._as_loaded():
-            for path, layer in self._module.named_modules():
-                weight = layer._parameters.get("weight")
-                is_plain = weight is not None and dtype_name(weight.dtype) in CASTABLE
-                (plain if is_plain else others).add(
-                    path.removesuffix(".base_layer").rpartition(".")[2]
-                )
-        fused = getattr(self._module, "packed_modules_mapping", {}).values()
-        dtype = self._model_config.dtype
-        self._compression = Compression(
-            self._stored_quantization, model, dtype, plain - others, fused
-        )
+            self._compression = own.compression(config, model, self._model_config.dtype)
+        self._calibration = own.calibration(model, self.device)
 
     def compressed(self, model: ModelSpec) -> ModelSpec | None:
         return self._compression.stored(model) if self._compression else None

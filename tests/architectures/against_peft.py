@@ -5,13 +5,14 @@ python -m tests.architectures.against_peft [CASE ...]
 
 import copy
 import sys
+import tempfile
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 
 import peft
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.fsdp import fully_shard
 
 import pydist
@@ -86,6 +87,9 @@ LORA = {
 }
 BASES = {
     "nf4": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "nf4-in-floats": lambda: transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.float32
+    ),
     "int8": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
     "torchao": lambda: transformers.TorchAoConfig(
         import_module("torchao.quantization").Int8WeightOnlyConfig()
@@ -108,7 +112,7 @@ CASES = [
     *METHODS,
     *(f"LORA/{name}" for name in LORA),
     *(f"{case}@{base}" for base in ("nf4", "int8") for case in ON_BASES),
-    *["LORA@torchao"] * bool(find_spec("torchao")),
+    "LORA@torchao",
 ]
 
 
@@ -133,7 +137,8 @@ def adapted(case, folder=None):
         )
     )
     if quantization:
-        model.save_pretrained(folder)
+        model.config.save_pretrained(folder)  # The model's own method writes only on rank 0.
+        save_file(model.state_dict(), f"{folder}/model.safetensors")
         model = type(model).from_pretrained(folder, quantization_config=BASES[quantization]())
         for layer in model.modules():  # That kernel is for inference, and repacks with a loss.
             layer.support_avx512bf16_for_cpu = False
@@ -158,7 +163,8 @@ def under_fsdp2(rank, cases):
     warnings.simplefilter("ignore")
     refused = []
     for case in cases:
-        wanted, model = sent(adapted(case)), adapted(case)
+        with tempfile.TemporaryDirectory() as folder:
+            wanted, model = sent(adapted(case, f"{folder}/a")), adapted(case, f"{folder}/b")
         try:
             for layer in model.modules():
                 if type(layer).__name__.endswith("DecoderLayer") and case not in ACROSS_LAYERS:

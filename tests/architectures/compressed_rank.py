@@ -1,4 +1,4 @@
-"""A rank of a quantised mixture of experts in vLLM after an update, against a fresh load."""
+"""A rank of a quantised model in vLLM after an update, against a fresh load."""
 
 from importlib import import_module
 from unittest import mock
@@ -10,6 +10,7 @@ import pydist
 from tests.architectures.vllm_rank import vllm_model
 from tests.engines.compressed import save_compressed
 from tests.engines.cpu_platform import quantized
+from tests.engines.formats import save_as
 from tests.engines.servers import build
 from tests.models import assert_same
 
@@ -33,6 +34,12 @@ def experts_without_kernels():
                 method.process_weights_after_loading = lambda *_: None
 
 
+def gpt_oss_without_kernels():
+    from vllm.model_executor.layers.quantization import mxfp4
+
+    mxfp4.select_mxfp4_moe_backend = lambda *_, **__: (mxfp4.Mxfp4MoeBackend.NONE, None)
+
+
 def loaded(folder, module):
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -44,16 +51,23 @@ def loaded(folder, module):
 
 
 @torch.no_grad()
-def check(folder, preset):
+def check(folder, preset, kind="qwen3_moe"):
+    """`preset` is one of compressed-tensors', or else another format."""
     from pydist.engines.coverage import prove_compressed
     from pydist.engines.vllm.receiver import VllmReceiver
     from pydist.shell.group.channel import collective
 
     quantized.install()
     experts_without_kernels()
+    gpt_oss_without_kernels()
+    sizes = {"head_dim": 128, "hidden_size": 256, "intermediate_size": 256}
+    sizes |= {"num_local_experts": 4} if kind == "gpt_oss" else {"moe_intermediate_size": 256}
     for seed in (0, 1):
-        trainer = build("qwen3_moe", seed, head_dim=64, moe_intermediate_size=256).bfloat16()
-        save_compressed(trainer, folder / str(seed), [preset] * 2)
+        trainer = build(kind, seed, **sizes).bfloat16()
+        if preset.isupper():
+            save_compressed(trainer, folder / str(seed), [preset] * 2)
+        else:
+            save_as(preset, trainer, folder / str(seed))
     trainer.save_pretrained(folder / "plain")
     model, full = pydist.read_model(folder / "plain"), load_file(folder / "plain/model.safetensors")
     with vllm_model(folder / "1", 1, tp=2) as module:

@@ -6,18 +6,20 @@ python -m tests.architectures.converting [CLASS ...]
 import os
 import sys
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from unittest import mock
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import pydist
+from pydist.core.formats import fp8_readers
 from pydist.core.formats.checkpoint import has_table
 from pydist.shell.checkpoints.converting import convert
 from pydist.shell.checkpoints.folder import read_json
 from tests.architectures.against_vllm import architectures
-from tests.architectures.sweep import by_the_library, sweep
+from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model
 from tests.engines.cpu_platform import quantized
@@ -55,7 +57,7 @@ def in_vllm(folder):
 
 
 def check(name, folder, **changes):
-    plain, half, coded, back = (folder / each for each in ("plain", "half", "coded", "back"))
+    plain, half, coded = (folder / each for each in ("plain", "half", "coded"))
     full = by_the_library(write_checkpoint, name, plain, **changes)
     wanted = by_the_library(in_transformers, name, plain, torch.float16)
     convert(plain, half, "float16", None)
@@ -66,16 +68,25 @@ def check(name, folder, **changes):
     by_the_library(in_vllm, plain)
     only = None if has_table(read_json(plain / "config.json")) else "*proj.weight"
     try:
-        convert(plain, coded, None, pydist.BlockFp8(block=BLOCK, only=only))
+        round_trip(name, folder, only)
     except pydist.PydistError as error:
         assert not coded.exists()
+        if "misreads" in str(error):
+            with mock.patch.object(fp8_readers, "_MISREAD", ()), suppress(NotBuilt):
+                by_the_library(round_trip, name, folder, only)
+                raise AssertionError("it is refused, and both read it rightly now") from error
         return f"(--fp8 is refused: {str(error)[:60]})"
+    return None
+
+
+def round_trip(name, folder, only):
+    plain, coded, back = (folder / each for each in ("plain", "coded", "back"))
+    convert(plain, coded, None, pydist.BlockFp8(block=BLOCK, only=only))
     convert(coded, back, "bfloat16", None)
-    assert stored(back).keys() == full.keys()
+    assert stored(back).keys() == stored(plain).keys()
     assert_same(*(in_transformers(name, each, torch.bfloat16) for each in (coded, back)))
     got, wanted = in_vllm(coded), in_vllm(back)
     assert_same({name: got[name] for name in wanted}, wanted)
-    return None
 
 
 if __name__ == "__main__":

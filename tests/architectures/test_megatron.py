@@ -109,8 +109,11 @@ def slips(rank):
         pydist.connect_engines([], module)
     layout = pydist.MegatronLayout(model=model, tp=2, layer_spec="local", padded_vocab=52)
     pydist.connect_engines([], [module], layout=layout).close()
-    with pytest.raises(pydist.PydistError, match="layout= contradicts the Megatron model"):
-        pydist.connect_engines([], module, layout=layout.with_ranks([1, 0]))
+    listed = pydist.Layout.from_pieces(model, {rank: layout.pieces(rank) for rank in (0, 1)})
+    pydist.connect_engines([], module, layout=listed).close()
+    for each in (layout, listed):
+        with pytest.raises(pydist.PydistError, match="layout= contradicts the Megatron model"):
+            pydist.connect_engines([], module, layout=each.with_ranks([1, 0]))
 
 
 def test_a_module_that_is_not_what_it_is_said_to_be_is_refused():

@@ -142,6 +142,18 @@ def test_compressed_experts_end_as_a_fresh_load_leaves_them(call, preset, tmp_pa
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        *("awq", "gptq", "gptq-dynamic", "mxfp4", "modelopt-mixed"),
+        *("modelopt-FP8", "modelopt-FP8_PER_CHANNEL_PER_TOKEN", "modelopt-FP8_PB_WO"),
+        *("modelopt-MXFP8", "modelopt-NVFP4"),
+    ],
+)
+def test_other_formats_end_as_a_fresh_load_leaves_them(call, name, tmp_path):
+    call("compressed_rank", "check", tmp_path, name, "gpt_oss" if name == "mxfp4" else "qwen3")
+
+
+@pytest.mark.parametrize(
     "name", ["Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM", "GptOssForCausalLM"]
 )
 def test_transformers_and_vllm_read_what_convert_writes(call, name, tmp_path):

@@ -22,7 +22,7 @@ def _tree(tensors):
         owner = root
         for step in path:
             owner = owner._modules.setdefault(step, nn.Module())
-        layer = nn.Linear(1, 1, bias=False) if leaf.endswith("_proj") else nn.Module()
+        layer = nn.Linear(1, 1, bias=False) if "_proj" in leaf else nn.Module()
         owner._modules.setdefault(leaf, layer).register_parameter(key, nn.Parameter(tensor, False))
     return root
 
@@ -34,6 +34,8 @@ def _calibrate(parent, name, layer):
         values = torch.cat([getattr(parent, each).weight for each in names])
         whole = layer.weight_global_scale.copy_(generate_gparam(values.min(), values.max()))
     values = layer.weight.reshape(*layer.weight_scale.shape, -1)
+    if rule.strategy == "block":
+        values = layer.weight.unfold(0, 128, 128).unfold(1, 128, 128).flatten(2)
     scale, zero = calculate_qparams(values.amin(-1), values.amax(-1), rule, whole)
     layer.weight_scale.copy_(scale)
     layer.weight_zero_point.copy_(zero)
@@ -42,13 +44,13 @@ def _calibrate(parent, name, layer):
 
 
 @torch.no_grad()
-def save_compressed(model, folder, presets=PRESETS):
+def save_compressed(model, folder, presets=PRESETS, ignore=("model.layers.1.self_attn.o_proj",)):
     model.save_pretrained(folder)
     tree = _tree(load_file(folder / "model.safetensors"))
     groups = {name: [] for name in presets}
     for layer, name in enumerate(presets):
-        groups[name].append(rf"re:.*layers\.{layer}\..*_proj$")
-    config = QuantizationConfig(config_groups=groups, ignore=["model.layers.1.self_attn.o_proj"])
+        groups[name].append(rf"re:.*layers\.{layer}\..*_proj(_with_mqa)?$")
+    config = QuantizationConfig(config_groups=groups, ignore=list(ignore))
     apply_quantization_config(tree, config, show_progress=False)
     for parent in tree.modules():
         for name, layer in parent.named_children():

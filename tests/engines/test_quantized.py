@@ -13,7 +13,6 @@ from tests.engines.servers import FP8_SCHEME, Server, build, gap, generate, shar
 from tests.fp8 import quantized
 from tests.stacks.engines import connect, sleep, wake_kv_cache
 
-pytestmark = pytest.mark.engines
 LAYERS = {"num_hidden_layers": 6, "intermediate_size": 256, "head_dim": 64}
 
 
@@ -26,6 +25,16 @@ def compressed(model, folder, **options):
 
     with warnings.catch_warnings(action="ignore"):
         save_compressed(model, folder, **options)
+
+
+def in_format(name):
+    def save(model, folder):
+        from tests.engines.formats import save_as
+
+        with warnings.catch_warnings(action="ignore"):
+            save_as(name, model, folder)
+
+    return save
 
 
 def calibrated_block_fp8(model, folder):
@@ -50,23 +59,24 @@ def fp8_by_tensor(model, folder):
     save_file({n: x for n, x in tensors.items() if "zero" not in n}, folder / "model.safetensors")
 
 
-def there_and_back(rank, url, cause):
+def there_and_back(rank, url, cause, kind, sizes):
     def on_first(function, *arguments):
         return pydist.share(None if rank else function(url, *arguments), 0)
 
-    fresh, model = on_first(generate), sharded(build("llama", 0, **LAYERS))
+    fresh, model = on_first(generate), sharded(build(kind, 0, **sizes))
     with warnings.catch_warnings(record=True, action="always") as caught:
         engines = connect(url, model, staging_bytes=400_000, timeout=60)
     assert [cause in str(each.message) for each in caught] == [True] * bool(cause)
     with engines:
         for seed in (1, 0):
-            whole = build("llama", seed, **LAYERS)
+            whole = build(kind, seed, **sizes)
             for live, new in zip(model.parameters(), whole.parameters(), strict=True):
                 live.to_local().detach().copy_(new.chunk(2)[rank])
             engines.update()
             found = on_first(generate)
             assert (found == fresh) == (seed == 0)
-            assert gap(whole, *found) < gap(build("llama", 1 - seed, **LAYERS), *found) / 2
+            if kind == "llama":  # On a CPU, SGLang's latent attention is not transformers'.
+                assert gap(whole, *found) < gap(build(kind, 1 - seed, **sizes), *found) / 2
         on_first(sleep)
         engines.update()
         on_first(wake_kv_cache)
@@ -75,24 +85,35 @@ def there_and_back(rank, url, cause):
 
 WIDE = [pytest.mark.wide, pytest.mark.stacks]
 CASES = [
-    pytest.param(compressed, "-tp=2", "compressed-tensors", id="compressed-tensors"),
+    pytest.param(
+        compressed,
+        "-tp=2",
+        "compressed-tensors",
+        id="compressed-tensors",
+        marks=pytest.mark.engines,
+    ),
     pytest.param(
         calibrated_block_fp8, "--enable-lora", "--enable-lora", id="block-lora", marks=WIDE
     ),
     pytest.param(calibrated_block_fp8, "-pp=2", "", id="block", marks=WIDE),
+    pytest.param(calibrated_block_fp8, "--cpu-offload-gb=1", "offload", id="offload", marks=WIDE),
+    *(
+        pytest.param(in_format(name), "-tp=2", "quantisation", id=name, marks=WIDE)
+        for name in ("awq", "gptq", "modelopt-mixed")
+    ),
     pytest.param(plain, "--quantization=fp8_per_tensor", "quantisation", id="online", marks=WIDE),
     pytest.param(fp8_by_tensor, "-pp=2", "quantisation, fp8", id="by-tensor", marks=WIDE),
 ]
 
 
-def serve_and_update(folder, save, cause, *flags, stack=None):
-    model = build("llama", 0, **LAYERS)
+def serve_and_update(folder, save, cause, *flags, stack=None, kind="llama", **sizes):
+    model = build(kind, 0, **(sizes := sizes or LAYERS))
     model.config.architectures = [type(model).__name__]
     save(model, folder / "model")
     flags = "--skip-tokenizer-init", "--dtype=float32", *flags
     server = Server(folder, folder / "model", *flags, stack=stack).start()
     try:
-        ranks.run(2, there_and_back, server.wait().url, cause)
+        ranks.run(2, there_and_back, server.wait().url, cause, kind, sizes)
     finally:
         server.end()
 

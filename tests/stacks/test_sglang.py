@@ -15,7 +15,7 @@ from tests.engines.servers import (
     serving,
 )
 from tests.engines.test_quantized import compressed, plain, serve_and_update
-from tests.stacks.engines import STACKS, connect, train, train_for_fp8
+from tests.stacks.engines import STACKS, connect, sleep, train, train_for_fp8, wake_kv_cache
 
 pytestmark = [
     pytest.mark.stacks,
@@ -59,6 +59,33 @@ def test_block_fp8(servers):
 )
 def test_other_quantisations_end_as_a_fresh_engine(save, flag, tmp_path):
     serve_and_update(tmp_path, save, "made anew", flag, "--disable-radix-cache", stack="sglang")
+
+
+@pytest.mark.wide
+def test_weights_that_are_derived_from_compressed_ones_follow(tmp_path):
+    def save(model, folder):
+        compressed(model, folder, presets=["FP8_DYNAMIC", "W8A8"])
+
+    sizes = {"first_k_dense_replace": 2, "dtype": "bfloat16"}
+    flags = "--tp-size=2", "--disable-radix-cache", "--dtype=bfloat16"
+    serve_and_update(
+        tmp_path, save, "made anew", *flags, stack="sglang", kind="deepseek_v3", **sizes
+    )
+
+
+def test_an_engine_that_cannot_wake_says_so_and_is_not_waited_for(servers):
+    server, model = servers[2], build("llama", 17)
+    with connect(server.url, model, timeout=3000) as engines:
+        sleep(server.url)
+        (server.folder / "fault").write_text("raise")
+        try:
+            with pytest.raises(RankError, match="asked to fail"):
+                engines.update()
+        finally:
+            (server.folder / "fault").unlink()
+        engines.update()
+    wake_kv_cache(server.url)
+    assert_serves(server.url, model)
 
 
 def test_one_fleet_with_data_parallel_sglang_and_vllm(servers, llamas):

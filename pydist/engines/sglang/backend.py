@@ -65,7 +65,12 @@ class Backend:
     def obey(self, text: str, has_slept: bool) -> WorkerReport:
         order = Order.model_validate_json(text)
         if order.name != "leave" and "weights" in self._updater.offload_tags:
-            self._updater.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=["weights"]))
+            request = ResumeMemoryOccupationReqInput(tags=["weights"])
+            try:
+                self._updater.resume_memory_occupation(request)
+            except Exception:  # The trainer is waiting for the workers.
+                self._worker.obey(order.model_copy(update={"name": "leave"}), has_slept=has_slept)
+                raise
         self._scheduler.wait_for_launched_forward()
         return self._worker.obey(order, has_slept=has_slept)
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
-from pydist.engines.calibration import OF_INPUTS
 from pydist.engines.module import restored
+from pydist.engines.quantized.checkpoint import OF_INPUTS
 
 _RECORD = "pydist_as_built"
 _MOST_KEPT = 1 << 12
@@ -64,6 +64,25 @@ def _as_built(layer: Any, device: torch.device | str) -> Iterator[None]:
                 x = _like(x, new)
             layer._parameters[name] = x
         yield
+
+
+def _copy_back(states: Iterable[dict[str, Any]], results: Iterable[dict[str, Any]]) -> None:
+    for state, result in zip(states, results, strict=True):
+        for name, old in state.items():
+            if isinstance(old, Tensor) and (new := result.get(name, old)) is not old:
+                old.data.copy_(new)
+            elif isinstance(old, float):
+                state[name] = result.get(name, old)
+
+
+@contextmanager
+def addresses_kept(model: Any) -> Iterator[None]:
+    """Weights that a loader derives from others are plain attributes, which it may bind anew."""
+    states = [vars(x) for x in model.modules() if any(map(torch.is_tensor, vars(x).values()))]
+    with restored(states):
+        yield
+        results = [dict(state) for state in states]
+    _copy_back(states, results)
 
 
 class Rebuilding:
@@ -130,9 +149,4 @@ class Rebuilding:
             load()
             layer.quant_method.process_weights_after_loading(layer)
             results = [dict(state) for state in _states(layer)]
-        for state, result in zip(_states(layer), results, strict=True):
-            for name, old in state.items():
-                if isinstance(old, Tensor) and (new := result.get(name, old)) is not old:
-                    old.data.copy_(new)
-                elif isinstance(old, float):
-                    state[name] = result.get(name, old)
+        _copy_back(_states(layer), results)

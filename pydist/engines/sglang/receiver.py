@@ -2,7 +2,7 @@
 
 SGLang's bracket unpacks what kernels have repacked, and packs it again afterwards. A loader may end
 with `post_load_weights`, which derives weights from others, as DeepSeek's does. That step is put
-off, and runs once when all is written.
+off, and runs once when all is written, unless the layers are made anew.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.engines.coverage import trace_with_skips
 from pydist.engines.module import ModuleReceiver, views_restored
-from pydist.engines.sglang.rebuilding import Rebuilding
+from pydist.engines.sglang.rebuilding import Rebuilding, addresses_kept
 from pydist.tensors.weights.ledger import key_of
 from pydist.tensors.weights.tracer import Tracer
 
@@ -34,8 +34,8 @@ class SglangReceiver(ModuleReceiver):
         )
         super().__init__(runner.model, runner.model_config, device)
         self._updater, self._sessions = runner.weight_updater, sessions
-        self._deriving: dict[Any, None] = {}
-        """The modules whose `post_load_weights` the loader calls."""
+        self._deriving: dict[Any, bool] = {}
+        """The modules whose `post_load_weights` the loader calls, and whether it says for what."""
         is_rebuilt = self._model_config.quantization and not self._block
         self._rebuilding = Rebuilding(runner.model, device) if is_rebuilt else None
 
@@ -62,7 +62,7 @@ class SglangReceiver(ModuleReceiver):
     def _learn_sources(self, rebuilding: Rebuilding, stored: ModelSpec) -> None:
         found = trace_with_skips(self, stored, skipped := set[str]())
         computed = [x for x in skipped if len(stored.shapes[x]) > 1 or "_scale" in x]
-        if computed or self._deriving:
+        if computed or not all(self._deriving.values()):
             raise PydistError(
                 f"its loader computes with {some(sorted(computed)) or 'its weights'}, and pydist "
                 "follows that in no quantisation but block FP8"
@@ -93,13 +93,19 @@ class SglangReceiver(ModuleReceiver):
 
     def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
         if self._rebuilding:
-            self._rebuilding.load(tensors, self._load)
+            self._rebuilding.load(tensors, self._load_and_derive)
         else:
             self._load(tensors.items())
 
+    def _load_and_derive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Only now is the layer in the form that `post_load_weights` reads."""
+        keeping = addresses_kept(self._module) if self._deriving else nullcontext()
+        with keeping, self._updater.weight_scope():
+            self._module.load_weights(tensors)
+
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        def note(module: Any, *_: object, **__: object) -> None:
-            self._deriving[module] = None
+        def note(module: Any, *_: object, weight_names: object = None, **__: object) -> None:
+            self._deriving[module] = weight_names is not None
 
         modules = [x for x in self._module.modules() if hasattr(type(x), "post_load_weights")]
         for module in modules:
@@ -134,8 +140,9 @@ class SglangReceiver(ModuleReceiver):
 
     def finish(self, written: Sequence[str]) -> None:
         with torch.no_grad(), self._updater.weight_scope():
-            for module in self._deriving:
-                module.post_load_weights()
+            for module in () if self._rebuilding else self._deriving:
+                with addresses_kept(module):
+                    module.post_load_weights()
         if self._rebuilding and (unfinished := self._rebuilding.unfinished):
             raise PydistError(f"{some(unfinished)} did not get all of its tensors")
         with self._others():

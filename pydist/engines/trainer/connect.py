@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError
-from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
@@ -24,6 +23,7 @@ from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group, session_of
 from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync.discovery import layout_of
+from pydist.shell.sync.megatron_discovery import can_describe
 from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights import megatron
@@ -88,9 +88,9 @@ def connect_engines(
             listed, plain = listed_engines(engines), with_adapters_merged(weights, values=False)
             _build_kernels(plain)
             if is_megatron := bool(megatron.chunks_of(plain)):
-                if not (layout or model):
+                if not (its_model := layout.model if layout else model):
                     raise PydistError(megatron.NEEDS_MODEL)
-                ballot.vote("megatron", True)
+                ballot.vote("megatron", can_describe(its_model))
             ballot.vote("whether there is a layout", layout is not None)
             if channel.rank == 0:
                 meeting = session_of(channel.group).meeting if channel.group else None
@@ -102,9 +102,7 @@ def connect_engines(
         ballot.require_same("whether there is a layout")
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
         live = None
-        if layout is None or (
-            isinstance(layout, MegatronLayout) and ballot.values("megatron", bool)
-        ):
+        if layout is None or ballot.values("megatron", bool) == [True]:
             live = layout_of(plain, model=layout.model if layout else model, group=group)
         layout = layout or live
         assert layout is not None

@@ -16,7 +16,7 @@ from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.summary import in_units
 from pydist.engines.module import ModuleReceiver, restored
-from pydist.engines.vllm.reloading import ByLayers, Directly, InPlace, Reloading, fresh_input_scales
+from pydist.engines.vllm.reloading import ByLayers, Directly, InPlace, Reloading
 from pydist.engines.vllm.settings import Settings
 from pydist.tensors.warning import warn
 
@@ -120,10 +120,7 @@ class VllmReceiver(ModuleReceiver):
         ]
 
     def _writable(self) -> AbstractContextManager[None]:
-        way = self._reloading
-        if isinstance(way, ByLayers) and self._calibration:
-            return fresh_input_scales()
-        return way.as_loaded(stages=True) if isinstance(way, InPlace) else nullcontext()
+        return self._reloading.writable(is_calibrated=bool(self._calibration))
 
     def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
         if not isinstance(self._reloading, InPlace):
@@ -141,6 +138,6 @@ class VllmReceiver(ModuleReceiver):
             super().load(tensors)
 
     def finish(self, written: Sequence[str]) -> None:
-        with fresh_input_scales() if self._calibration and self._cause else nullcontext():
+        with self._writable() if isinstance(self._reloading, ByLayers) else nullcontext():
             self._reloading.finish(written)
         self._forget_moved()

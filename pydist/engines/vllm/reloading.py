@@ -5,7 +5,7 @@ that the results lie at the addresses that CUDA graphs have kept.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 from unittest import mock
 
@@ -28,6 +28,9 @@ class Reloading(Protocol):
     def as_loaded(self) -> AbstractContextManager[None]:
         """For a trace. It changes no value."""
 
+    def writable(self, *, is_calibrated: bool) -> AbstractContextManager[None]:
+        """For the loader, after `begin`."""
+
     def begin(self) -> None: ...
 
     def finish(self, written: Sequence[str]) -> None: ...
@@ -47,6 +50,9 @@ class Directly:
                 vars(tensor).pop("fill_on_reload", None)
             reload.direct.begin_direct_reload(self._module)
             yield
+
+    def writable(self, *, is_calibrated: bool) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def begin(self) -> None:
         reload.lifecycle.start_reload(self._module)
@@ -84,7 +90,7 @@ class _FalseOnMeta(TorchDispatchMode):
 
 
 @contextmanager
-def fresh_input_scales() -> Iterator[None]:
+def _fresh_input_scales() -> Iterator[None]:
     """The experts' loader refuses an input scale unless it finds that or a one in its place.
 
     Layer by layer, vLLM first counts the load on meta, and then gives it zeros.
@@ -113,6 +119,9 @@ class ByLayers:
             for layer in list(self._module.modules()):
                 stack.enter_context(_on_meta(layer))
             yield
+
+    def writable(self, *, is_calibrated: bool) -> AbstractContextManager[None]:
+        return _fresh_input_scales() if is_calibrated else nullcontext()
 
     def begin(self) -> None:
         with self._device:
@@ -176,6 +185,9 @@ class InPlace:
             for layer in self._layers:
                 stack.enter_context(self._unpacked(layer, stages=stages))
             yield
+
+    def writable(self, *, is_calibrated: bool) -> AbstractContextManager[None]:
+        return self.as_loaded(stages=True)
 
     def begin(self) -> None:
         pass

@@ -84,11 +84,14 @@ def save_checkpoint(
             *remarks_on_weights(ballot, layout),
         ]
 
-        with channel.together():
+        with channel.together() as answer:
             for remark in said:
                 warn(remark)
-            config = json.loads(companions.config_json or "null")
-            wide = wide_tensors(config, layout.model.shapes, name) if name else ()
+            if name and channel.rank == first:  # It builds the model on meta, which takes a while.
+                config = json.loads(companions.config_json or "null")
+                answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
+        with channel.together():
+            wide = next(iter(answer.values("wide", list[str])), [])
             model = saved_model(layout, name, companions.unsaved, wide)
         job = Job(path, model, companions, max_file_bytes, "save" if progress else None)
         write_folder(channel, job, layout, weights)

@@ -16,7 +16,7 @@ from pydist.core.models.quantized import quantized_like
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group
-from pydist.shell.sync.of_megatron import megatron_layout
+from pydist.shell.sync.megatron_discovery import megatron_layout
 from pydist.shell.sync.own_rank import remember_own_rank
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import Weights

@@ -8,11 +8,12 @@ import re
 import sys
 from typing import Any
 
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pydist.core.errors import PydistError
 from pydist.tensors.warning import warn
+from pydist.tensors.weights.dtensor import whole
 
 
 def is_quantized(module: Any) -> bool:
@@ -21,19 +22,35 @@ def is_quantized(module: Any) -> bool:
     return isinstance(module, nn.Linear) and (is_bitsandbytes or library == "torchao")
 
 
+def _gathered(module: Any, path: str) -> Any:
+    """FSDP2 shards a 4-bit layer's codes as if they were floats. The layer keeps the scales."""
+    if not isinstance(module.weight, DTensor):
+        return module
+    if (state := getattr(module, "quant_state", None)) is None:
+        raise PydistError(f"{path} is sharded, and only a 4-bit base can be dequantised then")
+    from bitsandbytes.nn.modules import Params4bit
+
+    twin = copy.copy(module)
+    codes = Params4bit(whole(module.weight), False, state, bnb_quantized=True)
+    twin._parameters = {"weight": codes, "bias": None}
+    return twin
+
+
 def _linear(module: Any, path: str) -> nn.Module:
     from peft.utils.integrations import dequantize_module_weight
 
-    if isinstance(module.weight, DTensor):
-        raise PydistError(f"{path} is both quantised and sharded, and peft cannot merge that")
     warn(
         "the quantised base is dequantised for each update, which is slower",
         RuntimeWarning,
         once=True,
     )
     linear = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-    own = copy.deepcopy(module)  # peft changes the layer that it reads.
-    linear.weight = nn.Parameter(dequantize_module_weight(own), False)
+    own = copy.deepcopy(_gathered(module, path))  # peft changes the layer that it reads.
+    values: Tensor = dequantize_module_weight(own)
+    if isinstance(stored := module.weight, DTensor):
+        mesh, places = stored.device_mesh, stored.placements
+        values = distribute_tensor(values, mesh, places, src_data_rank=None).clone()
+    linear.weight = nn.Parameter(values, False)
     linear.bias = module.bias
     return linear
 

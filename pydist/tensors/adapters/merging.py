@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError
 from pydist.core.planning.pace import STAGING_BYTES
@@ -51,7 +52,8 @@ class _Walk:
         elif type(module).__module__.startswith("peft."):
             raise PydistError(f"peft cannot merge {path}, a {type(module).__name__}")
         module = dequantized(module, path)
-        if was_quantized:  # The GPU has no room for the whole model in a wider dtype.
+        if was_quantized and not isinstance(module.weight, DTensor):
+            # The GPU has no room for the whole model in a wider dtype.
             module.weight = nn.Parameter(module.weight.cpu(), False)
         for name, child in module.named_children():
             setattr(module, name, self.plain(child, f"{path}.{name}".lstrip(".")))

@@ -72,7 +72,15 @@ def _each_rank_for_itself() -> Iterator[None]:
         yield
 
 
-class Bridged:
+def bridge_knows(model: ModelSpec) -> bool:
+    try:
+        _auto_bridge(model)
+    except PydistError:
+        return False
+    return True
+
+
+class BridgeMappings:
     def __init__(self, weights: nn.Module, model: ModelSpec) -> None:
         auto, self._config = _auto_bridge(model)
         self._bridge, self._chunks = auto._model_bridge, megatron.chunks_of(weights)

@@ -16,6 +16,7 @@ _CHOOSERS = {
     "compressed_tensors.schemes.compressed_tensors_w8a8_mxfp8": "init_mxfp8_linear_kernel",
     "compressed_tensors.schemes.compressed_tensors_w4a4_nvfp4": "init_nvfp4_linear_kernel",
 }
+_OTHERS = [("modelopt", f"init_{kind}_linear_kernel") for kind in ("fp8", "mxfp8", "nvfp4")]
 
 
 def _by_groups(codes, scales, zeros=0):
@@ -23,11 +24,22 @@ def _by_groups(codes, scales, zeros=0):
     return ((groups - zeros) * scales.float()[..., None]).flatten(1)
 
 
+def _of_awq_or_gptq(layer, shape):
+    """vLLM has brought AWQ's codes into GPTQ's order, and transposed its zeros."""
+    codes, scales = unpack_from_int32(layer.qweight.data.T, 4, shape), layer.scales.data.T
+    if "AWQ" not in type(layer.quant_method).__name__:
+        return _by_groups(codes, scales)
+    zeros = unpack_from_int32(layer.qzeros.data, 4, scales.shape, packed_dim=0)
+    return _by_groups(codes, scales, zeros[..., None])
+
+
 def _values(layer):
     if hasattr(layer, "weight_scale_inv"):
         scales = spread(layer.weight_scale_inv, layer.weight_block_size, layer.weight.shape)
         return layer.weight.float() * scales
     shape = torch.Size((layer.output_size_per_partition, layer.input_size_per_partition))
+    if hasattr(layer, "qweight"):
+        return _of_awq_or_gptq(layer, shape)
     scales = layer.weight_scale.data
     if hasattr(layer, "weight_global_scale"):
         codes = unpack_fp4_from_uint8(layer.weight.data, *shape)
@@ -54,7 +66,7 @@ class Kernel:
 
     def apply_weights(self, layer, x, bias=None):
         if (scale := getattr(layer, "input_scale", None)) is not None:
-            x = fp8_codes(x, scale)[0].to(x.dtype) * scale
+            x = fp8_codes(x, scale.max())[0].to(x.dtype) * scale.max()
         return torch.nn.functional.linear(x, _values(layer).to(x.dtype), bias)
 
 
@@ -70,12 +82,18 @@ def install():
     from vllm.model_executor.layers.quantization import fp8
     from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 
-    for module, name in _CHOOSERS.items():
+    for module, name in (*_CHOOSERS.items(), *_OTHERS):
         with suppress(ImportError):  # Older versions lack some.
             setattr(import_module(f"{quantization.__name__}.{module}"), name, Kernel)
     schemes.compressed_tensors_wNa16.choose_mp_linear_kernel = lambda _: Kernel
+    for name in ("auto_awq", "auto_gptq"):
+        with suppress(ImportError):
+            module = import_module(f"{quantization.__name__}.{name}")
+            module.choose_mp_linear_kernel = lambda _: Kernel
+            module.verify_marlin_supported = lambda **_: None
     _custom_ops.scaled_fp8_quant = fp8_codes
     fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, TritonExperts)
-    for method in {"fp8", "fp8_per_tensor"} & {*quantization.QUANTIZATION_METHODS}:
+    methods = {"fp8", "fp8_per_tensor", "auto_awq", "auto_gptq", "modelopt_mixed"}
+    for method in methods & {*quantization.QUANTIZATION_METHODS}:
         config = quantization.get_quantization_config(method)
         config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])

@@ -15,6 +15,7 @@ from tests.fp8 import spread
 
 _METHOD = unquant.UnquantizedLinearMethod
 _apply, _release = _METHOD.apply, SchedulerWeightUpdaterManager.release_memory_occupation
+_resume = SchedulerWeightUpdaterManager.resume_memory_occupation
 
 
 def pack(self, layer):
@@ -79,6 +80,11 @@ def release(self, request):
     return result
 
 
+def resume(self, request):
+    fail_if_asked()
+    return _resume(self, request)
+
+
 def install():
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
     as_on_a_gpu()
@@ -87,6 +93,7 @@ def install():
     fp8.Fp8LinearMethod.apply = apply_fp8
     fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16])
     SchedulerWeightUpdaterManager.release_memory_occupation = release
+    SchedulerWeightUpdaterManager.resume_memory_occupation = resume
     if not os.environ.get("ENGINE_PLAIN_KERNELS"):
         _METHOD.process_weights_after_loading, _METHOD.apply = pack, apply
         _METHOD.restore_weights_before_loading = unpack

@@ -35,7 +35,8 @@ def test_it_equals_peft(peft, case, tmp_path):
 
 
 def test_it_is_the_same_under_fsdp2(peft):
-    assert ranks.run(3, peft.under_fsdp2, PLAIN + OTHERS) == [[]] * 3
+    cases = [*PLAIN, *OTHERS, "LORA@nf4-in-floats", "LORA/dora@nf4-in-floats"]
+    assert ranks.run(3, peft.under_fsdp2, cases) == [[]] * 3
 
 
 @ranks.on_ranks(2)

@@ -2,16 +2,19 @@
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import ValidationError
 
 from pydist.core.errors import PydistError, explain, some
+from pydist.core.geometry.views import row_major
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.piece import Piece
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.spec import ModelSpec
 
@@ -160,10 +163,31 @@ def _with_dtypes(
     return layout.model_copy(update={"dtype": dtype, "dtypes": dtypes or None})
 
 
+def _placed_alike(a: Piece, b: Piece) -> int:
+    """How many elements of one tensor both put in the same places of one local tensor."""
+    low = np.maximum(a.start, b.start)
+    shape = np.maximum(np.minimum(np.add(a.start, a.shape), np.add(b.start, b.shape)) - low, 0)
+    ours, theirs = (np.array(x.strides or row_major(x.shape)) for x in (a, b))
+    gap = a.offset + (low - a.start) @ ours - b.offset - (low - b.start) @ theirs
+    return 0 if gap or ((ours != theirs) & (shape > 1)).any() else int(shape.prod())
+
+
 def require_same_places(given: Layout, live: Layout, rank: int) -> None:
-    ours, theirs = (set(x.pieces(rank)) if rank in x.ranks else set() for x in (live, given))
-    if names := sorted({piece.local for piece in ours ^ theirs}):
+    """However each is cut into pieces. Tensors that they store in other forms are not compared."""
+    ours, theirs = (x.pieces(rank) if rank in x.ranks else () for x in (live, given))
+    shapes = dict(given.model.shapes.items() & live.model.shapes.items())
+    placed = defaultdict[tuple[str | None, str], list[Piece]](list)
+    for piece in ours:
+        placed[piece.tensor, piece.local].append(piece)
+    names = {
+        piece.local
+        for piece in theirs
+        if piece.tensor in shapes
+        if sum(_placed_alike(piece, other) for other in placed[piece.tensor, piece.local])
+        < math.prod(piece.shape)
+    }
+    if names:
         raise PydistError(
-            f"layout= contradicts the Megatron model, whose {some(names, 3)} on rank {rank} lie "
-            "otherwise; leave it out, and give model="
+            f"layout= contradicts the Megatron model, whose {some(sorted(names), 3)} on rank "
+            f"{rank} lie otherwise; leave it out, and give model="
         )

@@ -1,34 +1,17 @@
 """Whole weights as a quantised checkpoint stores them. compressed-tensors does the arithmetic."""
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pydist.core.dtypes import dtype_name
-from pydist.core.errors import PydistError
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.models.families.roles import FUSED_MODULES
 from pydist.core.models.spec import ModelSpec, listed_model
-
-
-def _library_config(config: Mapping[str, Any]) -> Any:
-    from compressed_tensors.quantization import QuantizationConfig
-
-    if (method := config.get("quant_method")) == "fp8":  # One scale for each tensor.
-        plain = config.get("ignored_layers") or config.get("modules_to_not_convert") or []
-        return QuantizationConfig(config_groups={"FP8": ["Linear"]}, ignore=["lm_head", *plain])
-    if method != "compressed-tensors":
-        raise PydistError(
-            f"its checkpoint is quantised by {method}, which pydist cannot write; serve a "
-            "compressed-tensors checkpoint, or the plain one with --quantization"
-        )
-    for key in ("sparsity_config", "transform_config"):
-        if config.get(key):
-            raise PydistError(f"its checkpoint has a {key}, and new weights do not follow that")
-    return QuantizationConfig.model_validate(config)
+from pydist.engines.quantized.formats import Format, Parts
 
 
 def _by_scale(weight: Tensor, rule: Any) -> Tensor:
@@ -45,7 +28,7 @@ def _by_scale(weight: Tensor, rule: Any) -> Tensor:
     return weight.reshape(len(weight), -1, size)
 
 
-def _compressed(weight: Tensor, scheme: Any, fused: Iterable[Tensor]) -> dict[str, Tensor]:
+def _compressed(weight: Tensor, scheme: Any, fused: Iterable[Tensor]) -> Parts:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
@@ -62,24 +45,24 @@ def _compressed(weight: Tensor, scheme: Any, fused: Iterable[Tensor]) -> dict[st
 class Compression:
     def __init__(
         self,
-        config: Mapping[str, Any],
+        form: Format,
         model: ModelSpec,
         dtype: torch.dtype,
-        plain: Collection[str],
+        is_plain: Callable[[str], bool],
         fused: Iterable[Collection[str]],
     ) -> None:
-        """`plain` and `fused` have the last names of modules that are never quantised, and of
-        those that the engine joins."""
+        """`is_plain` knows more tensors that are not quantised than the format does. `fused` has
+        the last names of the modules that the engine joins."""
         from compressed_tensors.compressors.format import infer_module_format
+        from compressed_tensors.quantization import QuantizationScheme
 
-        self._config, self._dtype, self._plain = _library_config(config), dtype, plain
+        self._format, self._dtype, self._is_plain = form, dtype, is_plain
         self._schemes: dict[str, Any] = {}
-        for scheme in self._config.config_groups.values():
-            stated = scheme.format or self._config.format
-            if stated in ("fakequant", "mixed-precision") and scheme.weights:
-                stated = infer_module_format(nn.Linear, scheme)
+        for targets, values in form.groups:
+            scheme: Any = QuantizationScheme(**values | {"targets": targets})
+            stated = scheme.format or (scheme.weights and infer_module_format(nn.Linear, scheme))
             scheme.format = getattr(stated, "value", stated)
-            self._schemes |= dict.fromkeys(scheme.targets, scheme)
+            self._schemes |= dict.fromkeys(targets, scheme)
         self._targets = self._targets_in(model)
         self._sets: dict[str, list[str]] = {name: [name] for name in self._targets}
         """Weights that share a global scale, and so wait for each other."""
@@ -91,32 +74,42 @@ class Compression:
                 self._sets[name] = [each for each in names if each in self._targets]
         self._waiting: dict[str, Tensor] = {}
         self._parts = cache(self._find_parts)
+        self.stored = lru_cache(2)(self._stored)
 
     def _targets_in(self, model: ModelSpec) -> dict[str, str]:
         from compressed_tensors.utils.match import match_targets
 
         linear, found = nn.Linear(1, 1, device="meta"), {}
         for name, shape in model.shapes.items():
-            path, _, key = name.rpartition(".")
-            if key != "weight" or len(shape) != 2 or path.rpartition(".")[2] in self._plain:
+            path = name.removesuffix(".weight")
+            is_matrix = len(shape) == 2 and path != name
+            if not (len(shape) == 3 if self._format.is_stacked else is_matrix):
                 continue
-            if not match_targets(path, linear, self._config.ignore):
+            if not (self._is_plain(name) or match_targets(path, linear, self._format.ignore)):
                 targets = match_targets(path, linear, self._schemes)
                 if targets and self._schemes[targets[0]].weights:
                     found[name] = targets[0]
         return found
 
-    def _find_parts(self, shape: tuple[int, ...], target: str) -> Headers:
-        ones = torch.ones(shape, dtype=self._dtype)
-        made = _compressed(ones, self._schemes[target], [ones])
-        return {key: (tuple(x.shape), dtype_name(x.dtype)) for key, x in made.items()}
+    def _made(self, weight: Tensor, target: str, fused: Iterable[Tensor]) -> Parts:
+        if weight.ndim == 3:
+            each = [self._made(matrix.T.contiguous(), target, ()) for matrix in weight]
+            return {end: torch.stack([parts[end] for parts in each]) for end in each[0]}
+        scheme = self._schemes[target]
+        return self._format.stored(_compressed(weight, scheme, fused), scheme.weights)
 
-    def stored(self, model: ModelSpec) -> ModelSpec:
+    def _find_parts(self, shape: tuple[int, ...], target: str) -> Headers:
+        stack, matrix = shape[:-2], shape[-2:]
+        ones = torch.ones(matrix[::-1] if stack else matrix, dtype=self._dtype)
+        made = self._made(ones, target, [ones])
+        return {end: ((*stack, *x.shape), dtype_name(x.dtype)) for end, x in made.items()}
+
+    def _stored(self, model: ModelSpec) -> ModelSpec:
         tensors, targets = dict[str, tuple[tuple[int, ...], str]](), self._targets_in(model)
         for name, shape in model.shapes.items():
             if name in targets:
-                path, parts = name.removesuffix("weight"), self._parts(shape, targets[name])
-                tensors |= {path + key: its for key, its in parts.items()}
+                path, parts = name.removesuffix(".weight"), self._parts(shape, targets[name])
+                tensors |= {path + end: its for end, its in parts.items()}
             else:
                 tensors[name] = (shape, model.dtype_of(name))
         return listed_model(tensors, {a: b for a, b in model.tied.items() if b in tensors})
@@ -132,8 +125,8 @@ class Compression:
             if self._waiting.keys() >= set(names := self._sets[name]):
                 weights = {each: self._waiting.pop(each) for each in names}
                 for each, weight in weights.items():
-                    made = _compressed(weight, self._schemes[self._targets[each]], weights.values())
-                    done |= {each.removesuffix("weight") + key: x for key, x in made.items()}
+                    made = self._made(weight, self._targets[each], weights.values())
+                    done |= {each.removesuffix(".weight") + end: x for end, x in made.items()}
         return done
 
     def forget(self) -> None:

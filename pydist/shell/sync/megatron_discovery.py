@@ -16,7 +16,7 @@ from pydist.core.models.decoder import Decoder
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without, stored_form
 from pydist.shell.group.channel import Channel
 from pydist.tensors.weights import megatron
-from pydist.tensors.weights.bridge import Bridged
+from pydist.tensors.weights.bridge import BridgeMappings, bridge_knows
 
 
 def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> Layout:
@@ -39,13 +39,13 @@ def _by_bridge(channel: Channel, weights: nn.Module | None, model: ModelSpec) ->
     """Layers for multi-token prediction that the Megatron model lacks are left out."""
     kept = model = stored_form(model)
     with channel.together():
-        bridged = Bridged(weights, model) if weights else None
+        mappings = BridgeMappings(weights, model) if weights else None
     with channel.together():
-        if bridged:
-            bridged.list_tasks()
+        if mappings:
+            mappings.list_tasks()
     while True:
         with channel.together() as ballot:
-            if holding := bridged and bridged.trace(kept):
+            if holding := mappings and mappings.trace(kept):
                 ballot.vote("holding", holding)
         holdings, catalog = ballot.values("holding", Holding), catalog_of(kept)
         tables = (Pieces(each.pieces.of_width(3 + 3 * catalog.ndim)) for each in holdings)
@@ -57,6 +57,10 @@ def _by_bridge(channel: Channel, weights: nn.Module | None, model: ModelSpec) ->
         kept = model_without(model, absent).model_copy(update={"config_json": model.config_json})
     seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
     return traced_layout(kept, holdings, {rank: seat[0] for rank, seat in enumerate(seats) if seat})
+
+
+def can_describe(model: ModelSpec) -> bool:
+    return isinstance(model.structure, Decoder) or bridge_knows(model)
 
 
 def megatron_layout(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> Layout:

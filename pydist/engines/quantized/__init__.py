@@ -1,0 +1,1 @@
+"""What the loader of an engine with a quantised checkpoint needs in place of plain weights."""
