@@ -56,8 +56,8 @@ PYDIST_FN void store(char* address, T value) {
 }
 
 // The first row in [low, high] that ends after `at`.
-template <class Table>
-PYDIST_FN int64_t search(const Table& table, int64_t low, int64_t high, int64_t at) {
+template <class Rows>
+PYDIST_FN int64_t search(const Rows& table, int64_t low, int64_t high, int64_t at) {
   while (low < high) {
     int64_t middle = low + (high - low) / 2;
     if (table.end(middle) <= at) {
@@ -68,6 +68,43 @@ PYDIST_FN int64_t search(const Table& table, int64_t low, int64_t high, int64_t 
   }
   return low;
 }
+
+// The rows of rust/copy/table.rs: planes a leap apart, each of runs a pitch apart. Pairs are source
+// first. A row's end counts in whatever its kernel divides among threads, and its size in units.
+struct Table {
+  enum { kBuffer, kOffset = 2, kPitch = 4, kRun = 6, kEnd, kPlane, kHop, kLeap = 11, kSize = 13 };
+  const int64_t* rows;
+  int64_t count;
+  const int64_t *src_bases, *dst_bases;  // A digest has no `dst_bases`.
+
+  PYDIST_FN int64_t field(int64_t row, int i) const { return load<int64_t>(rows + 14 * row + i); }
+  PYDIST_FN int64_t end(int64_t row) const { return field(row, kEnd); }
+  PYDIST_FN int64_t begin(int64_t row) const { return row ? end(row - 1) : 0; }
+  PYDIST_FN int64_t row_of(int64_t at) const { return search(*this, 0, count - 1, at); }
+
+  // The address of a plane's first run.
+  PYDIST_FN int64_t start(int64_t row, int side, int64_t plane) const {
+    int64_t buffer = field(row, kBuffer + side), offset = field(row, kOffset + side);
+    if (plane) {
+      buffer += plane * field(row, kHop + side);
+      offset += plane * field(row, kLeap + side);
+    }
+    const int64_t* bases = side ? dst_bases : src_bases;
+    return (bases ? load<int64_t>(bases + buffer) : 0) + offset;
+  }
+
+  // The run in which a row's `at`-th unit lies.
+  struct Run {
+    int64_t src, dst, length, into;
+  };
+
+  PYDIST_FN Run locate(int64_t row, int64_t at) const {
+    int64_t size = field(row, kPlane), plane = quotient(at, size), run = field(row, kRun);
+    int64_t index = quotient(at -= plane * size, run);
+    return {start(row, 0, plane) + index * field(row, kPitch),
+            start(row, 1, plane) + index * field(row, kPitch + 1), run, at - index * run};
+  }
+};
 
 // Four bytes from any address, in the widest loads that it allows.
 PYDIST_FN uint32_t load_quarter(const char* src) {

@@ -12,18 +12,6 @@ constexpr int kCell = 8;
 constexpr int kDepth = 2;  // Cells that a thread loads before it stores any.
 constexpr int kTile = 8 * kThreads * kCell;
 
-// Rows of (buffers, offsets, pitches, run, end in tiles, size). Pairs are source first, in bytes.
-// The run and the size are in elements.
-struct Tiles {
-  const int64_t* rows;
-  int64_t count, first;  // The rows, and the tile of block 0.
-  const int64_t *src_bases, *dst_bases;  // A digest has no `dst_bases`.
-
-  PYDIST_FN int64_t field(int64_t row, int i) const { return load<int64_t>(rows + 9 * row + i); }
-  PYDIST_FN int64_t end(int64_t row) const { return field(row, 7); }
-  PYDIST_FN int64_t row_of(int64_t tile) const { return search(*this, 0, count - 1, tile); }
-};
-
 template <class Bits>
 struct Cell {
   static constexpr int kBytes = kCell * sizeof(Bits), kPer = 4 / sizeof(Bits);
@@ -72,7 +60,8 @@ struct Convert {
   Weights weights;
 
   PYDIST_FN Dst value(Src fresh, Dst old) const {
-    return D::narrow(kBlends ? weights.blend(D::widen(old), S::widen(fresh)) : S::widen(fresh));
+    if constexpr (kBlends) return D::narrow(weights.blend(D::widen(old), S::widen(fresh)));
+    return D::narrow(S::widen(fresh));
   }
 
   PYDIST_FN void element(Src fresh, int64_t dst) {
@@ -92,7 +81,7 @@ struct Convert {
   }
 };
 
-// Words that are digested as they are.
+// Words that are moved or digested as they are.
 template <class Word>
 struct Raw {
   using Bits = Word;
@@ -123,15 +112,11 @@ struct Digest {
 };
 
 template <class Op>
-PYDIST_FN void tile_thread(const Tiles& tiles, int64_t row, Op& op, int64_t tile, int thread) {
+PYDIST_FN void tile_thread(const Table& table, int64_t row, Op& op, int64_t tile, int thread) {
   using Src = typename Op::Src;
   using Dst = typename Op::Dst;
-  auto field = [&](int i) { return tiles.field(row, i); };
-  int64_t src = load<int64_t>(tiles.src_bases + field(0)) + field(2), src_pitch = field(4);
-  int64_t dst = (tiles.dst_bases ? load<int64_t>(tiles.dst_bases + field(1)) : 0) + field(3);
-  int64_t dst_pitch = field(5), run = field(6);
-  int64_t begin = (tile - (row ? tiles.end(row - 1) : 0)) * kTile;
-  int64_t stop = least(begin + kTile, field(8));
+  int64_t begin = (tile - table.begin(row)) * kTile;
+  int64_t stop = least(begin + kTile, table.field(row, Table::kSize));
   PYDIST_ROLLED
   for (int64_t pass = begin + thread * kCell; pass < stop; pass += kDepth * kThreads * kCell) {
     Cell<Src> fresh[kDepth] = {};
@@ -142,19 +127,19 @@ PYDIST_FN void tile_thread(const Tiles& tiles, int64_t row, Op& op, int64_t tile
       int64_t at = pass + i * kThreads * kCell;
       targets[i] = -1;
       if (at >= stop) continue;
-      int64_t index = quotient(at, run), into = at - index * run;
-      auto from = [&] { return src + index * src_pitch + into * int64_t(sizeof(Src)); };
-      auto to = [&] { return dst + index * dst_pitch + into * int64_t(sizeof(Dst)); };
+      Table::Run run = table.locate(row, at);
+      auto from = [&] { return run.src + run.into * int64_t(sizeof(Src)); };
+      auto to = [&] { return run.dst + run.into * int64_t(sizeof(Dst)); };
       bool is_aligned = from() % least(kWord, Cell<Src>::kBytes) == 0 && to() % Op::kDstAlign == 0;
-      if (is_aligned && into + kCell <= run) {
+      if (is_aligned && run.into + kCell <= run.length) {
         fresh[i].read(from());
         op.fetch(old[i], targets[i] = to());
         continue;
       }
       PYDIST_ROLLED
-      for (int left = int(least(kCell, stop - at)); left > 0; --left) {
+      for (int64_t end = least(at + kCell, stop); at < end; ++at, ++run.into) {
+        if (run.into == run.length) run = table.locate(row, at);
         op.element(load<Src>(reinterpret_cast<const void*>(from())), to());
-        if (++into == run) ++index, into = 0;
       }
     }
     PYDIST_UNROLL

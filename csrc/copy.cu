@@ -2,14 +2,17 @@
 // Each runs on the current device, returns a cudaError_t and never waits for the stream.
 #include <cuda_runtime.h>
 
+#include <type_traits>
+
 #include "convert.cuh"
 #include "copy.cuh"
 #include "fp8.cuh"
 #include "intervals.cuh"
+#include "transpose.cuh"
 
 namespace pydist {
 
-__global__ void __launch_bounds__(kThreads, 4) copy_kernel(StridedTable table, Launch launch) {
+__global__ void __launch_bounds__(kThreads, 4) copy_kernel(Table table, Launch launch) {
   copy_thread(table, launch, blockIdx.x, threadIdx.x);
 }
 
@@ -19,17 +22,22 @@ __global__ void __launch_bounds__(kThreads) interval_kernel(Intervals job) {
 }
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads, 4) convert_kernel(Tiles tiles, Op op) {
-  int64_t tile = tiles.first + blockIdx.x;
-  tile_thread(tiles, tiles.row_of(tile), op, tile, threadIdx.x);
+__global__ void __launch_bounds__(kThreads, 4) convert_kernel(Table table, int64_t first, Op op) {
+  int64_t tile = first + blockIdx.x;
+  tile_thread(table, table.row_of(tile), op, tile, threadIdx.x);
 }
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads, 4) digest_kernel(Tiles tiles, uint64_t* sums) {
+__global__ void __launch_bounds__(kThreads, 2) transpose_kernel(Table table, int64_t first, Op op) {
+  transpose_thread(table, op, first + blockIdx.x, threadIdx.x);
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kThreads, 4) digest_kernel(Table table, uint64_t* sums) {
   Op op;
-  int64_t tile = tiles.first + blockIdx.x, row = tiles.row_of(tile);
-  tile_thread(tiles, row, op, tile, threadIdx.x);
-  add_up(sums + tiles.field(row, 1), op.sum);
+  int64_t row = table.row_of(blockIdx.x);
+  tile_thread(table, row, op, blockIdx.x, threadIdx.x);
+  add_up(sums + table.field(row, Table::kBuffer + 1), op.sum);
 }
 
 template <class S, class D, bool kMeasures>
@@ -54,6 +62,16 @@ int with_formats(int64_t before, int64_t after, Call call) {
   return before == 0 ? from(F16()) : before == 1 ? from(Bf16()) : from(F32());
 }
 
+// A negative `before` asks for raw words of that many bytes.
+template <class Call>
+int with_words(int64_t before, int64_t after, Call call) {
+  auto raw = [&](auto words) { return call(words, words); };
+  return before == -1   ? raw(Raw<uint8_t>())
+         : before == -2 ? raw(Raw<uint16_t>())
+         : before == -4 ? raw(Raw<uint32_t>())
+                        : with_formats(before, after, call);
+}
+
 }  // namespace pydist
 
 using namespace pydist;
@@ -72,40 +90,36 @@ int pydist_intervals(const int64_t* rows, const int32_t* firsts, int64_t step, i
 int pydist_strided(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
                    const int64_t* src_bases, const int64_t* dst_bases, cudaStream_t stream) {
   Launch launch = plan_launch(begin, end);
-  StridedTable table{rows, count, src_bases, dst_bases};
+  Table table{rows, count, src_bases, dst_bases};
   return start(copy_kernel, launch.blocks, stream, table, launch);
 }
 
 // `weights` has the bits of two floats, or is 0 for a cast.
 int pydist_convert(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
                    const int64_t* src_bases, const int64_t* dst_bases, int64_t before, int64_t after,
-                   int64_t weights, cudaStream_t stream) {
+                   int64_t weights, int64_t transposes, cudaStream_t stream) {
   auto run = [&](auto op) {
     op.weights = same_bits<Weights>(weights);
-    Tiles tiles{rows, count, begin, src_bases, dst_bases};
-    return start(convert_kernel<decltype(op)>, end - begin, stream, tiles, op);
+    Table table{rows, count, src_bases, dst_bases};
+    auto kernel = transposes ? transpose_kernel<decltype(op)> : convert_kernel<decltype(op)>;
+    return start(kernel, end - begin, stream, table, begin, op);
   };
-  return with_formats(before, after, [&](auto src, auto dst) {
+  return with_words(before, after, [&](auto src, auto dst) {
     using S = decltype(src);
     using D = decltype(dst);
-    return weights ? run(Convert<S, D, true>()) : run(Convert<S, D, false>());
+    if constexpr (std::is_same_v<decltype(S::widen(0)), float>) {
+      if (weights) return run(Convert<S, D, true>());
+    }
+    return run(Convert<S, D, false>());
   });
 }
 
-// A negative `before` asks for raw words of that many bytes.
-int pydist_digest(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
-                  const int64_t* src_bases, uint64_t* sums, int64_t before, int64_t after,
-                  cudaStream_t stream) {
-  auto run = [&](auto src, auto dst) {
-    Tiles tiles{rows, count, begin, src_bases, nullptr};
+int pydist_digest(const int64_t* rows, int64_t count, int64_t, int64_t end, const int64_t* src_bases,
+                  uint64_t* sums, int64_t before, int64_t after, cudaStream_t stream) {
+  return with_words(before, after, [&](auto src, auto dst) {
     using Op = Digest<decltype(src), decltype(dst)>;
-    return start(digest_kernel<Op>, end - begin, stream, tiles, sums);
-  };
-  auto raw = [&](auto words) { return run(words, words); };
-  return before == -1   ? raw(Raw<uint8_t>())
-         : before == -2 ? raw(Raw<uint16_t>())
-         : before == -4 ? raw(Raw<uint32_t>())
-                        : with_formats(before, after, run);
+    return start(digest_kernel<Op>, end, stream, Table{rows, count, src_bases, nullptr}, sums);
+  });
 }
 
 // `pass` is 0 to measure values of the format `plain`, 1 to quantise them, and 2 to make them.
@@ -124,6 +138,8 @@ int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end
 }
 
 int pydist_tile_numel() { return kTile; }
+
+int pydist_square_side() { return kSide; }
 
 const char* pydist_error_text(int code) { return cudaGetErrorString(cudaError_t(code)); }
 

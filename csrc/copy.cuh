@@ -25,33 +25,8 @@ inline Launch plan_launch(int64_t begin, int64_t end) {
   return {begin, end, span, total ? ceil_div(total, span * (kThreads / kWarp)) : 0};
 }
 
-// A contiguous run, and how far into it some position of the stream lies.
-struct Run {
-  const char* src;
-  char* dst;
-  int64_t length, into;
-};
-
-// Rows of (buffers, offsets, pitches, run, end in the stream), in bytes. Pairs are source first.
-struct StridedTable {
-  const int64_t* rows;
-  int64_t count;
-  const int64_t *src_bases, *dst_bases;
-
-  PYDIST_FN int64_t field(int64_t row, int i) const { return load<int64_t>(rows + 8 * row + i); }
-  PYDIST_FN int64_t end(int64_t row) const { return field(row, 7); }
-
-  PYDIST_FN Run locate(int64_t row, int64_t at) const {
-    int64_t into = at - (row ? end(row - 1) : 0), run = field(row, 6);
-    int64_t index = quotient(into, run);
-    int64_t src = load<int64_t>(src_bases + field(row, 0)) + field(row, 2) + index * field(row, 4);
-    int64_t dst = load<int64_t>(dst_bases + field(row, 1)) + field(row, 3) + index * field(row, 5);
-    return {reinterpret_cast<const char*>(src), reinterpret_cast<char*>(dst), run, into - index * run};
-  }
-};
-
 // A search from a row that is probably near, by doubling steps.
-PYDIST_FN int64_t advance(const StridedTable& table, int64_t row, int64_t at) {
+PYDIST_FN int64_t advance(const Table& table, int64_t row, int64_t at) {
   int64_t low = row;
   for (int64_t step = 1; table.end(row) <= at; step *= 2) {
     low = row + 1;
@@ -80,13 +55,13 @@ PYDIST_FN void copy_edge(const char* src, char* dst, int bytes) {
 
 // Copies a cell's ragged ends. A cell begins at most one whole word: that one is only loaded,
 // and its destination is returned, so that the caller can keep several loads in flight.
-PYDIST_FN char* copy_cell(const StridedTable& table, int64_t& row, int64_t at, int64_t stop,
+PYDIST_FN char* copy_cell(const Table& table, int64_t& row, int64_t at, int64_t stop,
                           uint4& word) {
   while (at < stop) {
     row = advance(table, row, at);
-    Run run = table.locate(row, at);
-    const char* src = run.src + run.into;
-    char* dst = run.dst + run.into;
+    Table::Run run = table.locate(row, at - table.begin(row));
+    auto src = reinterpret_cast<const char*>(run.src + run.into);
+    auto dst = reinterpret_cast<char*>(run.dst + run.into);
     int64_t left = run.length - run.into;
     int mine = int(least(stop - at, left));
     int skip = int(-reinterpret_cast<uintptr_t>(dst) % kWord);
@@ -103,11 +78,11 @@ PYDIST_FN char* copy_cell(const StridedTable& table, int64_t& row, int64_t at, i
   return nullptr;
 }
 
-PYDIST_FN void copy_thread(const StridedTable& table, Launch launch, int64_t block, int thread) {
+PYDIST_FN void copy_thread(const Table& table, Launch launch, int64_t block, int thread) {
   int64_t begin = launch.begin + (block * (kThreads / kWarp) + thread / kWarp) * launch.span;
   int64_t stop = least(begin + launch.span, launch.end);
   if (begin >= stop) return;
-  int64_t row = search(table, 0, table.count - 1, begin);
+  int64_t row = table.row_of(begin);
   for (int64_t at = begin + thread % kWarp * kWord; at < stop; at += kStep) {
     uint4 words[kInFlight] = {};
     char* targets[kInFlight];

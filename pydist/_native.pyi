@@ -48,6 +48,8 @@ class Intervals:
 @final
 class Buffers:
     def __new__(cls, arrays: Sequence[_Bytes]) -> Self: ...
+    @staticmethod
+    def joined(parts: Sequence[tuple[Buffers, int]], tails: _Ints) -> Buffers: ...
 
 @final
 class Sheets:

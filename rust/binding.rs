@@ -169,7 +169,7 @@ mod _native {
     #[pyclass(frozen)]
     struct Buffers {
         buffers: Vec<Buffer>,
-        _owners: Vec<Py<PyArray1<u8>>>,
+        _owners: Vec<Py<PyAny>>,
     }
 
     #[pymethods]
@@ -177,7 +177,22 @@ mod _native {
         #[new]
         fn new(arrays: Vec<Bytes>) -> PyResult<Self> {
             let buffers = arrays.iter().map(buffer).collect::<Result<_>>()?;
-            Ok(Self { buffers, _owners: arrays.into_iter().map(Bound::unbind).collect() })
+            Ok(Self {
+                buffers,
+                _owners: arrays.into_iter().map(|x| x.into_any().unbind()).collect(),
+            })
+        }
+
+        /// So many of each part's first buffers, then a tail of one for each (buffer, offset).
+        #[staticmethod]
+        fn joined(parts: Vec<(Py<Self>, usize)>, tails: Rows) -> PyResult<Self> {
+            let firsts = parts.iter().flat_map(|(part, n)| part.get().buffers.iter().take(*n));
+            let mut buffers: Vec<_> = firsts.map(|buffer| buffer.tail(0)).collect();
+            for &[buffer, offset] in matrix(&tails)?.pairs()? {
+                let tail = buffers.get(buffer as usize).map(|whole| whole.tail(offset as usize));
+                buffers.push(tail.ok_or_else(|| Error(format!("there is no buffer {buffer}")))?);
+            }
+            Ok(Self { buffers, _owners: parts.into_iter().map(|x| x.0.into_any()).collect() })
         }
     }
 
@@ -223,9 +238,11 @@ mod _native {
         }
 
         fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
-            let rows =
-                self.0.rows.iter().map(|r| [r.buffers, r.offsets, r.pitches, [r.run, r.end]]);
-            output(py, (rows.flatten().flatten().map(|n| n as i64).collect(), 8))
+            let numbers = |row: &table::Row| {
+                let (sizes, last) = ([row.run, row.end, row.plane], [row.transposes.into()]);
+                [&row.first[..], &row.pitches, &sizes, &row.leaps, &last].concat()
+            };
+            output(py, (self.0.rows.iter().flat_map(numbers).map(|n| n as i64).collect(), 14))
         }
 
         fn check(&self, src_sizes: Sizes, dst_sizes: Sizes) -> PyResult<()> {

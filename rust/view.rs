@@ -1,11 +1,16 @@
-//! A strided set of bytes in a numbered buffer.
+//! A strided set of bytes in a numbered buffer, or the same set in each of a series of buffers.
 
-use crate::error::{Result, bounded, size, volume};
+use crate::error::{Result, bounded, ensure, size, volume};
 use crate::matrix::Matrix;
+
+/// In place of a stride: each step leads to the same place in the next buffer.
+pub const ACROSS: i64 = -1;
 
 /// One row of a table of views: buffer, offset, shape, strides.
 pub struct View<'a> {
     pub buffer: u64,
+    /// How many it spans.
+    pub buffers: u64,
     pub offset: u64,
     pub shape: &'a [i64],
     pub strides: &'a [i64],
@@ -19,13 +24,24 @@ pub fn views<'a>(table: Matrix<'a>) -> Result<impl Iterator<Item = Result<View<'
     Ok(table.rows().map(move |row| {
         let (shape, strides) = row[2..].split_at(dims);
         let (buffer, offset, bytes) = (size(row[0])?, size(row[1])?, volume(shape)?);
-        let mut end = offset + 1;
+        let (mut end, mut buffers) = (offset + 1, None);
         for (&count, &stride) in shape.iter().zip(strides) {
+            if stride == ACROSS {
+                ensure!(buffers.replace(size(count)?).is_none(), "two dims go across buffers");
+                continue;
+            }
             let reach = size(count)?.saturating_sub(1).saturating_mul(size(stride)?);
             end = bounded(end.saturating_add(reach))?;
         }
-        Ok(View { buffer, offset, shape, strides, bytes, end })
+        Ok(View { buffer, buffers: buffers.unwrap_or(1), offset, shape, strides, bytes, end })
     }))
+}
+
+impl View<'_> {
+    /// One step along a dim, in buffers and in bytes.
+    pub fn step(&self, dim: usize) -> [u64; 2] {
+        if self.strides[dim] == ACROSS { [1, 0] } else { [0, self.strides[dim] as u64] }
+    }
 }
 
 /// A loop over `N` views at once: a count, and a stride in each.
@@ -73,7 +89,7 @@ mod tests {
 
     #[test]
     fn sizes_that_would_overflow_are_refused() {
-        for row in [[0, 0, 1 << 40, 1 << 40], [0, -1, 1, 1], [0, 0, 2, -1]] {
+        for row in [[0, 0, 1 << 40, 1 << 40], [0, -1, 1, 1], [0, 0, 2, -2]] {
             let table = Matrix::new(&row, 4).unwrap();
             assert!(views(table).unwrap().next().unwrap().is_err());
         }

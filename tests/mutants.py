@@ -33,8 +33,14 @@ MUTANTS = {
     "a copy forgets where its share begins": Mutant(
         "rust/copy/table.rs", " + skip * self.units[side]", "", COPIES
     ),
-    "a transposing copy drops its last item": Mutant(
+    "a copy of single items drops its last item": Mutant(
         "rust/copy/engine.rs", "for i in 0..count {", "for i in 0..count.max(2) - 1 {", COPIES
+    ),
+    "a tile drops its ragged edge": Mutant(
+        "rust/copy/transpose.rs", "shape => items::<N>(from, pitch, to, shape)", "_ => ()", COPIES
+    ),
+    "a series ignores where its members begin": Mutant(
+        "pydist/core/planning/flows.py", "pieces.offset[rows], tensors", "0 * rows, tensors", PLANS
     ),
     "a cast truncates": Mutant(
         "rust/copy/convert.rs",

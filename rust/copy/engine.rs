@@ -47,6 +47,12 @@ impl Buffer {
         self.start.wrapping_add(offset)
     }
 
+    /// All from `offset` on.
+    pub fn tail(&self, offset: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.at(offset), len: self.len - offset, writable: self.writable }
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.start.max(other.start) < self.at(self.len).min(other.at(other.len))
     }
@@ -111,7 +117,7 @@ pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, mean: usize, stream:
     pairs.for_each(|(run, _)| unsafe { std::ptr::copy(run.src, run.dst, run.len) });
 }
 
-/// Copies `count` items of `N` bytes that lie a pitch apart, as in a transpose.
+/// Copies `count` items of `N` bytes that lie a pitch apart.
 ///
 /// # Safety
 /// As for `copy`.

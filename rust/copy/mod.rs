@@ -11,3 +11,4 @@ pub mod intervals;
 mod lines;
 pub mod run;
 pub mod table;
+mod transpose;

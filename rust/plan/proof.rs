@@ -37,6 +37,7 @@ pub fn first_fault(writes: Matrix, sizes: Option<&[i64]>) -> Result<Option<Fault
         if view.bytes == 0 {
             continue;
         }
+        ensure!(view.buffers == 1, "a write spans several buffers");
         total = crate::error::bounded(total + view.bytes)?;
         if let Some(sizes) = sizes {
             let has = sizes.get(view.buffer as usize).map_or(Ok(0), |&n| size(n))?;

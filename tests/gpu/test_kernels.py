@@ -22,6 +22,7 @@ from tests.gpu.cards import gpu, real, simulated
 from tests.models import assert_same, expected, spec, weights
 from tests.strategies import layout_pairs
 from tests.tensors.buffers.test_intervals import DTYPES, disjoint, noise, round_trip
+from tests.tensors.copying import test_shapes
 from tests.tensors.copying.test_conversions import PAIRS, every_kind
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,20 @@ def test_intervals(device, dtype, numel, count):
     src, dst = noise(numel + 1, dtype, device)[1:], noise(numel, dtype, device)
     round_trip(src, dst, disjoint(numel, count, 1))
     round_trip(src[::2], dst[::2], disjoint(numel // 2, count, 2))
+
+
+@every_direction
+@settings(max_examples=30)
+@test_shapes.transposes
+def test_transposes(places, rows, columns, dtypes, skew, at_source):
+    test_shapes.transpose(rows, columns, dtypes, skew, at_source, devices(places))
+
+
+def test_a_series_may_lie_on_several_devices(device):
+    src, dst = test_shapes.alike(1, device), test_shapes.alike(0, device)
+    src["w3"], dst["w40"] = src["w3"].cpu(), dst["w40"].cpu()
+    test_shapes.sync(src, dst)
+    assert_same(to_device(dst, "cpu"), test_shapes.alike(1))
 
 
 @real

@@ -8,7 +8,7 @@ import torch
 
 import pydist
 from pydist import RankError, TorchLayout, VllmLayout
-from pydist.shell.sync.pull import Offers, Pull
+from pydist.shell.transports.pull import Offers, Pull
 from tests import card
 from tests.gpu.cards import OneToOne, on_gpus, simulated, sync
 from tests.models import spec
@@ -125,11 +125,11 @@ def test_a_pull_waits_for_the_device_once_however_many_allocations(rank, group, 
 
 @on_gpus("aa", "AA")
 def test_a_run_that_fails_leaves_no_copy_behind_on_closed_mappings(rank, group, device):
-    def copy_and_fail(self, run, copy=Pull.copy):
+    def copy_and_fail(self, run, copy=Pull.begin):
         copy(self, run)
         raise MemoryError
 
-    mock.patch.object(Pull, "copy", copy_and_fail).start()
+    mock.patch.object(Pull, "begin", copy_and_fail).start()
     with pytest.raises((MemoryError, RankError)):
         OneToOne(group).step(device, 0)
     torch.cuda.synchronize(device)
@@ -143,7 +143,7 @@ def routes_and_warnings(pair, device, steps):
 
 @on_gpus("aa", "AA")
 def test_a_pull_that_copies_nothing_does_not_pass_its_trial_on_zeros(rank, group, device):
-    mock.patch("pydist.shell.sync.pull.Table").start()
+    mock.patch("pydist.shell.transports.pull.Table").start()
     pair, tensor = OneToOne(group), torch.zeros(1 << 18, device=device)
     with warnings.catch_warnings(action="ignore"):
         assert pair.resharder.run(*pair.sides(tensor)).routes == {1 - rank: IPC}

@@ -9,7 +9,7 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.engines import sync
-from pydist.shell.sync import topology
+from pydist.shell.transports import topology
 from pydist.tensors.copying import kernels
 from tests import card
 from tests.engines import toy

@@ -12,6 +12,8 @@ from pydist import _native
 from pydist.core.dtypes import ITEMSIZES
 
 Ints: TypeAlias = NDArray[np.int64]
+ACROSS = -1
+"""In place of a view's first stride: each step leads to the same place in the next buffer."""
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -97,8 +99,17 @@ class Views:
     def narrow(self, index: Ints, start: Ints, shape: Ints) -> Self:
         """A box within each of the views at `index`."""
         views = self[index]
-        views.offset[:] += (start * views.strides).sum(axis=1)
+        hops = start[:, 0] * (views.strides[:, 0] == ACROSS)
+        views.buffer[:] += hops
+        views.offset[:] += (start * views.strides).sum(axis=1) - ACROSS * hops
         views.shape[:] = shape
+        return views
+
+    def stacked(self, count: ArrayLike) -> Self:
+        """With one more dim in front, along which they stay in place."""
+        ndim = self.shape.shape[1]
+        views = type(self)(np.insert(self.rows, [3, 3 + ndim], 0, axis=1))
+        views.shape[:, 0] = count
         return views
 
     def as_bytes(self, unit: int = 1) -> Ints:

@@ -1,4 +1,4 @@
-"""Which groups hold which boxes. Tensors that are cut alike are one kind, and are listed once."""
+"""Which groups hold which boxes. Tensors that lie alike are one kind, and are listed once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -71,13 +71,13 @@ def _too_many(limit: int) -> PydistError:
 
 
 def _batches(groups: Sequence[RankGroup], holders: list[int]) -> Iterator[Ints]:
-    """Rows of tensor, first place in `holders`, start, shape and slabs. It fills `holders`."""
+    """Rows of tensor, place in `holders`, start, shape, strides and slabs. It fills `holders`."""
     tables, count, flushed = list[Ints](), 0, 0
     for pieces, slabs, its_holders in _sources(groups):
         if (count := count + len(pieces)) > _MOST_LISTED:
             raise _too_many(_MOST_LISTED)
         first_holder = np.full(len(pieces), len(holders))
-        table = np.column_stack([pieces.tensor, first_holder, pieces.start, pieces.shape, *slabs])
+        table = np.column_stack([pieces.tensor, first_holder, pieces.rows[:, 3:], *slabs])
         tables.append(table if (is_real := pieces.tensor != PADDING).all() else table[is_real])
         holders += its_holders
         if count - flushed >= _BATCH_ROWS:
@@ -122,12 +122,12 @@ def _distinct(batches: Iterable[Ints], tensors: int, width: int) -> tuple[Ints, 
 
 
 def box_table_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> BoxTable:
-    kinds, table = _distinct(_batches(groups, holders := list[int]()), tensors, 6 + 2 * ndim)
+    kinds, table = _distinct(_batches(groups, holders := list[int]()), tensors, 6 + 3 * ndim)
     dim, first, rows, step = table[:, -4:].T
     if ((first + rows - 1) // step - first // step + 1).sum() > MAX_BOXES:
         raise _too_many(MAX_BOXES)
     index, chunk, low, high = cut_at_multiples(first, rows, step)
-    box_table = BoxTable(kinds, table[index, :-4])
+    box_table = BoxTable(kinds, table[index, : -4 - ndim])
     narrow(box_table.start, box_table.shape, dim[index], low, high)
     group = box_table.rows[:, 1] = np.array(holders, np.int64)[box_table.rows[:, 1] + chunk]
     order = np.lexsort((group, box_table.rows[:, 0]))

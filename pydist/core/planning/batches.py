@@ -32,7 +32,7 @@ class Batches(NamedTuple):
     """Rows of a tensor's numbers in the source and in its destination."""
 
 
-def batches_of(src_kinds: Ints, sides: Sequence[Side], ndim: int) -> Batches:
+def batches_of(src_kinds: Ints, src_dtypes: Ints, sides: Sequence[Side], ndim: int) -> Batches:
     members, tables, count = list[list[int]](), list[Ints](), 0
     needs: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for layout, ids in sides:
@@ -46,12 +46,13 @@ def batches_of(src_kinds: Ints, sides: Sequence[Side], ndim: int) -> Batches:
         tables.append(rows)
 
     batches: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-    kind_of = src_kinds.tolist()
+    kind_of, dtype_of = src_kinds.tolist(), src_dtypes.tolist()
     for (source, dtype), its in needs.items():
         its_kinds, its_tensors = zip(*its, strict=True)
-        batches.setdefault((dtype, kind_of[source], *its_kinds), []).append((source, *its_tensors))
+        key = dtype_of[source], dtype, kind_of[source], *its_kinds
+        batches.setdefault(key, []).append((source, *its_tensors))
     wants, tensors = [], [np.empty((0, 2), np.int64)]
-    for number, ((dtype, src_kind, *dst_kinds), listed) in enumerate(batches.items()):
+    for number, ((_, dtype, src_kind, *dst_kinds), listed) in enumerate(batches.items()):
         table = np.array(listed, np.int64)
         for column, kind in enumerate(dst_kinds, 1):
             wants.append((number, src_kind, kind, ITEMSIZES[dtype], len(table), dtype))

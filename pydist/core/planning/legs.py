@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import Pieces
 from pydist.core.geometry.views import Ints, counting
@@ -14,6 +15,8 @@ from pydist.core.limits import MAX_TRANSFERS
 from pydist.core.planning.batches import Batches
 
 SOURCE, DESTINATION = 0, 1
+OWN_MESSAGE_BYTES = 256 << 10
+"""A transfer this large is worth a message of its own, which can then skip the staging."""
 
 
 class Hops(NamedTuple):
@@ -25,7 +28,19 @@ class Hops(NamedTuple):
     nbytes: Ints
 
 
+class Series(NamedTuple):
+    """The members of some series, in order."""
+
+    rows: Ints
+    """Their pieces."""
+    tensors: Ints
+    firsts: Ints
+    """Where each series begins."""
+
+
 class Transfers(NamedTuple):
+    """Where one is a series, `row` and `tensor` are those of its first tensor."""
+
     hop: Ints
     row: Ints
     """The piece of this rank's shard that each lies in."""
@@ -35,6 +50,11 @@ class Transfers(NamedTuple):
     """The destination's."""
     start: Ints
     shape: Ints
+    tensors: Ints
+    """How many each is of."""
+    member: Ints
+    """Where a series begins among `members`."""
+    members: Series
 
 
 class Legs:
@@ -44,6 +64,9 @@ class Legs:
         self.keeps = np.asarray(self.hops.src == self.hops.dst)
         self.sends = np.asarray((self.hops.src == rank) & ~self.keeps)
         self.receives = np.asarray((self.hops.dst == rank) & ~self.keeps)
+        self.relays = bool(self.hops.is_relayed[self.sends].any())
+        sizes = np.hsplit(boxes[:, 6:], 2)[1].prod(axis=1) * ITEMSIZES[batches.dtypes[boxes[:, 1]]]
+        self._is_large = sizes >= OWN_MESSAGE_BYTES
 
     @property
     def traffic_bytes(self) -> tuple[int, int, int]:
@@ -53,26 +76,49 @@ class Legs:
         return kept, sent, received
 
     def check_size(self) -> None:
-        sizes = np.diff(np.append(0, np.cumsum(self._boxes[:, 5]))[self._bounds])
+        counts = np.where(self._is_large, self._boxes[:, 5], 1)
+        sizes = np.diff(np.append(0, np.cumsum(counts))[self._bounds])
         if (count := sizes[self.hops.leg].sum()) > MAX_TRANSFERS:
             raise PydistError(
-                f"rank {self._rank} would make {count} transfers, over the limit of 2^25; give "
-                "plan_reshard nodes=, so that receivers relay, or move a part at a time with only="
+                f"rank {self._rank} would make {count} distinct transfers, over the limit of 2^25; "
+                "give plan_reshard nodes=, so that receivers relay, or move a part with only="
             )
 
-    def transfers(self, hops: Ints, side: int, pieces: Pieces) -> Transfers:
-        """Those of some hops, within this rank's pieces on one side."""
-        legs = self.hops.leg[hops]
+    def transfers(self, hops: Ints, side: int, pieces: Pieces, *, apart: bool = False) -> Transfers:
+        """Those of some hops, within this rank's pieces on one side.
+
+        Unless they are wanted `apart`, only boxes that are worth a message each are.
+        """
+        batches, legs, order = (
+            self._batches,
+            self.hops.leg[hops],
+            pieces.tensor.argsort(kind="stable"),
+        )
+
+        def rows_of(tensors: Ints, nth: Ints) -> Ints:
+            rows: Ints = order[np.searchsorted(pieces.tensor[order], tensors[:, side]) + nth]
+            assert (pieces.tensor[rows] == tensors[:, side]).all(), "a box has another's piece"
+            return rows
+
         hop, nth = counting(self._bounds[legs + 1] - self._bounds[legs])
-        boxes = self._boxes[self._bounds[legs][hop] + nth]
-        box, nth = counting(boxes[:, 5])
-        want = boxes[box, 1]
-        tensors = self._batches.tensors[self._batches.firsts[want] + boxes[box, 4] + nth]
-        order = np.argsort(pieces.tensor, kind="stable")
-        row = order[np.searchsorted(pieces.tensor[order], tensors[:, side]) + boxes[box, 2 + side]]
-        start, shape = np.hsplit(boxes[box, 6:], 2)
+        index = self._bounds[legs][hop] + nth
+        is_apart = self._is_large[index] | apart
+        box, nth = counting(np.where(is_apart, self._boxes[index, 5], 1))
+        boxes = self._boxes[index[box]]
+        want, piece, first = boxes[:, 1], boxes[:, 2 + side], boxes[:, 4] + nth
+        count, (start, shape) = np.where(is_apart[box], 1, boxes[:, 5]), np.hsplit(boxes[:, 6:], 2)
+        row = rows_of(tensors := batches.tensors[batches.firsts[want] + first], piece)
         low = start - pieces.start[row]
         assert ((low >= 0) & (low + shape <= pieces.shape[row])).all(), "a box is outside its piece"
-        assert (pieces.tensor[row] == tensors[:, side]).all(), "a box is in another tensor's piece"
-        dtype = self._batches.dtypes[want]
-        return Transfers(hops[hop[box]], row, tensors[:, SOURCE], dtype, start, shape)
+
+        keys, series = np.unique((want * len(pieces) + piece)[count > 1], return_inverse=True)
+        its_want, its_piece = np.divmod(keys, max(len(pieces), 1))
+        which, nth = counting(sizes := batches.wants[its_want, 4])
+        listed, firsts = (
+            batches.tensors[batches.firsts[its_want][which] + nth],
+            sizes.cumsum() - sizes,
+        )
+        members = Series(rows_of(listed, its_piece[which]), listed[:, SOURCE], firsts)
+        first[count > 1] += firsts[series]
+        found = hops[hop[box]], row, tensors[:, SOURCE], batches.dtypes[want], start, shape
+        return Transfers(*found, count, first, members)

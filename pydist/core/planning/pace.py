@@ -12,9 +12,10 @@ import numpy as np
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.geometry.views import Ints, counting
+from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.rank_work import ANY_TIME
 from pydist.core.planning.routing import Route
-from pydist.core.planning.streams import ALIGN_BYTES, OWN_MESSAGE_BYTES, Streams
+from pydist.core.planning.streams import ALIGN_BYTES, Streams
 
 STAGING_BYTES = 256 << 20
 PART_BYTES = 2 << 20

@@ -109,7 +109,7 @@ class Planner:
 
     @cached_property
     def _batches(self) -> Batches:
-        return batches_of(self._box_table.kinds, self._dst, self._ndim)
+        return batches_of(self._box_table.kinds, self._dtypes, self._dst, self._ndim)
 
     @property
     def _job(self) -> tuple[_Held, _Held, Ints, list[str], Ints]:
@@ -153,7 +153,7 @@ class Planner:
                 np.flatnonzero(legs.keeps | legs.sends & ~is_relayed),
             )
             reads = reads[np.unique(legs.hops.leg[reads], return_index=True)[1]]
-            read = legs.transfers(reads, SOURCE, src.pieces)
+            read = legs.transfers(reads, SOURCE, src.pieces, apart=True)
             scaling = rescaling.work(rank, src, read.row, read.start, read.shape)
             sending.used[scaling.stored[0].buffer] = True
         unmoved = views[self._dst_side(rank).ids[dst.pieces.tensor] == UNMOVED]
@@ -167,7 +167,7 @@ class Planner:
             all(ZERO_CENTERED in side.layout.settings for side in (self._src, *self._dst)),
             scaling,
             legs.traffic_bytes,
-            bool(is_relayed.any()),
+            legs.relays,
             Listing(rank, legs, (src, dst), self._dtypes, rescaling, others).flows,
         )
 

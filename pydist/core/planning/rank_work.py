@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydist import _native
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
+from pydist.core.geometry.series import Members
 from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.groups import Shard
 from pydist.core.planning.scaling import Scaling
@@ -26,9 +27,9 @@ class Flow:
     step: Ints
     """When it travels: ANY_TIME, unless it is relayed before or after."""
     views: Views
-    """Boxes of this rank's local tensors."""
+    """Boxes of this rank's local tensors, or series of them. The first dim counts tensors."""
     tensor: Ints
-    """The logical tensor, by the source's numbers."""
+    """The logical tensor, or a series' first, by the source's numbers."""
     start: Ints
     """The corner of each box in that tensor."""
     origin: Ints
@@ -54,6 +55,11 @@ class Flow:
     def nbytes(self) -> Ints:
         return self.views.numel * ITEMSIZES[self.wire]
 
+    @property
+    def message_bytes(self) -> Ints:
+        """What each would have as a message of its own, which a series cannot be."""
+        return np.where(self.views.shape[:, 0] == 1, self.nbytes, 0)
+
 
 @dataclass(frozen=True, eq=False)
 class End:
@@ -70,6 +76,8 @@ class Flows(NamedTuple):
     sent: Flow
     """Its buffers are the source's, then any bins, and then the destination's, for relaying."""
     received: Flow
+    members: tuple[Members, Members]
+    """Of the series that are read, and of those that are written."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,17 +12,18 @@ TransportOption: TypeAlias = Literal["auto", "p2p", "shared"]
 class Route(NamedTuple):
     name: str
     is_shared: bool
-    """Whether both ends see the same lane, so that no message is sent."""
+    """Whether both ends see the same memory, so that no message is sent."""
     best_slot_bytes: int | None
     """Lanes in host memory gain nothing from being larger. A GPU takes all that it may."""
+    has_lanes: bool = True
+    """Without any, the receiver reads the sender's own tensors, and each direction stands apart."""
 
 
+PULL = Route("direct pull", True, None, has_lanes=False)
 SHARED_MEMORY = Route("shared memory", True, 4 << 20)
 CUDA_IPC = Route("CUDA IPC", True, None)
 GLOO = Route("gloo", False, 32 << 20)
 NCCL = Route("NCCL", False, None)
-PULL = "direct pull"
-"""It comes before any route, and has no lane: the receiver reads the sender's own tensors."""
 
 
 class Location(NamedTuple):
@@ -97,10 +98,15 @@ def proxies_of(locations: Sequence[Location], far_bytes: Sequence[int]) -> Proxi
 
 
 def routes_between(
-    a: Location, b: Location, option: TransportOption, have_nccl: bool
+    a: Location, b: Location, option: TransportOption, *, have_nccl: bool, is_encoded: bool
 ) -> tuple[Route, ...]:
-    """The best first. There is none where "shared" is asked of ranks on different hosts."""
+    """The best first. There is none where "shared" is asked of ranks on different hosts.
+
+    Values that are encoded in fewer bytes are pulled only within one memory.
+    """
+    is_one_memory = a.on_gpu == b.on_gpu and (a.gpu == b.gpu or not a.on_gpu)
     is_possible = {
+        PULL: a.host == b.host and (is_one_memory or not is_encoded),
         CUDA_IPC: share_gpu_memory(a, b),
         NCCL: have_nccl and (a.on_gpu or b.on_gpu),
         SHARED_MEMORY: a.host == b.host,

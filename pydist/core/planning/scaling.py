@@ -31,6 +31,7 @@ class Scaling:
 
     A box's *place* is a view of one-byte elements. Its buffer is its grid's first bin, or
     UNSCALED, and it lies in the elements of that grid's blocks as if they were one tensor.
+    Each member of a series adds its own first bin.
     """
 
     scheme: BlockFp8
@@ -143,6 +144,12 @@ class Rescaling:
         strides = packed_strides(grids.shape * self._block)
         offset = ((start - grids.start * self._block) * strides).sum(axis=1)
         return Views.of(grids.offset, _BYTE, offset, shape, strides)
+
+    def bins(self, shard: Shard) -> Ints:
+        """By piece of an extended shard, the first bin of its grid."""
+        (weights, grids), bins = self._pairs(shard), np.zeros(len(shard.pieces), np.int64)
+        bins[weights] = shard.pieces.offset[grids]
+        return bins
 
     def places(
         self, shard: Shard, row: Ints, start: Ints, shape: Ints, changes: NDArray[np.bool_]

@@ -16,9 +16,9 @@ from pydist.core.geometry.views import (
     cut_stream,
     groups,
 )
+from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.pace import LARGEST_GRAIN_BYTES, Timetable
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.streams import OWN_MESSAGE_BYTES
 
 MEAN_MESSAGE_BYTES = 1 << 20
 
@@ -49,7 +49,7 @@ def _alone(table: Timetable) -> NDArray[np.bool_]:
     later = (np.cumsum(counts) - 1)[stream] - np.arange(len(stream))
     spare = np.maximum(sizes // MEAN_MESSAGE_BYTES - table.counts, 0)
     spare += spare == counts - 1
-    return np.asarray((flow.nbytes >= OWN_MESSAGE_BYTES) & (later < spare[stream]))
+    return np.asarray((flow.message_bytes >= OWN_MESSAGE_BYTES) & (later < spare[stream]))
 
 
 def _messages(

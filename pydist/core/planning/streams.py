@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pydist.core.geometry.views import Ints, groups
+from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.rank_work import ANY_TIME, Flow, RankWork
 from pydist.core.planning.transforms import CAST, Transform
 
 ALIGN_BYTES = 16
 """The largest element. A cut at a multiple of this never splits one."""
-OWN_MESSAGE_BYTES = 256 << 10
-"""A transfer this large is worth a message of its own, which can then skip the staging."""
 
 
 class Streams(NamedTuple):
@@ -45,7 +44,8 @@ def streams_of(work: RankWork, transform: Transform = CAST) -> tuple[Streams, St
 def _lay_out(flow: Flow, transform: Transform) -> Streams:
     """Small transfers go first, so that they share messages, and the largest last."""
     flow = replace(flow, wire=transform.wire_dtypes(flow.origin, flow.wire))
-    flow = flow[np.lexsort((np.maximum(flow.nbytes, OWN_MESSAGE_BYTES - 1), flow.step, flow.peer))]
+    size = np.maximum(flow.message_bytes, OWN_MESSAGE_BYTES - 1)
+    flow = flow[np.lexsort((size, flow.step, flow.peer))]
     keys = flow.peer * (flow.step.max(initial=0) + 2) + flow.step
     _, firsts, stream = np.unique(keys, return_index=True, return_inverse=True)
     peers, link = np.unique(flow.peer[firsts], return_inverse=True)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.paths import Paths
 from pydist.shell.sync.verification import Mismatch
-from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.warning import collecting_warnings, warn
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 def _move_once(

@@ -10,20 +10,20 @@ from pydist.core.job.ballot import Ballot
 from pydist.core.planning.pace import Budget
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import PULL, TransportOption
+from pydist.core.planning.routing import Route, TransportOption
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.device_waits import wait_for_streams
-from pydist.shell.sync.pull import Pull
-from pydist.shell.sync.topology import topology_of
 from pydist.shell.sync.verification import Mismatch, compare_ends
 from pydist.shell.sync.wiring import Wiring, wire
+from pydist.shell.transports.pull import Pull
+from pydist.shell.transports.topology import topology_of
+from pydist.shell.transports.transport import Transport
 from pydist.tensors.copying.kernels import distrust
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.running.program import Program
 from pydist.tensors.running.rounds import drive, rounds
-from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.running.scales import Scales
 from pydist.tensors.warning import warn
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
@@ -39,7 +39,7 @@ class Paths:
         self._keep_mapped = keep_mapped
         self._key: tuple[list[torch.device], object] = [], None
         self._has_warned = False
-        self._avoided: set[tuple[int, str]] = set()
+        self._avoided: set[tuple[int, Route]] = set()
         """Peers, each with a route by which a wrong value came."""
         self._wiring: Wiring | None = None
         self._wired_as: object = None
@@ -99,23 +99,24 @@ class Paths:
         except BaseException:
             self.drop()
             raise
-        if scales := self.scales:
+        assert self._program is not None
+        assert self._pull is not None
+        steps = self._program.encoding.prepare(run)
+        for _ in range(self._program.encoding.exchanges):
             with channel.together():
-                maxima = scales.measure(run)
+                sends, receives = next(steps)
             with channel.midway():
-                channel.swap(maxima.items(), (inbox := scales.inbox()).items())
-                scales.settle(run, inbox.items())
+                channel.swap(sends.items(), receives.items())
+        with channel.midway():
+            next(steps, None)
+            self._pull.lend(channel, run)
 
     def _prepare(self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors) -> None:
         if "everything" in needs:
             self.drop()
             nodes = self._plan.nodes
             node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            topology = topology_of(channel, work, run, node)
-            # Values are scaled where they are sent from, so they cannot be pulled.
-            option = "p2p" if work.scaling else self._option
-            unpulled = {peer for peer, route in self._avoided if route == PULL}
-            self._pull = Pull(topology, channel.rank, option, unpulled)
+            self._pull = Pull(topology_of(channel, run, node, self._option, self._avoided), run)
             if work.scaling:
                 self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes // 2)
             self._pull.offers.look(run.src.memory)
@@ -126,9 +127,7 @@ class Paths:
             needs.add("lanes")
         if "lanes" in needs or self._wiring is None:
             self._unwire()
-            self._wiring = wire(
-                channel, self._pull.rest, self._option, self._staging_bytes, self._avoided
-            )
+            self._wiring = wire(channel, self._pull.rest, self._option, self._staging_bytes)
             if self._program and self._wiring.signature == self._wired_as:
                 self._program.lanes = self._wiring.lanes
             else:
@@ -136,9 +135,9 @@ class Paths:
             needs.add("copies")
         if needs - {"mappings"}:
             with channel.together():
-                self._pull.compile(run, self.scratch)
                 if self._program is None or self._program.signature != run.signature:
                     self._program = Program(work, self._wiring.lanes, self.scratch, run)
+                self._pull.compile(run, self._program.encoding)
                 self._warn([*self._pull.setbacks, *self._wiring.setbacks])
                 self._pull.setbacks.clear()
 
@@ -159,9 +158,9 @@ class Paths:
         for sender, receiver, text in (x for x in mismatches if rank in (x.sender, x.receiver)):
             peer = sender + receiver - rank
             if peer in (self._pull.inbound if rank == receiver else self._pull.outbound):
-                route = PULL
+                route = self._pull.route
             elif peer != rank and peer not in self._wiring.stuck:
-                route = self._wiring.routes[peer].name
+                route = next(x.route for x in self._wiring.transports if peer in x.peers)
             else:
                 for restore in filter(None, map(distrust, run.accelerators)):
                     undo.callback(restore)
@@ -170,17 +169,14 @@ class Paths:
                 continue
             self._avoided.add((peer, route))
             undo.callback(self._avoided.discard, (peer, route))
-            warn(f"by {route}, {text}, so it was sent again by a slower route", RuntimeWarning)
+            warn(f"by {route.name}, {text}, so it was sent again by a slower route", RuntimeWarning)
             has_way = True
         return has_way
 
     def move(self, channel: Channel, run: RunTensors) -> None:
-        assert self._pull is not None
-        assert self._wiring is not None
         assert self._program is not None
         try:
-            self._pull.copy(run)
-            drive(rounds(self._program, self._wiring.transports, run))
+            drive(rounds(self._program, self._transports, run))
         except BaseException:
             with suppress(RankError):  # Staging and mappings are about to be freed.
                 wait_for_streams(run.accelerators, channel.timeout)
@@ -190,15 +186,16 @@ class Paths:
             self.unmap()
 
     def compare_ends(self, channel: Channel, run: RunTensors) -> list[Mismatch]:
-        return compare_ends(channel, run, self._plan.source, self.scratch, self.scales)
+        assert self._program is not None
+        return compare_ends(channel, run, self._plan.source, self._program.encoding)
 
     @property
     def staging_bytes(self) -> int:
         return (self._wiring.nbytes if self._wiring else 0) + self.scratch.nbytes
 
     @property
-    def scales(self) -> Scales | None:
-        return self._program.scales if self._program else None
+    def _transports(self) -> list[Pull | Transport]:
+        return [*filter(None, [self._pull]), *(self._wiring.transports if self._wiring else ())]
 
     @property
     def messages(self) -> int:
@@ -206,9 +203,8 @@ class Paths:
 
     def routes(self, *, shared: bool | None = None) -> dict[int, str]:
         """By peer, in order. `shared` picks those that send no message, or the others."""
-        pulled = self._pull.peers if self._pull and shared is not False else ()
-        names = {peer: [PULL] for peer in pulled}
-        for peer, route in self._wiring.routes.items() if self._wiring else ():
-            if shared in (None, route.is_shared):
-                names.setdefault(peer, []).append(route.name)
+        names: dict[int, list[str]] = {}
+        for each in self._transports:
+            for peer in each.peers if shared in (None, each.route.is_shared) else ():
+                names.setdefault(peer, []).append(each.route.name)
         return {peer: " and ".join(names[peer]) for peer in sorted(names)}

@@ -37,9 +37,9 @@ from pydist.shell.sync.started import (
     require_waited,
     wait_if_forgotten,
 )
-from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.weights.binding import Bound, Weights, bind, lease
 from pydist.tensors.weights.lease import Lease
+from pydist.tensors.weights.run_tensors import RunTensors
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"

@@ -1,11 +1,13 @@
 """What `verify=True` compares: replicas before a run, and both ends of every transfer after it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from pydist.core.geometry.views import Ints, groups
+from pydist.core.geometry.series import buffers_spanned, one_by_one
+from pydist.core.geometry.views import counting, groups
 from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import SCALE
@@ -15,8 +17,8 @@ from pydist.shell.group.channel import Channel
 from pydist.tensors.copying.checksums import checksums
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.running.scales import Scales
+from pydist.tensors.encodings.encoding import Encoding
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 class Mismatch(NamedTuple):
@@ -49,34 +51,62 @@ def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, i
     return found
 
 
+def _differences(
+    channel: Channel, run: RunTensors, encoding: Encoding, sent: Flow, received: Flow
+) -> list[int]:
+    """Each peer's first transfer that differs. What a rank keeps has itself as the peer."""
+    ours = torch.from_numpy(encoding.checksums(sent, run.source))
+    sends = {peer: ours[index] for peer, index in groups(sent.peer)}
+    links = dict(groups(received.peer))
+    theirs = {peer: torch.from_numpy(0 * index) for peer, index in links.items()}
+    own = (
+        {channel.rank: sends.pop(channel.rank)}
+        if theirs.pop(channel.rank, None) is not None
+        else {}
+    )
+    channel.swap(sends.items(), theirs.items())
+    found, expected = encoding.checksums(received, run.target), theirs | own
+    return [
+        int(x) for peer, at in links.items() for x in at[found[at] != expected[peer].numpy()][:1]
+    ]
+
+
+def _taken_apart(flow: Flow) -> Flow:
+    views, *places = one_by_one(flow.views, *([] if flow.places is None else [flow.places]))
+    each = flow[counting(buffers_spanned(flow.views))[0]]
+    return replace(each, views=views, places=places[0] if places else None)
+
+
 def compare_ends(
-    channel: Channel, run: RunTensors, src: LayoutIndex, scratch: Scratch, scales: Scales | None
+    channel: Channel, run: RunTensors, src: LayoutIndex, encoding: Encoding
 ) -> list[Mismatch]:
     """Send each receiver the checksums of what it was sent. Gives one mismatch for each sender."""
-    work, names = run.work, [*src.names, *(name + SCALE for name in src.names if scales)]
-    flows = work.flows
+    work, flows = run.work, run.work.flows
+    sent, received = flows.kept[0] + flows.sent, flows.kept[1] + flows.received
+    wrong = _differences(channel, run, encoding, sent, received)
+    peers = received.peer[wrong].tolist()
+    nths = [int((received.peer[:at] == peer).sum()) for at, peer in zip(wrong, peers, strict=True)]
+    with channel.together() as ballot:
+        if wrong:
+            ballot.vote("wrong", (work.rank, dict(zip(peers, nths, strict=True))))
+    if not (asked := ballot.values("wrong", tuple[int, dict[int, int]])):
+        return []
 
-    def sums(flow: Flow, memory: Memory) -> Ints:
-        if scales and flow.places is not None:
-            return scales.checksums(flow, run)
-        return checksums(flow.views, memory, flow.origin, flow.wire, scratch)
-
-    sent = torch.from_numpy(sums(flows.sent, run.source))
-    arrivals = {
-        peer: torch.empty(len(index), dtype=torch.int64, device="cpu")
-        for peer, index in groups(flows.received.peer)
+    # A second look at just those tells which member of a series it is.
+    again = [np.flatnonzero(sent.peer == to)[x[work.rank]] for to, x in asked if work.rank in x]
+    sent, received = (
+        _taken_apart(a[np.array(b, np.int64)]) for a, b in ((sent, again), (received, wrong))
+    )
+    firsts = dict(zip(received.peer[::-1].tolist(), range(len(received.peer))[::-1], strict=True))
+    firsts |= {
+        int(received.peer[x]): x for x in _differences(channel, run, encoding, sent, received)
     }
-    channel.swap([(peer, sent[index]) for peer, index in groups(flows.sent.peer)], arrivals.items())
-    moved = np.concatenate([np.empty(0, np.int64), *(each.numpy() for each in arrivals.values())])
-    kept = sums(flows.kept[0], run.src.memory)
-    found: dict[int, Mismatch] = {}
-    for flow, expected in ((flows.kept[1], kept), (flows.received, moved)):
-        for index in np.flatnonzero(sums(flow, run.dst.memory) != expected):
-            local, peer = (
-                work.dst.shard.locals[flow.views.buffer[index]].name,
-                int(flow.peer[index]),
-            )
-            origin = f"{names[flow.tensor[index]]} on rank {peer}"
-            text = f"{local} on rank {work.rank} differs from {origin}"
-            found.setdefault(peer, Mismatch(peer, work.rank, text))
-    return list(found.values())
+    found, locals_, members = [], work.dst.shard.locals, flows.members[1]
+    for peer, at in firsts.items():
+        local, tensor = received.views.buffer[at], received.tensor[at]
+        if (member := local - len(locals_)) >= 0:
+            local, tensor = members.buffer[member], members.tensor[member]
+        name = src.names[tensor % len(src.names)] + SCALE * int(tensor >= len(src.names))
+        text = f"{locals_[local].name} on rank {work.rank} differs from {name} on rank {peer}"
+        found.append(Mismatch(peer, work.rank, text))
+    return found

@@ -8,17 +8,11 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.views import groups
 from pydist.core.planning.pace import Both, Demand, Pace, Routed, Timetable, common_fit, first_fit
 from pydist.core.planning.routing import (
-    GLOO,
-    NCCL,
     Route,
-    TransportOption,
-    routes_between,
 )
 from pydist.shell.group.channel import Channel
-from pydist.shell.sync.topology import Topology
 from pydist.shell.transports.builtin import TRANSPORTS
-from pydist.shell.transports.nccl import Nccl
-from pydist.shell.transports.proxy import Proxied
+from pydist.shell.transports.topology import Topology
 from pydist.shell.transports.transport import Link, Links, Transport
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.running.program import Lanes
@@ -39,13 +33,10 @@ class Wiring:
         return sum(sum(lanes.memory.sizes_bytes) for lanes in self.lanes)
 
     @property
-    def routes(self) -> dict[int, Route]:
-        return {peer: each.route for each in self.transports for peer in each.peers}
-
-    @property
     def signature(self) -> object:
         """All that a program depends on, among wirings of the same streams."""
-        return self.routes, [(x.table.pace, x.staged, x.memory.signature) for x in self.lanes]
+        routes = {peer: each.route for each in self.transports for peer in each.peers}
+        return routes, [(x.table.pace, x.staged, x.memory.signature) for x in self.lanes]
 
     def close(self) -> None:
         for transport in self.transports:
@@ -62,15 +53,6 @@ def _links(tables: Sequence[Timetable], peers: set[int]) -> Links:
         }
 
     return Links(*map(links, tables))
-
-
-def _transport(route: Route, channel: Channel, links: Links, topology: Topology) -> Transport:
-    kind, by_rank = TRANSPORTS[route], topology.proxies.by_rank
-    if not issubclass(kind, Nccl):
-        return kind(channel, links, topology.device)
-    if (proxy := by_rank.get(channel.rank, channel.rank)) != channel.rank:
-        return Proxied(channel, links, topology.device, proxy)
-    return kind(channel, links, topology.device, by_rank)
 
 
 def _agree_on_pace(channel: Channel, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
@@ -138,44 +120,25 @@ def _first_routes(
     return peers
 
 
-def wire(
-    channel: Channel,
-    topology: Topology,
-    option: TransportOption,
-    staging_bytes: int,
-    avoided: Set[tuple[int, str]],
-) -> Wiring:
-    """Try each link's best route. Where one fails, all start again with that link's next.
-
-    `avoided` has peers, each with the name of a route that is not to be tried.
-    """
-    (streams, device, locations, proxies), rank = topology, channel.rank
-    choices = {
-        peer: routes_between(locations[rank], locations[peer], option, proxies.connect(rank, peer))
-        for peer in sorted({*streams[0].peers, *streams[1].peers})
-    }
-    choices = {p: tuple(x for x in its if (p, x.name) not in avoided) for p, its in choices.items()}
-    refusals = (
-        proxies.refusals.get(rank) or proxies.refusals.get(peer)
-        for peer, routes in choices.items()
-        if routes[:1] == (GLOO,) and locations[rank].on_gpu and locations[peer].gpu
-    )
-    failures, reasons = dict[int, str](), list(filter(None, refusals))
+def wire(channel: Channel, topology: Topology, option: str, staging_bytes: int) -> Wiring:
+    """Try each link's best route. Where one fails, all start again with that link's next."""
+    streams, device, rank = topology.streams, topology.device, channel.rank
+    choices, failures, reasons = dict(topology.choices), dict[int, str](), topology.setbacks(rank)
     while True:
         with channel.together() as ballot:
             peers = _first_routes(choices, failures, option, rank)
             sent, received = (Routed(rank, x, [choices[p][0] for p in x.peers]) for x in streams)
             ballot.vote("demand", demand := Demand.of((sent, received), staging_bytes))
             ballot.vote("routes", tuple(route.name for route in peers))
-            if NCCL in peers and proxies.by_rank.get(rank, rank) != rank:
-                ballot.vote("proxy", proxies.by_rank[rank])
-        if rank in ballot.values("proxy", int):
-            peers.setdefault(NCCL, set())
+            helpers = {x.name: TRANSPORTS[x].helper(rank, topology) for x in peers}
+            ballot.vote("helpers", [pair for pair in helpers.items() if pair[1] is not None])
+        asked = set().union(*ballot.values("helpers", set[tuple[str, int]]))
+        peers |= {x: set() for x in TRANSPORTS if (x.name, rank) in asked and x not in peers}
         pace = _agree_on_pace(channel, (sent, received), demand, ballot.values("demand", Demand))
         tables = Timetable(sent, pace), Timetable(received, pace)
         used = set().union(*ballot.values("routes", set[str]))
         transports = [
-            _transport(route, channel, _links(tables, its_peers), topology)
+            TRANSPORTS[route].make(channel, _links(tables, its_peers), topology)
             for route, its_peers in peers.items()
         ]
         with ExitStack() as cleanup:

@@ -1,4 +1,7 @@
-"""The transport of each route. A new one is a file here, an entry below, and a `Route`."""
+"""The transport of each route that has lanes.
+
+A new one is a file here, an entry below, and a `Route`.
+"""
 
 from pydist.core.planning.routing import Route
 from pydist.shell.transports.cuda_ipc import CudaIpc

@@ -22,7 +22,8 @@ from pydist.shell.group.communicator import Communicator, new_token
 from pydist.shell.group.groups import borrowed_group, session_of
 from pydist.shell.group.session import first_line
 from pydist.shell.transports import cuda_driver
-from pydist.shell.transports.proxy import Proxy
+from pydist.shell.transports.proxy import Proxied, Proxy
+from pydist.shell.transports.topology import Topology
 from pydist.shell.transports.transport import Links, Transport
 from pydist.tensors.running.carrier import Messages, Wait
 
@@ -69,6 +70,16 @@ class Nccl(Transport):
         self._own: Communicator | None = None
         self._receives: Messages = ()
         self._flights: dict[int, _Flight] = {}
+
+    @classmethod
+    def make(cls, channel: Channel, links: Links, topology: Topology) -> Transport:
+        if (proxy := cls.helper(channel.rank, topology)) is not None:
+            return Proxied(channel, links, topology.device, proxy)
+        return cls(channel, links, topology.device, topology.proxies.by_rank)
+
+    @classmethod
+    def helper(cls, rank: int, topology: Topology) -> int | None:
+        return None if (proxy := topology.proxies.by_rank.get(rank, rank)) == rank else proxy
 
     @classmethod
     def start(cls, channel: Channel, device: torch.device) -> None:

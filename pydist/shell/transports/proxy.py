@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from pydist.core.geometry.views import Ints
+from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.routing import NCCL
-from pydist.core.planning.streams import OWN_MESSAGE_BYTES
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.segment import Address, Segment
 from pydist.shell.transports.cuda_ipc import export_lanes, finish_copies, import_lanes

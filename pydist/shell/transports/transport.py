@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pydist.core.planning.routing import Route
 from pydist.shell.group.channel import Channel
+from pydist.shell.transports.topology import Topology
 from pydist.tensors.running.carrier import Carrier
 from pydist.tensors.running.program import private_lane
 
@@ -60,6 +61,15 @@ class Transport(Carrier):
         self.outbound: dict[int, Tensor] = {}
         """The lanes, by peer."""
         self.inbound: dict[int, Tensor] = {}
+
+    @classmethod
+    def make(cls, channel: Channel, links: Links, topology: Topology) -> "Transport":
+        return cls(channel, links, topology.device)
+
+    @classmethod
+    def helper(cls, rank: int, topology: Topology) -> int | None:
+        """Another rank that must take the route too, if this one does."""
+        return None
 
     @classmethod
     def start(cls, channel: Channel, device: torch.device) -> None:

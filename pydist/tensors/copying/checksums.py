@@ -57,6 +57,7 @@ def _in_torch(
     unit = min(after.itemsize, _LARGEST_WORD_BYTES)
     step = scratch.area_bytes // max(DTYPES[views.dtype[0]].itemsize, after.itemsize)
     _, (views, places) = cut_stream(0 * views.numel, step, views, places)
+    views, places = memory.apart(views, places)
     for row, (number, _, offset) in enumerate(places.rows[:, :3].tolist()):
         values = _packed(views[row : row + 1], memory, scratch)
         if is_cast:
@@ -72,7 +73,8 @@ def _in_torch(
 def _in_kernel(
     views: Views, places: Views, is_cast: bool, memory: Memory, kernels: Kernels
 ) -> Iterable[tuple[int, int]]:
-    device, count = memory.devices[views.buffer[0]], int(places.buffer.max()) + 1
+    devices, on = memory.device_numbers
+    device, count = devices[on[views.buffer[0]]], int(places.buffer.max()) + 1
     dtypes = NAMES[views.dtype[0]], NAMES[places.dtype[0]]
     before, after = (min(itemsize(dtype), _LARGEST_WORD_BYTES) for dtype in dtypes)
     views, places = memory.locate(views, places)
@@ -102,7 +104,8 @@ def checksums(
     numel = views.numel if most_numel is None else np.minimum(views.numel, most_numel)
     parts = boxes_of_ranges(views.shape, 0 * numel, numel)
     places = Views.packed(np.arange(len(views)), after, firsts, views.shape).narrow(*parts)
-    views, is_cast = views.narrow(*parts), (before != after)[parts[0]]
+    views, places = memory.uniform(views.narrow(*parts), places)
+    is_cast = (before != after)[places.buffer]
     devices, on = memory.device_numbers
     keys = (on[views.buffer], views.dtype, places.dtype, is_cast)
     for _, index in groups(np.ravel_multi_index(keys, (len(devices) or 1, *[len(NAMES)] * 2, 2))):

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.geometry.views import Ints, groups
+from pydist.core.geometry.views import Ints, counting, groups
+from pydist.tensors.copying.launchers import END, PLANE, RUN, TRANSPOSES
 from pydist.tensors.copying.memory import Memory
 
 _INDICES_AT_ONCE = 1 << 18
@@ -14,10 +15,12 @@ _UNITS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 def copy_table(rows: Ints, src: Memory, dst: Memory) -> None:
     """Run the rows of a native table."""
-    sizes = np.diff(rows[:, 7], prepend=0)
-    copies = np.column_stack([rows[:, 2:7], sizes])
-    for _, index in groups(rows[:, 0] * len(dst.tensors) + rows[:, 1]):
-        first, second = rows[index[0], :2].tolist()
+    index, nth = counting(np.diff(rows[:, END], prepend=0) // rows[:, PLANE])
+    planes = rows[index]
+    planes[:, :4] += nth[:, None] * planes[:, PLANE + 1 : TRANSPOSES]
+    copies = planes[:, [2, 3, 4, 5, RUN, PLANE]]
+    for _, index in groups(planes[:, 0] * len(dst.sizes) + planes[:, 1]):
+        first, second = planes[index[0], :2].tolist()
         _copy(copies[index], src.bytes(first), dst.bytes(second))
 
 

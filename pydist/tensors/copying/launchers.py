@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.geometry.views import Ints
+from pydist.core.geometry.views import Ints, groups
 from pydist.core.models.block_fp8 import CODE
 from pydist.tensors.copying.memory import Memory
 
@@ -20,6 +20,8 @@ Part: TypeAlias = tuple[int, int]
 WHOLE: Part = 0, 1 << 62
 Weights: TypeAlias = tuple[float, float] | None
 """A blend's shares of the new value and of the old."""
+RUN, END, PLANE, TRANSPOSES = 6, 7, 8, 13
+"""Columns of a native table's rows."""
 
 
 class LaunchError(RuntimeError):
@@ -34,6 +36,8 @@ class Rows(NamedTuple):
     """Of each row, in units."""
     bounds: Ints
     """Of the rows, as the kernel counts: in bytes or in tiles."""
+    item_bytes: int = 0
+    """Where the rows transpose: a run's units, which in a plain copy are an item's bytes."""
 
     def arguments(self, part: Part) -> tuple[int, int, int, int]:
         begin, end = self.bounds[self.ends.searchsorted(part, "right")].tolist()
@@ -79,15 +83,32 @@ class Kernels:
                 table.record_stream(stream)
             self.launch(name, *arguments, stream.cuda_stream)
 
+    def _upload(self, rows: Ints, sizes: Ints, work: Ints, device: torch.device) -> Rows:
+        """`work` is each row's, as its kernel counts."""
+        table = np.column_stack([rows[:, :END], np.cumsum(work), rows[:, PLANE:TRANSPOSES], sizes])
+        tensor = torch.from_numpy(np.ascontiguousarray(table)).to(device)
+        return Rows(tensor, rows[:, END].copy(), np.append(0, table[:, END]))
+
     def upload(self, rows: Ints, device: torch.device, *, tiled: bool) -> Rows:
-        """`copy` takes plain rows. `convert` and `digest` take tiled ones."""
-        ends = rows[:, 7].copy()
-        if tiled:
-            sizes = np.diff(ends, prepend=0)
-            tiles = -(-sizes // self._library.pydist_tile_numel())
-            rows = np.column_stack([rows[:, :7], np.cumsum(tiles), sizes])
-        tensor = torch.from_numpy(np.ascontiguousarray(rows)).to(device)
-        return Rows(tensor, ends, np.append(0, rows[:, 7]))
+        """For `digest` they are tiled."""
+        return self._plain(rows, np.diff(rows[:, END], prepend=0), device, tiled)
+
+    def _plain(self, rows: Ints, sizes: Ints, device: torch.device, tiled: bool) -> Rows:
+        work = -(-sizes // self._library.pydist_tile_numel()) if tiled else sizes
+        return self._upload(rows, sizes, work, device)
+
+    def upload_by_kernel(self, rows: Ints, device: torch.device, *, tiled: bool) -> list[Rows]:
+        """Rows that transpose have a kernel of their own. For `convert` the others are tiled."""
+        sizes, side = np.diff(rows[:, END], prepend=0), self._library.pydist_square_side()
+        found = []
+        for item, index in groups(rows[:, TRANSPOSES] * rows[:, RUN] * (rows[:, RUN] <= 4)):
+            its, size = rows[index], sizes[index]
+            if item:
+                squares = -(-its[:, PLANE] // item // side) * -(-size // its[:, PLANE] // side)
+                found.append(self._upload(its, size, squares, device)._replace(item_bytes=item))
+            else:
+                found.append(self._plain(its, size, device, tiled))
+        return found
 
     def intervals(
         self, spans: DeviceIntervals, flat: Tensor, packed: Tensor, scatter: bool
@@ -107,19 +128,25 @@ class Kernels:
         bases = [side.addresses_on(rows.tensor.device) for side in sides]
         self._run(name, [rows.tensor], *rows.arguments(part), *map(Tensor.data_ptr, bases), *more)
 
-    def copy(self, rows: Rows, part: Part, src: Memory, dst: Memory) -> None:
-        self._move("strided", rows, part, [src, dst])
+    def copy(self, tables: list[Rows], part: Part, src: Memory, dst: Memory) -> None:
+        for rows in tables:
+            if rows.item_bytes:
+                self._move("convert", rows, part, [src, dst], -rows.item_bytes, 0, 0, True)
+            else:
+                self._move("strided", rows, part, [src, dst])
 
     def convert(
         self,
-        rows: Rows,
+        tables: list[Rows],
         part: Part,
         sides: list[Memory],
         dtypes: tuple[str, str],
         weights: Weights,
     ) -> None:
         (bits,) = struct.unpack("q", struct.pack("ff", *weights or (0, 0)))
-        self._move("convert", rows, part, sides, *map(FORMATS.index, dtypes), bits)
+        formats = list(map(FORMATS.index, dtypes))
+        for rows in tables:
+            self._move("convert", rows, part, sides, *formats, bits, rows.item_bytes)
 
     def digest(self, rows: Rows, src: Memory, sums: Tensor, words: tuple[str, str] | int) -> None:
         """Adds to `sums`, by the destination's buffers. Words are cast, or of so many bytes."""

@@ -1,6 +1,7 @@
 """Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from pydist import _native
 from pydist.core import dtypes
 from pydist.core.errors import PydistError
+from pydist.core.geometry.series import buffers_spanned, one_by_one
 from pydist.core.geometry.views import Ints, Views, groups, restride, widen
 from pydist.tensors.copying.spans import Spans, Strided, array_at
 
@@ -96,17 +98,33 @@ class Memory:
     """Checked tensors as numbered buffers. Valid while none of them is given other storage."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], *, streamed: bool | None = None, spans: Spans | None = None
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        streamed: bool | None = None,
+        spans: Spans | None = None,
+        own: Tensor | None = None,
     ) -> None:
         """`spans` are the tensors', if known. Another process's buffers have only those."""
         self.tensors = tuple(tensors)
+        self.own = own
+        """In a source, what its encoding has made for this run."""
         self.spans = spans = spans or spans_of(tensors)
         self.devices, self.addresses, self.strided = spans.devices, spans.addresses, spans.strided
-        self.sizes_bytes, self.sizes = spans.sizes_bytes, spans.sizes
-        self.is_streamed = int(self.sizes.sum()) >= STREAM_BYTES if streamed is None else streamed
-        """Whether writes bypass the cache. Not for staging that this core reads again at once."""
+        self.sizes_bytes, self._is_streamed = spans.sizes_bytes, streamed
         self._bytes: dict[int, Tensor] = {}
         self._uploads: dict[torch.device, Tensor] = {}
+
+    @property
+    def sizes(self) -> NDArray[np.uintp]:
+        return self.spans.sizes
+
+    @cached_property
+    def is_streamed(self) -> bool:
+        """Whether writes bypass the cache. Not for staging that this core reads again at once."""
+        if self._is_streamed is None:
+            return int(self.sizes[: len(self.devices)].sum()) >= STREAM_BYTES
+        return self._is_streamed
 
     @property
     def signature(self) -> object:
@@ -122,6 +140,9 @@ class Memory:
         return self.spans.device_numbers
 
     def bytes(self, index: int) -> Tensor:
+        if (member := index - len(self.devices)) >= 0:
+            buffer, offset = self.spans.members.rows[member, :2].tolist()
+            return self.bytes(buffer)[offset:]
         if index not in self._bytes:
             self._bytes[index] = as_bytes(self.tensors[index])
         return self._bytes[index]
@@ -133,8 +154,25 @@ class Memory:
             self._uploads[device] = table.to(device, non_blocking=True)
         return self._uploads[device]
 
+    def apart(self, views: Views, *others: Views) -> list[Views]:
+        """With no series, and so on the tensors themselves. `others` are cut to match."""
+        views, *rest = one_by_one(views, *others)
+        return [self.spans.members.resolved(views, len(self.devices)), *rest]
+
+    def uniform(self, views: Views, others: Views) -> tuple[Views, Views]:
+        """Takes apart each series that has a strided member, or lies on several devices."""
+        devices, on = self.device_numbers
+        if not len(self.spans.members) or not (self.strided or len(devices) > 1):
+            return views, others
+        is_strided, last = self.spans.is_strided, views.buffer + buffers_spanned(views) - 1
+        breaks = np.cumsum(is_strided | (np.diff(on, prepend=0) != 0))
+        is_odd = np.asarray(is_strided[views.buffer] | (breaks[last] != breaks[views.buffer]))
+        ours, theirs = self.apart(views[is_odd], others[is_odd])
+        return Views.join([views[~is_odd], ours]), Views.join([others[~is_odd], theirs])
+
     def locate(self, views: Views, others: Views) -> tuple[Views, Views]:
         """Apply the tensors' real strides to `views`, and cut `others` to match."""
+        views, others = self.uniform(views, others)
         if not self.strided or not len(views):
             return views, others
         pairs = []

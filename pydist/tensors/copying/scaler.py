@@ -24,8 +24,6 @@ class Workspace(NamedTuple):
     """Where the arithmetic is done. What lies elsewhere, or is float64, passes through `spare`."""
 
     device: torch.device
-    bins: int
-    """Their buffer in the source."""
     block: tuple[int, int]
     spare: Scratch
     scratch: Scratch
@@ -60,7 +58,8 @@ class _Sheets:
         if self._kernels:
             self._rows = self._kernels.upload_sheets(rows, workspace.block, workspace.device)
 
-    def run(self, src: Memory, dst: Memory, bins: torch.Tensor) -> None:
+    def run(self, src: Memory, dst: Memory, bins: torch.Tensor | None) -> None:
+        assert bins is not None
         if self._kernels:
             self._native.check([src.sizes, dst.sizes], self._units, len(bins))
             self._kernels.sheets(self._rows, [src, dst], bins, self._block, self._dtypes)
@@ -105,9 +104,7 @@ def _through_scratch(
         def run(src: Memory, dst: Memory) -> None:
             if gather:
                 gather.run(src, spare)
-            sheets.run(
-                spare if gather else src, spare if scatter else dst, src.tensors[workspace.bins]
-            )
+            sheets.run(spare if gather else src, spare if scatter else dst, src.own)
             if scatter:
                 scatter.run(spare, dst)
 
@@ -118,11 +115,11 @@ def _through_scratch(
 
 def _in_place(src: Views, dst: Views | None, places: Views, workspace: Workspace) -> _Step:
     sheets = _Sheets(src, dst, places, workspace)
-    return lambda src, dst: sheets.run(src, dst, src.tensors[workspace.bins])
+    return lambda src, dst: sheets.run(src, dst, src.own)
 
 
 class Scaler:
-    """Like a `Copier`. With no `dst`, it measures."""
+    """Like a `Copier`, for views that are no series. With no `dst`, it measures."""
 
     def __init__(
         self,

@@ -17,9 +17,13 @@ _BYTES = 1 << 17
 
 
 def _table(units: tuple[int, int]) -> _native.Table:
-    """One box of aligned runs, longer than a tile, and one of ragged runs."""
-    boxes = [[0, 0, 40, 512, 520, 1], [0, 21001, 9, 77, 83, 1]]
-    src, dst = (np.array(boxes) * [1, unit, 1, 1, unit, unit] for unit in units)
+    """Aligned runs, longer than a tile; ragged runs in two planes; and a transposed matrix."""
+    boxes = [[0, 0, 1, 30, 512, 0, 520, 1], [0, 15701, 2, 4, 77, 400, 83, 1]]
+    turned = [[0, 16512, 1, 139, 70, 0, 72, 1]], [[0, 16512, 1, 139, 70, 0, 1, 144]]
+    src, dst = (
+        np.array(boxes + last) * [1, unit, 1, 1, 1, unit, unit, unit]
+        for unit, last in zip(units, turned, strict=True)
+    )
     return _native.Table(src, dst, units)
 
 
@@ -30,7 +34,9 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
     new, theirs = src.to(device, copy=True), ours.to(device, copy=True)
     there, here = [Memory([new]), Memory([theirs])], (Memory([src]).on_host, Memory([ours]).on_host)
 
-    kernels.copy(kernels.upload(_table((1, 1)).rows(), device, tiled=False), WHOLE, *there)
+    kernels.copy(
+        kernels.upload_by_kernel(_table((1, 1)).rows(), device, tiled=False), WHOLE, *there
+    )
     _table((1, 1)).copy(here, WHOLE, (1, False))
     yield "copy", theirs, ours
 
@@ -47,14 +53,15 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
 
     for before, after in product(FORMATS, FORMATS):
         boxes = _table((itemsize(before), itemsize(after)))
-        rows = kernels.upload(boxes.rows(), device, tiled=True)
+        tables = kernels.upload_by_kernel(boxes.rows(), device, tiled=True)
         for weights in ((0.25, 0.75), (0.7, 0.3), None):
-            kernels.convert(rows, WHOLE, there, (before, after), weights)
+            kernels.convert(tables, WHOLE, there, (before, after), weights)
             boxes.convert(here, WHOLE, (before, after), weights, 1)
             yield f"{before} to {after}", theirs, ours
         cast = torch.zeros_like(src)
         boxes.convert((here[0], Memory([cast]).on_host), WHOLE, (before, after), None, 1)
         sums = torch.zeros(1, dtype=torch.int64, device=device)
+        rows = kernels.upload(boxes.rows(), device, tiled=True)
         kernels.digest(rows, there[0], sums, (before, after))
         yield "digest", sums, _digest(cast, itemsize(after))
 

@@ -35,7 +35,7 @@ class Table:
         self._device = device
         self._kernels = None if device == CPU else kernels_for(device)
         if self._kernels:
-            self._rows = self._kernels.upload(self._native.rows(), device, tiled=converts)
+            self._rows = self._kernels.upload_by_kernel(self._native.rows(), device, tiled=converts)
 
     def run(
         self, src: Memory, dst: Memory, transform: Transform = CAST, part: Part | None = None

@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from pydist.tensors.weights.run_tensors import RunTensors
+
 Messages: TypeAlias = Sequence[tuple[int, Tensor]]
 """Peers, and contiguous bytes."""
 Wait: TypeAlias = Callable[[], bool]
@@ -21,6 +23,9 @@ class Carrier:
     """
 
     peers: Collection[int]
+
+    def begin(self, run: RunTensors) -> None:
+        """Once, before the first round."""
 
     def expect(self, round_: int, receives: Messages) -> None:
         """These messages will come."""

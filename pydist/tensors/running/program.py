@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.core.geometry.views import Views
 from pydist.core.planning.pace import Both, Pace, Routed, Timetable
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import GLOO
 from pydist.core.planning.schedule import Batch, Message, batches, local_copies
 from pydist.core.planning.streams import streams_of
-from pydist.core.planning.transforms import CAST, Transform
+from pydist.core.planning.transforms import CAST
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory
 from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.running.scales import Scales, ScalingCopier
+from pydist.tensors.encodings.builtin import encoding_for
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ class Lanes:
         usable = [devices.index(x) if direct and x in devices else -1 for x in self.memory.devices]
         reachable = np.array(usable, np.int64)[self.table.lanes[link]] == on[buffer]
         reachable &= np.array([peer not in self.staged for peer in streams.peers], bool)[link]
-        return batches(self.table, reachable & ~np.isin(buffer, list(live.strided)))
+        return batches(self.table, reachable & ~live.spans.is_strided[buffer])
 
     def sent(self, batch: Batch) -> list[Message]:
         """The two ends of a shared route see the same lane, and send nothing."""
@@ -73,23 +72,23 @@ class Program:
         self._work = work
         self.lanes: tuple[Lanes, ...] = lanes
         """Outbound and inbound. Others of the same timetable and devices may take their place."""
-        src, dst, transform = run.source, run.dst.memory, run.transform
-        self.scales = Scales(work.scaling, scratch, run) if work.scaling else None
-
-        def reader(views: list[Views], to: Memory, how: Transform) -> Copier | ScalingCopier:
-            if self.scales and len(views[0]):
-                return ScalingCopier(views, (src, to), self.scales.workspace)
-            return Copier((views[0], views[1]), (src, to), scratch, how)
-
+        src, dst, transform = run.source, run.target, run.transform
+        self.encoding = encoding = encoding_for(run, scratch)
         sent = self._out.batches(src, direct=True)
         received = self._in.batches(dst, direct=not transform.reads_destination)
         self._sends = list(map(self._out.sent, sent))
         self._receives = list(map(self._in.sent, received))
-        self._packs = [reader([b.live, b.staged, *b.places], self._out.memory, CAST) for b in sent]
+        self._packs = [
+            encoding.reader([b.live, b.staged, *b.places], (src, self._out.memory), CAST)
+            for b in sent
+        ]
         self._unpacks = [
             Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
         ]
-        self._keeps = [reader(views, dst, transform) for views in local_copies(work, self.rounds)]
+        self._keeps = [
+            encoding.reader(views, (src, dst), transform)
+            for views in local_copies(work, self.rounds)
+        ]
 
     @property
     def _out(self) -> Lanes:
@@ -120,13 +119,13 @@ class Program:
         return self._out.tensors(self._sends[round_], run.source)
 
     def receives(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
-        return self._in.tensors(self._receives[round_], run.dst.memory)
+        return self._in.tensors(self._receives[round_], run.target)
 
     def keep(self, round_: int, run: RunTensors) -> None:
-        self._keeps[round_].run(run.source, run.dst.memory, run.transform)
+        self._keeps[round_].run(run.source, run.target, run.transform)
 
     def unpack(self, round_: int, run: RunTensors) -> None:
-        self._unpacks[round_].run(self._in.memory, run.dst.memory, run.transform)
+        self._unpacks[round_].run(self._in.memory, run.target, run.transform)
 
     def end(self, run: RunTensors) -> None:
         for twin, written in run.dst.twins:

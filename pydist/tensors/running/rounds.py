@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pydist.tensors.running.carrier import Carrier, Messages, Wait
 from pydist.tensors.running.program import Program
-from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 def _of(carrier: Carrier, messages: Messages) -> Messages:
@@ -19,6 +19,8 @@ def rounds(
 ) -> Iterator[Wait]:
     """Write one rank's destination. Each round is under way while the one before is unpacked."""
     program.begin(run)
+    for carrier in carriers:
+        carrier.begin(run)
     for now in range(program.rounds + 1):
         if now < program.rounds:
             sends, receives = program.sends(now, run), program.receives(now, run)

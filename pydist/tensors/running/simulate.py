@@ -1,7 +1,7 @@
 """Runs every rank of a plan in one process, through the same rounds as real ranks."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from pydist.core.planning.pace import STAGING_BYTES, Budget, pace_for
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.encodings.encoding import Exchange, prepare_here
 from pydist.tensors.running.carrier import Carrier, Messages, Wait
 from pydist.tensors.running.program import private_program, private_routes
 from pydist.tensors.running.rounds import drive, rounds
-from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.running.scales import Scales
 from pydist.tensors.weights.binding import Weights, bind
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 class Wire:
@@ -95,19 +95,17 @@ def simulate(
     routes = {rank: private_routes(work) for rank, work in works.items()}
     pace = pace_for(list(routes.values()), staging_bytes)
     scratch, loops = Scratch(Budget.of(staging_bytes).scratch_bytes), []
-    measured: dict[int, tuple[Scales, RunTensors, dict[int, Tensor]]] = {}
+    preparations: dict[int, Iterator[Exchange]] = {}
     wires: defaultdict[tuple[int, int], Wire] = defaultdict(Wire)
     for rank, work in works.items():
         try:
             run = RunTensors(work, *bind(work, shards.get(rank), results.get(rank)))
             program = private_program(routes[rank], pace, scratch, run)
-            if program.scales:
-                measured[rank] = program.scales, run, program.scales.measure(run)
+            preparations[rank] = program.encoding.prepare(run)
         except PydistError as error:
             raise PydistError(f"on rank {rank}, {error}") from None
         loops.append(rounds(program, [InMemory(rank, works, wires)], run))
     with torch.inference_mode():
-        for rank, (scales, run, _) in measured.items():
-            scales.settle(run, [(peer, measured[peer][2][rank]) for peer in scales.inbox()])
+        prepare_here(preparations)
         drive(*loops)
     return results

@@ -16,11 +16,12 @@ from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
 from pydist.tensors.buffers.params import allocate_shard
 from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.encodings.encoding import prepare_here
 from pydist.tensors.running.program import private_program, private_routes
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.running.rounds import drive, rounds
-from pydist.tensors.running.run_tensors import RunTensors
 from pydist.tensors.weights.binding import Weights, bind
+from pydist.tensors.weights.run_tensors import RunTensors
 
 _PROGRESS_STEP_BYTES = 256 << 20
 
@@ -70,9 +71,7 @@ def fill_from_whole(
     pace = Pace(max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
     program = private_program(private_routes(work), pace, Scratch(), run)
     with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
-        if program.scales:
-            program.scales.measure(run)
-            program.scales.settle(run, ())
+        prepare_here({rank: program.encoding.prepare(run)})
         bounds = [total * round_ // pace.rounds for round_ in range(pace.rounds + 1)]
         drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
         run.dst.write_back()

@@ -16,7 +16,7 @@ from pydist import (
     VllmLayout,
     plan_reshard,
 )
-from pydist.core.planning import pace, planner, schedule, streams
+from pydist.core.planning import legs, pace, planner, schedule, streams
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.routing import GLOO, SHARED_MEMORY
 from tests.models import assert_same, expected, spec, weights
@@ -25,7 +25,7 @@ from tests.strategies import layout_pairs, zero_layout
 
 def scale_down(patch, nbytes):
     """Make messages, parts and waves so small that a tiny model has many."""
-    for module in (streams, pace, schedule):
+    for module in (legs, streams, pace, schedule):
         patch.setattr(module, "OWN_MESSAGE_BYTES", nbytes)
     patch.setattr(schedule, "MEAN_MESSAGE_BYTES", 4 * nbytes)
     patch.setattr(planner, "WAVE_BYTES", 5 * nbytes)

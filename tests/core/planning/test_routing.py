@@ -8,6 +8,7 @@ from pydist.core.planning.routing import (
     CUDA_IPC,
     GLOO,
     NCCL,
+    PULL,
     SHARED_MEMORY,
     Location,
     proxies_of,
@@ -40,7 +41,11 @@ def location(host, gpu=None):
 )
 def test_both_ends_list_the_same_routes(option, locations, routes):
     chosen, (a, b) = proxies_of(locations, [0] * 3).connect(0, 1), locations[:2]
-    assert routes_between(a, b, option, chosen) == routes_between(b, a, option, chosen) == routes
+    pulled = (PULL,) * (a.host == b.host and option != "p2p")
+    for ends in ((a, b), (b, a)):
+        assert routes_between(*ends, option, have_nccl=chosen, is_encoded=False) == pulled + routes
+        encoded = routes_between(*ends, option, have_nccl=chosen, is_encoded=True)
+        assert encoded == pulled * (a.gpu == b.gpu) + routes
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,8 @@ def test_in_any_cluster_no_pair_takes_a_slow_route_that_it_could_avoid(ranks):
     by_rank = {locations[rank].gpu: rank for rank in proxies.by_rank.values()}
     assert len(set(proxies.by_rank.values())) == len({each.gpu for each in locations} - {None})
     for (i, a), (j, b) in itertools.permutations(enumerate(locations), 2):
-        routes = routes_between(a, b, "auto", proxies.connect(i, j))
+        routes = routes_between(a, b, "auto", have_nccl=proxies.connect(i, j), is_encoded=False)
+        routes = [route for route in routes if route.has_lanes]
         assert routes[-1] == GLOO
         assert NCCL not in routes or a.gpu != b.gpu
         if a.gpu and b.gpu:

@@ -102,10 +102,11 @@ def test_too_many_transfers_are_counted_before_they_are_listed():
         model = ModelSpec.from_shapes({f"t{n}": shape for n, shape in enumerate(shapes)})
         return plan_reshard(TorchLayout(model=model, dp=8192, fsdp=True), TorchLayout(model=model))
 
-    alike = plan([(8192, 2)] * 4200)
-    assert alike.for_rank(0).received_bytes == 4200 * 8191 * 8
-    with pytest.raises(PydistError, match="34406400 transfers, over the limit"):
-        assert planner_of(alike).work(0).flows
+    small, large = plan([(8192, 2)] * 4200), plan([(8192, 1 << 16)] * 4200)
+    assert small.for_rank(0).received_bytes == 4200 * 8191 * 8
+    assert len(planner_of(small).work(0).flows.received.peer) == 8191
+    with pytest.raises(PydistError, match="34406400 distinct transfers, over the limit"):
+        assert planner_of(large).work(0).flows
     with pytest.raises(PydistError, match="distinct pieces, which is the limit"):
         plan([(8192, 2 + n) for n in range(1100)]).for_rank(0)
 

@@ -14,7 +14,7 @@ import pydist
 from pydist import PydistError, RankError, TorchLayout, VllmLayout
 from pydist.core.job.blame import Note, blame
 from pydist.shell.group import channel, meeting
-from pydist.shell.sync import topology
+from pydist.shell.transports import topology
 from tests import ranks
 from tests.models import spec, weights
 from tests.ranks import on_ranks

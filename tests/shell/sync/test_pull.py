@@ -12,8 +12,9 @@ import torch
 
 import pydist
 from pydist import PydistError, RankError, Resharder, TorchLayout, VllmLayout, plan_reshard
-from pydist.shell.sync import pull
+from pydist.shell.transports import pull
 from tests import ranks
+from tests.fp8 import dequantized, quantized
 from tests.models import assert_same, expected, spec, spoiled, weights
 from tests.ranks import free_port, on_ranks
 
@@ -155,7 +156,7 @@ def lose_the_sender(rank):
     sync, source = one_to_one(keep_mapped=True), filled(1.0, share)
     step(sync, rank, source, source)
     if rank == 0:
-        mock.patch.object(pull.Pull, "copy", side_effect=lambda run: os._exit(1)).start()
+        mock.patch.object(pull.Pull, "begin", side_effect=lambda run: os._exit(1)).start()
     with pytest.raises(RankError, match="rank 0 died") as caught:
         step(sync, rank, source, source)
     return caught.value.destination, read_only_mappings()
@@ -163,6 +164,24 @@ def lose_the_sender(rank):
 
 def test_a_dead_senders_memory_is_let_go():
     assert ranks.run(2, lose_the_sender, may_die=True) == [ranks.DIED, ("partial", 0)]
+
+
+@on_ranks(3)
+def test_block_fp8_is_made_and_undone_by_whoever_pulls(rank):
+    model, scheme = spec(num_hidden_layers=3), pydist.BlockFp8(block=(2, 3))
+    full, rows = weights(model), TorchLayout(model=model, dp=3, fsdp=True)
+    coded, stages = TorchLayout(model=model, dp=3).quantized(scheme), TorchLayout(model=model, pp=3)
+    stored = quantized(full, coded.model, scheme)
+    for src, given, dst, wanted in (
+        (rows, full, coded, stored),
+        (stages.quantized(scheme), stored, rows, dequantized(stored, scheme.block)),
+    ):
+        source = {name: share(x) for name, x in pydist.shard_state_dict(given, src, rank).items()}
+        target, sync = pydist.allocate(dst, rank), Resharder(plan_reshard(src, dst))
+        for verify in (False, True):
+            report = sync.run(source, spoiled(target), verify=verify)
+            assert set(report.routes.values()) == {PULL}
+            assert_same(target, expected(wanted, dst, rank))
 
 
 def test_ranks_in_one_process_read_any_tensor():

@@ -13,6 +13,7 @@ from pydist.core.planning import routing
 from pydist.shell.group import segment
 from pydist.shell.transports.builtin import TRANSPORTS
 from pydist.shell.transports.nccl import post_batch
+from pydist.shell.transports.pull import Pull
 from tests.models import spec
 from tests.ranks import on_ranks
 from tests.shell.sync.test_resharder import sync
@@ -24,12 +25,12 @@ every_route = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.n
 
 def force(route):
     """NCCL's transport then runs on the group's own backend, which here is gloo."""
-    mock.patch("pydist.shell.sync.wiring.routes_between", return_value=(route,)).start()
+    mock.patch("pydist.shell.transports.topology.routes_between", return_value=(route,)).start()
 
 
 def test_every_route_has_a_transport():
     routes = {value for value in vars(routing).values() if isinstance(value, routing.Route)}
-    assert routes == set(TRANSPORTS)
+    assert routes == {*TRANSPORTS, Pull.route}
 
 
 @every_route

@@ -103,16 +103,20 @@ static void strided(int64_t count, int64_t longest) {
   Case c;
   std::vector<int64_t> rows;
   for (int64_t i = 0, dst = 0; i < count; ++i) {
-    int64_t run = 1 + below(longest), runs = 1 + below(9), src = 3 + below(99);
-    int64_t src_pitch = below(2 * run), dst_pitch = run + below(20), buffer = below(2);
-    for (int64_t k = 0; k < runs; ++k) c.add({src + k * src_pitch, dst + k * dst_pitch, run});
-    rows.insert(rows.end(), {buffer, 0, src - 3 * buffer, dst, src_pitch, dst_pitch, run, c.total});
-    dst += runs * dst_pitch;
+    int64_t run = 1 + below(longest), runs = 1 + below(9), src = 3 + below(99), planes = 1 + below(2);
+    int64_t src_pitch = below(2 * run), dst_pitch = run + below(20), hop = planes > 1 && below(2);
+    int64_t buffer = hop ? 0 : below(2), src_leap = hop ? 0 : below(99), dst_leap = runs * dst_pitch;
+    for (int64_t k = 0; k < planes * runs; ++k) {
+      c.add({src + k / runs * (3 * hop + src_leap) + k % runs * src_pitch, dst + k * dst_pitch, run});
+    }
+    rows.insert(rows.end(), {buffer, 0, src - 3 * buffer, dst, src_pitch, dst_pitch, run, c.total,
+                             run * runs, hop, 0, src_leap, dst_leap, 0});
+    dst += planes * dst_leap;
   }
   c.allocate();
   int64_t src_bases[] = {int64_t(c.src.data()), int64_t(c.src.data() + 3)};
   int64_t dst_bases[] = {int64_t(c.dst.data())};
-  int64_t cut = rows[8 * below(count) + 7];
+  int64_t cut = rows[14 * below(count) + 7];
   c.check([&] {
     pydist_strided(rows.data(), count, 0, cut, src_bases, dst_bases, nullptr);
     pydist_strided(rows.data(), count, cut, c.total, src_bases, dst_bases, nullptr);
@@ -121,7 +125,7 @@ static void strided(int64_t count, int64_t longest) {
 
 // Each pair of formats, beside the same arithmetic an element at a time.
 template <class S, class D>
-static int boxes(int64_t before, int64_t after, int64_t longest) {
+static int boxes(int64_t before, int64_t after, int64_t longest, bool transposes) {
   using Src = typename S::Bits;
   using Dst = typename D::Bits;
   int64_t grain = below(2) ? 8 : 1, tiles = 0, count = 1 + below(3), a = sizeof(Src), b = sizeof(Dst);
@@ -131,12 +135,20 @@ static int boxes(int64_t before, int64_t after, int64_t longest) {
   for (int64_t i = 0; i < count; ++i) {
     int64_t run = grain * (1 + below(longest)), runs = 1 + below(5), src = grain * below(9);
     int64_t src_pitch = grain * below(2 * longest), dst_pitch = run + grain * below(3);
-    int64_t dst = dst_size;
-    for (int64_t k = 0; k < run * runs; ++k) {
-      pairs.push_back({src + k / run * src_pitch + k % run, dst + k / run * dst_pitch + k % run});
+    int64_t dst = dst_size, planes = 1 + below(2), src_leap = grain * below(9), dst_leap = runs * dst_pitch;
+    if (transposes) {
+      run = dst_pitch = src_leap = 1, runs = grain * (1 + below(300 / grain));
+      planes = grain * (1 + below(300 / grain)), src_pitch = planes + grain * below(3);
+      dst_leap = runs + grain * below(3);
     }
-    tiles += ceil_div(run * runs, kTile);
-    rows.insert(rows.end(), {0, 0, src * a, dst * b, src_pitch * a, dst_pitch * b, run, tiles, run * runs});
+    for (int64_t k = 0, plane = run * runs; k < planes * plane; ++k) {
+      pairs.push_back({src + k / plane * src_leap + k % plane / run * src_pitch + k % run,
+                       dst + k / plane * dst_leap + k % plane / run * dst_pitch + k % run});
+    }
+    int64_t size = run * runs * planes;
+    tiles += transposes ? ceil_div(runs, kSide) * ceil_div(planes, kSide) : ceil_div(size, kTile);
+    rows.insert(rows.end(), {0, 0, src * a, dst * b, src_pitch * a, dst_pitch * b, run, tiles,
+                             run * runs, 0, 0, src_leap * a, dst_leap * b, size});
     src_size = std::max(src_size, pairs.back().first + 1), dst_size = pairs.back().second + 1;
   }
   std::vector<Src> src(src_size);
@@ -158,10 +170,10 @@ static int boxes(int64_t before, int64_t after, int64_t longest) {
   uint64_t sum = 0;
   for (auto [begin, end] : {std::pair{int64_t(0), cut}, {cut, tiles}}) {
     pydist_convert(rows.data(), count, begin, end, &src_base, &dst_base, before, after,
-                   same_bits<int64_t>(weights), nullptr);
-    pydist_digest(rows.data(), count, begin, end, &src_base, &sum, before, after, nullptr);
+                   same_bits<int64_t>(weights), transposes, nullptr);
   }
-  require(dst == wanted && sum == digest.sum, "wrong values");
+  if (!transposes) pydist_digest(rows.data(), count, 0, tiles, &src_base, &sum, before, after, nullptr);
+  require(dst == wanted && (transposes || sum == digest.sum), "wrong values");
   require(writes == once, "a byte was not written exactly once");
   require(grain == 1 || wide_bytes == int64_t(pairs.size()) * b, "narrow stores in aligned runs");
   return 0;
@@ -213,8 +225,8 @@ static int sheet(int64_t format) {
 static void beyond_32_bits() {
   for (int64_t run : {int64_t(24), (int64_t(1) << 33) + 8}) {
     int64_t total = (int64_t(1) << 36) / run * run, base = 4096;
-    int64_t row[] = {0, 0, 5, 7, run + 1, run + 2, run, total};
-    Run last = StridedTable{row, 1, &base, &base}.locate(0, total - 1);
+    int64_t row[] = {0, 0, 5, 7, run + 1, run + 2, run, total, total, 0, 0, 0, 0, total};
+    Table::Run last = Table{row, 1, &base, &base}.locate(0, total - 1);
     require(int64_t(last.dst) == base + 7 + (total / run - 1) * (run + 2), "a far run's address");
     require(last.into == run - 1, "a far run's offset");
     Launch launch = plan_launch(0, total);
@@ -232,7 +244,7 @@ int main() {
   for (int i = 0; i < 400; ++i) {
     int64_t before = below(3), after = below(3), longest = int64_t(1) << below(12);
     with_formats(before, after, [&](auto src, auto dst) {
-      return boxes<decltype(src), decltype(dst)>(before, after, longest);
+      return boxes<decltype(src), decltype(dst)>(before, after, longest, i % 10 == 0);
     });
   }
   for (int i = 0; i < 60; ++i) {

@@ -91,7 +91,7 @@ def test_the_machine_code_has_wide_accesses_and_no_spills(library):
     assert set(re.findall(r"arch = (sm_\d+)", code)) == {f"sm_{n}" for n in ARCHITECTURES}
     for function in functions:
         name = function.split()[0]
-        reads_bytes, writes_bytes = "RawIh" in name or "INS_4E4m3" in name, "ENS_4E4m3" in name
+        reads_bytes, writes_bytes = ("RawIh" in name or f"{x}NS_4E4m3" in name for x in "IE")
         assert ("LDG.E.64" if reads_bytes else "LDG.E.128") in function
         if "digest" not in name and not re.search("sheet.*Lb1", name):
             assert ("STG.E.64" if writes_bytes else "STG.E.128") in function

@@ -1,21 +1,29 @@
-"""Where every rank is, and whether the two ends of each link agree. Collective."""
+"""Where every rank is, each link's routes, and whether its two ends agree. Collective."""
 
 import os
 from collections import Counter
+from collections.abc import Set
 from typing import NamedTuple
 
 import torch
 
 from pydist.core.errors import PydistError
-from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import Location, Proxies, proxies_of
+from pydist.core.planning.routing import (
+    GLOO,
+    Location,
+    Proxies,
+    Route,
+    TransportOption,
+    proxies_of,
+    routes_between,
+)
 from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import device_identity, get_current_device, get_device
 from pydist.shell.group.groups import borrowed_group, device_backend
 from pydist.shell.group.identity import host_identity
 from pydist.tensors.copying.memory import CPU
-from pydist.tensors.running.run_tensors import RunTensors
+from pydist.tensors.weights.run_tensors import RunTensors
 
 
 class Topology(NamedTuple):
@@ -24,6 +32,17 @@ class Topology(NamedTuple):
     device: torch.device
     locations: list[Location]
     proxies: Proxies
+    choices: dict[int, tuple[Route, ...]]
+    """Each peer's routes, with the best first."""
+
+    def setbacks(self, rank: int) -> list[str]:
+        """Why some of this rank's links between GPUs go through host memory."""
+        refusals = (
+            self.proxies.refusals.get(rank) or self.proxies.refusals.get(peer)
+            for peer, routes in self.choices.items()
+            if routes[:1] == (GLOO,) and self.locations[rank].on_gpu and self.locations[peer].gpu
+        )
+        return list(filter(None, refusals))
 
 
 def _location(channel: Channel, run: RunTensors, node: int) -> tuple[Location, torch.device]:
@@ -53,8 +72,15 @@ def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
         )
 
 
-def topology_of(channel: Channel, work: RankWork, run: RunTensors, node: int) -> Topology:
-    streams = streams_of(work, run.transform)
+def topology_of(
+    channel: Channel,
+    run: RunTensors,
+    node: int,
+    option: TransportOption,
+    avoided: Set[tuple[int, Route]],
+) -> Topology:
+    """`avoided` has peers, each with a route that is not to be tried."""
+    streams = streams_of(run.work, run.transform)
     _check_links(channel, streams)
     with channel.together() as ballot:
         location, device = _location(channel, run, node)
@@ -73,4 +99,12 @@ def topology_of(channel: Channel, work: RankWork, run: RunTensors, node: int) ->
     chosen = set(proxies.by_rank.values())
     if channel.group and borrowed_group(channel.group, device) and len(chosen) < channel.size:
         proxies = proxies._replace(by_rank={})
-    return Topology(streams, device, locations, proxies)
+    choices = {}
+    for peer in sorted({*streams[0].peers, *streams[1].peers}):
+        facts = {
+            "have_nccl": proxies.connect(channel.rank, peer),
+            "is_encoded": bool(run.work.scaling),
+        }
+        routes = routes_between(location, locations[peer], option, **facts)
+        choices[peer] = tuple(route for route in routes if (peer, route) not in avoided)
+    return Topology(streams, device, locations, proxies, choices)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor
 
+from pydist.core.geometry.series import Members
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.tensors.copying.memory import CPU, Memory
-from pydist.tensors.copying.spans import Spans
+from pydist.tensors.copying.spans import Joined
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights.binding import Bound
 from pydist.tensors.weights.lease import first_change
@@ -39,19 +39,34 @@ class RunTensors:
         return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
 
     @cached_property
-    def bins(self) -> Tensor:
-        assert self.work.scaling is not None
-        devices = (device for device in self.src.memory.device_numbers[0] if device != CPU)
-        device = next(filter(has_engine, devices), CPU)
+    def own(self) -> Tensor | None:
+        """What the encoding makes of the source for this run: FP8's bins."""
+        if not self.work.scaling:
+            return None
+        device = device_for_own(self.src.memory)
         return torch.zeros(self.work.scaling.bins, dtype=torch.float32, device=device)
 
     @cached_property
     def source(self) -> Memory:
-        """What is read: the source's tensors, any bins, and the destination's if it is relayed."""
-        if not self.work.scaling and not self.work.relays:
-            return self.src.memory
+        """What is read: the source's tensors, any `own`, and the destination's if it is relayed."""
         parts = [(self.src.memory, len(self.work.src.used))]
-        parts += [(Memory([self.bins]), 1)] if self.work.scaling else []
-        parts += [(self.dst.memory, len(self.dst.memory.tensors))] if self.work.relays else []
-        tensors = chain.from_iterable(memory.tensors[:count] for memory, count in parts)
-        return Memory(list(tensors), spans=Spans.joined(*((x.spans, n) for x, n in parts)))
+        parts += [] if self.own is None else [(Memory([self.own]), 1)]
+        parts += [(self.dst.memory, len(self.work.dst.used))] if self.work.relays else []
+        return _joined(parts, self.work.flows.members[0], self.own)
+
+    @cached_property
+    def target(self) -> Memory:
+        """What is written."""
+        return _joined([(self.dst.memory, len(self.work.dst.used))], self.work.flows.members[1])
+
+
+def device_for_own(memory: Memory) -> torch.device:
+    devices = (device for device in memory.device_numbers[0] if device != CPU)
+    return next(filter(has_engine, devices), CPU)
+
+
+def _joined(parts: list[tuple[Memory, int]], members: Members, own: Tensor | None = None) -> Memory:
+    if len(parts) == 1 and not len(members):
+        return parts[0][0]
+    tensors = sum((memory.tensors[:count] for memory, count in parts), ())
+    return Memory(tensors, spans=Joined([(x.spans, count) for x, count in parts], members), own=own)

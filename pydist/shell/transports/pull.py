@@ -5,7 +5,7 @@ every run begins with each sender looking at its allocations again, and ends wit
 unless they are to be kept.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,20 +14,21 @@ from torch import Tensor
 
 from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Views, groups
-from pydist.core.planning.routing import TransportOption, share_gpu_memory
+from pydist.core.geometry.series import Members, buffers_spanned
+from pydist.core.geometry.views import Ints, Views, groups
+from pydist.core.planning.routing import PULL, share_gpu_memory
+from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.streams import without
 from pydist.shell.group.channel import Channel
-from pydist.shell.sync.topology import Topology
 from pydist.shell.transports.regions import Kind, Region, map_region, region_of
+from pydist.shell.transports.topology import Topology
 from pydist.shell.transports.transport import PROBE_BYTES, check_probe
-from pydist.tensors.copying.copier import Copier
-from pydist.tensors.copying.memory import CPU, Memory
-from pydist.tensors.copying.scratch import Scratch
-from pydist.tensors.copying.spans import Spans, Strided
+from pydist.tensors.copying.memory import CPU, Memory, spans_of
+from pydist.tensors.copying.spans import Joined, Spans, Strided
 from pydist.tensors.copying.table import Table, has_engine
-from pydist.tensors.running.run_tensors import RunTensors
-from pydist.tensors.weights.binding import Bound
+from pydist.tensors.encodings.encoding import Copies, Encoding
+from pydist.tensors.running.carrier import Carrier
+from pydist.tensors.weights.run_tensors import RunTensors, device_for_own
 
 
 class Offer(NamedTuple):
@@ -36,7 +37,11 @@ class Offer(NamedTuple):
     """Each buffer's region, offset and size."""
     strided: dict[int, Strided]
     views: list[list[int]]
-    """The link's boxes, in those buffers."""
+    """The link's boxes, in those buffers and then in the members."""
+    places: list[list[int]]
+    members: list[list[int]]
+    """Of its series. A buffer of -1 is the sender's `own`, which it sends for each run."""
+    own_numel: int
     probe: list[int]
     """The first bytes of the first buffer."""
 
@@ -74,18 +79,37 @@ def _places(memory: Memory, buffers: Iterable[int], reach: _Reach) -> dict[int, 
     return places
 
 
+def _renumbered(
+    views: Views, members: Members, count: int, own: int
+) -> tuple[Ints, Views, Members]:
+    """The tensors that views lie in, and the views and members by those alone."""
+    members = Members.join([members.rows, np.array([[own, 0, 0, 0]])])
+    views = Views(views.rows.copy())
+    views.buffer[views.buffer == own] = count + len(members) - 1
+    edges = np.zeros(count + len(members) + 1, np.int64)
+    np.add.at(edges, views.buffer, 1)
+    np.add.at(edges, views.buffer + buffers_spanned(views), -1)
+    is_used = edges.cumsum()[:-1] > 0
+    members = Members(members.rows[is_used[count:]])
+    is_used[members.buffer[members.buffer != own]] = True
+    numbers = is_used.cumsum() - 1
+    views.buffer[:] = numbers[views.buffer]
+    members.buffer[:] = np.where(members.buffer == own, -1, numbers[members.buffer])
+    return np.flatnonzero(is_used[:count]), views, members
+
+
 class Offers:
-    def __init__(self, topology: Topology, rank: int, peers: Iterable[int]) -> None:
-        flow, own = topology.streams[0].flow, topology.locations[rank]
-        views = {peer: flow.views[index] for peer, index in groups(flow.peer)}
-        self._views = {peer: views[peer] for peer in peers}
+    def __init__(self, topology: Topology, run: RunTensors, peers: Iterable[int]) -> None:
+        flow, own = topology.streams[0].flow, topology.locations[run.work.rank]
+        links = dict(groups(flow.peer))
+        self._flows = {peer: flow[links[peer]] for peer in peers}
         self._reaches: dict[int, _Reach] = {}
         self._buffers: dict[_Reach, set[int]] = {}
-        for peer in self._views:
+        for peer in self._flows:
             theirs = topology.locations[peer]
             reach = _Reach(own.process == theirs.process, share_gpu_memory(own, theirs))
             self._reaches[peer] = reach
-            self._buffers.setdefault(reach, set()).update(views[peer].buffer.tolist())
+            self._buffers.setdefault(reach, set()).update(self._own_part(peer, run)[0].tolist())
         self._places: dict[_Reach, dict[int, _Place]] = {}
         self._addresses: tuple[int, ...] = ()
         self._signature: object = None
@@ -93,6 +117,11 @@ class Offers:
         """Of those places, one in each region."""
         self.are_stale = True
         """Whether tensors have moved since the peers were last told."""
+
+    def _own_part(self, peer: int, run: RunTensors) -> tuple[Ints, Views, Members]:
+        source = run.source
+        own = -1 if source.own is None else len(run.work.src.used)
+        return _renumbered(self._flows[peer].views, source.spans.members, len(source.devices), own)
 
     def look(self, memory: Memory) -> None:
         """An address that is the same may belong to a new allocation."""
@@ -109,23 +138,28 @@ class Offers:
             for reach, its in places.items()
         }
 
-    def make(self, peer: int, source: Bound) -> Offer | str | None:
+    def make(self, peer: int, run: RunTensors) -> Offer | str | None:
         """As of the last look. Without an offer, the reason if the user may have expected one."""
-        views, memory = Views(self._views[peer].rows.copy()), source.memory
-        numbers, views.buffer[:] = np.unique(views.buffer, return_inverse=True)
+        (numbers, views, members), memory = self._own_part(peer, run), run.src.memory
         buffers, known = numbers.tolist(), self._places[self._reaches[peer]]
         regions, spans = dict[Region, int](), []
         for index in buffers:
             if not isinstance(place := known[index], tuple):
                 if any(known[other] for other in buffers):
                     why = place or "it is not in shared memory, as others are"
-                    return f"{source.label(index)} cannot be read directly, since {why}"
+                    return f"{run.src.label(index)} cannot be read directly, since {why}"
                 return None
             number = regions.setdefault(place[0], len(regions))
             spans.append((number, place[1], memory.sizes_bytes[index]))
         strided = {new: memory.strided[x] for new, x in enumerate(buffers) if x in memory.strided}
-        probe = memory.bytes(buffers[0])[:PROBE_BYTES].tolist()
-        return Offer(list(regions), spans, strided, views.rows.tolist(), probe)
+        if not buffers:
+            return None
+        probe, places = memory.bytes(buffers[0])[:PROBE_BYTES].tolist(), self._flows[peer].places
+        tables = views.rows.tolist(), [] if places is None else places.rows.tolist()
+        own_numel = 0 if run.own is None else len(run.own)
+        return Offer(
+            list(regions), spans, strided, *tables, members.rows.tolist(), own_numel, probe
+        )
 
 
 def _spans(offers: list[Offer], bases: list[list[tuple[torch.device, int]]]) -> Spans:
@@ -137,44 +171,45 @@ def _spans(offers: list[Offer], bases: list[list[tuple[torch.device, int]]]) -> 
     return Spans(devices, addresses, sizes, strided)
 
 
-class Pull:
+class Pull(Carrier):
     """One rank's part, as sender and as receiver. Each direction of a link is decided apart."""
 
-    def __init__(
-        self, topology: Topology, rank: int, option: TransportOption, avoided: Set[int]
-    ) -> None:
-        self._topology, self._rank = topology, rank
-        host = None if option == "p2p" else topology.locations[rank].host
+    route = PULL
+
+    def __init__(self, topology: Topology, run: RunTensors) -> None:
+        self._topology, self._rank = topology, run.work.rank
         self._near_out, self._near_in = (
-            {peer for peer in each.peers if topology.locations[peer].host == host}
-            - each.relaying
-            - avoided
+            {peer for peer in each.peers if PULL in topology.choices[peer]} - each.relaying
             for each in topology.streams
         )
         """The peers with which a pull has not failed."""
-        self.offers = Offers(topology, rank, self._near_out)
+        self.offers = Offers(topology, run, self._near_out)
+        self.peers: set[int] = set()
         self.outbound: set[int] = set()
         self.inbound: dict[int, Offer] = {}
         self.setbacks: list[str] = []
         self._mapped: dict[Region, Tensor] = {}
-        self._copier: Copier | None = None
+        self._copier: Copies | None = None
+        self._members = Members.join()
+        self._lent: Tensor | None = None
+        """The `own` of all the senders, end to end."""
         self._compiled_for: object = None
         self._spans: Spans | None = None
         self._spanned: object = None
 
     @property
-    def peers(self) -> set[int]:
-        return self.outbound | self.inbound.keys()
-
-    @property
     def rest(self) -> Topology:
-        """With only the streams that are not pulled."""
+        """With only the streams that are not pulled, and the routes that are left for them."""
         sent, received = self._topology.streams
         streams = without(sent, self.outbound), without(received, self.inbound)
-        return self._topology._replace(streams=streams)
+        choices = {
+            peer: tuple(route for route in self._topology.choices[peer] if route.has_lanes)
+            for peer in sorted({*streams[0].peers, *streams[1].peers})
+        }
+        return self._topology._replace(streams=streams, choices=choices)
 
     def _renew(self, channel: Channel, run: RunTensors) -> None:
-        made = {peer: self.offers.make(peer, run.src) for peer in self._near_out}
+        made = {peer: self.offers.make(peer, run) for peer in self._near_out}
         offers = {peer: [x] if isinstance(x, Offer) else [] for peer, x in made.items()}
         self.setbacks += [f"on rank {self._rank}, {x}" for x in made.values() if isinstance(x, str)]
         got = channel.exchange(offers, self._near_in, list[Offer])
@@ -210,6 +245,7 @@ class Pull:
                     del self.inbound[sender]
                     self.setbacks.append(reason)
                     self._unmap_others()
+        self.peers = self.outbound | self.inbound.keys()
         return any(ballot.values("changed", bool))
 
     def _unmap_others(self) -> None:
@@ -239,31 +275,64 @@ class Pull:
             self._spans, self._spanned = _spans(offers, bases), (offers, bases)
         return Memory((), spans=self._spans)
 
-    def compile(self, run: RunTensors, scratch: Scratch) -> None:
+    def _source(self) -> Memory:
+        """All the senders' buffers, then what they have lent, and then their members."""
+        spans = self._memory(list(self.inbound.values())).spans
+        if self._lent is None and not len(self._members):
+            return Memory((), spans=spans)
+        parts = [(spans, len(spans.devices))]
+        parts += [] if self._lent is None else [(spans_of([self._lent]), 1)]
+        return Memory((), spans=Joined(parts, self._members), own=self._lent)
+
+    def compile(self, run: RunTensors, encoding: Encoding) -> None:
         if not self.inbound:
             return
-        memory = self._memory(list(self.inbound.values()))
-        key = list(self.inbound), memory.signature, run.signature
+        offers = list(self.inbound.values())
+        key = list(self.inbound), self._memory(offers).signature, run.signature
         if key == self._compiled_for:
             return
-        flow, theirs, ours, first = self._topology.streams[1].flow, [], [], 0
-        links = dict(groups(flow.peer))
+        flow, count = self._topology.streams[1].flow, sum(len(offer.spans) for offer in offers)
+        links, sides, blocks = dict(groups(flow.peer)), list[list[Views]](), list[Ints]()
+        first, first_member, first_own = 0, count + (run.own is not None), 0
         for peer, offer in self.inbound.items():
-            theirs.append(views := Views(np.array(offer.views, np.int64)))
-            ours.append(flow.views[links[peer]])
-            if not np.array_equal(views.dtype, flow.origin[links[peer]]):
+            views, ours = Views(np.array(offer.views, np.int64)), flow[links[peer]]
+            places = [Views(np.array(offer.places, np.int64))] if offer.places else []
+            is_plain = places[0].buffer == UNSCALED if places else np.ones(len(views), bool)
+            if len(views) != len(ours.peer) or (views.dtype != ours.origin)[is_plain].any():
                 raise PydistError(f"rank {peer} offers other tensors than the plan's")
-            views.buffer[:] += first
-            first += len(offer.spans)
-        sides = Views.join(theirs), Views.join(ours)
-        self._copier = Copier(sides, (memory, run.dst.memory), scratch, run.transform)
+            is_member = views.buffer >= len(offer.spans)
+            views.buffer[:] += np.where(is_member, first_member - len(offer.spans), first)
+            for each in places:
+                each.buffer[~is_plain] += first_own
+            members = Members(np.array(offer.members, np.int64).reshape(-1, 4))
+            members.offset[members.buffer < 0] += 4 * first_own
+            members.buffer[:] = np.where(members.buffer < 0, count, members.buffer + first)
+            sides.append([views, ours.views, *places])
+            blocks.append(members.rows)
+            first, first_member = first + len(offer.spans), first_member + len(members)
+            first_own += offer.own_numel
+        self._members = Members.join(blocks)
+        if run.own is not None:
+            self._lent = run.own.new_zeros(first_own, device=device_for_own(run.target))
+        joined = [Views.join(side) for side in zip(*sides, strict=True)]
+        self._copier = encoding.reader(joined, (self._source(), run.target), run.transform)
         self._compiled_for = key
 
-    def copy(self, run: RunTensors) -> None:
+    def lend(self, channel: Channel, run: RunTensors) -> None:
+        """Receivers get what each sender's encoding has made for this run."""
+        if run.own is None:
+            return
+        sizes = [offer.own_numel for offer in self.inbound.values()]
+        lent, own = torch.empty(sum(sizes), dtype=run.own.dtype, device=CPU), run.own.to(CPU)
+        receives = [x for x in zip(self.inbound, lent.split(sizes), strict=False) if len(x[1])]
+        channel.swap([(peer, own) for peer in sorted(self.outbound) if len(own)], receives)
+        if self.inbound and self._lent is not None:
+            self._lent.copy_(lent)
+
+    def begin(self, run: RunTensors) -> None:
         if self.inbound:
             assert self._copier is not None
-            memory = self._memory(list(self.inbound.values()))
-            self._copier.run(memory, run.dst.memory, run.transform)
+            self._copier.run(self._source(), run.target, run.transform)
 
     def forget_copies(self) -> None:
         self._copier = self._compiled_for = None

@@ -1,0 +1,1 @@
+"""What happens to values between source and destination."""
