@@ -9,6 +9,7 @@ SUITES = (
     "fp8",
     "checkpoints",
     "plans",
+    "first_runs",
     "fixed_costs",
     "bounds",
     "growth",

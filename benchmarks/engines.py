@@ -6,6 +6,9 @@ import sys
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +28,7 @@ def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Re
     group = pydist.connect("127.0.0.1", port, rank=rank, world_size=4)
     src = pydist.layout_of(None if load else weights, group=group)
     dst = pydist.trace_layout(weights if load else None, load, model=src.model, group=group)
-    return group, pydist.Resharder(pydist.plan_reshard(src, dst), group=group)
+    return group, pydist.Resharder(pydist.plan_reshard(src, dst), group=group, keep_mapped=True)
 
 
 def _broadcast(group: pydist.Connection, tensors: Any) -> Iterator[tuple[str, Tensor]]:
@@ -56,6 +59,14 @@ class Extension:
         empty = ((name, room[: s.numel()].view(s)) for name, s in self.shapes.items())
         self.get_model().load_weights(_broadcast(self.group, empty))
 
+    def reloaded(self: Any) -> None:
+        """As vLLM's own weight transfer does."""
+        from vllm.model_executor.model_loader.reload import lifecycle
+
+        lifecycle.start_reload(module := self.get_model())
+        self.gathered()
+        lifecycle.finish_reload(module, self.model_config, torch.device("cpu"))
+
     def spoil(self: Any) -> None:
         for parameter in self.get_model().parameters():
             parameter.data.fill_(1)
@@ -83,7 +94,23 @@ def sharded_model() -> Any:
     return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 
-def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
+def _trl(model: Any, rank: int, client: object) -> Any:
+    """TRL's own sync. Its client needs NCCL, so another stands in."""
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    trl: Any = object.__new__(VLLMGeneration)
+    vars(trl).update(
+        model=model,
+        mode="server",
+        vllm_client=client,
+        accelerator=SimpleNamespace(is_main_process=rank == 0, device="cpu"),
+        _dist=SimpleNamespace(is_fsdp=True, fsdp_version=2),
+        _weight_metadata=None,
+    )
+    return trl
+
+
+def _compare(url: str, rank: int, model: Any) -> None:
     pool, seconds, post = ThreadPoolExecutor(1), list[float](), poster(url, rank)
 
     def with_workers(method: str, ours: Callable[[], Any], *arguments: str) -> Any:
@@ -105,34 +132,53 @@ def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
         with_workers("gathered", lambda: all(name for name, _ in _broadcast(group, whole)))
         post("resume")
 
-    port = pydist.share(free_port())
+    def send(_: object, whole: Any) -> None:
+        with_workers("reloaded", lambda: all(name for name, _ in _broadcast(group, whole)))
+
+    def by_trl() -> None:
+        if rank:  # The connection counts its calls on every rank.
+            all(_broadcast(group, ()))
+        trl.sync_weights()
+
+    def compare(label: str, engines: pydist.Engines) -> None:
+        phases: list[dict[str, float]] = []
+        peers = {"gather, broadcast and load": gathered, "TRL's sync over gloo": by_trl}
+        contenders: dict[str, Callable[[], object]] = {
+            "update": lambda: phases.append(engines.update().metrics()),
+            "bare run": lambda: with_workers("bare", bare),
+            **peers,
+        }
+        totals = []
+        for contender in contenders.values():
+            post("collective_rpc", method="spoil")
+            contender()
+            totals.append(post("collective_rpc", method="total"))
+        check(totals == totals[:1] * 4, "the engine's weights")
+        times = medians(contenders, repeats=5, fence=pydist.barrier)
+        times["bare run"] = median(seconds[-5:])  # Without the HTTP call that starts it.
+        if rank == 0:
+            for peer in peers:
+                report(f"{label}: times {peer}", times[peer] / times["update"], least=15)
+            extra = 1e3 * (times["update"] - times["bare run"])
+            report(f"{label}: ms above a bare Resharder.run", extra, most=50)
+            keys = [key for key in phases[0] if key.endswith("_seconds")]
+            parts = {key[7:-8]: median(each[key] for each in phases) for key in keys}
+            print(f"    {in_ms(times)}\n    {in_ms(parts)}", flush=True)
+
+    flush, port = partial(post, "reset_prefix_cache"), pydist.share(free_port())
+    trl = _trl(model, rank, SimpleNamespace(update_named_params=send, reset_prefix_cache=flush))
     (group, sync), _ = with_workers("join", join, str(port))
-    contenders: dict[str, Callable[[], object]] = {
-        "update": engines.update,
-        "gather, broadcast and load": gathered,
-        "bare run": lambda: with_workers("bare", bare),
-    }
-    totals = []
-    for contender in contenders.values():
-        post("collective_rpc", method="spoil")
-        contender()
-        totals.append(post("collective_rpc", method="total"))
-    check(totals == totals[:1] * 3, "the engine's weights")
-    times = medians(contenders, repeats=9, fence=pydist.barrier)
-    times["bare run"] = sorted(seconds[2:])[4]  # Without the HTTP call that starts it.
-    if rank == 0:
-        ratio = times["gather, broadcast and load"] / times["update"]
-        report("update: times gather, broadcast and load_weights", ratio, least=8)
-        extra = 1e3 * (times["update"] - times["bare run"])
-        report("update: ms above a bare Resharder.run", extra, most=50)
-        print(f"    {in_ms(times)}", flush=True)
+    with pydist.connect_engines(url, model) as engines:
+        compare("staged", engines)
+    for parameter in model.parameters():  # Any GPU's memory can be mapped as it is.
+        parameter.to_local().share_memory_()
+    with pydist.connect_engines(url, model, keep_mapped=True) as engines:
+        compare("pulled", engines)
 
 
 def _trainer(url: str) -> None:
     with pydist.process_group("gloo") as here, torch.no_grad():
-        model = sharded_model()
-        with pydist.connect_engines(url, model) as engines:
-            _compare(url, here.rank, model, engines)
+        _compare(url, here.rank, sharded_model())
 
 
 def main() -> None:

@@ -27,21 +27,31 @@ def _checks() -> None:
     src, dst = (module.state_dict(keep_vars=True) for module in modules)
     tensors, layout = [*src.values(), *dst.values()], pydist.layout_of(modules[0])
     by_mapping, by_module = (pydist.Resharder(pydist.plan_reshard(layout, layout)) for _ in "ab")
+    coded = layout.quantized(pydist.BlockFp8(only="*.weight"))
+    into_fp8, codes = (
+        pydist.Resharder(pydist.plan_reshard(layout, coded)),
+        pydist.allocate(coded, 0),
+    )
     times = medians(
         {
             "data_ptr": lambda: [tensor.data_ptr() for tensor in tensors],
             "state_dict": lambda: [module.state_dict(keep_vars=True) for module in modules],
             "mappings": lambda: by_mapping.run(src, dst),
             "modules": lambda: by_module.run(*modules),
+            "into FP8": lambda: into_fp8.run(src, codes),
+            "started": lambda: by_mapping.start(src, dst).wait(),
         },
         repeats=9,
     )
     check(all(tensor.eq(1).all() for tensor in dst.values()), "the destination")
-    report(
-        "a run on mappings, over a loop of data_ptr", times["mappings"] / times["data_ptr"], most=12
-    )
-    beyond = times["modules"] - times["state_dict"]
-    report("a run on modules less state_dict, over that loop", beyond / times["data_ptr"], most=12)
+    times["modules less state_dict"] = times["modules"] - times["state_dict"]
+    for name, goal in {
+        "mappings": 6,
+        "modules less state_dict": 6,
+        "into FP8": 8,
+        "started": 15,
+    }.items():
+        report(f"{name}: time over a loop of data_ptr", times[name] / times["data_ptr"], most=goal)
     print(f"    {in_ms(times)}", flush=True)
 
 

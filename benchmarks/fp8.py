@@ -1,6 +1,5 @@
 """A sync into block FP8 beside gather and quantise, and beside bf16; and a real model's error."""
 
-import tempfile
 from collections.abc import Callable
 from functools import partial
 
@@ -14,7 +13,6 @@ import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, in_ms, medians, report
 from benchmarks.sync import split_dims
-from pydist.shell.checkpoints.converting import convert
 
 _CONFIG = {
     "model_type": "llama",
@@ -63,7 +61,10 @@ def _body(rank: int) -> None:
             for key, whole in parts.items():
                 theirs[key].copy_(whole if dim is None else whole.chunk(2, dim)[rank])
 
+    shared = pydist.allocate(src, rank, shared=True)
+    shared.buffers[torch.bfloat16].copy_(source.buffers[torch.bfloat16])
     contenders: dict[str, Callable[[], object]] = {
+        "FP8, pulled": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, shared, ours),
         "FP8": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, source, ours),
         "bf16": partial(pydist.Resharder(pydist.plan_reshard(src, plain)).run, source, wide),
         "gather, quantise and slice": gathered,
@@ -74,7 +75,8 @@ def _body(rank: int) -> None:
     if rank == 0:
         peer = times["gather, quantise and slice"]
         report("FSDP2 to FP8 tp=2: times gather, quantise and slice", peer / times["FP8"], least=5)
-        report("FSDP2 to FP8 tp=2: time over bf16's", times["FP8"] / times["bf16"], most=2)
+        report("FSDP2 to FP8 tp=2: time over bf16's", times["FP8"] / times["bf16"], most=1.25)
+        report("FSDP2 to FP8 tp=2: pulled, time over staged", times["FP8, pulled"] / times["FP8"])
         print(f"    {model.numel / 1e6:.0f}M parameters; {in_ms(times)}", flush=True)
 
 
@@ -82,10 +84,12 @@ def _error() -> None:
     """Of the weights alone: both models compute in float32."""
     module = transformers.AutoModelForCausalLM.from_pretrained(ranks.MODEL, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(ranks.MODEL)(_TEXT, return_tensors="pt")
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        before = module(**tokens).logits[0]
-        convert(ranks.MODEL, folder, None, pydist.BlockFp8())
-        pydist.load_checkpoint(folder, pydist.layout_of(module), into=module)
+    plain = pydist.layout_of(module, model=pydist.read_model(ranks.MODEL))
+    coded = plain.quantized(pydist.BlockFp8())
+    with torch.no_grad():
+        before, codes = module(**tokens).logits[0], pydist.allocate(coded, 0)
+        pydist.Resharder(pydist.plan_reshard(plain, coded)).run(module, codes)
+        pydist.Resharder(pydist.plan_reshard(coded, plain)).run(codes, module)
         after = module(**tokens).logits[0]
     old, new = before.log_softmax(-1), after.log_softmax(-1)
     print(f"{ranks.MODEL} in FP8 against bf16, on {len(old)} tokens")

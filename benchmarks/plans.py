@@ -9,7 +9,6 @@ from typing import NamedTuple
 import pydist
 from benchmarks.measure import medians, report, status_bytes
 from pydist.core.formats.layout_string import layout_from_string
-from pydist.core.planning.plan import planner_of
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -20,6 +19,12 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "num_hidden_layers": 80,
     "vocab_size": 128256,
+}
+LLAMA_405B = LLAMA_70B | {
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_attention_heads": 128,
+    "num_hidden_layers": 126,
 }
 QWEN3_235B = {
     "model_type": "qwen3_moe",
@@ -65,10 +70,6 @@ KIMI_K2 = DEEPSEEK_V3 | {
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
-    listing_seconds: float
-    """What a first run adds, to list every transfer."""
-    listing_peak_bytes: int
-    transfers: int
     summary_seconds: float
 
 
@@ -98,14 +99,8 @@ def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
         plan.for_rank(first * receiving)
 
     times = medians({str(side): partial(own_part, side) for side in (False, True)}, repeats=3)
-    peak_bytes, (plan, first) = status_bytes("VmHWM"), disjoint_plan(config, src, dst)
-    listings = []
-    for work in map(planner_of(plan).work, (0, first)):
-        seconds = _timed(partial(getattr, work, "flows"))
-        listings.append((seconds, len(work.flows.sent.peer) + len(work.flows.received.peer)))
-    listing, count = max(listings)
-    listing_peak = status_bytes("VmHWM")
-    return Cost(max(times.values()), peak_bytes, listing, listing_peak, count, _timed(plan.summary))
+    peak_bytes, (plan, _) = status_bytes("VmHWM"), disjoint_plan(config, src, dst)
+    return Cost(max(times.values()), peak_bytes, _timed(plan.summary))
 
 
 def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
@@ -114,8 +109,7 @@ def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
         result = pool.apply(_cost, (config, src, dst))
     print(
         f"    {src} to {dst}: {result.seconds:.3f} s, peak {result.peak_bytes >> 20} MiB; "
-        f"listing {result.transfers} transfers {result.listing_seconds:.2f} s, "
-        f"peak {result.listing_peak_bytes >> 20} MiB; summary {result.summary_seconds:.2f} s"
+        f"summary {result.summary_seconds:.2f} s"
     )
     return result
 
@@ -136,6 +130,15 @@ def _predictions() -> None:
         print(f"    GB a node: trainer {sent / 1e9:.0f} out, engine {received / 1e9:.0f} in")
 
 
+def _colocated_summary() -> None:
+    model = pydist.ModelSpec.from_hf_config(LLAMA_405B)
+    src, dst = (layout_from_string(x, model) for x in ("torch:dp=16384,fsdp", "vllm:tp=8,dp=2048"))
+    plan = pydist.plan_reshard(src, dst, nodes=[rank // 8 for rank in range(16384)])
+    report(
+        "Llama-405B on 16,384 colocated ranks: summary's seconds", _timed(plan.summary), most=2.5
+    )
+
+
 def main() -> None:
     small = cost(LLAMA_70B, "megatron:tp=8,pp=4", "vllm:tp=4,dp=8")
     large = cost(LLAMA_70B, "megatron:tp=8,pp=4,dp=16", "vllm:tp=4,dp=128")
@@ -149,6 +152,7 @@ def main() -> None:
         report(f"{label}: seconds", grid.seconds, most=1)
         report(f"{label}: peak MiB", grid.peak_bytes / 2**20, most=300)
         report(f"{label}: summary's seconds", grid.summary_seconds, most=10)
+    _colocated_summary()
     _predictions()
 
     stages = "pp=8,stages=11/12/12/12/12/12/12/11"
@@ -182,4 +186,3 @@ def main() -> None:
         report(f"{label}: seconds", large.seconds, most=3)
         report(f"{label}: peak GiB", large.peak_bytes / 2**30, most=1)
         report(f"{label}: time at 4x the ranks", large.seconds / small.seconds)
-        report(f"{label}: transfers at 4x the ranks", large.transfers / small.transfers)

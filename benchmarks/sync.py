@@ -1,12 +1,15 @@
 """A weight sync on two ranks, beside torch's own ways to do it and a memcpy of the shard."""
 
 import ctypes
+import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -28,7 +31,12 @@ def split_dims(layout: pydist.Layout) -> dict[str, int | None]:
 
 
 def _torch_ways(
-    rank: int, src: pydist.TorchLayout, dst: pydist.Layout, source: Tensors, target: Tensors
+    rank: int,
+    src: pydist.TorchLayout,
+    dst: pydist.Layout,
+    source: Tensors,
+    target: Tensors,
+    folder: str,
 ) -> dict[str, Callable[[], None]]:
     """Each writes into `target`, and gathers into buffers that exist already where torch can."""
     shapes, dims, mesh = src.model.shapes, split_dims(dst), init_device_mesh("cpu", (2,))
@@ -53,9 +61,19 @@ def _torch_ways(
                 dist.broadcast(whole, owner)
             keep_own(name, whole)
 
+    def by_dcp() -> None:
+        dcp.save(sharded, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+        dcp.load(placed, checkpoint_id=folder)
+
+    placed = {
+        name: DTensor.from_local(target[name], mesh, [Replicate() if dim is None else Shard(dim)])
+        for name, dim in dims.items()
+    }
+    sharded: dict[str, Any] = {name: source[name] for name in shapes if name in source}
+    ways = {"broadcast and slice": broadcast_and_slice, "DCP through shared memory": by_dcp}
     if not src.fsdp:  # A DTensor cannot say that a tensor lives on one stage.
-        return {"broadcast and slice": broadcast_and_slice}
-    sharded = {name: DTensor.from_local(source[name], mesh, [Shard(0)]) for name in shapes}
+        return ways
+    sharded = {name: DTensor.from_local(x, mesh, [Shard(0)]) for name, x in sharded.items()}
 
     def redistribute() -> None:
         for name, dim in dims.items():
@@ -66,11 +84,7 @@ def _torch_ways(
         for name in shapes:
             keep_own(name, sharded[name].full_tensor())
 
-    return {
-        "broadcast and slice": broadcast_and_slice,
-        "redistribute": redistribute,
-        "full_tensor": full_tensor,
-    }
+    return ways | {"redistribute": redistribute, "full_tensor": full_tensor}
 
 
 def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal: float) -> None:
@@ -78,14 +92,15 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
     source, wanted = (pydist.load_checkpoint(folder, layout) for layout in (src, dst))
     target, plan = pydist.allocate(dst, rank), pydist.plan_reshard(src, dst)
     (buffer,), (spare,) = target.buffers.values(), pydist.allocate(dst, rank).buffers.values()
-    peers = _torch_ways(rank, src, dst, source, target)
     shared = pydist.load_checkpoint(folder, src, into=pydist.allocate(src, rank, shared=True))
     with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as scratch,
         pydist.Resharder(plan) as auto,
         pydist.Resharder(plan, transport="p2p") as p2p,
         pydist.Resharder(plan) as pull,
         pydist.Resharder(plan, keep_mapped=True) as kept,
     ):
+        peers = _torch_ways(rank, src, dst, source, target, pydist.share(scratch, 0))
         contenders: dict[str, Callable[[], object]] = {
             "auto": partial(auto.run, source, target),
             "p2p": partial(p2p.run, source, target),
@@ -104,7 +119,7 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
     if rank == 0:
         best = min(times[name] for name in peers)
         report(f"{label}, auto: times the fastest peer", best / times["auto"], least=4)
-        report(f"{label}, auto: time over memcpy's", times["auto"] / times["memcpy"], most=1.7)
+        report(f"{label}, auto: time over memcpy's", times["auto"] / times["memcpy"], most=1.5)
         report(f"{label}, p2p: times the fastest peer", best / times["p2p"], least=p2p_goal)
         for name in ("pull", "pull, kept"):
             goal = 1.3 if src.fsdp else None
@@ -136,11 +151,38 @@ def _conversions(rank: int, folder: Path, model: pydist.ModelSpec) -> None:
         print(f"    {in_ms(times)}", flush=True)
 
 
+def _transposes(rank: int) -> None:
+    """Within each rank, into tensors that lie the other way round."""
+    for before, after in (
+        (torch.bfloat16,) * 2,
+        (torch.float32,) * 2,
+        (torch.float32, torch.bfloat16),
+    ):
+        src = {str(n): torch.randn(2560, 960 * n).to(before) for n in range(1, 7)}
+        dst = {name: torch.zeros(x.shape[::-1], dtype=after).T for name, x in src.items()}
+        old, new = (pydist.layout_of(side) for side in (src, dst))
+        contenders: dict[str, Callable[[], object]] = {
+            "pydist": partial(pydist.Resharder(pydist.plan_reshard(old, new)).run, src, dst),
+            # Only this way round does torch take its own path for transposes.
+            "copy_": partial(
+                torch._foreach_copy_, [x.T for x in dst.values()], [x.T for x in src.values()]
+            ),
+        }
+        contenders["pydist"]()
+        check(all(dst[name].equal(x.to(after)) for name, x in src.items()), "the transposes")
+        times = medians(contenders, repeats=5, fence=pydist.barrier)
+        if rank == 0:
+            label = f"a transpose from {before} to {after}: time over torch's"
+            report(label.replace("torch.", ""), times["pydist"] / times["copy_"], most=0.7)
+            print(f"    {in_ms(times)}", flush=True)
+
+
 def _body(rank: int, folder: Path) -> None:
     model = pydist.read_model(folder)
     _case(rank, folder, "FSDP2 to tp=2", pydist.TorchLayout(model=model, dp=2, fsdp=True), 3.5)
     _case(rank, folder, "pp=2 to tp=2", pydist.TorchLayout(model=model, pp=2), 2.5)
     _conversions(rank, folder, model)
+    _transposes(rank)
 
 
 def main() -> None:

@@ -118,6 +118,12 @@ mod _native {
     }
 
     #[pyfunction]
+    fn largest(py: Python, values: Bytes, dtype: &str, threads: usize) -> PyResult<f32> {
+        let values = buffer(&values)?;
+        Ok(py.detach(|| fp8::largest(&values, dtype, threads))?)
+    }
+
+    #[pyfunction]
     fn publish(counter: Bytes, value: u64) -> PyResult<()> {
         Ok(counter::publish(&buffer(&counter)?, value)?)
     }

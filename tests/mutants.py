@@ -68,8 +68,8 @@ MUTANTS = {
     ),
     "a run trusts the addresses of the one before": Mutant(
         "pydist/tensors/weights/expected.py",
-        "if addresses == self.addresses:",
-        "if addresses:",
+        "tensors))) == self.addresses:",
+        "tensors))):",
         "tests/shell/sync/test_resharder.py",
     ),
     "padding is not written": Mutant(

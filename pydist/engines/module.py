@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +18,7 @@ from pydist.core.models.spec import ModelSpec
 from pydist.engines.quantized.checkpoint import CALIBRATED, QuantizedCheckpoint, fp8_block
 from pydist.engines.quantized.compression import Compression
 from pydist.shell.checkpoints.reading import model_of_config
-from pydist.tensors.weights.tracing import trace
+from pydist.tensors.weights.tracing import needing_values, trace
 
 _SHAPING = (
     "head_dim",
@@ -86,6 +86,7 @@ class ModuleReceiver(ABC):
         """Where the weights were when those views were taken."""
         self._compression: Compression | None = None
         self._calibration: dict[str, Tensor] = {}
+        self._traces = lru_cache(8)(self._trace)
 
     @abstractmethod
     def _as_loaded(self) -> AbstractContextManager[None]:
@@ -139,8 +140,22 @@ class ModuleReceiver(ABC):
         return None
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
-        with self._as_loaded():
-            return trace(self._module, self._load, model, kept)
+        """A trainer that comes back gets what the last one got, while the module is as it was."""
+        tensors = self._module.state_dict(keep_vars=True).items()
+        form = tuple((name, x.shape, x.dtype) for name, x in tensors if isinstance(x, Tensor))
+        found = self._traces(model, kept, form)
+        if isinstance(found, PydistError):
+            raise found.with_traceback(None)
+        return found
+
+    def _trace(self, model: ModelSpec, kept: ModelSpec, form: object) -> Holding | PydistError:
+        try:
+            with self._as_loaded():
+                return trace(self._module, self._load, model, kept)
+        except PydistError as error:
+            if not needing_values(error):
+                raise
+            return error.with_traceback(None)
 
     def check(
         self,

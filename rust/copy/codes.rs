@@ -1,4 +1,4 @@
-//! `E4m3::narrow` of packed bfloat16 values times a factor, on x86-64, 32 at a time.
+//! `E4m3::narrow` of packed bfloat16 values times a factor, on x86-64, a vector of codes at a time.
 //!
 //! Each function returns how many of the `len` values it did. They write past the cache, and beat
 //! the compiler's loop by a fifth or more.
@@ -61,23 +61,27 @@ pub unsafe fn avx512([src, dst]: [*mut u8; 2], len: usize, factor: f32) -> usize
         let sum = _mm512_castps_si512(_mm512_add_ps(size, float(power)));
         _mm512_add_epi32(sum, _mm512_srli_epi32::<20>(sum))
     };
-    for at in (0..len / 32).map(|i| 32 * i) {
-        // SAFETY: the run has 32 more elements on each side.
+    let half = |pairs| {
+        let sizes = _mm512_and_si512(pairs, all(0x7fff_7fff));
+        let even = low_byte(_mm512_slli_epi32::<16>(sizes));
+        let odd = low_byte(_mm512_and_si512(pairs, all(0x7fff_0000)));
+        let both = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
+        _mm512_sub_epi16(both, _mm512_set1_epi16(BIAS as i16))
+    };
+    for at in (0..len / 64).map(|i| 64 * i) {
+        // SAFETY: the run has 64 more elements on each side.
         unsafe {
-            let pairs = _mm512_loadu_si512(src.add(2 * at).cast());
-            let even = low_byte(_mm512_slli_epi32::<16>(_mm512_and_si512(pairs, all(0x7fff))));
-            let odd = low_byte(_mm512_and_si512(pairs, all(0x7fff_0000)));
-            let both = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
-            let sizes = _mm512_sub_epi16(both, _mm512_set1_epi16(BIAS as i16));
-            let signs = _mm512_and_si512(_mm512_srli_epi16::<8>(pairs), all(0x0080_0080));
-            let codes = _mm512_cvtepi16_epi8(_mm512_or_si512(sizes, signs));
-            match dst.add(at).cast::<__m256i>() {
-                to if to.is_aligned() => _mm256_stream_si256(to, codes),
-                to => _mm256_storeu_si256(to, codes),
+            let [a, b] = [0, 64].map(|skip| _mm512_loadu_si512(src.add(2 * at + skip).cast()));
+            let signs = _mm512_and_si512(_mm512_packs_epi16(a, b), all(0x8080_8080));
+            let codes = _mm512_or_si512(_mm512_packus_epi16(half(a), half(b)), signs);
+            let codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), codes);
+            match dst.add(at).cast::<__m512i>() {
+                to if to.is_aligned() => _mm512_stream_si512(to, codes),
+                to => _mm512_storeu_si512(to, codes),
             }
         }
     }
-    len / 32 * 32
+    len / 64 * 64
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 //!
 //! `csrc/fp8.cuh` gives the same bits. Nothing branches on a value, so each run is vectorised.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::copy::convert::{Bf16, F16, F32, Float};
@@ -26,35 +27,61 @@ struct Sheet {
 
 /// Some of a row's elements that lie in one block.
 #[derive(Clone, Copy)]
-struct Run<'a> {
+struct Run {
     at: [*mut u8; 2],
     steps: [usize; 2],
     len: usize,
-    bin: &'a AtomicU32,
 }
+
+/// The instructions that a loop may count on.
+const PLAIN: u8 = 0;
+#[cfg(target_arch = "x86_64")]
+const AVX2: u8 = 1;
+#[cfg(target_arch = "x86_64")]
+const AVX512: u8 = 2;
 
 trait Pass {
     /// The bytes of an element on each side. A pass that writes nothing has none on the second.
     const UNITS: [usize; 2];
-    unsafe fn apply(run: Run);
+    /// What it keeps for a block while it goes through that block's rows.
+    type State: Copy;
+    fn open(bin: &AtomicU32) -> Self::State;
+    unsafe fn apply<const SET: u8>(run: Run, state: &mut Self::State);
+    fn close(_state: Self::State, _bin: &AtomicU32) {}
 }
 
 struct Measure<S>(S);
 
+const LEAD: usize = 4 * AHEAD;
+const USUAL: usize = 128;
+const LANES: usize = 32;
+
 impl<S: Float> Pass for Measure<S> {
     const UNITS: [usize; 2] = [size_of::<S::Bits>(), 0];
+    type State = [S::Bits; LANES];
+
+    fn open(_: &AtomicU32) -> Self::State {
+        [S::Bits::default(); LANES]
+    }
 
     #[inline(always)]
-    unsafe fn apply(run: Run) {
+    unsafe fn apply<const SET: u8>(run: Run, state: &mut Self::State) {
         // SAFETY: the run lies in its buffer.
-        let read = |i: usize| unsafe {
-            run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned()
+        let size = |i: usize| unsafe {
+            run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned() & S::MAGNITUDE
         };
-        let top = (0..run.len).fold(S::Bits::default(), |top, i| top.max(read(i) & S::MAGNITUDE));
-        let bits = S::widen(top).to_bits();
-        if bits > run.bin.load(Ordering::Relaxed) {
-            run.bin.fetch_max(bits, Ordering::Relaxed);
+        let mut tops = *state;
+        for first in (0..run.len / LANES).map(|i| i * LANES) {
+            tops = std::array::from_fn(|lane| tops[lane].max(size(first + lane)));
         }
+        *state = tops;
+        (run.len / LANES * LANES..run.len).for_each(|i| state[0] = state[0].max(size(i)));
+    }
+
+    #[inline(always)]
+    fn close(state: Self::State, bin: &AtomicU32) {
+        let top = state.into_iter().fold(S::Bits::default(), Ord::max);
+        bin.fetch_max(S::widen(top).to_bits(), Ordering::Relaxed);
     }
 }
 
@@ -62,23 +89,27 @@ struct Scale<S, D>(S, D);
 
 impl<S: Float, D: Float> Pass for Scale<S, D> {
     const UNITS: [usize; 2] = [size_of::<S::Bits>(), size_of::<D::Bits>()];
+    type State = f32;
+
+    fn open(bin: &AtomicU32) -> f32 {
+        let scale = f32::from_bits(bin.load(Ordering::Relaxed));
+        if Self::UNITS[1] == 1 { 1.0 / scale } else { scale }
+    }
 
     #[inline(always)]
-    unsafe fn apply(run: Run) {
-        let scale = f32::from_bits(run.bin.load(Ordering::Relaxed));
-        let factor = if Self::UNITS[1] == 1 { 1.0 / scale } else { scale };
+    unsafe fn apply<const SET: u8>(run: Run, &mut factor: &mut f32) {
         #[allow(unused_mut)]
         let mut done = 0;
         #[cfg(target_arch = "x86_64")]
         if std::any::TypeId::of::<S>() == std::any::TypeId::of::<Bf16>() && run.steps == [2, 1] {
             // SAFETY: the run is packed and lies in both buffers, and the instructions are there.
-            unsafe {
-                if is_x86_feature_detected!("avx512bw") {
-                    done = super::codes::avx512(run.at, run.len, factor);
-                } else if is_x86_feature_detected!("avx2") {
-                    done = super::codes::avx2(run.at, run.len, factor);
+            done = unsafe {
+                match SET {
+                    AVX512 => super::codes::avx512(run.at, run.len, factor),
+                    AVX2 => super::codes::avx2(run.at, run.len, factor),
+                    _ => 0,
                 }
-            }
+            };
         }
         for i in done..run.len {
             // SAFETY: the run lies in both buffers.
@@ -86,6 +117,46 @@ impl<S: Float, D: Float> Pass for Scale<S, D> {
                 let bits = run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned();
                 let to = run.at[1].add(i * run.steps[1]).cast::<D::Bits>();
                 to.write_unaligned(D::narrow(S::widen(bits) * factor));
+            }
+        }
+    }
+}
+
+impl Sheet {
+    /// Rows that lie in the same blocks, which are `wide` and have a state each.
+    #[inline(always)]
+    unsafe fn band<P: Pass, const SET: u8>(
+        &self,
+        sides: [&[Buffer]; 2],
+        rows: Range<usize>,
+        steps: [usize; 2],
+        wide: usize,
+        states: &mut [P::State],
+    ) {
+        let (columns, first) = (self.shape[1], wide - self.corner[1] % wide);
+        // Whole rows ahead, since a sheet may have only some of its tensor's columns.
+        let bytes = columns * P::UNITS[0];
+        let lead = if bytes > LEAD { AHEAD } else { LEAD.div_ceil(bytes) * self.sides[0][2] };
+        let starts = [0, 1].map(|side| {
+            let [buffer, offset, ..] = self.sides[side];
+            sides[side].get(buffer).map_or(std::ptr::null_mut(), |buffer| buffer.at(offset))
+        });
+        for row in rows {
+            let mut at = [0, 1].map(|side| starts[side].wrapping_add(row * self.sides[side][2]));
+            let (mut left, mut len) = (columns, first);
+            for state in &mut *states {
+                len = len.min(left);
+                // SAFETY: the caller has checked the sheet. The usual length is worth unrolling.
+                unsafe {
+                    if len == USUAL {
+                        engine::prefetch(at[0].wrapping_add(lead), USUAL * P::UNITS[0]);
+                        P::apply::<SET>(Run { at, steps, len: USUAL }, state)
+                    } else {
+                        P::apply::<SET>(Run { at, steps, len }, state)
+                    }
+                }
+                at = [0, 1].map(|side| at[side].wrapping_add(len * steps[side]));
+                (left, len) = (left - len, wide);
             }
         }
     }
@@ -143,58 +214,50 @@ impl Sheets {
 
     /// The rows that begin among the elements `share`.
     #[inline(always)]
-    unsafe fn walk<P: Pass>(&self, (sides, bins): Memory, share: std::ops::Range<u64>) {
+    unsafe fn walk<P: Pass, const SET: u8>(&self, (sides, bins): Memory, share: Range<u64>) {
+        let ([high, wide], mut states) = (self.block, vec![]);
         for sheet in &self.sheets[self.sheets.partition_point(|sheet| sheet.end <= share.start)..] {
-            let [rows, columns] = sheet.shape;
+            let ([rows, columns], [top, left]) = (sheet.shape, sheet.corner);
             let begin = sheet.end - (rows * columns) as u64;
             if begin >= share.end {
                 break;
             }
             let row_at = |at: u64| (at.saturating_sub(begin) as usize).div_ceil(columns).min(rows);
-            let steps = sheet.sides.map(|side| side[3]);
-            let is_packed = (0..2).all(|side| P::UNITS[side] == 0 || steps[side] == P::UNITS[side]);
-            for row in row_at(share.start)..row_at(share.end) {
-                let starts = [0, 1].map(|side| {
-                    let [buffer, offset, down, _] = sheet.sides[side];
-                    sides[side]
-                        .get(buffer)
-                        .map_or(std::ptr::null_mut(), |b| b.at(offset + row * down))
-                });
-                let mut bin = sheet.bin + (sheet.corner[0] + row) / self.block[0] * sheet.pitch;
-                bin += sheet.corner[1] / self.block[1];
-                let (mut column, mut len) = (0, self.block[1] - sheet.corner[1] % self.block[1]);
-                while column < columns {
-                    let at = [0, 1].map(|side| starts[side].wrapping_add(column * steps[side]));
-                    let run = Run { at, steps, len: len.min(columns - column), bin: &bins[bin] };
-                    engine::prefetch(at[0].wrapping_add(AHEAD), run.len * P::UNITS[0]);
-                    // SAFETY: the caller has checked the sheets. Known steps let the run vectorise.
-                    unsafe {
-                        if is_packed {
-                            P::apply(Run { steps: P::UNITS, ..run })
-                        } else {
-                            P::apply(run)
+            let (mut row, end) = (row_at(share.start), row_at(share.end));
+            while row < end {
+                let band = row..end.min(row + high - (top + row) % high);
+                let first = sheet.bin + (top + row) / high * sheet.pitch;
+                let bins = &bins[first + left / wide..=first + (left + columns - 1) / wide];
+                states.extend(bins.iter().map(P::open));
+                row = band.end;
+                // SAFETY: the caller has checked the sheets. Known steps let a run vectorise.
+                unsafe {
+                    match sheet.sides.map(|side| side[3]) {
+                        [a, b] if a == P::UNITS[0] && (b == P::UNITS[1] || P::UNITS[1] == 0) => {
+                            sheet.band::<P, SET>(sides, band, P::UNITS, wide, &mut states)
                         }
+                        steps => sheet.band::<P, SET>(sides, band, steps, wide, &mut states),
                     }
-                    (column, len, bin) = (column + len, self.block[1], bin + 1);
                 }
+                states.drain(..).zip(bins).for_each(|(state, bin)| P::close(state, bin));
             }
         }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    unsafe fn walk_wide<P: Pass>(&self, memory: Memory, share: std::ops::Range<u64>) {
+    unsafe fn walk_wide<P: Pass>(&self, memory: Memory, share: Range<u64>) {
         // SAFETY: the caller's promise.
-        unsafe { self.walk::<P>(memory, share) }
+        unsafe { self.walk::<P, AVX2>(memory, share) }
         // This orders the streamed stores before all that follows.
         std::arch::x86_64::_mm_sfence();
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw")]
-    unsafe fn walk_wider<P: Pass>(&self, memory: Memory, share: std::ops::Range<u64>) {
+    unsafe fn walk_wider<P: Pass>(&self, memory: Memory, share: Range<u64>) {
         // SAFETY: the caller's promise.
-        unsafe { self.walk::<P>(memory, share) }
+        unsafe { self.walk::<P, AVX512>(memory, share) }
         std::arch::x86_64::_mm_sfence();
     }
 
@@ -212,7 +275,7 @@ impl Sheets {
             } else if is_x86_feature_detected!("avx2") {
                 return self.walk_wide::<P>(memory, share);
             }
-            self.walk::<P>(memory, share)
+            self.walk::<P, PLAIN>(memory, share)
         });
         Ok(())
     }
@@ -247,6 +310,26 @@ impl Sheets {
             other => Err(Error(format!("block FP8 does not go with {other}"))),
         }
     }
+}
+
+/// The largest magnitude among packed values, or a NaN if there is one.
+pub fn largest(values: &Buffer, dtype: &str, threads: usize) -> Result<f32> {
+    const ROW: usize = 1 << 15;
+    let unit = if dtype == "float32" { 4 } else { 2 };
+    let (rows, rest) = (values.len() / unit / ROW, values.len() / unit % ROW);
+    let sheet = |first: usize, rows: usize, columns: usize| {
+        let side = [0, first * ROW * unit, ROW * unit, unit];
+        let end = (first * ROW + rows * columns) as u64;
+        Sheet { sides: [side; 2], shape: [rows, columns], corner: [0; 2], bin: 0, pitch: 0, end }
+    };
+    let sheets = [sheet(0, rows, ROW), sheet(rows, 1, rest)];
+    let sheets = sheets.into_iter().filter(|sheet| !sheet.shape.contains(&0)).collect();
+    let mut bins = [0u32; ROW / USUAL];
+    // SAFETY: the bins outlive their buffer.
+    let memory = unsafe { Buffer::new(bins.as_mut_ptr().cast(), size_of_val(&bins), true) };
+    let sides = [std::slice::from_ref(values), &[]];
+    Sheets { sheets, block: [1 << 16, USUAL] }.run(sides, &memory, [dtype, ""], threads)?;
+    Ok(f32::from_bits(bins.into_iter().fold(0, Ord::max)))
 }
 
 #[cfg(test)]

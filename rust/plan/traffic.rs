@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::error::{MAX_SIZE, Result, ensure};
-use crate::plan::relay::Fan;
+use crate::plan::relay::{Fan, Stripe};
 use crate::plan::shipments::{Job, Shipments};
 
 pub struct Traffic {
@@ -21,44 +21,86 @@ fn add(total: &mut i64, bytes: i64) -> Result<()> {
     Ok(())
 }
 
-/// By sender, the bytes of each link that carries stripes. Shipments that share a fan are summed.
-fn relayed(shipments: &Shipments) -> Vec<BTreeMap<usize, u64>> {
-    let mut links = vec![BTreeMap::<usize, u64>::new(); shipments.job.nodes.len()];
-    let mut add = |from: usize, to, bytes| {
-        let total = links[from].entry(to).or_default();
+/// By sender, the bytes of each link.
+struct Links(Vec<BTreeMap<usize, u64>>);
+
+impl Links {
+    fn add(&mut self, from: usize, to: usize, bytes: u64) {
+        let total = self.0[from].entry(to).or_default();
         *total = total.saturating_add(bytes);
-    };
-    let mut fans = BTreeMap::<_, (Fan, HashMap<_, u64>)>::new();
-    for shipment in &shipments.all {
-        let (holders, needers) =
-            (&shipments.crowds[shipment.holders], &shipments.crowds[shipment.needers]);
-        let Some(fan) = shipments.fan(shipment) else { continue };
-        let served = holders.nodes.iter().map(|node| node.0).filter(|&n| !needers.on(n).is_empty());
-        let key = (shipment.needers, served.collect::<Vec<_>>());
-        let segments: Vec<_> = fan.segments(&holders.ranks, None, shipment.total).collect();
-        let (fan, stripes) = fans.entry(key).or_insert((fan, HashMap::new()));
-        for segment in segments {
-            let bytes = shipment.snap(segment.end) - shipment.snap(segment.begin);
-            add(segment.holder, fan.root(segment.stripe), bytes);
-            *stripes.entry(segment.stripe).or_default() += bytes;
+    }
+}
+
+/// What has gone down the trees of a fan. Where the two layouts share nodes, each holder's fan
+/// lacks another node, so an edge is only counted when one of its ends changes.
+struct Trees<'a> {
+    fan: Fan<'a>,
+    /// For each stripe, its bytes so far, and those that each node's edge has been counted with.
+    stripes: HashMap<Stripe, (u128, Vec<u128>)>,
+}
+
+impl<'a> Trees<'a> {
+    fn carry(&mut self, stripe: Stripe, bytes: u64) {
+        let nodes = self.fan.nodes().len();
+        self.stripes.entry(stripe).or_insert_with(|| (0, vec![0; nodes])).0 += u128::from(bytes);
+    }
+
+    /// Counts the edges into and out of a node. `taken` is by rank.
+    fn settle(&mut self, node: usize, links: &mut Links, taken: &mut [u64]) {
+        for (&stripe, (total, counted)) in &mut self.stripes {
+            for node in self.fan.children(stripe, node).chain([node]) {
+                let bytes = *total - std::mem::replace(&mut counted[node], *total);
+                let bytes = u64::try_from(bytes).unwrap_or(u64::MAX);
+                let (from, entry) = self.fan.edge(stripe, node);
+                from.filter(|_| bytes > 0).into_iter().for_each(|x| links.add(x, entry, bytes));
+                taken[entry] = taken[entry].saturating_add(bytes);
+            }
         }
     }
-    let (fans, mut taken) = (Vec::from_iter(fans), vec![0u64; shipments.job.nodes.len()]);
-    for alike in fans.chunk_by(|a, b| a.0.0 == b.0.0) {
-        for (_, (fan, stripes)) in alike {
-            for node in 0..fan.nodes().len() {
-                for (&stripe, &bytes) in stripes {
-                    let (from, entry) = fan.edge(stripe, node);
-                    from.into_iter().for_each(|from| add(from, entry, bytes));
-                    taken[entry] = taken[entry].saturating_add(bytes);
+
+    fn turn_into(&mut self, fan: Fan<'a>, links: &mut Links, taken: &mut [u64]) {
+        let is_alike = fan.nodes().len() == self.fan.nodes().len();
+        for node in 0..self.fan.nodes().len() {
+            if !is_alike || !std::ptr::eq(fan.nodes()[node], self.fan.nodes()[node]) {
+                self.settle(node, links, taken);
+            }
+        }
+        self.stripes.retain(|_, _| is_alike);
+        self.fan = fan;
+    }
+}
+
+/// The links that carry stripes.
+fn relayed(shipments: &Shipments) -> Links {
+    let size = shipments.job.nodes.len();
+    let (mut links, mut taken) = (Links(vec![BTreeMap::new(); size]), vec![0u64; size]);
+    let mut by_fan = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for shipment in &shipments.all {
+        let [holders, needers] = [shipment.holders, shipment.needers].map(|i| &shipments.crowds[i]);
+        let served = holders.nodes.iter().map(|node| node.0).filter(|&n| !needers.on(n).is_empty());
+        let alike = by_fan.entry(shipment.needers).or_default();
+        alike.entry(served.collect::<Vec<_>>()).or_default().push(shipment);
+    }
+    for (needers, fans) in by_fan {
+        let mut trees = Trees { fan: Fan::new(vec![], 0), stripes: HashMap::new() };
+        for alike in fans.values() {
+            let Some(fan) = shipments.fan(alike[0]) else { continue };
+            trees.turn_into(fan, &mut links, &mut taken);
+            for shipment in alike {
+                let holders = &shipments.crowds[shipment.holders].ranks;
+                for segment in Vec::from_iter(trees.fan.segments(holders, None, shipment.total)) {
+                    let bytes = shipment.snap(segment.end) - shipment.snap(segment.begin);
+                    links.add(segment.holder, trees.fan.root(segment.stripe), bytes);
+                    trees.carry(segment.stripe, bytes);
                 }
             }
         }
-        for (_, ranks) in &shipments.crowds[alike[0].0.0].nodes {
+        trees.turn_into(Fan::new(vec![], 0), &mut links, &mut taken);
+        for (_, ranks) in &shipments.crowds[needers].nodes {
             for &entry in ranks {
                 let bytes = std::mem::take(&mut taken[entry]);
                 let others = ranks.iter().take_while(|_| bytes > 0).filter(|&&rank| rank != entry);
-                others.for_each(|&rank| add(entry, rank, bytes));
+                others.for_each(|&rank| links.add(entry, rank, bytes));
             }
         }
     }
@@ -77,7 +119,7 @@ impl Traffic {
         }
         let mut all = Self { loads: vec![[0; 5]; size], links: vec![], count: 0, busiest: None };
         let (mut sums, mut peers) = (vec![0u64; size], vec![]);
-        for (rank, relayed) in relayed(&shipments).into_iter().enumerate() {
+        for (rank, relayed) in relayed(&shipments).0.into_iter().enumerate() {
             let mut send = |to: usize, bytes| {
                 peers.extend((sums[to] == 0 && bytes > 0).then_some(to));
                 sums[to] = sums[to].saturating_add(bytes).min(2 * MAX_SIZE);

@@ -7,6 +7,7 @@ import resource
 import tempfile
 import time
 
+import torch
 import transformers
 
 import pydist
@@ -28,8 +29,19 @@ def trace(folder):
     return seconds, len(layout.pieces(0)), plan.for_rank(3).received_bytes
 
 
+def untraced(folder):
+    """The seconds of the loader alone, on the same tensors."""
+    model = pydist.read_model(folder)
+    tensors = [(name, torch.empty(shape, device="meta")) for name, shape in model.shapes.items()]
+    with vllm_model(folder, 3, tp=8, device="meta") as engine, torch.no_grad():
+        began = time.perf_counter()
+        engine.load_weights(tensors)
+        return time.perf_counter() - began
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         seconds, pieces, _ = trace(folder)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        peak, alone = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, untraced(folder)
+    print(f"the loader alone takes {alone:.1f} s")
     print(f"{pieces:,} pieces in {seconds:.1f} s; the process's peak memory is {peak} MiB")

@@ -51,6 +51,19 @@ class Scaling:
     receives: dict[int, Ints]
 
 
+def _merged(boxes: Ints) -> Ints:
+    """Of sorted rows of (piece, low, high), those that fill a piece's bounds become one.
+
+    Whole rows are read much faster than their halves.
+    """
+    _, firsts, piece = np.unique(boxes[:, 0], return_index=True, return_inverse=True)
+    low, high = np.hsplit(boxes[:, 1:], 2)
+    least, most = np.minimum.reduceat(low, firsts), np.maximum.reduceat(high, firsts)
+    fills = np.add.reduceat((high - low).prod(axis=1), firsts) >= (most - least).prod(axis=1)
+    bounds = np.column_stack([boxes[firsts, 0], least, most])
+    return np.concatenate([bounds[fills], boxes[~fills[piece]]])
+
+
 class Rescaling:
     """The source's tensors that a plan quantises or dequantises."""
 
@@ -237,7 +250,7 @@ class Rescaling:
             index = np.flatnonzero(np.isin(row, np.delete(own, sharers)))
             low, high = start[index] // unit, -(-(start + shape)[index] // unit)
             tables.append(np.column_stack([np.searchsorted(own, row[index]), low, high]))
-        table = np.unique(np.concatenate(tables), axis=0)
+        table = _merged(np.unique(np.concatenate(tables), axis=0))
         index, (low, high) = table[:, 0], np.hsplit(table[:, 1:] * np.tile(self._block, 2), 2)
         low = np.maximum(low, pieces.start[index])
         size = np.minimum(high, (pieces.start + pieces.shape)[index]) - low

@@ -1,7 +1,6 @@
 """Each round's copies between local tensors and lanes, and its messages."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +20,7 @@ from pydist.core.planning.pace import LARGEST_GRAIN_BYTES, Timetable
 from pydist.core.planning.rank_work import RankWork
 
 MEAN_MESSAGE_BYTES = 1 << 20
-
-
-class Message(NamedTuple):
-    link: int
-    local: int | None
-    """The local tensor that it leaves or enters directly, or None for the link's lane."""
-    offset_bytes: int
-    nbytes: int
+LANE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +31,8 @@ class Batch:
     staged: Views
     places: list[Views]
     """Those of the live views, if the flow has any."""
-    messages: list[Message]
+    messages: Ints
+    """Rows of link; the local tensor that it leaves or enters directly, or LANE; offset; bytes."""
 
 
 def _alone(table: Timetable) -> NDArray[np.bool_]:
@@ -52,9 +45,7 @@ def _alone(table: Timetable) -> NDArray[np.bool_]:
     return np.asarray((flow.message_bytes >= OWN_MESSAGE_BYTES) & (later < spare[stream]))
 
 
-def _messages(
-    table: Timetable, alone: NDArray[np.bool_], direct: NDArray[np.bool_]
-) -> list[list[Message]]:
+def _messages(table: Timetable, alone: NDArray[np.bool_], direct: NDArray[np.bool_]) -> list[Ints]:
     """Bounds follow from sizes alone, so each end decides for itself what goes `direct`."""
     streams, flow = table.routed.streams, table.routed.streams.flow
     opens = alone | (streams.begin_bytes == 0)
@@ -67,12 +58,10 @@ def _messages(
     part = table.firsts[stream] + nth
     in_lane = table.offset_bytes[part] + (begin[index] + low) % table.part_bytes[stream]
     offset = np.where(direct[first], flow.views.offset[first] + low, in_lane)
-    local = np.where(direct[first], flow.views.buffer[first], -1)
-    rounds: list[list[Message]] = [[] for _ in range(table.pace.rounds)]
-    columns = [table.round[part], table.link[part], local, offset, high - low]
-    for n, link, buffer, at, nbytes in np.stack(columns, 1).tolist():
-        rounds[n].append(Message(link, None if buffer < 0 else buffer, at, nbytes))
-    return rounds
+    local = np.where(direct[first], flow.views.buffer[first], LANE)
+    rows, order = np.stack([table.link[part], local, offset, high - low], 1), table.round[part]
+    bounds = np.bincount(order, minlength=table.pace.rounds).cumsum()
+    return np.split(rows[order.argsort(kind="stable")], bounds[:-1])
 
 
 def _by_round(number: Ints, rounds: int, sides: list[Views]) -> list[list[Views]]:

@@ -6,39 +6,44 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
+from pydist import _native
+from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
+from pydist.tensors.copying.launchers import FORMATS
+from pydist.tensors.copying.memory import CPU, as_array
 from pydist.tensors.weights.binding import Bound
 from pydist.tensors.weights.expected import local_tensor
 
 _CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _largest(tensor: Tensor) -> float:
-    low, high = tensor.aminmax()
-    return torch.maximum(-low, high).item()
+def _largest_on_cpu(tensor: Tensor) -> float:
+    if tensor.is_contiguous() and (dtype := dtype_name(tensor.dtype)) in FORMATS:
+        return _native.largest(as_array(tensor), dtype, torch.get_num_threads())
+    return tensor.abs().amax().item()
 
 
-def _suspects(tensors: list[Tensor], limit: float) -> list[int]:
-    """One pass over their bytes. A sum is the CPU's fastest, and keeps a NaN and an infinity."""
-    found = []
+def _largest(tensors: list[Tensor]) -> list[float]:
+    """Each one's largest magnitude, or a NaN, in one pass over their bytes."""
+    found: dict[int, float] = {}
     for device in {tensor.device for tensor in tensors}:
-        indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
-        its = [tensors[index] for index in indices]
-        is_summed = device.type == "cpu" and limit == math.inf
-        sizes = map(Tensor.sum, its) if is_summed else torch._foreach_norm(its, math.inf)
-        is_fine = torch.stack(list(sizes)).double().abs() < limit
-        found += [index for index, fine in zip(indices, is_fine.tolist(), strict=True) if not fine]
-    return sorted(found)
+        its = {index: tensor for index, tensor in enumerate(tensors) if tensor.device == device}
+        if device == CPU:
+            sizes = list(map(_largest_on_cpu, its.values()))
+        else:
+            sizes = torch.stack(torch._foreach_norm([*its.values()], math.inf)).double().tolist()
+        found |= zip(its, sizes, strict=True)
+    return [found[index] for index in range(len(tensors))]
 
 
 @torch.no_grad()
 def require_finite(source: Bound, *, as_float16: bool) -> None:
     """An infinity may stand in a mask or a bound: a single number, or a module's buffer."""
     limit = 65520.0 if as_float16 else math.inf
-    named = [(n, x) for n, x in source.found.items() if x.dtype in _CHECKED and x.numel()]
+    named = {n: x for n, x in source.found.items() if x.dtype in _CHECKED and x.numel()}
     faults: dict[str, list[str]] = {}
-    for name, tensor in (named[index] for index in _suspects([x for _, x in named], limit)):
-        if math.isnan(largest := _largest(tensor)):
+    for (name, tensor), largest in zip(named.items(), _largest([*named.values()]), strict=True):
+        if math.isnan(largest):
             faults.setdefault("a NaN", []).append(name)
         elif largest >= limit and tensor.numel() > 1 and not _is_buffer(source, name):
             what = "an infinity" if largest == math.inf else "a value too large for float16"

@@ -1,6 +1,6 @@
 """Tensors as views of flat buffers, one buffer for each dtype."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -41,6 +41,9 @@ class FlatParams(Mapping[str, Tensor]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
 
     def __len__(self) -> int:
         return len(self._tensors)

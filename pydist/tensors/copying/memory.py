@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from pydist import _native
 from pydist.core import dtypes
@@ -67,12 +67,15 @@ def check_plain(tensor: object, name: str) -> Tensor:
     return tensor
 
 
+def _bytes_in(storage: UntypedStorage, offset: int, size: int) -> Tensor:
+    view = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return view.set_(storage, offset, (size,), (1,)) if size else view
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat uint8 view of a tensor's span."""
     offset = int(tensor.storage_offset()) * tensor.element_size()
-    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    size = span_bytes(tensor)
-    return view.set_(tensor.untyped_storage(), offset, (size,), (1,)) if size else view
+    return _bytes_in(tensor.untyped_storage(), offset, span_bytes(tensor))
 
 
 def as_array(tensor: Tensor) -> NDArray[np.uint8]:
@@ -104,9 +107,12 @@ class Memory:
         streamed: bool | None = None,
         spans: Spans | None = None,
         own: Tensor | None = None,
+        storages: Sequence[UntypedStorage | None] = (),
     ) -> None:
         """`spans` are the tensors', if known. Another process's buffers have only those."""
         self.tensors = tuple(tensors)
+        self.storages = storages
+        """If given, the buffers stay in these, whatever other storage their tensors get."""
         self.own = own
         """In a source, what its encoding has made for this run."""
         self.spans = spans = spans or spans_of(tensors)
@@ -144,7 +150,11 @@ class Memory:
             buffer, offset = self.spans.members.rows[member, :2].tolist()
             return self.bytes(buffer)[offset:]
         if index not in self._bytes:
-            self._bytes[index] = as_bytes(self.tensors[index])
+            if self.storages and (storage := self.storages[index]) and self.sizes_bytes[index]:
+                offset, size = self.addresses[index] - storage.data_ptr(), self.sizes_bytes[index]
+                self._bytes[index] = _bytes_in(storage, offset, size)
+            else:
+                self._bytes[index] = as_bytes(self.tensors[index])
         return self._bytes[index]
 
     def addresses_on(self, device: torch.device) -> Tensor:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pydist.core.geometry.views import Ints
 from pydist.core.planning.pace import Both, Pace, Routed, Timetable
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import GLOO
-from pydist.core.planning.schedule import Batch, Message, batches, local_copies
+from pydist.core.planning.schedule import LANE, Batch, batches, local_copies
 from pydist.core.planning.streams import streams_of
 from pydist.core.planning.transforms import CAST
 from pydist.tensors.copying.copier import Copier
@@ -38,11 +39,12 @@ class Lanes:
         reachable &= np.array([peer not in self.staged for peer in streams.peers], bool)[link]
         return batches(self.table, reachable & ~live.spans.is_strided[buffer])
 
-    def sent(self, batch: Batch) -> list[Message]:
+    def sent(self, batches: Sequence[Batch]) -> list[Ints]:
         """The two ends of a shared route see the same lane, and send nothing."""
-        return [x for x in batch.messages if not self.table.routed.routes[x.link].is_shared]
+        is_sent = np.array([not route.is_shared for route in self.table.routed.routes], bool)
+        return [batch.messages[is_sent[batch.messages[:, 0]]] for batch in batches]
 
-    def tensors(self, messages: Sequence[Message], live: Memory) -> list[tuple[int, Tensor]]:
+    def tensors(self, messages: Ints, live: Memory) -> list[tuple[int, Tensor]]:
         """The peer and the bytes of each message."""
         peers, lanes, staging = (
             self.table.routed.streams.peers,
@@ -52,9 +54,9 @@ class Lanes:
         return [
             (
                 peers[link],
-                (staging[lanes[link]] if local is None else live.bytes(local))[at : at + n],
+                (staging[lanes[link]] if local == LANE else live.bytes(local))[at : at + n],
             )
-            for link, local, at, n in messages
+            for link, local, at, n in messages.tolist()
         ]
 
 
@@ -76,8 +78,7 @@ class Program:
         self.encoding = encoding = encoding_for(run, scratch)
         sent = self._out.batches(src, direct=True)
         received = self._in.batches(dst, direct=not transform.reads_destination)
-        self._sends = list(map(self._out.sent, sent))
-        self._receives = list(map(self._in.sent, received))
+        self._sends, self._receives = self._out.sent(sent), self._in.sent(received)
         self._packs = [
             encoding.reader([b.live, b.staged, *b.places], (src, self._out.memory), CAST)
             for b in sent

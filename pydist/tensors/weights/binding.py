@@ -122,8 +122,9 @@ class Bound:
         self, weights: Weights | None, entries: Mapping[str, Any], names: list[str]
     ) -> list[Any]:
         """The entries that have those names, perhaps with other wrappers. The rest are extras."""
-        entries = entries if type(entries) in (dict, OrderedDict) else dict(entries)
-        values = list(map(entries.get, names))
+        entries = entries if type(entries) in (dict, OrderedDict) else dict(entries.items())
+        assert isinstance(entries, dict)
+        values = self._expected.values_in(entries)
         has_all = not any(map(is_, values, repeat(None)))
         if len(entries) > len(names) or not has_all:
             self.extras = {x: entries[x] for x in filterfalse(self._expected.knows, entries)}

@@ -1,7 +1,7 @@
 """What a layout expects of a rank's tensors, and the check of them on every run.
 
-There may be tens of thousands. A repeated run only reads a few facts of each, in one pass, and
-compares them with those of the tensors that were last found right.
+There may be tens of thousands. A repeated run only compares them with the tensors that were last
+found right, by their addresses and by the guards with which torch.compile does the same.
 """
 
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import repeat
-from operator import attrgetter, is_not
-from typing import Any, TypeAlias
+from operator import is_not
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError
@@ -25,7 +25,8 @@ from pydist.tensors.copying.memory import DTYPES, check_plain
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.weights.dtensor import cuts_of
 
-_Facts: TypeAlias = tuple[type[Tensor], torch.Size, torch.dtype, object, int]
+_ENTRIES = dict[str, Any]
+"""Its methods read an OrderedDict too, and look no key up."""
 _window = lru_cache(maxsize=1024)(placed_window)
 
 
@@ -33,32 +34,8 @@ def local_tensor(value: Any) -> Any:
     return value._local_tensor if isinstance(value, DTensor) else value
 
 
-def _facts(tensor: Tensor) -> _Facts:
-    nbytes = tensor.untyped_storage().nbytes()
-    return (
-        type(tensor),
-        tensor.shape,
-        tensor.dtype,
-        tensor.is_contiguous() or tensor.stride(),
-        nbytes,
-    )
-
-
-def _addresses(tensors: list[Any], facts: list[_Facts]) -> list[int] | None:
-    """None unless each has its facts. Most of the time of a small run is spent here."""
-    addresses = []
-    for tensor, (kind, shape, dtype, strides, nbytes) in zip(tensors, facts, strict=True):
-        if (
-            type(tensor) is not kind
-            or tensor.dtype is not dtype
-            or tensor.shape != shape
-            or (tensor.is_contiguous() or tensor.stride()) != strides
-            or tensor.untyped_storage().nbytes() != nbytes
-            or tensor.is_neg()
-        ):
-            return None
-        addresses.append(tensor.data_ptr())
-    return addresses
+def _placing(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(int(x.storage_offset()), x.untyped_storage().nbytes()) for x in tensors]
 
 
 @dataclass(eq=False)
@@ -67,10 +44,9 @@ class Checked:
 
     indices: Sequence[int]
     has_dtensors: bool
-    complex: list[int]
-    """The positions of those that could be conjugate views."""
-    facts: list[_Facts]
-    offsets: list[int]
+    guards: TensorGuards
+    """Of types, dtypes, devices, shapes and strides, and of whatever changes dispatch."""
+    placing: list[tuple[int, int]]
     addresses: list[int]
     spans: Spans | None = None
     owned: list[int] | None = None
@@ -78,15 +54,12 @@ class Checked:
 
     def again(self, tensors: list[Any]) -> "Checked | None":
         """This one or, if the tensors have only moved, another. Else they need a full check."""
-        with suppress(RuntimeError):  # Sparse and nested tensors have no storage, or no shape.
-            addresses = _addresses(tensors, self.facts)
-            if addresses and any(tensors[at].is_conj() for at in self.complex):
-                return None
-            if addresses == self.addresses:  # An address lies on one device.
-                return self
-            is_alike = addresses and list(map(Tensor.storage_offset, tensors)) == self.offsets
-            if addresses and is_alike and not any(map(attrgetter("is_meta"), tensors)):
-                return replace(self, addresses=addresses, spans=None, owned=None)
+        with suppress(TypeError):
+            if self.guards.check(*tensors):
+                if (addresses := list(map(Tensor.data_ptr, tensors))) == self.addresses:
+                    return self
+                if _placing(tensors) == self.placing:
+                    return replace(self, addresses=addresses, spans=None, owned=None)
         return None
 
 
@@ -104,8 +77,18 @@ class Expected:
         self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
         self._shapes = [local.shape for local in locals_]
         self._last: Checked | None = None
+        self._keys: list[str] | None = None
         self._specs: dict[int, tuple[object, object]] = {}
         """The placements that have been found right."""
+
+    def values_in(self, entries: dict[str, Any]) -> list[Any]:
+        """For `every_name`, or None. Keys that come as they did last time are not looked up."""
+        if (keys := list(_ENTRIES.keys(entries))) != self._keys:
+            places = {key: place for place, key in enumerate(keys)}
+            self._places = [places.get(name, len(keys)) for name in self.every_name]
+            self._is_in_order = self._places == list(range(len(keys)))
+        self._keys, values = keys, list(_ENTRIES.values(entries))
+        return values if self._is_in_order else list(map([*values, None].__getitem__, self._places))
 
     def _check_placements(self, value: DTensor, index: int, label: str) -> None:
         local, placed = self._locals[index], cuts_of(label, value)
@@ -156,9 +139,8 @@ class Expected:
             checked = Checked(
                 indices,
                 any(map(is_not, tensors, values)),
-                [at for at, tensor in enumerate(tensors) if tensor.is_complex()],
-                list(map(_facts, tensors)),
-                list(map(int, map(Tensor.storage_offset, tensors))),
+                TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
+                _placing(tensors),
                 list(map(Tensor.data_ptr, tensors)),
             )
         self._last = checked

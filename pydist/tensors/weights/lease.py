@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import compress
-from operator import ne
+from operator import attrgetter, ne
 
 import numpy as np
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from pydist.core.dtypes import CODES
 from pydist.core.geometry.views import Ints, Views
-from pydist.tensors.copying import pinning
 from pydist.tensors.copying.memory import Memory
+from pydist.tensors.copying.pinning import Pin
 from pydist.tensors.copying.spans import Spans
 from pydist.tensors.copying.table import Table, has_engine
 from pydist.tensors.weights.expected import local_tensor
@@ -58,29 +59,30 @@ _samplers: weakref.WeakKeyDictionary[Spans, _Sampler] = weakref.WeakKeyDictionar
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    with suppress(RuntimeError):
+        return list(map(attrgetter("_version"), tensors))
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 class Lease:
     def __init__(self, memory: Memory, label: Callable[[int], str]) -> None:
         self._live, self._label = memory.tensors, label
-        self.memory = Memory(list(map(Tensor.detach, memory.tensors)), spans=memory.spans)
-        """The same bytes, whatever other storage the owner gives its tensors."""
-        self._storages = list(map(Tensor.untyped_storage, self.memory.tensors))
-        pinning.pin(self._storages)
-        self.release = weakref.finalize(self, pinning.unpin, self._storages)
+        self._pin = Pin(list(map(Tensor.untyped_storage, memory.tensors)))
+        self.release = weakref.finalize(self, self._pin.release)
+        self.memory = Memory(memory.tensors, spans=memory.spans, storages=self._pin.storages)
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
         self._sampled: tuple[_Sampler, list[Tensor]] | None = None
 
     def watch(self, versioned: Sequence[Tensor], written: Collection["Lease"]) -> None:
         """Also look out for writes. Views of one buffer count them together, the sync's own too."""
-        theirs = {id(storage) for lease in written for storage in lease._storages}
-        self._counted = (
-            [x for x in versioned if id(local_tensor(x).untyped_storage()) not in theirs]
-            if theirs
-            else list(versioned)
-        )
+        theirs, self._counted = set[int](), list(versioned)
+        for lease in written:
+            theirs.update(map(id, lease._pin.storages))
+        if not theirs.isdisjoint(map(id, self._pin.storages)):
+            self._counted = [
+                x for x in versioned if id(local_tensor(x).untyped_storage()) not in theirs
+            ]
         self._versions = _versions(self._counted)
         # Writes through `.data`, and those of fused optimizers, are not counted.
         if (spans := self.memory.spans) not in _samplers:
@@ -89,11 +91,10 @@ class Lease:
 
     def change(self) -> str | None:
         """Describes one that can be seen."""
-        everyone, addresses = range(len(self._live)), map(Tensor.data_ptr, self._live)
-        moved = [
-            *compress(everyone, map(ne, addresses, self.memory.addresses)),
-            *compress(everyone, map(pinning.was_resized, self._storages)),
-        ]
+        everyone, addresses = range(len(self._live)), tuple(map(Tensor.data_ptr, self._live))
+        moved = self._pin.resized()
+        if addresses != self.memory.addresses:
+            moved += compress(everyone, map(ne, addresses, self.memory.addresses))
         counted = compress(self._counted, map(ne, _versions(self._counted), self._versions))
         changed = set(map(id, map(local_tensor, counted)))
         written = [i for i in everyone if id(self._live[i]) in changed] if changed else []

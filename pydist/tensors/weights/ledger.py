@@ -46,6 +46,12 @@ def _present(tensor: Tensor, run: Run) -> Origin:
     return CONSTANT if values.view(torch.uint8).any() else ZERO
 
 
+def _leaves_in_place(run: Run, end: int) -> bool:
+    """Whether it takes every element before `end` to the same place."""
+    is_line = len(run.dims) == 1 and run.dims[0][1:] == (1, 1)
+    return is_line and run.src == run.dst == 0 and end <= run.dims[0][0]
+
+
 class Ledger:
     """One storage. Its entries never overlap."""
 
@@ -78,6 +84,12 @@ class Ledger:
 
     def written(self, view: Run) -> list[Write]:
         """The entries that a view reads, led on to its destination."""
+        if len(self.entries) == 1 and view.reads_once:  # Usually one stored tensor, as it is.
+            origin, run = self.entries[0]
+            if _leaves_in_place(run, view.src + sum((n - 1) * at for n, at, _ in view.dims) + 1):
+                return [Write(origin, view)]
+        if _leaves_in_place(view, self._end):
+            return list(self.entries)
         once = view._replace(dims=tuple(dim for dim in view.dims if dim[1]))
         near = [self.entries[at] for at in self._near(view.src, once.reversed.dst_end)]
         if not once.reads_once:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -69,4 +70,6 @@ def _joined(parts: list[tuple[Memory, int]], members: Members, own: Tensor | Non
     if len(parts) == 1 and not len(members):
         return parts[0][0]
     tensors = sum((memory.tensors[:count] for memory, count in parts), ())
-    return Memory(tensors, spans=Joined([(x.spans, count) for x, count in parts], members), own=own)
+    storages = [*chain.from_iterable(x.storages[:n] or repeat(None, n) for x, n in parts)]
+    spans = Joined([(memory.spans, count) for memory, count in parts], members)
+    return Memory(tensors, spans=spans, own=own, storages=storages)

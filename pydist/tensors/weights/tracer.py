@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pydist.core.errors import PydistError, some
-from pydist.core.geometry.runs import run_of
+from pydist.core.geometry.runs import Run
 from pydist.tensors.weights.arrangements import ARRANGEMENTS
 from pydist.tensors.weights.ledger import (
     CONSTANT,
@@ -76,7 +76,7 @@ class Tracer(TorchDispatchMode):
         tensor = torch.empty(shape, dtype=dtype, device=META)
         ledger = self.ledgers[key_of(tensor)] = Ledger(tensor)
         if numel := tensor.numel():
-            ledger.add([Write(Origin((name,)), run_of(0, 0, [(numel, 1, 1)]))])
+            ledger.add([Write(Origin((name,)), Run(0, 0, ((numel, 1, 1),) * (numel > 1)))])
         return tensor
 
     def read(self, src: Tensor, dst: Tensor | None = None) -> list[Write]:

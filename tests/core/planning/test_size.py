@@ -69,8 +69,8 @@ def test_many_senders_take_turns_with_large_messages(replicas, staging_bytes):
         for table in tables:
             sizes = {}
             for batch in schedule.batches(table, np.ones(len(table.routed.streams.stream), bool)):
-                for message in batch.messages:
-                    sizes.setdefault(message.link, []).append(message.nbytes)
+                for link, _, _, nbytes in batch.messages.tolist():
+                    sizes.setdefault(link, []).append(nbytes)
             large = [size for each in sizes.values() if sum(each) >= 10**6 for size in each]
             assert sum(large) >= 10**6 * len(large)
     assert ranks[2][1].streams.sizes_bytes.sum() > 10**9
