@@ -12,6 +12,7 @@ SUITES = (
     "first_runs",
     "fixed_costs",
     "bounds",
+    "limits",
     "growth",
     "cluster",
     "engines",

@@ -140,6 +140,17 @@ Row: TypeAlias = Annotated[
     BeforeValidator(lambda x: at_most(x, MAX_RANKS, "items") if isinstance(x, range) else x),
     AfterValidator(lambda value: tuple(value)),
 ]
+
+
+def _below_limit(ranks: object) -> object:
+    """pydantic would describe every one of a million that are not."""
+    for rank in ranks[:MAX_RANKS] if isinstance(ranks, list | tuple | range) else ():
+        if isinstance(rank, int) and rank >= MAX_RANKS:
+            raise PydistError(f"rank {rank} is past the limit of {MAX_RANKS} ranks")
+    return ranks
+
+
+Ranks: TypeAlias = Annotated[Row[Rank], BeforeValidator(_below_limit)]
 EMPTY: Mapping[str, Any] = FrozenMap({})
 
 

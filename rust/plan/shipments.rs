@@ -140,6 +140,43 @@ fn kinds<'a>(
     Ok(kinds.into_iter().map(|(kind, (pieces, _))| (kind, pieces)).collect())
 }
 
+/// A crowd, and the planning rank's want and piece if it is in that crowd.
+type End = (usize, Option<[i64; 2]>);
+
+struct Batch {
+    /// Its first want.
+    first: i64,
+    itemsize: u64,
+    count: u64,
+    held: Cells<End>,
+    needed: Cells<Vec<End>>,
+}
+
+impl Batch {
+    /// Calls `visit` with each box, its holders if any, and its needers. Unless `all` are wanted,
+    /// only those that the planning rank is at an end of.
+    fn overlaps(
+        &self,
+        dims: usize,
+        all: bool,
+        visit: &mut impl FnMut(&[i64], Option<End>, End) -> Result<()>,
+    ) -> Result<()> {
+        let mut everything = [vec![0; dims], vec![2 * MAX_SIZE as i64; dims]].concat();
+        self.needed.search(&mut everything, 0, &mut |cell, layers| {
+            layers.into_iter().flatten().try_for_each(|&needers| {
+                self.held.search(&mut cell.to_vec(), 0, &mut |area, holders| {
+                    let is_own = needers.1.or(holders.and_then(|end| end.1)).is_some();
+                    if all || is_own { visit(area, holders.copied(), needers) } else { Ok(()) }
+                })
+            })
+        })
+    }
+}
+
+fn bytes(shape: &[i64], itemsize: u64, count: u64) -> Result<u64> {
+    bounded(volume(shape)?.saturating_mul(itemsize).saturating_mul(count))
+}
+
 pub struct Shipments<'a> {
     pub job: &'a Job<'a>,
     pub dims: usize,
@@ -162,20 +199,17 @@ impl<'a> Shipments<'a> {
         let mut shipments =
             Self { job, dims, all: vec![], crowds: vec![], needs: vec![], group_bytes };
         let (mut crowds, mut numbers) = (Crowds::default(), HashMap::new());
-        let (mut work, mut overlaps) = (0, 0);
+        let (mut work, mut batches) = (0, vec![]);
         let wants: Vec<_> = (0..).zip(job.wants.rows()).collect();
         for batch in wants.chunk_by(|a, b| a.1[0] == b.1[0]) {
             let (first, row) = batch[0];
             let (itemsize, count) = (size(row[3])?, size(row[4])?);
             ensure!(itemsize > 0 && count > 0, "a batch is empty");
-            let bytes = |shape: &[i64]| {
-                bounded(volume(shape)?.saturating_mul(itemsize).saturating_mul(count))
-            };
             let mut needed = vec![];
             for (want, row) in batch {
                 for piece in dst.get(&row[2]).into_iter().flatten() {
                     let held = &mut shipments.group_bytes[piece.group];
-                    *held = bounded(*held + bytes(piece.shape)?)?;
+                    *held = bounded(*held + bytes(piece.shape, itemsize, count)?)?;
                     needed.push(Piece { own: piece.own.map(|[_, n]| [*want, n]), ..*piece });
                 }
             }
@@ -192,37 +226,35 @@ impl<'a> Shipments<'a> {
                 let layers = crowds.layers(job, false, pieces).iter().copied();
                 layers.zip(own.chain(std::iter::repeat(None))).collect::<Vec<_>>()
             })?;
+            batches.push(Batch { first, itemsize, count, held, needed });
+        }
 
-            let mut visit = |area: &[i64], holder, (needers, place): (usize, Option<[i64; 2]>)| {
-                let Some((holders, own)) = holder else {
-                    let needer = rank.unwrap_or(crowds.all[needers].ranks[0]);
-                    ensure!(rank.is_some() && place.is_none(), "{}", gap(job, first, area, needer));
-                    return Ok(());
-                };
-                if rank.is_some() && place.or(own).is_none() {
-                    return Ok(());
-                }
+        // They are counted before any is stored.
+        let mut overlaps = 0;
+        for batch in &batches {
+            batch.overlaps(dims, rank.is_none(), &mut |area, holder, (needers, _)| {
+                let needer = || rank.unwrap_or(crowds.all[needers].ranks[0]);
+                ensure!(holder.is_some(), "{}", gap(job, batch.first, area, needer()));
                 overlaps += 1;
                 ensure!(overlaps <= MOST_OVERLAPS, "the layouts meet in over 2^23 distinct boxes");
+                Ok(())
+            })?;
+        }
+        for batch @ &Batch { first, itemsize, count, .. } in &batches {
+            batch.overlaps(dims, rank.is_none(), &mut |area, holder, (needers, place)| {
+                let (holders, own) = holder.unwrap_or_default();
                 let number = *numbers.entry((holders, needers)).or_insert_with(|| {
                     shipments.all.push(Shipment { holders, needers, overlaps: vec![], total: 0 });
                     shipments.all.len() - 1
                 });
-                let shipment = &mut shipments.all[number];
-                let span = (shipment.total, bounded(shipment.total + bytes(&area[dims..])?)?);
+                let (shipment, bytes) =
+                    (&mut shipments.all[number], bytes(&area[dims..], itemsize, count)?);
+                let span = (shipment.total, bounded(shipment.total + bytes)?);
                 let [want, piece] = place.unwrap_or([first, -1]);
                 let (pieces, area) = ([own.map_or(-1, |own| own[1]), piece], area.to_vec());
                 shipment.overlaps.push(Overlap { want, pieces, area, count, span });
                 shipment.total = span.1;
                 Ok(())
-            };
-            let mut everything = [vec![0; dims], vec![2 * MAX_SIZE as i64; dims]].concat();
-            needed.search(&mut everything, 0, &mut |cell, layers| {
-                layers.into_iter().flatten().try_for_each(|&layer| {
-                    held.search(&mut cell.to_vec(), 0, &mut |area, holder| {
-                        visit(area, holder.copied(), layer)
-                    })
-                })
             })?;
         }
         Ok(Self { crowds: crowds.all, ..shipments })

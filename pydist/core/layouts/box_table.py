@@ -66,16 +66,16 @@ def _sources(groups: Sequence[RankGroup]) -> Iterator[tuple[Pieces, Slabs, list[
         yield stack.whole, stack.slabs, holders
 
 
-def _too_many(limit: int) -> PydistError:
-    return PydistError(f"the layout has over {limit} distinct pieces, which is the limit")
+def check_count(pieces: int, limit: int = MAX_BOXES) -> None:
+    if pieces > limit:
+        raise PydistError(f"the layout has over {limit} distinct pieces, which is the limit")
 
 
 def _batches(groups: Sequence[RankGroup], holders: list[int]) -> Iterator[Ints]:
     """Rows of tensor, place in `holders`, start, shape, strides and slabs. It fills `holders`."""
     tables, count, flushed = list[Ints](), 0, 0
     for pieces, slabs, its_holders in _sources(groups):
-        if (count := count + len(pieces)) > _MOST_LISTED:
-            raise _too_many(_MOST_LISTED)
+        check_count(count := count + len(pieces), _MOST_LISTED)
         first_holder = np.full(len(pieces), len(holders))
         table = np.column_stack([pieces.tensor, first_holder, pieces.rows[:, 3:], *slabs])
         tables.append(table if (is_real := pieces.tensor != PADDING).all() else table[is_real])
@@ -108,13 +108,11 @@ def _distinct(batches: Iterable[Ints], tensors: int, width: int) -> tuple[Ints, 
     for batch in batches:
         found.append(its := _by_kind(batch, tensors))
         kinds = np.unique(kinds * (tensors + 1) + its[0], return_inverse=True)[1]
-        if (count := count + len(its[1])) > MAX_BOXES:
-            raise _too_many(MAX_BOXES)
+        check_count(count := count + len(its[1]))
     samples, tables, count = np.unique(kinds, return_index=True)[1], [np.empty((0, width), int)], 0
     for its_kinds, table in found:
         begins, ends = (np.searchsorted(table[:, 0], its_kinds[samples] + n) for n in (0, 1))
-        if (count := count + int((ends - begins).sum())) > MAX_BOXES:
-            raise _too_many(MAX_BOXES)
+        check_count(count := count + int((ends - begins).sum()))
         kind, nth = counting(ends - begins)
         tables.append(table[begins[kind] + nth])
         tables[-1][:, 0] = kind
@@ -124,8 +122,7 @@ def _distinct(batches: Iterable[Ints], tensors: int, width: int) -> tuple[Ints, 
 def box_table_of(groups: Sequence[RankGroup], tensors: int, ndim: int) -> BoxTable:
     kinds, table = _distinct(_batches(groups, holders := list[int]()), tensors, 6 + 3 * ndim)
     dim, first, rows, step = table[:, -4:].T
-    if ((first + rows - 1) // step - first // step + 1).sum() > MAX_BOXES:
-        raise _too_many(MAX_BOXES)
+    check_count(((first + rows - 1) // step - first // step + 1).sum())
     index, chunk, low, high = cut_at_multiples(first, rows, step)
     box_table = BoxTable(kinds, table[index, : -4 - ndim])
     narrow(box_table.start, box_table.shape, dim[index], low, high)

@@ -12,7 +12,7 @@ from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints
-from pydist.core.layouts.box_table import BoxTable, box_table_of
+from pydist.core.layouts.box_table import BoxTable, box_table_of, check_count
 from pydist.core.layouts.groups import Local, RankGroup, Shard
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
 
@@ -51,7 +51,9 @@ class LayoutIndex:
         renames: Mapping[str, str],
         make_groups: Callable[[], Iterable[RankGroup]],
         settings: Mapping[str, tuple[object, str]],
+        least_boxes: Callable[[], int] = int,
     ) -> None:
+        self._least_boxes = least_boxes
         self._model, self.catalog = model, catalog_of(model)
         self.names = self.catalog.names
         self.scheme = scheme_of(model)
@@ -134,6 +136,7 @@ class LayoutIndex:
 
     @cached_property
     def box_table(self) -> BoxTable:
+        check_count(self._least_boxes())
         return box_table_of(self.groups, len(self.names), self.catalog.ndim)
 
     @cached_property

@@ -22,7 +22,7 @@ from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec, catalog_of, live_form
-from pydist.core.values import Frozen, Map, Rank, Row, at_most
+from pydist.core.values import Frozen, Map, Ranks, at_most
 
 
 class _Normalised:
@@ -52,7 +52,7 @@ class Layout(Frozen, _Normalised):
         dtype: InitVar[DtypeLike | None] = None
         dtypes: InitVar[Mapping[str, DtypeLike] | None] = None
     else:
-        given_ranks: Row[Rank] | None = Field(default=None, alias="ranks", repr=False)
+        given_ranks: Ranks | None = Field(default=None, alias="ranks", repr=False)
         dtype: Dtype | None = None
         dtypes: Map[Dtype] | None = None
 
@@ -74,6 +74,10 @@ class Layout(Frozen, _Normalised):
 
     @abstractmethod
     def _make_groups(self) -> Iterable[RankGroup]: ...
+
+    def _least_boxes(self) -> int:
+        """A number of distinct pieces that it surely has, and that costs nothing to find."""
+        return 0
 
     def _own_dtypes(self) -> Mapping[str, str]:
         """Patterns of the tensors whose dtypes an engine fixes, unless `dtypes` says otherwise."""
@@ -306,8 +310,8 @@ class Layout(Frozen, _Normalised):
     @cached_property
     def _index(self) -> LayoutIndex:
         dtypes = dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {})
-        renames, settings = self.renames or {}, self._settings()
-        return LayoutIndex(self.model, self.ranks, dtypes, renames, self._make_groups, settings)
+        more = self.renames or {}, self._make_groups, self._settings(), self._least_boxes
+        return LayoutIndex(self.model, self.ranks, dtypes, *more)
 
     @cached_property
     def _digest(self) -> str:

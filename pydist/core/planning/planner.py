@@ -113,7 +113,7 @@ class Planner:
 
     @property
     def _job(self) -> tuple[_Held, _Held, Ints, list[str], Ints]:
-        src, batches = (self.source.members, self._box_table.rows), self._batches
+        batches, src = self._batches, (self.source.members, self._box_table.rows)
         samples = batches.tensors[batches.firsts, SOURCE] % max(len(self.source.names), 1)
         names = [self.source.names[tensor] for tensor in samples.tolist()]
         return src, batches.box_table, batches.wants, names, self._tiers

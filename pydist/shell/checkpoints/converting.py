@@ -2,34 +2,35 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import Stored, headers_in, saved_model
+from pydist.core.formats.checkpoint import saved_model
 from pydist.core.formats.fp8_readers import like_other_layers, readable, require_readers
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import read_as, whole_layout, worth_naming
+from pydist.core.layouts.kinds.unsharded import (
+    Headers,
+    Reading,
+    read_as,
+    worth_naming,
+)
 from pydist.core.models.block_fp8 import BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
 from pydist.core.models.quantized import plain_model, quantized_model, selection
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions
-from pydist.shell.checkpoints.folder import CONFIG, PathLike, read_folder
+from pydist.shell.checkpoints.folder import CONFIG, PathLike
 from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.mapping import mapped
+from pydist.shell.checkpoints.readers import contents_of
 from pydist.shell.checkpoints.reading import read_model
 from pydist.shell.checkpoints.review import old_weights_in
 from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
 from pydist.shell.group.channel import collective
-from pydist.tensors.copying.storage import forget
-from pydist.tensors.running.unsharded import headers_of, with_float_scales
 from pydist.tensors.warning import collecting_warnings, warn
 
 _OTHER_COPIES = (
@@ -47,10 +48,10 @@ def _files_in(folder: Path, but: Path) -> Iterator[str]:
         yield from (str(path.relative_to(folder)) for path in paths if path.is_file())
 
 
-def _carried(path: Path, stored: Mapping[str, Stored], dst: Path) -> dict[str, Path]:
+def _carried(path: Path, files: Set[Path], dst: Path) -> dict[str, Path]:
     """Every file but the weights and their config. A lone file's neighbours may be other models."""
     folder = path if path.is_dir() else path.parent
-    rewritten = {Path(tensor.file) for tensor in stored.values()} | {folder / CONFIG}
+    rewritten = {*files, folder / CONFIG}
     names = [x for x in _files_in(folder, dst) if folder / x not in rewritten]
     names = [x for x in names if "/" in x or not x.endswith(".safetensors.index.json")]
     unwanted = [*_OTHER_COPIES, "model.safetensors", "model-*.safetensors"]
@@ -74,24 +75,26 @@ class _Source(NamedTuple):
     known: ModelSpec
     """What its config describes."""
     extras: Collection[str]
-    model: ModelSpec
-    tensors: dict[str, Tensor]
+    reading: Reading
+    """Of those and the extras."""
 
 
-def _source(path: Path, config: Mapping[str, Any] | None, stored: Mapping[str, Stored]) -> _Source:
+def _source(
+    path: Path, config: Mapping[str, Any] | None, headers: Headers, *, widens_scales: bool
+) -> _Source:
     with collecting_warnings():  # Of the extras, which are carried.
         plain = TorchLayout(model=read_model(path))
-    scheme = scheme_in(config or {})
-    found = read_as(plain, headers_in(stored), None, prefer_live=False, scheme=scheme)
+    found = read_as(plain, headers, None, prefer_live=False, scheme=scheme_in(config or {}))
     for fault in found.faults:
         raise PydistError(fault)
-    full, extras = mapped(stored), worth_naming(stored.keys() - found.names.values())
-    tensors = {name: full[key] for name, key in found.names.items()} | {x: full[x] for x in extras}
+    found = found._replace(widens_scales=widens_scales)
+    extras = worth_naming(headers.keys() - found.names.values())
     if not extras and found.names.keys() - catalog_of(found.model).ids:  # Experts are stacked.
-        return _Source(plain.model, extras, found.model, tensors)
-    model = listed_model(headers_of(tensors))
+        return _Source(plain.model, extras, found)
+    names = found.names | dict(zip(extras, extras, strict=True))
+    model = listed_model({name: headers[key] for name, key in names.items()})
     model = model.model_copy(update={"config_json": json.dumps(config) if config else None})
-    return _Source(plain.model, extras, model, tensors)
+    return _Source(plain.model, extras, found._replace(model=model, names=names))
 
 
 def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec:
@@ -120,13 +123,13 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
             folder = path if path.is_dir() else path.parent
             if folder.resolve() == target.resolve():
                 raise PydistError(f"{dst} is the source's own folder; convert into another")
-            config, stored = read_folder(path)
-            if stored is None:
+            contents = contents_of(path)
+            config, headers = contents.config, contents.headers
+            if headers is None:
                 raise PydistError(f"{src} has no safetensors file")
-            _refuse_overwriting([folder / CONFIG, *(Path(x.file) for x in stored.values())], target)
-            source = _source(path, config, stored)
-            tensors = with_float_scales(source.tensors) if dtype or scheme else source.tensors
-            layout = whole_layout(source.model, headers_of(tensors), range(channel.size))
+            _refuse_overwriting([folder / CONFIG, *contents.files], target)
+            source = _source(path, config, headers, widens_scales=bool(dtype or scheme))
+            layout, tensors = contents.source(source.reading, range(channel.size))
             plain = (
                 TorchLayout(model=plain_model(layout.model, source.known.dtype))
                 if dtype or scheme
@@ -136,7 +139,7 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
             model = saved_model(plain, dtype, (), wide)
             model = _quantized(model, source, scheme) if scheme else model
             config = with_dtype(config, dtype) if config and dtype else config
-            carried = _carried(path, stored, target) if channel.rank == 0 else {}
+            carried = _carried(path, contents.files, target) if channel.rank == 0 else {}
             for remark in old_weights_in(target):
                 warn(remark)
             ballot.vote("what to convert", (str(src), str(dst), dtype, scheme))
@@ -147,8 +150,7 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
         companions = Companions(json.dumps(config) if config else None)
 
         def done_with(names: list[str]) -> None:
-            for name in source.tensors.keys() & names:
-                forget(source.tensors[name])
+            contents.done_with({name: tensors[name] for name in names if name in tensors})
 
         job = Job(dst, model, companions, MAX_FILE_BYTES, "convert", carried)
         write_folder(channel, job, layout, tensors, done_with)

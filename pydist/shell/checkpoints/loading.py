@@ -1,20 +1,20 @@
 """Loads a rank's share of a checkpoint. The files are mapped, so only its own bytes are read."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import headers_in
 from pydist.core.layouts.kinds.unsharded import read_as, worth_naming
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import scheme_in
-from pydist.shell.checkpoints.folder import PathLike, read_folder
+from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.mapping import mapped
 from pydist.shell.checkpoints.pretrained import as_transformers_loads, module_behind
+from pydist.shell.checkpoints.readers import contents_of
 from pydist.shell.sync.own_rank import own_rank
-from pydist.tensors.running.unsharded import fill_from_whole, headers_of
+from pydist.tensors.running.unsharded import Source, fill, headers_of, source_of
 from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights
 
@@ -53,21 +53,25 @@ def load_checkpoint(
         >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
         tensor([2., 3.])
     """
-    config, stored = read_folder(locate(path, revision=revision))
-    if stored is None:
+    contents = contents_of(locate(path, revision=revision))
+    if (stored := contents.headers) is None:
         raise PydistError(f"{path} has no safetensors file")
     patterns = None if only is None else [only] if isinstance(only, str) else list(only)
     try:
         rank = own_rank(layout) if rank is None else rank
-        full, scheme = mapped(stored), scheme_in(config or {})
-        reading = read_as(layout, headers_in(stored), patterns, prefer_live=False, scheme=scheme)
+        source: Source = contents.source
+        scheme = scheme_in(contents.config or {})
+        reading = read_as(layout, stored, patterns, prefer_live=False, scheme=scheme)
         used: Collection[str] = reading.names.values()
         if reading.faults and (module := module_behind(layout, into)) is not None:
-            layout, full, used = as_transformers_loads(module, full, layout, rank, into, patterns)
+            layout, full, used = as_transformers_loads(
+                module, contents.whole(), layout, rank, into, patterns
+            )
             reading, patterns = read_as(layout, headers_of(full), None, prefer_live=False), None
+            source = partial(source_of, full)
         if only is None and not reading.faults and (unused := worth_naming(stored.keys() - used)):
             message = f"{path} holds {some(unused)}, which the model has no place for"
             warn(message)
-        return fill_from_whole(full, reading, layout, rank, into, only=patterns, progress=progress)
+        return fill(source, reading, layout, rank, into, only=patterns, progress=progress)
     except PydistError as error:
         raise PydistError(f"loading {path}: {error}") from None

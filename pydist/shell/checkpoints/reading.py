@@ -6,13 +6,14 @@ from typing import Any
 
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import has_table, headers_in, stored_model, usual_ties
+from pydist.core.formats.checkpoint import has_table, stored_model, usual_ties
 from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.family import Family
 from pydist.core.models.quantized import plain_tensors
 from pydist.core.models.spec import ModelSpec
-from pydist.shell.checkpoints.folder import CONFIG, PathLike, read_folder
+from pydist.shell.checkpoints.folder import CONFIG, PathLike
 from pydist.shell.checkpoints.hub import local_path, read_headers
+from pydist.shell.checkpoints.readers import contents_of, of_safetensors
 from pydist.tensors.warning import warn
 
 
@@ -57,12 +58,12 @@ def read_model(
         {'weight': (2, 3)}
     """
     local = local_path(path, revision)
-    config, stored = read_folder(local) if local else read_headers(str(path), revision)
-    if stored is None:
+    contents = contents_of(local) if local else of_safetensors(*read_headers(str(path), revision))
+    config, headers = contents.config, contents.headers
+    if headers is None:
         if config is None:
             raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
         return ModelSpec.from_hf_config(config, family=family)
-    headers = headers_in(stored)
     if config and scheme_in(config):
         dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         headers = plain_tensors(headers, dtype_name(dtype))

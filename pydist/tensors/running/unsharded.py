@@ -1,6 +1,8 @@
 """Feeds one rank from whole tensors, in a dict or in mapped files. Nothing is sent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +13,6 @@ from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import SCALE
-from pydist.core.models.spec import scheme_of
 from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
 from pydist.tensors.buffers.params import allocate_shard
@@ -22,6 +23,8 @@ from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.weights.binding import Weights, bind
 from pydist.tensors.weights.run_tensors import RunTensors
+
+Source: TypeAlias = Callable[[Reading, Iterable[int]], tuple[Layout, dict[str, Tensor]]]
 
 _PROGRESS_STEP_BYTES = 256 << 20
 
@@ -43,8 +46,16 @@ def with_float_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def fill_from_whole(
-    full: Mapping[str, Tensor],
+def source_of(
+    full: Mapping[str, Tensor], reading: Reading, ranks: Iterable[int]
+) -> tuple[Layout, dict[str, Tensor]]:
+    tensors = {name: full[key] for name, key in reading.names.items()}
+    tensors = with_float_scales(tensors) if reading.widens_scales else tensors
+    return whole_layout(reading.model, headers_of(tensors), ranks), tensors
+
+
+def fill(
+    source: Source,
     reading: Reading,
     layout: Layout,
     rank: int,
@@ -53,14 +64,12 @@ def fill_from_whole(
     only: Sequence[str] | None = None,
     progress: bool = False,
 ) -> Mapping[str, Tensor]:
-    """Write a rank's tensors from whole ones, touching only the bytes that it needs."""
+    """Write a rank's tensors, touching only the bytes that it needs."""
     index_of(layout).check_rank(rank)
     for fault in reading.faults:
         raise PydistError(fault)
-    tensors = {name: full[key] for name, key in reading.names.items()}
-    tensors = with_float_scales(tensors) if scheme_of(reading.model) else tensors
-    # Every rank of the layout holds the whole tensors, so each serves itself and nothing is sent.
-    whole = whole_layout(reading.model, headers_of(tensors), layout.ranks)
+    # Every rank of the layout holds the whole model, so each serves itself and nothing is sent.
+    whole, tensors = source(reading, layout.ranks)
     work = Planner(whole, [layout], None, only).work(rank)
     if into is None:
         device = next(iter(tensors.values())).device
@@ -96,4 +105,4 @@ def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> d
         {'w': tensor([2., 3.])}
     """
     reading = read_as(layout, headers_of(full), None, prefer_live=True)
-    return dict(fill_from_whole(full, reading, layout, rank, None))
+    return dict(fill(partial(source_of, full), reading, layout, rank, None))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
-from pydist.core.geometry.partition import even_sizes
+from pydist.core.geometry.partition import ceil_div, even_sizes
 from pydist.core.geometry.placement import Cut
 from pydist.core.layouts.assembly import LiveTensors
 from pydist.core.layouts.fusion import Fused, StageTensors
@@ -14,6 +14,7 @@ from pydist.core.layouts.placed import Cuts, placed_groups
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.catalog import Logical
 from pydist.core.models.converted import Converted
+from pydist.core.models.spec import live_form
 from pydist.core.schema import Key
 
 _DP, _TP = 0, 1
@@ -49,6 +50,11 @@ class TorchLayout(GridLayout):
 
     def _validate(self) -> None:
         self._stage_sizes()
+
+    def _least_boxes(self) -> int:
+        shapes = {shape for shape in live_form(self.model).shapes.values() if shape and all(shape)}
+        chunks = sum(ceil_div(shape[0], ceil_div(shape[0], self.dp)) for shape in shapes)
+        return self.fsdp * chunks // min(self.tp, 2)
 
     def _cuts(self, split_dim: int | None, ndim: int, sections: int = 1) -> Cuts:
         cuts = [] if split_dim is None else [Cut(split_dim, _TP, self.tp, sections)]

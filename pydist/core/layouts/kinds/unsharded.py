@@ -42,6 +42,8 @@ class Reading(NamedTuple):
     names: dict[str, str]
     """The given name for each of the model's spellings."""
     faults: list[str]
+    widens_scales: bool
+    """Whether block scales that are stored as exponents are taken as float32."""
 
 
 def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Layout) -> Reading:
@@ -58,7 +60,7 @@ def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Lay
         instead = f"; it has {unknown}, which the model lacks, so the names may differ"
         hint = likely_cause(absent, given)
         faults += [f"the source lacks {some(absent)}{instead * bool(unknown)}{hint}"] * len(absent)
-    return Reading(model, names, faults)
+    return Reading(model, names, faults, bool(scheme_of(model)))
 
 
 def _forms(layout: Layout, given: Headers, scheme: BlockFp8 | None) -> list[ModelSpec]:
