@@ -45,6 +45,15 @@ __global__ void __launch_bounds__(kThreads, 3) sheet_kernel(Sheets sheets) {
   sheet_thread<S, D, kMeasures>(sheets, blockIdx.x, threadIdx.x);
 }
 
+template <class Word>
+__global__ void __launch_bounds__(kThreads)
+    scatter_kernel(const int64_t* addresses, const char* values, int64_t count) {
+  int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (at >= count) return;
+  auto to = reinterpret_cast<char*>(load<int64_t>(addresses + at));
+  store(to, load<Word>(values + at * sizeof(Word)));
+}
+
 template <class... Arguments>
 int start(void (*kernel)(Arguments...), int64_t blocks, cudaStream_t stream, Arguments... given) {
   if (blocks == 0) return cudaSuccess;
@@ -135,6 +144,15 @@ int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end
                               : sheet_kernel<E4m3, F, false>;
     return start(kernel, end - begin, stream, sheets);
   });
+}
+
+int pydist_scatter(const int64_t* addresses, const char* values, int64_t count, int64_t size,
+                   cudaStream_t stream) {
+  auto kernel = size == 1   ? scatter_kernel<uint8_t>
+                : size == 2 ? scatter_kernel<uint16_t>
+                : size == 4 ? scatter_kernel<uint32_t>
+                            : scatter_kernel<uint64_t>;
+  return start(kernel, ceil_div(count, kThreads), stream, addresses, values, count);
 }
 
 int pydist_tile_numel() { return kTile; }

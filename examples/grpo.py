@@ -7,7 +7,6 @@ The reward is for short answers. `make demo-rl` also starts the server.
 
 import argparse
 import json
-import time
 import urllib.request
 from typing import Any
 
@@ -70,11 +69,9 @@ def main() -> None:
             fully_shard(part, mesh=mesh)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
 
-        with pydist.connect_engines(options.url, model) as engines:
+        with pydist.connect_engines(options.url, model, delta=True) as engines:
             for step in range(options.steps):
-                began = time.perf_counter()
-                engines.update(version=step)
-                seconds = time.perf_counter() - began
+                sync = engines.update(version=step).metrics()
 
                 chat = [{"role": "user", "content": QUESTIONS[here.rank % len(QUESTIONS)]}]
                 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
@@ -83,7 +80,10 @@ def main() -> None:
                 optimizer.zero_grad()
                 if here.is_master:
                     print(
-                        f"step {step}: reward {metrics['reward']:.2f}, sync {seconds:.2f} s, "
+                        f"step {step}: reward {metrics['reward']:.2f}, "
+                        f"{sync['pydist/changed_share']:.1%} changed, "
+                        f"{sync['pydist/wire_bytes'] / 1e6:.1f} MB sent, "
+                        f"sync {sync['pydist/seconds']:.2f} s, "
                         f"logprob gap {metrics['gap']:.1e}",
                         flush=True,
                     )

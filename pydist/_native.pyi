@@ -9,20 +9,26 @@ __all__ = [
     "Intervals",
     "Sheets",
     "Table",
+    "apply_patch",
     "cut_ranges",
     "digest",
     "first_fault",
     "largest",
     "legs",
+    "locate",
+    "make_patch",
     "merge",
     "publish",
     "reaches",
+    "scatter",
     "traffic",
 ]
 
 _Ints: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Manner: TypeAlias = tuple[int, bool]
+_Form: TypeAlias = tuple[int, int, int]
+_Positions: TypeAlias = NDArray[np.uint32]
 _BoxTable: TypeAlias = tuple[Sequence[Sequence[int]], _Ints]
 _Job: TypeAlias = tuple[_BoxTable, _BoxTable, _Ints, Sequence[str], _Ints, int]
 
@@ -33,6 +39,10 @@ def legs(job: _Job, rank: int) -> list[_Ints]: ...
 def traffic(job: _Job, most_links: int) -> tuple[_Ints, _Ints, int, list[int] | None]: ...
 def digest(words: _Bytes, unit: int, first: int) -> int: ...
 def largest(values: _Bytes, dtype: str, threads: int) -> float: ...
+def make_patch(old: _Bytes, new: _Bytes, form: _Form) -> tuple[bytes | None, int, _Positions]: ...
+def apply_patch(words: _Bytes, patch: bytes, form: _Form) -> _Positions: ...
+def locate(views: _Ints, positions: _Positions, word: int, sizes: NDArray[np.uintp]) -> _Ints: ...
+def scatter(views: _Ints, positions: _Positions, values: _Bytes, to: Buffers) -> None: ...
 def publish(counter: _Bytes, value: int) -> None: ...
 def reaches(counter: _Bytes, value: int, milliseconds: int) -> bool: ...
 

@@ -65,6 +65,7 @@ mod _native {
     use super::*;
     use crate::copy::{fp8, intervals, table};
     use crate::counter;
+    use crate::delta::codec::{self, Form};
     use crate::plan::legs::Legs;
     use crate::plan::traffic::Traffic;
     use crate::plan::{boxes, proof};
@@ -121,6 +122,60 @@ mod _native {
     fn largest(py: Python, values: Bytes, dtype: &str, threads: usize) -> PyResult<f32> {
         let values = buffer(&values)?;
         Ok(py.detach(|| fp8::largest(&values, dtype, threads))?)
+    }
+
+    type Page<'py> = numpy::PyReadwriteArray1<'py, u8>;
+    type Listed<'py> = Bound<'py, PyArray1<u32>>;
+    type Positions<'py> = PyReadonlyArray1<'py, u32>;
+
+    #[pyfunction]
+    fn make_patch<'py>(
+        py: Python<'py>,
+        mut old: Page,
+        mut new: Page,
+        form: Form,
+    ) -> PyResult<(Option<Vec<u8>>, usize, Listed<'py>)> {
+        let (old, new) = (old.as_slice_mut()?, new.as_slice_mut()?);
+        let (patch, count, positions) = py.detach(|| codec::encode(old, new, form, usize::MAX))?;
+        Ok((patch, count, PyArray1::from_vec(py, positions)))
+    }
+
+    #[pyfunction]
+    fn apply_patch<'py>(
+        py: Python<'py>,
+        mut words: Page,
+        patch: &[u8],
+        form: Form,
+    ) -> PyResult<Listed<'py>> {
+        let words = words.as_slice_mut()?;
+        Ok(PyArray1::from_vec(py, py.detach(|| codec::decode(words, patch, form, usize::MAX))?))
+    }
+
+    #[pyfunction]
+    fn locate<'py>(
+        py: Python<'py>,
+        views: Rows,
+        positions: Positions,
+        word: usize,
+        sizes: Sizes,
+    ) -> Output<'py> {
+        let (views, positions, sizes) = (matrix(&views)?, positions.as_slice()?, sizes.as_slice()?);
+        let len = |buffer| sizes.get(buffer).copied().unwrap_or(0);
+        let places = py.detach(|| crate::delta::scatter::locate(views, positions, word, len))?;
+        output(py, (places.into_iter().flatten().map(|n| n as i64).collect(), 2))
+    }
+
+    #[pyfunction]
+    fn scatter(
+        views: Rows,
+        positions: Positions,
+        values: PyReadonlyArray1<u8>,
+        to: PyRef<Buffers>,
+    ) -> PyResult<()> {
+        let (views, positions, values) =
+            (matrix(&views)?, positions.as_slice()?, values.as_slice()?);
+        let buffers = &to.buffers[..];
+        Ok(to.py().detach(|| crate::delta::scatter::scatter(views, positions, values, buffers))?)
     }
 
     #[pyfunction]

@@ -4,6 +4,7 @@
 //! to any one word changes it. `csrc/convert.cuh` has the same keys.
 
 use crate::error::{Error, Result};
+use crate::masks::{Masks, Work, with_vectors};
 
 #[inline(always)]
 fn key(position: u32) -> u64 {
@@ -11,19 +12,30 @@ fn key(position: u32) -> u64 {
     u64::from((spread ^ (spread >> 15)).wrapping_mul(0x85eb_ca6b) | 1)
 }
 
-fn sum<const N: usize>(bytes: &[u8], first: u32) -> u64 {
-    bytes.as_chunks::<N>().0.iter().enumerate().fold(0, |sum, (i, word)| {
-        let value = word.iter().rev().fold(0, |value, &byte| (value << 8) | u32::from(byte));
-        sum.wrapping_add(u64::from(value) * key(first.wrapping_add(i as u32)))
-    })
+struct Sum<'a, const N: usize>(&'a [u8], u32);
+
+impl<const N: usize> Work for Sum<'_, N> {
+    type Output = u64;
+
+    #[inline(always)]
+    fn run(self, _: impl Masks) -> u64 {
+        let (Self(bytes, mut position), mut sum) = (self, 0u64);
+        for word in bytes.as_chunks::<N>().0 {
+            let mut value = [0; 4];
+            value[..N].copy_from_slice(word);
+            sum = sum.wrapping_add(u64::from(u32::from_le_bytes(value)) * key(position));
+            position = position.wrapping_add(1);
+        }
+        sum
+    }
 }
 
 /// Of words of `unit` bytes, the first of which is at position `first`.
 pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
     match unit {
-        1 => Ok(sum::<1>(bytes, first as u32)),
-        2 => Ok(sum::<2>(bytes, first as u32)),
-        4 => Ok(sum::<4>(bytes, first as u32)),
+        1 => Ok(with_vectors(Sum::<1>(bytes, first as u32), usize::MAX)),
+        2 => Ok(with_vectors(Sum::<2>(bytes, first as u32), usize::MAX)),
+        4 => Ok(with_vectors(Sum::<4>(bytes, first as u32), usize::MAX)),
         _ => Err(Error(format!("a word has 1, 2 or 4 bytes, not {unit}"))),
     }
 }

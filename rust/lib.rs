@@ -4,8 +4,10 @@
 mod binding;
 pub mod copy;
 pub mod counter;
+pub mod delta;
 pub mod digest;
 pub mod error;
+mod masks;
 pub mod matrix;
 pub mod plan;
 pub mod view;

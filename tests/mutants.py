@@ -62,8 +62,8 @@ MUTANTS = {
     ),
     "a relay passes on what has not arrived": Mutant(
         "pydist/core/planning/flows.py",
-        "hops.step[hop], views",
-        "hops.step[hop].clip(max=0), views",
+        "hops.step[hop], hops",
+        "hops.step[hop].clip(max=0), hops",
         PLANS,
     ),
     "a run trusts the addresses of the one before": Mutant(

@@ -5,7 +5,7 @@ worker, a batch at a time, and through its loader.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -23,13 +23,14 @@ from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
 from pydist.core.serving.orders import Invitation
 from pydist.engines.coverage import prove_compressed, trace_workers
+from pydist.engines.mirrors import Mirrors
 from pydist.engines.receiver import Receiver
 from pydist.shell.group import communicator
 from pydist.shell.group.channel import collective
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.devices import device_identity, get_current_device
 from pydist.shell.group.identity import host_identity
-from pydist.shell.sync.resharder import Resharder, distrust, free_staging, run_after
+from pydist.shell.sync.resharder import Resharder, distrust, free_staging, run_after, spoil, staging
 from pydist.tensors.buffers.params import allocate
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.warning import warn
@@ -111,7 +112,8 @@ class EngineSync:
                     self._wanted_bytes = staging_bytes + nccl_bytes
             reasons, model = answers.values("reason", str), source.model
             if reasons and not receiver:
-                warn(f"{reasons[0]}, so every tensor is sent whole", RuntimeWarning)
+                spite = ", in spite of delta" * invitation.delta
+                warn(f"{reasons[0]}, so every tensor is sent whole{spite}", RuntimeWarning)
             self._doubts = answers.values("doubt", str)
             if self._doubts and not receiver:
                 warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
@@ -130,9 +132,11 @@ class EngineSync:
                 staging_bytes=staging_bytes,
                 timeout=timedelta(seconds=invitation.seconds),
                 keep_mapped=invitation.keep_mapped and dst is traced,
+                delta=invitation.delta and dst is traced,
             )
 
         self._direct = resharder(traced) if traced else None
+        self._mirrors = Mirrors() if invitation.delta and traced else None
         self._names = list(traced.shapes(connection.rank())) if traced and receiver else []
         self._whole: list[tuple[Layout, Resharder]] = []
         rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
@@ -157,7 +161,8 @@ class EngineSync:
             yield
 
     def _places(self) -> Mapping[str, Tensor] | None:
-        return self._receiver.places(self._names) if self._receiver else None
+        places = self._receiver.places(self._names) if self._receiver else None
+        return self._mirrors.in_place_of(places) if self._mirrors and places else places
 
     def _allocate(self, layout: Layout, tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
         if self._receiver:
@@ -166,8 +171,21 @@ class EngineSync:
 
     def _begin(self) -> None:
         is_first, self.has_begun = not self.has_begun, True
-        if self._receiver and is_first:
+        if not (self._receiver and is_first):
+            return
+        if not self._mirrors:
             self._receiver.begin()
+        elif self._mirrors.begin(self._receiver.begin):
+            self.spoil()
+
+    def staging(self, source: Bound | None) -> Callable[[], None]:
+        """With `delta`, the collective call that comes before `run`. Any thread may make it."""
+        return staging(self._direct, source, self._places) if self._direct else lambda: None
+
+    def spoil(self) -> None:
+        """The weights are about to change or to go, and must not be read."""
+        if self._direct:
+            spoil(self._direct)
 
     def run(self, source: Bound | None, verify: bool, *, has_slept: bool = False) -> ReshardReport:
         """Collective. Returns when every worker is ready to serve."""
@@ -181,6 +199,9 @@ class EngineSync:
             reports.append(run_after(self._begin, self._direct, source, self._places, verify))
             if self._has_gpus:  # An engine wants all of its GPU while it serves.
                 free_staging(self._direct)
+            if self._mirrors:
+                with self._together():
+                    self._mirrors.write()
         for layout, sync in self._whole:
             batch = partial(self._allocate, layout, tensors := dict[str, Tensor]())
             reports.append(run_after(self._begin, sync, source, batch, verify))
@@ -189,7 +210,9 @@ class EngineSync:
                 if receiver:
                     receiver.load(tensors)
         with self._together():
-            if receiver:
+            if receiver and self._mirrors:
+                self._mirrors.finish(partial(receiver.finish, self._names))
+            elif receiver:
                 receiver.finish(self._names)
         self._runs += 1
         return joined(reports)

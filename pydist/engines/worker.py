@@ -1,6 +1,10 @@
 """A worker's side of a connection, in any engine."""
 
 import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 
@@ -8,6 +12,8 @@ from pydist.core.serving.orders import Invitation, Order, WorkerReport
 from pydist.engines import rendezvous
 from pydist.engines.receiver import Receiver
 from pydist.engines.sync import EngineSync
+from pydist.shell.group.background import meanwhile
+from pydist.tensors.copying.cuda_streams import on_stream, own_stream
 from pydist.tensors.warning import collecting_warnings
 
 _logger = logging.getLogger("pydist")
@@ -19,19 +25,24 @@ class Worker:
         self._receiver, self._number = receiver, number
         self._sync: EngineSync | None = None
         self._rank = 0
+        self._staging: Future[None] | None = None
 
     def obey(self, order: Order, *, has_slept: bool = False) -> WorkerReport:
-        """A join, a write or a leave. It never raises."""
-        failure, sync = None, self._sync if order.name == "write" else None
+        """A join, a stage, a write or a leave. It never raises."""
+        failure, sync = None, self._sync if order.name in ("stage", "write") else None
         with collecting_warnings() as told:
             try:
                 if self._receiver.device.type != "cpu":  # This may be a new thread.
                     torch.accelerator.set_device_index(self._receiver.device)
-                if order.name != "write":
+                if order.name in ("join", "leave"):
                     self.leave()
                     if order.invitation:
                         self._join(order.invitation)
+                elif sync and order.name == "stage":
+                    self._await_staging()
+                    self._staging = meanwhile(partial(self._stage, sync.staging(None)))
                 elif sync:
+                    self._await_staging()
                     sync.run(None, order.verify, has_slept=has_slept)
                 else:
                     failure = "its workers have lost the trainer's connection"
@@ -40,7 +51,25 @@ class Worker:
                 failure = f"rank {self._rank} failed: {type(error).__name__}: {error}"
                 self.leave()
         notes = tuple(f"on rank {self._rank}, {message}" for message in told)
-        return WorkerReport(failure, bool(sync and sync.has_begun), notes)
+        return WorkerReport(failure, bool(order.name == "write" and sync and sync.has_begun), notes)
+
+    def _stage(self, call: Callable[[], None]) -> None:
+        """In a thread and on a CUDA stream of its own, while the engine serves."""
+        if (device := self._receiver.device).type != "cpu":
+            torch.accelerator.set_device_index(device)
+        with on_stream(own_stream(device)) if device.type == "cuda" else nullcontext():
+            call()
+
+    def _await_staging(self) -> None:
+        """The trainer's half has ended by the time that another order comes."""
+        staging, self._staging = self._staging, None
+        if staging:
+            staging.result()
+
+    def spoil(self) -> None:
+        """Call it before anything else frees or replaces the weights."""
+        if self._sync:
+            self._sync.spoil()
 
     def _join(self, invitation: Invitation) -> None:
         self._rank = invitation.first + self._number
@@ -54,6 +83,9 @@ class Worker:
             raise
 
     def leave(self) -> None:
-        sync, self._sync = self._sync, None
-        if sync:
+        self.spoil()
+        sync, staging, self._sync, self._staging = self._sync, self._staging, None, None
+        if sync and staging:  # It may be waiting for a trainer that has stalled.
+            staging.add_done_callback(lambda _: sync.close())
+        elif sync:
             sync.close()

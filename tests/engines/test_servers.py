@@ -30,7 +30,7 @@ from tests.engines.servers import (
     sharded,
 )
 from tests.models import REFERENCE
-from tests.stacks.engines import train_for_fp8
+from tests.stacks.engines import train_by_patches, train_for_fp8
 from tests.test_examples import blocks
 
 pytestmark = pytest.mark.engines
@@ -218,7 +218,12 @@ def test_one_server_under_two_names_is_updated_once(llamas):
     assert 0 < metrics.pop("pydist/paused_seconds") < sum(phases) < metrics.pop("pydist/seconds")
     size = metrics["pydist/sent_bytes"]
     assert size > sum(parameter.nbytes for parameter in model.parameters())
-    assert metrics == {"pydist/sent_bytes": size, "pydist/GB_per_second": size / 1e9 / phases[4]}
+    assert metrics == {
+        "pydist/sent_bytes": size,
+        "pydist/wire_bytes": size,
+        "pydist/stage_seconds": 0,
+        "pydist/GB_per_second": size / 1e9 / phases[4],
+    }
 
 
 def test_the_doctor(llamas, capsys):
@@ -298,3 +303,7 @@ def test_lora_on_stacked_experts(others):
 
 def test_fsdp2_into_block_fp8(others):
     ranks.run(2, train_for_fp8, others[2].url)
+
+
+def test_only_what_changed_is_sent(llamas):
+    assert train_by_patches(llamas[0].url, can_sleep=False) < 0.03

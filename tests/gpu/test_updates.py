@@ -16,6 +16,7 @@ from tests.engines import toy
 from tests.gpu.cards import on_gpus, simulated
 from tests.gpu.sleeping import SleepingPool
 from tests.models import assert_same
+from tests.shell.sync.test_delta import stepped
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +61,25 @@ def test_the_first_update_after_a_sleep_is_mended_before_the_engine_serves(rank,
         route, told = update(engines, weights, 4)
     assert route == "shared memory"
     assert f"by direct pull, w on worker 0 of {toy.URL} differs from w on rank 0 of" in told[0]
+
+
+@on_gpus("ab", "AB")
+def test_patches_are_scattered_on_the_card(rank, group, device):
+    steps = [toy.values(1)]
+    for seed in range(3):
+        steps.append(stepped(steps[-1], seed))
+    if rank:
+        (engine := engine_on(device)).serve(group)
+        for served, wanted in zip(engine.served, steps, strict=True):
+            assert_same(served, wanted)
+        return
+    connecting, weights = trainer_on(group, device, delta=True)
+    with connecting as engines, warnings.catch_warnings(action="error"):
+        for number, values in enumerate(steps):
+            for name, tensor in values.items():
+                weights[name].copy_(tensor)
+            report = engines.start().wait().transfer
+            assert (report.wire_bytes < report.sent_bytes / 20) == (number > 0)
 
 
 @on_gpus("ab", "AB")

@@ -1,11 +1,16 @@
 """What a user does to a server, in each engine's own words, and the servers of each stack."""
 
+import copy
 import os
+from functools import partial
+from unittest import mock
 from urllib.error import HTTPError
 
 import pytest
+import torch
 
 import pydist
+from pydist.engines.trainer.driver import Driver
 from tests.engines.servers import (
     API_KEY,
     FP8_SCHEME,
@@ -95,3 +100,44 @@ def train_for_fp8(rank, url, kind="llama"):
             tensors = quantized(whole.state_dict(), coded.model, FP8_SCHEME)
             whole.load_state_dict(dequantized(tensors, FP8_SCHEME.block))
             assert_serves(url, whole)
+
+
+def train_by_patches(url, *, can_sleep=True):
+    """A few weights move far enough for the log-probabilities to show each."""
+    model, take = build("llama", 3), Driver._take
+
+    def step(before_pause=lambda: None):
+        def taking(driver, channel, step, *more):
+            if step.name == "pause":
+                before_pause()
+            return take(driver, channel, step, *more)
+
+        for weight in model.parameters():
+            weight.data += 0.1 * (torch.rand_like(weight) < 0.005)
+        with mock.patch.object(Driver, "_take", taking):
+            return engines.update().metrics()
+
+    def still_serves():
+        assert_serves(url, old)
+
+    with connect(url, model, delta=True, staging_bytes=1 << 22) as engines:
+        engines.update()
+        for _ in range(3):
+            old = copy.deepcopy(model)
+            metrics = step(still_serves)
+            assert_serves(url, model)
+            assert metrics["pydist/changed_share"] < 0.01
+        share = metrics["pydist/wire_bytes"] / metrics["pydist/sent_bytes"]
+        old = copy.deepcopy(model)
+        with pytest.raises(KeyboardInterrupt):
+            step(mock.Mock(side_effect=KeyboardInterrupt))
+        still_serves()
+    with connect(url, model, delta=True, staging_bytes=1 << 22) as engines:
+        step()
+        for is_midway in (False, True) * can_sleep:
+            step(partial(sleep, url)) if is_midway else (sleep(url), step())
+            wake_kv_cache(url)
+            assert_serves(url, model)
+        step()
+    assert_serves(url, model)
+    return share

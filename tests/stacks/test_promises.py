@@ -30,6 +30,7 @@ from tests.stacks.engines import (
     sleep,
     thaw,
     train,
+    train_by_patches,
     wake_kv_cache,
 )
 
@@ -39,6 +40,13 @@ pytestmark = pytest.mark.stacks
 @pytest.mark.parametrize(("index", "kind"), [(0, "llama"), (1, "qwen3_moe")])
 def test_fsdp2_into_two_workers(pair, index, kind):
     ranks.run(2, train, kind, [pair[index].url])
+
+
+def test_only_what_changed_is_sent(dense):
+    """Before 0.35 the tests' kernels rename some weights, and those go whole."""
+    assert train_by_patches(dense.url) < (
+        0.03 if dense.stack >= "vllm-0.35" or dense.stack == "sglang" else 0.6
+    )
 
 
 def test_each_worker_gets_only_its_shard(dense):

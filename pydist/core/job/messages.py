@@ -11,7 +11,7 @@ from pydist.core.errors import RankError, explain
 
 T = TypeVar("T")
 
-PROTOCOL = 6
+PROTOCOL = 7
 """Raise it with any change to what ranks say to one another, or to how they cut their streams."""
 
 

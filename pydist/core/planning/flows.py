@@ -65,7 +65,7 @@ class Listing:
         )
         numbering.next_member += len(rows)
         peer = (hops.dst if is_sent else hops.src)[hop]
-        return Flow(peer, hops.step[hop], views, tensor, start, origin, wire, places)
+        return Flow(peer, hops.step[hop], hops.leg[hop], views, tensor, start, origin, wire, places)
 
     def _prove(self, parts: list[tuple[Transfers, Flow]], members: Members) -> None:
         """On the very views that will be written. A series' first member stands for the others.

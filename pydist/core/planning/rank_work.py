@@ -26,6 +26,8 @@ class Flow:
     peer: Ints
     step: Ints
     """When it travels: ANY_TIME, unless it is relayed before or after."""
+    leg: Ints
+    """Those with one number have the same boxes for each peer, and come and go on together."""
     views: Views
     """Boxes of this rank's local tensors, or series of them. The first dim counts tensors."""
     tensor: Ints

@@ -27,8 +27,13 @@ class ReshardReport:
     direction is pulled, the other's route follows an "and".
     """
 
+    wire_bytes: int = 0
+    """What this rank really sent, in the dtypes that travel, with headers and digests."""
+    changed_share: float | None = None
+    """With `delta`: how much of what this rank sends differs from what it last sent."""
+
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"routes": {}} | state)
+        vars(self).update({"routes": {}, "wire_bytes": state["sent_bytes"]} | state)
 
 
 def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
@@ -45,4 +50,6 @@ def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
         p2p_peers=tuple(sorted({peer for each in reports for peer in each.p2p_peers})),
         seconds=sum(each.seconds for each in reports),
         routes={peer: route for each in reports for peer, route in each.routes.items()},
+        wire_bytes=sum(each.wire_bytes for each in reports),
+        changed_share=reports[0].changed_share if reports else None,
     )

@@ -61,8 +61,14 @@ def _grouped(engines: Iterable[str], key: Callable[[str], object]) -> list[Group
 
 
 class Coordinator:
-    def __init__(self, trainer: str, rank: int, tell: Callable[[str], None]) -> None:
-        """`trainer` is the same on all its ranks, and on no other's. `tell` gets reconnections."""
+    def __init__(
+        self, trainer: str, rank: int, tell: Callable[[str], None], *, stages: bool = False
+    ) -> None:
+        """`trainer` is the same on all its ranks, and on no other's. `tell` gets reconnections.
+
+        If it `stages`, engines take in patches before they are paused.
+        """
+        self._stages = stages
         self._ids, self._rank, self._tell = (f"{trainer}-{n}" for n in count()), rank, tell
         self.statuses: dict[str, dict[int, Status]] = {}
         """Each engine's last, by the rank that asked. Every rank may have a part of an `LLM`."""
@@ -242,6 +248,10 @@ class Coordinator:
             self._tell(f"reconnecting to {some(group)} (phase: connect)")
             if trouble := (yield from self._join(group)):
                 return trouble
+        stage = Step("stage", {}, self.connections[group])
+        if trouble := (yield from self._give("stage", group if self._stages else (), stage)):
+            self._drop(group)
+            return trouble
         trouble = yield from self._give("pause", group)
         if trouble.refused and not trouble.silent:
             # A dead trainer's order may have come in between.
@@ -259,7 +269,7 @@ class Coordinator:
         if not (trouble := (yield from self._write(group))):
             return (yield from self._commit(group))
         fault, failures = trouble.fault or Fault(""), dict[str, Failure]()
-        is_at_join = "pause" not in self._sent[group[0]]
+        is_at_join = self._sent[group[0]].isdisjoint(["stage", "pause"])
         lost = group if fault.is_the_trainers else self._with_partners(trouble.silent)
         if len(self._units(group)) == 1 and not lost:
             # A connection that has been idle for long may have been cut.

@@ -59,7 +59,7 @@ class Machine:
             reply(self._status(refusal))
         elif order.name == "pause":
             self._pause(order, reply)
-        elif order.name in ("join", "write", "leave"):
+        elif order.name in ("join", "stage", "write", "leave"):
             reply(self._on_workers(order))
         else:
             if order.name == "commit":
@@ -77,6 +77,7 @@ class Machine:
         is_allowed = {
             "status": True,
             "join": epoch >= self._joined_at,
+            "stage": is_connected,
             "leave": is_connected,
             "pause": is_fresh,
             "write": is_owner and is_connected and "wrote all" in events,

@@ -8,7 +8,9 @@ from pydist.core.values import Degree, Frozen
 
 InFlight: TypeAlias = Literal["wait", "abort", "keep"]
 Version: TypeAlias = int | str | None
-OrderName: TypeAlias = Literal["status", "join", "pause", "write", "commit", "release", "leave"]
+OrderName: TypeAlias = Literal[
+    "status", "join", "stage", "pause", "write", "commit", "release", "leave"
+]
 
 UNHEARD = "it could not command its workers"
 """How a refusal begins whose cause no worker can have told the trainer."""
@@ -24,6 +26,7 @@ class Invitation(Frozen):
     seconds: float
     staging_bytes: int
     keep_mapped: bool = False
+    delta: bool = False
     first: int = 0
     """The rank of the engine's first worker."""
 
@@ -81,7 +84,7 @@ class Status(Frozen):
 
 
 class WorkerReport(NamedTuple):
-    """Of a join or a write."""
+    """Of a join, a stage or a write."""
 
     failure: str | None = None
     has_written: bool = False

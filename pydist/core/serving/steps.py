@@ -17,7 +17,7 @@ class WorkerName(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Each rank gives the orders for its own engines. In a join or a write, all ranks take part."""
+    """Each rank gives the orders for its own engines. All take part in a join, stage or write."""
 
     name: OrderName
     orders: Mapping[str, Order]

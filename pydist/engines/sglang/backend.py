@@ -62,6 +62,9 @@ class Backend:
         for order in orders:
             scheduler.continue_generation(order)
 
+    def spoil(self) -> None:
+        self._worker.spoil()
+
     def obey(self, text: str, has_slept: bool) -> WorkerReport:
         order = Order.model_validate_json(text)
         if order.name != "leave" and "weights" in self._updater.offload_tags:

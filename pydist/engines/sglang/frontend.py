@@ -68,16 +68,18 @@ class SglangScheduler:
         finally:
             await outputs.aclose()
 
-    def _user_releases(self, release: Callable[..., T], request: Any, *more: Any) -> T:
+    async def _user_releases(self, release: Any, request: Any, *more: Any) -> Any:
         if not request.tags or "weights" in request.tags:
             self._has_slept = True
             if not self._keeps_weights:
                 _THREAD.submit(self.machine.forget_version)
-        return release(request, *more)
+            await self._ask("spoil")
+        return await release(request, *more)
 
-    def _user_replaces(self, replace: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    async def _user_replaces(self, replace: Any, *arguments: Any, **options: Any) -> Any:
         _THREAD.submit(self.machine.forget_version)
-        return replace(*arguments, **options)
+        await self._ask("spoil")
+        return await replace(*arguments, **options)
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

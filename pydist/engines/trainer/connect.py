@@ -51,6 +51,7 @@ def connect_engines(
     staging_bytes: int = STAGING_BYTES,
     timeout: Timeout = timedelta(minutes=10),
     keep_mapped: bool = False,
+    delta: bool = False,
 ) -> Engines:
     """Join a trainer to live vLLM and SGLang engines. Collective. No weight moves until `update`.
 
@@ -68,6 +69,7 @@ def connect_engines(
         timeout: A rank or an engine that stalls is an error within this time, in seconds or as a
             timedelta.
         keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
+        delta: As for `Resharder`. An engine serves on while it takes in and checks the patches.
 
     Raises:
         PydistError: An argument is bad, or an engine is not for pydist or not for this model.
@@ -92,6 +94,7 @@ def connect_engines(
                     raise PydistError(megatron.NEEDS_MODEL)
                 ballot.vote("megatron", can_describe(its_model))
             ballot.vote("whether there is a layout", layout is not None)
+            ballot.vote("delta", bool(delta))
             if channel.rank == 0:
                 meeting = session_of(channel.group).meeting if channel.group else None
                 hosts = [urlsplit(url).hostname for url in listed if isinstance(url, str)]
@@ -100,6 +103,7 @@ def connect_engines(
                 store = rendezvous.listen(address, as_int(port or 0, "port", least=0))
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
         ballot.require_same("whether there is a layout")
+        ballot.require_same("delta")
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
         live = None
         if layout is None or ballot.values("megatron", bool) == [True]:
@@ -115,7 +119,9 @@ def connect_engines(
                 )
             if channel.rank:
                 store = rendezvous.reach(address, port)
-            trainer = Trainer(layout, store, secret, staging_bytes, bool(keep_mapped), limit)
+            trainer = Trainer(
+                layout, store, secret, staging_bytes, bool(keep_mapped), bool(delta), limit
+            )
             planner = Planner(layout, [layout], None, None)
             votes.vote("the layout", planner.digest)
             driver, end = Driver(trainer, channel.rank, channel.size), planner.ends(channel.rank)[0]

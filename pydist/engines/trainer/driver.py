@@ -37,6 +37,7 @@ _Replies: TypeAlias = dict[str, Future[Status]]
 PHASES: dict[OrderName, tuple[str, str]] = {
     "status": ("status", "to answer"),
     "join": ("connect", "to connect, and to trace its loader"),
+    "stage": ("stage", "to take in and check the patches"),
     "pause": ("pause", "to end its running requests; in_flight='abort' would not wait for them"),
     "write": ("transfer", "to take the weights"),
     "commit": ("resume", "to serve again"),
@@ -54,6 +55,7 @@ class Trainer(NamedTuple):
     secret: str
     staging_bytes: int
     keep_mapped: bool
+    delta: bool
     timeout: timedelta
 
     @property
@@ -93,7 +95,9 @@ class Driver:
     def __init__(self, trainer: Trainer, rank: int, size: int) -> None:
         self.trainer, self._rank, self._size = trainer, rank, size
         name = rendezvous.signed(trainer.secret, "name")[:16]
-        self.coordinator = Coordinator(name, rank, logger.warning if rank == 0 else logger.info)
+        self.coordinator = Coordinator(
+            name, rank, logger.warning if rank == 0 else logger.info, stages=trainer.delta
+        )
         self.clients: dict[str, EngineClient] = {}
         """Those of the engines that this rank gives orders."""
         self._syncs: dict[str, EngineSync] = {}
@@ -176,6 +180,10 @@ class Driver:
                 fault = self._join(channel, step, replies, tally)
             else:
                 replies |= self._send(step.orders)
+            if step.name == "stage":
+                fault = self._attempt(
+                    step, tally, lambda: self._syncs[step.connection].staging(source)()
+                )
             if step.name == "write":
                 tally.has_written = True
                 sync, verify = (
@@ -230,7 +238,7 @@ class Driver:
             engines = tuple(workers[rank].engine for rank in ranks if 0 <= rank < len(workers))
             is_bad_input = isinstance(error, PydistError)
             is_refused = is_bad_input or (bool(ranks) and not engines)
-            is_early = step.name == "write" and getattr(error, "destination", None) == "untouched"
+            is_early = step.name != "join" and getattr(error, "destination", None) == "untouched"
             text = str(error) if is_bad_input or isinstance(error, RankError) else repr(error)
             is_late = time.monotonic() - began > 0.9 * self.trainer.patience_seconds
             return Fault(
@@ -252,6 +260,7 @@ class Driver:
             seconds=trainer.patience_seconds,
             staging_bytes=trainer.staging_bytes,
             keep_mapped=trainer.keep_mapped,
+            delta=trainer.delta,
         )
         store, ranks = rendezvous.meeting_store(trainer.store, invitation), dict[str, list[int]]()
         for rank, worker in enumerate(step.workers, self._size):

@@ -191,21 +191,27 @@ class Engines:
             tally.seconds["check"] = time.perf_counter() - began
             failures = driver.run(channel, coordinator.update(order), tally, source)
             transfer = joined(tally.reports)
-            totals = channel.gather((transfer.sent_bytes, tally.paused_seconds), tuple[int, float])
+            changed = (transfer.changed_share or 0) * transfer.sent_bytes
+            own = transfer.sent_bytes, transfer.wire_bytes, changed, tally.paused_seconds
+            sent, wire, changes, pauses = zip(
+                *channel.gather(own, tuple[int, int, float, float]), strict=True
+            )
         if failures:
             raise _error(failures)
-        sent_bytes, seconds = sum(size for size, _ in totals), time.perf_counter() - began
-        speed = sent_bytes / 1e9 / (tally.seconds["transfer"] or 1)
+        sent_bytes, seconds = sum(sent), time.perf_counter() - began
+        speed = sum(wire) / 1e9 / (tally.seconds["stage"] + tally.seconds["transfer"] or 1)
         phases = ["check", *(phase for phase, _ in PHASES.values())]
         figures = {"seconds": seconds} | {
             f"{phase}_seconds": tally.seconds[phase] for phase in phases
         }
-        figures |= {"sent_bytes": sent_bytes, "GB_per_second": speed}
-        report = UpdateReport(version, max(x for _, x in totals), transfer, tuple(figures.items()))
+        figures |= {"sent_bytes": sent_bytes, "wire_bytes": sum(wire), "GB_per_second": speed}
+        if driver.trainer.delta:
+            figures["changed_share"] = sum(changes) / (sent_bytes or 1)
+        report = UpdateReport(version, max(pauses), transfer, tuple(figures.items()))
         logger.info(
             "updated %s to version %s in %.3f s, paused for %.3f s; sent %s at %.1f GB/s",
             *(some(coordinator.statuses), version, seconds, report.paused_seconds),
-            *(in_units(sent_bytes), speed),
+            *(in_units(sum(wire)), speed),
         )
         return report
 

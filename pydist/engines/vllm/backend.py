@@ -6,6 +6,7 @@ call late.
 
 import inspect
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 from vllm.config import set_current_vllm_config
@@ -52,6 +53,11 @@ def _start(worker: Any) -> None:
     worker.start_weight_update(**{x: False for x in ["is_checkpoint_format"] if x in takes})
 
 
+def _spoiling(worker: Worker, method: Any, *arguments: Any, **options: Any) -> Any:
+    worker.spoil()
+    return method(*arguments, **options)
+
+
 def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
     """`worker` is vLLM's. A write runs between its start and its finish of an update."""
     backend, config, report = worker.weight_transfer_engine, worker.vllm_config, WorkerReport()
@@ -60,6 +66,8 @@ def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
         if not backend.worker:
             receiver = VllmReceiver(backend.model, config, worker.device)
             backend.worker = Worker(receiver, _number(config.parallel_config))
+            for name in ("sleep", "reload_weights"):
+                setattr(worker, name, partial(_spoiling, backend.worker, getattr(worker, name)))
         with ExitStack() as stack:
             if order.name == "write":
                 _start(worker)

@@ -3,9 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+from pydist.core.layouts.index import LayoutIndex
 from pydist.shell.group.channel import Channel
+from pydist.shell.sync.patching import Patching
 from pydist.shell.sync.paths import Paths
-from pydist.shell.sync.verification import Mismatch
+from pydist.shell.sync.verification import Mismatch, compare_ends
 from pydist.tensors.warning import collecting_warnings, warn
 from pydist.tensors.weights.run_tensors import RunTensors
 
@@ -13,10 +15,16 @@ from pydist.tensors.weights.run_tensors import RunTensors
 def _move_once(
     channel: Channel, paths: Paths, run: RunTensors, compare: bool
 ) -> tuple[list[str], list[Mismatch]]:
-    """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
     with channel.midway():
         paths.move(channel, run)
         mismatches = paths.compare_ends(channel, run) if compare else []
+    return _outcome(channel, run, mismatches)
+
+
+def _outcome(
+    channel: Channel, run: RunTensors, mismatches: list[Mismatch]
+) -> tuple[list[str], list[Mismatch]]:
+    """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
     with channel.together() as ballot:
         if change := run.change():
             ballot.vote("change", f"on rank {channel.rank}, {change}")
@@ -24,6 +32,21 @@ def _move_once(
             ballot.vote("mismatches", mismatches)
     found = ballot.values("mismatches", list[Mismatch])
     return ballot.values("change", str), [each for its in found for each in its]
+
+
+def patch(
+    channel: Channel, patching: Patching, run: RunTensors, src: LayoutIndex, compare: bool
+) -> list[str] | None:
+    """As `move`, with staged patches. None if a dense run must follow."""
+    if (staged := patching.apply(channel, run)) is None:
+        return None
+    with channel.midway():
+        mismatches = compare_ends(channel, staged, src, patching.encoding) if compare else []
+    changes, mismatches = _outcome(channel, run, mismatches)
+    if mismatches and not changes:
+        warn(f"after a patch, {mismatches[0].text}, so all was sent again", RuntimeWarning)
+        return None
+    return changes
 
 
 def move(

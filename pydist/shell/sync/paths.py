@@ -20,6 +20,7 @@ from pydist.shell.transports.topology import topology_of
 from pydist.shell.transports.transport import Transport
 from pydist.tensors.copying.kernels import distrust
 from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.encodings.encoding import Encoding
 from pydist.tensors.running.program import Program
 from pydist.tensors.running.rounds import drive, rounds
 from pydist.tensors.warning import warn
@@ -31,6 +32,20 @@ def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
     return run.accelerators[:1], (work, work.casts_between_ranks and type(run.transform))
 
 
+def prepare_encoding(channel: Channel, encoding: Encoding, run: RunTensors) -> int:
+    """Collective. Returns the bytes that this rank has sent."""
+    steps, sent_bytes = encoding.prepare(run), 0
+    for _ in range(encoding.exchanges):
+        with channel.together():
+            sends, receives = next(steps)
+        with channel.midway():
+            channel.swap(sends.items(), receives.items())
+        sent_bytes += sum(tensor.nbytes for tensor in sends.values())
+    with channel.midway():
+        next(steps, None)
+    return sent_bytes
+
+
 class Paths:
     def __init__(
         self, plan: Planner, option: TransportOption, staging_bytes: int, keep_mapped: bool
@@ -38,7 +53,7 @@ class Paths:
         self._plan, self._option, self._staging_bytes = plan, option, staging_bytes
         self._keep_mapped = keep_mapped
         self._key: tuple[list[torch.device], object] = [], None
-        self._has_warned = False
+        self._has_warned, self._stream_bytes, self.wire_bytes = False, 0, 0
         self._avoided: set[tuple[int, Route]] = set()
         """Peers, each with a route by which a wrong value came."""
         self._wiring: Wiring | None = None
@@ -101,22 +116,18 @@ class Paths:
             raise
         assert self._program is not None
         assert self._pull is not None
-        steps = self._program.encoding.prepare(run)
-        for _ in range(self._program.encoding.exchanges):
-            with channel.together():
-                sends, receives = next(steps)
-            with channel.midway():
-                channel.swap(sends.items(), receives.items())
+        self.wire_bytes = prepare_encoding(channel, self._program.encoding, run)
         with channel.midway():
-            next(steps, None)
-            self._pull.lend(channel, run)
+            self.wire_bytes += self._pull.lend(channel, run) + self._stream_bytes
 
     def _prepare(self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors) -> None:
         if "everything" in needs:
             self.drop()
             nodes = self._plan.nodes
             node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            self._pull = Pull(topology_of(channel, run, node, self._option, self._avoided), run)
+            topology = topology_of(channel, run, node, self._option, self._avoided)
+            self._pull = Pull(topology, run)
+            self._stream_bytes = int(topology.streams[0].sizes_bytes.sum())
             if work.scaling:
                 self.scratch = Scratch(Budget.of(self._staging_bytes).scratch_bytes // 2)
             self._pull.offers.look(run.src.memory)

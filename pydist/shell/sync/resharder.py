@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, get_args
@@ -27,7 +28,8 @@ from pydist.shell.group.timeouts import Timeout, as_timedelta
 from pydist.shell.sync import options, verification
 from pydist.shell.sync.device_waits import wait_for_devices, wait_for_streams
 from pydist.shell.sync.identity import Identity
-from pydist.shell.sync.mending import move
+from pydist.shell.sync.mending import move, patch
+from pydist.shell.sync.patching import Patching
 from pydist.shell.sync.paths import Paths
 from pydist.shell.sync.started import (
     Started,
@@ -62,6 +64,8 @@ class Resharder:
             not make them in the same order.
         keep_mapped: Keep mappings of peers' tensors between runs, which is faster. Memory that a
             peer frees then stays taken until this rank's next run or `release`.
+        delta: Send only what has changed since the last run. It pays on slow links, and costs a
+            sender a copy of its shard in host memory.
 
     Raises:
         PydistError: An option is bad.
@@ -83,6 +87,7 @@ class Resharder:
         timeout: Timeout = timedelta(minutes=10),
         name: str | None = None,
         keep_mapped: bool = False,
+        delta: bool = False,
     ) -> None:
         if not isinstance(plan, ReshardPlan):
             raise PydistError(f"plan must come from plan_reshard, not be a {type(plan).__name__}")
@@ -97,6 +102,8 @@ class Resharder:
         self._replicas: Replicas | None = None
         self._keep_mapped = bool(keep_mapped)
         self._paths = Paths(self._plan, transport, self._staging_bytes, self._keep_mapped)
+        self._delta = bool(delta)
+        self._patching = Patching(self._staging_bytes) if delta else None
         self._runs_to_prove = _RUNS_TO_PROVE
         self._ended: str | None = None
         self._started: Started[ReshardReport] | None = None
@@ -199,23 +206,33 @@ class Resharder:
         verify: bool,
         before_writing: Callable[[], None] = lambda: None,
         after_meeting: Callable[[], None] = lambda: None,
+        *,
+        is_staged: bool = False,
     ) -> ReshardReport:
-        began, is_writing = time.perf_counter(), False
+        began, is_writing, patching = time.perf_counter(), False, self._patching
         try:
             with collective(self._group, _STEP, self._timeout) as channel:
                 with torch.no_grad():
                     run, ballot = self._check(channel, tensors, verify)
                 after_meeting()
                 with torch.inference_mode():
-                    self._paths.prepare(
-                        channel, set().union(*ballot.values("needs", set[str])), run
-                    )
+                    needs = set().union(*ballot.values("needs", set[str]))
+                    if patching and not is_staged:
+                        patching.expect()
+                        patching.stage(channel, replace(run))
+                    if not (is_patched := patching and patching.is_staged):
+                        self._paths.prepare(channel, needs, run)
                     is_writing = True
                     with channel.midway():
                         before_writing()
                     is_due = ballot.values("runs to prove", int)
-                    compare = verify or any(is_due)
-                    faults = move(channel, self._paths, run, compare, may_mend=bool(is_due))
+                    compare, faults = verify or any(is_due), None
+                    if patching and is_patched:
+                        faults = patch(channel, patching, run, self._plan.source, compare)
+                        if not (is_patched := faults is not None):
+                            self._paths.prepare(channel, needs, run)
+                    if faults is None:
+                        faults = move(channel, self._paths, run, compare, may_mend=bool(is_due))
                     run.dst.write_back()
         except BaseException as error:
             vars(error)["destination"] = "partial" if is_writing else "untouched"
@@ -230,6 +247,10 @@ class Resharder:
             (mismatch := PydistError(faults[0])).destination = "partial"
             raise mismatch
         self._runs_to_prove = max(self._runs_to_prove - compare, 0)
+        report = self._report(run, time.perf_counter() - began)
+        return patching.confirm(report, is_patched=bool(is_patched)) if patching else report
+
+    def _report(self, run: RunTensors, seconds: float) -> ReshardReport:
         kept_bytes, sent_bytes, received_bytes = run.work.traffic_bytes
         return ReshardReport(
             written=run.dst.names,
@@ -241,8 +262,9 @@ class Resharder:
             messages=self._paths.messages,
             shared_peers=tuple(self._paths.routes(shared=True)),
             p2p_peers=tuple(self._paths.routes(shared=False)),
-            seconds=time.perf_counter() - began,
+            seconds=seconds,
             routes=self._paths.routes(),
+            wire_bytes=self._paths.wire_bytes,
         )
 
     def release(self) -> None:
@@ -266,7 +288,7 @@ class Resharder:
     def _end(self, fate: str) -> None:
         self._paths.drop()
         self._works.clear()
-        self._replicas = self._identity = None
+        self._replicas = self._identity = self._patching = None
         self._ended = fate
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -279,6 +301,7 @@ class Resharder:
             timeout=self._timeout,
             name=self._name,
             keep_mapped=self._keep_mapped,
+            delta=self._delta,
         )
         return make, (ReshardPlan(*self._plan.arguments),)
 
@@ -309,6 +332,8 @@ class Resharder:
         transform = options.transform_for(blend)
         if verify and transform != CAST:
             raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
+        if self._delta and transform != CAST:
+            raise PydistError("blend cannot go with delta, which needs the two ends equal")
         work = self._work(rank, transform)
         run = RunTensors(work, *bind(work, src, dst), transform)
         if isinstance(transform, Blend):
@@ -318,22 +343,31 @@ class Resharder:
         return run
 
     def _check(
-        self, channel: Channel, tensors: Callable[[], RunTensors], verify: bool
+        self,
+        channel: Channel,
+        tensors: Callable[[], RunTensors],
+        verify: bool,
+        *,
+        is_busy: bool = False,
     ) -> tuple[RunTensors, Ballot]:
+        """`is_busy` says that a destination's GPU goes on computing, and is only to be read."""
         assert self._identity is not None
         with channel.together() as ballot:
             work, transform = (run := tensors()).work, run.transform
             if change := run.change():
                 raise PydistError(change)
             # Peers read the sources as soon as they have this vote.
-            (wait_for_streams if run.src.lease else wait_for_devices)(
-                run.accelerators, self._timeout
-            )
+            (
+                wait_for_streams
+                if run.src.lease or (is_busy and not run.src.given)
+                else wait_for_devices
+            )(run.accelerators, self._timeout)
             if run.accelerators and transform == CAST:
                 ballot.vote("runs to prove", self._runs_to_prove)
             self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
+            ballot.vote("delta", self._delta)
             for bound in (run.src, run.dst):
                 for name, value in bound.conventions.items():
                     ballot.vote(f"{name} of the {bound.side}", value)
@@ -347,6 +381,7 @@ class Resharder:
         ballot.require_same("the plan")
         self._identity.confirm(ballot, channel.call)
         ballot.require_same("the options")
+        ballot.require_same("delta")
         options.check_conventions(ballot)
         for name, ranks in verification.unequal_replicas(ballot, self._plan.source).items():
             raise PydistError(
@@ -373,6 +408,41 @@ def run_after(
     dst: Callable[[], Weights | None],
     verify: bool,
 ) -> ReshardReport:
-    """`resharder.run`, with a step before the first write. Getting `dst` is one of its checks."""
+    """`resharder.run`, with a step before the first write. Getting `dst` is one of its checks.
+
+    With `delta`, it follows `staging`.
+    """
     resharder._require_ready()
-    return resharder._run(lambda: resharder._bind(src, dst(), verify, None), verify, before_writing)
+    return resharder._run(
+        lambda: resharder._bind(src, dst(), verify, None), verify, before_writing, is_staged=True
+    )
+
+
+def staging(
+    resharder: Resharder, src: Bound | None, dst: Callable[[], Weights | None]
+) -> Callable[[], None]:
+    """The first half of a run with `delta`: a collective call that any thread may make."""
+    resharder._require_ready()
+    patching = resharder._patching
+    assert patching is not None
+    patching.expect()
+    tensors = outcome(lambda: resharder._bind(src, dst(), False, None)).result
+
+    def stage() -> None:
+        try:
+            with collective(resharder._group, _STEP, resharder._timeout) as channel:
+                with torch.no_grad():
+                    run, _ = resharder._check(channel, tensors, False, is_busy=True)
+                with torch.inference_mode():
+                    patching.stage(channel, run)
+        except BaseException as error:
+            vars(error)["destination"] = "untouched"
+            raise
+
+    return stage
+
+
+def spoil(resharder: Resharder) -> None:
+    """Its destination is about to change or to go, so what is being staged must not be applied."""
+    if resharder._patching:
+        resharder._patching.spoil()

@@ -318,16 +318,17 @@ class Pull(Carrier):
         self._copier = encoding.reader(joined, (self._source(), run.target), run.transform)
         self._compiled_for = key
 
-    def lend(self, channel: Channel, run: RunTensors) -> None:
-        """Receivers get what each sender's encoding has made for this run."""
+    def lend(self, channel: Channel, run: RunTensors) -> int:
+        """Receivers get what each sender's encoding has made. Returns the bytes sent."""
         if run.own is None:
-            return
+            return 0
         sizes = [offer.own_numel for offer in self.inbound.values()]
         lent, own = torch.empty(sum(sizes), dtype=run.own.dtype, device=CPU), run.own.to(CPU)
         receives = [x for x in zip(self.inbound, lent.split(sizes), strict=False) if len(x[1])]
         channel.swap([(peer, own) for peer in sorted(self.outbound) if len(own)], receives)
         if self.inbound and self._lent is not None:
             self._lent.copy_(lent)
+        return own.nbytes * len(self.outbound)
 
     def begin(self, run: RunTensors) -> None:
         if self.inbound:

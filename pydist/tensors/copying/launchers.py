@@ -153,6 +153,11 @@ class Kernels:
         formats = [-words, 0] if isinstance(words, int) else map(FORMATS.index, words)
         self._move("digest", rows, WHOLE, [src], sums.data_ptr(), *formats)
 
+    def scatter(self, addresses: Tensor, values: Tensor) -> None:
+        """`values` has the bytes of a word for each."""
+        tables, count = [addresses, values], len(addresses)
+        self._run("scatter", tables, *map(Tensor.data_ptr, tables), count, len(values) // count)
+
     def upload_sheets(self, rows: Ints, block: tuple[int, int], device: torch.device) -> Rows:
         tiles = np.cumsum((-(-(rows[:, 8:10] + rows[:, 10:12]) // block)).prod(axis=1))
         tensor = torch.from_numpy(np.ascontiguousarray(np.column_stack([rows, tiles]))).to(device)

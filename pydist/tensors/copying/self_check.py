@@ -65,6 +65,12 @@ def _trials(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Tenso
         kernels.digest(rows, there[0], sums, (before, after))
         yield "digest", sums, _digest(cast, itemsize(after))
 
+    for unit in (1, 2, 4, 8):
+        offsets = np.arange(300) * 3 * unit
+        kernels.scatter(torch.from_numpy(offsets + theirs.data_ptr()).to(device), new[: 300 * unit])
+        ours.view(-1, unit)[:900:3] = src[: 300 * unit].view(-1, unit)
+        yield "scatter", theirs, ours
+
     for unit in (1, 2, 4):
         whole = np.array([[0, 0, _BYTES // unit, unit]])
         rows = kernels.upload(_native.Table(whole, whole, (unit, unit)).rows(), device, tiled=True)

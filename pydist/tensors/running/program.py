@@ -71,7 +71,6 @@ class Program:
         run: RunTensors,
     ) -> None:
         self.signature, self.rounds = run.signature, lanes[0].table.pace.rounds
-        self._work = work
         self.lanes: tuple[Lanes, ...] = lanes
         """Outbound and inbound. Others of the same timetable and devices may take their place."""
         src, dst, transform = run.source, run.target, run.transform
@@ -104,10 +103,11 @@ class Program:
         """How many a run sends."""
         return sum(map(len, self._sends))
 
-    def begin(self, run: RunTensors) -> None:
+    @staticmethod
+    def begin(run: RunTensors) -> None:
         """Mark the destination as changed, and write its padding."""
         torch.autograd.graph.increment_version(run.dst.versioned)
-        padding, _ = run.dst.memory.locate(self._work.padding, self._work.padding)
+        padding, _ = run.dst.memory.locate(run.work.padding, run.work.padding)
         for buffer, offset, *geometry in padding.as_bytes().tolist():
             half = len(geometry) // 2
             span = run.dst.memory.bytes(buffer)[offset:]
@@ -128,7 +128,8 @@ class Program:
     def unpack(self, round_: int, run: RunTensors) -> None:
         self._unpacks[round_].run(self._in.memory, run.target, run.transform)
 
-    def end(self, run: RunTensors) -> None:
+    @staticmethod
+    def end(run: RunTensors) -> None:
         for twin, written in run.dst.twins:
             run.dst.memory.tensors[twin].copy_(run.dst.memory.tensors[written])
 

@@ -16,7 +16,7 @@ from pydist.core.serving.steps import Fault, Outcome
 RANKS, WORKERS = 2, 2
 LOCKSTEP = "lockstep"
 """The replica key of two engines that compute for one another."""
-ORDERS = ["status", "join", "pause", "write", "commit", "release"]
+ORDERS = ["status", "join", "stage", "pause", "write", "commit", "release"]
 KINDS = [
     *("order is lost", "order is late", "reply is lost"),
     *("engine dies", "engine restarts", "engine forgets", "user pauses", "user resumes"),
@@ -41,7 +41,7 @@ class TrainerEnded(Exception):
 class Engine:
     def __init__(self, key):
         self._key, self.user_pause, self.partners = key, False, []
-        self.was_written_running = False
+        self.was_written_running, self.needs_staging, self.staged = False, False, None
         self.restart()
 
     def restart(self):
@@ -82,10 +82,12 @@ class Engine:
         fate, self.fate = self.fate, "lost"
         self.is_joined = fate == "done" and order.name != "leave"
         if order.name == "write" and fate != "lost":
+            self.was_written_running |= self.needs_staging and self.staged != order.update
             is_running = not self.is_paused or self.drains
             # Not asserted here, where the machine would take it for a worker's failure.
             self.was_written_running |= bool(is_running) or any(x.serves for x in self.partners)
             self.weights = [order.version, order.version if fate == "done" else "half"]
+        self.staged = order.update if (order.name, fate) == ("stage", "done") else None
         failure = None if fate == "done" else "a worker failed"
         return [WorkerReport(failure, order.name == "write" and fate != "lost")] * WORKERS
 
@@ -99,6 +101,9 @@ class World:
         pair = [self.parts[name][0] for name, key in keys.items() if key == LOCKSTEP]
         for engine in pair:
             engine.partners = pair
+        self.stages = seed % 2 == 1 or any(mishap.order == "stage" for mishap in mishaps)
+        for engine in self.engines():
+            engine.needs_staging = self.stages
         self.mishaps, self.late, self.random = list(mishaps), [], random.Random(seed)
         self.trainer, self.struck, self.paused_now, self.pauses = None, [], set(), {}
 
@@ -151,7 +156,7 @@ class World:
             return None, "done"
         is_late = any("worker stalls" in its for its in kinds.values())
         blamed = tuple(absent + failed) if self.random.random() < 0.8 else ()
-        fate = "lost" if absent or name == "join" else "partly"
+        fate = "lost" if absent or name != "write" else "partly"
         return Fault("the transfer failed", timed_out=is_late, engines=blamed), fate
 
     def _ask(self, engine, order, kinds, fate):
@@ -178,7 +183,9 @@ class World:
         kinds, end = self._strike(first, is_after=False)
         if not end:
             fault, fate = (
-                self._transfer(steps, kinds) if first.name in ("join", "write") else (None, "lost")
+                self._transfer(steps, kinds)
+                if first.name in ("join", "stage", "write")
+                else (None, "lost")
             )
             outcomes = [Outcome({}, fault) for _ in steps]
             for name in first.orders:
@@ -220,7 +227,9 @@ class World:
 
     def connect(self):
         name = f"trainer {next(_numbers)}"
-        self.trainer = [Coordinator(name, rank, lambda _: None) for rank in range(RANKS)]
+        self.trainer = [
+            Coordinator(name, rank, lambda _: None, stages=self.stages) for rank in range(RANKS)
+        ]
         if self.run(lambda coordinator: coordinator.add(list(self.parts)))[1]:
             self.trainer = None
 

@@ -1,0 +1,225 @@
+"""A run that sends only what has changed, in two halves.
+
+Staging makes, passes on and checks the patches, and writes nothing. Applying scatters them, and
+fetches whole the pages for which no patch would do. If those are most, the run is dense instead.
+"""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydist.core.errors import RankError
+from pydist.core.planning.pages import Page, legs_by_hop, page_bytes_for, pages_of
+from pydist.core.planning.parcels import Parcel, most_bytes, parcels_in
+from pydist.core.planning.report import ReshardReport
+from pydist.core.planning.routing import GLOO
+from pydist.core.planning.transforms import CAST
+from pydist.shell.group.channel import Channel
+from pydist.shell.sync.device_waits import wait_for_streams
+from pydist.shell.sync.paths import prepare_encoding
+from pydist.tensors.copying.copier import Copier
+from pydist.tensors.copying.memory import CPU, Memory, as_array
+from pydist.tensors.copying.sampling import Samples
+from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.encodings.builtin import encoding_for
+from pydist.tensors.encodings.delta import PageKey, Patcher, Snapshot, Workbench
+from pydist.tensors.running.program import Program
+from pydist.tensors.weights.run_tensors import RunTensors
+
+_Request = tuple[int, int, int]
+"""A page's origin, and its leg and number there."""
+
+
+def _by_key(pages: Mapping[int, list[Page]]) -> dict[PageKey, Page]:
+    return {(leg, number): x for leg, its in pages.items() for number, x in enumerate(its)}
+
+
+@dataclass
+class _Staged:
+    run: RunTensors
+    samples: Samples | None
+    wanted: dict[PageKey, _Request]
+    owed: list[tuple[int, PageKey]]
+    """Whole pages that this rank must send, each with its receiver."""
+
+
+@dataclass
+class _Tally:
+    """Of the last run."""
+
+    sent_bytes: int = 0
+    messages: int = 0
+    peers: set[int] = field(default_factory=set)
+
+    def count(self, sends: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+        self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
+        self.messages += len(sends)
+        self.peers.update(peer for peer, _ in sends)
+        return sends
+
+
+class Patching:
+    """One rank's part, kept from run to run."""
+
+    def __init__(self, staging_bytes: int) -> None:
+        self._staging_bytes, self._page_bytes = staging_bytes, 0
+        self._signature: object = None
+        self._staged: _Staged | None = None
+        self._reading, self._is_spoilt = threading.Lock(), False
+        self._tally = _Tally()
+
+    @property
+    def is_staged(self) -> bool:
+        """The same on all ranks. If not, the run is dense."""
+        return self._staged is not None
+
+    def expect(self) -> None:
+        """Before `stage`, in the thread that may call `spoil`."""
+        self._staged, self._is_spoilt, self._tally = None, False, _Tally()
+
+    def spoil(self) -> None:
+        """The destination is about to change or to go. Once this returns, it is not read."""
+        with self._reading:
+            self._is_spoilt = True
+
+    def _lay_out(self, run: RunTensors, page_bytes: int) -> None:
+        flows = run.work.flows
+        self._page_bytes, self._hops = (
+            page_bytes,
+            (legs_by_hop(flows.sent), legs_by_hop(flows.received)),
+        )
+        self._incoming = pages_of(flows.received, page_bytes)
+        self._own = pages_of(flows.sent[~np.isin(flows.sent.leg, flows.received.leg)], page_bytes)
+        self._snapshot = Snapshot(_by_key(self._own))
+        self._bench, self._signature = Workbench(page_bytes, self._staging_bytes), None
+
+    def _compile(self, run: RunTensors) -> None:
+        scratch, (read, written) = Scratch(4 * self._page_bytes), run.work.flows.kept
+        self.encoding = encoding_for(run, scratch)
+        self._snapshot.compile(self.encoding, run.source, self._bench)
+        self._patcher = Patcher(_by_key(self._incoming), run.target, self._bench, scratch)
+        views = [read.views, written.views, *([] if read.places is None else [read.places])]
+        self._keep = self.encoding.reader(views, (run.source, run.target), CAST)
+        self._signature = run.signature
+
+    def _pass_on(self, channel: Channel, parcels: dict[int, Parcel]) -> None:
+        """Step by step, so that a relay has each parcel before it must send it."""
+        outbound, inbound = self._hops
+        for step in sorted({*outbound, *inbound}):
+            sends, coming = [], inbound.get(step, {})
+            for peer, legs in outbound.get(step, {}).items():
+                data = bytearray().join(chain.from_iterable(parcels[x].chunks() for x in legs))
+                sends.append((peer, torch.frombuffer(data, dtype=torch.uint8)))
+            lengths = [(peer, torch.tensor([len(x)], device=CPU)) for peer, x in sends]
+            sizes = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in coming}
+            channel.swap(self._tally.count(lengths), sizes.items())
+            pages = {peer: [len(self._incoming[x]) for x in legs] for peer, legs in coming.items()}
+            for peer, size in sizes.items():
+                if not 0 < size <= most_bytes(sum(pages[peer]), self._page_bytes):
+                    raise RankError(
+                        f"rank {peer} announced {int(size)} bytes of patches", ranks=[peer]
+                    )
+            got = {x: torch.empty(int(n), dtype=torch.uint8, device=CPU) for x, n in sizes.items()}
+            channel.swap(self._tally.count(sends), got.items())
+            for peer, message in got.items():
+                parcels |= zip(
+                    coming[peer], parcels_in(as_array(message).data, pages[peer]), strict=True
+                )
+            self._tally.peers.update(coming)
+
+    def _check(self, channel: Channel, run: RunTensors, parcels: Mapping[int, Parcel]) -> _Staged:
+        def read(copier: Copier, buffer: Memory) -> None:
+            with self._reading:
+                if not self._is_spoilt:
+                    copier.run(run.target, buffer)
+
+        with self._reading:
+            samples = None if self._is_spoilt else Samples(run.dst.memory)
+            wait_for_streams(run.accelerators, channel.timeout)
+        entries = {
+            (leg, n): x for leg in self._incoming for n, x in enumerate(parcels[leg].entries)
+        }
+        keys = self._patcher.check(entries, read)
+        wanted = {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
+        return _Staged(run, samples, wanted, [])
+
+    def stage(self, channel: Channel, run: RunTensors) -> None:
+        """Collective."""
+        with channel.together() as ballot:
+            ballot.vote("page", page_bytes_for(self._staging_bytes))
+        with channel.together():
+            if (page_bytes := min(ballot.values("page", int))) != self._page_bytes:
+                self._lay_out(run, page_bytes)
+            if run.signature != self._signature:
+                self._compile(run)
+        self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
+        with channel.midway():
+            entries = self._snapshot.advance(run.source, self._bench)
+            parcels = {
+                leg: Parcel(channel.rank, leg, [entries[leg, n] for n in range(len(pages))])
+                for leg, pages in self._own.items()
+            }
+            self._pass_on(channel, parcels)
+            staged = self._check(channel, run, parcels)
+        whole_bytes = sum(self._patcher.pages[key].nbytes for key in staged.wanted)
+        totals = np.sum(channel.gather((whole_bytes, self._snapshot.nbytes), tuple[int, int]), 0)
+        if 2 * totals[0] > totals[1]:
+            self._patcher.forget()
+            return
+        if totals[0]:
+            for rank, requests in enumerate(
+                channel.gather([*staged.wanted.values()], list[_Request])
+            ):
+                staged.owed += [
+                    (rank, (leg, n)) for origin, leg, n in requests if origin == channel.rank
+                ]
+        self._staged = staged
+
+    def _fetch(self, channel: Channel, staged: _Staged) -> None:
+        sends = [(rank, self._snapshot.held[key]) for rank, key in staged.owed]
+        pending, buffer = channel.post(self._tally.count(sends), send=True), self._bench.buffers[0]
+        for key, (origin, _, _) in staged.wanted.items():
+            channel.swap([], [(origin, buffer.tensors[0][: self._patcher.pages[key].nbytes])])
+            self._patcher.write(key, buffer, staged.run.target)
+        channel.wait(pending)
+
+    def apply(self, channel: Channel, now: RunTensors) -> RunTensors | None:
+        """Collective. Returns the staged run, unless any destination has changed since."""
+        staged, self._staged = self._staged, None
+        assert staged is not None
+        with channel.together() as ballot:
+            is_same = now.dst.memory.addresses == staged.run.dst.memory.addresses
+            if self._is_spoilt or not (is_same and staged.samples and not staged.samples.changed()):
+                ballot.vote("spoilt", True)
+        if ballot.values("spoilt", bool):
+            self._patcher.forget()
+            return None
+        with channel.midway():
+            Program.begin(run := staged.run)
+            self._patcher.apply(run.target)
+            self._fetch(channel, staged)
+            self._keep.run(run.source, run.target)
+            Program.end(run)
+            wait_for_streams(run.accelerators, channel.timeout)
+        return run
+
+    def confirm(self, dense: ReshardReport, *, is_patched: bool) -> ReshardReport:
+        """Every receiver now holds the snapshot's values, however they came."""
+        snapshot, (sent_bytes, messages, peers) = self._snapshot, astuple(self._tally)
+        snapshot.confirm()
+        report = replace(
+            dense,
+            staging_bytes=dense.staging_bytes + self._bench.nbytes + self.encoding.scratch.nbytes,
+            messages=messages + dense.messages * (not is_patched),
+            wire_bytes=sent_bytes + dense.wire_bytes * (not is_patched),
+            changed_share=snapshot.changed_bytes / snapshot.nbytes if snapshot.nbytes else None,
+        )
+        if not is_patched:
+            return report
+        routes = dict.fromkeys(sorted(peers), GLOO.name)
+        return replace(report, shared_peers=(), p2p_peers=tuple(routes), routes=routes)

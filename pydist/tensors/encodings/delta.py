@@ -1,0 +1,183 @@
+"""Only what has changed. A sender keeps what it last sent, and a receiver checks each patch.
+
+A patch counts only if it leads from what the receiver really holds to the digest of the sender's
+new page. So nothing depends on either end's memory of the past, and nothing can drift.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pydist import _native
+from pydist.core.errors import PydistError
+from pydist.core.planning.pages import Page, form_of
+from pydist.core.planning.parcels import Entry
+from pydist.core.planning.transforms import CAST
+from pydist.tensors.copying.copier import Copier
+from pydist.tensors.copying.memory import CPU, Memory, as_array
+from pydist.tensors.copying.scatter import Changes, can_scatter, scatter
+from pydist.tensors.copying.scratch import Scratch
+from pydist.tensors.copying.storage import empty
+from pydist.tensors.encodings.encoding import Encoding
+
+T = TypeVar("T")
+Bytes: TypeAlias = NDArray[np.uint8]
+PageKey: TypeAlias = tuple[int, int]
+"""A leg, and a page of it."""
+_Job: TypeAlias = tuple[Callable[[Memory], object], Callable[[Bytes], T]]
+"""One fills a buffer with a page, and the other then works on it."""
+
+
+def digest_of(page: Bytes) -> int:
+    even = len(page) // 4 * 4
+    return (_native.digest(page[:even], 4, 0) + _native.digest(page[even:], 1, even)) % (1 << 64)
+
+
+def _words(page: Bytes, size: int) -> NDArray[np.unsignedinteger]:
+    return page.view(f"u{size}")
+
+
+class Workbench:
+    """A page's worth of host memory for each of the codec's threads."""
+
+    def __init__(self, page_bytes: int, staging_bytes: int) -> None:
+        count = min(torch.get_num_threads(), staging_bytes // (32 * page_bytes))
+        pages = torch.empty((max(count, 1), page_bytes), dtype=torch.uint8, device=CPU)
+        self.buffers = [Memory([page], streamed=False) for page in pages]
+        self.nbytes, self.spare_bytes = pages.nbytes, staging_bytes // 4
+        """Its own, and what each end may spend on remembering changes."""
+
+    def run(self, jobs: Iterable[_Job[T]]) -> Iterator[T]:
+        """Buffers are filled in this thread, and so on its CUDA streams."""
+        pending, count = deque[Future[T]](), len(self.buffers)
+        with ThreadPoolExecutor(count) as pool:
+            for number, (fill, work) in enumerate(jobs):
+                if len(pending) == count:
+                    yield pending.popleft().result()
+                fill(buffer := self.buffers[number % count])
+                if count == 1:
+                    yield work(as_array(buffer.tensors[0]))
+                else:
+                    pending.append(pool.submit(work, as_array(buffer.tensors[0])))
+            yield from (each.result() for each in pending)
+
+
+class Snapshot:
+    """What a sender's receivers should hold. It begins as zeros."""
+
+    def __init__(self, pages: Mapping[PageKey, Page]) -> None:
+        self._pages = pages
+        sizes = [-(-page.nbytes // 64) * 64 for page in pages.values()]
+        parts = empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes) if sizes else ()
+        self.held = {key: x[: pages[key].nbytes] for key, x in zip(pages, parts, strict=True)}
+        self.nbytes = sum(map(len, self.held.values()))
+        self.changed_bytes = 0
+        """Of the last `advance`."""
+        self._undo: list[tuple[PageKey, Changes]] = []
+
+    def compile(self, encoding: Encoding, source: Memory, bench: Workbench) -> None:
+        self._readers = {
+            key: encoding.reader([x.live, x.packed, *x.places], (source, bench.buffers[0]), CAST)
+            for key, x in self._pages.items()
+        }
+
+    def _encode(self, key: PageKey, buffer: Bytes) -> tuple[Entry, int, Changes]:
+        old, form = as_array(self.held[key]), form_of(self._pages[key].dtype)
+        digest = digest_of(new := buffer[: len(old)])
+        patch, count, positions = _native.make_patch(old, new, form)
+        return (
+            Entry(digest, patch),
+            count * form[0],
+            Changes(positions, _words(new, form[0])[positions]),
+        )
+
+    def advance(self, source: Memory, bench: Workbench) -> dict[PageKey, Entry]:
+        """From what the receivers last confirmed, as far as there was room to remember that."""
+        for key, (positions, values) in self._undo:
+            _words(as_array(self.held[key]), values.itemsize)[positions] = values
+        self._undo, self.changed_bytes, room, entries = [], 0, bench.spare_bytes, {}
+        jobs = (
+            (partial(x.run, source), partial(self._encode, key)) for key, x in self._readers.items()
+        )
+        for key, (entry, changed, before) in zip(self._readers, bench.run(jobs), strict=True):
+            entries[key], room = entry, room - before.nbytes
+            self.changed_bytes += changed
+            self._undo += [(key, before)] * (room >= 0)
+        return entries
+
+    def confirm(self) -> None:
+        self._undo = []
+
+
+class _Checked(NamedTuple):
+    patch: bytes
+    changes: Changes | None
+    """Unless there was no room for them."""
+
+
+class Patcher:
+    """A receiver's pages. It writes nothing until `apply`."""
+
+    def __init__(
+        self, pages: Mapping[PageKey, Page], target: Memory, bench: Workbench, scratch: Scratch
+    ) -> None:
+        self._bench, self.pages, self._scratch = bench, pages, scratch
+        both = target, bench.buffers[0]
+        self._readers = {key: Copier((x.live, x.packed), both, scratch) for key, x in pages.items()}
+        self._writers: dict[PageKey, Copier] = {}
+        self._can_scatter = {key for key, x in pages.items() if can_scatter(x.live, target)}
+        self._checked: dict[PageKey, _Checked] = {}
+
+    def _decode(self, key: PageKey, entry: Entry, buffer: Bytes) -> _Checked | None:
+        page, form = buffer[: self.pages[key].nbytes], form_of(self.pages[key].dtype)
+        with suppress(PydistError):  # A patch for other values may make no sense with these.
+            positions = _native.apply_patch(page, entry.patch or b"", form)
+            if digest_of(page) == entry.digest:
+                return _Checked(
+                    entry.patch or b"", Changes(positions, _words(page, form[0])[positions])
+                )
+        return None
+
+    def check(
+        self, entries: Mapping[PageKey, Entry], read: Callable[[Copier, Memory], object]
+    ) -> list[PageKey]:
+        """Returns the pages that must come whole. `read` runs a copy out of the destination."""
+        self._checked, room, wanted = {}, self._bench.spare_bytes, []
+        jobs = (
+            (partial(read, self._readers[k]), partial(self._decode, k, x))
+            for k, x in entries.items()
+        )
+        for key, found in zip(entries, self._bench.run(jobs), strict=True):
+            if found is None:
+                wanted.append(key)
+            elif found.patch and found.changes:
+                is_kept = key in self._can_scatter and found.changes.nbytes <= room
+                self._checked[key] = found if is_kept else found._replace(changes=None)
+                room -= found.changes.nbytes * is_kept
+        return wanted
+
+    def write(self, key: PageKey, buffer: Memory, target: Memory) -> None:
+        if key not in self._writers:
+            views = self.pages[key].packed, self.pages[key].live
+            self._writers[key] = Copier(views, (buffer, target), self._scratch)
+        self._writers[key].run(buffer, target)
+
+    def apply(self, target: Memory) -> None:
+        checked, buffer = self.forget(), self._bench.buffers[0]
+        scatter(((self.pages[k].live, x.changes) for k, x in checked.items() if x.changes), target)
+        for key, (patch, _) in ((k, x) for k, x in checked.items() if x.changes is None):
+            self._readers[key].run(target, buffer)
+            page = as_array(buffer.tensors[0])[: self.pages[key].nbytes]
+            _native.apply_patch(page, patch, form_of(self.pages[key].dtype))
+            self.write(key, buffer, target)
+
+    def forget(self) -> dict[PageKey, _Checked]:
+        checked, self._checked = self._checked, {}
+        return checked

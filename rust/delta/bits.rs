@@ -1,0 +1,112 @@
+//! Streams of bits, lowest first, with Rice and exponential Golomb codes.
+
+use crate::error::{Result, ensure};
+
+#[derive(Default)]
+pub struct Writer {
+    bytes: Vec<u8>,
+    pending: u128,
+    count: u32,
+}
+
+impl Writer {
+    /// The lowest `count` bits of `value`, which may be all 64.
+    pub fn put(&mut self, value: u64, count: u32) {
+        self.pending |= (u128::from(value) & ((1 << count) - 1)) << self.count;
+        self.count += count;
+        if self.count >= 64 {
+            self.bytes.extend((self.pending as u64).to_le_bytes());
+            (self.pending, self.count) = (self.pending >> 64, self.count - 64);
+        }
+    }
+
+    /// So many zeros, and a one.
+    fn unary(&mut self, zeros: u64) {
+        (0..zeros / 64).for_each(|_| self.put(0, 64));
+        self.put(1 << (zeros % 64), zeros as u32 % 64 + 1);
+    }
+
+    pub fn rice(&mut self, value: u64, low: u32) {
+        self.unary(value >> low);
+        self.put(value, low);
+    }
+
+    /// `value` is below 2^63.
+    pub fn golomb(&mut self, value: u64, low: u32) {
+        let high = (value >> low) + 1;
+        self.unary(high.ilog2().into());
+        self.put(high, high.ilog2());
+        self.put(value, low);
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.bytes.extend(&self.pending.to_le_bytes()[..self.count.div_ceil(8) as usize]);
+        self.bytes
+    }
+}
+
+pub struct Reader<'a> {
+    bytes: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, at: 0 }
+    }
+
+    /// The next 64 bits, with zeros past the end.
+    #[inline(always)]
+    fn peek(&self) -> u64 {
+        let rest = self.bytes.get(self.at / 8..).unwrap_or_default();
+        let window = rest
+            .first_chunk()
+            .copied()
+            .unwrap_or_else(|| std::array::from_fn(|i| rest.get(i).copied().unwrap_or(0)));
+        (u128::from_le_bytes(window) >> (self.at % 8)) as u64
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, count: u32) -> Result<()> {
+        self.at += count as usize;
+        ensure!(self.at <= 8 * self.bytes.len(), "a patch is cut short");
+        Ok(())
+    }
+
+    /// `count` is below 64.
+    #[inline(always)]
+    pub fn take(&mut self, count: u32) -> Result<u64> {
+        let value = self.peek() & ((1 << count) - 1);
+        self.skip(count).map(|()| value)
+    }
+
+    #[inline(always)]
+    fn unary(&mut self) -> Result<u64> {
+        let mut zeros = 0;
+        while self.peek() == 0 {
+            self.skip(64)?;
+            zeros += 64;
+        }
+        let last = self.peek().trailing_zeros();
+        self.skip(last + 1).map(|()| zeros + u64::from(last))
+    }
+
+    /// A value too large for 64 bits comes out as the largest.
+    #[inline(always)]
+    pub fn rice(&mut self, low: u32) -> Result<u64> {
+        Ok(self.unary()?.saturating_mul(1 << low) | self.take(low)?)
+    }
+
+    #[inline(always)]
+    pub fn golomb(&mut self, low: u32) -> Result<u64> {
+        let length = self.unary()?;
+        ensure!(length + u64::from(low) < 64, "a patch has a number of over 64 bits");
+        let high = (1 << length) + self.take(length as u32)? - 1;
+        Ok(high << low | self.take(low)?)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        ensure!(self.at.div_ceil(8) == self.bytes.len(), "a patch has bytes after its end");
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+"""A slow reader of patches, written from docs/delta.md alone."""
+
+
+def patched(words, patch, size, lowest, length):
+    """`words` are unsigned integers of `size` bytes."""
+    bits, result = (byte >> at & 1 for byte in patch for at in range(8)), list(words)
+
+    def number(count):
+        return sum(next(bits) << at for at in range(count))
+
+    def unary():
+        return next(zeros for zeros, bit in enumerate(bits) if bit)
+
+    def golomb(low):
+        zeros = unary()
+        return ((1 << zeros) + number(zeros) - 1 << low) + number(low)
+
+    top = number(8) if patch else 0
+    classes = [min(max(top - (x >> lowest) % (1 << length), 0), 15) for x in words]
+    for wanted in range(16) if patch else ():
+        members, rank = [at for at, its in enumerate(classes) if its == wanted], -1
+        if count := golomb(0):
+            gap_bits, step_bits = number(5), number(6)
+        for _ in range(count):
+            rank += 1 + (unary() << gap_bits) + number(gap_bits)
+            step = (-1) ** number(1) * (golomb(step_bits) + 1)
+            result[members[rank]] = (words[members[rank]] + step) % 256**size
+    return result
