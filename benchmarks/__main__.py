@@ -15,6 +15,7 @@ SUITES = (
     "limits",
     "growth",
     "cluster",
+    "delta",
     "engines",
     "sglang",
     "slow_routes",

@@ -110,6 +110,31 @@ def _trl(model: Any, rank: int, client: object) -> Any:
     return trl
 
 
+def _pauses(url: str, rank: int, model: Any) -> None:
+    """A patch with nothing in it shows what a pause costs whatever is sent."""
+    words = [parameter.to_local().view(torch.int16).view(-1) for parameter in model.parameters()]
+
+    def paused(engines: pydist.Engines, *, changes: bool) -> float:
+        seconds = []
+        for _ in range(6):
+            for each in words * changes:
+                each[torch.randint(len(each), (len(each) // 100,))] ^= 1
+            seconds.append(engines.update().paused_seconds)
+        return median(seconds[1:])
+
+    with pydist.connect_engines(url, model) as engines:
+        times = {"dense": paused(engines, changes=True)}
+    with pydist.connect_engines(url, model, delta=True) as engines:
+        times |= {
+            "1% changed": paused(engines, changes=True),
+            "none": paused(engines, changes=False),
+        }
+    if rank == 0:
+        ratio = (times["1% changed"] - times["none"]) / (times["dense"] - times["none"])
+        report("delta: the pause less an empty one's, over the dense one's", ratio, most=0.2)
+        print(f"    {in_ms(times)}", flush=True)
+
+
 def _compare(url: str, rank: int, model: Any) -> None:
     pool, seconds, post = ThreadPoolExecutor(1), list[float](), poster(url, rank)
 
@@ -170,6 +195,7 @@ def _compare(url: str, rank: int, model: Any) -> None:
     (group, sync), _ = with_workers("join", join, str(port))
     with pydist.connect_engines(url, model) as engines:
         compare("staged", engines)
+    _pauses(url, rank, model)
     for parameter in model.parameters():  # Any GPU's memory can be mapped as it is.
         parameter.to_local().share_memory_()
     with pydist.connect_engines(url, model, keep_mapped=True) as engines:

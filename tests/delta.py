@@ -12,8 +12,8 @@ def patched(words, patch, size, lowest, length):
         return next(zeros for zeros, bit in enumerate(bits) if bit)
 
     def golomb(low):
-        zeros = unary()
-        return ((1 << zeros) + number(zeros) - 1 << low) + number(low)
+        count = unary() + low
+        return (1 << count) + number(count) - (1 << low)
 
     top = number(8) if patch else 0
     classes = [min(max(top - (x >> lowest) % (1 << length), 0), 15) for x in words]

@@ -3,6 +3,8 @@
 //! The smaller a weight, the likelier a step is to change it. So words are sorted into classes by
 //! their old exponents, which both ends know, and each class has its own gaps and its own codes.
 
+use crate::copy::engine::prefetch;
+use crate::copy::run::AHEAD;
 use crate::delta::bits::{Reader, Writer};
 use crate::error::{Result, ensure};
 use crate::masks::{BLOCK, Masks, Work, with_vectors};
@@ -49,12 +51,17 @@ fn exponent<W: Word>(word: W, (_, shift, length): Form) -> u8 {
     word.byte_at(shift) & ((1u32 << length) - 1) as u8
 }
 
+#[inline(always)]
+fn class_of(exponent: u8, top: u8) -> u8 {
+    top.saturating_sub(exponent).min(CLASSES - 1)
+}
+
 /// Whole blocks, which end in a class that no word has.
 #[inline(always)]
 fn classes_of<W: Word>(words: &[W], form: Form, top: u8) -> Vec<u8> {
     let mut classes = Vec::with_capacity(words.len().next_multiple_of(BLOCK));
     for (class, &word) in classes.spare_capacity_mut().iter_mut().zip(words) {
-        class.write(top.saturating_sub(exponent(word, form)).min(CLASSES - 1));
+        class.write(class_of(exponent(word, form), top));
     }
     // SAFETY: so many were just written.
     unsafe { classes.set_len(words.len()) };
@@ -62,18 +69,38 @@ fn classes_of<W: Word>(words: &[W], form: Form, top: u8) -> Vec<u8> {
     classes
 }
 
+/// Those of the set bits. Most blocks have few, and a loop over just those would be mispredicted.
 #[inline(always)]
 fn positions(masks: &[u64]) -> Vec<u32> {
-    let mut found = vec![];
-    for (block, mut mask) in masks.iter().copied().enumerate() {
-        while mask != 0 {
-            found.push((block * BLOCK) as u32 + mask.trailing_zeros());
-            mask &= mask - 1;
+    let count = masks.iter().map(|mask| mask.count_ones() as usize).sum();
+    let (mut found, mut at) = (vec![0; count + 4], 0);
+    for (first, mut mask) in (0..).step_by(BLOCK).zip(masks.iter().copied()) {
+        loop {
+            let taken = mask.count_ones().min(4) as usize;
+            for place in &mut found[at..at + 4] {
+                (*place, mask) = (first + mask.trailing_zeros(), mask & mask.wrapping_sub(1));
+            }
+            at += taken;
+            if mask == 0 {
+                break;
+            }
         }
     }
+    found.truncate(count);
     found
 }
 
+/// Sets how many words of a class come before each block, and last how many there are.
+#[inline(always)]
+fn count_class(masks: impl Masks, blocks: &[[u8; BLOCK]], class: u8, before: &mut [u32]) {
+    let mut count = 0;
+    for (block, after) in blocks.iter().zip(&mut before[1..]) {
+        count += masks.equal(block, class).count_ones();
+        *after = count;
+    }
+}
+
+#[inline(always)]
 fn put_class(writer: &mut Writer, changes: &[(u64, i64)]) {
     let count = changes.len() as u64;
     writer.golomb(count, 0);
@@ -114,17 +141,15 @@ impl<W: Word> Work for Encode<'_, W> {
     #[inline(always)]
     fn run(self, masks: impl Masks) -> Encoded {
         let Self(old, new, form) = self;
-        let mut changed = Vec::with_capacity(old.len().div_ceil(BLOCK));
-        for (old, new) in old.chunks(BLOCK).zip(new.chunks(BLOCK)) {
-            let mut differs = [0; BLOCK];
-            match (old.first_chunk::<BLOCK>(), new.first_chunk::<BLOCK>()) {
-                (Some(old), Some(new)) => {
-                    (0..BLOCK).for_each(|i| differs[i] = (old[i] != new[i]).into())
-                }
-                _ => (0..old.len()).for_each(|i| differs[i] = (old[i] != new[i]).into()),
-            }
-            changed.push(masks.equal(&differs, 1));
+        let mut changed = Vec::with_capacity(old.len() / BLOCK + 1);
+        let ((olds, old_rest), (news, new_rest)) =
+            (old.as_chunks::<BLOCK>(), new.as_chunks::<BLOCK>());
+        for (old, new) in olds.iter().zip(news) {
+            prefetch(old.as_ptr().cast::<u8>().wrapping_add(AHEAD), size_of_val(old));
+            changed.push(masks.equal(&std::array::from_fn(|i| (old[i] != new[i]).into()), 1));
         }
+        let rest = old_rest.iter().zip(new_rest).rev();
+        changed.push(rest.fold(0, |mask, (old, new)| mask << 1 | u64::from(old != new)));
         let count = changed.iter().map(|mask| mask.count_ones() as usize).sum();
         let sample = (0..old.len()).step_by(old.len() / SAMPLE + 1);
         let length =
@@ -137,26 +162,31 @@ impl<W: Word> Work for Encode<'_, W> {
         }
 
         let places = positions(&changed);
-        let top = places.iter().map(|&i| exponent(old[i as usize], form)).max().unwrap_or(0);
+        let mut changes = Vec::with_capacity(count);
+        for &i in &places {
+            let (before, after) = (old[i as usize], new[i as usize]);
+            changes.push((i, exponent(before, form), step(before, after)));
+        }
+        let top = changes.iter().map(|change| change.1).max().unwrap_or(0);
         let classes = classes_of(old, form, top);
-        let mut by_class: [Vec<usize>; CLASSES as usize] = Default::default();
-        places.iter().for_each(|&i| by_class[classes[i as usize] as usize].push(i as usize));
-        let (mut writer, mut changes) = (Writer::default(), vec![]);
+        places.iter().for_each(|&i| std::mem::swap(&mut old[i as usize], &mut new[i as usize]));
+        let mut by_class: [Vec<(u64, i64)>; CLASSES as usize] = Default::default();
+        for (i, exponent, step) in changes {
+            by_class[class_of(exponent, top) as usize].push((i.into(), step));
+        }
+        let (mut writer, blocks) = (Writer::default(), classes.as_chunks().0);
+        let mut before = vec![0; blocks.len() + 1];
         writer.put(top.into(), 8);
-        for (class, places) in (0..).zip(by_class) {
-            let (blocks, mut block, mut before, mut next) = (classes.as_chunks().0, 0, 0, 0);
-            for i in places {
-                for passed in &blocks[block..i / BLOCK] {
-                    before += u64::from(masks.equal(passed, class).count_ones());
-                }
-                block = i / BLOCK;
-                let below = masks.equal(&blocks[block], class) & ((1 << (i % BLOCK)) - 1);
-                let rank = before + u64::from(below.count_ones());
-                changes.push((rank - next, step(old[i], new[i])));
-                (next, old[i], new[i]) = (rank + 1, new[i], old[i]);
+        for (class, mut changes) in (0..).zip(by_class) {
+            count_class(masks, if changes.is_empty() { &[] } else { blocks }, class, &mut before);
+            let mut next = 0;
+            for (i, _) in &mut changes {
+                let (block, below) = (*i as usize / BLOCK, (1 << (*i % 64)) - 1);
+                let rank =
+                    before[block] + (masks.equal(&blocks[block], class) & below).count_ones();
+                (*i, next) = ((rank - next).into(), rank + 1);
             }
             put_class(&mut writer, &changes);
-            changes.clear();
         }
         (Some(writer.finish()).filter(|patch| patch.len() < size_of_val(new)), count, places)
     }
@@ -175,33 +205,32 @@ impl<W: Word> Work for Decode<'_, W> {
         }
         let mut reader = Reader::new(patch);
         let classes = classes_of(words, form, reader.take(8)? as u8);
-        let mut changed = vec![0u64; classes.len() / BLOCK];
+        let blocks = classes.as_chunks().0;
+        let (mut changed, mut before) = (vec![0u64; blocks.len()], vec![0; blocks.len() + 1]);
+        let mut changes = vec![];
         for class in 0..CLASSES {
             let Some(last) = reader.golomb(0)?.checked_sub(1) else { continue };
             let (gap_bits, step_bits) = (reader.take(5)? as u32, reader.take(6)? as u32);
-            // `skip` counts the class's words from the start of the block.
-            let (blocks, mut block, mut skip) = (classes.as_chunks().0, 0, 0u64);
+            count_class(masks, blocks, class, &mut before);
+            let mut next = 0u64;
             for _ in 0..=last {
-                skip = skip.saturating_add(reader.rice(gap_bits)?);
-                let mask = loop {
-                    ensure!(block < blocks.len(), "a patch goes past the end of its page");
-                    let mask = masks.equal(&blocks[block], class);
-                    match skip.checked_sub(mask.count_ones().into()) {
-                        Some(rest) => (skip, block) = (rest, block + 1),
-                        None => break mask,
-                    }
-                };
-                let bit = masks.select(mask, skip as u32);
-                let (is_down, size) =
-                    (reader.take(1)? == 1, reader.golomb(step_bits)?.wrapping_add(1));
-                let word = &mut words[block * BLOCK + bit as usize];
-                *word = W::wrapping((*word).into().wrapping_add(if is_down {
-                    size.wrapping_neg()
-                } else {
-                    size
-                }));
-                changed[block] |= 1 << bit;
-                skip += 1;
+                let rank = next.saturating_add(reader.rice(gap_bits)?);
+                ensure!(
+                    rank < before[blocks.len()].into(),
+                    "a patch goes past the end of its page"
+                );
+                let down = reader.take(1)?.wrapping_neg();
+                let size = reader.golomb(step_bits)?.wrapping_add(1);
+                changes.push((rank as u32, (size ^ down).wrapping_sub(down)));
+                next = rank + 1;
+            }
+            for (i, _) in &mut changes {
+                let block = before.partition_point(|&count| count <= *i) - 1;
+                let bit = masks.select(masks.equal(&blocks[block], class), *i - before[block]);
+                (*i, changed[block]) = ((block * BLOCK) as u32 + bit, changed[block] | 1 << bit);
+            }
+            for (i, step) in changes.drain(..) {
+                words[i as usize] = W::wrapping(words[i as usize].into().wrapping_add(step));
             }
         }
         reader.finish().map(|()| positions(&changed))

@@ -11,7 +11,9 @@ from pydist.core.dtypes import ITEMSIZES, NAMES
 from pydist.core.geometry.views import Ints, Views, cut_stream, groups
 from pydist.core.planning.rank_work import Flow
 
-LARGEST_PAGE_BYTES = 2 << 20
+LARGEST_PAGE_BYTES = 1 << 20
+TURNS = 16
+"""A leg travels in so many parts, so that one is checked while the next is encoded."""
 _EXPONENTS = {
     **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz"], (3, 4)),
     **dict.fromkeys(["float8_e5m2", "float8_e5m2fnuz"], (2, 5)),
@@ -40,14 +42,8 @@ class Page(NamedTuple):
     packed: Views
     """Where those lie in the page."""
     places: list[Views]
-
-    @property
-    def dtype(self) -> int:
-        return int(self.packed.dtype[0])
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.packed.nbytes.sum())
+    form: tuple[int, int, int]
+    nbytes: int
 
 
 def _group_starts(*keys: Ints) -> Ints:
@@ -74,8 +70,15 @@ def pages_of(flow: Flow, page_bytes: int) -> dict[int, list[Page]]:
         flow.leg[starts].repeat(counts).tolist(), groups(number), strict=True
     ):
         live, packed, *places = (side[index] for side in sides)
-        pages.setdefault(leg_, []).append(Page(live, packed, places))
+        pages.setdefault(leg_, []).append(
+            Page(live, packed, places, form_of(int(packed.dtype[0])), int(packed.nbytes.sum()))
+        )
     return pages
+
+
+def in_turn(pages: list[Page], turn: int) -> range:
+    """The numbers of those that travel then."""
+    return range(turn * len(pages) // TURNS, (turn + 1) * len(pages) // TURNS)
 
 
 def legs_by_hop(flow: Flow) -> dict[int, dict[int, list[int]]]:

@@ -1,4 +1,4 @@
-"""A leg's patches as they travel: who made them, an entry for each page, and the patches."""
+"""Some of a leg's patches as they travel: their maker, an entry for each page, and the bytes."""
 
 import struct
 from collections.abc import Iterator, Sequence

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.errors import RankError
-from pydist.core.planning.pages import Page, legs_by_hop, page_bytes_for, pages_of
+from pydist.core.planning.pages import TURNS, Page, in_turn, legs_by_hop, page_bytes_for, pages_of
 from pydist.core.planning.parcels import Parcel, most_bytes, parcels_in
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import GLOO
@@ -37,6 +37,10 @@ _Request = tuple[int, int, int]
 
 def _by_key(pages: Mapping[int, list[Page]]) -> dict[PageKey, Page]:
     return {(leg, number): x for leg, its in pages.items() for number, x in enumerate(its)}
+
+
+def _due(links: Mapping[int, list[int]], counts: Mapping[int, int]) -> dict[int, list[int]]:
+    return {peer: due for peer, legs in links.items() if (due := [x for x in legs if counts[x]])}
 
 
 @dataclass
@@ -107,18 +111,19 @@ class Patching:
         self._keep = self.encoding.reader(views, (run.source, run.target), CAST)
         self._signature = run.signature
 
-    def _pass_on(self, channel: Channel, parcels: dict[int, Parcel]) -> None:
+    def _pass_on(self, channel: Channel, turn: int, parcels: dict[int, Parcel]) -> None:
         """Step by step, so that a relay has each parcel before it must send it."""
-        outbound, inbound = self._hops
-        for step in sorted({*outbound, *inbound}):
-            sends, coming = [], inbound.get(step, {})
-            for peer, legs in outbound.get(step, {}).items():
+        counts = {leg: len(in_turn(x, turn)) for leg, x in (self._own | self._incoming).items()}
+        for step in sorted({*self._hops[0], *self._hops[1]}):
+            going, coming = (_due(hops.get(step, {}), counts) for hops in self._hops)
+            sends = []
+            for peer, legs in going.items():
                 data = bytearray().join(chain.from_iterable(parcels[x].chunks() for x in legs))
                 sends.append((peer, torch.frombuffer(data, dtype=torch.uint8)))
             lengths = [(peer, torch.tensor([len(x)], device=CPU)) for peer, x in sends]
             sizes = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in coming}
             channel.swap(self._tally.count(lengths), sizes.items())
-            pages = {peer: [len(self._incoming[x]) for x in legs] for peer, legs in coming.items()}
+            pages = {peer: [counts[x] for x in legs] for peer, legs in coming.items()}
             for peer, size in sizes.items():
                 if not 0 < size <= most_bytes(sum(pages[peer]), self._page_bytes):
                     raise RankError(
@@ -132,21 +137,27 @@ class Patching:
                 )
             self._tally.peers.update(coming)
 
-    def _check(self, channel: Channel, run: RunTensors, parcels: Mapping[int, Parcel]) -> _Staged:
+    def _take_turn(self, channel: Channel, run: RunTensors, turn: int) -> dict[PageKey, _Request]:
+        """Returns the pages that must come whole."""
+
         def read(copier: Copier, buffer: Memory) -> None:
             with self._reading:
                 if not self._is_spoilt:
                     copier.run(run.target, buffer)
 
-        with self._reading:
-            samples = None if self._is_spoilt else Samples(run.dst.memory)
-            wait_for_streams(run.accelerators, channel.timeout)
+        own = {leg: [(leg, n) for n in in_turn(x, turn)] for leg, x in self._own.items()}
+        made = self._snapshot.advance([*chain(*own.values())], run.source, self._bench)
+        parcels = {
+            leg: Parcel(channel.rank, leg, [made[x] for x in keys]) for leg, keys in own.items()
+        }
+        self._pass_on(channel, turn, parcels)
         entries = {
-            (leg, n): x for leg in self._incoming for n, x in enumerate(parcels[leg].entries)
+            (leg, number): parcels[leg].entries[at]
+            for leg, pages in self._incoming.items()
+            for at, number in enumerate(in_turn(pages, turn))
         }
         keys = self._patcher.check(entries, read)
-        wanted = {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
-        return _Staged(run, samples, wanted, [])
+        return {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
 
     def stage(self, channel: Channel, run: RunTensors) -> None:
         """Collective."""
@@ -159,13 +170,13 @@ class Patching:
                 self._compile(run)
         self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
         with channel.midway():
-            entries = self._snapshot.advance(run.source, self._bench)
-            parcels = {
-                leg: Parcel(channel.rank, leg, [entries[leg, n] for n in range(len(pages))])
-                for leg, pages in self._own.items()
-            }
-            self._pass_on(channel, parcels)
-            staged = self._check(channel, run, parcels)
+            self._snapshot.rewind(self._bench)
+            self._patcher.forget()
+            with self._reading:
+                staged = _Staged(run, None if self._is_spoilt else Samples(run.dst.memory), {}, [])
+                wait_for_streams(run.accelerators, channel.timeout)
+            for turn in range(TURNS):
+                staged.wanted |= self._take_turn(channel, run, turn)
         whole_bytes = sum(self._patcher.pages[key].nbytes for key in staged.wanted)
         totals = np.sum(channel.gather((whole_bytes, self._snapshot.nbytes), tuple[int, int]), 0)
         if 2 * totals[0] > totals[1]:

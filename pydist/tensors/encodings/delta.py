@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pydist import _native
 from pydist.core.errors import PydistError
-from pydist.core.planning.pages import Page, form_of
+from pydist.core.planning.pages import Page
 from pydist.core.planning.parcels import Entry
 from pydist.core.planning.transforms import CAST
 from pydist.tensors.copying.copier import Copier
@@ -51,6 +51,7 @@ class Workbench:
         count = min(torch.get_num_threads(), staging_bytes // (32 * page_bytes))
         pages = torch.empty((max(count, 1), page_bytes), dtype=torch.uint8, device=CPU)
         self.buffers = [Memory([page], streamed=False) for page in pages]
+        self._arrays = list(map(as_array, pages))
         self.nbytes, self.spare_bytes = pages.nbytes, staging_bytes // 4
         """Its own, and what each end may spend on remembering changes."""
 
@@ -61,11 +62,11 @@ class Workbench:
             for number, (fill, work) in enumerate(jobs):
                 if len(pending) == count:
                     yield pending.popleft().result()
-                fill(buffer := self.buffers[number % count])
+                fill(self.buffers[number % count])
                 if count == 1:
-                    yield work(as_array(buffer.tensors[0]))
+                    yield work(self._arrays[0])
                 else:
-                    pending.append(pool.submit(work, as_array(buffer.tensors[0])))
+                    pending.append(pool.submit(work, self._arrays[number % count]))
             yield from (each.result() for each in pending)
 
 
@@ -79,7 +80,7 @@ class Snapshot:
         self.held = {key: x[: pages[key].nbytes] for key, x in zip(pages, parts, strict=True)}
         self.nbytes = sum(map(len, self.held.values()))
         self.changed_bytes = 0
-        """Of the last `advance`."""
+        """Since the last `rewind`."""
         self._undo: list[tuple[PageKey, Changes]] = []
 
     def compile(self, encoding: Encoding, source: Memory, bench: Workbench) -> None:
@@ -89,7 +90,7 @@ class Snapshot:
         }
 
     def _encode(self, key: PageKey, buffer: Bytes) -> tuple[Entry, int, Changes]:
-        old, form = as_array(self.held[key]), form_of(self._pages[key].dtype)
+        old, form = as_array(self.held[key]), self._pages[key].form
         digest = digest_of(new := buffer[: len(old)])
         patch, count, positions = _native.make_patch(old, new, form)
         return (
@@ -98,18 +99,21 @@ class Snapshot:
             Changes(positions, _words(new, form[0])[positions]),
         )
 
-    def advance(self, source: Memory, bench: Workbench) -> dict[PageKey, Entry]:
-        """From what the receivers last confirmed, as far as there was room to remember that."""
+    def rewind(self, bench: Workbench) -> None:
+        """To what the receivers last confirmed, as far as there was room to remember that."""
         for key, (positions, values) in self._undo:
             _words(as_array(self.held[key]), values.itemsize)[positions] = values
-        self._undo, self.changed_bytes, room, entries = [], 0, bench.spare_bytes, {}
-        jobs = (
-            (partial(x.run, source), partial(self._encode, key)) for key, x in self._readers.items()
-        )
-        for key, (entry, changed, before) in zip(self._readers, bench.run(jobs), strict=True):
-            entries[key], room = entry, room - before.nbytes
+        self._undo, self.changed_bytes, self._room = [], 0, bench.spare_bytes
+
+    def advance(
+        self, keys: list[PageKey], source: Memory, bench: Workbench
+    ) -> dict[PageKey, Entry]:
+        jobs = ((partial(self._readers[k].run, source), partial(self._encode, k)) for k in keys)
+        entries = {}
+        for key, (entry, changed, before) in zip(keys, bench.run(jobs), strict=True):
+            entries[key], self._room = entry, self._room - before.nbytes
             self.changed_bytes += changed
-            self._undo += [(key, before)] * (room >= 0)
+            self._undo += [(key, before)] * (self._room >= 0)
         return entries
 
     def confirm(self) -> None:
@@ -134,9 +138,10 @@ class Patcher:
         self._writers: dict[PageKey, Copier] = {}
         self._can_scatter = {key for key, x in pages.items() if can_scatter(x.live, target)}
         self._checked: dict[PageKey, _Checked] = {}
+        self._room = bench.spare_bytes
 
     def _decode(self, key: PageKey, entry: Entry, buffer: Bytes) -> _Checked | None:
-        page, form = buffer[: self.pages[key].nbytes], form_of(self.pages[key].dtype)
+        page, form = buffer[: self.pages[key].nbytes], self.pages[key].form
         with suppress(PydistError):  # A patch for other values may make no sense with these.
             positions = _native.apply_patch(page, entry.patch or b"", form)
             if digest_of(page) == entry.digest:
@@ -149,7 +154,7 @@ class Patcher:
         self, entries: Mapping[PageKey, Entry], read: Callable[[Copier, Memory], object]
     ) -> list[PageKey]:
         """Returns the pages that must come whole. `read` runs a copy out of the destination."""
-        self._checked, room, wanted = {}, self._bench.spare_bytes, []
+        wanted = []
         jobs = (
             (partial(read, self._readers[k]), partial(self._decode, k, x))
             for k, x in entries.items()
@@ -158,9 +163,9 @@ class Patcher:
             if found is None:
                 wanted.append(key)
             elif found.patch and found.changes:
-                is_kept = key in self._can_scatter and found.changes.nbytes <= room
+                is_kept = key in self._can_scatter and found.changes.nbytes <= self._room
                 self._checked[key] = found if is_kept else found._replace(changes=None)
-                room -= found.changes.nbytes * is_kept
+                self._room -= found.changes.nbytes * is_kept
         return wanted
 
     def write(self, key: PageKey, buffer: Memory, target: Memory) -> None:
@@ -175,9 +180,9 @@ class Patcher:
         for key, (patch, _) in ((k, x) for k, x in checked.items() if x.changes is None):
             self._readers[key].run(target, buffer)
             page = as_array(buffer.tensors[0])[: self.pages[key].nbytes]
-            _native.apply_patch(page, patch, form_of(self.pages[key].dtype))
+            _native.apply_patch(page, patch, self.pages[key].form)
             self.write(key, buffer, target)
 
     def forget(self) -> dict[PageKey, _Checked]:
-        checked, self._checked = self._checked, {}
+        checked, self._checked, self._room = self._checked, {}, self._bench.spare_bytes
         return checked
