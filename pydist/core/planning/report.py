@@ -27,13 +27,20 @@ class ReshardReport:
     direction is pulled, the other's route follows an "and".
     """
 
-    wire_bytes: int = 0
-    """What this rank really sent, in the dtypes that travel, with headers and digests."""
+    wire_bytes: int = -1
+    """What this rank really sent, in the dtypes that travel, with headers and digests. If it is
+    not given, it is `sent_bytes`.
+    """
     changed_share: float | None = None
     """With `delta`: how much of what this rank sends differs from what it last sent."""
 
+    def __post_init__(self) -> None:
+        if self.wire_bytes < 0:
+            vars(self)["wire_bytes"] = self.sent_bytes
+
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"routes": {}, "wire_bytes": state["sent_bytes"]} | state)
+        vars(self).update({"routes": {}} | state)
+        self.__post_init__()
 
 
 def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
