@@ -56,14 +56,10 @@ def test_an_installed_wheel_runs_the_main_job(tmp_path, package):
         "--no-build-isolation",
         "--no-cache-dir",
     ]
-    call(
-        *pip,
-        "--target",
-        site,
-        source,
-        cwd=tmp_path,
-        CARGO_TARGET_DIR=str(ROOT / "target" / "installs"),
-    )
+    cache = {"CARGO_TARGET_DIR": str(ROOT / "target" / "installs")}
+    # An sdist's files all have one old date, so cargo would take an earlier build for fresh.
+    call("cargo", "clean", "--release", "--package", "pydist", cwd=ROOT, **cache)
+    call(*pip, "--target", site, source, cwd=tmp_path, **cache)
     assert [name for name in SHIPPED if not (site / "pydist" / name).is_file()] == []
 
     installed = {"cwd": tmp_path, "PYTHONPATH": str(site)}
