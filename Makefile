@@ -9,7 +9,7 @@ USUAL_STACKS = bridge sglang verl vllm-0.24
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: build demo demo-rl test test-engines stacks test-stacks test-gpu gpu-pack quick sweep mutants lint bench
+.PHONY: build demo demo-rl test test-engines test-store stacks test-stacks test-gpu gpu-pack quick sweep mutants lint bench
 
 $(VENV)/.ready: pyproject.toml tests/architectures/requirements.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -25,6 +25,9 @@ $(VENV)/stacks/%/.ready: tests/stacks/requirements/%.txt | $(VENV)/.ready
 
 # Its code is all Python, and tests/stacks/bridge_cpu gives it the little that it needs of 3.12.
 $(VENV)/stacks/bridge/.ready: STACK_FLAGS = --python-version 3.12
+
+$(VENV)/seaweedfs/bin/weed: | $(VENV)/.ready
+	micromamba create --yes --quiet --prefix $(VIRTUAL_ENV)/seaweedfs --channel conda-forge seaweedfs
 
 stacks: $(STACKS:%=$(VENV)/stacks/%/.ready)
 
@@ -46,6 +49,9 @@ test: build
 test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 	$(VENV)/bin/pytest -q -m engines
 	STACKS="$(USUAL_STACKS)" $(VENV)/bin/pytest -q -m stacks
+
+test-store: build $(VENV)/seaweedfs/bin/weed
+	$(VENV)/bin/pytest -q -m store tests/shell/publishing
 
 test-stacks: build stacks
 	STACKS="$(STACKS)" $(VENV)/bin/pytest -q -m "stacks or wide"

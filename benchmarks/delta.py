@@ -1,11 +1,14 @@
 """Patches of real Adam steps beside other encodings, and what a run that sends them costs."""
 
 import ctypes
+import math
 import os
 import shutil
+import statistics
+import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
 import torch
@@ -147,6 +150,33 @@ def _over_a_link(rank: int, hosts: list[str], versions: _Versions) -> None:
         print(f"    {in_ms(times)}", flush=True)
 
 
+def _publishing(versions: _Versions) -> None:
+    """With the model's own tensors, since each has an entry in the manifest."""
+    model = pydist.read_model(MODEL)
+    sizes, live = [math.prod(shape) for shape in model.shapes.values()], versions[0].clone()
+    tensors = zip(model.shapes.items(), live.split(sizes), strict=True)
+    weights = {name: tensor.view(shape) for (name, shape), tensor in tensors}
+    changes, spare, numbers = int((versions[0] != versions[1]).sum()), live.clone(), count()
+    with tempfile.TemporaryDirectory() as place, pydist.Publisher(place, weights) as publisher:
+        _, same = (publisher.publish(next(numbers)).nbytes for _ in range(2))
+        published = []
+
+        def step() -> None:
+            live.copy_(versions[1 - len(published) % 2])
+            published.append(publisher.publish(next(numbers)))
+
+        memcpy = partial(ctypes.memmove, spare.data_ptr(), live.data_ptr(), live.nbytes)
+        times = medians({"step": step, "memcpy": memcpy}, 6)
+        loaded = pydist.load_checkpoint(place, pydist.layout_of(weights))
+        check(all(loaded[name].equal(weights[name]) for name in weights), "the newest version")
+    seconds = statistics.median(each.seconds for each in published)
+    report(
+        "published at 1% changed: bytes for each change", published[0].nbytes / changes, most=1.25
+    )
+    report("published at 1% changed: a publish, in memcpys", seconds / times["memcpy"])
+    print(f"    {in_ms({'publish': seconds, 'memcpy': times['memcpy']})}; unchanged {same} bytes")
+
+
 def _body(rank: int, steps: dict[float, _Versions], sparse: _Versions) -> None:
     for rate, versions in steps.items():
         _sizes(rank, rate, versions)
@@ -156,6 +186,7 @@ def _body(rank: int, steps: dict[float, _Versions], sparse: _Versions) -> None:
 def main() -> None:
     steps = {rate: _train(rate) for rate in (1e-6, 1e-5)}
     ranks.run(2, _body, steps, sparse := _at_one_percent(steps[1e-5]))
+    _publishing(sparse)
     if os.geteuid() or not shutil.which("tc"):
         print("the slow link is skipped: it needs root and iproute2")
         return

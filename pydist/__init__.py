@@ -70,6 +70,7 @@ if _typing.TYPE_CHECKING:
     from pydist.shell.group.process import init_process_group, process_group
     from pydist.shell.helpers.data_parallel import loader, wrap_ddp
     from pydist.shell.helpers.main_first import disable_barriers, main_first
+    from pydist.shell.publishing.publisher import Publisher
     from pydist.shell.sync.discovery import layout_of, trace_layout
     from pydist.shell.sync.resharder import Resharder
     from pydist.tensors.buffers.intervals import IntervalTable, set_intervals, slice_intervals
@@ -113,6 +114,7 @@ _LAZY = {
     "shell.group.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
     "shell.checkpoints.loading": "load_checkpoint",
     "shell.group.process": "init_process_group process_group",
+    "shell.publishing.publisher": "Publisher",
     "shell.sync.resharder": "Resharder",
     "shell.checkpoints.saving": "save_checkpoint",
     "shell.helpers.data_parallel": "loader wrap_ddp",
@@ -140,6 +142,7 @@ __all__ = [
     "ModelSpec",
     "Piece",
     "PlanSummary",
+    "Publisher",
     "PydistError",
     "RankError",
     "RankPlan",

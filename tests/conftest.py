@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")  # It starts processes.
     unasked = [
         name
-        for name in ("gpu", "netns", "engines", "stacks", "wide")
+        for name in ("gpu", "netns", "engines", "stacks", "store", "wide")
         if name not in config.option.markexpr
     ]
     left_out = {item for item in items if any(map(item.get_closest_marker, unasked))}

@@ -50,6 +50,26 @@ def test_plan_predicts_from_the_link_speed(folder, capsys):
     assert "--ranks-per-node" in capsys.readouterr().err
 
 
+def test_plan_predicts_a_delta(folder, capsys):
+    command = ["plan", folder, "--src=torch", "--dst=torch:dtype=bf16", "--disjoint"]
+    command += ["--ranks-per-node=1", "--link-gbps=0.4"]
+    for share in ("0.01", " 1% "):
+        assert cli.main([*command, f"--changed={share}", "--json"]) == 0
+        plan = json.loads(capsys.readouterr().out)
+        for name, value in plan[
+            "delta"
+        ].items():  # A change takes about one byte of a weight's two.
+            assert value == pytest.approx(plan[name] / 200, rel=0.05)
+    assert cli.main([*command, "--changed=100%"]) == 0
+    assert "\nwith delta " in capsys.readouterr().out
+    assert cli.main([*command, "--changed=1%", "--dst=torch"]) == 2
+    assert "add dtype=bfloat16" in capsys.readouterr().err
+    for share in ("1", "nan", "-1%", "some"):
+        with pytest.raises(SystemExit):
+            cli.main([*command, f"--changed={share}"])
+        assert "must be a share such as 0.01 or 1%" in capsys.readouterr().err
+
+
 def test_plan_as_json_and_as_a_picture(folder, tmp_path, capsys):
     options = ["--disjoint", "--ranks-per-node=4", "--json", "--plot", str(tmp_path / "plan.png")]
     assert (

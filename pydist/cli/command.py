@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from pydist.cli import convert, plan
-from pydist.core.errors import PydistError, explain
+from pydist.cli import convert, follow, plan
+from pydist.core.errors import PydistError, RankError, explain
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -20,6 +20,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     convert.add_arguments(
         commands.add_parser("convert", help="rewrite a checkpoint in another dtype or in block FP8")
+    )
+
+    follow.add_arguments(
+        commands.add_parser("follow", help="keep live engines on the newest published version")
     )
 
     doctor = commands.add_parser(
@@ -57,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except (PydistError, ValidationError, OSError) as error:
+    except (PydistError, RankError, ValidationError, OSError) as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
         print(f"pydist: {reason}", file=sys.stderr)
         return 2

@@ -7,8 +7,11 @@ from pydist.core.models.block_fp8 import BlockFp8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("src", help="a folder, a safetensors file or a hub name")
+    parser.add_argument(
+        "src", help="a folder, a safetensors file, a hub name or a Publisher's place"
+    )
     parser.add_argument("dst", help="the folder to write")
+    parser.add_argument("--revision", help="a published version, or a hub name's revision")
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
     kind.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
@@ -27,7 +30,7 @@ def _convert(arguments: argparse.Namespace) -> int:
 
     scheme = BlockFp8(only=arguments.only, skip=arguments.skip or ()) if arguments.fp8 else None
     with process_group("gloo") as here:
-        count = convert(arguments.src, arguments.dst, arguments.dtype, scheme)
+        count = convert(arguments.src, arguments.dst, arguments.dtype, scheme, arguments.revision)
     if here.is_master:
         print(f"wrote {count} tensors to {arguments.dst}")
     return 0

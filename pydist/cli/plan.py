@@ -2,14 +2,19 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
 from pydist.core.formats.layout_string import layout_from_string
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.config import plain_config
 from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.pages import patch_share
 from pydist.core.planning.plan import plan_reshard
+from pydist.core.planning.summary import PlanSummary, in_units
 from pydist.shell.checkpoints.folder import CONFIG, read_json
 from pydist.shell.checkpoints.hub import locate
 from pydist.shell.checkpoints.reading import model_of_config, read_model
@@ -19,6 +24,15 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _share(text: str) -> float:
+    """A bare 1 could mean all or a hundredth."""
+    with suppress(ValueError):
+        number = float(text.strip().removesuffix("%"))
+        if 0 <= number <= 100 and ("%" in text or number < 1):
+            return number / 100 if "%" in text else number
+    raise argparse.ArgumentTypeError(f"must be a share such as 0.01 or 1%, not {text!r}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="predict the time, if each GPU has G gigabits a second to other nodes",
     )
+    parser.add_argument(
+        "--changed",
+        type=_share,
+        metavar="SHARE",
+        help="predict a run with delta, in which 0.01 or 1%% of the values change",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and link")
     parser.add_argument(
         "--plot",
@@ -48,6 +68,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _describe(text: str, layout: Layout) -> str:
     return f"{text} on ranks {layout.ranks[0]} to {layout.ranks[-1]}"
+
+
+class _Delta(NamedTuple):
+    moved_bytes: int
+    cross_node_bytes: int
+    predicted_seconds: float | None
+
+    @classmethod
+    def of(cls, summary: PlanSummary, changed: float, dtype: str) -> "_Delta":
+        if itemsize(dtype) > 2:
+            raise PydistError(f"a step changes nearly every {dtype}; add dtype=bfloat16 to --dst")
+        share, seconds = patch_share(changed, dtype), summary.predicted_seconds
+        moved, far = (round(share * x) for x in (summary.moved_bytes, summary.cross_node_bytes))
+        return cls(moved, far, seconds and share * seconds)
+
+    def __str__(self) -> str:
+        time = f", in {self.predicted_seconds:.3g} s on that link" if self.predicted_seconds else ""
+        far = f"of which {in_units(self.cross_node_bytes)} between nodes"
+        return f"about {in_units(self.moved_bytes)}, {far}{time}"
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -67,6 +106,8 @@ def _plan(arguments: argparse.Namespace) -> int:
     if arguments.link_gbps is not None and not arguments.ranks_per_node:
         raise PydistError("--link-gbps is for links between nodes; give --ranks-per-node too")
     summary = plan_reshard(src, dst, nodes=nodes).summary(link_gbps=arguments.link_gbps)
+    changed, dtype = arguments.changed, index_of(dst).default_dtype
+    delta = None if changed is None else _Delta.of(summary, changed, dtype)
     if arguments.plot:
         from pydist.cli.plot import draw
 
@@ -80,10 +121,12 @@ def _plan(arguments: argparse.Namespace) -> int:
             "nodes": [node._asdict() for node in summary.nodes],
             "busiest_link": busiest and busiest._asdict(),
         }
-        print(json.dumps(fields))
+        print(json.dumps(fields | ({"delta": delta._asdict()} if delta else {})))
     else:
         print(f"{'model':<22}{model.numel:,} parameters, {model.dtype}")
         print(f"{'source':<22}{_describe(arguments.src, src)}")
         print(f"{'destination':<22}{_describe(arguments.dst, dst)}")
         print(summary)
+        if delta:
+            print(f"{'with delta':<22}{delta}")
     return 0

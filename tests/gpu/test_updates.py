@@ -11,8 +11,10 @@ from pydist import RankError
 from pydist.engines import sync
 from pydist.shell.transports import topology
 from pydist.tensors.copying import kernels
+from pydist.tensors.encodings.comparing import Comparer
 from tests import card
 from tests.engines import toy
+from tests.fp8 import realistic
 from tests.gpu.cards import on_gpus, simulated
 from tests.gpu.sleeping import SleepingPool
 from tests.models import assert_same
@@ -80,6 +82,25 @@ def test_patches_are_scattered_on_the_card(rank, group, device):
                 weights[name].copy_(tensor)
             report = engines.start().wait().transfer
             assert (report.wire_bytes < report.sent_bytes / 20) == (number > 0)
+
+
+@on_gpus("ab", "AB")
+def test_pages_are_compared_on_the_card(rank, group, device):
+    model = pydist.ModelSpec.from_shapes({"a": (1001, 77), "b": (3,)}, dtypes={"b": "float16"})
+    one, found, compare = pydist.TorchLayout(model=model), [], Comparer.compare
+    plan = pydist.plan_reshard(one, one.with_ranks([1]))
+    sync = pydist.Resharder(plan, group=group, staging_bytes=1 << 20, delta=True)
+    full, live = realistic(model), pydist.allocate(one, 0, device=device)
+    with mock.patch.object(Comparer, "compare", lambda *x: found.extend(y := compare(*x)) or y):
+        for seed, (share, most) in enumerate([(0, 1.3), (0, 0), (0.01, 0.03), (1, 1.3)]):
+            full, found[:] = stepped(full, seed, share), []
+            source = {name: tensor.to(device) for name, tensor in full.items()}
+            sync.run(*((None, live) if rank else (source, None)))
+            if rank:
+                assert_same({name: tensor.cpu() for name, tensor in live.items()}, full)
+            else:
+                assert found
+                assert sum(x.words.nbytes for x in found) <= most * 4 * model.numel
 
 
 @on_gpus("ab", "AB")

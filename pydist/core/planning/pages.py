@@ -3,11 +3,12 @@
 A leg has the same boxes on all its hops, so it is kept and encoded once, and passed on as it is.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from pydist.core.dtypes import ITEMSIZES, NAMES
+from pydist.core.dtypes import ITEMSIZES, NAMES, itemsize
 from pydist.core.geometry.views import Ints, Views, cut_stream, groups
 from pydist.core.planning.rank_work import Flow
 
@@ -33,6 +34,15 @@ def form_of(dtype: int) -> tuple[int, int, int]:
 def page_bytes_for(staging_bytes: int) -> int:
     """Where every word changes, the codec needs some 16 times a page."""
     return min(max(staging_bytes // 4096, 1) * 64, LARGEST_PAGE_BYTES)
+
+
+def patch_share(changed: float, dtype: str) -> float:
+    """The patches' bytes over the dense ones, if a small step changes that share of the values.
+
+    The bytes for each change are fitted to AdamW steps of SmolLM2 in bfloat16.
+    """
+    change_bytes = 0.49 + 0.076 * math.log2(1 / changed) if changed else 0
+    return min(changed * max(change_bytes, 0.75) / itemsize(dtype) + 12 / LARGEST_PAGE_BYTES, 1)
 
 
 class Page(NamedTuple):

@@ -8,16 +8,16 @@ leftover model.safetensors could not otherwise change together.
 import json
 import os
 import re
-import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydist.core.errors import PydistError
 from pydist.core.models.config import in_strict_json, with_dtype
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.companions import Companions, claimed_dtype, restated
-from pydist.shell.checkpoints.draft import PREFIX, flush
+from pydist.shell.checkpoints.draft import PREFIX, Draft
 from pydist.shell.checkpoints.folder import (
     CONFIG,
     EXPLICIT_WEIGHTS,
@@ -28,8 +28,8 @@ from pydist.shell.checkpoints.folder import (
     read_tensors,
     shard_files,
     weights_file,
-    writing,
 )
+from pydist.shell.stores.local import flush, write_file
 
 _OURS = re.compile(r"model-\d+-of-\d+(-\w{8})?\.safetensors|model-\w{8}\.safetensors\.index\.json")
 
@@ -38,26 +38,33 @@ def shard_name(number: int, count: int) -> str:
     return f"model-{number + 1:05}-of-{count:05}.safetensors"
 
 
-def _write(path: Path, data: bytes) -> Path:
-    with writing(path), path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return path
+def homes_of(files: Sequence[Collection[str]]) -> dict[str, str]:
+    """Each tensor's file."""
+    return {name: shard_name(at, len(files)) for at, file in enumerate(files) for name in file}
 
 
 def _copy(source: Path, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with writing(path), source.open("rb") as old, path.open("wb") as file:
-        shutil.copyfileobj(old, file)
-        file.flush()
-        os.fsync(file.fileno())
-    return path
+    with source.open("rb") as file:
+        return write_file(path, iter(partial(file.read, 1 << 20), b""))
+
+
+def _json(value: Mapping[str, object]) -> bytes:
+    return json.dumps(in_strict_json(dict(value)), indent=2, sort_keys=True).encode() + b"\n"
 
 
 def _write_json(path: Path, value: Mapping[str, object]) -> Path:
-    text = json.dumps(in_strict_json(dict(value)), indent=2, sort_keys=True)
-    return _write(path, f"{text}\n".encode())
+    return write_file(path, [_json(value)])
+
+
+def small_files(
+    files: Mapping[str, str], total_bytes: int, companions: Companions, model: ModelSpec
+) -> dict[str, bytes]:
+    """What a new folder has beside its shards. The index comes last."""
+    found = {name: text.encode("latin-1") for name, text in companions.files}
+    if config := restated(json.loads(companions.config_json or "null"), model):
+        found[CONFIG] = _json(config)
+    return found | {INDEX: _json(_index(files, total_bytes))}
 
 
 def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
@@ -71,7 +78,7 @@ def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
     return None
 
 
-def finish_in_place(
+def _finish_in_place(
     folder: Path,
     files: Mapping[str, str],
     total_bytes: int,
@@ -80,13 +87,10 @@ def finish_in_place(
     model: ModelSpec,
 ) -> None:
     """Readers take the folder for a checkpoint once it has an index, so that comes last."""
-    for name, text in companions.files:
-        _write(folder / name, text.encode("latin-1"))
     for name, source in carried.items():
         _copy(source, folder / name)
-    if config := restated(json.loads(companions.config_json or "null"), model):
-        _write_json(folder / CONFIG, config)
-    _write_json(folder / INDEX, _index(files, total_bytes))
+    for name, data in small_files(files, total_bytes, companions, model).items():
+        write_file(folder / name, [data])
 
 
 def _index(files: Mapping[str, str], total_bytes: int) -> dict[str, object]:
@@ -94,7 +98,7 @@ def _index(files: Mapping[str, str], total_bytes: int) -> dict[str, object]:
 
 
 def commit(
-    draft: Path,
+    drafted: Draft,
     files: Mapping[str, str],
     total_bytes: int,
     companions: Companions,
@@ -105,7 +109,11 @@ def commit(
 
     With no new config the folder's own stays, and it takes the dtype of `model`.
     """
+    draft = drafted.path
     folder, token = draft.parent, draft.name.removeprefix(PREFIX)
+    if drafted.in_place:
+        _finish_in_place(folder, files, total_bytes, companions, carried, model)
+        return
     old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
     with suppress(PydistError):
         listed = shard_files(folder / INDEX).values()
@@ -127,7 +135,8 @@ def commit(
         moves.append((_write_json(draft / "guard", guard), INDEX))
     moves += [(draft / name, new) for name, new in names.items()]
     moves += [
-        (_write(draft / name, text.encode("latin-1")), name) for name, text in companions.files
+        (write_file(draft / name, [text.encode("latin-1")]), name)
+        for name, text in companions.files
     ]
     for name, source in carried.items():
         moves.append((_copy(source, draft / "carried" / name), name))

@@ -3,9 +3,13 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import Tensor
 
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
@@ -13,23 +17,24 @@ from pydist.core.formats.checkpoint import saved_model
 from pydist.core.formats.fp8_readers import like_other_layers, readable, require_readers
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.unsharded import (
-    Headers,
     Reading,
     read_as,
     worth_naming,
 )
-from pydist.core.models.block_fp8 import BlockFp8, scheme_in
+from pydist.core.models.block_fp8 import SCALE, BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
 from pydist.core.models.quantized import plain_model, quantized_model, selection
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions
+from pydist.shell.checkpoints.contents import Contents
 from pydist.shell.checkpoints.folder import CONFIG, PathLike
 from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.readers import contents_of
-from pydist.shell.checkpoints.reading import read_model
+from pydist.shell.checkpoints.published import Published
+from pydist.shell.checkpoints.readers import contents_of, published
+from pydist.shell.checkpoints.reading import model_in
 from pydist.shell.checkpoints.review import old_weights_in
-from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
+from pydist.shell.checkpoints.writing import Job, folder_to_save, write_folder
 from pydist.shell.group.channel import collective
 from pydist.tensors.warning import collecting_warnings, warn
 
@@ -79,11 +84,12 @@ class _Source(NamedTuple):
     """Of those and the extras."""
 
 
-def _source(
-    path: Path, config: Mapping[str, Any] | None, headers: Headers, *, widens_scales: bool
-) -> _Source:
+def _source(contents: Contents, src: PathLike, *, is_lone: bool, widens_scales: bool) -> _Source:
+    if (headers := contents.headers) is None:
+        raise PydistError(f"{src} has no safetensors file")
+    config = contents.config
     with collecting_warnings():  # Of the extras, which are carried.
-        plain = TorchLayout(model=read_model(path))
+        plain = TorchLayout(model=model_in(contents, src, is_lone=is_lone))
     found = read_as(plain, headers, None, prefer_live=False, scheme=scheme_in(config or {}))
     for fault in found.faults:
         raise PydistError(fault)
@@ -109,26 +115,56 @@ def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec
     return quantized_model(listed_model(tensors, ties), names, scheme)
 
 
-def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | None) -> int:
+def _open(src: PathLike, target: Path, revision: str | None) -> tuple[Contents, Path | None]:
+    """With the path, unless it is a published version."""
+    if contents := published(src, revision):
+        return contents, None
+    path = locate(src, revision=revision, also=["*"], but=_OTHER_COPIES)
+    folder = path if path.is_dir() else path.parent
+    if folder.resolve() == target.resolve():
+        raise PydistError(f"{target} is the source's own folder; convert into another")
+    contents = contents_of(path)
+    _refuse_overwriting([folder / CONFIG, *contents.files], target)
+    return contents, path
+
+
+@contextmanager
+def _holding(
+    contents: Contents,
+    reading: Reading,
+    tensors: Mapping[str, Tensor],
+    model: ModelSpec,
+    names: list[str],
+) -> Iterator[None]:
+    """For one wave. What is stored in another form than it is written in stays throughout."""
+    weights = {name.removesuffix(SCALE) for name in names}
+    spelled = {x: x.removesuffix(SCALE) for x in reading.names}
+    wanted = (x for x, its in spelled.items() if its in weights or its not in model.shapes)
+    contents.hold({reading.names[name]: None for name in wanted})
+    yield
+    contents.done_with({name: tensors[name] for name in names if name in tensors})
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    dtype: str | None,
+    scheme: BlockFp8 | None,
+    revision: str | None = None,
+) -> int:
     """Collective. Each rank reads and writes its own files. Returns the number of tensors.
 
     With neither `dtype` nor `scheme`, every tensor stays as it is.
     """
-    target = Path(dst).expanduser()
+    target = folder_to_save(dst)
     with collective(None, "pydist convert") as channel:
         with channel.together() as ballot, collecting_warnings() as remarks:
             if (dtype := dtype and dtype_name(dtype)) not in (None, *CASTABLE):
                 raise PydistError(f"--dtype must be one of {', '.join(CASTABLE)}; or use --fp8")
-            path = locate(src, also=["*"], but=_OTHER_COPIES)
-            folder = path if path.is_dir() else path.parent
-            if folder.resolve() == target.resolve():
-                raise PydistError(f"{dst} is the source's own folder; convert into another")
-            contents = contents_of(path)
-            config, headers = contents.config, contents.headers
-            if headers is None:
-                raise PydistError(f"{src} has no safetensors file")
-            _refuse_overwriting([folder / CONFIG, *contents.files], target)
-            source = _source(path, config, headers, widens_scales=bool(dtype or scheme))
+            contents, path = _open(src, target, revision)
+            is_lone = bool(path and not path.is_dir() and path.name != CONFIG)
+            source = _source(contents, src, is_lone=is_lone, widens_scales=bool(dtype or scheme))
+            config, files = contents.config, contents.companions()
             layout, tensors = contents.source(source.reading, range(channel.size))
             plain = (
                 TorchLayout(model=plain_model(layout.model, source.known.dtype))
@@ -139,19 +175,22 @@ def convert(src: PathLike, dst: PathLike, dtype: str | None, scheme: BlockFp8 | 
             model = saved_model(plain, dtype, (), wide)
             model = _quantized(model, source, scheme) if scheme else model
             config = with_dtype(config, dtype) if config and dtype else config
-            carried = _carried(path, contents.files, target) if channel.rank == 0 else {}
+            carried = (
+                _carried(path, contents.files, target)
+                if path and files is None and channel.rank == 0
+                else {}
+            )
             for remark in old_weights_in(target):
                 warn(remark)
-            ballot.vote("what to convert", (str(src), str(dst), dtype, scheme))
+            version = contents.manifest.folder if isinstance(contents, Published) else revision
+            ballot.vote("what to convert", (str(src), version, str(dst), dtype, scheme))
         ballot.require_same("what to convert")
         with channel.together():
             for remark in remarks if channel.rank == 0 else ():
                 warn(remark)
-        companions = Companions(json.dumps(config) if config else None)
-
-        def done_with(names: list[str]) -> None:
-            contents.done_with({name: tensors[name] for name in names if name in tensors})
-
-        job = Job(dst, model, companions, MAX_FILE_BYTES, "convert", carried)
-        write_folder(channel, job, layout, tensors, done_with)
+        texts = tuple((name, data.decode("latin-1")) for name, data in (files or {}).items())
+        companions = Companions(json.dumps(config) if config else None, texts)
+        each_wave = partial(_holding, contents, source.reading, tensors, model)
+        job = Job(model, progress="convert", each_wave=each_wave)
+        write_folder(channel, dst, job, layout, tensors, companions, carried)
     return len(model.shapes)

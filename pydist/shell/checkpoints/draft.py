@@ -1,6 +1,5 @@
 """A hidden folder in which a save writes its files, and the lock that keeps other saves out."""
 
-import errno
 import fcntl
 import os
 import shutil
@@ -27,18 +26,6 @@ class Draft(NamedTuple):
     @property
     def shards(self) -> Path:
         return self.path.parent if self.in_place else self.path
-
-
-def flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot flush a folder, and have no need to.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

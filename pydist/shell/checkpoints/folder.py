@@ -3,8 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -17,6 +16,7 @@ from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.models.config import plain_config
 from pydist.core.schema import json_object
 from pydist.core.values import as_shape
+from pydist.shell.stores.local import reading
 from pydist.tensors.warning import warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -30,27 +30,6 @@ EXPLICIT_WEIGHTS = "transformers_weights"
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _NEVER_UNPICKLES = "pydist never unpickles; convert it with from_pretrained and save_pretrained"
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the path and the system's reason, which libraries in between tend to lose."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise PydistError(f"{path} is missing") from None
-    except OSError as error:
-        raise PydistError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """An error on an open file, such as a full disk, has no path of its own."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
 
 
 def _check_file(path: Path) -> None:

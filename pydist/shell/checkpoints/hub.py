@@ -11,17 +11,20 @@ from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import Stored
 from pydist.shell.checkpoints import folder
 from pydist.shell.checkpoints.folder import CONFIG, INDEX, PathLike
+from pydist.shell.stores.local import reading
 
 _HEADERS_AT_ONCE = 16
 
 
-def local_path(path: PathLike, revision: str | None = None) -> Path | None:
+def local_path(path: PathLike, revision: int | str | None = None) -> Path | None:
     """None for a hub name."""
     local = Path(path).expanduser()
-    with folder.reading(local):
+    with reading(local):
         exists = local.exists()
     if exists and revision is not None:
-        raise PydistError(f"{path} is on this machine, and revision= is for hub names")
+        raise PydistError(
+            f"{path} is on this machine, and revision= is for hub names and published versions"
+        )
     if not exists and not (isinstance(path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)):
         raise PydistError(f"{path} does not exist")
     return local if exists else None
@@ -48,7 +51,7 @@ def locate(
     path: PathLike,
     *,
     weights: bool = True,
-    revision: str | None = None,
+    revision: int | str | None = None,
     also: Sequence[str] = (),
     but: Sequence[str] = (),
 ) -> Path:
@@ -62,13 +65,16 @@ def locate(
     with _asking(path) as hub:
         return Path(
             hub.snapshot_download(
-                path, revision=revision, allow_patterns=patterns, ignore_patterns=list(but)
+                path,
+                revision=None if revision is None else str(revision),
+                allow_patterns=patterns,
+                ignore_patterns=list(but),
             )
         )
 
 
 def read_headers(
-    name: str, revision: str | None
+    name: str, revision: int | str | None
 ) -> tuple[dict[str, object] | None, dict[str, Stored] | None]:
     """As `read_folder`, by asking for the first bytes of each file that is not in the cache."""
     snapshot = locate(name, weights=False, revision=revision)

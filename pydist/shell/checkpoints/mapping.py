@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.formats.checkpoint import Stored
-from pydist.shell.checkpoints.folder import reading
+from pydist.shell.stores.local import reading
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.copying.storage import map_file
 

@@ -1,41 +1,25 @@
-"""Readers of checkpoints. Each gives a config, the tensors' headers, and their bytes in a layout.
+"""Finds the reader for a checkpoint. The first of them is here: safetensors."""
 
-A reader opens no more than headers until it is asked for bytes, and only then needs torch.
-"""
-
-from abc import ABC, abstractmethod
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import Stored, headers_in
-from pydist.core.layouts.kinds.unsharded import Headers, Reading
+from pydist.core.formats.versions import MANIFESTS
+from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import SCALE
-from pydist.shell.checkpoints.folder import read_folder
+from pydist.shell.checkpoints.contents import Contents
+from pydist.shell.checkpoints.folder import PathLike, read_folder
+from pydist.shell.checkpoints.published import Published
+from pydist.shell.stores.history import History, is_url, store_at
+from pydist.shell.stores.store import Store
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Contents(ABC):
-    config: dict[str, object] | None
-    headers: Headers | None
-    """Of whole tensors, by their stored names. None if there is only a config."""
-    files: frozenset[Path]
-
-    @abstractmethod
-    def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
-        """The tensors that `reading` names, as read-only views, in a layout that all ranks hold."""
-
-    @abstractmethod
-    def whole(self) -> "Mapping[str, Tensor]":
-        """For transformers' own loader, which takes nothing else."""
-
-    def done_with(self, tensors: "Mapping[str, Tensor]") -> None:  # noqa: B027
-        """These of `source`'s are not needed for now, and their memory may go."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +57,20 @@ READERS: list[Callable[[Path], Contents | None]] = [lambda path: of_safetensors(
 
 def contents_of(path: Path) -> Contents:
     return next(filter(None, (read(path) for read in READERS)))
+
+
+def holds_checkpoint(store: Store) -> bool:
+    return any(name.endswith(".safetensors") for name in store.files(""))
+
+
+def published(place: PathLike, revision: int | str | None) -> Contents | None:
+    """None unless it is a URL, or a folder in which versions have been published."""
+    if not is_url(place) and not os.path.isdir(Path(place).expanduser() / MANIFESTS):
+        return None
+    history = History(store := store_at(place))
+    if holds_checkpoint(store):
+        if history.numbers:
+            raise PydistError(f"{place} has both published versions and a checkpoint; move one")
+        if not is_url(place):
+            return None
+    return Published.of(history, history.find(revision))

@@ -11,9 +11,10 @@ from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.family import Family
 from pydist.core.models.quantized import plain_tensors
 from pydist.core.models.spec import ModelSpec
+from pydist.shell.checkpoints.contents import Contents
 from pydist.shell.checkpoints.folder import CONFIG, PathLike
 from pydist.shell.checkpoints.hub import local_path, read_headers
-from pydist.shell.checkpoints.readers import contents_of, of_safetensors
+from pydist.shell.checkpoints.readers import contents_of, of_safetensors, published
 from pydist.tensors.warning import warn
 
 
@@ -37,16 +38,16 @@ def _ties(config: Mapping[str, object], names: Collection[str]) -> Mapping[str, 
 
 
 def read_model(
-    path: PathLike, *, family: Family | None = None, revision: str | None = None
+    path: PathLike, *, family: Family | None = None, revision: int | str | None = None
 ) -> ModelSpec:
     """The model in a folder or on the hub, from its config.json and its files' headers.
 
     A block FP8 folder gives the plain model, which loads dequantised or, `quantized`, as it is.
 
     Args:
-        path: A folder, one safetensors file, or a hub name, of which no weights are downloaded.
+        path: As for `load_checkpoint`. No weights are downloaded.
         family: The architecture's table. With none, built in or given, the headers alone count.
-        revision: For a hub name: a branch, a tag or a commit.
+        revision: A published version, or a hub name's branch, tag or commit.
 
     Raises:
         PydistError: A file is missing or broken, or lacks what the config calls for.
@@ -57,8 +58,18 @@ def read_model(
         >>> pydist.read_model("linear").shapes
         {'weight': (2, 3)}
     """
-    local = local_path(path, revision)
-    contents = contents_of(local) if local else of_safetensors(*read_headers(str(path), revision))
+    if contents := published(path, revision):
+        return model_in(contents, path, family)
+    if local := local_path(path, revision):
+        is_lone = not local.is_dir() and local.name != CONFIG
+        return model_in(contents_of(local), path, family, is_lone=is_lone)
+    return model_in(of_safetensors(*read_headers(str(path), revision)), path, family)
+
+
+def model_in(
+    contents: Contents, path: PathLike, family: Family | None = None, *, is_lone: bool = False
+) -> ModelSpec:
+    """The config beside a lone file, which was named by its own path, may be another file's."""
     config, headers = contents.config, contents.headers
     if headers is None:
         if config is None:
@@ -71,8 +82,7 @@ def read_model(
     try:
         model, strays = stored_model(config, headers, family, ties)
     except PydistError as error:
-        # The config beside a file that was named by its own path may be another file's.
-        if family or not local or local.is_dir() or local.name == CONFIG:
+        if family or not is_lone:
             raise PydistError(f"{path}: {error}") from None
         model, strays = stored_model(None, headers, None, {})
     if strays:

@@ -9,13 +9,14 @@ from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import saved_model
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions, companions_of
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.review import remarks, remarks_on_weights, vote_on_weights
-from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
-from pydist.shell.group.channel import collective
+from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, folder_to_save, write_folder
+from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.tensors.warning import warn
@@ -59,39 +60,49 @@ def save_checkpoint(
         >>> module = torch.nn.Linear(3, 2)
         >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
     """
-    folder = Path(path).expanduser()
     with collective(group, "save_checkpoint", as_timedelta(timeout)) as channel:
-        rank, first = channel.rank, layout.ranks[0]
         with channel.together() as ballot:
-            name = None if dtype is None else dtype_name(dtype)
-            if name not in (None, *CASTABLE):
-                raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
-            if (last := max(layout.ranks)) >= channel.size:
-                raise PydistError(
-                    f"the layout has rank {last}, but the group has {channel.size} ranks"
-                )
-            ballot.vote("dtype", name)
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
-            vote_on_weights(ballot, layout, weights, rank)
-            if rank == first:
-                ballot.vote("companions", companions := companions_of(layout, weights, name))
-                ballot.vote("remarks", [*remarks(folder, layout, weights, companions.config_json)])
-        for topic in ("the layout", "dtype", "max_file_bytes"):
-            ballot.require_same(topic)
-        companions = ballot.tally("companions", Companions)[first]
-        said = [
-            *ballot.tally("remarks", list[str])[first],
-            *remarks_on_weights(ballot, layout),
-        ]
+        ballot.require_same("max_file_bytes")
+        model, companions = what_to_save(channel, layout, weights, dtype, folder_to_save(path))
+        job = Job(model, max_file_bytes, "save" if progress else None)
+        write_folder(channel, path, job, layout, weights, companions)
 
-        with channel.together() as answer:
-            for remark in said:
-                warn(remark)
-            if name and channel.rank == first:  # It builds the model on meta, which takes a while.
-                config = json.loads(companions.config_json or "null")
-                answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
-        with channel.together():
-            wide = next(iter(answer.values("wide", list[str])), [])
-            model = saved_model(layout, name, companions.unsaved, wide)
-        job = Job(path, model, companions, max_file_bytes, "save" if progress else None)
-        write_folder(channel, job, layout, weights)
+
+def what_to_save(
+    channel: Channel,
+    layout: Layout,
+    weights: Weights | None,
+    dtype: object,
+    folder: Path | None = None,
+) -> tuple[ModelSpec, Companions]:
+    """Collective. It checks the weights, and warns of what a save to `folder` would lose."""
+    rank, first = channel.rank, layout.ranks[0]
+    with channel.together() as ballot:
+        name = None if dtype is None else dtype_name(dtype)
+        if name not in (None, *CASTABLE):
+            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
+        if (last := max(layout.ranks)) >= channel.size:
+            raise PydistError(f"the layout has rank {last}, but the group has {channel.size} ranks")
+        ballot.vote("dtype", name)
+        vote_on_weights(ballot, layout, weights, rank)
+        if rank == first:
+            ballot.vote("companions", companions := companions_of(layout, weights, name))
+            config_json = companions.config_json
+            ballot.vote(
+                "remarks", [*remarks(folder, layout, weights, config_json)] if folder else []
+            )
+    for topic in ("the layout", "dtype"):
+        ballot.require_same(topic)
+    companions = ballot.tally("companions", Companions)[first]
+    said = (*ballot.tally("remarks", list[str])[first], *remarks_on_weights(ballot, layout))
+
+    with channel.together() as answer:
+        for remark in said:
+            warn(remark)
+        if name and rank == first:  # It builds the model on meta, which takes a while.
+            config = json.loads(companions.config_json or "null")
+            answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
+    with channel.together():
+        wide = next(iter(answer.values("wide", list[str])), [])
+        return saved_model(layout, name, companions.unsaved, wide), companions

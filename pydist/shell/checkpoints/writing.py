@@ -5,9 +5,9 @@ import fcntl
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,24 +16,23 @@ from torch import Tensor
 
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import data_bytes, divide_into_files
-from pydist.core.formats.files_layout import files_layout, partly_held
-from pydist.core.formats.loads import BLOCK_BYTES, Load, loads_of
-from pydist.core.geometry.partition import ceil_div, round_up
+from pydist.core.formats.loads import BLOCK_BYTES, Load
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.planner import Planner
 from pydist.core.values import EMPTY
-from pydist.shell.checkpoints.commit import commit, finish_in_place, shard_name
+from pydist.shell.checkpoints.commit import commit, homes_of, shard_name
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.draft import Draft, drafting
-from pydist.shell.checkpoints.folder import PathLike, writing
+from pydist.shell.checkpoints.folder import PathLike
+from pydist.shell.checkpoints.waves import Waves, slices_in, writers_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.collectives import appears
-from pydist.shell.sync.resharder import Resharder, run_after
+from pydist.shell.stores.history import History, is_url
+from pydist.shell.stores.local import Local, writing
+from pydist.shell.sync.resharder import run_after
 from pydist.tensors.copying import storage
-from pydist.tensors.copying.memory import DTYPES, as_array
+from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Bound, Weights
@@ -52,12 +51,7 @@ class Writer:
     def lay_out(self, load: Load) -> dict[str, Tensor]:
         """Wait for a buffer. Returns the load's slices in it, to be filled."""
         self.wait(but=1)
-        return {
-            name: self._buffers[0][at : at + (end - begin) * dtypes.itemsize(dtype)].view(
-                DTYPES[dtypes.CODES[dtype]]
-            )
-            for name, (begin, end, dtype, at) in load.slices.items()
-        }
+        return slices_in(self._buffers[0], load)
 
     def write(self, load: Load, path_of: Callable[[int], Path]) -> None:
         """Start on the load that was laid out last."""
@@ -110,27 +104,25 @@ def _write_directly(descriptor: int, blocks: memoryview, offset: int) -> int:
 
 
 _MOST_WRITERS = 64
-_LEAST_LOAD_BYTES = 2 << 20
 _STAGING_BYTES = 64 << 20
 MAX_FILE_BYTES = 2 << 30
 
 
 class Job(NamedTuple):
-    path: PathLike
     model: ModelSpec
     """What the files hold. Values are cast, quantised or dequantised to fit it."""
-    companions: Companions
-    max_file_bytes: int
-    progress: str | None
+    max_file_bytes: int = MAX_FILE_BYTES
+    progress: str | None = None
     """The label of a progress bar, if one is wanted."""
-    carried: Mapping[str, Path] = EMPTY
-    """Files to copy, by their paths in the folder. Only rank 0's count."""
+    each_wave: Callable[[list[str]], AbstractContextManager[object]] = nullcontext
+    """Entered while the tensors with those names are read."""
+    is_partial: bool = False
+    """Whether the weights are only those that `model` has."""
 
 
-def _reshard(channel: Channel, plan: ReshardPlan, source: Bound, into: Weights) -> None:
-    group, timeout = channel.group, channel.timeout
-    with Resharder(plan, group=group, staging_bytes=_STAGING_BYTES, timeout=timeout) as sync:
-        run_after(lambda: None, sync, source, lambda: into, verify=False)
+class Shards(NamedTuple):
+    homes: dict[str, str]
+    total_bytes: int
 
 
 def _narrowed(layout: Layout, model: ModelSpec) -> set[str]:
@@ -145,71 +137,86 @@ def _narrowed(layout: Layout, model: ModelSpec) -> set[str]:
     }
 
 
-def write_folder(
-    channel: Channel,
-    job: Job,
-    layout: Layout,
-    weights: Weights | None,
-    after_each_wave: Callable[[list[str]], object] = lambda _: None,
-) -> None:
-    """Collective."""
-    path, model, companions, max_file_bytes, progress, carried = job
-    folder, rank = Path(path).expanduser(), channel.rank
-    writers = layout.ranks[:: ceil_div(len(layout.ranks), _MOST_WRITERS)]
+def folder_to_save(path: PathLike) -> Path:
+    if is_url(path):
+        raise PydistError(f"{path} is a URL; a save needs a folder, and Publisher takes a URL")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def shared_draft(channel: Channel, path: PathLike, layout: Layout | None) -> Iterator[Draft]:
+    """Collective. Rank 0 owns it. The writers of `layout` must see it, or else every rank."""
     with ExitStack() as cleanup:
         with channel.together() as ballot:
-            files = divide_into_files(model, len(writers), max_file_bytes)
-            load_bytes = min(max(map(data_bytes, files)), max_file_bytes) // 2
-            load_bytes = round_up(max(load_bytes, _LEAST_LOAD_BYTES), BLOCK_BYTES)
-            loads = {
-                writer: list(
-                    loads_of(dict(list(enumerate(files))[first :: len(writers)]), load_bytes)
-                )
-                for first, writer in enumerate(writers)
-            }
-            mine = loads.get(rank, [])
-            source = Bound(weights, Planner(layout, [layout], None, None).ends(rank)[0], "source")
-            if rank == 0:
+            folder = folder_to_save(path)
+            if channel.rank == 0:
+                if History(Local(folder)).numbers if folder.is_dir() else ():
+                    raise PydistError(f"{folder} has published versions; save to another folder")
                 draft = cleanup.enter_context(drafting(folder))
                 ballot.vote("draft", (draft.path.name, draft.in_place, str(path)))
-            writer = cleanup.enter_context(closing(Writer(load_bytes, len(mine))))
         hidden, in_place, asked = ballot.tally("draft", tuple[str, bool, str])[0]
         draft = Draft(folder / Path(hidden).name, in_place)
         with channel.together():
             # A rank that names another folder may be in another save, and so must see this one.
-            if (mine or (rank in layout.ranks and asked != str(path))) and not appears(draft.path):
+            most = _MOST_WRITERS if asked == str(path) else channel.size
+            if (not layout or channel.rank in writers_of(layout, most)) and not appears(draft.path):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
+        yield draft
+        with channel.together():
+            cleanup.close()
 
-        total, parts = sum(map(data_bytes, files)), partly_held(layout.model)
-        narrowed, infinite = _narrowed(layout, model), list[str]()
-        shown = bool(progress) and rank == 0
-        advance = cleanup.enter_context(progress_bar(str(progress), total, shown=shown))
-        for number in range(max(map(len, loads.values()))):
-            wave = {each: its[number] for each, its in loads.items() if number < len(its)}
-            with channel.together():
-                tensors = writer.lay_out(wave[rank]) if rank in wave else {}
-            if slices := {each: load.slices for each, load in wave.items() if load.slices}:
-                names = list(dict.fromkeys(name for its in slices.values() for name in its))
-                plan = ReshardPlan(layout, [files_layout(model, slices, parts)], None, names)
-                _reshard(channel, plan, source, tensors)
-                after_each_wave(names)
+
+def write_shards(
+    channel: Channel, folder: Path, job: Job, layout: Layout, weights: Weights | None
+) -> Shards:
+    """Collective. When it returns, the disk has every file."""
+    model, rank = job.model, channel.rank
+    with ExitStack() as cleanup:
+        with channel.together():
+            waves = Waves(layout, model, _MOST_WRITERS, job.max_file_bytes, job.max_file_bytes // 2)
+            only = list(model.shapes) if job.is_partial else None
+            source = Bound(weights, Planner(layout, [layout], None, only).ends(rank)[0], "source")
+            writer = Writer(waves.load_bytes, len(waves.loads.get(rank, ())))
+            cleanup.callback(writer.close)
+        narrowed, infinite, count = _narrowed(layout, model), list[str](), len(waves.files)
+        shown = bool(job.progress) and rank == 0
+        bar = progress_bar(str(job.progress), waves.total_bytes, shown=shown)
+        advance = cleanup.enter_context(bar)
+        for number in range(len(waves)):
+            wave = waves[number]
+            with ExitStack() as reading:
+                with channel.together():
+                    tensors = writer.lay_out(wave[rank]) if rank in wave else {}
+                    reading.enter_context(job.each_wave(waves.names(number)))
+                if sync := waves.resharder(number, channel.group, _STAGING_BYTES, channel.timeout):
+                    with sync:
+                        run_after(lambda: None, sync, source, tensors.copy, verify=False)
             checked = (name for name in tensors if name in narrowed)
             infinite += [name for name in checked if any(map(math.isinf, tensors[name].aminmax()))]
             if rank in wave:
-                writer.write(wave[rank], lambda file: draft.shards / shard_name(file, len(files)))
+                writer.write(wave[rank], lambda file: folder / shard_name(file, count))
             advance(sum(load.nbytes for load in wave.values()))
         with channel.together() as ballot:
             writer.wait()
             ballot.vote("infinite", infinite)
-        with channel.together():
-            if infinite := sorted(set().union(*ballot.values("infinite", list[str]))):
-                warn(f"{some(infinite)} has values that are infinite in {model.dtype}")
+    with channel.together():
+        if infinite := sorted(set().union(*ballot.values("infinite", list[str]))):
+            warn(f"{some(infinite)} has values that are infinite in {model.dtype}")
+    return Shards(homes_of(waves.files), waves.total_bytes)
 
+
+def write_folder(
+    channel: Channel,
+    path: PathLike,
+    job: Job,
+    layout: Layout,
+    weights: Weights | None,
+    companions: Companions,
+    carried: Mapping[str, Path] = EMPTY,
+) -> None:
+    """Collective. `carried` has files to copy, by their paths in the folder, on rank 0."""
+    with shared_draft(channel, path, layout) as draft:
+        shards = write_shards(channel, draft.shards, job, layout, weights)
         with channel.together():
-            if rank == 0:
-                homes = {n: shard_name(i, len(files)) for i, file in enumerate(files) for n in file}
-                if in_place:
-                    finish_in_place(folder, homes, total, companions, carried, model)
-                else:
-                    commit(draft.path, homes, total, companions, carried, model)
-                cleanup.close()
+            if channel.rank == 0:
+                commit(draft, *shards, companions, carried, job.model)

@@ -146,7 +146,7 @@ class Patching:
                     copier.run(run.target, buffer)
 
         own = {leg: [(leg, n) for n in in_turn(x, turn)] for leg, x in self._own.items()}
-        made = self._snapshot.advance([*chain(*own.values())], run.source, self._bench)
+        made = self._snapshot.advance([*chain(*own.values())], run.source)
         parcels = {
             leg: Parcel(channel.rank, leg, [made[x] for x in keys]) for leg, keys in own.items()
         }
@@ -170,7 +170,7 @@ class Patching:
                 self._compile(run)
         self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
         with channel.midway():
-            self._snapshot.rewind(self._bench)
+            self._snapshot.rewind()
             self._patcher.forget()
             with self._reading:
                 staged = _Staged(run, None if self._is_spoilt else Samples(run.dst.memory), {}, [])

@@ -25,7 +25,9 @@ from pydist.tensors.copying.memory import CPU, Memory, as_array
 from pydist.tensors.copying.scatter import Changes, can_scatter, scatter
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.copying.storage import empty
+from pydist.tensors.encodings.comparing import Comparer
 from pydist.tensors.encodings.encoding import Encoding
+from pydist.tensors.weights.run_tensors import device_for_own
 
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -50,6 +52,7 @@ class Workbench:
     def __init__(self, page_bytes: int, staging_bytes: int) -> None:
         count = min(torch.get_num_threads(), staging_bytes // (32 * page_bytes))
         pages = torch.empty((max(count, 1), page_bytes), dtype=torch.uint8, device=CPU)
+        self.page_bytes, self.staging_bytes = page_bytes, staging_bytes
         self.buffers = [Memory([page], streamed=False) for page in pages]
         self._arrays = list(map(as_array, pages))
         self.nbytes, self.spare_bytes = pages.nbytes, staging_bytes // 4
@@ -84,10 +87,31 @@ class Snapshot:
         self._undo: list[tuple[PageKey, Changes]] = []
 
     def compile(self, encoding: Encoding, source: Memory, bench: Workbench) -> None:
+        self._bench, self._device = bench, device_for_own(source)
+        buffer = (comparer.buffers if (comparer := self._comparer()) else bench.buffers)[0]
         self._readers = {
-            key: encoding.reader([x.live, x.packed, *x.places], (source, bench.buffers[0]), CAST)
+            key: encoding.reader([x.live, x.packed, *x.places], (source, buffer), CAST)
             for key, x in self._pages.items()
         }
+
+    def _comparer(self) -> Comparer | None:
+        """It is made anew for each use, so that no memory of the GPU's stays taken."""
+        if self._device == CPU or not self._pages:
+            return None
+        return Comparer(self._device, self._bench.page_bytes, self._bench.staging_bytes)
+
+    def _jobs(
+        self, keys: list[PageKey], source: Memory
+    ) -> Iterator[_Job[tuple[Entry, int, Changes]]]:
+        reads = {key: partial(self._readers[key].run, source) for key in keys}
+        if not keys or (comparer := self._comparer()) is None:
+            yield from ((reads[key], partial(self._encode, key)) for key in keys)
+            return
+        for first in range(0, len(keys), comparer.size):
+            batch = keys[first : first + comparer.size]
+            found = comparer.compare([(reads[key], self.held[key]) for key in batch])
+            for key, difference in zip(batch, found, strict=True):
+                yield partial(difference.rebuild, self.held[key]), partial(self._encode, key)
 
     def _encode(self, key: PageKey, buffer: Bytes) -> tuple[Entry, int, Changes]:
         old, form = as_array(self.held[key]), self._pages[key].form
@@ -99,18 +123,15 @@ class Snapshot:
             Changes(positions, _words(new, form[0])[positions]),
         )
 
-    def rewind(self, bench: Workbench) -> None:
+    def rewind(self) -> None:
         """To what the receivers last confirmed, as far as there was room to remember that."""
         for key, (positions, values) in self._undo:
             _words(as_array(self.held[key]), values.itemsize)[positions] = values
-        self._undo, self.changed_bytes, self._room = [], 0, bench.spare_bytes
+        self._undo, self.changed_bytes, self._room = [], 0, self._bench.spare_bytes
 
-    def advance(
-        self, keys: list[PageKey], source: Memory, bench: Workbench
-    ) -> dict[PageKey, Entry]:
-        jobs = ((partial(self._readers[k].run, source), partial(self._encode, k)) for k in keys)
-        entries = {}
-        for key, (entry, changed, before) in zip(keys, bench.run(jobs), strict=True):
+    def advance(self, keys: list[PageKey], source: Memory) -> dict[PageKey, Entry]:
+        entries, jobs = {}, self._jobs(keys, source)
+        for key, (entry, changed, before) in zip(keys, self._bench.run(jobs), strict=True):
             entries[key], self._room = entry, self._room - before.nbytes
             self.changed_bytes += changed
             self._undo += [(key, before)] * (self._room >= 0)

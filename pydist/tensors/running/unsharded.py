@@ -54,7 +54,7 @@ def source_of(
     return whole_layout(reading.model, headers_of(tensors), ranks), tensors
 
 
-def fill(
+def prepare_fill(
     source: Source,
     reading: Reading,
     layout: Layout,
@@ -63,8 +63,8 @@ def fill(
     *,
     only: Sequence[str] | None = None,
     progress: bool = False,
-) -> Mapping[str, Tensor]:
-    """Write a rank's tensors, touching only the bytes that it needs."""
+) -> Callable[[], Mapping[str, Tensor]]:
+    """Checks everything. The result writes a rank's tensors, touching only the bytes they need."""
     index_of(layout).check_rank(rank)
     for fault in reading.faults:
         raise PydistError(fault)
@@ -79,12 +79,17 @@ def fill(
     total = work.traffic_bytes[0]
     pace = Pace(max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
     program = private_program(private_routes(work), pace, Scratch(), run)
-    with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
+    with torch.inference_mode():
         prepare_here({rank: program.encoding.prepare(run)})
+
+    def fill() -> Mapping[str, Tensor]:
         bounds = [total * round_ // pace.rounds for round_ in range(pace.rounds + 1)]
-        drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
-        run.dst.write_back()
-    return into if isinstance(into, Mapping) else run.dst.found
+        with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
+            drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
+            run.dst.write_back()
+        return into if isinstance(into, Mapping) else run.dst.found
+
+    return fill
 
 
 def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> dict[str, Tensor]:
@@ -105,4 +110,4 @@ def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> d
         {'w': tensor([2., 3.])}
     """
     reading = read_as(layout, headers_of(full), None, prefer_live=True)
-    return dict(fill(partial(source_of, full), reading, layout, rank, None))
+    return dict(prepare_fill(partial(source_of, full), reading, layout, rank, None)())

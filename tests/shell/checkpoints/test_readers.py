@@ -7,11 +7,12 @@ from safetensors.torch import load_file, save_file
 
 import pydist
 from pydist.shell.checkpoints import readers
+from pydist.shell.checkpoints.contents import Contents
 from pydist.shell.checkpoints.converting import convert
 from tests.models import assert_same, expected, spec, weights
 
 
-class Halves(readers.Contents):
+class Halves(Contents):
     @classmethod
     def read(cls, path):
         if not (path / "halves.json").exists():

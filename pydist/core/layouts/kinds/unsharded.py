@@ -1,7 +1,9 @@
 """Whole tensors, in files or in a dict, as a layout of replicas."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.live import Entry, live_layout
@@ -24,15 +26,27 @@ def worth_naming(unused: Iterable[str]) -> list[str]:
     return sorted(name for name in unused if not f".{name}".endswith(_DERIVED))
 
 
-def whole_layout(model: ModelSpec, tensors: Headers, ranks: Iterable[int]) -> Layout:
-    """`tensors` are by the model's spelling. Their dtypes replace its own."""
+def _of_whole(
+    model: ModelSpec, tables: Sequence[Headers], ranks: Mapping[int, tuple[int, tuple[int, ...]]]
+) -> Layout:
     found = {
         catalog_of(model).names[tensor]: tensors[name][1]
+        for tensors in tables
         for name, spelling in entries_named(model, tensors).items()
         for tensor in spelling.tensors
     }
-    entries = [Entry(name, *header, (), True, None) for name, header in tensors.items()]
-    return live_layout(dict.fromkeys(ranks, (0, ())), [entries], with_dtypes(model, found))
+    entries = [[Entry(name, *x, (), True, None) for name, x in its.items()] for its in tables]
+    return live_layout(ranks, entries, with_dtypes(model, found))
+
+
+def whole_layout(model: ModelSpec, tensors: Headers, ranks: Iterable[int]) -> Layout:
+    """`tensors` are by the model's spelling. Their dtypes replace its own."""
+    return _of_whole(model, [tensors], dict.fromkeys(ranks, (0, ())))
+
+
+def spread_layout(model: ModelSpec, shares: Sequence[Headers]) -> Layout:
+    """The same, with each rank holding only its share of the tensors."""
+    return _of_whole(model, shares, {rank: (rank, ()) for rank in range(len(shares))})
 
 
 class Reading(NamedTuple):
@@ -96,3 +110,24 @@ def read_as(
     forms = _forms(layout, given, scheme or scheme_of(model))
     readings = [_read(form, given, needed, layout) for form in forms[:: -1 if prefer_live else 1]]
     return min(readings, key=lambda reading: len(reading.faults))
+
+
+def rows_read(
+    reading: Reading, layout: Layout, rank: int, only: Iterable[str] | None
+) -> dict[str, range | None]:
+    """By given name, at least what a rank reads: a range along the first dim, or None for all."""
+    catalog, pieces = catalog_of(layout.model), index_of(layout).shard(rank).pieces
+    if scheme_of(reading.model) or scheme_of(layout.model):
+        return dict.fromkeys(reading.names.values())
+    low, high = (np.full((len(catalog.names) + 1, pieces.ndim), x) for x in (1 << 62, 0))
+    np.minimum.at(low, pieces.tensor, pieces.start)
+    np.maximum.at(high, pieces.tensor, pieces.start + pieces.shape)
+    chosen = {catalog.ids[name] for x in only or () for name in catalog.matching(x, "only")}
+    found: dict[str, range | None] = {}
+    for name, given in reading.names.items():
+        if name not in catalog.ids or catalog_of(reading.model).live:
+            found[given] = None
+        elif high[number := catalog.ids[name]].any() and (only is None or number in chosen):
+            dim = -len(catalog.shapes[catalog.names[number]])
+            found[given] = range(low[number, dim], high[number, dim]) if dim else None
+    return found

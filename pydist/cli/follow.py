@@ -1,0 +1,57 @@
+"""`pydist follow`: keeps live engines on the newest published version."""
+
+import argparse
+import logging
+import math
+from typing import get_args
+
+from pydist.core.errors import PydistError
+from pydist.core.serving.orders import InFlight
+from pydist.shell.stores.history import store_at
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("place", help="a Publisher's folder or URL")
+    parser.add_argument("urls", nargs="+", metavar="URL", help="a server that is to be updated")
+    parser.add_argument("--api-key", help="sent to the servers as a Bearer token")
+    parser.add_argument(
+        "--in-flight",
+        type=str.lower,
+        choices=get_args(InFlight),
+        default="wait",
+        help="what becomes of running requests (default: wait)",
+    )
+    parser.add_argument("--address", help="where to listen for the engines' workers")
+    parser.add_argument("--port", type=int, help="default: a free one")
+    parser.add_argument(
+        "--poll", type=float, default=1.0, metavar="SECONDS", help="between looks (default: 1)"
+    )
+    parser.set_defaults(run=_follow)
+
+
+def _follow(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.poll < math.inf:
+        raise PydistError(f"--poll must be a positive number of seconds, not {arguments.poll}")
+    from pydist.engines.trainer.builtin import listed_engines
+    from pydist.engines.trainer.connect import connect_engines
+    from pydist.engines.trainer.follower import Follower, following
+    from pydist.shell.group.process import process_group
+
+    urls = listed_engines(arguments.urls)
+    options = {name: getattr(arguments, name) for name in ("api_key", "address", "port")}
+    with process_group("gloo") as here:
+        logging.basicConfig(
+            format="pydist: %(message)s", level="WARNING" if here.is_master else "ERROR"
+        )
+        follower = Follower(
+            store_at(arguments.place),
+            lambda weights, layout: connect_engines(urls, weights, layout=layout, **options),
+            arguments.in_flight,
+        )
+        try:
+            for version in following(follower, arguments.poll):
+                if here.is_master:
+                    print(f"serving version {version}", flush=True)
+        except KeyboardInterrupt:
+            return 130
+    return 0

@@ -1,0 +1,116 @@
+"""The tensors that one rank publishes: their values, and how those differ from the newest version.
+
+The changes pile up until a version is confirmed, so a publish that fails loses none.
+"""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pydist import _native
+from pydist.core.dtypes import CODES, itemsize
+from pydist.core.formats.checkpoint import Stored, file_header
+from pydist.core.formats.loads import Load
+from pydist.core.formats.versions import Manifest, Part, record_of
+from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
+from pydist.shell.checkpoints.commit import shard_name
+from pydist.shell.stores.replica import Replica, tensor_digest
+from pydist.tensors.copying.memory import as_array
+from pydist.tensors.encodings.delta import Bytes
+
+
+class File(NamedTuple):
+    name: str
+    chunks: list[memoryview]
+    parts: tuple[Part, ...]
+
+
+class Share:
+    def __init__(self, replica: Replica, files: Mapping[int, Mapping[str, Stored]]) -> None:
+        self._replica, self._files = replica, files
+        self._data = {name: replica.data(name) for name in chain(*files.values())}
+        self._records: dict[str, bytearray] = {}
+        self._whole = set(self._data)
+        """The tensors for which a patch would not pay."""
+
+    def start_from(self, manifest: Manifest) -> None:
+        self._replica.bring(self._data, manifest)
+        self.confirm()
+
+    def confirm(self) -> None:
+        """The newest version has these values."""
+        self._records, self._whole = {}, set()
+
+    def _record(self, name: str, begin: int, new: Bytes) -> bytes:
+        old = self._data[name][begin : begin + len(new)]
+        if name in self._whole:
+            old[:] = new
+            return b""
+        patch, *_ = _native.make_patch(old, new, form_of(CODES[self._replica.headers[name][1]]))
+        if patch == b"":
+            return b""
+        return record_of(begin, len(old), old.tobytes() if patch is None else patch)
+
+    def take(self, load: Load, values: Mapping[str, Tensor]) -> None:
+        """`values` has the load's slices, and is spoilt."""
+        pages = []
+        for name, tensor in values.items():
+            new, first = (
+                as_array(tensor),
+                load.slices[name].begin * itemsize(load.slices[name].dtype),
+            )
+            for at in range(0, len(new), LARGEST_PAGE_BYTES):
+                pages.append((name, first + at, new[at : at + LARGEST_PAGE_BYTES]))
+        # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
+        patched, records = values.keys() - self._whole, list[bytes]()
+        try:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                records += pool.map(lambda page: self._record(*page), pages)
+        finally:
+            self._whole |= patched
+        for (name, _, _), record in zip(pages, records, strict=True):
+            self._records.setdefault(name, bytearray()).extend(record)
+        for name in values:
+            if name in patched and 2 * len(self._records[name]) < len(self._data[name]):
+                self._whole.remove(name)
+            else:
+                del self._records[name]
+
+    def _changes(self) -> Iterator[tuple[str, memoryview]]:
+        for name, data in self._data.items():
+            if (
+                change := data.data
+                if name in self._whole
+                else memoryview(self._records.get(name, b""))
+            ):
+                yield name, change
+
+    @property
+    def patch_bytes(self) -> int:
+        return sum(len(change) for _, change in self._changes())
+
+    def _file(self, name: str, header: bytes, contents: Mapping[str, memoryview]) -> File:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            digests = list(pool.map(tensor_digest, (self._data[tensor] for tensor in contents)))
+        parts, offset = [], len(header)
+        for (tensor, data), digest in zip(contents.items(), digests, strict=True):
+            parts.append(Part(self._replica.numbers[tensor], offset, len(data), digest))
+            offset += len(data)
+        return File(name, [memoryview(header), *contents.values()], tuple(parts))
+
+    def patch(self, rank: int) -> list[File]:
+        changes = dict(self._changes())
+        return [self._file(f"patch-{rank:05}.bin", b"", changes)] if changes else []
+
+    def anchor(self, count: int) -> list[File]:
+        """This rank's safetensors files, of `count` in all."""
+        return [
+            self._file(
+                shard_name(number, count), file_header(file), {x: self._data[x].data for x in file}
+            )
+            for number, file in self._files.items()
+        ]

@@ -1,0 +1,1 @@
+"""Folders and object stores, and the versions that are published in them."""

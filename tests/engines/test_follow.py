@@ -1,0 +1,75 @@
+"""`pydist follow` between a Publisher's folder and live vLLM."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+import pydist
+from tests.engines.servers import assert_serves, build, call
+from tests.ranks import free_port
+
+pytestmark = pytest.mark.engines
+
+
+def test_engines_serve_only_whole_versions(llamas, tmp_path):
+    url, model, place = llamas[0].url, build("llama", 21), tmp_path / "run"
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    command = [sys.executable, *launcher, "-m", "pydist", "follow", place, url, "--poll=0.05"]
+
+    def hear(text):
+        heard = ""
+        while text not in heard:
+            heard += (line := follower.stdout.readline())
+            assert line, heard
+
+    def step():
+        for parameter in model.parameters():
+            parameter.data.view(-1)[::97] += 0.05
+
+    with ExitStack() as stack:
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        follower = stack.enter_context(subprocess.Popen(command, **options))
+        stack.callback(follower.terminate)
+        hear("no version has been published")
+        publisher = stack.enter_context(pydist.Publisher(place, model))
+        for version in (1, 2):
+            step()
+            assert publisher.publish(version).is_anchor == (version == 1)
+            hear(f"serving version {version}")
+            assert_serves(url, model)
+        assert call(url, "weight_info") == {"weight_version": "2"}
+
+        # The last of its patches is cut short, as by a copy that is still under way.
+        (served := build("llama", 0)).load_state_dict(model.state_dict())
+        create, whole = publisher._store.create, {}
+
+        def cut_and_create(*arguments):
+            (patch,) = place.glob("*-v3-*/patch-*")
+            whole[patch] = patch.read_bytes()
+            patch.write_bytes(whole[patch][:-5])
+            return create(*arguments)
+
+        step()
+        publisher._store.create = cut_and_create
+        publisher.publish(3)
+        publisher._store.create = create
+        hear("patch-00000.bin is cut short")
+        assert_serves(url, served)
+        for patch, data in whole.items():
+            patch.write_bytes(data)
+        hear("serving version 3")
+        assert_serves(url, model)
+
+        # Another trainer has written the engine, which is as stale as after a restart.
+        with pydist.connect_engines(url, served) as engines:
+            engines.update(version="other")
+        hear("serving version 3")
+        assert_serves(url, model)
+
+        served.load_state_dict(model.state_dict())
+        model.lm_head.weight.data[0, 0] = float("nan")
+        publisher.publish(4)
+        hear("lm_head.weight has a NaN")
+        assert_serves(url, served)
