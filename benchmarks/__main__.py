@@ -8,6 +8,7 @@ SUITES = (
     "sync",
     "fp8",
     "checkpoints",
+    "state",
     "plans",
     "first_runs",
     "fixed_costs",

@@ -22,6 +22,7 @@ from benchmarks import ranks
 from benchmarks.cluster import MEGABITS
 from benchmarks.hosts import enter, on_a_switch
 from benchmarks.measure import check, in_ms, medians, report, status_bytes
+from pydist.shell.publishing.publisher import PublishReport
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
 _Versions = list[Tensor]
@@ -159,7 +160,7 @@ def _publishing(versions: _Versions) -> None:
     changes, spare, numbers = int((versions[0] != versions[1]).sum()), live.clone(), count()
     with tempfile.TemporaryDirectory() as place, pydist.Publisher(place, weights) as publisher:
         _, same = (publisher.publish(next(numbers)).nbytes for _ in range(2))
-        published = []
+        published: list[PublishReport] = []
 
         def step() -> None:
             live.copy_(versions[1 - len(published) % 2])

@@ -71,6 +71,8 @@ if _typing.TYPE_CHECKING:
     from pydist.shell.helpers.data_parallel import loader, wrap_ddp
     from pydist.shell.helpers.main_first import disable_barriers, main_first
     from pydist.shell.publishing.publisher import Publisher
+    from pydist.shell.state.loading import load_state
+    from pydist.shell.state.saving import save_state
     from pydist.shell.sync.discovery import layout_of, trace_layout
     from pydist.shell.sync.resharder import Resharder
     from pydist.tensors.buffers.intervals import IntervalTable, set_intervals, slice_intervals
@@ -115,6 +117,8 @@ _LAZY = {
     "shell.checkpoints.loading": "load_checkpoint",
     "shell.group.process": "init_process_group process_group",
     "shell.publishing.publisher": "Publisher",
+    "shell.state.loading": "load_state",
+    "shell.state.saving": "save_state",
     "shell.sync.resharder": "Resharder",
     "shell.checkpoints.saving": "save_checkpoint",
     "shell.helpers.data_parallel": "loader wrap_ddp",
@@ -179,6 +183,7 @@ __all__ = [
     "is_shared_disk",
     "layout_of",
     "load_checkpoint",
+    "load_state",
     "loader",
     "main_first",
     "merge_intervals",
@@ -191,6 +196,7 @@ __all__ = [
     "process_group",
     "read_model",
     "save_checkpoint",
+    "save_state",
     "set_device",
     "set_intervals",
     "shard_state_dict",

@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     convert.add_arguments(
-        commands.add_parser("convert", help="rewrite a checkpoint in another dtype or in block FP8")
+        commands.add_parser("convert", help="write any checkpoint as a Hugging Face folder")
     )
 
     follow.add_arguments(

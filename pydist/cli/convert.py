@@ -1,4 +1,4 @@
-"""`pydist convert`: a checkpoint in another dtype, or in block FP8."""
+"""`pydist convert`: any checkpoint as a Hugging Face folder, in its own dtype or another."""
 
 import argparse
 
@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("dst", help="the folder to write")
     parser.add_argument("--revision", help="a published version, or a hub name's revision")
+    parser.add_argument(
+        "--model", metavar="NAME", help="a folder or a hub name with the config, if SRC has none"
+    )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
     kind.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
@@ -30,7 +33,14 @@ def _convert(arguments: argparse.Namespace) -> int:
 
     scheme = BlockFp8(only=arguments.only, skip=arguments.skip or ()) if arguments.fp8 else None
     with process_group("gloo") as here:
-        count = convert(arguments.src, arguments.dst, arguments.dtype, scheme, arguments.revision)
+        count = convert(
+            arguments.src,
+            arguments.dst,
+            arguments.dtype,
+            scheme,
+            arguments.revision,
+            arguments.model,
+        )
     if here.is_master:
         print(f"wrote {count} tensors to {arguments.dst}")
     return 0

@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 
 from pydist.core.errors import PydistError
+from pydist.core.formats.training_state import INDEX_KEY, POINTER
 from pydist.core.models.config import in_strict_json, with_dtype
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.companions import Companions, claimed_dtype, restated
-from pydist.shell.checkpoints.draft import PREFIX, Draft
+from pydist.shell.checkpoints.draft import Draft
 from pydist.shell.checkpoints.folder import (
     CONFIG,
     EXPLICIT_WEIGHTS,
@@ -58,13 +59,17 @@ def _write_json(path: Path, value: Mapping[str, object]) -> Path:
 
 
 def small_files(
-    files: Mapping[str, str], total_bytes: int, companions: Companions, model: ModelSpec
+    files: Mapping[str, str],
+    total_bytes: int,
+    companions: Companions,
+    model: ModelSpec,
+    state: str | None = None,
 ) -> dict[str, bytes]:
     """What a new folder has beside its shards. The index comes last."""
     found = {name: text.encode("latin-1") for name, text in companions.files}
     if config := restated(json.loads(companions.config_json or "null"), model):
         found[CONFIG] = _json(config)
-    return found | {INDEX: _json(_index(files, total_bytes))}
+    return found | {INDEX: _json(_index(files, total_bytes, state))}
 
 
 def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
@@ -78,23 +83,17 @@ def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
     return None
 
 
-def _finish_in_place(
-    folder: Path,
-    files: Mapping[str, str],
-    total_bytes: int,
-    companions: Companions,
-    carried: Mapping[str, Path],
-    model: ModelSpec,
-) -> None:
-    """Readers take the folder for a checkpoint once it has an index, so that comes last."""
-    for name, source in carried.items():
-        _copy(source, folder / name)
-    for name, data in small_files(files, total_bytes, companions, model).items():
-        write_file(folder / name, [data])
+def _index(files: Mapping[str, str], total_bytes: int, state: str | None) -> dict[str, object]:
+    metadata = {"total_size": total_bytes, **({INDEX_KEY: state} if state else {})}
+    return {"metadata": metadata, "weight_map": dict(files)}
 
 
-def _index(files: Mapping[str, str], total_bytes: int) -> dict[str, object]:
-    return {"metadata": {"total_size": total_bytes}, "weight_map": dict(files)}
+def commit_state_alone(draft: Draft, state: str) -> None:
+    folder = draft.path.parent
+    pointer = _write_json(draft.shards / POINTER, {"metadata": {INDEX_KEY: state}})
+    for path in () if draft.in_place else (draft.path / state, pointer):
+        path.replace(folder / path.name)
+        flush(folder)
 
 
 def commit(
@@ -104,15 +103,19 @@ def commit(
     companions: Companions,
     carried: Mapping[str, Path],
     model: ModelSpec,
+    state: str | None = None,
 ) -> None:
     """Make the draft's shards the checkpoint. `files` gives each tensor's. Other files stay.
 
-    With no new config the folder's own stays, and it takes the dtype of `model`.
+    With no new config the folder's own stays, and it takes the dtype of `model`. `state` is a
+    folder in the draft that becomes the checkpoint's training state.
     """
-    draft = drafted.path
-    folder, token = draft.parent, draft.name.removeprefix(PREFIX)
-    if drafted.in_place:
-        _finish_in_place(folder, files, total_bytes, companions, carried, model)
+    draft, folder, token = drafted.path, drafted.path.parent, drafted.token
+    if drafted.in_place:  # Readers take it for a checkpoint once it has an index.
+        for name, source in carried.items():
+            _copy(source, folder / name)
+        for name, data in small_files(files, total_bytes, companions, model, state).items():
+            write_file(folder / name, [data])
         return
     old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
     with suppress(PydistError):
@@ -127,10 +130,10 @@ def commit(
     names = {name: name for name in files.values()}
     if any(os.path.lexists(folder / name) for name in names):
         names = {name: name.replace(".safetensors", f"-{token}.safetensors") for name in names}
-    index = _index({tensor: names[name] for tensor, name in files.items()}, total_bytes)
+    index = _index({tensor: names[name] for tensor, name in files.items()}, total_bytes, state)
 
     # Everything is written first, so that a full disk cannot stop the renames half-way.
-    moves = []
+    moves = [(draft / state, state)] if state else []
     if guard := _index_of_lone_file(folder):
         moves.append((_write_json(draft / "guard", guard), INDEX))
     moves += [(draft / name, new) for name, new in names.items()]

@@ -1,9 +1,10 @@
-"""Rewrites a checkpoint in another dtype or in block FP8, streaming from its mapped files."""
+"""Rewrites any checkpoint as a Hugging Face folder, streaming from its mapped files."""
 
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pydist.core.dtypes import CASTABLE, dtype_name
+from pydist.core.dtypes import CASTABLE, dtype_name, usual_dtype
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.checkpoint import saved_model
+from pydist.core.formats.checkpoint import has_table, saved_model
 from pydist.core.formats.fp8_readers import like_other_layers, readable, require_readers
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.unsharded import (
@@ -21,14 +22,21 @@ from pydist.core.layouts.kinds.unsharded import (
     read_as,
     worth_naming,
 )
-from pydist.core.models.block_fp8 import SCALE, BlockFp8, scheme_in
+from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
 from pydist.core.models.quantized import plain_model, quantized_model, selection
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.contents import Contents
-from pydist.shell.checkpoints.folder import CONFIG, PathLike
+from pydist.shell.checkpoints.folder import (
+    CONFIG,
+    SMALL_FILES,
+    PathLike,
+    read_json,
+    small_files_in,
+    without_file_name,
+)
 from pydist.shell.checkpoints.hub import locate
 from pydist.shell.checkpoints.published import Published
 from pydist.shell.checkpoints.readers import contents_of, published
@@ -41,6 +49,7 @@ from pydist.tensors.warning import collecting_warnings, warn
 _OTHER_COPIES = (
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf"),
     *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
+    "training-state-*/*",
 )
 """The same weights in other formats, or of other steps. Some readers would prefer them."""
 
@@ -115,7 +124,9 @@ def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec
     return quantized_model(listed_model(tensors, ties), names, scheme)
 
 
-def _open(src: PathLike, target: Path, revision: str | None) -> tuple[Contents, Path | None]:
+def _open(
+    src: PathLike, target: Path, revision: str | None, config: dict[str, object] | None
+) -> tuple[Contents, Path | None]:
     """With the path, unless it is a published version."""
     if contents := published(src, revision):
         return contents, None
@@ -123,9 +134,21 @@ def _open(src: PathLike, target: Path, revision: str | None) -> tuple[Contents, 
     folder = path if path.is_dir() else path.parent
     if folder.resolve() == target.resolve():
         raise PydistError(f"{target} is the source's own folder; convert into another")
-    contents = contents_of(path)
+    contents = contents_of(
+        path, ModelSpec.from_hf_config(config) if config and has_table(config) else None
+    )
     _refuse_overwriting([folder / CONFIG, *contents.files], target)
     return contents, path
+
+
+def _model_files(name: str | None) -> tuple[dict[str, object] | None, dict[str, bytes]]:
+    """A model's config and its other small files. The config's quantisation is not the source's."""
+    if name is None:
+        return None, {}
+    path = locate(name, weights=False, also=SMALL_FILES)
+    config = without_file_name(read_json(path / CONFIG if path.is_dir() else path)) or {}
+    config.pop(CONFIG_KEY, None)
+    return config, small_files_in(path) if path.is_dir() else {}
 
 
 @contextmanager
@@ -151,6 +174,7 @@ def convert(
     dtype: str | None,
     scheme: BlockFp8 | None,
     revision: str | None = None,
+    model_name: str | None = None,
 ) -> int:
     """Collective. Each rank reads and writes its own files. Returns the number of tensors.
 
@@ -161,7 +185,11 @@ def convert(
         with channel.together() as ballot, collecting_warnings() as remarks:
             if (dtype := dtype and dtype_name(dtype)) not in (None, *CASTABLE):
                 raise PydistError(f"--dtype must be one of {', '.join(CASTABLE)}; or use --fp8")
-            contents, path = _open(src, target, revision)
+            given, its_files = _model_files(model_name)
+            contents, path = _open(src, target, revision, given)
+            if given and contents.config is None:
+                usual = usual_dtype((contents.headers or {}).values())
+                contents = replace(contents, config=with_dtype(given, usual))
             is_lone = bool(path and not path.is_dir() and path.name != CONFIG)
             source = _source(contents, src, is_lone=is_lone, widens_scales=bool(dtype or scheme))
             config, files = contents.config, contents.companions()
@@ -188,7 +216,10 @@ def convert(
         with channel.together():
             for remark in remarks if channel.rank == 0 else ():
                 warn(remark)
-        texts = tuple((name, data.decode("latin-1")) for name, data in (files or {}).items())
+        small = {name: x for name, x in its_files.items() if name not in carried} | dict(
+            files or {}
+        )
+        texts = tuple((name, data.decode("latin-1")) for name, data in small.items())
         companions = Companions(json.dumps(config) if config else None, texts)
         each_wave = partial(_holding, contents, source.reading, tensors, model)
         job = Job(model, progress="convert", each_wave=each_wave)

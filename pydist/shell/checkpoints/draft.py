@@ -1,5 +1,6 @@
 """A hidden folder in which a save writes its files, and the lock that keeps other saves out."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pydist.core.errors import PydistError
+from pydist.core.formats.training_state import POINTER
 from pydist.shell.checkpoints.folder import CONFIG, file_names
+from pydist.shell.stores.local import Local
 
 PREFIX = ".pydist-draft-"
 _LOCK = ".pydist-lock"
@@ -22,6 +25,10 @@ class Draft(NamedTuple):
     path: Path
     in_place: bool
     """Where nothing can be renamed, files go straight into the checkpoint's own, empty folder."""
+
+    @property
+    def token(self) -> str:
+        return self.path.name.removeprefix(PREFIX)
 
     @property
     def shards(self) -> Path:
@@ -62,7 +69,9 @@ def _can_rename(draft: Path) -> bool:
     (draft / "probe").touch()
     try:
         (draft / "probe").replace(draft / "probed")
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         return False
     return True
 
@@ -83,7 +92,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
             path.mkdir()
             before = set(file_names(folder))
             if not _can_rename(path):
-                if any(".safetensors" in name or name == CONFIG for name in before):
+                if any(".safetensors" in name or name in (CONFIG, POINTER) for name in before):
                     raise PydistError(
                         f"files in {folder} cannot be renamed, so its checkpoint cannot be "
                         "replaced safely; save to a new folder"
@@ -92,7 +101,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
             yield Draft(path, in_place)
     except BaseException:
         for name in set(file_names(folder)) - before if in_place else ():
-            (folder / name).unlink(missing_ok=True)
+            Local(folder).remove(name)
         raise
     finally:
         shutil.rmtree(path, ignore_errors=True)

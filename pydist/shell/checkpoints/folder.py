@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import Stored
+from pydist.core.formats.training_state import INDEX_KEY, POINTER
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.models.config import plain_config
 from pydist.core.schema import json_object
@@ -26,6 +28,8 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 EXPLICIT_WEIGHTS = "transformers_weights"
 """The config key that names a weights file, which then wins over the usual names."""
+
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -75,7 +79,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     return dict(reversed(tensors.items()))
 
 
-def _inside(folder: Path, name: object, source: Path) -> Path:
+def inside(folder: Path, name: object, source: Path) -> Path:
     """By its spelling alone: the hub's cache is made of links that leave the folder."""
     if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise PydistError(f"{source} names the file {name!r}, which is outside its folder")
@@ -87,13 +91,21 @@ def shard_files(index: Path) -> dict[str, Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise PydistError(f"{index} has no weight_map")
-    return {name: _inside(index.parent, file, index) for name, file in weight_map.items()}
+    return {name: inside(index.parent, file, index) for name, file in weight_map.items()}
 
 
 def file_names(folder: Path) -> list[str]:
     """Without hidden ones, such as the `._x` that macOS puts beside each `x`."""
     with reading(folder):
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def small_files_in(folder: Path) -> dict[str, bytes]:
+    """A model's tokenizer, its generation config and its code, but not its config."""
+    names = [x for x in file_names(folder) if any(fnmatchcase(x, each) for each in SMALL_FILES)]
+    names = [x for x in names if x not in (CONFIG, "metadata.json") and ".index." not in x]
+    with reading(folder):
+        return {name: (folder / name).read_bytes() for name in names}
 
 
 def pickled_models(names: Iterable[str]) -> list[str]:
@@ -106,7 +118,7 @@ def weights_file(
 ) -> Path | None:
     """The file that transformers would open, or else the folder's only candidate."""
     if config and config.get(EXPLICIT_WEIGHTS):
-        return _inside(folder, config[EXPLICIT_WEIGHTS], folder / CONFIG)
+        return inside(folder, config[EXPLICIT_WEIGHTS], folder / CONFIG)
     for name in (SINGLE, INDEX):
         if name in names:
             return folder / name
@@ -165,3 +177,15 @@ def read_folder(path: Path) -> tuple[dict[str, object] | None, dict[str, Stored]
     config = read_config(folder, names)
     file = weights_file(folder, names, config) if path.is_dir() or path.name == CONFIG else path
     return without_file_name(config), read_tensors(file) if file else None
+
+
+def state_folder(folder: Path) -> Path | None:
+    """That of the training state which was saved together with the folder's model, if any."""
+    names = file_names(folder)
+    has_model = any(".safetensors" in name for name in names)
+    index = weights_file(folder, names, read_config(folder, names)) if has_model else None
+    if index is None and POINTER in names:
+        index = folder / POINTER
+    metadata = read_json(index).get("metadata") if index and index.suffix == ".json" else None
+    name = metadata.get(INDEX_KEY) if isinstance(metadata, dict) else None
+    return inside(folder, name, index) if index and name else None

@@ -36,7 +36,8 @@ def load_checkpoint(
     has no place for are named in a warning.
 
     Args:
-        path: A folder, one safetensors file, a hub name, or a `Publisher`'s place.
+        path: A Hugging Face, DCP, Megatron or verl folder; one safetensors file; a hub name; or a
+            `Publisher`'s place.
         layout: Says how to cut, fuse and cast the stored tensors.
         rank: By default the layout's only rank, or else this process's where that is certain.
         into: A module or mapping to write in place. By default, new flat buffers on the CPU.
@@ -54,7 +55,8 @@ def load_checkpoint(
         >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
         tensor([2., 3.])
     """
-    contents = published(path, revision) or contents_of(locate(path, revision=revision))
+    contents = published(path, revision)
+    contents = contents or contents_of(locate(path, revision=revision), layout.model)
     patterns = None if only is None else [only] if isinstance(only, str) else list(only)
     return prepare_load(contents, path, layout, rank, into, patterns, progress=progress)()
 

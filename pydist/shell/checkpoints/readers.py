@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import Stored, headers_in
@@ -12,10 +12,15 @@ from pydist.core.formats.versions import MANIFESTS
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.contents import Contents
+from pydist.shell.checkpoints.dcp import read_dcp
 from pydist.shell.checkpoints.folder import PathLike, read_folder
 from pydist.shell.checkpoints.published import Published
+from pydist.shell.checkpoints.torch_dist import read_torch_dist
+from pydist.shell.checkpoints.verl import read_verl
 from pydist.shell.stores.history import History, is_url, store_at
+from pydist.shell.stores.local import Local
 from pydist.shell.stores.store import Store
 
 if TYPE_CHECKING:
@@ -51,12 +56,17 @@ def of_safetensors(
     return _Safetensors(config, None if stored is None else headers_in(stored), files, stored or {})
 
 
-READERS: list[Callable[[Path], Contents | None]] = [lambda path: of_safetensors(*read_folder(path))]
-"""Each returns None for a path that is not in its format. The last takes any."""
+Reader: TypeAlias = Callable[[Path, ModelSpec | None], Contents | None]
+"""It gets a folder and any model that the caller knows, and returns None for another format."""
+READERS: list[Reader] = [read_torch_dist, read_dcp, read_verl]
 
 
-def contents_of(path: Path) -> Contents:
-    return next(filter(None, (read(path) for read in READERS)))
+def contents_of(path: Path, model: ModelSpec | None = None) -> Contents:
+    """Where a folder has several formats, safetensors counts."""
+    if path.is_dir() and not holds_checkpoint(Local(path)):
+        for contents in filter(None, (read(path, model) for read in READERS)):
+            return contents
+    return of_safetensors(*read_folder(path))
 
 
 def holds_checkpoint(store: Store) -> bool:

@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import headers_in
 from pydist.core.formats.claims import contradictions
@@ -26,10 +24,8 @@ from pydist.shell.checkpoints.folder import CONFIG, file_names, pickled_models, 
 from pydist.shell.checkpoints.pretrained import module_behind
 from pydist.shell.checkpoints.reading import model_of_config
 from pydist.shell.sync.verification import unequal_replicas, vote_on_replicas
-from pydist.tensors.copying.memory import identity
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.weights.binding import Bound, Weights
-from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, pretrained_in
 from pydist.tensors.weights.transformers_mapping import trace_loading
 
@@ -37,7 +33,9 @@ _SAMPLE_NUMEL = 1 << 16
 """Enough of a tensor to tell two layers apart, at no cost to a save."""
 
 
-def vote_on_weights(ballot: Ballot, layout: Layout, weights: Weights | None, rank: int) -> None:
+def vote_on_weights(
+    ballot: Ballot, layout: Layout, weights: Weights | None, rank: int, *, has_state: bool
+) -> None:
     """Check the weights before the first file, and not at the last."""
     if has_adapters(weights):
         raise PydistError(
@@ -56,14 +54,8 @@ def vote_on_weights(ballot: Ballot, layout: Layout, weights: Weights | None, ran
             f"the layout has no place for the parameters {some(strays)}, which would be lost; "
             "if that is meant, pass a mapping without them"
         )
-    saved = {identity(tensor) for tensor in bound.found.values()} if bound.extras else set()
-    unsaved = [
-        str(name)
-        for name, value in bound.extras.items()
-        if value is not None and not str(name).endswith("_extra_state")
-        if not (isinstance(value, Tensor) and identity(local_tensor(value)) in saved)
-    ]
-    ballot.vote("unsaved", unsaved)
+    unsaved = [x for x in map(str, bound.unplaced()) if not x.endswith("_extra_state")]
+    ballot.vote("unsaved", [] if has_state else unsaved)
 
 
 def remarks_on_weights(ballot: Ballot, layout: Layout) -> Iterator[str]:

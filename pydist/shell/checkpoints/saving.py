@@ -8,6 +8,7 @@ import torch
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import saved_model
+from pydist.core.formats.training_state import PREFIX
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
@@ -75,8 +76,13 @@ def what_to_save(
     weights: Weights | None,
     dtype: object,
     folder: Path | None = None,
+    *,
+    has_state: bool = False,
 ) -> tuple[ModelSpec, Companions]:
-    """Collective. It checks the weights, and warns of what a save to `folder` would lose."""
+    """Collective. It checks the weights, and warns of what a save to `folder` would lose.
+
+    With `has_state`, what the layout has no place for is saved elsewhere.
+    """
     rank, first = channel.rank, layout.ranks[0]
     with channel.together() as ballot:
         name = None if dtype is None else dtype_name(dtype)
@@ -85,17 +91,17 @@ def what_to_save(
         if (last := max(layout.ranks)) >= channel.size:
             raise PydistError(f"the layout has rank {last}, but the group has {channel.size} ranks")
         ballot.vote("dtype", name)
-        vote_on_weights(ballot, layout, weights, rank)
+        vote_on_weights(ballot, layout, weights, rank, has_state=has_state)
         if rank == first:
             ballot.vote("companions", companions := companions_of(layout, weights, name))
-            config_json = companions.config_json
-            ballot.vote(
-                "remarks", [*remarks(folder, layout, weights, config_json)] if folder else []
-            )
+            said = [*remarks(folder, layout, weights, companions.config_json)] if folder else []
+            if folder and not has_state and any(folder.glob(f"{PREFIX}*")):
+                said.append(f"load_state will no longer read the training state in {folder}")
+            ballot.vote("remarks", said)
     for topic in ("the layout", "dtype"):
         ballot.require_same(topic)
     companions = ballot.tally("companions", Companions)[first]
-    said = (*ballot.tally("remarks", list[str])[first], *remarks_on_weights(ballot, layout))
+    said = [*ballot.tally("remarks", list[str])[first], *remarks_on_weights(ballot, layout)]
 
     with channel.together() as answer:
         for remark in said:

@@ -26,10 +26,11 @@ _BANNER_KEY = "size"
 class Connection:
     """A group made by `connect`. It is accepted wherever pydist takes `group=`."""
 
-    def __init__(self, session: Session, may_use_nccl: bool) -> None:
+    def __init__(self, session: Session, may_use_nccl: bool, *, is_side: bool = False) -> None:
         self._session: Session | None = session
         self._may_use_nccl = may_use_nccl
-        _connections.add(self)
+        if not is_side:  # That has the ranks of another group.
+            _connections.add(self)
 
     def rank(self) -> int:
         """This process's rank in the group."""

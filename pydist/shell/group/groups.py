@@ -7,6 +7,7 @@ for a group that the default world does not know.
 import os
 import threading
 from contextlib import suppress
+from datetime import timedelta
 from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError
+from pydist.shell.group.background import Turns
 from pydist.shell.group.connection import Connection, may_use_nccl, session_in
 from pydist.shell.group.session import Session
 from pydist.shell.group.timeouts import TIMEOUT
@@ -27,6 +29,7 @@ _NCCL_VARIABLES = ("CUMEM_ENABLE", "ALGO", "PROTO", "MIN_NCHANNELS", "MAX_NCHANN
 """Both ends of a link must set these alike."""
 _sessions: WeakKeyDictionary[ProcessGroup, Session] = WeakKeyDictionary()
 _making = threading.Lock()
+_alone = Turns()
 
 
 def resolve(group: Group | None) -> ProcessGroup | Connection | None:
@@ -63,6 +66,22 @@ def session_of(group: ProcessGroup | Connection) -> Session:
                 shares_store=True,
             )
         return _sessions[group]
+
+
+def side_turns(group: Group | None) -> Turns:
+    """Those of the calls that run on `side_group`."""
+    return _alone if (resolved := resolve(group)) is None else session_of(resolved).side().turns
+
+
+def side_group(group: Group | None, timeout: timedelta) -> Connection | None:
+    """Collective. The same ranks, for long work on the host that other calls must not wait for."""
+    if (resolved := resolve(group)) is None:
+        return None
+    side = session_of(resolved).side()
+    if side.gloo is None:  # Now, while the group's store is surely there.
+        side.turns.wait()
+        side.open(timeout)
+    return Connection(side, may_use_nccl=False, is_side=True)
 
 
 def device_backend(group: ProcessGroup | Connection, device: torch.device) -> dict[str, str] | None:

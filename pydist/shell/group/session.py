@@ -88,6 +88,17 @@ class Session:
         self._store: dist.Store | None = store
         self._host, self._shares_store = host, shares_store
         self._death: Verdict | None = None
+        self._side: Session | None = None
+
+    def side(self) -> "Session":
+        """A second one of the same ranks, whose calls do not wait for this one's."""
+        if self._side is None:
+            assert self._store is not None
+            store = dist.PrefixStore("side", self._store)
+            self._side = Session(
+                store, self.rank, self.size, self.timeout, self._host, shares_store=True
+            )
+        return self._side
 
     def open(self, timeout: timedelta) -> None:
         """Collective, unless the connections are there already."""
@@ -157,5 +168,7 @@ class Session:
     def close(self) -> None:
         """Not collective. Whoever still refers to the session holds no socket through it."""
         self.turns.wait()
+        if self._side:
+            self._side.close()
         self._abort()
         self.gloo = self.meeting = self._store = None

@@ -80,7 +80,7 @@ def loader(
     start_epoch: int = 0,
     group: Group | None = None,
     **kwargs: Any,
-) -> DataLoader[T]: ...
+) -> EpochLoader[T]: ...
 @overload
 def loader(
     dataset: Sized,
@@ -90,7 +90,7 @@ def loader(
     start_epoch: int = 0,
     group: Group | None = None,
     **kwargs: Any,
-) -> DataLoader[Any]: ...
+) -> EpochLoader[Any]: ...
 def loader(
     dataset: Dataset[Any] | Sized,
     *,
@@ -103,7 +103,8 @@ def loader(
 ) -> object:
     """A loader of this rank's samples.
 
-    It is cut over the ranks already, so do not pass it to `accelerator.prepare`.
+    It is cut over the ranks already, so do not pass it to `accelerator.prepare`. Unless `klass`
+    is given, it has `state_dict` and `load_state_dict`, and resumes mid-epoch at any size.
 
     Args:
         dataset: One with a length and indices.
@@ -138,8 +139,9 @@ def loader(
         share, as_int(seed, "seed", least=0), as_int(start_epoch, "start_epoch", least=0), drop_last
     )
     epochs.look_size = kwargs.get("batch_size") or 1
-    if shuffle and klass is DataLoader:
-        klass, epochs.look_size = EpochLoader, math.inf
+    if klass is DataLoader:
+        klass, epochs.look_size, epochs.shuffle = EpochLoader, math.inf, bool(shuffle)
+    has_epochs = shuffle or klass is EpochLoader
     return klass(
-        dataset, sampler=epochs if shuffle else sampling.evaluation_samples(*share), **kwargs
+        dataset, sampler=epochs if has_epochs else sampling.evaluation_samples(*share), **kwargs
     )

@@ -197,6 +197,16 @@ class Bound:
             return True
         return False
 
+    def unplaced(self) -> dict[str, Any]:
+        """The extras that have a value of their own."""
+        known = {identity(tensor) for tensor in self.found.values()} if self.extras else set()
+        return {
+            name: value
+            for name, value in self.extras.items()
+            if value is not None
+            if not (isinstance(value, Tensor) and identity(local_tensor(value)) in known)
+        }
+
     def stray_parameters(self) -> list[str]:
         """The extras that are parameters in their own right, and so ought to be in the layout."""
         extras = {n: v for n, v in self.extras.items() if isinstance(v, nn.Parameter) and v.numel()}
@@ -241,7 +251,8 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
     if (ids := list(map(id, dst.given))) == dst.checked.owned:
         return
-    own = [local_tensor(tensor) for tensor in (*module.parameters(), *module.buffers())]
+    # Megatron's DistributedDataParallel has a list called `buffers`.
+    own = [local_tensor(tensor) for tensor in (*module.parameters(), *nn.Module.buffers(module))]
     known = set(map(id, own))
     strangers = [(name, t) for name, t in dst.found.items() if id(t) not in known and t.numel()]
     strangers = [(name, tensor) for name, tensor in strangers if not name.endswith(PLUS_ONE)]

@@ -21,7 +21,7 @@ _WRAPPERS = {
 """Classes that hold a model as `module`. They go by name, so that none is imported."""
 
 
-def _is_a(module: object, names: Collection[str]) -> bool:
+def is_a(module: object, names: Collection[str]) -> bool:
     return any(kind.__name__ in names for kind in type(module).__mro__)
 
 
@@ -30,7 +30,7 @@ def _wraps(module: nn.Module) -> bool:
     if (inner := module._modules.get("module")) is None:
         return False
     is_bare = len(module._modules) == 1 and not module._parameters and not module._buffers
-    return _is_a(module, _WRAPPERS) or (is_bare and pretrained_in(inner) is not None)
+    return is_a(module, _WRAPPERS) or (is_bare and pretrained_in(inner) is not None)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -41,7 +41,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def pretrained_in(weights: object) -> Any:
     """The transformers model that `weights` is or wraps, if there is one."""
     inner = unwrapped(weights) if isinstance(weights, nn.Module) else None
-    return inner if _is_a(inner, ["PreTrainedModel"]) else None
+    return inner if is_a(inner, ["PreTrainedModel"]) else None
 
 
 def has_adapters(weights: object) -> bool:
@@ -57,7 +57,7 @@ def names_without_wrappers(weights: Weights, names: Collection[str]) -> dict[str
 
 def class_of(module: nn.Module) -> Any:
     """FSDP2 puts a class of its own in front of the module's."""
-    return type(module).__bases__[-1] if _is_a(module, ["FSDPModule"]) else type(module)
+    return type(module).__bases__[-1] if is_a(module, ["FSDPModule"]) else type(module)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

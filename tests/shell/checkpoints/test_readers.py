@@ -14,7 +14,7 @@ from tests.models import assert_same, expected, spec, weights
 
 class Halves(Contents):
     @classmethod
-    def read(cls, path):
+    def read(cls, path, model):
         if not (path / "halves.json").exists():
             return None
         config, shapes = json.loads((path / "halves.json").read_text())

@@ -1,0 +1,1 @@
+"""Saves and loads a whole training run."""

@@ -1,0 +1,257 @@
+"""Finds out what a training state consists of, and checks it. Its tensors are not yet read."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pydist.core.errors import PydistError
+from pydist.core.formats.checkpoint import saved_model
+from pydist.core.formats.training_state import MODEL, Entry, Kind, Listing, Settings
+from pydist.core.layouts.kinds.traced import Holding, traced_layout
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec, listed_model, stored_form
+from pydist.shell.checkpoints.companions import Companions
+from pydist.shell.checkpoints.saving import what_to_save
+from pydist.shell.group.channel import Channel
+from pydist.shell.state.placed import (
+    Layouts,
+    Located,
+    Placed,
+    arrangement_of,
+    dtypes_of,
+    kinds_in,
+    locate_slots,
+    padding_of,
+    place,
+    ranges_of,
+    retyped,
+)
+from pydist.tensors.adapters.merging import with_adapters_merged
+from pydist.tensors.training import optimizers
+from pydist.tensors.training.objects import access_to
+from pydist.tensors.training.values import to_file, to_text
+from pydist.tensors.weights.expected import local_tensor
+from pydist.tensors.weights.modules import has_adapters
+
+TOP = ""
+_Records = dict[str, dict[str, tuple[str, str]]]
+"""By module and logical name, the text of a group and of some scalars."""
+
+
+class Bundle(NamedTuple):
+    """Sharded tensors that become one safetensors folder."""
+
+    layout: Layout
+    model: ModelSpec
+    tensors: dict[str, Tensor]
+    companions: Companions = Companions()
+
+
+class Collected(NamedTuple):
+    listing: Listing
+    bundles: dict[str, Bundle]
+    """By their folders."""
+    files: dict[str, bytes]
+    """The values that this rank is the first to have."""
+
+
+def _settings(
+    name: str,
+    algorithms: list[str],
+    votes: list[tuple[list[str], dict[str, dict[str, tuple[int, int]]]]],
+) -> Settings:
+    records: _Records = {}
+    for texts, modules in votes:
+        for module, its in modules.items():
+            for tensor, (group, scalars) in its.items():
+                record = texts[group], texts[scalars]
+                if records.setdefault(module, {}).setdefault(tensor, record) != record:
+                    raise PydistError(f"the ranks differ in {name}'s settings or step for {tensor}")
+    groups, scalars_ = (
+        {
+            text: at
+            for at, text in enumerate(
+                dict.fromkeys(x[side] for its in records.values() for x in its.values())
+            )
+        }
+        for side in (0, 1)
+    )
+    return Settings(
+        algorithm="+".join(sorted(set(algorithms))),
+        groups=tuple(groups),
+        scalars=tuple(scalars_),
+        parameters={
+            module: {tensor: (groups[a], scalars_[b]) for tensor, (a, b) in its.items()}
+            for module, its in records.items()
+        },
+    )
+
+
+class _Collector:
+    """Every method is collective."""
+
+    def __init__(self, channel: Channel, folder: Path) -> None:
+        self._channel, self._folder = channel, folder
+        self.bundles: dict[str, Bundle] = {}
+        self.files: dict[str, bytes] = {}
+        self.modules: list[Placed] = []
+        self.padding: dict[str, dict[str, Tensor]] = {}
+
+    def _add(self, label: str | None, bundle: Bundle) -> str:
+        folder = (
+            TOP
+            if label is None
+            else f"{len(self.bundles)}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:80]}"
+        )
+        self.bundles[folder] = bundle
+        padding = padding_of(bundle.layout, self._channel.rank, bundle.tensors)
+        if padding := {key: view for key, view in padding.items() if view.any()}:
+            self.padding[folder] = padding
+        return folder
+
+    def _add_module(self, label: str | None, placed: Placed) -> str:
+        """A peft model's tensors keep the names that they have."""
+        weights = placed.bound.found if has_adapters(placed.weights) else placed.weights
+        folder = self._folder if label is None else None
+        _, companions = what_to_save(
+            self._channel, placed.layout, weights, None, folder, has_state=True
+        )
+        model = saved_model(placed.layout, None, (), ())
+        return self._add(label, Bundle(placed.layout, model, dict(placed.bound.found), companions))
+
+    def values(self, name: str, value: object) -> tuple[tuple[str, ...], dict[str, Tensor]]:
+        """The ranks' files, and the DTensors that are not in them."""
+        with self._channel.together():
+            data, sharded = to_file(value, name)
+        own = f"{hashlib.sha256(data).hexdigest()[:32]}.values"
+        files = self._channel.gather(own, str)
+        if files.index(own) == self._channel.rank:
+            self.files[own] = data
+        return tuple(files[:1] if len(set(files)) == 1 else files), sharded
+
+    def module(self, placed: Placed) -> Entry:
+        self.modules.append(placed)
+        is_top = placed.name == MODEL and not has_adapters(placed.weights)
+        folder = self._add_module(None if is_top else placed.name, placed)
+        if placed.name == MODEL and not is_top:
+            with self._channel.together():
+                merged = with_adapters_merged(placed.weights)
+            self._add_module(None, place(self._channel, MODEL, merged, None, None))
+        extras = {
+            x: its
+            for x, its in placed.bound.unplaced().items()
+            if not isinstance(its, Tensor) or its.numel()
+        }
+        return Entry(
+            kind="module", values=self.values(placed.name, extras)[0], tensors=folder or None
+        )
+
+    def other(self, name: str, kind: Kind, value: object) -> Entry:
+        with self._channel.together():
+            value = access.get() if (access := access_to(value)) else value
+        files, sharded = self.values(name, value)
+        if not any(self._channel.gather(bool(sharded), bool)):
+            return Entry(kind=kind, values=files)
+        folder = self._add_module(name, place(self._channel, name, sharded, None, None))
+        return Entry(kind=kind, values=files, tensors=folder)
+
+    def _moment(self, label: str, placed: Placed, moment: list[tuple[Located, Tensor]]) -> str:
+        channel = self._channel
+        with channel.together() as ballot:
+            ballot.vote("dtypes", dtypes_of(moment))
+            ballot.vote("is divided", any(at.slot.first is not None for at, _ in moment))
+        dtypes = {
+            name: x for its in ballot.values("dtypes", dict[str, str]) for name, x in its.items()
+        }
+        shapes = placed.layout.model.shapes
+        model = listed_model(
+            {name: (x, dtypes[name]) for name, x in shapes.items() if name in dtypes}
+        )
+        if any(ballot.values("is divided", bool)):
+            with channel.together():
+                own = [ranges_of(placed, moment)] if moment else []
+            held = {
+                rank: its[0] for rank, its in enumerate(channel.gather(own, list[Holding])) if its
+            }
+            seats = {rank: seat for seat, rank in enumerate(held)}
+            layout = traced_layout(stored_form(placed.layout.model), [*held.values()], seats)
+        else:
+            layout = retyped(placed.layout, dtypes)
+        return self._add(
+            label, Bundle(layout, model, {at.name: local_tensor(x) for at, x in moment})
+        )
+
+    def optimizer(self, name: str, optimizer: object) -> Entry:
+        moments: dict[tuple[str, str], list[tuple[Located, Tensor]]] = {}
+        with self._channel.together() as ballot:
+            texts, groups, records = (
+                dict[str, int](),
+                dict[int, str](),
+                dict[str, dict[str, list[int]]](),
+            )
+            for at in locate_slots(name, slots := optimizers.slots_of(optimizer), self.modules):
+                its, scalars = at.slot.split(at.name)
+                for key, tensor in its.items():
+                    moments.setdefault((at.placed.name, key), []).append((at, tensor))
+                if id(group := at.slot.group) not in groups:
+                    groups[id(group)] = to_text(optimizers.hyperparameters(group), name)
+                record = groups[id(group)], to_text(dict(sorted(scalars.items())), at.name)
+                numbers = [texts.setdefault(text, len(texts)) for text in record]
+                for tensor_name in at.logical:
+                    if (
+                        records.setdefault(at.placed.name, {}).setdefault(tensor_name, numbers)
+                        != numbers
+                    ):
+                        raise PydistError(f"{name} treats the parts of {tensor_name} differently")
+            ballot.vote("records", (list(texts), records))
+            ballot.vote("keys", sorted(moments))
+            ballot.vote("algorithms", sorted(set(map(optimizers.algorithm_of, slots))))
+        algorithms = [x for its in ballot.values("algorithms", list[str]) for x in its]
+        settings = _settings(
+            name,
+            algorithms,
+            ballot.values("records", tuple[list[str], dict[str, dict[str, tuple[int, int]]]]),
+        )
+        folders: dict[str, dict[str, str]] = {}
+        for module, key in sorted(set().union(*ballot.values("keys", list[tuple[str, str]]))):
+            placed = next(each for each in self.modules if each.name == module)
+            folder = self._moment(f"{name}.{module}.{key}", placed, moments.get((module, key), []))
+            folders.setdefault(module, {})[key] = folder
+        scalers = [scaler.state_dict() for scaler in optimizers.scalers_of(optimizer)]
+        return Entry(
+            kind="optimizer",
+            values=self.values(name, scalers[:1])[0],
+            moments=folders,
+            settings=settings,
+        )
+
+
+def collect(
+    channel: Channel,
+    folder: Path,
+    state: Mapping[str, object],
+    layout: Layouts | None,
+    model: ModelSpec | None,
+) -> Collected:
+    """Collective."""
+    kinds, collector, entries = kinds_in(channel, state, layout), _Collector(channel, folder), {}
+    for name in (name for name, kind in kinds.items() if kind == "optimizer"):
+        optimizers.gather_parameters(state[name])
+    for name in (name for name, kind in kinds.items() if kind == "module"):
+        entries[name] = collector.module(place(channel, name, state[name], layout, model))
+    for name, kind in kinds.items():
+        if kind == "optimizer":
+            entries[name] = collector.optimizer(name, state[name])
+        elif kind != "module":
+            entries[name] = collector.other(name, kind, state[name])
+    listing = Listing(
+        size=channel.size,
+        arrangement=arrangement_of(channel, collector.modules),
+        entries=entries,
+        padding=collector.values("the padding", collector.padding)[0],
+    )
+    return Collected(listing, collector.bundles, collector.files)

@@ -1,0 +1,1 @@
+"""Reads and sets the state of optimizers, generators and other objects, on one rank."""

@@ -1,0 +1,293 @@
+"""Checkpoints that DCP, megatron-core and verl have really written."""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import typing
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import pydist
+from pydist import PydistError, cli, load_state
+from tests import ranks
+from tests.models import assert_same, expected, transformers_model
+from tests.shell.state.trainers import DENSE, SPARSE, Fsdp, Megatron, pretend_cuda, unbroken
+from tests.stacks import site, use_without_ray
+from tests.stacks.engines import STACKS
+
+pytestmark = pytest.mark.slow
+MODELS = {"dense": DENSE, "sparse": SPARSE}
+
+
+def schedule(trainer):
+    return torch.optim.lr_scheduler.MultiStepLR(trainer.optimizer, [7, 9])
+
+
+def stepped(trainer):
+    for step in range(2):
+        trainer.step(step)
+    return trainer
+
+
+def write_dcp(folder):
+    for name, values in MODELS.items():
+        model, optimizer = get_state_dict(
+            (trainer := stepped(Fsdp(values))).model, trainer.optimizer
+        )
+        state = {"app": {"model": model, "optim": optimizer}, "scheduler": schedule(trainer)}
+        dcp.save(state | {"step": 2}, checkpoint_id=folder / f"dcp-{name}")
+    dcp.save(model, checkpoint_id=folder / "dcp-bare")
+
+
+def write_megatron(folder):
+    pretend_cuda()
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = torch.multiprocessing.get_context = lambda *_: fork
+    from megatron.core import dist_checkpointing
+
+    for name, values, options, kind in [
+        ("dense", DENSE, {"tp": 2}, "fully_reshardable"),
+        ("sparse", SPARSE, {"ep": 2, "is_spread": False}, None),
+        ("buckets", DENSE, {"pp": 2}, "dp_reshardable"),
+    ]:
+        trainer = stepped(Megatron(values, **options))
+        state = {"model": trainer.model[0].module.sharded_state_dict(), "iteration": 2}
+        metadata = {"distrib_optim_sharding_type": kind} if kind else {}
+        state["optimizer"] = trainer.optimizer.sharded_state_dict(state, metadata=metadata)
+        state["args"] = argparse.Namespace(params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
+        (folder / f"megatron-{name}").mkdir(exist_ok=True)
+        dist_checkpointing.save(state, folder / f"megatron-{name}", validate_access_integrity=False)
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
+def write(rank, folder):
+    write_dcp(folder)
+    write_megatron(folder)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    ranks.run(2, write, folder := tmp_path_factory.mktemp("foreign"))
+    for name, values in MODELS.items():
+        transformers_model(values).save_pretrained(folder / name)
+        (folder / name / "tokenizer.json").write_text("{}")
+    return folder
+
+
+def check_weights(folder, config, out, dtype):
+    """In an engine's layout, and converted for transformers."""
+    model = pydist.read_model(config)
+    full = {name: x.to(dtype) for name, x in unbroken(model, 2).items()}
+    layout = pydist.VllmLayout(model=model, tp=2, dtype=dtype)
+    for rank in layout.ranks:
+        got = dict(pydist.load_checkpoint(folder, layout, rank=rank))
+        torch.testing.assert_close(got, expected(full, layout, rank))
+    assert cli.main(["convert", str(folder), str(out), "--model", str(config)]) == 0
+    opened = transformers.AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(opened.state_dict(), expected(full, pydist.layout_of(opened), 0))
+    assert opened.dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["dcp-dense", "dcp-sparse", "megatron-dense", "megatron-sparse"])
+def test_it_loads_converts_and_resumes_in_one_process(saved, name, tmp_path):
+    writer, kind = name.split("-")
+    dtype = torch.float32 if writer == "dcp" else torch.bfloat16
+    check_weights(saved / name, saved / kind, tmp_path, dtype)
+    assert sorted(os.listdir(tmp_path))[-1] == "tokenizer.json"
+    trainer = Fsdp(MODELS[kind], 1)
+    if writer == "dcp":
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(trainer.optimizer, [1])
+        assert load_state(saved / name, trainer.state | {"scheduler": scheduler}) == {"step": 2}
+        assert scheduler.milestones == {7: 1, 9: 1}
+    else:
+        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+            assert load_state(saved / name, trainer.state) == {"iteration": 2}
+    trainer.step(2)
+    trainer.assert_is_unbroken(3)
+
+
+@ranks.on_ranks(4)
+def test_megatron_resumes_from_either_in_another_cut(rank, saved):
+    pretend_cuda()
+    warnings.filterwarnings("ignore", ".*also has (args|scheduler)")
+    for name, options in [
+        ("megatron-dense", {"pp": 2}),
+        ("megatron-sparse", {"ep": 4}),
+        ("dcp-sparse", {"tp": 2, "ep": 2}),
+    ]:
+        trainer = Megatron(MODELS[name.split("-")[1]], 1, **options)
+        load_state(saved / name, trainer.state, layout=trainer.layout)
+        trainer.step(2)
+        trainer.assert_is_unbroken(3)
+
+
+def test_a_model_is_read_with_no_torch_and_quantised_from_any_offset(saved, tmp_path):
+    script = "import sys, pydist; model = pydist.read_model(sys.argv[1])"
+    script += "; print(len(model.shapes), 'torch' in sys.modules)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, saved / "dcp-dense"])
+        == b"25 False\n"
+    )
+    model = pydist.read_model(saved / "sparse")
+    coded = pydist.TorchLayout(model=model, dtype="float16").quantized(
+        pydist.BlockFp8(block=(4, 4))
+    )
+    assert (
+        cli.main(["convert", str(saved / "dcp-bare"), str(tmp_path), f"--model={saved / 'sparse'}"])
+        == 0
+    )
+    assert_same(
+        pydist.load_checkpoint(saved / "dcp-bare", coded), pydist.load_checkpoint(tmp_path, coded)
+    )
+
+
+def test_what_cannot_be_read_is_refused_by_name(saved):
+    with pytest.raises(PydistError, match="is Megatron's, and has no config"):
+        pydist.read_model(saved / "megatron-dense")
+    with pytest.raises(PydistError, match="no optimizer state by parameter"):
+        load_state(saved / "megatron-buckets", Fsdp(DENSE).state)
+    for changes, message in [
+        (
+            {"intermediate_size": 24},
+            r"linear_fc1.weight as \(96, 32\), and the model's config gives",
+        ),
+        ({"num_hidden_layers": 1}, "has decoder.layers.1.* which the model's config lacks"),
+        ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
+    ]:
+        layout = pydist.TorchLayout(model=pydist.ModelSpec.from_hf_config(DENSE | changes))
+        with pytest.raises(PydistError, match=message):
+            pydist.load_checkpoint(saved / "megatron-dense", layout)
+    tied = pydist.ModelSpec.from_hf_config(SPARSE | {"tie_word_embeddings": True})
+    with pytest.raises(PydistError, match="lm_head.weight differs from model.embed_tokens.weight"):
+        pydist.load_checkpoint(saved / "dcp-sparse", pydist.TorchLayout(model=tied))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_pickle_that_names_anything_else_runs_nothing(saved, tmp_path):
+    trap, model = Trap(tmp_path / "sprung"), torch.nn.Linear(2, 2)
+    for name in ("metadata", "value", "verl"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "metadata" / ".metadata").write_bytes(pickle.dumps(trap))
+    dcp.save({"model": model.state_dict(), "step": trap}, checkpoint_id=tmp_path / "value")
+    torch.save({"weight": trap}, tmp_path / "verl" / "model_world_size_1_rank_0.pt")
+    for name in ("metadata", "value", "verl"):
+        with pytest.raises(PydistError, match=f"{name}/.*it names posix.mkdir, and pydist runs no"):
+            load_state(tmp_path / name, {"model": model})
+    assert not trap.path.exists()
+
+
+def test_a_damaged_file_is_an_error_and_never_a_crash(saved, tmp_path):
+    folder = shutil.copytree(saved / "dcp-bare", tmp_path / "copy")
+    layout = pydist.TorchLayout(model=pydist.read_model(saved / "sparse"))
+    files = {path: path.read_bytes() for path in sorted(folder.iterdir())}
+    for path, data in files.items():
+        for damage in (lambda path=path, data=data: path.write_bytes(data[:-99]), path.unlink):
+            damage()
+            with pytest.raises(PydistError, match=f"{path.name}|no safetensors file"):
+                pydist.load_checkpoint(folder, layout)
+        path.write_bytes(data)
+
+    @settings(max_examples=settings.default.max_examples)
+    @given(st.sampled_from(sorted(files)), st.floats(0, 0.999), st.integers(0, 90))
+    def check(path, place, byte):
+        data, at = files[path], int(place * len(files[path]))
+        path.write_bytes(data[:at] + bytes([byte]) + data[at + 1 :])
+        with contextlib.suppress(PydistError), warnings.catch_warnings(action="ignore"):
+            assert pydist.load_checkpoint(folder, layout).keys() == layout.shapes(0).keys()
+        path.write_bytes(data)
+
+    check()
+
+
+def write_verl(rank, folder):
+    use_without_ray("verl")
+    from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager as Manager
+
+    trainer = stepped(Fsdp(DENSE))
+    torch.manual_seed(rank)
+    Manager(trainer.model, trainer.optimizer, schedule(trainer)).save_checkpoint(
+        str(folder / "fsdp2")
+    )
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("d", "t"))
+    model = transformers_model(DENSE)
+    parallelize_module(model.model.layers[0].mlp, mesh["t"], {"up_proj": ColwiseParallel()})
+    fsdp.fully_shard(model, mesh=mesh["d"])
+    Manager(model, torch.optim.AdamW(model.parameters())).save_checkpoint(str(folder / "cut twice"))
+    options = {"device_id": torch.device("cpu"), "device_mesh": dist.init_device_mesh("cpu", (4,))}
+    model = fsdp.FullyShardedDataParallel(transformers_model(DENSE), **options)
+    Manager(model, torch.optim.AdamW(model.parameters())).save_checkpoint(str(folder / "fsdp1"))
+
+
+def resume_verl(rank, folder):
+    trainer, generator = Fsdp(DENSE, 1), torch.Generator()
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(trainer.optimizer, [1])
+    with pytest.warns(UserWarning, match="rng.cpu differed|also has rng.numpy, rng.random"):
+        load_state(folder, trainer.state | {"scheduler": scheduler, "rng.cpu": generator})
+    assert (scheduler.milestones, generator.initial_seed()) == ({7: 1, 9: 1}, rank)
+    trainer.step(2)
+    trainer.assert_is_unbroken(3)
+
+
+@pytest.mark.stacks
+@pytest.mark.skipif("verl" not in STACKS, reason="not asked for")
+def test_verls_files(tmp_path):
+    ranks.run(4, write_verl, tmp_path)
+    check_weights(
+        tmp_path / "fsdp2", tmp_path / "fsdp2" / "huggingface", tmp_path / "out", torch.float32
+    )
+    ranks.run(3, resume_verl, tmp_path / "fsdp2")
+    for name in ("cut twice", "fsdp1"):
+        got = pydist.load_checkpoint(
+            tmp_path / name, pydist.TorchLayout(model=pydist.read_model(tmp_path / name))
+        )
+        assert_same(got, transformers_model(DENSE).state_dict())
+    with pytest.raises(PydistError, match="FSDP1's flat ones cannot be read"):
+        load_state(tmp_path / "fsdp1", Fsdp(DENSE).state)
+    (tmp_path / "fsdp2" / "model_world_size_4_rank_2.pt").unlink()
+    with pytest.raises(PydistError, match="model_world_size_4_rank_2.pt is missing"):
+        pydist.read_model(tmp_path / "fsdp2")
+
+
+def write_newer_megatron(rank, folder):
+    sys.path[:0] = site("bridge")
+    vars(typing).setdefault("override", lambda method: method)
+    warnings.warn = lambda *_, **__: None  # It is given arguments of Python 3.12.
+    write_megatron(folder)
+
+
+@pytest.mark.stacks
+@pytest.mark.wide
+@pytest.mark.skipif("bridge" not in STACKS, reason="not asked for")
+def test_the_files_of_a_newer_megatron(saved, tmp_path):
+    ranks.run(2, write_newer_megatron, tmp_path)
+    for kind, values in MODELS.items():
+        check_weights(tmp_path / f"megatron-{kind}", saved / kind, tmp_path / kind, torch.bfloat16)
+        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+            load_state(tmp_path / f"megatron-{kind}", (trainer := Fsdp(values, 1)).state)
+        trainer.step(2)
+        trainer.assert_is_unbroken(3)

@@ -1,0 +1,75 @@
+"""`pydist.loader` goes on mid-epoch at any size."""
+
+import itertools
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pydist
+
+
+class Counted:
+    def __init__(self, size):
+        self.size, self.read = size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return index
+
+
+def loaders(data, size, **options):
+    for rank in range(size):
+        with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size)):
+            yield pydist.loader(data, **options)
+
+
+def samples(batches):
+    return [sample for batch in batches for sample in batch.tolist()]
+
+
+@given(
+    st.integers(1, 60),
+    st.lists(st.tuples(*[st.integers(1, 4)] * 2, st.integers(0, 3)), max_size=3),
+    st.booleans(),
+)
+def test_no_sample_is_repeated_skipped_or_read_in_vain(count, stops, shuffle):
+    data, state, seen = Counted(count), None, []
+    for size, batch_size, steps in [*stops, (1, 2, None)]:
+        if steps is not None and len(seen) + size * batch_size * steps > count:
+            continue
+        ranks = list(loaders(data, size, shuffle=shuffle, batch_size=batch_size, seed=len(seen)))
+        for loader in ranks:
+            if state:
+                loader.load_state_dict(state)
+            seen += samples(itertools.islice(loader, steps))
+        state, *others = (loader.state_dict() for loader in ranks)
+        assert others == [state] * (size - 1)
+    assert sorted(seen) == sorted(data.read) == list(range(count))
+    assert (state["epoch"], state["taken"]) == (1, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_samples_that_workers_drew_ahead_and_looks_do_not_count(workers):
+    options = {"shuffle": True, "batch_size": 2, "num_workers": workers}
+    first, second = (pydist.loader(range(20), seed=seed, **options) for seed in (0, 1))
+    list(first)
+    batches = iter(first)
+    assert len(samples(itertools.islice(batches, 3))) == 6
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    assert samples(second) == samples(batches)
+    assert samples(second) == samples(first)
+
+
+def test_another_dataset_is_refused():
+    state = pydist.loader(range(5)).state_dict()
+    with pytest.raises(pydist.PydistError, match="has samples=6, and was saved with 5"):
+        pydist.loader(range(6)).load_state_dict(state)
