@@ -91,11 +91,10 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
             "a plain write": lambda: _write_plainly(new().with_suffix(f".{rank}"), nbytes),
         }
     )
-    spare = [torch.zeros_like(tensor) for tensor in tensors]
+    first, second = (torch.ones(nbytes, dtype=torch.uint8) for _ in range(2))
 
     def memcpy() -> None:
-        for copy, tensor in zip(spare, tensors, strict=True):
-            ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+        ctypes.memmove(first.data_ptr(), second.data_ptr(), nbytes)
 
     aside: Any = dist.new_group()
 

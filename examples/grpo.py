@@ -2,12 +2,14 @@
 
     torchrun --nproc-per-node 2 examples/grpo.py http://localhost:8000
 
-The reward is for short answers. `make demo-rl` also starts the server.
+The reward is for short answers. With --save, it can be stopped and go on with any number of ranks.
+`make demo-rl` also starts the server.
 """
 
 import argparse
 import json
 import urllib.request
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +60,9 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument(
+        "--save", type=Path, help="a folder to save each step to, and to resume from"
+    )
     options = parser.parse_args()
     with pydist.process_group() as here:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -68,9 +73,12 @@ def main() -> None:
         for part in (*model.model.layers, model):
             fully_shard(part, mesh=mesh)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+        state, first = {"model": model, "optimizer": optimizer}, 0
+        if options.save and (options.save / "config.json").exists():
+            first = pydist.load_state(options.save, state)["step"]
 
         with pydist.connect_engines(options.url, model, delta=True) as engines:
-            for step in range(options.steps):
+            for step in range(first, options.steps):
                 sync = engines.update(version=step).metrics()
 
                 chat = [{"role": "user", "content": QUESTIONS[here.rank % len(QUESTIONS)]}]
@@ -78,6 +86,8 @@ def main() -> None:
                 metrics = pydist.average(learn(model, options.url, prompt["input_ids"], 9 * step))
                 optimizer.step()
                 optimizer.zero_grad()
+                if options.save:
+                    pydist.save_state(options.save, state | {"step": step + 1}, background=True)
                 if here.is_master:
                     print(
                         f"step {step}: reward {metrics['reward']:.2f}, "

@@ -55,6 +55,9 @@ def train(module: nn.Module, samples: Dataset[int]) -> None:
     layout = pydist.TorchLayout(model=model, dtype=torch.bfloat16, dtypes={"w": torch.float32})
     assert_type(layout.dtype, str | None)
     assert_type(pydist.average(torch.ones(2), group=dist.new_group([0])), list[float])
-    assert_type(pydist.loader(samples, batch_size=2), DataLoader[int])
+    batches: DataLoader[int] = (resumable := pydist.loader(samples, batch_size=2))
+    assert_type(resumable.state_dict(), dict[str, int])
+    pydist.save_state("run", {"model": module, "data": batches}, background=True).wait()
+    assert_type(pydist.Publisher("place", module).publish(1).nbytes, int)
     with pydist.wrap_ddp(module).no_sync():
         pydist.barrier(group=dist.group.WORLD)

@@ -30,7 +30,14 @@ from pydist.shell.group.channel import collective
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.devices import device_identity, get_current_device
 from pydist.shell.group.identity import host_identity
-from pydist.shell.sync.resharder import Resharder, distrust, free_staging, run_after, spoil, staging
+from pydist.shell.sync.resharder import (
+    Resharder,
+    distrust,
+    first_half,
+    free_staging,
+    run_after,
+    spoil,
+)
 from pydist.tensors.buffers.params import allocate
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.warning import warn
@@ -178,9 +185,9 @@ class EngineSync:
         elif self._mirrors.begin(self._receiver.begin):
             self.spoil()
 
-    def staging(self, source: Bound | None) -> Callable[[], None]:
+    def first_half(self, source: Bound | None) -> Callable[[], None]:
         """With `delta`, the collective call that comes before `run`. Any thread may make it."""
-        return staging(self._direct, source, self._places) if self._direct else lambda: None
+        return first_half(self._direct, source, self._places) if self._direct else lambda: None
 
     def spoil(self) -> None:
         """The weights are about to change or to go, and must not be read."""

@@ -25,7 +25,7 @@ class Worker:
         self._receiver, self._number = receiver, number
         self._sync: EngineSync | None = None
         self._rank = 0
-        self._staging: Future[None] | None = None
+        self._first_half: Future[None] | None = None
 
     def obey(self, order: Order, *, has_slept: bool = False) -> WorkerReport:
         """A join, a stage, a write or a leave. It never raises."""
@@ -40,7 +40,7 @@ class Worker:
                         self._join(order.invitation)
                 elif sync and order.name == "stage":
                     self._await_staging()
-                    self._staging = meanwhile(partial(self._stage, sync.staging(None)))
+                    self._first_half = meanwhile(partial(self._stage, sync.first_half(None)))
                 elif sync:
                     self._await_staging()
                     sync.run(None, order.verify, has_slept=has_slept)
@@ -62,7 +62,7 @@ class Worker:
 
     def _await_staging(self) -> None:
         """The trainer's half has ended by the time that another order comes."""
-        staging, self._staging = self._staging, None
+        staging, self._first_half = self._first_half, None
         if staging:
             staging.result()
 
@@ -84,7 +84,7 @@ class Worker:
 
     def leave(self) -> None:
         self.spoil()
-        sync, staging, self._sync, self._staging = self._sync, self._staging, None, None
+        sync, staging, self._sync, self._first_half = self._sync, self._first_half, None, None
         if sync and staging:  # It may be waiting for a trainer that has stalled.
             staging.add_done_callback(lambda _: sync.close())
         elif sync:

@@ -200,6 +200,9 @@ class Server:
 
 def tiny_server(folder, kind, *flags, stack=None):
     build(kind.removesuffix("-fp8"), 0).save_pretrained(model := folder / "model")
+    if kind == "gemma2":  # A training state opens as it is.
+        optimizer = torch.optim.Adagrad((module := build(kind, 0)).parameters())
+        pydist.save_state(model := folder / "state", {"model": module, "optimizer": optimizer})
     if kind.endswith("-fp8"):
         convert(folder / "model", model := folder / "fp8", None, FP8_SCHEME)
     return Server(folder, model, "--skip-tokenizer-init", "--dtype=float32", *flags, stack=stack)

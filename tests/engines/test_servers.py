@@ -281,6 +281,8 @@ def test_an_engine_is_killed_midway_and_comes_back(llamas):
 
 @pytest.mark.parametrize(("index", "kind"), [(0, "gemma2"), (1, "qwen3_moe")])
 def test_fsdp2_into_native_models(others, index, kind):
+    if kind == "gemma2":  # It was started on a saved training state.
+        assert_serves(others[index].url, build(kind, 0))
     ranks.run(2, train, kind, others[index].url)
 
 

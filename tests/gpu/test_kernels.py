@@ -214,6 +214,34 @@ def test_a_checkpoint_goes_to_the_card_and_back(device, tmp_path):
     assert_same(to_device(dict(into), "cpu"), expected(full, layout, 1))
 
 
+def test_a_run_on_the_card_is_published_saved_and_resumed(device, tmp_path):
+    def trainer(seed):
+        model = torch.nn.ParameterDict({"w": torch.full((300, 70), float(seed), device=device)})
+        return model, {
+            "model": model,
+            "optimizer": torch.optim.SGD(model.parameters(), 0.1, 0.9, foreach=False),
+        }
+
+    def step(model, state):
+        model["w"].grad = torch.zeros_like(model["w"])
+        model["w"].grad[0] = 1
+        state["optimizer"].step()
+
+    first, second = trainer(1), trainer(2)
+    with pydist.Publisher(tmp_path / "run", first[0], dtype="float16") as publisher:
+        publisher.publish(0)
+        step(*first)
+        started = pydist.save_state(tmp_path / "state", first[1], background=True)
+        step(*first)
+        assert not publisher.publish(1).is_anchor
+    started.wait()
+    pydist.load_state(tmp_path / "state", second[1])
+    step(*second)
+    assert second[0]["w"].equal(first[0]["w"])
+    pydist.load_checkpoint(tmp_path / "run", pydist.layout_of(second[0]), into=second[0])
+    assert second[0]["w"].equal(first[0]["w"].half().float())
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_wrong_bit_that_nothing_mends_is_an_error(afresh, monkeypatch, device, verify):
     def spoil(_, run):

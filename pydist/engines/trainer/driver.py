@@ -182,7 +182,7 @@ class Driver:
                 replies |= self._send(step.orders)
             if step.name == "stage":
                 fault = self._attempt(
-                    step, tally, lambda: self._syncs[step.connection].staging(source)()
+                    step, tally, lambda: self._syncs[step.connection].first_half(source)()
                 )
             if step.name == "write":
                 tally.has_written = True

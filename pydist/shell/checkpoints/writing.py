@@ -6,8 +6,9 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.draft import Draft, drafting
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.waves import Waves, slices_in, writers_of
+from pydist.shell.group.background import Turns
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.collectives import appears
 from pydist.shell.stores.history import History, is_url
@@ -45,7 +47,8 @@ class Writer:
             storage.empty(load_bytes + BLOCK_BYTES, torch.uint8, "cpu") for _ in range(2)[:loads]
         )
         self._buffers = deque(buffer[-buffer.data_ptr() % BLOCK_BYTES :] for buffer in buffers)
-        self._thread, self._writes = ThreadPoolExecutor(1), deque[Future[None]]()
+        # Not an executor, which takes no work once a script has ended before its save.
+        self._turns, self._writes = Turns(), deque[Future[None]]()
         self._open, self._has_failed = ExitStack(), False
 
     def lay_out(self, load: Load) -> dict[str, Tensor]:
@@ -55,7 +58,9 @@ class Writer:
 
     def write(self, load: Load, path_of: Callable[[int], Path]) -> None:
         """Start on the load that was laid out last."""
-        self._writes.append(self._thread.submit(self._write, load, self._buffers[0], path_of))
+        self._writes.append(
+            self._turns.start(partial(self._write, load, self._buffers[0], path_of))
+        )
         self._buffers.rotate()
 
     def wait(self, but: int = 0) -> None:
@@ -64,7 +69,7 @@ class Writer:
             self._writes.popleft().result()
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._turns.wait()
         with suppress(OSError):
             self._open.close()
 

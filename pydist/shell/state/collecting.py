@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import saved_model
 from pydist.core.formats.training_state import MODEL, Entry, Kind, Listing, Settings
 from pydist.core.layouts.kinds.traced import Holding, traced_layout
@@ -146,9 +146,11 @@ class _Collector:
             for x, its in placed.bound.unplaced().items()
             if not isinstance(its, Tensor) or its.numel()
         }
-        return Entry(
-            kind="module", values=self.values(placed.name, extras)[0], tensors=folder or None
-        )
+        files, sharded = self.values(placed.name, extras)
+        with self._channel.together():
+            if sharded:
+                raise PydistError(f"the layout has no place for the DTensors {some(sharded)}")
+        return Entry(kind="module", values=files, tensors=folder or None)
 
     def other(self, name: str, kind: Kind, value: object) -> Entry:
         with self._channel.together():

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
@@ -179,7 +180,8 @@ class MegatronState(ForeignState):
             steps += [part.get("state", {}).get("common_step") for part in parts]
             if len(counts := {int(step) for step in steps if step is not None}) > 1:
                 raise PydistError(f"its groups are at different steps: {some(sorted(counts))}")
-        record = Record([*map(hyperparameters, groups)], {"step": counts.pop()} if counts else {})
+        scalars = {"step": torch.tensor(float(counts.pop()), device="cpu")} if counts else {}
+        record = Record([*map(hyperparameters, groups)], scalars)
         contents = {key: self._contents.having(tensors) for key, tensors in moments.items()}
         records = {x: record for its in contents.values() for x in its.headers or ()}
         scaler = next((node["grad_scaler"] for node in nodes if "grad_scaler" in node), None)

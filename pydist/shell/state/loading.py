@@ -63,7 +63,8 @@ class _Loader:
             for placed in self._modules:
                 self._restorer.module(placed)
                 extras = self._saved.extras(placed.name)
-                found, own = extras.read(self._channel.rank), placed.bound.extras
+                found = extras.read(self._channel.rank)
+                own = placed.bound.extras if isinstance(placed.weights, nn.Module) else {}
                 kept = {
                     x: found[x] for x in found if x in own and (self._is_same or not extras.differs)
                 }

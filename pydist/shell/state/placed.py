@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from pydantic import ValidationError
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from pydist.core.geometry.pieces import PADDING
 from pydist.core.geometry.runs import run_of
 from pydist.core.layouts.kinds.recut import Cutting, recut
 from pydist.core.layouts.kinds.traced import Held, Holding
-from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.layouts.layout import Layout, digest_of, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
 from pydist.shell.group.channel import Channel
@@ -25,6 +26,7 @@ from pydist.tensors.training.objects import kind_of
 from pydist.tensors.training.optimizers import Slot
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import PLUS_ONE, Bound, Weights
+from pydist.tensors.weights.describing import placed_entries
 from pydist.tensors.weights.expected import local_tensor
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
@@ -165,6 +167,29 @@ def layout_for(name: str, layout: Layouts | None) -> Layout | None:
     return ({MODEL: layout} if isinstance(layout, Layout) else layout or {}).get(name)
 
 
+def first_module(values: Iterable[object]) -> nn.Module | None:
+    chunks = (x[0] if isinstance(x, list | tuple) and x else x for x in values)
+    return next((chunk for chunk in chunks if isinstance(chunk, nn.Module)), None)
+
+
+_layouts: WeakKeyDictionary[nn.Module, tuple[object, Layout]] = WeakKeyDictionary()
+"""Each with all that it was read from. Tracing a model takes longer than copying its state."""
+
+
+def _layout_of(
+    channel: Channel, owner: nn.Module | None, weights: Weights, model: ModelSpec | None
+) -> Layout:
+    with channel.together() as ballot:
+        facts = placed_entries(weights), model, id(channel.group), channel.rank, channel.size
+        known, layout = (None, None) if owner is None else _layouts.get(owner, (None, None))
+        ballot.vote("layout", digest_of(layout) if layout and known == facts else "")
+    if not layout or ballot.values("layout", str) != [digest_of(layout)]:
+        layout = layout_of(weights, model=model, group=channel.group)
+    if owner is not None:
+        _layouts[owner] = facts, layout
+    return layout
+
+
 def place(
     channel: Channel, name: str, value: Any, layout: Layouts | None, model: ModelSpec | None
 ) -> Placed:
@@ -173,7 +198,7 @@ def place(
         {name: value} if isinstance(value, nn.Parameter) else megatron.as_one_module(value)
     )
     model = model if megatron.chunks_of(weights) else None
-    found = layout_for(name, layout) or layout_of(weights, model=model, group=channel.group)
+    found = layout_for(name, layout) or _layout_of(channel, first_module([value]), weights, model)
     with channel.together():
         if (last := max(found.ranks)) >= channel.size:
             raise PydistError(f"the layout has rank {last}, but the group has {channel.size} ranks")

@@ -7,8 +7,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal, overload
 
-from torch import nn
-
 from pydist.core.errors import PydistError
 from pydist.core.formats.training_state import LISTING, POINTER, PREFIX, listing_bytes
 from pydist.core.models.spec import ModelSpec
@@ -21,7 +19,7 @@ from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group, side_group, side_turns
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.state.collecting import TOP, Collected, collect
-from pydist.shell.state.placed import Layouts
+from pydist.shell.state.placed import Layouts, first_module
 from pydist.shell.state.snapshots import spare_of
 from pydist.shell.stores.local import Local, flush, write_file
 from pydist.shell.sync.started import Started, wait_if_forgotten
@@ -162,12 +160,8 @@ def save_state(
     limit = as_timedelta(timeout)
     with collective(group, _STEP, limit) as channel:
         with channel.together() as ballot:
-            folder, entries = (
-                folder_to_save(path).absolute(),
-                state.values() if isinstance(state, Mapping) else (),
-            )
-            chunks = (x[0] if isinstance(x, list) and x else x for x in entries)
-            spare = spare_of(next((x for x in chunks if isinstance(x, nn.Module)), None))
+            folder = folder_to_save(path).absolute()
+            spare = spare_of(first_module(state.values() if isinstance(state, Mapping) else ()))
             wait_if_forgotten(spare.started)
             ballot.vote("background", bool(background))
         ballot.require_same("background")

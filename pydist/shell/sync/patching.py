@@ -1,6 +1,6 @@
 """A run that sends only what has changed, in two halves.
 
-Staging makes, passes on and checks the patches, and writes nothing. Applying scatters them, and
+`stage` makes, passes on and checks the patches, and writes nothing. `apply` scatters them, and
 fetches whole the pages for which no patch would do. If those are most, the run is dense instead.
 """
 

@@ -410,7 +410,7 @@ def run_after(
 ) -> ReshardReport:
     """`resharder.run`, with a step before the first write. Getting `dst` is one of its checks.
 
-    With `delta`, it follows `staging`.
+    With `delta`, it follows `first_half`.
     """
     resharder._require_ready()
     return resharder._run(
@@ -418,7 +418,7 @@ def run_after(
     )
 
 
-def staging(
+def first_half(
     resharder: Resharder, src: Bound | None, dst: Callable[[], Weights | None]
 ) -> Callable[[], None]:
     """The first half of a run with `delta`: a collective call that any thread may make."""

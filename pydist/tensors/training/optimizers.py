@@ -49,14 +49,15 @@ class Slot(NamedTuple):
 
     @property
     def _counts_in_group(self) -> bool:
+        """As those of Transformer Engine and apex do."""
         return type(self.owner).__name__ == "FusedAdam"
 
     def split(self, label: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its moments, which are cut like the parameter, and its scalars."""
         moments = {MASTERS: self.stepped} if self.has_master else {}
-        scalars = (
-            {"step": self.group["step"]} if self._counts_in_group and "step" in self.group else {}
-        )
+        scalars: dict[str, Any] = {}
+        if self._counts_in_group and "step" in self.group:
+            scalars["step"] = torch.tensor(float(self.group["step"]), device="cpu")
         for key, value in self.state.items():
             if isinstance(value, Tensor) and key != "step" and value.shape == self.stepped.shape:
                 moments[key] = value
@@ -80,17 +81,14 @@ class Slot(NamedTuple):
         return torch.empty_like(self.stepped, dtype=dtype, requires_grad=False)
 
     def set(self, moments: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
-        state = {key: x for key, x in moments.items() if key != MASTERS} | dict(scalars)
-        is_on_device = self.group.get("fused") or self.group.get("capturable")
+        """Tensors go to the devices that torch's own `load_state_dict` gives them."""
+        state = {key: x for key, x in moments.items() if key != MASTERS}
+        counts_on_host = not (self.group.get("fused") or self.group.get("capturable"))
+        for key, value in scalars.items():
+            device = "cpu" if key == "step" and counts_on_host else self.stepped.device
+            state[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
         if self._counts_in_group:
             self.group["step"] = int(state.pop("step", 0))
-        elif type(self.owner).__module__.startswith("torch.optim.") and "step" in state:
-            state["step"] = torch.as_tensor(state["step"] * 1.0, device="cpu")
-        for key in state.keys() & scalars.keys():
-            if isinstance(state[key], Tensor):
-                state[key] = state[key].to(
-                    self.stepped.device if is_on_device else "cpu", copy=True
-                )
         self.owner.state.pop(self.stepped, None)
         if state:
             self.owner.state[self.stepped] = state

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import itertools
 import os
 import random
@@ -186,7 +187,7 @@ def fail_at(monkeypatch, number, fail):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("has_config", [False, pytest.param(True, marks=pytest.mark.wide)])
 def test_a_kill_or_a_full_disk_at_any_point_leaves_one_whole_state(tmp_path, has_config):
     """A copy of the folder at the moment of the failure is what a kill there would leave."""
 
@@ -270,6 +271,33 @@ def test_training_and_other_calls_go_on_during_a_background_save(rank, tmp_path)
             save_state(tmp_path, trainer.state, background=True)
     save_state(tmp_path, trainer.state, background=True).wait()
     assert load_state(tmp_path, trainer.state) == {}
+
+
+def end_without_waiting(pipe, folder):
+    write = saving._write
+    saving._write = lambda *x: threading.main_thread().join() or write(*x)
+    save_state(folder, trained(2), background=True)
+
+
+def test_a_script_may_end_before_its_background_save(tmp_path):
+    process, pipe = ranks.start(end_without_waiting, tmp_path)
+    process.join(60)
+    pipe.close()
+    assert_is(loaded(tmp_path), trained(2))
+
+
+@ranks.on_ranks(2)
+def test_a_background_save_outlives_the_process_group(rank, tmp_path):
+    trainer, may_write, write = Fsdp(DENSE), threading.Event(), saving._write
+    with mock.patch.object(saving, "_write", lambda *x: may_write.wait() and write(*x)):
+        started = save_state(tmp_path, trainer.state, background=True)
+        pydist.barrier()
+        torch.distributed.destroy_process_group()
+        del trainer
+        gc.collect()
+        may_write.set()
+        started.wait()
+    assert pydist.read_model(tmp_path).numel
 
 
 def test_with_no_rename_a_new_folder_works(tmp_path, monkeypatch):
