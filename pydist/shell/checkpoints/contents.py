@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from pydist.core.errors import PydistError
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout
 
@@ -25,6 +26,12 @@ class Contents(ABC):
     headers: Headers | None
     """Of whole tensors, by their stored names. None if there is only a config."""
     files: frozenset[Path]
+
+    def stored(self, path: object) -> Headers:
+        """`headers`, or an error that says why there are none."""
+        if self.headers is None:
+            raise PydistError(f"{path} has no safetensors file")
+        return self.headers
 
     @abstractmethod
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":

@@ -1,5 +1,6 @@
 """Reads the folders of torch.distributed.checkpoint: `.metadata`, and the chunks that it lists."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from pydist.shell.checkpoints import archives
 from pydist.shell.checkpoints.archives import View, parsing
 from pydist.shell.checkpoints.chunks import Chunk, Chunked
 from pydist.shell.checkpoints.folder import inside
-from pydist.shell.checkpoints.foreign import Foreign, Later, Tree, foreign, module_in
+from pydist.shell.checkpoints.foreign import Foreign, Later, Tensors, Tree, foreign, module_in
 
 METADATA = ".metadata"
 
@@ -78,4 +79,7 @@ def read_dcp(path: Path, model: ModelSpec | None) -> Foreign | None:
     if not (path / METADATA).is_file():
         return None
     tree = _with_lists((container := Container(path)).tree)
-    return foreign(path, container.files, module_in(tree, "model", path), lambda rank: tree)
+    tensors: Tensors = {}
+    with suppress(PydistError):  # Its modules can still be asked for by name.
+        tensors = module_in(tree, "model", path)
+    return foreign(path, container.files, tensors, lambda rank: tree)

@@ -41,11 +41,15 @@ def config_in(path: Path) -> dict[str, object] | None:
     return without_file_name(read_json(place / CONFIG)) if (place := config_folder(path)) else None
 
 
+def is_optimizer(node: object) -> bool:
+    return isinstance(node, dict) and "param_groups" in node
+
+
 def nodes_of(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The outer ones first. An optimizer's state is not looked into."""
     yield from (((*path, key), node) for key, node in tree.items())
     for key, node in tree.items():
-        if isinstance(node, dict) and "param_groups" not in node:
+        if isinstance(node, dict) and not is_optimizer(node):
             yield from nodes_of(node, (*path, key))
 
 
@@ -81,6 +85,9 @@ class Foreign(Contents):
     @cached_property
     def maps(self) -> Maps:
         return Maps()
+
+    def stored(self, path: object) -> Headers:
+        return self.headers or self.headers_of(module_in(self.tree(0), "model", self.path))
 
     def headers_of(self, tensors: Tensors) -> Headers:
         return {name: (x.shape, x.dtype) for name, x in tensors.items()}

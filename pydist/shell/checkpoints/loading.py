@@ -72,8 +72,7 @@ def prepare_load(
     progress: bool = False,
 ) -> Callable[[], Mapping[str, Tensor]]:
     """All of a load that can be refused. The result writes the tensors."""
-    if (stored := contents.headers) is None:
-        raise PydistError(f"{path} has no safetensors file")
+    stored = contents.stored(path)
     try:
         rank, patterns = own_rank(layout) if rank is None else rank, only
         source: Source = contents.source

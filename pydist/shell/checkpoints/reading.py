@@ -70,11 +70,12 @@ def model_in(
     contents: Contents, path: PathLike, family: Family | None = None, *, is_lone: bool = False
 ) -> ModelSpec:
     """The config beside a lone file, which was named by its own path, may be another file's."""
-    config, headers = contents.config, contents.headers
-    if headers is None:
+    config = contents.config
+    if contents.headers is None:
         if config is None:
             raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
         return ModelSpec.from_hf_config(config, family=family)
+    headers = contents.stored(path)
     if config and scheme_in(config):
         dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         headers = plain_tensors(headers, dtype_name(dtype))

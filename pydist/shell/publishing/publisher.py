@@ -18,6 +18,7 @@ from pydist.core.planning.planner import Planner
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.commit import homes_of, small_files
+from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.folder import INDEX, PathLike
 from pydist.shell.checkpoints.readers import holds_checkpoint
 from pydist.shell.checkpoints.saving import what_to_save
@@ -126,26 +127,22 @@ class Publisher:
             ballot.require_same("the options")
             with channel.together():
                 plain = with_adapters_merged(self._weights, self._staging_bytes)
-            self._lay_out(
-                channel, history, layout or layout_of(plain, model=model, group=group), plain, dtype
-            )
+            layout = layout or layout_of(plain, model=model, group=group)
+            self._lay_out(channel, history, layout, *what_to_save(channel, layout, plain, dtype))
 
     def _lay_out(
         self,
         channel: Channel,
         history: History,
         layout: Layout,
-        plain: Weights | None,
-        dtype: object,
+        model: ModelSpec,
+        companions: Companions,
     ) -> None:
-        model, companions = what_to_save(channel, layout, plain, dtype)
         with channel.together() as ballot:
             # The staging holds a load, what carries it here, its records, and the store's requests.
             waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._staging_bytes // 4)
-            self._waves, self._end = (
-                waves,
-                Planner(layout, [layout], None, None).ends(channel.rank)[0],
-            )
+            self._waves = waves
+            self._end = Planner(layout, [layout], None, None).ends(channel.rank)[0]
             self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
             self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
             self._share: Share | None = Share(
@@ -210,9 +207,8 @@ class Publisher:
         with channel.together() as ballot:
             if channel.rank == 0:
                 ballot.vote("folder", self._ledger.next_folder(version))
-            source = Bound(
-                with_adapters_merged(self._weights, self._staging_bytes), self._end, "source"
-            )
+            plain = with_adapters_merged(self._weights, self._staging_bytes)
+            source = Bound(plain, self._end, "source")
             source.check_settings()
         (folder,) = ballot.values("folder", str)
         self._compare(channel, share, source)
@@ -223,10 +219,8 @@ class Publisher:
         with channel.together() as ballot:
             files = share.anchor(len(self._waves.files)) if is_anchor else []
             ballot.vote("anchor", write_files(self._store, folder, files))
-            ballot.vote(
-                "patch",
-                write_files(self._store, folder, share.patch(channel.rank) if has_patch else []),
-            )
+            files = share.patch(channel.rank) if has_patch else []
+            ballot.vote("patch", write_files(self._store, folder, files))
         anchor, patch = (
             {name: x for its in ballot.values(kind, Written) for name, x in its.items()}
             for kind in ("anchor", "patch")

@@ -2,15 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import saved_model
-from pydist.core.formats.training_state import MODEL, Entry, Kind, Listing, Settings
+from pydist.core.formats.training_state import (
+    MODEL,
+    Assignment,
+    Entry,
+    Kind,
+    Listing,
+    Settings,
+    assignments_in,
+    settings_of,
+)
 from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec, listed_model, stored_form
@@ -34,12 +44,12 @@ from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.training import optimizers
 from pydist.tensors.training.objects import access_to
 from pydist.tensors.training.values import to_file, to_text
+from pydist.tensors.warning import warn
+from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.expected import local_tensor
-from pydist.tensors.weights.modules import has_adapters
+from pydist.tensors.weights.modules import has_adapters, unwrapped
 
 TOP = ""
-_Records = dict[str, dict[str, tuple[str, str]]]
-"""By module and logical name, the text of a group and of some scalars."""
 
 
 class Bundle(NamedTuple):
@@ -59,36 +69,24 @@ class Collected(NamedTuple):
     """The values that this rank is the first to have."""
 
 
-def _settings(
-    name: str,
-    algorithms: list[str],
-    votes: list[tuple[list[str], dict[str, dict[str, tuple[int, int]]]]],
-) -> Settings:
-    records: _Records = {}
-    for texts, modules in votes:
-        for module, its in modules.items():
-            for tensor, (group, scalars) in its.items():
-                record = texts[group], texts[scalars]
-                if records.setdefault(module, {}).setdefault(tensor, record) != record:
-                    raise PydistError(f"the ranks differ in {name}'s settings or step for {tensor}")
-    groups, scalars_ = (
-        {
-            text: at
-            for at, text in enumerate(
-                dict.fromkeys(x[side] for its in records.values() for x in its.values())
-            )
-        }
-        for side in (0, 1)
-    )
-    return Settings(
-        algorithm="+".join(sorted(set(algorithms))),
-        groups=tuple(groups),
-        scalars=tuple(scalars_),
-        parameters={
-            module: {tensor: (groups[a], scalars_[b]) for tensor, (a, b) in its.items()}
-            for module, its in records.items()
-        },
-    )
+def _assignments(
+    name: str, slots: Iterable[tuple[Located, Mapping[str, object]]]
+) -> Iterator[Assignment]:
+    groups: dict[int, str] = {}
+    for at, scalars in slots:
+        if id(group := at.slot.group) not in groups:
+            groups[id(group)] = to_text(optimizers.hyperparameters(group), name)
+        texts = groups[id(group)], to_text(dict(sorted(scalars.items())), at.name)
+        yield from (Assignment(at.placed.name, tensor, *texts) for tensor in at.logical)
+
+
+def _for_serving(adapted: Any) -> Weights | None:
+    inner: Any = unwrapped(adapted)
+    if any(config.is_prompt_learning for config in inner.peft_config.values()):
+        warn("a prompt cannot be merged, so transformers will find only the base model", once=True)
+        base: Weights = inner.get_base_model()
+        return base
+    return with_adapters_merged(adapted)
 
 
 class _Collector:
@@ -102,11 +100,8 @@ class _Collector:
         self.padding: dict[str, dict[str, Tensor]] = {}
 
     def _add(self, label: str | None, bundle: Bundle) -> str:
-        folder = (
-            TOP
-            if label is None
-            else f"{len(self.bundles)}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:80]}"
-        )
+        tidy = re.sub(r"[^A-Za-z0-9_.]", "_", label or "")[:80]
+        folder = TOP if label is None else f"{len(self.bundles)}-{tidy}"
         self.bundles[folder] = bundle
         padding = padding_of(bundle.layout, self._channel.rank, bundle.tensors)
         if padding := {key: view for key, view in padding.items() if view.any()}:
@@ -139,13 +134,10 @@ class _Collector:
         folder = self._add_module(None if is_top else placed.name, placed)
         if placed.name == MODEL and not is_top:
             with self._channel.together():
-                merged = with_adapters_merged(placed.weights)
+                merged = _for_serving(placed.weights)
             self._add_module(None, place(self._channel, MODEL, merged, None, None))
-        extras = {
-            x: its
-            for x, its in placed.bound.unplaced().items()
-            if not isinstance(its, Tensor) or its.numel()
-        }
+        unplaced = placed.bound.unplaced().items()
+        extras = {name: x for name, x in unplaced if not isinstance(x, Tensor) or x.numel()}
         files, sharded = self.values(placed.name, extras)
         with self._channel.together():
             if sharded:
@@ -166,58 +158,38 @@ class _Collector:
         with channel.together() as ballot:
             ballot.vote("dtypes", dtypes_of(moment))
             ballot.vote("is divided", any(at.slot.first is not None for at, _ in moment))
-        dtypes = {
-            name: x for its in ballot.values("dtypes", dict[str, str]) for name, x in its.items()
-        }
+        dtypes = dict(ChainMap(*ballot.values("dtypes", dict[str, str])))
         shapes = placed.layout.model.shapes
         model = listed_model(
-            {name: (x, dtypes[name]) for name, x in shapes.items() if name in dtypes}
+            {name: (shapes[name], dtypes[name]) for name in shapes if name in dtypes}
         )
         if any(ballot.values("is divided", bool)):
             with channel.together():
                 own = [ranges_of(placed, moment)] if moment else []
-            held = {
-                rank: its[0] for rank, its in enumerate(channel.gather(own, list[Holding])) if its
-            }
+            everyone = enumerate(channel.gather(own, list[Holding]))
+            held = {rank: its[0] for rank, its in everyone if its}
             seats = {rank: seat for seat, rank in enumerate(held)}
             layout = traced_layout(stored_form(placed.layout.model), [*held.values()], seats)
         else:
             layout = retyped(placed.layout, dtypes)
-        return self._add(
-            label, Bundle(layout, model, {at.name: local_tensor(x) for at, x in moment})
-        )
+        tensors = {at.name: local_tensor(tensor) for at, tensor in moment}
+        return self._add(label, Bundle(layout, model, tensors))
 
     def optimizer(self, name: str, optimizer: object) -> Entry:
         moments: dict[tuple[str, str], list[tuple[Located, Tensor]]] = {}
         with self._channel.together() as ballot:
-            texts, groups, records = (
-                dict[str, int](),
-                dict[int, str](),
-                dict[str, dict[str, list[int]]](),
-            )
-            for at in locate_slots(name, slots := optimizers.slots_of(optimizer), self.modules):
-                its, scalars = at.slot.split(at.name)
-                for key, tensor in its.items():
+            slots, scalars = optimizers.slots_of(optimizer), []
+            for at in locate_slots(name, slots, self.modules):
+                tensors, numbers = at.slot.split(at.name)
+                scalars.append((at, numbers))
+                for key, tensor in tensors.items():
                     moments.setdefault((at.placed.name, key), []).append((at, tensor))
-                if id(group := at.slot.group) not in groups:
-                    groups[id(group)] = to_text(optimizers.hyperparameters(group), name)
-                record = groups[id(group)], to_text(dict(sorted(scalars.items())), at.name)
-                numbers = [texts.setdefault(text, len(texts)) for text in record]
-                for tensor_name in at.logical:
-                    if (
-                        records.setdefault(at.placed.name, {}).setdefault(tensor_name, numbers)
-                        != numbers
-                    ):
-                        raise PydistError(f"{name} treats the parts of {tensor_name} differently")
-            ballot.vote("records", (list(texts), records))
+            own = settings_of(map(optimizers.algorithm_of, slots), _assignments(name, scalars))
+            ballot.vote("settings", own)
             ballot.vote("keys", sorted(moments))
-            ballot.vote("algorithms", sorted(set(map(optimizers.algorithm_of, slots))))
-        algorithms = [x for its in ballot.values("algorithms", list[str]) for x in its]
-        settings = _settings(
-            name,
-            algorithms,
-            ballot.values("records", tuple[list[str], dict[str, dict[str, tuple[int, int]]]]),
-        )
+        everyone = ballot.values("settings", Settings)
+        algorithms = (x for its in everyone for x in its.algorithms)
+        settings = settings_of(algorithms, (x for its in everyone for x in assignments_in(its)))
         folders: dict[str, dict[str, str]] = {}
         for module, key in sorted(set().union(*ballot.values("keys", list[tuple[str, str]]))):
             placed = next(each for each in self.modules if each.name == module)

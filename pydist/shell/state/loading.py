@@ -51,10 +51,8 @@ class _Loader:
         self, channel: Channel, saved: Saved, modules: list[Placed], arrangement: str
     ) -> None:
         self._channel, self._saved, self._modules = channel, saved, modules
-        self._is_same = channel.size == saved.size and saved.arrangement in (
-            None,
-            arrangement,
-        )
+        self._has_size = channel.size == saved.size
+        self._is_same = self._has_size and saved.arrangement in (None, arrangement)
         self._restorer = Restorer(saved, channel.rank, is_same=self._is_same)
         self.writes, self.values = self._restorer.writes, dict[str, Any]()
 
@@ -65,9 +63,8 @@ class _Loader:
                 extras = self._saved.extras(placed.name)
                 found = extras.read(self._channel.rank)
                 own = placed.bound.extras if isinstance(placed.weights, nn.Module) else {}
-                kept = {
-                    x: found[x] for x in found if x in own and (self._is_same or not extras.differs)
-                }
+                own = own if self._is_same or not extras.differs else {}
+                kept = {name: value for name, value in found.items() if name in own}
                 if lost := [name for name in found if name not in kept]:
                     warn(f"{placed.name}'s {some(lost)} has no place here, and is not loaded")
                 if kept and isinstance(placed.weights, nn.Module):
@@ -86,17 +83,13 @@ class _Loader:
         with channel.together():
             now = access.get() if (access := access_to(given)) else given
             value = saved.value(name, kind, now, sharded := sharded_in(now, name))
-        placed = (
-            place(channel, name, sharded, None, None)
-            if any(channel.gather(bool(value.tensors and sharded), bool))
-            else None
-        )
+        placed = None
+        if any(channel.gather(bool(value.tensors and sharded), bool)):
+            placed = place(channel, name, sharded, None, None)
         with channel.together():
             if placed and value.tensors:
                 self._restorer.fill(value.tensors, placed.layout, sharded)
-            if value.differs and not (
-                channel.size == saved.size if kind != "object" else self._is_same
-            ):
+            if value.differs and not (self._is_same if kind == "object" else self._has_size):
                 fact = f"{name} differed between the {saved.size} ranks that saved it"
                 if kind == "object":
                     raise PydistError(f"{fact}, and so fits no other layout; leave it out")
@@ -167,7 +160,7 @@ def load_state(
         for name in (name for name, kind in kinds.items() if kind not in ("module", "optimizer")):
             loader.other(name, kinds[name], state[name])
         with channel.together():
-            left = {name: kind for name, kind in saved.values().items() if name not in kinds}
+            left = {name: kind for name, kind in saved.entries().items() if name not in kinds}
             if unused := [name for name, kind in left.items() if kind != "value"]:
                 warn(f"{path} also has {some(unused, 12)}, which the state has no place for")
         for name in (name for name, kind in left.items() if kind == "value"):

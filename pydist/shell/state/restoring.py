@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.training_state import MASTERS
+from pydist.core.formats.training_state import MASTERS, MODEL
 from pydist.core.layouts.kinds.traced import traced_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import entries_named, recognise
@@ -27,7 +27,7 @@ from pydist.shell.state.placed import (
     ranges_of,
     retyped,
 )
-from pydist.shell.state.saved import Record, Saved
+from pydist.shell.state.saved import Order, Record, Saved
 from pydist.tensors.training import optimizers
 from pydist.tensors.training.values import to_text
 from pydist.tensors.warning import warn
@@ -37,6 +37,8 @@ from pydist.tensors.weights.modules import has_adapters
 
 _MEGATRONS_GROUP = ("wd_mult", "lr_mult", "is_decoupled_lr")
 """What tells its groups apart."""
+_TELLING = ("betas", "momentum", "alpha", "rho")
+"""Settings that tell algorithms apart, for files that do not name theirs."""
 
 
 def _by_logical(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
@@ -46,11 +48,8 @@ def _by_logical(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
         known = recognise(form, given)
         for name, spelling in entries_named(form, known).items():
             found |= {names[number]: known[name] for number in spelling.tensors}
-    return found | {
-        name: name
-        for name in set(given).difference(found.values())
-        if name not in catalog_of(model).ids
-    }
+    strays = set(given).difference(found.values(), catalog_of(model).ids)
+    return found | {name: name for name in strays}
 
 
 def _place_of(contents: Contents, saved: Saved) -> Path:
@@ -65,16 +64,19 @@ def _set_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
             group[key] = value.item() if isinstance(value, Tensor) and key in group else value
 
 
-def _settings_for(name: str, members: Sequence[tuple[Located, Record]]) -> dict[str, Any]:
+def _settings_for(
+    name: str, members: Sequence[tuple[Located, Record]], *, is_named: bool
+) -> dict[str, Any]:
     """What a live group takes from the groups that its parameters were saved in."""
     live, saved = members[0][0].slot.group, dict[int, tuple[Mapping[str, Any], str]]()
+    marks = [key for key in _MEGATRONS_GROUP if key in live]
     for at, (groups, _) in members:
-        alike = [
-            x for x in groups if all(x.get(k) == live[k] for k in _MEGATRONS_GROUP if k in live)
-        ]
+        alike = [x for x in groups if all(x.get(key) == live[key] for key in marks)]
         saved |= {id(group): (group, at.name) for group in alike or groups}
-    found = {}
-    for key in dict.fromkeys(key for group, _ in saved.values() for key in group):
+    found, keys = {}, dict.fromkeys(key for group, _ in saved.values() for key in group)
+    if not is_named and (odd := [x for x in _TELLING if (x in keys) != (x in live)]):
+        raise PydistError(f"{name} is not the kind that was saved: only one has {some(odd)}")
+    for key in keys:
         values = {to_text(x[key], name): (x[key], owner) for x, owner in saved.values() if key in x}
         (value, first), *others = values.values()
         if not others:
@@ -133,21 +135,18 @@ class Restorer:
     def _masters(self, module: str, slots: Sequence[Located], contents: Contents | None) -> None:
         """Masters that were not saved come from the weights, and float32 weights from masters."""
         placed, weights = self.modules[module]
-        saved = (
-            _by_logical(placed.layout.model, contents.headers or ()).keys() if contents else set()
-        )
-        masters = [at for at in slots if at.slot.has_master]
+        saved = set(_by_logical(placed.layout.model, (contents and contents.headers) or ()))
+        masters = [(at, at.slot.stepped) for at in slots if at.slot.has_master]
         for source, is_saved in ((contents, True), (weights, False)):
-            moment = [
-                (at, at.slot.stepped) for at in masters if (saved >= {*at.logical}) == is_saved
-            ]
+            moment = [x for x in masters if saved.issuperset(x[0].logical) == is_saved]
             if source and moment:
                 self._fill_moment(source, moment)
         wide = placed.logical_in(x for x in placed.bound.found.values() if x.dtype.itemsize >= 4)
         if contents and (names := wide & saved):
             self.fill(contents, placed.layout, placed.bound.found, sorted(names))
+        narrow = saved - wide
         if lost := [
-            at.name for at in slots if not at.slot.has_master and {*at.logical} & saved - wide
+            x.name for x in slots if not (x.slot.has_master or narrow.isdisjoint(x.logical))
         ]:
             warn(f"{some(lost)} has no float32 master here, so the saved one is not loaded")
 
@@ -176,10 +175,12 @@ class Restorer:
         order: dict[int, list[str]] = {}
         for at in slots:
             order.setdefault(id(at.slot.group), []).append(at.name)
-        saved = self._saved.optimizer(name, list(order.values()))
+        saved = self._saved.optimizer(
+            name, Order(slots[0].placed.name if slots else MODEL, [*order.values()])
+        )
         for ours in {optimizers.algorithm_of(at.slot) for at in slots}:
-            if saved.algorithm and ours not in saved.algorithm.split("+"):
-                raise PydistError(f"{name} is {ours}, and was saved as {saved.algorithm}")
+            if saved.algorithms and ours not in saved.algorithms:
+                raise PydistError(f"{name} is {ours}, and was saved as {some(saved.algorithms)}")
         members: dict[int, list[tuple[Located, Record]]] = {}
         stored, taken, new = list[str](), list[str](), list[str]()
         stored += (f"the parameters of {x}" for x in saved.records.keys() - self.modules.keys())
@@ -200,9 +201,8 @@ class Restorer:
         if new:
             warn(f"{name} has no saved state for {some(new)}, and starts it afresh")
         for each in filter(None, members.values()):
-            self.writes.append(
-                partial(_set_group, each[0][0].slot.group, _settings_for(name, each))
-            )
+            settings = _settings_for(name, each, is_named=bool(saved.algorithms))
+            self.writes.append(partial(_set_group, each[0][0].slot.group, settings))
         for scaler in optimizers.scalers_of(optimizer) if saved.scaler else ():
             self.writes.append(partial(scaler.load_state_dict, saved.scaler))
         return stored, taken

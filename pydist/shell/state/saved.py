@@ -24,8 +24,16 @@ class Record(NamedTuple):
     scalars: Mapping[str, Any]
 
 
+class Order(NamedTuple):
+    """A live optimizer's parameters, for files that do not say whose they are."""
+
+    module: str
+    groups: Sequence[Sequence[str]]
+
+
 class SavedOptimizer(NamedTuple):
-    algorithm: str | None
+    algorithms: Sequence[str]
+    """Empty where the files do not say."""
     moments: Mapping[str, Mapping[str, Contents]]
     """By module, and then by key."""
     records: Mapping[str, Mapping[str, Record]]
@@ -53,16 +61,15 @@ class Saved(ABC):
     def module(self, name: str, *, has_adapters: bool) -> Contents: ...
 
     @abstractmethod
-    def optimizer(self, name: str, order: Sequence[Sequence[str]]) -> SavedOptimizer:
-        """`order` has the names in each live group, for files that only number the parameters."""
+    def optimizer(self, name: str, order: Order) -> SavedOptimizer: ...
 
     @abstractmethod
     def value(self, name: str, kind: Kind, now: object, sharded: Mapping[str, Tensor]) -> Value:
         """`now` is what it would replace, and `sharded` the DTensors in that."""
 
     @abstractmethod
-    def values(self) -> dict[str, Kind]:
-        """The entries that are no part of another."""
+    def entries(self) -> dict[str, Kind]:
+        """At least those that have not been asked for."""
 
     def extras(self, name: str) -> Value:
         """What a module's `state_dict()` had outside its layout."""
@@ -109,14 +116,14 @@ class Own(Saved):
         is_top = folder is None or (name == MODEL and not has_adapters)
         return contents_of(self.path) if is_top else self._tensors(folder or "")
 
-    def optimizer(self, name: str, order: Sequence[Sequence[str]]) -> SavedOptimizer:
+    def optimizer(self, name: str, order: Order) -> SavedOptimizer:
         if (settings := (entry := self._entry(name, "optimizer")).settings) is None:
             raise PydistError(f"{self._folder / LISTING} has no settings for {name}")
         groups, scalars = (
             dict(enumerate(map(from_text, x))) for x in (settings.groups, settings.scalars)
         )
         return SavedOptimizer(
-            settings.algorithm,
+            settings.algorithms,
             {
                 x: {key: self._tensors(at) for key, at in its.items()}
                 for x, its in entry.moments.items()
@@ -134,7 +141,7 @@ class Own(Saved):
             tensors=self._tensors(entry.tensors) if entry.tensors else None
         )
 
-    def values(self) -> dict[str, Kind]:
+    def entries(self) -> dict[str, Kind]:
         return {name: entry.kind for name, entry in self._listing.entries.items()}
 
     def extras(self, name: str) -> Value:

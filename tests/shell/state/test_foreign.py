@@ -27,6 +27,7 @@ import pydist
 from pydist import PydistError, cli, load_state
 from tests import ranks
 from tests.models import assert_same, expected, transformers_model
+from tests.shell.state.test_saving import trained
 from tests.shell.state.trainers import DENSE, SPARSE, Fsdp, Megatron, pretend_cuda, unbroken
 from tests.stacks import site, use_without_ray
 from tests.stacks.engines import STACKS
@@ -177,6 +178,28 @@ def test_what_cannot_be_read_is_refused_by_name(saved):
     tied = pydist.ModelSpec.from_hf_config(SPARSE | {"tie_word_embeddings": True})
     with pytest.raises(PydistError, match="lm_head.weight differs from model.embed_tokens.weight"):
         pydist.load_checkpoint(saved / "dcp-sparse", pydist.TorchLayout(model=tied))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_two_modules_of_one_shape_each_get_their_own_state(tmp_path):
+    def made(steps):
+        actor, critic = trained(steps, 1), trained(2 * steps, 2)
+        return {
+            "actor": actor["model"],
+            "critic": critic["model"],
+            "a": actor["optimizer"],
+            "c": critic["optimizer"],
+        }
+
+    first = {name: x.state_dict() for name, x in made(1).items()}
+    dcp.save({"app": first | {"epoch": 3, "more": [1]}}, checkpoint_id=tmp_path)
+    with pytest.warns(UserWarning, match="also has more, which"):
+        assert load_state(tmp_path, second := made(0)) == {"epoch": 3}
+    torch.testing.assert_close({name: x.state_dict() for name, x in second.items()}, first)
+    with pytest.raises(PydistError, match="no module called 'model'; it has app.actor, app.critic"):
+        pydist.read_model(tmp_path)
+    with pytest.raises(PydistError, match="a is not the kind that was saved: only one has betas"):
+        load_state(tmp_path, second | {"a": torch.optim.SGD(second["actor"].parameters())})
 
 
 class Trap:

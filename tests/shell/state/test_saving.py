@@ -22,7 +22,7 @@ import pydist
 from pydist import PydistError, RankError, load_state, save_state
 from pydist.shell.state import saving
 from tests import ranks
-from tests.models import REFERENCE, assert_same
+from tests.models import REFERENCE, assert_same, transformers_model
 from tests.shell.state.test_resuming import learn, small
 from tests.shell.state.trainers import DENSE, Fsdp
 
@@ -100,6 +100,20 @@ def test_buffers_extra_state_and_lone_parameters(tmp_path):
             second[name].state_dict(), first[name].state_dict(), atol=0, rtol=0
         )
     assert second["scale"].equal(first["scale"])
+
+
+@pytest.mark.slow
+def test_a_prompt_that_cannot_be_merged_is_still_saved(tmp_path):
+    import peft
+
+    options = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    first, second = (
+        peft.get_peft_model(transformers_model(DENSE, seed=x), options) for x in (0, 1)
+    )
+    with pytest.warns(UserWarning, match="a prompt cannot be merged"):
+        save_state(tmp_path, {"model": first})
+    load_state(tmp_path, {"model": second})
+    assert_same(second.state_dict(), first.state_dict())
 
 
 def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
