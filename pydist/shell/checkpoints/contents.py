@@ -27,7 +27,7 @@ class Contents(ABC):
     """Of whole tensors, by their stored names. None if there is only a config."""
     files: frozenset[Path]
 
-    def stored(self, path: object) -> Headers:
+    def required_headers(self, path: object) -> Headers:
         """`headers`, or an error that says why there are none."""
         if self.headers is None:
             raise PydistError(f"{path} has no safetensors file")

@@ -94,7 +94,7 @@ class _Source(NamedTuple):
 
 
 def _source(contents: Contents, src: PathLike, *, is_lone: bool, widens_scales: bool) -> _Source:
-    config, headers = contents.config, contents.stored(src)
+    config, headers = contents.config, contents.required_headers(src)
     with collecting_warnings():  # Of the extras, which are carried.
         plain = TorchLayout(model=model_in(contents, src, is_lone=is_lone))
     found = read_as(plain, headers, None, prefer_live=False, scheme=scheme_in(config or {}))

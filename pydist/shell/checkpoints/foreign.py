@@ -86,7 +86,7 @@ class Foreign(Contents):
     def maps(self) -> Maps:
         return Maps()
 
-    def stored(self, path: object) -> Headers:
+    def required_headers(self, path: object) -> Headers:
         return self.headers or self.headers_of(module_in(self.tree(0), "model", self.path))
 
     def headers_of(self, tensors: Tensors) -> Headers:

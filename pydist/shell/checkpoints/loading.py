@@ -72,7 +72,7 @@ def prepare_load(
     progress: bool = False,
 ) -> Callable[[], Mapping[str, Tensor]]:
     """All of a load that can be refused. The result writes the tensors."""
-    stored = contents.stored(path)
+    stored = contents.required_headers(path)
     try:
         rank, patterns = own_rank(layout) if rank is None else rank, only
         source: Source = contents.source

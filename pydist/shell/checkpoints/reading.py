@@ -75,7 +75,7 @@ def model_in(
         if config is None:
             raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
         return ModelSpec.from_hf_config(config, family=family)
-    headers = contents.stored(path)
+    headers = contents.required_headers(path)
     if config and scheme_in(config):
         dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         headers = plain_tensors(headers, dtype_name(dtype))

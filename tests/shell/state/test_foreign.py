@@ -191,10 +191,10 @@ def test_two_modules_of_one_shape_each_get_their_own_state(tmp_path):
             "c": critic["optimizer"],
         }
 
-    first = {name: x.state_dict() for name, x in made(1).items()}
+    first, second = {name: x.state_dict() for name, x in made(1).items()}, made(0)
     dcp.save({"app": first | {"epoch": 3, "more": [1]}}, checkpoint_id=tmp_path)
     with pytest.warns(UserWarning, match="also has more, which"):
-        assert load_state(tmp_path, second := made(0)) == {"epoch": 3}
+        assert load_state(tmp_path, second) == {"epoch": 3}
     torch.testing.assert_close({name: x.state_dict() for name, x in second.items()}, first)
     with pytest.raises(PydistError, match="no module called 'model'; it has app.actor, app.critic"):
         pydist.read_model(tmp_path)
