@@ -43,7 +43,7 @@ def from_git(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [from_sdist, from_git])
+@pytest.mark.parametrize("package", [pytest.param(from_sdist, marks=pytest.mark.wide), from_git])
 def test_an_installed_wheel_runs_the_main_job(tmp_path, package):
     (tmp_path / "source").mkdir()
     site, source = tmp_path / "site", package(tmp_path / "source")

@@ -154,7 +154,7 @@ class Jobs:
         assert [self.reply(rank) for rank in range(4)] == ["connected"] * 4
 
 
-@pytest.mark.parametrize("transport", ["p2p", "shared"])
+@pytest.mark.parametrize("transport", [pytest.param("p2p", marks=pytest.mark.wide), "shared"])
 def test_random_kills_stalls_and_restarts(transport):
     dice = random.Random(f"{os.environ.get('FAULT_SEED', 0)} {transport}")
     jobs, steps, seen = Jobs(transport), itertools.count(1), set()
