@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable
 PACK_FOR ?= 3.12
 PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
 STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
-USUAL_STACKS = bridge sglang verl vllm-0.24
+USUAL_STACKS = sglang verl vllm-0.24
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
@@ -38,7 +38,7 @@ demo: build
 	$(VENV)/bin/pydist demo $(if $(MODEL),"$(MODEL)")
 
 demo-rl: build
-	$(VENV)/bin/python -m tests.engines.beside HuggingFaceTB/SmolLM2-135M-Instruct --dtype=float32 \
+	$(VENV)/bin/python -m tests.engines.beside HuggingFaceTB/SmolLM2-135M-Instruct --dtype=bfloat16 \
 		examples/grpo.py
 
 test: build

@@ -132,7 +132,10 @@ def _over_a_link(rank: int, hosts: list[str], versions: _Versions) -> None:
     torch.set_num_threads(1)
     group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=2)
     versions = [each[: len(each) // 2] for each in versions]
-    link, others = _Link(rank, len(versions[0]), group), [versions[0], versions[0].flip(0)]
+    link, others = (
+        _Link(rank, len(versions[0]), group),
+        [versions[0], (versions[0].view(torch.int16) + 1).view(torch.bfloat16)],
+    )
     contenders = {
         "dense": link.sender(versions, delta=False),
         "1% changed": link.sender(versions, delta=True),

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import pydist
 
@@ -48,7 +48,7 @@ def learn(model: Any, url: str, prompt: list[int], seed: int) -> dict[str, float
 
     inputs = torch.cat([tokens.new_tensor(prompt).expand(ANSWERS, -1), tokens[:, :-1]], 1)
     logits = model(inputs, logits_to_keep=MOST_TOKENS).logits
-    ours = logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+    ours = logits.float().log_softmax(-1).gather(2, tokens[..., None])[..., 0]
     rewards = 1 - lengths / MOST_TOKENS
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     (-(advantages[:, None] * ours * mask).sum() / mask.sum()).backward()
@@ -70,9 +70,10 @@ def main() -> None:
             options.model, dtype=torch.float32
         )
         mesh = init_device_mesh(pydist.get_device().type, (here.world_size,))
+        as_served = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         for part in (*model.model.layers, model):
-            fully_shard(part, mesh=mesh)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+            fully_shard(part, mesh=mesh, mp_policy=as_served)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
         state, first = {"model": model, "optimizer": optimizer}, 0
         if options.save and (options.save / "config.json").exists():
             first = pydist.load_state(options.save, state)["step"]

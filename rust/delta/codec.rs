@@ -129,7 +129,7 @@ fn put_class(writer: &mut Writer, changes: &[(u64, i64)]) {
     }
 }
 
-/// A patch, or none where the new words are hardly longer; how many have changed; and, if they were
+/// A patch, or none where it would not pay; how many have changed; and, if they were
 /// listed, where.
 pub type Encoded = (Option<Vec<u8>>, usize, Vec<u32>);
 
@@ -154,9 +154,13 @@ impl<W: Word> Work for Encode<'_, W> {
         let sample = (0..old.len()).step_by(old.len() / SAMPLE + 1);
         let length =
             |i: usize| step(old[i], new[i]).unsigned_abs().checked_ilog2().map_or(0, |n| n + 4);
+        // Coding a change takes about as long as sending two words over a slow link.
+        let is_most = 2 * count > old.len();
+        let is_long =
+            || 8 * sample.clone().map(length).sum::<u32>() > 7 * W::BITS * sample.len() as u32;
         if count == 0 {
             return (Some(vec![]), 0, vec![]);
-        } else if 8 * sample.clone().map(length).sum::<u32>() > 7 * W::BITS * sample.len() as u32 {
+        } else if is_most || is_long() {
             old.copy_from_slice(new);
             return (None, count, vec![]);
         }

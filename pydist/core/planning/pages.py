@@ -41,8 +41,10 @@ def patch_share(changed: float, dtype: str) -> float:
 
     The bytes for each change are fitted to AdamW steps of SmolLM2 in bfloat16.
     """
+    if changed > 0.5:
+        return 1
     change_bytes = 0.49 + 0.076 * math.log2(1 / changed) if changed else 0
-    return min(changed * max(change_bytes, 0.75) / itemsize(dtype) + 12 / LARGEST_PAGE_BYTES, 1)
+    return changed * max(change_bytes, 0.75) / itemsize(dtype) + 12 / LARGEST_PAGE_BYTES
 
 
 class Page(NamedTuple):

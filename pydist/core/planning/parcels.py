@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     digest: int
     """Of the new page."""
     patch: bytes | None
-    """None where the page itself is no longer."""
+    """None where it would not pay."""
 
 
 class Parcel(NamedTuple):

@@ -111,7 +111,7 @@ def test_a_step_costs_little_and_a_stray_write_its_page(rank, dtype, staging_byt
         rank, src, dst, staging_bytes=staging_bytes
     )
     assert (0.99 < first < 1.02, same < 0.005, step < 0.03, verified < 0.03) == (True,) * 4
-    assert (strayed < 0.1, every < 0.7) == (True, True)
+    assert (strayed < 0.1, 0.99 < every < 1.02) == (True, True)
 
 
 @on_ranks(4)
