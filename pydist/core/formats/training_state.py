@@ -84,7 +84,7 @@ class Entry(Frozen):
     settings: Settings | None = None
 
 
-class Listing(Frozen):
+class StateListing(Frozen):
     size: Degree
     arrangement: str
     """A digest of what each rank had of the modules."""
@@ -93,16 +93,16 @@ class Listing(Frozen):
     """As an entry's `values`."""
 
 
-def listing_bytes(listing: Listing) -> bytes:
+def listing_bytes(listing: StateListing) -> bytes:
     record = {"format": FORMAT, **listing.model_dump(mode="json", exclude_defaults=True)}
     return json.dumps(record).encode() + b"\n"
 
 
-def listing_in(text: bytes, what: str) -> Listing:
+def listing_in(text: bytes, what: str) -> StateListing:
     record = json_object(text, what)
     if (found := record.pop("format", None)) != FORMAT:
         raise PydistError(f"{what} has format {found!r}, and this pydist reads {FORMAT}; update it")
     try:
-        return Listing.model_validate(record)
+        return StateListing.model_validate(record)
     except ValidationError as error:
         raise PydistError(f"{what} is damaged: {explain(error)}") from None

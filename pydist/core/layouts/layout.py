@@ -327,3 +327,8 @@ def digest_of(layout: Layout) -> str:
 
 def index_of(layout: Layout) -> LayoutIndex:
     return layout._index
+
+
+def require_within(layout: Layout, group_size: int) -> None:
+    if (last := max(layout.ranks)) >= group_size:
+        raise PydistError(f"the layout has rank {last}, but the group has {group_size} ranks")

@@ -21,31 +21,31 @@ from pydist.shell.checkpoints.published import Published
 from pydist.shell.checkpoints.reading import model_in
 from pydist.shell.group.channel import collective
 from pydist.shell.stores.history import History
-from pydist.shell.stores.replica import Replica
+from pydist.shell.stores.local_copy import LocalCopy
 from pydist.shell.stores.store import Store
 
 _STEP = "pydist follow"
 _LONGEST_PAUSE_SECONDS = 10.0
 
 
-class _Held:
+class _OwnTensors:
     """This rank's tensors, each of them whole."""
 
     def __init__(self, history: History, manifest: Manifest, rank: int, size: int) -> None:
         contents = Published.of(history, manifest)
-        self.replica = Replica(history, headers := contents.headers or {})
+        self.copy = LocalCopy(history, headers := contents.headers or {})
         whole = TorchLayout(model=model_in(contents, history.store.name))
         scheme = scheme_in(contents.config or {})
         reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
         names = list(reading.names.items())
-        sizes = [len(self.replica.data(stored)) for _, stored in names]
+        sizes = [len(self.copy.data(stored)) for _, stored in names]
         bounds = partition_balanced(sizes, min(size, len(names)))
         shares = [dict(names[begin:end]) for begin, end in pairwise(bounds)]
         tables = [{name: headers[stored] for name, stored in its.items()} for its in shares]
         self.layout = spread_layout(reading.model, tables)
         own = shares[rank] if rank < len(shares) else {}
         self.stored = list(own.values())
-        self.weights = {name: self.replica.tensor(stored) for name, stored in own.items()}
+        self.weights = {name: self.copy.tensor(stored) for name, stored in own.items()}
 
 
 class Follower:
@@ -58,32 +58,34 @@ class Follower:
         in_flight: InFlight,
     ) -> None:
         self._history, self._connect, self._in_flight = History(store), connect, in_flight
-        self._held: _Held | None = None
+        self._held: _OwnTensors | None = None
         self._engines: Engines | None = None
         self._manifest: Manifest | None = None
         """What all ranks hold. None while they are between two versions."""
         self._is_sent = False
 
-    def _read(self) -> Manifest:
+    def _read(self) -> None:
         with collective(None, _STEP) as channel:
             with channel.together() as ballot:
                 if channel.rank == 0:
                     self._history.refresh()
-                    ballot.vote("newest", self._history.find(None).folder)
-            (folder,) = ballot.values("newest", str)
+                    newest = self._history.find(None)
+                    ballot.vote("newest", (newest.number, newest.folder))
+            ((number, folder),) = ballot.values("newest", tuple[int, str])
             if self._manifest and self._manifest.folder == folder:
-                return self._manifest
+                return
             self._manifest, self._is_sent = None, False
             with channel.together():
                 self._history.refresh()
-                if (newest := self._history[int(folder.partition("-")[0])]).folder != folder:
+                if (newest := self._history[number]).folder != folder:
                     raise PydistError(f"{self._history.store.name} differs between the ranks")
-                self._held = self._held or _Held(self._history, newest, channel.rank, channel.size)
-                self._held.replica.bring(self._held.stored, newest)
+                self._held = self._held or _OwnTensors(
+                    self._history, newest, channel.rank, channel.size
+                )
+                self._held.copy.bring(self._held.stored, newest)
         self._manifest = newest
-        return newest
 
-    def _feed(self, held: _Held, version: Manifest) -> bool:
+    def _feed(self, held: _OwnTensors, version: Manifest) -> bool:
         """Returns whether any engine needed it, as one does after a restart."""
         self._engines = self._engines or self._connect(held.weights, held.layout)
         states = {x.state for x in self._engines.status().values()} if self._is_sent else {"stale"}

@@ -1,7 +1,6 @@
 """Tensors that are stored in chunks, each of which is a window of the whole."""
 
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,6 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.runs import window_runs
 from pydist.core.geometry.windows import Window, everything, window_shape
 from pydist.shell.checkpoints.archives import View
-from pydist.shell.stores.local import reading
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,12 +73,11 @@ class Maps:
         """Writing to it kills the process, so it never reaches a user."""
         import torch
 
+        from pydist.shell.checkpoints.mapping import mapped_file
         from pydist.tensors.copying.memory import as_array
-        from pydist.tensors.copying.storage import map_file
 
         if view.file not in self._maps:
-            with reading(view.file), view.file.open("rb") as file:
-                self._maps[view.file] = map_file(file.fileno(), mmap.MAP_PRIVATE)
+            self._maps[view.file] = mapped_file(view.file)
         data, dtype = as_array(self._maps[view.file]), getattr(torch, view.dtype)
         flat = torch.frombuffer(data, dtype=dtype, count=view.span, offset=view.offset_bytes)
         return flat.as_strided(view.shape, view.strides)
@@ -96,13 +93,8 @@ class Maps:
         views = stored.views(name)
         whole = torch.zeros(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
         for window, view in views.items():
-            part = (
-                self.data(view)
-                .clone()
-                .view(whole.dtype)
-                .as_strided(view.shape, view.strides)
-                .contiguous()
-            )
+            span = self.data(view).clone().view(whole.dtype)
+            part = span.as_strided(view.shape, view.strides).contiguous()
             for src, dst, dims in window_runs(stored.shape, window):
                 sizes, outer, inner = zip(*dims, strict=True) if dims else ((), (), ())
                 whole.as_strided(sizes, outer, src).copy_(part.as_strided(sizes, inner, dst))

@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,15 @@ from pydist.tensors.copying.memory import as_array
 from pydist.tensors.copying.storage import map_file
 
 
-def _map(path: Path) -> Any:
+def mapped_file(path: Path) -> Tensor:
     with reading(path), path.open("rb") as file:
-        return as_array(map_file(file.fileno(), mmap.MAP_PRIVATE))
+        return map_file(file.fileno(), mmap.MAP_PRIVATE)
 
 
 def mapped(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
     """Writing to one of these kills the process, so they never reach a user."""
-    maps = {file: _map(Path(file)) for file in {tensor.file for tensor in stored.values()}}
+    files = {tensor.file for tensor in stored.values()}
+    maps = {file: as_array(mapped_file(Path(file))) for file in files}
     tensors = {}
     for name, (file, offset, shape, dtype_name) in stored.items():
         dtype, numel = getattr(torch, dtype_name), torch.Size(shape).numel()

@@ -17,7 +17,7 @@ from pydist.shell.stores.history import History
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pydist.shell.stores.replica import Replica
+    from pydist.shell.stores.local_copy import LocalCopy
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +36,10 @@ class Published(Contents):
         return cls(config, headers, frozenset(), history, manifest, others)
 
     @cached_property
-    def _replica(self) -> "Replica":
-        from pydist.shell.stores.replica import Replica
+    def _tensors(self) -> "LocalCopy":
+        from pydist.shell.stores.local_copy import LocalCopy
 
-        return Replica(self.history, self.headers or {})
+        return LocalCopy(self.history, self.headers or {})
 
     def companions(self) -> Mapping[str, bytes]:
         return self.others
@@ -49,18 +49,18 @@ class Published(Contents):
 
         names = reading.names.values()
         if reading.widens_scales:  # That reads them now.
-            self._replica.bring([name for name in names if name.endswith(SCALE)], self.manifest)
-        return source_of({name: self._replica.tensor(name) for name in names}, reading, ranks)
+            self._tensors.bring([name for name in names if name.endswith(SCALE)], self.manifest)
+        return source_of({name: self._tensors.tensor(name) for name in names}, reading, ranks)
 
     def whole(self) -> "Mapping[str, Tensor]":
-        self.hold(dict.fromkeys(self._replica.headers))
-        return {name: self._replica.tensor(name) for name in self._replica.headers}
+        self.hold(dict.fromkeys(self._tensors.headers))
+        return {name: self._tensors.tensor(name) for name in self._tensors.headers}
 
     def hold(self, wanted: Rows) -> None:
-        replica = self._replica
-        for name in filter(replica.holds, replica.headers.keys() - wanted.keys()):
-            replica.drop(name)
-        for batch in replica.bringing(wanted, self.manifest):
+        copy = self._tensors
+        for name in filter(copy.holds, copy.headers.keys() - wanted.keys()):
+            copy.drop(name)
+        for batch in copy.bringing(wanted, self.manifest):
             for name in batch:
                 if (rows := wanted[name]) is not None:
-                    replica.drop(name, but=rows)
+                    copy.drop(name, but=rows)

@@ -9,7 +9,7 @@ from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import saved_model
 from pydist.core.formats.training_state import PREFIX
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, require_within
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.casting import wide_tensors
@@ -88,8 +88,7 @@ def what_to_save(
         name = None if dtype is None else dtype_name(dtype)
         if name not in (None, *CASTABLE):
             raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
-        if (last := max(layout.ranks)) >= channel.size:
-            raise PydistError(f"the layout has rank {last}, but the group has {channel.size} ranks")
+        require_within(layout, channel.size)
         ballot.vote("dtype", name)
         vote_on_weights(ballot, layout, weights, rank, has_state=has_state)
         if rank == first:

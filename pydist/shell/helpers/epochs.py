@@ -22,7 +22,7 @@ _MOST_LOOKS = 2
 """In a row. Code that only ever takes a first batch must still get new ones."""
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     epoch: int
     taken: int
     """Of its samples, by all ranks."""
@@ -32,11 +32,11 @@ class Epochs(Sampler[int]):
     look_size: float = 1
     """How many samples a look draws. Infinite where the loader itself calls `passing`."""
     shuffle = True
-    began = Place(0, 0)
+    began = Position(0, 0)
     """Where the last pass did."""
-    place: Place | None = None
+    position: Position | None = None
     """Where the loader is, if that is within an epoch."""
-    _looks, _is_looking, _resumed = 0, False, Place(-1, 0)
+    _looks, _is_looking, _resumed = 0, False, Position(-1, 0)
 
     def __init__(self, share: tuple[int, int, int], seed: int, epoch: int, drop_last: bool) -> None:
         self._share, self._seed, self._epoch, self._drop_last = share, seed, epoch, drop_last
@@ -55,7 +55,7 @@ class Epochs(Sampler[int]):
         epoch, self._epoch, self._is_looking = self._epoch, self._epoch + 1, True
         taken = self._resumed.taken if epoch == self._resumed.epoch else 0
         self.began, options = (
-            Place(epoch, taken),
+            Position(epoch, taken),
             {"seed": self._seed, "epoch": epoch, "taken": taken},
         )
         samples = (
@@ -77,19 +77,19 @@ class Epochs(Sampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Never needed, but trainers call it."""
         self._epoch, self._is_looking = epoch, False
-        self.place = self._resumed if epoch == self._resumed.epoch else None
+        self.position = self._resumed if epoch == self._resumed.epoch else None
 
     @property
     def is_resuming(self) -> bool:
         return self._resumed.taken > 0
 
-    def after(self, began: Place, samples: int) -> Place:
+    def after(self, began: Position, samples: int) -> Position:
         """Once each rank has taken so many."""
         size, _, world_size = self._share
-        return Place(began.epoch, min(began.taken + samples * world_size, size))
+        return Position(began.epoch, min(began.taken + samples * world_size, size))
 
     def state(self) -> dict[str, int]:
-        epoch, taken = self.place or (self._epoch - self._is_looking, 0)
+        epoch, taken = self.position or (self._epoch - self._is_looking, 0)
         facts = {"samples": self._share[0], "shuffle": self.shuffle, "seed": self._seed}
         return facts | {"epoch": epoch, "taken": taken}
 
@@ -101,7 +101,7 @@ class Epochs(Sampler[int]):
         self._seed, epoch, taken = (
             as_int(state[x], x, least=0) for x in ("seed", "epoch", "taken")
         )
-        self._resumed = Place(epoch, taken)
+        self._resumed = Position(epoch, taken)
         self.set_epoch(epoch)
 
 
@@ -124,14 +124,14 @@ class _Batches:
         except StopIteration:
             if self._asked == 1:
                 epochs.passing()
-            epochs.place = None
+            epochs.position = None
             _passes.pop(epochs, None)
             raise
         if self._asked == 1:
             self._began = epochs.began
         # A look in the middle of a pass does not move the loader.
         if _passes.setdefault(epochs, self) is self or self._asked > 1:
-            _passes[epochs], epochs.place = (
+            _passes[epochs], epochs.position = (
                 self,
                 epochs.after(self._began, self._asked * self._batch_size),
             )

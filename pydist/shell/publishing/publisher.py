@@ -27,10 +27,10 @@ from pydist.shell.checkpoints.writing import MAX_FILE_BYTES
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
-from pydist.shell.publishing.ledger import Ledger, Whole, Written, checksums_of, write_files
+from pydist.shell.publishing.committer import Committer, Whole, Written, checksums_of, write_files
 from pydist.shell.publishing.share import Share
 from pydist.shell.stores.history import History, store_at
-from pydist.shell.stores.replica import Replica
+from pydist.shell.stores.local_copy import LocalCopy
 from pydist.shell.sync.discovery import layout_of
 from pydist.shell.sync.resharder import Resharder, free_staging, run_after
 from pydist.tensors.adapters.merging import with_adapters_merged
@@ -120,7 +120,7 @@ class Publisher:
                 history = History(store := store_at(place, self._timeout))
                 if channel.rank == 0 and holds_checkpoint(store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
-                self._store, self._ledger = store, Ledger(history, keep, grace)
+                self._store, self._committer = store, Committer(history, keep, grace)
                 ballot.vote("the place", (store.name, history.numbers[-1:]))
                 ballot.vote("the options", (anchor_every, staging_bytes, layout is None))
             ballot.require_same("the place")
@@ -146,18 +146,18 @@ class Publisher:
             self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
             self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
             self._share: Share | None = Share(
-                Replica(history, self._headers), waves.shares.get(channel.rank, {})
+                LocalCopy(history, self._headers), waves.shares.get(channel.rank, {})
             )
             if (patches := self._resume(history, self._share)) is None:
                 ballot.vote("no base", True)
         self._patches = None if ballot.values("no base", bool) else patches
         """How many follow the last anchor. None if there is no base for another."""
-        newest = self._ledger.newest
+        newest = self._committer.newest
         self.version = newest.version if newest else None
         self._syncs: dict[int, Resharder | None] = {}
 
     def _resume(self, history: History, share: Share) -> int | None:
-        if (newest := self._ledger.newest) is None:
+        if (newest := self._committer.newest) is None:
             return None
         theirs = self._headers
         try:
@@ -198,7 +198,7 @@ class Publisher:
     def _publish(self, channel: Channel, share: Share, version: int) -> tuple[int, bool]:
         with channel.together() as ballot:
             ballot.vote("the version", as_int(version, "version", least=0))
-            if channel.rank == 0 and (newest := self._ledger.catch_up()):
+            if channel.rank == 0 and (newest := self._committer.catch_up()):
                 ballot.vote("newest", (newest.version, newest.anchor is not None))
         for made, is_anchor in ballot.values("newest", tuple[int, bool]):
             if made != self.version:  # The last publish seemed to fail, and did not.
@@ -206,7 +206,7 @@ class Publisher:
         ballot.require_same("the version")
         with channel.together() as ballot:
             if channel.rank == 0:
-                ballot.vote("folder", self._ledger.next_folder(version))
+                ballot.vote("folder", self._committer.next_folder(version))
             plain = with_adapters_merged(self._weights, self._staging_bytes)
             source = Bound(plain, self._end, "source")
             source.check_settings()
@@ -228,7 +228,7 @@ class Publisher:
         with channel.together() as ballot:
             if channel.rank == 0:
                 whole = Whole(self._headers, self._files, anchor) if is_anchor else None
-                nbytes = self._ledger.commit(
+                nbytes = self._committer.commit(
                     int(version), folder, whole, patch if has_patch else None
                 )
                 ballot.vote("bytes", nbytes)
@@ -268,7 +268,7 @@ class Publisher:
             raise
         report = PublishReport(int(version), nbytes, is_anchor, time.perf_counter() - began)
         if channel.rank == 0:
-            self._ledger.prune()
+            self._committer.prune()
             logging.getLogger("pydist").info(
                 "published version %d in %s, as %s of %s, in %.3f s",
                 *(version, self._store.name, "an anchor" if is_anchor else "a patch"),

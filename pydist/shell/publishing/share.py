@@ -18,7 +18,7 @@ from pydist.core.formats.loads import Load
 from pydist.core.formats.versions import Manifest, Part, record_of
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
 from pydist.shell.checkpoints.commit import shard_name
-from pydist.shell.stores.replica import Replica, tensor_digest
+from pydist.shell.stores.local_copy import LocalCopy, tensor_digest
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.encodings.delta import Bytes
 
@@ -30,15 +30,15 @@ class File(NamedTuple):
 
 
 class Share:
-    def __init__(self, replica: Replica, files: Mapping[int, Mapping[str, Stored]]) -> None:
-        self._replica, self._files = replica, files
-        self._data = {name: replica.data(name) for name in chain(*files.values())}
+    def __init__(self, copy: LocalCopy, files: Mapping[int, Mapping[str, Stored]]) -> None:
+        self._tensors, self._files = copy, files
+        self._data = {name: copy.data(name) for name in chain(*files.values())}
         self._records: dict[str, bytearray] = {}
         self._whole = set(self._data)
         """The tensors for which a patch would not pay."""
 
     def start_from(self, manifest: Manifest) -> None:
-        self._replica.bring(self._data, manifest)
+        self._tensors.bring(self._data, manifest)
         self.confirm()
 
     def confirm(self) -> None:
@@ -50,7 +50,7 @@ class Share:
         if name in self._whole:
             old[:] = new
             return b""
-        patch, *_ = _native.make_patch(old, new, form_of(CODES[self._replica.headers[name][1]]))
+        patch, *_ = _native.make_patch(old, new, form_of(CODES[self._tensors.headers[name][1]]))
         if patch == b"":
             return b""
         return record_of(begin, len(old), old.tobytes() if patch is None else patch)
@@ -98,7 +98,7 @@ class Share:
             digests = list(pool.map(tensor_digest, (self._data[tensor] for tensor in contents)))
         parts, offset = [], len(header)
         for (tensor, data), digest in zip(contents.items(), digests, strict=True):
-            parts.append(Part(self._replica.numbers[tensor], offset, len(data), digest))
+            parts.append(Part(self._tensors.numbers[tensor], offset, len(data), digest))
             offset += len(data)
         return File(name, [memoryview(header), *contents.values()], tuple(parts))
 

@@ -16,8 +16,8 @@ from pydist.core.formats.training_state import (
     Assignment,
     Entry,
     Kind,
-    Listing,
     Settings,
+    StateListing,
     assignments_in,
     settings_of,
 )
@@ -62,7 +62,7 @@ class Bundle(NamedTuple):
 
 
 class Collected(NamedTuple):
-    listing: Listing
+    listing: StateListing
     bundles: dict[str, Bundle]
     """By their folders."""
     files: dict[str, bytes]
@@ -222,7 +222,7 @@ def collect(
             entries[name] = collector.optimizer(name, state[name])
         elif kind != "module":
             entries[name] = collector.other(name, kind, state[name])
-    listing = Listing(
+    listing = StateListing(
         size=channel.size,
         arrangement=arrangement_of(channel, collector.modules),
         entries=entries,

@@ -16,7 +16,7 @@ from pydist.core.geometry.pieces import PADDING
 from pydist.core.geometry.runs import run_of
 from pydist.core.layouts.kinds.recut import Cutting, recut
 from pydist.core.layouts.kinds.traced import Held, Holding
-from pydist.core.layouts.layout import Layout, digest_of, index_of
+from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
 from pydist.shell.group.channel import Channel
@@ -200,8 +200,7 @@ def place(
     model = model if megatron.chunks_of(weights) else None
     found = layout_for(name, layout) or _layout_of(channel, first_module([value]), weights, model)
     with channel.together():
-        if (last := max(found.ranks)) >= channel.size:
-            raise PydistError(f"the layout has rank {last}, but the group has {channel.size} ranks")
+        require_within(found, channel.size)
         return Placed(name, weights, found, channel.rank)
 
 
@@ -211,6 +210,5 @@ def arrangement_of(channel: Channel, modules: Iterable[Placed]) -> str:
     for placed in modules:
         own.update(repr([(x.name, x.shape) for x in placed.shard.locals]).encode())
         own.update(repr(placed.logical).encode() + placed.shard.pieces.rows[:, 1:].tobytes())
-    return hashlib.sha256("".join(channel.gather(own.hexdigest()[:16], str)).encode()).hexdigest()[
-        :16
-    ]
+    everyone = "".join(channel.gather(own.hexdigest()[:16], str))
+    return hashlib.sha256(everyone.encode()).hexdigest()[:16]

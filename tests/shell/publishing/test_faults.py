@@ -21,7 +21,7 @@ from pydist.core.formats.versions import record_of
 from pydist.shell.stores import bucket as buckets
 from pydist.shell.stores.history import store_at
 from pydist.shell.stores.local import Local
-from pydist.shell.stores.replica import patch_tensor
+from pydist.shell.stores.local_copy import patch_tensor
 from tests import ranks
 from tests.models import assert_same, expected, spoiled
 from tests.shell.publishing import seaweed

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from pydist import MegatronLayout, Publisher, PydistError, TorchLayout, VllmLayout, cli
 from pydist.core.dtypes import IN_SAFETENSORS
-from pydist.shell.stores import replica
+from pydist.shell.stores import local_copy
 from pydist.shell.stores.history import History, store_at
 from tests import ranks
 from tests.fp8 import quantized, realistic
@@ -185,7 +185,7 @@ def test_a_reader_that_keeps_up_never_reads_an_anchor(tmp_path, monkeypatch):
     publish(tmp_path, versions, anchor_every=2)
     history = History(store := store_at(tmp_path))
     monkeypatch.setattr(store, "read", lambda *x, real=store.read: (keys.append(x[0]), real(*x))[1])
-    held = replica.Replica(history, history[0].anchor.headers)
+    held = local_copy.LocalCopy(history, history[0].anchor.headers)
     for number in (0, 3, 4, 1):
         keys.clear()
         held.bring(held.headers, history[number])

@@ -52,7 +52,7 @@ def checksums_of(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
-class Ledger:
+class Committer:
     def __init__(self, history: History, keep: int | None, grace: timedelta) -> None:
         self._history, self._store, self._keep, self._grace = history, history.store, keep, grace
         self.newest = history.newest()
