@@ -90,9 +90,10 @@ def check(name, folder, **changes):
         ranks = range(grid["tp"] * grid.get("pp", 1))
         try:
             skipped = [check_rank(folder, full, model, rank, grid) for rank in ranks]
-        except NotBuilt:
+        except NotBuilt as error:
             if not done:
                 raise
+            print(f"vLLM refuses {name} at {label}: {error}", file=sys.stderr)
         else:
             done.append(label)
     return " ".join(done) + " (without A_log)" * any(skipped)

@@ -53,8 +53,11 @@ def vllm_model(folder, rank, *, tp=1, pp=1, expert_parallel=False, device="cpu")
     from vllm import config
     from vllm.distributed import parallel_state
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
     from vllm.utils.torch_utils import set_default_torch_dtype
 
+    # Its keys are ids, and this rank's model may get the id of an earlier rank's.
+    _model_to_pp_missing_layer_names.clear()
     groups = dict.fromkeys(["_DP", "_DCP", "_PCP", "_PP_SINGLE_STAGE"], Group())
     groups |= dict.fromkeys(["_TP", "_ETP", "_EP"], Group(rank % tp, tp))
     vars(parallel_state).update(groups, _PP=Group(rank // tp, pp), _WORLD=Group(rank, tp * pp))
