@@ -27,19 +27,8 @@ from pydist.core.models.spec import ModelSpec, listed_model, stored_form
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.saving import what_to_save
 from pydist.shell.group.channel import Channel
-from pydist.shell.state.placed import (
-    Layouts,
-    Located,
-    Placed,
-    arrangement_of,
-    dtypes_of,
-    kinds_in,
-    locate_slots,
-    padding_of,
-    place,
-    ranges_of,
-    retyped,
-)
+from pydist.shell.state.moments import Located, dtypes_of, locate_slots, ranges_of, retyped
+from pydist.shell.state.placed import Layouts, Placed, arrangement_of, kinds_in, padding_of, place
 from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.training import optimizers
 from pydist.tensors.training.objects import access_to

@@ -1,21 +1,16 @@
-"""A training state's modules in their layouts, and their optimizers' moments in the same cuts."""
+"""A training state's modules, each in its layout."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
-from pydantic import ValidationError
 from torch import Tensor, nn
 
-from pydist.core.dtypes import NAMES, dtype_name
-from pydist.core.errors import PydistError, explain, some
+from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import MODEL, Kind
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.geometry.runs import run_of
-from pydist.core.layouts.kinds.recut import Cutting, recut
-from pydist.core.layouts.kinds.traced import Held, Holding
 from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
@@ -23,7 +18,6 @@ from pydist.shell.group.channel import Channel
 from pydist.shell.sync.discovery import layout_of
 from pydist.tensors.copying.memory import identity
 from pydist.tensors.training.objects import kind_of
-from pydist.tensors.training.optimizers import Slot
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import PLUS_ONE, Bound, Weights
 from pydist.tensors.weights.describing import placed_entries
@@ -64,69 +58,6 @@ class Placed:
 
     def logical_in(self, tensors: Iterable[Tensor]) -> set[str]:
         return {name for x in tensors for name in self.logical[self.numbers[identity(x)]]}
-
-
-class Located(NamedTuple):
-    slot: Slot
-    placed: Placed
-    local: int
-
-    @property
-    def name(self) -> str:
-        return self.placed.shard.locals[self.local].name
-
-    @property
-    def logical(self) -> list[str]:
-        return self.placed.logical[self.local]
-
-
-def locate_slots(name: str, slots: Iterable[Slot], modules: Iterable[Placed]) -> Iterator[Located]:
-    known = {key: (x, at) for x in reversed([*modules]) for key, at in x.numbers.items()}
-    for slot in slots:
-        if (found := known.get(identity(local_tensor(slot.parameter)))) is None:
-            raise PydistError(
-                f"{name} steps a parameter of shape {tuple(slot.parameter.shape)} that is in no "
-                "module of the state; add its module or the parameter itself. FSDP1's flat "
-                "parameters cannot be saved"
-            )
-        yield Located(slot, *found)
-
-
-Moment: TypeAlias = Sequence[tuple[Located, Tensor]]
-"""One kind of an optimizer's state, for those of one module's parameters that have it."""
-
-
-def dtypes_of(moment: Moment) -> dict[str, str]:
-    return {name: dtype_name(x.dtype) for at, x in moment for name in at.logical}
-
-
-def retyped(layout: Layout, dtypes: Mapping[str, str]) -> Layout:
-    index = index_of(layout)
-    others = {
-        x: its for x, its in dtypes.items() if NAMES[index.dtypes[index.catalog.ids[x]]] != its
-    }
-    try:
-        return (
-            layout.model_copy(update={"dtypes": {**(layout.dtypes or {}), **others}})
-            if others
-            else layout
-        )
-    except ValidationError as error:
-        raise PydistError(
-            f"an optimizer's state is unlike its parameter: {explain(error)}"
-        ) from None
-
-
-def ranges_of(placed: Placed, moment: Moment) -> Holding:
-    """What this rank has of a moment that replicas divide among them."""
-    cuttings = []
-    for at, tensor in moment:
-        own = local_tensor(tensor)
-        runs = [run_of(at.slot.first or 0, 0, [(own.numel(), 1, 1)])] * bool(own.numel())
-        cuttings.append(
-            Cutting(Held(at.name, tuple(own.shape), dtype_name(own.dtype), ()), at.local, runs)
-        )
-    return recut(placed.layout, placed.rank, cuttings)
 
 
 def padding_of(layout: Layout, rank: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -17,16 +17,8 @@ from pydist.core.layouts.naming import entries_named, recognise
 from pydist.core.models.spec import ModelSpec, catalog_of, stored_form
 from pydist.shell.checkpoints.contents import Contents
 from pydist.shell.checkpoints.loading import prepare_load
-from pydist.shell.state.placed import (
-    Located,
-    Moment,
-    Placed,
-    dtypes_of,
-    locate_slots,
-    padding_of,
-    ranges_of,
-    retyped,
-)
+from pydist.shell.state.moments import Located, Moment, dtypes_of, locate_slots, ranges_of, retyped
+from pydist.shell.state.placed import Placed, padding_of
 from pydist.shell.state.saved import Order, Record, Saved
 from pydist.tensors.training import optimizers
 from pydist.tensors.training.values import to_text
