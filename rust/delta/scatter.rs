@@ -3,10 +3,24 @@
 use crate::copy::engine::{Buffer, prefetch};
 use crate::error::{Result, ensure};
 use crate::matrix::Matrix;
-use crate::view::views;
+use crate::view::{View, views};
 
 /// How many writes are asked for before the first is made.
 const AHEAD: usize = 24;
+
+/// A view's dims from the last, each with its size and step. Those that continue another join it.
+fn dims_of(view: &View) -> Vec<(u64, [u64; 2])> {
+    let all = (0..view.shape.len()).rev().map(|dim| (view.shape[dim] as u64, view.step(dim)));
+    let mut dims = Vec::from_iter(all.filter(|&(size, _)| size > 1));
+    dims.dedup_by(|outer, inner| {
+        let continues = outer.1 == inner.1.map(|step| step.saturating_mul(inner.0));
+        if continues {
+            inner.0 *= outer.0;
+        }
+        continues
+    });
+    dims
+}
 
 /// The buffer and the offset of each position. They ascend, and all lie in buffers of those sizes.
 pub fn locate(
@@ -18,23 +32,31 @@ pub fn locate(
     let (mut found, mut begin) = (Vec::with_capacity(positions.len()), 0);
     for view in views(table)? {
         let view = view?;
-        let (inside, rest) =
-            positions.split_at(positions.partition_point(|&i| u64::from(i) < begin + view.bytes));
-        let dims = Vec::from_iter((0..view.shape.len()).rev().filter(|&d| view.shape[d] > 1));
-        for &position in inside {
-            ensure!(u64::from(position) >= begin, "a patch's positions must ascend");
-            let (mut left, mut at) = (u64::from(position) - begin, [view.buffer, view.offset]);
-            for &dim in &dims {
-                let (size, [hop, stride]) = (view.shape[dim] as u64, view.step(dim));
-                let index;
-                (left, index) = if left < size { (0, left) } else { (left / size, left % size) };
-                at = [at[0] + index * hop, at[1] + index * stride];
+        let (dims, end) = (dims_of(&view), begin + view.bytes);
+        let (length, [hop, stride]) = dims.first().copied().unwrap_or((1, [0, 0]));
+        // Only a row's first position costs divisions.
+        while let Some(first) = positions.first().map(|&i| u64::from(i)).filter(|&i| i < end) {
+            ensure!(first >= begin, "a patch's positions must ascend");
+            let (mut left, mut at) = ((first - begin) / length, [view.buffer, view.offset]);
+            let row = begin + left * length..begin + (left + 1) * length;
+            for &(size, step) in dims.iter().skip(1) {
+                at = [at[0] + left % size * step[0], at[1] + left % size * step[1]];
+                left /= size;
             }
-            let [buffer, offset] = at.map(|n| n as usize);
-            ensure!(offset + word <= len(buffer), "a patch would write outside buffer {buffer}");
-            found.push([buffer, offset]);
+            let done = found.len();
+            for i in positions.iter().map(|&i| u64::from(i)).take_while(|i| row.contains(i)) {
+                let along = i - row.start;
+                let [buffer, offset] = [at[0] + along * hop, at[1] + along * stride];
+                let [buffer, offset] = [buffer as usize, offset as usize];
+                ensure!(
+                    offset + word <= len(buffer),
+                    "a patch would write outside buffer {buffer}"
+                );
+                found.push([buffer, offset]);
+            }
+            positions = &positions[found.len() - done..];
         }
-        (positions, begin) = (rest, begin + view.bytes);
+        begin = end;
     }
     ensure!(positions.is_empty(), "a patch goes past the end of its page");
     Ok(found)

@@ -27,10 +27,19 @@ class Changes(NamedTuple):
         return self.positions.nbytes + self.values.nbytes
 
 
-def can_scatter(views: Views, memory: Memory) -> bool:
+class Target(NamedTuple):
+    """Views that single words can be written into."""
+
+    rows: Ints
+    device: torch.device
+
+
+def target_of(views: Views, word_bytes: int, memory: Memory) -> Target | None:
     buffers, (devices, on) = one_by_one(views)[0].buffer, memory.device_numbers
     is_plain = not memory.spans.is_strided[buffers].any() and np.ptp(on[buffers]) == 0
-    return bool(is_plain and has_engine(devices[on[buffers[0]]]))
+    if is_plain and has_engine(device := devices[on[buffers[0]]]):
+        return Target(views.as_bytes(word_bytes), device)
+    return None
 
 
 def _launch(device: torch.device, parts: list[tuple[Ints, NDArray[Any]]]) -> None:
@@ -41,13 +50,10 @@ def _launch(device: torch.device, parts: list[tuple[Ints, NDArray[Any]]]) -> Non
     kernels.scatter(*there)
 
 
-def scatter(work: Iterable[tuple[Views, Changes]], memory: Memory) -> None:
-    """For views that `can_scatter` allows."""
-    devices, on = memory.device_numbers
+def scatter(work: Iterable[tuple[Target, Changes]], memory: Memory) -> None:
     waiting: dict[tuple[torch.device, int], list[tuple[Ints, NDArray[Any]]]] = {}
-    for views, (positions, values) in work:
-        device, size = devices[on[views.buffer[0]]], values.itemsize
-        rows = views.as_bytes(size)
+    for (rows, device), (positions, values) in work:
+        size = values.itemsize
         if device == CPU:
             _native.scatter(rows, positions, values.view(np.uint8), memory.on_host)
             continue

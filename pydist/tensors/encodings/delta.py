@@ -22,7 +22,7 @@ from pydist.core.planning.parcels import Entry
 from pydist.core.planning.transforms import CAST
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import CPU, Memory, as_array
-from pydist.tensors.copying.scatter import Changes, can_scatter, scatter
+from pydist.tensors.copying.scatter import Changes, scatter, target_of
 from pydist.tensors.copying.scratch import Scratch
 from pydist.tensors.copying.storage import empty
 from pydist.tensors.encodings.comparing import Comparer
@@ -157,7 +157,11 @@ class Patcher:
         both = target, bench.buffers[0]
         self._readers = {key: Copier((x.live, x.packed), both, scratch) for key, x in pages.items()}
         self._writers: dict[PageKey, Copier] = {}
-        self._can_scatter = {key for key, x in pages.items() if can_scatter(x.live, target)}
+        self._targets = {
+            key: found
+            for key, x in pages.items()
+            if (found := target_of(x.live, x.form[0], target))
+        }
         self._checked: dict[PageKey, _Checked] = {}
         self._room = bench.spare_bytes
 
@@ -184,7 +188,7 @@ class Patcher:
             if found is None:
                 wanted.append(key)
             elif found.patch and found.changes:
-                is_kept = key in self._can_scatter and found.changes.nbytes <= self._room
+                is_kept = key in self._targets and found.changes.nbytes <= self._room
                 self._checked[key] = found if is_kept else found._replace(changes=None)
                 self._room -= found.changes.nbytes * is_kept
         return wanted
@@ -197,7 +201,7 @@ class Patcher:
 
     def apply(self, target: Memory) -> None:
         checked, buffer = self.forget(), self._bench.buffers[0]
-        scatter(((self.pages[k].live, x.changes) for k, x in checked.items() if x.changes), target)
+        scatter(((self._targets[k], x.changes) for k, x in checked.items() if x.changes), target)
         for key, (patch, _) in ((k, x) for k, x in checked.items() if x.changes is None):
             self._readers[key].run(target, buffer)
             page = as_array(buffer.tensors[0])[: self.pages[key].nbytes]

@@ -78,6 +78,18 @@ def test_a_position_cannot_lead_outside_its_tensor():
     assert not target.any()
 
 
+@given(st.lists(st.integers(1, 4), min_size=3, max_size=3), st.permutations(range(3)), st.data())
+def test_positions_are_found_where_numpy_has_them(shape, order, data):
+    offsets = 2 * np.arange(np.prod(shape)).reshape(shape).transpose(order)
+    cuts = st.builds(slice, st.just(0), st.integers(1, 4), st.integers(1, 2))
+    parts = [offsets[data.draw(st.tuples(cuts, cuts, cuts))] for _ in range(2)]
+    views = np.array([[i, 0, *x.shape, *np.array(x.strides) // 4] for i, x in enumerate(parts)])
+    places = np.array([(i, offset) for i, x in enumerate(parts) for offset in x.flat])
+    positions = sorted(data.draw(st.sets(st.integers(0, len(places) - 1))))
+    found = _native.locate(views, np.array(positions, np.uint32), 2, np.full(2, 128, np.uint64))
+    assert found.tolist() == places[positions].tolist()
+
+
 def follow(rank, src, dst, device="cpu", scheme=None, **options):
     """Returns what each step sent, over a dense run."""
     plan = plan_reshard(src, dst, nodes=options.pop("nodes", None))
