@@ -41,6 +41,10 @@ class Contents(ABC):
     def whole(self) -> "Mapping[str, Tensor]":
         """For transformers' own loader, which takes nothing else."""
 
+    def revision(self) -> str | None:
+        """Which it is, of several that one path has in turn."""
+        return None
+
     def companions(self) -> Mapping[str, bytes] | None:
         """The small files that go with the model. None if they are those that lie beside it."""
         return None

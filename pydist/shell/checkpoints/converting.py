@@ -38,7 +38,6 @@ from pydist.shell.checkpoints.folder import (
     without_file_name,
 )
 from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.published import Published
 from pydist.shell.checkpoints.readers import contents_of, published
 from pydist.shell.checkpoints.reading import model_in
 from pydist.shell.checkpoints.review import old_weights_in
@@ -208,15 +207,14 @@ def convert(
             )
             for remark in old_weights_in(target):
                 warn(remark)
-            version = contents.manifest.folder if isinstance(contents, Published) else revision
+            version = contents.revision() or revision
             ballot.vote("what to convert", (str(src), version, str(dst), dtype, scheme))
         ballot.require_same("what to convert")
         with channel.together():
             for remark in remarks if channel.rank == 0 else ():
                 warn(remark)
-        small = {name: x for name, x in its_files.items() if name not in carried} | dict(
-            files or {}
-        )
+        small = {name: x for name, x in its_files.items() if name not in carried}
+        small |= files or {}
         texts = tuple((name, data.decode("latin-1")) for name, data in small.items())
         companions = Companions(json.dumps(config) if config else None, texts)
         each_wave = partial(_holding, contents, source.reading, tensors, model)

@@ -41,6 +41,9 @@ class Published(Contents):
 
         return LocalCopy(self.history, self.headers or {})
 
+    def revision(self) -> str:
+        return self.manifest.folder
+
     def companions(self) -> Mapping[str, bytes]:
         return self.others
 
