@@ -30,14 +30,7 @@ from pydist.shell.group.channel import collective
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.devices import device_identity, get_current_device
 from pydist.shell.group.identity import host_identity
-from pydist.shell.sync.resharder import (
-    Resharder,
-    distrust,
-    first_half,
-    free_staging,
-    run_after,
-    spoil,
-)
+from pydist.shell.sync.runner import Runner
 from pydist.tensors.buffers.params import allocate
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.warning import warn
@@ -131,9 +124,9 @@ class EngineSync:
                 traced, scheme = trace_workers(channel, receiver, model, is_direct=not reasons)
         self._has_gpus = set(workers.values()) != {"cpu"}
 
-        def resharder(dst: Layout) -> Resharder:
+        def runner(dst: Layout) -> Runner:
             only = None if dst.model.shapes == model.shapes else list(dst.model.shapes)
-            return Resharder(
+            return Runner(
                 ReshardPlan(source, [dst], hosts, only, devices),
                 group=connection,
                 staging_bytes=staging_bytes,
@@ -142,10 +135,10 @@ class EngineSync:
                 delta=invitation.delta and dst is traced,
             )
 
-        self._direct = resharder(traced) if traced else None
+        self._direct = runner(traced) if traced else None
         self._mirrors = Mirrors() if invitation.delta and traced else None
         self._names = list(traced.shapes(connection.rank())) if traced and receiver else []
-        self._whole: list[tuple[Layout, Resharder]] = []
+        self._whole: list[tuple[Layout, Runner]] = []
         rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
         for names in _batches(model, rest, invitation.staging_bytes):
             part = ModelSpec.from_shapes(
@@ -155,7 +148,7 @@ class EngineSync:
             layout: Layout = TorchLayout(model=part, dp=len(workers), ranks=list(workers))
             if scheme and (coded := sorted({*names} & {*(scheme.only or ())})):
                 layout = layout.quantized(scheme.model_copy(update={"only": coded}))
-            self._whole.append((layout, resharder(layout)))
+            self._whole.append((layout, runner(layout)))
 
     @property
     def is_settled(self) -> bool:
@@ -187,32 +180,43 @@ class EngineSync:
 
     def first_half(self, source: Bound | None) -> Callable[[], None]:
         """With `delta`, the collective call that comes before `run`. Any thread may make it."""
-        return first_half(self._direct, source, self._places) if self._direct else lambda: None
+        if not (direct := self._direct):
+            return lambda: None
+        return direct.first_half(lambda: direct.bind(source, self._places()))
 
     def spoil(self) -> None:
         """The weights are about to change or to go, and must not be read."""
         if self._direct:
-            spoil(self._direct)
+            self._direct.spoil()
 
     def run(self, source: Bound | None, verify: bool, *, has_slept: bool = False) -> ReshardReport:
         """Collective. Returns when every worker is ready to serve."""
         receiver, reports, self.has_begun = self._receiver, list[ReshardReport](), False
         verify |= bool(self._doubts) and not self._runs
+
+        def run(sync: Runner, target: Callable[[], Mapping[str, Tensor] | None]) -> ReshardReport:
+            return sync.run(
+                lambda: sync.bind(source, target(), verify),
+                verify,
+                before_writing=self._begin,
+                follows_first_half=True,
+            )
+
         if receiver and self._wanted_bytes:
             _free_bytes(receiver.device, self._wanted_bytes)
         if self._direct:
             if has_slept:
-                distrust(self._direct)
-            reports.append(run_after(self._begin, self._direct, source, self._places, verify))
+                self._direct.distrust()
+            reports.append(run(self._direct, self._places))
             if self._has_gpus:  # An engine wants all of its GPU while it serves.
-                free_staging(self._direct)
+                self._direct.free_staging()
             if self._mirrors:
                 with self._together():
                     self._mirrors.write()
         for layout, sync in self._whole:
             batch = partial(self._allocate, layout, tensors := dict[str, Tensor]())
-            reports.append(run_after(self._begin, sync, source, batch, verify))
-            free_staging(sync)
+            reports.append(run(sync, batch))
+            sync.free_staging()
             with self._together():
                 if receiver:
                     receiver.load(tensors)

@@ -14,7 +14,7 @@ from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
 from pydist.shell.group.groups import Group
-from pydist.shell.sync.resharder import Resharder
+from pydist.shell.sync.runner import Runner
 from pydist.tensors.copying.memory import DTYPES
 
 _LEAST_LOAD_BYTES = 2 << 20
@@ -61,12 +61,12 @@ class Waves:
     def names(self, number: int) -> list[str]:
         return list(dict.fromkeys(name for load in self[number].values() for name in load.slices))
 
-    def resharder(
+    def runner(
         self, number: int, group: Group | None, staging_bytes: int, timeout: timedelta
-    ) -> Resharder | None:
+    ) -> Runner | None:
         """Into the slices of that wave's loads, if they have any."""
         if not (slices := {x: load.slices for x, load in self[number].items() if load.slices}):
             return None
         loads = files_layout(self._model, slices, self._parts)
         plan = ReshardPlan(self._layout, [loads], None, self.names(number))
-        return Resharder(plan, group=group, staging_bytes=staging_bytes, timeout=timeout)
+        return Runner(plan, group=group, staging_bytes=staging_bytes, timeout=timeout)

@@ -7,7 +7,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +39,6 @@ from pydist.shell.group.channel import Channel
 from pydist.shell.group.collectives import appears
 from pydist.shell.stores.history import History, is_url
 from pydist.shell.stores.local import Local, writing
-from pydist.shell.sync.resharder import run_after
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.progress import progress_bar
@@ -193,9 +199,9 @@ def write_shards(
                 with channel.together():
                     tensors = writer.lay_out(wave[rank]) if rank in wave else {}
                     reading.enter_context(job.each_wave(waves.names(number)))
-                if sync := waves.resharder(number, channel.group, _STAGING_BYTES, channel.timeout):
-                    with sync:
-                        run_after(lambda: None, sync, source, tensors.copy, verify=False)
+                if sync := waves.runner(number, channel.group, _STAGING_BYTES, channel.timeout):
+                    with closing(sync):
+                        sync.run(partial(sync.bind, source, tensors))
             checked = (name for name in tensors if name in narrowed)
             infinite += [name for name in checked if any(map(math.isinf, tensors[name].aminmax()))]
             if rank in wave:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Self
 
 import torch
@@ -32,7 +33,7 @@ from pydist.shell.publishing.share import Share
 from pydist.shell.stores.history import History, store_at
 from pydist.shell.stores.local_copy import LocalCopy
 from pydist.shell.sync.discovery import layout_of
-from pydist.shell.sync.resharder import Resharder, free_staging, run_after
+from pydist.shell.sync.runner import Runner
 from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.copying import storage
 from pydist.tensors.warning import warn
@@ -154,7 +155,7 @@ class Publisher:
         """How many follow the last anchor. None if there is no base for another."""
         newest = self._committer.newest
         self.version = newest.version if newest else None
-        self._syncs: dict[int, Resharder | None] = {}
+        self._syncs: dict[int, Runner | None] = {}
 
     def _resume(self, history: History, share: Share) -> int | None:
         if (newest := self._committer.newest) is None:
@@ -187,10 +188,10 @@ class Publisher:
                 values = slices_in(buffer, load) if load else {}
                 if number not in self._syncs:
                     options = self._group, max(self._staging_bytes // 4, 1), self._timeout
-                    self._syncs[number] = self._waves.resharder(number, *options)
+                    self._syncs[number] = self._waves.runner(number, *options)
             if sync := self._syncs[number]:
-                run_after(lambda: None, sync, source, values.copy, verify=False)
-                free_staging(sync)
+                sync.run(partial(sync.bind, source, values))
+                sync.free_staging()
             with channel.together():
                 if load:
                     share.take(load, values)
