@@ -141,7 +141,7 @@ def _over_a_link(rank: int, hosts: list[str], versions: _Versions) -> None:
         "1% changed": link.sender(versions, delta=True),
         "all changed": link.sender(others, delta=True),
     }
-    times = medians(contenders, 2, partial(pydist.barrier, group=group))
+    times = medians(contenders, 7, partial(pydist.barrier, group=group))
     worst = contenders["all changed"]().wire_bytes / versions[0].nbytes
     if rank == 0:
         report(

@@ -116,7 +116,7 @@ def _pauses(url: str, rank: int, model: Any) -> None:
 
     def paused(engines: pydist.Engines, *, changes: bool) -> float:
         seconds = []
-        for _ in range(6):
+        for _ in range(16):
             for each in words * changes:
                 each[torch.randint(len(each), (len(each) // 100,))] ^= 1
             seconds.append(engines.update().paused_seconds)

@@ -160,9 +160,8 @@ mod _native {
         sizes: Sizes,
     ) -> Output<'py> {
         let (views, positions, sizes) = (matrix(&views)?, positions.as_slice()?, sizes.as_slice()?);
-        let len = |buffer| sizes.get(buffer).copied().unwrap_or(0);
-        let places = py.detach(|| crate::delta::scatter::locate(views, positions, word, len))?;
-        output(py, (places.into_iter().flatten().map(|n| n as i64).collect(), 2))
+        let places = py.detach(|| crate::delta::scatter::locate(views, positions, word, sizes))?;
+        output(py, (places, 2))
     }
 
     #[pyfunction]
