@@ -4,6 +4,7 @@ import base64
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,33 @@ from torch.distributed.tensor import DTensor
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.tensors.copying.memory import as_bytes, check_plain
+from pydist.tensors.training.objects import kind_of
+from pydist.tensors.warning import warn
 
 _MOST_INLINE_BYTES = 64
 _SEQUENCES: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
     "Size": torch.Size,
 }
-_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter, "defaultdict": dict}
+_FACTORIES = (bool, int, float, str, list, set, dict, Counter, deque)
+_MAPPINGS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: kind for kind in (dict, OrderedDict, Counter)},
+    **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _FACTORIES},
+    "defaultdict": dict,
+}
 _EXACT = (list, tuple, set, frozenset, torch.Size, dict, OrderedDict, Counter, defaultdict)
 
 
 def _of_bytes(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def _mapping_name(value: dict[Any, Any], path: str) -> str:
+    if (factory := getattr(value, "default_factory", None)) in _FACTORIES:
+        return f"defaultdict of {factory.__name__}"
+    if factory is not None:
+        warn(f"{path} will be loaded as a dict, since only a pickle could hold its default_factory")
+    return type(value).__name__
 
 
 class Packer:
@@ -50,7 +66,7 @@ class Packer:
             return value
         if kind in _EXACT and isinstance(value, dict):
             items = ([self.pack(k, path), self.pack(x, f"{path}.{k}")] for k, x in value.items())
-            return [kind.__name__, *items]
+            return [_mapping_name(value, path), *items]
         if kind in _EXACT or kind is deque:
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             head = ["deque", value.maxlen] if kind is deque else [kind.__name__]
@@ -65,11 +81,16 @@ class Packer:
             return ["Tensor", dtype_name(value.dtype), list(value.shape), self._blob(data)]
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
             shape = list(value.shape) if kind is np.ndarray else None
-            return ["numpy", value.dtype.str, shape, self._blob(_of_bytes(value.tobytes()))]
+            array = np.asarray(value)  # An empty string has a size only as an array.
+            return ["numpy", array.dtype.str, shape, self._blob(_of_bytes(array.tobytes()))]
         if kind is bytes:
             return ["bytes", self._blob(_of_bytes(value))]
         if isinstance(value, Path | torch.dtype):
             return ["Path" if isinstance(value, Path) else "dtype", str(value)]
+        if kind_of("", value) != "value":
+            raise PydistError(
+                f"{path} is a {kind.__name__}; make it an entry of its own in the state"
+            )
         raise PydistError(
             f"{path} is a {kind.__name__}, which only a pickle could hold; "
             "give it state_dict and load_state_dict, or save its plain fields"

@@ -9,7 +9,7 @@ import random
 import shutil
 import signal
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 from unittest import mock
 
@@ -63,6 +63,13 @@ def test_plain_values_come_back_with_their_types(tmp_path):
         save_state(tmp_path, VALUES)
     assert repr(load_state(tmp_path, {})) == repr(dict(sorted(VALUES.items())))
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_defaults_and_empty_strings_come_back(tmp_path):
+    values = {"empty": [np.str_(""), np.bytes_(b"")], "seen": defaultdict(list, a=[1])}
+    with pytest.warns(UserWarning, match="worst will be loaded as a dict"):
+        save_state(tmp_path, values | {"worst": defaultdict(lambda: 9, a=1)})
+    assert repr(load_state(tmp_path, {})) == repr(values | {"worst": {"a": 1}})
 
 
 def test_generators_go_on(tmp_path):
@@ -125,6 +132,7 @@ def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
             old | {"model": small(1)},
             "optimizer steps a parameter of shape .6, 5. that is in no module",
         ),
+        (old | {"critics": [small(1)]}, "critics.0 is a Sequential; make it an entry of its own"),
         (old | {"model": 3}, "model must be a module"),
         ({"step": 1}, 'holds a model, and this state has no "model"'),
         ([old], "must map names to objects"),
