@@ -23,6 +23,7 @@ from pydist.shell.state.placed import Layouts, Placed, arrangement_of, kinds_in,
 from pydist.shell.state.restoring import Restorer
 from pydist.shell.state.saved import Own, Saved
 from pydist.tensors.training.objects import access_to
+from pydist.tensors.training.optimizers import gather_parameters
 from pydist.tensors.training.values import sharded_in
 from pydist.tensors.warning import warn
 from pydist.tensors.weights import megatron
@@ -144,6 +145,8 @@ def load_state(
             folder = Path(path).expanduser()
             if not (model or layout_for(MODEL, layout)):
                 model = _saved_model(folder, state.get(MODEL))
+        for name in (name for name, kind in kinds.items() if kind == "optimizer"):
+            gather_parameters(state[name])
         modules = [
             place(channel, x, state[x], layout, model) for x in kinds if kinds[x] == "module"
         ]

@@ -22,7 +22,7 @@ from pydist.tensors.copying.memory import (
 )
 from pydist.tensors.weights.expected import expected_of, local_tensor
 from pydist.tensors.weights.lease import Lease
-from pydist.tensors.weights.staleness import warn_if_stale
+from pydist.tensors.weights.staleness import require_gathered, warn_if_stale
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
@@ -78,6 +78,8 @@ class Bound:
             self.checked.spans = self.memory.spans
         if isinstance(weights, Mapping):
             warn_if_stale(lambda: self.found, side)
+        elif weights is not None:
+            require_gathered(weights, side)
 
     def _find(self, values: list[Any]) -> None:
         """`values` are by local tensor. Those that are absent or not used get an empty buffer."""

@@ -1,14 +1,18 @@
-"""Notices tensors in a mapping that have stopped being their module's weights."""
+"""Notices tensors that do not have, or no longer are, their trainer's newest weights."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from inspect import getclosurevars
+from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, ModuleList, Parameter
 
-from pydist.core.errors import some
+from pydist.core.errors import PydistError, some
 from pydist.tensors.buffers.params import left_behind, place_of
 from pydist.tensors.warning import warn
+
+_MEGATRON_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
 
 
 def _gathered_by_fsdp2() -> Iterator[tuple[int, int]]:
@@ -44,3 +48,32 @@ def warn_if_stale(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> Non
             f"FSDP2 has gathered the destination's {some(hidden)}, so its next forward pass will "
             "use the old values; pass the module"
         )
+
+
+def _overlapped_buckets(weights: Module) -> Iterator[Any]:
+    """Of Megatron's wrappers. A chunk that was given without its own still has the hook of it."""
+    for chunk in weights if isinstance(weights, ModuleList) else [weights]:
+        hooks = chunk._forward_pre_hooks.values()
+        its = (hook for hook in hooks if getattr(hook, "__qualname__", "") == _MEGATRON_HOOK)
+        wrapper: Any = next((getclosurevars(hook).nonlocals["self"] for hook in its), chunk)
+        if hasattr(wrapper, "bucket_groups") and wrapper.ddp_config.overlap_param_gather:
+            yield from (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups)
+
+
+def require_gathered(weights: Module, side: str) -> None:
+    """After a step, Megatron may leave the other ranks' new weights to the next forward pass.
+
+    To gather them here could hang, since not every rank of its group need be in this call.
+    """
+    for group in _overlapped_buckets(weights):
+        has_learnt = any(
+            x is not None for x in getattr(group, "cached_grad_buffer_shard_list", [0])
+        )
+        is_due = has_learnt and not group.param_gather_dispatched and side != "destination"
+        is_shared = getattr(group, "intra_distributed_optimizer_instance_size", 0) != 1
+        if is_shared and (is_due or group.param_gather_handle is not None):
+            raise PydistError(
+                f"the {side} is partly a step old, because of Megatron's overlap_param_gather; "
+                "after optimizer.step(), call start_param_sync(force_sync=True) on each chunk's "
+                "DistributedDataParallel, on every rank"
+            )

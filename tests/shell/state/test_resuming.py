@@ -170,6 +170,30 @@ def test_megatron_goes_on_bit_for_bit_with_its_padded_vocabulary(rank, tmp_path)
     assert rank % 2 == 0 or first.named["embedding.word_embeddings.weight"][-1].any()
 
 
+@ranks.on_ranks(4)
+def test_weights_that_megatron_has_yet_to_gather_are_never_taken(rank, tmp_path):
+    pretend_cuda()
+    prompt, late = (Megatron(DENSE, tp=2, overlaps=x) for x in (False, True))
+    (chunk,), layout = late.model, late.layout
+    pydist.save_checkpoint(tmp_path / "untrained", layout, chunk)
+    for trainer in (prompt, late):
+        trainer.learn(0)
+    assert not all(late.named[name].equal(x) for name, x in prompt.named.items())
+    for weights in (chunk, chunk.module):
+        with pytest.raises(PydistError, match="partly a step old.*start_param_sync"):
+            pydist.save_checkpoint(tmp_path / "stale", layout, weights)
+    chunk.start_param_sync(force_sync=True)
+    pydist.save_checkpoint(tmp_path / "gathered", layout, chunk)
+    assert_same(late.named, prompt.named)
+
+    for trainer in (prompt, late):
+        trainer.learn(1)
+    save_state(tmp_path / "run", late.state, layout=layout)
+    late.learn(7)
+    load_state(tmp_path / "run", late.state)
+    assert_same(late.named, prompt.named)
+
+
 def small(seed):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 1))

@@ -115,7 +115,19 @@ def pretend_cuda():
 
 
 class Megatron(Trainer):
-    def __init__(self, values, seed=0, *, tp=1, pp=1, ep=1, vpp=None, bf16=True, is_spread=True):
+    def __init__(
+        self,
+        values,
+        seed=0,
+        *,
+        tp=1,
+        pp=1,
+        ep=1,
+        vpp=None,
+        bf16=True,
+        is_spread=True,
+        overlaps=False,
+    ):
         from megatron.core import distributed, optimizer
 
         config = transformers_model(values).config
@@ -129,7 +141,9 @@ class Megatron(Trainer):
         for name, parameter in self.named.items():
             parameter.data.copy_(local[name])
         options = distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=is_spread
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=is_spread,
+            overlap_param_gather=overlaps,
         )
         self.model = [distributed.DistributedDataParallel(x.config, options, x) for x in chunks]
         settings = optimizer.OptimizerConfig(
