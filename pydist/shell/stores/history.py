@@ -36,6 +36,8 @@ def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> St
     scheme, _, rest = os.fspath(place).strip().partition(":")
     if scheme.lower() == "file":
         return Local(Path("/", rest.lstrip("/")))
+    if scheme.lower() == "memory":
+        raise PydistError(f"no reader could see {place}; give a folder or an object store's URL")
     if not find_spec("obstore"):
         raise PydistError(f"{place} is a URL; for an object store, install pydist's `store` extra")
     from pydist.shell.stores.bucket import Bucket

@@ -232,8 +232,13 @@ def test_bad_uses_are_refused(tmp_path):
     with pytest.raises(PydistError, match="is a URL; a save needs a folder"):
         pydist.save_checkpoint("s3://bucket/run", WHOLE, live)
     pydist.save_checkpoint(tmp_path / "plain", WHOLE, live)
-    with pytest.raises(PydistError, match="holds a checkpoint"):
-        Publisher(tmp_path / "plain", live)
+    for bad, message in [
+        (tmp_path / "plain", "holds a checkpoint"),
+        ("", "place is empty"),
+        ("memory:///", "no reader could see"),
+    ]:
+        with pytest.raises(PydistError, match=message):
+            Publisher(bad, live)
     assert_same(read(f"FILE://{place}/"), live)
 
 
