@@ -10,6 +10,8 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.engines.cpu_platform import hide_amx
+
 os.environ |= {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -23,6 +25,7 @@ os.environ |= {
 
 def _do_without_kernels():
     """vLLM's ordinary wheel has none for the CPU, and no loader calls one."""
+    hide_amx()
     from vllm import platforms
 
     architecture = classmethod(lambda _: platforms.CpuArchEnum.OTHER)

@@ -9,7 +9,7 @@ from vllm.v1.worker import cpu_worker
 
 # isort: split
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.model_executor.layers import activation, layernorm, linear, utils
+from vllm.model_executor.layers import activation, layernorm, linear
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
 from tests.engines.cpu_platform import kernels, quantized
@@ -27,7 +27,6 @@ torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # 0.29 looks, and never calls.
 # From 0.33, each dp rank would want a NUMA node to itself.
 cpu_worker.get_visible_memory_node = cpu_worker.get_worker_memory_nodes = lambda *_: [0]
-utils.check_cpu_sgl_kernel = lambda *_: False
 if _experts := getattr(cpu_moe, "CPUUnquantizedExperts", None):
     if _experts.is_monolithic():
         cpu_moe.cpu_prepack_moe_weight = lambda weight, _: weight

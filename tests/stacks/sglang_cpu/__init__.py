@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from tests.engines.cpu_platform import hide_amx
+
 ENVIRONMENT = {
     "SGLANG_CPU_OMP_THREADS_BIND": "|".join(
         [str(min(os.sched_getaffinity(0))) + "-" + str(max(os.sched_getaffinity(0)))] * 2
@@ -43,6 +45,7 @@ class _Kernels:
 
 
 os.environ.update(ENVIRONMENT | os.environ)
+hide_amx()
 sys.meta_path.append(_Kernels())
 for _name in (
     "gemma_qkv_rmsnorm_cpu",
