@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import pydist
-from pydist.engines import sync
+from pydist.shell.sync.runner import Runner
 from tests import ranks
 from tests.engines.servers import PROMPT, become, build, environment, gap, sharded
 
@@ -48,7 +48,7 @@ def colocated(rank, folder):
         ),
     ):
         engines = pydist.connect_engines(llm, model)
-    with engines, mock.patch.object(sync, "run_after", wraps=sync.run_after) as runs:
+    with engines, mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as runs:
         for step in (1, 2, 3):
             whole = become(model, step)
             if step == 3:
