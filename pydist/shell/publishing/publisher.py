@@ -118,8 +118,6 @@ class Publisher:
                 self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
                 grace = as_timedelta(grace) if grace else timedelta(0)
-                if not str(place).strip():
-                    raise PydistError("the place is empty; give a folder or an object store's URL")
                 history = History(store := store_at(place, self._timeout))
                 if channel.rank == 0 and holds_checkpoint(store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")

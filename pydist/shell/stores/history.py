@@ -31,6 +31,8 @@ def is_url(place: str | os.PathLike[str]) -> bool:
 
 
 def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> Store:
+    if not os.fspath(place).strip():
+        raise PydistError("the place is empty; give a folder or an object store's URL")
     if not is_url(place):
         return Local(Path(place).expanduser())
     scheme, _, rest = os.fspath(place).strip().partition(":")
