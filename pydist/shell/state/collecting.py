@@ -202,8 +202,7 @@ def collect(
 ) -> Collected:
     """Collective."""
     kinds, collector, entries = kinds_in(channel, state, layout), _Collector(channel, folder), {}
-    for name in (name for name, kind in kinds.items() if kind == "optimizer"):
-        optimizers.gather_parameters(state[name])
+    optimizers.gather_parameters(state[name] for name in kinds)
     for name in (name for name, kind in kinds.items() if kind == "module"):
         entries[name] = collector.module(place(channel, name, state[name], layout, model))
     for name, kind in kinds.items():

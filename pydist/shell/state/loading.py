@@ -145,8 +145,7 @@ def load_state(
             folder = Path(path).expanduser()
             if not (model or layout_for(MODEL, layout)):
                 model = _saved_model(folder, state.get(MODEL))
-        for name in (name for name, kind in kinds.items() if kind == "optimizer"):
-            gather_parameters(state[name])
+        gather_parameters(state[name] for name in kinds)
         modules = [
             place(channel, x, state[x], layout, model) for x in kinds if kinds[x] == "module"
         ]

@@ -1,6 +1,6 @@
 """Where an optimizer keeps each parameter's state: torch's own, its wrappers, and Megatron's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -156,10 +156,9 @@ def scalers_of(optimizer: object) -> list[Any]:
     return [part.grad_scaler for part in _parts(optimizer) if getattr(part, "grad_scaler", None)]
 
 
-def gather_parameters(optimizer: object) -> None:
+def gather_parameters(entries: Iterable[object]) -> None:
     """Megatron may leave that for the next forward pass, and its weights are stale until then."""
-    for chunk in dict.fromkeys(
-        x for part in _parts(optimizer) for x in getattr(part, "model_chunks", ())
-    ):
+    parts = (part for optimizer in filter(is_optimizer, entries) for part in _parts(optimizer))
+    for chunk in dict.fromkeys(x for part in parts for x in getattr(part, "model_chunks", ())):
         if chunk.ddp_config.overlap_param_gather:
             chunk.start_param_sync(force_sync=True)

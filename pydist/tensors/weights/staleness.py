@@ -1,4 +1,4 @@
-"""Notices tensors that do not have, or no longer are, their trainer's newest weights."""
+"""Notices tensors whose values are older than their trainer's."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -51,7 +51,7 @@ def warn_if_stale(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> Non
 
 
 def _overlapped_buckets(weights: Module) -> Iterator[Any]:
-    """Of Megatron's wrappers. A chunk that was given without its own still has the hook of it."""
+    """Those of Megatron's wrappers. An unwrapped chunk leads to its wrapper by a forward hook."""
     for chunk in weights if isinstance(weights, ModuleList) else [weights]:
         hooks = chunk._forward_pre_hooks.values()
         its = (hook for hook in hooks if getattr(hook, "__qualname__", "") == _MEGATRON_HOOK)
