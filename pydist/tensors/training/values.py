@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
+from pydist.core.limits import MAX_NESTING
 from pydist.tensors.copying.memory import as_bytes, check_plain
 from pydist.tensors.training.objects import kind_of
 from pydist.tensors.warning import warn
@@ -36,6 +37,11 @@ _EXACT = (list, tuple, set, frozenset, torch.Size, dict, OrderedDict, Counter, d
 
 def _of_bytes(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def _check_depth(depth: int, path: str) -> None:
+    if depth > MAX_NESTING:
+        raise PydistError(f"{path:.60}... holds itself, or is nested over {MAX_NESTING} deep")
 
 
 def _mapping_name(value: dict[Any, Any], path: str) -> str:
@@ -60,17 +66,19 @@ class Packer:
         self.blobs[str(len(self.blobs))] = data
         return len(self.blobs) - 1
 
-    def pack(self, value: Any, path: str) -> Any:
+    def pack(self, value: Any, path: str, depth: int = 0) -> Any:
+        _check_depth(depth, path)
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
+        inner = partial(self.pack, depth=depth + 1)
         if kind in _EXACT and isinstance(value, dict):
-            items = ([self.pack(k, path), self.pack(x, f"{path}.{k}")] for k, x in value.items())
+            items = ([inner(k, path), inner(x, f"{path}.{k}")] for k, x in value.items())
             return [_mapping_name(value, path), *items]
         if kind in _EXACT or kind is deque:
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             head = ["deque", value.maxlen] if kind is deque else [kind.__name__]
-            return [*head, *(self.pack(x, f"{path}.{at}") for at, x in enumerate(ordered))]
+            return [*head, *(inner(x, f"{path}.{at}") for at, x in enumerate(ordered))]
         if isinstance(value, DTensor):
             if self.sharded.setdefault(path, value) is not value:
                 raise PydistError(f"two sharded tensors are both called {path}")
@@ -154,10 +162,12 @@ def from_file(data: bytes, sharded: Mapping[str, Tensor]) -> Any:
     return unpack(json.loads(blobs["json"].numpy().tobytes()), blobs, sharded)
 
 
-def sharded_in(value: Any, path: str) -> dict[str, Tensor]:
+def sharded_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
     """Its DTensors, by the paths that they are saved under."""
+    _check_depth(depth, path)
     if isinstance(value, DTensor):
         return {path: value}
     items = value.items() if isinstance(value, dict) else ()
     found = enumerate(value) if isinstance(value, list | tuple | deque) else items
-    return {at: x for key, item in found for at, x in sharded_in(item, f"{path}.{key}").items()}
+    parts = (sharded_in(item, f"{path}.{key}", depth + 1) for key, item in found)
+    return {at: x for part in parts for at, x in part.items()}

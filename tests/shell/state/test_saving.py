@@ -142,6 +142,18 @@ def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
         assert_is(loaded(tmp_path), old)
 
 
+def test_a_value_that_holds_itself_is_refused_and_the_deepest_allowed_comes_back(tmp_path):
+    deep, loop = 7, {}
+    loop["all"] = [loop, loop]
+    for _ in range(64):
+        deep = {"in": deep}
+    save_state(tmp_path, {"deep": deep})
+    for call, value in [(save_state, loop), (load_state, loop), (save_state, [deep])]:
+        with pytest.raises(PydistError, match="deep.* holds itself, or is nested over 64 deep"):
+            call(tmp_path, {"deep": value})
+    assert load_state(tmp_path, {}) == {"deep": deep}
+
+
 def test_what_does_not_fit_is_refused_before_any_write(tmp_path):
     state = trained(0)
     groups = [{"params": state["model"][at].parameters(), "lr": at + 1.0} for at in (0, 2)]
