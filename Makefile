@@ -53,7 +53,7 @@ test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 test-store: build $(VENV)/seaweedfs/bin/weed
 	$(VENV)/bin/pytest -q -m store tests/shell/publishing
 
-test-stacks: build stacks
+test-stacks: build stacks $(VENV)/seaweedfs/bin/weed
 	STACKS="$(STACKS)" $(VENV)/bin/pytest -q -m "stacks or wide"
 
 gpu-pack: $(VENV)/.ready

@@ -1,21 +1,20 @@
-"""`pydist follow` between a Publisher's folder and live vLLM."""
+"""`pydist follow` between a Publisher's folder or bucket and live vLLM."""
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 import pydist
 from tests.engines.servers import assert_serves, build, call
 from tests.ranks import free_port
+from tests.shell.publishing import seaweed
 
-pytestmark = pytest.mark.engines
 
-
-def test_engines_serve_only_whole_versions(llamas, tmp_path):
-    url, model, place = llamas[0].url, build("llama", 21), tmp_path / "run"
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+@contextmanager
+def following(place, url, *launcher):
+    """Yields a function that waits until the follower has said something."""
     command = [sys.executable, *launcher, "-m", "pydist", "follow", place, url, "--poll=0.05"]
 
     def hear(text):
@@ -24,18 +23,29 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
             heard += (line := follower.stdout.readline())
             assert line, heard
 
-    def step():
-        for parameter in model.parameters():
-            parameter.data.view(-1)[::97] += 0.05
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, **options) as follower:
+        try:
+            yield hear
+        finally:
+            follower.terminate()
 
+
+def step(model):
+    for parameter in model.parameters():
+        parameter.data.view(-1)[::97] += 0.05
+
+
+@pytest.mark.engines
+def test_engines_serve_only_whole_versions(llamas, tmp_path):
+    url, model, place = llamas[0].url, build("llama", 21), tmp_path / "run"
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     with ExitStack() as stack:
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        follower = stack.enter_context(subprocess.Popen(command, **options))
-        stack.callback(follower.terminate)
+        hear = stack.enter_context(following(place, url, *launcher))
         hear("no version has been published")
         publisher = stack.enter_context(pydist.Publisher(place, model))
         for version in (1, 2):
-            step()
+            step(model)
             assert publisher.publish(version).is_anchor == (version == 1)
             hear(f"serving version {version}")
             assert_serves(url, model)
@@ -51,7 +61,7 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
             patch.write_bytes(whole[patch][:-5])
             return create(*arguments)
 
-        step()
+        step(model)
         publisher._store.create = cut_and_create
         publisher.publish(3)
         publisher._store.create = create
@@ -73,3 +83,22 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
         publisher.publish(4)
         hear("lm_head.weight has a NaN")
         assert_serves(url, served)
+
+
+@pytest.mark.wide
+def test_a_follower_outlasts_a_store_that_is_down(llamas, tmp_path, monkeypatch):
+    url, model, place = llamas[0].url, build("llama", 22), "s3://bucket/run"
+    with seaweed.serving(tmp_path) as port, seaweed.proxy(port) as proxy:
+        for name, value in seaweed.environment(proxy.server_port).items():
+            monkeypatch.setenv(name, value)
+        with pydist.Publisher(place, model) as publisher, following(place, url) as hear:
+            publisher.publish(1)
+            hear("serving version 1")
+            proxy.fault = lambda method, path: method == "GET" and ".bin" in path and "refuse"
+            step(model)
+            assert not publisher.publish(2).is_anchor
+            hear("cannot read s3://bucket/run/")
+            assert_serves(url, build("llama", 22))
+            proxy.fault = lambda *_: None
+            hear("serving version 2")
+            assert_serves(url, model)
