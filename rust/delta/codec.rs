@@ -6,10 +6,10 @@
 use crate::copy::engine::prefetch;
 use crate::copy::run::AHEAD;
 use crate::delta::bits::{Reader, Writer};
+use crate::delta::tile::{CLASSES, TILE, Tile};
 use crate::error::{Result, ensure};
 use crate::masks::{BLOCK, Masks, Work, with_vectors};
 
-const CLASSES: u8 = 16;
 const MOST_WORDS: usize = 1 << 24;
 /// So many words decide whether a patch is worth trying.
 const SAMPLE: usize = 1024;
@@ -53,20 +53,7 @@ fn exponent<W: Word>(word: W, (_, shift, length): Form) -> u8 {
 
 #[inline(always)]
 fn class_of(exponent: u8, top: u8) -> u8 {
-    top.saturating_sub(exponent).min(CLASSES - 1)
-}
-
-/// Whole blocks, which end in a class that no word has.
-#[inline(always)]
-fn classes_of<W: Word>(words: &[W], form: Form, top: u8) -> Vec<u8> {
-    let mut classes = Vec::with_capacity(words.len().next_multiple_of(BLOCK));
-    for (class, &word) in classes.spare_capacity_mut().iter_mut().zip(words) {
-        class.write(class_of(exponent(word, form), top));
-    }
-    // SAFETY: so many were just written.
-    unsafe { classes.set_len(words.len()) };
-    classes.resize(words.len().next_multiple_of(BLOCK), CLASSES);
-    classes
+    top.saturating_sub(exponent).min(CLASSES as u8 - 1)
 }
 
 /// Those of the set bits. Most blocks have few, and a loop over just those would be mispredicted.
@@ -88,16 +75,6 @@ fn positions(masks: &[u64]) -> Vec<u32> {
     }
     found.truncate(count);
     found
-}
-
-/// Sets how many words of a class come before each block, and last how many there are.
-#[inline(always)]
-fn count_class(masks: impl Masks, blocks: &[[u8; BLOCK]], class: u8, before: &mut [u32]) {
-    let mut count = 0;
-    for (block, after) in blocks.iter().zip(&mut before[1..]) {
-        count += masks.equal(block, class).count_ones();
-        *after = count;
-    }
 }
 
 #[inline(always)]
@@ -127,6 +104,26 @@ fn put_class(writer: &mut Writer, changes: &[(u64, i64)]) {
         writer.put(u64::from(step < 0), 1);
         writer.golomb(step.unsigned_abs() - 1, step_bits);
     }
+}
+
+/// A class's changes, each as a rank and a step. There may be at most `room`.
+#[inline(always)]
+fn take_class<W: Word>(reader: &mut Reader, room: usize) -> Result<Vec<(u32, W)>> {
+    let count = reader.golomb(0)?;
+    if count == 0 {
+        return Ok(vec![]);
+    }
+    ensure!(count <= room as u64, "a patch goes past the end of its page");
+    let (gap_bits, step_bits) = (reader.take(5)? as u32, reader.take(6)? as u32);
+    let (mut changes, mut next) = (Vec::with_capacity(count as usize), 0u32);
+    for _ in 0..count {
+        let rank = next.saturating_add(reader.rice(gap_bits)?.try_into().unwrap_or(u32::MAX));
+        let down = reader.take(1)?.wrapping_neg();
+        let size = reader.golomb(step_bits)?.wrapping_add(1);
+        changes.push((rank, W::wrapping((size ^ down).wrapping_sub(down))));
+        next = rank.saturating_add(1);
+    }
+    Ok(changes)
 }
 
 /// A patch, or none where it would not pay; how many have changed; and, if they were
@@ -166,30 +163,25 @@ impl<W: Word> Work for Encode<'_, W> {
         }
 
         let places = positions(&changed);
-        let mut changes = Vec::with_capacity(count);
-        for &i in &places {
-            let (before, after) = (old[i as usize], new[i as usize]);
-            changes.push((i, exponent(before, form), step(before, after)));
-        }
-        let top = changes.iter().map(|change| change.1).max().unwrap_or(0);
-        let classes = classes_of(old, form, top);
-        places.iter().for_each(|&i| std::mem::swap(&mut old[i as usize], &mut new[i as usize]));
-        let mut by_class: [Vec<(u64, i64)>; CLASSES as usize] = Default::default();
-        for (i, exponent, step) in changes {
-            by_class[class_of(exponent, top) as usize].push((i.into(), step));
-        }
-        let (mut writer, blocks) = (Writer::default(), classes.as_chunks().0);
-        let mut before = vec![0; blocks.len() + 1];
-        writer.put(top.into(), 8);
-        for (class, mut changes) in (0..).zip(by_class) {
-            count_class(masks, if changes.is_empty() { &[] } else { blocks }, class, &mut before);
-            let mut next = 0;
-            for (i, _) in &mut changes {
-                let (block, below) = (*i as usize / BLOCK, (1 << (*i % 64)) - 1);
-                let rank =
-                    before[block] + (masks.equal(&blocks[block], class) & below).count_ones();
-                (*i, next) = ((rank - next).into(), rank + 1);
+        let top = places.iter().map(|&i| exponent(old[i as usize], form)).max().unwrap_or(0);
+        let class_of = |word| class_of(exponent(word, form), top);
+        let mut by_class: [Vec<(u64, i64)>; CLASSES] = Default::default();
+        let (mut tile, mut next, mut left) = (Tile::new(), [0; CLASSES], &places[..]);
+        for (number, (old, new)) in old.chunks_mut(TILE).zip(new.chunks_mut(TILE)).enumerate() {
+            tile.advance(masks, old, class_of);
+            let here;
+            (here, left) = left.split_at(left.partition_point(|&i| i as usize / TILE == number));
+            for i in here.iter().map(|&i| i as usize % TILE) {
+                let class = class_of(old[i]).into();
+                let rank = tile.rank(class, i);
+                by_class[class].push(((rank - next[class]).into(), step(old[i], new[i])));
+                next[class] = rank + 1;
+                std::mem::swap(&mut old[i], &mut new[i]);
             }
+        }
+        let mut writer = Writer::default();
+        writer.put(top.into(), 8);
+        for changes in by_class {
             put_class(&mut writer, &changes);
         }
         (Some(writer.finish()).filter(|patch| patch.len() < size_of_val(new)), count, places)
@@ -208,36 +200,29 @@ impl<W: Word> Work for Decode<'_, W> {
             return Ok(vec![]);
         }
         let mut reader = Reader::new(patch);
-        let classes = classes_of(words, form, reader.take(8)? as u8);
-        let blocks = classes.as_chunks().0;
-        let (mut changed, mut before) = (vec![0u64; blocks.len()], vec![0; blocks.len() + 1]);
-        let mut changes = vec![];
-        for class in 0..CLASSES {
-            let Some(last) = reader.golomb(0)?.checked_sub(1) else { continue };
-            let (gap_bits, step_bits) = (reader.take(5)? as u32, reader.take(6)? as u32);
-            count_class(masks, blocks, class, &mut before);
-            let mut next = 0u64;
-            for _ in 0..=last {
-                let rank = next.saturating_add(reader.rice(gap_bits)?);
-                ensure!(
-                    rank < before[blocks.len()].into(),
-                    "a patch goes past the end of its page"
-                );
-                let down = reader.take(1)?.wrapping_neg();
-                let size = reader.golomb(step_bits)?.wrapping_add(1);
-                changes.push((rank as u32, (size ^ down).wrapping_sub(down)));
-                next = rank + 1;
-            }
-            for (i, _) in &mut changes {
-                let block = before.partition_point(|&count| count <= *i) - 1;
-                let bit = masks.select(masks.equal(&blocks[block], class), *i - before[block]);
-                (*i, changed[block]) = ((block * BLOCK) as u32 + bit, changed[block] | 1 << bit);
-            }
-            for (i, step) in changes.drain(..) {
-                words[i as usize] = W::wrapping(words[i as usize].into().wrapping_add(step));
+        let (top, mut room) = (reader.take(8)? as u8, words.len());
+        let mut by_class: [Vec<(u32, W)>; CLASSES] = Default::default();
+        for changes in &mut by_class {
+            *changes = take_class(&mut reader, room)?;
+            room -= changes.len();
+        }
+        reader.finish()?;
+        let (mut tile, mut changed) = (Tile::new(), vec![0u64; words.len().div_ceil(BLOCK)]);
+        let mut left = by_class.each_ref().map(Vec::as_slice);
+        for (words, changed) in words.chunks_mut(TILE).zip(changed.chunks_mut(TILE / BLOCK)) {
+            tile.advance(masks, words, |word| class_of(exponent(word, form), top));
+            for (class, left) in left.iter_mut().enumerate() {
+                while let [(rank, step), rest @ ..] = *left
+                    && let Some(i) = tile.position(masks, class, *rank)
+                {
+                    words[i] = W::wrapping(words[i].into().wrapping_add((*step).into()));
+                    changed[i / BLOCK] |= 1 << (i % BLOCK);
+                    *left = rest;
+                }
             }
         }
-        reader.finish().map(|()| positions(&changed))
+        ensure!(left.iter().all(|left| left.is_empty()), "a patch goes past the end of its page");
+        Ok(positions(&changed))
     }
 }
 

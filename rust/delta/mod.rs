@@ -3,3 +3,4 @@
 mod bits;
 pub mod codec;
 pub mod scatter;
+mod tile;

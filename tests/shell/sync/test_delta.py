@@ -38,10 +38,8 @@ def stepped(full, seed, share=0.01):
     return result
 
 
-@given(
-    st.sampled_from(FORMS), st.integers(0, 700), st.floats(0, 1), st.integers(0, 64), st.integers(0)
-)
-def test_the_slow_reader_agrees_with_the_codec(form, count, share, largest, seed):
+def round_trip(form, count, share, largest, seed):
+    """Returns the patch."""
     random, kind = np.random.default_rng(seed), f"u{form[0]}"
     old, steps = (np.frombuffer(random.bytes(form[0] * count), kind) for _ in "ab")
     steps = steps >> min(largest, 8 * form[0] - 1)
@@ -53,6 +51,30 @@ def test_the_slow_reader_agrees_with_the_codec(form, count, share, largest, seed
         positions = _native.apply_patch((ours := old.copy()).view("u1"), patch, form)
         assert ours.tolist() == patched(old.tolist(), patch, *form) == new.tolist()
         assert positions.tolist() == np.flatnonzero(old != new).tolist()
+    return patch
+
+
+@given(
+    st.sampled_from(FORMS), st.integers(0, 700), st.floats(0, 1), st.integers(0, 64), st.integers(0)
+)
+def test_the_slow_reader_agrees_with_the_codec(form, count, share, largest, seed):
+    round_trip(form, count, share, largest, seed)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ranks_go_on_from_one_tile_of_a_page_to_the_next(form):
+    for count in (16383, 16384, 16385, 2 * 16384 + 64, 5 * 16384 + 1):
+        for share in (0.0005, 0.03):
+            assert round_trip(form, count, share, 8 * form[0] - 2, count)
+
+
+def test_a_patch_for_a_longer_page_is_refused():
+    old, new = np.zeros((2, 40000), np.uint8)
+    new[[5, 39999]] = 1
+    patch = _native.make_patch(old, new, form := (1, 0, 0))[0]
+    for size in (0, 1, 16384, 39999):
+        with pytest.raises(PydistError, match="past the end of its page"):
+            _native.apply_patch(np.zeros(size, np.uint8), patch, form)
 
 
 @settings(max_examples=1000)
