@@ -154,12 +154,31 @@ def _over_a_link(rank: int, hosts: list[str], versions: _Versions) -> None:
         print(f"    {in_ms(times)}", flush=True)
 
 
+def _by_name(flat: Tensor) -> dict[str, Tensor]:
+    shapes = pydist.read_model(MODEL).shapes
+    tensors = zip(shapes.items(), flat.split([*map(math.prod, shapes.values())]), strict=True)
+    return {name: tensor.view(shape) for (name, shape), tensor in tensors}
+
+
+def _publishing_memory(_: int, versions: _Versions) -> None:
+    """With less staging than the largest tensor takes."""
+    versions, staging_bytes = [each.clone() for each in versions], 32 << 20
+    weights = _by_name(live := versions[0].clone())
+    with tempfile.TemporaryDirectory() as warm, tempfile.TemporaryDirectory() as place:
+        pydist.Publisher(warm, {"w": live[:8]}).publish(0)  # Loads the code.
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status_bytes("VmRSS")
+        with pydist.Publisher(place, weights, staging_bytes=staging_bytes) as publisher:
+            for number in range(4):
+                live.copy_(versions[number % 2])
+                patch_bytes = publisher.publish(number).nbytes
+    extra = status_bytes("VmHWM") - before - live.nbytes - patch_bytes
+    report("published: memory beyond the copy, over staging_bytes", extra / staging_bytes, most=1)
+
+
 def _publishing(versions: _Versions) -> None:
     """With the model's own tensors, since each has an entry in the manifest."""
-    model = pydist.read_model(MODEL)
-    sizes, live = [math.prod(shape) for shape in model.shapes.values()], versions[0].clone()
-    tensors = zip(model.shapes.items(), live.split(sizes), strict=True)
-    weights = {name: tensor.view(shape) for (name, shape), tensor in tensors}
+    weights = _by_name(live := versions[0].clone())
     changes, spare, numbers = int((versions[0] != versions[1]).sum()), live.clone(), count()
     with tempfile.TemporaryDirectory() as place, pydist.Publisher(place, weights) as publisher:
         _, same = (publisher.publish(next(numbers)).nbytes for _ in range(2))
@@ -191,6 +210,7 @@ def main() -> None:
     steps = {rate: _train(rate) for rate in (1e-6, 1e-5)}
     ranks.run(2, _body, steps, sparse := _at_one_percent(steps[1e-5]))
     _publishing(sparse)
+    ranks.run(1, _publishing_memory, sparse)
     if os.geteuid() or not shutil.which("tc"):
         print("the slow link is skipped: it needs root and iproute2")
         return
