@@ -54,14 +54,13 @@ struct Measure<S>(S);
 
 const LEAD: usize = 4 * AHEAD;
 const USUAL: usize = 128;
-const LANES: usize = 32;
 
 impl<S: Float> Pass for Measure<S> {
     const UNITS: [usize; 2] = [size_of::<S::Bits>(), 0];
-    type State = [S::Bits; LANES];
+    type State = S::Bits;
 
     fn open(_: &AtomicU32) -> Self::State {
-        [S::Bits::default(); LANES]
+        S::Bits::default()
     }
 
     #[inline(always)]
@@ -70,17 +69,11 @@ impl<S: Float> Pass for Measure<S> {
         let size = |i: usize| unsafe {
             run.at[0].add(i * run.steps[0]).cast::<S::Bits>().read_unaligned() & S::MAGNITUDE
         };
-        let mut tops = *state;
-        for first in (0..run.len / LANES).map(|i| i * LANES) {
-            tops = std::array::from_fn(|lane| tops[lane].max(size(first + lane)));
-        }
-        *state = tops;
-        (run.len / LANES * LANES..run.len).for_each(|i| state[0] = state[0].max(size(i)));
+        *state = (0..run.len).map(size).fold(*state, Ord::max);
     }
 
     #[inline(always)]
-    fn close(state: Self::State, bin: &AtomicU32) {
-        let top = state.into_iter().fold(S::Bits::default(), Ord::max);
+    fn close(top: Self::State, bin: &AtomicU32) {
         bin.fetch_max(S::widen(top).to_bits(), Ordering::Relaxed);
     }
 }

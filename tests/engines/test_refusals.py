@@ -1,6 +1,7 @@
 """What `connect_engines` refuses before it needs a running vLLM."""
 
 import json
+import math
 import re
 import socket
 import threading
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import pydist
-from pydist import PydistError, RankError, cli
+from pydist import PydistError, RankError, _native, cli
 from pydist.core.job.messages import PROTOCOL
 from pydist.core.planning.planner import Planner
 from pydist.core.serving.orders import Invitation
@@ -20,6 +21,7 @@ from pydist.engines import rendezvous
 from pydist.engines.http import url_of
 from pydist.engines.trainer.finite import require_finite
 from pydist.engines.vllm.settings import Settings
+from pydist.tensors.copying.memory import as_array
 from pydist.tensors.weights.binding import Bound
 from tests import ranks
 from tests.ranks import free_port, on_ranks
@@ -80,6 +82,17 @@ def test_which_values_are_refused():
     module.mask[0] = torch.nan
     with pytest.raises(PydistError, match="mask has a NaN"):
         check(module)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_nan_is_found_wherever_it_lies(dtype):
+    values = torch.ones(size := 2 * 32768 + 200, dtype=getattr(torch, dtype))
+    for at in (*range(130), 32767, 32768, *range(size - 202, size)):
+        values[at] = -3
+        assert _native.largest(as_array(values), dtype, 2) == 3
+        values[at] = -torch.nan
+        assert math.isnan(_native.largest(as_array(values), dtype, 2))
+        values[at] = 1
 
 
 def test_bad_calls():
