@@ -66,10 +66,12 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
     def new() -> Path:
         return scratch / "each" / str(next(numbers))
 
-    def timed(contenders: dict[str, Callable[[], Callable[[], object] | None]]) -> dict[str, float]:
+    def timed(
+        contenders: dict[str, Callable[[], Callable[[], object] | None]], repeats: int = 2
+    ) -> dict[str, float]:
         """Each may return what waits for its end, which is not timed. Nor is deleting its files."""
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for name, contender in [*contenders.items()] * 3:
+        for name, contender in [*contenders.items()] * (repeats + 1):
             pydist.barrier()
             began, wait = time.perf_counter(), contender()
             pydist.barrier()
@@ -107,7 +109,8 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
             "ours": lambda: pydist.save_state(new(), state, background=True).wait,
             "dcp.async_save": async_save,
             "memcpy": memcpy,
-        }
+        },
+        repeats=5,  # One full collection of Python's garbage takes as long as the copy.
     )
     pydist.save_state(scratch / "ours", state)
     save_with_dcp(scratch / "dcp")
