@@ -110,7 +110,7 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
             "dcp.async_save": async_save,
             "memcpy": memcpy,
         },
-        repeats=5,  # One full collection of Python's garbage takes as long as the copy.
+        repeats=5,
     )
     pydist.save_state(scratch / "ours", state)
     save_with_dcp(scratch / "dcp")
