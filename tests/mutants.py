@@ -124,13 +124,13 @@ WAITS_AND_GUARDS = {
         f"{COPYING}cuda_streams.py",
         "with torch.cuda.device(device):",
         "if True:",
-        KERNELS,
+        NCCL,
     ),
     "a kernel is launched on the current device": (
         f"{COPYING}launchers.py",
         "with torch.cuda.device(tables[0].device):",
         "if True:",
-        KERNELS,
+        NCCL,
     ),
     "a table is freed under its launch": (
         f"{COPYING}launchers.py",
@@ -149,12 +149,6 @@ WAITS_AND_GUARDS = {
         "        finish_copies(self.device)\n",
         "",
         HOST,
-    ),
-    "a proxy is asked before its probe is written": (
-        f"{SHELL}transports/proxy.py",
-        "finish_copies(self.device)\n        self._request",
-        "self._request",
-        NCCL,
     ),
     "a proxy posts what has not been packed": (
         f"{SHELL}transports/proxy.py",

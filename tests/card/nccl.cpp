@@ -23,7 +23,7 @@ struct Registration { size_t size; char* pages; };
 
 struct ncclComm {
   std::string folder;
-  int rank, size;
+  int rank, size, device;
   bool is_blocking;
   char* buffers;
   std::atomic<ncclResult_t> state = ncclInProgress;
@@ -98,6 +98,7 @@ void keep_streams_going() {
 
 ncclResult_t post(char* data, size_t size, int peer, ncclComm* comm, cudaStream_t stream, bool is_sent) {
   if (comm->state != ncclSuccess || stream_of(stream)->device != current_device) return ncclInvalidUsage;
+  if (comm->device != current_device) return ncclInvalidUsage;
   if (auto* entry = entry_at(comm->registered, data)) {
     auto& [length, pages] = entry->second;
     int file = entry_at(blocks, data)->second.file;
@@ -133,7 +134,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
   if (card_state.nccl_fault == kRefuses) return ncclSystemError;
   char* buffers = allocate((config->maxCTAs > 0 ? config->maxCTAs : kDefaultChannels) * kChannelBytes, current_device);
   if (!buffers) return ncclUnhandledCudaError;
-  ncclComm* comm = *made = new ncclComm{id.internal, rank, size, config->blocking != 0, buffers};
+  ncclComm* comm = *made = new ncclComm{id.internal, rank, size, current_device, config->blocking != 0, buffers};
   ++card_state.communicators;
   return carry_out(comm, [=] {
     for (long ms = 0; ms < card_state.nccl_start_ms && !comm->is_aborted; ++ms) usleep(1000);

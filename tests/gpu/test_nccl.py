@@ -43,6 +43,41 @@ def test_beside_the_default_groups_own_nccl():
     assert ranks.run(2, in_the_default_group, per_node=1, group=None) == [{1: "NCCL"}, {0: "NCCL"}]
 
 
+def with_another_gpu_in_use(rank):
+    """torch returns to the current GPU only if it has a context, which hides a missing guard."""
+    pose(f"host {rank}", rank)
+    group = pydist.connect("127.0.0.1", int(os.environ["MASTER_PORT"]), rank=rank, world_size=2)
+    torch.cuda.set_device(0)
+    torch.zeros(1, device="cuda:0")
+    return sync(group, SRC, DST.with_ranks([0, 1]), gpu(rank)).routes
+
+
+@simulated
+def test_the_current_gpu_may_be_another():
+    assert ranks.run(2, with_another_gpu_in_use, group=None) == [{1: "NCCL"}, {0: "NCCL"}]
+
+
+@on_gpus("ab", "AB")
+def test_a_message_follows_what_its_stream_has_queued(rank, group, device):
+    own = communicator.Communicator(
+        pydist.share(communicator.new_token(), group=group), [0, 1], rank, device
+    )
+    data, new = (torch.full((99,), x, dtype=torch.uint8, device=device) for x in (0, 1 + rank))
+    received = torch.zeros_like(data)
+    while not own.is_ready():
+        time.sleep(0.001)
+    torch.cuda.synchronize(device)
+    with torch.cuda.device(device):
+        torch.cuda._sleep(10**8)
+    data.copy_(new)
+    own.post([(1 - rank, data)], [(1 - rank, received)])
+    while not own.is_ready():
+        time.sleep(0.001)
+    own.stream.synchronize()
+    assert received.tolist() == [2 - rank] * 99
+    pydist.barrier(group=group)
+
+
 @on_gpus("ab", "AB")
 def test_after_a_sleep_the_new_pages_are_written(rank, group, device):
     weights, cache = SleepingPool(device), SleepingPool(device)

@@ -49,6 +49,7 @@ def update(engines, weights, seed, *, started=False):
 def test_the_first_update_after_a_sleep_is_mended_before_the_engine_serves(rank, group, device):
     if rank:
         (engine := engine_on(device, pool := SleepingPool(device))).serve(group)
+        assert torch.cuda.current_device() == device.index  # An engine's loader relies on that.
         pool.sleep()
         pool.wake()
         engine.has_slept = card.state().ipc_fault = True
