@@ -106,7 +106,7 @@ fn put_class(writer: &mut Writer, changes: &[(u64, i64)]) {
     }
 }
 
-/// A class's changes, each as a rank and a step. There may be at most `room`.
+/// A class's changes, each as an ordinal and a step. There may be at most `room`.
 #[inline(always)]
 fn take_class<W: Word>(reader: &mut Reader, room: usize) -> Result<Vec<(u32, W)>> {
     let count = reader.golomb(0)?;
@@ -117,11 +117,11 @@ fn take_class<W: Word>(reader: &mut Reader, room: usize) -> Result<Vec<(u32, W)>
     let (gap_bits, step_bits) = (reader.take(5)? as u32, reader.take(6)? as u32);
     let (mut changes, mut next) = (Vec::with_capacity(count as usize), 0u32);
     for _ in 0..count {
-        let rank = next.saturating_add(reader.rice(gap_bits)?.try_into().unwrap_or(u32::MAX));
+        let ordinal = next.saturating_add(reader.rice(gap_bits)?.try_into().unwrap_or(u32::MAX));
         let down = reader.take(1)?.wrapping_neg();
         let size = reader.golomb(step_bits)?.wrapping_add(1);
-        changes.push((rank, W::wrapping((size ^ down).wrapping_sub(down))));
-        next = rank.saturating_add(1);
+        changes.push((ordinal, W::wrapping((size ^ down).wrapping_sub(down))));
+        next = ordinal.saturating_add(1);
     }
     Ok(changes)
 }
@@ -173,9 +173,9 @@ impl<W: Word> Work for Encode<'_, W> {
             (here, left) = left.split_at(left.partition_point(|&i| i as usize / TILE == number));
             for i in here.iter().map(|&i| i as usize % TILE) {
                 let class = class_of(old[i]).into();
-                let rank = tile.rank(class, i);
-                by_class[class].push(((rank - next[class]).into(), step(old[i], new[i])));
-                next[class] = rank + 1;
+                let ordinal = tile.ordinal(class, i);
+                by_class[class].push(((ordinal - next[class]).into(), step(old[i], new[i])));
+                next[class] = ordinal + 1;
                 std::mem::swap(&mut old[i], &mut new[i]);
             }
         }
@@ -212,8 +212,8 @@ impl<W: Word> Work for Decode<'_, W> {
         for (words, changed) in words.chunks_mut(TILE).zip(changed.chunks_mut(TILE / BLOCK)) {
             tile.advance(masks, words, |word| class_of(exponent(word, form), top));
             for (class, left) in left.iter_mut().enumerate() {
-                while let [(rank, step), rest @ ..] = *left
-                    && let Some(i) = tile.position(masks, class, *rank)
+                while let [(ordinal, step), rest @ ..] = *left
+                    && let Some(i) = tile.position(masks, class, *ordinal)
                 {
                     words[i] = W::wrapping(words[i].into().wrapping_add((*step).into()));
                     changed[i / BLOCK] |= 1 << (i % BLOCK);

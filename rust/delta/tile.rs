@@ -6,19 +6,19 @@ pub const CLASSES: usize = 16;
 const BLOCKS: usize = 256;
 pub const TILE: usize = BLOCKS * BLOCK;
 
-/// A word's *rank* is how many words of its class come before it in the page.
+/// A word's *ordinal* is how many words of its class come before it in the page.
 pub struct Tile {
     /// By each value of a class's two low bits, and then of its two high ones, the words with it.
     halves: [[u64; BLOCKS]; 8],
     /// By class, how many of the tile's words come before each block.
     before: [[u16; BLOCKS]; CLASSES],
-    ranks: [std::ops::Range<u32>; CLASSES],
+    ordinals: [std::ops::Range<u32>; CLASSES],
 }
 
 impl Tile {
     pub fn new() -> Self {
-        let ranks = Default::default();
-        Self { halves: [[0; BLOCKS]; 8], before: [[0; BLOCKS]; CLASSES], ranks }
+        let ordinals = Default::default();
+        Self { halves: [[0; BLOCKS]; 8], before: [[0; BLOCKS]; CLASSES], ordinals }
     }
 
     #[inline(always)]
@@ -51,29 +51,29 @@ impl Tile {
             self.set(masks, blocks.len(), classes, (1 << rest.len()) - 1);
         }
         for class in 0..CLASSES {
-            let (first, mut count) = (self.ranks[class].end, 0);
+            let (first, mut count) = (self.ordinals[class].end, 0);
             for block in 0..BLOCKS {
                 self.before[class][block] = count as u16;
                 count += self.mask(class, block).count_ones();
             }
-            self.ranks[class] = first..first + count;
+            self.ordinals[class] = first..first + count;
         }
     }
 
     #[inline(always)]
-    pub fn rank(&self, class: usize, position: usize) -> u32 {
+    pub fn ordinal(&self, class: usize, position: usize) -> u32 {
         let (block, below) = (position / BLOCK, (1 << (position % BLOCK)) - 1);
         let within = (self.mask(class, block) & below).count_ones();
-        self.ranks[class].start + u32::from(self.before[class][block]) + within
+        self.ordinals[class].start + u32::from(self.before[class][block]) + within
     }
 
-    /// In the tile, if the word of that rank is there.
+    /// In the tile, if the word of that ordinal is there.
     #[inline(always)]
-    pub fn position(&self, masks: impl Masks, class: usize, rank: u32) -> Option<usize> {
-        let (ranks, before) = (&self.ranks[class], &self.before[class]);
-        let rank = ranks.contains(&rank).then(|| (rank - ranks.start) as u16)?;
-        let block = before.partition_point(|&count| count <= rank) - 1;
-        let bit = masks.select(self.mask(class, block), (rank - before[block]).into());
+    pub fn position(&self, masks: impl Masks, class: usize, ordinal: u32) -> Option<usize> {
+        let (ordinals, before) = (&self.ordinals[class], &self.before[class]);
+        let ordinal = ordinals.contains(&ordinal).then(|| (ordinal - ordinals.start) as u16)?;
+        let block = before.partition_point(|&count| count <= ordinal) - 1;
+        let bit = masks.select(self.mask(class, block), (ordinal - before[block]).into());
         Some(block * BLOCK + bit as usize)
     }
 }

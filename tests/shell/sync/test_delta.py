@@ -62,7 +62,7 @@ def test_the_slow_reader_agrees_with_the_codec(form, count, share, largest, seed
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_ranks_go_on_from_one_tile_of_a_page_to_the_next(form):
+def test_ordinals_go_on_from_one_tile_of_a_page_to_the_next(form):
     for count in (16383, 16384, 16385, 2 * 16384 + 64, 5 * 16384 + 1):
         for share in (0.0005, 0.03):
             assert round_trip(form, count, share, 8 * form[0] - 2, count)
