@@ -1,13 +1,12 @@
 """What must stay bounded: memory during a run, bytes received, the load on senders, messages."""
 
 import math
-from pathlib import Path
 
 import torch
 
 import pydist
 from benchmarks import ranks
-from benchmarks.measure import check, report, status_bytes
+from benchmarks.measure import check, report, reset_peak, status_bytes
 from benchmarks.plans import LLAMA_70B, disjoint_plan
 from pydist.core.planning.routing import TransportOption
 
@@ -22,8 +21,7 @@ def _extra_memory(rank: int, layers: int, transport: TransportOption) -> None:
     source, target = pydist.allocate(src, rank), pydist.allocate(dst, rank)
     source.buffers[torch.float32].fill_(3)
     plan = pydist.plan_reshard(src, dst)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = status_bytes("VmRSS")
+    before = reset_peak()
     with pydist.Resharder(plan, transport=transport, staging_bytes=STAGING_BYTES) as resharder:
         result = resharder.run(source, target)
     extra = status_bytes("VmHWM") - before

@@ -21,7 +21,7 @@ import pydist
 from benchmarks import ranks
 from benchmarks.cluster import MEGABITS
 from benchmarks.hosts import enter, on_a_switch
-from benchmarks.measure import check, in_ms, medians, report, status_bytes
+from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
 from pydist.shell.publishing.publisher import PublishReport
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
@@ -103,8 +103,7 @@ def _at_one_percent(versions: _Versions) -> _Versions:
 def _speed(rank: int, versions: _Versions) -> None:
     versions = [each.clone() for each in versions]  # Shared ones would be mapped, and counted.
     link, (old, new) = _Link(rank, len(versions[0])), versions
-    Path("/proc/self/clear_refs").write_text("5")
-    before, run = status_bytes("VmRSS"), link.sender(versions, delta=True)
+    before, run = reset_peak(), link.sender(versions, delta=True)
     # Each rank has made a destination, and the sender a snapshot.
     extra = status_bytes("VmHWM") - before - old.nbytes * (2 - rank)
     extra = max(pydist.share(extra, each) for each in (0, 1))
@@ -166,8 +165,7 @@ def _publishing_memory(_: int, versions: _Versions) -> None:
     weights = _by_name(live := versions[0].clone())
     with tempfile.TemporaryDirectory() as warm, tempfile.TemporaryDirectory() as place:
         pydist.Publisher(warm, {"w": live[:8]}).publish(0)  # Loads the code.
-        Path("/proc/self/clear_refs").write_text("5")
-        before = status_bytes("VmRSS")
+        before = reset_peak()
         with pydist.Publisher(place, weights, staging_bytes=staging_bytes) as publisher:
             for number in range(4):
                 live.copy_(versions[number % 2])

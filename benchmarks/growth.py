@@ -12,7 +12,7 @@ import torch
 
 import pydist
 from benchmarks import ranks
-from benchmarks.measure import check, in_ms, medians, report, status_bytes
+from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
 from benchmarks.plans import LLAMA_70B
 from pydist.cli import main as command
 
@@ -46,8 +46,7 @@ def _large_tensor(rank: int, rows: int) -> None:
     shard = {"w": torch.full((rows, 4096), float(rank))}
     with tempfile.TemporaryDirectory() as own:
         folder = pydist.share(own)
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = status_bytes("VmRSS")
+        before = reset_peak()
         pydist.save_checkpoint(folder, layout, shard, max_file_bytes=FILE_BYTES)
         extra = status_bytes("VmHWM") - before
         check(pydist.load_checkpoint(folder, layout)["w"].equal(shard["w"]), "the save")

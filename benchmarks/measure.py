@@ -46,3 +46,9 @@ def check(condition: object, what: str) -> None:
 def status_bytes(field: str) -> int:
     """A size from /proc/self/status, such as VmRSS or its peak, VmHWM."""
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
+def reset_peak() -> int:
+    """Makes VmHWM begin again from the bytes that are resident now, and returns those."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_bytes("VmRSS")

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 
 import pydist
 from benchmarks import ranks
-from benchmarks.measure import check, in_ms, medians, report, status_bytes
+from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
 from pydist.shell.checkpoints.converting import convert
 from pydist.shell.checkpoints.hub import locate
 
@@ -167,8 +167,7 @@ def _converting(rank: int, folder: Path, scratch: Path) -> None:
         file.unlink()
 
     def measured(name: str, call: Callable[[Path], object]) -> None:
-        Path("/proc/self/clear_refs").write_text("5")
-        before = status_bytes("VmRSS")
+        before = reset_peak()
         call(scratch / f"out-{next(numbers)}")
         peaks[name] = max(peaks.get(name, 0), status_bytes("VmHWM") - before)
 
