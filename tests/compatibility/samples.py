@@ -18,6 +18,7 @@ import torch
 import pydist
 from pydist import Layout, MegatronLayout, ModelSpec, Piece, TorchLayout, VllmLayout
 from pydist.cli.command import build_parser
+from tests.compatibility import runs
 
 LLAMA = {
     "model_type": "llama",
@@ -92,7 +93,7 @@ def layouts():
         3: [*Piece.flat("z", (4, 3), 1, 11, local="w"), Piece.padding("w", 10, 2)],
         1: [Piece("b", (0, 2), (2, 3), "t", 0, (1, 2), (3, 2))],
     }
-    fused = {"qk": torch.empty(5, 3)}
+    fused = {"qk": torch.ones(5, 3)}  # The trace takes unwritten zeros for padding.
 
     def load(tensors):
         for name, tensor in tensors:
@@ -194,6 +195,10 @@ def record(folder):
     layout = pydist.layout_of(module)
     pydist.save_checkpoint(folder / "module-checkpoint", layout, module)
     (folder / "module-layout.json").write_text(layout.to_json())
+
+    runs.save(folder)
+    published = runs.publish(folder / "published")
+    (folder / "reports.pickle").write_bytes(pickle.dumps(published))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from safetensors.torch import load_file
 
 import pydist
 from pydist import Layout, ModelSpec, TorchLayout
-from tests.compatibility import samples
+from tests import ranks
+from tests.compatibility import runs, samples
 from tests.fp8 import quantized
 from tests.models import REFERENCE, assert_same
 
@@ -113,7 +115,8 @@ def test_every_public_class_is_a_stored_sample_or_no_value(release):
     names = {name.split(".")[1] for name in recorded(release, "signatures")}
     classes = {name for name in names if name[0].isupper()}
     missing = {n for n in classes if not any(isinstance(v, getattr(pydist, n)) for v in stored)}
-    assert missing <= {"Connection", "Engines", "Resharder", "FlatParams", "IntervalTable"}
+    live = {"Connection", "Engines", "Publisher", "Resharder", "FlatParams", "IntervalTable"}
+    assert missing <= live
 
 
 def test_a_checkpoint_opens_whole(release):
@@ -151,3 +154,45 @@ def test_a_module_opens_whole_under_whatever_names_it_was_saved(release):
             torch.nn.init.constant_(parameter, torch.nan)
         pydist.load_checkpoint(folder, layout, into=module)
         assert_same(module.state_dict(), saved)
+
+
+def _resume(rank, folder):
+    state, wanted = runs.trainer(1), runs.trainer(2)
+    assert pydist.load_state(folder, state) == runs.VALUES
+    for name in ("model", "optimizer", "scheduler"):
+        torch.testing.assert_close(
+            state[name].state_dict(), wanted[name].state_dict(), rtol=0, atol=0
+        )
+    assert state["torch"].get_state().equal(wanted["torch"].get_state())
+    for name in ("numpy", "python"):
+        assert state[name].random() == wanted[name].random()
+
+
+@pytest.mark.parametrize(("name", "size"), [("state", 1), ("state-of-2-ranks", 2)])
+def test_a_training_state_opens_whole(release, name, size):
+    if not (release / name).exists():
+        pytest.skip("this release has no training states")
+    ranks.run(size, _resume, release / name, group={} if size > 1 else None)
+
+
+@pytest.mark.slow
+def test_a_published_place_opens_whole_and_goes_on(release, tmp_path):
+    if not (release / "published").exists():
+        pytest.skip("this release does not publish")
+    place = shutil.copytree(release / "published", tmp_path / "place")
+    layout = TorchLayout(model=pydist.read_model(place))
+
+    def assert_has(version, model):
+        wanted = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+        assert_same(pydist.load_checkpoint(place, layout, revision=version), wanted)
+
+    for version, model in runs.versions():
+        assert_has(version, model)
+    with pydist.Publisher(place, model, dtype="bfloat16") as publisher:
+        model.model.norm.weight.data[0] = -1
+        publisher.publish(7)
+    assert_has(7, model)
+
+    reports = pickle.loads((release / "reports.pickle").read_bytes())
+    assert [report.version for report in reports] == list(runs.VERSIONS)
+    assert [report.is_anchor for report in reports] == [True, False, True, False]
