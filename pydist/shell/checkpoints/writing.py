@@ -224,6 +224,8 @@ def write_folder(
     weights: Weights | None,
     companions: Companions,
     carried: Mapping[str, Path] = EMPTY,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Collective. `carried` has files to copy, by their paths in the folder, on rank 0."""
     with shared_draft(channel, path, layout) as draft:

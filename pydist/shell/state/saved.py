@@ -11,6 +11,7 @@ from torch import Tensor
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import LISTING, MODEL, Entry, Kind, listing_in
 from pydist.shell.checkpoints.contents import Contents
+from pydist.shell.checkpoints.folder import state_folder
 from pydist.shell.checkpoints.readers import contents_of
 from pydist.shell.stores.local import reading
 from pydist.tensors.training.values import from_file, from_text
@@ -78,6 +79,9 @@ class Saved(ABC):
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
         """By the folder of the tensors."""
         return {}
+
+    def mark_loaded(self) -> None:  # noqa: B027
+        """Note that this process has loaded the state, so that its next save may replace it."""
 
 
 class Own(Saved):
@@ -150,3 +154,9 @@ class Own(Saved):
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
         found = self._read(self._listing.padding, rank, {})
         return {self._folder / name if name else self.path: its for name, its in found.items()}
+
+
+def open_own(path: Path) -> Own | None:
+    """The state that `save_state` last committed to a folder, if there is one."""
+    folder = state_folder(path)
+    return None if folder is None else Own(path, folder)
