@@ -63,6 +63,7 @@ fn buffer(array: &Bytes) -> Result<Buffer> {
 #[pymodule]
 mod _native {
     use super::*;
+    use crate::blocks;
     use crate::copy::{fp8, intervals, table};
     use crate::counter;
     use crate::delta::codec::{self, Form};
@@ -116,6 +117,20 @@ mod _native {
     fn digest(py: Python, words: PyReadonlyArray1<u8>, unit: usize, first: u64) -> PyResult<u64> {
         let words = words.as_slice()?;
         Ok(py.detach(|| crate::digest::digest(words, unit, first))?)
+    }
+
+    #[pyfunction]
+    fn block_digests<'py>(
+        file: Bytes<'py>,
+        block_bytes: usize,
+        numbers: Sizes,
+        seed: u64,
+        threads: usize,
+    ) -> PyResult<Bound<'py, PyArray1<u64>>> {
+        let (py, file, numbers) = (file.py(), buffer(&file)?, numbers.as_slice()?);
+        let digests =
+            py.detach(|| blocks::block_digests(&file, block_bytes, numbers, seed, threads))?;
+        Ok(PyArray1::from_vec(py, digests))
     }
 
     #[pyfunction]

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "python")]
 mod binding;
+pub mod blocks;
 pub mod copy;
 pub mod counter;
 pub mod delta;
