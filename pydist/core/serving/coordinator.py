@@ -7,6 +7,7 @@ in lockstep form one unit, which is never split.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from itertools import count
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -62,13 +63,21 @@ def _grouped(engines: Iterable[str], key: Callable[[str], object]) -> list[Group
 
 class Coordinator:
     def __init__(
-        self, trainer: str, rank: int, tell: Callable[[str], None], *, stages: bool = False
+        self,
+        trainer: str,
+        rank: int,
+        tell: Callable[[str], None],
+        *,
+        stages: bool = False,
+        allow_adapters: Sequence[str] = (),
     ) -> None:
         """`trainer` is the same on all its ranks, and on no other's. `tell` gets reconnections.
 
-        If it `stages`, engines take in patches before they are paused.
+        If it `stages`, engines take in patches before they are paused. `allow_adapters` has
+        patterns of the LoRA adapters whose base may change under them.
         """
         self._stages = stages
+        self._allow_adapters = allow_adapters
         self._ids, self._rank, self._tell = (f"{trainer}-{n}" for n in count()), rank, tell
         self.statuses: dict[str, dict[int, Status]] = {}
         """Each engine's last, by the rank that asked. Every rank may have a part of an `LLM`."""
@@ -157,6 +166,26 @@ class Coordinator:
                 found |= dict.fromkeys(unit, Fault(text, is_bad_input=True))
         return found
 
+    def _serving_adapters(self, engines: Iterable[str]) -> dict[str, Fault]:
+        """The engines that, by their last replies, serve adapters which an update would spoil."""
+        found: dict[str, Fault] = {}
+        for engine in engines:
+            loaded = {name for part in self._parts(engine) for name in part.adapters}
+            harmed = [name for name in sorted(loaded) if not self._may_change_base_of(name)]
+            if harmed:
+                text = (
+                    f"it serves the LoRA adapters {some(harmed)} on top of its weights, and new "
+                    "weights would change their answers; unload them, or use another server. If "
+                    "that is meant, name them in allow_adapters= (--allow-adapter on the command "
+                    "line)"
+                )
+                found[engine] = Fault(text, is_bad_input=True)
+        return found
+
+    def _may_change_base_of(self, adapter: str) -> bool:
+        patterns = self._allow_adapters
+        return adapter in patterns or any(fnmatchcase(adapter, pattern) for pattern in patterns)
+
     def _drop(self, engines: Iterable[str]) -> None:
         gone = set(engines)
         self.connections = {x: its for x, its in self.connections.items() if gone.isdisjoint(x)}
@@ -188,7 +217,9 @@ class Coordinator:
                 twins[engine] = first
                 del self.statuses[engine]
         new = [engine for engine in engines if engine not in twins]
-        failure = failure or next(iter(self._incomplete(new).items()), None)
+        if not failure:
+            unfit = self._incomplete(new) | self._serving_adapters(new)
+            failure = next(iter(unfit.items()), None)
         for group in () if failure else self.groups(new):
             failure = failure or (yield from self._join_somehow(group))
         if failure:
@@ -232,6 +263,10 @@ class Coordinator:
         faults = asked.silent | asked.refused
         failures = {engine: self._failure(engine, fault, True) for engine, fault in faults.items()}
         self._instances = {x: self._first(x).profile.instance for x in self.statuses}
+        # An adapter may have been loaded since the last update.
+        answered = [engine for engine in self.statuses if engine not in failures]
+        for engine, fault in self._serving_adapters(answered).items():
+            failures[engine] = self._failure(engine, fault, False)
         incomplete = self._incomplete(engine for engine in self.statuses if engine not in failures)
         failures |= {x: self._failure(x, fault, False) for x, fault in incomplete.items()}
         for group in self.groups(engine for engine in self.statuses if engine not in failures):
@@ -258,6 +293,9 @@ class Coordinator:
             trouble = yield from self._give("pause", trouble.refused)
         if trouble:
             return trouble
+        # Draining can take minutes, in which an adapter may have been loaded.
+        if harmed := self._serving_adapters(group):
+            return _Round({}, harmed, None)
         trouble = yield from self._give("write", group, Step("write", {}, self.connections[group]))
         if trouble.fault or trouble.refused:
             self._drop(group)

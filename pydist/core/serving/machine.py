@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from pydist.core.serving.labels import label_of
 from pydist.core.serving.orders import (
     UNHEARD,
     InFlight,
@@ -32,7 +33,8 @@ class Scheduler(Protocol):
 
     def bar(self) -> None: ...
 
-    def label(self, version: Version) -> None: ...
+    def label(self, version: int | str) -> None:
+        """Stamp what it generates from now on with this version."""
 
     def on_workers(self, order: Order) -> Sequence[WorkerReport]:
         """Have them join, write or leave, with their weights awake."""
@@ -64,7 +66,7 @@ class Machine:
         else:
             if order.name == "commit":
                 self._update, self._label = order.update, order.version
-                self._scheduler.label(order.version)
+                self._scheduler.label(label_of(order.version, order.update))
             if order.name != "status":
                 self._epoch, self._owner = self._epoch + 1, None
                 self._step("commit" if order.name == "commit" else "release")

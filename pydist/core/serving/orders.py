@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 from pydist.core.job.messages import PROTOCOL
+from pydist.core.serving.labels import SentVersion
 from pydist.core.serving.states import State
 from pydist.core.values import Degree, Frozen
 
@@ -27,6 +28,8 @@ class Invitation(Frozen):
     staging_bytes: int
     keep_mapped: bool = False
     delta: bool = False
+    allow_different: tuple[str, ...] = ()
+    """What the user has said may differ between the trainer and the engine."""
     first: int = 0
     """The rank of the engine's first worker."""
 
@@ -42,7 +45,7 @@ class Order(Frozen):
     connection: str = ""
     in_flight: InFlight = "wait"
     verify: bool = False
-    version: Version = None
+    version: SentVersion = None
     invitation: Invitation | None = None
 
 
@@ -74,12 +77,14 @@ class Status(Frozen):
     epoch: int
     update: str | None
     """The one whose weights it has, whole."""
-    version: Version
+    version: SentVersion
     connection: str | None
     refusal: str | None = None
     """Why the order was not carried out."""
     notes: tuple[str, ...] = ()
     """What its workers would warn of."""
+    adapters: tuple[str, ...] = ()
+    """The LoRA adapters that it serves. Only its frontend knows them, and adds them to a reply."""
     protocol: int = PROTOCOL
 
 
