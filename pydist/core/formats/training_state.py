@@ -1,5 +1,6 @@
 """The list of what a saved training state holds. docs/training-state.md defines the format."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
@@ -10,7 +11,9 @@ from pydist.core.errors import PydistError, explain
 from pydist.core.schema import json_object
 from pydist.core.values import EMPTY, Count, Degree, Frozen, Map
 
-FORMAT = 1
+FORMAT = 2
+_FORMAT_WITHOUT_DIGESTS = 1
+DIGEST_BLOCK_BYTES = 1 << 16
 LISTING = "state.json"
 MODEL = "model"
 """The entry that is stored as a Hugging Face folder."""
@@ -82,6 +85,21 @@ class Entry(Frozen):
     moments: Map[Map[Name]] = EMPTY
     """By module, the folder of each."""
     settings: Settings | None = None
+    details: _Files | None = None
+    """As `values`: a module's buffers that differ between replicas, an optimizer's groups and
+    further keys, or a loader's share of the data."""
+    arrangement: str | None = None
+    """Of a module: a digest of what each rank had of it."""
+
+
+class FileDigests(Frozen):
+    """Where the digests of a tensor file's blocks are stored."""
+
+    table: Name
+    """The file of digests that its writer made."""
+    first: Count
+    """The place in that table of its first block's digest."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)]
 
 
 class StateListing(Frozen):
@@ -91,17 +109,52 @@ class StateListing(Frozen):
     entries: Map[Entry]
     padding: _Files
     """As an entry's `values`."""
+    generators: _Files | None = None
+    """The global random generators, as an entry's `values`."""
+    digests: Map[tuple[FileDigests, ...]] | None = None
+    """By folder of tensors, those of its files in order. The model at the top has the name ""."""
+
+
+def roles_in(listing: StateListing) -> dict[str, str]:
+    """What each folder of tensors holds, in words that are the same from one save to the next."""
+    roles = {}
+    for name, entry in listing.entries.items():
+        if entry.tensors:
+            roles[entry.tensors] = repr(name)
+        for module, folders in entry.moments.items():
+            for key, folder in folders.items():
+                roles[folder] = f"the {key} that {name!r} keeps for {module!r}"
+    return roles
+
+
+def _closing(body: bytes) -> bytes:
+    """A listing's last key, which has the digest of all the bytes before it."""
+    return f', "sha256": "{hashlib.sha256(body).hexdigest()}"}}\n'.encode()
 
 
 def listing_bytes(listing: StateListing) -> bytes:
     record = {"format": FORMAT, **listing.model_dump(mode="json", exclude_defaults=True)}
-    return json.dumps(record).encode() + b"\n"
+    body = json.dumps(record).encode().removesuffix(b"}")
+    return body + _closing(body)
 
 
 def listing_in(text: bytes, what: str) -> StateListing:
     record = json_object(text, what)
-    if (found := record.pop("format", None)) != FORMAT:
-        raise PydistError(f"{what} has format {found!r}, and this pydist reads {FORMAT}; update it")
+    found = record.pop("format", None)
+    if found not in (FORMAT, _FORMAT_WITHOUT_DIGESTS):
+        raise PydistError(
+            f"{what} has format {found!r}, and this pydist reads up to {FORMAT}; "
+            "update pydist, unless the file is damaged"
+        )
+
+    has_digest = record.pop("sha256", None) is not None
+    if has_digest or found == FORMAT:
+        body = text[: -len(_closing(b""))]
+        if text != body + _closing(body):
+            raise PydistError(
+                f"{what} is damaged: it does not have the digest that it records; "
+                "restore the folder from a copy, or resume from another save"
+            )
     try:
         return StateListing.model_validate(record)
     except ValidationError as error:

@@ -2,17 +2,23 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.training_state import LISTING, MODEL, Entry, Kind, listing_in
+from pydist.core.formats.training_state import LISTING, MODEL, Entry, Kind
 from pydist.shell.checkpoints.contents import Contents
-from pydist.shell.checkpoints.folder import state_folder
-from pydist.shell.checkpoints.readers import contents_of
+from pydist.shell.checkpoints.digests import checked_tensors
+from pydist.shell.checkpoints.states import (
+    current_state,
+    kinds_listed,
+    read_listing,
+    remember_state,
+)
 from pydist.shell.stores.local import reading
 from pydist.tensors.training.values import from_file, from_text
 
@@ -76,6 +82,18 @@ class Saved(ABC):
         """What a module's `state_dict()` had outside its layout."""
         return Value(lambda rank: {})
 
+    def details(self, name: str) -> Value | None:
+        """What was saved of an entry besides its values and its tensors, if anything."""
+        return None
+
+    def generators(self) -> Value | None:
+        """The global random generators, if they were saved."""
+        return None
+
+    def arrangement_of(self, name: str) -> str | None:
+        """A digest of what each rank had of a module, if the files say."""
+        return None
+
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
         """By the folder of the tensors."""
         return {}
@@ -85,14 +103,35 @@ class Saved(ABC):
 
 
 class Own(Saved):
+    """A state that `save_state` wrote. All that it gives is of one save, and matches its digests.
+
+    Files in the state's own folder can belong to no other save. The model at the top can, so its
+    files are mapped first, and count only if this state is still the current one afterwards.
+    """
+
     def __init__(self, path: Path, folder: Path) -> None:
-        self.path, self._folder, self.token = path, folder, folder.name
-        with reading(file := folder / LISTING):
-            self._listing = listing_in(file.read_bytes(), str(file))
-        self.size, self.arrangement = self._listing.size, self._listing.arrangement
+        self.path = path
+        self.token = folder.name
+        self._folder = folder
+        self._opened: dict[str, Contents] = {}
+        with self._naming_a_replacement():
+            self._listing = read_listing(folder)
+        self.size = self._listing.size
+        self.arrangement = self._listing.arrangement
+
+    @contextmanager
+    def _naming_a_replacement(self) -> Iterator[None]:
+        """A file that another save has just removed is not to be called missing or damaged."""
+        try:
+            yield
+        except (PydistError, OSError) as error:
+            if current_state(self.path) != self._folder:
+                raise _replaced(self.path) from error
+            raise
 
     def _entry(self, name: str, kind: Kind) -> Entry:
-        if (entry := self._listing.entries.get(name)) is None:
+        entry = self._listing.entries.get(name)
+        if entry is None:
             raise PydistError(
                 f"{self.path} has no {name!r}; it has {some(self._listing.entries, 12)}"
             )
@@ -101,62 +140,100 @@ class Own(Saved):
         return entry
 
     def _read(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
-        with reading(file := self._folder / files[rank % len(files)]):
+        file = self._folder / files[rank % len(files)]
+        with self._naming_a_replacement(), reading(file):
             data = file.read_bytes()
         if not hashlib.sha256(data).hexdigest().startswith(file.stem):
             raise PydistError(f"{file} has been altered or cut short")
         return from_file(data, sharded)
 
-    def _tensors(self, folder: str) -> Contents:
-        with reading(path := self._folder / folder):
-            path.stat()
-        return contents_of(path)
+    def _tensors(self, name: str) -> Contents:
+        """Those of one of the state's folders, or with the name "" the model at the top."""
+        if name in self._opened:
+            return self._opened[name]
+        folder = self._folder / name if name else self.path
+        all_digests = self._listing.digests
+        if all_digests is not None and name not in all_digests:
+            raise PydistError(f"the training state in {self.path} has no tensors in {folder}")
+        digests = None if all_digests is None else all_digests[name]
 
-    def _value(self, entry: Entry, sharded: Mapping[str, Tensor]) -> Value:
-        return Value(lambda rank: self._read(entry.values, rank, sharded), len(entry.values) > 1)
+        with self._naming_a_replacement():
+            contents = checked_tensors(folder, digests, self._folder)
+        if not name and current_state(self.path) != self._folder:
+            raise _replaced(self.path)
+        self._opened[name] = contents
+        return contents
+
+    def _value(self, files: Sequence[str], sharded: Mapping[str, Tensor]) -> Value:
+        return Value(lambda rank: self._read(files, rank, sharded), differs=len(files) > 1)
 
     def module(self, name: str, *, has_adapters: bool) -> Contents:
         folder = self._entry(name, "module").tensors
-        is_top = folder is None or (name == MODEL and not has_adapters)
-        return contents_of(self.path) if is_top else self._tensors(folder or "")
+        if folder is None or (name == MODEL and not has_adapters):
+            return self._tensors("")
+        return self._tensors(folder)
 
     def optimizer(self, name: str, order: Order) -> SavedOptimizer:
-        if (settings := (entry := self._entry(name, "optimizer")).settings) is None:
+        entry = self._entry(name, "optimizer")
+        settings = entry.settings
+        if settings is None:
             raise PydistError(f"{self._folder / LISTING} has no settings for {name}")
-        groups, scalars = (
-            dict(enumerate(map(from_text, x))) for x in (settings.groups, settings.scalars)
-        )
-        return SavedOptimizer(
-            settings.algorithms,
-            {
-                x: {key: self._tensors(at) for key, at in its.items()}
-                for x, its in entry.moments.items()
-            },
-            {
-                module: {x: Record([groups[a]], scalars[b]) for x, (a, b) in its.items()}
-                for module, its in settings.parameters.items()
-            },
-            next(iter(self._read(entry.values, 0, {})), None),
-        )
+
+        moments = {}
+        for module, folders in entry.moments.items():
+            moments[module] = {key: self._tensors(folder) for key, folder in folders.items()}
+
+        groups = [from_text(text) for text in settings.groups]
+        scalars = [from_text(text) for text in settings.scalars]
+        records: dict[str, dict[str, Record]] = {}
+        for module, parameters in settings.parameters.items():
+            records[module] = {
+                parameter: Record([groups[group_number]], scalars[scalars_number])
+                for parameter, (group_number, scalars_number) in parameters.items()
+            }
+
+        scalers = self._read(entry.values, 0, {})
+        return SavedOptimizer(settings.algorithms, moments, records, next(iter(scalers), None))
 
     def value(self, name: str, kind: Kind, now: object, sharded: Mapping[str, Tensor]) -> Value:
         entry = self._entry(name, kind)
-        return self._value(entry, sharded)._replace(
-            tensors=self._tensors(entry.tensors) if entry.tensors else None
-        )
+        tensors = self._tensors(entry.tensors) if entry.tensors else None
+        return self._value(entry.values, sharded)._replace(tensors=tensors)
 
     def entries(self) -> dict[str, Kind]:
-        return {name: entry.kind for name, entry in self._listing.entries.items()}
+        return kinds_listed(self._listing)
 
     def extras(self, name: str) -> Value:
-        return self._value(self._entry(name, "module"), {})
+        return self._value(self._entry(name, "module").values, {})
+
+    def details(self, name: str) -> Value | None:
+        entry = self._listing.entries.get(name)
+        return self._value(entry.details, {}) if entry and entry.details else None
+
+    def generators(self) -> Value | None:
+        files = self._listing.generators
+        return self._value(files, {}) if files else None
+
+    def arrangement_of(self, name: str) -> str | None:
+        entry = self._listing.entries.get(name)
+        return entry.arrangement if entry else None
 
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
         found = self._read(self._listing.padding, rank, {})
         return {self._folder / name if name else self.path: its for name, its in found.items()}
 
+    def mark_loaded(self) -> None:
+        remember_state(self.token, self._listing)
+
+
+def _replaced(path: Path) -> PydistError:
+    return PydistError(
+        f"another save replaced the training state in {path} while it was being loaded; "
+        "nothing has been written, so load it again"
+    )
+
 
 def open_own(path: Path) -> Own | None:
     """The state that `save_state` last committed to a folder, if there is one."""
-    folder = state_folder(path)
+    folder = current_state(path)
     return None if folder is None else Own(path, folder)

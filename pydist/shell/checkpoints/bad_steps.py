@@ -1,0 +1,136 @@
+"""Keeps a NaN or an infinity from replacing good values, and a cast from making an infinity.
+
+A writer scans each load while the disk takes it, in the background for a background save. Only if
+it finds something is anything else read: the source, to tell an overflow from a mask, and the old
+files, since a tensor that was already as bad loses nothing.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from pydist import _native
+from pydist.core import dtypes
+from pydist.core.errors import PydistError
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.spec import ModelSpec
+from pydist.shell.checkpoints.folder import read_folder
+from pydist.shell.checkpoints.mapping import mapped
+from pydist.tensors.copying.launchers import FORMATS
+from pydist.tensors.copying.memory import as_array
+from pydist.tensors.weights.binding import Bound
+from pydist.tensors.weights.expected import local_tensor
+
+_CHUNK_NUMEL = 1 << 20
+
+
+class Flaw(IntEnum):
+    """The worst that a tensor holds."""
+
+    NONE = 0
+    INFINITY = 1
+    NAN = 2
+
+
+def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
+    """Those of a floating tensor's parts. A part that has a NaN gives a NaN."""
+    dtype = dtypes.dtype_name(tensor.dtype)
+    is_packed = tensor.is_cpu and tensor.is_contiguous()
+    if is_packed and dtype in FORMATS:
+        yield _native.largest(as_array(tensor), dtype, torch.get_num_threads())
+    elif is_packed and tensor.dtype == torch.float8_e4m3fn:
+        # It has no infinity, and its NaNs are the highest signed byte and the highest unsigned.
+        codes = as_array(tensor)
+        has_nan = codes.max() == 0xFF or codes.view("i1").max() == 0x7F
+        yield math.nan if has_nan else 0.0
+    else:
+        for chunk in tensor.detach().reshape(-1).split(_CHUNK_NUMEL):
+            wide = chunk.float() if chunk.itemsize == 1 else chunk
+            yield wide.abs().amax().item()
+
+
+def flaw_in(tensor: Tensor) -> Flaw:
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return Flaw.NONE
+    magnitudes = list(_largest_magnitudes(tensor))
+    if any(map(math.isnan, magnitudes)):
+        return Flaw.NAN
+    return Flaw.INFINITY if math.inf in magnitudes else Flaw.NONE
+
+
+def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
+    """The tensors that are saved in a dtype which cannot hold all that their source can."""
+    index = index_of(layout)
+    largest = {name: torch.finfo(getattr(torch, name)).max for name in dtypes.CASTABLE}
+    narrowed = set()
+    for name, code in zip(index.names, index.dtypes, strict=False):
+        if name not in model.shapes or model.dtype_of(name) not in largest:
+            continue
+        # The only other sources that are cast are quantised, and their scales are float32.
+        source_largest = largest.get(dtypes.NAMES[code], largest["float32"])
+        if largest[model.dtype_of(name)] < source_largest:
+            narrowed.add(name)
+    return narrowed
+
+
+def masks_in(source: Bound) -> frozenset[str]:
+    """The local tensors that may be infinite: buffers, and single numbers that are not trained.
+
+    Where nothing is a Parameter, as in a plain `state_dict()`, no tensor is known to be a buffer.
+    """
+    knows_buffers = any(isinstance(tensor, nn.Parameter) for tensor in source.given)
+    addresses = set()
+    for tensor in source.given:
+        is_buffer = knows_buffers and not isinstance(tensor, nn.Parameter)
+        if not tensor.requires_grad and (is_buffer or tensor.numel() == 1):
+            addresses.add(local_tensor(tensor).data_ptr())
+    if not addresses:
+        return frozenset()
+    found = source.found.items()
+    return frozenset(name for name, x in found if x.numel() and x.data_ptr() in addresses)
+
+
+def holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, list[str]]:
+    """For each name of a rank's local tensors, the logical `names` that it has a part of."""
+    index = index_of(layout)
+    if not index.holds(rank):
+        return {}
+    shard = index.shard(rank)
+    holders: dict[str, list[str]] = {}
+    for tensor, local in zip(
+        shard.pieces.tensor.tolist(), shard.pieces.local.tolist(), strict=True
+    ):
+        if tensor != PADDING and index.names[tensor] in names:
+            for spelling in (shard.locals[local].name, *shard.locals[local].aliases):
+                holders.setdefault(spelling, []).append(index.names[tensor])
+    return holders
+
+
+def _old_tensors(folder: Path | None) -> Mapping[str, Tensor]:
+    if folder is not None:
+        with suppress(PydistError):
+            _, stored = read_folder(folder)
+            return mapped(stored or {})
+    return {}
+
+
+def require_no_worse(flaws: Mapping[str, Flaw], old: Path | None, role: str, folder: Path) -> None:
+    """Refuse tensors that are worse than their namesakes in `old`, or that have none there.
+
+    `role` says whose tensors they are, and `folder` is the one that is saved to.
+    """
+    old_tensors = _old_tensors(old) if flaws else {}
+    for name, flaw in flaws.items():
+        if name in old_tensors and flaw_in(old_tensors[name]) >= flaw:
+            continue
+        what = "a NaN" if flaw is Flaw.NAN else "an infinity"
+        raise PydistError(
+            f"{name} has {what} in {role}, and finite values are never replaced by such; "
+            f"{folder} is unchanged. To keep these values, save them to a new folder"
+        )
