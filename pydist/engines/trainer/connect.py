@@ -9,11 +9,9 @@ from urllib.parse import urlsplit
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError
-from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pace import STAGING_BYTES
-from pydist.core.planning.planner import Planner
 from pydist.core.values import as_int
 from pydist.engines import rendezvous
 from pydist.engines.trainer.builtin import Engine, listed_engines
@@ -22,9 +20,7 @@ from pydist.engines.trainer.engines import Engines
 from pydist.shell.group.channel import collective
 from pydist.shell.group.groups import Group, session_of
 from pydist.shell.group.timeouts import Timeout, as_timedelta
-from pydist.shell.sync.discovery import layout_of
-from pydist.shell.sync.megatron_discovery import can_describe
-from pydist.tensors.adapters.merging import with_adapters_merged
+from pydist.shell.sync.sharded_model import ShardedModel
 from pydist.tensors.copying.table import has_engine
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import Weights, entries_of
@@ -52,6 +48,7 @@ def connect_engines(
     timeout: Timeout = timedelta(minutes=10),
     keep_mapped: bool = False,
     delta: bool = False,
+    skip: str | Iterable[str] = (),
 ) -> Engines:
     """Join a trainer to live vLLM and SGLang engines. Collective. No weight moves until `update`.
 
@@ -70,6 +67,7 @@ def connect_engines(
             timedelta.
         keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
         delta: As for `Resharder`. An engine serves on while it takes in and checks the patches.
+        skip: Shell-style patterns of trained tensors that no engine is to get, as "v_head.*".
 
     Raises:
         PydistError: An argument is bad, or an engine is not for pydist or not for this model.
@@ -79,21 +77,15 @@ def connect_engines(
         >>> with pydist.connect_engines("http://host:8000", model) as engines:  # doctest: +SKIP
         ...     engines.update(version=1)
     """
-    limit, weights = as_timedelta(timeout), megatron.as_one_module(weights)
+    limit = as_timedelta(timeout)
     with collective(group, "connect_engines", limit) as channel:
         with channel.together() as ballot:
             if lora != "merge":
                 raise PydistError(f"lora must be 'merge', not {lora!r}")
-            if layout is not None and model not in (None, layout.model):
-                raise PydistError("model is not the layout's model; give only the layout")
             staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
-            listed, plain = listed_engines(engines), with_adapters_merged(weights, values=False)
-            _build_kernels(plain)
-            if is_megatron := bool(megatron.chunks_of(plain)):
-                if not (its_model := layout.model if layout else model):
-                    raise PydistError(megatron.NEEDS_MODEL)
-                ballot.vote("megatron", can_describe(its_model))
-            ballot.vote("whether there is a layout", layout is not None)
+            listed = listed_engines(engines)
+            if megatron.chunks_of(megatron.as_one_module(weights)) and not (layout or model):
+                raise PydistError(megatron.NEEDS_MODEL)
             ballot.vote("delta", bool(delta))
             if channel.rank == 0:
                 meeting = session_of(channel.group).meeting if channel.group else None
@@ -102,31 +94,26 @@ def connect_engines(
                 address = (address or rendezvous.address_towards(filter(None, hosts))).strip()
                 store = rendezvous.listen(address, as_int(port or 0, "port", least=0))
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
-        ballot.require_same("whether there is a layout")
         ballot.require_same("delta")
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
-        live = None
-        if layout is None or ballot.values("megatron", bool) == [True]:
-            live = layout_of(plain, model=layout.model if layout else model, group=group)
-        layout = layout or live
-        assert layout is not None
-        with channel.together() as votes:
-            if is_megatron and live and live is not layout:
-                require_same_places(layout, live, channel.rank)
-            if layout.ranks and max(layout.ranks) >= channel.size:
-                raise PydistError(
-                    f"the layout has rank {max(layout.ranks)}, but the group has {channel.size}"
-                )
+        sharded = ShardedModel(
+            channel,
+            weights,
+            layout=layout,
+            model=model,
+            skip=skip,
+            merges_adapters=True,
+            staging_bytes=staging_bytes,
+        )
+        with channel.together():
+            _build_kernels(sharded.weights)
             if channel.rank:
                 store = rendezvous.reach(address, port)
             trainer = Trainer(
-                layout, store, secret, staging_bytes, bool(keep_mapped), bool(delta), limit
+                sharded.layout, store, secret, staging_bytes, bool(keep_mapped), bool(delta), limit
             )
-            planner = Planner(layout, [layout], None, None)
-            votes.vote("the layout", planner.digest)
-            driver, end = Driver(trainer, channel.rank, channel.size), planner.ends(channel.rank)[0]
-        votes.require_same("the layout")
-    result = Engines(driver, group, end, weights, api_key)
+            driver = Driver(trainer, channel.rank, channel.size)
+    result = Engines(driver, group, sharded, api_key)
     try:
         result.add(listed)
     except BaseException:

@@ -7,19 +7,18 @@ from functools import partial
 from typing import Self, get_args
 
 from pydist.core.errors import PydistError, RankError, some
-from pydist.core.planning.rank_work import End
 from pydist.core.planning.report import joined
 from pydist.core.planning.summary import in_units
 from pydist.core.serving.coordinator import Failure
 from pydist.core.serving.orders import InFlight, Order, Version
 from pydist.engines.trainer.builtin import Engine, client_for, listed_engines
 from pydist.engines.trainer.driver import PHASES, Driver, Tally
-from pydist.engines.trainer.finite import require_finite
 from pydist.engines.trainer.reports import EngineStatus, UpdateReport
 from pydist.engines.trainer.waiting import logger, telling_of_waits
 from pydist.shell.group.background import outcome
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
+from pydist.shell.sync.sharded_model import ShardedModel
 from pydist.shell.sync.started import (
     Started,
     await_end,
@@ -28,9 +27,8 @@ from pydist.shell.sync.started import (
     require_waited,
     wait_if_forgotten,
 )
-from pydist.tensors.adapters.merging import with_adapters_merged
 from pydist.tensors.warning import warn
-from pydist.tensors.weights.binding import Bound, Weights, lease
+from pydist.tensors.weights.binding import Bound, lease
 from pydist.tensors.weights.lease import Lease
 
 
@@ -41,12 +39,12 @@ class Engines:
         self,
         driver: Driver,
         group: Group | None,
-        end: End,
-        weights: Weights | None,
+        model: ShardedModel,
         api_key: str | None,
     ) -> None:
         self._driver: Driver | None = driver
-        self._group, self._end, self._weights, self._api_key = group, end, weights, api_key
+        self._model: ShardedModel | None = model
+        self._group, self._api_key = group, api_key
         self._names: dict[Engine, str] = {}
         """Two URLs of one server have one name."""
         self._told: set[str] = set()
@@ -103,7 +101,7 @@ class Engines:
             >>> engines.update(version=step)  # doctest: +SKIP
         """
         driver = self._open()
-        return self._update(driver, partial(self._bind, driver), version, in_flight, verify)
+        return self._update(driver, self._bind, version, in_flight, verify)
 
     def start(
         self,
@@ -131,7 +129,7 @@ class Engines:
         driver, leases = self._open(), list[Lease]()
 
         def leased() -> Bound:
-            leases.extend(lease(source := self._bind(driver), None))
+            leases.extend(lease(source := self._bind(), None))
             return source
 
         call = partial(self._update, driver, outcome(leased).result, version, in_flight, verify)
@@ -142,11 +140,9 @@ class Engines:
             self._started = in_background(self._group, leases, call)
         return self._started
 
-    def _bind(self, driver: Driver) -> Bound:
-        weights = with_adapters_merged(self._weights, driver.trainer.staging_bytes)
-        source = Bound(weights, self._end, "source")
-        source.check_settings()
-        return source
+    def _bind(self) -> Bound:
+        assert self._model is not None
+        return self._model.bind()
 
     def _check(
         self,
@@ -157,18 +153,21 @@ class Engines:
         options: tuple[InFlight, bool],
     ) -> tuple[Bound, Order]:
         """All that can be refused before an engine is touched."""
+        model = self._model
+        assert model is not None
         label = version if version is None or type(version) is int else str(version)
         awaited, (in_flight, verify) = "the trainer's other ranks (phase: check)", options
         with (
             telling_of_waits(lambda: awaited, is_told=channel.rank < 2),
-            channel.together() as ballot,
+            model.checking(channel, bind, is_served=True) as (ballot, source),
         ):
             if in_flight not in (modes := get_args(InFlight)):
                 raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
             ballot.vote("the version", None if label is None else str(label))
             ballot.vote("the options", f"{in_flight=}, {verify=}")
             ballot.vote("the Engines", driver.trainer.store.port)
-            require_finite(source := bind(), as_float16="float16" in driver.coordinator.dtypes)
+            as_float16 = "float16" in driver.coordinator.dtypes
+            model.require_finite(source, "no engine was updated", as_float16=as_float16)
         for topic in ("the Engines", "the version", "the options"):
             ballot.require_same(topic)
         return source, Order(name="status", version=label, in_flight=in_flight, verify=bool(verify))
@@ -184,10 +183,6 @@ class Engines:
         began, coordinator = time.perf_counter(), driver.coordinator
         with self._call(driver, "Engines.update") as (channel, tally):
             source, order = self._check(channel, driver, bind, version, (in_flight, verify))
-            if strays := some(source.stray_parameters()):
-                tally.warnings[
-                    f"the trainer's {strays} is not in its layout, and reaches no engine"
-                ] = UserWarning
             tally.seconds["check"] = time.perf_counter() - began
             failures = driver.run(channel, coordinator.update(order), tally, source)
             transfer = joined(tally.reports)
@@ -297,7 +292,7 @@ class Engines:
             if self._driver:
                 self._driver.remove(list(self._driver.coordinator.statuses))
             self._names.clear()
-            self._driver = self._weights = None
+            self._driver = self._model = None
 
     def __enter__(self) -> Self:
         return self

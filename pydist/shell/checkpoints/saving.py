@@ -1,39 +1,50 @@
 """Saves a layout's weights as a Hugging Face folder, after saying what a user should know."""
 
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from pydist.core.dtypes import CASTABLE, dtype_name
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import saved_model
 from pydist.core.formats.training_state import PREFIX
-from pydist.core.layouts.layout import Layout, require_within
+from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions, companions_of
 from pydist.shell.checkpoints.folder import PathLike
-from pydist.shell.checkpoints.review import remarks, remarks_on_weights, vote_on_weights
+from pydist.shell.checkpoints.review import remarks
 from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, folder_to_save, write_folder
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.shell.sync.sharded_model import ShardedModel
 from pydist.tensors.warning import warn
-from pydist.tensors.weights.binding import Weights
+from pydist.tensors.weights.binding import Bound, Weights
+from pydist.tensors.weights.modules import has_adapters
+
+_IS_PEFT = (
+    "this is a peft model, and from_pretrained would find none of its weights in the folder; save "
+    "merge_and_unload() for the whole model, call its own save_pretrained for the adapters, or "
+    "pass its state_dict() for a folder that only pydist reopens"
+)
 
 
 def save_checkpoint(
     path: PathLike,
     layout: Layout,
-    weights: Weights | None,
+    weights: Weights | Sequence[nn.Module] | None,
     *,
     group: Group | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
     progress: bool = False,
     timeout: Timeout = TIMEOUT,
     dtype: str | torch.dtype | None = None,
+    skip: str | Iterable[str] = (),
 ) -> None:
     """Write a sharded safetensors folder that `from_pretrained` opens. Collective.
 
@@ -52,6 +63,7 @@ def save_checkpoint(
         timeout: The longest wait for another rank, in seconds or as a timedelta.
         dtype: Cast floating tensors to this, and say so in the config. Those that transformers
             keeps in float32 stay as they are, and a warning names any that overflow.
+        skip: Shell-style patterns of the entries that are meant to be left out.
 
     Raises:
         PydistError: The weights do not fit the layout, or the folder cannot take them.
@@ -64,10 +76,60 @@ def save_checkpoint(
     with collective(group, "save_checkpoint", as_timedelta(timeout)) as channel:
         with channel.together() as ballot:
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
+            if has_adapters(weights):
+                raise PydistError(_IS_PEFT)
         ballot.require_same("max_file_bytes")
-        model, companions = what_to_save(channel, layout, weights, dtype, folder_to_save(path))
+        sharded = ShardedModel(channel, weights, layout=layout, skip=skip)
+        tensors = sharded.checked(channel)
+        model, companions = describe_save(channel, sharded, tensors, dtype, folder_to_save(path))
         job = Job(model, max_file_bytes, "save" if progress else None)
-        write_folder(channel, path, job, layout, weights, companions)
+        write_folder(channel, path, job, layout, sharded.weights, companions)
+
+
+def describe_save(
+    channel: Channel,
+    sharded: ShardedModel,
+    tensors: Bound,
+    dtype: object,
+    folder: Path | None = None,
+    *,
+    has_state: bool = False,
+) -> tuple[ModelSpec, Companions]:
+    """Collective. The tensors that the files will hold, and what is saved beside them.
+
+    It refuses to leave an entry out, unless `has_state` says that such entries are saved elsewhere.
+    """
+    layout, weights = sharded.layout, tensors.weights
+    rank, first = channel.rank, layout.ranks[0]
+    with channel.together() as ballot:
+        name = None if dtype is None else dtype_name(dtype)
+        if name not in (None, *CASTABLE):
+            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
+        ballot.vote("dtype", name)
+        if not has_state and (left_out := sharded.left_out(tensors)):
+            raise PydistError(
+                f"the layout has no place for {some(left_out, 12)}, which would be lost; name "
+                "them in skip= if that is meant, or save a whole run with save_state"
+            )
+        if rank == first:
+            ballot.vote("companions", companions := companions_of(layout, weights, name))
+            said = [*remarks(folder, layout, weights, companions.config_json)] if folder else []
+            if folder and not has_state and any(folder.glob(f"{PREFIX}*")):
+                said.append(f"load_state will no longer read the training state in {folder}")
+            ballot.vote("remarks", said)
+    ballot.require_same("dtype")
+    companions = ballot.tally("companions", Companions)[first]
+
+    with channel.together() as answer:
+        for remark in ballot.tally("remarks", list[str])[first]:
+            warn(remark)
+        if name and rank == first:  # It builds the model on meta, which takes a while.
+            config = json.loads(companions.config_json or "null")
+            answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
+    with channel.together():
+        wide = next(iter(answer.values("wide", list[str])), [])
+        omitted = [*companions.unsaved, *sharded.skipped]
+        return saved_model(layout, name, omitted, wide), companions
 
 
 def what_to_save(
@@ -79,35 +141,7 @@ def what_to_save(
     *,
     has_state: bool = False,
 ) -> tuple[ModelSpec, Companions]:
-    """Collective. It checks the weights, and warns of what a save to `folder` would lose.
-
-    With `has_state`, what the layout has no place for is saved elsewhere.
-    """
-    rank, first = channel.rank, layout.ranks[0]
-    with channel.together() as ballot:
-        name = None if dtype is None else dtype_name(dtype)
-        if name not in (None, *CASTABLE):
-            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
-        require_within(layout, channel.size)
-        ballot.vote("dtype", name)
-        vote_on_weights(ballot, layout, weights, rank, has_state=has_state)
-        if rank == first:
-            ballot.vote("companions", companions := companions_of(layout, weights, name))
-            said = [*remarks(folder, layout, weights, companions.config_json)] if folder else []
-            if folder and not has_state and any(folder.glob(f"{PREFIX}*")):
-                said.append(f"load_state will no longer read the training state in {folder}")
-            ballot.vote("remarks", said)
-    for topic in ("the layout", "dtype"):
-        ballot.require_same(topic)
-    companions = ballot.tally("companions", Companions)[first]
-    said = [*ballot.tally("remarks", list[str])[first], *remarks_on_weights(ballot, layout)]
-
-    with channel.together() as answer:
-        for remark in said:
-            warn(remark)
-        if name and rank == first:  # It builds the model on meta, which takes a while.
-            config = json.loads(companions.config_json or "null")
-            answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
-    with channel.together():
-        wide = next(iter(answer.values("wide", list[str])), [])
-        return saved_model(layout, name, companions.unsaved, wide), companions
+    """`describe_save`, for a caller that has no `ShardedModel`."""
+    sharded = ShardedModel(channel, weights, layout=layout)
+    tensors = sharded.checked(channel)
+    return describe_save(channel, sharded, tensors, dtype, folder, has_state=has_state)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -15,14 +15,13 @@ from pydist.core.errors import PydistError, some
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pace import STAGING_BYTES
-from pydist.core.planning.planner import Planner
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.commit import homes_of, small_files
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.folder import INDEX, PathLike
 from pydist.shell.checkpoints.readers import holds_checkpoint
-from pydist.shell.checkpoints.saving import what_to_save
+from pydist.shell.checkpoints.saving import describe_save
 from pydist.shell.checkpoints.waves import Waves, slices_in
 from pydist.shell.checkpoints.writing import MAX_FILE_BYTES
 from pydist.shell.group.channel import Channel, collective
@@ -32,12 +31,10 @@ from pydist.shell.publishing.committer import Committer, Whole, Written, checksu
 from pydist.shell.publishing.share import Share
 from pydist.shell.stores.history import History, store_at
 from pydist.shell.stores.local_copy import LocalCopy
-from pydist.shell.sync.discovery import layout_of
 from pydist.shell.sync.runner import Runner
-from pydist.tensors.adapters.merging import with_adapters_merged
+from pydist.shell.sync.sharded_model import ShardedModel
 from pydist.tensors.copying import storage
 from pydist.tensors.warning import warn
-from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import Bound, Weights
 
 _MOST_WRITERS = 512
@@ -77,6 +74,7 @@ class Publisher:
         grace: How long a version stays for its readers, once it is no longer kept.
         staging_bytes: The most that a rank holds beyond its part of that copy and of a patch.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
+        skip: Shell-style patterns of trained tensors that are not to be published.
 
     Attributes:
         version: The newest in the place, or None if it has none.
@@ -107,13 +105,12 @@ class Publisher:
         grace: Timeout = timedelta(hours=1),
         staging_bytes: int = STAGING_BYTES,
         timeout: Timeout = TIMEOUT,
+        skip: str | Iterable[str] = (),
     ) -> None:
-        self._weights, self._group = megatron.as_one_module(weights), group
+        self._group = group
         self._timeout = as_timedelta(timeout)
         with collective(group, "Publisher", self._timeout) as channel:
             with channel.together() as ballot:
-                if layout is not None and model not in (None, layout.model):
-                    raise PydistError("model is not the layout's model; give only the layout")
                 self._anchor_every = as_int(anchor_every, "anchor_every", least=1)
                 self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
@@ -123,13 +120,23 @@ class Publisher:
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
                 self._store, self._committer = store, Committer(history, keep, grace)
                 ballot.vote("the place", (store.name, history.numbers[-1:]))
-                ballot.vote("the options", (anchor_every, staging_bytes, layout is None))
+                ballot.vote("the options", (anchor_every, staging_bytes))
             ballot.require_same("the place")
             ballot.require_same("the options")
+            sharded = ShardedModel(
+                channel,
+                weights,
+                layout=layout,
+                model=model,
+                skip=skip,
+                merges_adapters=True,
+                staging_bytes=self._staging_bytes,
+            )
+            self._model: ShardedModel | None = sharded
             with channel.together():
-                plain = with_adapters_merged(self._weights, self._staging_bytes)
-            layout = layout or layout_of(plain, model=model, group=group)
-            self._lay_out(channel, history, layout, *what_to_save(channel, layout, plain, dtype))
+                tensors = sharded.bind()
+            saved, companions = describe_save(channel, sharded, tensors, dtype)
+            self._lay_out(channel, history, sharded.layout, saved, companions)
 
     def _lay_out(
         self,
@@ -143,7 +150,6 @@ class Publisher:
             # The staging holds a load, what carries it here, its records, and the store's requests.
             waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._staging_bytes // 4)
             self._waves = waves
-            self._end = Planner(layout, [layout], None, None).ends(channel.rank)[0]
             self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
             self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
             self._share: Share | None = Share(
@@ -205,12 +211,13 @@ class Publisher:
             if made != self.version:  # The last publish seemed to fail, and did not.
                 self._confirm(share, made, is_anchor)
         ballot.require_same("the version")
-        with channel.together() as ballot:
+        model = self._model
+        assert model is not None
+        with model.checking(channel) as (ballot, source):
             if channel.rank == 0:
                 ballot.vote("folder", self._committer.next_folder(version))
-            plain = with_adapters_merged(self._weights, self._staging_bytes)
-            source = Bound(plain, self._end, "source")
-            source.check_settings()
+            as_float16 = any(dtype == "float16" for _, dtype in self._headers.values())
+            model.require_finite(source, "nothing was published", as_float16=as_float16)
         (folder,) = ballot.values("folder", str)
         self._compare(channel, share, source)
 
@@ -250,8 +257,8 @@ class Publisher:
             version: The same on all ranks, and above the newest.
 
         Raises:
-            PydistError: The version or the weights are bad, the place cannot take them, or
-                another publisher has written there.
+            PydistError: The version or the weights are bad, as with a NaN or an infinity; the
+                place cannot take them; or another publisher has written there.
             RankError: Another rank failed.
 
         Example:
@@ -285,7 +292,7 @@ class Publisher:
     def close(self) -> None:
         """Free the copy of the model. Not collective."""
         self._close_syncs()
-        self._share = self._weights = None
+        self._share = self._model = None
 
     def __enter__(self) -> Self:
         return self

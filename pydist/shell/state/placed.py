@@ -4,24 +4,23 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import MODEL, Kind
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
+from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.planner import Planner
 from pydist.shell.group.channel import Channel
-from pydist.shell.sync.discovery import layout_of
+from pydist.shell.sync.sharded_model import ShardedModel
+from pydist.shell.sync.sharded_model import first_module as first_module
 from pydist.tensors.copying.memory import identity
 from pydist.tensors.training.objects import kind_of
 from pydist.tensors.weights import megatron
-from pydist.tensors.weights.binding import PLUS_ONE, Bound, Weights
-from pydist.tensors.weights.describing import placed_entries
+from pydist.tensors.weights.binding import PLUS_ONE, Weights
 from pydist.tensors.weights.expected import local_tensor
+from pydist.tensors.weights.placeholders import is_fsdp1
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
 
@@ -29,11 +28,11 @@ Layouts: TypeAlias = Layout | Mapping[str, Layout]
 class Placed:
     """A module, or a mapping of tensors, on this rank."""
 
-    def __init__(self, name: str, weights: Weights, layout: Layout, rank: int) -> None:
-        self.name, self.weights, self.layout, self.rank = name, weights, layout, rank
-        end = Planner(layout, [layout], None, None).ends(rank)[0]
-        self.shard, self.bound = end.shard, Bound(weights, end, f"state's {name}")
-        self.bound.check_settings()
+    def __init__(self, name: str, sharded: ShardedModel, rank: int) -> None:
+        assert sharded.weights is not None
+        self.name, self.sharded, self.rank = name, sharded, rank
+        self.weights: Weights = sharded.weights
+        self.layout, self.shard, self.bound = sharded.layout, sharded.end.shard, sharded.bind()
         if shifted := [x.name for x in self.shard.locals if x.name.endswith(PLUS_ONE)]:
             raise PydistError(f"{some(shifted)} would be rounded, since it is stored plus one")
 
@@ -98,41 +97,23 @@ def layout_for(name: str, layout: Layouts | None) -> Layout | None:
     return ({MODEL: layout} if isinstance(layout, Layout) else layout or {}).get(name)
 
 
-def first_module(values: Iterable[object]) -> nn.Module | None:
-    chunks = (x[0] if isinstance(x, list | tuple) and x else x for x in values)
-    return next((chunk for chunk in chunks if isinstance(chunk, nn.Module)), None)
-
-
-_layouts: WeakKeyDictionary[nn.Module, tuple[object, Layout]] = WeakKeyDictionary()
-"""Each with all that it was read from. Tracing a model takes longer than copying its state."""
-
-
-def _layout_of(
-    channel: Channel, owner: nn.Module | None, weights: Weights, model: ModelSpec | None
-) -> Layout:
-    with channel.together() as ballot:
-        facts = placed_entries(weights), model, id(channel.group), channel.rank, channel.size
-        known, layout = (None, None) if owner is None else _layouts.get(owner, (None, None))
-        ballot.vote("layout", digest_of(layout) if layout and known == facts else "")
-    if not layout or ballot.values("layout", str) != [digest_of(layout)]:
-        layout = layout_of(weights, model=model, group=channel.group)
-    if owner is not None:
-        _layouts[owner] = facts, layout
-    return layout
-
-
 def place(
     channel: Channel, name: str, value: Any, layout: Layouts | None, model: ModelSpec | None
 ) -> Placed:
     """Collective. Only a Megatron module takes `model`."""
-    weights: Weights = (
-        {name: value} if isinstance(value, nn.Parameter) else megatron.as_one_module(value)
+    weights = {name: value} if isinstance(value, nn.Parameter) else value
+    given = layout_for(name, layout)
+    takes_model = given is None and megatron.chunks_of(megatron.as_one_module(weights))
+    sharded = ShardedModel(
+        channel, weights, layout=given, model=model if takes_model else None, side=f"state's {name}"
     )
-    model = model if megatron.chunks_of(weights) else None
-    found = layout_for(name, layout) or _layout_of(channel, first_module([value]), weights, model)
     with channel.together():
-        require_within(found, channel.size)
-        return Placed(name, weights, found, channel.rank)
+        if isinstance(weights, nn.Module) and is_fsdp1(weights):
+            raise PydistError(
+                f"the state's {name} is under FSDP1, whose flat shards cannot be resumed; use "
+                "FSDP2's fully_shard, or save_checkpoint for the weights alone"
+            )
+        return Placed(name, sharded, channel.rank)
 
 
 def arrangement_of(channel: Channel, modules: Iterable[Placed]) -> str:

@@ -1,7 +1,6 @@
 """Reads a layout off a live model: from its tensors' placements, or from what its loader does."""
 
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from hashlib import sha256
 
 from torch import nn
@@ -13,8 +12,9 @@ from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
 from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.quantized import quantized_like
+from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
-from pydist.shell.group.channel import collective
+from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.sync.megatron_discovery import megatron_layout
 from pydist.shell.sync.own_rank import remember_own_rank
@@ -52,33 +52,56 @@ def layout_of(
         {'weight': (2, 3), 'bias': (2,)}
     """
     with collective(group, "layout_of") as channel:
-        with channel.together() as ballot:
-            weights, mine = megatron.as_one_module(weights), Description()
-            if module := megatron.to_be_read(weights, model):
-                ballot.vote("megatron", True)
-            elif weights is not None:
-                mine = describe(weights, model)
-            if mine.entries:
-                ballot.vote("entries", mine.entries)
-                ballot.vote("unsure", mine.unsure)
-            if mine.config_json:
-                ballot.vote("config", mine.config_json)
-        if ballot.values("megatron", bool):
-            with channel.together():
-                if model is None:
-                    raise PydistError(megatron.NEEDS_MODEL)
-            return remember_own_rank(megatron_layout(channel, module, model), channel.rank)
-        if not (tables := ballot.values("entries", tuple[Entry, ...])):
-            raise PydistError("no rank has any tensor")
-        seat = [(tables.index(mine.entries), mine.coordinates)] if mine.entries else []
-        everyone = channel.gather(seat, list[tuple[int, tuple[int, ...]]])
+        return discover_layout(channel, weights, model, Skip())
+
+
+def discover_layout(
+    channel: Channel,
+    weights: Weights | Sequence[nn.Module] | None,
+    model: ModelSpec | None,
+    skip: Skip,
+) -> Layout:
+    """`layout_of`, within another call. `model` may lack the parameters that `skip` matches."""
+    with channel.together() as ballot:
+        weights, own = megatron.as_one_module(weights), Description()
+        if module := megatron.to_be_read(weights, model):
+            ballot.vote("megatron", True)
+        elif weights is not None:
+            own = describe(weights, model)
+        if own.entries:
+            ballot.vote("entries", own.entries)
+            ballot.vote("unsure", own.unsure)
+        if own.config_json:
+            ballot.vote("config", own.config_json)
+    if ballot.values("megatron", bool):
+        with channel.together():
+            if model is None:
+                raise PydistError(megatron.NEEDS_MODEL)
+        return remember_own_rank(megatron_layout(channel, module, model, skip), channel.rank)
+
+    # Ranks of one pipeline stage have the same table of entries, and differ in their coordinates.
+    tables = ballot.values("entries", tuple[Entry, ...])
+    if not tables:
+        raise PydistError("no rank has any tensor")
+    seat = [(tables.index(own.entries), own.coordinates)] if own.entries else []
+    everyone = channel.gather(seat, list[tuple[int, tuple[int, ...]]])
     seats = {rank: its[0] for rank, its in enumerate(everyone) if its}
+
     entries = agreed(tables)
     if model is None:
         config = next(iter(ballot.values("config", str)), None)
         model = stored_model_of(entries).model_copy(update={"config_json": config})
     model = with_live_form(model, entries, set().union(*ballot.values("unsure", set[str])))
+    if skip.patterns:
+        tables = [_optional(table, skip) for table in tables]
     return remember_own_rank(live_layout(seats, tables, model), channel.rank)
+
+
+def _optional(table: Sequence[Entry], skip: Skip) -> tuple[Entry, ...]:
+    """A skipped parameter is treated as a buffer is: it is dropped if the model lacks it."""
+    return tuple(
+        entry._replace(is_parameter=False) if skip.matches(entry.name) else entry for entry in table
+    )
 
 
 def trace_layout(
@@ -125,10 +148,7 @@ def trace_layout(
                 raise PydistError(
                     f"model must be a ModelSpec, as from read_model, not {model!r:.60}"
                 )
-            patterns = [skip] if isinstance(skip, str) else list(skip)
-            skipped = [
-                n for n in catalog_of(model).ids for p in patterns if n == p or fnmatchcase(n, p)
-            ]
+            skipped = list(filter(Skip(skip).matches, catalog_of(model).ids))
             kept = model_without(model, skipped)
             ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
             if weights is not None:

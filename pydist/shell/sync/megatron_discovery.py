@@ -13,13 +13,14 @@ from pydist.core.layouts.engines.megatron_live import (
 from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.decoder import Decoder
+from pydist.core.models.skipping import Skip, is_prediction_layer
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without, stored_form
 from pydist.shell.group.channel import Channel
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.bridge import BridgeMappings, bridge_knows
 
 
-def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> Layout:
+def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec, skip: Skip) -> Layout:
     with channel.together() as ballot:
         if part := weights and megatron.part_of(weights):
             require_same_function(megatron.settings_of(megatron.chunks_of(weights)[0]), model)
@@ -31,7 +32,7 @@ def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> 
     with channel.together():
         layout = layout_of_stages(model, parts)
         if weights:
-            megatron.require_all_placed(weights, layout, channel.rank)
+            megatron.require_all_placed(weights, layout, channel.rank, skip)
     return layout
 
 
@@ -52,7 +53,7 @@ def _by_bridge(channel: Channel, weights: nn.Module | None, model: ModelSpec) ->
         held = {tensor for table in tables for tensor in table.tensor.tolist()}
         if not (absent := [name for at, name in enumerate(catalog.names) if at not in held]):
             break
-        if lacking := [name for name in absent if "mtp" not in name.split(".")]:
+        if lacking := [name for name in absent if not is_prediction_layer(name)]:
             raise PydistError(f"the Megatron model lacks {some(lacking)}, which its config has")
         kept = model_without(model, absent).model_copy(update={"config_json": model.config_json})
     seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
@@ -63,7 +64,10 @@ def can_describe(model: ModelSpec) -> bool:
     return isinstance(model.structure, Decoder) or bridge_knows(model)
 
 
-def megatron_layout(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> Layout:
+def megatron_layout(
+    channel: Channel, weights: nn.Module | None, model: ModelSpec, skip: Skip
+) -> Layout:
     """Collective. `weights` is None on a rank that holds none."""
-    read = _by_table if isinstance(model.structure, Decoder) else _by_bridge
-    return read(channel, weights, model)
+    if isinstance(model.structure, Decoder):
+        return _by_table(channel, weights, model, skip)
+    return _by_bridge(channel, weights, model)

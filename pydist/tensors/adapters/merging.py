@@ -16,6 +16,7 @@ from pydist.tensors.buffers.params import place_of
 from pydist.tensors.weights.binding import Weights
 from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, skeleton_of
+from pydist.tensors.weights.placeholders import is_fsdp1, refuse_placeholders
 
 
 def _origin(layer: Any) -> Hashable:
@@ -66,7 +67,10 @@ def with_adapters_merged(
     """Collective if it is sharded. Without `values`, it only serves to read a layout off."""
     if not isinstance(weights, nn.Module) or not has_adapters(weights):
         return weights
-    weights.state_dict()  # FSDP2 then puts its shards back in place of what it had gathered.
+    # state_dict() also makes FSDP2 put its shards back in place of what it had gathered.
+    refuse_placeholders(weights.state_dict(keep_vars=True))
+    if is_fsdp1(weights):
+        raise PydistError("pydist cannot merge adapters under FSDP1; use FSDP2's fully_shard")
     twin = skeleton_of(weights, lambda tensor: tensor)
     for config in twin.peft_config.values():
         if config.is_prompt_learning or config.peft_type == "XLORA":

@@ -22,7 +22,7 @@ from pydist.tensors.copying.memory import (
 )
 from pydist.tensors.weights.expected import expected_of, local_tensor
 from pydist.tensors.weights.lease import Lease
-from pydist.tensors.weights.staleness import require_gathered, warn_if_stale
+from pydist.tensors.weights.staleness import require_gathered, require_live
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""
@@ -57,6 +57,8 @@ class Bound:
         self._shifted: list[tuple[Tensor, Tensor]] = []
         """Weights, each with the copy that stands in for it, which is one more."""
         self.side = side
+        self.weights = weights
+        """What the tensors were found in."""
         self.lease: Lease | None = None
         """Only for a run that its caller does not wait for."""
         self.conventions = _conventions(weights, end.shard.settings)
@@ -77,7 +79,7 @@ class Bound:
         if not has_more:
             self.checked.spans = self.memory.spans
         if isinstance(weights, Mapping):
-            warn_if_stale(lambda: self.found, side)
+            require_live(lambda: self.found, side)
         elif weights is not None:
             require_gathered(weights, side)
 

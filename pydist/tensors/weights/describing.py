@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -18,11 +19,11 @@ from pydist.core.models.converted import Source
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.tensors.copying.memory import identity
-from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Weights, entries_of
 from pydist.tensors.weights.dtensor import cuts_of
 from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, names_without_wrappers, pretrained_in
+from pydist.tensors.weights.placeholders import refuse_placeholders
 from pydist.tensors.weights.transformers_config import saved_config_of
 from pydist.tensors.weights.transformers_mapping import (
     Naming,
@@ -47,6 +48,7 @@ def placed_entries(weights: Weights) -> tuple[tuple[Entry, ...], tuple[int, ...]
         for name, value in entries_of(weights).items()
         if isinstance(value, Tensor) and not name.endswith("_extra_state")
     }
+    refuse_placeholders(given)
     names, entries = names_without_wrappers(weights, given), []
     owners: dict[object, str] = {}
     axes: dict[object, tuple[int, int]] = {}
@@ -116,6 +118,23 @@ def _needs_mapping(entries: Iterable[Entry], model: ModelSpec) -> bool:
     return known != parameters or (type(model.structure) is Listing and bool(model.config_json))
 
 
+def _stored_naming(module: Any, entries: Sequence[Entry]) -> Naming:
+    """How `save_pretrained` stores the module; or its live names, if transformers loads those."""
+    try:
+        return trace_saving(module)
+    except Exception as error:  # A model's own conversions may raise anything.
+        failure = error
+    live = {entry.name: (entry.shape, entry.dtype) for entry in entries}
+    with suppress(PydistError):
+        loaded = with_sources(entries, trace_loading(module, live), complete=True)
+        if all(entry.sources is None for entry in loaded):
+            return Naming({}, [])
+    raise PydistError(
+        f"pydist cannot tell how transformers stores a {type(module).__name__} "
+        f"({type(failure).__name__}: {failure}); pass its state_dict(), which keeps the live names"
+    ) from failure
+
+
 def describe(weights: Weights, model: ModelSpec | None = None) -> Description:
     """With `model`, sources are its tensors. Without, they are what `save_pretrained` writes."""
     entries, coordinates = placed_entries(weights)
@@ -127,14 +146,7 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> Description:
         naming = trace_loading(module, {n: (s, model.dtype_of(n)) for n, s in shapes.items()})
         found = with_sources(entries, naming, complete=True)
         return Description(tuple(found), coordinates, tuple(naming.unsure))
-    try:
-        naming = trace_saving(module)
-    except Exception as error:  # A sync between two such modules needs no stored names.
-        warn(
-            f"{type(module).__name__} keeps its live names, which save_pretrained may not write: "
-            f"{type(error).__name__}: {error}"
-        )
-        naming = Naming({}, [])
+    naming = _stored_naming(module, entries)
     if any(entry.tied_to for entry in entries):
         entries = tuple(_owned_by(saved_of_ties(module), entries))
     found, config = with_sources(entries, naming, complete=False), saved_config_of(module)

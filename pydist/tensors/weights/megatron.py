@@ -10,6 +10,7 @@ from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.engines.megatron_live import Place, Stage
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.skipping import Skip, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.tensors.weights.binding import entries_of
 from pydist.tensors.weights.modules import names_without_wrappers, unwrapped
@@ -109,7 +110,20 @@ def part_of(weights: nn.Module) -> tuple[Place, Stage]:
     )
 
 
-def require_all_placed(weights: nn.Module, layout: Layout, rank: int) -> None:
+def box_of(chunk: Any, tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The whole shape and this rank's corner, if tensor parallelism cuts a parameter once."""
+    marks = vars(tensor)
+    is_expert = not marks.get("allreduce", True)
+    if not marks.get("tensor_model_parallel") or marks["partition_stride"] != 1 or is_expert:
+        return None
+    group, dim = _language_model(chunk).pg_collection.tp, marks["partition_dim"]
+    whole_shape, corner = list(tensor.shape), [0] * tensor.ndim
+    whole_shape[dim] *= group.size()
+    corner[dim] = tensor.shape[dim] * group.rank()
+    return tuple(whole_shape), tuple(corner)
+
+
+def require_all_placed(weights: nn.Module, layout: Layout, rank: int, skip: Skip) -> None:
     """Layers for multi-token prediction do not change what the model generates, and may stay."""
     known, tensors = layout.shapes(rank).keys() | layout.aliases(rank), tensors_of(weights)
     placed = {id(tensors[name]) for name in known if name in tensors}
@@ -117,7 +131,7 @@ def require_all_placed(weights: nn.Module, layout: Layout, rank: int) -> None:
         name
         for name, tensor in tensors.items()
         if isinstance(tensor, nn.Parameter) and id(tensor) not in placed and tensor.numel()
-        if "mtp" not in name.split(".")
+        if not is_prediction_layer(name) and not skip.matches(name)
     ]
     if strays:
         raise PydistError(f"the Megatron model has {some(strays)}, which its config lacks")

@@ -1,53 +1,82 @@
-"""Notices tensors whose values are older than their trainer's."""
+"""Refuses tensors whose values are older than their trainer's."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from inspect import getclosurevars
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import Module, ModuleList, Parameter
 
 from pydist.core.errors import PydistError, some
 from pydist.tensors.buffers.params import left_behind, place_of
-from pydist.tensors.warning import warn
+from pydist.tensors.weights.dtensor import window_of
+from pydist.tensors.weights.expected import local_tensor
 
 _MEGATRON_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
 
 
-def _gathered_by_fsdp2() -> Iterator[tuple[int, int]]:
-    """The storage of each whole copy that FSDP2 keeps from a forward pass, and its shard's."""
+def _gathered_by_fsdp2() -> Iterator[Any]:
+    """FSDP2's record of each parameter of which it keeps a whole copy from a forward pass."""
     states = getattr(
         sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}
     )
-    for reference in list(states.values()):
+    # A weak dictionary iterates in Python, and would raise if another thread sharded a module.
+    for reference in list(getattr(states, "data", states).values()):
         state = reference()
         groups = getattr(state, "_fsdp_param_groups", None) or [
             getattr(state, "_fsdp_param_group", None)
         ]
         for parameter in (p for group in groups for p in getattr(group, "fsdp_params", ())):
             whole = getattr(parameter, "_unsharded_param", None)
-            if type(whole) is Parameter and whole.untyped_storage().nbytes():
-                yield place_of(whole)[0], place_of(parameter.sharded_param._local_tensor)[0]
+            if isinstance(whole, Parameter) and local_tensor(whole).untyped_storage().nbytes():
+                yield parameter
 
 
-def warn_if_stale(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> None:
-    copies, views = dict(_gathered_by_fsdp2()), left_behind()
-    if not copies and not views:
+def _storage_of(tensor: Tensor) -> int:
+    return place_of(local_tensor(tensor))[0]
+
+
+def _is_current(parameter: Any) -> bool:
+    """Whether FSDP2's whole copy still has the values of this rank's shard."""
+    whole, shard = parameter._unsharded_param, parameter.sharded_param
+    if isinstance(whole, DTensor):
+        return False  # Tensor parallelism cuts it too, and its rows are not compared.
+    part = whole.detach()
+    for dim, ranges in enumerate(window_of("a parameter", shard)):
+        rows = [part.narrow(dim, low, high - low) for low, high in ranges]
+        part = torch.cat(rows or [part.narrow(dim, 0, 0)], dim)
+    own = local_tensor(shard).detach()
+    return torch.equal(part.flatten(), own.to(part).flatten())
+
+
+def require_live(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> None:
+    """Refuse a mapping whose tensors its module no longer uses. A module is always read afresh."""
+    gathered, old_views = list(_gathered_by_fsdp2()), left_behind()
+    if not gathered and not old_views:
         return
     places = {name: place_of(tensor) for name, tensor in tensors().items() if tensor.numel()}
-    for stale, why in (
-        ([n for n in places if places[n][0] in copies], "a copy that FSDP2 gathered for one step"),
-        ([n for n in places if places[n] in views], "a view that its parameter has since left"),
-    ):
-        if stale:
-            warn(f"the {side}'s {some(stale)} is {why}, so its values may be old; pass the module")
-    shards = set(copies.values()) if side == "destination" else ()
-    if hidden := [name for name in places if places[name][0] in shards]:
-        warn(
-            f"FSDP2 has gathered the destination's {some(hidden)}, so its next forward pass will "
-            "use the old values; pass the module"
-        )
+    is_written = side == "destination"
+
+    def refuse(names: list[str], what: str) -> None:
+        if names:
+            raise PydistError(f"the {side}'s {some(names)} is {what}; pass the module")
+
+    copies = {_storage_of(parameter._unsharded_param): parameter for parameter in gathered}
+    stale = [
+        name
+        for name, (storage, _) in places.items()
+        if storage in copies and (is_written or not _is_current(copies[storage]))
+    ]
+    refuse(stale, "a copy that FSDP2 gathered for one step, and not the weight itself")
+    left = [name for name, place in places.items() if place in old_views]
+    refuse(left, "a view that its parameter has since left")
+    if is_written:
+        shards = {_storage_of(parameter.sharded_param) for parameter in gathered}
+        hidden = [name for name, (storage, _) in places.items() if storage in shards]
+        refuse(hidden, "hidden behind a copy that FSDP2 has gathered, which would keep its values")
 
 
 def _overlapped_buckets(weights: Module) -> Iterator[Any]:

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from pydist.core.errors import PydistError
 from pydist.core.models.config import check_sizes, with_real_floats
-from pydist.tensors.weights.binding import entries_of
 from pydist.tensors.weights.modules import class_of
 
 
@@ -18,8 +16,9 @@ def config_to_save(module: Any) -> Any:
     """A copy of the config, with the class and dtype that `save_pretrained` would put in it."""
     config = copy.deepcopy(module.config)
     config.architectures = [class_of(module).__name__]
-    for tensor in entries_of(module).values():
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+    # Not state_dict(), which under FSDP1 is collective: one rank alone may call this.
+    for tensor in module.parameters():
+        if tensor.is_floating_point():
             config.dtype = str(tensor.dtype).removeprefix("torch.")
             break
     return config
