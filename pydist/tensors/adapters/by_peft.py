@@ -1,6 +1,5 @@
 """Any other adapter is merged by peft itself, in a whole copy of one layer."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,13 +17,20 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _unloaded(layer: Any) -> Any:
+    """`layer` is a copy, which this changes."""
     tuner = layer._modules.get("token_adapter", layer)
     if tuner.disable_adapters:
-        tuner.unmerge()
-    elif hasattr(layer, "unload_and_optionally_merge_module"):
-        return layer.unload_and_optionally_merge_module(True, False, None)
-    else:
-        layer.merge()
+        if tuner.merged:
+            tuner.unmerge()
+        return tuner.get_base_layer()
+    pending = [name for name in tuner.active_adapters if name not in tuner.merged_adapters]
+    # peft would warn of the adapters that the user has merged already.
+    for module in layer.modules():
+        if "merged_adapters" in vars(module):
+            module.merged_adapters = []
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(True, False, pending)
+    layer.merge(adapter_names=pending)
     return tuner.get_base_layer()
 
 
@@ -44,8 +50,7 @@ def merged_by_peft(layer: Any, path: str) -> Any:
     )
     twin = skeleton_of(layer, _copy)
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of adapters that are merged already.
-            base = _unloaded(twin)
+        base = _unloaded(twin)
     except Exception as error:  # Each method refuses in its own way.
         raise PydistError(f"peft cannot merge {path}: {error}") from error
     before = tuner.get_base_layer().state_dict(keep_vars=True)

@@ -69,9 +69,13 @@ def test_other_spellings_of_the_same_tensors_are_no_loss(tmp_path):
         ({"state.0.exp_avg": torch.ones(2), "param_groups.0.lr": 0.1}, {}, "param_groups.0.lr"),
     ],
 )
-def test_entries_that_are_not_saved_are_named(tmp_path, given, options, named):
-    with pytest.warns(UserWarning, match=f"^{named} will not be saved"):
-        save_checkpoint(tmp_path, layout_of(given, **options), given)
+def test_entries_are_left_out_only_by_name(tmp_path, given, options, named):
+    layout = layout_of(given, **options)
+    with pytest.raises(PydistError, match=f"no place for .*{named}, which would be lost.*skip="):
+        save_checkpoint(tmp_path, layout, given)
+    assert os.listdir(tmp_path) == []
+    save_checkpoint(tmp_path, layout, given, skip=named.split(", "))
+    assert stored(tmp_path).keys() == layout.model.shapes.keys()
 
 
 def test_a_critic_made_from_an_actors_folder(tmp_path):
@@ -258,11 +262,3 @@ def test_a_failed_write_names_its_file(rank, tmp_path):
     with pytest.raises(OSError, match=f"too large: '{tmp_path}.*safetensors'"):
         save(tmp_path, weights(spec()))
     assert os.listdir(tmp_path) == []
-
-
-@on_ranks(2)
-def test_stages_that_give_their_layers_one_name_are_warned_of(rank, tmp_path):
-    torch.manual_seed(rank)
-    stage = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
-    with pytest.warns(UserWarning, match="layers.0.weight.* differs between ranks 0 and 1"):
-        pydist.save_checkpoint(tmp_path, pydist.layout_of(stage), stage)

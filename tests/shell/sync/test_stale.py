@@ -1,6 +1,4 @@
-"""A mapping is used as given, so one that no longer holds its module's weights is warned of."""
-
-import warnings
+"""A mapping is used as given, so one that no longer holds its module's weights is refused."""
 
 import pytest
 import torch
@@ -26,12 +24,15 @@ def test_parameters_that_fsdp2_gathered_for_a_forward_pass(rank):
         resharder.run(gathered, target)
     with torch.no_grad():  # A forward pass with no backward leaves the copies in memory.
         module(torch.ones(4))
+    resharder.run(gathered, target)  # Until the next step, they are right.
+    assert_same(target, {name: p.full_tensor() for name, p in sharded.items()})
+    with pytest.raises(pydist.PydistError, match="destination's weight, bias is a copy"):
+        resharder.run(target, gathered)
     optimizer.step()
-    with pytest.warns(UserWarning, match="weight, bias is a copy.*pass the module"):
+    with pytest.raises(pydist.PydistError, match="weight, bias is a copy.*pass the module"):
         resharder.run(gathered, target)
     for source in (module, sharded):
-        with warnings.catch_warnings(action="error"):
-            resharder.run(source, target)
+        resharder.run(source, target)
         assert_same(target, {name: p.full_tensor() for name, p in module.named_parameters()})
 
 
@@ -44,7 +45,7 @@ def test_shards_that_are_written_behind_a_gathered_copy(rank):
     with torch.no_grad():
         module(torch.ones(4))
         zeros["bias"].fill_(3)
-        with pytest.warns(UserWarning, match="next forward pass will use the old values"):
+        with pytest.raises(pydist.PydistError, match="hidden behind a copy.*pass the module"):
             resharder.run(zeros, shards)
         resharder.run(zeros, module)
         assert module(torch.zeros(4)).tolist() == [3] * 4
@@ -60,7 +61,7 @@ def test_a_flat_view_that_its_parameter_has_left(replace):
         module.bias.data = torch.ones(4)
     else:
         module.bias = nn.Parameter(torch.ones(4))
-    with pytest.warns(UserWarning, match="source's bias is a view.*pass the module"):
+    with pytest.raises(pydist.PydistError, match="source's bias is a view.*pass the module"):
         resharder.run(flat, target)
     resharder.run(module, target)
     assert_same(target, module.state_dict())
