@@ -1,5 +1,6 @@
 """The entry point that every SGLang process runs. It loads no more of pydist than it must."""
 
+import os
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -34,6 +35,17 @@ def _building(plain: Callable[..., Any], model_config: Any, *more: Any, **option
     return model
 
 
+def _with_admin_key(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """SGLang opens its weight routes only to its admin key, which by default is PYDIST_API_KEY."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    previous(server_args)
+    key = os.environ.get("PYDIST_API_KEY", "").strip()
+    if key and not resolving_view(server_args).admin_api_key:
+        declare_resolution(server_args, "pydist", admin_api_key=key)
+
+
 _HOOKS: dict[str, Callable[..., Any]] = {
     "managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update": _in_frontend,
     "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -45,7 +57,9 @@ _HOOKS: dict[str, Callable[..., Any]] = {
 
 def register() -> None:
     """Opens a way from /plugin_weight_update to the frontend, and from there to the workers."""
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    register_resolution_hook("handle_admin_api_key_env")(_with_admin_key)
     for target, hook in _HOOKS.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

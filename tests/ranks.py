@@ -16,6 +16,8 @@ import pydist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
+_KEY = "PYDIST_API_KEY"
+"""Ranks have it as the test has it now, and not as it was when their server started."""
 DIED = "died"
 
 
@@ -26,6 +28,7 @@ def free_port():
 
 
 def _main(pipe, function, env, group, arguments):
+    os.environ.pop(_KEY, None)
     os.environ.update(env)
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="pydist|tests")
@@ -63,7 +66,10 @@ def run(size, function, *arguments, per_node=None, group={}, may_die=False, seco
                 num_nodes=size // per_node,
                 master_port=port,
             )
-            process, pipe = start(_main, function, setting.to_env(), group, arguments)
+            env = setting.to_env()
+            if _KEY in os.environ:
+                env[_KEY] = os.environ[_KEY]
+            process, pipe = start(_main, function, env, group, arguments)
             processes.append(process)
             pipes.append(pipe)
         results = {}

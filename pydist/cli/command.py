@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "urls", nargs="*", default=[], metavar="URL", help="a server that is to be updated"
     )
-    doctor.add_argument("--api-key", help="sent to the servers as a Bearer token")
+    doctor.add_argument("--api-key", help=follow.API_KEY_HELP)
     doctor.set_defaults(run=_doctor)
 
     demo = commands.add_parser("demo", help="reshard a real model between local processes")

@@ -9,11 +9,13 @@ from pydist.core.errors import PydistError
 from pydist.core.serving.orders import InFlight
 from pydist.shell.stores.history import store_at
 
+API_KEY_HELP = "the servers' key (default: PYDIST_API_KEY, which other users cannot see in ps)"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("place", help="a Publisher's folder or URL")
     parser.add_argument("urls", nargs="+", metavar="URL", help="a server that is to be updated")
-    parser.add_argument("--api-key", help="sent to the servers as a Bearer token")
+    parser.add_argument("--api-key", help=API_KEY_HELP)
     parser.add_argument(
         "--in-flight",
         type=str.lower,

@@ -1,12 +1,16 @@
-"""Calls to a server, whose replies are checked against a type."""
+"""Calls to a server, whose replies are checked against a type.
+
+A call carries a key, and may carry an invitation. So it goes straight to the server that the user
+named: `http.client` knows of no proxy variables, and follows no redirects.
+"""
 
 import json
 import re
-import urllib.request
+from contextlib import closing
 from datetime import timedelta
-from http.client import HTTPException
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, TypeVar
-from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
@@ -16,31 +20,45 @@ from pydist.core.errors import PydistError, RankError, explain
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _MOST_REPLY_BYTES = 16 << 20
+_MOST_QUOTED_CHARACTERS = 1000
 _ENDPOINT = re.compile(
     r"(/v1(/(chat/completions|completions|embeddings|messages|models|responses))?"
     r"|/docs|/generate|/health|/metrics|/ping|/server_info|/version)$",
     re.IGNORECASE,
 )
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_URL_RULE = "an engine's URL must be like http://host:8000"
 
 
 class NoSuchEndpoint(PydistError):
-    pass
+    """The server answered 404."""
 
 
 class Unauthorized(RankError):
-    pass
+    """The server answered 401 or 403."""
 
 
 def url_of(text: str) -> str:
-    """Also takes a bare host and port, and the URL of one of the server's usual endpoints."""
+    """A server's URL in one spelling, which holds no secret and so may be shown anywhere.
+
+    It also takes a bare host and port, and the URL of one of the server's usual endpoints.
+    """
+    # A password may hold any character, so no parser can tell which part is safe to quote.
+    if "@" in text or "?" in text:
+        raise PydistError(
+            f"{_URL_RULE}, with no user, password or query; "
+            "put the server's key in PYDIST_API_KEY, or give it as api_key="
+        )
+    text = text.partition("#")[0].strip()
     try:
-        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        parts = urlsplit(text if "://" in text else f"http://{text}")
         is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_url = False
-    if not is_url or parts.query or "@" in parts.netloc:
-        raise PydistError(f"an engine's URL must be like http://host:8000, not {text!r:.80}")
-    return f"{parts.scheme}://{parts.netloc.lower()}{_ENDPOINT.sub('', parts.path.rstrip('/'))}"
+    if not is_url:
+        raise PydistError(f"{_URL_RULE}, not {text!r:.80}")
+    root_path = _ENDPOINT.sub("", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc.lower()}{root_path}"
 
 
 def checked(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Reply:
@@ -53,29 +71,66 @@ def checked(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Repl
 
 
 class Http:
-    def __init__(self, url: str, api_key: str | None, timeout: timedelta) -> None:
-        self.url, self._api_key, self._seconds = url, api_key, timeout.total_seconds()
+    """The way to one server. `key` is sent as a Bearer token, unless it is empty."""
+
+    def __init__(self, url: str, key: str, timeout: timedelta) -> None:
+        self.url = url
+        self._key = key
+        self._seconds = timeout.total_seconds()
 
     def call(self, endpoint: str, kind: type[Reply], body: object = None) -> Reply:
         """A GET, unless there is a body."""
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"{self.url}/{endpoint}", data, {"Content-Type": "application/json"}
-        )
-        if self._api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key.strip()}")
         path = "/" + endpoint.partition("?")[0]
         try:
-            with urllib.request.urlopen(request, timeout=self._seconds) as reply:
-                return checked(kind, reply.read(_MOST_REPLY_BYTES), path)
-        except HTTPError as error:
-            with error:
-                text = error.read(1000).decode(errors="replace")
-            if error.code == 404:
-                raise NoSuchEndpoint(f"it has no {path}") from None
-            fact = f"{path} gave {error.code}: {text}"
-            if error.code in (401, 403):
-                raise Unauthorized(f"{fact}; give the api_key that it wants") from None
-            raise RankError(fact) from None
-        except (OSError, HTTPException) as error:
-            raise RankError(f"{path} got no answer: {error}") from None
+            status, reply = self._exchange(endpoint, body)
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise RankError(f"{path} got no answer: {self._quoted(str(error))}") from None
+
+        if HTTPStatus.OK <= status < HTTPStatus.MULTIPLE_CHOICES:
+            return checked(kind, reply, path)
+        if status == HTTPStatus.NOT_FOUND:
+            raise NoSuchEndpoint(f"it has no {path}")
+        if status < HTTPStatus.BAD_REQUEST:
+            raise RankError(
+                f"{path} gave {status}, a redirect, which a key must not follow; "
+                "give the URL at which the server itself answers"
+            )
+        fact = f"{path} gave {status}: {self._quoted(reply.decode(errors='replace'))}"
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            sent = "the key that was sent did not open it" if self._key else "no key was sent"
+            raise Unauthorized(
+                f"{fact}; {sent}; give the api_key that it wants, or set PYDIST_API_KEY to it"
+            )
+        raise RankError(fact)
+
+    def _exchange(self, endpoint: str, body: object) -> tuple[int, bytes]:
+        """The status and the body of the server's reply."""
+        parts = urlsplit(self.url)
+        method = "GET" if body is None else "POST"
+        data = None if body is None else json.dumps(body).encode()
+        headers = self._headers()
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        with closing(kind(parts.netloc, timeout=self._seconds)) as connection:
+            connection.request(method, f"{parts.path}/{endpoint}", data, headers)
+            with connection.getresponse() as reply:
+                return reply.status, reply.read(_MOST_REPLY_BYTES)
+
+    def _headers(self) -> dict[str, bytes]:
+        headers = {"Content-Type": b"application/json"}
+        # http.client would refuse such a key too, and quote it.
+        if _CONTROL_CHARACTER.search(self._key):
+            raise PydistError(
+                "its key has a line break or another control character inside, which HTTP cannot "
+                "carry; correct PYDIST_API_KEY or api_key"
+            )
+        if self._key:
+            headers["Authorization"] = b"Bearer " + self._key.encode(errors="surrogateescape")
+        return headers
+
+    def _quoted(self, text: str) -> str:
+        """The start of what a server said, without the key, which some proxies repeat."""
+        if self._key:
+            as_json = json.dumps(self._key)[1:-1]
+            for spelling in (self._key, as_json):
+                text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "***", text)
+        return text[:_MOST_QUOTED_CHARACTERS]

@@ -32,6 +32,8 @@ def address_towards(hosts: Iterable[str]) -> str:
 
 def listen(address: str, port: int) -> dist.TCPStore:
     """Given no socket, a store would listen on every interface."""
+    if not address:  # To a socket, that too means every interface.
+        raise PydistError("address is blank; give one of this host's, or leave it out")
     if port > 65535:
         raise PydistError(f"port must be from 1 to 65535, not {port}")
     try:

@@ -10,10 +10,14 @@ from pydist.core.serving.orders import Order, Status
 from pydist.engines.client import EngineClient
 from pydist.engines.http import Http, NoSuchEndpoint, Unauthorized
 
+_INFO_ENDPOINTS = ("pydist/server_info", "server_info?config_format=json")
+"""Where a server describes itself: on pydist's route, or else on the engine's own."""
+_Info = RootModel[dict[str, Any]]
+
 
 class Server(Protocol):
     remarks: list[str]
-    """What will make its updates slow."""
+    """What its user should know, such as what will make its updates slow."""
 
     def order(self, order: Order) -> Status: ...
 
@@ -24,25 +28,41 @@ Recogniser: TypeAlias = Callable[[Http, dict[str, Any] | None], Server | None]
 
 class ServerClient(EngineClient):
     def __init__(self, http: Http, recognisers: Sequence[Recogniser], advice: str) -> None:
-        self.name, self._http, self._recognisers, self._advice = http.url, http, recognisers, advice
+        self.name = http.url
+        self._http = http
+        self._recognisers = recognisers
+        self._advice = advice
         self._server: Server | None = None
         self._is_known = False
 
+    def _fetch_info(self) -> dict[str, Any]:
+        for endpoint in _INFO_ENDPOINTS:
+            try:
+                return self._http.call(endpoint, _Info).root
+            except NoSuchEndpoint:
+                continue
+        raise PydistError(f"it has no route for pydist; {self._advice}")
+
     def _recognised(self, info: dict[str, Any] | None) -> Server | None:
-        return next(filter(None, (each(self._http, info) for each in self._recognisers)), None)
+        for recognise in self._recognisers:
+            if server := recognise(self._http, info):
+                return server
+        return None
 
     def examine(self) -> list[str]:
         try:
-            info = self._http.call("server_info?config_format=json", RootModel[dict[str, Any]])
-        except NoSuchEndpoint as error:
-            raise PydistError(f"{error}; {self._advice}") from None
+            info = self._fetch_info()
         except Unauthorized:
-            if not (server := self._recognised(None)):
+            # The key may open the route for orders and no other.
+            server = self._recognised(None)
+            if server is None:
                 raise
         else:
-            if not (server := self._recognised(info.root)):
+            server = self._recognised(info)
+            if server is None:
                 raise PydistError("/server_info did not answer as an engine does")
-        self._server, self._is_known = server, True
+        self._server = server
+        self._is_known = True
         return server.remarks
 
     def order(self, order: Order) -> Status:

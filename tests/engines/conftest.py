@@ -1,6 +1,12 @@
 import pytest
 
-from tests.engines.servers import serving
+from tests.engines.servers import API_KEY, serving
+
+
+@pytest.fixture(autouse=True)
+def trainers_key(monkeypatch):
+    """Trainers have the servers' key in their environment, as the README says."""
+    monkeypatch.setenv("PYDIST_API_KEY", API_KEY)
 
 
 @pytest.fixture(scope="session")

@@ -29,9 +29,10 @@ FP8_SCHEME = pydist.BlockFp8(block=(32, 32), skip="*.0.self_attn.o_proj.weight")
 _GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
 _START_SECONDS = 500
 API_KEY = "made-up"
-_SGLANG_FLAGS = f"""--device=cpu --attention-backend=torch_native --sampling-backend=pytorch
+_SGLANG_FLAGS = """--device=cpu --attention-backend=torch_native --sampling-backend=pytorch
     --grammar-backend=none --skip-server-warmup --sleep-on-idle --max-total-tokens=2048
-    --mem-fraction-static=0.5 --admin-api-key={API_KEY}"""
+    --mem-fraction-static=0.5"""
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def build(kind, seed, **changes):
@@ -59,15 +60,20 @@ def build(kind, seed, **changes):
     return model.eval()
 
 
+def _install(folder, name, group, target):
+    """Install a plugin of vLLM's, as pip would, for whoever has `folder` on their path."""
+    record = folder / f"{name}-0.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
+    (record / "entry_points.txt").write_text(f"[vllm.{group}]\n{name} = {target}\n")
+
+
 def environment(folder, stack=None):
-    """Also installs the CPU platform for whoever has these variables, as pip would."""
-    (plugin := folder / "plugins" / "cpu_platform-0.dist-info").mkdir(parents=True, exist_ok=True)
-    (plugin / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text(
-        "[vllm.platform_plugins]\nplain_cpu = tests.engines.cpu_platform:platform\n"
-    )
+    """Also installs the CPU platform for whoever has these variables."""
+    plugins = folder / "plugins"
+    _install(plugins, "plain_cpu", "platform_plugins", "tests.engines.cpu_platform:platform")
     return {
-        "PYTHONPATH": os.pathsep.join([*site(stack), str(plugin.parent), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([*site(stack), str(plugins), str(ROOT)]),
         "ENGINE_FAULT_FILE": str(folder / "fault"),
         "DO_NOT_TRACK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -78,7 +84,6 @@ def environment(folder, stack=None):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     }
 
@@ -87,7 +92,7 @@ def _open(url, route, body):
     data = None if body is None else json.dumps(body).encode()
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
     request = urllib.request.Request(f"{url}/{route}", data, headers)
-    return urllib.request.urlopen(request, timeout=120)
+    return _OPENER.open(request, timeout=120)
 
 
 def call(url, route, body=None):
@@ -153,7 +158,17 @@ def assert_serves(url, model):
 
 
 class Server:
-    def __init__(self, folder, model, *flags, has_gpu=False, stack=None):
+    """It is started as the README says: with PYDIST_API_KEY, no flag and no development mode.
+
+    `env` changes its variables. With `has_controls`, vLLM also gets the routes by which a test
+    pauses it and puts it to sleep.
+    """
+
+    def __init__(
+        self, folder, model, *flags, has_gpu=False, stack=None, env=None, has_controls=True
+    ):
+        self._env = {"PYDIST_API_KEY": API_KEY} | (env or {})
+        self._has_controls = has_controls and stack != "sglang"
         self.folder, self.port, self._has_gpu, self.stack = folder, free_port(), has_gpu, stack
         self.url = f"http://127.0.0.1:{self.port}"
         if stack == "sglang":
@@ -161,17 +176,20 @@ class Server:
         else:
             command = ["vllm.entrypoints.cli.main", "serve", str(model)]
             command += ["--enforce-eager"] * (not self._has_gpu)
-            command += ["--weight-transfer-config", '{"backend": "pydist"}']
         self._command = [sys.executable, "-m", *command, "--host=127.0.0.1", f"--port={self.port}"]
         self._command += flags
 
     def start(self):
-        env = os.environ | environment(self.folder, self.stack)
+        env = os.environ | environment(self.folder, self.stack) | self._env
         if self._has_gpu:  # Without the CPU platform.
             env |= {
                 "PYTHONPATH": os.getenv("PYTHONPATH", ""),
                 "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
             }
+        if self._has_controls:
+            controls = self.folder / "controls"
+            _install(controls, "controls", "general_plugins", "tests.engines.controls:register")
+            env["PYTHONPATH"] = os.pathsep.join([env["PYTHONPATH"], str(controls), str(ROOT)])
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
                 self._command, env=env, stdout=log, stderr=log, start_new_session=True
@@ -181,7 +199,7 @@ class Server:
     def wait(self):
         for _ in range(2 * _START_SECONDS):
             with suppress(OSError):
-                call(self.url, "model_info" if self.stack == "sglang" else "get_world_size")
+                call(self.url, "model_info" if self.stack == "sglang" else "health")
                 return self
             if self.process.poll() is not None:
                 break
@@ -198,18 +216,18 @@ class Server:
         self.process.wait()
 
 
-def tiny_server(folder, kind, *flags, stack=None):
+def tiny_server(folder, kind, *flags, **options):
     build(kind.removesuffix("-fp8"), 0).save_pretrained(model := folder / "model")
     if kind == "gemma2":  # A training state opens as it is.
         optimizer = torch.optim.Adagrad((module := build(kind, 0)).parameters())
         pydist.save_state(model := folder / "state", {"model": module, "optimizer": optimizer})
     if kind.endswith("-fp8"):
         convert(folder / "model", model := folder / "fp8", None, FP8_SCHEME)
-    return Server(folder, model, "--skip-tokenizer-init", "--dtype=float32", *flags, stack=stack)
+    return Server(folder, model, "--skip-tokenizer-init", "--dtype=float32", *flags, **options)
 
 
-def serving(factory, *specs, stack=None):
-    servers = [tiny_server(factory.mktemp("engine"), *x, stack=stack).start() for x in specs]
+def serving(factory, *specs, **options):
+    servers = [tiny_server(factory.mktemp("engine"), *x, **options).start() for x in specs]
     try:
         yield [server.wait() for server in servers]
     finally:

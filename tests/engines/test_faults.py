@@ -58,7 +58,7 @@ def suffer(rank, url, mishap):
             due.clear()
             if mishap.kind == "trainer dies":
                 os._exit(1)
-            raise RankError("/collective_rpc gave 502")
+            raise RankError("/pydist/order gave 502")
 
     def order(client, order):
         strike(order, False)

@@ -191,16 +191,6 @@ def test_a_trainer_that_lacks_a_weight_is_refused_on_every_route(llamas, index, 
         pydist.connect_engines(llamas[index].url, weights)
 
 
-@pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")
-def test_a_trained_tensor_that_reaches_no_engine_is_named(llamas):
-    model = build("llama", 1)
-    layout = pydist.layout_of(model)
-    model.value_head = torch.nn.Linear(2, 1, bias=False)
-    engines = pydist.connect_engines(llamas[1].url, model, layout=layout)
-    with engines, pytest.warns(UserWarning, match="value_head.weight is not in its layout"):
-        engines.update()
-
-
 def test_one_server_under_two_names_is_updated_once(llamas):
     url, model = llamas[0].url, build("llama", 12)
     other = f"localhost:{llamas[0].port}/v1/chat/completions"
@@ -241,7 +231,7 @@ def test_trainers_of_other_versions_are_refused_by_name(llamas):
     with refusal.value:
         assert "takes weights only from pydist 0." in refusal.value.read().decode()
     order = json.dumps({"protocol": 99, "name": "something new"})
-    (reply,) = call(url, "collective_rpc", {"method": "pydist", "args": [order]})["results"]
+    reply = call(url, "pydist/order", {"order": order})
     assert reply == {"protocol": PROTOCOL, "pydist": version("pydist")}
     assert generate(url)[0] == before[0]
 
@@ -250,7 +240,7 @@ def test_an_engine_that_has_forgotten_the_trainer_is_joined_again(llamas):
     url, model = llamas[0].url, build("llama", 10)
     with pydist.connect_engines([], model) as engines:
         engines.add(url)
-        call(url, "shutdown_weight_transfer_engine", {})
+        pydist.connect_engines(url, model).close()  # Another trainer comes and goes.
         engines.update()
         assert_serves(url, model)
         engines.remove(url)

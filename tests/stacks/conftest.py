@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engines.conftest import llamas  # noqa: F401
+from tests.engines.conftest import llamas, trainers_key  # noqa: F401
 from tests.engines.servers import serving
 from tests.stacks.engines import ENGINES, tp
 

@@ -12,7 +12,6 @@ import torch
 import pydist
 from pydist.engines.trainer.driver import Driver
 from tests.engines.servers import (
-    API_KEY,
     FP8_SCHEME,
     assert_serves,
     become,
@@ -34,7 +33,7 @@ def tp(stack, size=2):
 
 
 def connect(urls, weights, **options):
-    return pydist.connect_engines(urls, weights, api_key=API_KEY, **options)
+    return pydist.connect_engines(urls, weights, **options)
 
 
 def freeze(url):

@@ -22,7 +22,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from pydist.core.dtypes import dtype_name
 from pydist.core.serving.machine import FROZEN, Machine
-from pydist.core.serving.orders import InFlight, Order, Profile, Version, WorkerReport
+from pydist.core.serving.orders import InFlight, Order, Profile, WorkerReport
 from pydist.engines.envelope import answer
 from pydist.engines.sglang.settings import HANDLER, Settings
 
@@ -157,10 +157,9 @@ class SglangScheduler:
 
         self._run(bar())
 
-    def label(self, version: Version) -> None:
-        if version is not None:
-            request = UpdateWeightVersionReqInput(new_version=str(version))
-            self._run(self._manager.update_weight_version(request))
+    def label(self, version: int | str) -> None:
+        request = UpdateWeightVersionReqInput(new_version=str(version))
+        self._run(self._manager.update_weight_version(request))
 
     def on_workers(self, order: Order) -> list[WorkerReport]:
         text, has_slept = order.model_dump_json(), self._has_slept
@@ -180,5 +179,7 @@ async def take_order(manager: Any, payload: dict[str, Any]) -> Any:
         return machine
 
     await loop.run_in_executor(_THREAD, answer, payload["order"], machine_of, reply.set_result)
-    text = json.dumps(await asyncio.wrap_future(reply))
+    status = await asyncio.wrap_future(reply)
+    adapters = sorted(manager.lora_registry.get_all_adapters())
+    text = json.dumps(status | {"adapters": adapters})
     return PluginWeightUpdateReqOutput(success=True, message=text)

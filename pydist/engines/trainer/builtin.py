@@ -7,6 +7,8 @@ from typing import Protocol, TypeAlias
 from pydist.core.errors import PydistError
 from pydist.engines.client import EngineClient
 from pydist.engines.http import Http, url_of
+from pydist.engines.keys import ApiKey as ApiKey
+from pydist.engines.keys import key_for
 from pydist.engines.server import ServerClient
 from pydist.engines.sglang import client as sglang
 from pydist.engines.vllm import client as vllm
@@ -26,14 +28,16 @@ def listed_engines(engines: Engine | Iterable[Engine]) -> list[Engine]:
     found: list[Engine] = []
     for engine in given:
         if not isinstance(engine, str) and not hasattr(engine, "llm_engine"):
-            raise PydistError(f"an engine is a URL or a vllm.LLM, not {engine!r:.60}")
+            # The repr of a URL that is bytes, or an object, may hold a password.
+            shown = engine if isinstance(engine, int | None) else type(engine).__name__
+            raise PydistError(f"an engine is a URL or a vllm.LLM, not {shown}")
         found.append(url_of(engine) if isinstance(engine, str) else engine)
     return list(dict.fromkeys(found))
 
 
-def client_for(engine: Engine, api_key: str | None, timeout: timedelta) -> EngineClient:
-    if isinstance(engine, str):
-        return ServerClient(
-            Http(engine, api_key, timeout), [vllm.recognise, sglang.recognise], vllm.ADVICE
-        )
-    return vllm.LlmClient(engine)
+def client_for(engine: Engine, api_key: ApiKey, timeout: timedelta) -> EngineClient:
+    """`engine` is one of those that `listed_engines` gives."""
+    if not isinstance(engine, str):
+        return vllm.LlmClient(engine)
+    http = Http(engine, key_for(engine, api_key), timeout)
+    return ServerClient(http, [vllm.recognise, sglang.recognise], vllm.ADVICE)

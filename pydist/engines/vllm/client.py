@@ -1,10 +1,11 @@
-"""Gives orders to vLLM, over HTTP or in this process. `scheduler.py` takes them."""
+"""Gives orders to vLLM, by `route.py` or in this process. `scheduler.py` takes them."""
 
 import threading
+from importlib.metadata import version
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from pydist.core.errors import PydistError
 from pydist.core.serving.orders import Order, Status
@@ -13,43 +14,60 @@ from pydist.engines.client import EngineClient
 from pydist.engines.envelope import status_of, text_of, unequal
 from pydist.engines.http import Http, checked
 from pydist.engines.server import Server
-from pydist.engines.vllm.settings import BACKEND, FLAG, Settings
+from pydist.engines.vllm.settings import ORDER_METHOD, ServerInfo, Settings
 from pydist.shell.group.devices import get_current_device
 
-ADVICE = f"start vLLM 0.24 or later with VLLM_SERVER_DEV_MODE=1 and {FLAG}"
-_MARK = "VLLM_PYDIST_VERSION"
-"""pydist's plugin shows itself among vLLM's variables."""
+ADVICE = (
+    "install pydist beside vLLM 0.24 or later, name it in VLLM_PLUGINS if that is set, and start "
+    "the server with a key in PYDIST_API_KEY"
+)
+_OPEN_REMARK = "it has no key, so whoever reaches it can replace its weights"
+_Reply = RootModel[dict[str, Any]]
 
 
-class _ServerInfo(BaseModel):
-    vllm_config: Settings
+class _DevelopmentInfo(BaseModel):
+    """vLLM's own /server_info. pydist's plugin shows its version among the variables."""
+
+    vllm_config: dict[str, Any]
     vllm_env: dict[str, Any] = {}
 
 
-class _Results(BaseModel):
-    results: tuple[dict[str, Any]]
-
-
 class _Server:
-    def __init__(self, http: Http, info: _ServerInfo) -> None:
-        self._http, self.remarks = http, info.vllm_config.examine()
-        # An order would raise in its workers, after which their replies are out of step for good.
-        if _MARK not in info.vllm_env:
-            raise unequal("0.2.0")
-        assert info.vllm_config.parallel is not None
-        self._workers = info.vllm_config.parallel.workers_behind_url
-        """Of all its cores. Only the first one's replies come back."""
+    def __init__(self, http: Http, info: ServerInfo) -> None:
+        self._http = http
+        self._workers = info.workers
+        self.remarks = info.vllm_config.examine()
+        if info.is_open:
+            self.remarks.insert(0, _OPEN_REMARK)
 
     def order(self, order: Order) -> Status:
-        body = {"method": BACKEND, "args": [text_of(order)]}
-        (reply,) = self._http.call("collective_rpc", _Results, body).results
-        return status_of(reply, workers=self._workers)
+        reply = self._http.call("pydist/order", _Reply, {"order": text_of(order)})
+        # The reply is that of the first core, which does not know how many share its URL.
+        return status_of(reply.root, workers=self._workers)
 
 
 def recognise(http: Http, info: dict[str, Any] | None) -> Server | None:
     if not info or "vllm_config" not in info:
         return None
-    return _Server(http, checked(_ServerInfo, info, "/server_info"))
+    if "pydist" in info:
+        return _Server(http, checked(ServerInfo, info, "/pydist/server_info"))
+
+    # Development mode has answered, and pydist's route has not.
+    variables = checked(_DevelopmentInfo, info, "/server_info").vllm_env
+    its_version = variables.get("VLLM_PYDIST_VERSION")
+    if its_version not in (None, version("pydist")):
+        raise unequal(its_version)
+    raise PydistError(f"it has no route for pydist; {ADVICE}")
+
+
+def _give_order(core_client: Any, text: str) -> dict[str, Any]:
+    """Call the core of an `LLM`, which runs in a process of its own or in this one."""
+    reply: dict[str, Any]
+    if hasattr(core_client, "call_utility"):
+        reply = core_client.call_utility(ORDER_METHOD, text)
+    else:
+        reply = getattr(core_client.engine_core, ORDER_METHOD)(text)
+    return reply
 
 
 def _barred(*_: object, **__: object) -> None:
@@ -83,7 +101,10 @@ class LlmClient(EngineClient):
                 raise PydistError(
                     "it has unfinished requests; finish them, or pass in_flight='keep'"
                 )
-            reply = self._engine.collective_rpc(BACKEND, args=(text_of(order),))[0]
+            reply = _give_order(self._engine.engine_core, text_of(order))
+            if self._engine.vllm_config.lora_config:
+                numbers = sorted(self._engine.list_loras())
+                reply["adapters"] = [f"number {number}" for number in numbers]
         # Its workers may be threads of the trainer, so it shares a connection with no other engine.
         status = status_of(reply, replica_key=None)
         # While it is paused, `generate` would wait for ever.

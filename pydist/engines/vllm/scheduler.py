@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from pydist.core.errors import PydistError
 from pydist.core.serving.machine import FROZEN, Machine
-from pydist.core.serving.orders import InFlight, Lockstep, Order, Profile, Version, WorkerReport
+from pydist.core.serving.orders import InFlight, Lockstep, Order, Profile, WorkerReport
 from pydist.engines.envelope import answer
 from pydist.engines.vllm.backend import obey
 from pydist.engines.vllm.settings import Settings
@@ -212,8 +212,8 @@ class VllmScheduler:
             requests = self._scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
             self._core._send_abort_outputs(requests)
 
-    def label(self, version: Version) -> None:
-        if version is not None and hasattr(self._core, "set_weight_version"):
+    def label(self, version: int | str) -> None:
+        if hasattr(self._core, "set_weight_version"):
             self._core.set_weight_version(str(version))
 
     def on_workers(self, order: Order) -> list[WorkerReport]:
@@ -229,8 +229,8 @@ class VllmScheduler:
         return [WorkerReport(*report) for report in found]
 
 
-def take_order(core: Any, text: str) -> list[dict[str, Any]] | Future[list[dict[str, Any]]]:
-    """The reply, in the form of `collective_rpc`'s."""
+def take_order(core: Any, text: str) -> dict[str, Any] | Future[dict[str, Any]]:
+    """The reply to an order. That to a pause may be a future, which vLLM's core waits for."""
 
     def machine_of(instance: str) -> Machine:
         if not hasattr(core, "pydist_scheduler"):
@@ -238,6 +238,6 @@ def take_order(core: Any, text: str) -> list[dict[str, Any]] | Future[list[dict[
         machine: Machine = core.pydist_scheduler.machine
         return machine
 
-    reply = Future[list[dict[str, Any]]]()
-    answer(text, machine_of, lambda status: reply.set_result([status]))
+    reply = Future[dict[str, Any]]()
+    answer(text, machine_of, reply.set_result)
     return reply.result() if reply.done() else reply

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -10,8 +10,12 @@ from pydist.core.errors import PydistError
 from pydist.core.values import Degree
 
 BACKEND = "pydist"
-"""Also the name of the method by which orders reach the scheduler's process."""
-FLAG = """--weight-transfer-config '{"backend": "pydist"}'"""
+ORDER_METHOD = "pydist_order"
+"""The method that pydist's plugin gives to vLLM's core."""
+_BACKEND_ADVICE = (
+    "start it with PYDIST_API_KEY on every host, and with no --weight-transfer-config or with "
+    """--weight-transfer-config '{"backend": "pydist"}'"""
+)
 
 
 class _Part(BaseModel):
@@ -94,10 +98,11 @@ class Settings(_Part):
         causes[f"its quantisation, {method}"] = method not in (None, "fp8")
         return [cause for cause, is_on in causes.items() if is_on]
 
-    def examine(self, advice: str = f"start it with {FLAG}") -> list[str]:
+    def examine(self, advice: str = _BACKEND_ADVICE) -> list[str]:
         """Refuse an engine that cannot be updated. Returns what will make its updates slow."""
         if self.transfer is None or self.transfer.backend != BACKEND:
-            raise PydistError(advice)
+            backend = "none" if self.transfer is None else self.transfer.backend
+            raise PydistError(f"its weight-transfer backend is {backend:.40}, not pydist; {advice}")
         if self.model is None or self.parallel is None:
             raise PydistError("its config has no model or no parallel sizes, as vLLM's has")
         if self.parallel.enable_eplb:
@@ -105,3 +110,17 @@ class Settings(_Part):
         if (placement := self.parallel.expert_placement_strategy) != "linear":
             raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
         return [f"because of {cause}, every tensor is sent whole" for cause in self.slow_causes]
+
+
+class ServerInfo(BaseModel):
+    """What pydist's route tells of its server. vLLM's whole config would show --hf-token."""
+
+    pydist: str
+    """The version of pydist that the server has."""
+    vllm_config: Settings
+    workers: Degree
+    """How many workers the cores behind this URL have."""
+    is_open: bool = False
+    """Whether the route demands no key."""
+    sampling: dict[str, Any] = {}
+    """The settings that TRL's trainers ask a server for."""
