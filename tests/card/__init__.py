@@ -23,7 +23,7 @@ REFUSES, IS_DEAF, FLIPS_A_BIT = 1, 2, 3
 
 
 class State(ctypes.Structure):
-    """This process's. The first five are faults to set, and the rest are there to be read."""
+    """This process's. The first six are faults to set, and the rest are there to be read."""
 
     _fields_ = [
         (name, ctypes.c_long)
@@ -33,6 +33,7 @@ class State(ctypes.Structure):
             "ipc_fault",  # Whether a mapping of a peer's memory shows zeros after its first page.
             "nccl_fault",  # One of the three above.
             "nccl_start_ms",
+            "nccl_version",  # As ncclGetVersion gives it. 0 is that of the headers.
             "contexts",  # A bit for each device that has one.
             "device_waits",  # Waits for all of a device's streams.
             "launches",

@@ -15,7 +15,7 @@
 
 // What tests set and read. `State` in __init__.py has the same fields, and says what they mean.
 struct State {
-  long total_bytes = 80l << 30, launch_error, ipc_fault, nccl_fault, nccl_start_ms;
+  long total_bytes = 80l << 30, launch_error, ipc_fault, nccl_fault, nccl_start_ms, nccl_version;
   long contexts, device_waits, launches, ipc_opens, mappings, communicators;
 };
 extern "C" State card_state;

@@ -121,6 +121,8 @@ size_t width(ncclDataType_t type) {
 
 extern "C" {
 
+ncclResult_t ncclGetVersion(int* version) { return *version = card_state.nccl_version ?: NCCL_VERSION_CODE, ncclSuccess; }
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
   snprintf(id->internal, sizeof *id, "%s/nccl-%x", getenv("SIMULATED_CARD"), std::random_device()());

@@ -25,6 +25,11 @@ CUDA_IPC = Route("CUDA IPC", True, None)
 GLOO = Route("gloo", False, 32 << 20)
 NCCL = Route("NCCL", False, None)
 
+NCCL_HOST = "NCCL's host"
+"""The entry of a location's `device_backend` that says which ranks NCCL takes to share a host."""
+_SETTINGS_OF_A_HOST = frozenset(["NCCL_CUMEM_ENABLE", "NCCL_P2P_DISABLE"])
+"""These decide how GPUs of one host map each other's buffers, so hosts may differ in them."""
+
 
 class Location(NamedTuple):
     """Where a rank runs."""
@@ -58,43 +63,69 @@ class Proxies(NamedTuple):
         return a in self.by_rank and b in self.by_rank and self.by_rank[a] != self.by_rank[b]
 
 
-def _conflict(locations: Sequence[Location], ranks: Sequence[int]) -> str | None:
-    settings = [locations[rank].device_backend or {} for rank in ranks]
-    for rank, theirs in zip(ranks, settings, strict=True):
-        for name in sorted({*settings[0], *theirs}):
-            if (a := settings[0].get(name)) != (b := theirs.get(name)):
-                return f"{name} is {a!r} on rank {ranks[0]} and {b!r} on rank {rank}"
-    return None
+def _conflicts(locations: Sequence[Location], ranks: Sequence[int]) -> dict[int, str]:
+    """Why each rank that is set up unlike the first of `ranks`, or of its host, cannot join."""
+    conflicts: dict[int, str] = {}
+    first_of_host: dict[str | None, int] = {}
+    settings = {rank: locations[rank].device_backend or {} for rank in ranks}
+    for rank in ranks:
+        host = settings[rank].get(NCCL_HOST)
+        names = {*settings[ranks[0]], *settings[rank]} - {NCCL_HOST}
+        for name in sorted(names):
+            first = first_of_host.get(host, rank) if name in _SETTINGS_OF_A_HOST else ranks[0]
+            wanted, found = settings[first].get(name), settings[rank].get(name)
+            if wanted != found:
+                conflicts[rank] = (
+                    f"{name} is {wanted!r} on rank {first} and {found!r} on rank {rank}"
+                )
+                break
+        else:
+            first_of_host.setdefault(host, rank)
+    return conflicts
 
 
 def _proxies(locations: Sequence[Location], order: Iterable[int]) -> Proxies:
-    firsts, by_rank, refusals = dict[str, int](), dict[int, int](), dict[int, str]()
+    """The first rank in `order` on each GPU is its proxy, whatever its settings."""
+    proxy_of_gpu: dict[str, int] = {}
+    by_rank: dict[int, int] = {}
+    refusals: dict[int, str] = {}
     for rank in order:
-        if (gpu := locations[rank].gpu) is None:
+        location = locations[rank]
+        if location.gpu is None:
             continue
-        if locations[rank].device_backend is None:
+        if location.device_backend is None:
             refusals[rank] = f"rank {rank} has no NCCL, or was told to use gloo"
-        elif (first := firsts.setdefault(gpu, rank)) == rank or share_gpu_memory(
-            locations[first], locations[rank]
-        ):
-            by_rank[rank] = first
+            continue
+        proxy = proxy_of_gpu.setdefault(location.gpu, rank)
+        if proxy == rank or share_gpu_memory(locations[proxy], location):
+            by_rank[rank] = proxy
         else:
             refusals[rank] = (
-                f"ranks {first} and {rank} share a GPU but not its memory, and NCCL takes only one"
+                f"ranks {proxy} and {rank} share a GPU but not its memory, and NCCL takes only one"
             )
-    if conflict := _conflict(locations, sorted(firsts.values())):
-        return Proxies({}, refusals | dict.fromkeys(by_rank, conflict))
     return Proxies(by_rank, refusals if by_rank else {})
 
 
 def proxies_of(locations: Sequence[Location], far_bytes: Sequence[int]) -> Proxies:
     """A GPU's proxy is the rank that exchanges the most with other hosts.
 
-    If those differ in their settings it is the lowest rank, so that one job has them all.
+    If those differ in their settings it is the lowest rank, so that one job has them all. A proxy
+    that still differs does without NCCL, as do the ranks on its GPU, and the others keep it.
     """
     ranks = range(len(locations))
     busiest = _proxies(locations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
-    return busiest if busiest.by_rank else _proxies(locations, ranks)
+    if not _conflicts(locations, sorted(set(busiest.by_rank.values()))):
+        return busiest
+    lowest = _proxies(locations, ranks)
+    conflicts = _conflicts(locations, sorted(set(lowest.by_rank.values())))
+    by_rank: dict[int, int] = {}
+    refusals = dict(lowest.refusals)
+    for rank, proxy in lowest.by_rank.items():
+        if proxy in conflicts:
+            refusals[rank] = conflicts[proxy]
+        else:
+            by_rank[rank] = proxy
+    return Proxies(by_rank, refusals)
 
 
 def routes_between(

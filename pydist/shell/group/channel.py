@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeAlias, TypeVar
 
@@ -17,12 +17,11 @@ from pydist.core.job.messages import checked, decode, encode
 from pydist.core.limits import MAX_MESSAGE_BYTES
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.groups import Group, resolve, session_of
-from pydist.shell.group.identity import get_world_size
+from pydist.shell.group.identity import launched_world_size
 from pydist.shell.group.mailbox import Mailbox
 from pydist.shell.group.session import Session, first_line
 from pydist.shell.group.timeouts import TIMEOUT
 from pydist.tensors.copying.memory import CPU, as_array
-from pydist.tensors.warning import warn
 
 T = TypeVar("T")
 Messages: TypeAlias = Iterable[tuple[int, Tensor]]
@@ -30,6 +29,10 @@ Messages: TypeAlias = Iterable[tuple[int, Tensor]]
 Pending: TypeAlias = list[tuple[int, Work]]
 
 TAKING_TURNS = "main_first"
+_STEPS_THAT_ARE_RIGHT_ALONE = frozenset(
+    ["layout_of", "trace_layout", "Resharder.run", "load_state", "load_checkpoint"]
+)
+"""These read and write only this process's tensors, and refuse a layout that has other ranks."""
 _HEAD_BYTES = 1024
 _LENGTH_BYTES = 8
 _LONGEST_REASON = 4000
@@ -181,14 +184,16 @@ class Channel:
         return [checked(value, kind, rank) for rank, (_, value) in values.items()]
 
 
-def _warn_if_not_alone(step: str) -> None:
-    size = 1
-    with suppress(PydistError):
-        size = get_world_size()
-    if size > 1:
-        warn(
-            f"the job has {size} ranks but no process group, so {step} acts alone; "
-            "call pydist.init_process_group first"
+def _require_job_of_one(step: str) -> None:
+    """With no group, a call would stand for the whole job on each of its ranks."""
+    if step in _STEPS_THAT_ARE_RIGHT_ALONE:
+        return
+    job_size = launched_world_size()
+    if job_size > 1:
+        raise PydistError(
+            f"the job has {job_size} ranks but no process group, so {step} would not reach the "
+            "others; call pydist.init_process_group first, or pass group='alone' if this process "
+            "is meant to act by itself"
         )
 
 
@@ -199,7 +204,7 @@ def collective(
     """A call that all ranks make. With no timeout, waits last as long as the group's own."""
     channel = Channel(resolved := resolve(group), step, timeout)
     if resolved is None:
-        _warn_if_not_alone(step)
+        _require_job_of_one(step)
     if resolved is None or channel.size == 1:
         yield channel
         return

@@ -19,8 +19,9 @@ from pydist.core.job.metrics import key_from, key_text, weighted_means
 from pydist.core.values import as_int
 from pydist.shell.group.channel import collective
 from pydist.shell.group.devices import get_current_device
-from pydist.shell.group.groups import Group, backend_name, resolve
+from pydist.shell.group.groups import Group, backend_name, is_open_to_anyone, resolve
 from pydist.shell.group.pickling import object_to_tensor, tensor_to_object
+from pydist.shell.group.plain import plain_to_tensor, tensor_to_plain
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -113,7 +114,9 @@ def share(obj: T | None, src: int = 0, *, group: Group | None = None) -> T: ...
 def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> Any:
     """One rank's object on every rank. Collective. Tensors in it arrive on the CPU.
 
-    It travels as a pickle, and unpickling runs code, so this trusts every rank of the group.
+    In a process group, or a connection with a key, it travels as a pickle. Unpickling runs code,
+    so that trusts every rank. A connection with no key carries no pickle, and takes plain data,
+    tensors, layouts and models.
 
     Args:
         obj: Counts only on rank `src`.
@@ -121,7 +124,8 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
         group: By default the default process group.
 
     Raises:
-        PydistError: `src` is no rank, or the ranks disagree on it.
+        PydistError: `src` is no rank, or the ranks disagree on it. Or the object needs a pickle,
+            and the connection has no key.
         RankError: Another rank failed.
 
     Example:
@@ -129,12 +133,14 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
         {'seed': 7}
     """
     with collective(group, "share") as channel:
+        # Each rank decides this for itself, whatever the sender says.
+        may_pickle = not is_open_to_anyone(channel.group)
         with channel.together() as ballot:
             if (root := as_int(src, "src", least=0)) >= channel.size:
                 raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
             ballot.vote("src", root)
             if channel.rank == root and channel.size > 1:
-                data = object_to_tensor(obj)
+                data = object_to_tensor(obj) if may_pickle else plain_to_tensor(obj)
                 ballot.vote("size", len(data))
         ballot.require_same("src")
         if channel.size == 1:
@@ -143,7 +149,9 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
             if channel.rank != root:
                 data = torch.empty(ballot.tally("size", int)[root], dtype=torch.uint8, device="cpu")
             channel.broadcast(data, root)
-    return obj if channel.rank == root else tensor_to_object(data)
+    if channel.rank == root:
+        return obj
+    return tensor_to_object(data) if may_pickle else tensor_to_plain(data, root)
 
 
 def appears(path: Path) -> bool:

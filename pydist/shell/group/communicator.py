@@ -47,6 +47,13 @@ def _call(name: str, *arguments: object) -> None:
     _is_done(name, linked(name)(*arguments))
 
 
+def loaded_version() -> int:
+    """That of the library in this process. torch reports the one that it was built with."""
+    version = c_int()
+    _call("ncclGetVersion", byref(version))
+    return version.value
+
+
 def new_token() -> str:
     """One member makes it, and all start their communicator with it."""
     _call("ncclGetUniqueId", byref(made := _Id()))

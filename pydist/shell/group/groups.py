@@ -4,9 +4,7 @@ pydist calls a group's own methods, never `torch.distributed`'s functions: those
 for a group that the default world does not know.
 """
 
-import os
 import threading
-from contextlib import suppress
 from datetime import timedelta
 from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary
@@ -18,27 +16,42 @@ from torch.distributed import ProcessGroup
 from pydist.core.errors import PydistError
 from pydist.shell.group.background import Turns
 from pydist.shell.group.connection import Connection, may_use_nccl, session_in
+from pydist.shell.group.nccl_settings import nccl_settings
 from pydist.shell.group.session import Session
 from pydist.shell.group.timeouts import TIMEOUT
 from pydist.tensors.copying.memory import CPU
 
-Group: TypeAlias = ProcessGroup | Connection | Literal[-100]
-"""The number is what `new_group` gives a rank that is no member, and is refused."""
+Group: TypeAlias = ProcessGroup | Connection | Literal["alone", -100]
+"""The word means a group of this process only. The number is what `new_group` gives a rank that is
+no member, and is refused."""
 
-_NCCL_VARIABLES = ("CUMEM_ENABLE", "ALGO", "PROTO", "MIN_NCHANNELS", "MAX_NCHANNELS", "P2P_DISABLE")
-"""Both ends of a link must set these alike."""
 _sessions: WeakKeyDictionary[ProcessGroup, Session] = WeakKeyDictionary()
 _making = threading.Lock()
 _alone = Turns()
+_ONLY_THIS_PROCESS = Connection(
+    Session(dist.HashStore(), rank=0, size=1, timeout=TIMEOUT, host=0),
+    may_use_nccl=False,
+    is_side=True,
+)
 
 
 def resolve(group: Group | None) -> ProcessGroup | Connection | None:
-    """None for a process that is alone."""
+    """None where no group is given, and there is no default group."""
     if group is None:
         return dist.group.WORLD if dist.is_initialized() else None
-    if not isinstance(group, ProcessGroup | Connection):
-        raise PydistError(f"group must be a process group that this rank is in, not {group!r}")
-    return group
+    if isinstance(group, ProcessGroup | Connection):
+        return group
+    if group == "alone":
+        return _ONLY_THIS_PROCESS
+    raise PydistError(
+        f"group must be a process group that this rank is in, a connection or 'alone', "
+        f"not {group!r}"
+    )
+
+
+def is_open_to_anyone(group: ProcessGroup | Connection | None) -> bool:
+    """Whether it is a connection with no key. A process group is its maker's to protect."""
+    return isinstance(group, Connection) and session_in(group).key is None
 
 
 def backend_name(group: ProcessGroup, device: torch.device) -> str | None:
@@ -93,10 +106,7 @@ def device_backend(group: ProcessGroup | Connection, device: torch.device) -> di
     if name != "nccl":
         # The job has made any other backend itself, and so has settled all that.
         return None if name in (None, "gloo") else {"backend": str(name)}
-    settings = {f"NCCL_{name}": os.environ.get(f"NCCL_{name}", "") for name in _NCCL_VARIABLES}
-    with suppress(AttributeError):
-        settings["NCCL's version"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return settings
+    return nccl_settings()
 
 
 def borrowed_group(group: ProcessGroup | Connection, device: torch.device) -> ProcessGroup | None:

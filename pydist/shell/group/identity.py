@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from pydist.core.errors import PydistError
 from pydist.core.job.setting import DistSetting, with_live_group
 
 
@@ -56,10 +57,30 @@ def get_world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else get_dist_setting().world_size
 
 
-def host_identity() -> str:
-    """Equal for processes under one kernel that see the same processes and the same network."""
+def launched_world_size() -> int:
+    """The size of the job that a launcher started this process in, even if its variables clash.
+
+    A size with no rank beside it was not set by a launcher, and the process is alone.
+    """
+    try:
+        return get_world_size()
+    except PydistError:
+        size = os.environ.get("WORLD_SIZE", "")
+        has_rank = bool(os.environ.get("RANK"))
+        return int(size) if has_rank and size.isdecimal() else 1
+
+
+def machine_identity() -> str:
+    """Equal for processes under one kernel that have the same host name."""
     facts = [socket.gethostname()]
     with suppress(OSError):
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return " ".join(facts)
+
+
+def host_identity() -> str:
+    """Equal for processes under one kernel that see the same processes and the same network."""
+    facts = [machine_identity()]
+    with suppress(OSError):
         facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
     return " ".join(facts)

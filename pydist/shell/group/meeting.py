@@ -26,6 +26,7 @@ _LONGEST_PAUSE_SECONDS = 0.2
 class Terms(NamedTuple):
     world_size: int
     job: str | None = None
+    key_fingerprint: str | None = None
 
 
 class _Answer(NamedTuple):
@@ -48,6 +49,8 @@ class Meeting(NamedTuple):
     """This host's, on the interface by which the ranks reach the master."""
     has_twins: bool
     """Whether two ranks gave the same fact."""
+    token: str = ""
+    """Rank 0 draws a new one for each meeting."""
 
 
 def polling(deadline: float) -> Iterator[None]:
@@ -90,6 +93,16 @@ def _other_version(who: str, version: str) -> str:
         f"{who} speaks version {version[:20]} of pydist's protocol, and others {PROTOCOL}; "
         "install the same pydist on both sides"
     )
+
+
+def _other_key(ours: Terms, theirs: Terms) -> str:
+    if ours.key_fingerprint is None:
+        fact = "rank 0 has a key, and this rank has none"
+    elif theirs.key_fingerprint is None:
+        fact = "this rank has a key, and rank 0 has none"
+    else:
+        fact = "this rank has another key than rank 0"
+    return f"{fact}; give every rank the same api_key, or the same PYDIST_API_KEY"
 
 
 def _call(store: dist.Store, terms: Terms, own: _Answer, deadline: float) -> tuple[str, _Go]:
@@ -163,6 +176,8 @@ def meet(
     """With `size_may_change`, a call for another size is a leftover, and not a mistake."""
 
     def accepts(theirs: Terms) -> bool:
+        if theirs.key_fingerprint != terms.key_fingerprint:
+            raise PydistError(_other_key(terms, theirs))
         if theirs.job != terms.job:
             raise PydistError(
                 f"this rank is of job {terms.job}, and the master that it reached of job "
@@ -183,6 +198,12 @@ def meet(
     )
     if go.refusal:
         raise PydistError(go.refusal)
-    # A master may know itself by a loopback name, and must then use the address that others use.
-    address = ends and (ends[0] if is_remote else go.master or ends[0])
-    return Meeting(dist.PrefixStore(f"pydist/{token}", store), address, go.has_twins)
+    if ends is None:
+        address = None
+    elif is_remote:
+        address = ends[0]
+    else:
+        # A master may know itself by a loopback name, and must then use the address that others
+        # use. If all of them came by loopback, that is the only address to listen on.
+        address = go.master or ends[1]
+    return Meeting(dist.PrefixStore(f"pydist/{token}", store), address, go.has_twins, token)

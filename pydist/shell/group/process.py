@@ -13,10 +13,32 @@ from pydist.core.job.devices import backend_for
 from pydist.core.job.setting import DistSetting, job_name
 from pydist.shell.group.devices import device_identity, set_device
 from pydist.shell.group.identity import get_dist_setting
-from pydist.shell.group.meeting import Meeting, Terms, meet
+from pydist.shell.group.listening import address_of, is_ip_address, serve_store
+from pydist.shell.group.meeting import Meeting, Terms, is_loopback, meet
 from pydist.shell.group.session import first_line
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.tensors.warning import warn
+
+
+def _serve_on_master_address(setting: DistSetting, timeout: timedelta) -> dist.Store | None:
+    """Rank 0's store, on the master's address alone. torch's rendezvous then shares this server.
+
+    None leaves the store to torchrun's agent, or to torch, which listens on every interface.
+    """
+    host = setting.master_addr
+    if setting.rank != 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    # Another name may stand for one address here, and for another on the other hosts.
+    if host is None or not (host == "localhost" or is_ip_address(host)):
+        return None
+    try:
+        address = address_of(host)
+        if is_loopback(address) and setting.num_nodes > 1:
+            return None
+        return serve_store(address, setting.master_port, timeout, multi_tenant=True)
+    except OSError:
+        # The address is a router's, or the port is taken, as by a store that torch will share.
+        return None
 
 
 def _rendezvous(
@@ -30,7 +52,9 @@ def _rendezvous(
         )
     rank, terms = setting.rank, Terms(setting.world_size, job)
     try:
+        server = _serve_on_master_address(setting, timeout)
         store, _, _ = next(dist.rendezvous("env://", rank, setting.world_size, timeout=timeout))
+        del server  # The store keeps it now.
         # torchrun's store outlives its workers, whichever of them had joined when they ended.
         return meet(store, rank, terms, timeout, fact=gpu, size_may_change=True)
     except RuntimeError as error:

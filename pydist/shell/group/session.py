@@ -20,8 +20,9 @@ from pydist.core.job.blame import Note, Verdict, blame
 from pydist.core.job.messages import decode, encode
 from pydist.shell.group.background import Turns, meanwhile
 from pydist.shell.group.communicator import Communicator
+from pydist.shell.group.keys import SharedKey, SignedStore, challenge_peers
 from pydist.shell.group.mailbox import Mailbox
-from pydist.shell.group.meeting import Meeting, Terms, meet, peek, polling
+from pydist.shell.group.meeting import Meeting, Terms, is_loopback, meet, peek, polling
 
 T = TypeVar("T")
 
@@ -44,15 +45,15 @@ def _briefly(ask: Callable[[], T]) -> list[T]:
     return []
 
 
-def _gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> Any:
+def _gloo(store: dist.Store, address: str | None, rank: int, size: int, timeout: timedelta) -> Any:
     """Left to itself, gloo binds to whatever the host's name resolves to, or to loopback."""
     backend: Any = dist.ProcessGroupGloo
-    store = dist.PrefixStore("gloo", meeting.store)
     try:
-        if meeting.address is None or os.environ.get(INTERFACE):
+        # Ranks that have met on loopback open no port to the network, whatever the variable says.
+        if address is None or (os.environ.get(INTERFACE) and not is_loopback(address)):
             return backend(store, rank, size, timeout)
         options = backend._Options()
-        options._devices = [backend.create_device(hostname=meeting.address)]
+        options._devices = [backend.create_device(hostname=address)]
         options._timeout = timeout
         return backend(store, rank, size, options)
     except RuntimeError as error:
@@ -72,8 +73,13 @@ class Session:
         host: int | None,
         *,
         shares_store: bool = False,
+        key: SharedKey | None = None,
     ) -> None:
-        """`host` is the rank whose process serves the store, if that is known."""
+        """`host` is the rank whose process serves the store, if that is known.
+
+        With a `key`, every rank must show that it has it, each time that the ranks meet.
+        """
+        self.key = key
         self.rank, self.size, self.timeout = rank, size, timeout
         self.lock, self.turns = threading.RLock(), Turns()
         self.steps: list[str] = []
@@ -85,6 +91,10 @@ class Session:
         self.meeting: Meeting | None = None
         self.communicators: dict[tuple[int, ...], Communicator] = {}
         """By their members."""
+        self.nccl_failure: str | None = None
+        """Why NCCL could not start on this rank. To try again could take minutes each time."""
+        self._gloo_store: dist.Store | None = None
+        self._making_side = threading.Lock()
         self._store: dist.Store | None = store
         self._host, self._shares_store = host, shares_store
         self._death: Verdict | None = None
@@ -92,13 +102,19 @@ class Session:
 
     def side(self) -> "Session":
         """A second one of the same ranks, whose calls do not wait for this one's."""
-        if self._side is None:
-            assert self._store is not None
-            store = dist.PrefixStore("side", self._store)
-            self._side = Session(
-                store, self.rank, self.size, self.timeout, self._host, shares_store=True
-            )
-        return self._side
+        with self._making_side:
+            if self._side is None:
+                assert self._store is not None
+                self._side = Session(
+                    dist.PrefixStore("side", self._store),
+                    self.rank,
+                    self.size,
+                    self.timeout,
+                    self._host,
+                    shares_store=True,
+                    key=self.key,
+                )
+            return self._side
 
     def open(self, timeout: timedelta) -> None:
         """Collective, unless the connections are there already."""
@@ -114,8 +130,17 @@ class Session:
             # If its host is gone, a check fails at once, and a clone would keep trying.
             self._store.check(["pydist"])
             self._store, self._shares_store = self._store.clone(), False
-        self.meeting = meet(self._store, self.rank, Terms(self.size), timeout)
-        self.gloo = _gloo(self.meeting, self.rank, self.size, timeout)
+        fingerprint = self.key.fingerprint if self.key else None
+        terms = Terms(self.size, key_fingerprint=fingerprint)
+        self.meeting = meeting = meet(self._store, self.rank, terms, timeout)
+        # gloo does not keep a store that is written in Python alive, so the session does.
+        self._gloo_store = dist.PrefixStore("gloo", meeting.store)
+        if self.key:
+            self._gloo_store = SignedStore(self._gloo_store, self.key, meeting.token)
+        gloo = _gloo(self._gloo_store, meeting.address, self.rank, self.size, timeout)
+        if self.key:
+            challenge_peers(gloo, self.key, meeting.token, timeout)
+        self.gloo = gloo
 
     def give_up(self, note: Note) -> bool:
         """Say why, and close the connections. Returns whether the store took the note."""
@@ -137,6 +162,7 @@ class Session:
         if self.mailbox:
             self.mailbox.close()
         self.mailbox = None
+        self.nccl_failure = None  # It may have come from the fault that ends these connections.
         while self.communicators:
             self.communicators.popitem()[1].abort()
 
@@ -171,4 +197,4 @@ class Session:
         if self._side:
             self._side.close()
         self._abort()
-        self.gloo = self.meeting = self._store = None
+        self.gloo = self.meeting = self._store = self._gloo_store = None

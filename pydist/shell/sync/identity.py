@@ -14,7 +14,6 @@ from pydist.core.errors import PydistError
 from pydist.core.job.ballot import Ballot
 from pydist.core.planning.planner import Planner
 from pydist.shell.group.groups import Group
-from pydist.tensors.warning import warn
 
 _FIX = (
     "run them in the same order everywhere, close those that are not in use, or give each a name="
@@ -28,6 +27,8 @@ class _Claim(NamedTuple):
     place: int
     waiting: int
     """How many of them have never run. This one is at `place` among those, if it has not."""
+    passed_over: int
+    """How many that were made before this one have not even been tried."""
 
 
 class Identity:
@@ -36,6 +37,8 @@ class Identity:
     def __init__(self, plan: Planner, group: Group | None, name: str | None) -> None:
         self._plan, self._group, self._name = plan, group, name
         self._last_call: int | None = None
+        self.is_tried = False
+        """Whether a run has begun. One that failed may live on in a traceback, on some ranks."""
         _alive[next(_numbers)] = self
 
     def _is_like(self, other: "Identity") -> bool:
@@ -43,28 +46,47 @@ class Identity:
         return a is b and self._name == other._name and self._plan.digest == other._plan.digest
 
     def vote(self, ballot: Ballot) -> None:
-        alike = [other for other in list(_alive.values()) if self._is_like(other)]
-        waiting = [other for other in alike if other._last_call is None]
-        others = tuple(x._last_call for x in alike if x is not self and x._last_call is not None)
-        place = waiting.index(self) if self._last_call is None else 0
+        alike = [other for other in _all_alive() if self._is_like(other)]
+        never_run = [other for other in alike if other._last_call is None]
+        last_calls = (other._last_call for other in alike if other is not self)
+        others = tuple(call for call in last_calls if call is not None)
+        place = never_run.index(self) if self._last_call is None else 0
+        passed_over = sum(not other.is_tried for other in never_run[:place])
         ballot.vote("the Resharder's name", self._name)
-        ballot.vote("identity", _Claim(self._last_call, others, place, len(waiting)))
+        ballot.vote("identity", _Claim(self._last_call, others, place, len(never_run), passed_over))
 
     def confirm(self, ballot: Ballot, call: int) -> None:
         ballot.require_same("the Resharder's name")
         claims = ballot.tally("identity", _Claim)
-        is_new = all(claim.last_call is None for claim in claims.values())
-        for (first, a), (second, b) in itertools.permutations(claims.items(), 2):
-            out_of_turn = is_new and a.waiting == b.waiting and a.place != b.place
-            is_unclear = is_new and a.waiting != b.waiting and min(a.waiting, b.waiting) > 1
-            if a.last_call in b.others or out_of_turn or is_unclear:
-                raise PydistError(
-                    f"ranks {first} and {second} {'may be' if is_unclear else 'are'} running "
-                    f"different Resharders that have the same plan; {_FIX}"
-                )
+        are_all_new = all(claim.last_call is None for claim in claims.values())
+        for (first, ours), (second, theirs) in itertools.permutations(claims.items(), 2):
+            is_out_of_turn = are_all_new and ours.place != theirs.place
+            have_made_as_many = ours.waiting == theirs.waiting
+            if ours.last_call in theirs.others or (is_out_of_turn and have_made_as_many):
+                verb = "are"
+            elif are_all_new and not have_made_as_many and _is_unclear(ours, theirs):
+                verb = "may be"
+            else:
+                continue
+            raise PydistError(
+                f"ranks {first} and {second} {verb} running different Resharders that have the "
+                f"same plan; {_FIX}"
+            )
         self._last_call = call
-        if is_new and len({claim.place for claim in claims.values()}) > 1:
-            warn(f"only some ranks have made several such Resharders; {_FIX}")
+
+
+def _is_unclear(ours: _Claim, theirs: _Claim) -> bool:
+    """Of two ranks that have different numbers of Resharders that have never run.
+
+    The order still pairs them if one rank has only one, and the other runs its oldest untried one.
+    """
+    return min(ours.waiting, theirs.waiting) > 1 or ours.passed_over != theirs.passed_over
+
+
+def _all_alive() -> list[Identity]:
+    """Other threads make and drop Resharders, and `valuerefs` copies the table in one step."""
+    identities = (reference() for reference in _alive.valuerefs())
+    return [identity for identity in identities if identity is not None]
 
 
 _alive: WeakValueDictionary[int, Identity] = WeakValueDictionary()

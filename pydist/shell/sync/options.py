@@ -24,16 +24,31 @@ def transform_for(blend: Any) -> Transform:
     return CAST if float(blend) == 1 else Blend(float(blend))
 
 
-def warn_if_too_coarse(blend: Blend, work: RankWork) -> None:
-    """A step below half of the last bit is rounded away, so the average stops short for good."""
+def stall_of(blend: Blend, work: RankWork) -> str | None:
+    """Says how far from its target a moving average would stop, if that is far.
+
+    A step below half of the destination's last bit is rounded away, and so is every later one.
+    """
     codes = work.dst.shard.dtypes[work.dst.used]
     for dtype in (torch.bfloat16, torch.float16):
         gap = torch.finfo(dtype).eps / 2 / (blend.weight or math.inf)
         if gap > _WIDEST_GAP and DTYPES.index(dtype) in codes:
-            warn(
+            return (
                 f"blend={blend.weight:g} cannot move a {dtype} that is within {gap:.0%} of its "
-                "target; give the destination float32"
+                "target"
             )
+    return None
+
+
+def check_blend(blend: Blend, work: RankWork, *, is_repeated: bool) -> None:
+    """One blend is right to the last bit. Repeated, its roundings add up to a wrong average."""
+    stall = stall_of(blend, work)
+    if stall is None:
+        return
+    way_out = "give the destination float32, or pass allow_rounding=True if that is meant"
+    if is_repeated:
+        raise PydistError(f"{stall}, so a moving average would stop short; {way_out}")
+    warn(f"{stall}, so a second such run will be refused; {way_out}")
 
 
 def check_conventions(ballot: Ballot) -> None:

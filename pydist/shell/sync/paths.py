@@ -10,13 +10,14 @@ from pydist.core.job.ballot import Ballot
 from pydist.core.planning.pace import Budget
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import Route, TransportOption
+from pydist.core.planning.routing import NCCL, Route, TransportOption
+from pydist.core.planning.transforms import CAST, Transform
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.device_waits import wait_for_streams
 from pydist.shell.sync.verification import Mismatch, compare_ends
 from pydist.shell.sync.wiring import Wiring, wire
 from pydist.shell.transports.pull import Pull
-from pydist.shell.transports.topology import topology_of
+from pydist.shell.transports.topology import Topology, topology_of
 from pydist.shell.transports.transport import Transport
 from pydist.tensors.copying.kernels import distrust
 from pydist.tensors.copying.scratch import Scratch
@@ -120,12 +121,36 @@ class Paths:
         with channel.midway():
             self.wire_bytes += self._pull.lend(channel, run) + self._stream_bytes
 
+    def _topology(
+        self,
+        channel: Channel,
+        work: RankWork,
+        transform: Transform,
+        accelerators: Sequence[torch.device],
+    ) -> Topology:
+        nodes = self._plan.nodes
+        node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
+        return topology_of(
+            channel, work, transform, accelerators, node, self._option, self._avoided
+        )
+
+    def start_nccl(
+        self, channel: Channel, work: RankWork, accelerators: Sequence[torch.device]
+    ) -> None:
+        """Collective. Try the links that will take NCCL, and free their staging again.
+
+        The session keeps the communicator, or remembers that it could not be started.
+        """
+        topology = self._topology(channel, work, CAST, accelerators)
+        wiring = wire(channel, topology.only_by(NCCL), self._option, self._staging_bytes)
+        wiring.close()
+        with channel.together():
+            self._warn(list(wiring.setbacks))
+
     def _prepare(self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors) -> None:
         if "everything" in needs:
             self.drop()
-            nodes = self._plan.nodes
-            node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-            topology = topology_of(channel, run, node, self._option, self._avoided)
+            topology = self._topology(channel, work, run.transform, run.accelerators)
             self._pull = Pull(topology, run)
             self._stream_bytes = int(topology.streams[0].sizes_bytes.sum())
             if work.scaling:

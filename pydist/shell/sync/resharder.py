@@ -83,7 +83,7 @@ class Resharder:
             "keep_mapped": bool(keep_mapped),
             "delta": bool(delta),
         }
-        self._runner = Runner(plan, **self._options)
+        self._runner = Runner(plan, **self._options, is_public=True)
         self._started: Started[ReshardReport] | None = None
 
     def run(
@@ -93,6 +93,7 @@ class Resharder:
         *,
         verify: bool = False,
         blend: float | None = None,
+        allow_rounding: bool = False,
     ) -> ReshardReport:
         """Write `dst` in place from all ranks' `src`. Collective.
 
@@ -104,6 +105,8 @@ class Resharder:
             src, dst: A module or a mapping of tensors. None for a side that this rank is not on.
             verify: Compare checksums of the source's replicas before, and of both ends after.
             blend: Write `blend * src + (1 - blend) * dst` to floating tensors.
+            allow_rounding: Go on blending into a 16-bit destination whose last bit is coarser than
+                the blend's steps. Such an average stops short, so its second run is refused.
 
         Raises:
             PydistError: This rank's input is bad or the ranks disagree, and nothing was written;
@@ -120,7 +123,8 @@ class Resharder:
             {'w': tensor([0.2500, 0.2500])}
         """
         require_waited(self._started)
-        return self._runner.run(partial(self._runner.bind, src, dst, verify, blend), verify)
+        tensors = partial(self._runner.bind, src, dst, verify, blend, allow_rounding)
+        return self._runner.run(tensors, verify)
 
     def start(
         self,
@@ -129,6 +133,7 @@ class Resharder:
         *,
         verify: bool = False,
         blend: float | None = None,
+        allow_rounding: bool = False,
     ) -> Started[ReshardReport]:
         """Begin a `run`, and return a handle with `done()` and `wait()`. Collective.
 
@@ -136,7 +141,7 @@ class Resharder:
         alone. Other ranks may call `run`. Any other pydist call on the group waits its turn.
 
         Args:
-            src, dst, verify, blend: As for `run`.
+            src, dst, verify, blend, allow_rounding: As for `run`.
 
         Raises:
             PydistError: The last start has not been waited for. `wait` raises what `run` would.
@@ -154,7 +159,7 @@ class Resharder:
         leases: list[Lease] = []
 
         def leased() -> RunTensors:
-            run = self._runner.bind(src, dst, verify, blend)
+            run = self._runner.bind(src, dst, verify, blend, allow_rounding)
             leases.extend(lease(run.src, run.dst))
             return run
 

@@ -48,16 +48,24 @@ class Runner:
         name: str | None = None,
         keep_mapped: bool = False,
         delta: bool = False,
+        is_public: bool = False,
     ) -> None:
+        """`is_public` says that the user chooses when it runs, and so could mix it up with another.
+
+        The Runners of a save or an update run in an order that all ranks take from the same code.
+        """
         self._plan, self._group, self._transport = planner_of(plan), group, transport
         self._timeout, self._delta = timeout, delta
-        self._identity: Identity | None = Identity(self._plan, group, name)
+        self._identity: Identity | None = None
+        if is_public:
+            self._identity = Identity(self._plan, group, name)
         self._works: dict[bool, RankWork] = {}
         self._replicas: Replicas | None = None
         self._paths = Paths(self._plan, transport, staging_bytes, keep_mapped)
         self._patching = Patching(staging_bytes) if delta else None
         self._runs_to_prove = _RUNS_TO_PROVE
         self._ended: str | None = None
+        self._has_blended_coarsely = False
 
     @property
     def is_set_up(self) -> bool:
@@ -83,6 +91,7 @@ class Runner:
         dst: Weights | None,
         verify: bool = False,
         blend: float | None = None,
+        allow_rounding: bool = False,
     ) -> RunTensors:
         """The checks that need no other rank."""
         group = resolve(self._group)
@@ -99,8 +108,21 @@ class Runner:
         if isinstance(transform, Blend):
             if work.scaling or quantized_names(self._plan.src.model):
                 raise PydistError("blend cannot go with quantised weights")
-            options.warn_if_too_coarse(transform, work)
+            if not allow_rounding:
+                options.check_blend(transform, work, is_repeated=self._has_blended_coarsely)
         return run
+
+    def start_nccl(self, device: torch.device) -> None:
+        """Collective, and optional. Spare the first run the wait for NCCL to start, or to fail.
+
+        `device` is where this rank's tensors will be.
+        """
+        self.require_open()
+        accelerators = [] if device.type == "cpu" else [device]
+        with collective(self._group, _STEP, self._timeout) as channel, torch.inference_mode():
+            with channel.together():
+                work = self._work(channel.rank, CAST)
+            self._paths.start_nccl(channel, work, accelerators)
 
     @torch.no_grad()
     def _check(
@@ -112,7 +134,8 @@ class Runner:
         is_busy: bool = False,
     ) -> tuple[RunTensors, Ballot]:
         """`is_busy` says that a destination's GPU goes on computing, and is only to be read."""
-        assert self._identity is not None
+        if self._identity:
+            self._identity.is_tried = True
         with channel.together() as ballot:
             work, transform = (run := tensors()).work, run.transform
             if change := run.change():
@@ -122,7 +145,8 @@ class Runner:
             (wait_for_streams if goes_on else wait_for_devices)(run.accelerators, self._timeout)
             if run.accelerators and transform == CAST:
                 ballot.vote("runs to prove", self._runs_to_prove)
-            self._identity.vote(ballot)
+            if self._identity:
+                self._identity.vote(ballot)
             ballot.vote("the plan", self._plan.digest)
             ballot.vote("the options", f"{verify=}, {transform}, transport={self._transport!r}")
             ballot.vote("delta", self._delta)
@@ -137,7 +161,8 @@ class Runner:
                     ballot, self._replicas, run.src.memory, self._paths.scratch
                 )
         ballot.require_same("the plan")
-        self._identity.confirm(ballot, channel.call)
+        if self._identity:
+            self._identity.confirm(ballot, channel.call)
         ballot.require_same("the options")
         ballot.require_same("delta")
         options.check_conventions(ballot)
@@ -212,6 +237,8 @@ class Runner:
         if faults:
             (mismatch := PydistError(faults[0])).destination = "partial"
             raise mismatch
+        if isinstance(run.transform, Blend) and options.stall_of(run.transform, run.work):
+            self._has_blended_coarsely = True
         report = self._report(run, time.perf_counter() - began)
         return patching.confirm(report, is_patched=is_patched) if patching else report
 

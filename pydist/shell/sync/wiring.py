@@ -73,7 +73,7 @@ def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, 
         try:
             offers[each.route.name] = each.offer()
         except (OSError, RuntimeError) as error:
-            reason = f"rank {channel.rank} got no staging for {each.route.name}: {error}"
+            reason = f"rank {channel.rank} cannot set up {each.route.name}: {error}"
             failures |= dict.fromkeys(each.peers, reason)
     offered = channel.gather(offers, dict[str, object])
     for each in (each for each in transports if each.route.name in offers):

@@ -88,6 +88,8 @@ class Nccl(Transport):
             group.allreduce([torch.zeros(1, device=device)]).wait()
 
     def offer(self) -> object:
+        if self._session.nccl_failure is not None:
+            raise OSError(f"it failed to start earlier ({self._session.nccl_failure})")
         super().offer()
         self._stamp = torch.full((1,), _STAMP, dtype=torch.int32, device=self.device)
         return [each.token for each in self._session.communicators.values() if each.is_alive]
@@ -117,15 +119,13 @@ class Nccl(Transport):
 
     def _try(self, offers: Mapping[int, object], peers: list[int]) -> None:
         """Take the communicator that all of them still have, or make one. Then try each link."""
-        held = [checked(tokens, list[str], rank) for rank, tokens in offers.items()]
-        members, known = tuple(offers), self._session.communicators
+        if len(offers) < 2:
+            raise OSError("no rank on another GPU can take it")
+        held_tokens = [checked(tokens, list[str], rank) for rank, tokens in offers.items()]
         seconds = min(self.channel.timeout.total_seconds() / 2, _LONGEST_START_SECONDS)
         deadline = time.monotonic() + seconds
         if self._borrowed is None:
-            if members not in known or not all(known[members].token in each for each in held):
-                token = self._share_token(members)
-                known[members] = Communicator(token, members, self.channel.rank, self.device)
-            self._own = known[members]
+            self._own = self._communicator_of(tuple(offers), held_tokens)
         try:
             if self._own and not self._comes_true(self._own.is_ready, deadline):
                 raise OSError(f"it did not start within {seconds:g} s")
@@ -133,7 +133,23 @@ class Nccl(Transport):
         except (Lost, OSError, RuntimeError) as error:
             self._abort()
             reason = error.note.reason if isinstance(error, Lost) else first_line(error)
+            # Staging is set up again for each update of an engine, which must not wait again.
+            self._session.nccl_failure = reason
             raise OSError(reason) from error
+
+    def _communicator_of(
+        self, members: tuple[int, ...], held_tokens: list[list[str]]
+    ) -> Communicator:
+        known = self._session.communicators
+        if members in known and all(known[members].token in tokens for tokens in held_tokens):
+            return known[members]
+        token = self._share_token(members)
+        try:
+            known[members] = Communicator(token, members, self.channel.rank, self.device)
+        except OSError as error:
+            self._session.nccl_failure = str(error)
+            raise
+        return known[members]
 
     def _share_token(self, members: tuple[int, ...]) -> str:
         first, token, failure = members[0], "", ""

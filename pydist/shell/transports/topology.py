@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import torch
 
 from pydist.core.errors import PydistError
+from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import (
     GLOO,
     Location,
@@ -17,13 +18,13 @@ from pydist.core.planning.routing import (
     proxies_of,
     routes_between,
 )
-from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of
+from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of, without
+from pydist.core.planning.transforms import Transform
 from pydist.shell.group.channel import Channel
 from pydist.shell.group.devices import device_identity, get_current_device, get_device
 from pydist.shell.group.groups import borrowed_group, device_backend
 from pydist.shell.group.identity import host_identity
 from pydist.tensors.copying.memory import CPU
-from pydist.tensors.weights.run_tensors import RunTensors
 
 
 class Topology(NamedTuple):
@@ -44,9 +45,23 @@ class Topology(NamedTuple):
         )
         return list(filter(None, refusals))
 
+    def only_by(self, route: Route) -> "Topology":
+        """With only the links that try `route` first, unless they are pulled."""
+        choices = {}
+        for peer, routes in self.choices.items():
+            with_lanes = tuple(each for each in routes if each.has_lanes)
+            if with_lanes[:1] == (route,):
+                choices[peer] = with_lanes
+        other_peers = self.choices.keys() - choices.keys()
+        sent, received = self.streams
+        streams = without(sent, other_peers), without(received, other_peers)
+        return self._replace(streams=streams, choices=choices)
 
-def _location(channel: Channel, run: RunTensors, node: int) -> tuple[Location, torch.device]:
-    devices, group = run.accelerators, channel.group
+
+def _location(
+    channel: Channel, devices: Sequence[torch.device], node: int
+) -> tuple[Location, torch.device]:
+    group = channel.group
     backend = None if group is None else device_backend(group, (devices or [get_device(0)])[0])
     device = devices[0] if devices else CPU if backend is None else get_current_device()
     gpu = None if device.type == "cpu" else device_identity(device)
@@ -74,16 +89,18 @@ def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
 
 def topology_of(
     channel: Channel,
-    run: RunTensors,
+    work: RankWork,
+    transform: Transform,
+    accelerators: Sequence[torch.device],
     node: int,
     option: TransportOption,
     avoided: Set[tuple[int, Route]],
 ) -> Topology:
-    """`avoided` has peers, each with a route that is not to be tried."""
-    streams = streams_of(run.work, run.transform)
+    """`accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip."""
+    streams = streams_of(work, transform)
     _check_links(channel, streams)
     with channel.together() as ballot:
-        location, device = _location(channel, run, node)
+        location, device = _location(channel, accelerators, node)
         ballot.vote("location", (channel.rank, location))
     locations = [location for _, location in ballot.values("location", tuple[int, Location])]
     far_bytes = sum(
@@ -103,7 +120,7 @@ def topology_of(
     for peer in sorted({*streams[0].peers, *streams[1].peers}):
         facts = {
             "have_nccl": proxies.connect(channel.rank, peer),
-            "is_encoded": bool(run.work.scaling),
+            "is_encoded": bool(work.scaling),
         }
         routes = routes_between(location, locations[peer], option, **facts)
         choices[peer] = tuple(route for route in routes if (peer, route) not in avoided)

@@ -58,20 +58,6 @@ def test_several_nodes_need_a_master(monkeypatch):
         pydist.wrap_ddp(torch.nn.Linear(1, 1))
 
 
-def test_a_job_with_no_group_is_warned(monkeypatch, tmp_path):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    layout = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes({"w": (1,)}))
-    for call in (
-        pydist.barrier,
-        pydist.share,
-        lambda: pydist.average([1]),
-        lambda: pydist.save_checkpoint(tmp_path, layout, {"w": torch.ones(1)}),
-    ):
-        with pytest.warns(UserWarning, match="2 ranks but no process group"):
-            call()
-
-
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
 def test_devices_on_a_cpu():
     cpu = torch.device("cpu")

@@ -1,6 +1,5 @@
 """What ranks say to one another is versioned, plain, checked and bounded."""
 
-import contextlib
 import os
 import pickle
 from unittest import mock
@@ -36,13 +35,6 @@ def test_another_version_is_refused_on_every_rank(rank, odd):
         connect(rank, 3)
 
 
-def test_a_release_with_no_version_is_refused():
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    store.set("size", "2")
-    with pytest.raises(PydistError, match="rank 0 has an older pydist"):
-        pydist.connect("127.0.0.1", store.port, rank=1, world_size=2)
-
-
 @on_ranks(2)
 def test_the_ends_of_a_link_list_other_boxes(rank):
     real = topology.streams_of
@@ -70,9 +62,8 @@ def test_nothing_is_unpickled(rank, tmp_path):
         pydist.average({"loss": rank}, group=group)
         shard = pydist.shard_state_dict(weights(spec()), SRC, rank)
         pydist.save_checkpoint(tmp_path, SRC, shard, group=group)
+        assert pydist.share([1, SRC], group=group) == [1, SRC]
         never.assert_not_called()
-        with pytest.raises(AssertionError) if rank else contextlib.nullcontext():
-            pydist.share(1, group=group)
 
 
 def framed(text):

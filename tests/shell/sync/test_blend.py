@@ -50,9 +50,18 @@ def test_infinities_stay(dtype, weight):
     assert blended(new, old, weight).equal(wanted)
 
 
-def test_a_step_too_small_for_the_dtype_is_warned_of():
-    with pytest.warns(UserWarning, match="bfloat16.*give the destination float32"):
-        assert blended(torch.tensor([2.0]), torch.ones(1, dtype=torch.bfloat16), 0.001) == 1
+def test_an_average_whose_steps_are_rounded_away_is_refused():
+    new, old = {"w": torch.tensor([2.0])}, {"w": torch.ones(1, dtype=torch.bfloat16)}
+    sync = Resharder(plan_reshard(pydist.layout_of(new), pydist.layout_of(old)))
+    with pytest.warns(UserWarning, match="bfloat16.*a second such run will be refused"):
+        sync.run(new, old, blend=0.125)
+    assert old["w"] == 1.125
+    with pytest.raises(pydist.PydistError, match="stop short; give the destination float32"):
+        sync.run(new, old, blend=0.125)
+    assert old["w"] == 1.125
+    sync.run(new, old, blend=0.5)
+    sync.start(new, old, blend=0.001, allow_rounding=True).wait()
+    assert old["w"] == 1.5625
     assert blended(torch.tensor([2.0]).bfloat16(), torch.ones(1), 0.001) == pytest.approx(1.001)
 
 

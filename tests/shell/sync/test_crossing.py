@@ -63,6 +63,24 @@ def test_one_rank_may_make_its_resharder_anew(rank):
 
 
 @on_ranks(2)
+def test_one_rank_has_made_more_resharders_than_the_other(rank):
+    first, second = Resharder(PLAN), None if rank else Resharder(PLAN)
+    with pytest.raises(PydistError, match="may be running different Resharders.*name="):
+        send(rank, second or first, 2.0)
+    send(rank, first, 1.0)
+    if second:
+        second.close()
+
+    # One whose run has failed is no rival, though a traceback may keep it alive on one rank.
+    failed = Resharder(PLAN)
+    with pytest.raises(PydistError, match="lacks w"):
+        failed.run({}, {})
+    if rank:
+        failed.close()
+    send(rank, Resharder(PLAN), 3.0)
+
+
+@on_ranks(2)
 def test_different_calls(rank, tmp_path):
     calls = [
         lambda: send(rank, Resharder(PLAN), 1.0),
