@@ -13,7 +13,8 @@ from pydist import Layout, MegatronLayout, ModelSpec, PydistError
 from tests import entries
 from tests.architectures.megatron_rank import gpt_model, on_the_cpu
 from tests.entries import assert_refused, assert_refused_once_spoilt, assert_taken
-from tests.models import config, transformers_model
+from tests.models import fitting_config as config
+from tests.models import transformers_model
 from tests.ranks import on_ranks
 
 SIZES = {"hidden_size": 32, "rms_norm_eps": 1e-6, "max_position_embeddings": 16}

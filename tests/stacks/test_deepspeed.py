@@ -10,10 +10,15 @@ import torch
 import pydist
 from tests import stacks
 from tests.entries import assert_refused, assert_taken
-from tests.models import config, transformers_model
+from tests.models import fitting_config as config
+from tests.models import transformers_model
 from tests.ranks import on_ranks
+from tests.stacks.engines import STACKS
 
-pytestmark = pytest.mark.stacks
+pytestmark = [
+    pytest.mark.stacks,
+    pytest.mark.skipif("deepspeed" not in STACKS, reason="not asked for"),
+]
 PLACEHOLDER = "empty placeholder.*GatheredParameters"
 
 

@@ -1,7 +1,7 @@
 """Reads sizes, groups and settings off a live megatron-core model, which is never imported."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -13,13 +13,14 @@ from pydist.core.layouts.layout import Layout
 from pydist.core.models.skipping import Skip, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.tensors.weights.binding import entries_of
-from pydist.tensors.weights.modules import names_without_wrappers, unwrapped
+from pydist.tensors.weights.modules import is_a, names_without_wrappers, unwrapped
 
 W = TypeVar("W")
 
 NEEDS_MODEL = (
     "a Megatron model does not know its tensors' Hugging Face names; give model=read_model(name)"
 )
+_ROW_PARALLEL = ("RowParallelLinear", "TERowParallelLinear")
 _OF_THE_MODULE = (
     "position_embedding_type",
     "rotary_base",
@@ -110,17 +111,12 @@ def part_of(weights: nn.Module) -> tuple[Place, Stage]:
     )
 
 
-def box_of(chunk: Any, tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The whole shape and this rank's corner, if tensor parallelism cuts a parameter once."""
-    marks = vars(tensor)
-    is_expert = not marks.get("allreduce", True)
-    if not marks.get("tensor_model_parallel") or marks["partition_stride"] != 1 or is_expert:
-        return None
-    group, dim = _language_model(chunk).pg_collection.tp, marks["partition_dim"]
-    whole_shape, corner = list(tensor.shape), [0] * tensor.ndim
-    whole_shape[dim] *= group.size()
-    corner[dim] = tensor.shape[dim] * group.rank()
-    return tuple(whole_shape), tuple(corner)
+def row_parallel_weights(chunk: Any) -> Iterator[tuple[Tensor, int, int]]:
+    """The weights whose columns tensor parallelism cuts, with this rank's part and the parts."""
+    group = _language_model(chunk).pg_collection.tp
+    for module in chunk.modules():
+        if is_a(module, _ROW_PARALLEL) and not getattr(module, "is_expert", False):
+            yield module.weight, group.rank(), group.size()
 
 
 def require_all_placed(weights: nn.Module, layout: Layout, rank: int, skip: Skip) -> None:

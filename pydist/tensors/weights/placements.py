@@ -1,7 +1,7 @@
 """Holds a layout that the user gave against what the live tensors know of their own places.
 
-A DTensor knows its window of the whole tensor, and a Megatron parameter the dim along which its
-group cuts it. A layout that was traced or written out by hand can contradict both.
+A DTensor knows its window of the whole tensor, and a row-parallel layer of Megatron's its place in
+its group. A layout that was traced or written out by hand can contradict both.
 """
 
 from collections import Counter
@@ -34,14 +34,19 @@ def _corner_of(name: str, tensor: DTensor) -> tuple[int, ...] | None:
 def _known_boxes(weights: Weights) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
     """Each tensor that knows its place: its name, the whole tensor's shape, and its corner."""
     tensors = {name: x for name, x in entries_of(weights).items() if isinstance(x, Tensor)}
-    chunks = megatron.chunks_of(weights)
+    parts = {
+        id(weight): (part, count)
+        for chunk in megatron.chunks_of(weights)
+        for weight, part, count in megatron.row_parallel_weights(chunk)
+    }
     for key, name in names_without_wrappers(weights, tensors).items():
         tensor = tensors[key]
         if isinstance(tensor, DTensor):
             if (corner := _corner_of(name, tensor)) is not None:
                 yield name, tuple(tensor.shape), corner
-        elif chunks and (box := megatron.box_of(chunks[0], tensor)):
-            yield name, *box
+        elif id(tensor) in parts:
+            (part, count), (rows, columns) = parts[id(tensor)], tensor.shape
+            yield name, (rows, columns * count), (0, columns * part)
 
 
 def require_own_places(weights: Weights, layout: Layout, rank: int) -> None:
