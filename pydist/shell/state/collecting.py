@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,8 +23,8 @@ from pydist.core.formats.training_state import (
 from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec, listed_model, stored_form
-from pydist.shell.checkpoints.companions import Companions
-from pydist.shell.checkpoints.saving import what_to_save
+from pydist.shell.checkpoints.bad_steps import masks_in
+from pydist.shell.checkpoints.companions import Companions, companions_of
 from pydist.shell.group.channel import Channel
 from pydist.shell.state.moments import Located, dtypes_of, locate_slots, ranges_of, retyped
 from pydist.shell.state.placed import Layouts, Placed, arrangement_of, kinds_in, padding_of, place
@@ -48,6 +47,10 @@ class Bundle(NamedTuple):
     model: ModelSpec
     tensors: dict[str, Tensor]
     companions: Companions = Companions()
+    masks: frozenset[str] = frozenset()
+    """The local tensors that may be infinite."""
+    weights: Weights | None = None
+    """What the tensors were read from, for the review of the folder."""
 
 
 class Collected(NamedTuple):
@@ -81,8 +84,8 @@ def _for_serving(adapted: Any) -> Weights | None:
 class _Collector:
     """Every method is collective."""
 
-    def __init__(self, channel: Channel, folder: Path) -> None:
-        self._channel, self._folder = channel, folder
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self.bundles: dict[str, Bundle] = {}
         self.files: dict[str, bytes] = {}
         self.modules: list[Placed] = []
@@ -99,13 +102,15 @@ class _Collector:
 
     def _add_module(self, label: str | None, placed: Placed) -> str:
         """A peft model's tensors keep the names that they have."""
-        weights = placed.bound.found if has_adapters(placed.weights) else placed.weights
-        folder = self._folder if label is None else None
-        _, companions = what_to_save(
-            self._channel, placed.layout, weights, None, folder, has_state=True
-        )
-        model = saved_model(placed.layout, None, (), ())
-        return self._add(label, Bundle(placed.layout, model, dict(placed.bound.found), companions))
+        layout, bound, first = placed.layout, placed.bound, placed.layout.ranks[0]
+        weights = bound.found if has_adapters(placed.weights) else placed.weights
+        with placed.sharded.checking(self._channel, lambda: bound) as (ballot, _):
+            if self._channel.rank == first:
+                ballot.vote("companions", companions_of(layout, weights, None))
+        companions = ballot.tally("companions", Companions)[first]
+        model = saved_model(layout, None, (), ())
+        bundle = Bundle(layout, model, dict(bound.found), companions, masks_in(bound), weights)
+        return self._add(label, bundle)
 
     def values(self, name: str, value: object) -> tuple[tuple[str, ...], dict[str, Tensor]]:
         """The ranks' files, and the DTensors that are not in them."""
@@ -195,13 +200,12 @@ class _Collector:
 
 def collect(
     channel: Channel,
-    folder: Path,
     state: Mapping[str, object],
     layout: Layouts | None,
     model: ModelSpec | None,
 ) -> Collected:
     """Collective."""
-    kinds, collector, entries = kinds_in(channel, state, layout), _Collector(channel, folder), {}
+    kinds, collector, entries = kinds_in(channel, state, layout), _Collector(channel), {}
     optimizers.gather_parameters(state[name] for name in kinds)
     for name in (name for name, kind in kinds.items() if kind == "module"):
         entries[name] = collector.module(place(channel, name, state[name], layout, model))

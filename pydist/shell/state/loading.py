@@ -11,17 +11,18 @@ from torch import nn
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import MODEL, Kind
 from pydist.core.models.spec import ModelSpec
-from pydist.shell.checkpoints.folder import PathLike, state_folder
+from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.foreign import Foreign
+from pydist.shell.checkpoints.pending import wait_before_reading
 from pydist.shell.checkpoints.readers import contents_of
 from pydist.shell.checkpoints.reading import model_in
 from pydist.shell.group.channel import Channel, collective
-from pydist.shell.group.groups import Group, side_turns
+from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.state.foreign import state_in
 from pydist.shell.state.placed import Layouts, Placed, arrangement_of, kinds_in, layout_for, place
 from pydist.shell.state.restoring import Restorer
-from pydist.shell.state.saved import Own, Saved
+from pydist.shell.state.saved import Saved, open_own
 from pydist.tensors.training.objects import access_to
 from pydist.tensors.training.optimizers import gather_parameters
 from pydist.tensors.training.values import sharded_in
@@ -32,8 +33,8 @@ from pydist.tensors.weights import megatron
 def _open(path: Path, model: ModelSpec | None) -> Saved:
     if not path.is_dir():
         raise PydistError(f"{path} is no folder")
-    if folder := state_folder(path):
-        return Own(path, folder)
+    if saved := open_own(path):
+        return saved
     if isinstance(contents := contents_of(path, model), Foreign):
         return state_in(contents)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
@@ -139,9 +140,9 @@ def load_state(
         {'step': 7}
     """
     with collective(group, "load_state", as_timedelta(timeout)) as channel:
-        side_turns(group).wait()
         kinds = kinds_in(channel, state, layout)
         with channel.together():
+            wait_before_reading(path)
             folder = Path(path).expanduser()
             if not (model or layout_for(MODEL, layout)):
                 model = _saved_model(folder, state.get(MODEL))
@@ -174,4 +175,5 @@ def load_state(
         except BaseException as error:
             vars(error)["destination"] = "partial"
             raise
+        saved.mark_loaded()
     return loader.values

@@ -165,7 +165,7 @@ def save_state(
             wait_if_forgotten(spare.started)
             ballot.vote("background", bool(background))
         ballot.require_same("background")
-        collected = collect(channel, folder, state, layout, model)
+        collected = collect(channel, state, layout, model)
         if not background:
             side_turns(group).wait()
             _write(channel, folder, collected)
