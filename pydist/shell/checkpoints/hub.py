@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import Stored
+from pydist.core.formats.urls import without_secrets
 from pydist.shell.checkpoints import folder
 from pydist.shell.checkpoints.folder import CONFIG, INDEX, PathLike
 from pydist.shell.stores.local import reading
@@ -26,8 +29,19 @@ def local_path(path: PathLike, revision: int | str | None = None) -> Path | None
             f"{path} is on this machine, and revision= is for hub names and published versions"
         )
     if not exists and not (isinstance(path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)):
-        raise PydistError(f"{path} does not exist")
+        raise PydistError(f"{without_secrets(path)} does not exist")
     return local if exists else None
+
+
+def _token(hub: Any) -> Literal[False] | None:
+    """The client's `token` argument: False withholds the user's token, and None sends it.
+
+    It is withheld from a mirror that is reached by plain HTTP through a proxy, which would read it.
+    """
+    endpoint = urlsplit(hub.constants.ENDPOINT)
+    has_proxy = bool(getproxies().keys() & {"http", "all"})
+    is_proxied = has_proxy and not proxy_bypass(endpoint.netloc.rpartition("@")[2])
+    return False if endpoint.scheme == "http" and is_proxied else None
 
 
 @contextmanager
@@ -43,8 +57,14 @@ def _asking(name: object) -> Iterator[Any]:
     except PydistError:
         raise
     except Exception as error:  # The hub's errors vary with its version and its HTTP client.
-        reason = str(error).strip().partition("\n")[0]
-        raise PydistError(f"{name} is no folder, and the hub did not serve it: {reason}") from error
+        reason = without_secrets(error).strip().partition("\n")[0]
+        if _token(huggingface_hub) is False:
+            reason += (
+                " (no token was sent, since HF_ENDPOINT is plain HTTP and a proxy would read it; "
+                "add its host to no_proxy, or use https)"
+            )
+        # The client's error is not chained, as it quotes the endpoint with any password in it.
+        raise PydistError(f"{name} is no folder, and the hub did not serve it: {reason}") from None
 
 
 def locate(
@@ -69,6 +89,7 @@ def locate(
                 revision=None if revision is None else str(revision),
                 allow_patterns=patterns,
                 ignore_patterns=list(but),
+                token=_token(hub),
             )
         )
 
@@ -87,13 +108,16 @@ def read_headers(
         if file.exists():
             return folder.read_header(file)
         inside = file.relative_to(snapshot).as_posix()
-        found = hub.parse_safetensors_file_metadata(name, inside, revision=commit).tensors
+        metadata = hub.parse_safetensors_file_metadata(
+            name, inside, revision=commit, token=_token(hub)
+        )
+        found = metadata.tensors
         ordered = sorted(found.items(), key=lambda item: item[1].data_offsets)
         return {key: folder.stored_tensor(file, key, t.shape, t.dtype) for key, t in ordered}
 
     with _asking(name) as hub, ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
         if (file := folder.weights_file(snapshot, names, config)) is None:
-            if not hub.file_exists(name, folder.SINGLE, revision=commit):
+            if not hub.file_exists(name, folder.SINGLE, revision=commit, token=_token(hub)):
                 return folder.without_file_name(config), None
             file = snapshot / folder.SINGLE
         stored = folder.read_tensors(file, lambda files: pool.map(header, files))

@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import PurePosixPath
+from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import from_url
 
 from pydist.core.errors import PydistError
+from pydist.core.formats.urls import StoreUrl
+from pydist.shell.stores.network import client_options, why_http_is_refused, without_keys
 from pydist.shell.stores.store import REQUEST_BYTES, REQUESTS_AT_ONCE, Listed, Store
 
 _PATIENCE = timedelta(seconds=60)
@@ -17,26 +20,34 @@ _PATIENCE = timedelta(seconds=60)
 
 
 class Bucket(Store):
-    def __init__(self, url: str, timeout: timedelta) -> None:
-        super().__init__(url)
+    EXCLUSIVE_WRITES = "conditional writes (If-None-Match)"
+
+    def __init__(self, url: StoreUrl, timeout: timedelta) -> None:
+        super().__init__(str(url))
+        self._url = url
         patience = min(timeout / 3, _PATIENCE)
+        options: Any = client_options(url) | {"timeout": patience}
         with self._asking("open", ""):
             self._store = from_url(
-                url,
-                client_options={"allow_http": True, "timeout": patience},
+                url.escaped,
+                client_options=options,
                 retry_config={"max_retries": 10, "retry_timeout": 2 * patience},
             )
 
     @contextmanager
     def _asking(self, verb: str, key: str) -> Iterator[None]:
+        """Turn the client's errors into ours. They are not chained, as they may quote a secret."""
         try:
             yield
         except FileNotFoundError:
             raise PydistError(f"{self.path(key)} is missing") from None
-        except (BaseError, OSError, ValueError) as error:
+        except (BaseError, NotImplementedError, OSError, ValueError) as error:
             summary, _, details = str(error).partition("Debug source")
-            reason = " ".join(summary.split()) + " (timed out)" * ("TimedOut" in details)
-            raise PydistError(f"cannot {verb} {self.path(key)}: {reason}") from None
+            reason = " ".join(summary.split())
+            if "TimedOut" in details:
+                reason += " (timed out)"
+            reason += why_http_is_refused(self._url)
+            raise PydistError(f"cannot {verb} {self.path(key)}: {without_keys(reason)}") from None
 
     def files(self, folder: str) -> dict[str, Listed]:
         with self._asking("list", folder):

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pydist.core.errors import PydistError
+from pydist.core.formats.urls import StoreUrl
 from pydist.core.formats.versions import (
     MANIFESTS,
     Manifest,
@@ -40,11 +41,12 @@ def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> St
         return Local(Path("/", rest.lstrip("/")))
     if scheme.lower() == "memory":
         raise PydistError(f"no reader could see {place}; give a folder or an object store's URL")
+    url = StoreUrl.parse(os.fspath(place))
     if not find_spec("obstore"):
-        raise PydistError(f"{place} is a URL; for an object store, install pydist's `store` extra")
+        raise PydistError(f"{url} is a URL; for an object store, install pydist's `store` extra")
     from pydist.shell.stores.bucket import Bucket
 
-    return Bucket(f"{scheme.lower()}://{rest.strip('/')}", timeout)
+    return Bucket(url, timeout)
 
 
 class History:

@@ -54,6 +54,8 @@ def flush(folder: Path) -> None:
 
 
 class Local(Store):
+    EXCLUSIVE_WRITES = "hard links"
+
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
         self._root = root

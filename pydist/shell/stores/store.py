@@ -1,11 +1,14 @@
 """What publishing needs of a folder or a bucket. A key is a path within it."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import suppress
+from typing import ClassVar, NamedTuple
 
 from pydist.core.errors import PydistError
+from pydist.core.formats.versions import MANIFESTS
 
 REQUEST_BYTES = 8 << 20
 REQUESTS_AT_ONCE = 8
@@ -43,6 +46,9 @@ def _requests(reads: Iterable[Read]) -> Iterator[list[Read]]:
 class Store(ABC):
     """Every failure is a `PydistError` that names the file and the cause."""
 
+    EXCLUSIVE_WRITES: ClassVar[str]
+    """What `create` relies on, for messages."""
+
     def __init__(self, name: str) -> None:
         self.name = name.rstrip("/")
 
@@ -71,6 +77,27 @@ class Store(ABC):
     @abstractmethod
     def remove(self, key: str) -> None:
         """A file, or a folder of files, if it is there."""
+
+    def require_exclusive_writes(self) -> None:
+        """Prove that `create` replaces nothing, since only that keeps a second publisher out.
+
+        Some stores and file systems accept the request and ignore its condition.
+        """
+        key = f"{MANIFESTS}/.probe-{secrets.token_hex(8)}"
+        advice = f"publish to a place with working {self.EXCLUSIVE_WRITES}"
+        try:
+            is_exclusive = self.create(key, b"first") and not self.create(key, b"second")
+        except PydistError as error:
+            raise PydistError(f"{error}; {advice}, and that you may write to") from None
+        finally:
+            # A publisher that keeps every version may have no right to delete.
+            with suppress(PydistError):
+                self.remove(key)
+        if not is_exclusive:
+            raise PydistError(
+                f"{self.name} replaced a file that it was told to keep, so two publishers there "
+                f"would destroy each other's versions; {advice}"
+            )
 
     def _request(self, batch: list[Read]) -> None:
         (key, begin, _), nbytes = batch[0], sum(len(read.into) for read in batch)

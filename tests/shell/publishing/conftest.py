@@ -18,6 +18,13 @@ def bucket(s3, monkeypatch):
     return f"s3://bucket/{uuid.uuid4().hex}"
 
 
+@pytest.fixture
+def proxy(s3, bucket, monkeypatch):
+    with seaweed.proxy(s3) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield server
+
+
 @pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.store)])
 def place(request, tmp_path):
     return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("bucket")

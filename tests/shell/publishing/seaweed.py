@@ -72,8 +72,11 @@ class _Forward(BaseHTTPRequestHandler):
         if fault == "stall":
             self.server.ended.wait()
             return
-        status, headers, data = 503, [], b""
-        if fault != "refuse":
+        self.server.requests.append((self.command, self.path, dict(self.headers)))
+        if fault == "ignore the condition":
+            del self.headers["If-None-Match"]
+        status, headers, data = 401 if fault == "deny" else 503, [], b""
+        if fault not in ("refuse", "deny"):
             with closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as server:
                 server.request(self.command, self.path, body, dict(self.headers))
                 reply = server.getresponse()
@@ -98,6 +101,7 @@ def proxy(port):
     """Set its `fault` to a function of a request's method and path."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Forward) as server:
         server.target, server.ended, server.fault = port, threading.Event(), lambda *_: None
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -24,7 +24,6 @@ from pydist.shell.stores.local import Local
 from pydist.shell.stores.local_copy import patch_tensor
 from tests import ranks
 from tests.models import assert_same, expected, spoiled
-from tests.shell.publishing import seaweed
 from tests.shell.publishing.test_publisher import MODEL, WHOLE, keys_in, publish, read, steps
 from tests.test_fuzz import JSON
 
@@ -154,13 +153,6 @@ def test_ranks_that_do_not_share_the_folder_make_no_version(rank, tmp_path):
     with pytest.raises((PydistError, RankError), match="publish to a place that all ranks share"):
         Publisher("run", VERSIONS[0]).publish(0)
     assert not list(tmp_path.glob("*/run/manifests/*"))
-
-
-@pytest.fixture
-def proxy(s3, bucket, monkeypatch):
-    with seaweed.proxy(s3) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
-        yield server
 
 
 @pytest.mark.store
