@@ -68,9 +68,15 @@ MUTANTS = {
     ),
     "a run trusts the addresses of the one before": Mutant(
         "pydist/tensors/weights/expected.py",
-        "tensors))) == self.addresses:",
-        "tensors))):",
+        "if addresses != batch.addresses:",
+        "if False:",
         "tests/shell/sync/test_resharder.py",
+    ),
+    "a run trusts the storages of the one before": Mutant(
+        "pydist/tensors/weights/expected.py",
+        " or _storage_sizes(tensors) != batch.storage_sizes",
+        "",
+        "tests/shell/sync/test_memory.py",
     ),
     "padding is not written": Mutant(
         "pydist/tensors/running/program.py", "geometry[half:]).zero_()", "geometry[half:])", SYNC

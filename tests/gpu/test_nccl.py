@@ -130,6 +130,52 @@ def test_nccl_that_fails_gives_way_and_leaves_nothing_running(rank, group, devic
     assert card.state().communicators == len(communicators(group))
 
 
+@simulated
+@on_gpus("abc", "ABB")
+def test_only_the_settings_that_nccl_needs_equal_are_compared(rank, group, device):
+    src = TorchLayout(model=ModelSpec.from_shapes({"w": (4,)}))
+
+    def route_and_warnings(variables):
+        with (
+            mock.patch.dict(os.environ, variables, NCCL_HOSTID="ABB"[rank]),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            dst = TorchLayout(model=src.model, dp=2, ranks=[1, 2])
+            routes = sync(group, src, dst, device, runs=1).routes
+        return routes.get(0), " ".join(str(each.message) for each in caught)
+
+    # As SGLang sets them, and a trainer on another host does not.
+    engine = {"NCCL_CUMEM_ENABLE": "0", "NCCL_ALGO": "Ring", "NCCL_P2P_DISABLE": "1"}
+    assert route_and_warnings(engine if rank else {}) == ("NCCL" if rank else None, "")
+    assert route_and_warnings({"NCCL_CUMEM_ENABLE": "1"} if rank == 2 else {})[1] == ""
+
+    # A rank that differs from its own host does without NCCL, and the others keep it.
+    route, told = route_and_warnings(engine if rank == 2 else {})
+    assert route == [None, "NCCL", "gloo"][rank]
+    assert ("NCCL_CUMEM_ENABLE is '1' on rank 1 and '0' on rank 2" in told) == (rank != 1)
+
+    card.state().nccl_version = 22103 if rank else 22705
+    route, told = route_and_warnings({})
+    assert route == ("gloo" if rank else None)
+    assert "NCCL's version is '2.27.5' on rank 0 and '2.21.3' on rank" in told
+
+
+@simulated
+@on_gpus("ab", "AB")
+def test_a_start_that_has_failed_is_not_tried_again(rank, group, device):
+    card.state().nccl_start_ms = 3000 * rank
+    pair = OneToOne(group, timeout=4, staging_bytes=1 << 20)
+    pydist.slice_intervals(torch.zeros(1, device=device), [(0, 1)])
+    pydist.barrier(group=group)
+    with pytest.warns(RuntimeWarning, match="did not start within 2 s"):
+        assert pair.step(device, 0) == "gloo"
+    with mock.patch.object(nccl, "Communicator", side_effect=AssertionError):
+        pair.resharder.release()
+        assert pair.step(device, 1) == "gloo"
+        with pytest.warns(RuntimeWarning, match="failed to start earlier"):
+            assert OneToOne(group).step(device, 2) == "gloo"
+
+
 def lose_the_sender(rank, group, device, fault):
     pair, tensor = OneToOne(group, timeout=6, staging_bytes=1 << 18), torch.zeros(1 << 18)
     pydist.slice_intervals(tensor := tensor.to(device), [(0, 1)])

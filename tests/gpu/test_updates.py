@@ -9,7 +9,7 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.engines import sync
-from pydist.shell.transports import topology
+from pydist.shell.transports import nccl, topology
 from pydist.tensors.copying import kernels
 from pydist.tensors.encodings.comparing import Comparer
 from tests import card
@@ -117,6 +117,24 @@ def test_an_engine_holds_no_staging_between_updates(rank, group, device):
         for seed in (1, 2, 3):
             assert update(engines, weights, seed, started=True) == ("NCCL", [])
         toy.over(group)
+
+
+@simulated
+@pytest.mark.parametrize("route", ["NCCL", "gloo"])
+@on_gpus("ab", "AB")
+def test_nccl_starts_or_fails_on_connecting_and_never_in_a_pause(rank, group, device, route):
+    card.state().nccl_fault = card.REFUSES if route == "gloo" else 0
+    starts = mock.patch.object(nccl, "Communicator", wraps=nccl.Communicator).start()
+    if rank:
+        (engine := engine_on(device)).serve(group)
+        assert_same(engine.served[-1], toy.values(3))
+        assert starts.call_count == 1
+        return
+    connecting, weights = trainer_on(group, device)
+    with warnings.catch_warnings(record=True, action="always") as caught, connecting as engines:
+        assert (starts.call_count, bool(caught)) == (1, route == "gloo")
+        assert [update(engines, weights, seed) for seed in (1, 2, 3)] == [(route, [])] * 3
+    assert starts.call_count == 1
 
 
 @simulated

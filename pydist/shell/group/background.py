@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -57,12 +58,13 @@ class Turns:
     def __init__(self) -> None:
         self._last: threading.Event | None = None
         self._thread = threading.local()
+        self._queueing = threading.Lock()
 
     def start(self, call: Callable[[], T]) -> Future[T]:
         """The process does not end before it has, since peers would be left half written."""
-        before, over = self._last, threading.Event()
+        over = threading.Event()
 
-        def in_turn() -> T:
+        def in_turn(before: threading.Event | None) -> T:
             self._thread.has_turn = True
             try:
                 if before:
@@ -71,7 +73,10 @@ class Turns:
             finally:
                 over.set()
 
-        future, self._last = meanwhile(in_turn, daemon=False), over
+        # Two threads that start calls at once must not both queue behind the same one.
+        with self._queueing:
+            future = meanwhile(partial(in_turn, self._last), daemon=False)
+            self._last = over
         return future
 
     def wait(self) -> None:

@@ -204,7 +204,8 @@ class Patching:
         staged, self._staged = self._staged, None
         assert staged is not None
         with channel.together() as ballot:
-            is_same = now.dst.memory.addresses == staged.run.dst.memory.addresses
+            found, expected = now.dst.memory, staged.run.dst.memory
+            is_same = found.addresses == expected.addresses and found.strided == expected.strided
             if self._is_spoilt or not (is_same and staged.samples and not staged.samples.changed()):
                 ballot.vote("spoilt", True)
         if ballot.values("spoilt", bool):

@@ -88,7 +88,12 @@ _flattened = WeakKeyDictionary()
 def left_behind() -> set[tuple[int, int]]:
     """The places in flat buffers whose parameters have been given other storage, or replaced."""
     found = set()
-    for module, (_, places) in list(_flattened.items()):
+    # Other threads flatten and drop modules, and `keyrefs` copies the table in one step.
+    for reference in _flattened.keyrefs():
+        module = reference()
+        if module is None:
+            continue
+        _, places = _flattened[module]
         now = dict(module.named_parameters(remove_duplicate=False))
         for name, place in places.items():
             is_plain = name in now and type(now[name].data) is Tensor

@@ -7,8 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,6 +15,21 @@ from filelock import FileLock
 
 SOURCES = Path(__file__).parents[2] / "csrc"
 _LOCK_SECONDS = 600
+_LONGEST_COMPLAINT = 2000
+_BUILDER = """
+import sys
+from torch.utils import cpp_extension
+
+source, folder, *flags = sys.argv[1:]
+cpp_extension.load(
+    "pydist_kernels",
+    [source],
+    extra_cuda_cflags=flags,
+    extra_ldflags=["-L."],
+    build_directory=folder,
+    is_python_module=False,
+)
+"""
 
 
 def find_toolkit() -> Path | None:
@@ -65,22 +79,7 @@ def build(architectures: Sequence[int]) -> Path:
     return library
 
 
-@contextmanager
-def _tools(toolkit: Path, ninja: str) -> Iterator[None]:
-    from torch.utils import cpp_extension
-
-    home, path = cpp_extension.CUDA_HOME, os.environ.get("PATH", os.defpath)
-    cpp_extension.CUDA_HOME = str(toolkit)
-    os.environ["PATH"] = os.pathsep.join([path, str(Path(ninja).parent)])
-    try:
-        yield
-    finally:
-        cpp_extension.CUDA_HOME, os.environ["PATH"] = home, path
-
-
 def _compile(folder: Path, flags: list[str]) -> Path:
-    from torch.utils import cpp_extension
-
     toolkit, ninja = find_toolkit(), find_ninja()
     if toolkit is None or ninja is None:
         raise FileNotFoundError(f"{'ninja' if toolkit else 'nvcc'} was not found")
@@ -88,13 +87,14 @@ def _compile(folder: Path, flags: list[str]) -> Path:
     runtime = next(toolkit.glob("lib*/libcudart.so.*"), None)
     if runtime:
         (folder / "libcudart.so").symlink_to(runtime)
-    with _tools(toolkit, ninja):
-        cpp_extension.load(
-            "pydist_kernels",
-            [str(SOURCES / "copy.cu")],
-            extra_cuda_cflags=flags,
-            extra_ldflags=["-L."],
-            build_directory=str(folder),
-            is_python_module=False,
-        )
+    # torch finds its tools through the environment, so it builds in a process that has its own.
+    environment = os.environ | {
+        "CUDA_HOME": str(toolkit),
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(ninja).parent)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
+    }
+    command = [sys.executable, "-P", "-c", _BUILDER, str(SOURCES / "copy.cu"), str(folder), *flags]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr[-_LONGEST_COMPLAINT:].strip())
     return next(folder.glob("pydist_kernels*.so"))

@@ -62,7 +62,8 @@ def check_plain(tensor: object, name: str) -> Tensor:
         if tensor.is_meta:
             raise PydistError(f"{name} is on meta; give it storage with materialize_meta")
         raise PydistError(
-            f"the storage of {name} has been freed; load or allocate it first, or pass the module"
+            f"the storage of {name} has been freed, or is too small for it; "
+            "load or allocate it first, or pass the module"
         )
     return tensor
 
@@ -150,7 +151,8 @@ class Memory:
             buffer, offset = self.spans.members.rows[member, :2].tolist()
             return self.bytes(buffer)[offset:]
         if index not in self._bytes:
-            if self.storages and (storage := self.storages[index]) and self.sizes_bytes[index]:
+            storage = self.storages[index] if self.storages else None
+            if storage is not None and self.sizes_bytes[index]:
                 offset, size = self.addresses[index] - storage.data_ptr(), self.sizes_bytes[index]
                 self._bytes[index] = _bytes_in(storage, offset, size)
             else:

@@ -1,62 +1,143 @@
 """Keeps storages from being freed in place, as offloading does, while another thread uses them.
 
-A reference does not prevent that, and torch has no lock for it. So while anything is pinned, two
-methods of `UntypedStorage` are wrapped: shrinking is put off until the last pin has gone, and other
-moves are refused. Pinning costs the same for any number of storages.
+A reference does not prevent that, and torch has no lock for it. So while anything is pinned, the
+methods that move a storage's memory are wrapped. They leave storages that are not pinned as they
+would be, and pinning costs the same for any number of storages.
+
+To shrink a pinned storage is put off until its last pin has gone. Meanwhile the storage reports the
+size that it was asked to take, because code such as FSDP's allocates only a storage that it finds
+empty. Any other move is refused.
 """
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import cached_property
-from unittest import mock
+from typing import Any
 
-from torch import UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage
 
 from pydist.core.errors import PydistError
 
+_REFUSAL = "a started sync holds this storage, so it cannot move; call wait() first"
+
 _lock = threading.RLock()
 _pins: list["Pin"] = []
-_wanted_bytes: dict[int, tuple[UntypedStorage, int]] = {}
-"""The sizes that pinned storages have been asked to take, by id."""
-_wrapping = ExitStack()
-_REFUSAL = "a started sync holds this storage, so it cannot move; call wait() first"
+_resized: dict[int, "_Resized"] = {}
+"""The pinned storages that have been asked to take another size, by id."""
+_shadowed: dict[tuple[type, str], Any] = {}
+"""What each class had under a name that is now wrapped, or None if it inherited the method."""
+
+
+class _Resized(UntypedStorage):
+    """The class of a pinned storage while it has more memory than its owner has asked for."""
+
+    wanted_bytes: int
+
+    def nbytes(self) -> int:
+        return self.wanted_bytes
+
+    def size(self) -> int:
+        return self.wanted_bytes
+
+    def __len__(self) -> int:
+        return self.wanted_bytes
+
+
+def _held_bytes(storage: UntypedStorage) -> int:
+    return UntypedStorage.nbytes(storage)
 
 
 def _is_pinned(storage: UntypedStorage) -> bool:
-    return any(id(storage) in pin.places for pin in _pins)
+    return any(id(storage) in pin.places for pin in list(_pins))
+
+
+def _put_off_resize(storage: Any, nbytes: int) -> None:
+    if nbytes > _held_bytes(storage):
+        raise PydistError(_REFUSAL)
+    if id(storage) not in _resized and nbytes == _held_bytes(storage):
+        return
+    storage.wanted_bytes = nbytes
+    storage.__class__ = _Resized
+    _resized[id(storage)] = storage
+
+
+def _resize_now(storage: Any) -> None:
+    wanted_bytes = storage.wanted_bytes
+    storage.__class__ = UntypedStorage
+    del storage.wanted_bytes
+    if wanted_bytes != storage.nbytes():
+        storage.resize_(wanted_bytes)
+
+
+def _make_room(tensor: Tensor, numel: int) -> None:
+    """A tensor that is resized past the end of its storage resizes that storage too."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return
+    if tensor.layout != torch.strided or not numel:
+        return
+    storage = tensor.untyped_storage()
+    end_bytes = (tensor.storage_offset() + numel) * tensor.itemsize
+    if end_bytes > storage.nbytes() and _is_pinned(storage):
+        _put_off_resize(storage, int(end_bytes))
 
 
 def _wrap() -> None:
-    resize, share = UntypedStorage.resize_, UntypedStorage.share_memory_
+    resize_storage, share_storage = UntypedStorage.resize_, UntypedStorage.share_memory_
+    resize_tensor, resize_tensor_as = Tensor.resize_, Tensor.resize_as_
 
-    def resize_(storage: UntypedStorage, nbytes: int) -> object:
+    def storage_resize_(storage: UntypedStorage, nbytes: int) -> object:
         with _lock:
-            if not _is_pinned(storage):
-                return resize(storage, nbytes)
-            if nbytes > storage.nbytes():
-                raise PydistError(_REFUSAL)
-            _wanted_bytes[id(storage)] = storage, nbytes
+            if not (_is_pinned(storage) and storage.resizable()):
+                return resize_storage(storage, nbytes)
+            _put_off_resize(storage, nbytes)
             return storage
 
-    def share_memory_(storage: UntypedStorage) -> object:
+    def storage_share_memory_(storage: UntypedStorage) -> object:
         with _lock:
             if _is_pinned(storage) and not storage.is_shared():
                 raise PydistError(_REFUSAL)
-            return share(storage)
+            return share_storage(storage)
 
-    _wrapping.enter_context(
-        mock.patch.multiple(UntypedStorage, resize_=resize_, share_memory_=share_memory_)
-    )
+    def tensor_resize_(tensor: Tensor, *size: Any, **options: Any) -> Tensor:
+        resized = resize_tensor(torch.empty(0, device="meta"), *size, **options)
+        with _lock:
+            _make_room(tensor, resized.numel())
+            return resize_tensor(tensor, *size, **options)
+
+    def tensor_resize_as_(tensor: Tensor, the_template: Tensor, **options: Any) -> Tensor:
+        with _lock:
+            _make_room(tensor, the_template.numel())
+            return resize_tensor_as(tensor, the_template, **options)
+
+    wrappers: dict[tuple[type, str], object] = {
+        (UntypedStorage, "resize_"): storage_resize_,
+        (UntypedStorage, "share_memory_"): storage_share_memory_,
+        (Tensor, "resize_"): tensor_resize_,
+        (Tensor, "resize_as_"): tensor_resize_as_,
+    }
+    for (owner, name), wrapper in wrappers.items():
+        _shadowed[owner, name] = vars(owner).get(name)
+        setattr(owner, name, wrapper)
+
+
+def _unwrap() -> None:
+    while _shadowed:
+        (owner, name), original = _shadowed.popitem()
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 class Pin:
     def __init__(self, storages: Sequence[UntypedStorage]) -> None:
         self.storages = storages
         with _lock:
-            if not _pins:
-                _wrap()
+            # The garbage collector may release another pin at any moment, so this one counts first.
             _pins.append(self)
+            if not _shadowed:
+                _wrap()
 
     @cached_property
     def places(self) -> dict[int, int]:
@@ -64,16 +145,15 @@ class Pin:
         return dict(zip(map(id, self.storages), range(len(self.storages)), strict=True))
 
     def resized(self) -> list[int]:
-        """The positions of those of which that has been asked."""
+        """The positions of the storages that have been asked to take another size."""
         with _lock:
-            return sorted(self.places[key] for key in _wanted_bytes if key in self.places)
+            return sorted(self.places[key] for key in list(_resized) if key in self.places)
 
     def release(self) -> None:
         with _lock:
             _pins.remove(self)
             if not _pins:
-                _wrapping.close()
-            for storage, nbytes in [x for x in _wanted_bytes.values() if not _is_pinned(x[0])]:
-                del _wanted_bytes[id(storage)]
-                if storage.resizable():
-                    storage.resize_(nbytes)
+                _unwrap()
+            for key, storage in _resized.copy().items():
+                if not _is_pinned(storage) and _resized.pop(key, None) is not None:
+                    _resize_now(storage)

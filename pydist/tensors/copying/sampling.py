@@ -1,5 +1,6 @@
 """Tells that tensors have been replaced or wiped, from a few bytes of each."""
 
+import math
 import weakref
 
 import numpy as np
@@ -9,19 +10,28 @@ from torch import Tensor
 from pydist.core.dtypes import CODES
 from pydist.core.geometry.views import Ints, Views
 from pydist.tensors.copying.memory import Memory
-from pydist.tensors.copying.spans import Spans
+from pydist.tensors.copying.spans import Spans, Strided
 from pydist.tensors.copying.table import Table, has_engine
 
 _SAMPLES, _SAMPLE_BYTES = 3, 32
 
 
+def _has_gaps(strided: Strided, span_bytes: int) -> bool:
+    """False for a tensor that is only transposed or permuted."""
+    dims = zip(strided.shape, strided.strides_bytes, strict=True)
+    least_stride = min((stride for size, stride in dims if size > 1), default=0)
+    return math.prod(strided.shape) * least_stride != span_bytes
+
+
 class _Sampler:
-    """Reads a few bytes from the start, the middle and the end of each contiguous buffer."""
+    """Reads a few bytes from the start, the middle and the end of each buffer that has no gaps."""
 
     def __init__(self, spans: Spans) -> None:
         self._tables: list[tuple[torch.device, Ints, Table]] = []
         (devices, numbers), sizes = spans.device_numbers, spans.sizes.astype(np.int64)
-        sizes[list(spans.strided)] = 0
+        for buffer, strided in spans.strided.items():
+            if _has_gaps(strided, sizes[buffer]):  # Those may hold another tensor, which changes.
+                sizes[buffer] = 0
         for number, device in enumerate(devices):
             buffers = np.flatnonzero((numbers == number) & (sizes > 0)).repeat(_SAMPLES)
             if len(buffers) and has_engine(device):

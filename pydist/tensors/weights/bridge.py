@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.config import with_real_floats
 from pydist.core.models.spec import ModelSpec
+from pydist.tensors.patching import replaced_in_this_thread
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import PLUS_ONE
 from pydist.tensors.weights.tracing import needing_values, trace
@@ -68,7 +68,7 @@ def _each_rank_for_itself() -> Iterator[None]:
     }
     with ExitStack() as stack:
         for name, value in changes.items():
-            stack.enter_context(mock.patch.object(MegatronParamMapping, name, value))
+            stack.enter_context(replaced_in_this_thread(MegatronParamMapping, name, value))
         yield
 
 

@@ -1,16 +1,16 @@
 """What a layout expects of a rank's tensors, and the check of them on every run.
 
 There may be tens of thousands. A repeated run only compares them with the tensors that were last
-found right, by their addresses and by the guards with which torch.compile does the same.
+found right: by their addresses, by the sizes of their storages, and by the guards with which
+torch.compile does the same.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import repeat
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,6 +27,8 @@ from pydist.tensors.weights.dtensor import cuts_of
 
 _ENTRIES = dict[str, Any]
 """Its methods read an OrderedDict too, and look no key up."""
+_BATCH_SIZE = 256
+"""A batch stays in the processor's cache from one comparison to the next, which halves the time."""
 _window = lru_cache(maxsize=1024)(placed_window)
 
 
@@ -34,8 +36,36 @@ def local_tensor(value: Any) -> Any:
     return value._local_tensor if isinstance(value, DTensor) else value
 
 
-def _placing(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return [(int(x.storage_offset()), x.untyped_storage().nbytes()) for x in tensors]
+def _offsets(tensors: Sequence[Tensor]) -> list[int]:
+    return [int(tensor.storage_offset()) for tensor in tensors]
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(len, map(Tensor.untyped_storage, tensors)))
+
+
+class _Batch(NamedTuple):
+    """What was found of some consecutive tensors."""
+
+    guards: TensorGuards
+    """Of types, dtypes, devices, shapes and strides, and of whatever changes dispatch."""
+    storage_sizes: list[int]
+    """In bytes. A storage that is freed and made again, smaller, often has the same address."""
+    offsets: list[int]
+    addresses: list[int]
+
+
+def _in_batches(tensors: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (tensors[at : at + _BATCH_SIZE] for at in range(0, len(tensors), _BATCH_SIZE))
+
+
+def _batch_of(tensors: Sequence[Tensor]) -> _Batch:
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return _Batch(guards, _storage_sizes(tensors), _offsets(tensors), _addresses(tensors))
 
 
 @dataclass(eq=False)
@@ -44,23 +74,29 @@ class Checked:
 
     indices: Sequence[int]
     has_dtensors: bool
-    guards: TensorGuards
-    """Of types, dtypes, devices, shapes and strides, and of whatever changes dispatch."""
-    placing: list[tuple[int, int]]
-    addresses: list[int]
+    batches: list[_Batch]
     spans: Spans | None = None
     owned: list[int] | None = None
     """Their ids, when a module's own tensors were found to be these."""
 
-    def again(self, tensors: list[Any]) -> "Checked | None":
+    def again(self, values: list[Any]) -> "Checked | None":
         """This one or, if the tensors have only moved, another. Else they need a full check."""
-        with suppress(TypeError):
-            if self.guards.check(*tensors):
-                if (addresses := list(map(Tensor.data_ptr, tensors))) == self.addresses:
-                    return self
-                if _placing(tensors) == self.placing:
-                    return replace(self, addresses=addresses, spans=None, owned=None)
-        return None
+        batches, has_moved = [], False
+        for batch, tensors in zip(self.batches, _in_batches(values), strict=True):
+            try:
+                is_alike = batch.guards.check(*tensors)
+            except TypeError:  # One of them is no tensor.
+                return None
+            if not is_alike or _storage_sizes(tensors) != batch.storage_sizes:
+                return None
+            addresses = _addresses(tensors)
+            if addresses != batch.addresses:
+                if _offsets(tensors) != batch.offsets:
+                    return None
+                has_moved = True
+                batch = batch._replace(addresses=addresses)
+            batches.append(batch)
+        return replace(self, batches=batches, spans=None, owned=None) if has_moved else self
 
 
 class Expected:
@@ -136,13 +172,8 @@ class Expected:
             tensors = list(map(self._placed, values, indices, repeat(side), names))
         if not (checked := last and last.again(tensors)):
             tensors = list(map(self.check_one, values, indices, repeat(side), names))
-            checked = Checked(
-                indices,
-                any(map(is_not, tensors, values)),
-                TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
-                _placing(tensors),
-                list(map(Tensor.data_ptr, tensors)),
-            )
+            has_dtensors = any(map(is_not, tensors, values))
+            checked = Checked(indices, has_dtensors, list(map(_batch_of, _in_batches(tensors))))
         self._last = checked
         return tensors, checked
 

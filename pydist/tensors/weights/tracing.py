@@ -1,7 +1,6 @@
 """Watches one rank's loader, and reads the pieces off what it wrote."""
 
 import copy
-import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -195,19 +194,6 @@ def _check_nothing_escapes(
             )
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A trace makes millions of small objects and frees few, so looking for cycles is wasted."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
 def trace(weights: Weights, load: Loader, model: ModelSpec, kept: ModelSpec) -> Holding:
     """`load` is fed all of `model`, and `kept` is the part of it that is not skipped."""
     roots = [x for x in (weights, getattr(load, "__self__", None)) if isinstance(x, nn.Module)]

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pydist.core.errors import PydistError
 from pydist.core.models.config import check_sizes, with_real_floats
 from pydist.tensors.weights.modules import class_of
+from pydist.tensors.weights.own_settings import OwnGenerator, own_default_dtype
 
 
 def config_to_save(module: Any) -> Any:
@@ -27,6 +29,19 @@ def config_to_save(module: Any) -> Any:
 def saved_config_of(module: Any) -> dict[str, Any]:
     values: dict[str, Any] = json.loads(config_to_save(module).to_json_string())
     return values
+
+
+def _built_on_meta(kind: Any, config: Any) -> Any:
+    """transformers sets torch's default dtype while it builds, which other threads must not see."""
+    with torch.device("meta"), OwnGenerator(seed=0):
+        with own_default_dtype():
+            module = kind._from_config(config)
+        # A few old models call `torch.Tensor(size)`, which ignores every mode, and so shows by not
+        # being on meta. Only the real default dtype gives such a tensor its own.
+        tensors = (value for value in module.state_dict().values() if isinstance(value, Tensor))
+        if any(tensor.is_floating_point() and not tensor.is_meta for tensor in tensors):
+            return kind._from_config(config)
+    return module
 
 
 def module_for(values: Mapping[str, Any], like: Any = None) -> Any:
@@ -49,7 +64,6 @@ def module_for(values: Mapping[str, Any], like: Any = None) -> Any:
         if kind is None:
             causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             kind = (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            return kind._from_config(config)
+        return _built_on_meta(kind, config)
     except Exception as error:  # A constructor may raise anything.
         raise PydistError(f"transformers cannot build this {name}: {error}") from error

@@ -1,12 +1,10 @@
 """Asks transformers how a model's stored tensors become its live ones, by tracing its loader."""
 
 import copy
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,9 +13,14 @@ from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.models.converted import Source
+from pydist.tensors.patching import replaced_in_this_thread
 from pydist.tensors.weights.ledger import key_of
 from pydist.tensors.weights.modules import skeleton_of
+from pydist.tensors.weights.own_settings import OwnGenerator
 from pydist.tensors.weights.tracer import Tracer
+
+_ON_META_IN_THIS_THREAD = {"": "meta", "no module has this name": "disk"}
+"""A device map. The loader uses no threads, which a trace would not see, if it has a disk in it."""
 
 
 class Naming(NamedTuple):
@@ -34,16 +37,14 @@ def _default_conversions(twin: Any) -> list[Any]:
 
 
 @contextmanager
-def _in_this_thread_and_quietly() -> Iterator[None]:
+def _without_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 
-    set_hook = getattr(logging, "set_tqdm_hook", lambda _: None)
-    previous = set_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), torch.no_grad():
-            yield
-    finally:
-        set_hook(previous)
+    def no_bar(_: object, *arguments: Any, **options: Any) -> object:
+        return logging.EmptyTqdm(*arguments, **options)
+
+    with replaced_in_this_thread(type(logging.tqdm), "__call__", no_bar):
+        yield
 
 
 def _unsure(conversions: list[Any], sources: Mapping[str, tuple[Source, ...]]) -> list[str]:
@@ -68,9 +69,11 @@ def trace_loading(module: Any, stored: Headers, conversions: list[Any] | None = 
     # This loader replaces parameters, so it is given a skeleton.
     twin, tracer = skeleton_of(module), Tracer()
     conversions = _default_conversions(twin) if conversions is None else copy.deepcopy(conversions)
-    settings = LoadStateDictConfig(weight_mapping=conversions, device_map={"": "meta"})
+    settings = LoadStateDictConfig(
+        weight_mapping=conversions, device_map=dict(_ON_META_IN_THIS_THREAD)
+    )
     tensors = {n: tracer.source(n, shape, getattr(torch, d)) for n, (shape, d) in stored.items()}
-    with _in_this_thread_and_quietly(), tracer:
+    with _without_progress_bars(), torch.no_grad(), tracer:
         report, _ = convert_and_load_state_dict_in_model(twin, tensors, settings)
     for name, given, wanted in sorted(report.mismatched_keys):
         raise PydistError(f"{name} has shape {tuple(given)}, but the model says {tuple(wanted)}")
@@ -144,8 +147,7 @@ def initial_values(module: Any, names: Collection[str]) -> dict[str, Tensor]:
             setattr(owner, leaf, blank)
             blanks[name] = owner, leaf, blank, blank._version
         # Every rank must draw the same numbers, and the caller's own must not change.
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(0)
+        with OwnGenerator(seed=0), torch.device("cpu"):
             twin.initialize_weights()
     return {
         name: value.detach()

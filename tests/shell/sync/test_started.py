@@ -129,7 +129,7 @@ def test_storages_are_held_until_wait():
             move()
     storage.resize_(0)
     source.bias.data = torch.zeros(64)
-    assert (storage.nbytes(), bias() is None) == (64 * 256 * 4, False)
+    assert (storage.nbytes(), storage.data_ptr() == 0, bias() is None) == (0, False, False)
     with pytest.raises(PydistError, match="given other storage"):
         started.wait()
     assert (storage.nbytes(), storage.resize_(1 << 20).nbytes()) == (0, 1 << 20)
