@@ -15,9 +15,18 @@ from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
 from pydist.core.models.spec import ModelSpec
-from pydist.engines.quantized.checkpoint import CALIBRATED, QuantizedCheckpoint, fp8_block
+from pydist.core.serving.calibration import Limit
+from pydist.engines.addresses import Addresses
+from pydist.engines.quantized.checkpoint import (
+    CALIBRATED,
+    OF_CACHE,
+    OF_INPUTS,
+    QuantizedCheckpoint,
+    fp8_block,
+)
 from pydist.engines.quantized.compression import Compression
 from pydist.shell.checkpoints.reading import model_of_config
+from pydist.tensors.weights.same_function import check_same_function
 from pydist.tensors.weights.tracing import needing_values, trace
 
 _SHAPING = (
@@ -34,6 +43,11 @@ _SHAPING = (
     "vocab_size",
 )
 """Loaders cut their share out of a tensor, and so may take one that is too large."""
+
+_SHOWN_BY_TENSORS = ("attention_bias", "mlp_bias", "qkv_bias", "num_hidden_layers")
+"""Settings whose difference the trace finds, and names by the very tensors."""
+_SET_FOR_POOLING = ("is_causal", "position_embedding_type")
+"""Settings that engines rewrite in an encoder's config, to say what its class does anyway."""
 
 
 @contextmanager
@@ -76,6 +90,8 @@ def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: 
 
 class ModuleReceiver(ABC):
     doubt: str | None = None
+    _own_settings: tuple[str, ...] = ()
+    """Settings that the engine chooses for itself, so that no config could make them agree."""
 
     def __init__(self, module: Any, model_config: Any, device: torch.device) -> None:
         self._module, self._model_config, self.device = module, model_config, device
@@ -86,6 +102,8 @@ class ModuleReceiver(ABC):
         """Where the weights were when those views were taken."""
         self._compression: Compression | None = None
         self._calibration: dict[str, Tensor] = {}
+        self._limits: list[Limit] = []
+        self._addresses = Addresses(module, device)
         self._traces = lru_cache(8)(self._trace)
 
     @abstractmethod
@@ -103,13 +121,75 @@ class ModuleReceiver(ABC):
     @abstractmethod
     def _has_head(self) -> bool: ...
 
-    def _refuse_other_model(self, model: ModelSpec) -> None:
+    @property
+    @abstractmethod
+    def _has_graphs(self) -> bool:
+        """Whether the engine replays CUDA graphs, which keep the addresses that they captured."""
+
+    @property
+    @abstractmethod
+    def _max_length(self) -> int:
+        """The longest sequence that the engine accepts."""
+
+    @property
+    @abstractmethod
+    def _quantizes_cache(self) -> bool:
+        """Whether the KV cache is held as codes, so that its scales count."""
+
+    @property
+    def _has_cache_scales_apart(self) -> bool:
+        """Whether the KV cache's scales came from another file than the checkpoint's."""
+        return False
+
+    @abstractmethod
+    def _inspect(self, model: ModelSpec) -> str | None:
+        """The engine's own part of `inspect`."""
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Bring the weights into the form that the loader knew."""
+
+    @abstractmethod
+    def _finish(self, written: Sequence[str]) -> None:
+        """Run the engine's steps after loading. They may move tensors."""
+
+    def _running_config(self) -> dict[str, Any]:
+        """The config by which the engine computes, with its user's overrides."""
+        config: dict[str, Any] = self._model_config.hf_config.to_dict()
+        return config
+
+    def inspect(
+        self, model: ModelSpec, configs: Sequence[str] = (), allow_different: Sequence[str] = ()
+    ) -> str | None:
+        self._refuse_other_sizes(model, allow_different)
+        allowed = [*allow_different, *_SHOWN_BY_TENSORS, *self._own_settings]
+        if not self._has_head:
+            allowed += _SET_FOR_POOLING
+        for config in configs:
+            check_same_function(
+                config,
+                self._running_config(),
+                sides=("the trainer", "the engine"),
+                allow_different=allowed,
+                max_length=self._max_length,
+            )
+        return self._inspect(model)
+
+    def _refuse_other_sizes(self, model: ModelSpec, allow_different: Sequence[str]) -> None:
         # As dicts, since a config whose layers differ raises when it is asked for one size.
-        ours = json.loads(model.config_json or "{}")
-        ours, theirs = ours.get("text_config") or ours, self._model_config.hf_text_config.to_dict()
+        trainers = json.loads(model.config_json or "{}")
+        trainers = trainers.get("text_config") or trainers
+        engines = self._model_config.hf_text_config.to_dict()
         for key in _SHAPING:
-            if None not in (pair := (ours.get(key), theirs.get(key))) and pair[0] != pair[1]:
-                raise PydistError(f"{key} is {pair[1]} there, and {pair[0]} on the trainer")
+            # An engine may run only the first layers. No other size can differ and be right.
+            if key == "num_hidden_layers" and key in allow_different:
+                continue
+            ours, theirs = trainers.get(key), engines.get(key)
+            if ours is not None and theirs is not None and ours != theirs:
+                raise PydistError(
+                    f"{key} is {theirs} there, and {ours} on the trainer; "
+                    "start the engine with the trainer's config"
+                )
 
     @property
     def _stored_quantization(self) -> dict[str, Any]:
@@ -121,13 +201,27 @@ class ModuleReceiver(ABC):
         return fp8_block(self._stored_quantization)
 
     def _study_checkpoint(self, model: ModelSpec, place: str) -> None:
-        if not (config := self._stored_quantization):
+        """Learn from the engine's files how to quantise new weights, and which scales stay."""
+        config = self._stored_quantization
+        if not config and not self._has_cache_scales_apart:
             return
         with self._as_loaded():
             own = QuantizedCheckpoint(self._module, place, self._model_config.revision)
-        if not self._block:
+        if config and not self._block:
             self._compression = own.compression(config, model, self._model_config.dtype)
-        self._calibration = own.calibration(model, self.device)
+        if config:
+            self._calibration = own.calibration(model, self.device)
+
+        input_scales = [name for name in self._calibration if OF_INPUTS.search(name)]
+        cache_scales: list[str] | None = [x for x in self._calibration if OF_CACHE.search(x)]
+        if self._has_cache_scales_apart:
+            cache_scales = None
+        if cache_scales != [] and not self._quantizes_cache:
+            cache_scales = []
+        self._limits = own.limits(model, input_scales, cache_scales)
+
+    def limits(self) -> Sequence[Limit]:
+        return self._limits
 
     def compressed(self, model: ModelSpec) -> ModelSpec | None:
         return self._compression.stored(model) if self._compression else None
@@ -206,14 +300,18 @@ class ModuleReceiver(ABC):
     def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
         self._load(tensors.items())
 
-    def _begin_loading(self) -> None:
-        """An engine holds a layer's tensors until it has them all, so the scales come first."""
+    def begin(self) -> None:
+        self._addresses.note()
+        self._begin()
         if self._compression:
             self._compression.forget()
+        # An engine holds a layer's tensors until it has them all, so the scales come first.
         if self._calibration:
             self.load(self._calibration)
 
-    def _forget_moved(self) -> None:
-        """Views would keep the memory that the weights have left."""
+    def finish(self, written: Sequence[str]) -> None:
+        self._finish(written)
+        self._addresses.restore(has_graphs=self._has_graphs)
+        # Views would keep the memory that the weights have left.
         if self._whereabouts(list(self._places)) != self._placed:
             self._places = {}

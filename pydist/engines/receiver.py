@@ -1,7 +1,7 @@
 """What a worker does with its model. Each kind of engine implements it, in a folder of its own."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
+from pydist.core.serving.calibration import Limit
 
 
 class Receiver(Protocol):
@@ -18,8 +19,16 @@ class Receiver(Protocol):
     doubt: str | None
     """Why its first update must be verified."""
 
-    def inspect(self, model: ModelSpec) -> str | None:
-        """Refuse what cannot be right. Returns why only its loader may write it, if that is so."""
+    def inspect(
+        self, model: ModelSpec, configs: Sequence[str] = (), allow_different: Sequence[str] = ()
+    ) -> str | None:
+        """Refuse what cannot be right. Returns why only its loader may write it, if that is so.
+
+        Args:
+            model: The tensors that the trainer would send.
+            configs: The JSON of each config by which the trainer's ranks compute.
+            allow_different: What the user has said may differ.
+        """
 
     def scheme(self) -> BlockFp8 | None: ...
 
@@ -56,3 +65,11 @@ class Receiver(Protocol):
     def load(self, tensors: Mapping[str, Tensor]) -> None: ...
 
     def finish(self, written: Sequence[str]) -> None: ...
+
+
+@runtime_checkable
+class Calibrated(Protocol):
+    """A receiver that may keep scales which were measured on other weights than the trainer's."""
+
+    def limits(self) -> Sequence[Limit]:
+        """How far new weights may be from those. `inspect` has been called."""

@@ -9,24 +9,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
+from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
+from pydist.core.serving.calibration import CALIBRATION, Limit, require_fit, watched
 from pydist.core.serving.orders import Invitation
-from pydist.engines.coverage import prove_compressed, trace_workers
+from pydist.core.serving.unused import Untrained
+from pydist.engines.coverage import (
+    Terms,
+    agree_on_tensors,
+    judging,
+    prove_compressed,
+    trace_workers,
+    without,
+)
 from pydist.engines.mirrors import Mirrors
-from pydist.engines.receiver import Receiver
+from pydist.engines.receiver import Calibrated, Receiver
+from pydist.engines.source import Source
 from pydist.shell.group import communicator
-from pydist.shell.group.channel import collective
+from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.connection import Connection
 from pydist.shell.group.devices import device_identity, get_current_device
 from pydist.shell.group.identity import host_identity
@@ -52,6 +65,21 @@ def _batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterato
         yield batch
 
 
+def _whole_layout(
+    model: ModelSpec, names: Sequence[str], workers: list[int], scheme: BlockFp8 | None
+) -> Layout:
+    """The layout in which every worker has those of the model's tensors, each of them whole."""
+    part = ModelSpec.from_shapes(
+        {name: model.shapes[name] for name in names},
+        dtypes={name: model.dtype_of(name) for name in names},
+    )
+    layout = TorchLayout(model=part, dp=len(workers), ranks=workers)
+    coded = sorted(set(names).intersection(scheme.only or ())) if scheme else []
+    return (
+        layout.quantized(scheme.model_copy(update={"only": coded})) if scheme and coded else layout
+    )
+
+
 def _free_bytes(device: torch.device, wanted: int) -> int:
     """Staging and NCCL cannot use what torch has cached, so that is given back if need be."""
     if (free := torch.cuda.mem_get_info(device)[0]) < wanted:
@@ -74,60 +102,111 @@ def _staging_that_fits(receiver: Receiver, wanted: int, nccl_bytes: int) -> int:
     return left * 3 // 4
 
 
+class _Meeting(NamedTuple):
+    """What the trainer's ranks and the workers have told one another on connecting."""
+
+    source: Layout
+    skipped: list[str]
+    configs: list[str]
+    """The JSON of each config by which the trainer computes."""
+    terms: Terms
+    hosts: tuple[str, ...]
+    devices: tuple[str, ...]
+    """Both by rank."""
+    workers: dict[int, str]
+    """Each worker's type of device, by its rank."""
+
+
+def _meet(
+    channel: Channel, invitation: Invitation, source: Source | None, device: torch.device
+) -> _Meeting:
+    """Collective. `source` is None on a worker."""
+    with channel.together() as ballot:
+        ballot.vote("place", (channel.rank, host_identity(), device_identity(device)))
+        if source is None:
+            ballot.vote("worker", (channel.rank, device.type))
+        else:
+            if channel.rank == 0:
+                ballot.vote("source", source.layout.to_json())
+                ballot.vote("skipped", source.skipped)
+            if config := source.live_config():
+                ballot.vote("config", config)
+            untrained = source.untrained()
+            ballot.vote("buffers", sorted(untrained.buffers))
+            ballot.vote("frozen", sorted(untrained.frozen))
+    with channel.together():
+        layout = Layout.from_json(ballot.tally("source", str)[0])
+
+    _, hosts, devices = zip(*ballot.values("place", tuple[int, str, str]), strict=True)
+    configs = ballot.values("config", str)
+    if not configs and layout.model.config_json:
+        configs = [layout.model.config_json]
+    untrained = Untrained(
+        buffers=set[str]().union(*ballot.values("buffers", list[str])),
+        frozen=set[str]().union(*ballot.values("frozen", list[str])),
+    )
+    return _Meeting(
+        source=layout,
+        skipped=ballot.tally("skipped", list[str])[0],
+        configs=configs,
+        terms=Terms(untrained, invitation.allow_different),
+        hosts=hosts,
+        devices=devices,
+        workers=dict(ballot.values("worker", tuple[int, str])),
+    )
+
+
 class EngineSync:
+    """One connection between a trainer and some engines' workers, with its plans."""
+
     def __init__(
         self,
         connection: Connection,
         invitation: Invitation,
-        source: Layout | None,
+        source: Source | None,
         receiver: Receiver | None,
     ) -> None:
         """Collective. The trainer's ranks give `source`, and the workers `receiver`."""
-        self._connection, self._receiver = connection, receiver
+        self._connection = connection
+        self._source = source
+        self._receiver = receiver
         self.has_begun = False
         """Whether the last run got as far as writing."""
-        self._runs, staging_bytes, self._wanted_bytes = 0, invitation.staging_bytes, 0
+        self._runs = 0
+        self._wanted_bytes = 0
+        """How much of a worker's GPU a run wants to be free."""
+
         device = receiver.device if receiver else get_current_device()
         with collective(connection, "connect_engines") as channel:
-            with channel.together() as ballot:
-                if source is not None and channel.rank == 0:
-                    ballot.vote("source", source.to_json())
-                ballot.vote("place", (channel.rank, host_identity(), device_identity(device)))
-                if receiver:
-                    ballot.vote("worker", (channel.rank, device.type))
-            _, hosts, devices = zip(*ballot.values("place", tuple[int, str, str]), strict=True)
-            workers = dict(ballot.values("worker", tuple[int, str]))
-            with channel.together() as answers:
-                source = Layout.from_json(ballot.tally("source", str)[0])
-                if receiver and (reason := receiver.inspect(source.model)):
-                    answers.vote("reason", reason)
-                if receiver and receiver.compressed(source.model):
-                    answers.vote("compresses", True)
-                if receiver and receiver.doubt:
-                    answers.vote("doubt", receiver.doubt)
-                if receiver and device.type == "cuda":
-                    has_engine(device)  # It builds the kernels now, and not in the first pause.
-                    nccl_bytes = communicator.MOST_BYTES * (len(set(hosts)) > 1)
-                    staging_bytes = _staging_that_fits(receiver, staging_bytes, nccl_bytes)
-                    self._wanted_bytes = staging_bytes + nccl_bytes
-            reasons, model = answers.values("reason", str), source.model
-            if reasons and not receiver:
-                spite = ", in spite of delta" * invitation.delta
-                warn(f"{reasons[0]}, so every tensor is sent whole{spite}", RuntimeWarning)
-            self._doubts = answers.values("doubt", str)
-            if self._doubts and not receiver:
-                warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
+            meeting = _meet(channel, invitation, source, device)
+            answers = self._inspect(channel, meeting)
+            staging_bytes = self._prepare_gpu(channel, meeting, invitation.staging_bytes)
+            model = agree_on_tensors(
+                channel, receiver, meeting.source.model, meeting.skipped, meeting.terms
+            )
+            slow_causes = answers.values("slow cause", str)
             traced = scheme = None
             if answers.values("compresses", bool):
-                prove_compressed(channel, receiver, model)
+                prove_compressed(channel, receiver, model, meeting.terms)
             else:
-                traced, scheme = trace_workers(channel, receiver, model, is_direct=not reasons)
-        self._has_gpus = set(workers.values()) != {"cpu"}
+                traced, scheme = trace_workers(
+                    channel, receiver, model, meeting.terms, is_direct=not slow_causes
+                )
+
+        self._limits = [limit for each in answers.values("limits", list[Limit]) for limit in each]
+        self._doubts = answers.values("doubt", str)
+        self._has_gpus = set(meeting.workers.values()) != {"cpu"}
+        if source and slow_causes:
+            spite = ", in spite of delta" if invitation.delta else ""
+            warn(f"{slow_causes[0]}, so every tensor is sent whole{spite}", RuntimeWarning)
+        if source and self._doubts:
+            warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
 
         def runner(dst: Layout) -> Runner:
-            only = None if dst.model.shapes == model.shapes else list(dst.model.shapes)
+            is_all = dst.model.shapes == meeting.source.model.shapes
+            only = None if is_all else list(dst.model.shapes)
             return Runner(
-                ReshardPlan(source, [dst], hosts, only, devices),
+                ReshardPlan(meeting.source, [dst], meeting.hosts, only, meeting.devices),
                 group=connection,
                 staging_bytes=staging_bytes,
                 timeout=timedelta(seconds=invitation.seconds),
@@ -141,14 +220,59 @@ class EngineSync:
         self._whole: list[tuple[Layout, Runner]] = []
         rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
         for names in _batches(model, rest, invitation.staging_bytes):
-            part = ModelSpec.from_shapes(
-                {name: model.shapes[name] for name in names},
-                dtypes={name: model.dtype_of(name) for name in names},
-            )
-            layout: Layout = TorchLayout(model=part, dp=len(workers), ranks=list(workers))
-            if scheme and (coded := sorted({*names} & {*(scheme.only or ())})):
-                layout = layout.quantized(scheme.model_copy(update={"only": coded}))
+            layout = _whole_layout(model, names, list(meeting.workers), scheme)
             self._whole.append((layout, runner(layout)))
+
+        # NCCL may take minutes to start, or to fail, and no engine is to be paused meanwhile.
+        if self._has_gpus and len(set(meeting.hosts)) > 1:
+            for sync in self._runners():
+                sync.start_nccl(source.device if source else device)
+
+    def _runners(self) -> list[Runner]:
+        direct = [self._direct] if self._direct else []
+        return direct + [sync for _, sync in self._whole]
+
+    def _inspect(self, channel: Channel, meeting: _Meeting) -> Ballot:
+        """Collective. Each worker judges the trainer's model, and votes on how to be written."""
+        receiver, allow_different = self._receiver, meeting.terms.allow_different
+        with judging(channel) as answers:
+            if receiver:
+                model = without(meeting.source.model, meeting.skipped)
+                if cause := receiver.inspect(model, meeting.configs, allow_different):
+                    answers.vote("slow cause", cause)
+                if receiver.compressed(model):
+                    answers.vote("compresses", True)
+                if receiver.doubt:
+                    answers.vote("doubt", receiver.doubt)
+                if isinstance(receiver, Calibrated) and CALIBRATION not in allow_different:
+                    answers.vote("limits", receiver.limits())
+        return answers
+
+    def _prepare_gpu(self, channel: Channel, meeting: _Meeting, staging_bytes: int) -> int:
+        """Collective. Returns how much staging this rank has room for."""
+        receiver = self._receiver
+        with channel.together():
+            if receiver and receiver.device.type == "cuda":
+                has_engine(
+                    receiver.device
+                )  # It builds the kernels now, and not in the first pause.
+                nccl_bytes = communicator.MOST_BYTES if len(set(meeting.hosts)) > 1 else 0
+                staging_bytes = _staging_that_fits(receiver, staging_bytes, nccl_bytes)
+                self._wanted_bytes = staging_bytes + nccl_bytes
+        return staging_bytes
+
+    def _require_scales_to_fit(self, tensors: Bound | None) -> None:
+        """Collective. Refuse weights that the workers' static scales were not calibrated for."""
+        sets = watched(self._limits)
+        with (
+            collective(self._connection, "Engines.update") as channel,
+            channel.together() as ballot,
+        ):
+            if self._source and tensors:
+                ballot.vote("magnitudes", self._source.magnitudes(tensors, sets))
+        by_rank = ballot.values("magnitudes", list[float])
+        largest = [max(parts) for parts in zip(*by_rank, strict=True)]
+        require_fit(self._limits, dict(zip(sets, largest, strict=True)))
 
     @property
     def is_settled(self) -> bool:
@@ -202,6 +326,8 @@ class EngineSync:
                 follows_first_half=True,
             )
 
+        if self._limits:
+            self._require_scales_to_fit(source)
         if receiver and self._wanted_bytes:
             _free_bytes(receiver.device, self._wanted_bytes)
         if self._direct:
@@ -229,6 +355,6 @@ class EngineSync:
         return joined(reports)
 
     def close(self) -> None:
-        for sync in filter(None, [self._direct, *(sync for _, sync in self._whole)]):
+        for sync in self._runners():
             sync.close()
         self._connection.close()

@@ -85,6 +85,25 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
         assert_serves(url, served)
 
 
+@pytest.mark.engines
+def test_a_version_that_computes_another_function_is_not_served(llamas, tmp_path):
+    url, place = llamas[0].url, tmp_path / "run"
+
+    def publish(version, **changes):
+        with pydist.Publisher(place, build("llama", 40 + version, **changes)) as publisher:
+            publisher.publish(version)
+
+    publish(1)
+    with following(place, url) as hear:
+        hear("serving version 1")
+        publish(2, rms_norm_eps=0.1)
+        hear("rms_norm_eps is 0.1 for the trainer")
+        assert_serves(url, build("llama", 41))
+        publish(3, use_cache=False)
+        hear("serving version 3")
+        assert_serves(url, build("llama", 43))
+
+
 @pytest.mark.wide
 def test_a_follower_outlasts_a_store_that_is_down(llamas, tmp_path, monkeypatch):
     url, model, place = llamas[0].url, build("llama", 22), "s3://bucket/run"

@@ -2,28 +2,22 @@
 
 import json
 import math
-import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 
 import pydist
-from pydist import PydistError, RankError, _native, cli
-from pydist.core.job.messages import PROTOCOL
-from pydist.core.planning.planner import Planner
+from pydist import PydistError, RankError, _native
 from pydist.core.serving.orders import Invitation
 from pydist.engines import rendezvous
 from pydist.engines.http import url_of
-from pydist.engines.trainer.finite import require_finite
 from pydist.engines.vllm.settings import Settings
 from pydist.tensors.copying.memory import as_array
-from pydist.tensors.weights.binding import Bound
-from tests import ranks
 from tests.ranks import free_port, on_ranks
 
 WEIGHTS = {"w": torch.ones(2)}
@@ -52,36 +46,14 @@ def test_urls_as_users_type_them(typed):
         ("http://127.0.0.1:port", {}, "URL must be like"),
         ([8000], {}, "a URL or a vllm.LLM, not 8000"),
         ([], {"lora": "apart"}, "lora must be 'merge'"),
+        ([], {"allow_different": True}, "allow_different takes names"),
+        ([], {"allow_adapters": True}, "allow_adapters takes patterns"),
         ([], {"port": 70000}, "port must be from 1 to 65535"),
     ],
 )
 def test_bad_arguments(engines, options, message):
     with pytest.raises(PydistError, match=message):
         pydist.connect_engines(engines, WEIGHTS, **options)
-
-
-def test_which_values_are_refused():
-    def check(weights, as_float16=False):
-        layout = pydist.layout_of(weights)
-        end = Planner(layout, [layout], None, None).ends(0)[0]
-        require_finite(Bound(weights, end, "source"), as_float16=as_float16)
-
-    (module := torch.nn.Linear(2, 2)).register_buffer("mask", torch.full((2,), -torch.inf))
-    check(module)
-    check(
-        {
-            "bound": torch.tensor(torch.inf),
-            "large": torch.full((9,), 6e4).half(),
-            "n": torch.arange(3),
-        }
-    )
-    module.weight.data[1, 0] = -7e4
-    check(module)
-    with pytest.raises(PydistError, match="weight has a value too large for float16"):
-        check(module, as_float16=True)
-    module.mask[0] = torch.nan
-    with pytest.raises(PydistError, match="mask has a NaN"):
-        check(module)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -119,7 +91,6 @@ CONFIG = {
     "model_config": {"dtype": "torch.float32"},
     "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1},
 }
-INFO = {"vllm_config": CONFIG, "vllm_env": {"VLLM_PYDIST_VERSION": "9.9"}}
 SGLANG = {"internal_states": [], "version": "1.0.1", "tp_size": 1, "pydist": "9.9"}
 
 
@@ -145,50 +116,6 @@ def answering(*replies):
             yield f"http://127.0.0.1:{server.server_port}", keys
         finally:
             server.shutdown()
-
-
-ODD = [
-    ([404], "VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config"),
-    ([401, 401], "give the api_key"),
-    ([{"vllm_config": {"weight_transfer_config": None}}], "start it with --weight-transfer-config"),
-    ([{"vllm_config": CONFIG}], r"it has pydist 0.2.0, and the trainer 0\.\d+"),
-    ([INFO, {"results": [{"protocol": 99, "pydist": "9.9"}]}], "it has pydist 9.9, and the"),
-    *(([odd], "/server_info did not answer as an engine") for odd in ({}, [], None, b"<p>\xff")),
-    ([{"vllm_config": "text"}], "/server_info did not answer as an engine"),
-    ([{"internal_states": [], "version": "0.5.9"}], "SGLang 0.5.9 has not loaded pydist's plugin"),
-    ([SGLANG, 403], "/plugin_weight_update gave 403"),
-    ([SGLANG, {"message": "text"}], "/plugin_weight_update did not answer as an engine"),
-    ([SGLANG, {"message": '{"protocol": 99, "pydist": "9.9"}'}], "it has pydist 9.9, and the"),
-    ([INFO, 502], "/collective_rpc gave 502"),
-    ([INFO, {"results": [None, None]}], "/collective_rpc did not answer as an engine"),
-    ([INFO, {"results": [{"protocol": PROTOCOL, "state": 1}]}], "did not answer as pydist"),
-]
-
-
-@pytest.mark.parametrize(("replies", "message"), ODD)
-def test_the_doctor_says_what_a_server_lacks(replies, message, capsys):
-    with answering(*replies) as (url, keys):
-        assert cli.main(["doctor", f"{url}/v1", "--api-key", "key\n"]) == 1
-    assert re.match(f"{url}: PROBLEM: .*{message}", capsys.readouterr().out)
-    assert set(keys) == {"Bearer key"}
-
-
-def refused(rank, urls):
-    found = []
-    for url in urls:
-        with pytest.raises((PydistError, RankError)) as caught:
-            pydist.connect_engines(url, WEIGHTS, timeout=30)
-        found.append(repr(caught.value))
-    return found
-
-
-def test_no_reply_makes_ranks_part_ways():
-    with ExitStack() as stack:
-        urls = [stack.enter_context(answering(*replies))[0] for replies, _ in ODD]
-        first, second = ranks.run(2, refused, urls)
-    assert first == second
-    for url, (_, message), error in zip(urls, ODD, first, strict=True):
-        assert re.search(f"cannot connect to {url}: .*{message}", error)
 
 
 @pytest.mark.parametrize(

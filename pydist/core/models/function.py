@@ -43,7 +43,7 @@ _INERT = re.compile(
     | ^(use_mambapy|use_associative_scan|reorder_and_upcast_attn)$
     # The longest input. Where rotary scaling depends on it, it is folded into that.
     | ^(max_position_embeddings|n_positions|n_ctx|seq_length|context_len(gth)?)$
-    | ^(model_max_length|max_seq_len|max_sequence_length)$
+    | ^(model_max_length|max_model_len|max_seq_len|max_sequence_length)$
     # Prediction layers only make drafts, which the model itself then verifies.
     | (^|_)(mtp|nextn)(_|$)
     """,
@@ -169,7 +169,7 @@ def refusal(found: list[Difference], sides: tuple[str, str]) -> PydistError:
 
 def settings_of(config: Mapping[str, Any], max_length: int | None = None) -> Settings:
     """The entries of a config that can change the model's output, each in one spelling."""
-    entries = _with_language_model_on_top(config)
+    entries = language_config(config)
     settings = _rotary_settings(entries)
     for key, value in _with_derived_values(entries, max_length).items():
         if _INERT.search(key) or key in _ROTARY_KEYS or key in settings:
@@ -182,7 +182,7 @@ def settings_of(config: Mapping[str, Any], max_length: int | None = None) -> Set
     return settings
 
 
-def _with_language_model_on_top(config: Mapping[str, Any]) -> dict[str, Any]:
+def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Lift a multimodal config's language part, so that it compares with a text-only config."""
     entries = {str(key): value for key, value in config.items()}
     for key in _LANGUAGE_PARTS:
@@ -192,7 +192,7 @@ def _with_language_model_on_top(config: Mapping[str, Any]) -> dict[str, Any]:
         # The language model reads only its own part, so copies at the top count for nothing.
         for stale in ("model_type", *_ROTARY_KEYS):
             entries.pop(stale, None)
-        entries |= _with_language_model_on_top(part)
+        entries |= language_config(part)
     return entries
 
 
@@ -212,6 +212,9 @@ def _with_derived_values(config: dict[str, Any], max_length: int | None) -> dict
     if entries.get("n_group") in (None, 1, entries.get("topk_group")) and "topk_group" in entries:
         # A router that keeps all of its groups is one with no groups.
         entries |= {"n_group": 1, "topk_group": 1}
+
+    if entries.get("use_bidirectional_attention") is True:
+        entries["is_causal"] = False
 
     # These two are folded into the rotary settings, where they count.
     entries.pop("original_max_position_embeddings", None)
@@ -288,7 +291,9 @@ def _one_rotation(parameters: Mapping[str, Any], config: Mapping[str, Any]) -> S
     if theta is not None:
         settings["rope_theta"] = theta
     fraction = scaling.pop("partial_rotary_factor", config.get("partial_rotary_factor"))
-    settings["partial_rotary_factor"] = 1.0 if fraction is None else fraction
+    if not config.get("rotary_dim"):
+        # Where a config gives the rotated width itself, engines work the fraction out from that.
+        settings["partial_rotary_factor"] = 1.0 if fraction is None else fraction
 
     older_kind = scaling.pop("type", "default")
     kind = _canonical(scaling.pop("rope_type", older_kind))
@@ -334,7 +339,7 @@ def _agree(name: str, ours: Any, theirs: Any) -> bool:
         return True
     if ours is None or theirs is None:
         # A size or a list that is None is worked out from the others. Any other None is "off".
-        is_derived = re.search(r"(_size|_dim|_heads|_types|n_inner|_config)$", name)
+        is_derived = re.search(r"(_size|_dim|_heads|_types|n_inner|_config|num_ln_.*)$", name)
         return is_derived is not None and not re.search("window|chunk", name)
     if isinstance(ours, list) and isinstance(theirs, list):
         # A list by layer may have further entries for prediction layers.

@@ -179,7 +179,7 @@ class Coordinator:
                     "that is meant, name them in allow_adapters= (--allow-adapter on the command "
                     "line)"
                 )
-                found[engine] = Fault(text, is_bad_input=True)
+                found[engine] = Fault(text, is_bad_input=True, is_unfit=True)
         return found
 
     def _may_change_base_of(self, adapter: str) -> bool:

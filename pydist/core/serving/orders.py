@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from pydantic import Field
+
 from pydist.core.job.messages import PROTOCOL
 from pydist.core.serving.labels import SentVersion
 from pydist.core.serving.states import State
@@ -22,7 +24,7 @@ class Invitation(Frozen):
 
     address: str
     port: int
-    token: str
+    token: str = Field(repr=False)
     world_size: int
     seconds: float
     staging_bytes: int

@@ -4,9 +4,18 @@ import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from pydist.core.errors import PydistError, RankError
 from pydist.core.serving.orders import Order, OrderName, Status
 
 T = TypeVar("T")
+
+
+class UnfitError(PydistError, RankError):
+    """An engine that this trainer's weights would make wrong, and that is left as it was.
+
+    It is bad input, since the user can mend it. It is also one engine's failure, after which the
+    others may have been updated. So handlers of either kind catch it.
+    """
 
 
 class WorkerName(NamedTuple):
@@ -36,6 +45,8 @@ class Fault(NamedTuple):
     """Those that are known to be at the root of it."""
     is_the_trainers: bool = False
     """Whether its weights were refused, as they would be for any engine."""
+    is_unfit: bool = False
+    """Whether it is an `UnfitError`."""
 
 
 class Outcome(NamedTuple):

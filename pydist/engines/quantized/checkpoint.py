@@ -16,14 +16,19 @@ from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import Stored
 from pydist.core.models.spec import ModelSpec
+from pydist.core.serving.calibration import Limit
 from pydist.engines.quantized.compression import Compression
 from pydist.engines.quantized.formats import format_of, method_of
+from pydist.engines.quantized.limits import CalibratedWeights
 from pydist.shell.checkpoints.folder import file_names, read_tensors, weights_file
 from pydist.shell.checkpoints.hub import local_path, locate
 from pydist.shell.checkpoints.mapping import mapped
 
 OF_INPUTS = re.compile(r"[._]input_(global_scale|scale|zero_point)$")
 CALIBRATED = re.compile(rf"{OF_INPUTS.pattern}|\.(q|k|v|kv|prob|output)_(scale|zero_point)$")
+OF_CACHE = re.compile(r"\.(k|v|kv)_scale$")
+_OF_SMOOTHING = re.compile(r"\.(pre_quant_scale|smooth_scale|smoother|act\.scales)$")
+"""Factors that an engine applies to activations, and that the stored weights undo."""
 
 
 def fp8_block(config: Mapping[str, Any]) -> Any:
@@ -49,20 +54,50 @@ class QuantizedCheckpoint:
         self._plain_leaves = _plain_leaves(module)
         self._fused = getattr(module, "packed_modules_mapping", {}).values()
         self._needed = [name for name, _ in module.named_parameters() if OF_INPUTS.search(name)]
+        self._smoothing = [x for x, _ in module.named_parameters() if _OF_SMOOTHING.search(x)]
+        # Gemma's norms, which other architectures borrow, multiply by one more than their weights.
+        is_centred = any(re.match("Gemma.*Norm", type(x).__name__) for x in module.modules())
+        self._norm_offset = 1.0 if is_centred else 0.0
         with suppress(PydistError):
             folder = local_path(place) or locate(place, weights=False, revision=revision)
             if file := weights_file(folder, file_names(folder), None):
                 self._stored = dict(read_tensors(file))
 
     def calibration(self, model: ModelSpec, device: torch.device) -> dict[str, Tensor]:
+        """The checkpoint's scales of activations and of the KV cache, which the trainer lacks."""
+        self._refuse_smoothing(model)
         found = {name: x for name, x in self._stored.items() if CALIBRATED.search(name)}
         if self._needed and not any(map(OF_INPUTS.search, found)):
             raise PydistError(
                 f"no trainer has its {some(self._needed)}, and {self._place} does not either"
             )
-        return {
-            n: x.to(device, copy=True) for n, x in mapped(found).items() if n not in model.shapes
-        }
+        kept = {name: x for name, x in mapped(found).items() if name not in model.shapes}
+        return {name: scale.to(device, copy=True) for name, scale in kept.items()}
+
+    def _refuse_smoothing(self, model: ModelSpec) -> None:
+        """Such factors would stay, and be applied to weights that no longer undo them."""
+        if not self._smoothing:
+            return
+        stored = {name: x for name, x in self._stored.items() if _OF_SMOOTHING.search(name)}
+        factors = {name: x for name, x in mapped(stored).items() if name not in model.shapes}
+        active = [name for name, factor in factors.items() if bool((factor != 1).any())]
+        if active:
+            raise PydistError(
+                f"it scales activations by {some(active)}, which only its checkpoint's weights "
+                "undo; serve a checkpoint that was quantised without smoothing"
+            )
+
+    def limits(
+        self, model: ModelSpec, input_scales: list[str], cache_scales: list[str] | None
+    ) -> list[Limit]:
+        """How far the trainer's weights may be from these, for those scales to fit.
+
+        `cache_scales` is None if every layer has some, from another file than the checkpoint's.
+        """
+        if not input_scales and cache_scales == []:
+            return []
+        weights = CalibratedWeights(self._stored, model, self._norm_offset)
+        return [*weights.limits_for_inputs(input_scales), *weights.limits_for_cache(cache_scales)]
 
     def compression(
         self, config: Mapping[str, Any], model: ModelSpec, dtype: torch.dtype

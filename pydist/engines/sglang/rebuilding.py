@@ -75,16 +75,6 @@ def _copy_back(states: Iterable[dict[str, Any]], results: Iterable[dict[str, Any
                 state[name] = result.get(name, old)
 
 
-@contextmanager
-def addresses_kept(model: Any) -> Iterator[None]:
-    """Weights that a loader derives from others are plain attributes, which it may bind anew."""
-    states = [vars(x) for x in model.modules() if any(map(torch.is_tensor, vars(x).values()))]
-    with restored(states):
-        yield
-        results = [dict(state) for state in states]
-    _copy_back(states, results)
-
-
 class Rebuilding:
     def __init__(self, model: Any, device: torch.device) -> None:
         self._layers = {path: x for path, x in model.named_modules() if _RECORD in vars(x)}

@@ -12,14 +12,15 @@ from itertools import product
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_exec, get_model
 from torch import Tensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
-from pydist.engines.coverage import trace_with_skips
+from pydist.engines.coverage import rejected_by, trace_with_skips, without
 from pydist.engines.module import ModuleReceiver, views_restored
-from pydist.engines.sglang.rebuilding import Rebuilding, addresses_kept
+from pydist.engines.sglang.rebuilding import Rebuilding
 from pydist.tensors.weights.ledger import key_of
 from pydist.tensors.weights.tracer import Tracer
 
@@ -33,6 +34,7 @@ class SglangReceiver(ModuleReceiver):
             "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
         )
         super().__init__(runner.model, runner.model_config, device)
+        self._runner = runner
         self._updater, self._sessions = runner.weight_updater, sessions
         self._deriving: dict[Any, bool] = {}
         """The modules whose `post_load_weights` the loader calls, and whether it says for what."""
@@ -43,13 +45,29 @@ class SglangReceiver(ModuleReceiver):
     def _has_head(self) -> bool:
         return bool(self._model_config.is_generation)
 
-    def inspect(self, model: ModelSpec) -> str | None:
-        self._refuse_other_model(model)
+    @property
+    def _has_graphs(self) -> bool:
+        return self.device.type != "cpu" and not get_exec().graph.disable_cuda_graph
+
+    @property
+    def _max_length(self) -> int:
+        return int(self._model_config.context_len)
+
+    @property
+    def _quantizes_cache(self) -> bool:
+        return bool(self._runner.kv_cache_dtype.itemsize == 1)
+
+    @property
+    def _has_cache_scales_apart(self) -> bool:
+        return get_model().quantization_param_path is not None
+
+    def _inspect(self, model: ModelSpec) -> str | None:
         if rejection := self._updater.load_rejection("an update"):
             raise PydistError(rejection)
         self._study_checkpoint(model, self._model_config.model_path)
         if self._rebuilding:
-            self._learn_sources(self._rebuilding, self.compressed(model) or model)
+            taken = without(model, rejected_by(self, model))
+            self._learn_sources(self._rebuilding, self.compressed(taken) or taken)
             method = self._model_config.quantization
             return f"its layers are made anew, because of its quantisation, {method}"
         if any(x.device != self.device for x in self._module.parameters() if x.numel()):
@@ -99,8 +117,7 @@ class SglangReceiver(ModuleReceiver):
 
     def _load_and_derive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Only now is the layer in the form that `post_load_weights` reads."""
-        keeping = addresses_kept(self._module) if self._deriving else nullcontext()
-        with keeping, self._updater.weight_scope():
+        with self._updater.weight_scope():
             self._module.load_weights(tensors)
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -126,7 +143,7 @@ class SglangReceiver(ModuleReceiver):
             raise PydistError("another update is open there; call /end_weight_update")
         return super().places(names)
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         with self._others():
             self._updater.begin_weight_update()
         if self._rebuilding:
@@ -136,16 +153,13 @@ class SglangReceiver(ModuleReceiver):
             scale, number = layer._parameters.get(name), getattr(layer, f"{name}_float", None)
             if scale is not None and number:
                 scale.data.fill_(number)
-        self._begin_loading()
 
-    def finish(self, written: Sequence[str]) -> None:
+    def _finish(self, written: Sequence[str]) -> None:
         with torch.no_grad(), self._updater.weight_scope():
             for module in () if self._rebuilding else self._deriving:
-                with addresses_kept(module):
-                    module.post_load_weights()
+                module.post_load_weights()
         if self._rebuilding and (unfinished := self._rebuilding.unfinished):
             raise PydistError(f"{some(unfinished)} did not get all of its tensors")
         with self._others():
             if failure := self._updater.end_weight_update(run_post_load=False):
                 raise PydistError(failure)
-        self._forget_moved()

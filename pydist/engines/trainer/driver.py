@@ -9,20 +9,29 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError, some
-from pydist.core.layouts.layout import Layout
 from pydist.core.planning.report import ReshardReport
 from pydist.core.serving.coordinator import Coordinator
 from pydist.core.serving.orders import Invitation, Order, OrderName, Status
-from pydist.core.serving.steps import Fault, Outcome, Step, Steps, WorkerName, in_users_terms
+from pydist.core.serving.steps import (
+    Fault,
+    Outcome,
+    Step,
+    Steps,
+    UnfitError,
+    WorkerName,
+    in_users_terms,
+)
 from pydist.engines import rendezvous
 from pydist.engines.client import EngineClient
+from pydist.engines.source import Source
 from pydist.engines.sync import EngineSync
 from pydist.engines.trainer.waiting import logger, telling_of_waits
 from pydist.shell.group.background import meanwhile
@@ -47,16 +56,18 @@ PHASES: dict[OrderName, tuple[str, str]] = {
 _MOST_SPARE_SECONDS = 4.0
 
 
-class Trainer(NamedTuple):
-    """All of it is the same on every rank."""
+@dataclass(frozen=True)
+class Trainer:
+    """The options of `connect_engines`, and where workers meet it. All ranks have the same."""
 
-    layout: Layout
     store: dist.TCPStore
-    secret: str
+    secret: str = field(repr=False)
     staging_bytes: int
     keep_mapped: bool
     delta: bool
     timeout: timedelta
+    allow_different: tuple[str, ...]
+    allow_adapters: tuple[str, ...]
 
     @property
     def spare_seconds(self) -> float:
@@ -92,11 +103,16 @@ class Tally:
 
 
 class Driver:
-    def __init__(self, trainer: Trainer, rank: int, size: int) -> None:
+    def __init__(self, trainer: Trainer, source: Source, rank: int, size: int) -> None:
+        self.source = source
         self.trainer, self._rank, self._size = trainer, rank, size
         name = rendezvous.signed(trainer.secret, "name")[:16]
         self.coordinator = Coordinator(
-            name, rank, logger.warning if rank == 0 else logger.info, stages=trainer.delta
+            name,
+            rank,
+            logger.warning if rank == 0 else logger.info,
+            stages=trainer.delta,
+            allow_adapters=trainer.allow_adapters,
         )
         self.clients: dict[str, EngineClient] = {}
         """Those of the engines that this rank gives orders."""
@@ -227,28 +243,41 @@ class Driver:
 
     def _attempt(self, step: Step, tally: Tally, call: Callable[[], object]) -> Fault | None:
         """This rank's part on the connection. After a failure, nobody is left waiting there."""
-        began, workers = time.monotonic(), self._workers[step.connection]
+        began = time.monotonic()
         try:
             with collecting_warnings() as told:
                 call()
         except Exception as error:
             if sync := self._syncs.pop(step.connection, None):
                 sync.close()
-            ranks = [rank - self._size for rank in getattr(error, "ranks", ())]
-            engines = tuple(workers[rank].engine for rank in ranks if 0 <= rank < len(workers))
-            is_bad_input = isinstance(error, PydistError)
-            is_refused = is_bad_input or (bool(ranks) and not engines)
-            is_early = step.name != "join" and getattr(error, "destination", None) == "untouched"
-            text = str(error) if is_bad_input or isinstance(error, RankError) else repr(error)
-            is_late = time.monotonic() - began > 0.9 * self.trainer.patience_seconds
-            return Fault(
-                self._reworded(text, step), is_bad_input, is_late, engines, is_refused and is_early
-            )
+            return self._fault_of(error, step, time.monotonic() - began)
         names = some(step.orders)
         tally.warnings |= {
             f"{self._reworded(x, step)} (for {names})": its for x, its in told.items()
         }
         return None
+
+    def _fault_of(self, error: Exception, step: Step, seconds: float) -> Fault:
+        """An error of this rank's part in a step, which had lasted so long, as plain data."""
+        is_bad_input = isinstance(error, PydistError)
+        text = str(error) if is_bad_input or isinstance(error, RankError) else repr(error)
+        if isinstance(error, UnfitError):
+            # It does not say which engine of a group is unfit, so each is then tried alone.
+            return Fault(text, is_bad_input=True, is_unfit=True)
+
+        # On a connection, the workers' ranks follow the trainer's.
+        workers = self._workers[step.connection]
+        numbers = [rank - self._size for rank in getattr(error, "ranks", ())]
+        engines = tuple(workers[number].engine for number in numbers if 0 <= number < len(workers))
+        is_refused = is_bad_input or (bool(numbers) and not engines)
+        is_early = step.name != "join" and getattr(error, "destination", None) == "untouched"
+        return Fault(
+            self._reworded(text, step),
+            is_bad_input=is_bad_input,
+            timed_out=seconds > 0.9 * self.trainer.patience_seconds,
+            engines=engines,
+            is_the_trainers=is_refused and is_early,
+        )
 
     def _join(self, channel: Channel, step: Step, replies: _Replies, tally: Tally) -> Fault | None:
         trainer = self.trainer
@@ -261,6 +290,7 @@ class Driver:
             staging_bytes=trainer.staging_bytes,
             keep_mapped=trainer.keep_mapped,
             delta=trainer.delta,
+            allow_different=trainer.allow_different,
         )
         store, ranks = rendezvous.meeting_store(trainer.store, invitation), dict[str, list[int]]()
         for rank, worker in enumerate(step.workers, self._size):
@@ -286,9 +316,7 @@ class Driver:
         def connect() -> None:
             with ExitStack() as cleanup:
                 connection = cleanup.enter_context(rendezvous.enter(store, invitation, self._rank))
-                self._syncs[step.connection] = EngineSync(
-                    connection, invitation, trainer.layout, None
-                )
+                self._syncs[step.connection] = EngineSync(connection, invitation, self.source, None)
                 cleanup.pop_all()
 
         outcomes = self._share(channel, Outcome({}, self._attempt(step, tally, await_workers)))

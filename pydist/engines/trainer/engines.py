@@ -10,8 +10,10 @@ from pydist.core.errors import PydistError, RankError, some
 from pydist.core.planning.report import joined
 from pydist.core.planning.summary import in_units
 from pydist.core.serving.coordinator import Failure
+from pydist.core.serving.labels import checked_version
 from pydist.core.serving.orders import InFlight, Order, Version
-from pydist.engines.trainer.builtin import Engine, client_for, listed_engines
+from pydist.core.serving.steps import Fault, UnfitError
+from pydist.engines.trainer.builtin import ApiKey, Engine, client_for, listed_engines
 from pydist.engines.trainer.driver import PHASES, Driver, Tally
 from pydist.engines.trainer.reports import EngineStatus, UpdateReport
 from pydist.engines.trainer.waiting import logger, telling_of_waits
@@ -40,7 +42,7 @@ class Engines:
         driver: Driver,
         group: Group | None,
         model: ShardedModel,
-        api_key: str | None,
+        api_key: ApiKey,
     ) -> None:
         self._driver: Driver | None = driver
         self._model: ShardedModel | None = model
@@ -86,14 +88,16 @@ class Engines:
         """Bring every engine to the trainer's weights, and empty its caches. Collective.
 
         Args:
-            version: The same on all ranks. vLLM reports it as its `weight_version`.
+            version: The same on all ranks. Engines report it as their `weight_version`. It is an
+                int, or printable text of up to 256 characters. With none, they report a new label.
             in_flight: Running requests end on the old weights ("wait"), are cut short ("abort"),
                 or go on with the new ones ("keep").
             verify: As for `Resharder.run`.
 
         Raises:
             PydistError: This rank's input is bad, a weight has a NaN or an infinity, or the ranks
-                disagree. No engine was touched.
+                disagree. No engine was touched. An engine that these weights would make wrong
+                is refused by an error that is both this and a RankError.
             RankError: Another rank failed; or some engines did, and the rest are up to date. The
                 message names each, with its state. The next call tries them again.
 
@@ -155,21 +159,31 @@ class Engines:
         """All that can be refused before an engine is touched."""
         model = self._model
         assert model is not None
-        label = version if version is None or type(version) is int else str(version)
-        awaited, (in_flight, verify) = "the trainer's other ranks (phase: check)", options
+        in_flight, verify = options
+        awaited = "the trainer's other ranks (phase: check)"
         with (
             telling_of_waits(lambda: awaited, is_told=channel.rank < 2),
             model.checking(channel, bind, is_served=True) as (ballot, source),
         ):
-            if in_flight not in (modes := get_args(InFlight)):
+            modes = get_args(InFlight)
+            if in_flight not in modes:
                 raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
+            label = checked_version(version)
             ballot.vote("the version", None if label is None else str(label))
             ballot.vote("the options", f"{in_flight=}, {verify=}")
             ballot.vote("the Engines", driver.trainer.store.port)
             as_float16 = "float16" in driver.coordinator.dtypes
             model.require_finite(source, "no engine was updated", as_float16=as_float16)
+            if driver.source.has_thawed():
+                ballot.vote("thawed", True)
         for topic in ("the Engines", "the version", "the options"):
             ballot.require_same(topic)
+
+        if ballot.values("thawed", bool):
+            # An engine may go without a frozen parameter, and not without a trained one. So each
+            # connection is made, and proven, again.
+            driver.source.forget_thawed()
+            driver.coordinator.connections.clear()
         return source, Order(name="status", version=label, in_flight=in_flight, verify=bool(verify))
 
     def _update(
@@ -258,8 +272,7 @@ class Engines:
                     driver.clients[name] = client
             twins, failure = driver.run(channel, driver.coordinator.add([*new.values()]), tally)
             if failure:
-                kind = PydistError if failure[1].is_bad_input else RankError
-                raise kind(f"cannot connect to {failure[0]}: {failure[1].text}")
+                raise _connecting_error(*failure)
             undo.pop_all()
             self._names |= {engine: twins.get(name, name) for engine, name in new.items()}
 
@@ -301,11 +314,21 @@ class Engines:
         self.close()
 
 
+def _connecting_error(engine: str, fault: Fault) -> PydistError | RankError:
+    message = f"cannot connect to {engine}: {fault.text}"
+    if fault.is_unfit:
+        return UnfitError(message)
+    return PydistError(message) if fault.is_bad_input else RankError(message)
+
+
 def _error(failures: Mapping[str, Failure]) -> RankError:
-    lines = (
-        f"{x} was not updated, and {its.fate}: {its.fault.text}" for x, its in failures.items()
+    """The error of an update that some engines have missed."""
+    message = "\n".join(
+        f"{engine} was not updated, and {failure.fate}: {failure.fault.text}"
+        for engine, failure in failures.items()
     )
-    error = RankError("\n".join(lines))
+    is_refusal = any(failure.fault.is_unfit for failure in failures.values())
+    error = UnfitError(message) if is_refusal else RankError(message)
     if any(failure.may_be_changed for failure in failures.values()):
         error.destination = "partial"
     return error

@@ -19,7 +19,7 @@ from pydist.engines.trainer.engines import Engines
 from pydist.engines.trainer.waiting import logger
 from pydist.shell.checkpoints.published import Published
 from pydist.shell.checkpoints.reading import model_in
-from pydist.shell.group.channel import collective
+from pydist.shell.group.channel import Channel, collective
 from pydist.shell.stores.history import History
 from pydist.shell.stores.local_copy import LocalCopy
 from pydist.shell.stores.store import Store
@@ -29,23 +29,26 @@ _LONGEST_PAUSE_SECONDS = 10.0
 
 
 class _OwnTensors:
-    """This rank's tensors, each of them whole."""
+    """This rank's tensors, each of them whole, and the model that they are of."""
 
-    def __init__(self, history: History, manifest: Manifest, rank: int, size: int) -> None:
-        contents = Published.of(history, manifest)
-        self.copy = LocalCopy(history, headers := contents.headers or {})
-        whole = TorchLayout(model=model_in(contents, history.store.name))
+    def __init__(self, contents: Published, copy: LocalCopy, rank: int, size: int) -> None:
+        self.config = contents.config
+        self.copy = copy
+        headers = contents.headers or {}
+        whole = TorchLayout(model=model_in(contents, contents.history.store.name))
         scheme = scheme_in(contents.config or {})
         reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
+
+        # Each rank takes a run of the tensors, and the runs have about the same bytes.
         names = list(reading.names.items())
-        sizes = [len(self.copy.data(stored)) for _, stored in names]
+        sizes = [len(copy.data(stored)) for _, stored in names]
         bounds = partition_balanced(sizes, min(size, len(names)))
         shares = [dict(names[begin:end]) for begin, end in pairwise(bounds)]
-        tables = [{name: headers[stored] for name, stored in its.items()} for its in shares]
+        tables = [{name: headers[stored] for name, stored in share.items()} for share in shares]
         self.layout = spread_layout(reading.model, tables)
         own = shares[rank] if rank < len(shares) else {}
         self.stored = list(own.values())
-        self.weights = {name: self.copy.tensor(stored) for name, stored in own.items()}
+        self.weights = {name: copy.tensor(stored) for name, stored in own.items()}
 
 
 class Follower:
@@ -63,6 +66,30 @@ class Follower:
         self._manifest: Manifest | None = None
         """What all ranks hold. None while they are between two versions."""
         self._is_sent = False
+        self._anchor: str | None = None
+        """The folder of the last anchor whose config and tensors `_held` is known to have."""
+        self._is_renewed = False
+        """Whether `_held` has been replaced since the engines were connected to it."""
+        self._has_connected = False
+
+    def _tensors_for(self, manifest: Manifest, channel: Channel) -> _OwnTensors:
+        """The tensors that are held, or new ones if the version is of another config or model."""
+        held = self._held
+        anchor = self._history.from_anchor(manifest)[0].folder
+        if held and anchor == self._anchor:
+            return held
+
+        contents = Published.of(self._history, manifest)
+        headers = contents.headers or {}
+        if held is None or held.copy.headers != headers:
+            copy = LocalCopy(self._history, headers)
+        else:
+            copy = held.copy
+        if held is None or copy is not held.copy or held.config != contents.config:
+            held = _OwnTensors(contents, copy, channel.rank, channel.size)
+            self._is_renewed = True
+        self._held, self._anchor = held, anchor
+        return held
 
     def _read(self) -> None:
         with collective(None, _STEP) as channel:
@@ -75,19 +102,24 @@ class Follower:
             if self._manifest and self._manifest.folder == folder:
                 return
             self._manifest, self._is_sent = None, False
-            with channel.together():
+            with channel.together() as ballot:
                 self._history.refresh()
-                if (newest := self._history[number]).folder != folder:
+                newest = self._history[number]
+                if newest.folder != folder:
                     raise PydistError(f"{self._history.store.name} differs between the ranks")
-                self._held = self._held or _OwnTensors(
-                    self._history, newest, channel.rank, channel.size
-                )
-                self._held.copy.bring(self._held.stored, newest)
+                held = self._tensors_for(newest, channel)
+                held.copy.bring(held.stored, newest)
+                ballot.vote("renewed", self._is_renewed)
+        if any(ballot.values("renewed", bool)):
+            # Connecting again holds the engines against the new config.
+            self.close()
+            self._is_renewed = False
         self._manifest = newest
 
     def _feed(self, held: _OwnTensors, version: Manifest) -> bool:
         """Returns whether any engine needed it, as one does after a restart."""
         self._engines = self._engines or self._connect(held.weights, held.layout)
+        self._has_connected = True
         states = {x.state for x in self._engines.status().values()} if self._is_sent else {"stale"}
         if not states & {"stale", "torn"}:
             return False
@@ -110,16 +142,19 @@ class Follower:
             if self._held and self._manifest and self._feed(self._held, self._manifest):
                 return self._manifest.version
         except (PydistError, RankError) as error:
-            # Nothing mends engines that are not for pydist, or not for this model.
-            if self._engines is None and isinstance(error, PydistError):
+            # Engines that never were for this model are a mistake in the command. Those that a
+            # later version does not fit keep what they have, and may be restarted to fit it.
+            if not self._has_connected and isinstance(error, PydistError):
                 raise
             trouble = str(error)
         with collective(None, _STEP) as channel:
             return next(filter(None, channel.gather(trouble, str)), None)
 
     def close(self) -> None:
-        if self._engines:
-            self._engines.close()
+        """Leave the engines. A later step would connect again."""
+        engines, self._engines = self._engines, None
+        if engines:
+            engines.close()
 
 
 def following(follower: Follower, pause_seconds: float) -> Iterator[int]:

@@ -9,6 +9,7 @@ import torch
 import vllm
 from packaging.version import Version
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.model_loader import reload
 
 from pydist.core.errors import some
@@ -21,6 +22,7 @@ from pydist.engines.vllm.settings import Settings
 from pydist.tensors.warning import warn
 
 NEWEST_TESTED = (0, 36)
+_PLAIN_CACHES = {"auto", "float16", "bfloat16", "float32"}
 
 
 def _as_published(module: Any, name: str) -> str:
@@ -56,6 +58,8 @@ def _why_by_layers(module: Any, config: Any) -> str | None:
 
 class VllmReceiver(ModuleReceiver):
     memory_option = "--gpu-memory-utilization"
+    # vLLM sets Llama 4's by the length that it serves, whatever the config says.
+    _own_settings = ("attn_temperature_tuning",)
 
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
         super().__init__(module, config.model_config, device)
@@ -71,8 +75,35 @@ class VllmReceiver(ModuleReceiver):
     def _has_head(self) -> bool:
         return bool(self._model_config.runner_type == "generate")
 
-    def inspect(self, model: ModelSpec) -> str | None:
-        self._refuse_other_model(model)
+    @property
+    def _has_graphs(self) -> bool:
+        mode = self._config.compilation_config.cudagraph_mode
+        return self.device.type != "cpu" and mode not in (None, CUDAGraphMode.NONE)
+
+    @property
+    def _max_length(self) -> int:
+        return int(self._model_config.max_model_len)
+
+    @property
+    def _quantizes_cache(self) -> bool:
+        # A layer may choose FP8 itself, from the checkpoint, where the flag says "auto".
+        dtypes = {vars(layer).get("kv_cache_dtype", "auto") for layer in self._module.modules()}
+        return bool(dtypes - _PLAIN_CACHES)
+
+    def _running_config(self) -> dict[str, Any]:
+        config = super()._running_config()
+        text = config.get("text_config") or config
+        if window := self._config.cache_config.sliding_window:
+            # This window is every layer's, even if an override has left the config at odds with it.
+            text["sliding_window"] = window
+            if "use_sliding_window" in text:
+                text["use_sliding_window"] = True
+            if text.get("layer_types"):
+                sliding = {"full_attention": "sliding_attention"}
+                text["layer_types"] = [sliding.get(kind, kind) for kind in text["layer_types"]]
+        return config
+
+    def _inspect(self, model: ModelSpec) -> str | None:
         if isinstance(self._reloading, InPlace):
             self._tell_of_staging()
         self._study_checkpoint(model, self._model_config.model)
@@ -128,16 +159,14 @@ class VllmReceiver(ModuleReceiver):
         with self._writable():
             return {name: attrgetter(name)(self._module).detach() for name in names}
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         with torch.inference_mode(False):
             self._reloading.begin()
-        self._begin_loading()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         with self._writable():
             super().load(tensors)
 
-    def finish(self, written: Sequence[str]) -> None:
+    def _finish(self, written: Sequence[str]) -> None:
         with self._writable() if isinstance(self._reloading, ByLayers) else nullcontext():
             self._reloading.finish(written)
-        self._forget_moved()

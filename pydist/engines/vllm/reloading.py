@@ -7,7 +7,6 @@ that the results lie at the addresses that CUDA graphs have kept.
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise
 
 from pydist.engines.module import restored, views_restored
+from pydist.tensors.patching import replaced_in_this_thread
 from pydist.tensors.weights.ledger import key_of
 
 _STEP = "process_weights_after_loading"
@@ -103,7 +103,7 @@ def _fresh_input_scales() -> Iterator[None]:
                 scale.data.fill_(1)
 
     materialize, mode = layerwise.materialize_layer, _FalseOnMeta()  # type: ignore[no-untyped-call]
-    with mock.patch.object(layerwise, "materialize_layer", with_ones), mode:
+    with replaced_in_this_thread(layerwise, "materialize_layer", with_ones), mode:
         yield
 
 

@@ -103,7 +103,7 @@ def _read_entries(config: Any) -> dict[str, Any]:
     else:
         declared |= set(type(config)().to_dict())
 
-    entries = dict(_OFF_UNLESS_STATED)
+    entries: dict[str, Any] = dict(_OFF_UNLESS_STATED)
     for key, value in config.to_dict().items():
         part = vars(config).get(key)
         if hasattr(part, "to_dict") and hasattr(part, "model_type"):

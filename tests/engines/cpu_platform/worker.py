@@ -39,6 +39,8 @@ else:  # 0.24 has a plain way of its own, but for the activation.
 
 _METHOD = linear.UnquantizedLinearMethod
 _prepare, _apply = _METHOD.process_weights_after_loading, _METHOD.apply
+_captured = {}
+"""For each layer, the memory of its derived tensors that a CUDA graph would go on reading."""
 
 
 def _is_renamed(layer):
@@ -56,6 +58,8 @@ def reorder(self, layer):
         return _prepare(self, layer)
     weight = layer.weight.data
     layer.weight.data = weight.copy_(weight.flip(0)).view(2, len(weight) // 2, -1)
+    # As Marlin's workspace and MLA's absorbed weights are, these are bound to new memory.
+    layer.first_row, self.last_row = weight[0].clone(), weight[-1].clone()
     return None
 
 
@@ -67,6 +71,10 @@ def apply(self, layer, x, bias=None):
         return _apply(self, layer, x, bias)
     address = layer.weight.data_ptr()  # A CUDA graph would keep the first one.
     assert vars(layer).setdefault("address", address) == address
+    first_row, last_row = _captured.setdefault(layer, (layer.first_row.data, self.last_row.data))
+    if not layer.weight.isnan().any():  # After a sleep, nothing is expected of them.
+        assert first_row.equal(layer.weight[0, 0])
+        assert last_row.equal(layer.weight[-1, -1])
     return torch.nn.functional.linear(x, layer.weight.flatten(0, 1).flip(0), bias)
 
 
