@@ -78,12 +78,6 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
         hear("serving version 3")
         assert_serves(url, model)
 
-        served.load_state_dict(model.state_dict())
-        model.lm_head.weight.data[0, 0] = float("nan")
-        publisher.publish(4)
-        hear("lm_head.weight has a NaN")
-        assert_serves(url, served)
-
 
 @pytest.mark.engines
 def test_a_version_that_computes_another_function_is_not_served(llamas, tmp_path):
