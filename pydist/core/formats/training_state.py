@@ -14,6 +14,7 @@ from pydist.core.values import EMPTY, Count, Degree, Frozen, Map
 FORMAT = 2
 _FORMAT_WITHOUT_DIGESTS = 1
 DIGEST_BLOCK_BYTES = 1 << 16
+DIGEST_BYTES = 8
 LISTING = "state.json"
 MODEL = "model"
 """The entry that is stored as a Hugging Face folder."""

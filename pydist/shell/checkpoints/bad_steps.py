@@ -28,6 +28,8 @@ from pydist.tensors.weights.binding import Bound
 from pydist.tensors.weights.expected import local_tensor
 
 _CHUNK_NUMEL = 1 << 20
+MASKS_INFINITY = 1e8
+"""Masks often write -1e9, or their dtype's least value, for infinity. Such a value may overflow."""
 
 
 class Flaw(IntEnum):
@@ -55,13 +57,14 @@ def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
             yield wide.abs().amax().item()
 
 
-def flaw_in(tensor: Tensor) -> Flaw:
+def flaw_in(tensor: Tensor, infinity: float = math.inf) -> Flaw:
+    """A magnitude of `infinity` or more counts as infinite."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return Flaw.NONE
     magnitudes = list(_largest_magnitudes(tensor))
     if any(map(math.isnan, magnitudes)):
         return Flaw.NAN
-    return Flaw.INFINITY if math.inf in magnitudes else Flaw.NONE
+    return Flaw.INFINITY if max(magnitudes) >= infinity else Flaw.NONE
 
 
 def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:

@@ -88,12 +88,26 @@ def _index(files: Mapping[str, str], total_bytes: int, state: str | None) -> dic
     return {"metadata": metadata, "weight_map": dict(files)}
 
 
+def _old_shards(folder: Path) -> set[Path]:
+    """The files that the folder's index lists, and any that killed saves have left."""
+    old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
+    with suppress(PydistError):
+        listed = shard_files(folder / INDEX).values()
+        old |= {path for path in listed if path.suffix == ".safetensors"}
+    return old
+
+
 def commit_state_alone(draft: Draft, state: str) -> None:
+    """Make a state that has no model the folder's. Any model that was there goes."""
     folder = draft.path.parent
     pointer = _write_json(draft.shards / POINTER, {"metadata": {INDEX_KEY: state}})
-    for path in () if draft.in_place else (draft.path / state, pointer):
+    if draft.in_place:
+        return
+    for path in (draft.path / state, pointer):
         path.replace(folder / path.name)
         flush(folder)
+    for path in (folder / INDEX, folder / SINGLE, *_old_shards(folder)):
+        path.unlink(missing_ok=True)
 
 
 def commit(
@@ -117,10 +131,7 @@ def commit(
         for name, data in small_files(files, total_bytes, companions, model, state).items():
             write_file(folder / name, [data])
         return
-    old = {path for path in folder.iterdir() if _OURS.fullmatch(path.name)}
-    with suppress(PydistError):
-        listed = shard_files(folder / INDEX).values()
-        old |= {path for path in listed if path.suffix == ".safetensors"}
+    old = _old_shards(folder)
     config = json.loads(companions.config_json or "null")
     if config is None and (folder / CONFIG).exists():
         config = read_json(folder / CONFIG)

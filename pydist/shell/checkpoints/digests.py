@@ -20,7 +20,7 @@ from torch import Tensor
 from pydist import _native
 from pydist.core.errors import PydistError
 from pydist.core.formats.checkpoint import Stored, headers_in
-from pydist.core.formats.training_state import DIGEST_BLOCK_BYTES, FileDigests
+from pydist.core.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES, FileDigests
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
@@ -30,7 +30,7 @@ from pydist.shell.checkpoints.mapping import mapped_file
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.unsharded import source_of
 
-_DIGEST = np.dtype("<u8")
+_DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
 _SHARD_NUMBER = re.compile(r"model-(\d+)-of-")
 _WAY_OUT = "restore the folder from a copy, or resume from another save"
 
@@ -89,8 +89,8 @@ class _DigestedFile(_MappedFile):
 
         count = ceil_div(len(self.data), DIGEST_BLOCK_BYTES)
         table = as_array(mapped_file(self._table_path))
-        own_part = table[listed.first * _DIGEST.itemsize :][: count * _DIGEST.itemsize]
-        if len(own_part) < count * _DIGEST.itemsize:
+        own_part = table[listed.first * DIGEST_BYTES :][: count * DIGEST_BYTES]
+        if len(own_part) < count * DIGEST_BYTES:
             raise PydistError(f"{self._table_path} has been cut short; {_WAY_OUT}")
         self._digests = own_part.view(_DIGEST)
         self._is_checked = np.zeros(count, bool)

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.training_state import POINTER
-from pydist.shell.checkpoints.folder import CONFIG, file_names
+from pydist.core.formats.training_state import PREFIX as STATE_PREFIX
+from pydist.shell.checkpoints.folder import CONFIG, INDEX, file_names
+from pydist.shell.checkpoints.states import remove_unless_current
 from pydist.shell.stores.local import Local
 
 PREFIX = ".pydist-draft-"
@@ -76,6 +78,14 @@ def _can_rename(draft: Path) -> bool:
     return True
 
 
+def _discard(draft: Path) -> None:
+    """Remove a draft, and its training state if that was moved into place but never committed."""
+    state = draft.with_name(STATE_PREFIX + draft.name.removeprefix(PREFIX))
+    if (draft / INDEX).exists() or (draft / POINTER).exists():
+        remove_unless_current(state)
+    shutil.rmtree(draft, ignore_errors=True)
+
+
 @contextmanager
 def drafting(folder: Path) -> Iterator[Draft]:
     """The draft is removed at the end, as are those of killed saves."""
@@ -88,7 +98,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
         with _locked(folder) as is_locked:
             for stale in folder.glob(f"{PREFIX}*"):
                 if is_locked or _is_abandoned(stale):
-                    shutil.rmtree(stale, ignore_errors=True)
+                    _discard(stale)
             path.mkdir()
             before = set(file_names(folder))
             if not _can_rename(path):
@@ -104,6 +114,6 @@ def drafting(folder: Path) -> Iterator[Draft]:
             Local(folder).remove(name)
         raise
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        _discard(path)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()

@@ -4,8 +4,8 @@ import errno
 import fcntl
 import math
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from concurrent.futures import Future
 from contextlib import (
     AbstractContextManager,
@@ -19,20 +19,40 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.loads import BLOCK_BYTES, Load
-from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
 from pydist.core.values import EMPTY
+from pydist.shell.checkpoints.bad_steps import (
+    MASKS_INFINITY,
+    Flaw,
+    flaw_in,
+    holders_of,
+    masks_in,
+    narrowed_tensors,
+    require_no_worse,
+)
 from pydist.shell.checkpoints.commit import commit, homes_of, shard_name
 from pydist.shell.checkpoints.companions import Companions
+from pydist.shell.checkpoints.digests import Digester
 from pydist.shell.checkpoints.draft import Draft, drafting
 from pydist.shell.checkpoints.folder import PathLike
+from pydist.shell.checkpoints.pending import wait_before_saving
+from pydist.shell.checkpoints.replacing import (
+    NewModel,
+    Replacement,
+    holds_weights,
+    refusing_together,
+    review_folder,
+)
+from pydist.shell.checkpoints.states import remove_states, states_at_stake
 from pydist.shell.checkpoints.waves import Waves, slices_in, writers_of
 from pydist.shell.group.background import Turns
 from pydist.shell.group.channel import Channel
@@ -42,7 +62,6 @@ from pydist.shell.stores.local import Local, writing
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.progress import progress_bar
-from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Bound, Weights
 
 
@@ -62,12 +81,14 @@ class Writer:
         self.wait(but=1)
         return slices_in(self._buffers[0], load)
 
-    def write(self, load: Load, path_of: Callable[[int], Path]) -> None:
-        """Start on the load that was laid out last."""
-        self._writes.append(
-            self._turns.start(partial(self._write, load, self._buffers[0], path_of))
-        )
+    def write(self, load: Load, path_of: Callable[[int], Path]) -> NDArray[np.uint8]:
+        """Start on the load that was laid out last. Its bytes may be read until the next is."""
+        buffer = as_array(self._buffers[0])
+        for extent in load.extents:
+            buffer.data[extent.at_bytes : extent.at_bytes + len(extent.header)] = extent.header
+        self._writes.append(self._turns.start(partial(self._write, load, buffer, path_of)))
         self._buffers.rotate()
+        return buffer
 
     def wait(self, but: int = 0) -> None:
         """Until the disk has all loads but the last few."""
@@ -79,14 +100,14 @@ class Writer:
         with suppress(OSError):
             self._open.close()
 
-    def _write(self, load: Load, buffer: Tensor, path_of: Callable[[int], Path]) -> None:
+    def _write(self, load: Load, buffer: NDArray[np.uint8], path_of: Callable[[int], Path]) -> None:
         """A file is opened once and written in order, which is all that an S3 mount allows."""
         if self._has_failed:
             return
         self._has_failed = True
-        for file, begin, end, at, header, is_last in load.extents:
-            data, path = as_array(buffer).data[at : at + end - begin], path_of(file)
-            data[: len(header)] = header
+        for file, begin, end, at, _, is_last in load.extents:
+            data = buffer.data[at : at + end - begin]
+            path = path_of(file)
             with writing(path):
                 if not begin:
                     self._file = self._open.enter_context(path.open("xb", buffering=0))
@@ -129,23 +150,40 @@ class Job(NamedTuple):
     """Entered while the tensors with those names are read."""
     is_partial: bool = False
     """Whether the weights are only those that `model` has."""
+    replaces_weights: bool = False
+    """Whether the files replace others, so that every tensor must be scanned for flaws."""
+    masks: Collection[str] | None = None
+    """The local tensors that may be infinite. By default the weights tell which."""
+    makes_digests: bool = False
 
 
 class Shards(NamedTuple):
     homes: dict[str, str]
     total_bytes: int
+    flaws: dict[str, Flaw]
+    """Those of the scanned tensors, on every rank. A mask's infinity is none."""
+    digesters: dict[int, Digester]
+    """Those of the files that this rank has written, by their numbers."""
 
 
-def _narrowed(layout: Layout, model: ModelSpec) -> set[str]:
-    """The tensors that are saved in a dtype with a smaller range than their own."""
-    index = index_of(layout)
-    most = {name: torch.finfo(getattr(torch, name)).max for name in dtypes.CASTABLE}
-    return {
-        name
-        for name, code in zip(index.names, index.dtypes, strict=False)
-        if name in model.shapes and dtypes.NAMES[code] in most
-        if most.get(model.dtype_of(name), math.inf) < most[dtypes.NAMES[code]]
-    }
+class _Inspector:
+    """Reads each load of one writer while the disk takes it."""
+
+    def __init__(self, job: Job, layout: Layout) -> None:
+        self._job = job
+        self.narrowed = narrowed_tensors(layout, job.model)
+        self.flaws: dict[str, Flaw] = {}
+        self.digesters: defaultdict[int, Digester] = defaultdict(Digester)
+
+    def inspect(self, load: Load, buffer: NDArray[np.uint8], slices: Mapping[str, Tensor]) -> None:
+        if self._job.makes_digests:
+            for file, begin, end, at, _, is_last in load.extents:
+                self.digesters[file].add(buffer[at : at + end - begin], is_last=is_last)
+        for name, tensor in slices.items():
+            if self._job.replaces_weights or name in self.narrowed:
+                flaw = flaw_in(tensor)
+                if flaw > self.flaws.get(name, Flaw.NONE):
+                    self.flaws[name] = flaw
 
 
 def folder_to_save(path: PathLike) -> Path:
@@ -155,26 +193,73 @@ def folder_to_save(path: PathLike) -> Path:
 
 
 @contextmanager
-def shared_draft(channel: Channel, path: PathLike, layout: Layout | None) -> Iterator[Draft]:
-    """Collective. Rank 0 owns it. The writers of `layout` must see it, or else every rank."""
+def shared_draft(
+    channel: Channel, path: PathLike, layout: Layout | None, replacement: Replacement
+) -> Iterator[tuple[Draft, bool]]:
+    """Collective. Yields the draft, and whether it replaces any weights.
+
+    Rank 0 owns the draft. The writers of `layout` must see it, or else every rank.
+    """
     with ExitStack() as cleanup:
         with channel.together() as ballot:
             folder = folder_to_save(path)
             if channel.rank == 0:
-                if History(Local(folder)).numbers if folder.is_dir() else ():
+                if folder.is_dir() and History(Local(folder)).numbers:
                     raise PydistError(f"{folder} has published versions; save to another folder")
                 draft = cleanup.enter_context(drafting(folder))
+                # Again, now that the lock is held: another process may have saved since the review.
+                replacement.require_allowed(folder)
                 ballot.vote("draft", (draft.path.name, draft.in_place, str(path)))
-        hidden, in_place, asked = ballot.tally("draft", tuple[str, bool, str])[0]
-        draft = Draft(folder / Path(hidden).name, in_place)
+                ballot.vote("replaces weights", holds_weights(folder))
+        hidden_name, in_place, asked_path = ballot.tally("draft", tuple[str, bool, str])[0]
+        (replaces_weights,) = ballot.values("replaces weights", bool)
+        draft = Draft(folder / Path(hidden_name).name, in_place)
+
         with channel.together():
             # A rank that names another folder may be in another save, and so must see this one.
-            most = _MOST_WRITERS if asked == str(path) else channel.size
-            if (not layout or channel.rank in writers_of(layout, most)) and not appears(draft.path):
+            most_writers = _MOST_WRITERS if asked_path == str(path) else channel.size
+            must_see = not layout or channel.rank in writers_of(layout, most_writers)
+            if must_see and not appears(draft.path):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
-        yield draft
+        yield draft, replaces_weights
         with channel.together():
             cleanup.close()
+
+
+def _explain_infinities(
+    channel: Channel,
+    job: Job,
+    layout: Layout,
+    source: Bound,
+    infinite: Set[str],
+    narrowed: Set[str],
+) -> set[str]:
+    """Collective. Returns the masks among the `infinite` tensors, and refuses an overflow."""
+    with channel.together() as ballot:
+        local_masks = masks_in(source) if job.masks is None else job.masks
+        masks, flawed_at_source = set[str](), set[str]()
+        for local_name, names in holders_of(layout, channel.rank, infinite).items():
+            is_mask = local_name in local_masks
+            if is_mask:
+                masks.update(names)
+            if local_name not in source.found or narrowed.isdisjoint(names):
+                continue
+            with job.each_wave(names):
+                flaw = flaw_in(source.found[local_name], MASKS_INFINITY if is_mask else math.inf)
+            if flaw is not Flaw.NONE:
+                flawed_at_source.update(names)
+        ballot.vote("masks", sorted(masks))
+        ballot.vote("flawed at the source", sorted(flawed_at_source))
+    masks = set[str]().union(*ballot.values("masks", list[str]))
+    flawed_at_source = set[str]().union(*ballot.values("flawed at the source", list[str]))
+
+    overflowed = sorted((infinite & narrowed) - flawed_at_source)
+    if overflowed:
+        raise PydistError(
+            f"{some(overflowed)} has values that would be infinite in "
+            f"{job.model.dtype_of(overflowed[0])}, so nothing was saved; choose a wider dtype"
+        )
+    return masks
 
 
 def write_shards(
@@ -189,31 +274,39 @@ def write_shards(
             source = Bound(weights, Planner(layout, [layout], None, only).ends(rank)[0], "source")
             writer = Writer(waves.load_bytes, len(waves.loads.get(rank, ())))
             cleanup.callback(writer.close)
-        narrowed, infinite, count = _narrowed(layout, model), list[str](), len(waves.files)
-        shown = bool(job.progress) and rank == 0
-        bar = progress_bar(str(job.progress), waves.total_bytes, shown=shown)
+            inspector = _Inspector(job, layout)
+
+        def path_of(file: int) -> Path:
+            return folder / shard_name(file, len(waves.files))
+
+        shows_bar = bool(job.progress) and rank == 0
+        bar = progress_bar(str(job.progress), waves.total_bytes, shown=shows_bar)
         advance = cleanup.enter_context(bar)
         for number in range(len(waves)):
             wave = waves[number]
             with ExitStack() as reading:
                 with channel.together():
-                    tensors = writer.lay_out(wave[rank]) if rank in wave else {}
+                    slices = writer.lay_out(wave[rank]) if rank in wave else {}
                     reading.enter_context(job.each_wave(waves.names(number)))
                 if sync := waves.runner(number, channel.group, _STAGING_BYTES, channel.timeout):
                     with closing(sync):
-                        sync.run(partial(sync.bind, source, tensors))
-            checked = (name for name in tensors if name in narrowed)
-            infinite += [name for name in checked if any(map(math.isinf, tensors[name].aminmax()))]
+                        sync.run(partial(sync.bind, source, slices))
             if rank in wave:
-                writer.write(wave[rank], lambda file: folder / shard_name(file, count))
+                buffer = writer.write(wave[rank], path_of)
+                inspector.inspect(wave[rank], buffer, slices)
             advance(sum(load.nbytes for load in wave.values()))
         with channel.together() as ballot:
             writer.wait()
-            ballot.vote("infinite", infinite)
-    with channel.together():
-        if infinite := sorted(set().union(*ballot.values("infinite", list[str]))):
-            warn(f"{some(infinite)} has values that are infinite in {model.dtype}")
-    return Shards(homes_of(waves.files), waves.total_bytes)
+            ballot.vote("flaws", {name: int(flaw) for name, flaw in inspector.flaws.items()})
+
+    # A tensor has one writer, so no two votes name the same one.
+    votes = ballot.values("flaws", dict[str, int])
+    flaws = {name: Flaw(flaw) for vote in votes for name, flaw in vote.items()}
+    infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}
+    if infinite:
+        for mask in _explain_infinities(channel, job, layout, source, infinite, inspector.narrowed):
+            del flaws[mask]
+    return Shards(homes_of(waves.files), waves.total_bytes, flaws, dict(inspector.digesters))
 
 
 def write_folder(
@@ -226,10 +319,29 @@ def write_folder(
     carried: Mapping[str, Path] = EMPTY,
     *,
     overwrite: bool = False,
+    is_copy: bool = True,
 ) -> None:
-    """Collective. `carried` has files to copy, by their paths in the folder, on rank 0."""
-    with shared_draft(channel, path, layout) as draft:
+    """Collective. `carried` has files to copy, by their paths in the folder, on rank 0.
+
+    `is_copy` says that the config and the weights come from one checkpoint.
+    """
+    with channel.together():
+        folder = folder_to_save(path)
+        wait_before_saving()
+    replacement = Replacement(bool(overwrite))
+    new_model = NewModel(layout, weights, companions, is_copy)
+    review = review_folder(channel, folder, replacement, new_model)
+    companions = review.companions_for(companions)
+
+    with shared_draft(channel, path, layout, replacement) as (draft, replaces_weights):
+        job = job._replace(replaces_weights=replaces_weights)
         shards = write_shards(channel, draft.shards, job, layout, weights)
-        with channel.together():
+        with refusing_together(channel):
             if channel.rank == 0:
-                commit(draft, *shards, companions, carried, job.model)
+                if replaces_weights:
+                    require_no_worse(shards.flaws, folder, "the model", folder)
+                replaces_state = bool(states_at_stake(folder, is_state=False))
+                commit(draft, shards.homes, shards.total_bytes, companions, carried, job.model)
+                review.remove_stale_files(folder)
+                if replaces_state:
+                    remove_states(folder)

@@ -11,7 +11,6 @@ from pydist.core.dtypes import CODES, dtype_name
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.views import Views
 from pydist.shell.state.collecting import Collected
-from pydist.shell.sync.started import Started
 from pydist.tensors.copying import storage
 from pydist.tensors.copying.copier import Copier
 from pydist.tensors.copying.memory import Memory, identity
@@ -19,6 +18,7 @@ from pydist.tensors.copying.scratch import Scratch
 
 _PART_BYTES = 1 << 30
 """torch rounds pinned memory up to a power of two."""
+_ALIGNMENT_BYTES = 64
 
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -38,7 +38,6 @@ def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
 class Spare:
     """What one owner's background saves share. Fresh memory costs more than the copy into it."""
 
-    started: Started[None] | None = None
     _parts: list[Tensor] = field(default_factory=list)
 
     def _part(self, number: int, nbytes: int, gpu: torch.device | None) -> Tensor:
@@ -56,27 +55,40 @@ class Spare:
 
     @torch.no_grad()
     def snapshot(self, collected: Collected) -> Collected:
-        live = {identity(x): x for its in collected.bundles.values() for x in its.tensors.values()}
+        """The same state, with copies in this memory for its tensors."""
+        live = {}
+        for bundle in collected.bundles.values():
+            live.update({identity(tensor): tensor for tensor in bundle.tensors.values()})
         gpu = next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
-        left = sum(round_up(tensor.nbytes, 64) for tensor in live.values())
-        copies, room, count = {}, torch.empty(0, dtype=torch.uint8, device="cpu"), 0
+
+        left_bytes = sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in live.values())
+        room = torch.empty(0, dtype=torch.uint8, device="cpu")
+        parts_used = 0
+        copies = {}
         for key, tensor in live.items():
-            if len(room) < (size := round_up(tensor.nbytes, 64)):
-                room = self._part(count, max(min(left, _PART_BYTES), size), gpu)
-                count += 1
+            nbytes = round_up(tensor.nbytes, _ALIGNMENT_BYTES)
+            if len(room) < nbytes:
+                room = self._part(parts_used, max(min(left_bytes, _PART_BYTES), nbytes), gpu)
+                parts_used += 1
             copies[key] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            room, left = room[size:], left - size
-        _copy([(x, copies[key]) for key, x in live.items() if x.numel()])
-        bundles = {
-            folder: its._replace(tensors={n: copies[identity(x)] for n, x in its.tensors.items()})
-            for folder, its in collected.bundles.items()
-        }
+            room = room[nbytes:]
+            left_bytes -= nbytes
+        _copy([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
+
+        bundles = {}
+        for folder, bundle in collected.bundles.items():
+            tensors = {name: copies[identity(tensor)] for name, tensor in bundle.tensors.items()}
+            bundles[folder] = bundle._replace(tensors=tensors, weights=None)
         return collected._replace(bundles=bundles)
 
 
-_spares: WeakKeyDictionary[object, Spare] = WeakKeyDictionary()
+_spares: WeakKeyDictionary[torch.nn.Module, list[Spare]] = WeakKeyDictionary()
 
 
-def spare_of(owner: torch.nn.Module | None) -> Spare:
-    """It lives as long as its owner."""
-    return Spare() if owner is None else _spares.setdefault(owner, Spare())
+def idle_spares(owner: torch.nn.Module | None) -> list[Spare]:
+    """An owner's memory that no save is using. It lives as long as the owner.
+
+    A save takes its memory out of this list, and only its thread puts it back, once it has ended.
+    So no snapshot can land in memory that is still being written to disk.
+    """
+    return [] if owner is None else _spares.setdefault(owner, [])
