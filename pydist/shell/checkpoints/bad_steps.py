@@ -12,7 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pydist import _native
 from pydist.core import dtypes
@@ -23,8 +23,9 @@ from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.folder import read_folder
 from pydist.shell.checkpoints.mapping import mapped
 from pydist.tensors.copying.launchers import FORMATS
-from pydist.tensors.copying.memory import as_array
+from pydist.tensors.copying.memory import as_array, identity
 from pydist.tensors.weights.binding import Bound
+from pydist.tensors.weights.buffers import buffer_names
 from pydist.tensors.weights.expected import local_tensor
 
 _CHUNK_NUMEL = 1 << 20
@@ -83,20 +84,14 @@ def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
 
 
 def masks_in(source: Bound) -> frozenset[str]:
-    """The local tensors that may be infinite: buffers, and single numbers that are not trained.
-
-    Where nothing is a Parameter, as in a plain `state_dict()`, no tensor is known to be a buffer.
-    """
-    knows_buffers = any(isinstance(tensor, nn.Parameter) for tensor in source.given)
-    addresses = set()
-    for tensor in source.given:
-        is_buffer = knows_buffers and not isinstance(tensor, nn.Parameter)
-        if not tensor.requires_grad and (is_buffer or tensor.numel() == 1):
-            addresses.add(local_tensor(tensor).data_ptr())
-    if not addresses:
-        return frozenset()
-    found = source.found.items()
-    return frozenset(name for name, x in found if x.numel() and x.data_ptr() in addresses)
+    """The local tensors that may be infinite whatever they hold: buffers and single numbers."""
+    masks = buffer_names(source.weights, source.found)
+    # A DTensor counts the elements of the whole, and so tells a number from a shard of one element.
+    numbers = [local_tensor(tensor) for tensor in source.given if tensor.numel() == 1]
+    if numbers:
+        identities = set(map(identity, numbers))
+        masks.update(name for name, x in source.found.items() if identity(x) in identities)
+    return frozenset(masks)
 
 
 def holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Reviews a folder before a save, and refuses one that would lose work or would not open as saved."""
+"""Refuses a save that would lose what its folder holds, or that would not open as it was saved."""
 
 import fnmatch
 import json

@@ -1,4 +1,4 @@
-"""Saves a layout's weights as a Hugging Face folder, after saying what a user should know."""
+"""Saves a layout's weights as a Hugging Face folder."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,20 +10,17 @@ from torch import nn
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import saved_model
-from pydist.core.formats.training_state import PREFIX
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions, companions_of
 from pydist.shell.checkpoints.folder import PathLike
-from pydist.shell.checkpoints.review import remarks
-from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, folder_to_save, write_folder
+from pydist.shell.checkpoints.writing import MAX_FILE_BYTES, Job, write_folder
 from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.sync.sharded_model import ShardedModel
-from pydist.tensors.warning import warn
 from pydist.tensors.weights.binding import Bound, Weights
 from pydist.tensors.weights.modules import has_adapters
 
@@ -45,12 +42,12 @@ def save_checkpoint(
     timeout: Timeout = TIMEOUT,
     dtype: str | torch.dtype | None = None,
     skip: str | Iterable[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Write a sharded safetensors folder that `from_pretrained` opens. Collective.
 
     A transformers model is saved as by `save_pretrained`. An earlier checkpoint in the folder
-    stays whole until the new one is. Warnings come before any file changes, and name what is left
-    out, what is deleted, and what config.json contradicts.
+    stays whole until the new one is. Finite weights are never replaced by a NaN or an infinity.
 
     Args:
         path: A folder that all ranks see.
@@ -62,11 +59,14 @@ def save_checkpoint(
         progress: Show a bar on rank 0.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
         dtype: Cast floating tensors to this, and say so in the config. Those that transformers
-            keeps in float32 stay as they are, and a warning names any that overflow.
+            keeps in float32 stay as they are. A cast that overflows is refused.
         skip: Shell-style patterns of the entries that are meant to be left out.
+        overwrite: Replace a training state, or a model that has tensors which this one lacks. The
+            old model's copies in other formats go too, as does a config that no longer fits.
 
     Raises:
-        PydistError: The weights do not fit the layout, or the folder cannot take them.
+        PydistError: The weights do not fit the layout or their config, or the save would lose
+            what the folder holds.
         RankError: Another rank failed.
 
     Example:
@@ -81,9 +81,11 @@ def save_checkpoint(
         ballot.require_same("max_file_bytes")
         sharded = ShardedModel(channel, weights, layout=layout, skip=skip)
         tensors = sharded.checked(channel)
-        model, companions = describe_save(channel, sharded, tensors, dtype, folder_to_save(path))
+        model, companions = describe_save(channel, sharded, tensors, dtype)
         job = Job(model, max_file_bytes, "save" if progress else None)
-        write_folder(channel, path, job, layout, sharded.weights, companions)
+        write_folder(
+            channel, path, job, layout, tensors, companions, overwrite=overwrite, is_copy=False
+        )
 
 
 def describe_save(
@@ -91,7 +93,6 @@ def describe_save(
     sharded: ShardedModel,
     tensors: Bound,
     dtype: object,
-    folder: Path | None = None,
     *,
     has_state: bool = False,
 ) -> tuple[ModelSpec, Companions]:
@@ -112,17 +113,11 @@ def describe_save(
                 "them in skip= if that is meant, or save a whole run with save_state"
             )
         if rank == first:
-            ballot.vote("companions", companions := companions_of(layout, weights, name))
-            said = [*remarks(folder, layout, weights, companions.config_json)] if folder else []
-            if folder and not has_state and any(folder.glob(f"{PREFIX}*")):
-                said.append(f"load_state will no longer read the training state in {folder}")
-            ballot.vote("remarks", said)
+            ballot.vote("companions", companions_of(layout, weights, name))
     ballot.require_same("dtype")
     companions = ballot.tally("companions", Companions)[first]
 
     with channel.together() as answer:
-        for remark in ballot.tally("remarks", list[str])[first]:
-            warn(remark)
         if name and rank == first:  # It builds the model on meta, which takes a while.
             config = json.loads(companions.config_json or "null")
             answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
@@ -144,4 +139,4 @@ def what_to_save(
     """`describe_save`, for a caller that has no `ShardedModel`."""
     sharded = ShardedModel(channel, weights, layout=layout)
     tensors = sharded.checked(channel)
-    return describe_save(channel, sharded, tensors, dtype, folder, has_state=has_state)
+    return describe_save(channel, sharded, tensors, dtype, has_state=has_state)

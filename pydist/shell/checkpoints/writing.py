@@ -63,6 +63,7 @@ from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.weights.binding import Bound, Weights
+from pydist.tensors.weights.buffers import looks_like_a_mask
 
 
 class Writer:
@@ -239,13 +240,16 @@ def _explain_infinities(
         local_masks = masks_in(source) if job.masks is None else job.masks
         masks, flawed_at_source = set[str](), set[str]()
         for local_name, names in holders_of(layout, channel.rank, infinite).items():
-            is_mask = local_name in local_masks
-            if is_mask:
-                masks.update(names)
-            if local_name not in source.found or narrowed.isdisjoint(names):
+            tensor = source.found.get(local_name)
+            if tensor is None:
                 continue
             with job.each_wave(names):
-                flaw = flaw_in(source.found[local_name], MASKS_INFINITY if is_mask else math.inf)
+                is_mask = local_name in local_masks
+                if job.masks is None and isinstance(source.weights, Mapping):
+                    is_mask = is_mask or looks_like_a_mask(local_name, tensor)
+                flaw = flaw_in(tensor, MASKS_INFINITY if is_mask else math.inf)
+            if is_mask:
+                masks.update(names)
             if flaw is not Flaw.NONE:
                 flawed_at_source.update(names)
         ballot.vote("masks", sorted(masks))
@@ -263,7 +267,7 @@ def _explain_infinities(
 
 
 def write_shards(
-    channel: Channel, folder: Path, job: Job, layout: Layout, weights: Weights | None
+    channel: Channel, folder: Path, job: Job, layout: Layout, weights: Weights | Bound | None
 ) -> Shards:
     """Collective. When it returns, the disk has every file."""
     model, rank = job.model, channel.rank
@@ -271,7 +275,11 @@ def write_shards(
         with channel.together():
             waves = Waves(layout, model, _MOST_WRITERS, job.max_file_bytes, job.max_file_bytes // 2)
             only = list(model.shapes) if job.is_partial else None
-            source = Bound(weights, Planner(layout, [layout], None, only).ends(rank)[0], "source")
+            if isinstance(weights, Bound):
+                source = weights
+            else:
+                end = Planner(layout, [layout], None, only).ends(rank)[0]
+                source = Bound(weights, end, "source")
             writer = Writer(waves.load_bytes, len(waves.loads.get(rank, ())))
             cleanup.callback(writer.close)
             inspector = _Inspector(job, layout)
@@ -314,7 +322,7 @@ def write_folder(
     path: PathLike,
     job: Job,
     layout: Layout,
-    weights: Weights | None,
+    weights: Weights | Bound | None,
     companions: Companions,
     carried: Mapping[str, Path] = EMPTY,
     *,
@@ -329,7 +337,8 @@ def write_folder(
         folder = folder_to_save(path)
         wait_before_saving()
     replacement = Replacement(bool(overwrite))
-    new_model = NewModel(layout, weights, companions, is_copy)
+    given = weights.weights if isinstance(weights, Bound) else weights
+    new_model = NewModel(layout, given, companions, is_copy)
     review = review_folder(channel, folder, replacement, new_model)
     companions = review.companions_for(companions)
 

@@ -41,9 +41,10 @@ from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group, side_group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.state.collecting import TOP, Collected, collect
-from pydist.shell.state.placed import Layouts, first_module
+from pydist.shell.state.placed import Layouts
 from pydist.shell.state.snapshots import Spare, idle_spares
 from pydist.shell.stores.local import flush, write_file
+from pydist.shell.sync.sharded_model import first_module
 from pydist.shell.sync.started import Started
 
 _STEP = "save_state"
