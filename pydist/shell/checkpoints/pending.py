@@ -80,9 +80,7 @@ class _PendingSaves:
         with self._lock:
             if not self._has_exit_hook:
                 # Unlike atexit's hooks, these also run in the children of multiprocessing.
-                multiprocessing.util.Finalize(
-                    None, _fail_process_if_unreported, exitpriority=_AFTER_OTHER_FINALIZERS
-                )
+                multiprocessing.util.Finalize(None, _at_exit, exitpriority=_AFTER_OTHER_FINALIZERS)
                 self._has_exit_hook = True
             self._saves.append(save)
 
@@ -128,6 +126,20 @@ def wait_before_reading(path: PathLike) -> None:
             raise PydistError(
                 f"{_failure_message(save, error)}; try again to read what the folder held before"
             ) from error
+
+
+def _at_exit() -> None:
+    main_thread = threading.main_thread()
+    if not main_thread.is_alive():
+        _fail_process_if_unreported()
+        return
+
+    # A child of multiprocessing may run its hooks before it has waited for its other threads.
+    def after_main_thread() -> None:
+        main_thread.join()
+        _fail_process_if_unreported()
+
+    threading.Thread(target=after_main_thread, daemon=False).start()
 
 
 def _fail_process_if_unreported() -> None:
