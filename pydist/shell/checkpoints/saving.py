@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -93,12 +92,10 @@ def describe_save(
     sharded: ShardedModel,
     tensors: Bound,
     dtype: object,
-    *,
-    has_state: bool = False,
 ) -> tuple[ModelSpec, Companions]:
     """Collective. The tensors that the files will hold, and what is saved beside them.
 
-    It refuses to leave an entry out, unless `has_state` says that such entries are saved elsewhere.
+    It refuses to leave an entry out.
     """
     layout, weights = sharded.layout, tensors.weights
     rank, first = channel.rank, layout.ranks[0]
@@ -107,7 +104,7 @@ def describe_save(
         if name not in (None, *CASTABLE):
             raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
         ballot.vote("dtype", name)
-        if not has_state and (left_out := sharded.left_out(tensors)):
+        if left_out := sharded.left_out(tensors):
             raise PydistError(
                 f"the layout has no place for {some(left_out, 12)}, which would be lost; name "
                 "them in skip= if that is meant, or save a whole run with save_state"
@@ -125,18 +122,3 @@ def describe_save(
         wide = next(iter(answer.values("wide", list[str])), [])
         omitted = [*companions.unsaved, *sharded.skipped]
         return saved_model(layout, name, omitted, wide), companions
-
-
-def what_to_save(
-    channel: Channel,
-    layout: Layout,
-    weights: Weights | None,
-    dtype: object,
-    folder: Path | None = None,
-    *,
-    has_state: bool = False,
-) -> tuple[ModelSpec, Companions]:
-    """`describe_save`, for a caller that has no `ShardedModel`."""
-    sharded = ShardedModel(channel, weights, layout=layout)
-    tensors = sharded.checked(channel)
-    return describe_save(channel, sharded, tensors, dtype, has_state=has_state)

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.loads import BLOCK_BYTES, Load
+from pydist.core.formats.urls import without_secrets
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
@@ -189,7 +190,8 @@ class _Inspector:
 
 def folder_to_save(path: PathLike) -> Path:
     if is_url(path):
-        raise PydistError(f"{path} is a URL; a save needs a folder, and Publisher takes a URL")
+        url = without_secrets(str(path))
+        raise PydistError(f"{url} is a URL; a save needs a folder, and Publisher takes a URL")
     return Path(path).expanduser()
 
 

@@ -20,6 +20,7 @@ from pydist.core.values import as_int
 from pydist.shell.checkpoints.commit import homes_of, small_files
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.folder import INDEX, PathLike
+from pydist.shell.checkpoints.pending import wait_before_reading
 from pydist.shell.checkpoints.readers import holds_checkpoint
 from pydist.shell.checkpoints.saving import describe_save
 from pydist.shell.checkpoints.waves import Waves, slices_in
@@ -115,6 +116,7 @@ class Publisher:
                 self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
                 grace = as_timedelta(grace) if grace else timedelta(0)
+                wait_before_reading(place)
                 history = History(store := store_at(place, self._timeout))
                 if channel.rank == 0 and holds_checkpoint(store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
@@ -157,6 +159,8 @@ class Publisher:
             )
             if (patches := self._resume(history, self._share)) is None:
                 ballot.vote("no base", True)
+            if channel.rank == 0:
+                self._store.require_exclusive_writes()
         self._patches = None if ballot.values("no base", bool) else patches
         """How many follow the last anchor. None if there is no base for another."""
         newest = self._committer.newest

@@ -297,7 +297,7 @@ def save_state(
             ballot.vote("background", bool(background))
         ballot.require_same("background")
 
-        collected = collect(channel, folder, state, layout, model)
+        collected = collect(channel, state, layout, model)
         target = _review(channel, folder, collected, overwrite=bool(overwrite))
         if background:
             spares = idle_spares(first_module(state.values()))

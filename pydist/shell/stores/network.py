@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
-from pydist.core.errors import PydistError
 from pydist.core.formats.urls import StoreUrl, without_secrets
 
 _CLOUDS = {
