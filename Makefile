@@ -5,7 +5,8 @@ GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable
 PACK_FOR ?= 3.12
 PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
 STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
-USUAL_STACKS = sglang verl vllm-0.24
+USUAL_STACKS = deepspeed sglang verl vllm-0.24
+DEMO_RUN ?= runs/demo-rl
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
@@ -37,9 +38,11 @@ build: $(VENV)/.ready
 demo: build
 	$(VENV)/bin/pydist demo $(if $(MODEL),"$(MODEL)")
 
+# The trainer stops after three steps, and a new one resumes. So does a later `make demo-rl`.
 demo-rl: build
-	$(VENV)/bin/python -m tests.engines.beside HuggingFaceTB/SmolLM2-135M-Instruct --dtype=bfloat16 \
-		examples/grpo.py
+	$(VENV)/bin/python -m tests.engines.beside --twice HuggingFaceTB/SmolLM2-135M-Instruct \
+		--dtype=bfloat16 examples/grpo.py --more=3 --save="$(DEMO_RUN)"
+	@echo "The run is saved in $(DEMO_RUN). Run this again to go on, or delete that to start anew."
 
 test: build
 	cargo test --quiet

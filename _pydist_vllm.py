@@ -23,6 +23,7 @@ _FOREIGN_METHODS = (
     "update_weights",
     "finish_weight_update",
     "pydist",
+    "pydist_order",
 )
 """Only another kind of trainer asks the workers for these, or one with an older pydist."""
 

@@ -1,6 +1,7 @@
 """A whole update of a live vLLM, beside the usual gather, broadcast and `load_weights`."""
 
 import json
+import os
 import subprocess
 import sys
 import urllib.request
@@ -212,7 +213,8 @@ def main() -> None:
     # The model's 15 heads cannot be split in two.
     flags = "-pp=2 --dtype=bfloat16 --worker-extension-cls=benchmarks.engines.Extension"
     command = [sys.executable, "-m", "tests.engines.beside", MODEL, flags, "-m", __name__]
-    subprocess.run(command, check=True)
+    # The gather that pydist is compared with needs /collective_rpc.
+    subprocess.run(command, check=True, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
 
 
 if __name__ == "__main__":

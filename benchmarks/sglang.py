@@ -1,5 +1,6 @@
 """A whole update of a live SGLang, beside its own two ways, which both start with a gather."""
 
+import os
 import subprocess
 import sys
 from base64 import b64encode
@@ -17,8 +18,6 @@ from benchmarks.engines import poster, sharded_model
 from benchmarks.measure import check, in_ms, medians, report
 from benchmarks.ranks import MODEL, free_port
 
-_API_KEY = "made-up"
-
 
 def _join(post: Callable[..., Any], pool: ThreadPoolExecutor) -> Any:
     """The group that SGLang's `init_custom_process_group` makes, on the trainer's rank 0."""
@@ -35,7 +34,7 @@ def _join(post: Callable[..., Any], pool: ThreadPoolExecutor) -> Any:
 
 
 def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
-    pool, post = ThreadPoolExecutor(1), poster(url, rank, _API_KEY)
+    pool, post = ThreadPoolExecutor(1), poster(url, rank, os.environ["PYDIST_API_KEY"])
     group = _join(post, pool) if rank == 0 else None
     torch.multiprocessing.set_sharing_strategy("file_system")
     # As with a GPU's IPC handles, the memory is shared already, and no copy is made for sharing.
@@ -88,7 +87,7 @@ def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
 def _trainer(url: str) -> None:
     with pydist.process_group("gloo") as here, torch.no_grad():
         model = sharded_model()
-        with pydist.connect_engines(url, model, api_key=_API_KEY) as engines:
+        with pydist.connect_engines(url, model) as engines:
             _compare(url, here.rank, model, engines)
 
 

@@ -63,7 +63,7 @@ def main() -> None:
         pairs = {name: (urls[FAST], trainer) for name, trainer in _trainers(plain).items()}
         times: dict[str, float] = {}
         for name, (url, trainer) in (pairs | {x: (url, plain) for x, url in urls.items()}).items():
-            with pydist.connect_engines(url, trainer) as connected:
+            with pydist.connect_engines(url, trainer, api_key=servers.API_KEY) as connected:
                 times |= medians({name: connected.update}, repeats=5)
     for name in list(times)[1:]:
         report(f"{name}: time over {FAST}", times[name] / times[FAST])

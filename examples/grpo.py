@@ -1,9 +1,12 @@
 """A few GRPO steps on an FSDP2 trainer, with a live vLLM server that follows it.
 
-    torchrun --nproc-per-node 2 examples/grpo.py http://localhost:8000
+    export PYDIST_API_KEY=...
+    vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
+    torchrun --nproc-per-node 2 examples/grpo.py http://localhost:8000 --save runs/grpo
 
-The reward is for short answers. With --save, it can be stopped and go on with any number of ranks.
-`make demo-rl` also starts the server.
+The reward is for short answers. With --save, it can be stopped at any moment. Run it again, with
+any number of ranks, and it goes on from the last step that it saved. `make demo-rl` also starts the
+server.
 """
 
 import argparse
@@ -21,6 +24,7 @@ import pydist
 
 QUESTIONS = ["What is the capital of France?", "What colour is grass?", "What is two plus two?"]
 ANSWERS, MOST_TOKENS = 6, 16
+WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list[float]]]:
@@ -30,10 +34,9 @@ def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list
         body | {"temperature": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
     ).encode()
     headers = {"Content-Type": "application/json"}
-    with urllib.request.urlopen(
-        urllib.request.Request(f"{url}/v1/completions", data, headers)
-    ) as r:
-        choices = json.load(r)["choices"]
+    request = urllib.request.Request(f"{url}/v1/completions", data, headers)
+    with WITHOUT_PROXY.open(request) as reply:
+        choices = json.load(reply)["choices"]
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
@@ -59,7 +62,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=5)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=int, help="how many to take in all, with those saved")
+    length.add_argument("--more", type=int, default=5, help="how many to take now (default: 5)")
     parser.add_argument(
         "--save", type=Path, help="a folder to save each step to, and to resume from"
     )
@@ -74,12 +79,18 @@ def main() -> None:
         for part in (*model.model.layers, model):
             fully_shard(part, mesh=mesh, mp_policy=as_served)
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-        state, first = {"model": model, "optimizer": optimizer}, 0
+
+        # A save replaces a state only if this process has loaded it, so a run always resumes.
+        state = {"model": model, "optimizer": optimizer}
+        first = 0
         if options.save and (options.save / "config.json").exists():
             first = pydist.load_state(options.save, state)["step"]
+            if here.is_master:
+                print(f"resuming {options.save} at step {first}", flush=True)
+        last = first + options.more if options.steps is None else max(first, options.steps)
 
         with pydist.connect_engines(options.url, model, delta=True) as engines:
-            for step in range(first, options.steps):
+            for step in range(first, last):
                 sync = engines.update(version=step).metrics()
 
                 chat = [{"role": "user", "content": QUESTIONS[here.rank % len(QUESTIONS)]}]
@@ -98,6 +109,7 @@ def main() -> None:
                         f"logprob gap {metrics['gap']:.1e}",
                         flush=True,
                     )
+            engines.update(version=last)  # The server goes on with what the last step learnt.
 
 
 if __name__ == "__main__":

@@ -3,21 +3,28 @@
 A backend of verl's is handed gathered tensors, and a colocated run uses none. So three methods are
 wrapped: the manager's and the worker's `update_weights`, and that which gives vLLM its arguments.
 With any other backend they do as before.
+
+Each of verl's servers has a key for pydist's route: the user's, or else a random one. The manager
+asks the servers for their keys, and hands them to the workers with each update. Both are calls
+between Ray's actors, so a key is in no config, which verl logs, and in no command line.
 """
 
 import asyncio
+import inspect
 import os
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
-from unittest import mock
 
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
+from pydist.engines.keys import KEY_VARIABLE
 from pydist.engines.trainer.connect import connect_engines
 from pydist.engines.trainer.engines import Engines
 from pydist.engines.vllm.settings import BACKEND
 from pydist.tensors.warning import warn
+from pydist.trainers.replacing import replacing
 
 _unlogged: dict[str, float] = {}
 """On the driver: the last update's metrics, until verl next logs."""
@@ -41,17 +48,47 @@ def _connect(trainer: Any, urls: Sequence[str], options: dict[str, Any]) -> Engi
     return connect_engines(urls, trainer.module, model=model, **options)
 
 
+class _Fleet:
+    """The replicas that are updated together. verl may add and remove some between updates."""
+
+    def __init__(self, trainer: Any, keys: Mapping[str, Any], options: dict[str, Any]) -> None:
+        self._keys = dict(keys)
+        """By URL, for the replicas that are connected. `Engines.add` reads this very mapping."""
+        if any(keys.values()):
+            options = options | {"api_key": self._keys}
+        self.engines = _connect(trainer, list(keys), options)
+
+    def change_to(self, keys: Mapping[str, Any]) -> None:
+        """A replica that has another key at the same URL has been started anew."""
+        gone = [url for url, key in self._keys.items() if (url, key) not in keys.items()]
+        if gone:
+            self.engines.remove(gone)
+            for url in gone:
+                del self._keys[url]
+
+        new = [url for url in keys if url not in self._keys]
+        if new:
+            self._keys.update(keys)
+            try:
+                self.engines.add(new)
+            except BaseException:  # Then none was added.
+                for url in new:
+                    del self._keys[url]
+                raise
+
+
 class Backend:
     """Each worker has one. Its `engine_kwargs` are options of `connect_engines`."""
 
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
         self._options = options
-        self._fleets: dict[str, tuple[Engines, set[str]]] = {}
+        self._fleets: dict[str, _Fleet] = {}
         """A run may have colocated replicas and others, which are updated at different times."""
 
     def update(
-        self, trainer: Any, fleet: str, urls: list[str], step: int | None
+        self, trainer: Any, fleet: str, keys: Mapping[str, str | None], step: int | None
     ) -> dict[str, float]:
+        """`keys` has each replica's URL, with its key if verl has started that server."""
         from verl.utils.device import get_device_name
 
         def move(device: str) -> None:
@@ -61,14 +98,9 @@ class Backend:
         move(get_device_name())
         try:
             if fleet not in self._fleets:
-                self._fleets[fleet] = _connect(trainer, urls, self._options), set(urls)
-            engines, known = self._fleets[fleet]
-            if known != set(urls):
-                engines.remove(sorted(known.difference(urls)))
-                known.intersection_update(urls)
-                engines.add(urls)
-                known.update(urls)
-            return engines.update(version=step).metrics()
+                self._fleets[fleet] = _Fleet(trainer, keys, self._options)
+            self._fleets[fleet].change_to(keys)
+            return self._fleets[fleet].engines.update(version=step).metrics()
         finally:
             move("cpu")
 
@@ -91,20 +123,21 @@ def change_worker(module: Any) -> None:
     async def update_weights(
         worker: Any, global_steps: int | None = None, mode: str = "auto", **options: Any
     ) -> Any:
-        if (urls := options.pop("pydist_urls", None)) is None:
+        keys = options.pop("pydist_keys", None)
+        if keys is None:
             return await plain(worker, global_steps, mode, **options)
         trainer, metrics = worker.actor.engine, dict[str, float]()
 
         async def send(*_: object, **__: object) -> None:
-            metrics.update(worker.checkpoint_engine.update(trainer, mode, urls, global_steps))
+            metrics.update(worker.checkpoint_engine.update(trainer, mode, keys, global_steps))
 
         if mode == BACKEND:
             await send()
             return metrics
         # verl goes on waking the weights before the update, and the KV cache after it.
         with (
-            mock.patch.object(trainer, "get_per_tensor_param", return_value=(None, None)),
-            mock.patch.object(worker.rollout, "update_weights", send),
+            replacing(trainer, "get_per_tensor_param", lambda *_, **__: (None, None)),
+            replacing(worker.rollout, "update_weights", send),
         ):
             await plain(worker, global_steps, mode)
         return metrics
@@ -126,17 +159,27 @@ def _report(metrics: dict[str, float]) -> None:
         Tracking.log = log
 
 
+async def _key_of(replica: Any) -> str | None:
+    """None if its server is no actor of verl's own class, and so has a key from its user."""
+    method = getattr(replica.server_handle, "get_pydist_key", None)
+    reply = method.remote() if method else None
+    key = await reply if inspect.isawaitable(reply) else None
+    return key if isinstance(key, str) else None
+
+
 async def _update_replicas(manager: Any, step: int | None) -> dict[str, float]:
     replicas = manager.replicas
     if others := {replica.config.name for replica in replicas} - {"vllm"}:
         raise PydistError(f"pydist's backend needs rollout.name=vllm, not {others.pop()}")
     is_colocated = any(replica.rollout_mode.value == "hybrid" for replica in replicas)
+    urls = [replica.server_address for replica in replicas]
+    keys = await asyncio.gather(*map(_key_of, replicas))
     if not is_colocated:
         await manager.abort_replicas()
     updates = manager.actor_wg.update_weights(
         global_steps=step,
         mode="naive" if is_colocated else BACKEND,
-        pydist_urls=[replica.server_address for replica in replicas],
+        pydist_keys=dict(zip(urls, keys, strict=True)),
     )
     metrics: dict[str, float] = (await asyncio.gather(*updates))[0]
     if step is not None:
@@ -162,13 +205,23 @@ def change_manager(module: Any) -> None:
         return await plain(manager, global_steps, **options)
 
 
+def _get_key(server: Any) -> str:
+    """A method of verl's server, which is a process of its own. vLLM reads the variable there."""
+    if not os.environ.get(KEY_VARIABLE, "").strip():
+        os.environ[KEY_VARIABLE] = secrets.token_urlsafe(32)
+    return os.environ[KEY_VARIABLE]
+
+
 def change_server(module: Any) -> None:
     owner = getattr(module, "vLLMHttpServer", None)
     plain: Any = getattr(owner, "_preprocess_engine_kwargs", None)
+    if owner is None or plain is None:
+        return
+    owner.get_pydist_key = _get_key
 
     @_wrap(owner, "_preprocess_engine_kwargs")
     def preprocess(server: Any, engine_kwargs: dict[str, Any]) -> None:
         plain(server, engine_kwargs)
         if _is_chosen(server.config):
             engine_kwargs["weight_transfer_config"] = {"backend": BACKEND}
-            os.environ["VLLM_SERVER_DEV_MODE"] = "1"
+            server.get_pydist_key()

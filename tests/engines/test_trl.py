@@ -1,7 +1,11 @@
-"""TRL's own GRPO trainer, switched to pydist by one line."""
+"""TRL's own GRPO trainer, and the example, beside a server that has a key and nothing else."""
 
+import contextlib
 import importlib
+import io
 import os
+import re
+import runpy
 import socket
 import sys
 
@@ -11,21 +15,34 @@ import transformers
 
 import pydist
 from tests import ranks
-from tests.engines.servers import PROMPT, Server, assert_serves, build, environment, gap
+from tests.engines.servers import PROMPT, ROOT, Server, assert_serves, build, environment, gap
 
 pytestmark = pytest.mark.engines
 
 
-@pytest.fixture
-def folder(tmp_path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trl")
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{i}": i for i in range(311)}, "w0")
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token="w2")
-    for part in (tokenizer, build("llama", 0)):
-        part.save_pretrained(tmp_path / "model")
-    return tmp_path
+    tokenizer.chat_template = "w5 {{ messages[0].content }}"
+    model = build("llama", 0)
+    model.generation_config.eos_token_id = list(range(2, 40))  # So answers differ in length.
+    for part in (tokenizer, model):
+        part.save_pretrained(folder / "model")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def url(folder):
+    server = Server(folder, folder / "model", "--dtype=float32", has_controls=False).start()
+    try:
+        yield server.wait().url
+    finally:
+        server.end()
 
 
 def grpo(rank, folder, url):
@@ -38,8 +55,10 @@ def grpo(rank, folder, url):
 
     # OnlineDPOTrainer, which has a sync of its own, needs it.
     own_sync = importlib.import_module("trl.generation.vllm_client").VLLMClient.init_communicator
+    with pytest.raises(pydist.PydistError, match="options of connect_engines.*'apikey'"):
+        pydist.use_in_trl(apikey="misspelt")
     pydist.use_in_trl()
-    pydist.use_in_trl()
+    pydist.use_in_trl(delta=True)
     options = {
         "vllm_mode": "server",
         "vllm_server_base_url": url,
@@ -70,6 +89,7 @@ def grpo(rank, folder, url):
     model = trainer.model.eval()
     assert not model.lm_head.weight.equal(build("llama", 0).lm_head.weight)
     assert trainer.state.log_history[0]["pydist/seconds"] > 0
+    assert "pydist/changed_share" in trainer.state.log_history[0]
     assert trl.generation.vllm_client.VLLMClient.init_communicator is own_sync
     assert list(trainer.vllm_generation.pydist_engines.status().values()) == [("current", 2)]
     if url:
@@ -83,12 +103,39 @@ def grpo(rank, folder, url):
     assert gap(model, list(output.token_ids), logprobs) < 0.1  # vLLM runs it in bfloat16.
 
 
-def test_with_a_server(folder):
-    server = Server(folder, folder / "model", "--dtype=float32").start()
-    try:
-        ranks.run(1, grpo, folder, server.wait().url, group=None, seconds=500)
-    finally:
-        server.end()
+def test_with_a_server(folder, url):
+    ranks.run(1, grpo, folder, url, group=None, seconds=500)
+
+
+def run_the_example(rank, arguments):
+    sys.argv[1:] = arguments
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]()
+    return output.getvalue()
+
+
+def test_the_example_is_stopped_and_resumed(folder, url, tmp_path):
+    def run(name, length):
+        arguments = [url, f"--model={folder / 'model'}", f"--save={tmp_path / name}", length]
+        return ranks.run(2, run_the_example, arguments, group=None, seconds=300)[0]
+
+    def rewards(output):
+        return re.findall(r"step (\d+): reward ([\d.]+)", output)
+
+    def saved_model(name):
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+
+    unbroken = run("unbroken", "--steps=3")
+    before = run("stopped", "--more=1")
+    after = run("stopped", "--steps=3")
+    assert after.startswith(f"resuming {tmp_path / 'stopped'} at step 1")
+    assert len(rewards(unbroken)) == 3
+    assert rewards(before + after) == rewards(unbroken)
+    resumed = saved_model("stopped")
+    assert not resumed.lm_head.weight.allclose(build("llama", 0).lm_head.weight, atol=1e-5)
+    for name, weight in saved_model("unbroken").named_parameters():
+        assert resumed.get_parameter(name).equal(weight), name
+    assert_serves(url, resumed)
 
 
 def test_colocated(folder):

@@ -215,5 +215,5 @@ def test_another_model_is_refused(dense, changes, absent, message):
 
 
 def test_the_doctor(dense, capsys):
-    assert cli.main(["doctor", dense.url, "--api-key", API_KEY]) == 0
+    assert cli.main(["doctor", dense.url]) == 0
     assert capsys.readouterr().out.startswith(f"{dense.url}: ready, with 2 workers in float32")

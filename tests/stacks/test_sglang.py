@@ -1,5 +1,6 @@
 """What is particular to SGLang: its keys, its fleet with vLLM, block FP8 and derived weights."""
 
+import json
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import pydist
 from pydist import RankError
 from tests import ranks
 from tests.engines.servers import (
+    API_KEY,
     assert_serves,
     build,
     call,
@@ -93,9 +95,32 @@ def test_one_fleet_with_data_parallel_sglang_and_vllm(servers, llamas):
     assert call(servers[2].url, "model_info")["weight_version"] == "3"
 
 
-def test_the_admin_key_is_asked_for(servers):
-    with pytest.raises(RankError, match="gave 401.*give the api_key"):
+def test_the_key_is_asked_for(servers, monkeypatch):
+    monkeypatch.delenv("PYDIST_API_KEY")
+    with pytest.raises(RankError, match="gave 401.*no key was sent; give the api_key"):
         pydist.connect_engines(servers[2].url, build("llama", 0))
+    assert API_KEY not in json.dumps(call(servers[2].url, "server_info"))
+
+
+@pytest.mark.wide
+def test_a_server_without_a_key_takes_no_weights(tmp_path_factory):
+    for (server,) in serving(
+        tmp_path_factory, ("llama",), stack="sglang", env={"PYDIST_API_KEY": ""}
+    ):
+        for key in ("", API_KEY):
+            with pytest.raises(RankError, match="gave 403"):
+                connect(server.url, build("llama", 1), api_key=key)
+
+
+@pytest.mark.wide
+def test_an_admin_key_comes_before_the_variable(tmp_path_factory):
+    for (server,) in serving(tmp_path_factory, ("llama", "--admin-api-key=admin"), stack="sglang"):
+        model = build("llama", 1)
+        with pytest.raises(RankError, match="gave 401"):
+            connect(server.url, model)
+        with connect(server.url, model, api_key={server.url: "admin"}) as engines:
+            engines.update()
+        assert_serves(server.url, model)
 
 
 def test_another_trainers_open_update_is_not_written_into(servers):

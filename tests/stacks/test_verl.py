@@ -18,7 +18,7 @@ from torch.distributed import fsdp
 import pydist
 from tests import ranks
 from tests.architectures.megatron_rank import gpt_model, on_the_cpu
-from tests.engines.servers import assert_serves, become, build, call, sharded
+from tests.engines.servers import API_KEY, assert_serves, become, build, call, sharded
 from tests.stacks import use_without_ray
 from tests.stacks.engines import STACKS
 
@@ -73,6 +73,7 @@ def trainer_of(strategy):
 
 def run(rank, url, strategy):
     use_without_ray("verl")
+    del os.environ["PYDIST_API_KEY"]  # The workers must learn it from the server.
     trainer, step = trainer_of(strategy)
     from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineRegistry
     from verl.utils.tracking import Tracking
@@ -108,6 +109,7 @@ def run(rank, url, strategy):
             sleep=partial(post, "sleep?level=2"),
         )
         replica.server_handle.set_global_steps.remote = mock.AsyncMock()
+        replica.server_handle.get_pydist_key.remote = mock.AsyncMock(return_value=API_KEY)
         manager = CheckpointEngineManager(CheckpointEngineConfig(backend=backend), group, [replica])
 
         async def from_a_coroutine(number, manager=manager):
@@ -137,14 +139,39 @@ def arguments_of_vllm(rank):
     from verl.workers.config import CheckpointEngineConfig, RolloutConfig
     from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 
-    found, server = [], object.__new__(vLLMHttpServer)
-    for backend in ("naive", "pydist"):
+    def start(backend):
+        server = object.__new__(vLLMHttpServer)
         server.config = RolloutConfig(checkpoint_engine=CheckpointEngineConfig(backend=backend))
         server._preprocess_engine_kwargs(arguments := {})
-        found.append((arguments, os.environ.get("VLLM_SERVER_DEV_MODE")))
-    return found
+        return server, arguments
+
+    server, arguments = start("pydist")
+    assert arguments == {"weight_transfer_config": {"backend": "pydist"}}
+    assert server.get_pydist_key() == os.environ.pop("PYDIST_API_KEY") == API_KEY
+
+    assert start("naive")[1] == {}
+    assert "PYDIST_API_KEY" not in os.environ
+
+    server, _ = start("pydist")
+    random_key = os.environ["PYDIST_API_KEY"]
+    assert len(random_key) > 40
+    assert server.get_pydist_key() == random_key
+    assert "VLLM_SERVER_DEV_MODE" not in os.environ
 
 
-def test_only_its_own_backend_changes_vllms_arguments(pair):
-    ours = {"weight_transfer_config": {"backend": "pydist"}}, "1"
-    assert ranks.run(1, arguments_of_vllm) == [[({}, None), ours]]
+def test_a_server_gets_a_key_and_no_development_mode(pair):
+    ranks.run(1, arguments_of_vllm)
+
+
+def test_replicas_come_and_go_with_their_keys(pair):
+    from pydist.trainers.verl import _Fleet
+
+    url, model = pair[0].url, build("llama", 30)
+    fleet = _Fleet(SimpleNamespace(module=model), {url: API_KEY}, {})
+    with fleet.engines:
+        with pytest.raises(pydist.RankError, match="gave 401"):
+            fleet.change_to({url: "that of another start"})
+        assert fleet.engines.status() == {}
+        fleet.change_to({url: API_KEY})
+        fleet.engines.update()
+    assert_serves(url, model)

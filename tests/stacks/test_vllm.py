@@ -8,6 +8,7 @@ import pytest
 from pydist import PydistError
 from tests import ranks
 from tests.engines.servers import assert_serves, become, build, serving
+from tests.engines.test_route import try_every_start
 from tests.ranks import free_port
 from tests.stacks.engines import ENGINES, connect, train, train_for_fp8
 
@@ -44,9 +45,9 @@ def test_block_fp8_and_lora(stack, tmp_path_factory):
 @pytest.mark.parametrize("stack", VERSIONS)
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_data_parallelism_behind_one_url(stack, kind, tmp_path_factory):
-    for (server,) in serving(
-        tmp_path_factory, (kind, "-dp=2", "--api-server-count=1"), stack=stack
-    ):
+    # By default each dp rank brings an API-server process, and any of them may get an order.
+    flags = ["-dp=2"] if kind == "llama" else ["-dp=2", "--api-server-count=1"]
+    for (server,) in serving(tmp_path_factory, (kind, *flags), stack=stack):
         ranks.run(2, train, kind, [server.url])
 
 
@@ -58,3 +59,8 @@ def test_data_parallelism_with_a_url_for_each_rank(stack, tmp_path_factory):
         with pytest.raises(PydistError, match="in lockstep .* 1 of their 2 workers"):
             connect(servers[1].url, build("qwen3_moe", 0))
         ranks.run(2, train, "qwen3_moe", [server.url for server in servers])
+
+
+@pytest.mark.parametrize("stack", VERSIONS)
+def test_who_may_use_the_route(stack, tmp_path):
+    ranks.run(1, try_every_start, tmp_path, stack, group=None, seconds=500)

@@ -12,7 +12,7 @@ from pydist.core.serving.orders import Order, Status
 from pydist.core.serving.states import CHANGED
 from pydist.engines.client import EngineClient
 from pydist.engines.envelope import status_of, text_of, unequal
-from pydist.engines.http import Http, checked
+from pydist.engines.http import Http, NoSuchEndpoint, checked
 from pydist.engines.server import Server
 from pydist.engines.vllm.settings import ORDER_METHOD, ServerInfo, Settings
 from pydist.shell.group.devices import get_current_device
@@ -58,6 +58,14 @@ def recognise(http: Http, info: dict[str, Any] | None) -> Server | None:
     if its_version not in (None, version("pydist")):
         raise unequal(its_version)
     raise PydistError(f"it has no route for pydist; {ADVICE}")
+
+
+def sampling_settings(http: Http) -> dict[str, Any]:
+    """How a server reports log-probabilities, by the names in vLLM's config of the model."""
+    try:
+        return http.call("pydist/server_info", ServerInfo).sampling
+    except NoSuchEndpoint:
+        raise PydistError(f"{http.url} has no route for pydist; {ADVICE}") from None
 
 
 def _give_order(core_client: Any, text: str) -> dict[str, Any]:
