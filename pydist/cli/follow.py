@@ -10,6 +10,16 @@ from pydist.core.serving.orders import InFlight
 from pydist.shell.stores.history import store_at
 
 API_KEY_HELP = "the servers' key (default: PYDIST_API_KEY, which other users cannot see in ps)"
+_REPEATED_FLAGS = {
+    # The option of `connect_engines`, what the flag takes, and its help.
+    "--skip": ("skip", "PATTERN", "published tensors that no engine is to get"),
+    "--allow-different": (
+        "allow_different",
+        "NAME",
+        "a config setting in which the engines are meant to differ from the published model",
+    ),
+    "--allow-adapter": ("allow_adapters", "PATTERN", "adapters whose base is meant to change"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--poll", type=float, default=1.0, metavar="SECONDS", help="between looks (default: 1)"
     )
+    for flag, (option, metavar, meaning) in _REPEATED_FLAGS.items():
+        parser.add_argument(
+            flag, dest=option, action="append", default=[], metavar=metavar, help=meaning
+        )
     parser.set_defaults(run=_follow)
 
 
@@ -40,7 +54,8 @@ def _follow(arguments: argparse.Namespace) -> int:
     from pydist.shell.group.process import process_group
 
     urls = listed_engines(arguments.urls)
-    options = {name: getattr(arguments, name) for name in ("api_key", "address", "port")}
+    names = ["api_key", "address", "port", "skip", "allow_different", "allow_adapters"]
+    options = {name: getattr(arguments, name) for name in names}
     with process_group("gloo") as here:
         logging.basicConfig(
             format="pydist: %(message)s", level="WARNING" if here.is_master else "ERROR"

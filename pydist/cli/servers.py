@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from pydist.core.errors import PydistError, RankError
+from pydist.core.errors import PydistError, RankError, some
 from pydist.core.serving.orders import Order
 from pydist.core.serving.states import CHANGED
 from pydist.engines.trainer.builtin import client_for, listed_engines
@@ -25,6 +25,9 @@ def examine(urls: Sequence[str], api_key: str | None) -> bool:
         if status.state != "serving":
             harm = "serves nothing" if status.state in CHANGED else "is paused"
             remarks.append(f"it is {status.state}, and {harm} until an update succeeds")
+        if status.adapters:
+            adapters = some(status.adapters)
+            remarks.append(f"it serves the adapters {adapters}, so an update needs allow_adapters")
         version = "none yet" if status.update is None else status.version
         profile = f"{status.profile.workers} workers in {status.profile.dtype}"
         print("; ".join([f"{url}: ready, with {profile}; version: {version}", *remarks]))

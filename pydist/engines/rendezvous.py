@@ -1,11 +1,9 @@
 """Where an engine's workers meet the trainer: one port, and a part of its store for each time."""
 
 import hmac
-import secrets
 import socket
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
 from datetime import timedelta
 
 import torch
@@ -14,8 +12,8 @@ import torch.distributed as dist
 from pydist.core.errors import PydistError, RankError
 from pydist.core.serving.orders import Invitation
 from pydist.shell.group.background import meanwhile
-from pydist.shell.group.channel import collective
 from pydist.shell.group.connection import Connection
+from pydist.shell.group.keys import SharedKey
 from pydist.shell.group.meeting import ends_towards, is_loopback, peek, polling
 from pydist.shell.group.session import Session
 
@@ -98,33 +96,20 @@ def have_arrived(store: dist.Store, ranks: Iterable[int]) -> bool:
     return all(store.check([f"here/{rank}"]) for rank in ranks)
 
 
-def _admit(connection: Connection, invitation: Invitation, timeout: timedelta) -> None:
-    """Every rank shows that it has the token, and nothing that it says can be used again."""
-    with collective(connection, "connect_engines", timeout) as channel:
-        challenge = channel.gather(secrets.token_hex(8), str)
-        proofs = channel.gather(signed(invitation.token, (channel.rank, challenge)), str)
-    for rank, proof in enumerate(proofs):
-        if not hmac.compare_digest(
-            proof.encode(), signed(invitation.token, (rank, challenge)).encode()
-        ):
-            raise RankError(f"the process that joined as rank {rank} was not invited", ranks=[rank])
-
-
 def enter(store: dist.Store, invitation: Invitation, rank: int) -> Connection:
-    """Collective, among the trainer's ranks and the invited workers."""
-    session = Session(
-        store, rank, invitation.world_size, timedelta(seconds=invitation.seconds), host=0
-    )
+    """Collective, among the trainer's ranks and the invited workers.
+
+    Anyone who reaches the port can write to the store. So the token is the session's key: it signs
+    the addresses that ranks leave there, and every two ranks prove to each other that they have it.
+    """
+    patience = timedelta(seconds=invitation.seconds)
+    key = SharedKey(invitation.token)
+    session = Session(store, rank, invitation.world_size, patience, host=0, key=key)
     timeout = timedelta(seconds=min(invitation.seconds, _MEET_SECONDS))
     try:
         # A store whose host has stalled answers nothing, for ever.
         meanwhile(lambda: session.open(timeout)).result(1.1 * timeout.total_seconds())
     except TimeoutError:
         raise RankError("the trainer and the workers did not meet in time") from None
-    with ExitStack() as cleanup:
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        _admit(
-            connection := cleanup.enter_context(Connection(session, has_nccl)), invitation, timeout
-        )
-        cleanup.pop_all()
-    return connection
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    return Connection(session, has_nccl)

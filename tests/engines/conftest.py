@@ -17,4 +17,5 @@ def llamas(tmp_path_factory):
     long requests do not fit in.
     """
     flags = "--enable-lora --enable-sleep-mode --disable-log-stats --num-gpu-blocks-override=7"
-    yield from serving(tmp_path_factory, ("llama", "-tp=2"), ("llama", *flags.split()))
+    specs = ("llama", "-tp=2"), ("llama", *flags.split())
+    yield from serving(tmp_path_factory, *specs, env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})

@@ -3,6 +3,7 @@
 import re
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -13,6 +14,8 @@ import torch
 import pydist
 from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
+from pydist.core.serving.orders import Invitation
+from pydist.engines import rendezvous
 from pydist.engines.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.test_refusals import CONFIG, SGLANG, answering
@@ -183,3 +186,21 @@ def test_a_key_follows_no_redirect_and_is_cut_out_of_replies(status, message):
 def test_a_blank_address_does_not_open_every_interface():
     with pytest.raises(PydistError, match="address is blank"):
         pydist.connect_engines([], WEIGHTS, address=" ")
+
+
+@pytest.mark.slow
+def test_a_process_that_finds_the_meeting_but_has_no_token_is_refused():
+    store = rendezvous.listen("127.0.0.1", 0)
+    invitation = Invitation(
+        address="127.0.0.1", port=store.port, token=SECRET, world_size=2, seconds=3, staging_bytes=1
+    )
+    guess = invitation.model_copy(update={"token": "guess"})
+    trainers_view = rendezvous.meeting_store(store, invitation)
+    strangers_view = rendezvous.meeting_store(rendezvous.reach("127.0.0.1", store.port), invitation)
+    with ThreadPoolExecutor() as pool:
+        trainer = pool.submit(rendezvous.enter, trainers_view, invitation, 0)
+        stranger = pool.submit(rendezvous.enter, strangers_view, guess, 1)
+        for side in (trainer, stranger):
+            with pytest.raises((PydistError, RankError), match="another key|in time"):
+                side.result()
+    assert SECRET not in repr([invitation, store.list_keys(), store.multi_get(store.list_keys())])
