@@ -19,11 +19,12 @@ def hosts():
         yield names
 
 
-def on_a_host(rank, hosts, is_connected):
+def on_a_host(rank, hosts, listens_on):
     enter(hosts[rank // 2])
-    if is_connected:  # With no hint, gloo alone would bind to loopback.
+    if listens_on:  # With no hint, gloo alone would bind to loopback.
         del os.environ["GLOO_SOCKET_IFNAME"]
-        group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=4, timeout=60)
+        address = "192.0.2.1" if rank else listens_on
+        group = pydist.connect(address, 29600, rank=rank, world_size=4, timeout=60, api_key="key")
     else:
         os.environ.update(MASTER_ADDR="192.0.2.1", GLOO_SOCKET_IFNAME="wire")
         pydist.init_process_group("gloo", 60)
@@ -37,7 +38,7 @@ def on_a_host(rank, hosts, is_connected):
     return report.shared_peers, report.p2p_peers
 
 
-@pytest.mark.parametrize("is_connected", [False, True])
-def test_auto_mixes_both_transports(hosts, is_connected):
-    results = ranks.run(4, on_a_host, hosts, is_connected, per_node=2, group=None)
+@pytest.mark.parametrize("listens_on", [None, "192.0.2.1", "0.0.0.0"])
+def test_auto_mixes_both_transports(hosts, listens_on):
+    results = ranks.run(4, on_a_host, hosts, listens_on, per_node=2, group=None)
     assert results == [((1,), (2, 3)), ((0,), (2, 3)), ((3,), (0, 1)), ((2,), (0, 1))]
