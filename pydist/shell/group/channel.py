@@ -30,9 +30,10 @@ Pending: TypeAlias = list[tuple[int, Work]]
 
 TAKING_TURNS = "main_first"
 _STEPS_THAT_ARE_RIGHT_ALONE = frozenset(
-    ["layout_of", "trace_layout", "Resharder.run", "load_state", "load_checkpoint"]
+    ["layout_of", "trace_layout", "Resharder.run", "load_checkpoint"]
 )
-"""These read and write only this process's tensors, and refuse a layout that has other ranks."""
+"""These concern only this process's tensors. `load_state` is not among them, since it would give
+every rank the random generators and the data position of rank 0."""
 _HEAD_BYTES = 1024
 _LENGTH_BYTES = 8
 _LONGEST_REASON = 4000

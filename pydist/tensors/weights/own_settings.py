@@ -30,7 +30,7 @@ class OwnGenerator(TorchDispatchMode):
     """Random operations on the CPU draw what they would after `torch.manual_seed(seed)`."""
 
     def __init__(self, seed: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator("cpu").manual_seed(seed)
 
     def __torch_dispatch__(

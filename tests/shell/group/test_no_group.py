@@ -37,6 +37,7 @@ def calls_of_a_whole_job(folder, **options):
         lambda: pydist.is_shared_disk(folder, **options),
         lambda: pydist.save_checkpoint(folder / "checkpoint", LAYOUT, weights, **options),
         lambda: pydist.save_state(folder / "state", {"step": 1}, **options),
+        lambda: pydist.load_state(folder / "state", {"step": 0}, **options),
         save_state_in_the_background,
         publish,
         update,
@@ -68,7 +69,6 @@ def test_a_rank_may_say_that_it_acts_alone(monkeypatch, tmp_path):
     layout = pydist.layout_of(loaded)
     pydist.Resharder(pydist.plan_reshard(layout, layout)).run(loaded, copy)
     assert copy["w"].tolist() == [1, 1]
-    assert pydist.load_state(tmp_path / "state", {"step": 0})["step"] == 1
 
 
 @pytest.mark.parametrize(
