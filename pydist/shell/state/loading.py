@@ -1,7 +1,10 @@
-"""`load_state`: fills a run's objects from a saved state, in whatever layout they now have."""
+"""`load_state`: fills a run's objects from a saved state, in whatever layout they now have.
 
-from collections.abc import Mapping
-from functools import partial
+A load has two halves. In the first, the ranks match each entry with what was saved, and list the
+writes that would restore it. Whatever can be refused is refused there. The second runs the writes.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,8 @@ from torch import nn
 
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import MODEL, Kind
+from pydist.core.models.function import allowed_names
+from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.foreign import Foreign
@@ -20,12 +25,13 @@ from pydist.shell.group.channel import Channel, collective
 from pydist.shell.group.groups import Group
 from pydist.shell.group.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.shell.state.foreign import state_in
-from pydist.shell.state.placed import Layouts, Placed, arrangement_of, kinds_in, layout_for, place
+from pydist.shell.state.placed import Layouts, Placed, arrangements_of, kinds_in, layout_for, place
 from pydist.shell.state.restoring import Restorer
-from pydist.shell.state.saved import Saved, open_own
-from pydist.tensors.training.objects import access_to
-from pydist.tensors.training.optimizers import gather_parameters
-from pydist.tensors.training.values import sharded_in
+from pydist.shell.state.restoring_objects import ObjectRestorer
+from pydist.shell.state.restoring_optimizers import OptimizerRestorer
+from pydist.shell.state.saved import Own, Saved, open_own
+from pydist.tensors.training.optimizers import gather_parameters, torch_optimizer
+from pydist.tensors.training.state_dicts import is_flat_state_dict
 from pydist.tensors.warning import warn
 from pydist.tensors.weights import megatron
 
@@ -33,9 +39,11 @@ from pydist.tensors.weights import megatron
 def _open(path: Path, model: ModelSpec | None) -> Saved:
     if not path.is_dir():
         raise PydistError(f"{path} is no folder")
-    if saved := open_own(path):
-        return saved
-    if isinstance(contents := contents_of(path, model), Foreign):
+    own = open_own(path)
+    if own is not None:
+        return own
+    contents = contents_of(path, model)
+    if isinstance(contents, Foreign):
         return state_in(contents)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
 
@@ -49,63 +57,128 @@ def _saved_model(path: Path, module: object) -> ModelSpec | None:
 
 
 class _Loader:
+    """The first half of a load. Every method is collective.
+
+    Args:
+        channel: The load.
+        saved: The state that is loaded.
+        state: The live entries.
+        kinds: What each of those is.
+        skip: What the caller means not to load.
+    """
+
     def __init__(
-        self, channel: Channel, saved: Saved, modules: list[Placed], arrangement: str
+        self,
+        channel: Channel,
+        saved: Saved,
+        state: Mapping[str, object],
+        kinds: Mapping[str, Kind],
+        skip: Skip,
     ) -> None:
-        self._channel, self._saved, self._modules = channel, saved, modules
-        self._has_size = channel.size == saved.size
-        self._is_same = self._has_size and saved.arrangement in (None, arrangement)
-        self._restorer = Restorer(saved, channel.rank, is_same=self._is_same)
-        self.writes, self.values = self._restorer.writes, dict[str, Any]()
+        self._channel = channel
+        self._saved = saved
+        self._state = state
+        self._kinds = kinds
+        self._skip = skip
+        # Other libraries' files do not say what kind of thing an entry was.
+        self._saved_kinds = saved.entries() if isinstance(saved, Own) else {}
+        self._is_same = False
+        self.restorer = Restorer(saved, channel.rank, skip)
+        self.values: dict[str, Any] = {}
 
-    def modules(self) -> None:
-        with self._channel.together():
-            for placed in self._modules:
-                self._restorer.module(placed)
-                extras = self._saved.extras(placed.name)
-                found = extras.read(self._channel.rank)
-                own = placed.bound.extras if isinstance(placed.weights, nn.Module) else {}
-                own = own if self._is_same or not extras.differs else {}
-                kept = {name: value for name, value in found.items() if name in own}
-                if lost := [name for name in found if name not in kept]:
-                    warn(f"{placed.name}'s {some(lost)} has no place here, and is not loaded")
-                if kept and isinstance(placed.weights, nn.Module):
-                    self.writes.append(partial(placed.weights.load_state_dict, kept, strict=False))
+    def _was_state_dict(self, name: str) -> bool:
+        """Whether the save listed only the `state_dict()` of what is now listed itself."""
+        entry = self._state[name]
+        can_load = isinstance(entry, nn.Module) or torch_optimizer(entry) is not None
+        return can_load and self._saved_kinds.get(name) == "value"
 
-    def optimizer(self, name: str, optimizer: object) -> None:
-        with self._channel.together() as ballot:
-            stored, taken = self._restorer.optimizer(name, optimizer)
-            ballot.vote("taken", taken)
-        with self._channel.together():
-            if lost := sorted(set(stored).difference(*ballot.values("taken", list[str]))):
-                warn(f"{name} does not step {some(lost)}, whose saved state is not loaded")
-
-    def other(self, name: str, kind: Kind, given: object) -> None:
+    def modules(self, placed_modules: Iterable[Placed], allow_different: Collection[str]) -> None:
+        """Also takes the state dicts that stand for saved modules."""
         channel, saved = self._channel, self._saved
+        with channel.together() as ballot:
+            values = (name for name, kind in self._kinds.items() if kind == "value")
+            flat = (name for name in values if is_flat_state_dict(self._state[name]))
+            ballot.vote("flat", [x for x in flat if self._saved_kinds.get(x, "module") == "module"])
+        state_dicts = sorted(set().union(*ballot.values("flat", list[str])))
+        modules = [placed for placed in placed_modules if not self._was_state_dict(placed.name)]
+        modules += (place(channel, name, self._state[name], None, None) for name in state_dicts)
+        modules.sort(key=lambda placed: placed.name)
+        self.values |= {name: self._state[name] for name in state_dicts}
+
+        arrangements = arrangements_of(channel, modules)
+        has_size = channel.size == saved.size
+        is_all_same = has_size and saved.arrangement in (None, arrangements.whole)
+        is_same = {
+            name: is_all_same or saved.arrangement_of(name) == arrangement
+            for name, arrangement in arrangements.by_module.items()
+        }
+        self._is_same = has_size and all(is_same.values())
         with channel.together():
-            now = access.get() if (access := access_to(given)) else given
-            value = saved.value(name, kind, now, sharded := sharded_in(now, name))
-        placed = None
-        if any(channel.gather(bool(value.tensors and sharded), bool)):
-            placed = place(channel, name, sharded, None, None)
-        with channel.together():
-            if placed and value.tensors:
-                self._restorer.fill(value.tensors, placed.layout, sharded)
-            if value.differs and not (self._is_same if kind == "object" else self._has_size):
-                fact = f"{name} differed between the {saved.size} ranks that saved it"
-                if kind == "object":
-                    raise PydistError(f"{fact}, and so fits no other layout; leave it out")
-                if kind == "generator":
-                    warn(f"{fact}; each of those ranks gets its own, and any others keep theirs")
-                    if channel.rank >= saved.size:
-                        return
-                else:
-                    warn(f"{fact}; rank r gets that of rank r % {saved.size}")
-            found = value.read(channel.rank)
-            if access:
-                self.writes.append(partial(access.set, found))
-            else:
-                self.values[name] = found
+            for placed in modules:
+                self.restorer.module(placed, allow_different, is_same=is_same[placed.name])
+
+    def others(self, any_size: Skip, generators: bool | None) -> None:
+        """Optimizers come first, since their schedulers follow their groups."""
+        objects = ObjectRestorer(self._channel, self.restorer, any_size, is_same=self._is_same)
+        left = {x: kind for x, kind in self._kinds.items() if x not in self.restorer.modules}
+        for name, kind in left.items():
+            if kind in ("module", "optimizer") and self._was_state_dict(name):
+                objects.saved_as_state_dict(name, self._state[name])
+            elif kind == "optimizer":
+                self._optimizer(name, objects)
+
+        for name, kind in left.items():
+            entry, saved_kind = self._state[name], self._saved_kinds.get(name, kind)
+            if kind == "object":
+                objects.stateful(name, "value" if saved_kind == "value" else kind, entry)
+            elif kind == "generator":
+                objects.generator(name, entry)
+            elif kind == "value":
+                with self._channel.together():
+                    if saved_kind != kind:
+                        raise PydistError(
+                            f"{name!r} is a saved {saved_kind} in {self._saved.path}, and no plain "
+                            f"value; list the {saved_kind} itself"
+                        )
+                self.values[name] = objects.value(name, entry)
+
+        resumes = self._unlisted(objects)
+        saved_generators = self._saved.generators()
+        if saved_generators and (resumes if generators is None else generators):
+            objects.global_generators(saved_generators)
+
+    def _optimizer(self, name: str, objects: ObjectRestorer) -> None:
+        optimizer = self._state[name]
+        with self._channel.together() as ballot:
+            restorer = OptimizerRestorer(self.restorer, name, optimizer)
+            restorer.prepare(ballot, is_same=self._is_same)
+        with self._channel.together():
+            restorer.require_all_taken(ballot)
+        if restorer.origins:
+            objects.origins[id(torch_optimizer(optimizer))] = restorer.origins
+
+    def _unlisted(self, objects: ObjectRestorer) -> bool:
+        """Read the plain values that the state does not list. Returns whether the run resumes.
+
+        It does not if the load takes only weights out of more, as for evaluation.
+        """
+        saved = self._saved
+        with self._channel.together():
+            entries = saved.entries().items()
+            unlisted = {name: kind for name, kind in entries if name not in self._kinds}
+            takes_only_weights = all(kind in ("module", "value") for kind in self._kinds.values())
+            leaves_out = any(kind != "value" for kind in unlisted.values())
+            resumes = not (takes_only_weights and leaves_out)
+
+            wanted = [name for name in unlisted if not self._skip.matches(name)]
+            names = [name for name in wanted if unlisted[name] == "value"]
+            names = [name for name in names if objects.can_return(name, resumes=resumes)]
+            unused = [name for name in wanted if name not in names]
+            if unused:
+                warn(f"{saved.path} also has {some(unused, 12)}, which the state has no place for")
+        for name in names:
+            self.values[name] = objects.value(name, None)
+        return resumes
 
 
 def load_state(
@@ -116,18 +189,32 @@ def load_state(
     model: ModelSpec | None = None,
     group: Group | None = None,
     timeout: Timeout = TIMEOUT,
+    skip: str | Iterable[str] = (),
+    any_size: str | Iterable[str] = (),
+    allow_different: str | Iterable[str] = (),
+    generators: bool | None = None,
 ) -> dict[str, Any]:
     """Fill a run's objects in place, in any layout, and return its plain values. Collective.
 
-    A warning names whatever was saved and is not loaded.
+    A listed entry gets all that was saved of it, or the load is refused. A warning names the saved
+    entries that are not listed.
 
     Args:
         path: A folder from `save_state`, or one of DCP's, Megatron's or verl's.
         state: As for `save_state`. Plain values may be left out, and optimizers need no first step.
+            The tensors of a state dict are filled in place.
         layout: As for `save_state`.
         model: For Megatron's modules or files. By default, that of the saved config.
         group: By default the default process group.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
+        skip: Shell-style patterns of what is meant not to be loaded: entries, an optimizer's keys
+            as in "optimizer.weight_decay", and tensors or parameters that only one side has.
+        any_size: Patterns of entries that each rank saved for itself, and that are right in another
+            layout all the same. Rank r gets what rank r modulo the old size saved.
+        allow_different: Settings in which a model's config may differ from the saved one, such as
+            "rope_theta".
+        generators: Whether to restore the global random generators. By default they are, unless
+            the load takes only weights out of a state that has more.
 
     Raises:
         PydistError: The files are broken, or do not fit an entry. Nothing has been written, unless
@@ -141,36 +228,36 @@ def load_state(
     """
     with collective(group, "load_state", as_timedelta(timeout)) as channel:
         kinds = kinds_in(channel, state, layout)
-        with channel.together():
+        with channel.together() as ballot:
+            skipped, fits_any_size = Skip(skip), Skip(any_size)
+            allowed = allowed_names(allow_different)
+            if not isinstance(generators, bool | None):
+                raise PydistError(f"generators must be True, False or None, not {generators!r:.60}")
+            options = (skipped.patterns, fits_any_size.patterns, generators)
+            ballot.vote("skip, any_size and generators", options)
             wait_before_reading(path)
             folder = Path(path).expanduser()
             if not (model or layout_for(MODEL, layout)):
                 model = _saved_model(folder, state.get(MODEL))
+        ballot.require_same("skip, any_size and generators")
+
+        # A pattern that is meant for tensors, such as "*", must not drop a listed entry.
+        kinds = {name: kind for name, kind in kinds.items() if name not in skipped.patterns}
         gather_parameters(state[name] for name in kinds)
-        modules = [
-            place(channel, x, state[x], layout, model) for x in kinds if kinds[x] == "module"
-        ]
-        arrangement = arrangement_of(channel, modules)
+        module_names = [name for name, kind in kinds.items() if kind == "module"]
+        modules = {name: place(channel, name, state[name], layout, model) for name in module_names}
         with channel.together() as ballot:
-            known = (placed.layout.model for placed in modules if placed.name == MODEL)
-            saved = _open(folder, model or next(known, None))
-            loader = _Loader(channel, saved, modules, arrangement)
+            live_model = modules[MODEL].layout.model if MODEL in modules else None
+            saved = _open(folder, model or live_model)
             ballot.vote("which save they see", saved.token)
         ballot.require_same("which save they see")
-        loader.modules()
-        for name in (name for name, kind in kinds.items() if kind == "optimizer"):
-            loader.optimizer(name, state[name])
-        for name in (name for name, kind in kinds.items() if kind not in ("module", "optimizer")):
-            loader.other(name, kinds[name], state[name])
-        with channel.together():
-            left = {name: kind for name, kind in saved.entries().items() if name not in kinds}
-            if unused := [name for name, kind in left.items() if kind != "value"]:
-                warn(f"{path} also has {some(unused, 12)}, which the state has no place for")
-        for name in (name for name, kind in left.items() if kind == "value"):
-            loader.other(name, "value", None)
+
+        loader = _Loader(channel, saved, state, kinds, skipped)
+        loader.modules(modules.values(), allowed)
+        loader.others(fits_any_size, generators)
         try:
             with channel.together(), torch.no_grad():
-                for write in loader.writes:
+                for write in loader.restorer.writes:
                     write()
         except BaseException as error:
             vars(error)["destination"] = "partial"

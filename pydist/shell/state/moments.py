@@ -1,5 +1,6 @@
 """An optimizer's moments, in the cuts of their parameters."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -50,6 +51,20 @@ Moment: TypeAlias = Sequence[tuple[Located, Tensor]]
 
 def dtypes_of(moment: Moment) -> dict[str, str]:
     return {name: dtype_name(x.dtype) for at, x in moment for name in at.logical}
+
+
+def firsts_of(moment: Moment) -> dict[str, int]:
+    """Where each tensor begins in its flat parameter. Empty unless replicas divide the moment."""
+    slots = ((located.name, located.slot) for located, _ in moment)
+    return {name: slot.first for name, slot in slots if slot.first is not None}
+
+
+def order_digest(slots: Iterable[Located]) -> str:
+    """Equal for optimizers that have the same parameters in the same groups and order."""
+    groups: dict[int, list[object]] = {}
+    for located in slots:
+        groups.setdefault(id(located.slot.group), []).append((located.placed.name, located.logical))
+    return hashlib.sha256(repr([*groups.values()]).encode()).hexdigest()[:16]
 
 
 def retyped(layout: Layout, dtypes: Mapping[str, str]) -> Layout:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -14,15 +14,17 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.sharded_model import ShardedModel
-from pydist.shell.sync.sharded_model import first_module as first_module
 from pydist.tensors.copying.memory import identity
 from pydist.tensors.training.objects import kind_of
 from pydist.tensors.weights import megatron
 from pydist.tensors.weights.binding import PLUS_ONE, Weights
 from pydist.tensors.weights.expected import local_tensor
+from pydist.tensors.weights.modules import has_adapters, pretrained_in, unwrapped
 from pydist.tensors.weights.placeholders import is_fsdp1
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
+
+_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
 
 
 class Placed:
@@ -58,21 +60,35 @@ class Placed:
     def logical_in(self, tensors: Iterable[Tensor]) -> set[str]:
         return {name for x in tensors for name in self.logical[self.numbers[identity(x)]]}
 
+    def frozen(self) -> set[str]:
+        """The logical tensors of this rank's parameters that take no gradient."""
+        parameters = (tensor for tensor in self.bound.given if isinstance(tensor, nn.Parameter))
+        return self.logical_in(local_tensor(x) for x in parameters if not x.requires_grad)
 
-def padding_of(layout: Layout, rank: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views of what belongs to no logical tensor. Megatron trains its vocabulary's padding."""
-    if not index_of(layout).holds(rank):
-        return {}
-    shard, found = index_of(layout).shard(rank), {}
-    pieces = shard.pieces[shard.pieces.tensor == PADDING]
-    for at, offset, shape, strides in zip(
-        *(x.tolist() for x in (pieces.local, pieces.offset, pieces.shape, pieces.strides)),
-        strict=True,
-    ):
-        if (name := shard.locals[at].name) in tensors:
-            flat = local_tensor(tensors[name]).detach().view(-1)
-            found[f"{name} {offset} {shape}"] = flat[offset:].as_strided(shape, strides)
-    return found
+    def extras(self) -> dict[str, Any]:
+        """The entries of its `state_dict` that have a value, and no place in the layout."""
+        unplaced = self.bound.unplaced().items()
+        return {name: x for name, x in unplaced if not isinstance(x, Tensor) or x.numel()}
+
+    def config(self) -> Any:
+        """What says which function the weights compute: a config, its JSON, or None."""
+        module: Any = self.weights
+        if has_adapters(module):
+            module = unwrapped(module)
+            module = module.get_base_model() if hasattr(module, "get_base_model") else module
+        pretrained = pretrained_in(module)
+        return self.layout.model.config_json if pretrained is None else pretrained.config
+
+    def adapter_settings(self) -> dict[str, dict[str, Any]]:
+        """For each of a peft model's adapters, the settings that scale it."""
+        if not has_adapters(self.weights):
+            return {}
+        module: Any = self.weights
+        configs: Any = unwrapped(module).peft_config
+        return {
+            adapter: {key: getattr(config, key) for key in _SCALES if hasattr(config, key)}
+            for adapter, config in configs.items()
+        }
 
 
 def kinds_in(
@@ -116,11 +132,27 @@ def place(
         return Placed(name, sharded, channel.rank)
 
 
-def arrangement_of(channel: Channel, modules: Iterable[Placed]) -> str:
-    """Collective. Equal where each rank has the same part of every module."""
-    own = hashlib.sha256()
+class Arrangements(NamedTuple):
+    """Digests that are equal where each rank has the same part of a module."""
+
+    whole: str
+    """Of all the modules. States of format 1 have only this one."""
+    by_module: dict[str, str]
+
+
+def arrangements_of(channel: Channel, modules: Iterable[Placed]) -> Arrangements:
+    """Collective."""
+    whole, own = hashlib.sha256(), {}
     for placed in modules:
-        own.update(repr([(x.name, x.shape) for x in placed.shard.locals]).encode())
-        own.update(repr(placed.logical).encode() + placed.shard.pieces.rows[:, 1:].tobytes())
-    everyone = "".join(channel.gather(own.hexdigest()[:16], str))
-    return hashlib.sha256(everyone.encode()).hexdigest()[:16]
+        shapes = [(local.name, local.shape) for local in placed.shard.locals]
+        description = (repr(shapes) + repr(placed.logical)).encode()
+        description += placed.shard.pieces.rows[:, 1:].tobytes()
+        whole.update(description)
+        own[placed.name] = hashlib.sha256(description).hexdigest()[:16]
+    everyone = channel.gather((whole.hexdigest()[:16], own), tuple[str, dict[str, str]])
+
+    def joined(digests: Iterable[str]) -> str:
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+    by_module = {name: joined(digests[name] for _, digests in everyone) for name in own}
+    return Arrangements(joined(digest for digest, _ in everyone), by_module)

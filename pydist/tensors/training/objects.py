@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,15 @@ def access_to(value: Any) -> Access | None:
         if all(callable(getattr(value, name, None)) for name in names):
             return Access(*(getattr(value, name) for name in names))
     return None
+
+
+def parts_of(value: object, depth: int = 2) -> list[Any]:
+    """An object, and those that it wraps: its attributes, and theirs."""
+    parts = [value]
+    if depth and not isinstance(value, nn.Module | ModuleType | type):
+        for attribute in getattr(value, "__dict__", {}).values():
+            parts += parts_of(attribute, depth - 1)
+    return parts
 
 
 def kind_of(name: str, value: object) -> Kind:

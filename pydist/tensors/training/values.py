@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,13 @@ from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_NESTING
 from pydist.tensors.copying.memory import as_bytes, check_plain
 from pydist.tensors.training.objects import kind_of
-from pydist.tensors.warning import warn
 
 _MOST_INLINE_BYTES = 64
 _SEQUENCES: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
     "Size": torch.Size,
 }
-_FACTORIES = (bool, int, float, str, list, set, dict, Counter, deque)
+_FACTORIES = (bool, int, float, str, bytes, list, tuple, set, dict, OrderedDict, Counter, deque)
 _MAPPINGS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (dict, OrderedDict, Counter)},
     **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _FACTORIES},
@@ -39,23 +38,17 @@ def _of_bytes(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
-def _check_depth(depth: int, path: str) -> None:
+def check_depth(depth: int, path: str) -> None:
     if depth > MAX_NESTING:
         raise PydistError(f"{path:.60}... holds itself, or is nested over {MAX_NESTING} deep")
-
-
-def _mapping_name(value: dict[Any, Any], path: str) -> str:
-    if (factory := getattr(value, "default_factory", None)) in _FACTORIES:
-        return f"defaultdict of {factory.__name__}"
-    if factory is not None:
-        warn(f"{path} will be loaded as a dict, since only a pickle could hold its default_factory")
-    return type(value).__name__
 
 
 class Packer:
     """Each value that JSON has no form for becomes a list of its type's name and its contents."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_owner: bool = False) -> None:
+        """`has_owner` says that the value is an object's state, and will be loaded into one."""
+        self._has_owner = has_owner
         self.blobs: dict[str, Tensor] = {}
         self.sharded: dict[str, Tensor] = {}
         """The DTensors, by their paths. They are left out."""
@@ -66,15 +59,27 @@ class Packer:
         self.blobs[str(len(self.blobs))] = data
         return len(self.blobs) - 1
 
+    def _mapping_name(self, value: dict[Any, Any], path: str) -> str:
+        factory = getattr(value, "default_factory", None)
+        if factory in _FACTORIES:
+            return f"defaultdict of {factory.__name__}"
+        # An object has the factory again by the time that it is loaded.
+        if factory is not None and not self._has_owner:
+            raise PydistError(
+                f"{path} has a default_factory that only a pickle could hold; save it as a dict, "
+                "and make the defaultdict again from the loaded one"
+            )
+        return type(value).__name__
+
     def pack(self, value: Any, path: str, depth: int = 0) -> Any:
-        _check_depth(depth, path)
+        check_depth(depth, path)
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
         inner = partial(self.pack, depth=depth + 1)
         if kind in _EXACT and isinstance(value, dict):
             items = ([inner(k, path), inner(x, f"{path}.{k}")] for k, x in value.items())
-            return [_mapping_name(value, path), *items]
+            return [self._mapping_name(value, path), *items]
         if kind in _EXACT or kind is deque:
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             head = ["deque", value.maxlen] if kind is deque else [kind.__name__]
@@ -116,7 +121,10 @@ def unpack(packed: Any, blobs: Mapping[str, Tensor], sharded: Mapping[str, Tenso
         case ["deque", most, *items]:
             return deque(map(inner, items), most)
         case ["sharded", path] if path not in sharded:
-            raise PydistError(f"{path} was a DTensor; give one in its place, to be filled")
+            raise PydistError(
+                f"{path} was a DTensor; give a tensor in its place, to be filled, or name its "
+                "entry in skip="
+            )
         case ["sharded", path]:
             return sharded[path]
         case ["Tensor", dtype, shape, place]:
@@ -151,10 +159,14 @@ def from_text(text: str) -> Any:
     return unpack(json.loads(text), {}, {})
 
 
-def to_file(value: object, path: str) -> tuple[bytes, dict[str, Tensor]]:
+def to_file(
+    value: object, path: str, *, has_owner: bool = False
+) -> tuple[bytes, dict[str, Tensor]]:
     """A safetensors file's bytes, and the DTensors that it leaves out."""
-    text = json.dumps((packer := Packer()).pack(value, path))
-    return safetensors.torch.save(packer.blobs | {"json": _of_bytes(text.encode())}), packer.sharded
+    packer = Packer(has_owner=has_owner)
+    text = json.dumps(packer.pack(value, path))
+    blobs = packer.blobs | {"json": _of_bytes(text.encode())}
+    return safetensors.torch.save(blobs), packer.sharded
 
 
 def from_file(data: bytes, sharded: Mapping[str, Tensor]) -> Any:
@@ -162,12 +174,17 @@ def from_file(data: bytes, sharded: Mapping[str, Tensor]) -> Any:
     return unpack(json.loads(blobs["json"].numpy().tobytes()), blobs, sharded)
 
 
-def sharded_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
-    """Its DTensors, by the paths that they are saved under."""
-    _check_depth(depth, path)
-    if isinstance(value, DTensor):
+def tensors_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
+    """A value's tensors, by the paths under which DTensors are saved."""
+    check_depth(depth, path)
+    if isinstance(value, Tensor):
         return {path: value}
-    items = value.items() if isinstance(value, dict) else ()
-    found = enumerate(value) if isinstance(value, list | tuple | deque) else items
-    parts = (sharded_in(item, f"{path}.{key}", depth + 1) for key, item in found)
-    return {at: x for part in parts for at, x in part.items()}
+    items: Iterable[tuple[object, object]] = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple | deque):
+        items = enumerate(value)
+    tensors = {}
+    for key, item in items:
+        tensors |= tensors_in(item, f"{path}.{key}", depth + 1)
+    return tensors
