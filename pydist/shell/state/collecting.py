@@ -173,7 +173,7 @@ class _Collector:
         return self._add(label, placed, bundle, {})
 
     def _unequal_buffers(self, placed: Placed) -> dict[str, Tensor]:
-        """This rank's buffers that differ from a replica's. The weights' files can hold only one."""
+        """This rank's buffers that differ from a replica's. The weights' files hold only one."""
         if self._channel.size == 1:
             return {}
         with self._channel.together() as ballot:

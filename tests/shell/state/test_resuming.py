@@ -1,7 +1,6 @@
 """A stopped and resumed run is the unbroken one: bit for bit in its layout, else to rounding."""
 
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
+from pydist.tensors.training.optimizers import slots_of
 from tests import ranks
 from tests.models import assert_same, transformers_model
 from tests.shell.state.trainers import (
@@ -52,8 +52,8 @@ class Run:
                 DATA, shuffle=True, seed=seed, batch_size=6 // dist.get_world_size(), drop_last=True
             ),
         }
+        self.has_noise = dropout > 0
         if dropout:
-            self.state |= {"torch": torch.default_generator, "python": random, "numpy": np.random}
             for generator in (torch.manual_seed, random.seed, np.random.seed):
                 generator(10 * seed + dist.get_rank())
 
@@ -61,7 +61,7 @@ class Run:
         scaler = self.state["scaler"]
         while steps:
             for batch in self.state["data"]:
-                noise = random.random() + np.random.rand() if "numpy" in self.state else 1
+                noise = random.random() + np.random.rand() if self.has_noise else 1
                 scaler.scale(noise * self.model(batch, labels=batch).loss).backward()
                 scaler.step(self.optimizer)
                 scaler.update()
@@ -168,6 +168,35 @@ def test_megatron_goes_on_bit_for_bit_with_its_padded_vocabulary(rank, tmp_path)
         second.learn(step)
     assert_same(second.named, first.named)
     assert rank % 2 == 0 or first.named["embedding.word_embeddings.weight"][-1].any()
+
+    # With one rank for the whole vocabulary, it is padded to half as many rows.
+    save_state(tmp_path, second.state, layout=second.layout)
+    third = Megatron(DENSE, 2)
+    load_state(tmp_path, third.state)
+    name = "embedding.word_embeddings.weight"
+    halves = [torch.empty_like(second.named[name]) for _ in range(4)]
+    dist.all_gather(halves, second.named[name].detach())
+    rows = third.named[name]
+    assert rows[-1].any()
+    assert rows.equal(torch.cat(halves[:2])[: len(rows)])
+    # The masters and moments of those rows have come along too.
+    save_state(tmp_path, third.state, layout=third.layout)
+    load_state(tmp_path, first.state)
+    if rank % 2 == 0:
+        assert first.named[name].equal(second.named[name])
+    padded = [
+        [(slot.stepped, slot.state["exp_avg"]) for slot in slots_of(trainer.optimizer)]
+        for trainer in (first, second)
+    ]
+    assert rank % 2 or all(
+        torch.equal(torch.cat(a), torch.cat(b)) for a, b in zip(*padded, strict=True)
+    )
+
+    model = sharded(transformers_model(DENSE).bfloat16())
+    narrow = {"model": model, "optimizer": torch.optim.AdamW(in_groups(model.parameters()))}
+    with pytest.raises((PydistError, RankError), match='no float32 master.*skip="master_weights"'):
+        load_state(tmp_path, narrow)
+    load_state(tmp_path, narrow, skip="master_weights")
 
 
 @ranks.on_ranks(4)
@@ -285,13 +314,17 @@ def save_own_values(rank, folder):
 
 def load_own_values(rank, folder):
     state = {"rng": torch.Generator().manual_seed(9), "average": Average(sharded(small(1)), 1)}
-    with warnings.catch_warnings(record=True, action="always") as told:
-        assert load_state(folder, state) == {"loss": rank % 2 / 2}
-        with pytest.raises((PydistError, RankError), match="box differed between the 2 ranks"):
-            load_state(folder, {"box": Average(nn.ReLU(), 0)})
-    for text in ("rng differed", "also has box", "loss differed"):
-        assert any(text in str(each.message) for each in told), text
-    assert state["rng"].initial_seed() == [0, 1, 9][rank]
+    with pytest.raises((PydistError, RankError), match='loss differed.*any_size="loss"'):
+        load_state(folder, state, skip="box")
+    with pytest.raises((PydistError, RankError), match="box differed between the 2 ranks"):
+        load_state(folder, {"box": Average(nn.ReLU(), 0)})
+    assert state["rng"].initial_seed() == 9
+
+    assert load_state(folder, state, skip=["box", "loss"]) == {}
+    assert load_state(folder, state, skip="box", any_size="loss") == {"loss": rank % 2 / 2}
+    seeds = [None] * 3
+    dist.all_gather_object(seeds, state["rng"].initial_seed())
+    assert (seeds[:2], len({*seeds, 9})) == ([0, 1], 4)
     found = [x.full_tensor() for x in state["average"].state["weights"]]
     torch.testing.assert_close(found, [2 * x for x in small(0).parameters()])
 
