@@ -103,8 +103,8 @@ def loader(
 ) -> object:
     """A loader of this rank's samples.
 
-    It is cut over the ranks already, so do not pass it to `accelerator.prepare`. Unless `klass`
-    is given, it has `state_dict` and `load_state_dict`, and resumes mid-epoch at any size.
+    Unless `klass` is given, it has `state_dict` and `load_state_dict`, and resumes mid-epoch at any
+    size. `accelerator.prepare` leaves it as it is, so move its batches to the device yourself.
 
     Args:
         dataset: One with a length and indices.
@@ -142,6 +142,9 @@ def loader(
     if klass is DataLoader:
         klass, epochs.look_size, epochs.shuffle = EpochLoader, math.inf, bool(shuffle)
     has_epochs = shuffle or klass is EpochLoader
-    return klass(
-        dataset, sampler=epochs if has_epochs else sampling.evaluation_samples(*share), **kwargs
-    )
+    sampler = epochs if has_epochs else sampling.evaluation_samples(*share)
+    made = klass(dataset, sampler=sampler, **kwargs)
+    if isinstance(made, DataLoader):
+        # accelerate would cut it over the ranks a second time, and so lose samples.
+        vars(made)["_is_accelerate_prepared"] = True
+    return made

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pydist
+from tests import ranks
 
 
 class Counted:
@@ -43,12 +44,12 @@ def test_no_sample_is_repeated_skipped_or_read_in_vain(count, stops, shuffle):
     for size, batch_size, steps in [*stops, (1, 2, None)]:
         if steps is not None and len(seen) + size * batch_size * steps > count:
             continue
-        ranks = list(loaders(data, size, shuffle=shuffle, batch_size=batch_size, seed=len(seen)))
-        for loader in ranks:
+        shares = list(loaders(data, size, shuffle=shuffle, batch_size=batch_size, seed=len(seen)))
+        for loader in shares:
             if state:
                 loader.load_state_dict(state)
             seen += samples(itertools.islice(loader, steps))
-        state, *others = (loader.state_dict() for loader in ranks)
+        state, *others = (loader.state_dict() for loader in shares)
         assert others == [state] * (size - 1)
     assert sorted(seen) == sorted(data.read) == list(range(count))
     assert (state["epoch"], state["taken"]) == (1, 0)
@@ -73,3 +74,15 @@ def test_another_dataset_is_refused():
     state = pydist.loader(range(5)).state_dict()
     with pytest.raises(pydist.PydistError, match="has samples=6, and was saved with 5"):
         pydist.loader(range(6)).load_state_dict(state)
+
+
+def prepared_by_accelerate(rank):
+    from accelerate import Accelerator
+
+    loader = pydist.loader(range(8), batch_size=2)
+    return samples(Accelerator(cpu=True).prepare(loader))
+
+
+@pytest.mark.slow
+def test_accelerate_does_not_cut_it_a_second_time():
+    assert sorted(itertools.chain(*ranks.run(2, prepared_by_accelerate))) == list(range(8))
