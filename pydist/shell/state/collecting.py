@@ -201,7 +201,11 @@ class _Collector:
         buffers = self._unequal_buffers(placed)
         with self._channel.together() as ballot:
             self.vote_file(ballot, "values", _packed_whole(placed.extras(), name))
-            details = {"buffers": buffers, "adapters": placed.adapter_settings()}
+            details = {
+                "buffers": buffers,
+                "configs": placed.inner_configs(),
+                "adapters": placed.adapter_settings(),
+            }
             self._vote_details(ballot, name, {key: x for key, x in details.items() if x})
         return Entry(
             kind="module",

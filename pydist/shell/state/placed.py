@@ -1,7 +1,8 @@
 """A training state's modules, each in its layout."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,10 +23,21 @@ from pydist.tensors.weights.binding import PLUS_ONE, Weights
 from pydist.tensors.weights.expected import local_tensor
 from pydist.tensors.weights.modules import has_adapters, pretrained_in, unwrapped
 from pydist.tensors.weights.placeholders import is_fsdp1
+from pydist.tensors.weights.same_function import config_text
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
 
 _SCALES = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
+
+
+def _pretrained_inside(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost transformers models among a module's descendants, each with its path."""
+    for name, child in unwrapped(module).named_children():
+        pretrained = pretrained_in(child)
+        if pretrained is None:
+            yield from _pretrained_inside(child, f"{path}{name}.")
+        else:
+            yield f"{path}{name}", pretrained
 
 
 class Placed:
@@ -73,12 +85,20 @@ class Placed:
 
     def config(self) -> Any:
         """What says which function the weights compute: a config, its JSON, or None."""
-        module: Any = self.weights
-        if has_adapters(module):
-            module = unwrapped(module)
-            module = module.get_base_model() if hasattr(module, "get_base_model") else module
-        pretrained = pretrained_in(module)
+        pretrained = pretrained_in(self.weights)
         return self.layout.model.config_json if pretrained is None else pretrained.config
+
+    def inner_configs(self) -> dict[str, str]:
+        """The configs of the transformers models inside a module of another class, as JSON.
+
+        Such are a peft model, and a critic with a head of its own. Their folders have no config.
+        """
+        is_module = isinstance(self.weights, nn.Module)
+        if not is_module or "transformers" not in sys.modules:
+            return {}
+        if pretrained_in(self.weights) is not None:
+            return {}
+        return {path: config_text(model.config) for path, model in _pretrained_inside(self.weights)}
 
     def adapter_settings(self) -> dict[str, dict[str, Any]]:
         """For each of a peft model's adapters, the settings that scale it."""

@@ -132,6 +132,10 @@ def _require_same_function(
 ) -> None:
     sides = (f"the state's {placed.name}", "the saved one")
     check_same_function(placed.config(), contents.config, sides=sides, allow_different=allowed)
+    for path, config in placed.inner_configs().items():
+        saved_config = details.get("configs", {}).get(path)
+        inner_sides = (f"the state's {placed.name}.{path}", "the saved one")
+        check_same_function(config, saved_config, sides=inner_sides, allow_different=allowed)
 
     # A LoRA's scale is in neither its tensors nor the model's config.
     differences = []

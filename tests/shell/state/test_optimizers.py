@@ -100,7 +100,7 @@ def test_the_result_is_that_of_torch_save_and_load(kind, saved_steps, live_steps
     by_torch(source, wanted)
     save_state(tmp_path, source)
     load_state(tmp_path, resumed)
-    assert repr(resumed["optimizer"].param_groups[1]) == repr(wanted["optimizer"].param_groups[1])
+    assert resumed["optimizer"].param_groups[1] == wanted["optimizer"].param_groups[1]
     for state in (wanted, resumed):
         learn(*state.values(), range(3, 6))
     assert_same(resumed["model"].state_dict(), wanted["model"].state_dict())

@@ -280,7 +280,10 @@ def test_a_model_that_computes_another_function_is_refused(tmp_path):
         options = peft.LoraConfig(target_modules=["q_proj"], r=2, lora_alpha=alpha)
         return peft.get_peft_model(plain(**changes), options)
 
-    for make, name in itertools.product((plain, adapted), ("model", "critic")):
+    def wrapped(**changes):
+        return torch.optim.swa_utils.AveragedModel(plain(**changes))
+
+    for make, name in itertools.product((plain, wrapped, adapted), ("model", "critic")):
         save_state(folder := tmp_path / f"{make.__name__} {name}", {name: make(rope_theta=1e6)})
         with pytest.raises(PydistError, match="rope_theta is 10000.0 .*allow_different"):
             load_state(folder, {name: make(rope_theta=1e4)})
