@@ -89,7 +89,7 @@ def test_in_its_own_layout_it_is_the_same_bit_for_bit(rank, adapters, tmp_path):
         run.train(9 - load_state(tmp_path, run.state)["step"])
         assert_same(run.weights(), wanted)
         assert run.state["scaler"].get_scale() == scale
-    save_state(tmp_path, run.state)
+    save_state(tmp_path, run.state | {"step": 9})
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(opened(DATA).logits, run.model.eval()(DATA).logits)
 
