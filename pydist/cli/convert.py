@@ -15,10 +15,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="NAME", help="a folder or a hub name with the config, if SRC has none"
     )
+    parser.add_argument(
+        "--entry", metavar="PATH", help="which module, if a DCP folder has several: critic.model"
+    )
+    parser.add_argument(
+        "--allow-different",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a setting, such as rope_theta, in which the written config is meant to differ",
+    )
+    parser.add_argument(
+        "--leave-out",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="stored tensors that the config has no place for, and that are not to be written",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace what DST holds, even if that loses it"
+    )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
     kind.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
-    for name, what in (("only", "the weights to quantise"), ("skip", "weights to leave")):
+    for name, what in (
+        ("only", "the weights to quantise"),
+        ("skip", "weights to leave unquantised"),
+    ):
         parser.add_argument(
             f"--{name}", action="append", metavar="PATTERN", help=f"with --fp8: {what}"
         )
@@ -27,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _convert(arguments: argparse.Namespace) -> int:
     if (arguments.only or arguments.skip) and not arguments.fp8:
-        raise PydistError("--only and --skip go with --fp8")
+        raise PydistError("--only and --skip go with --fp8; --leave-out drops tensors")
     from pydist.shell.checkpoints.converting import convert
     from pydist.shell.group.process import process_group
 
@@ -40,6 +63,10 @@ def _convert(arguments: argparse.Namespace) -> int:
             scheme,
             arguments.revision,
             arguments.model,
+            entry=arguments.entry,
+            leave_out=arguments.leave_out,
+            allow_different=arguments.allow_different,
+            overwrite=arguments.overwrite,
         )
     if here.is_master:
         print(f"wrote {count} tensors to {arguments.dst}")

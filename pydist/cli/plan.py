@@ -4,18 +4,20 @@ import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydist.core.dtypes import itemsize
+from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError
+from pydist.core.formats.checkpoint import headers_in
 from pydist.core.formats.layout_string import layout_from_string
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.config import plain_config
+from pydist.core.models.block_fp8 import scheme_in
+from pydist.core.models.config import plain_config, stated_dtype, with_dtype
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pages import patch_share
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.summary import PlanSummary, in_units
-from pydist.shell.checkpoints.folder import CONFIG, read_json
+from pydist.shell.checkpoints.folder import CONFIG, read_folder, read_json
 from pydist.shell.checkpoints.hub import locate
 from pydist.shell.checkpoints.reading import model_of_config, read_model
 
@@ -89,10 +91,21 @@ class _Delta(NamedTuple):
         return f"about {in_units(self.moved_bytes)}, {far}{time}"
 
 
+def _with_stored_dtype(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A config that names no dtype, with that of the weights beside it if there are any."""
+    with suppress(PydistError):  # A plan needs only the config.
+        _, stored = read_folder(folder)
+        if stored and not scheme_in(config):
+            return with_dtype(config, usual_dtype(headers_in(stored).values()))
+    return config
+
+
 def _plan(arguments: argparse.Namespace) -> int:
     path = locate(arguments.model, weights=False)
     if path.is_dir() or path.suffix.lower() not in (".safetensors", ".bin", ".pt", ".pth"):
         config = plain_config(read_json(path / CONFIG if path.is_dir() else path))
+        if path.is_dir() and not stated_dtype(config):
+            config = _with_stored_dtype(config, path)
         texts = (text.strip().lower() for text in (arguments.src, arguments.dst))
         by_roles = not all(text.startswith("torch") and "fp8" not in text for text in texts)
         model = ModelSpec.from_hf_config(config) if by_roles else model_of_config(config)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_EXPERTS, MAX_LAYERS
-from pydist.core.models.block_fp8 import scheme_in
+from pydist.core.models.block_fp8 import CONFIG_KEY, scheme_in
 
 _FLOAT_TAG = "__float__"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -58,6 +58,27 @@ def with_real_floats(config: dict[str, Any]) -> Any:
         return float(value[_FLOAT_TAG]) if is_tagged else value
 
     return _mapped(config, real)
+
+
+def language_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of a multimodal model's language model, or else the config itself."""
+    for key in ("text_config", "llm_config", "language_config", "thinker_config"):
+        if isinstance(config.get(key), Mapping):
+            return language_part(config[key])
+    return config
+
+
+def stated_dtype(config: Mapping[str, Any]) -> str | None:
+    """The dtype that a config gives its model, which a composite's may leave to its parts."""
+    for part in (config, language_part(config)):
+        for key in _DTYPE_KEYS:
+            if part.get(key):
+                return str(part[key])
+    parts = [
+        part for key, part in config.items() if isinstance(part, Mapping) and key != CONFIG_KEY
+    ]
+    dtypes = {stated_dtype(part) for part in parts} - {None}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

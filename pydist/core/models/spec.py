@@ -12,7 +12,7 @@ from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
-from pydist.core.models.config import ConfigObject, plain_config
+from pydist.core.models.config import ConfigObject, plain_config, stated_dtype
 from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.decoder_config import read_decoder
@@ -68,7 +68,7 @@ class ModelSpec(Frozen):
         return cls(
             structure=decoder,
             dtypes=decoder.wide_tensors,
-            dtype=values.get("dtype") or values.get("torch_dtype") or "float32",
+            dtype=stated_dtype(values) or "float32",
             config_json=json.dumps(values, sort_keys=True),
         )
 

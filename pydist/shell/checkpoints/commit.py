@@ -15,9 +15,9 @@ from pathlib import Path
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.training_state import INDEX_KEY, POINTER
-from pydist.core.models.config import in_strict_json, with_dtype
+from pydist.core.models.config import in_strict_json, stated_dtype, with_dtype
 from pydist.core.models.spec import ModelSpec
-from pydist.shell.checkpoints.companions import Companions, claimed_dtype, restated
+from pydist.shell.checkpoints.companions import Companions, restated
 from pydist.shell.checkpoints.draft import Draft
 from pydist.shell.checkpoints.folder import (
     CONFIG,
@@ -135,7 +135,7 @@ def commit(
     config = json.loads(companions.config_json or "null")
     if config is None and (folder / CONFIG).exists():
         config = read_json(folder / CONFIG)
-        config = with_dtype(config, model.dtype) if claimed_dtype(config) else config
+        config = with_dtype(config, model.dtype) if stated_dtype(config) else config
     config = restated(config, model)
 
     names = {name: name for name in files.values()}

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import CODE, CONFIG_KEY
-from pydist.core.models.config import plain_config, with_dtype
+from pydist.core.models.config import plain_config, stated_dtype, with_dtype
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.quantized import quantized_names
 from pydist.core.models.spec import ModelSpec
@@ -54,8 +54,8 @@ def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) ->
         (config, files), unsaved = _of_pretrained(module), module._keys_to_ignore_on_save or ()
     elif json.loads(model.config_json or "{}").keys() - {CONFIG_KEY}:
         config, usual = json.loads(model.config_json or "{}"), index_of(layout).default_dtype
-        is_stated = isinstance(model.structure, Decoder) or layout.dtype or claimed_dtype(config)
-        dtype = dtype or (usual if is_stated and claimed_dtype(config) != usual else None)
+        is_stated = isinstance(model.structure, Decoder) or layout.dtype or stated_dtype(config)
+        dtype = dtype or (usual if is_stated and stated_dtype(config) != usual else None)
     elif own is not None and hasattr(own, "to_dict"):
         config, dtype = plain_config(own), dtype or index_of(layout).default_dtype
     else:
@@ -72,7 +72,3 @@ def restated(config: dict[str, Any] | None, model: ModelSpec) -> dict[str, Any] 
     if config is None or CODE in model.dtypes.values():
         return config
     return {key: value for key, value in config.items() if key != CONFIG_KEY}
-
-
-def claimed_dtype(config: dict[str, Any]) -> object:
-    return config.get("dtype") or config.get("torch_dtype")

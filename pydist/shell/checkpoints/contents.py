@@ -4,14 +4,15 @@ A reader opens no more than headers until it is asked for bytes, and only then n
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout
+from pydist.shell.checkpoints.stamps import Stamps, changed_files, rewritten_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +27,40 @@ class Contents(ABC):
     headers: Headers | None
     """Of whole tensors, by their stored names. None if there is only a config."""
     files: frozenset[Path]
+    stamps: Stamps = field(default_factory=dict, kw_only=True)
+    """Of its files, from before they were read."""
+
+    def checked(self, allow_different: Collection[str]) -> Self:
+        """The contents, once what the files say of themselves has been found to fit the config."""
+        return self
+
+    def entry(self, name: str) -> Self:
+        """The contents for one of several modules that the files hold."""
+        raise PydistError(
+            f"entry={name!r} is for a DCP folder with several modules, and this checkpoint has one"
+        )
+
+    def unread(self) -> Collection[str]:
+        """Stored tensors that are not among the headers, since they have no Hugging Face name."""
+        return ()
+
+    def require_unchanged(self) -> None:
+        """Refuse files that are no longer those whose headers were read. Call it once mapped."""
+        if changed := changed_files(self.stamps):
+            raise PydistError(
+                f"{some(changed, 3)} changed while it was read, as another process saved there; "
+                "try again, or save each step to a folder of its own"
+            )
+
+    def require_not_rewritten(self) -> None:
+        """Raise if the mapped files were written in place. Call it once they have been copied."""
+        if rewritten := rewritten_files(self.stamps):
+            error = PydistError(
+                f"another process wrote into {some(rewritten, 3)} while it was read, so the "
+                "tensors may be a mixture of two saves; try again once that save has ended"
+            )
+            error.destination = "partial"
+            raise error
 
     def required_headers(self, path: object) -> Headers:
         """`headers`, or an error that says why there are none."""

@@ -1,11 +1,10 @@
 """Rewrites any checkpoint as a Hugging Face folder, streaming from its mapped files."""
 
 import json
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,16 +15,18 @@ from pydist.core.dtypes import CASTABLE, dtype_name, usual_dtype
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import has_table, saved_model
 from pydist.core.formats.fp8_readers import like_other_layers, readable, require_readers
+from pydist.core.formats.urls import without_secrets
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import (
-    Reading,
-    read_as,
-    worth_naming,
-)
+from pydist.core.layouts.kinds.unsharded import Reading, read_as, worth_naming
+from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
+from pydist.core.models.function import allowed_names
 from pydist.core.models.quantized import plain_model, quantized_model, selection
+from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
+from pydist.shell.checkpoints.agreement import Version
+from pydist.shell.checkpoints.carrying import OTHER_COPIES, carried_files, refuse_other_readers
 from pydist.shell.checkpoints.casting import wide_tensors
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.contents import Contents
@@ -37,41 +38,15 @@ from pydist.shell.checkpoints.folder import (
     small_files_in,
     without_file_name,
 )
+from pydist.shell.checkpoints.foreign import Foreign
 from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.readers import contents_of, published
-from pydist.shell.checkpoints.reading import model_in
-from pydist.shell.checkpoints.review import old_weights_in
+from pydist.shell.checkpoints.readers import Opened, open_checkpoint
+from pydist.shell.checkpoints.reading import model_in, model_of_config
+from pydist.shell.checkpoints.strays import meaningful
 from pydist.shell.checkpoints.writing import Job, folder_to_save, write_folder
-from pydist.shell.group.channel import collective
+from pydist.shell.group.channel import Channel, collective
 from pydist.tensors.warning import collecting_warnings, warn
-
-_OTHER_COPIES = (
-    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf"),
-    *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
-    "training-state-*/*",
-)
-"""The same weights in other formats, or of other steps. Some readers would prefer them."""
-
-
-def _files_in(folder: Path, but: Path) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        above = {each.resolve() for each in (Path(parent), *Path(parent).parents, but)}
-        folders[:] = [x for x in folders if x[0] != "." and Path(parent, x).resolve() not in above]
-        paths = (Path(parent, name) for name in sorted(names) if name[0] != ".")
-        yield from (str(path.relative_to(folder)) for path in paths if path.is_file())
-
-
-def _carried(path: Path, files: Set[Path], dst: Path) -> dict[str, Path]:
-    """Every file but the weights and their config. A lone file's neighbours may be other models."""
-    folder = path if path.is_dir() else path.parent
-    rewritten = {*files, folder / CONFIG}
-    names = [x for x in _files_in(folder, dst) if folder / x not in rewritten]
-    names = [x for x in names if "/" in x or not x.endswith(".safetensors.index.json")]
-    unwanted = [*_OTHER_COPIES, "model.safetensors", "model-*.safetensors"]
-    unwanted += () if path.is_dir() else ("*.safetensors", "*.bin", "*.pt", "*/*")
-    if left := [name for name in names if any(fnmatchcase(name, x) for x in unwanted)]:
-        warn(f"{some(left)} will not be carried over, as other weights than those converted")
-    return {name: folder / name for name in names if name not in left}
+from pydist.tensors.weights.same_function import check_same_function
 
 
 def _refuse_overwriting(sources: Iterable[Path], dst: Path) -> None:
@@ -86,27 +61,72 @@ def _refuse_overwriting(sources: Iterable[Path], dst: Path) -> None:
 
 class _Source(NamedTuple):
     known: ModelSpec
-    """What its config describes."""
+    """The model that the source's config describes."""
     extras: Collection[str]
+    """The stored tensors that this model lacks, which are carried as they are."""
     reading: Reading
-    """Of those and the extras."""
+    """Of the model's tensors and the extras."""
 
 
-def _source(contents: Contents, src: PathLike, *, is_lone: bool, widens_scales: bool) -> _Source:
+def _known_model(opened: Opened, src: PathLike, *, is_configs_own: bool) -> ModelSpec:
+    """The source's model. `is_configs_own` says that the tensors were saved by `save_pretrained`.
+
+    A trainer's files have the names of its live modules, wrappers and all, and a config that came
+    from elsewhere may not be theirs. Without a table, only transformers can tell.
+    """
+    config = opened.contents.config
+    if config and config.get("model_type") and not has_table(config) and not is_configs_own:
+        try:
+            return model_of_config(config)
+        except PydistError:
+            pass  # transformers is absent, or the model has code of its own.
+    return model_in(opened.contents, src, is_lone=opened.is_lone)
+
+
+def _source(
+    opened: Opened,
+    src: PathLike,
+    leave_out: Sequence[str],
+    *,
+    is_configs_own: bool,
+    widens_scales: bool,
+) -> _Source:
+    contents = opened.contents
     config, headers = contents.config, contents.required_headers(src)
-    with collecting_warnings():  # Of the extras, which are carried.
-        plain = TorchLayout(model=model_in(contents, src, is_lone=is_lone))
-    found = read_as(plain, headers, None, prefer_live=False, scheme=scheme_in(config or {}))
-    for fault in found.faults:
+    known = _known_model(opened, src, is_configs_own=is_configs_own)
+    scheme = scheme_in(config or {})
+    reading = read_as(TorchLayout(model=known), headers, None, prefer_live=False, scheme=scheme)
+    for fault in reading.faults:
         raise PydistError(fault)
-    found = found._replace(widens_scales=widens_scales)
-    extras = worth_naming(headers.keys() - found.names.values())
-    if not extras and found.names.keys() - catalog_of(found.model).ids:  # Experts are stacked.
-        return _Source(plain.model, extras, found)
-    names = found.names | dict(zip(extras, extras, strict=True))
+    reading = reading._replace(widens_scales=widens_scales)
+
+    left_out = Skip(leave_out)
+
+    def kept(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not left_out.matches(name)]
+
+    if lost := kept(contents.unread()):
+        raise PydistError(
+            f"{src} holds {some(lost)}, for which pydist knows no Hugging Face name; if they are "
+            "meant to be lost, name them with --leave-out, as in --leave-out 'mtp.*'"
+        )
+    extras = kept(worth_naming(headers.keys() - reading.names.values()))
+    in_layers = [name for name in meaningful(extras, config, ()) if re.search(r"\.\d+\.", name)]
+    if in_layers and not is_configs_own:
+        raise PydistError(
+            f"{src} holds {some(in_layers)}, which the config lacks, so the folder would open as "
+            "another model; give the config that was trained, or name them with --leave-out"
+        )
+
+    # Stacked experts and other live forms are written as `save_pretrained` would write them.
+    live_names = reading.names.keys() - catalog_of(reading.model).ids
+    is_live = bool(live_names or catalog_of(reading.model).live)
+    if is_live and not extras:
+        return _Source(known, extras, reading)
+    names = reading.names | {name: name for name in extras}
     model = listed_model({name: headers[key] for name, key in names.items()})
     model = model.model_copy(update={"config_json": json.dumps(config) if config else None})
-    return _Source(plain.model, extras, found._replace(model=model, names=names))
+    return _Source(known, extras, reading._replace(model=model, names=names))
 
 
 def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec:
@@ -121,35 +141,106 @@ def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec
     return quantized_model(listed_model(tensors, ties), names, scheme)
 
 
+class _Given(NamedTuple):
+    """What `--model` names."""
+
+    config: dict[str, object] | None
+    """Without its quantisation, which is not the source's."""
+    files: dict[str, bytes]
+    """The tokenizer and the other small files."""
+
+    @classmethod
+    def read(cls, name: str | None) -> "_Given":
+        if name is None:
+            return cls(None, {})
+        path = locate(name, weights=False, also=SMALL_FILES)
+        config = without_file_name(read_json(path / CONFIG if path.is_dir() else path)) or {}
+        config.pop(CONFIG_KEY, None)
+        return cls(config, small_files_in(path) if path.is_dir() else {})
+
+
 def _open(
-    src: PathLike, target: Path, revision: str | None, config: dict[str, object] | None
-) -> tuple[Contents, Path | None]:
-    """With the path, unless it is a published version."""
-    if contents := published(src, revision):
-        return contents, None
-    path = locate(src, revision=revision, also=["*"], but=_OTHER_COPIES)
-    folder = path if path.is_dir() else path.parent
+    channel: Channel,
+    src: PathLike,
+    given: _Given,
+    revision: str | None,
+    entry: str | None,
+    allowed: Collection[str],
+) -> Opened:
+    """Collective. Rank 0 opens the source first, and the others take the version that it found."""
+
+    def open_at(revision: str | None) -> Opened:
+        config = given.config
+        model = ModelSpec.from_hf_config(config) if config and has_table(config) else None
+        return open_checkpoint(
+            src,
+            model,
+            revision=revision,
+            entry=entry,
+            allow_different=allowed,
+            also=["*"],
+            but=OTHER_COPIES,
+        )
+
+    with channel.together() as ballot:
+        if channel.rank == 0:
+            opened = open_at(revision)
+            ballot.vote("version", Version.of(opened))
+    (first,) = ballot.values("version", Version)
+    with channel.together():
+        if channel.rank != 0:
+            opened = open_at(first.revision)
+            if not Version.of(opened).is_same(first):
+                raise PydistError(
+                    f"this rank's {src} is not the one that rank 0 has read; if another process "
+                    "saves there, try again, or convert a folder that it has left"
+                )
+    return opened
+
+
+def _with_given_config(opened: Opened, given: _Given, allowed: Collection[str]) -> Opened:
+    """The source with `--model`'s config, if it has none or the two are meant to differ."""
+    contents = opened.contents
+    if not given.config:
+        return opened
+    if contents.config is not None:
+        sides = "--model", "the source's own config"
+        check_same_function(given.config, contents.config, sides=sides, allow_different=allowed)
+        if not allowed:
+            return opened
+
+    config = with_dtype(given.config, usual_dtype((contents.headers or {}).values()))
+    if contents.config and CONFIG_KEY in contents.config:
+        config[CONFIG_KEY] = contents.config[CONFIG_KEY]
+    return opened._replace(contents=replace(contents, config=config))
+
+
+def _refuse_own_folder(opened: Opened, target: Path) -> None:
+    if opened.path is None:
+        return
+    folder = opened.path if opened.path.is_dir() else opened.path.parent
     if folder.resolve() == target.resolve():
         raise PydistError(f"{target} is the source's own folder; convert into another")
-    contents = contents_of(
-        path, ModelSpec.from_hf_config(config) if config and has_table(config) else None
-    )
-    _refuse_overwriting([folder / CONFIG, *contents.files], target)
-    return contents, path
+    _refuse_overwriting([folder / CONFIG, *opened.contents.files], target)
 
 
-def _model_files(name: str | None) -> tuple[dict[str, object] | None, dict[str, bytes]]:
-    """A model's config and its other small files. The config's quantisation is not the source's."""
-    if name is None:
-        return None, {}
-    path = locate(name, weights=False, also=SMALL_FILES)
-    config = without_file_name(read_json(path / CONFIG if path.is_dir() else path)) or {}
-    config.pop(CONFIG_KEY, None)
-    return config, small_files_in(path) if path.is_dir() else {}
+def _model_to_write(
+    layout: Layout,
+    source: _Source,
+    config: Mapping[str, object] | None,
+    dtype: str | None,
+    scheme: BlockFp8 | None,
+) -> ModelSpec:
+    if dtype or scheme:
+        layout = TorchLayout(model=plain_model(layout.model, source.known.dtype))
+    wide = wide_tensors(config, layout.model.shapes, dtype) if dtype else ()
+    model = saved_model(layout, dtype, (), wide)
+    return _quantized(model, source, scheme) if scheme else model
 
 
 @contextmanager
 def _holding(
+    channel: Channel,
     contents: Contents,
     reading: Reading,
     tensors: Mapping[str, Tensor],
@@ -158,11 +249,16 @@ def _holding(
 ) -> Iterator[None]:
     """For one wave. What is stored in another form than it is written in stays throughout."""
     weights = {name.removesuffix(SCALE) for name in names}
-    spelled = {x: x.removesuffix(SCALE) for x in reading.names}
-    wanted = (x for x, its in spelled.items() if its in weights or its not in model.shapes)
-    contents.hold({reading.names[name]: None for name in wanted})
+    wanted = []
+    for name, stored_name in reading.names.items():
+        weight = name.removesuffix(SCALE)
+        if weight in weights or weight not in model.shapes:
+            wanted.append(stored_name)
+    contents.hold(dict.fromkeys(wanted))
     yield
     contents.done_with({name: tensors[name] for name in names if name in tensors})
+    with channel.together():
+        contents.require_not_rewritten()
 
 
 def convert(
@@ -172,52 +268,62 @@ def convert(
     scheme: BlockFp8 | None,
     revision: str | None = None,
     model_name: str | None = None,
+    *,
+    entry: str | None = None,
+    leave_out: Sequence[str] = (),
+    allow_different: Iterable[str] = (),
+    overwrite: bool = False,
 ) -> int:
     """Collective. Each rank reads and writes its own files. Returns the number of tensors.
 
     With neither `dtype` nor `scheme`, every tensor stays as it is.
     """
     target = folder_to_save(dst)
+    allowed = allowed_names(allow_different)
     with collective(None, "pydist convert") as channel:
-        with channel.together() as ballot, collecting_warnings() as remarks:
-            if (dtype := dtype and dtype_name(dtype)) not in (None, *CASTABLE):
+        with channel.together() as ballot:
+            dtype = dtype and dtype_name(dtype)
+            if dtype not in (None, *CASTABLE):
                 raise PydistError(f"--dtype must be one of {', '.join(CASTABLE)}; or use --fp8")
-            given, its_files = _model_files(model_name)
-            contents, path = _open(src, target, revision, given)
-            if given and contents.config is None:
-                usual = usual_dtype((contents.headers or {}).values())
-                contents = replace(contents, config=with_dtype(given, usual))
-            is_lone = bool(path and not path.is_dir() and path.name != CONFIG)
-            source = _source(contents, src, is_lone=is_lone, widens_scales=bool(dtype or scheme))
-            config, files = contents.config, contents.companions()
-            layout, tensors = contents.source(source.reading, range(channel.size))
-            plain = (
-                TorchLayout(model=plain_model(layout.model, source.known.dtype))
-                if dtype or scheme
-                else layout
-            )
-            wide = wide_tensors(config, plain.model.shapes, dtype) if dtype else ()
-            model = saved_model(plain, dtype, (), wide)
-            model = _quantized(model, source, scheme) if scheme else model
-            config = with_dtype(config, dtype) if config and dtype else config
-            carried = (
-                _carried(path, contents.files, target)
-                if path and files is None and channel.rank == 0
-                else {}
-            )
-            for remark in old_weights_in(target):
-                warn(remark)
-            version = contents.revision() or revision
-            ballot.vote("what to convert", (str(src), version, str(dst), dtype, scheme))
+            given = _Given.read(model_name)
+            options = revision, model_name, entry, leave_out, allowed, overwrite
+            ballot.vote("what to convert", (without_secrets(src), str(dst), dtype, scheme, options))
         ballot.require_same("what to convert")
+        opened = _open(channel, src, given, revision, entry, allowed)
+
+        with channel.together(), collecting_warnings() as remarks:
+            _refuse_own_folder(opened, target)
+            own_config = opened.contents.config
+            opened = _with_given_config(opened, given, allowed)
+            contents, config = opened.contents, opened.contents.config
+            changes_dtype = bool(dtype or scheme)
+            refuse_other_readers(opened, src, changes_dtype=changes_dtype)
+
+            is_configs_own = config is own_config and not isinstance(contents, Foreign)
+            source = _source(
+                opened, src, leave_out, is_configs_own=is_configs_own, widens_scales=changes_dtype
+            )
+            if opened.is_lone and source.known.config_json is None:
+                if given.config:
+                    raise PydistError(f"{src} does not hold the model that --model describes")
+                config = None  # The config beside the file is another model's.
+            layout, tensors = contents.source(source.reading, range(channel.size))
+            contents.require_unchanged()
+            model = _model_to_write(layout, source, config, dtype, scheme)
+
+            own_files, carried = contents.companions(), {}
+            if own_files is None and channel.rank == 0:
+                carried = carried_files(opened, target)
         with channel.together():
             for remark in remarks if channel.rank == 0 else ():
                 warn(remark)
-        small = {name: x for name, x in its_files.items() if name not in carried}
-        small |= files or {}
-        texts = tuple((name, data.decode("latin-1")) for name, data in small.items())
+
+        files = {name: data for name, data in given.files.items() if name not in carried}
+        files |= own_files or {}
+        texts = tuple((name, data.decode("latin-1")) for name, data in files.items())
+        config = with_dtype(config, dtype) if config and dtype else config
         companions = Companions(json.dumps(config) if config else None, texts)
-        each_wave = partial(_holding, contents, source.reading, tensors, model)
+        each_wave = partial(_holding, channel, contents, source.reading, tensors, model)
         job = Job(model, progress="convert", each_wave=each_wave)
-        write_folder(channel, dst, job, layout, tensors, companions, carried)
+        write_folder(channel, dst, job, layout, tensors, companions, carried, overwrite=overwrite)
     return len(model.shapes)

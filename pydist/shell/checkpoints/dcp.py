@@ -1,6 +1,7 @@
 """Reads the folders of torch.distributed.checkpoint: `.metadata`, and the chunks that it lists."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from pydist.shell.checkpoints import archives
 from pydist.shell.checkpoints.archives import View, parsing
 from pydist.shell.checkpoints.chunks import Chunk, Chunked
 from pydist.shell.checkpoints.folder import inside
-from pydist.shell.checkpoints.foreign import Foreign, Later, Tensors, Tree, foreign, module_in
+from pydist.shell.checkpoints.foreign import Foreign, foreign
+from pydist.shell.checkpoints.trees import Later, Tensors, Tree, module_in
 
 METADATA = ".metadata"
 
@@ -81,5 +83,6 @@ def read_dcp(path: Path, model: ModelSpec | None) -> Foreign | None:
     tree = _with_lists((container := Container(path)).tree)
     tensors: Tensors = {}
     with suppress(PydistError):  # Its modules can still be asked for by name.
-        tensors = module_in(tree, "model", path)
-    return foreign(path, container.files, tensors, lambda rank: tree)
+        _, tensors = module_in(tree, "model", path)
+    contents = foreign(path, container.files, tensors, lambda rank: tree)
+    return replace(contents, is_flattened=True)

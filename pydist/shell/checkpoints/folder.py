@@ -13,13 +13,12 @@ from safetensors import SafetensorError, safe_open
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.checkpoint import Stored
-from pydist.core.formats.training_state import INDEX_KEY, POINTER
+from pydist.core.formats.training_state import POINTER
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.models.config import plain_config
 from pydist.core.schema import json_object
 from pydist.core.values import as_shape
 from pydist.shell.stores.local import reading
-from pydist.tensors.warning import warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -31,6 +30,11 @@ EXPLICIT_WEIGHTS = "transformers_weights"
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
+ADAPTER_CONFIG = "adapter_config.json"
+QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+"""In these, some quantisers say what others say in config.json."""
+
+_COMPARED_BYTES = 16 << 20
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _NEVER_UNPICKLES = "pydist never unpickles; convert it with from_pretrained and save_pretrained"
@@ -102,10 +106,15 @@ def file_names(folder: Path) -> list[str]:
 
 def small_files_in(folder: Path) -> dict[str, bytes]:
     """A model's tokenizer, its generation config and its code, but not its config."""
-    names = [x for x in file_names(folder) if any(fnmatchcase(x, each) for each in SMALL_FILES)]
-    names = [x for x in names if x not in (CONFIG, "metadata.json") and ".index." not in x]
-    with reading(folder):
-        return {name: (folder / name).read_bytes() for name in names}
+    # These describe the folder's own weights, and would be untrue beside any others.
+    of_the_weights = (CONFIG, "metadata.json", ADAPTER_CONFIG, POINTER, *QUANTISERS_FILES)
+    files = {}
+    for name in file_names(folder):
+        is_small = any(fnmatchcase(name, pattern) for pattern in SMALL_FILES)
+        if is_small and name not in of_the_weights and ".index." not in name:
+            with reading(folder / name):
+                files[name] = (folder / name).read_bytes()
+    return files
 
 
 def pickled_models(names: Iterable[str]) -> list[str]:
@@ -148,6 +157,26 @@ def without_file_name(config: Mapping[str, object] | None) -> dict[str, object] 
     return plain_config({key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS})
 
 
+def _differ(first: Stored, second: Stored) -> bool:
+    """Whether two stored tensors differ, as far as this machine has their files."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return True
+    if not (os.path.exists(first.file) and os.path.exists(second.file)):
+        return False
+    with (
+        reading(Path(second.file)),
+        open(first.file, "rb") as ours,
+        open(second.file, "rb") as theirs,
+    ):
+        ours.seek(first.offset_bytes)
+        theirs.seek(second.offset_bytes)
+        for begin in range(0, first.nbytes, _COMPARED_BYTES):
+            nbytes = min(_COMPARED_BYTES, first.nbytes - begin)
+            if ours.read(nbytes) != theirs.read(nbytes):
+                return True
+    return False
+
+
 def read_tensors(
     file: Path, headers: Callable[[list[Path]], Iterable[dict[str, Stored]]] | None = None
 ) -> dict[str, Stored]:
@@ -166,7 +195,9 @@ def read_tensors(
             message = f"{name} is in both {first.file} and {shard}"
             if name not in homes:
                 raise PydistError(f"{message}, and {file} does not say which counts")
-            warn(f"{message}; the first counts, as {file.name} says")
+            # Whatever the index says, transformers and vLLM take the file that they read last.
+            if _differ(first, tensor):
+                raise PydistError(f"{message}, with different values; remove the stale one")
     return tensors
 
 
@@ -177,15 +208,3 @@ def read_folder(path: Path) -> tuple[dict[str, object] | None, dict[str, Stored]
     config = read_config(folder, names)
     file = weights_file(folder, names, config) if path.is_dir() or path.name == CONFIG else path
     return without_file_name(config), read_tensors(file) if file else None
-
-
-def state_folder(folder: Path) -> Path | None:
-    """That of the training state which was saved together with the folder's model, if any."""
-    names = file_names(folder)
-    has_model = any(".safetensors" in name for name in names)
-    index = weights_file(folder, names, read_config(folder, names)) if has_model else None
-    if index is None and POINTER in names:
-        index = folder / POINTER
-    metadata = read_json(index).get("metadata") if index and index.suffix == ".json" else None
-    name = metadata.get(INDEX_KEY) if isinstance(metadata, dict) else None
-    return inside(folder, name, index) if index and name else None

@@ -1,34 +1,26 @@
 """A checkpoint that another library has written, as a tree of chunked tensors and plain values."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Self
 
 from pydist.core.dtypes import usual_dtype
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError
 from pydist.core.geometry.runs import window_runs
 from pydist.core.layouts.kinds.recut import Cutting, recut
 from pydist.core.layouts.kinds.traced import Held, traced_layout
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.config import with_dtype
-from pydist.shell.checkpoints.chunks import Chunked, Maps
+from pydist.shell.checkpoints.chunks import Maps
 from pydist.shell.checkpoints.contents import Contents
 from pydist.shell.checkpoints.folder import CONFIG, read_json, small_files_in, without_file_name
+from pydist.shell.checkpoints.trees import Tensors, Tree, module_in
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Tree: TypeAlias = dict[Any, Any]
-Tensors: TypeAlias = Mapping[str, Chunked]
-
-
-class Later(NamedTuple):
-    """A value in a tree that is read only if it is asked for."""
-
-    read: Callable[[], Any]
 
 
 def config_folder(path: Path) -> Path | None:
@@ -41,36 +33,6 @@ def config_in(path: Path) -> dict[str, object] | None:
     return without_file_name(read_json(place / CONFIG)) if (place := config_folder(path)) else None
 
 
-def is_optimizer(node: object) -> bool:
-    return isinstance(node, dict) and "param_groups" in node
-
-
-def nodes_of(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The outer ones first. An optimizer's state is not looked into."""
-    yield from (((*path, key), node) for key, node in tree.items())
-    for key, node in tree.items():
-        if isinstance(node, dict) and not is_optimizer(node):
-            yield from nodes_of(node, (*path, key))
-
-
-def tensors_in(node: object) -> dict[str, Chunked]:
-    items = node.items() if isinstance(node, dict) else ()
-    return {str(name): x for name, x in items if isinstance(x, Chunked)}
-
-
-def module_in(tree: Tree, name: str, path: Path) -> Tensors:
-    """The one with that name. "model" may also be the only one, or stand at the top."""
-    found = {keys: its for keys, node in [((), tree), *nodes_of(tree)] if (its := tensors_in(node))}
-    for keys, tensors in found.items():
-        if keys[-1:] == (name,):
-            return tensors
-    modules = {keys: x for keys, x in found.items() if any("." in key for key in x)} or found
-    if name == "model" and len(modules) == 1:
-        return modules.popitem()[1]
-    others = f"; it has {some('.'.join(map(str, keys)) for keys in modules)}" if modules else ""
-    raise PydistError(f"{path} has no module called {name!r}{others}")
-
-
 @dataclass(frozen=True, eq=False)
 class Foreign(Contents):
     """Its tensors are by the names of a `state_dict()`. At first they are the model's."""
@@ -81,13 +43,19 @@ class Foreign(Contents):
     """All that was saved, as a rank had it."""
     size: int = 1
     """The number of ranks that have values of their own."""
+    is_flattened: bool = field(default=False, kw_only=True)
+    """Whether the tree was saved leaf by leaf, as DCP saves, which loses what is empty."""
 
     @cached_property
     def maps(self) -> Maps:
         return Maps()
 
     def required_headers(self, path: object) -> Headers:
-        return self.headers or self.headers_of(module_in(self.tree(0), "model", self.path))
+        return self.headers or self.entry("model").headers or {}
+
+    def entry(self, name: str) -> Self:
+        _, tensors = module_in(self.tree(0), name, self.path)
+        return self.having(tensors).with_config(self.config)
 
     def headers_of(self, tensors: Tensors) -> Headers:
         return {name: (x.shape, x.dtype) for name, x in tensors.items()}

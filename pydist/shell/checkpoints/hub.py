@@ -81,7 +81,7 @@ def locate(
     """
     if local := local_path(path, revision):
         return local
-    patterns = [CONFIG, INDEX, *["model*.safetensors"] * weights, *also]
+    patterns = [CONFIG, INDEX, folder.ADAPTER_CONFIG, *["model*.safetensors"] * weights, *also]
     with _asking(path) as hub:
         return Path(
             hub.snapshot_download(

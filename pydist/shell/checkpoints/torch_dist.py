@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydist.core.errors import PydistError, some
-from pydist.core.formats.pickles import Inert
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
+from pydist.core.layouts.engines.megatron_live import require_same_function
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import CONFIG_KEY
@@ -20,8 +20,9 @@ from pydist.shell.checkpoints import archives
 from pydist.shell.checkpoints.chunks import Chunked
 from pydist.shell.checkpoints.dcp import METADATA, Container
 from pydist.shell.checkpoints.folder import read_json
-from pydist.shell.checkpoints.foreign import Foreign, Later, Tensors, Tree, config_in
-from pydist.tensors.warning import warn
+from pydist.shell.checkpoints.foreign import Foreign, config_in
+from pydist.shell.checkpoints.megatron_options import Options, options_in
+from pydist.shell.checkpoints.trees import Later, Tensors, Tree
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,11 +59,60 @@ def unstacked(tensors: Tensors) -> Iterator[tuple[str, Chunked]]:
             yield _plain(key), tensor
 
 
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A config with the settings that it leaves to its class. Most configs state them all."""
+    has_base = "rope_theta" in config or "rope_parameters" in config
+    if has_base and "rms_norm_eps" in config and "hidden_act" in config:
+        return config
+    from pydist.tensors.weights.same_function import completed_config
+
+    return completed_config(config)
+
+
 @dataclass(frozen=True, eq=False)
 class TorchDist(Foreign):
     """Its tensors are by the local names of `layout`, and its headers by logical names."""
 
-    layout: Layout = field(kw_only=True)
+    layout: MegatronLayout = field(kw_only=True)
+    options: Options = field(kw_only=True)
+
+    def checked(self, allow_different: Collection[str]) -> Self:
+        model = self.layout.model
+        assert isinstance(model.structure, Decoder)
+        if self.options.has_centered_norms not in (
+            None,
+            model.structure.family.zero_centered_norms,
+        ):
+            raise PydistError(
+                f"{self.path} and the model's config disagree on zero-centred norms, so every norm "
+                "would be off by one; give the config of the architecture that was trained"
+            )
+        if self.options.values:
+            require_same_function(
+                self.options.settings,
+                model,
+                config=_with_defaults(json.loads(model.config_json or "{}")),
+                allow_different=allow_different,
+                whose=f"the run that saved {self.path}",
+            )
+        return self._interleaved(self.options.interleave_of_weights(self.path, allow_different))
+
+    def _interleaved(self, size: int | None) -> Self:
+        if size == self.layout.glu_interleave:
+            return self
+        return replace(self, layout=self.layout.model_copy(update={"glu_interleave": size}))
+
+    def moment(self, tensors: Tensors) -> Self:
+        """The same files, for one kind of the optimizer's state."""
+        return self._interleaved(self.options.interleave_of_moments(self.path)).having(tensors)
+
+    def entry(self, name: str) -> Self:
+        if name != "model":
+            raise PydistError(f"{self.path} is Megatron's, whose only module is called 'model'")
+        return self
+
+    def unread(self) -> Collection[str]:
+        return sorted(self.tensors.keys() - self.layout.shapes(0).keys())
 
     def headers_of(self, tensors: Tensors) -> Headers:
         index, found = index_of(self.layout), {}
@@ -102,22 +152,6 @@ def _common_state(path: Path, container: Container) -> Tree:
     return dict(found)
 
 
-def _interleave(arguments: Any, model: ModelSpec, path: Path) -> int | None:
-    """Megatron-LM saves its options, some of which change the weights and not their shapes."""
-    if not isinstance(arguments, Inert):
-        return None
-    decoder = model.structure
-    assert isinstance(decoder, Decoder)
-    is_centered = bool(
-        arguments["apply_layernorm_1p"] or arguments["layernorm_zero_centered_gamma"]
-    )
-    if arguments["rotary_interleaved"] or is_centered != decoder.family.zero_centered_norms:
-        setting = "rotary_interleaved" if arguments["rotary_interleaved"] else "zero-centred norms"
-        raise PydistError(f"{path} and the model's config disagree on {setting}")
-    size: int | None = arguments["moe_mlp_glu_interleave_size"]
-    return size
-
-
 def read_torch_dist(path: Path, model: ModelSpec | None) -> Foreign | None:
     if not all((path / name).is_file() for name in (METADATA, "metadata.json")):
         return None
@@ -133,19 +167,16 @@ def read_torch_dist(path: Path, model: ModelSpec | None) -> Foreign | None:
     tensors = dict(unstacked(stored))
     if _EMBEDDING not in tensors:
         raise PydistError(f"{path} has no {_EMBEDDING}, and so is no GPTModel's")
-    layout = MegatronLayout(
-        model=model,
-        padded_vocab=max(tensors[_EMBEDDING].shape[0], 1),
-        layer_spec="local",
-        glu_interleave=_interleave(tree.get("args"), model, path),
-    )
+    padded_vocab = max(tensors[_EMBEDDING].shape[0], 1)
+    layout = MegatronLayout(model=model, padded_vocab=padded_vocab, layer_spec="local")
+
+    # Layers for multi-token prediction do not change what the model generates.
     strays = sorted(tensors.keys() - layout.shapes(0).keys())
     if unknown := [name for name in strays if "mtp" not in name.split(".")]:
         raise PydistError(f"{path} has {some(unknown)}, which the model's config lacks")
-    if strays:
-        warn(f"{path} holds {some(strays)}, which the model has no place for")
+    files, options = frozenset(container.files), options_in(path, tree.get("args"))
     blank = TorchDist(
-        None, None, frozenset(container.files), path, {}, lambda rank: tree, layout=layout
+        None, None, files, path, {}, lambda rank: tree, layout=layout, options=options
     )
     config = json.loads(model.config_json or "{}")
     return blank.having(tensors).with_config({k: x for k, x in config.items() if k != CONFIG_KEY})

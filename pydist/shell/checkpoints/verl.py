@@ -15,7 +15,8 @@ from pydist.shell.checkpoints import archives
 from pydist.shell.checkpoints.archives import View, parsing
 from pydist.shell.checkpoints.chunks import Chunk, Chunked
 from pydist.shell.checkpoints.folder import file_names
-from pydist.shell.checkpoints.foreign import Foreign, Later, Tree, foreign, tensors_in
+from pydist.shell.checkpoints.foreign import Foreign, foreign
+from pydist.shell.checkpoints.trees import Later, Tree, tensors_in
 
 _NAME = r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt"
 

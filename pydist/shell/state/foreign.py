@@ -1,4 +1,8 @@
-"""The training state in a DCP, verl or Megatron checkpoint."""
+"""The training state in a DCP, verl or Megatron checkpoint.
+
+These files hold one nested mapping, in which `checkpoints/trees.py` finds an entry by the end of
+its path. No saved entry is given to two names, and no optimizer to another module than its own.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,20 +18,28 @@ from pydist.core.formats.training_state import MASTERS, MODEL, Kind
 from pydist.shell.checkpoints.archives import parsing
 from pydist.shell.checkpoints.chunks import Chunked
 from pydist.shell.checkpoints.contents import Contents
-from pydist.shell.checkpoints.foreign import (
-    Foreign,
+from pydist.shell.checkpoints.foreign import Foreign
+from pydist.shell.checkpoints.torch_dist import MOMENT, TorchDist, unstacked
+from pydist.shell.checkpoints.trees import (
+    EXTRA_STATE,
+    Keys,
     Later,
     Tree,
+    dotted,
+    find,
+    fitting,
     is_optimizer,
     module_in,
+    modules_of,
     nodes_of,
     tensors_in,
 )
-from pydist.shell.checkpoints.torch_dist import MOMENT, TorchDist, unstacked
 from pydist.shell.state.saved import Order, Record, Saved, SavedOptimizer, Value
 from pydist.tensors.training.optimizers import hyperparameters
 
 _SCHEDULERS = ("scheduler", "lr_scheduler", "opt_param_scheduler")
+_PASSING_FLAGS = ("_is_initial", "_get_lr_called_within_step")
+"""torch's schedulers set these only within a step, and older versions do not save them."""
 
 
 def _read(node: Any) -> Any:
@@ -38,35 +50,87 @@ def _at_step(step: float | None) -> dict[str, Tensor]:
     return {} if step is None else {"step": torch.tensor(float(step), device="cpu")}
 
 
-def _like(saved: Any, now: Any) -> Any:
-    """DCP makes text of a mapping's keys, and leaves out what is empty."""
+def _is_hollow(value: object) -> bool:
+    """Whether DCP saves nothing of a value, as of the `[{}, {}]` in a `LambdaLR` of partials."""
+    if isinstance(value, Mapping):
+        return all(map(_is_hollow, value.values()))
+    return isinstance(value, list) and bool(value) and all(map(_is_hollow, value))
+
+
+def _unflattened(saved: Any, now: Any) -> Any:
+    """A value that DCP has saved, in the form of `now`, which it is to replace.
+
+    DCP makes text of a mapping's keys, and leaves out every mapping that is empty.
+    """
+    if isinstance(now, list) and isinstance(saved, list | dict):
+        # A list with gaps was read as a mapping from its indices.
+        items = dict(enumerate(saved)) if isinstance(saved, list) else dict(saved)
+        if not all(isinstance(index, int) for index in items):
+            return saved
+        live = dict(enumerate(now))
+        for index, item in live.items():
+            if index not in items and _is_hollow(item):
+                items[index] = item
+        length = max(items, default=-1) + 1
+        return [_unflattened(items.get(index, {}), live.get(index)) for index in range(length)]
+
     if not (isinstance(saved, dict) and isinstance(now, dict)):
         return saved
-    keys, is_numbered = {str(key): key for key in now}, any(isinstance(key, int) for key in now)
-    (found := now.copy()).clear()
-    dict.update(found, {key: x for key, x in now.items() if isinstance(x, dict) and not x})
-    for name, value in saved.items():
-        key = keys.get(name, int(name) if is_numbered and str(name).isdecimal() else name)
-        found[key] = _like(value, now.get(key))
+    own_keys = {str(key): key for key in now}
+    is_numbered = any(isinstance(key, int) for key in now)
+    if not now and saved and all(str(name).isdecimal() for name in saved):
+        raise PydistError(
+            f"DCP has saved the keys {some(saved)} as text, and the mapping that is to take them "
+            "is empty, so nothing says whether they were numbers; put one key in it first"
+        )
+    found = now.copy()  # It keeps the type, such as a Counter's.
+    found.clear()
+    for key, item in now.items():
+        if _is_hollow(item):
+            found[key] = item
+    for name, item in saved.items():
+        is_number = is_numbered and re.fullmatch(r"-?\d+", str(name))
+        key = own_keys.get(name, int(name) if is_number else name)
+        found[key] = _unflattened(item, now.get(key))
     return found
 
 
-def _entries(tree: Tree) -> Iterator[tuple[str, Any]]:
-    """A mapping that holds a module or an optimizer only wraps its entries."""
-    for name, node in tree.items():
-        children = node.values() if isinstance(node, dict) and not is_optimizer(node) else ()
-        if any(is_optimizer(child) or tensors_in(child) for child in children):
-            yield from _entries(node)
+def _is_wrapper(node: object) -> bool:
+    """Whether a node only groups entries, which shows in a module or an optimizer under it."""
+    if not isinstance(node, dict) or is_optimizer(node):
+        return False
+    children = [child for key, child in node.items() if not str(key).endswith(EXTRA_STATE)]
+    return any(is_optimizer(child) or tensors_in(child) or _is_wrapper(child) for child in children)
+
+
+def _entries(tree: Tree, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """A tree's entries, by their paths."""
+    for key, node in tree.items():
+        if _is_wrapper(node):
+            yield from _entries(node, (*path, key))
         else:
-            yield str(name), node
+            yield (*path, key), node
+
+
+def _is_within(keys: Keys, scope: Keys) -> bool:
+    return keys[: len(scope)] == scope
 
 
 class ForeignState(Saved):
     def __init__(self, contents: Foreign) -> None:
         self._contents, self.path, self.size = contents, contents.path, contents.size
         self._tree = contents.tree(0)
-        self._used = set[str]()
-        """The names that have been found, under any spelling."""
+        self._nodes = {(): self._tree, **dict(nodes_of(self._tree))}
+        self._takers: dict[Keys, str] = {}
+        """By path, the name that each saved entry has been given to."""
+
+    def _take(self, keys: Keys, name: str) -> None:
+        taker = self._takers.setdefault(keys, name)
+        if taker != name:
+            raise PydistError(
+                f"{taker!r} and {name!r} would both get {dotted(keys)!r} of {self.path}; call each "
+                "entry of the state by the path that it was saved under, or leave it out"
+            )
 
     def _plain(self, node: Any, name: str) -> Any:
         if isinstance(node := _read(node), Chunked):
@@ -82,9 +146,18 @@ class ForeignState(Saved):
         return node
 
     def module(self, name: str, *, has_adapters: bool) -> Contents:
-        if name == MODEL and self._contents.tensors:
-            return self._contents
-        return self._contents.having(module_in(self._tree, name, self.path))
+        keys, tensors = module_in(self._tree, name, self.path)
+        self._take(keys, name)
+        return self._contents.having(tensors)
+
+    def extras(self, name: str) -> Value:
+        keys, _ = module_in(self._tree, name, self.path)
+        extras = {
+            key: self._plain(node, key)
+            for key, node in self._nodes[keys].items()
+            if str(key).endswith(EXTRA_STATE)
+        }
+        return Value(lambda rank: extras)
 
     def _names(self, groups: Sequence[Tree], state: Tree, order: Order) -> dict[str, str]:
         """A plain `state_dict()` only numbers the parameters, in the order of their groups."""
@@ -105,14 +178,25 @@ class ForeignState(Saved):
         )
 
     def _optimizer(self, name: str, order: Order) -> Tree:
-        """The model's may have any name, if it is the only one."""
-        found = {str(keys[-1]): node for keys, node in nodes_of(self._tree) if is_optimizer(node)}
-        if name not in found and len(found) == 1 and order.module == MODEL:
-            (name,) = found
-        if name not in found:
-            raise PydistError(f"{self.path} has no optimizer called {name!r}")
-        self._used.add(name)
-        return dict(found[name])
+        optimizers = [keys for keys, node in self._nodes.items() if keys and is_optimizer(node)]
+        modules = modules_of(self._tree)
+        keys = find(name, optimizers, self.path)
+        if keys is None and len(optimizers) == 1 and len(modules) <= 1:
+            keys = optimizers[0]  # A lone model's lone optimizer may have any name.
+        if keys is None:
+            others = f"; it has {some(map(dotted, optimizers))}" if optimizers else ""
+            raise PydistError(f"{self.path} has no optimizer called {name!r}{others}")
+
+        # An optimizer that was saved beside some modules steps one of those.
+        module, _ = module_in(self._tree, order.module, self.path)
+        neighbours = [other for other in modules if _is_within(other, keys[:-1])]
+        if neighbours and not _is_within(module, keys[:-1]):
+            raise PydistError(
+                f"{name!r} steps {order.module!r}, but {dotted(keys)} in {self.path} was saved "
+                f"with {some(map(dotted, neighbours))}; give both by their paths"
+            )
+        self._take(keys, name)
+        return dict(self._nodes[keys])
 
     def optimizer(self, name: str, order: Order) -> SavedOptimizer:
         node, moments, records = self._optimizer(name, order), dict[str, Tree](), {}
@@ -133,32 +217,120 @@ class ForeignState(Saved):
         contents = {key: self._contents.having(tensors) for key, tensors in moments.items()}
         return SavedOptimizer((), {order.module: contents}, {order.module: records})
 
-    def _find(self, name: str, rank: int) -> Any:
-        nodes = list(nodes_of(self._contents.tree(rank) if rank else self._tree))
-        for spelling in (name, *_SCHEDULERS * (name in _SCHEDULERS)):
-            for node in (node for keys, node in nodes if keys[-1] == spelling):
-                self._used.add(spelling)
-                return self._plain(node, name)
-        raise PydistError(f"{self.path} has no {name!r}; it has {some(self.entries(), 12)}")
+    def _path_of(self, name: str) -> Keys | None:
+        """Where a value or an object is. A scheduler may have been saved by another usual name."""
+        # What lies inside a module or a scheduler counts only if no entry has the name.
+        entries = [keys for keys, _ in _entries(self._tree)]
+        for paths in (entries, self._nodes):
+            if (keys := find(name, paths, self.path)) is not None:
+                return keys
+
+        scope, _, last = name.rpartition(".")
+        spellings = [f"{scope}.{other}".removeprefix(".") for other in _SCHEDULERS]
+        others = [keys for spelling in spellings for keys in fitting(spelling, self._nodes)]
+        return others[0] if last in _SCHEDULERS and len(others) == 1 else None
+
+    def _require_keys(self, name: str, found: Any, now: object) -> None:
+        """Refuse now what an object's `load_state_dict` would miss amid the writes."""
+        if not (isinstance(found, dict) and isinstance(now, dict)):
+            return
+        if absent := [key for key in now if key not in found and key not in _PASSING_FLAGS]:
+            raise PydistError(
+                f"the {name} in {self.path} lacks {some(absent)}, so it was saved from another "
+                "kind of object; give the kind that was saved, or leave it out"
+            )
 
     def value(self, name: str, kind: Kind, now: object, sharded: Mapping[str, Tensor]) -> Value:
         if sharded:
             raise PydistError(f"{name} has DTensors, which pydist reads only from its own saves")
-        differs = name.startswith("rng.") and self.size > 1
-        return Value(lambda rank: _like(self._find(name, rank % self.size), now), differs)
+        keys = self._path_of(name)
+        is_flattened = self._contents.is_flattened
+        if keys is None and is_flattened and _is_hollow(now):
+            return Value(lambda rank: now)  # As of a gradient scaler that is turned off.
+        if keys is None:
+            raise PydistError(f"{self.path} has no {name!r}; it has {some(self.entries(), 12)}")
+        self._take(keys, name)
+
+        def read(rank: int) -> Any:
+            node = self._contents.tree(rank % self.size)
+            for key in keys:
+                node = node[key]
+            found = self._plain(node, name)
+            if is_flattened:
+                found = _unflattened(found, now)
+                if kind == "object":
+                    self._require_keys(name, found, now)
+            return found
+
+        return Value(read, differs=name.startswith("rng.") and self.size > 1)
+
+    def _is_taken(self, keys: Keys, node: Any) -> bool:
+        """Whether an entry has been asked for: itself, as a part of another, or part by part."""
+        if any(_is_within(keys, taken) for taken in self._takers if taken):
+            return True
+        is_a_modules = isinstance(node, Chunked) or str(keys[-1]).endswith(EXTRA_STATE)
+        if is_a_modules and len(keys) == 1 and () in self._takers:  # The model is at the top.
+            return True
+        if not isinstance(node, dict) or not any(_is_within(x, keys) for x in self._takers):
+            return False
+        return all(self._is_taken((*keys, key), child) for key, child in node.items())
 
     def entries(self) -> dict[str, Kind]:
-        """Only what is surely plain counts as a value."""
-        found, model = dict[str, Kind](), self._contents.tensors
-        for name, node in _entries(self._tree):
-            is_model = name in model or (model and tensors_in(node) == model)
-            if not (name in self._used or is_model or re.search(r"optimizer\.|/", name)):
-                found[name] = "value" if isinstance(_read(node), int | float | str) else "object"
+        """Each by its own name, or by its path where that is ambiguous.
+
+        Only what is surely plain counts as a value.
+        """
+        entries = dict(_entries(self._tree))
+        left = {keys: node for keys, node in entries.items() if not self._is_taken(keys, node)}
+        found: dict[str, Kind] = {}
+        for keys, node in left.items():
+            name = str(keys[-1])
+            if re.search(r"optimizer\.|/", name):  # Megatron's moments, and its shards of objects.
+                continue
+            if len(keys) > 1 and fitting(name, entries) != [keys]:
+                name = dotted(keys)
+            found[name] = "value" if isinstance(_read(node), int | float | str) else "object"
         return found
 
 
+def _own_groups(
+    groups: Sequence[Tree], name: str, ndim: int, options: Mapping[str, Any]
+) -> Sequence[Tree]:
+    """The groups that a parameter may have been in, as far as the run's options have moved it.
+
+    The files do not list a group's parameters. Megatron's usual rule is left to the restorer.
+    """
+    is_norm = ndim == 1 and "norm" in name and name.endswith("weight")
+    decays_qk_norms = options.get("apply_wd_to_qk_layernorm") or options.get(
+        "no_weight_decay_cond_type"
+    ) in ("apply_wd_to_qk_layernorm", "qwen3_next")
+
+    wanted: dict[str, object] = {}
+    if options.get("rmsnorm_weight_decay_mult") is not None:
+        usual = 0.0 if ndim == 1 else 1.0
+        wanted["wd_mult"] = options["rmsnorm_weight_decay_mult"] if is_norm else usual
+    elif decays_qk_norms and re.search(r"\.[qk]_norm\.", name):
+        wanted["wd_mult"] = 1.0
+    if options.get("decoupled_lr") is not None:
+        is_end = re.search(r"(embed_tokens|wte|lm_head)\.weight$", name)
+        wanted["max_lr"] = options["decoupled_lr"] if is_end else options.get("lr")
+
+    own = [group for group in groups if all(group.get(key) == wanted[key] for key in wanted)]
+    return own or groups
+
+
 class MegatronState(ForeignState):
-    def optimizer(self, name: str, order: Order) -> SavedOptimizer:
+    def __init__(self, contents: TorchDist) -> None:
+        super().__init__(contents)
+        self._files = contents
+
+    def module(self, name: str, *, has_adapters: bool) -> Contents:
+        return self._files.entry(name)
+
+    def extras(self, name: str) -> Value:
+        return Value(lambda rank: {})
+
+    def _moments(self) -> dict[str, Contents]:
         moments: dict[str, dict[str, Chunked]] = {}
         for key, node in self._tree.items():
             if match := MOMENT.fullmatch(str(key)):
@@ -169,22 +341,32 @@ class MegatronState(ForeignState):
                 f"{self.path} has no optimizer state by parameter. Megatron's distributed "
                 "optimizer writes that with --dist-ckpt-optim-fully-reshardable"
             )
+        return {key: self._files.moment(tensors) for key, tensors in moments.items()}
+
+    def optimizer(self, name: str, order: Order) -> SavedOptimizer:
+        moments = self._moments()
+        self._take(("optimizer",), name)
         with parsing(self.path):
             common = self._plain({"optimizer": self._tree["optimizer"]}, name)
-            self._used.update(["optimizer", *dict(_entries(common))])
             nodes = [node for _, node in nodes_of(common) if isinstance(node, dict)]
             parts = list(filter(is_optimizer, nodes))
             groups = [group for part in parts for group in part["param_groups"]]
             steps = [group.get("step") for group in groups]
             steps += [part.get("state", {}).get("common_step") for part in parts]
-            if len(counts := {int(step) for step in steps if step is not None}) > 1:
+            counts = {int(step) for step in steps if step is not None}
+            if len(counts) > 1:
                 raise PydistError(f"its groups are at different steps: {some(sorted(counts))}")
-        record = Record([*map(hyperparameters, groups)], _at_step(max(counts, default=None)))
-        contents = {key: self._contents.having(tensors) for key, tensors in moments.items()}
-        records = {x: record for its in contents.values() for x in its.headers or ()}
+
+        settings = [hyperparameters(group) for group in groups]
+        scalars = _at_step(max(counts, default=None))
+        records = {}
+        for moment in moments.values():
+            for tensor, (shape, _) in (moment.headers or {}).items():
+                own = _own_groups(settings, tensor, len(shape), self._files.options.values)
+                records[tensor] = Record(own, scalars)
         scaler = next((node["grad_scaler"] for node in nodes if "grad_scaler" in node), None)
-        return SavedOptimizer((), {MODEL: contents}, {MODEL: records}, scaler)
+        return SavedOptimizer((), {MODEL: moments}, {MODEL: records}, scaler)
 
 
 def state_in(contents: Foreign) -> Saved:
-    return (MegatronState if isinstance(contents, TorchDist) else ForeignState)(contents)
+    return MegatronState(contents) if isinstance(contents, TorchDist) else ForeignState(contents)

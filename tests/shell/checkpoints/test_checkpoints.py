@@ -129,8 +129,7 @@ def test_tied_files(tmp_path):
 def test_an_actors_trunk_into_a_critic(tmp_path, capsys):
     full = weights(spec())
     write_folder(tmp_path, config(), full | {"v_head.weight": torch.ones(2)})
-    with pytest.warns(UserWarning, match="v_head.weight"):
-        read_model(tmp_path)
+    assert read_model(tmp_path).shapes == spec().shapes
     layout = TorchLayout(model=spec(architectures=["LlamaForSequenceClassification"]))
     with pytest.raises(PydistError, match="lacks score.weight"):
         load_checkpoint(tmp_path, layout)

@@ -40,8 +40,8 @@ def test_convert_there_and_back(tmp_path, capsys):
     assert convert(0, src, src, "--fp8") == 2
     assert "the source's own folder" in capsys.readouterr().err
     full["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.inf
-    pydist.save_checkpoint(src, TorchLayout(model=model), full)
-    assert convert(0, src, tmp_path / "fp8", "--fp8") == 2
+    pydist.save_checkpoint(tmp_path / "bad", TorchLayout(model=model), full)
+    assert convert(0, tmp_path / "bad", tmp_path / "fp8", "--fp8") == 2
     assert "down_proj.weight has a NaN or an infinity" in capsys.readouterr().err
     assert_same(stored(tmp_path / "fp8"), coded)
 
@@ -121,28 +121,30 @@ def test_ragged_weights_stay_plain_with_those_that_are_joined_to_them(tmp_path):
     assert_same(module.state_dict(), wanted)
 
 
-def test_a_cast_keeps_what_must_stay_wide_and_tells_of_overflow(tmp_path):
-    src, full = source(tmp_path, "glm4_moe", {"model.norm.weight": torch.full((20,), 7e4)})
-    bias, layout = (
-        "model.layers.1.mlp.gate.e_score_correction_bias",
-        TorchLayout(model=spec("glm4_moe")),
-    )
-    kept = {name: full[name] for name in (bias, "model.layers.1.mlp.gate.weight")}
+@pytest.mark.parametrize("norm", [6e4, 7e4])
+def test_a_cast_keeps_what_must_stay_wide_and_refuses_an_overflow(tmp_path, norm):
+    src, full = source(tmp_path, "glm4_moe", {"model.norm.weight": torch.full((20,), norm)})
+    layout = TorchLayout(model=spec("glm4_moe"))
+    wide = [f"model.layers.1.mlp.gate.{leaf}" for leaf in ("e_score_correction_bias", "weight")]
+    kept = {name: full[name] for name in wide}
     for write in (
-        lambda dst: convert(0, src, dst, "--dtype=float16"),
+        lambda dst: converting.convert(src, dst, "float16", None),
         lambda dst: pydist.save_checkpoint(
             dst, layout, pydist.load_checkpoint(src, layout), dtype="half"
         ),
     ):
-        with pytest.warns(UserWarning, match="^model.norm.weight has values that are infinite"):
+        if norm > torch.finfo(torch.float16).max:
+            with pytest.raises(pydist.PydistError, match="^model.norm.weight .* be infinite"):
+                write(tmp_path / "dst")
+        else:
             write(tmp_path / "dst")
-        assert_same(stored(tmp_path / "dst"), cast(full, torch.float16) | kept)
+            assert_same(stored(tmp_path / "dst"), cast(full, torch.float16) | kept)
 
 
-def test_old_weights_that_vllm_prefers_are_named(tmp_path):
+def test_old_weights_that_vllm_prefers_are_replaced_only_if_that_is_meant(tmp_path, capsys):
     src, full = source(tmp_path)
     (tmp_path / "consolidated.safetensors").touch()
-    with pytest.warns(UserWarning, match="also has consolidated.safetensors"):
-        convert(0, src, tmp_path)
-    with pytest.warns(UserWarning, match="also has consolidated.safetensors"):
-        pydist.save_checkpoint(tmp_path, TorchLayout(model=spec()), full)
+    assert convert(0, src, tmp_path) == 2
+    assert "consolidated.safetensors" in capsys.readouterr().err
+    assert convert(0, src, tmp_path, "--overwrite") == 0
+    assert_same(stored(tmp_path), full)

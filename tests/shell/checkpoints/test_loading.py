@@ -47,11 +47,9 @@ def test_a_language_models_files_into_its_backbone(tmp_path):
         layout_of(module),
         transformers.AutoModel.from_pretrained(tmp_path).state_dict(),
     )
-    with pytest.warns(UserWarning, match="holds lm_head.weight, which the model has no place"):
-        load_checkpoint(tmp_path, layout, into=module)
+    load_checkpoint(tmp_path, layout, into=module)
     assert_same(module.state_dict(), wanted)
-    with pytest.warns(UserWarning, match="lm_head.weight"):
-        assert_same(load_checkpoint(tmp_path, layout), wanted)
+    assert_same(load_checkpoint(tmp_path, layout), wanted)
     experts = load_checkpoint(tmp_path, layout, only="layers.1.mlp.experts.down_proj")
     assert_same(experts, {name: wanted[name] for name in ["layers.1.mlp.experts.down_proj"]})
     with pytest.raises(PydistError, match="selects a part of layers.0.mlp.experts.gate_up_proj"):
@@ -87,12 +85,14 @@ def test_what_from_pretrained_would_make_up_or_refuse_is_refused(tmp_path):
         assert all(tensor.isnan().all() for tensor in module.parameters())
 
 
-def test_layers_that_the_model_lacks_are_named(tmp_path):
+def test_layers_that_the_model_lacks_are_refused(tmp_path):
     write_folder(tmp_path, config(num_hidden_layers=3), weights(spec(num_hidden_layers=3)))
     module = blank(config())
     for layout, into in ((layout_of(module), module), (pydist.VllmLayout(model=spec()), None)):
-        with pytest.warns(UserWarning, match="holds model.layers.2.input_layernorm.weight, "):
+        with pytest.raises(PydistError, match="holds model.layers.2.input_layernorm.weight, "):
             load_checkpoint(tmp_path, layout, into=into)
+        load_checkpoint(tmp_path, layout, into=into, skip="model.layers.2.*")
+    assert not any(tensor.isnan().any() for tensor in module.parameters())
 
 
 @pytest.mark.parametrize("family", ["gemma2", "olmo2"])

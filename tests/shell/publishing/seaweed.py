@@ -73,8 +73,9 @@ class _Forward(BaseHTTPRequestHandler):
             self.server.ended.wait()
             return
         self.server.requests.append((self.command, self.path, dict(self.headers)))
-        if fault == "ignore the condition":
-            del self.headers["If-None-Match"]
+        if fault == "ignore the condition" and "If-None-Match" in self.headers:
+            # The header is signed, so it stays, and what it would protect goes.
+            obstore.delete(client(self.server.target), self.path.removeprefix("/bucket/"))
         status, headers, data = 401 if fault == "deny" else 503, [], b""
         if fault not in ("refuse", "deny"):
             with closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as server:

@@ -202,6 +202,77 @@ def test_two_modules_of_one_shape_each_get_their_own_state(tmp_path):
         load_state(tmp_path, second | {"a": torch.optim.SGD(second["actor"].parameters())})
 
 
+def with_options(saved, name, folder, **options):
+    """A copy of a Megatron checkpoint, whose `args` have these options."""
+    shutil.copytree(saved / name, folder, dirs_exist_ok=True)
+    common = torch.load(folder / "common.pt", weights_only=False)
+    vars(common["args"]).update(options)
+    torch.save(common, folder / "common.pt")
+    return folder
+
+
+def test_megatrons_options_must_fit_the_config(saved, tmp_path):
+    model = pydist.read_model(saved / "dense")
+    layout, folder = pydist.TorchLayout(model=model), tmp_path / "megatron"
+    wanted = pydist.load_checkpoint(saved / "megatron-dense", layout)
+    right = {"rotary_base": 10000, "norm_epsilon": 1e-6, "swiglu": True, "use_rope_scaling": False}
+    right |= {"group_query_attention": True, "num_query_groups": DENSE["num_key_value_heads"]}
+    with_options(saved, "megatron-dense", folder, **right)
+    assert_same(pydist.load_checkpoint(folder, layout), wanted)
+
+    for wrong, name in [
+        ({"norm_epsilon": 1e-5}, "layernorm_epsilon"),
+        ({"swiglu": False}, "activation_func"),
+        ({"use_rope_scaling": True}, "rotary_scaling"),
+        ({"rotary_percent": 0.5}, "rotary_percent"),
+        ({"rotary_interleaved": True}, "rotary_interleaved"),
+        ({"rotary_base": 1000000}, "rotary_base"),
+    ]:
+        with_options(saved, "megatron-dense", folder, **right | wrong)
+        with pytest.raises(PydistError, match=f"has {name}=.*allow_different"):
+            pydist.load_checkpoint(folder, layout)
+        assert_same(pydist.load_checkpoint(folder, layout, allow_different=name), wanted)
+
+    # This config leaves rope_theta to its default.
+    with pytest.raises(PydistError, match="has rotary_base=1000000"):
+        load_state(folder, Fsdp(DENSE).state, model=pydist.ModelSpec.from_hf_config(DENSE))
+    command = ["convert", str(folder), str(tmp_path / "out"), f"--model={saved / 'dense'}"]
+    assert cli.main(command) == 2
+    assert cli.main([*command, "--allow-different=rope_theta"]) == 0
+
+    # Megatron-Bridge saves no args.
+    common = torch.load(folder / "common.pt", weights_only=False)
+    torch.save({key: common[key] for key in common.keys() - {"args"}}, folder / "common.pt")
+    activation = "activation_func: {_target_: torch.nn.functional.silu}"
+    (folder / "run_config.yaml").write_text(f"model: {{rotary_base: 10000, {activation}}}")
+    assert_same(pydist.load_checkpoint(folder, layout), wanted)
+    (folder / "run_config.yaml").write_text("model: {rotary_base: 500000}")
+    with pytest.raises(PydistError, match="has rotary_base=500000"):
+        pydist.load_checkpoint(folder, layout)
+
+
+def test_experts_rows_are_read_in_the_order_that_each_megatron_saves(saved, tmp_path):
+    layout = pydist.TorchLayout(model=pydist.read_model(saved / "sparse"))
+    plain = pydist.load_checkpoint(saved / "megatron-sparse", layout)
+    older = {"moe_paged_stash_page_size": 64, "mlp_chunks_for_training": 1}
+    newer = older | {"mtp_ce_loss_weight": 1, "rmsnorm_impl": "te", "mamba_kernel_backend": None}
+
+    def load(options, **keywords):
+        with_options(saved, "megatron-sparse", tmp_path, moe_mlp_glu_interleave_size=2, **options)
+        return pydist.load_checkpoint(tmp_path, layout, **keywords)
+
+    assert_same(load(newer), plain)
+    assert_same(load({}, allow_different="moe_mlp_glu_interleave_size"), plain)
+    for options in ({}, older | {"tensor_model_parallel_size": 2}):
+        with pytest.raises(PydistError, match="cannot tell the order of its experts' rows"):
+            load(options)
+
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    experts, rows, columns = plain[name].shape
+    apart = plain[name].view(experts, -1, 2, 2, columns).transpose(1, 2).reshape(experts, rows, -1)
+    assert load(older)[name].equal(apart)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
