@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import torch
 
 import pydist
 from tests.engines.servers import assert_serves, build, call
@@ -80,11 +81,13 @@ def test_engines_serve_only_whole_versions(llamas, tmp_path):
 
 
 @pytest.mark.engines
-def test_a_version_that_computes_another_function_is_not_served(llamas, tmp_path):
+def test_a_version_that_the_engine_would_get_wrong_is_not_served(llamas, tmp_path):
     url, place = llamas[0].url, tmp_path / "run"
 
-    def publish(version, **changes):
-        with pydist.Publisher(place, build("llama", 40 + version, **changes)) as publisher:
+    def publish(version, head=None, **changes):
+        model = build("llama", 40 + version, **changes)
+        model.v_head = head
+        with pydist.Publisher(place, model) as publisher:
             publisher.publish(version)
 
     publish(1)
@@ -96,6 +99,12 @@ def test_a_version_that_computes_another_function_is_not_served(llamas, tmp_path
         publish(3, use_cache=False)
         hear("serving version 3")
         assert_serves(url, build("llama", 43))
+
+    place = tmp_path / "with a value head"
+    publish(4, torch.nn.Linear(128, 1))
+    with following(place, url) as hear:
+        hear("no place for the trainer's v_head")
+    assert_serves(url, build("llama", 43))
 
 
 @pytest.mark.wide

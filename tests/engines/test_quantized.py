@@ -59,7 +59,16 @@ def fp8_by_tensor(model, folder):
     save_file({n: x for n, x in tensors.items() if "zero" not in n}, folder / "model.safetensors")
 
 
-def there_and_back(rank, url, cause, kind, sizes):
+@torch.no_grad()
+def smooth(model, factor):
+    """Divide the inputs of the first layer's MLP, and multiply the columns that read them."""
+    layer = model.model.layers[0]
+    layer.post_attention_layernorm.weight /= factor
+    layer.mlp.gate_proj.weight *= factor
+    layer.mlp.up_proj.weight *= factor
+
+
+def there_and_back(rank, url, cause, kind, sizes, has_static_scales):
     def on_first(function, *arguments):
         return pydist.share(None if rank else function(url, *arguments), 0)
 
@@ -81,6 +90,19 @@ def there_and_back(rank, url, cause, kind, sizes):
         engines.update()
         on_first(wake_kv_cache)
         assert on_first(generate) == fresh
+
+        if has_static_scales:
+            # The same function, in the form of which the checkpoint is a smoothed one.
+            smooth(model, 0.25)
+            with pytest.raises(pydist.PydistError, match="as they were.*smoothed.*'calibration'"):
+                engines.update()
+            assert on_first(generate) == fresh
+    if has_static_scales:
+        with warnings.catch_warnings(action="ignore"):
+            engines = connect(url, model, allow_different="calibration")
+        with engines:
+            engines.update()
+        assert on_first(generate) != fresh
 
 
 WIDE = [pytest.mark.wide, pytest.mark.stacks]
@@ -112,8 +134,10 @@ def serve_and_update(folder, save, cause, *flags, stack=None, kind="llama", **si
     save(model, folder / "model")
     flags = "--skip-tokenizer-init", "--dtype=float32", *flags
     server = Server(folder, folder / "model", *flags, stack=stack).start()
+    stored = load_file(folder / "model" / "model.safetensors")
+    has_static_scales = "model.layers.0.mlp.up_proj.input_scale" in stored
     try:
-        ranks.run(2, there_and_back, server.wait().url, cause, kind, sizes)
+        ranks.run(2, there_and_back, server.wait().url, cause, kind, sizes, has_static_scales)
     finally:
         server.end()
 

@@ -14,6 +14,7 @@ from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.unsharded import read_as, spread_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import scheme_in
+from pydist.core.models.spec import listed_model
 from pydist.core.serving.orders import InFlight
 from pydist.engines.trainer.engines import Engines
 from pydist.engines.trainer.waiting import logger
@@ -38,14 +39,25 @@ class _OwnTensors:
         whole = TorchLayout(model=model_in(contents, contents.history.store.name))
         scheme = scheme_in(contents.config or {})
         reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
+        model, stored_names = reading.model, dict(reading.names)
+
+        # A tensor that the config does not call for, such as a value head, is offered with the
+        # rest, so that connecting decides whether an engine may go without it.
+        strays = sorted(headers.keys() - stored_names.values() - model.tied.keys())
+        if strays:
+            tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
+            tensors |= {name: headers[name] for name in strays}
+            listed = listed_model(tensors, model.tied)
+            model = listed.model_copy(update={"config_json": model.config_json})
+            stored_names |= {name: name for name in strays}
 
         # Each rank takes a run of the tensors, and the runs have about the same bytes.
-        names = list(reading.names.items())
+        names = list(stored_names.items())
         sizes = [len(copy.data(stored)) for _, stored in names]
         bounds = partition_balanced(sizes, min(size, len(names)))
         shares = [dict(names[begin:end]) for begin, end in pairwise(bounds)]
         tables = [{name: headers[stored] for name, stored in share.items()} for share in shares]
-        self.layout = spread_layout(reading.model, tables)
+        self.layout = spread_layout(model, tables)
         own = shares[rank] if rank < len(shares) else {}
         self.stored = list(own.values())
         self.weights = {name: copy.tensor(stored) for name, stored in own.items()}

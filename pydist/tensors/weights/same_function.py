@@ -5,6 +5,7 @@ architecture's config class knows which, so each config passes through its class
 `core/models/function.py` compares them. Without transformers they are compared as they are.
 """
 
+import copy
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
@@ -57,6 +58,11 @@ def check_same_function(
     )
     if found:
         raise refusal(found, sides)
+
+
+def completed_config(config: Mapping[str, Any] | ConfigObject | str) -> dict[str, Any]:
+    """The entries that a model reads from a config, with its class's defaults and spellings."""
+    return copy.deepcopy(_completed(config_text(config)))
 
 
 def config_text(config: Mapping[str, Any] | ConfigObject | str) -> str:
