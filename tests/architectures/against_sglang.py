@@ -100,7 +100,9 @@ def update(module, config, model, full):
     )  # fmt: skip
     receiver, before = SglangReceiver(runner), snapshot(module)
     with collective(None, "connect") as channel:
-        layout, _ = trace_workers(channel, receiver, model, is_direct=not receiver.inspect(model))
+        # SGLang has rewritten parts of its config by now, which must not count as a difference.
+        is_direct = receiver.inspect(model, [model.config_json]) is None
+        layout, _ = trace_workers(channel, receiver, model, is_direct=is_direct)
     assert_same(snapshot(module), before)
     names = list(layout.shapes(channel.rank))
     places = receiver.places(names)

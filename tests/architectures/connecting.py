@@ -66,7 +66,8 @@ def connect(name, folder, how="config", *, without=None, by_layers=False, **chan
             if type(layer).__name__ == "MLAAttention":
                 derive(layer)
         receiver = VllmReceiver(module, get_current_vllm_config(), torch.device("cpu"))
-        is_direct = receiver.inspect(model) is None
+        # vLLM has rewritten parts of its config by now, which must not count as a difference.
+        is_direct = receiver.inspect(model, [(folder / "config.json").read_text()]) is None
         layout, _ = trace_workers(channel, receiver, model, is_direct=is_direct)
     return (
         "whole" if layout is None else "direct" if layout.model.shapes == model.shapes else "mixed"

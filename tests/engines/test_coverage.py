@@ -17,7 +17,7 @@ class Fusing(Engine):
     """It loads q and k into the halves of one weight."""
 
     def __init__(self, *, is_traceable=True, checkpoint=None):
-        super().__init__({"w": torch.zeros(4)})
+        super().__init__({"w": torch.ones(4)})
         self._is_traceable = is_traceable
         self.checkpoint = checkpoint and ModelSpec.from_shapes(checkpoint)
 

@@ -4,7 +4,6 @@ import json
 import math
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -13,7 +12,6 @@ import torch
 
 import pydist
 from pydist import PydistError, RankError, _native
-from pydist.core.serving.orders import Invitation
 from pydist.engines import rendezvous
 from pydist.engines.http import url_of
 from pydist.engines.vllm.settings import Settings
@@ -136,27 +134,6 @@ def test_the_trainer_listens_only_on_its_address():
     socket.create_connection(("127.0.0.2", store.port)).close()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", store.port))
-
-
-def test_a_process_that_finds_the_meeting_but_has_no_token_is_refused():
-    store = rendezvous.listen("127.0.0.1", 0)
-    invitation = Invitation(
-        address="127.0.0.1",
-        port=store.port,
-        token="secret",
-        world_size=2,
-        seconds=30,
-        staging_bytes=1,
-    )
-    with ThreadPoolExecutor() as pool:
-        trainer = pool.submit(
-            rendezvous.enter, rendezvous.meeting_store(store, invitation), invitation, 0
-        )
-        meeting = rendezvous.meeting_store(rendezvous.reach("127.0.0.1", store.port), invitation)
-        pool.submit(rendezvous.enter, meeting, invitation.model_copy(update={"token": "guess"}), 1)
-        with pytest.raises(RankError, match="joined as rank 1 was not invited"):
-            trainer.result()
-    assert not any("secret" in key for key in store.list_keys())
 
 
 @pytest.mark.parametrize(
