@@ -6,30 +6,34 @@ files, since a tensor that was already as bad loses nothing.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
 from pydist.core import dtypes
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING
+from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.checkpoints.folder import read_folder
 from pydist.shell.checkpoints.mapping import mapped
+from pydist.shell.group.channel import Channel
 from pydist.tensors.copying.launchers import FORMATS
 from pydist.tensors.copying.memory import as_array, identity
 from pydist.tensors.weights.binding import Bound
-from pydist.tensors.weights.buffers import buffer_names
+from pydist.tensors.weights.buffers import buffer_names, looks_like_a_mask
 from pydist.tensors.weights.expected import local_tensor
 
 _CHUNK_NUMEL = 1 << 20
-MASKS_INFINITY = 1e8
+_MASKS_INFINITY = 1e8
 """Masks often write -1e9, or their dtype's least value, for infinity. Such a value may overflow."""
 
 
@@ -39,6 +43,10 @@ class Flaw(IntEnum):
     NONE = 0
     INFINITY = 1
     NAN = 2
+
+    @property
+    def words(self) -> str:
+        return ("only finite values", "an infinity", "a NaN")[self]
 
 
 def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
@@ -68,6 +76,16 @@ def flaw_in(tensor: Tensor, infinity: float = math.inf) -> Flaw:
     return Flaw.INFINITY if max(magnitudes) >= infinity else Flaw.NONE
 
 
+def flaw_in_bytes(data: NDArray[np.uint8], dtype: str) -> Flaw:
+    """`flaw_in` for a page of packed values, on the calling thread alone."""
+    if dtype not in FORMATS:
+        return flaw_in(torch.from_numpy(data).view(getattr(torch, dtype)))
+    largest = _native.largest(data, dtype, 1)
+    if math.isnan(largest):
+        return Flaw.NAN
+    return Flaw.INFINITY if largest == math.inf else Flaw.NONE
+
+
 def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
     """The tensors that are saved in a dtype which cannot hold all that their source can."""
     index = index_of(layout)
@@ -94,7 +112,7 @@ def masks_in(source: Bound) -> frozenset[str]:
     return frozenset(masks)
 
 
-def holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, list[str]]:
+def _holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, list[str]]:
     """For each name of a rank's local tensors, the logical `names` that it has a part of."""
     index = index_of(layout)
     if not index.holds(rank):
@@ -108,6 +126,68 @@ def holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, l
             for spelling in (shard.locals[local].name, *shard.locals[local].aliases):
                 holders.setdefault(spelling, []).append(index.names[tensor])
     return holders
+
+
+def vote_on_flaws(ballot: Ballot, flaws: Mapping[str, Flaw]) -> None:
+    """Tell the other ranks what this writer has found, for `flaws_in_weights`."""
+    ballot.vote("flaws", {name: int(flaw) for name, flaw in flaws.items()})
+
+
+def flaws_in_weights(
+    channel: Channel,
+    ballot: Ballot,
+    layout: Layout,
+    model: ModelSpec,
+    source: Bound,
+    masks: Collection[str] | None = None,
+    reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
+) -> dict[str, Flaw]:
+    """Collective. All writers' flaws but the infinities of masks. An overflow is refused.
+
+    Args:
+        channel: The call that writes.
+        ballot: Has every rank's `vote_on_flaws`.
+        layout: That of `source`.
+        model: What the files hold.
+        source: The tensors as they were before any cast.
+        masks: The local tensors that may be infinite. By default `source` tells which.
+        reading: Entered while the logical tensors with those names are read.
+    """
+    # A tensor has one writer, so no two votes name the same one.
+    votes = ballot.values("flaws", dict[str, int])
+    flaws = {name: Flaw(flaw) for vote in votes for name, flaw in vote.items()}
+    infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}
+    if not infinite:
+        return flaws
+
+    with channel.together() as causes:
+        local_masks = masks_in(source) if masks is None else masks
+        may_guess = masks is None and isinstance(source.weights, Mapping)
+        own_masks, own_infinite = set[str](), set[str]()
+        for local_name, names in _holders_of(layout, channel.rank, infinite).items():
+            tensor = source.found.get(local_name)
+            if tensor is None:
+                continue
+            with reading(names):
+                is_mask = local_name in local_masks
+                is_mask = is_mask or (may_guess and looks_like_a_mask(local_name, tensor))
+                flaw = flaw_in(tensor, _MASKS_INFINITY if is_mask else math.inf)
+            if is_mask:
+                own_masks.update(names)
+            if flaw is not Flaw.NONE:
+                own_infinite.update(names)
+        causes.vote("masks", sorted(own_masks))
+        causes.vote("infinite at the source", sorted(own_infinite))
+
+    cast_to_infinity = infinite & narrowed_tensors(layout, model)
+    overflowed = cast_to_infinity.difference(*causes.values("infinite at the source", list[str]))
+    if overflowed:
+        raise PydistError(
+            f"{some(sorted(overflowed))} has a value too large for "
+            f"{model.dtype_of(min(overflowed))}, so nothing was written; choose a wider dtype"
+        )
+    all_masks = set[str]().union(*causes.values("masks", list[str]))
+    return {name: flaw for name, flaw in flaws.items() if name not in infinite & all_masks}
 
 
 def _old_tensors(folder: Path | None) -> Mapping[str, Tensor]:
@@ -127,8 +207,7 @@ def require_no_worse(flaws: Mapping[str, Flaw], old: Path | None, role: str, fol
     for name, flaw in flaws.items():
         if name in old_tensors and flaw_in(old_tensors[name]) >= flaw:
             continue
-        what = "a NaN" if flaw is Flaw.NAN else "an infinity"
         raise PydistError(
-            f"{name} has {what} in {role}, and finite values are never replaced by such; "
+            f"{name} has {flaw.words} in {role}, and finite values are never replaced by such; "
             f"{folder} is unchanged. To keep these values, save them to a new folder"
         )

@@ -2,10 +2,9 @@
 
 import errno
 import fcntl
-import math
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import (
     AbstractContextManager,
@@ -24,7 +23,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError
 from pydist.core.formats.loads import BLOCK_BYTES, Load
 from pydist.core.formats.urls import without_secrets
 from pydist.core.layouts.layout import Layout
@@ -32,13 +31,12 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
 from pydist.core.values import EMPTY
 from pydist.shell.checkpoints.bad_steps import (
-    MASKS_INFINITY,
     Flaw,
     flaw_in,
-    holders_of,
-    masks_in,
+    flaws_in_weights,
     narrowed_tensors,
     require_no_worse,
+    vote_on_flaws,
 )
 from pydist.shell.checkpoints.commit import commit, homes_of, shard_name
 from pydist.shell.checkpoints.companions import Companions
@@ -64,7 +62,6 @@ from pydist.tensors.copying import storage
 from pydist.tensors.copying.memory import as_array
 from pydist.tensors.running.progress import progress_bar
 from pydist.tensors.weights.binding import Bound, Weights
-from pydist.tensors.weights.buffers import looks_like_a_mask
 
 
 class Writer:
@@ -173,7 +170,7 @@ class _Inspector:
 
     def __init__(self, job: Job, layout: Layout) -> None:
         self._job = job
-        self.narrowed = narrowed_tensors(layout, job.model)
+        self._narrowed = narrowed_tensors(layout, job.model)
         self.flaws: dict[str, Flaw] = {}
         self.digesters: defaultdict[int, Digester] = defaultdict(Digester)
 
@@ -182,7 +179,7 @@ class _Inspector:
             for file, begin, end, at, _, is_last in load.extents:
                 self.digesters[file].add(buffer[at : at + end - begin], is_last=is_last)
         for name, tensor in slices.items():
-            if self._job.replaces_weights or name in self.narrowed:
+            if self._job.replaces_weights or name in self._narrowed:
                 flaw = flaw_in(tensor)
                 if flaw > self.flaws.get(name, Flaw.NONE):
                     self.flaws[name] = flaw
@@ -229,45 +226,6 @@ def shared_draft(
             cleanup.close()
 
 
-def _explain_infinities(
-    channel: Channel,
-    job: Job,
-    layout: Layout,
-    source: Bound,
-    infinite: Set[str],
-    narrowed: Set[str],
-) -> set[str]:
-    """Collective. Returns the masks among the `infinite` tensors, and refuses an overflow."""
-    with channel.together() as ballot:
-        local_masks = masks_in(source) if job.masks is None else job.masks
-        masks, flawed_at_source = set[str](), set[str]()
-        for local_name, names in holders_of(layout, channel.rank, infinite).items():
-            tensor = source.found.get(local_name)
-            if tensor is None:
-                continue
-            with job.each_wave(names):
-                is_mask = local_name in local_masks
-                if job.masks is None and isinstance(source.weights, Mapping):
-                    is_mask = is_mask or looks_like_a_mask(local_name, tensor)
-                flaw = flaw_in(tensor, MASKS_INFINITY if is_mask else math.inf)
-            if is_mask:
-                masks.update(names)
-            if flaw is not Flaw.NONE:
-                flawed_at_source.update(names)
-        ballot.vote("masks", sorted(masks))
-        ballot.vote("flawed at the source", sorted(flawed_at_source))
-    masks = set[str]().union(*ballot.values("masks", list[str]))
-    flawed_at_source = set[str]().union(*ballot.values("flawed at the source", list[str]))
-
-    overflowed = sorted((infinite & narrowed) - flawed_at_source)
-    if overflowed:
-        raise PydistError(
-            f"{some(overflowed)} has values that would be infinite in "
-            f"{job.model.dtype_of(overflowed[0])}, so nothing was saved; choose a wider dtype"
-        )
-    return masks
-
-
 def write_shards(
     channel: Channel, folder: Path, job: Job, layout: Layout, weights: Weights | Bound | None
 ) -> Shards:
@@ -307,15 +265,9 @@ def write_shards(
             advance(sum(load.nbytes for load in wave.values()))
         with channel.together() as ballot:
             writer.wait()
-            ballot.vote("flaws", {name: int(flaw) for name, flaw in inspector.flaws.items()})
+            vote_on_flaws(ballot, inspector.flaws)
 
-    # A tensor has one writer, so no two votes name the same one.
-    votes = ballot.values("flaws", dict[str, int])
-    flaws = {name: Flaw(flaw) for vote in votes for name, flaw in vote.items()}
-    infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}
-    if infinite:
-        for mask in _explain_infinities(channel, job, layout, source, infinite, inspector.narrowed):
-            del flaws[mask]
+    flaws = flaws_in_weights(channel, ballot, layout, model, source, job.masks, job.each_wave)
     return Shards(homes_of(waves.files), waves.total_bytes, flaws, dict(inspector.digesters))
 
 

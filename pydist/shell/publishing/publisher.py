@@ -17,6 +17,7 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
+from pydist.shell.checkpoints.bad_steps import Flaw, flaws_in_weights, vote_on_flaws
 from pydist.shell.checkpoints.commit import homes_of, small_files
 from pydist.shell.checkpoints.companions import Companions
 from pydist.shell.checkpoints.folder import INDEX, PathLike
@@ -152,6 +153,7 @@ class Publisher:
             # The staging holds a load, what carries it here, its records, and the store's requests.
             waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._staging_bytes // 4)
             self._waves = waves
+            self._saved_model = model
             self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
             self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
             self._share: Share | None = Share(
@@ -188,8 +190,12 @@ class Publisher:
             f"{theirs.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} here"
         )
 
-    def _compare(self, channel: Channel, share: Share, source: Bound) -> None:
-        """Bring this rank's tensors here, a load at a time, and note what has changed."""
+    def _compare(self, channel: Channel, share: Share, source: Bound) -> dict[str, Flaw]:
+        """Bring this rank's tensors here, a load at a time, and note what has changed.
+
+        Returns the flaws that they have.
+        """
+        flaws: dict[str, Flaw] = {}
         with channel.together():
             buffer = storage.empty(self._waves.load_bytes, torch.uint8, "cpu")
         for number in range(len(self._waves)):
@@ -203,8 +209,10 @@ class Publisher:
                 sync.run(partial(sync.bind, source, values))
                 sync.free_staging()
             with channel.together():
-                if load:
-                    share.take(load, values)
+                found = share.take(load, values) if load else {}
+                for name, flaw in found.items():
+                    flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
+        return flaws
 
     def _publish(self, channel: Channel, share: Share, version: int) -> tuple[int, bool]:
         with channel.together() as ballot:
@@ -220,12 +228,19 @@ class Publisher:
         with model.checking(channel) as (ballot, source):
             if channel.rank == 0:
                 ballot.vote("folder", self._committer.next_folder(version))
-            as_float16 = any(dtype == "float16" for _, dtype in self._headers.values())
-            model.require_finite(source, "nothing was published", as_float16=as_float16)
         (folder,) = ballot.values("folder", str)
-        self._compare(channel, share, source)
+        own_flaws = self._compare(channel, share, source)
 
-        patch_bytes = sum(channel.gather(share.patch_bytes, int))
+        with channel.together() as ballot:
+            ballot.vote("patch bytes", (channel.rank, share.patch_bytes))
+            vote_on_flaws(ballot, own_flaws)
+        flaws = flaws_in_weights(channel, ballot, model.layout, self._saved_model, source)
+        if flaws:
+            worst = max(flaws.values())
+            names = [name for name, flaw in flaws.items() if flaw is worst]
+            raise PydistError(f"{some(names)} has {worst.words}, so nothing was published")
+
+        patch_bytes = sum(nbytes for _, nbytes in ballot.values("patch bytes", tuple[int, int]))
         has_patch = self._patches is not None and 2 * patch_bytes <= self._waves.total_bytes
         is_anchor = not has_patch or (self._patches or 0) + 1 >= self._anchor_every
         with channel.together() as ballot:

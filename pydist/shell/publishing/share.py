@@ -17,6 +17,7 @@ from pydist.core.formats.checkpoint import Stored, file_header
 from pydist.core.formats.loads import Load
 from pydist.core.formats.versions import Manifest, Part, record_of
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
+from pydist.shell.checkpoints.bad_steps import Flaw, flaw_in_bytes
 from pydist.shell.checkpoints.commit import shard_name
 from pydist.shell.stores.local_copy import LocalCopy, tensor_digest
 from pydist.tensors.copying.memory import as_array
@@ -27,6 +28,15 @@ class File(NamedTuple):
     name: str
     chunks: list[memoryview]
     parts: tuple[Part, ...]
+
+
+class _Page(NamedTuple):
+    """A part of a tensor's new values."""
+
+    name: str
+    dtype: str
+    begin_bytes: int
+    data: Bytes
 
 
 class Share:
@@ -55,30 +65,40 @@ class Share:
             return b""
         return record_of(begin, len(old), old.tobytes() if patch is None else patch)
 
-    def take(self, load: Load, values: Mapping[str, Tensor]) -> None:
-        """`values` has the load's slices, and is spoilt."""
+    def _take_page(self, page: _Page) -> tuple[Flaw, bytes]:
+        # The scan brings the page into the cache for the comparison, and so costs little.
+        flaw = flaw_in_bytes(page.data, page.dtype)
+        return flaw, self._record(page.name, page.begin_bytes, page.data)
+
+    def take(self, load: Load, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
+        """Returns the flaws in `values`, which has the load's slices and is spoilt."""
         pages = []
         for name, tensor in values.items():
-            new, first = (
-                as_array(tensor),
-                load.slices[name].begin * itemsize(load.slices[name].dtype),
-            )
+            new = as_array(tensor)
+            dtype = load.slices[name].dtype
+            first = load.slices[name].begin * itemsize(dtype)
             for at in range(0, len(new), LARGEST_PAGE_BYTES):
-                pages.append((name, first + at, new[at : at + LARGEST_PAGE_BYTES]))
+                pages.append(_Page(name, dtype, first + at, new[at : at + LARGEST_PAGE_BYTES]))
+
         # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
-        patched, records = values.keys() - self._whole, list[bytes]()
+        patched = values.keys() - self._whole
         try:
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                records += pool.map(lambda page: self._record(*page), pages)
+                outcomes = list(pool.map(self._take_page, pages))
         finally:
             self._whole |= patched
-        for (name, _, _), record in zip(pages, records, strict=True):
-            self._records.setdefault(name, bytearray()).extend(record)
+
+        flaws: dict[str, Flaw] = {}
+        for page, (flaw, record) in zip(pages, outcomes, strict=True):
+            self._records.setdefault(page.name, bytearray()).extend(record)
+            if flaw > flaws.get(page.name, Flaw.NONE):
+                flaws[page.name] = flaw
         for name in values:
             if name in patched and 2 * len(self._records[name]) < len(self._data[name]):
                 self._whole.remove(name)
             else:
                 del self._records[name]
+        return flaws
 
     def _changes(self) -> Iterator[tuple[str, memoryview]]:
         for name, data in self._data.items():
