@@ -4,13 +4,18 @@ A file is digested in blocks, so that a rank checks only the blocks that it read
 through the same mapping from which it then copies. Each file has a random seed, which only the
 state's listing knows. So a file from another place or another save does not pass, even together
 with its digests.
+
+A check is one more pass over the bytes, since it must end before the first write. So a process that
+loads the same untouched file again within a few minutes does not repeat it.
 """
 
 import re
 import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +38,10 @@ from pydist.tensors.running.unsharded import source_of
 _DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
 _SHARD_NUMBER = re.compile(r"model-(\d+)-of-")
 _WAY_OUT = "restore the folder from a copy, or resume from another save"
+_TRUSTED_SECONDS = 300
+"""How long a check holds. A disk's own decay changes no timestamp, so it must not hold for ever."""
+_CLOCK_TICK_SECONDS = 2
+"""A file that has changed more recently could change again, and keep the same timestamps."""
 
 
 def _digest_blocks(
@@ -70,6 +79,33 @@ class Digester:
         self._unfinished_block = data[count * DIGEST_BLOCK_BYTES :].copy()
 
 
+class _Check(NamedTuple):
+    began: float
+    """By the monotonic clock."""
+    is_checked: NDArray[np.bool_]
+    """For each block of a file, whether it has been found whole."""
+
+
+_recent_checks: dict[object, _Check] = {}
+
+
+def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> NDArray[np.bool_]:
+    """Which of a file's `count` blocks need no check. `paths` are the file's and its table's."""
+    now = time.monotonic()
+    for key, check in list(_recent_checks.items()):
+        if now - check.began > _TRUSTED_SECONDS:
+            _recent_checks.pop(key, None)
+
+    fresh = _Check(now, np.zeros(count, bool))
+    stamps = []
+    for path in paths:
+        status = path.stat()
+        if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+            return fresh.is_checked
+        stamps.append((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+    return _recent_checks.setdefault((listed, count, *stamps), fresh).is_checked
+
+
 class _MappedFile:
     """A file's bytes. They stay the same, even if another save then removes the file."""
 
@@ -93,7 +129,7 @@ class _DigestedFile(_MappedFile):
         if len(own_part) < count * DIGEST_BYTES:
             raise PydistError(f"{self._table_path} has been cut short; {_WAY_OUT}")
         self._digests = own_part.view(_DIGEST)
-        self._is_checked = np.zeros(count, bool)
+        self._is_checked = _blocks_checked([path, self._table_path], listed, count)
 
     def check(self, spans: Iterable[range]) -> None:
         """Refuse damage in the blocks that have those bytes."""

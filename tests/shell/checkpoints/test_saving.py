@@ -49,9 +49,11 @@ def test_the_only_copy_of_a_prediction_layer(tmp_path):
         tmp_path, None, cast(load_file(tmp_path / "model.safetensors"), torch.half) | extra
     )
     before = (tmp_path / "model.safetensors").read_bytes()
-    with pytest.raises(UserWarning, match="deletes model.layers.2.eh_proj.weight from"):
+    with pytest.raises(PydistError, match="would delete model.layers.2.eh_proj.weight from"):
         save(tmp_path, module)
     assert (tmp_path / "model.safetensors").read_bytes() == before
+    save(tmp_path, module, overwrite=True)
+    assert_same(from_pretrained(tmp_path), module.state_dict())
 
 
 def test_other_spellings_of_the_same_tensors_are_no_loss(tmp_path):
@@ -93,7 +95,7 @@ def test_a_vocabulary_that_has_grown(tmp_path, family):
     module = transformers_model(config(family, vocab_size=32, pad_token_id=0, eos_token_id=1))
     module.save_pretrained(tmp_path)
     module.resize_token_embeddings(40, mean_resizing=False)
-    with pytest.warns(UserWarning, match=r"already in .* the shape \(32, 16\), not \(40, 16\)"):
+    with pytest.raises(PydistError, match=r"already in .* the shape \(32, 16\), not \(40, 16\)"):
         save(tmp_path, module.state_dict())
     save(tmp_path, module)
     assert_same(from_pretrained(tmp_path), module.state_dict())
@@ -109,13 +111,39 @@ def untie(module):
     [
         (untie, f"it ties model.embed_tokens.weight to {HEAD}, which are apart"),
         (lambda m: m.model.layers.pop(1), "it calls for model.layers.1."),
-        (lambda m: m.add_module("v_head", nn.Linear(2, 1)), "it has no place for v_head.bias"),
+        (lambda m: m.model.layers.append(nn.Linear(2, 1)), "it has no place for model.layers.2."),
     ],
 )
 def test_a_module_that_has_left_its_config_behind(tmp_path, family, change, message):
     change(module := transformers_model(config(family, tie_word_embeddings=True)))
-    with pytest.warns(UserWarning, match=f"does not describe these tensors: {message}"):
+    for call in (save, lambda folder, model: pydist.save_state(folder, {"model": model})):
+        with pytest.raises(PydistError, match=f"does not describe these tensors: {message}"):
+            call(tmp_path, module)
+    assert os.listdir(tmp_path) == []
+    save(tmp_path, module.state_dict())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
+def test_a_head_beside_the_configs_model_is_saved_with_it(tmp_path, family):
+    module = transformers_model(config(family, tie_word_embeddings=True))
+    wanted = module.state_dict()
+    module.v_head = nn.Linear(2, 1)
+    for _ in range(2):
         save(tmp_path, module)
+    assert stored(tmp_path)["v_head.bias"].equal(module.v_head.bias)
+    reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(reopened.state_dict(), wanted)
+
+
+def test_a_config_that_is_not_the_models_is_not_saved_or_kept(tmp_path):
+    inner = transformers_model(config())
+    inner.save_pretrained(tmp_path)
+    wrapper = nn.ModuleDict({"actor": inner, "critic": nn.Linear(2, 1)})
+    wrapper.config = inner.config
+    pydist.save_state(tmp_path, {"model": wrapper}, overwrite=True)
+    assert not (tmp_path / "config.json").exists()
+    pydist.save_state(tmp_path, {"model": wrapper})
+    assert pydist.load_state(tmp_path, {"model": wrapper}) == {}
 
 
 def test_configs_are_strict_json(tmp_path):
@@ -160,10 +188,14 @@ def test_companions(tmp_path, monkeypatch):
     assert (tmp_path / "ours" / "modeling_own.py").read_text() == OWN_CODE
 
 
-def test_an_old_pickle_is_named(tmp_path):
-    torch.save({}, tmp_path / "pytorch_model.bin")
-    with pytest.warns(UserWarning, match="also has pytorch_model.bin"):
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.safetensors"])
+def test_old_weights_that_a_reader_could_prefer_do_not_stay(tmp_path, name):
+    (tmp_path / name).write_bytes(b"old")
+    with pytest.raises(PydistError, match=f"also has {name}.*overwrite=True"):
         save(tmp_path, nn.Linear(2, 2))
+    assert os.listdir(tmp_path) == [name]
+    save(tmp_path, nn.Linear(2, 2), overwrite=True)
+    assert name not in os.listdir(tmp_path)
 
 
 def as_vllm_reads(folder):
@@ -209,8 +241,13 @@ def test_a_peft_model_is_named_with_the_way_out(tmp_path):
     assert not (tmp_path / "new").exists()
     save(tmp_path / "resume", wrapped.state_dict())
     pydist.load_checkpoint(tmp_path / "resume", layout_of(wrapped), into=wrapped)
+    wrapped.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(PydistError, match="has an adapter_config.json"):
+        pydist.save_state(tmp_path / "adapter", {"model": wrapped}, overwrite=True)
     save(tmp_path / "new", merged := wrapped.merge_and_unload())
     assert_same(from_pretrained(tmp_path / "new"), merged.state_dict())
+    with pytest.raises(PydistError, match="would apply that adapter on top"):
+        save(tmp_path / "adapter", merged)
 
 
 def encoder():
@@ -237,8 +274,7 @@ def test_the_name_without_module_still_matches(tmp_path):
 def test_masters_as_bfloat16(tmp_path):
     module = transformers_model(config("mixtral"))
     module.register_buffer("steps", torch.tensor(3))
-    with pytest.warns(UserWarning, match="no place for steps"):
-        save(tmp_path / "ours", module, dtype=torch.bfloat16)
+    save(tmp_path / "ours", module, dtype=torch.bfloat16)
     assert module.dtype == torch.float32
     module.bfloat16().save_pretrained(tmp_path / "theirs")
     assert_same(stored(tmp_path / "ours"), load_file(tmp_path / "theirs" / "model.safetensors"))

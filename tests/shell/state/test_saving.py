@@ -187,8 +187,7 @@ def test_what_is_not_loaded_is_named(tmp_path):
     save_state(tmp_path, state)
     with pytest.warns(UserWarning, match="no saved state for 2.weight, 2.bias"):
         loaded(tmp_path)
-    with pytest.warns(UserWarning, match="load_state will no longer read the training state"):
-        pydist.save_checkpoint(tmp_path, pydist.layout_of(model), model)
+    pydist.save_checkpoint(tmp_path, pydist.layout_of(model), model, overwrite=True)
     with pytest.raises(PydistError, match="has no training state"):
         loaded(tmp_path)
 
@@ -300,10 +299,10 @@ def test_training_and_other_calls_go_on_during_a_background_save(rank, tmp_path)
         if rank
         else mock.MagicMock()
     ):
-        save_state(tmp_path, trainer.state, background=True)
+        save_state(tmp_path, trainer.state, background=True, overwrite=True)
         with pytest.raises((OSError, RankError), match="No space"):
             save_state(tmp_path, trainer.state, background=True)
-    save_state(tmp_path, trainer.state, background=True).wait()
+    save_state(tmp_path, trainer.state, background=True, overwrite=True).wait()
     assert load_state(tmp_path, trainer.state) == {}
 
 
