@@ -13,7 +13,8 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,10 +30,14 @@ from pydist.core.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES,
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import SCALE
 from pydist.shell.checkpoints.contents import Contents, Rows
-from pydist.shell.checkpoints.folder import read_folder
+from pydist.shell.checkpoints.folder import INDEX, read_folder
 from pydist.shell.checkpoints.mapping import mapped_file
+from pydist.shell.checkpoints.stamps import changed_files, stamp_of
+from pydist.shell.checkpoints.states import current_state, read_listing
 from pydist.tensors.copying.memory import as_array
+from pydist.tensors.copying.storage import forget
 from pydist.tensors.running.unsharded import source_of
 
 _DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
@@ -122,6 +127,9 @@ class _DigestedFile(_MappedFile):
         super().__init__(path)
         self._seed = listed.seed
         self._table_path = state_folder / listed.table
+        self._way_out = _WAY_OUT
+        if path.parent == state_folder.parent:
+            self._way_out += f". If the change is meant, give load_checkpoint the path of {INDEX}"
 
         count = ceil_div(len(self.data), DIGEST_BLOCK_BYTES)
         table = as_array(mapped_file(self._table_path))
@@ -144,7 +152,7 @@ class _DigestedFile(_MappedFile):
         if len(damaged):
             raise PydistError(
                 f"{self.path} is damaged: the block at byte {damaged[0] * DIGEST_BLOCK_BYTES} "
-                f"does not have the digest that {self._table_path.name} records; {_WAY_OUT}"
+                f"does not have the digest that {self._table_path.name} records; {self._way_out}"
             )
         self._is_checked[numbers] = True
 
@@ -202,6 +210,14 @@ class _CheckedTensors(Contents):
         self._check(dict.fromkeys(self.stored))
         return {name: self._view(name) for name in self.stored}
 
+    def done_with(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if not name.endswith(SCALE):  # That may have been widened, into memory of our own.
+                forget(tensor)
+
+    def require_unchanged(self) -> None:
+        """The files were mapped when they were opened, so no later save can change them."""
+
 
 def _open_file(
     path: Path, digests: Sequence[FileDigests] | None, state_folder: Path
@@ -225,8 +241,29 @@ def checked_tensors(
     header_bytes: dict[str, int] = {}
     for file, offset_bytes, _, _ in stored.values():
         header_bytes[file] = min(offset_bytes, header_bytes.get(file, offset_bytes))
+    stamps = {Path(file): stamp_of(Path(file)) for file in header_bytes}
     mapped = {}
     for file, nbytes in header_bytes.items():
         mapped[file] = _open_file(Path(file), digests, state_folder)
         mapped[file].check([range(nbytes)])
-    return _CheckedTensors(config, headers_in(stored), frozenset(map(Path, mapped)), stored, mapped)
+    headers = headers_in(stored)
+    return _CheckedTensors(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
+
+
+def with_states_digests(contents: Contents, path: Path) -> Contents:
+    """The checkpoint at `path`, checked by its training state's digests if it has such a state."""
+    state, all_digests = None, None
+    with suppress(PydistError):  # The model is of use even where the state is broken or removed.
+        state = current_state(path) if path.is_dir() else None
+        all_digests = read_listing(state).digests if state else None
+    if state is None or all_digests is None or "" not in all_digests:
+        return contents
+
+    # If a save lands meanwhile, the caller learns that from the stamps of `contents`.
+    try:
+        checked = checked_tensors(path, all_digests[""], state)
+    except PydistError:
+        if changed_files(contents.stamps):
+            return contents
+        raise
+    return contents if changed_files(contents.stamps) else replace(checked, stamps=contents.stamps)

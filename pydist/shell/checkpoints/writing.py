@@ -44,7 +44,7 @@ from pydist.shell.checkpoints.digests import Digester
 from pydist.shell.checkpoints.draft import Draft, drafting
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.pending import wait_before_saving
-from pydist.shell.checkpoints.replacing import (
+from pydist.shell.checkpoints.review import (
     NewModel,
     Replacement,
     holds_weights,

@@ -22,7 +22,7 @@ from pydist.shell.checkpoints.commit import commit, commit_state_alone, small_fi
 from pydist.shell.checkpoints.draft import Draft
 from pydist.shell.checkpoints.folder import PathLike
 from pydist.shell.checkpoints.pending import BackgroundSave, wait_before_saving
-from pydist.shell.checkpoints.replacing import (
+from pydist.shell.checkpoints.review import (
     NewModel,
     Replacement,
     Review,

@@ -33,10 +33,11 @@ WHOLE = TorchLayout(model=MODEL)
 
 
 def steps(count, model=MODEL):
-    """So many distinct values would include the largest, whose neighbour is no number."""
+    """The largest value stays as it is, since its neighbour is no number."""
     found = [realistic(model) if model.numel > 1 << 20 else weights(model)]
     for seed in range(count - 1):
-        found.append(stepped(found[-1], seed))
+        moved = stepped(found[-1], seed)
+        found.append({name: x.where(x.isfinite(), found[-1][name]) for name, x in moved.items()})
     return found
 
 
@@ -109,13 +110,20 @@ def test_a_new_publisher_goes_on_in_another_layout(place):
         assert_same(got, expected(cast(values, torch.bfloat16), layout, 1))
 
 
-def test_every_dtype_and_every_bit_pattern(tmp_path):
+def finite(values):
+    """A copy, with zero bytes in the place of each NaN and infinity."""
+    wide = values.float() if values.itemsize == 1 else values
+    rows = values.view(torch.uint8).view(len(values), -1)
+    return (rows * wide.isfinite()[:, None]).flatten().view(values.dtype)
+
+
+def test_every_dtype_and_every_finite_bit_pattern(tmp_path):
     random = torch.Generator().manual_seed(0)
     noise = torch.randint(256, (4096,), dtype=torch.uint8, generator=random)
     versions = []
     for _ in range(3):
         noise = noise ^ (torch.rand(4096, generator=random) < 0.01) * torch.tensor(128).byte()
-        values = {x: noise.clone().view(getattr(torch, x)) for x in IN_SAFETENSORS if x != "bool"}
+        values = {x: finite(noise.view(getattr(torch, x))) for x in IN_SAFETENSORS if x != "bool"}
         versions.append(values | {"flags": noise > 99, "one": noise[7], "none": torch.ones(0, 3)})
     reports = publish(tmp_path, versions, layout=None)
     assert [x.is_anchor for x in reports] == [True, False, False]

@@ -17,6 +17,7 @@ import pydist
 from pydist import PydistError, RankError, load_state, save_state
 from pydist.core.formats.training_state import DIGEST_BLOCK_BYTES
 from pydist.shell.checkpoints import digests
+from pydist.shell.checkpoints.converting import convert
 from pydist.shell.state import saved
 from tests import ranks
 from tests.shell.state.test_saving import assert_is, trained
@@ -207,3 +208,17 @@ def test_the_model_alone_is_read_from_a_state_whose_moments_are_damaged(tmp_path
     file.write_bytes(flipped(file.read_bytes(), -1))
     found = pydist.load_checkpoint(tmp_path, pydist.layout_of(state["model"]))
     assert found["0.weight"].equal(state["model"][0].weight)
+
+
+def test_other_readers_of_a_states_model_see_damage_too(tmp_path):
+    folder = tmp_path / "run"
+    save_state(folder, state := trained(1))
+    layout = pydist.layout_of(state["model"])
+    convert(folder, tmp_path / "whole", None, None)
+    (file,) = folder.glob("*.safetensors")
+    file.write_bytes(flipped(file.read_bytes(), -1))
+    with pytest.raises(PydistError, match="is damaged.*If the change is meant"):
+        pydist.load_checkpoint(folder, layout)
+    with pytest.raises(PydistError, match="is damaged"):
+        convert(folder, tmp_path / "damaged", None, None)
+    assert pydist.load_checkpoint(folder / "model.safetensors.index.json", layout)

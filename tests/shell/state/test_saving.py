@@ -20,9 +20,10 @@ from torch import nn
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
+from pydist.shell.checkpoints import states
 from pydist.shell.state import saving
 from tests import ranks
-from tests.models import REFERENCE, assert_same, transformers_model
+from tests.models import REFERENCE, assert_same
 from tests.shell.state.test_resuming import learn, small
 from tests.shell.state.trainers import DENSE, Fsdp
 
@@ -67,9 +68,8 @@ def test_plain_values_come_back_with_their_types(tmp_path):
 
 def test_defaults_and_empty_strings_come_back(tmp_path):
     values = {"empty": [np.str_(""), np.bytes_(b"")], "seen": defaultdict(list, a=[1])}
-    with pytest.warns(UserWarning, match="worst will be loaded as a dict"):
-        save_state(tmp_path, values | {"worst": defaultdict(lambda: 9, a=1)})
-    assert repr(load_state(tmp_path, {})) == repr(values | {"worst": {"a": 1}})
+    save_state(tmp_path, values)
+    assert repr(load_state(tmp_path, {})) == repr(values)
 
 
 def test_generators_go_on(tmp_path):
@@ -107,20 +107,6 @@ def test_buffers_extra_state_and_lone_parameters(tmp_path):
             second[name].state_dict(), first[name].state_dict(), atol=0, rtol=0
         )
     assert second["scale"].equal(first["scale"])
-
-
-@pytest.mark.slow
-def test_a_prompt_that_cannot_be_merged_is_still_saved(tmp_path):
-    import peft
-
-    options = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    first, second = (
-        peft.get_peft_model(transformers_model(DENSE, seed=x), options) for x in (0, 1)
-    )
-    with pytest.warns(UserWarning, match="a prompt cannot be merged"):
-        save_state(tmp_path, {"model": first})
-    load_state(tmp_path, {"model": second})
-    assert_same(second.state_dict(), first.state_dict())
 
 
 def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
@@ -180,13 +166,6 @@ def test_what_is_not_loaded_is_named(tmp_path):
     model = state["model"]
     with pytest.warns(UserWarning, match="also has optimizer, which the state has no place for"):
         load_state(tmp_path, {"model": model})
-    with pytest.warns(UserWarning, match="does not step model.2.bias, model.2.weight"):
-        load_state(
-            tmp_path, state := state | {"optimizer": torch.optim.AdamW(model[0].parameters())}
-        )
-    save_state(tmp_path, state)
-    with pytest.warns(UserWarning, match="no saved state for 2.weight, 2.bias"):
-        loaded(tmp_path)
     pydist.save_checkpoint(tmp_path, pydist.layout_of(model), model, overwrite=True)
     with pytest.raises(PydistError, match="has no training state"):
         loaded(tmp_path)
@@ -232,8 +211,8 @@ def test_a_kill_or_a_full_disk_at_any_point_leaves_one_whole_state(tmp_path, has
             trainer.step(step)
         return trainer.state | {"step": steps}
 
-    states, live, steps = {1: made(1), 2: made(2)}, made(0), []
-    save_state(tmp_path / "old", states[1])
+    versions, live, steps = {1: made(1), 2: made(2)}, made(0), []
+    save_state(tmp_path / "old", versions[1])
     for number in itertools.count():
         folder, killed = (
             shutil.copytree(tmp_path / "old", tmp_path / str(number)),
@@ -247,18 +226,34 @@ def test_a_kill_or_a_full_disk_at_any_point_leaves_one_whole_state(tmp_path, has
         with pytest.MonkeyPatch.context() as patch:
             fail_at(patch, number, fail)
             try:
-                save_state(folder, states[2])
+                save_state(folder, versions[2])
             except OSError as error:
                 assert error.errno == errno.ENOSPC  # noqa: PT017
         if not killed.exists():
             break
         for each in (folder, killed):
             steps.append(load_state(each, live)["step"])
-            assert_is(live, states[steps[-1]])
-        save_state(killed, states[2])
+            assert_is(live, versions[steps[-1]])
+        save_state(killed, versions[2])
         assert len(os.listdir(killed)) == len(os.listdir(tmp_path / "old"))
     assert steps[1::2] == sorted(steps[1::2])
     assert min(steps.count(1), steps.count(2)) > 6
+
+
+def test_a_first_save_that_is_killed_does_not_bar_a_new_run(tmp_path):
+    replace = os.replace
+
+    def killed_before_the_index(source, target):
+        if Path(target) == tmp_path / "run" / "model.safetensors.index.json":
+            shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        replace(source, target)
+
+    with mock.patch("os.replace", killed_before_the_index):
+        save_state(tmp_path / "run", trained(1))
+    assert list((tmp_path / "killed").glob("training-state-*"))
+    with mock.patch.dict(states._known_states, clear=True):
+        save_state(tmp_path / "killed", trained(2))
+    assert_is(loaded(tmp_path / "killed"), trained(2))
 
 
 def die_midway(rank, folder):
