@@ -89,6 +89,7 @@ def main() -> None:
                 print(f"resuming {options.save} at step {first}", flush=True)
         last = first + options.more if options.steps is None else max(first, options.steps)
 
+        saving = None
         with pydist.connect_engines(options.url, model, delta=True) as engines:
             for step in range(first, last):
                 sync = engines.update(version=step).metrics()
@@ -99,7 +100,8 @@ def main() -> None:
                 optimizer.step()
                 optimizer.zero_grad()
                 if options.save:
-                    pydist.save_state(options.save, state | {"step": step + 1}, background=True)
+                    progress = {"step": step + 1}
+                    saving = pydist.save_state(options.save, state | progress, background=True)
                 if here.is_master:
                     print(
                         f"step {step}: reward {metrics['reward']:.2f}, "
@@ -110,6 +112,8 @@ def main() -> None:
                         flush=True,
                     )
             engines.update(version=last)  # The server goes on with what the last step learnt.
+        if saving:
+            saving.wait()
 
 
 if __name__ == "__main__":

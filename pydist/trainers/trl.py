@@ -17,7 +17,7 @@ from pydist.engines.keys import key_for
 from pydist.engines.trainer.connect import connect_engines
 from pydist.engines.vllm.client import sampling_settings
 from pydist.engines.vllm.settings import BACKEND
-from pydist.trainers.replacing import replacing
+from pydist.tensors.patching import replaced_in_this_thread
 
 _DEFAULT_PORT = 51216
 _INFO_TIMEOUT = timedelta(seconds=60)
@@ -47,8 +47,8 @@ def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> Non
     """Trainers with a sync of their own use the same client, so it is changed only meanwhile."""
     make_llm = partial(module.LLM, weight_transfer_config={"backend": BACKEND})
     with (
-        replacing(module.VLLMClient, "init_communicator", lambda *_, **__: None),
-        replacing(module, "LLM", make_llm),
+        replaced_in_this_thread(module.VLLMClient, "init_communicator", lambda *_, **__: None),
+        replaced_in_this_thread(module, "LLM", make_llm),
     ):
         init(generation)
 

@@ -23,8 +23,8 @@ from pydist.engines.keys import KEY_VARIABLE
 from pydist.engines.trainer.connect import connect_engines
 from pydist.engines.trainer.engines import Engines
 from pydist.engines.vllm.settings import BACKEND
+from pydist.tensors.patching import replaced_in_this_thread
 from pydist.tensors.warning import warn
-from pydist.trainers.replacing import replacing
 
 _unlogged: dict[str, float] = {}
 """On the driver: the last update's metrics, until verl next logs."""
@@ -131,13 +131,16 @@ def change_worker(module: Any) -> None:
         async def send(*_: object, **__: object) -> None:
             metrics.update(worker.checkpoint_engine.update(trainer, mode, keys, global_steps))
 
+        def gather_nothing(*_: object, **__: object) -> tuple[None, None]:
+            return None, None
+
         if mode == BACKEND:
             await send()
             return metrics
         # verl goes on waking the weights before the update, and the KV cache after it.
         with (
-            replacing(trainer, "get_per_tensor_param", lambda *_, **__: (None, None)),
-            replacing(worker.rollout, "update_weights", send),
+            replaced_in_this_thread(trainer, "get_per_tensor_param", gather_nothing),
+            replaced_in_this_thread(worker.rollout, "update_weights", send),
         ):
             await plain(worker, global_steps, mode)
         return metrics
