@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.assembly import LiveTensors
-from pydist.core.layouts.fusion import Fused, Rule, StageTensors, fuse
+from pydist.core.layouts.fusion import Fused, LiveTensors, Rule, StageTensors, fuse
 from pydist.core.models.catalog import Logical
 from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder

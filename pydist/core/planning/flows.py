@@ -10,9 +10,9 @@ from pydist.core.geometry.series import Members
 from pydist.core.geometry.views import ACROSS, Ints, Views
 from pydist.core.layouts.groups import Shard
 from pydist.core.models.block_fp8 import CODE
-from pydist.core.planning.legs import DESTINATION, SOURCE, Legs, Transfers
 from pydist.core.planning.rank_work import Flow, Flows, prove
 from pydist.core.planning.scaling import UNSCALED, Rescaling
+from pydist.core.planning.tables import DESTINATION, SOURCE, Legs, Transfers
 
 
 @dataclass

@@ -4,11 +4,14 @@ A leg has the same boxes on all its hops, so it is kept and encoded once, and pa
 """
 
 import math
+import struct
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pydist.core.dtypes import ITEMSIZES, NAMES, itemsize
+from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, Views, cut_stream, groups
 from pydist.core.planning.rank_work import Flow
 
@@ -100,3 +103,48 @@ def legs_by_hop(flow: Flow) -> dict[int, dict[int, list[int]]]:
     for step, peer, leg in dict.fromkeys(rows):
         found.setdefault(step, {}).setdefault(peer, []).append(leg)
     return found
+
+
+_HEAD, _ENTRY = struct.Struct("<II"), struct.Struct("<QI")
+_WHOLE = 0xFFFF_FFFF
+
+
+class Entry(NamedTuple):
+    digest: int
+    """Of the new page."""
+    patch: bytes | None
+    """None where it would not pay."""
+
+
+class Parcel(NamedTuple):
+    origin: int
+    leg: int
+    """By the origin's numbers."""
+    entries: list[Entry]
+
+    def chunks(self) -> Iterator[bytes]:
+        yield _HEAD.pack(self.origin, self.leg)
+        for digest, patch in self.entries:
+            yield _ENTRY.pack(digest, _WHOLE if patch is None else len(patch))
+            yield patch or b""
+
+
+def most_bytes(pages: int, page_bytes: int) -> int:
+    return pages * (_HEAD.size + _ENTRY.size + page_bytes)
+
+
+def parcels_in(message: memoryview, pages: Sequence[int]) -> Iterator[Parcel]:
+    """`pages` has the number that each should have."""
+    at = 0
+    try:
+        for count in pages:
+            (origin, leg), at = _HEAD.unpack_from(message, at), at + _HEAD.size
+            parcel = Parcel(origin, leg, [])
+            for _ in range(count):
+                (digest, size), at = _ENTRY.unpack_from(message, at), at + _ENTRY.size
+                patch = None if size == _WHOLE else bytes(message[at : at + size])
+                parcel.entries.append(Entry(digest, patch))
+                at += len(patch or b"")
+            yield parcel
+    except struct.error:
+        raise PydistError("a message of patches is cut short") from None

@@ -19,13 +19,12 @@ from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import ZERO_CENTERED, Shard
 from pydist.core.layouts.layout import Layout, digest_of, index_of
-from pydist.core.planning.batches import Batches, Side, batches_of
 from pydist.core.planning.flows import Listing
-from pydist.core.planning.legs import SOURCE, Legs
 from pydist.core.planning.pairing import UNMOVED, pair_tensors
 from pydist.core.planning.rank_work import End, RankWork, prove
 from pydist.core.planning.scaling import Rescaling
 from pydist.core.planning.summary import PlanSummary, summarise
+from pydist.core.planning.tables import SOURCE, Batches, Legs, Side, batches_of
 from pydist.core.values import arguments_of
 
 Nodes: TypeAlias = Sequence[Hashable] | Mapping[int, Hashable]

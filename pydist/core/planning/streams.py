@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pydist.core.geometry.views import Ints, groups
-from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.rank_work import ANY_TIME, Flow, RankWork
+from pydist.core.planning.tables import OWN_MESSAGE_BYTES
 from pydist.core.planning.transforms import CAST, Transform
 
 ALIGN_BYTES = 16

@@ -16,7 +16,7 @@ from pydist import (
     VllmLayout,
     plan_reshard,
 )
-from pydist.core.planning import legs, pace, planner, schedule, streams
+from pydist.core.planning import planner, schedule, streams, tables
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.routing import GLOO, SHARED_MEMORY
 from tests.models import assert_same, expected, spec, weights
@@ -25,11 +25,11 @@ from tests.strategies import layout_pairs, zero_layout
 
 def scale_down(patch, nbytes):
     """Make messages, parts and waves so small that a tiny model has many."""
-    for module in (legs, streams, pace, schedule):
+    for module in (tables, streams, schedule):
         patch.setattr(module, "OWN_MESSAGE_BYTES", nbytes)
     patch.setattr(schedule, "MEAN_MESSAGE_BYTES", 4 * nbytes)
     patch.setattr(planner, "WAVE_BYTES", 5 * nbytes)
-    patch.setattr(pace, "PART_BYTES", 8 * nbytes)
+    patch.setattr(schedule, "PART_BYTES", 8 * nbytes)
 
 
 def check(src, dst, staging_bytes=1 << 20, **options):
@@ -209,15 +209,15 @@ def test_lanes_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
 
     def routed(rank, each):
         routes = [SHARED_MEMORY if nodes[p] == nodes[rank] else GLOO for p in each.peers]
-        return pace.Routed(rank, each, routes)
+        return schedule.Routed(rank, each, routes)
 
     with pytest.MonkeyPatch.context() as patch:
         scale_down(patch, message_bytes)
         ranks = [[routed(r, x) for x in streams.streams_of(plan.work(r))] for r in plan.ranks]
-        agreed = pace.pace_for(ranks, staging_bytes)
+        agreed = schedule.pace_for(ranks, staging_bytes)
     for both in ranks:
-        lanes = sum(2 * pace.Timetable(each, agreed).slots_bytes.sum() for each in both)
-        assert lanes + pace.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
+        lanes = sum(2 * schedule.Timetable(each, agreed).slots_bytes.sum() for each in both)
+        assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
 
 
 def test_a_replica_on_the_same_gpu_comes_first():

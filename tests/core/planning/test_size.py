@@ -12,7 +12,7 @@ import pydist
 from pydist import MegatronLayout, ModelSpec, PydistError, TorchLayout, VllmLayout, plan_reshard
 from pydist.core.layouts import box_table
 from pydist.core.layouts.layout import index_of
-from pydist.core.planning import pace, schedule
+from pydist.core.planning import schedule
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.routing import NCCL
 from pydist.core.planning.streams import streams_of
@@ -59,12 +59,12 @@ def test_many_senders_take_turns_with_large_messages(replicas, staging_bytes):
     dst = VllmLayout(model=model, tp=8, dp=replicas, ranks=range(512, 512 + 8 * replicas))
     plan = planner_of(plan_reshard(src, dst, nodes=[rank // 8 for rank in range(600)]))
     ranks = [
-        [pace.Routed(rank, x, [NCCL] * len(x.peers)) for x in streams_of(plan.work(rank))]
+        [schedule.Routed(rank, x, [NCCL] * len(x.peers)) for x in streams_of(plan.work(rank))]
         for rank in (0, 300, 512, 515)
     ]
-    agreed = pace.pace_for(ranks, staging_bytes)
+    agreed = schedule.pace_for(ranks, staging_bytes)
     for both in ranks:
-        tables = [pace.Timetable(each, agreed) for each in both]
+        tables = [schedule.Timetable(each, agreed) for each in both]
         assert sum(2 * table.slots_bytes.sum() for table in tables) <= 0.75 * staging_bytes
         for table in tables:
             sizes = {}

@@ -1,20 +1,22 @@
 """A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
 
 from pydist.core.errors import PydistError, some
+from pydist.core.geometry.pieces import PADDING
 from pydist.core.geometry.placement import Cut
+from pydist.core.layouts.fusion import placed_groups
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import entries_named, tensors_named
-from pydist.core.layouts.placed import placed_groups
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.converted import Source
-from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.core.models.converted import Converted, Source, run_table
+from pydist.core.models.listing import Listing
+from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.core.models.wrappers import likely_cause, plain_names
 from pydist.core.schema import Key
 from pydist.core.values import Count
@@ -115,3 +117,64 @@ def live_layout(
         tables=tuple(tuple((names[e.name], e.cuts) for e in t if e.name in names) for t in tables),
         seats=tuple(ranks.values()),
     )
+
+
+def _sources(entry: Entry) -> Sequence[Source]:
+    whole = (Source.whole(entry.name, entry.shape),)
+    return whole if entry.sources is None else entry.sources
+
+
+def stored_model_of(entries: Mapping[str, Entry]) -> ModelSpec:
+    """The tensors that the entries come from. Those behind tied entries are tied too."""
+    tensors, tied = dict[str, tuple[tuple[int, ...], str]](), dict[str, str]()
+    for entry in entries.values():
+        sources = _sources(entry)
+        tensors |= {source.name: (source.shape, entry.dtype) for source in sources if source.name}
+        theirs = _sources(entries[entry.tied_to]) if entry.tied_to else ()
+        if [source[1:] for source in sources] == [source[1:] for source in theirs]:
+            pairs = ((a.name, b.name) for a, b in zip(sources, theirs, strict=True))
+            tied |= {
+                alias: target for alias, target in pairs if alias and target and alias != target
+            }
+    return listed_model(tensors, tied)
+
+
+def with_live_form(
+    model: ModelSpec,
+    entries: Mapping[str, Entry],
+    unsure: Collection[str] = (),
+    *,
+    always: bool = False,
+    split_dims: Mapping[str, int] | None = None,
+    layers: Mapping[str, int] | None = None,
+) -> ModelSpec:
+    """`model`, knowing how the entries are made of its tensors. Those that are not are left out.
+
+    Where all are stored as they are, that is `model` itself, unless `always` is set.
+    """
+    if not (always or unsure) and all(entry.sources is None for entry in entries.values()):
+        return model
+    ids = dict[str | None, int]([(None, PADDING), *catalog_of(model).ids.items()])
+    made = {
+        name: entry
+        for name, entry in entries.items()
+        if entry.sources != () and all(source.name in ids for source in _sources(entry))
+    }
+    live = Listing(
+        shapes={name: entry.shape for name, entry in made.items()},
+        tied={n: e.tied_to for n, e in made.items() if e.tied_to and e.tied_to in made},
+        split_dims=split_dims or {},
+        layer_of=layers or {},
+    )
+    members = [
+        [(ids[source.name], source.run) for source in _sources(entry) if 0 not in entry.shape]
+        for entry in made.values()
+    ]
+    structure = Converted(
+        shapes=model.shapes,
+        tied=model.tied,
+        live=live,
+        runs=run_table(members),
+        unsure=tuple(sorted(unsure)),
+    )
+    return model.model_copy(update={"structure": structure})

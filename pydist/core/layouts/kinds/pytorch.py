@@ -5,12 +5,10 @@ from itertools import product
 
 from pydist.core.geometry.partition import ceil_div, even_sizes
 from pydist.core.geometry.placement import Cut
-from pydist.core.layouts.assembly import LiveTensors
-from pydist.core.layouts.fusion import Fused, StageTensors
+from pydist.core.layouts.fusion import Cuts, Fused, LiveTensors, StageTensors, placed_groups
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
-from pydist.core.layouts.placed import Cuts, placed_groups
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.catalog import Logical
 from pydist.core.models.converted import Converted
