@@ -90,7 +90,7 @@ def refuse_strays(
 
         # Whoever asks for a base model, or for another class than was saved, means to do without
         # the heads and towers that it lacks.
-        saved_classes = (config or {}).get("architectures")
+        saved_classes = (config or {}).get("architectures") or ()
         is_other_class = bool(saved_classes) and class_of(module).__name__ not in saved_classes
         if is_other_class or module.base_model is module:
             own_parts = {_part_of(name) for name in (*used, *model.shapes, *model.tied)}

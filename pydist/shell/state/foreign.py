@@ -38,6 +38,7 @@ from pydist.shell.state.saved import Order, Record, Saved, SavedOptimizer, Value
 from pydist.tensors.training.optimizers import hyperparameters
 
 _SCHEDULERS = ("scheduler", "lr_scheduler", "opt_param_scheduler")
+_GENERATORS = frozenset(["rng.cpu", "rng.cuda", "rng.numpy", "rng.random"])
 _PASSING_FLAGS = ("_is_initial", "_get_lr_called_within_step")
 """torch's schedulers set these only within a step, and older versions do not save them."""
 
@@ -199,23 +200,41 @@ class ForeignState(Saved):
         return dict(self._nodes[keys])
 
     def optimizer(self, name: str, order: Order) -> SavedOptimizer:
-        node, moments, records = self._optimizer(name, order), dict[str, Tree](), {}
-        groups, numbered = self._plain(node["param_groups"], name), _read(node.get("state", {}))
+        node = self._optimizer(name, order)
+        groups = self._plain(node["param_groups"], name)
+        saved_state = _read(node.get("state", {}))
+        moments: dict[str, Tree] = {}
+        records = {}
         with parsing(self.path):
-            state = {str(key): its for key, its in numbered.items()}
+            state = {str(key): its for key, its in saved_state.items()}
             names = self._names(groups, state, order)
-            for group in groups:
-                settings = [hyperparameters(group)]
+            for position, group in enumerate(groups):
+                settings = [hyperparameters(group, position)]
+                # FusedAdam counts in the group what the other Adams count for each parameter.
+                shared_step = group.get("step") if "bias_correction" in group else None
                 for key in map(str, group["params"]):
-                    scalars: dict[str, Any] = _at_step(group.get("step"))
+                    parameter = names[key]
+                    scalars: dict[str, Any] = _at_step(shared_step)
                     for kind, value in state.get(key, {}).items():
                         if isinstance(value, Chunked) and value.shape and kind != "step":
-                            moments.setdefault(kind, {})[names[key]] = value
+                            moments.setdefault(kind, {})[parameter] = value
                         else:
-                            scalars[kind] = self._plain(value, names[key])
-                    records[names[key]] = Record(settings, scalars)
+                            scalars[kind] = self._plain(value, parameter)
+                    records[parameter] = Record(settings, scalars)
         contents = {key: self._contents.having(tensors) for key, tensors in moments.items()}
         return SavedOptimizer((), {order.module: contents}, {order.module: records})
+
+    def generators(self) -> Value | None:
+        """verl saves each rank's global generators."""
+        if self._contents.is_flattened or not _GENERATORS & self._tree.keys():
+            return None
+
+        def read(rank: int) -> dict[str, Any]:
+            tree = self._contents.tree(rank % self.size)
+            saved = sorted(_GENERATORS & tree.keys())
+            return {name.removeprefix("rng."): self._plain(tree[name], name) for name in saved}
+
+        return Value(read, differs=self.size > 1)
 
     def _path_of(self, name: str) -> Keys | None:
         """Where a value or an object is. A scheduler may have been saved by another usual name."""
@@ -286,6 +305,8 @@ class ForeignState(Saved):
         for keys, node in left.items():
             name = str(keys[-1])
             if re.search(r"optimizer\.|/", name):  # Megatron's moments, and its shards of objects.
+                continue
+            if name in _GENERATORS and not self._contents.is_flattened:
                 continue
             if len(keys) > 1 and fitting(name, entries) != [keys]:
                 name = dotted(keys)

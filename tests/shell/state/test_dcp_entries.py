@@ -134,15 +134,16 @@ class Counting(nn.Linear):
     calls = 0
 
     def get_extra_state(self):
-        return {"calls": self.calls}
+        return self.calls
 
     def set_extra_state(self, state):
-        self.calls = state["calls"]
+        self.calls = state
 
 
-def test_a_modules_extra_state_is_resumed(tmp_path):
+@pytest.mark.parametrize("form", [int, torch.tensor, lambda count: {"calls": count}])
+def test_a_modules_extra_state_is_resumed(tmp_path, form):
     saved, model = nn.Sequential(Counting(2, 2)), nn.Sequential(Counting(2, 2))
-    saved[0].calls = 7
+    saved[0].calls, model[0].calls = form(7), form(0)
     dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
     assert load_state(tmp_path, {"model": model}) == {}
-    assert model[0].calls == 7
+    assert model[0].calls == form(7)

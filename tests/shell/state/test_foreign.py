@@ -118,7 +118,7 @@ def test_it_loads_converts_and_resumes_in_one_process(saved, name, tmp_path):
         assert load_state(saved / name, trainer.state | {"scheduler": scheduler}) == {"step": 2}
         assert scheduler.milestones == {7: 1, 9: 1}
     else:
-        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+        with pytest.warns(UserWarning, match="also has args"):
             assert load_state(saved / name, trainer.state) == {"iteration": 2}
     trainer.step(2)
     trainer.assert_is_unbroken(3)
@@ -251,6 +251,26 @@ def test_megatrons_options_must_fit_the_config(saved, tmp_path):
         pydist.load_checkpoint(folder, layout)
 
 
+@pytest.mark.filterwarnings("ignore:.*also has args")
+def test_megatrons_weight_decay_goes_to_the_parameters_that_had_it(saved, tmp_path):
+    def decays(folder, decayed):
+        model = Fsdp(DENSE).model
+        groups = [
+            {"params": [x for name, x in model.named_parameters() if decayed(name, x) == wanted]}
+            for wanted in (True, False)
+        ]
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]])
+        load_state(folder, {"model": model, "optimizer": optimizer})
+        return [group["weight_decay"] for group in optimizer.param_groups]
+
+    assert decays(saved / "megatron-dense", lambda _, x: x.ndim > 1) == [0.1, 0]
+    with pytest.raises(PydistError, match="weight_decay"):
+        decays(saved / "megatron-dense", lambda *_: True)
+    with_options(saved, "megatron-dense", tmp_path, apply_wd_to_qk_layernorm=True)
+    with_norms = decays(tmp_path, lambda name, x: x.ndim > 1 or "self_attn" in name)
+    assert with_norms == [0.1, 0]
+
+
 def test_experts_rows_are_read_in_the_order_that_each_megatron_saves(saved, tmp_path):
     layout = pydist.TorchLayout(model=pydist.read_model(saved / "sparse"))
     plain = pydist.load_checkpoint(saved / "megatron-sparse", layout)
@@ -340,9 +360,13 @@ def write_verl(rank, folder):
 def resume_verl(rank, folder):
     trainer, generator = Fsdp(DENSE, 1), torch.Generator()
     scheduler = torch.optim.lr_scheduler.MultiStepLR(trainer.optimizer, [1])
-    with pytest.warns(UserWarning, match="rng.cpu differed|also has rng.numpy, rng.random"):
-        load_state(folder, trainer.state | {"scheduler": scheduler, "rng.cpu": generator})
-    assert (scheduler.milestones, generator.initial_seed()) == ({7: 1, 9: 1}, rank)
+    torch.manual_seed(99)
+    load_state(folder, trainer.state | {"scheduler": scheduler, "rng.cpu": generator})
+    assert scheduler.milestones == {7: 1, 9: 1}
+    seeds = [None] * dist.get_world_size()
+    dist.all_gather_object(seeds, torch.initial_seed())
+    assert len(set(seeds)) == len(seeds)
+    assert set(seeds) <= {0, 1, 2, 3}
     trainer.step(2)
     trainer.assert_is_unbroken(3)
 
@@ -381,7 +405,7 @@ def test_the_files_of_a_newer_megatron(saved, tmp_path):
     ranks.run(2, write_newer_megatron, tmp_path)
     for kind, values in MODELS.items():
         check_weights(tmp_path / f"megatron-{kind}", saved / kind, tmp_path / kind, torch.bfloat16)
-        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+        with pytest.warns(UserWarning, match="also has args"):
             load_state(tmp_path / f"megatron-{kind}", (trainer := Fsdp(values, 1)).state)
         trainer.step(2)
         trainer.assert_is_unbroken(3)
