@@ -6,7 +6,7 @@ The ranks take an epoch's samples in turn, so their place is one number, at any 
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -36,10 +36,13 @@ class Epochs(Sampler[int]):
     """Where the last pass did."""
     position: Position | None = None
     """Where the loader is, if that is within an epoch."""
+    loads = 0
+    """How many states have been loaded. A pass that began before one must begin again."""
     _looks, _is_looking, _resumed = 0, False, Position(-1, 0)
 
     def __init__(self, share: tuple[int, int, int], seed: int, epoch: int, drop_last: bool) -> None:
         self._share, self._seed, self._epoch, self._drop_last = share, seed, epoch, drop_last
+        self._first_epoch = epoch
 
     def __len__(self) -> int:
         size, _, world_size = self._share
@@ -83,6 +86,10 @@ class Epochs(Sampler[int]):
     def is_resuming(self) -> bool:
         return self._resumed.taken > 0
 
+    @property
+    def resumes_later_epoch(self) -> bool:
+        return self._resumed.epoch > self._first_epoch
+
     def after(self, began: Position, samples: int) -> Position:
         """Once each rank has taken so many."""
         size, _, world_size = self._share
@@ -102,12 +109,20 @@ class Epochs(Sampler[int]):
             as_int(state[x], x, least=0) for x in ("seed", "epoch", "taken")
         )
         self._resumed = Position(epoch, taken)
+        self.loads += 1
         self.set_epoch(epoch)
 
 
 class _Batches:
-    def __init__(self, batches: Any, epochs: Epochs, batch_size: int) -> None:
-        self._batches, self._epochs, self._batch_size, self._asked = batches, epochs, batch_size, 0
+    """One pass of an `EpochLoader`. `begin` makes the DataLoader's own iterator."""
+
+    def __init__(self, begin: Callable[[], Any], epochs: Epochs, batch_size: int) -> None:
+        self._batches = begin()
+        self._begin = begin
+        self._epochs = epochs
+        self._batch_size = batch_size
+        self._loads = epochs.loads
+        self._asked = 0
 
     def __iter__(self) -> "_Batches":
         return self
@@ -116,7 +131,14 @@ class _Batches:
         return len(self._batches)
 
     def __next__(self) -> Any:
-        epochs, self._asked = self._epochs, self._asked + 1
+        epochs = self._epochs
+        if self._loads != epochs.loads:
+            # The script made this iterator before it resumed, and workers have read ahead since.
+            with torch.random.fork_rng([]):
+                self._batches = self._begin()
+            self._loads = epochs.loads
+            self._asked = 0
+        self._asked += 1
         if self._asked == 2:
             epochs.passing()
         try:
@@ -152,8 +174,10 @@ class EpochLoader(DataLoader[T]):
         if not isinstance(epochs := self.sampler, Epochs):
             return super().__iter__()
         # A DataLoader draws a seed for each pass, and the unbroken run has drawn this one's.
-        with torch.random.fork_rng([], enabled=epochs.is_resuming):
-            return _Batches(super().__iter__(), epochs, self.batch_size or 1)
+        # With workers that persist, it has drawn the only one.
+        has_drawn = epochs.is_resuming or (self.persistent_workers and epochs.resumes_later_epoch)
+        with torch.random.fork_rng([], enabled=has_drawn):
+            return _Batches(super().__iter__, epochs, self.batch_size or 1)
 
     def _epochs(self) -> Epochs:
         if not isinstance(self.sampler, Epochs) or not self.in_order:

@@ -15,7 +15,6 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.shell.group.channel import Channel
 from pydist.shell.sync.sharded_model import ShardedModel
-from pydist.shell.sync.sharded_model import first_module as first_module
 from pydist.tensors.copying.memory import identity
 from pydist.tensors.training.objects import kind_of
 from pydist.tensors.weights import megatron

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, some
+from pydist.core.formats.training_state import MODEL
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.function import Difference, refusal
@@ -80,6 +81,11 @@ class Restorer:
         # In another layout, every replica starts from rank 0's buffers, as under DDP.
         saved_details = self.saved.details(placed.name)
         details = saved_details.read(self.rank if is_same else 0) if saved_details else {}
+        inner_configs = placed.inner_configs() if has_adapters(placed.weights) else {}
+        if inner_configs and placed.name == MODEL and "configs" not in details:
+            # Older states have a peft model's config only beside the merged model.
+            config = self.saved.module(MODEL, has_adapters=False).config
+            details |= {"configs": dict.fromkeys(inner_configs, config)}
         _require_same_function(placed, contents, details, allow_different)
 
         self.fill(contents, placed.layout, placed.weights)

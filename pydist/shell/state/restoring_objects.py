@@ -83,6 +83,14 @@ class ObjectRestorer:
                 "fits no other layout",
             )
 
+    def _refuse_counts(self, name: str) -> None:
+        self._refuse_other_layout(
+            name,
+            f"{name} holds each rank's place in its own share of the data, as {self._saved.size} "
+            "ranks divided it, so in this layout it would skip or repeat samples; pydist.loader "
+            "resumes in any layout",
+        )
+
     def can_return(self, name: str, *, resumes: bool) -> bool:
         """Whether a saved value that the state does not list is to be read. Not collective.
 
@@ -91,8 +99,11 @@ class ObjectRestorer:
         if resumes:
             return True
         value = self._saved.value(name, "value", None, {})
-        fits = self._has_size or not value.differs or self._any_size.matches(name)
-        return fits and value.tensors is None
+        if value.tensors is not None:
+            return False
+        if self._has_size or self._any_size.matches(name):
+            return True
+        return not (value.differs or loaders.has_counts(value.read(0)))
 
     def value(self, name: str, live: Any) -> Any:
         """A plain value. The tensors of `live`, which the state lists for it, are filled too."""
@@ -101,6 +112,8 @@ class ObjectRestorer:
         value, found = self._read(name, "value", live)
         with self._channel.together():
             if not self._has_size:
+                if loaders.has_counts(found):
+                    self._refuse_counts(name)
                 self._require_one_for_all(name, value)
             self._restorer.writes += state_dicts.writes_into(live, found, name)
         return found
@@ -158,12 +171,7 @@ class ObjectRestorer:
             return
         shares = loaders.details_of(owner, live).get("shares")
         if shares is None or shares != details.get("shares"):
-            self._refuse_other_layout(
-                name,
-                f"{name} holds each rank's place in its own share of the data, as "
-                f"{self._saved.size} ranks divided it, so in this layout it would skip or repeat "
-                "samples; pydist.loader resumes in any layout",
-            )
+            self._refuse_counts(name)
         elif not self._has_size:
             self._require_one_for_all(name, value)
 

@@ -21,15 +21,16 @@ def _loaders_in(value: object) -> list[DataLoader[Any]]:
     return [part for part in parts_of(value) if isinstance(part, DataLoader)]
 
 
-def _has_counts(state: object) -> bool:
+def has_counts(state: object) -> bool:
+    """Whether a value is, or holds, the state of a loader that is known to count so."""
     if not isinstance(state, Mapping):
         return False
-    return not _COUNTS.isdisjoint(state) or any(map(_has_counts, state.values()))
+    return not _COUNTS.isdisjoint(state) or any(map(has_counts, state.values()))
 
 
 def counts_own_samples(value: object, state: object) -> bool:
     """Whether an object with this state is a rank's place in its share of the data."""
-    if _has_counts(state):
+    if has_counts(state):
         return True
     loaders = _loaders_in(value)
     if loaders and all(is_a(loader, ["EpochLoader"]) for loader in loaders):

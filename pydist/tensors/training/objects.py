@@ -38,7 +38,8 @@ def access_to(value: Any) -> Access | None:
 def parts_of(value: object, depth: int = 2) -> list[Any]:
     """An object, and those that it wraps: its attributes, and theirs."""
     parts = [value]
-    if depth and not isinstance(value, nn.Module | ModuleType | type):
+    is_whole = isinstance(value, nn.Module | ModuleType | type) or is_optimizer(value)
+    if depth and not is_whole:
         for attribute in getattr(value, "__dict__", {}).values():
             parts += parts_of(attribute, depth - 1)
     return parts

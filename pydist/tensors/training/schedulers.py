@@ -56,7 +56,9 @@ def regrouped(saved: Any, live: Any, origins: Sequence[GroupOrigin], path: str) 
     lengths = (len(saved[key]) for key in _BY_GROUP if isinstance(saved.get(key), list))
     saved_count = next(lengths, len(origins))
     positions = [_positions(saved, saved_count, origins, at) for at in range(len(origins))]
-    is_unmoved = positions == [{position} for position in range(saved_count)]
+    # A group that was added after the scheduler was made has no item in its lists.
+    is_in_order = positions == [{position} for position in range(len(positions))]
+    is_unmoved = is_in_order and saved_count <= len(positions)
 
     state = saved.copy()
     for key, value in saved.items():
@@ -117,7 +119,7 @@ def _by_live_group(
     items = []
     for live_position, saved_positions in enumerate(positions):
         candidates = [saved[at] for at in sorted(saved_positions) if at < len(saved)]
-        if not candidates and live is not None:
+        if not candidates and live_position < len(live or ()):
             candidates = [live[live_position]]
         if not candidates or not _are_equal(candidates, label):
             raise PydistError(

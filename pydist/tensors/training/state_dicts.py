@@ -13,11 +13,15 @@ from pydist.tensors.training.values import check_depth, tensors_in, to_file
 
 Write: TypeAlias = Callable[[], object]
 
-_COPIES = {
-    "a scheduler": ("_last_lr", "base_lrs", "lr_decay_style"),
-    "a gradient scaler": ("_growth_tracker",),
-    "a loader": ("_num_yielded", "_snapshot"),
-}
+_COPIES = (
+    ("a scheduler", {"last_epoch", "_last_lr"}),
+    ("a scheduler", {"last_epoch", "base_lrs"}),
+    ("a scheduler", {"_schedulers"}),
+    ("a scheduler", {"lr_decay_style", "num_steps", "wd_incr_steps"}),
+    ("a gradient scaler", {"_growth_tracker"}),
+    ("a loader", {"samples", "shuffle", "seed", "epoch", "taken"}),
+    ("a loader", {"_iterator_finished"}),
+)
 """Objects whose `state_dict()` is only a copy of their state, and keys that tell each."""
 _OR_RETURNED = "or leave it out of the state, and load_state returns the saved one"
 
@@ -36,10 +40,8 @@ def _owner_of(state: Mapping[Any, Any]) -> str | None:
         keys = (key for group in groups for key in group.get("params", ()))
         if not all(isinstance(key, str) for key in keys):
             return "an optimizer"
-    if state.keys() == {"samples", "shuffle", "seed", "epoch", "taken"}:
-        return "a loader"
-    for owner, keys_that_tell in _COPIES.items():
-        if any(key in state for key in keys_that_tell):
+    for owner, keys_that_tell in _COPIES:
+        if state.keys() >= keys_that_tell:
             return owner
     return None
 
@@ -70,6 +72,11 @@ def _cut_like(whole: Tensor, live: DTensor) -> Tensor:
 
 def _copy(live: Tensor, saved: Tensor) -> None:
     live.copy_(_cut_like(saved, live) if isinstance(live, DTensor) else saved)
+
+
+def _put(live: Mapping[Any, Any], key: object, value: object) -> None:
+    if isinstance(live, MutableMapping):
+        live[key] = value
 
 
 def writes_into(live: Any, saved: Any, path: str, *, has_owner: bool = False) -> Iterator[Write]:
@@ -118,6 +125,8 @@ def _writes_into_mapping(
         if is_extra_state and not has_owner:
             if to_file(item, label)[0] != to_file(saved_item, label)[0]:
                 raise PydistError(f"{label} is a copy of a module's state; list the module itself")
+        elif isinstance(item, Tensor) and item.ndim == 0 and isinstance(saved_item, int | float):
+            yield partial(_put, live, key, saved_item)
         elif isinstance(item, Tensor) and not is_extra_state:
             shape = tuple(saved_item.shape) if isinstance(saved_item, Tensor) else None
             if shape != tuple(item.shape):
@@ -128,8 +137,8 @@ def _writes_into_mapping(
                 yield partial(_copy, item, saved_item)
         elif tensors_in(item, label) and not is_extra_state:
             yield from writes_into(item, saved_item, label)
-        elif isinstance(live, MutableMapping):
-            yield partial(live.__setitem__, key, saved_item)
+        else:
+            yield partial(_put, live, key, saved_item)
 
 
 def in_live_form(saved: Any, live: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,6 +69,28 @@ def test_samples_that_workers_drew_ahead_and_looks_do_not_count(workers):
     next(iter(second))
     assert samples(second) == samples(batches)
     assert samples(second) == samples(first)
+
+
+@pytest.mark.slow
+def test_an_iterator_that_was_made_before_the_load_goes_on_from_the_saved_place():
+    first, second = (pydist.loader(range(9), shuffle=True, num_workers=x) for x in (0, 1))
+    batches, early = iter(first), iter(second)
+    assert len(samples(itertools.islice(batches, 3))) == 3
+    second.load_state_dict(first.state_dict())
+    assert samples(early) == samples(batches)
+
+
+@pytest.mark.slow
+def test_workers_that_persist_draw_no_second_seed_after_a_load(tmp_path):
+    def made():
+        return pydist.loader(range(2), shuffle=True, num_workers=1, persistent_workers=True)
+
+    first, second = made(), made()
+    list(first)
+    pydist.save_state(tmp_path, {"data": first})
+    wanted = samples(first), torch.rand(()).item()
+    pydist.load_state(tmp_path, {"data": second})
+    assert (samples(second), torch.rand(()).item()) == wanted
 
 
 def test_another_dataset_is_refused():
