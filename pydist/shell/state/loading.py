@@ -13,6 +13,7 @@ from torch import nn
 
 from pydist.core.errors import PydistError, some
 from pydist.core.formats.training_state import MODEL, Kind
+from pydist.core.formats.urls import without_secrets
 from pydist.core.models.function import allowed_names
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec
@@ -36,23 +37,23 @@ from pydist.tensors.warning import warn
 from pydist.tensors.weights import megatron
 
 
-def _open(path: Path, model: ModelSpec | None) -> Saved:
+def _open(path: Path, model: ModelSpec | None, allow_different: Collection[str]) -> Saved:
     if not path.is_dir():
-        raise PydistError(f"{path} is no folder")
+        raise PydistError(f"{without_secrets(path)} is no folder")
     own = open_own(path)
     if own is not None:
         return own
-    contents = contents_of(path, model)
+    contents = contents_of(path, model, allow_different=allow_different)
     if isinstance(contents, Foreign):
         return state_in(contents)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
 
 
-def _saved_model(path: Path, module: object) -> ModelSpec | None:
+def _saved_model(path: Path, module: object, allow_different: Collection[str]) -> ModelSpec | None:
     """Megatron's modules do not know their model, and the files may."""
     if not megatron.chunks_of(megatron.as_one_module(module)):
         return None
-    contents = _open(path, None).module(MODEL, has_adapters=False)
+    contents = _open(path, None, allow_different).module(MODEL, has_adapters=False)
     return model_in(contents, path) if contents.config else None
 
 
@@ -238,7 +239,7 @@ def load_state(
             wait_before_reading(path)
             folder = Path(path).expanduser()
             if not (model or layout_for(MODEL, layout)):
-                model = _saved_model(folder, state.get(MODEL))
+                model = _saved_model(folder, state.get(MODEL), allowed)
         ballot.require_same("skip, any_size and generators")
 
         # A pattern that is meant for tensors, such as "*", must not drop a listed entry.
@@ -248,7 +249,7 @@ def load_state(
         modules = {name: place(channel, name, state[name], layout, model) for name in module_names}
         with channel.together() as ballot:
             live_model = modules[MODEL].layout.model if MODEL in modules else None
-            saved = _open(folder, model or live_model)
+            saved = _open(folder, model or live_model, allowed)
             ballot.vote("which save they see", saved.token)
         ballot.require_same("which save they see")
 

@@ -50,11 +50,21 @@ class Restorer:
         return min(contents.files).parent if contents.files else self.saved.path
 
     def fill(
-        self, contents: Contents, layout: Layout, into: Weights, only: list[str] | None = None
+        self,
+        contents: Contents,
+        layout: Layout,
+        into: Weights,
+        only: list[str] | None = None,
+        *,
+        owner: str = "",
     ) -> None:
-        if index_of(layout).holds(self.rank):
-            folder = self._folder_of(contents)
-            self.writes.append(prepare_load(contents, folder, layout, self.rank, into, only))
+        """Read saved tensors into live ones. A pattern in `skip` may begin with their `owner`."""
+        if not index_of(layout).holds(self.rank):
+            return
+        patterns = self.skip.patterns
+        skip = [*patterns, *(pattern.removeprefix(f"{owner}.") for pattern in patterns)]
+        folder = self._folder_of(contents)
+        self.writes.append(prepare_load(contents, folder, layout, self.rank, into, only, skip=skip))
 
     def pad(
         self,
@@ -88,7 +98,7 @@ class Restorer:
             details |= {"configs": dict.fromkeys(inner_configs, config)}
         _require_same_function(placed, contents, details, allow_different)
 
-        self.fill(contents, placed.layout, placed.weights)
+        self.fill(contents, placed.layout, placed.weights, owner=placed.name)
         self.pad(contents, placed, placed.layout, placed.bound.found, {})
         self._buffers(placed, details.get("buffers", {}), is_same=is_same)
         self._extras(placed, is_same=is_same)

@@ -269,6 +269,14 @@ def test_extra_state_that_only_one_side_has_is_refused(tmp_path):
         assert second.weight.equal(first.weight)
 
 
+def test_saved_layers_that_the_model_lacks_are_refused(tmp_path):
+    save_state(tmp_path, {"critic": small(0)})
+    with pytest.raises(PydistError, match="2.bias, 2.weight.*skip="):
+        load_state(tmp_path, {"critic": small(1)[:1]})
+    load_state(tmp_path, {"critic": (first := small(1)[:1])}, skip="critic.2.*")
+    assert_same(first.state_dict(), small(0)[:1].state_dict())
+
+
 @pytest.mark.slow
 def test_a_model_that_computes_another_function_is_refused(tmp_path):
     import peft
