@@ -296,8 +296,13 @@ def _one_rotation(parameters: Mapping[str, Any], config: Mapping[str, Any]) -> S
         settings["partial_rotary_factor"] = 1.0 if fraction is None else fraction
 
     older_kind = scaling.pop("type", "default")
-    kind = _canonical(scaling.pop("rope_type", older_kind))
-    if kind == "linear" and scaling.get("factor") == 1:
+    stated_kind = scaling.pop("rope_type", older_kind)
+    if stated_kind == "deepseek_yarn":
+        # SGLang writes this over any kind, and takes a missing factor to be one.
+        scaling.setdefault("factor", 1.0)
+    kind = _canonical(stated_kind)
+    stretches_nothing = scaling.get("factor") == 1 and scaling.get("attention_factor", 1) == 1
+    if kind in ("linear", "yarn") and stretches_nothing:
         kind = "default"
 
     longest = config.get("max_position_embeddings")

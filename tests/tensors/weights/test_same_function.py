@@ -51,6 +51,7 @@ CASES = [
     ("llama", {}, {"rope_theta": 10000, "rms_norm_eps": 1e-6, "rope_scaling": None}, None),
     ("llama", {"rope_theta": 1e6}, {"rope_parameters": {"rope_theta": 1e6}}, None),
     ("llama", {"rope_scaling": YARN}, {"rope_scaling": YARN | {"beta_fast": 32}}, None),
+    ("llama", {}, {"rope_scaling": YARN | {"factor": 1.0}}, None),
     ("llama", {}, {"rope_scaling": {"type": "linear", "factor": 1.0}}, None),
     ("llama", {}, {"max_position_embeddings": 128, "use_cache": False, "eos_token_id": 5}, None),
     ("llama", {}, {"attention_dropout": 0.5, "initializer_range": 1.0, "pretraining_tp": 2}, None),
@@ -115,6 +116,17 @@ def test_an_unknown_architecture_is_compared_by_what_both_state(has_transformers
     check_same_function(ours, same, sides=SIDES)
     with pytest.raises(PydistError, match="depth_gain is 2 for the trainer and 3 for the engine"):
         check_same_function(ours, same | {"depth_gain": 3}, sides=SIDES)
+
+
+def test_the_names_that_engines_give_to_deepseeks_scaling():
+    def config(**parameters):
+        return {"model_type": "deepseek_v3", "rope_parameters": {"rope_theta": 1e4} | parameters}
+
+    renamed = {"rope_type": "deepseek_yarn"}
+    check_same_function(config(), config(**renamed), sides=SIDES)
+    check_same_function(config(**YARN), config(**YARN | renamed), sides=SIDES)
+    with pytest.raises(PydistError, match="rope_scaling"):
+        check_same_function(config(), config(**YARN | renamed), sides=SIDES)
 
 
 def test_a_window_beyond_the_longest_sequence_hides_nothing():
