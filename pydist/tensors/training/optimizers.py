@@ -313,7 +313,7 @@ class Restored(NamedTuple):
 
     slots: list[tuple[Slot, Mapping[str, Tensor], Mapping[str, Any]]]
     """Each with its moments and its scalars."""
-    groups: list[tuple[dict[str, Any], Mapping[str, Any]]]
+    groups: Sequence[tuple[dict[str, Any], Mapping[str, Any]]]
     """Live groups, each with the settings that it takes."""
     extras: Mapping[str, Any]
     """As in `Exported`."""

@@ -184,7 +184,7 @@ def tensors_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
         items = value.items()
     elif isinstance(value, list | tuple | deque):
         items = enumerate(value)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, item in items:
         tensors |= tensors_in(item, f"{path}.{key}", depth + 1)
     return tensors
