@@ -1,5 +1,6 @@
 """Reads the folders of torch.distributed.checkpoint: `.metadata`, and the chunks that it lists."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,9 +15,10 @@ from pydist.core.values import as_int, as_shape
 from pydist.shell.checkpoints import archives
 from pydist.shell.checkpoints.archives import View, parsing
 from pydist.shell.checkpoints.chunks import Chunk, Chunked
-from pydist.shell.checkpoints.folder import inside
+from pydist.shell.checkpoints.folder import file_names, inside
 from pydist.shell.checkpoints.foreign import Foreign, foreign
 from pydist.shell.checkpoints.trees import Later, Tensors, Tree, module_in
+from pydist.shell.stores.local import reading
 
 METADATA = ".metadata"
 
@@ -77,6 +79,20 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(item) for key, item in node.items()}
 
 
+def _writers(folder: Path, container: Container) -> int:
+    """The number of ranks that saved the folder, each of which has files with its number."""
+    ranks = [0]
+    for name in file_names(folder):
+        match = re.fullmatch(r"__(\d{1,7})_\d+\.distcp", name)
+        if match is None:
+            continue
+        # A rank with nothing to write leaves an empty file. Any other unlisted file is stale.
+        with reading(file := folder / name):
+            if file in container.files or file.stat().st_size == 0:
+                ranks.append(int(match[1]))
+    return max(ranks) + 1
+
+
 def read_dcp(path: Path, model: ModelSpec | None) -> Foreign | None:
     if not (path / METADATA).is_file():
         return None
@@ -84,5 +100,5 @@ def read_dcp(path: Path, model: ModelSpec | None) -> Foreign | None:
     tensors: Tensors = {}
     with suppress(PydistError):  # Its modules can still be asked for by name.
         _, tensors = module_in(tree, "model", path)
-    contents = foreign(path, container.files, tensors, lambda rank: tree)
+    contents = foreign(path, container.files, tensors, lambda rank: tree, _writers(path, container))
     return replace(contents, is_flattened=True)

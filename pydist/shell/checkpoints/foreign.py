@@ -42,7 +42,7 @@ class Foreign(Contents):
     tree: Callable[[int], Tree] = field(repr=False)
     """All that was saved, as a rank had it."""
     size: int = 1
-    """The number of ranks that have values of their own."""
+    """The number of ranks that saved it."""
     is_flattened: bool = field(default=False, kw_only=True)
     """Whether the tree was saved leaf by leaf, as DCP saves, which loses what is empty."""
 

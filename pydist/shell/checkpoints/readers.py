@@ -143,8 +143,12 @@ def open_checkpoint(
     allow_different: Collection[str],
     also: Sequence[str] = (),
     but: Sequence[str] = (),
+    only_headers: bool = False,
 ) -> Opened:
-    """Open a folder, a file, a hub name or a place. `also` and `but` are as for `locate`."""
+    """Open a folder, a file, a hub name or a place. `also` and `but` are as for `locate`.
+
+    `only_headers` says that no tensor will be read, so that torch need not be imported.
+    """
     wait_before_reading(name)
     if version := published(name, revision):
         store = version.history.store
@@ -152,6 +156,10 @@ def open_checkpoint(
         opened = Opened(version, None, place, str(version.manifest.version))
     elif path := local_path(name, revision):
         contents = contents_of(path, model, allow_different=allow_different)
+        if not only_headers:
+            from pydist.shell.checkpoints.digests import with_states_digests
+
+            contents = with_states_digests(contents, path)
         # Links are left unresolved, so that one called `latest` stays one place as it moves on.
         opened = Opened(contents, path, os.path.abspath(path), None)
     else:

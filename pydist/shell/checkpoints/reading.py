@@ -78,7 +78,7 @@ def read_model(
     if is_url(path) or os.path.exists(Path(path).expanduser()):
         allowed = allowed_names(allow_different)
         opened = open_checkpoint(
-            path, None, revision=revision, entry=entry, allow_different=allowed
+            path, None, revision=revision, entry=entry, allow_different=allowed, only_headers=True
         )
         return model_in(opened.contents, path, family, is_lone=opened.is_lone)
 

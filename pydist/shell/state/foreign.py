@@ -281,7 +281,8 @@ class ForeignState(Saved):
                     self._require_keys(name, found, now)
             return found
 
-        return Value(read, differs=name.startswith("rng.") and self.size > 1)
+        # Of a value that its ranks have under one name, DCP keeps only one.
+        return Value(read, differs=name in _GENERATORS and self.size > 1 and not is_flattened)
 
     def _is_taken(self, keys: Keys, node: Any) -> bool:
         """Whether an entry has been asked for: itself, as a part of another, or part by part."""

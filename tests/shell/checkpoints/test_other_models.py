@@ -62,6 +62,18 @@ def test_a_config_may_differ_in_what_changes_nothing(tmp_path):
     assert logits(module).equal(logits(saved))
 
 
+def test_berts_pretraining_heads_may_stay_behind(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    settings = transformers.BertConfig(num_hidden_layers=1, **sizes)
+    transformers.BertForPreTraining(settings).save_pretrained(tmp_path)
+    published = config_in(tmp_path) | {"architectures": ["BertForMaskedLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    module = transformers.BertForMaskedLM(settings)
+    load_checkpoint(tmp_path, layout_of(module), into=module)
+    wanted = transformers.BertForMaskedLM.from_pretrained(tmp_path)
+    assert_same(module.state_dict(), wanted.state_dict())
+
+
 def test_one_tower_of_a_model_loads_alone(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     whole = transformers.CLIPConfig(

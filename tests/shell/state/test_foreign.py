@@ -25,6 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import pydist
 from pydist import PydistError, cli, load_state
+from pydist.shell.checkpoints.readers import contents_of
 from tests import ranks
 from tests.models import assert_same, expected, transformers_model
 from tests.shell.state.test_saving import trained
@@ -159,6 +160,10 @@ def test_a_model_is_read_with_no_torch_and_quantised_from_any_offset(saved, tmp_
     )
 
 
+def test_a_dcp_folder_tells_how_many_ranks_saved_it(saved):
+    assert contents_of(saved / "dcp-dense").size == 2
+
+
 def test_what_cannot_be_read_is_refused_by_name(saved):
     with pytest.raises(PydistError, match="is Megatron's, and has no config"):
         pydist.read_model(saved / "megatron-dense")
@@ -226,6 +231,7 @@ def test_megatrons_options_must_fit_the_config(saved, tmp_path):
         ({"use_rope_scaling": True}, "rotary_scaling"),
         ({"rotary_percent": 0.5}, "rotary_percent"),
         ({"rotary_interleaved": True}, "rotary_interleaved"),
+        ({"window_size": (4, 0)}, "window_size"),
         ({"rotary_base": 1000000}, "rotary_base"),
     ]:
         with_options(saved, "megatron-dense", folder, **right | wrong)
@@ -269,6 +275,28 @@ def test_megatrons_weight_decay_goes_to_the_parameters_that_had_it(saved, tmp_pa
     with_options(saved, "megatron-dense", tmp_path, apply_wd_to_qk_layernorm=True)
     with_norms = decays(tmp_path, lambda name, x: x.ndim > 1 or "self_attn" in name)
     assert with_norms == [0.1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_megatrons_prediction_layers_are_not_lost_unasked(saved, tmp_path, capsys):
+    source, folder = saved / "megatron-dense", tmp_path / "megatron"
+    listed = dcp.FileSystemReader(source).read_metadata().state_dict_metadata
+    tensors = {
+        name: torch.empty(item.size, dtype=item.properties.dtype)
+        for name, item in listed.items()
+        if name.startswith(("embedding", "decoder")) and "_extra_state" not in name
+    }
+    dcp.load(tensors, checkpoint_id=source)
+    dcp.save(tensors | {"mtp.layers.0.eh_proj.weight": torch.ones(2)}, checkpoint_id=folder)
+    for name in ("common.pt", "metadata.json"):
+        shutil.copy(source / name, folder)
+
+    layout = pydist.TorchLayout(model=pydist.read_model(saved / "dense"))
+    assert_same(pydist.load_checkpoint(folder, layout), pydist.load_checkpoint(source, layout))
+    command = ["convert", str(folder), str(tmp_path / "out"), f"--model={saved / 'dense'}"]
+    assert cli.main(command) == 2
+    assert "holds mtp.layers.0.eh_proj.weight" in capsys.readouterr().err
+    assert cli.main([*command, "--leave-out=mtp.*"]) == 0
 
 
 def test_experts_rows_are_read_in_the_order_that_each_megatron_saves(saved, tmp_path):

@@ -109,6 +109,11 @@ def _stated(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_Stated]:
         known = [name for name in ("silu", "gelu") if name in str(config.get(key))]
         yield _Stated("activation_func", key, known[0] if known else None)
 
+    # Some architectures have a window by default, so a silent config counts only if it is Llama's.
+    if "sliding_window" in config or config.get("model_type") == "llama":
+        window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+        yield _Stated("window_size", "sliding_window", window or _OFF)
+
     if not decoder.positions:
         yield from _rotation_stated(config, decoder)
     if not decoder.positions and not decoder.kv_rank:
@@ -118,6 +123,9 @@ def _stated(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_Stated]:
 
 
 def _agree(value: object, wanted: object) -> bool:
+    if isinstance(value, list | tuple) and len(value) == 2 and isinstance(wanted, int):
+        # A window is given as its reach to the left and right, with or without the token itself.
+        return wanted in (value[0], value[0] + 1)
     if isinstance(value, float) and isinstance(wanted, int | float):
         return math.isclose(value, wanted, rel_tol=1e-6)
     return value == wanted
