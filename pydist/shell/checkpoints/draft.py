@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.formats.training_state import POINTER
-from pydist.core.formats.training_state import PREFIX as STATE_PREFIX
-from pydist.shell.checkpoints.folder import CONFIG, INDEX, file_names
-from pydist.shell.checkpoints.states import remove_unless_current
+from pydist.shell.checkpoints.folder import CONFIG, file_names
+from pydist.shell.checkpoints.states import DRAFT_PREFIX as PREFIX
+from pydist.shell.checkpoints.states import remove_uncommitted_state
 from pydist.shell.stores.local import Local
 
-PREFIX = ".pydist-draft-"
 _LOCK = ".pydist-lock"
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -80,9 +79,7 @@ def _can_rename(draft: Path) -> bool:
 
 def _discard(draft: Path) -> None:
     """Remove a draft, and its training state if that was moved into place but never committed."""
-    state = draft.with_name(STATE_PREFIX + draft.name.removeprefix(PREFIX))
-    if (draft / INDEX).exists() or (draft / POINTER).exists():
-        remove_unless_current(state)
+    remove_uncommitted_state(draft)
     shutil.rmtree(draft, ignore_errors=True)
 
 

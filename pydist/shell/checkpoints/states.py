@@ -19,8 +19,18 @@ from pydist.core.formats.training_state import (
     StateListing,
     listing_in,
 )
-from pydist.shell.checkpoints.folder import file_names, inside, read_config, read_json, weights_file
+from pydist.shell.checkpoints.folder import (
+    INDEX,
+    file_names,
+    inside,
+    read_config,
+    read_json,
+    weights_file,
+)
 from pydist.shell.stores.local import flush, reading
+
+DRAFT_PREFIX = ".pydist-draft-"
+"""A save's hidden folder has this name, followed by the same token as its state's folder."""
 
 _known_states: dict[str, Mapping[str, Kind]] = {}
 """The entries of each state that this process has loaded or written, by its folder's name."""
@@ -62,6 +72,21 @@ def _state_folders(folder: Path) -> list[Path]:
     return sorted(folder.glob(PREFIX + "[0-9a-f]" * 8))
 
 
+def _still_has_its_index(draft: Path) -> bool:
+    """The index is the last file that a save moves out of its draft."""
+    return (draft / INDEX).exists() or (draft / POINTER).exists()
+
+
+def _orphans(folder: Path) -> list[Path]:
+    """The states of a folder that names none, but for those of saves that were stopped early."""
+    orphans = []
+    for state in _state_folders(folder):
+        draft = folder / (DRAFT_PREFIX + state.name.removeprefix(PREFIX))
+        if not _still_has_its_index(draft):
+            orphans.append(state)
+    return orphans
+
+
 def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
     """The training states that a save to `folder` would replace. `is_state` is of the new one."""
     if not folder.is_dir():
@@ -69,12 +94,12 @@ def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
     try:
         current = current_state(folder)
     except PydistError:
-        return _state_folders(folder)  # The index is damaged, so any of them may be the one.
+        return _orphans(folder)  # The index is damaged, so any of them may be the one.
     if current is not None and current.is_dir():
         return [current]
     # Another program has replaced the index, or it names a state that is not there. What is left
     # may be a run's only moments. A plain checkpoint leaves them alone, and a state does not.
-    return _state_folders(folder) if is_state else []
+    return _orphans(folder) if is_state else []
 
 
 def require_replaceable(states: Iterable[Path], entries: Mapping[str, Kind]) -> None:
@@ -110,8 +135,11 @@ def remove_states(folder: Path, *, but: str | None = None, keeps_pointer: bool =
             shutil.rmtree(state, ignore_errors=True)
 
 
-def remove_unless_current(state: Path) -> None:
-    """Remove what a save has moved into place, if it was stopped before it could commit."""
+def remove_uncommitted_state(draft: Path) -> None:
+    """Remove what a draft's save has moved into place, if it was stopped before its commit."""
+    if not _still_has_its_index(draft):
+        return
+    state = draft.with_name(PREFIX + draft.name.removeprefix(DRAFT_PREFIX))
     with suppress(PydistError):
         if current_state(state.parent) == state:
             return

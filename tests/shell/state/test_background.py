@@ -48,6 +48,7 @@ def writing_only_when_awaited():
         yield
 
 
+@pytest.mark.filterwarnings("ignore:.*will not be carried")
 def test_every_reader_and_every_later_save_waits(tmp_path):
     state = trained(1)
     model = state["model"]

@@ -210,6 +210,7 @@ def test_the_model_alone_is_read_from_a_state_whose_moments_are_damaged(tmp_path
     assert found["0.weight"].equal(state["model"][0].weight)
 
 
+@pytest.mark.filterwarnings("ignore:.*will not be carried")
 def test_other_readers_of_a_states_model_see_damage_too(tmp_path):
     folder = tmp_path / "run"
     save_state(folder, state := trained(1))
