@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydist.core.errors import PydistError, some
+from pydist.core.formats.training_state import PREFIX
 from pydist.shell.checkpoints.folder import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
 from pydist.shell.checkpoints.readers import Opened
 from pydist.tensors.warning import warn
@@ -92,7 +93,9 @@ def carried_files(opened: Opened, target: Path) -> dict[str, Path]:
     carried, left = {}, []
     for name in _files_in(folder, target):
         is_index = "/" not in name and name.endswith(".safetensors.index.json")
-        if folder / name in rewritten or is_index:
+        # A training state is no part of the model that was asked for.
+        is_state = name.startswith(PREFIX) and "/" in name
+        if folder / name in rewritten or is_index or is_state:
             continue
         if any(fnmatchcase(name, pattern) for pattern in unwanted):
             left.append(name)
