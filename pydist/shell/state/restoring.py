@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, some
+from pydist.core.formats.training_state import MODEL
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.function import Difference, refusal
@@ -49,11 +50,21 @@ class Restorer:
         return min(contents.files).parent if contents.files else self.saved.path
 
     def fill(
-        self, contents: Contents, layout: Layout, into: Weights, only: list[str] | None = None
+        self,
+        contents: Contents,
+        layout: Layout,
+        into: Weights,
+        only: list[str] | None = None,
+        *,
+        owner: str = "",
     ) -> None:
-        if index_of(layout).holds(self.rank):
-            folder = self._folder_of(contents)
-            self.writes.append(prepare_load(contents, folder, layout, self.rank, into, only))
+        """Read saved tensors into live ones. A pattern in `skip` may begin with their `owner`."""
+        if not index_of(layout).holds(self.rank):
+            return
+        patterns = self.skip.patterns
+        skip = [*patterns, *(pattern.removeprefix(f"{owner}.") for pattern in patterns)]
+        folder = self._folder_of(contents)
+        self.writes.append(prepare_load(contents, folder, layout, self.rank, into, only, skip=skip))
 
     def pad(
         self,
@@ -80,9 +91,14 @@ class Restorer:
         # In another layout, every replica starts from rank 0's buffers, as under DDP.
         saved_details = self.saved.details(placed.name)
         details = saved_details.read(self.rank if is_same else 0) if saved_details else {}
+        inner_configs = placed.inner_configs() if has_adapters(placed.weights) else {}
+        if inner_configs and placed.name == MODEL and "configs" not in details:
+            # Older states have a peft model's config only beside the merged model.
+            config = self.saved.module(MODEL, has_adapters=False).config
+            details |= {"configs": dict.fromkeys(inner_configs, config)}
         _require_same_function(placed, contents, details, allow_different)
 
-        self.fill(contents, placed.layout, placed.weights)
+        self.fill(contents, placed.layout, placed.weights, owner=placed.name)
         self.pad(contents, placed, placed.layout, placed.bound.found, {})
         self._buffers(placed, details.get("buffers", {}), is_same=is_same)
         self._extras(placed, is_same=is_same)

@@ -25,6 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import pydist
 from pydist import PydistError, cli, load_state
+from pydist.shell.checkpoints.readers import contents_of
 from tests import ranks
 from tests.models import assert_same, expected, transformers_model
 from tests.shell.state.test_saving import trained
@@ -118,7 +119,7 @@ def test_it_loads_converts_and_resumes_in_one_process(saved, name, tmp_path):
         assert load_state(saved / name, trainer.state | {"scheduler": scheduler}) == {"step": 2}
         assert scheduler.milestones == {7: 1, 9: 1}
     else:
-        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+        with pytest.warns(UserWarning, match="also has args"):
             assert load_state(saved / name, trainer.state) == {"iteration": 2}
     trainer.step(2)
     trainer.assert_is_unbroken(3)
@@ -157,6 +158,10 @@ def test_a_model_is_read_with_no_torch_and_quantised_from_any_offset(saved, tmp_
     assert_same(
         pydist.load_checkpoint(saved / "dcp-bare", coded), pydist.load_checkpoint(tmp_path, coded)
     )
+
+
+def test_a_dcp_folder_tells_how_many_ranks_saved_it(saved):
+    assert contents_of(saved / "dcp-dense").size == 2
 
 
 def test_what_cannot_be_read_is_refused_by_name(saved):
@@ -226,6 +231,7 @@ def test_megatrons_options_must_fit_the_config(saved, tmp_path):
         ({"use_rope_scaling": True}, "rotary_scaling"),
         ({"rotary_percent": 0.5}, "rotary_percent"),
         ({"rotary_interleaved": True}, "rotary_interleaved"),
+        ({"window_size": (4, 0)}, "window_size"),
         ({"rotary_base": 1000000}, "rotary_base"),
     ]:
         with_options(saved, "megatron-dense", folder, **right | wrong)
@@ -249,6 +255,48 @@ def test_megatrons_options_must_fit_the_config(saved, tmp_path):
     (folder / "run_config.yaml").write_text("model: {rotary_base: 500000}")
     with pytest.raises(PydistError, match="has rotary_base=500000"):
         pydist.load_checkpoint(folder, layout)
+
+
+@pytest.mark.filterwarnings("ignore:.*also has args")
+def test_megatrons_weight_decay_goes_to_the_parameters_that_had_it(saved, tmp_path):
+    def decays(folder, decayed):
+        model = Fsdp(DENSE).model
+        groups = [
+            {"params": [x for name, x in model.named_parameters() if decayed(name, x) == wanted]}
+            for wanted in (True, False)
+        ]
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]])
+        load_state(folder, {"model": model, "optimizer": optimizer})
+        return [group["weight_decay"] for group in optimizer.param_groups]
+
+    assert decays(saved / "megatron-dense", lambda _, x: x.ndim > 1) == [0.1, 0]
+    with pytest.raises(PydistError, match="weight_decay"):
+        decays(saved / "megatron-dense", lambda *_: True)
+    with_options(saved, "megatron-dense", tmp_path, apply_wd_to_qk_layernorm=True)
+    with_norms = decays(tmp_path, lambda name, x: x.ndim > 1 or "self_attn" in name)
+    assert with_norms == [0.1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_megatrons_prediction_layers_are_not_lost_unasked(saved, tmp_path, capsys):
+    source, folder = saved / "megatron-dense", tmp_path / "megatron"
+    listed = dcp.FileSystemReader(source).read_metadata().state_dict_metadata
+    tensors = {
+        name: torch.empty(item.size, dtype=item.properties.dtype)
+        for name, item in listed.items()
+        if name.startswith(("embedding", "decoder")) and "_extra_state" not in name
+    }
+    dcp.load(tensors, checkpoint_id=source)
+    dcp.save(tensors | {"mtp.layers.0.eh_proj.weight": torch.ones(2)}, checkpoint_id=folder)
+    for name in ("common.pt", "metadata.json"):
+        shutil.copy(source / name, folder)
+
+    layout = pydist.TorchLayout(model=pydist.read_model(saved / "dense"))
+    assert_same(pydist.load_checkpoint(folder, layout), pydist.load_checkpoint(source, layout))
+    command = ["convert", str(folder), str(tmp_path / "out"), f"--model={saved / 'dense'}"]
+    assert cli.main(command) == 2
+    assert "holds mtp.layers.0.eh_proj.weight" in capsys.readouterr().err
+    assert cli.main([*command, "--leave-out=mtp.*"]) == 0
 
 
 def test_experts_rows_are_read_in_the_order_that_each_megatron_saves(saved, tmp_path):
@@ -340,9 +388,13 @@ def write_verl(rank, folder):
 def resume_verl(rank, folder):
     trainer, generator = Fsdp(DENSE, 1), torch.Generator()
     scheduler = torch.optim.lr_scheduler.MultiStepLR(trainer.optimizer, [1])
-    with pytest.warns(UserWarning, match="rng.cpu differed|also has rng.numpy, rng.random"):
-        load_state(folder, trainer.state | {"scheduler": scheduler, "rng.cpu": generator})
-    assert (scheduler.milestones, generator.initial_seed()) == ({7: 1, 9: 1}, rank)
+    torch.manual_seed(99)
+    load_state(folder, trainer.state | {"scheduler": scheduler, "rng.cpu": generator})
+    assert scheduler.milestones == {7: 1, 9: 1}
+    seeds = [None] * dist.get_world_size()
+    dist.all_gather_object(seeds, torch.initial_seed())
+    assert len(set(seeds)) == len(seeds)
+    assert set(seeds) <= {0, 1, 2, 3}
     trainer.step(2)
     trainer.assert_is_unbroken(3)
 
@@ -381,7 +433,7 @@ def test_the_files_of_a_newer_megatron(saved, tmp_path):
     ranks.run(2, write_newer_megatron, tmp_path)
     for kind, values in MODELS.items():
         check_weights(tmp_path / f"megatron-{kind}", saved / kind, tmp_path / kind, torch.bfloat16)
-        with pytest.warns(UserWarning, match="which weight_decay each|also has args"):
+        with pytest.warns(UserWarning, match="also has args"):
             load_state(tmp_path / f"megatron-{kind}", (trainer := Fsdp(values, 1)).state)
         trainer.step(2)
         trainer.assert_is_unbroken(3)
