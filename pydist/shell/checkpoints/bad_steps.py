@@ -184,7 +184,8 @@ def flaws_in_weights(
     if overflowed:
         raise PydistError(
             f"{some(sorted(overflowed))} has a value too large for "
-            f"{model.dtype_of(min(overflowed))}, so nothing was written; choose a wider dtype"
+            f"{model.dtype_of(min(overflowed))}, in which it would be infinite, so nothing was "
+            "written; choose a wider dtype"
         )
     all_masks = set[str]().union(*causes.values("masks", list[str]))
     return {name: flaw for name, flaw in flaws.items() if name not in infinite & all_masks}

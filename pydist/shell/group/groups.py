@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pydist.core.errors import PydistError
-from pydist.shell.group.background import Turns
 from pydist.shell.group.connection import Connection, may_use_nccl, session_in
 from pydist.shell.group.nccl_settings import nccl_settings
 from pydist.shell.group.session import Session
@@ -27,7 +26,6 @@ no member, and is refused."""
 
 _sessions: WeakKeyDictionary[ProcessGroup, Session] = WeakKeyDictionary()
 _making = threading.Lock()
-_alone = Turns()
 _ONLY_THIS_PROCESS = Connection(
     Session(dist.HashStore(), rank=0, size=1, timeout=TIMEOUT, host=0),
     may_use_nccl=False,
@@ -81,18 +79,12 @@ def session_of(group: ProcessGroup | Connection) -> Session:
         return _sessions[group]
 
 
-def side_turns(group: Group | None) -> Turns:
-    """Those of the calls that run on `side_group`."""
-    return _alone if (resolved := resolve(group)) is None else session_of(resolved).side().turns
-
-
 def side_group(group: Group | None, timeout: timedelta) -> Connection | None:
     """Collective. The same ranks, for long work on the host that other calls must not wait for."""
     if (resolved := resolve(group)) is None:
         return None
     side = session_of(resolved).side()
     if side.gloo is None:  # Now, while the group's store is surely there.
-        side.turns.wait()
         side.open(timeout)
     return Connection(side, may_use_nccl=False, is_side=True)
 

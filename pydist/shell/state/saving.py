@@ -206,8 +206,9 @@ def _start_writing(
         save.start()
     except BaseException:
         if save.cancel():
-            # The other ranks' threads have started, and must not wait for this rank's.
-            with Channel(aside, _STEP, timeout).midway():
+            # The other ranks' threads have started, and must not wait for this rank's. It joins
+            # their call only to give up, so that all ranks count the same calls.
+            with collective(aside, _STEP, timeout) as side_channel, side_channel.midway():
                 raise
         raise
     return Started(save, [], [])

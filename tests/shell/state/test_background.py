@@ -121,6 +121,22 @@ def test_an_interrupt_as_the_thread_starts_commits_no_other_steps_tensors(tmp_pa
         assert_is(loaded(tmp_path / "first"), trained(1))
 
 
+@ranks.on_ranks(2)
+def test_an_interrupt_on_one_rank_fails_the_save_on_the_others(rank, tmp_path):
+    if rank == 0:
+        with pytest.raises(pydist.RankError, match="rank 1"):
+            save_state(tmp_path, {"step": 1}, background=True).wait()
+    else:
+        interrupt = mock.Mock(side_effect=KeyboardInterrupt)
+        with (
+            mock.patch("pydist.shell.checkpoints.pending._saves.add", interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            save_state(tmp_path, {"step": 1}, background=True)
+    save_state(tmp_path, {"step": 2}, background=True)
+    assert load_state(tmp_path, {}) == {"step": 2}
+
+
 def fail_in_the_background(pipe, folder, waits):
     os.pwrite = mock.Mock(side_effect=FULL_DISK)
     started = save_state(folder, trained(0), background=True)
