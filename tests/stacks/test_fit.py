@@ -35,7 +35,7 @@ def test_adapters(stack, tmp_path_factory):
             "--lora-target-modules=qkv_proj",
             "--lora-backend=torch_native",
         ]
-    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "ENGINE_PINS_NOTHING": "1"}
     for (server,) in serving(tmp_path_factory, ("llama", *flags), stack=stack, env=env):
         fit.others_adapters_are_spared(server.url, tmp_path_factory.mktemp("adapter"))
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import torch
 from sglang.srt.layers import linear
@@ -85,7 +86,20 @@ def resume(self, request):
     return _resume(self, request)
 
 
+def without_pinning():
+    """SGLang's LoRA layers pin their host tensors, which takes a GPU's driver."""
+
+    def unpinned(make, *arguments, pin_memory=False, **options):
+        return make(*arguments, **options)
+
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, partial(unpinned, getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def install():
+    if os.environ.get("ENGINE_PINS_NOTHING"):
+        without_pinning()
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
     as_on_a_gpu()
     fp8._is_cpu = False
