@@ -260,7 +260,8 @@ OLD, NEW = config(hidden_size=16), config(hidden_size=8, num_hidden_layers=1)
 
 def save_new(folder):
     model = ModelSpec.from_hf_config(NEW)
-    save_checkpoint(folder, TorchLayout(model=model), weights(model, 9), max_file_bytes=5000)
+    layout, new = TorchLayout(model=model), weights(model, 9)
+    save_checkpoint(folder, layout, new, max_file_bytes=5000, overwrite=True)
 
 
 def die_while_saving(rank, folder, survive):
