@@ -54,7 +54,7 @@ test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 	STACKS="$(USUAL_STACKS)" $(VENV)/bin/pytest -q -m stacks
 
 test-store: build $(VENV)/seaweedfs/bin/weed
-	$(VENV)/bin/pytest -q -m store tests/shell/publishing
+	$(VENV)/bin/pytest -q -m store tests/checkpoint/publishing
 
 test-stacks: build stacks $(VENV)/seaweedfs/bin/weed
 	STACKS="$(STACKS)" $(VENV)/bin/pytest -q -m "stacks or wide"

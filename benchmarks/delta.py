@@ -22,7 +22,7 @@ from benchmarks import ranks
 from benchmarks.cluster import MEGABITS
 from benchmarks.hosts import enter, on_a_switch
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
-from pydist.shell.publishing.publisher import PublishReport
+from pydist.checkpoint.publishing.publisher import PublishReport
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
 _Versions = list[Tensor]

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import pydist
 from benchmarks.measure import report, status_bytes
 from benchmarks.plans import KIMI_K2, LLAMA_70B
-from pydist.core.formats.layout_string import layout_from_string
+from pydist.cli.layout_string import layout_from_string
 from pydist.core.planning.pace import STAGING_BYTES, pace_for
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.streams import link_hashes
@@ -25,11 +25,11 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
     before = status_bytes("VmRSS")
     import torch
 
-    from pydist.tensors.copying.memory import DTYPES
-    from pydist.tensors.copying.scratch import Scratch
-    from pydist.tensors.running.program import private_program, private_routes
-    from pydist.tensors.weights.binding import bind
-    from pydist.tensors.weights.run_tensors import RunTensors
+    from pydist.copy.memory import DTYPES
+    from pydist.copy.scratch import Scratch
+    from pydist.reshard.codecs.run_tensors import RunTensors
+    from pydist.reshard.executor.program import private_program, private_routes
+    from pydist.weights.binding.binding import bind
 
     imported, began = status_bytes("VmRSS") - before, time.perf_counter()
     model = pydist.ModelSpec.from_hf_config(config)

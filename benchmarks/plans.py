@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pydist
 from benchmarks.measure import medians, report, status_bytes
-from pydist.core.formats.layout_string import layout_from_string
+from pydist.cli.layout_string import layout_from_string
 
 LLAMA_70B = {
     "model_type": "llama",

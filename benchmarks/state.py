@@ -24,8 +24,8 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
-from pydist.shell.checkpoints.converting import convert
-from pydist.shell.checkpoints.hub import locate
+from pydist.checkpoint.converting import convert
+from pydist.checkpoint.readers.hub import locate
 
 
 def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:

@@ -37,15 +37,24 @@ from pydist.core.planning.summary import PlanSummary
 
 if _typing.TYPE_CHECKING:
     from pydist import nn
-    from pydist.engines.trainer.connect import connect_engines
-    from pydist.engines.trainer.engines import Engines
-    from pydist.engines.trainer.reports import UpdateReport
-    from pydist.shell.checkpoints.loading import load_checkpoint
-    from pydist.shell.checkpoints.reading import read_model
-    from pydist.shell.checkpoints.saving import save_checkpoint
-    from pydist.shell.group.collectives import average, barrier, is_shared_disk, share
-    from pydist.shell.group.connection import Connection, connect
-    from pydist.shell.group.devices import (
+    from pydist.checkpoint.loading import load_checkpoint
+    from pydist.checkpoint.publishing.publisher import Publisher
+    from pydist.checkpoint.readers.reading import read_model
+    from pydist.checkpoint.saving import save_checkpoint
+    from pydist.checkpoint.state.loading import load_state
+    from pydist.checkpoint.state.saving import save_state
+    from pydist.copy.flat.intervals import IntervalTable, set_intervals, slice_intervals
+    from pydist.copy.flat.params import FlatParams, allocate, flatten_module
+    from pydist.integrations.trl.sync import use_in_trl
+    from pydist.reshard.executor.simulate import simulate
+    from pydist.reshard.executor.unsharded import shard_state_dict
+    from pydist.reshard.resharder import Resharder
+    from pydist.serving.trainer.connect import connect_engines
+    from pydist.serving.trainer.engines import Engines
+    from pydist.serving.trainer.reports import UpdateReport
+    from pydist.shell.collectives import average, barrier, is_shared_disk, share
+    from pydist.shell.connection import Connection, connect
+    from pydist.shell.devices import (
         empty_cache,
         gc_collect,
         get_current_device,
@@ -60,26 +69,17 @@ if _typing.TYPE_CHECKING:
         synchronize,
         time_synchronize,
     )
-    from pydist.shell.group.identity import (
+    from pydist.shell.helpers.data_parallel import loader, wrap_ddp
+    from pydist.shell.helpers.main_first import disable_barriers, main_first
+    from pydist.shell.identity import (
         get_dist_setting,
         get_global_rank,
         get_local_rank,
         get_world_size,
     )
-    from pydist.shell.group.pickling import object_to_tensor, tensor_to_object
-    from pydist.shell.group.process import init_process_group, process_group
-    from pydist.shell.helpers.data_parallel import loader, wrap_ddp
-    from pydist.shell.helpers.main_first import disable_barriers, main_first
-    from pydist.shell.publishing.publisher import Publisher
-    from pydist.shell.state.loading import load_state
-    from pydist.shell.state.saving import save_state
-    from pydist.shell.sync.discovery import layout_of, trace_layout
-    from pydist.shell.sync.resharder import Resharder
-    from pydist.tensors.buffers.intervals import IntervalTable, set_intervals, slice_intervals
-    from pydist.tensors.buffers.params import FlatParams, allocate, flatten_module
-    from pydist.tensors.running.simulate import simulate
-    from pydist.tensors.running.unsharded import shard_state_dict
-    from pydist.trainers.trl import use_in_trl
+    from pydist.shell.pickling import object_to_tensor, tensor_to_object
+    from pydist.shell.process import init_process_group, process_group
+    from pydist.weights.discovery import layout_of, trace_layout
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
     def __getattr__(name: str) -> object:
@@ -102,32 +102,32 @@ def __dir__() -> list[str]:
 
 
 _LAZY = {
-    "trainers.trl": "use_in_trl",
-    "engines.trainer.connect": "connect_engines",
-    "engines.trainer.engines": "Engines",
-    "engines.trainer.reports": "UpdateReport",
-    "shell.group.collectives": "average barrier is_shared_disk share",
-    "shell.group.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
+    "integrations.trl.sync": "use_in_trl",
+    "serving.trainer.connect": "connect_engines",
+    "serving.trainer.engines": "Engines",
+    "serving.trainer.reports": "UpdateReport",
+    "shell.collectives": "average barrier is_shared_disk share",
+    "shell.devices": "empty_cache gc_collect get_current_device get_device get_device_count "
     "get_device_module get_max_reserved_memory get_physical_device_count "
     "ipc_collect is_rocm set_device synchronize time_synchronize",
-    "shell.sync.discovery": "layout_of trace_layout",
-    "shell.checkpoints.reading": "read_model",
-    "shell.group.connection": "Connection connect",
-    "shell.group.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
-    "shell.checkpoints.loading": "load_checkpoint",
-    "shell.group.process": "init_process_group process_group",
-    "shell.publishing.publisher": "Publisher",
-    "shell.state.loading": "load_state",
-    "shell.state.saving": "save_state",
-    "shell.sync.resharder": "Resharder",
-    "shell.checkpoints.saving": "save_checkpoint",
+    "weights.discovery": "layout_of trace_layout",
+    "checkpoint.readers.reading": "read_model",
+    "shell.connection": "Connection connect",
+    "shell.identity": "get_dist_setting get_global_rank get_local_rank get_world_size",
+    "checkpoint.loading": "load_checkpoint",
+    "shell.process": "init_process_group process_group",
+    "checkpoint.publishing.publisher": "Publisher",
+    "checkpoint.state.loading": "load_state",
+    "checkpoint.state.saving": "save_state",
+    "reshard.resharder": "Resharder",
+    "checkpoint.saving": "save_checkpoint",
     "shell.helpers.data_parallel": "loader wrap_ddp",
     "shell.helpers.main_first": "disable_barriers main_first",
-    "tensors.running.simulate": "simulate",
-    "tensors.running.unsharded": "shard_state_dict",
-    "tensors.buffers.params": "FlatParams allocate flatten_module",
-    "tensors.buffers.intervals": "IntervalTable set_intervals slice_intervals",
-    "shell.group.pickling": "object_to_tensor tensor_to_object",
+    "reshard.executor.simulate": "simulate",
+    "reshard.executor.unsharded": "shard_state_dict",
+    "copy.flat.params": "FlatParams allocate flatten_module",
+    "copy.flat.intervals": "IntervalTable set_intervals slice_intervals",
+    "shell.pickling": "object_to_tensor tensor_to_object",
 }
 
 __all__ = [

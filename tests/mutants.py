@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-PLANS, SYNC = "tests/core/planning", "tests/shell/sync/test_blend.py tests/shell/transports"
-COPIES = f"tests/tensors/buffers {PLANS}"
+PLANS, SYNC = "tests/core/planning", "tests/reshard/test_blend.py tests/reshard/transports"
+COPIES = f"tests/copy/flat {PLANS}"
 
 
 KERNELS, HOST, NCCL, STARTED = (
@@ -67,28 +67,28 @@ MUTANTS = {
         PLANS,
     ),
     "a run trusts the addresses of the one before": Mutant(
-        "pydist/tensors/weights/expected.py",
+        "pydist/weights/binding/expected.py",
         "if addresses != batch.addresses:",
         "if False:",
-        "tests/shell/sync/test_resharder.py",
+        "tests/reshard/test_resharder.py",
     ),
     "a run trusts the storages of the one before": Mutant(
-        "pydist/tensors/weights/expected.py",
+        "pydist/weights/binding/expected.py",
         " or _storage_sizes(tensors) != batch.storage_sizes",
         "",
-        "tests/shell/sync/test_memory.py",
+        "tests/reshard/test_memory.py",
     ),
     "padding is not written": Mutant(
-        "pydist/tensors/running/program.py", "geometry[half:]).zero_()", "geometry[half:])", SYNC
+        "pydist/reshard/executor/program.py", "geometry[half:]).zero_()", "geometry[half:])", SYNC
     ),
     "a round is unpacked before it arrives": Mutant(
-        "pydist/tensors/running/rounds.py",
+        "pydist/reshard/executor/rounds.py",
         "program.unpack(now - 1, run)",
         "program.unpack(min(now, program.rounds - 1), run)",
         PLANS,
     ),
     "a sender does not wait for its slot": Mutant(
-        "pydist/shell/transports/shared_lanes.py", "if round_ < 2:", "if round_ >= 0:", SYNC
+        "pydist/reshard/transports/shared_lanes.py", "if round_ < 2:", "if round_ >= 0:", SYNC
     ),
     "the proof misses overlaps": Mutant(
         "rust/plan/proof.rs", "if start < next || (start", "if (start", PLANS
@@ -242,7 +242,7 @@ WAITS_AND_GUARDS = {
         STARTED,
     ),
     "a worker's thread stays on device 0": (
-        "pydist/engines/worker.py",
+        "pydist/serving/worker/worker.py",
         "torch.accelerator.set_device_index(self._receiver.device)",
         "pass",
         "-m gpu tests/gpu/test_updates.py",

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pydist import cli
-from pydist.core.formats.layout_string import layout_from_string
+from pydist.cli.layout_string import layout_from_string
 from tests import ranks
 from tests.models import config, spec, transformers_model, weights, write_folder
 

@@ -71,7 +71,10 @@ def test_an_installed_wheel_runs_the_main_job(tmp_path, package):
         "[entry] = m.entry_points(group='vllm.general_plugins', name='pydist'); "
         "print(entry.load().__code__.co_filename, 'pydist' in sys.modules)"
     )
-    assert call(sys.executable, "-c", plugin, **installed) == f"{site}/_pydist_vllm.py False\n"
+    assert (
+        call(sys.executable, "-c", plugin, **installed)
+        == f"{site}/pydist/integrations/vllm/plugin.py False\n"
+    )
     folder = write_folder(tmp_path / "model", config(), weights(spec()))
     assert "match the checkpoint" in call(site / "bin" / "pydist", "demo", folder, **installed)
 

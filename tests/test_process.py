@@ -14,9 +14,9 @@ import torch
 import transformers
 
 import pydist
-from pydist.tensors.patching import replaced_in_this_thread
-from pydist.tensors.weights.transformers_config import module_for
-from pydist.tensors.weights.transformers_mapping import initial_values
+from pydist._patching import replaced_in_this_thread
+from pydist.integrations.transformers.config import module_for
+from pydist.integrations.transformers.mapping import initial_values
 
 SIZES = {
     "hidden_size": 16,

@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _convert(arguments: argparse.Namespace) -> int:
     if (arguments.only or arguments.skip) and not arguments.fp8:
         raise PydistError("--only and --skip go with --fp8; --leave-out drops tensors")
-    from pydist.shell.checkpoints.converting import convert
-    from pydist.shell.group.process import process_group
+    from pydist.checkpoint.converting import convert
+    from pydist.shell.process import process_group
 
     scheme = BlockFp8(only=arguments.only, skip=arguments.skip or ()) if arguments.fp8 else None
     with process_group("gloo") as here:

@@ -9,6 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
+from pydist.checkpoint.loading import load_checkpoint
+from pydist.checkpoint.readers.folder import read_folder
+from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.readers.mapping import mapped
+from pydist.checkpoint.readers.reading import read_model
+from pydist.checkpoint.saving import save_checkpoint
+from pydist.copy.flat.params import FlatParams, allocate
 from pydist.core.errors import PydistError
 from pydist.core.layouts.engines.vllm import VllmLayout
 from pydist.core.layouts.kinds.pytorch import TorchLayout
@@ -18,15 +25,8 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.summary import in_units
-from pydist.shell.checkpoints.folder import read_folder
-from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.loading import load_checkpoint
-from pydist.shell.checkpoints.mapping import mapped
-from pydist.shell.checkpoints.reading import read_model
-from pydist.shell.checkpoints.saving import save_checkpoint
-from pydist.shell.group.channel import collective
-from pydist.shell.sync.resharder import Resharder
-from pydist.tensors.buffers.params import FlatParams, allocate
+from pydist.reshard.resharder import Resharder
+from pydist.shell.channel import collective
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RANKS = 3

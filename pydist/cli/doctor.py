@@ -11,16 +11,16 @@ import torch.distributed as dist
 
 from pydist import _native
 from pydist.cli.routes import try_routes
+from pydist.copy import compiler
+from pydist.copy.flat.intervals import slice_intervals
+from pydist.copy.kernels import kernels_for
 from pydist.core.job.devices import backend_for
 from pydist.core.planning.summary import in_units
-from pydist.shell.group import devices
-from pydist.shell.group.identity import get_dist_setting
-from pydist.shell.group.process import process_group
-from pydist.shell.group.segment import FOLDER, Segment
-from pydist.shell.group.session import INTERFACE
-from pydist.tensors.buffers.intervals import slice_intervals
-from pydist.tensors.copying import compiler
-from pydist.tensors.copying.kernels import kernels_for
+from pydist.shell import devices
+from pydist.shell.identity import get_dist_setting
+from pydist.shell.process import process_group
+from pydist.shell.segment import FOLDER, Segment
+from pydist.shell.session import INTERFACE
 
 _LABEL_WIDTH = 15
 _MEETING_SECONDS = 60

@@ -5,9 +5,9 @@ import logging
 import math
 from typing import get_args
 
+from pydist.checkpoint.storage.history import store_at
 from pydist.core.errors import PydistError
-from pydist.core.serving.orders import InFlight
-from pydist.shell.stores.history import store_at
+from pydist.serving.protocol.orders import InFlight
 
 API_KEY_HELP = "the servers' key (default: PYDIST_API_KEY, which other users cannot see in ps)"
 _REPEATED_FLAGS = {
@@ -48,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _follow(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.poll < math.inf:
         raise PydistError(f"--poll must be a positive number of seconds, not {arguments.poll}")
-    from pydist.engines.trainer.builtin import listed_engines
-    from pydist.engines.trainer.connect import connect_engines
-    from pydist.engines.trainer.follower import Follower, following
-    from pydist.shell.group.process import process_group
+    from pydist.serving.trainer.builtin import listed_engines
+    from pydist.serving.trainer.connect import connect_engines
+    from pydist.serving.trainer.follower import Follower, following
+    from pydist.shell.process import process_group
 
     urls = listed_engines(arguments.urls)
     names = ["api_key", "address", "port", "skip", "allow_different", "allow_adapters"]

@@ -6,10 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydist.checkpoint.formats.checkpoint import headers_in
+from pydist.checkpoint.readers.folder import CONFIG, read_folder, read_json
+from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.readers.reading import model_of_config, read_model
+from pydist.cli.layout_string import layout_from_string
 from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError
-from pydist.core.formats.checkpoint import headers_in
-from pydist.core.formats.layout_string import layout_from_string
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.config import plain_config, stated_dtype, with_dtype
@@ -17,9 +20,6 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pages import patch_share
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.summary import PlanSummary, in_units
-from pydist.shell.checkpoints.folder import CONFIG, read_folder, read_json
-from pydist.shell.checkpoints.hub import locate
-from pydist.shell.checkpoints.reading import model_of_config, read_model
 
 
 def _positive(text: str) -> int:

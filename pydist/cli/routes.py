@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
+from pydist.copy.flat.params import allocate
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import plan_reshard
 from pydist.core.planning.routing import TransportOption
-from pydist.shell.group.channel import collective
-from pydist.shell.group.devices import get_current_device
-from pydist.shell.group.identity import get_dist_setting
-from pydist.shell.sync.resharder import Resharder
-from pydist.tensors.buffers.params import allocate
+from pydist.reshard.resharder import Resharder
+from pydist.shell.channel import collective
+from pydist.shell.devices import get_current_device
+from pydist.shell.identity import get_dist_setting
 
 _TIMEOUT_SECONDS = 120
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from pydist.core.errors import PydistError, RankError, some
-from pydist.core.serving.orders import Order
-from pydist.core.serving.states import CHANGED
-from pydist.engines.trainer.builtin import client_for, listed_engines
+from pydist.serving.protocol.orders import Order
+from pydist.serving.protocol.states import CHANGED
+from pydist.serving.trainer.builtin import client_for, listed_engines
 
 _TIMEOUT = timedelta(seconds=60)
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 
 import pydist
-from pydist.tensors.weights.megatron import as_one_module, tensors_of
+from pydist.integrations.megatron.module import as_one_module, tensors_of
 from tests import ranks
 from tests.architectures import tiny
 from tests.architectures.sweep import NotBuilt, by_the_library

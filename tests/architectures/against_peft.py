@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from torch.distributed.fsdp import fully_shard
 
 import pydist
-from pydist.tensors.adapters.merging import with_adapters_merged
-from pydist.tensors.weights.dtensor import whole
+from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.integrations.torch.dtensor import whole
 from tests import ranks
 from tests.architectures.sweep import by_the_library, sweep
 from tests.models import config, transformers_model

@@ -17,10 +17,10 @@ import torch
 import transformers
 
 import pydist
-from pydist.engines.coverage import trace_workers
-from pydist.engines.sglang.receiver import SglangReceiver
-from pydist.shell.checkpoints.folder import read_json
-from pydist.shell.group.channel import collective
+from pydist.checkpoint.readers.folder import read_json
+from pydist.integrations.sglang.receiver import SglangReceiver
+from pydist.serving.worker.coverage import trace_workers
+from pydist.shell.channel import collective
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.models import assert_same

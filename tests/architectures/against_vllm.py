@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import load_file
 
 import pydist
-from pydist.core.formats.checkpoint import has_table
-from pydist.shell.checkpoints.folder import read_json
+from pydist.checkpoint.formats.checkpoint import has_table
+from pydist.checkpoint.readers.folder import read_json
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model

@@ -53,9 +53,9 @@ def loaded(folder, module):
 @torch.no_grad()
 def check(folder, preset, kind="qwen3_moe"):
     """`preset` is one of compressed-tensors', or else another format."""
-    from pydist.engines.coverage import prove_compressed
-    from pydist.engines.vllm.receiver import VllmReceiver
-    from pydist.shell.group.channel import collective
+    from pydist.integrations.vllm.receiver import VllmReceiver
+    from pydist.serving.worker.coverage import prove_compressed
+    from pydist.shell.channel import collective
 
     quantized.install()
     experts_without_kernels()

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import pydist
-from pydist.engines.coverage import trace_workers
-from pydist.shell.group.channel import collective
-from pydist.tensors.adapters.merging import with_adapters_merged
+from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.serving.worker.coverage import trace_workers
+from pydist.shell.channel import collective
 from tests.architectures import tiny
 from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import by_the_library, sweep
@@ -47,7 +47,7 @@ def connect(name, folder, how="config", *, without=None, by_layers=False, **chan
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.model_loader.reload import direct
 
-    from pydist.engines.vllm.receiver import VllmReceiver
+    from pydist.integrations.vllm.receiver import VllmReceiver
 
     full = by_the_library(write_checkpoint, name, folder, **changes)
     model = pydist.layout_of(

@@ -14,10 +14,10 @@ import transformers
 from safetensors.torch import load_file
 
 import pydist
-from pydist.core.formats import fp8_readers
-from pydist.core.formats.checkpoint import has_table
-from pydist.shell.checkpoints.converting import convert
-from pydist.shell.checkpoints.folder import read_json
+from pydist.checkpoint.converting import convert
+from pydist.checkpoint.formats import fp8_readers
+from pydist.checkpoint.formats.checkpoint import has_table
+from pydist.checkpoint.readers.folder import read_json
 from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint

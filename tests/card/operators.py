@@ -11,7 +11,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from pydist.tensors.copying import compiler
+from pydist.copy import compiler
 from tests import card
 
 _LAUNCH_NOTHING = {

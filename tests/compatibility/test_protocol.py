@@ -11,7 +11,7 @@ import pytest
 
 import pydist
 from pydist.core.job.messages import PROTOCOL
-from pydist.shell.group.channel import Channel
+from pydist.shell.channel import Channel
 from tests import ranks
 from tests.engines import toy
 from tests.models import REFERENCE

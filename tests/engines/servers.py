@@ -18,7 +18,7 @@ import transformers
 from torch.distributed.fsdp import fully_shard
 
 import pydist
-from pydist.shell.checkpoints.converting import convert
+from pydist.checkpoint.converting import convert
 from tests.ranks import free_port
 from tests.stacks import site
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pydist import PydistError
-from pydist.engines.addresses import Addresses
+from pydist.serving.worker.addresses import Addresses
 
 CPU = torch.device("cpu")
 

@@ -7,11 +7,11 @@ from torch import nn
 
 import pydist
 from pydist import PydistError
-from pydist.core.serving.calibration import require_fit, watched
-from pydist.engines.quantized.checkpoint import OF_INPUTS, QuantizedCheckpoint
-from pydist.engines.source import Source
-from pydist.shell.group.channel import collective
-from pydist.shell.sync.sharded_model import ShardedModel
+from pydist.serving.protocol.calibration import require_fit, watched
+from pydist.serving.worker.quantized.checkpoint import OF_INPUTS, QuantizedCheckpoint
+from pydist.serving.worker.source import Source
+from pydist.shell.channel import collective
+from pydist.weights.sharded_model import ShardedModel
 from tests.engines.servers import build
 from tests.engines.test_quantized import compressed, smooth
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pydist import ModelSpec, PydistError
-from pydist.engines.coverage import Terms, trace_workers
-from pydist.shell.group.channel import collective
-from pydist.tensors.weights.tracing import trace
+from pydist.serving.worker.coverage import Terms, trace_workers
+from pydist.shell.channel import collective
+from pydist.weights.tracing.loaders import trace
 from tests.engines.toy import Engine
 
 MEANT = Terms(allow_different=("tensors",))

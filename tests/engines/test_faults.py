@@ -14,12 +14,11 @@ import pytest
 
 import pydist
 from pydist import PydistError, RankError
-from pydist.core.serving.orders import Order
-from pydist.engines import rendezvous
-from pydist.engines.server import ServerClient
-from pydist.engines.trainer.builtin import client_for
+from pydist.serving import rendezvous
+from pydist.serving.protocol.orders import Order
+from pydist.serving.server import ServerClient
+from pydist.serving.trainer.builtin import client_for
 from tests import ranks
-from tests.core.serving.simulation import Mishap, World
 from tests.engines.servers import (
     PROMPT,
     assert_serves,
@@ -31,7 +30,8 @@ from tests.engines.servers import (
     generating,
     sharded,
 )
-from tests.shell.transports import faulty
+from tests.reshard.transports import faulty
+from tests.serving.protocol.simulation import Mishap, World
 
 pytestmark = [pytest.mark.engines, pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")]
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import pydist
+from tests.checkpoint.publishing import seaweed
 from tests.engines.servers import assert_serves, build, call
 from tests.ranks import free_port
-from tests.shell.publishing import seaweed
 
 
 @contextmanager

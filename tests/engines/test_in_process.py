@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import pydist
-from pydist.shell.sync.runner import Runner
+from pydist.reshard.runner import Runner
 from tests import ranks
 from tests.engines.servers import PROMPT, become, build, environment, gap, sharded
 
@@ -20,7 +20,7 @@ def colocated(rank, folder):
     sys.path.append(str(folder / "plugins"))
     import vllm
 
-    from pydist.engines.vllm import receiver
+    from pydist.integrations.vllm import receiver
 
     llm = vllm.LLM(
         str(folder / "model"),

@@ -14,9 +14,9 @@ import torch
 import pydist
 from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
-from pydist.core.serving.orders import Invitation
-from pydist.engines import rendezvous
-from pydist.engines.trainer.builtin import client_for
+from pydist.serving import rendezvous
+from pydist.serving.protocol.orders import Invitation
+from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.test_refusals import CONFIG, SGLANG, answering
 

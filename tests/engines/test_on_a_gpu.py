@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pydist
-from pydist.shell.checkpoints.converting import convert
+from pydist.checkpoint.converting import convert
 from tests.engines.servers import Server, build, call, gap, generate
 
 pytestmark = pytest.mark.gpu

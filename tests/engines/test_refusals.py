@@ -12,10 +12,10 @@ import torch
 
 import pydist
 from pydist import PydistError, RankError, _native
-from pydist.engines import rendezvous
-from pydist.engines.http import url_of
-from pydist.engines.vllm.settings import Settings
-from pydist.tensors.copying.memory import as_array
+from pydist.copy.memory import as_array
+from pydist.integrations.vllm.settings import Settings
+from pydist.serving import rendezvous
+from pydist.serving.http import url_of
 from tests.ranks import free_port, on_ranks
 
 WEIGHTS = {"w": torch.ones(2)}

@@ -8,9 +8,9 @@ import torch
 
 import pydist
 from pydist import RankError
-from pydist.engines import sync
-from pydist.engines.server import ServerClient
-from pydist.engines.trainer import driver
+from pydist.serving.server import ServerClient
+from pydist.serving.trainer import driver
+from pydist.serving.worker import sync
 from tests import ranks
 from tests.engines.servers import assert_serves, become, build, call, serving, sharded
 

@@ -16,9 +16,9 @@ import pytest
 
 import pydist
 from pydist import PydistError, cli
-from pydist.core.serving.orders import Order
-from pydist.engines.envelope import text_of
-from pydist.engines.trainer.builtin import client_for
+from pydist.serving.envelope import text_of
+from pydist.serving.protocol.orders import Order
+from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import assert_serves, become, build, call, environment, serving
 from tests.stacks import site

@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 
 import pydist
-from pydist.core.serving.machine import Machine
-from pydist.core.serving.orders import Order, Profile, Status
-from pydist.engines.client import EngineClient
-from pydist.engines.trainer import engines
-from pydist.engines.worker import Worker
-from pydist.tensors.weights.tracing import trace
+from pydist.serving.client import EngineClient
+from pydist.serving.protocol.machine import Machine
+from pydist.serving.protocol.orders import Order, Profile, Status
+from pydist.serving.trainer import engines
+from pydist.serving.worker.worker import Worker
+from pydist.weights.tracing.loaders import trace
 
 URL = "http://127.0.0.1:1"
 SHAPES = {"w": (512, 256), "v": (99,)}

@@ -11,7 +11,7 @@ import torch
 
 import pydist
 from pydist.nn import to_device
-from pydist.shell.transports import topology
+from pydist.reshard.transports import topology
 from tests import card, ranks
 from tests.models import assert_same, expected, weights
 

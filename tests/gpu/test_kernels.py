@@ -10,20 +10,20 @@ from hypothesis import given, settings
 
 import pydist
 from pydist import PydistError
+from pydist import _warnings as warning
+from pydist.copy import compiler, fallback, kernels
+from pydist.copy.cuda_streams import on_stream, own_stream
+from pydist.copy.launchers import Kernels
 from pydist.nn import to_device
-from pydist.tensors import warning
-from pydist.tensors.copying import compiler, fallback, kernels
-from pydist.tensors.copying.cuda_streams import on_stream, own_stream
-from pydist.tensors.copying.launchers import Kernels
-from pydist.tensors.running.program import Program
+from pydist.reshard.executor.program import Program
 from tests import card
+from tests.copy import test_shapes
+from tests.copy.flat.test_intervals import DTYPES, disjoint, noise, round_trip
+from tests.copy.test_conversions import PAIRS, every_kind
 from tests.fp8 import dequantized, quantized, realistic
 from tests.gpu.cards import gpu, real, simulated
 from tests.models import assert_same, expected, spec, weights
 from tests.strategies import layout_pairs
-from tests.tensors.buffers.test_intervals import DTYPES, disjoint, noise, round_trip
-from tests.tensors.copying import test_shapes
-from tests.tensors.copying.test_conversions import PAIRS, every_kind
 
 pytestmark = pytest.mark.gpu
 SCALE = 1 if card.IS_SIMULATED else 24

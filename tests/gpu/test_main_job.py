@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import pydist
+from pydist.checkpoint.readers.hub import locate
 from pydist.cli.demo import DEFAULT_MODEL
-from pydist.shell.checkpoints.hub import locate
 from tests import ranks
 from tests.gpu.cards import run_on_gpus
 from tests.gpu.sleeping import SleepingPool

@@ -11,16 +11,16 @@ import torch
 
 import pydist
 from pydist import ModelSpec, RankError, TorchLayout, VllmLayout
-from pydist.shell.group import communicator
-from pydist.shell.group.groups import session_of
-from pydist.shell.sync.device_waits import wait_for_streams
-from pydist.shell.transports import nccl, proxy
+from pydist.reshard.device_waits import wait_for_streams
+from pydist.reshard.transports import nccl, proxy
+from pydist.shell import communicator
+from pydist.shell.groups import session_of
 from tests import card, ranks
 from tests.core.planning.test_plan import scale_down
 from tests.gpu.cards import OneToOne, gpu, on_gpus, pose, run_on_gpus, simulated, sync
 from tests.gpu.sleeping import SleepingPool
 from tests.models import spec
-from tests.shell.transports import faulty
+from tests.reshard.transports import faulty
 
 pytestmark = pytest.mark.gpu
 SRC, DST = TorchLayout(model=spec(), dp=2, fsdp=True), VllmLayout(model=spec(), tp=2, ranks=[2, 3])
@@ -33,7 +33,7 @@ def communicators(group):
 def in_the_default_group(rank):
     pose(f"host {rank}", rank)
     os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"] = "0", "1"
-    with mock.patch("pydist.shell.group.process.set_device", return_value=gpu(rank)):
+    with mock.patch("pydist.shell.process.set_device", return_value=gpu(rank)):
         torch.cuda.set_device(gpu(rank))
         pydist.init_process_group("nccl")
     return sync(torch.distributed.group.WORLD, SRC, DST.with_ranks([0, 1]), gpu(rank)).routes

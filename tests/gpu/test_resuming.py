@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pydist
-from pydist.tensors.training.generators import seeded_like
+from pydist.checkpoint.state.entries.generators import seeded_like
 
 pytestmark = pytest.mark.gpu
 

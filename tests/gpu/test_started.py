@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import pydist
-from pydist.shell.sync import paths
-from pydist.shell.transports import cuda_driver
+from pydist.reshard import paths
+from pydist.reshard.transports import cuda_driver
 from tests.gpu.cards import OneToOne, on_gpus
 from tests.gpu.test_one_host import never_pull
 
@@ -62,7 +62,7 @@ def test_nothing_waits_for_the_whole_gpu_while_the_caller_computes(rank, group, 
 @on_gpus("aa", "AA")
 def test_a_first_start_returns_though_its_peer_has_yet_to_be_called(rank, group, device):
     pair, tensor = OneToOne(group), torch.full((1 << 18,), 1.0 - rank, device=device)
-    store = pydist.shell.group.groups.session_of(group).meeting.store
+    store = pydist.shell.groups.session_of(group).meeting.store
     if rank:
         store.wait(["go"])
     started = pair.resharder.start(*pair.sides(tensor))

@@ -8,17 +8,17 @@ import torch
 
 import pydist
 from pydist import RankError
-from pydist.engines import sync
-from pydist.shell.transports import nccl, topology
-from pydist.tensors.copying import kernels
-from pydist.tensors.encodings.comparing import Comparer
+from pydist.copy import kernels
+from pydist.reshard.codecs.comparing import Comparer
+from pydist.reshard.transports import nccl, topology
+from pydist.serving.worker import sync
 from tests import card
 from tests.engines import toy
 from tests.fp8 import realistic
 from tests.gpu.cards import on_gpus, simulated
 from tests.gpu.sleeping import SleepingPool
 from tests.models import assert_same
-from tests.shell.sync.test_delta import stepped
+from tests.reshard.test_delta import stepped
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pydist
-from pydist.engines.trainer.driver import Driver
+from pydist.serving.trainer.driver import Driver
 from tests.engines.servers import (
     FP8_SCHEME,
     assert_serves,

@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 
 from pydist import PydistError, RankError, cli
-from pydist.core.serving.orders import Order
-from pydist.engines.trainer.builtin import client_for
+from pydist.serving.protocol.orders import Order
+from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import (
     API_KEY,
@@ -21,7 +21,7 @@ from tests.engines.servers import (
     generate,
     generating,
 )
-from tests.shell.transports import faulty
+from tests.reshard.transports import faulty
 from tests.stacks.engines import (
     assert_refuses,
     connect,

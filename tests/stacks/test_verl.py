@@ -164,7 +164,7 @@ def test_a_server_gets_a_key_and_no_development_mode(pair):
 
 
 def test_replicas_come_and_go_with_their_keys(pair):
-    from pydist.trainers.verl import _Fleet
+    from pydist.integrations.verl.backend import _Fleet
 
     url, model = pair[0].url, build("llama", 30)
     fleet = _Fleet(SimpleNamespace(module=model), {url: API_KEY}, {})

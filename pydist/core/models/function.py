@@ -7,7 +7,7 @@ the entries that can change the output, each in one spelling, and compares two s
 No table can list every architecture's settings, so the rule is the reverse. An entry is a setting
 unless it is known to be inert: a name, a dtype, a token's id, a training knob or a choice of
 kernel. A setting that only one config states is not compared, since its default is the config
-class's secret. `tensors/weights/same_function.py` asks transformers for those defaults first.
+class's secret. `integrations/transformers/same_function.py` asks transformers for those defaults first.
 """
 
 import math

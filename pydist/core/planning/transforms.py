@@ -1,6 +1,6 @@
 """What happens to values between source and destination.
 
-A transform is a value here, and an entry in `tensors/copying/convert.py` that does the arithmetic
+A transform is a value here, and an entry in `copy/convert.py` that does the arithmetic
 in torch. The copy engines do that of casts and blends themselves, where they know the dtypes.
 A sender only casts to the dtype that travels. The transform itself runs where values land.
 """

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from pydist.core.errors import PydistError
 from pydist.core.job import sampling
 from pydist.core.values import as_int
-from pydist.shell.group.groups import Group, resolve
-from pydist.shell.group.identity import get_global_rank, get_world_size
+from pydist.shell.groups import Group, resolve
 from pydist.shell.helpers.epochs import EpochLoader, Epochs
+from pydist.shell.identity import get_global_rank, get_world_size
 
 T = TypeVar("T")
 Loader = TypeVar("Loader")

@@ -13,10 +13,10 @@ from pathlib import Path
 import filelock
 
 from pydist.core.errors import PydistError, RankError
-from pydist.shell.group.channel import TAKING_TURNS, collective
-from pydist.shell.group.groups import Group, resolve
-from pydist.shell.group.identity import get_dist_setting
-from pydist.shell.group.timeouts import Timeout, as_timedelta
+from pydist.shell.channel import TAKING_TURNS, collective
+from pydist.shell.groups import Group, resolve
+from pydist.shell.identity import get_dist_setting
+from pydist.shell.timeouts import Timeout, as_timedelta
 
 _barriers_disabled = ContextVar("barriers_disabled", default=False)
 

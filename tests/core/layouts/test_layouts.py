@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import pydist
 from pydist import Layout, MegatronLayout, ModelSpec, Piece, PydistError, TorchLayout, VllmLayout
-from pydist.core.formats.layout_string import layout_from_string
+from pydist.cli.layout_string import layout_from_string
 from tests.models import CASES, REFERENCE, assert_same, expected, spec, weights
 from tests.strategies import layout_pairs
 

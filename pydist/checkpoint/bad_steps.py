@@ -1,0 +1,214 @@
+"""Keeps a NaN or an infinity from replacing good values, and a cast from making an infinity.
+
+A writer scans each load while the disk takes it, in the background for a background save. Only if
+it finds something is anything else read: the source, to tell an overflow from a mask, and the old
+files, since a tensor that was already as bad loses nothing.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pydist import _native
+from pydist.checkpoint.readers.folder import read_folder
+from pydist.checkpoint.readers.mapping import mapped
+from pydist.copy.launchers import FORMATS
+from pydist.copy.memory import as_array, identity
+from pydist.core import dtypes
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.spec import ModelSpec
+from pydist.shell.channel import Channel
+from pydist.weights.binding.binding import Bound
+from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
+from pydist.weights.binding.expected import local_tensor
+
+_CHUNK_NUMEL = 1 << 20
+_MASKS_INFINITY = 1e8
+"""Masks often write -1e9, or their dtype's least value, for infinity. Such a value may overflow."""
+
+
+class Flaw(IntEnum):
+    """The worst that a tensor holds."""
+
+    NONE = 0
+    INFINITY = 1
+    NAN = 2
+
+    @property
+    def words(self) -> str:
+        return ("only finite values", "an infinity", "a NaN")[self]
+
+
+def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
+    """Those of a floating tensor's parts. A part that has a NaN gives a NaN."""
+    dtype = dtypes.dtype_name(tensor.dtype)
+    is_packed = tensor.is_cpu and tensor.is_contiguous()
+    if is_packed and dtype in FORMATS:
+        yield _native.largest(as_array(tensor), dtype, torch.get_num_threads())
+    elif is_packed and tensor.dtype == torch.float8_e4m3fn:
+        # It has no infinity, and its NaNs are the highest signed byte and the highest unsigned.
+        codes = as_array(tensor)
+        has_nan = codes.max() == 0xFF or codes.view("i1").max() == 0x7F
+        yield math.nan if has_nan else 0.0
+    else:
+        for chunk in tensor.detach().reshape(-1).split(_CHUNK_NUMEL):
+            wide = chunk.float() if chunk.itemsize == 1 else chunk
+            yield wide.abs().amax().item()
+
+
+def flaw_in(tensor: Tensor, infinity: float = math.inf) -> Flaw:
+    """A magnitude of `infinity` or more counts as infinite."""
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return Flaw.NONE
+    magnitudes = list(_largest_magnitudes(tensor))
+    if any(map(math.isnan, magnitudes)):
+        return Flaw.NAN
+    return Flaw.INFINITY if max(magnitudes) >= infinity else Flaw.NONE
+
+
+def flaw_in_bytes(data: NDArray[np.uint8], dtype: str) -> Flaw:
+    """`flaw_in` for a page of packed values, on the calling thread alone."""
+    if dtype not in FORMATS:
+        return flaw_in(torch.from_numpy(data).view(getattr(torch, dtype)))
+    largest = _native.largest(data, dtype, 1)
+    if math.isnan(largest):
+        return Flaw.NAN
+    return Flaw.INFINITY if largest == math.inf else Flaw.NONE
+
+
+def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
+    """The tensors that are saved in a dtype which cannot hold all that their source can."""
+    index = index_of(layout)
+    largest = {name: torch.finfo(getattr(torch, name)).max for name in dtypes.CASTABLE}
+    narrowed = set()
+    for name, code in zip(index.names, index.dtypes, strict=False):
+        if name not in model.shapes or model.dtype_of(name) not in largest:
+            continue
+        # The only other sources that are cast are quantised, and their scales are float32.
+        source_largest = largest.get(dtypes.NAMES[code], largest["float32"])
+        if largest[model.dtype_of(name)] < source_largest:
+            narrowed.add(name)
+    return narrowed
+
+
+def masks_in(source: Bound) -> frozenset[str]:
+    """The local tensors that may be infinite whatever they hold: buffers and single numbers."""
+    masks = buffer_names(source.weights, source.found)
+    # A DTensor counts the elements of the whole, and so tells a number from a shard of one element.
+    numbers = [local_tensor(tensor) for tensor in source.given if tensor.numel() == 1]
+    if numbers:
+        identities = set(map(identity, numbers))
+        masks.update(name for name, x in source.found.items() if identity(x) in identities)
+    return frozenset(masks)
+
+
+def _holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, list[str]]:
+    """For each name of a rank's local tensors, the logical `names` that it has a part of."""
+    index = index_of(layout)
+    if not index.holds(rank):
+        return {}
+    shard = index.shard(rank)
+    holders: dict[str, list[str]] = {}
+    for tensor, local in zip(
+        shard.pieces.tensor.tolist(), shard.pieces.local.tolist(), strict=True
+    ):
+        if tensor != PADDING and index.names[tensor] in names:
+            for spelling in (shard.locals[local].name, *shard.locals[local].aliases):
+                holders.setdefault(spelling, []).append(index.names[tensor])
+    return holders
+
+
+def vote_on_flaws(ballot: Ballot, flaws: Mapping[str, Flaw]) -> None:
+    """Tell the other ranks what this writer has found, for `flaws_in_weights`."""
+    ballot.vote("flaws", {name: int(flaw) for name, flaw in flaws.items()})
+
+
+def flaws_in_weights(
+    channel: Channel,
+    ballot: Ballot,
+    layout: Layout,
+    model: ModelSpec,
+    source: Bound,
+    masks: Collection[str] | None = None,
+    reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
+) -> dict[str, Flaw]:
+    """Collective. All writers' flaws but the infinities of masks. An overflow is refused.
+
+    Args:
+        channel: The call that writes.
+        ballot: Has every rank's `vote_on_flaws`.
+        layout: That of `source`.
+        model: What the files hold.
+        source: The tensors as they were before any cast.
+        masks: The local tensors that may be infinite. By default `source` tells which.
+        reading: Entered while the logical tensors with those names are read.
+    """
+    # A tensor has one writer, so no two votes name the same one.
+    votes = ballot.values("flaws", dict[str, int])
+    flaws = {name: Flaw(flaw) for vote in votes for name, flaw in vote.items()}
+    infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}
+    if not infinite:
+        return flaws
+
+    with channel.together() as causes:
+        local_masks = masks_in(source) if masks is None else masks
+        may_guess = masks is None and isinstance(source.weights, Mapping)
+        own_masks, own_infinite = set[str](), set[str]()
+        for local_name, names in _holders_of(layout, channel.rank, infinite).items():
+            tensor = source.found.get(local_name)
+            if tensor is None:
+                continue
+            with reading(names):
+                is_mask = local_name in local_masks
+                is_mask = is_mask or (may_guess and looks_like_a_mask(local_name, tensor))
+                flaw = flaw_in(tensor, _MASKS_INFINITY if is_mask else math.inf)
+            if is_mask:
+                own_masks.update(names)
+            if flaw is not Flaw.NONE:
+                own_infinite.update(names)
+        causes.vote("masks", sorted(own_masks))
+        causes.vote("infinite at the source", sorted(own_infinite))
+
+    cast_to_infinity = infinite & narrowed_tensors(layout, model)
+    overflowed = cast_to_infinity.difference(*causes.values("infinite at the source", list[str]))
+    if overflowed:
+        raise PydistError(
+            f"{some(sorted(overflowed))} has a value too large for "
+            f"{model.dtype_of(min(overflowed))}, in which it would be infinite, so nothing was "
+            "written; choose a wider dtype"
+        )
+    all_masks = set[str]().union(*causes.values("masks", list[str]))
+    return {name: flaw for name, flaw in flaws.items() if name not in infinite & all_masks}
+
+
+def _old_tensors(folder: Path | None) -> Mapping[str, Tensor]:
+    if folder is not None:
+        with suppress(PydistError):
+            _, stored = read_folder(folder)
+            return mapped(stored or {})
+    return {}
+
+
+def require_no_worse(flaws: Mapping[str, Flaw], old: Path | None, role: str, folder: Path) -> None:
+    """Refuse tensors that are worse than their namesakes in `old`, or that have none there.
+
+    `role` says whose tensors they are, and `folder` is the one that is saved to.
+    """
+    old_tensors = _old_tensors(old) if flaws else {}
+    for name, flaw in flaws.items():
+        if name in old_tensors and flaw_in(old_tensors[name]) >= flaw:
+            continue
+        raise PydistError(
+            f"{name} has {flaw.words} in {role}, and finite values are never replaced by such; "
+            f"{folder} is unchanged. To keep these values, save them to a new folder"
+        )

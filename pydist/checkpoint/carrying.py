@@ -1,0 +1,106 @@
+"""What `pydist convert` copies beside the weights, and the folders whose readers it would break."""
+
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pydist._warnings import warn
+from pydist.checkpoint.formats.training_state import PREFIX
+from pydist.checkpoint.readers.dispatch import Opened
+from pydist.checkpoint.readers.folder import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
+from pydist.core.errors import PydistError, some
+
+OTHER_COPIES = (
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf"),
+    *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
+    "training-state-*/*",
+)
+"""The same weights in other formats, or of other steps. Some readers would prefer them."""
+
+_STALE_SHARDS = ("model.safetensors", "model-[0-9]*-of-[0-9]*.safetensors")
+_BESIDE_A_LONE_FILE = ("*.safetensors", "*.bin", "*.pt", "*/*", ADAPTER_CONFIG)
+
+_OTHER_READERS = {
+    "diffusion_pytorch_model": "diffusers",
+    "consolidated": "Mistral's own loader",
+    "open_clip": "OpenCLIP",
+}
+"""Libraries that find their weights only under a name of their own, by how that name begins."""
+_PEFT_STEPS = {"lora_A", "lora_B", "lora_embedding_A", "base_layer", "modules_to_save"}
+
+
+def refuse_other_readers(opened: Opened, name: object, *, changes_dtype: bool) -> None:
+    """Refuse a source that would no longer open as it did, once it is a transformers folder."""
+    contents = opened.contents
+    file_names = [file.name for file in contents.files]
+    steps = {step for tensor in contents.headers or () for step in tensor.split(".")}
+    has_pefts_names = bool(contents.config and steps & _PEFT_STEPS)
+    if has_pefts_names or any(file.startswith("adapter_model") for file in file_names):
+        raise PydistError(
+            f"{name} holds a peft adapter, which neither peft nor transformers could open once it "
+            "is converted; copy the folder as it is, or load it with peft and convert what "
+            "merge_and_unload() saves"
+        )
+    if opened.path is None:
+        return
+
+    library = "timm" if "pretrained_cfg" in (contents.config or {}) else None
+    for prefix, reader in _OTHER_READERS.items():
+        if any(file.startswith(prefix) and file.endswith(".safetensors") for file in file_names):
+            library = reader
+    if library and not opened.is_lone:
+        raise PydistError(
+            f"{name} is a folder for {library}, which would not find the files that pydist writes; "
+            f"for the bare tensors, give the path of {min(file_names)} or of its index"
+        )
+
+    folder = opened.path.parent if opened.path.is_file() else opened.path
+    quantisers = [file for file in QUANTISERS_FILES if (folder / file).exists()]
+    is_block_fp8 = "quantization_config" in (contents.config or {})
+    if changes_dtype and quantisers and not is_block_fp8:
+        raise PydistError(
+            f"{name} is quantised as its {quantisers[0]} says, and a cast would round the scales "
+            "and leave the codes; convert it without --dtype and --fp8, or convert the plain model"
+        )
+
+
+def _files_in(folder: Path, but: Path) -> Iterator[str]:
+    """The paths of all files under a folder, but for hidden ones and those under `but`."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # A link may lead back up the tree.
+        barred = {path.resolve() for path in (Path(parent), *Path(parent).parents, but)}
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith(".") and Path(parent, name).resolve() not in barred
+        ]
+        for name in sorted(names):
+            path = Path(parent, name)
+            if not name.startswith(".") and path.is_file():
+                yield str(path.relative_to(folder))
+
+
+def carried_files(opened: Opened, target: Path) -> dict[str, Path]:
+    """Every file but the weights and their config, by its path in the folder."""
+    assert opened.path is not None
+    folder = opened.path if opened.path.is_dir() else opened.path.parent
+    rewritten = {*opened.contents.files, opened.path, folder / CONFIG, folder / INDEX}
+    unwanted = [*OTHER_COPIES, *_STALE_SHARDS]
+    if opened.is_lone:
+        unwanted += _BESIDE_A_LONE_FILE
+
+    carried, left = {}, []
+    for name in _files_in(folder, target):
+        is_index = "/" not in name and name.endswith(".safetensors.index.json")
+        # A training state is no part of the model that was asked for.
+        is_state = name.startswith(PREFIX) and "/" in name
+        if folder / name in rewritten or is_index or is_state:
+            continue
+        if any(fnmatchcase(name, pattern) for pattern in unwanted):
+            left.append(name)
+        else:
+            carried[name] = folder / name
+    if left:
+        warn(f"{some(left)} will not be carried over, as other weights than those converted")
+    return carried

@@ -1,0 +1,269 @@
+"""The digests of a training state's tensor files: how a writer makes them, and a reader checks.
+
+A file is digested in blocks, so that a rank checks only the blocks that it reads, in any layout,
+through the same mapping from which it then copies. Each file has a random seed, which only the
+state's listing knows. So a file from another place or another save does not pass, even together
+with its digests.
+
+A check is one more pass over the bytes, since it must end before the first write. So a process that
+loads the same untouched file again within a few minutes does not repeat it.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pydist import _native
+from pydist.checkpoint.formats.checkpoint import Stored, headers_in
+from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES, FileDigests
+from pydist.checkpoint.readers.contents import Contents, Rows
+from pydist.checkpoint.readers.folder import INDEX, read_folder
+from pydist.checkpoint.readers.mapping import mapped_file
+from pydist.checkpoint.readers.stamps import changed_files, stamp_of
+from pydist.checkpoint.states import current_state, read_listing
+from pydist.copy.memory import as_array
+from pydist.copy.storage import forget
+from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import ceil_div
+from pydist.core.layouts.kinds.unsharded import Reading
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import SCALE
+from pydist.reshard.executor.unsharded import source_of
+
+_DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
+_SHARD_NUMBER = re.compile(r"model-(\d+)-of-")
+_WAY_OUT = "restore the folder from a copy, or resume from another save"
+_TRUSTED_SECONDS = 300
+"""How long a check holds. A disk's own decay changes no timestamp, so it must not hold for ever."""
+_CLOCK_TICK_SECONDS = 2
+"""A file that has changed more recently could change again, and keep the same timestamps."""
+
+
+def _digest_blocks(
+    data: NDArray[np.uint8], numbers: NDArray[np.integer], seed: int
+) -> NDArray[np.uint64]:
+    threads = torch.get_num_threads()
+    return _native.block_digests(data, DIGEST_BLOCK_BYTES, numbers.astype(np.uintp), seed, threads)
+
+
+class Digester:
+    """Digests one file, whose bytes come in order and in pieces of any size."""
+
+    def __init__(self) -> None:
+        self.seed = secrets.randbits(53)  # Any reader of JSON keeps so many bits.
+        self.table = bytearray()
+        """The digests so far, as they are stored."""
+        self._unfinished_block = np.empty(0, np.uint8)
+
+    def add(self, data: NDArray[np.uint8], *, is_last: bool) -> None:
+        if len(self._unfinished_block):
+            lacking_bytes = DIGEST_BLOCK_BYTES - len(self._unfinished_block)
+            block = np.concatenate([self._unfinished_block, data[:lacking_bytes]])
+            self._digest(block, is_last=is_last)
+            data = data[lacking_bytes:]
+        if len(data):
+            self._digest(data, is_last=is_last)
+
+    def _digest(self, data: NDArray[np.uint8], *, is_last: bool) -> None:
+        """`data` begins at the start of a block."""
+        count = len(data) // DIGEST_BLOCK_BYTES
+        if is_last:
+            count = ceil_div(len(data), DIGEST_BLOCK_BYTES)
+        digests = _digest_blocks(data, np.arange(count), self.seed)
+        self.table += digests.astype(_DIGEST).tobytes()
+        self._unfinished_block = data[count * DIGEST_BLOCK_BYTES :].copy()
+
+
+class _Check(NamedTuple):
+    began: float
+    """By the monotonic clock."""
+    is_checked: NDArray[np.bool_]
+    """For each block of a file, whether it has been found whole."""
+
+
+_recent_checks: dict[object, _Check] = {}
+
+
+def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> NDArray[np.bool_]:
+    """Which of a file's `count` blocks need no check. `paths` are the file's and its table's."""
+    now = time.monotonic()
+    for key, check in list(_recent_checks.items()):
+        if now - check.began > _TRUSTED_SECONDS:
+            _recent_checks.pop(key, None)
+
+    fresh = _Check(now, np.zeros(count, bool))
+    stamps = []
+    for path in paths:
+        status = path.stat()
+        if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+            return fresh.is_checked
+        stamps.append((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+    return _recent_checks.setdefault((listed, count, *stamps), fresh).is_checked
+
+
+class _MappedFile:
+    """A file's bytes. They stay the same, even if another save then removes the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = as_array(mapped_file(path))
+
+    def check(self, spans: Iterable[range]) -> None:
+        """States of format 1 have no digests."""
+
+
+class _DigestedFile(_MappedFile):
+    def __init__(self, path: Path, listed: FileDigests, state_folder: Path) -> None:
+        super().__init__(path)
+        self._seed = listed.seed
+        self._table_path = state_folder / listed.table
+        self._way_out = _WAY_OUT
+        if path.parent == state_folder.parent:
+            self._way_out += f". If the change is meant, give load_checkpoint the path of {INDEX}"
+
+        count = ceil_div(len(self.data), DIGEST_BLOCK_BYTES)
+        table = as_array(mapped_file(self._table_path))
+        own_part = table[listed.first * DIGEST_BYTES :][: count * DIGEST_BYTES]
+        if len(own_part) < count * DIGEST_BYTES:
+            raise PydistError(f"{self._table_path} has been cut short; {_WAY_OUT}")
+        self._digests = own_part.view(_DIGEST)
+        self._is_checked = _blocks_checked([path, self._table_path], listed, count)
+
+    def check(self, spans: Iterable[range]) -> None:
+        """Refuse damage in the blocks that have those bytes."""
+        is_wanted = np.zeros_like(self._is_checked)
+        for span in filter(None, spans):
+            first = span.start // DIGEST_BLOCK_BYTES
+            is_wanted[first : ceil_div(span.stop, DIGEST_BLOCK_BYTES)] = True
+        numbers = np.flatnonzero(is_wanted & ~self._is_checked)
+
+        found = _digest_blocks(self.data, numbers, self._seed)
+        damaged = numbers[found != self._digests[numbers]]
+        if len(damaged):
+            raise PydistError(
+                f"{self.path} is damaged: the block at byte {damaged[0] * DIGEST_BLOCK_BYTES} "
+                f"does not have the digest that {self._table_path.name} records; {self._way_out}"
+            )
+        self._is_checked[numbers] = True
+
+
+def _span_of(tensor: Stored, rows: range | None) -> range:
+    """The bytes in its file of some of a tensor's rows, or of all."""
+    begin, nbytes = tensor.offset_bytes, tensor.nbytes
+    if rows is None or not nbytes:
+        return range(begin, begin + nbytes)
+    row_bytes = nbytes // tensor.shape[0]
+    return range(begin + rows.start * row_bytes, begin + rows.stop * row_bytes)
+
+
+@dataclass
+class _Announcement:
+    is_made: bool = False
+    """Whether a `hold` has said, and has checked, all that the next `source` is read for."""
+
+
+@dataclass(frozen=True, eq=False)
+class _CheckedTensors(Contents):
+    stored: Mapping[str, Stored]
+    mapped: Mapping[str, _MappedFile]
+    """By the path that `stored` gives."""
+    announcement: _Announcement = field(default_factory=_Announcement)
+
+    def _check(self, wanted: Rows) -> None:
+        spans: dict[str, list[range]] = {}
+        for name, rows in wanted.items():
+            tensor = self.stored[name]
+            spans.setdefault(tensor.file, []).append(_span_of(tensor, rows))
+        for file, its_spans in spans.items():
+            self.mapped[file].check(its_spans)
+
+    def _view(self, name: str) -> Tensor:
+        file, offset_bytes, shape, dtype_name = self.stored[name]
+        dtype, numel = getattr(torch, dtype_name), torch.Size(shape).numel()
+        if not numel:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        data = self.mapped[file].data
+        return torch.frombuffer(data, dtype=dtype, count=numel, offset=offset_bytes).view(shape)
+
+    def hold(self, wanted: Rows) -> None:
+        self._check(wanted)
+        self.announcement.is_made = True
+
+    def source(self, reading: Reading, ranks: Iterable[int]) -> tuple[Layout, dict[str, Tensor]]:
+        names = reading.names.values()
+        if not self.announcement.is_made:
+            self._check(dict.fromkeys(names))
+        self.announcement.is_made = False
+        return source_of({name: self._view(name) for name in names}, reading, ranks)
+
+    def whole(self) -> Mapping[str, Tensor]:
+        self._check(dict.fromkeys(self.stored))
+        return {name: self._view(name) for name in self.stored}
+
+    def done_with(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if not name.endswith(SCALE):  # That may have been widened, into memory of our own.
+                forget(tensor)
+
+    def require_unchanged(self) -> None:
+        """The files were mapped when they were opened, so no later save can change them."""
+
+
+def _open_file(
+    path: Path, digests: Sequence[FileDigests] | None, state_folder: Path
+) -> _MappedFile:
+    if digests is None:
+        return _MappedFile(path)
+    match = _SHARD_NUMBER.match(path.name)
+    if match is None or not 1 <= int(match[1]) <= len(digests):
+        raise PydistError(f"{path} was not saved with the training state; {_WAY_OUT}")
+    return _DigestedFile(path, digests[int(match[1]) - 1], state_folder)
+
+
+def checked_tensors(
+    folder: Path, digests: Sequence[FileDigests] | None, state_folder: Path
+) -> Contents:
+    """One of a state's folders of tensors, whose bytes are checked before they are handed out."""
+    config, stored = read_folder(folder)
+    if stored is None:
+        raise PydistError(f"{folder} has no safetensors file; {_WAY_OUT}")
+
+    header_bytes: dict[str, int] = {}
+    for file, offset_bytes, _, _ in stored.values():
+        header_bytes[file] = min(offset_bytes, header_bytes.get(file, offset_bytes))
+    stamps = {Path(file): stamp_of(Path(file)) for file in header_bytes}
+    mapped = {}
+    for file, nbytes in header_bytes.items():
+        mapped[file] = _open_file(Path(file), digests, state_folder)
+        mapped[file].check([range(nbytes)])
+    headers = headers_in(stored)
+    return _CheckedTensors(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
+
+
+def with_states_digests(contents: Contents, path: Path) -> Contents:
+    """The checkpoint at `path`, checked by its training state's digests if it has such a state."""
+    state, all_digests = None, None
+    with suppress(PydistError):  # The model is of use even where the state is broken or removed.
+        state = current_state(path) if path.is_dir() else None
+        all_digests = read_listing(state).digests if state else None
+    if state is None or all_digests is None or "" not in all_digests:
+        return contents
+
+    # If a save lands meanwhile, the caller learns that from the stamps of `contents`.
+    try:
+        checked = checked_tensors(path, all_digests[""], state)
+    except PydistError:
+        if changed_files(contents.stamps):
+            return contents
+        raise
+    return contents if changed_files(contents.stamps) else replace(checked, stamps=contents.stamps)

@@ -1,0 +1,249 @@
+"""Refuses a save that would lose what its folder holds, or that would not open as it was saved."""
+
+import fnmatch
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydist.checkpoint.companions import Companions, FileName
+from pydist.checkpoint.formats.checkpoint import headers_in
+from pydist.checkpoint.formats.claims import contradictions
+from pydist.checkpoint.formats.training_state import MODEL, Kind
+from pydist.checkpoint.pretrained import module_behind
+from pydist.checkpoint.readers.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    file_names,
+    pickled_models,
+    read_config,
+    read_folder,
+    without_file_name,
+)
+from pydist.checkpoint.readers.reading import model_of_config
+from pydist.checkpoint.states import require_replaceable, states_at_stake
+from pydist.core.errors import PydistError, some
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.kinds.live import LiveLayout
+from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
+from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.naming import recognise
+from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.quantized import plain_model
+from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form
+from pydist.integrations.transformers.mapping import trace_loading
+from pydist.shell.channel import Channel
+from pydist.weights.binding.binding import Weights
+from pydist.weights.binding.modules import pretrained_in
+
+_PICKLES_INDEX = "pytorch_model.bin.index.json"
+_OR_OVERWRITE = "save to another folder, or pass overwrite=True (--overwrite)"
+
+
+class Replacement(NamedTuple):
+    """What a save puts in the place of what its folder holds."""
+
+    overwrite: bool
+    state_entries: Mapping[str, Kind] | None = None
+    """None for a plain checkpoint."""
+
+    def require_allowed(self, folder: Path) -> None:
+        """Refuse to replace a training state that is not this process's to replace."""
+        if self.overwrite:
+            return
+        entries = self.state_entries
+        states = states_at_stake(folder, is_state=entries is not None)
+        require_replaceable(states, {MODEL: "module"} if entries is None else entries)
+
+
+class NewModel(NamedTuple):
+    """The model that becomes the folder's checkpoint."""
+
+    layout: Layout
+    weights: Weights | None
+    companions: Companions
+    is_copy: bool = False
+    """Whether its config and its tensors come from one checkpoint, and agree as they did there."""
+
+
+class Review(NamedTuple):
+    omits_config: bool = False
+    """Whether the new config was only a guess, and does not describe the tensors."""
+    stale_files: tuple[FileName, ...] = ()
+    """Files that belong to the old model. They are removed once the new one is committed."""
+
+    def companions_for(self, companions: Companions) -> Companions:
+        return companions._replace(config_json=None) if self.omits_config else companions
+
+    def remove_stale_files(self, folder: Path) -> None:
+        for name in self.stale_files:
+            (folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def refusing_together(channel: Channel) -> Iterator[Ballot]:
+    """As `channel.together`, but one rank's `PydistError` is raised as that on every rank."""
+    with channel.together() as ballot:
+        try:
+            yield ballot
+        except PydistError as error:
+            ballot.vote("refusal", str(error))
+    for message in ballot.values("refusal", str):
+        raise PydistError(message)
+
+
+def _other_formats(names: Collection[str]) -> list[str]:
+    """Weights that some readers take in place of those that the index lists."""
+    return [*pickled_models(names), *fnmatch.filter(names, "consolidated*.safetensors")]
+
+
+def holds_weights(folder: Path) -> bool:
+    """Whether a save to the folder replaces any weights, be they a model's or a state's."""
+    names = file_names(folder)
+    has_model = any(name.endswith(".safetensors") for name in names) or pickled_models(names)
+    return bool(has_model or states_at_stake(folder, is_state=True))
+
+
+def _not_replaced(old: Headers, new: NewModel) -> list[str]:
+    """The folder's tensors of which the new model has no counterpart, in any spelling."""
+    left = {name for name in old if not name.endswith(SCALE)}
+    for model in (stored_form(new.layout.model), new.layout.model):
+        with suppress(PydistError):
+            left -= set(recognise(model, left).values())
+    module = module_behind(new.layout, new.weights) if worth_naming(left) else None
+    if module is not None:
+        with suppress(PydistError):
+            sources = trace_loading(module, old).sources
+            left -= {source.name for each in sources.values() for source in each}
+    return worth_naming(left)
+
+
+def _model_claimed_by(config: dict[str, Any], new: NewModel) -> ModelSpec | None:
+    """None for a config that neither a table nor transformers understands."""
+    with suppress(ValueError):
+        return model_of_config(config, pretrained_in(new.weights))
+    return None
+
+
+def _faults_of(claimed: ModelSpec, new: NewModel) -> str:
+    """How a config's model differs from the new one. Empty if it opens as it was saved.
+
+    A part that is added beside the config's own, such as a value head, changes none of them.
+    """
+    saved = plain_model(new.layout.model)
+    if not contradictions(claimed, saved):
+        return ""
+    saved = stored_form(saved)
+    known_names = recognise(stored_form(claimed), saved.shapes).values()
+    known_parts = {name.partition(".")[0] for name in known_names}
+    added = [name for name in saved.shapes if name.partition(".")[0] not in known_parts]
+    return contradictions(claimed, model_without(saved, added) if known_parts else saved)
+
+
+def _own_config_fits(new: NewModel) -> bool:
+    """Whether the config that comes with the model may be saved. A wrong one is never saved."""
+    is_pretrained = pretrained_in(new.weights) is not None
+    was_read = new.layout.model.config_json and not isinstance(new.layout, LiveLayout)
+    if new.is_copy or (was_read and not is_pretrained):
+        return True
+
+    claimed = _model_claimed_by(json.loads(new.companions.config_json or "{}"), new)
+    faults = _faults_of(claimed, new) if claimed else ""
+    if faults and is_pretrained:
+        raise PydistError(
+            f"the model's config does not describe these tensors: {faults}. from_pretrained would "
+            "open another model; correct the config, or pass the model's state_dict() to save the "
+            "tensors with no config"
+        )
+    # Any other module merely has a `config`, which may be that of a model inside it.
+    return not faults
+
+
+def _is_kept_config_stale(folder: Path, old: Headers, new: NewModel, *, overwrite: bool) -> bool:
+    """Whether the folder's config must go, where the new model brings none."""
+    config = None
+    with suppress(PydistError):
+        config = without_file_name(read_config(folder, file_names(folder)))
+    if not config:
+        return False
+
+    # Of an unknown config, all that is known is the tensors beside which it stood.
+    claimed = _model_claimed_by(config, new)
+    described = claimed or (listed_model(old) if old else None)
+    faults = _faults_of(described, new) if described else ""
+    if faults and not overwrite:
+        raise PydistError(
+            f"the {CONFIG} that is already in {folder} does not describe these tensors: {faults}. "
+            f"Put the right config there first, {_OR_OVERWRITE}"
+        )
+    return bool(faults and claimed)
+
+
+def _require_no_adapter(folder: Path, names: Collection[str], new: NewModel) -> None:
+    # Tensors that keep peft's own names are opened only by pydist, which applies no adapter.
+    has_peft_names = any(".base_layer." in name for name in new.layout.model.shapes)
+    if ADAPTER_CONFIG in names and not has_peft_names:
+        raise PydistError(
+            f"{folder} has an {ADAPTER_CONFIG}, so from_pretrained would apply that adapter on "
+            "top of the saved weights; save to another folder, or move the adapter out"
+        )
+
+
+def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> Review:
+    has_config = new.companions.config_json is not None
+    omits_config = has_config and not _own_config_fits(new)
+    if not folder.is_dir():
+        return Review(omits_config)
+
+    names = file_names(folder)
+    _require_no_adapter(folder, names, new)
+    stale_files = _other_formats(names)
+    if stale_files and not overwrite:
+        raise PydistError(
+            f"{folder} also has {some(stale_files)}, whose old weights some readers would take in "
+            f"place of the new ones; {_OR_OVERWRITE} to delete them"
+        )
+    if stale_files and _PICKLES_INDEX in names:
+        stale_files.append(_PICKLES_INDEX)
+
+    old: Headers = {}
+    with suppress(PydistError):  # What cannot be read is what a killed save has left.
+        _, stored = read_folder(folder)
+        old = headers_in(stored or {})
+    lost = [] if overwrite else _not_replaced(old, new)
+    if lost:
+        raise PydistError(
+            f"this save would delete {some(lost)} from {folder}, and the new model has no such "
+            f"tensor; {_OR_OVERWRITE}"
+        )
+
+    keeps_old_config = omits_config or not has_config
+    if keeps_old_config and _is_kept_config_stale(folder, old, new, overwrite=overwrite):
+        stale_files.append(CONFIG)
+    return Review(omits_config, tuple(stale_files))
+
+
+def _require_no_model(folder: Path) -> None:
+    if folder.is_dir() and any(name.endswith(".safetensors") for name in file_names(folder)):
+        raise PydistError(
+            f'{folder} holds a model, and this state has no "model" to replace it; '
+            f"{_OR_OVERWRITE} to delete the model"
+        )
+
+
+def review_folder(
+    channel: Channel, folder: Path, replacement: Replacement, new: NewModel | None
+) -> Review:
+    """Collective. `new` is None for a state that has no model."""
+    reviewer = new.layout.ranks[0] if new else 0
+    with refusing_together(channel) as ballot:
+        ballot.vote("overwrite", replacement.overwrite)
+        if channel.rank == 0:
+            if new is None and not replacement.overwrite:
+                _require_no_model(folder)
+            replacement.require_allowed(folder)
+        if new is not None and channel.rank == reviewer:
+            ballot.vote("review", _review_model(folder, new, overwrite=replacement.overwrite))
+    ballot.require_same("overwrite")
+    return ballot.values("review", Review)[0] if new else Review()

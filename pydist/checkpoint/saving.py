@@ -1,0 +1,124 @@
+"""Saves a layout's weights as a Hugging Face folder."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from pydist.checkpoint.casting import wide_tensors
+from pydist.checkpoint.companions import Companions, companions_of
+from pydist.checkpoint.formats.checkpoint import saved_model
+from pydist.checkpoint.readers.folder import PathLike
+from pydist.checkpoint.writing import MAX_FILE_BYTES, Job, write_folder
+from pydist.core.dtypes import CASTABLE, dtype_name
+from pydist.core.errors import PydistError, some
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
+from pydist.core.values import as_int
+from pydist.shell.channel import Channel, collective
+from pydist.shell.groups import Group
+from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.weights.binding.binding import Bound, Weights
+from pydist.weights.binding.modules import has_adapters
+from pydist.weights.sharded_model import ShardedModel
+
+_IS_PEFT = (
+    "this is a peft model, and from_pretrained would find none of its weights in the folder; save "
+    "merge_and_unload() for the whole model, call its own save_pretrained for the adapters, or "
+    "pass its state_dict() for a folder that only pydist reopens"
+)
+
+
+def save_checkpoint(
+    path: PathLike,
+    layout: Layout,
+    weights: Weights | Sequence[nn.Module] | None,
+    *,
+    group: Group | None = None,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    progress: bool = False,
+    timeout: Timeout = TIMEOUT,
+    dtype: str | torch.dtype | None = None,
+    skip: str | Iterable[str] = (),
+    overwrite: bool = False,
+) -> None:
+    """Write a sharded safetensors folder that `from_pretrained` opens. Collective.
+
+    A transformers model is saved as by `save_pretrained`. An earlier checkpoint in the folder
+    stays whole until the new one is. Finite weights are never replaced by a NaN or an infinity.
+
+    Args:
+        path: A folder that all ranks see.
+        layout: How the weights lie.
+        weights: A module or a mapping of tensors, or None on a rank outside the layout.
+        group: By default the default process group.
+        max_file_bytes: The size of a file, unless it has only one tensor. A writer holds no
+            more than this at a time, or than 4 MiB.
+        progress: Show a bar on rank 0.
+        timeout: The longest wait for another rank, in seconds or as a timedelta.
+        dtype: Cast floating tensors to this, and say so in the config. Those that transformers
+            keeps in float32 stay as they are. A cast that overflows is refused.
+        skip: Shell-style patterns of the entries that are meant to be left out.
+        overwrite: Replace a training state, or a model that has tensors which this one lacks. The
+            old model's copies in other formats go too, as does a config that no longer fits.
+
+    Raises:
+        PydistError: The weights do not fit the layout or their config, or the save would lose
+            what the folder holds.
+        RankError: Another rank failed.
+
+    Example:
+        >>> module = torch.nn.Linear(3, 2)
+        >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
+    """
+    with collective(group, "save_checkpoint", as_timedelta(timeout)) as channel:
+        with channel.together() as ballot:
+            ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
+            if has_adapters(weights):
+                raise PydistError(_IS_PEFT)
+        ballot.require_same("max_file_bytes")
+        sharded = ShardedModel(channel, weights, layout=layout, skip=skip)
+        tensors = sharded.checked(channel)
+        model, companions = describe_save(channel, sharded, tensors, dtype)
+        job = Job(model, max_file_bytes, "save" if progress else None)
+        write_folder(
+            channel, path, job, layout, tensors, companions, overwrite=overwrite, is_copy=False
+        )
+
+
+def describe_save(
+    channel: Channel,
+    sharded: ShardedModel,
+    tensors: Bound,
+    dtype: object,
+) -> tuple[ModelSpec, Companions]:
+    """Collective. The tensors that the files will hold, and what is saved beside them.
+
+    It refuses to leave an entry out.
+    """
+    layout, weights = sharded.layout, tensors.weights
+    rank, first = channel.rank, layout.ranks[0]
+    with channel.together() as ballot:
+        name = None if dtype is None else dtype_name(dtype)
+        if name not in (None, *CASTABLE):
+            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
+        ballot.vote("dtype", name)
+        if left_out := sharded.left_out(tensors):
+            raise PydistError(
+                f"the layout has no place for {some(left_out, 12)}, which would be lost; name "
+                "them in skip= if that is meant, or save a whole run with save_state"
+            )
+        if rank == first:
+            ballot.vote("companions", companions_of(layout, weights, name))
+    ballot.require_same("dtype")
+    companions = ballot.tally("companions", Companions)[first]
+
+    with channel.together() as answer:
+        if name and rank == first:  # It builds the model on meta, which takes a while.
+            config = json.loads(companions.config_json or "null")
+            answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
+    with channel.together():
+        wide = next(iter(answer.values("wide", list[str])), [])
+        omitted = [*companions.unsaved, *sharded.skipped]
+        return saved_model(layout, name, omitted, wide), companions

@@ -1,1 +1,0 @@
-"""Text and files from outside, as data. Nothing here opens a file."""

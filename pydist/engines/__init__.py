@@ -1,1 +1,0 @@
-"""Keeps live inference engines on a trainer's weights. The files here serve both sides."""

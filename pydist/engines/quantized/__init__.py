@@ -1,1 +1,0 @@
-"""What the loader of an engine with a quantised checkpoint needs in place of plain weights."""

@@ -1,1 +1,0 @@
-"""SGLang: a client on the trainer, and what runs in its HTTP frontend and in its workers."""

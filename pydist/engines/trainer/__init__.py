@@ -1,1 +1,0 @@
-"""The trainer's side: `connect_engines`, and what carries an update out."""

@@ -1,0 +1,101 @@
+"""torch's default dtype and random generator, for one thread.
+
+torch keeps both for the whole process. To set one and put it back would give the user's other
+threads, meanwhile, tensors of another dtype or numbers that they have drawn before. torch's modes
+belong to a thread, so these stand in for the settings while pydist runs another library's code.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pydist._patching import replaced_in_this_thread
+
+_CASTS_BY_NAME = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.type)
+
+
+def _takes_generator(packet: Any) -> bool:
+    schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
+    return any(argument.name == "generator" for schema in schemas for argument in schema.arguments)
+
+
+class OwnGenerator(TorchDispatchMode):
+    """Random operations on the CPU draw what they would after `torch.manual_seed(seed)`."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator("cpu").manual_seed(seed)
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+            return func(*args, **kwargs)
+        devices = [argument.device for argument in args if isinstance(argument, Tensor)]
+        device = kwargs.get("device") or next(iter(devices), torch.device("cpu"))
+        if device.type != "cpu" or not _takes_generator(func.overloadpacket):
+            return func(*args, **kwargs)
+        # Some operations take a generator only in another overload, which the packet finds.
+        return func.overloadpacket(*args, **{**kwargs, "generator": self._generator})
+
+
+def _decides_dtype(argument: object) -> bool:
+    if isinstance(argument, Tensor):
+        return argument.is_floating_point() or argument.is_complex()
+    return isinstance(argument, torch.dtype | np.ndarray | np.generic)
+
+
+class _OwnDefaultDtype(TorchFunctionMode):
+    """Casts each result whose dtype came from the process's default, and from no argument."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process_dtype: Callable[[], torch.dtype] = torch._C.get_default_dtype
+        self._dtype = self._process_dtype()
+
+    def get(self) -> torch.dtype:
+        return self._dtype
+
+    def set(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if not isinstance(result, Tensor) or result.dtype != self._process_dtype():
+            return result
+        if func in _CASTS_BY_NAME or any(map(_decides_dtype, tree_leaves((args, kwargs)))):
+            return result
+        return result.to(self._dtype)
+
+
+@contextmanager
+def own_default_dtype() -> Iterator[None]:
+    """Here, `torch.set_default_dtype` holds for this thread only.
+
+    It does not reach the old constructor `torch.Tensor(size)`, which no mode sees.
+    """
+    mode = _OwnDefaultDtype()
+    with (
+        replaced_in_this_thread(torch, "set_default_dtype", mode.set),
+        replaced_in_this_thread(torch, "get_default_dtype", mode.get),
+        mode,
+    ):
+        yield

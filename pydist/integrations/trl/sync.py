@@ -1,0 +1,126 @@
+"""TRL has no place to register a weight sync, so this replaces the methods that do its own."""
+
+import importlib
+import inspect
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial, partialmethod
+from typing import Any
+
+from pydist._patching import replaced_in_this_thread
+from pydist.core.errors import PydistError
+from pydist.integrations.vllm.client import sampling_settings
+from pydist.integrations.vllm.settings import BACKEND
+from pydist.serving.http import Http, url_of
+from pydist.serving.keys import key_for
+from pydist.serving.trainer.connect import connect_engines
+
+_DEFAULT_PORT = 51216
+_INFO_TIMEOUT = timedelta(seconds=60)
+
+
+def _server_url(generation: Any) -> str:
+    address = f"{generation.server_host}:{generation.server_port}"
+    return url_of(generation.server_base_url or address)
+
+
+def _server_info(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The part of vLLM's config that TRL's trainers read, without its development mode."""
+    http = Http(url, key_for(url, options.get("api_key")), _INFO_TIMEOUT)
+    return {"model_config": sampling_settings(http)}
+
+
+def _find_trainer() -> Any:
+    """A generation is made in a trainer's constructor, and is not told which."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if hasattr(owner, "state") and hasattr(owner, "log"):
+            return owner
+    return None
+
+
+def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> None:
+    """Trainers with a sync of their own use the same client, so it is changed only meanwhile."""
+    make_llm = partial(module.LLM, weight_transfer_config={"backend": BACKEND})
+    with (
+        replaced_in_this_thread(module.VLLMClient, "init_communicator", lambda *_, **__: None),
+        replaced_in_this_thread(module, "LLM", make_llm),
+    ):
+        init(generation)
+
+    # A later call of `use_in_trl` is for later trainers.
+    options = generation.pydist_options = type(generation).pydist_options
+    # Only the main process has a client.
+    if client := getattr(generation, "vllm_client", None):
+        client.get_server_info = partial(_server_info, _server_url(generation), options)
+    trainer = _find_trainer()
+    generation.pydist_trainer = trainer and weakref.ref(trainer)
+
+
+def _port(wanted: int) -> int | None:
+    """Another job on this host may have TRL's default."""
+    try:
+        if wanted == _DEFAULT_PORT:
+            socket.create_server(("127.0.0.1", wanted)).close()
+    except OSError:
+        return None
+    return wanted
+
+
+def _connect(generation: Any) -> Any:
+    options = generation.pydist_options
+    if generation.mode == "colocate":
+        return connect_engines(generation.llm, generation.model, **options)
+    options = {"port": _port(generation.group_port)} | options
+    return connect_engines(_server_url(generation), generation.model, **options)
+
+
+def _sync_weights(generation: Any) -> None:
+    """It connects on first use, by when the trainer has sharded its model."""
+    if not hasattr(generation, "pydist_engines"):
+        generation.pydist_engines = _connect(generation)
+    trainer_reference = getattr(generation, "pydist_trainer", None)
+    trainer = trainer_reference and trainer_reference()
+    report = generation.pydist_engines.update(version=trainer and trainer.state.global_step)
+    vars(generation)["_llm_weights_sleeping"] = False
+
+    metrics = getattr(trainer, "_metrics", {})
+    if "train" in metrics:
+        for name, value in report.metrics().items():
+            metrics["train"][name].append(value)
+
+
+def use_in_trl(**options: Any) -> None:
+    """Make TRL's GRPO and other online trainers send weights to vLLM through pydist.
+
+    Call it on every rank, before making the trainer. A server needs only PYDIST_API_KEY. Trainers
+    that have a sync of their own, such as `OnlineDPOTrainer`, go on using that.
+
+    Args:
+        options: Keyword arguments of `connect_engines`, such as `api_key` or `allow_different`.
+
+    Raises:
+        PydistError: An option is unknown, or TRL is missing, or does not sync weights as 1.20 does.
+
+    Example:
+        >>> pydist.use_in_trl()  # doctest: +SKIP
+    """
+    try:
+        inspect.signature(connect_engines).bind(None, None, **options)
+    except TypeError as error:
+        raise PydistError(f"use_in_trl takes the options of connect_engines: {error}") from None
+    try:
+        module: Any = importlib.import_module("trl.generation.vllm_generation")
+        generation = module.VLLMGeneration
+        sync, init = generation.sync_weights, generation._init_vllm
+        _ = module.LLM, module.VLLMClient.init_communicator
+    except (ImportError, AttributeError) as error:
+        raise PydistError(f"use_in_trl needs vLLM, and TRL as of 1.20: {error}") from error
+    generation.pydist_options = options
+    if sync is not _sync_weights:
+        generation.sync_weights = _sync_weights
+        generation._init_vllm = partialmethod(_init_vllm, module, init)

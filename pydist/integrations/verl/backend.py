@@ -1,0 +1,230 @@
+"""verl's `checkpoint_engine.backend=pydist`.
+
+A backend of verl's is handed gathered tensors, and a colocated run uses none. So three methods are
+wrapped: the manager's and the worker's `update_weights`, and that which gives vLLM its arguments.
+With any other backend they do as before.
+
+Each of verl's servers has a key for pydist's route: the user's, or else a random one. The manager
+asks the servers for their keys, and hands them to the workers with each update. Both are calls
+between Ray's actors, so a key is in no config, which verl logs, and in no command line.
+"""
+
+import asyncio
+import inspect
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any
+
+from pydist._patching import replaced_in_this_thread
+from pydist._warnings import warn
+from pydist.core.errors import PydistError
+from pydist.core.models.spec import ModelSpec
+from pydist.integrations.vllm.settings import BACKEND
+from pydist.serving.keys import KEY_VARIABLE
+from pydist.serving.trainer.connect import connect_engines
+from pydist.serving.trainer.engines import Engines
+
+_unlogged: dict[str, float] = {}
+"""On the driver: the last update's metrics, until verl next logs."""
+
+
+def _is_chosen(rollout_config: Any) -> bool:
+    return getattr(getattr(rollout_config, "checkpoint_engine", None), "backend", None) == BACKEND
+
+
+def _connect(trainer: Any, urls: Sequence[str], options: dict[str, Any]) -> Engines:
+    """`trainer` is what verl calls an engine."""
+    if getattr(trainer, "_qat_enabled", False) or getattr(trainer, "peft_cls", None):
+        raise PydistError(
+            "pydist does neither verl's QAT nor LoRA on Megatron; use another backend"
+        )
+    if type(trainer.module).__name__ == "FullyShardedDataParallel":
+        message = "FSDP1 gathers each layer to tell its shards; strategy=fsdp2 does not"
+        warn(message, RuntimeWarning)
+    is_megatron = isinstance(trainer.module, list)
+    model = ModelSpec.from_hf_config(trainer.model_config.hf_config) if is_megatron else None
+    return connect_engines(urls, trainer.module, model=model, **options)
+
+
+class _Fleet:
+    """The replicas that are updated together. verl may add and remove some between updates."""
+
+    def __init__(self, trainer: Any, keys: Mapping[str, Any], options: dict[str, Any]) -> None:
+        self._keys = dict(keys)
+        """By URL, for the replicas that are connected. `Engines.add` reads this very mapping."""
+        if any(keys.values()):
+            options = options | {"api_key": self._keys}
+        self.engines = _connect(trainer, list(keys), options)
+
+    def change_to(self, keys: Mapping[str, Any]) -> None:
+        """A replica that has another key at the same URL has been started anew."""
+        gone = [url for url, key in self._keys.items() if (url, key) not in keys.items()]
+        if gone:
+            self.engines.remove(gone)
+            for url in gone:
+                del self._keys[url]
+
+        new = [url for url in keys if url not in self._keys]
+        if new:
+            self._keys.update(keys)
+            try:
+                self.engines.add(new)
+            except BaseException:  # Then none was added.
+                for url in new:
+                    del self._keys[url]
+                raise
+
+
+class Backend:
+    """Each worker has one. Its `engine_kwargs` are options of `connect_engines`."""
+
+    def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
+        self._options = options
+        self._fleets: dict[str, _Fleet] = {}
+        """A run may have colocated replicas and others, which are updated at different times."""
+
+    def update(
+        self, trainer: Any, fleet: str, keys: Mapping[str, str | None], step: int | None
+    ) -> dict[str, float]:
+        """`keys` has each replica's URL, with its key if verl has started that server."""
+        from verl.utils.device import get_device_name
+
+        def move(device: str) -> None:
+            if trainer.is_param_offload_enabled:
+                trainer.to(device, model=True, optimizer=False, grad=False)
+
+        move(get_device_name())
+        try:
+            if fleet not in self._fleets:
+                self._fleets[fleet] = _Fleet(trainer, keys, self._options)
+            self._fleets[fleet].change_to(keys)
+            return self._fleets[fleet].engines.update(version=step).metrics()
+        finally:
+            move("cpu")
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """verl dispatches by a method's attributes, which `wraps` keeps. Others may lack the method."""
+
+    def replace(new: Callable[..., Any]) -> None:
+        if hasattr(owner, name):
+            setattr(owner, name, wraps(getattr(owner, name))(new))
+
+    return replace
+
+
+def change_worker(module: Any) -> None:
+    owner = getattr(module, "ActorRolloutRefWorker", None)
+    plain: Any = getattr(owner, "update_weights", None)
+
+    @_wrap(owner, "update_weights")
+    async def update_weights(
+        worker: Any, global_steps: int | None = None, mode: str = "auto", **options: Any
+    ) -> Any:
+        keys = options.pop("pydist_keys", None)
+        if keys is None:
+            return await plain(worker, global_steps, mode, **options)
+        trainer, metrics = worker.actor.engine, dict[str, float]()
+
+        async def send(*_: object, **__: object) -> None:
+            metrics.update(worker.checkpoint_engine.update(trainer, mode, keys, global_steps))
+
+        def gather_nothing(*_: object, **__: object) -> tuple[None, None]:
+            return None, None
+
+        if mode == BACKEND:
+            await send()
+            return metrics
+        # verl goes on waking the weights before the update, and the KV cache after it.
+        with (
+            replaced_in_this_thread(trainer, "get_per_tensor_param", gather_nothing),
+            replaced_in_this_thread(worker.rollout, "update_weights", send),
+        ):
+            await plain(worker, global_steps, mode)
+        return metrics
+
+
+def _report(metrics: dict[str, float]) -> None:
+    """Most of verl's trainers drop what `update_weights` returns."""
+    from verl.utils.tracking import Tracking
+
+    _unlogged.update(metrics)
+    if not hasattr(plain := Tracking.log, "reports_pydist"):
+
+        def log(tracking: Any, data: dict[str, Any], *arguments: Any, **options: Any) -> None:
+            data = _unlogged | data
+            _unlogged.clear()
+            plain(tracking, data, *arguments, **options)
+
+        vars(log)["reports_pydist"] = True
+        Tracking.log = log
+
+
+async def _key_of(replica: Any) -> str | None:
+    """None if its server is no actor of verl's own class, and so has a key from its user."""
+    method = getattr(replica.server_handle, "get_pydist_key", None)
+    reply = method.remote() if method else None
+    key = await reply if inspect.isawaitable(reply) else None
+    return key if isinstance(key, str) else None
+
+
+async def _update_replicas(manager: Any, step: int | None) -> dict[str, float]:
+    replicas = manager.replicas
+    if others := {replica.config.name for replica in replicas} - {"vllm"}:
+        raise PydistError(f"pydist's backend needs rollout.name=vllm, not {others.pop()}")
+    is_colocated = any(replica.rollout_mode.value == "hybrid" for replica in replicas)
+    urls = [replica.server_address for replica in replicas]
+    keys = await asyncio.gather(*map(_key_of, replicas))
+    if not is_colocated:
+        await manager.abort_replicas()
+    updates = manager.actor_wg.update_weights(
+        global_steps=step,
+        mode="naive" if is_colocated else BACKEND,
+        pydist_keys=dict(zip(urls, keys, strict=True)),
+    )
+    metrics: dict[str, float] = (await asyncio.gather(*updates))[0]
+    if step is not None:
+        await asyncio.gather(*(x.server_handle.set_global_steps.remote(step) for x in replicas))
+    if not is_colocated:
+        await manager.resume_generation_replicas()
+    _report(metrics)
+    return metrics
+
+
+def change_manager(module: Any) -> None:
+    owner = getattr(module, "CheckpointEngineManager", None)
+    if not (plain := getattr(owner, "update_weights", None)) or not hasattr(module, "auto_await"):
+        return
+    module.CheckpointEngineRegistry.register(BACKEND)(Backend)
+
+    @_wrap(owner, "update_weights")
+    @module.auto_await  # type: ignore[untyped-decorator]
+    async def update_weights(manager: Any, global_steps: int | None = None, **options: Any) -> Any:
+        # For a colocated run, the manager's own backend has been set to "naive".
+        if any(_is_chosen(getattr(replica, "config", None)) for replica in manager.replicas):
+            return await _update_replicas(manager, global_steps)
+        return await plain(manager, global_steps, **options)
+
+
+def _get_key(server: Any) -> str:
+    """A method of verl's server, which is a process of its own. vLLM reads the variable there."""
+    if not os.environ.get(KEY_VARIABLE, "").strip():
+        os.environ[KEY_VARIABLE] = secrets.token_urlsafe(32)
+    return os.environ[KEY_VARIABLE]
+
+
+def change_server(module: Any) -> None:
+    owner = getattr(module, "vLLMHttpServer", None)
+    plain: Any = getattr(owner, "_preprocess_engine_kwargs", None)
+    if owner is None or plain is None:
+        return
+    owner.get_pydist_key = _get_key
+
+    @_wrap(owner, "_preprocess_engine_kwargs")
+    def preprocess(server: Any, engine_kwargs: dict[str, Any]) -> None:
+        plain(server, engine_kwargs)
+        if _is_chosen(server.config):
+            engine_kwargs["weight_transfer_config"] = {"backend": BACKEND}
+            server.get_pydist_key()

@@ -1,0 +1,121 @@
+"""pydist's route in vLLM's API server: the only way by which orders reach it over the network.
+
+    GET  /pydist/server_info   the few settings that a trainer needs, and no secret
+    POST /pydist/order         {"order": TEXT}, which every core obeys; the reply is a status
+
+Both demand PYDIST_API_KEY, or else the server's --api-key. With neither key they are closed,
+unless the user has turned vLLM's development mode on. vLLM's own check of --api-key covers only
+/v1 and its like, so the route checks for itself, before it reads a request's body.
+
+Each API-server process has the route, and it keeps no state: that lives in the cores.
+"""
+
+import hashlib
+import hmac
+import os
+from argparse import Namespace
+from http import HTTPStatus
+from importlib.metadata import version
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import State
+from vllm import envs
+
+from pydist.integrations.vllm.settings import ORDER_METHOD, ServerInfo, Settings
+from pydist.serving.keys import KEY_VARIABLE
+
+_TRL_SETTINGS = ("logprobs_mode", "return_sampling_mask")
+"""What TRL's trainers read of the model's config."""
+
+
+class _OrderBody(BaseModel):
+    order: str
+
+
+def _keys_of(arguments: Namespace) -> list[str]:
+    """The keys that open the route. Any one of them does."""
+    if own_key := os.environ.get(KEY_VARIABLE, "").strip():
+        return [own_key]
+    # As in vLLM, the flag takes the place of the variable.
+    server_keys = arguments.api_key or [envs.VLLM_API_KEY]
+    if isinstance(server_keys, str):
+        server_keys = [server_keys]
+    return [key.strip() for key in server_keys if key]
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared in place of keys, so that not even a key's length shows in the time."""
+    return hashlib.sha256(key).digest()
+
+
+class _Guard:
+    """Lets a request through, or raises the reply that turns it away."""
+
+    def __init__(self, keys: list[str], *, is_dev_mode: bool) -> None:
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys if key]
+        self.is_open = is_dev_mode and not keys
+
+    async def check(self, request: Request) -> None:
+        if self.is_open:
+            return
+        if not self._digests:
+            raise HTTPException(
+                HTTPStatus.FORBIDDEN,
+                f"this server has no key, and so takes no weights; start it with {KEY_VARIABLE}",
+            )
+        # Starlette reads a header's bytes as Latin-1, so this gives back the bytes that were sent.
+        header = request.headers.get("Authorization", "").encode("latin-1")
+        scheme, _, token = header.partition(b" ")
+        given = _digest(token.strip())
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        if scheme.lower() != b"bearer" or not any(matches):
+            raise HTTPException(
+                HTTPStatus.UNAUTHORIZED,
+                f"this server wants its {KEY_VARIABLE}, or if it has none, its --api-key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+
+
+async def _adapters_of(state: State) -> list[str]:
+    """The LoRA adapters that requests can ask for. Workers are not told when one is unloaded."""
+    if not state.vllm_config.lora_config:
+        return []
+    if hasattr(state, "openai_serving_models"):
+        return sorted(state.openai_serving_models.lora_requests)
+    return [f"number {number}" for number in sorted(await state.engine_client.list_loras())]
+
+
+def attach(app: FastAPI) -> None:
+    """Add the route to vLLM's app, which has its arguments by now, and no engine yet."""
+    guard = _Guard(_keys_of(app.state.args), is_dev_mode=envs.VLLM_SERVER_DEV_MODE)
+    router = APIRouter(prefix="/pydist", dependencies=[Depends(guard.check)])
+
+    @router.get("/server_info")
+    async def server_info(request: Request) -> JSONResponse:
+        config = request.app.state.vllm_config
+        settings = Settings.model_validate(config)
+        assert settings.parallel is not None
+        info = ServerInfo(
+            pydist=version("pydist"),
+            vllm_config=settings,
+            workers=settings.parallel.workers_behind_url,
+            is_open=guard.is_open,
+            sampling={name: getattr(config.model_config, name, None) for name in _TRL_SETTINGS},
+        )
+        return JSONResponse(info.model_dump(mode="json", by_alias=True))
+
+    # FastAPI would read a declared body before it ran the guard, so this reads its own.
+    @router.post("/order")
+    async def order(request: Request) -> JSONResponse:
+        try:
+            body = _OrderBody.model_validate_json(await request.body())
+        except ValidationError:
+            raise HTTPException(HTTPStatus.BAD_REQUEST, 'send {"order": TEXT}') from None
+        # With dp, all of this server's cores get the order, and the first one's reply comes back.
+        cores = request.app.state.engine_client.engine_core
+        reply = await cores.call_utility_async(ORDER_METHOD, body.order)
+        return JSONResponse(reply | {"adapters": await _adapters_of(request.app.state)})
+
+    app.include_router(router, include_in_schema=False)

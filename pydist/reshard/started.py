@@ -1,0 +1,105 @@
+"""A sync that runs in a thread and on streams of its own, while its caller computes."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Generic, TypeVar
+
+import torch
+
+from pydist.copy.cuda_streams import on_stream, own_stream
+from pydist.core.errors import PydistError
+from pydist.shell.background import Chores, Turns, outcome, putting_off
+from pydist.shell.devices import get_current_device
+from pydist.shell.groups import Group, resolve, session_of
+from pydist.weights.binding.lease import Lease, first_change
+
+T = TypeVar("T")
+
+
+def gpus_of(leases: Sequence[Lease]) -> set[torch.device]:
+    return {x for lease in leases for x in lease.memory.device_numbers[0] if x.type != "cpu"}
+
+
+def in_background(
+    group: Group | None, leases: Sequence[Lease], call: Callable[[], T]
+) -> "Started[T]":
+    """It sees all that the caller has queued on its current streams."""
+    resolved, current, devices, chores = (
+        resolve(group),
+        get_current_device(),
+        gpus_of(leases),
+        Chores(),
+    )
+    streams = [own_stream(device) for device in devices if device.type == "cuda"]
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+    for device in (device for device in devices if device.type != "cuda"):
+        torch.accelerator.synchronize(device)
+
+    def on_its_streams() -> T:
+        # A new thread is on device 0, and choosing a device makes a context there.
+        if current.index:
+            torch.accelerator.set_device_index(current)
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(on_stream(stream))
+            stack.enter_context(putting_off(chores))
+            return call()
+
+    turns = Turns() if resolved is None else session_of(resolved).turns
+    return Started(turns.start(on_its_streams), leases, chores)
+
+
+class Started(Generic[T]):
+    """A sync that is under way. Get one from `Resharder.start` or `Engines.start`."""
+
+    def __init__(self, future: Future[T], leases: Sequence[Lease], chores: Chores) -> None:
+        self._future, self._chores = future, chores
+        self._leases: Sequence[Lease] | None = leases
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not, so that `wait` would return at once."""
+        return self._future.done()
+
+    def wait(self) -> T:
+        """The sync's report, once it has ended. The sources may then change.
+
+        Raises:
+            PydistError: As the blocking call does, or a source was seen to move or be written.
+            RankError: As the blocking call does.
+        """
+        await_end(self)
+        leases, self._leases = self._leases or (), None
+        try:
+            self._future = outcome(lambda: _unless_changed(self._future.result(), leases))
+        finally:
+            for lease in leases:
+                lease.release()
+        return self._future.result()
+
+
+def _unless_changed(report: T, leases: Sequence[Lease]) -> T:
+    if change := first_change(leases):
+        (error := PydistError(change)).destination = "partial"
+        raise error
+    return report
+
+
+def require_waited(started: Started[T] | None) -> None:
+    if started and started._leases is not None:
+        raise PydistError("the last start() has not been waited for; call its wait() first")
+
+
+def await_end(started: Started[T] | None) -> None:
+    """Its outcome is left for `wait`."""
+    if started:
+        started._future.exception()
+        while started._chores:
+            started._chores.pop(0)()
+
+
+def wait_if_forgotten(started: Started[T] | None) -> None:
+    """Its failure must not go unseen."""
+    if started and started._leases is not None:
+        started.wait()

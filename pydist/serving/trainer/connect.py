@@ -1,0 +1,154 @@
+"""`connect_engines`: the trainer's ranks agree on its layout, and on where to meet workers."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Literal
+from urllib.parse import urlsplit
+
+from torch import Tensor, nn
+
+from pydist.copy.table import has_engine
+from pydist.core.errors import PydistError
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.function import allowed_names
+from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.pace import STAGING_BYTES
+from pydist.core.values import as_int
+from pydist.integrations.megatron import module as megatron
+from pydist.serving import rendezvous
+from pydist.serving.trainer.builtin import ApiKey, Engine, listed_engines
+from pydist.serving.trainer.driver import Driver, Trainer
+from pydist.serving.trainer.engines import Engines
+from pydist.serving.worker.source import Source
+from pydist.shell.channel import collective
+from pydist.shell.groups import Group, session_of
+from pydist.shell.timeouts import Timeout, as_timedelta
+from pydist.weights.binding.binding import Weights, entries_of
+from pydist.weights.sharded_model import ShardedModel
+
+
+def _build_kernels(weights: Weights | None) -> None:
+    """Now, and not while an engine is paused."""
+    entries = () if weights is None else entries_of(weights).values()
+    for device in {x.device for x in entries if isinstance(x, Tensor) and x.is_cuda}:
+        has_engine(device)
+
+
+def _adapter_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = tuple(given) if is_many else (given,)
+    names = tuple(pattern for pattern in patterns if isinstance(pattern, str))
+    if names != patterns:
+        raise PydistError(f'allow_adapters takes patterns of names, such as "*", not {given!r}')
+    return names
+
+
+def connect_engines(
+    engines: Engine | Iterable[Engine],
+    weights: Weights | Sequence[nn.Module] | None,
+    *,
+    model: ModelSpec | None = None,
+    layout: Layout | None = None,
+    lora: Literal["merge"] = "merge",
+    group: Group | None = None,
+    address: str | None = None,
+    port: int | None = None,
+    api_key: ApiKey = None,
+    staging_bytes: int = STAGING_BYTES,
+    timeout: Timeout = timedelta(minutes=10),
+    keep_mapped: bool = False,
+    delta: bool = False,
+    skip: str | Iterable[str] = (),
+    allow_different: str | Iterable[str] = (),
+    allow_adapters: str | Iterable[str] = (),
+) -> Engines:
+    """Join a trainer to live vLLM and SGLang engines. Collective. No weight moves until `update`.
+
+    Args:
+        engines: Servers' URLs, the same on all ranks; or a `vllm.LLM`, each rank's own.
+        weights: The trainer's module or mapping, as for `Resharder.run`; or Megatron's chunks.
+        model: As for `layout_of`.
+        layout: That of `weights`, where `layout_of` cannot tell it.
+        lora: A peft model's active adapters are merged into what is sent.
+        group: The trainer's ranks. By default the default process group.
+        address, port: Where rank 0 listens for the engines' workers. By default, a free port on
+            the address by which it reaches the other hosts.
+        api_key: The servers' key, or a mapping from URL to key. By default, and for a URL that
+            the mapping lacks, PYDIST_API_KEY. For SGLang it is the admin key.
+        staging_bytes: The most that a rank holds beyond its weights, for each kind of engine.
+        timeout: A rank or an engine that stalls is an error within this time, in seconds or as a
+            timedelta.
+        keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
+        delta: As for `Resharder`. An engine serves on while it takes in and checks the patches.
+        skip: Shell-style patterns of trained tensors that no engine is to get, as "v_head.*".
+        allow_different: Names of config settings, such as "rope_scaling", in which an engine is
+            meant to differ from the trainer. "calibration" accepts static scales that were
+            measured on other weights, and "tensors" a loader that pydist cannot check.
+        allow_adapters: Shell-style patterns of the LoRA adapters on an engine whose base is meant
+            to change under them.
+
+    Raises:
+        PydistError: An argument is bad, or an engine is not for pydist, is not for this model,
+            computes another function, or serves adapters.
+        RankError: An engine is away, or one of its workers or another rank has failed.
+
+    Example:
+        >>> with pydist.connect_engines("http://host:8000", model) as engines:  # doctest: +SKIP
+        ...     engines.update(version=1)
+    """
+    limit = as_timedelta(timeout)
+    with collective(group, "connect_engines", limit) as channel:
+        with channel.together() as ballot:
+            if lora != "merge":
+                raise PydistError(f"lora must be 'merge', not {lora!r}")
+            staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+            listed = listed_engines(engines)
+            if megatron.chunks_of(megatron.as_one_module(weights)) and not (layout or model):
+                raise PydistError(megatron.NEEDS_MODEL)
+            different_settings = allowed_names(allow_different)
+            adapters = _adapter_patterns(allow_adapters)
+            ballot.vote("delta", bool(delta))
+            ballot.vote("allow_different", sorted(different_settings))
+            ballot.vote("allow_adapters", sorted(adapters))
+            if channel.rank == 0:
+                meeting = session_of(channel.group).meeting if channel.group else None
+                hosts = [urlsplit(url).hostname for url in listed if isinstance(url, str)]
+                hosts = [(meeting and meeting.address) or None, *hosts]
+                address = (address or rendezvous.address_towards(filter(None, hosts))).strip()
+                store = rendezvous.listen(address, as_int(port or 0, "port", least=0))
+                ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
+        for option in ("delta", "allow_different", "allow_adapters"):
+            ballot.require_same(option)
+        address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
+        sharded = ShardedModel(
+            channel,
+            weights,
+            layout=layout,
+            model=model,
+            skip=skip,
+            merges_adapters=True,
+            staging_bytes=staging_bytes,
+        )
+        with channel.together():
+            _build_kernels(sharded.weights)
+            if channel.rank:
+                store = rendezvous.reach(address, port)
+            trainer = Trainer(
+                store=store,
+                secret=secret,
+                staging_bytes=staging_bytes,
+                keep_mapped=bool(keep_mapped),
+                delta=bool(delta),
+                timeout=limit,
+                allow_different=different_settings,
+                allow_adapters=adapters,
+            )
+            driver = Driver(trainer, Source(sharded), channel.rank, channel.size)
+    result = Engines(driver, group, sharded, api_key)
+    try:
+        result.add(listed)
+    except BaseException:
+        result.close()
+        raise
+    return result

@@ -1,0 +1,407 @@
+"""Learns the workers' layout from their loaders, and proves that it matches the trainer's tensors.
+
+The proof has two directions. Nothing in the engine may stay stale: a trace shows what the trainer's
+tensors fill, and what else must be filled shows in a second trace, of the checkpoint that the
+engine's own config describes. And nothing that is trained may be lost: each tensor that no worker
+loads must be one that `serving/protocol/unused.py` can spare, or that the user has named in `skip=`.
+
+Here a tensor is *computed* if the loader does arithmetic on it, so that it cannot be traced and
+goes whole. It is *rejected* if the loader raises at its name.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from pydist.core.dtypes import CASTABLE, itemsize
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.quantized import quantized_like, quantized_names
+from pydist.core.models.skipping import is_prediction_layer
+from pydist.core.models.spec import ModelSpec, catalog_of, model_with, model_without
+from pydist.core.values import EMPTY
+from pydist.serving.protocol.steps import UnfitError
+from pydist.serving.protocol.unused import Untrained, missed
+from pydist.serving.worker.receiver import Receiver
+from pydist.shell.channel import Channel
+from pydist.weights.tracing.loaders import needing_values
+
+_TENSORS = "tensors"
+"""The name by which `allow_different` accepts what cannot be proven."""
+_UNPROVEN = f"If the trainer has all that the engine needs, pass allow_different=['{_TENSORS}']"
+
+
+class Terms(NamedTuple):
+    """What the proof takes into account, beside the model. It is the same on all ranks."""
+
+    untrained: Untrained = Untrained()
+    allow_different: tuple[str, ...] = ()
+
+
+_STRICT = Terms()
+
+
+class Trace(NamedTuple):
+    kept: ModelSpec
+    """The tensors that the loader only moves."""
+    holding: Holding
+
+    @property
+    def _pieces(self) -> Pieces:
+        pieces = Pieces(self.holding.pieces.of_width(3 + 3 * catalog_of(self.kept).ndim))
+        return pieces[pieces.tensor != PADDING]
+
+    def filled(self) -> Counter[str]:
+        """How many elements of each weight come from a tensor."""
+        pieces, counts = self._pieces, Counter[str]()
+        for local, numel in zip(pieces.local.tolist(), pieces.shape.prod(1).tolist(), strict=True):
+            counts[self.holding.tensors[local].name] += numel
+        return counts
+
+    def uncoded(self) -> list[str]:
+        """Plain tensors that the loader would cast into a quantised weight."""
+        held, model = self.holding.tensors, self.kept
+        sources = self.sources({each.name for each in held if itemsize(each.dtype) == 1})
+        return sorted(x for x in sources if model.dtype_of(x) in CASTABLE and "_scale" not in x)
+
+    def loads(self) -> set[tuple[str, str]]:
+        """Each tensor, with each weight that it goes into."""
+        pieces, names, held = self._pieces, catalog_of(self.kept).names, self.holding.tensors
+        pairs = zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True)
+        return {(names[tensor], held[local].name) for tensor, local in pairs}
+
+    def sources(self, weights: Set[str] | None = None) -> set[str]:
+        """The tensors that go into those weights, or into any."""
+        return {tensor for tensor, weight in self.loads() if weights is None or weight in weights}
+
+    def partly_filled(self) -> list[str]:
+        """The weights of which the loader leaves some elements as they were."""
+        numbers = self.holding.untouched.rows[:, 1:2].ravel().tolist()
+        return sorted({self.holding.tensors[number].name for number in numbers})
+
+
+@contextmanager
+def judging(channel: Channel) -> Iterator[Ballot]:
+    """`channel.together`, in which a PydistError on any rank is raised as a refusal on all."""
+    with channel.together() as ballot:
+        try:
+            yield ballot
+        except PydistError as error:
+            ballot.vote("refusal", str(error))
+    refusals = ballot.values("refusal", str)
+    if refusals:
+        raise UnfitError(refusals[0])
+
+
+def without(model: ModelSpec, names: Collection[str]) -> ModelSpec:
+    """The model less some tensors, with its config."""
+    if not names:
+        return model
+    return model_without(model, names).model_copy(update={"config_json": model.config_json})
+
+
+def trace_with_skips(receiver: Receiver, model: ModelSpec, computed: set[str]) -> Trace:
+    """Tensors that the loader does arithmetic on are added to `computed`."""
+    while True:
+        kept = model_without(model, [name for name in model.shapes if name in computed])
+        try:
+            return Trace(kept, receiver.trace(model, kept))
+        except PydistError as error:
+            names = needing_values(error)
+            if computed.issuperset(names):
+                raise
+            computed.update(names)
+
+
+def _kinds(names: Iterable[str]) -> Iterable[list[str]]:
+    """The names in groups, each of which differs only in the numbers of layers and experts."""
+    kinds: dict[str, list[str]] = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+    return kinds.values()
+
+
+def _loads_any(receiver: Receiver, model: ModelSpec) -> bool:
+    """Whether this worker's loader takes any of the tensors. It raises if the loader does."""
+    computed: set[str] = set()
+    trace = trace_with_skips(receiver, receiver.compressed(model) or model, computed)
+    return bool(trace.sources() or computed)
+
+
+def _unknown_name(error: BaseException) -> BaseException | None:
+    """The loader's own error behind a failed trace, if it is of a kind that a name can cause."""
+    while isinstance(error, PydistError) and error.__cause__:
+        error = error.__cause__
+    is_lookup = isinstance(error, KeyError | ValueError | AttributeError)
+    return error if is_lookup and not isinstance(error, PydistError) else None
+
+
+def rejected_by(receiver: Receiver, model: ModelSpec) -> list[str]:
+    """The tensors at whose names this worker's loader raises, as vLLM's does at a value head."""
+    try:
+        _loads_any(receiver, model)
+    except PydistError as error:
+        if not _unknown_name(error):
+            return []
+    else:
+        return []
+
+    # Loaders read ahead, so the tensor at which one fails need not be the cause. Each kind of
+    # tensor that is foreign to the engine's architecture is tried alone.
+    native = receiver.checkpoint.shapes if receiver.checkpoint else EMPTY
+    rejected = []
+    for names in _kinds(name for name in model.shapes if name not in native):
+        try:
+            _loads_any(receiver, model_with(model, names))
+        except PydistError as error:
+            if _unknown_name(error):
+                rejected += names
+    return rejected
+
+
+def _refuse_needed(receiver: Receiver, model: ModelSpec, skipped: Collection[str]) -> None:
+    """An engine cannot keep a weight through an update: kernels repack it, and a sleep loses it."""
+    needed = []
+    for names in _kinds(skipped):
+        try:
+            if _loads_any(receiver, model_with(model, names)):
+                needed += names
+        except PydistError:
+            # A tensor that the loader will not take is just what `skip` is for.
+            continue
+    if needed:
+        raise PydistError(
+            f"skip= leaves out {some(needed)}, which it loads and would have stale; "
+            "narrow the patterns to tensors that the engine has no place for"
+        )
+
+
+def agree_on_tensors(
+    channel: Channel,
+    receiver: Receiver | None,
+    model: ModelSpec,
+    skipped: Collection[str],
+    terms: Terms,
+) -> ModelSpec:
+    """Collective. What is sent of the trainer's model: all but the skipped and the rejected."""
+    wanted = without(model, skipped)
+    with judging(channel) as ballot:
+        if receiver:
+            _refuse_needed(receiver, model, skipped)
+            ballot.vote("rejected", rejected_by(receiver, wanted))
+    rejected = set[str]().union(*ballot.values("rejected", list[str]))
+    if rejected:
+        with judging(channel):
+            if receiver:
+                _refuse_misplaced(wanted, sorted(rejected))
+                _refuse_missed(receiver, wanted, rejected, terms)
+    return without(wanted, rejected)
+
+
+def _prove_nothing_stale(
+    receiver: Receiver, model: ModelSpec, ours: Trace, computed: Set[str]
+) -> bool:
+    """Returns whether it could tell. Names differ between stored forms, so elements decide."""
+    if receiver.checkpoint is None:
+        return False
+    checkpoint = receiver.compressed(receiver.checkpoint) or receiver.checkpoint
+    absent = checkpoint.shapes.keys() - model.shapes.keys()
+    if not absent:
+        return True
+
+    their_computed = set(computed)
+    try:
+        theirs = trace_with_skips(receiver, checkpoint, their_computed)
+    except PydistError:
+        return False
+    short_weights = (theirs.filled() - ours.filled()).keys()
+    missing = theirs.sources(short_weights)
+    if computed <= checkpoint.shapes.keys():
+        missing |= their_computed
+    if missing & absent:
+        raise PydistError(f"it loads {some(sorted(missing & absent))}, which the trainer lacks")
+    return True
+
+
+def _refuse_misplaced(model: ModelSpec, unused: list[str]) -> None:
+    """Refuse unused tensors that point to another model, and not to a spare part of this one."""
+    used = model.shapes.keys() - unused
+    if not used:
+        raise PydistError(f"it loads none of the trainer's tensors, such as {some(unused, 3)}")
+    biases = [name for name in unused if name.endswith(".bias") and f"{name[:-4]}weight" in used]
+    if biases:
+        raise PydistError(f"its layers have no place for the trainer's {some(biases)}")
+
+
+def _refuse_missed(
+    receiver: Receiver, model: ModelSpec, unused: Iterable[str], terms: Terms
+) -> None:
+    names = missed(unused, model, terms.untrained, receiver.checkpoint)
+    if names:
+        raise PydistError(
+            f"it has no place for the trainer's {some(names)}, and would generate without what "
+            f"they learn. If no engine is to get them, say so with skip={_patterns(model, names)} "
+            "(--skip on the command line)"
+        )
+
+
+def _patterns(model: ModelSpec, names: list[str]) -> list[str]:
+    """A few patterns that match those of the model's tensors, and no others."""
+    others = model.shapes.keys() - names
+    other_modules = {name.partition(".")[0] for name in others}
+    patterns = []
+    for name in names:
+        module, dot, _ = name.partition(".")
+        patterns.append(f"{module}.*" if dot and module not in other_modules else name)
+    return list(dict.fromkeys(patterns))[:6]
+
+
+def _check(
+    receiver: Receiver,
+    model: ModelSpec,
+    own: Trace,
+    computed: Set[str],
+    unused: list[str],
+    terms: Terms,
+) -> None:
+    """Refuse a trace that leaves a weight of this worker stale."""
+    is_proven = _prove_nothing_stale(receiver, model, own, computed)
+    receiver.check(model, own.holding, set(unused), is_whole=not computed, is_proven=is_proven)
+    if is_proven or computed or _TENSORS in terms.allow_different:
+        return
+    gaps = own.partly_filled()
+    if gaps:
+        raise PydistError(f"the trainer fills only a part of its {some(gaps)}. {_UNPROVEN}")
+
+
+def _prove_by_names(receiver: Receiver, model: ModelSpec, reason: str, terms: Terms) -> None:
+    """For a loader that cannot be traced, the trainer must have the tensors of its checkpoint."""
+    if _TENSORS in terms.allow_different:
+        return
+    checkpoint = receiver.checkpoint
+    if checkpoint is None:
+        raise PydistError(f"pydist cannot tell which weights it loads: {reason}. {_UNPROVEN}")
+
+    ours = {*model.shapes, *model.tied}
+    absent = [name for name in checkpoint.shapes if name not in ours]
+    absent = [name for name in absent if not is_prediction_layer(name)]
+    extra = [name for name in model.shapes if name not in checkpoint.shapes]
+    if _numel(checkpoint.shapes, absent) == _numel(model.shapes, extra):
+        # The two sides differ at most in the stored form, as in whether experts are stacked.
+        return
+    if absent:
+        raise PydistError(f"its model has {some(absent)}, which the trainer lacks. {_UNPROVEN}")
+    _refuse_missed(receiver, model, extra, terms)
+
+
+def _numel(shapes: Mapping[str, tuple[int, ...]], names: Iterable[str]) -> int:
+    return sum(math.prod(shapes[name]) for name in names)
+
+
+def _weight_of(part: str, model: ModelSpec) -> str:
+    names = part, part.rpartition("_")[0], f"{part.rpartition('.')[0]}.weight"
+    return next((name for name in names if name in model.shapes), part)
+
+
+def prove_compressed(
+    channel: Channel, receiver: Receiver | None, model: ModelSpec, terms: Terms = _STRICT
+) -> None:
+    """Collective. For workers that compress whole tensors before their loaders get them."""
+    computed: set[str] = set()
+    with judging(channel) as ballot:
+        stored = receiver.compressed(model) if receiver else None
+        if receiver and stored:
+            own = trace_with_skips(receiver, stored, computed)
+            uncoded = own.uncoded()
+            if uncoded:
+                raise PydistError(
+                    f"it holds {some(uncoded)} quantised, and its config does not say how"
+                )
+            parts = own.sources() | computed
+            ballot.vote("loaded", sorted({_weight_of(part, model) for part in parts}))
+
+    loaded = set[str]().union(*ballot.values("loaded", set[str]))
+    unused = [name for name in model.shapes if name not in loaded]
+    with judging(channel):
+        _refuse_misplaced(model, unused)
+        if receiver and stored:
+            _check(receiver, stored, own, computed, unused, terms)
+            _refuse_missed(receiver, model, unused, terms)
+
+
+def trace_workers(
+    channel: Channel,
+    receiver: Receiver | None,
+    model: ModelSpec,
+    terms: Terms = _STRICT,
+    *,
+    is_direct: bool,
+) -> tuple[Layout | None, BlockFp8 | None]:
+    """Collective. The workers' layout, of the model's tensors that every loader only moves.
+
+    Unless `is_direct`, the trace serves only as a proof. The first trace of an engine in block FP8
+    shows which weights it holds so, and the scheme that is returned names them.
+    """
+    plain = model
+    computed: set[str] = set()
+    own = None
+    while True:
+        with judging(channel) as ballot:
+            try:
+                if receiver:
+                    own_computed = set(computed)
+                    own = trace_with_skips(receiver, model, own_computed)
+                    ballot.vote("holding", own.holding)
+                    ballot.vote("computed", sorted(own_computed))
+                    ballot.vote("scheme", receiver.scheme())
+            except PydistError as error:
+                if is_direct or (receiver and receiver.scheme()):
+                    raise
+                ballot.vote("untraceable", str(error))
+
+        reasons = ballot.values("untraceable", str)
+        if reasons:
+            with judging(channel):
+                if receiver:
+                    _prove_by_names(receiver, plain, reasons[0], terms)
+            return None, None
+
+        # A tensor that one worker computes with goes whole to all, so all trace again without it.
+        each_computed = ballot.values("computed", set[str])
+        computed.update(*each_computed)
+        if len(each_computed) > 1:
+            continue
+
+        holdings = ballot.values("holding", Holding)
+        kept = model_without(model, [name for name in model.shapes if name in computed])
+        schemes = ballot.values("scheme", BlockFp8 | None)  # type: ignore[arg-type]
+        if len(schemes) > 1:
+            raise PydistError("the workers are not all quantised alike")
+        scheme = schemes[0]
+        coded = with_codes(kept, holdings, scheme) if scheme else kept
+        if coded is kept:
+            break
+        model = quantized_like(model, coded)
+
+    loaded = set().union(*(Trace(kept, holding).sources() for holding in holdings))
+    unused = [name for name in kept.shapes if name not in loaded]
+    with judging(channel) as ballot:
+        _refuse_misplaced(kept, unused)
+        if receiver and own:
+            _check(receiver, plain, own, computed, unused, terms)
+            _refuse_missed(receiver, plain, plain.shapes.keys() & unused, terms)
+            ballot.vote("holder", (channel.rank, holdings.index(own.holding)))
+
+    holders = dict(ballot.values("holder", tuple[int, int]))
+    if scheme:
+        scheme = scheme.model_copy(update={"only": quantized_names(model)})
+    # Making the layout also proves that no FP8 block is cut, so it is made for any scheme.
+    layout = traced_layout(kept, holdings, holders) if is_direct or scheme else None
+    return layout if is_direct else None, scheme

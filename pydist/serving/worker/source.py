@@ -1,0 +1,113 @@
+"""What one of the trainer's ranks knows of its model, beyond the layout, and tells the engines."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from pydist.copy.memory import CPU
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.layouts.layout import index_of
+from pydist.core.models.wrappers import unwrapped
+from pydist.integrations.transformers.same_function import config_text
+from pydist.serving.protocol.calibration import Names
+from pydist.serving.protocol.unused import Untrained
+from pydist.weights.binding.binding import Bound, entries_of
+from pydist.weights.binding.buffers import buffer_names
+from pydist.weights.binding.finite import largest_magnitudes
+from pydist.weights.sharded_model import ShardedModel
+
+_is_trained = attrgetter("requires_grad")
+
+
+class Source:
+    """The trainer's model, as a connection to engines needs it.
+
+    Attributes:
+        layout: Of the trainer's weights.
+        skipped: The logical tensors that no engine is to get.
+        device: Where this rank's weights are: the first GPU among them, or else the CPU.
+    """
+
+    def __init__(self, model: ShardedModel) -> None:
+        self.layout = model.layout
+        self.skipped = model.skipped
+        self._pretrained = _pretrained_in(model.weights)
+        self._shard = model.end.shard
+
+        plain = model.plain(values=False)
+        entries = {} if plain is None else entries_of(plain)
+        devices = (value.device for value in entries.values() if isinstance(value, Tensor))
+        self.device = next((device for device in devices if device.type == "cuda"), CPU)
+        local_names = dict.fromkeys(local.name for local in self._shard.locals)
+        self._buffers = buffer_names(model.weights, local_names)
+
+        # Where nothing has a gradient, the weights change by other means, as an average's do.
+        self._frozen: dict[str, nn.Parameter] = {}
+        if _has_gradients(model.weights):
+            for name, value in entries.items():
+                if isinstance(value, nn.Parameter) and not value.requires_grad:
+                    self._frozen[unwrapped(name)] = value
+
+    def live_config(self) -> str | None:
+        """The JSON of the module's own config, which outranks one that was given to describe it."""
+        return None if self._pretrained is None else config_text(self._pretrained.config)
+
+    def untrained(self) -> Untrained:
+        """The logical tensors that this rank holds as buffers, or as frozen parameters."""
+        buffers = self._logical_names(self._buffers)
+        return Untrained(buffers, self._logical_names(self._frozen))
+
+    def has_thawed(self) -> bool:
+        """Whether a parameter that was frozen is now trained."""
+        return any(map(_is_trained, self._frozen.values()))
+
+    def forget_thawed(self) -> None:
+        self._frozen = {name: x for name, x in self._frozen.items() if not x.requires_grad}
+
+    def _logical_names(self, local_names: Iterable[str]) -> frozenset[str]:
+        wanted = set(map(unwrapped, local_names))
+        is_wanted = [unwrapped(local.name) in wanted for local in self._shard.locals]
+        names, pieces = index_of(self.layout).names, self._shard.pieces
+        pairs = zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True)
+        return frozenset(
+            names[tensor] for tensor, local in pairs if is_wanted[local] and tensor != PADDING
+        )
+
+    def magnitudes(self, tensors: Bound, watched: Sequence[Names]) -> list[float]:
+        """The largest magnitude in this rank's part of each set of logical tensors."""
+        ids, pieces = index_of(self.layout).catalog.ids, self._shard.pieces
+        wanted = {ids[name] for names in watched for name in names}
+
+        # A local tensor may fuse several logical ones, so each piece is measured apart.
+        views, tensor_of = {}, {}
+        for row, tensor in enumerate(pieces.tensor.tolist()):
+            if tensor in wanted:
+                local = tensors.found[self._shard.locals[pieces.local[row]].name]
+                rest = local.detach().reshape(-1)[pieces.offset[row] :]
+                shape, strides = pieces.shape[row].tolist(), pieces.strides[row].tolist()
+                views[str(row)] = rest.as_strided(shape, strides)
+                tensor_of[str(row)] = tensor
+
+        largest = dict.fromkeys(wanted, 0.0)
+        for key, magnitude in largest_magnitudes(views).items():
+            largest[tensor_of[key]] = max(largest[tensor_of[key]], magnitude)
+        return [max(largest[ids[name]] for name in names) for names in watched]
+
+
+def _pretrained_in(weights: object) -> Any:
+    """The outermost transformers model in a module, which may be any wrapper around one."""
+    modules = weights.modules() if isinstance(weights, nn.Module) else ()
+    for module in modules:
+        config = vars(module).get("config")
+        if hasattr(config, "model_type") and hasattr(config, "to_dict"):
+            return module
+    return None
+
+
+def _has_gradients(weights: object) -> bool:
+    if isinstance(weights, nn.Module):
+        return any(map(_is_trained, weights.parameters()))
+    values = weights.values() if isinstance(weights, dict) else ()
+    return any(isinstance(value, nn.Parameter) and value.requires_grad for value in values)

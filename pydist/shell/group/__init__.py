@@ -1,1 +1,0 @@
-"""How processes meet and agree. Nothing here knows a plan."""

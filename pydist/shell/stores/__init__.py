@@ -1,1 +1,0 @@
-"""Folders and object stores, and the versions that are published in them."""

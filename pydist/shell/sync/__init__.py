@@ -1,1 +1,0 @@
-"""Reshards between processes: finds layouts, sets links up, runs and verifies."""

@@ -1,1 +1,0 @@
-"""Work on tensors within one process. Nothing here knows of process groups."""

@@ -1,1 +1,0 @@
-"""Tensors in flat buffers, and intervals of them."""

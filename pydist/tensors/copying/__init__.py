@@ -1,1 +1,0 @@
-"""Moves and converts bytes between tensors. It knows views, and no layout."""

@@ -1,1 +1,0 @@
-"""What happens to values between source and destination."""

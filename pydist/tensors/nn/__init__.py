@@ -1,1 +1,0 @@
-"""What `pydist.nn` exports: helpers for modules and tensors that need no plan."""

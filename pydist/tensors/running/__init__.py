@@ -1,1 +1,0 @@
-"""Runs one rank's rounds of copies. What carries bytes between ranks is handed in."""

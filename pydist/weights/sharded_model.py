@@ -1,0 +1,348 @@
+"""`ShardedModel`: the one way in which a user's model comes into pydist.
+
+`connect_engines`, `Publisher`, `save_checkpoint`, `save_state` and `load_state` all make one, and
+so refuse the same models in the same words. Its checks come at two times:
+
+1. When it is made, it unwraps the model, refuses placeholders such as ZeRO-3's, and finds the
+   layout. A layout that the user gave is held against what the model knows of its own places.
+2. At each step, `bind` looks the live tensors up and `checking` judges them: their shapes, dtypes
+   and settings, that none is stale, that no weight is left out, and that replicas are equal.
+
+Whether a NaN is a fault depends on where the weights go, so callers ask for `require_finite`.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor, nn
+
+from pydist.copy.scratch import Scratch
+from pydist.core.errors import PydistError, some
+from pydist.core.geometry.partition import ceil_div
+from pydist.core.geometry.pieces import PADDING
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.engines.megatron_live import require_same_places
+from pydist.core.layouts.kinds.unsharded import worth_naming
+from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
+from pydist.core.models.skipping import Skip, is_prediction_layer
+from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.pace import STAGING_BYTES
+from pydist.core.planning.planner import Planner
+from pydist.core.planning.rank_work import End
+from pydist.core.planning.replicas import Replicas, replicas_of
+from pydist.integrations.megatron import module as megatron
+from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.reshard.verification import unequal_replicas, vote_on_replicas
+from pydist.shell.channel import Channel
+from pydist.weights.binding.binding import Bound, Weights, entries_of
+from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
+from pydist.weights.binding.finite import first_fault
+from pydist.weights.binding.placeholders import refuse_placeholders
+from pydist.weights.describing import placed_entries
+from pydist.weights.discovery import discover_layout
+from pydist.weights.megatron_discovery import can_describe
+from pydist.weights.placements import require_own_places
+
+_SAMPLE_NUMEL = 1 << 16
+"""How much of each replicated box is compared: enough to tell two layers apart."""
+_TENSORS_PER_STEP = 16
+"""After the first step, replicas are compared in turns of about so many tensors."""
+
+
+@dataclass(eq=False)
+class _Placement:
+    """A layout, and what follows from it for one rank whatever the values are."""
+
+    layout: Layout
+    rank: int
+    replicas: Replicas | None = None
+    """This rank's boxes of weights that another rank holds too. The first step lists them."""
+
+    @cached_property
+    def end(self) -> End:
+        return Planner(self.layout, [self.layout], None, None).ends(self.rank)[0]
+
+
+class _Remembered(NamedTuple):
+    facts: object
+    """All that the placement was worked out from."""
+    placement: _Placement
+
+
+_remembered: WeakKeyDictionary[nn.Module, _Remembered] = WeakKeyDictionary()
+"""Every save makes a `ShardedModel`, and tracing a model takes longer than copying its state."""
+
+
+def first_module(values: Iterable[object]) -> nn.Module | None:
+    """The first module among values, of which some may be lists of Megatron's chunks."""
+    for value in values:
+        module = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(module, nn.Module):
+            return module
+    return None
+
+
+class ShardedModel:
+    """A user's model on this rank, with its layout on all ranks. Making one is collective.
+
+    Args:
+        channel: The call that takes the model in.
+        weights: A module, Megatron's chunks or a mapping; or None on a rank that holds nothing.
+        layout: That of `weights`. By default it is read off them.
+        model: As for `layout_of`.
+        skip: Patterns of the tensors that are meant to be left out.
+        merges_adapters: Whether a peft model stands for the plain model that computes the same.
+        staging_bytes: The most memory that merging may take.
+        side: What errors call the weights.
+
+    Attributes:
+        weights: As they were given, but with Megatron's chunks as one module.
+        skipped: The logical tensors that `skip` leaves out. They are the same on all ranks.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        weights: Weights | Sequence[nn.Module] | None,
+        *,
+        layout: Layout | None = None,
+        model: ModelSpec | None = None,
+        skip: str | Iterable[str] = (),
+        merges_adapters: bool = False,
+        staging_bytes: int = STAGING_BYTES,
+        side: str = "source",
+    ) -> None:
+        self._merges_adapters = merges_adapters
+        self._staging_bytes = staging_bytes
+        self._side = side
+        self._steps = 0
+        """How many steps have found the replicas equal."""
+        owner = first_module([weights])
+
+        with channel.together() as ballot:
+            self._skip = Skip(skip)
+            self.weights: Weights | None = megatron.as_one_module(weights)
+            model = _model_of(layout, model)
+            plain = self.plain(values=False)
+            is_megatron = bool(megatron.chunks_of(plain))
+            if layout and is_megatron and can_describe(layout.model):
+                ballot.vote("can be read", True)
+            entries = None if plain is None else placed_entries(plain)
+            facts = entries, layout, model, self._skip, id(channel.group), channel.rank
+            known = None if owner is None else _remembered.get(owner)
+            placement = known.placement if known and known.facts == facts else None
+            ballot.vote("remembered", digest_of(placement.layout) if placement else None)
+            ballot.vote("the layout", digest_of(layout) if layout else None)
+            ballot.vote("skip", self._skip.patterns)
+        ballot.require_same("the layout")
+        ballot.require_same("skip")
+
+        # What one rank remembers holds only if no other rank's part has changed either.
+        if placement is None or len(ballot.values("remembered", object)) > 1:
+            can_be_read = bool(ballot.values("can be read", bool))
+            found = self._find_layout(channel, plain, layout, model, can_be_read)
+            placement = _Placement(found, channel.rank)
+            if owner is not None:
+                _remembered[owner] = _Remembered(facts, placement)
+        self._placement = placement
+        self.skipped = self._agree_on_skipped(channel)
+
+    @property
+    def layout(self) -> Layout:
+        return self._placement.layout
+
+    @property
+    def end(self) -> End:
+        """This rank's part of the layout."""
+        return self._placement.end
+
+    def _find_layout(
+        self,
+        channel: Channel,
+        plain: Weights | None,
+        given: Layout | None,
+        model: ModelSpec | None,
+        can_be_read: bool,
+    ) -> Layout:
+        """`can_be_read` says whether the layout can be read off the weights, though it is given."""
+        if given is None:
+            return discover_layout(channel, plain, model, self._skip)
+        live = discover_layout(channel, plain, model, self._skip) if can_be_read else None
+        with channel.together():
+            require_within(given, channel.size)
+            if plain is not None and live is not None:
+                require_same_places(given, live, channel.rank)
+            elif plain is not None:
+                require_own_places(plain, given, channel.rank)
+        return given
+
+    def _agree_on_skipped(self, channel: Channel) -> tuple[str, ...]:
+        """A pattern may match a logical name, or the name that one rank has for the tensor."""
+        if not self._skip.patterns:
+            return ()
+        with channel.together() as ballot:
+            names = index_of(self.layout).names
+            held = self._logical_tensors_in(self._skip.matches)
+            ballot.vote("skipped", sorted(names[number] for number in held))
+        skipped = set(filter(self._skip.matches, names))
+        return tuple(sorted(skipped.union(*ballot.values("skipped", list[str]))))
+
+    def _logical_tensors_in(self, is_chosen: Callable[[str], bool]) -> set[int]:
+        """The numbers of the logical tensors that the chosen local tensors hold a part of."""
+        shard = self.end.shard
+        chosen = np.array([is_chosen(local.name) for local in shard.locals], bool)
+        numbers = shard.pieces.tensor[chosen[shard.pieces.local]]
+        return set(numbers.tolist()) - {PADDING}
+
+    def plain(self, *, values: bool = True) -> Weights | None:
+        """The weights, with any adapters merged. Collective if those are sharded.
+
+        Without `values`, merged weights have only their shapes and placements.
+        """
+        if not self._merges_adapters:
+            return self.weights
+        return with_adapters_merged(self.weights, self._staging_bytes, values=values)
+
+    def bind(self) -> Bound:
+        """This step's tensors, once they are found to fit the layout. Collective as `plain` is."""
+        plain = self.plain()
+        try:
+            tensors = Bound(plain, self.end, self._side)
+        except PydistError:
+            # A model can turn into placeholders after it came in. That is the better message.
+            if plain is not None:
+                refuse_placeholders(entries_of(plain))
+            raise
+        tensors.check_settings()
+        return tensors
+
+    @contextmanager
+    def checking(
+        self, channel: Channel, bind: Callable[[], Bound] | None = None, *, is_served: bool = False
+    ) -> Iterator[tuple[Ballot, Bound]]:
+        """Collective. Judges this step's tensors, in one ballot with the caller's own votes.
+
+        Args:
+            channel: The call that is about to read the tensors.
+            bind: Gives the tensors, if the caller has bound them already.
+            is_served: Whether they go to engines, which generate the same without any
+                prediction layers.
+        """
+        with channel.together() as ballot:
+            tensors = (bind or self.bind)()
+            self._require_all_placed(tensors, is_served)
+            self._vote_on_replicas(ballot, tensors)
+            yield ballot, tensors
+        self._require_equal_replicas(ballot)
+
+    def checked(self, channel: Channel, bind: Callable[[], Bound] | None = None) -> Bound:
+        """`checking`, for a caller that has no votes of its own."""
+        with self.checking(channel, bind) as (_, tensors):
+            return tensors
+
+    def left_out(self, tensors: Bound) -> list[str]:
+        """The entries that have no place in the layout, and that nobody meant to leave out."""
+        names = (str(name) for name in tensors.unplaced())
+        names = (name for name in names if not name.endswith("_extra_state"))
+        return [name for name in worth_naming(names) if not self._skip.matches(name)]
+
+    def _require_all_placed(self, tensors: Bound, is_served: bool) -> None:
+        if not tensors.extras:
+            return
+        strays = tensors.stray_parameters()
+        if not isinstance(self.weights, nn.Module):
+            # A state dict has lost the difference between its parameters and its buffers.
+            buffers = buffer_names(self.weights, tensors.extras)
+            left_out = (name for name in self.left_out(tensors) if name not in buffers)
+            strays += [name for name in left_out if _is_weight(tensors.extras.get(name))]
+        strays = [name for name in dict.fromkeys(strays) if not self._skip.matches(name)]
+        if is_served:
+            strays = [name for name in strays if not is_prediction_layer(name)]
+        if strays:
+            raise PydistError(
+                f"the layout has no place for the parameters {some(strays)}, which would be lost; "
+                "take the model in again now that it has them, or name them in skip= if that is "
+                "meant"
+            )
+
+    def _vote_on_replicas(self, ballot: Ballot, tensors: Bound) -> None:
+        placement, index = self._placement, index_of(self.layout)
+        if placement.replicas is None:
+            # Buffers are exempt: each replica has BatchNorm statistics of its own, for one.
+            buffers = buffer_names(self.weights, tensors.found)
+            is_compared = np.ones(len(index.names) + 1, bool)
+            is_compared[[PADDING, *self._logical_tensors_in(buffers.__contains__)]] = False
+            is_compared[[index.catalog.ids[name] for name in self.skipped]] = False
+            placement.replicas = replicas_of(index, self.end.shard, is_compared)
+        boxes, views = placement.replicas
+        if not len(boxes):
+            return
+        # A layout that is wrong shows in the first step. Later steps watch for replicas that
+        # drift apart, and take turns so that they cost little.
+        turns = ceil_div(len(index.names), _TENSORS_PER_STEP) if self._steps else 1
+        is_due = boxes[:, 0] % turns == self._steps % turns
+        due = Replicas(boxes[is_due], views[is_due])
+        vote_on_replicas(ballot, due, tensors.memory, Scratch(), _SAMPLE_NUMEL)
+
+    def _require_equal_replicas(self, ballot: Ballot) -> None:
+        unequal = unequal_replicas(ballot, index_of(self.layout))
+        if unequal:
+            first, second = next(iter(unequal.values()))
+            raise PydistError(
+                f"{some(unequal)} differs between ranks {first} and {second}, which the layout "
+                "calls replicas, so one of the two would be lost. Pipeline stages must give their "
+                "layers different names, and shards need DTensors or a layout=. If one rank's "
+                "model is meant, give a group= of that rank alone"
+            )
+        self._steps += 1
+
+    def may_be_infinite(self, tensors: Bound, name: str) -> bool:
+        """Whether a local tensor is a mask or a bound: a buffer, or a single number."""
+        tensor = tensors.found[name]
+        is_one_number = tensor.numel() == 1 and not self._is_cut(name)
+        if is_one_number or name in buffer_names(self.weights, {name: tensor}):
+            return True
+        return not isinstance(self.weights, nn.Module) and looks_like_a_mask(name, tensor)
+
+    def _is_cut(self, name: str) -> bool:
+        """Whether a local tensor is a part of a logical tensor that has several elements."""
+        index = index_of(self.layout)
+        numbers = self._logical_tensors_in(name.__eq__)
+        return any(math.prod(self.layout.model.shapes[index.names[x]]) > 1 for x in numbers)
+
+    def require_finite(self, tensors: Bound, outcome: str, *, as_float16: bool = False) -> None:
+        """Refuse a NaN, and an infinity in anything but a mask or a bound.
+
+        Args:
+            tensors: From `bind`.
+            outcome: Ends the message, as in "no engine was updated".
+            as_float16: Whether the values are about to be cast to float16.
+        """
+        named = tensors.found
+        if self._skip.patterns:
+            named = {name: x for name, x in named.items() if not self._skip.matches(name)}
+        fault = first_fault(
+            named, lambda name: self.may_be_infinite(tensors, name), as_float16=as_float16
+        )
+        if fault:
+            raise PydistError(f"{fault}, so {outcome}")
+
+
+def _model_of(layout: Layout | None, model: ModelSpec | None) -> ModelSpec | None:
+    if layout is None:
+        return model
+    if not isinstance(layout, Layout):
+        raise PydistError(f"layout must be a Layout, as from layout_of, not {layout!r:.60}")
+    if model not in (None, layout.model):
+        raise PydistError("model is not the layout's model; give only the layout")
+    return layout.model
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0

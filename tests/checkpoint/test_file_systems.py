@@ -1,0 +1,65 @@
+"""Saves on file systems that lack what a local disk has. Each lack is the error that they give."""
+
+import errno
+import fcntl
+import os
+import stat
+from unittest import mock
+
+import pytest
+
+from pydist import PydistError, TorchLayout, load_checkpoint, save_checkpoint
+from pydist.checkpoint.storage.draft import PREFIX, drafting
+from tests.models import assert_same, spec, weights
+
+LAYOUT = TorchLayout(model=spec())
+
+
+def refuse(monkeypatch, owner, name, code):
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=OSError(code, os.strerror(code))))
+
+
+def round_trip(folder, first):
+    save_checkpoint(folder, LAYOUT, weights(spec(), first), max_file_bytes=9000)
+    assert_same(load_checkpoint(folder, LAYOUT), weights(spec(), first))
+
+
+def test_a_second_save_leaves_the_first_ones_draft_alone(tmp_path):
+    with drafting(tmp_path) as draft:
+        with pytest.raises(PydistError, match="another process is saving"):
+            round_trip(tmp_path, 1)
+        assert draft.path.exists()
+    round_trip(tmp_path, 1)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
+def test_with_no_locks_only_old_drafts_are_removed(monkeypatch, tmp_path, code):
+    refuse(monkeypatch, fcntl, "flock", code)
+    for name in ("old", "live"):
+        (tmp_path / f"{PREFIX}{name}").mkdir()
+    os.utime(tmp_path / f"{PREFIX}old", (0, 0))
+    round_trip(tmp_path, 1)
+    assert [path.name for path in tmp_path.glob(".*")] == [f"{PREFIX}live"]
+
+
+def test_folders_that_cannot_be_flushed(monkeypatch, tmp_path):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    for first in (1, 6):
+        round_trip(tmp_path, first)
+
+
+def test_with_no_rename_a_new_folder_works_and_an_old_one_is_kept(monkeypatch, tmp_path):
+    for name in ("rename", "replace"):
+        refuse(monkeypatch, os, name, errno.ENOSYS)
+    round_trip(folder := tmp_path / "new", 1)
+    with pytest.raises(PydistError, match=f"{folder} cannot be renamed.*a new folder"):
+        round_trip(folder, 6)
+    assert_same(load_checkpoint(folder, LAYOUT), weights(spec(), 1))
+    refuse(monkeypatch, os, "fsync", errno.ENOSPC)
+    with pytest.raises(OSError, match="No space"):
+        round_trip(tmp_path / "full", 1)
+    assert os.listdir(tmp_path) == ["new"]

@@ -1,0 +1,156 @@
+"""A fault before and after every order, and thousands of seeded schedules of several."""
+
+import itertools
+import os
+import random
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from pydist.serving.protocol import states
+from pydist.serving.protocol.coordinator import Coordinator
+from pydist.serving.protocol.machine import Machine
+from pydist.serving.protocol.steps import WorkerName, in_users_terms
+from tests.serving.protocol.simulation import KINDS, LOCKSTEP, ORDERS, Mishap, World
+
+FLEETS = [
+    {"a": "x"},
+    {"a": None},
+    {"a": "x", "b": "x", "c": "x"},
+    {"a": "x", "b": "y", "c": "x"},
+    {"a": LOCKSTEP, "b": "x", "c": LOCKSTEP},
+]
+SEEDS = int(os.environ.get("SCHEDULES", "2000"))
+
+
+def live_through(keys, mishaps, seed=0):
+    world = World(keys, mishaps, seed)
+    for version in (1, 2, 3):
+        world.update(version)
+    world.heal(4)
+    return world
+
+
+def every_single_fault(keys):
+    for order, kind, is_after in itertools.product(ORDERS, KINDS, (False, True)):
+        # Only a failure leads to a release.
+        first = [Mishap("write", "worker stalls")] * (order == "release")
+        mishaps = [*first, Mishap(order, kind, is_after)]
+        assert live_through(keys, mishaps).struck == mishaps
+
+
+@pytest.mark.parametrize("keys", FLEETS, ids=str)
+def test_a_fault_before_and_after_every_order(keys):
+    every_single_fault(keys)
+
+
+def seeded_schedule(seed):
+    draw = random.Random(seed)
+    keys = draw.choice(FLEETS)
+    choices = ORDERS, KINDS, (False, True), list(keys)
+    mishaps = [Mishap(*map(draw.choice, choices)) for _ in range(draw.randint(2, 7))]
+    try:
+        live_through(keys, mishaps, seed)
+    except AssertionError as error:
+        error.add_note(f"seed {seed}: {keys}, {mishaps}")
+        raise
+
+
+def test_seeded_schedules():
+    for seed in range(SEEDS):
+        seeded_schedule(seed)
+
+
+@pytest.mark.parametrize(
+    ("state", "event", "wrong", "broken"),
+    [
+        ("torn", "release", ("serving", "resume"), "serves a mixture"),
+        ("paused", "wrote part", ("paused", None), "serves a mixture"),
+        ("paused", "release", ("serving", None), "as they were"),
+        ("written", "commit", ("serving", None), "not up to date"),
+        ("torn", "wrote all", ("torn", None), "held another back|does not heal"),
+    ],
+)
+def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
+    with (
+        mock.patch.dict(states.TRANSITIONS[state], {event: wrong}),
+        pytest.raises(AssertionError, match=broken),
+    ):
+        every_single_fault(FLEETS[0])
+
+
+def test_the_simulation_notices_an_engine_that_obeys_late_orders():
+    def gullible(self, order, refusal=Machine._refusal):
+        return None if order.name == "pause" else refusal(self, order)
+
+    with mock.patch.object(Machine, "_refusal", gullible), pytest.raises(AssertionError):
+        list(map(seeded_schedule, range(SEEDS)))
+
+
+def test_the_simulation_notices_engines_in_lockstep_that_are_written_apart():
+    with (
+        mock.patch.object(Coordinator, "_unit_of", lambda _, engine: engine),
+        mock.patch.object(Coordinator, "_incomplete", return_value={}),
+        pytest.raises(AssertionError, match="its partner ran"),
+    ):
+        live_through(FLEETS[-1], [Mishap("pause", "order is lost")])
+
+
+def test_only_a_commit_leads_from_changed_weights_to_serving():
+    for state, events in states.TRANSITIONS.items():
+        for event, (after, action) in events.items():
+            assert (after in states.CHANGED) or state not in states.CHANGED or event == "commit"
+            assert (action == "resume") == (after == "serving" != state)
+
+
+def picture():
+    arrows = [
+        f"    {state} --> {after}: {event}"
+        for state, events in states.TRANSITIONS.items()
+        for event, (after, _) in events.items()
+        if after != state
+    ]
+    return "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> serving", *arrows, "```"])
+
+
+def test_the_manuals_picture_is_the_table():
+    assert picture() in (Path(__file__).parents[3] / "docs" / "engines.md").read_text()
+
+
+def test_standings():
+    world = World({"a": "x", "b": "x", "c": "y", "d": "z"})
+    world.update(1)
+    world.mishaps = [Mishap("write", "worker fails", engine="c")]
+    world.update("two")
+    world.parts["b"][0].restart()
+    world.parts["d"][0].is_up = False
+    assert world.run(Coordinator.standings) == {
+        "a": ("current", "two"),
+        "b": ("stale", None),
+        "c": ("torn", None),
+        "d": ("away", None),
+    }
+
+
+def test_replicas_come_together_again_after_a_failure():
+    world = World(FLEETS[2], [Mishap("write", "worker stalls", engine="b")])
+    groups = []
+    for version in (1, 2, 3):
+        world.update(version)
+        groups.append(sorted(world.trainer[0].connections))
+        world.parts["b"][0].drain()
+    assert groups[1:] == [[("a", "c"), ("b",)], [("a", "b", "c")]]
+
+
+def test_no_message_has_a_connections_rank_numbers():
+    workers = [
+        WorkerName("http://a", 0, 0),
+        WorkerName("http://a", 1, 0),
+        WorkerName("http://b", 0, 0),
+    ]
+    text = "ranks 1 and 3 differ; rank 2, 4 and 9 more did not answer; max_lora_rank 2"
+    assert in_users_terms(text, 2, workers) == (
+        "rank 1 of the trainer and worker 1 of http://a differ; worker 0 of http://a, worker 0 of "
+        "http://b and 9 more did not answer; max_lora_rank 2"
+    )
