@@ -69,7 +69,7 @@ def test_an_installed_wheel_runs_the_main_job(tmp_path, package):
     plugin = (
         "import sys, importlib.metadata as m; "
         "[entry] = m.entry_points(group='vllm.general_plugins', name='pydist'); "
-        "print(entry.load().__code__.co_filename, 'pydist' in sys.modules)"
+        "print(entry.load().__code__.co_filename, 'pydantic' in sys.modules)"
     )
     assert (
         call(sys.executable, "-c", plugin, **installed)

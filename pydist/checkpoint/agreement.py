@@ -24,7 +24,7 @@ from pydist.checkpoint.readers.dispatch import Opened
 from pydist.checkpoint.readers.published import Published
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
-from pydist.shell.background import meanwhile
+from pydist.shell.background import run_in_thread
 from pydist.shell.identity import get_world_size, host_identity
 from pydist.shell.timeouts import TIMEOUT
 
@@ -95,7 +95,7 @@ def _enter_in_store(key: str, text: str) -> str:
     """Enter a version unless the key has one, and return the key's."""
     store = dist.distributed_c10d._get_default_store()
     # The store's host may have stalled, and a load must not wait for another rank.
-    entered = meanwhile(partial(store.compare_set, key, "", text))
+    entered = run_in_thread(partial(store.compare_set, key, "", text))
     return entered.result(_STORE_SECONDS).decode()
 
 

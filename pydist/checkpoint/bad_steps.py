@@ -27,8 +27,8 @@ from pydist.core.geometry.pieces import PADDING
 from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
-from pydist.shell.channel import Channel
-from pydist.weights.binding.binding import Bound
+from pydist.shell.channel import Collective
+from pydist.weights.binding.binding import BoundTensors
 from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
 from pydist.weights.binding.expected import local_tensor
 
@@ -101,7 +101,7 @@ def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
     return narrowed
 
 
-def masks_in(source: Bound) -> frozenset[str]:
+def masks_in(source: BoundTensors) -> frozenset[str]:
     """The local tensors that may be infinite whatever they hold: buffers and single numbers."""
     masks = buffer_names(source.weights, source.found)
     # A DTensor counts the elements of the whole, and so tells a number from a shard of one element.
@@ -134,11 +134,11 @@ def vote_on_flaws(ballot: Ballot, flaws: Mapping[str, Flaw]) -> None:
 
 
 def flaws_in_weights(
-    channel: Channel,
+    channel: Collective,
     ballot: Ballot,
     layout: Layout,
     model: ModelSpec,
-    source: Bound,
+    source: BoundTensors,
     masks: Collection[str] | None = None,
     reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, Flaw]:
@@ -160,7 +160,7 @@ def flaws_in_weights(
     if not infinite:
         return flaws
 
-    with channel.together() as causes:
+    with channel.all_or_raise() as causes:
         local_masks = masks_in(source) if masks is None else masks
         may_guess = masks is None and isinstance(source.weights, Mapping)
         own_masks, own_infinite = set[str](), set[str]()

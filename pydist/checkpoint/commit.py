@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from pydist.checkpoint.companions import Companions, restated
+from pydist.checkpoint.companions import AuxFiles, restated
 from pydist.checkpoint.formats.training_state import INDEX_KEY, POINTER
 from pydist.checkpoint.readers.folder import (
     CONFIG,
@@ -61,7 +61,7 @@ def _write_json(path: Path, value: Mapping[str, object]) -> Path:
 def small_files(
     files: Mapping[str, str],
     total_bytes: int,
-    companions: Companions,
+    companions: AuxFiles,
     model: ModelSpec,
     state: str | None = None,
 ) -> dict[str, bytes]:
@@ -114,7 +114,7 @@ def commit(
     drafted: Draft,
     files: Mapping[str, str],
     total_bytes: int,
-    companions: Companions,
+    companions: AuxFiles,
     carried: Mapping[str, Path],
     model: ModelSpec,
     state: str | None = None,

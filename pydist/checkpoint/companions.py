@@ -20,7 +20,7 @@ from pydist.weights.binding.modules import pretrained_in, skeleton_of
 FileName = Annotated[str, Field(pattern=r"^[^./][^/]*$")]
 
 
-class Companions(NamedTuple):
+class AuxFiles(NamedTuple):
     config_json: str | None = None
     files: tuple[tuple[FileName, str], ...] = ()
     """Names, and contents with a character for each byte."""
@@ -46,7 +46,7 @@ def _of_pretrained(module: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
     return plain_config(json.loads(config.to_json_string())), files
 
 
-def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) -> Companions:
+def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) -> AuxFiles:
     """A transformers model's own. Otherwise the config of the layout's model, or of `weights`."""
     files, unsaved, model = dict[str, bytes](), (), layout.model
     own = getattr(weights, "config", getattr(getattr(weights, "module", None), "config", None))
@@ -59,10 +59,10 @@ def companions_of(layout: Layout, weights: Weights | None, dtype: str | None) ->
     elif own is not None and hasattr(own, "to_dict"):
         config, dtype = plain_config(own), dtype or index_of(layout).default_dtype
     else:
-        return Companions()
+        return AuxFiles()
     config = with_dtype(config, dtype) if dtype else config
     texts = tuple((name, data.decode("latin-1")) for name, data in files.items())
-    return Companions(json.dumps(config), texts, tuple(sorted(unsaved)))
+    return AuxFiles(json.dumps(config), texts, tuple(sorted(unsaved)))
 
 
 def restated(config: dict[str, Any] | None, model: ModelSpec) -> dict[str, Any] | None:

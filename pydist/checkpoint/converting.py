@@ -15,11 +15,11 @@ from pydist._warnings import collecting_warnings, warn
 from pydist.checkpoint.agreement import Version
 from pydist.checkpoint.carrying import OTHER_COPIES, carried_files, refuse_other_readers
 from pydist.checkpoint.casting import wide_tensors
-from pydist.checkpoint.companions import Companions
+from pydist.checkpoint.companions import AuxFiles
 from pydist.checkpoint.formats.checkpoint import has_table, saved_model
 from pydist.checkpoint.formats.fp8_readers import like_other_layers, readable, require_readers
 from pydist.checkpoint.formats.urls import without_secrets
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.dispatch import Opened, open_checkpoint
 from pydist.checkpoint.readers.folder import (
     CONFIG,
@@ -29,7 +29,7 @@ from pydist.checkpoint.readers.folder import (
     small_files_in,
     without_file_name,
 )
-from pydist.checkpoint.readers.foreign import Foreign
+from pydist.checkpoint.readers.foreign import ChunkedReader
 from pydist.checkpoint.readers.hub import locate
 from pydist.checkpoint.readers.reading import model_in, model_of_config
 from pydist.checkpoint.strays import meaningful
@@ -46,7 +46,7 @@ from pydist.core.models.quantized import plain_model, quantized_model, selection
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.integrations.transformers.same_function import check_same_function
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 
 
 def _refuse_overwriting(sources: Iterable[Path], dst: Path) -> None:
@@ -160,7 +160,7 @@ class _Given(NamedTuple):
 
 
 def _open(
-    channel: Channel,
+    channel: Collective,
     src: PathLike,
     given: _Given,
     revision: str | None,
@@ -182,12 +182,12 @@ def _open(
             but=OTHER_COPIES,
         )
 
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         if channel.rank == 0:
             opened = open_at(revision)
             ballot.vote("version", Version.of(opened))
     (first,) = ballot.values("version", Version)
-    with channel.together():
+    with channel.all_or_raise():
         if channel.rank != 0:
             opened = open_at(first.revision)
             if not Version.of(opened).is_same(first):
@@ -240,8 +240,8 @@ def _model_to_write(
 
 @contextmanager
 def _holding(
-    channel: Channel,
-    contents: Contents,
+    channel: Collective,
+    contents: CheckpointReader,
     reading: Reading,
     tensors: Mapping[str, Tensor],
     model: ModelSpec,
@@ -257,7 +257,7 @@ def _holding(
     contents.hold(dict.fromkeys(wanted))
     yield
     contents.done_with({name: tensors[name] for name in names if name in tensors})
-    with channel.together():
+    with channel.all_or_raise():
         contents.require_not_rewritten()
 
 
@@ -281,7 +281,7 @@ def convert(
     target = folder_to_save(dst)
     allowed = allowed_names(allow_different)
     with collective(None, "pydist convert") as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             dtype = dtype and dtype_name(dtype)
             if dtype not in (None, *CASTABLE):
                 raise PydistError(f"--dtype must be one of {', '.join(CASTABLE)}; or use --fp8")
@@ -291,7 +291,7 @@ def convert(
         ballot.require_same("what to convert")
         opened = _open(channel, src, given, revision, entry, allowed)
 
-        with channel.together(), collecting_warnings() as remarks:
+        with channel.all_or_raise(), collecting_warnings() as remarks:
             _refuse_own_folder(opened, target)
             own_config = opened.contents.config
             opened = _with_given_config(opened, given, allowed)
@@ -299,7 +299,7 @@ def convert(
             changes_dtype = bool(dtype or scheme)
             refuse_other_readers(opened, src, changes_dtype=changes_dtype)
 
-            is_configs_own = config is own_config and not isinstance(contents, Foreign)
+            is_configs_own = config is own_config and not isinstance(contents, ChunkedReader)
             source = _source(
                 opened, src, leave_out, is_configs_own=is_configs_own, widens_scales=changes_dtype
             )
@@ -314,7 +314,7 @@ def convert(
             own_files, carried = contents.companions(), {}
             if own_files is None and channel.rank == 0:
                 carried = carried_files(opened, target)
-        with channel.together():
+        with channel.all_or_raise():
             for remark in remarks if channel.rank == 0 else ():
                 warn(remark)
 
@@ -322,7 +322,7 @@ def convert(
         files |= own_files or {}
         texts = tuple((name, data.decode("latin-1")) for name, data in files.items())
         config = with_dtype(config, dtype) if config and dtype else config
-        companions = Companions(json.dumps(config) if config else None, texts)
+        companions = AuxFiles(json.dumps(config) if config else None, texts)
         each_wave = partial(_holding, channel, contents, source.reading, tensors, model)
         job = Job(model, progress="convert", each_wave=each_wave)
         write_folder(channel, dst, job, layout, tensors, companions, carried, overwrite=overwrite)

@@ -26,7 +26,7 @@ from torch import Tensor
 from pydist import _native
 from pydist.checkpoint.formats.checkpoint import Stored, headers_in
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES, FileDigests
-from pydist.checkpoint.readers.contents import Contents, Rows
+from pydist.checkpoint.readers.contents import CheckpointReader, Rows
 from pydist.checkpoint.readers.folder import INDEX, read_folder
 from pydist.checkpoint.readers.mapping import mapped_file
 from pydist.checkpoint.readers.stamps import changed_files, stamp_of
@@ -173,7 +173,7 @@ class _Announcement:
 
 
 @dataclass(frozen=True, eq=False)
-class _CheckedTensors(Contents):
+class _CheckedTensors(CheckpointReader):
     stored: Mapping[str, Stored]
     mapped: Mapping[str, _MappedFile]
     """By the path that `stored` gives."""
@@ -232,7 +232,7 @@ def _open_file(
 
 def checked_tensors(
     folder: Path, digests: Sequence[FileDigests] | None, state_folder: Path
-) -> Contents:
+) -> CheckpointReader:
     """One of a state's folders of tensors, whose bytes are checked before they are handed out."""
     config, stored = read_folder(folder)
     if stored is None:
@@ -250,7 +250,7 @@ def checked_tensors(
     return _CheckedTensors(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
 
 
-def with_states_digests(contents: Contents, path: Path) -> Contents:
+def with_states_digests(contents: CheckpointReader, path: Path) -> CheckpointReader:
     """The checkpoint at `path`, checked by its training state's digests if it has such a state."""
     state, all_digests = None, None
     with suppress(PydistError):  # The model is of use even where the state is broken or removed.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pydist.checkpoint.agreement import require_one_version
 from pydist.checkpoint.pretrained import as_transformers_loads, module_behind
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.dispatch import ATTEMPTS, Opened, open_checkpoint
 from pydist.checkpoint.readers.folder import ADAPTER_CONFIG, PathLike
 from pydist.checkpoint.readers.stamps import changed_files
@@ -117,7 +117,7 @@ def _refuse_adapter(opened: Opened, path: PathLike, skip: Sequence[str]) -> None
 
 
 def check_loaded_function(
-    contents: Contents,
+    contents: CheckpointReader,
     layout: Layout,
     into: Weights | None,
     allow_different: Collection[str],
@@ -151,7 +151,7 @@ def check_loaded_function(
 
 
 def prepare_load(
-    contents: Contents,
+    contents: CheckpointReader,
     path: PathLike,
     layout: Layout,
     rank: int | None,

@@ -25,7 +25,7 @@ from pydist.core.planning.planner import Planner
 from pydist.integrations.transformers.config import module_for
 from pydist.integrations.transformers.mapping import initial_values, may_be_absent, trace_loading
 from pydist.reshard.executor.unsharded import headers_of
-from pydist.weights.binding.binding import Bound, Weights
+from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.binding.modules import skeleton_of
 from pydist.weights.describing import convertible, placed_entries, with_sources
 
@@ -69,7 +69,7 @@ def as_transformers_loads(
     shard, full = index_of(layout).shard(rank), dict(files)
     if into is not None:
         # Only the first layout knows where a DTensor's shard must lie.
-        Bound(into, Planner(layout, [layout], None, only).ends(rank)[1], "destination")
+        BoundTensors(into, Planner(layout, [layout], None, only).ends(rank)[1], "destination")
     chosen = _chosen(layout, shard, only)
     naming = trace_loading(module, headers_of(files))
     used = {source.name for each in naming.sources.values() for source in each if source.name}

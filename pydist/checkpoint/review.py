@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydist.checkpoint.companions import Companions, FileName
+from pydist.checkpoint.companions import AuxFiles, FileName
 from pydist.checkpoint.formats.checkpoint import headers_in
 from pydist.checkpoint.formats.claims import contradictions
 from pydist.checkpoint.formats.training_state import MODEL, Kind
@@ -33,7 +33,7 @@ from pydist.core.models.block_fp8 import SCALE
 from pydist.core.models.quantized import plain_model
 from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form
 from pydist.integrations.transformers.mapping import trace_loading
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
 
@@ -62,7 +62,7 @@ class NewModel(NamedTuple):
 
     layout: Layout
     weights: Weights | None
-    companions: Companions
+    companions: AuxFiles
     is_copy: bool = False
     """Whether its config and its tensors come from one checkpoint, and agree as they did there."""
 
@@ -73,7 +73,7 @@ class Review(NamedTuple):
     stale_files: tuple[FileName, ...] = ()
     """Files that belong to the old model. They are removed once the new one is committed."""
 
-    def companions_for(self, companions: Companions) -> Companions:
+    def companions_for(self, companions: AuxFiles) -> AuxFiles:
         return companions._replace(config_json=None) if self.omits_config else companions
 
     def remove_stale_files(self, folder: Path) -> None:
@@ -82,9 +82,9 @@ class Review(NamedTuple):
 
 
 @contextmanager
-def refusing_together(channel: Channel) -> Iterator[Ballot]:
+def refusing_together(channel: Collective) -> Iterator[Ballot]:
     """As `channel.together`, but one rank's `PydistError` is raised as that on every rank."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         try:
             yield ballot
         except PydistError as error:
@@ -233,7 +233,7 @@ def _require_no_model(folder: Path) -> None:
 
 
 def review_folder(
-    channel: Channel, folder: Path, replacement: Replacement, new: NewModel | None
+    channel: Collective, folder: Path, replacement: Replacement, new: NewModel | None
 ) -> Review:
     """Collective. `new` is None for a state that has no model."""
     reviewer = new.layout.ranks[0] if new else 0

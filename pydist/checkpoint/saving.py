@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pydist.checkpoint.casting import wide_tensors
-from pydist.checkpoint.companions import Companions, companions_of
+from pydist.checkpoint.companions import AuxFiles, companions_of
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.readers.folder import PathLike
 from pydist.checkpoint.writing import MAX_FILE_BYTES, Job, write_folder
@@ -16,10 +16,10 @@ from pydist.core.errors import PydistError, some
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
-from pydist.weights.binding.binding import Bound, Weights
+from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.binding.modules import has_adapters
 from pydist.weights.sharded_model import ShardedModel
 
@@ -73,7 +73,7 @@ def save_checkpoint(
         >>> pydist.save_checkpoint("step-2", pydist.layout_of(module), module)
     """
     with collective(group, "save_checkpoint", as_timedelta(timeout)) as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("max_file_bytes", as_int(max_file_bytes, "max_file_bytes", least=1))
             if has_adapters(weights):
                 raise PydistError(_IS_PEFT)
@@ -88,18 +88,18 @@ def save_checkpoint(
 
 
 def describe_save(
-    channel: Channel,
+    channel: Collective,
     sharded: ShardedModel,
-    tensors: Bound,
+    tensors: BoundTensors,
     dtype: object,
-) -> tuple[ModelSpec, Companions]:
+) -> tuple[ModelSpec, AuxFiles]:
     """Collective. The tensors that the files will hold, and what is saved beside them.
 
     It refuses to leave an entry out.
     """
     layout, weights = sharded.layout, tensors.weights
     rank, first = channel.rank, layout.ranks[0]
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         name = None if dtype is None else dtype_name(dtype)
         if name not in (None, *CASTABLE):
             raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
@@ -112,13 +112,13 @@ def describe_save(
         if rank == first:
             ballot.vote("companions", companions_of(layout, weights, name))
     ballot.require_same("dtype")
-    companions = ballot.tally("companions", Companions)[first]
+    companions = ballot.tally("companions", AuxFiles)[first]
 
-    with channel.together() as answer:
+    with channel.all_or_raise() as answer:
         if name and rank == first:  # It builds the model on meta, which takes a while.
             config = json.loads(companions.config_json or "null")
             answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
-    with channel.together():
+    with channel.all_or_raise():
         wide = next(iter(answer.values("wide", list[str])), [])
         omitted = [*companions.unsaved, *sharded.skipped]
         return saved_model(layout, name, omitted, wide), companions

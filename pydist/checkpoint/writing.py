@@ -32,7 +32,7 @@ from pydist.checkpoint.bad_steps import (
     vote_on_flaws,
 )
 from pydist.checkpoint.commit import commit, homes_of, shard_name
-from pydist.checkpoint.companions import Companions
+from pydist.checkpoint.companions import AuxFiles
 from pydist.checkpoint.digests import Digester
 from pydist.checkpoint.formats.loads import BLOCK_BYTES, Load
 from pydist.checkpoint.formats.urls import without_secrets
@@ -58,10 +58,10 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import Planner
 from pydist.core.values import EMPTY
 from pydist.reshard.executor.progress import progress_bar
-from pydist.shell.background import Turns
-from pydist.shell.channel import Channel
+from pydist.shell.background import SerialQueue
+from pydist.shell.channel import Collective
 from pydist.shell.collectives import appears
-from pydist.weights.binding.binding import Bound, Weights
+from pydist.weights.binding.binding import BoundTensors, Weights
 
 
 class Writer:
@@ -72,7 +72,7 @@ class Writer:
         )
         self._buffers = deque(buffer[-buffer.data_ptr() % BLOCK_BYTES :] for buffer in buffers)
         # Not an executor, which takes no work once a script has ended before its save.
-        self._turns, self._writes = Turns(), deque[Future[None]]()
+        self._turns, self._writes = SerialQueue(), deque[Future[None]]()
         self._open, self._has_failed = ExitStack(), False
 
     def lay_out(self, load: Load) -> dict[str, Tensor]:
@@ -194,14 +194,14 @@ def folder_to_save(path: PathLike) -> Path:
 
 @contextmanager
 def shared_draft(
-    channel: Channel, path: PathLike, layout: Layout | None, replacement: Replacement
+    channel: Collective, path: PathLike, layout: Layout | None, replacement: Replacement
 ) -> Iterator[tuple[Draft, bool]]:
     """Collective. Yields the draft, and whether it replaces any weights.
 
     Rank 0 owns the draft. The writers of `layout` must see it, or else every rank.
     """
     with ExitStack() as cleanup:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             folder = folder_to_save(path)
             if channel.rank == 0:
                 if folder.is_dir() and History(Local(folder)).numbers:
@@ -215,31 +215,35 @@ def shared_draft(
         (replaces_weights,) = ballot.values("replaces weights", bool)
         draft = Draft(folder / Path(hidden_name).name, in_place)
 
-        with channel.together():
+        with channel.all_or_raise():
             # A rank that names another folder may be in another save, and so must see this one.
             most_writers = _MOST_WRITERS if asked_path == str(path) else channel.size
             must_see = not layout or channel.rank in writers_of(layout, most_writers)
             if must_see and not appears(draft.path):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
         yield draft, replaces_weights
-        with channel.together():
+        with channel.all_or_raise():
             cleanup.close()
 
 
 def write_shards(
-    channel: Channel, folder: Path, job: Job, layout: Layout, weights: Weights | Bound | None
+    channel: Collective,
+    folder: Path,
+    job: Job,
+    layout: Layout,
+    weights: Weights | BoundTensors | None,
 ) -> Shards:
     """Collective. When it returns, the disk has every file."""
     model, rank = job.model, channel.rank
     with ExitStack() as cleanup:
-        with channel.together():
+        with channel.all_or_raise():
             waves = Waves(layout, model, _MOST_WRITERS, job.max_file_bytes, job.max_file_bytes // 2)
             only = list(model.shapes) if job.is_partial else None
-            if isinstance(weights, Bound):
+            if isinstance(weights, BoundTensors):
                 source = weights
             else:
                 end = Planner(layout, [layout], None, only).ends(rank)[0]
-                source = Bound(weights, end, "source")
+                source = BoundTensors(weights, end, "source")
             writer = Writer(waves.load_bytes, len(waves.loads.get(rank, ())))
             cleanup.callback(writer.close)
             inspector = _Inspector(job, layout)
@@ -253,7 +257,7 @@ def write_shards(
         for number in range(len(waves)):
             wave = waves[number]
             with ExitStack() as reading:
-                with channel.together():
+                with channel.all_or_raise():
                     slices = writer.lay_out(wave[rank]) if rank in wave else {}
                     reading.enter_context(job.each_wave(waves.names(number)))
                 if sync := waves.runner(number, channel.group, _STAGING_BYTES, channel.timeout):
@@ -263,7 +267,7 @@ def write_shards(
                 buffer = writer.write(wave[rank], path_of)
                 inspector.inspect(wave[rank], buffer, slices)
             advance(sum(load.nbytes for load in wave.values()))
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             writer.wait()
             vote_on_flaws(ballot, inspector.flaws)
 
@@ -272,12 +276,12 @@ def write_shards(
 
 
 def write_folder(
-    channel: Channel,
+    channel: Collective,
     path: PathLike,
     job: Job,
     layout: Layout,
-    weights: Weights | Bound | None,
-    companions: Companions,
+    weights: Weights | BoundTensors | None,
+    companions: AuxFiles,
     carried: Mapping[str, Path] = EMPTY,
     *,
     overwrite: bool = False,
@@ -287,11 +291,11 @@ def write_folder(
 
     `is_copy` says that the config and the weights come from one checkpoint.
     """
-    with channel.together():
+    with channel.all_or_raise():
         folder = folder_to_save(path)
         wait_before_saving()
     replacement = Replacement(bool(overwrite))
-    given = weights.weights if isinstance(weights, Bound) else weights
+    given = weights.weights if isinstance(weights, BoundTensors) else weights
     new_model = NewModel(layout, given, companions, is_copy)
     review = review_folder(channel, folder, replacement, new_model)
     companions = review.companions_for(companions)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from pydist.core.errors import PydistError, RankError, some
-from pydist.serving.protocol.orders import Order
+from pydist.serving.protocol.orders import Command
 from pydist.serving.protocol.states import CHANGED
 from pydist.serving.trainer.builtin import client_for, listed_engines
 
@@ -17,7 +17,7 @@ def examine(urls: Sequence[str], api_key: str | None) -> bool:
     for url in listed_engines(urls):
         client = client_for(url, api_key, _TIMEOUT)
         try:
-            remarks, status = client.examine(), client.order(Order(name="status"))
+            remarks, status = client.examine(), client.order(Command(name="status"))
         except (PydistError, RankError) as error:
             print(f"{url}: PROBLEM: {error}")
             are_ready = False

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from pydist.core.errors import RankError
-from pydist.shell.background import meanwhile
+from pydist.shell.background import run_in_thread
 
 _PAUSE_SECONDS = 5e-5
 
@@ -41,6 +41,6 @@ def wait_for_devices(devices: Iterable[torch.device], timeout: timedelta) -> Non
     """For all their streams. Only a call that blocks its caller may do that."""
     for device in devices:
         try:
-            meanwhile(partial(_synchronize, device)).result(timeout.total_seconds())
+            run_in_thread(partial(_synchronize, device)).result(timeout.total_seconds())
         except TimeoutError:
             raise _stuck(device, timeout) from None

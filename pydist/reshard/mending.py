@@ -9,23 +9,23 @@ from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.patching import Patching
 from pydist.reshard.paths import Paths
 from pydist.reshard.verification import Mismatch, compare_ends
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
 def _move_once(
-    channel: Channel, paths: Paths, run: RunTensors, compare: bool
+    channel: Collective, paths: Paths, run: RunTensors, compare: bool
 ) -> tuple[list[str], list[Mismatch]]:
-    with channel.midway():
+    with channel.abort_on_error():
         paths.move(channel, run)
         mismatches = paths.compare_ends(channel, run) if compare else []
     return _outcome(channel, run, mismatches)
 
 
 def _outcome(
-    channel: Channel, run: RunTensors, mismatches: list[Mismatch]
+    channel: Collective, run: RunTensors, mismatches: list[Mismatch]
 ) -> tuple[list[str], list[Mismatch]]:
     """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         if change := run.change():
             ballot.vote("change", f"on rank {channel.rank}, {change}")
         if mismatches:
@@ -35,12 +35,12 @@ def _outcome(
 
 
 def patch(
-    channel: Channel, patching: Patching, run: RunTensors, src: LayoutIndex, compare: bool
+    channel: Collective, patching: Patching, run: RunTensors, src: LayoutIndex, compare: bool
 ) -> list[str] | None:
     """As `move`, with staged patches. None if a dense run must follow."""
     if (staged := patching.apply(channel, run)) is None:
         return None
-    with channel.midway():
+    with channel.abort_on_error():
         mismatches = compare_ends(channel, staged, src, patching.encoding) if compare else []
     changes, mismatches = _outcome(channel, run, mismatches)
     if mismatches and not changes:
@@ -50,7 +50,7 @@ def patch(
 
 
 def move(
-    channel: Channel, paths: Paths, run: RunTensors, compare: bool, *, may_mend: bool
+    channel: Collective, paths: Paths, run: RunTensors, compare: bool, *, may_mend: bool
 ) -> list[str]:
     """Collective. Returns when every rank has finished, with what is wrong and cannot be mended."""
     changes, mismatches = _move_once(channel, paths, run, compare)

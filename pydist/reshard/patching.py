@@ -29,7 +29,7 @@ from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.device_waits import wait_for_streams
 from pydist.reshard.executor.program import Program
 from pydist.reshard.paths import prepare_encoding
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 _Request = tuple[int, int, int]
 """A page's origin, and its leg and number there."""
@@ -83,10 +83,10 @@ class Patching:
         return self._staged is not None
 
     def expect(self) -> None:
-        """Before `stage`, in the thread that may call `spoil`."""
+        """Before `stage`, in the thread that may call `invalidate`."""
         self._staged, self._is_spoilt, self._tally = None, False, _Tally()
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """The destination is about to change or to go. Once this returns, it is not read."""
         with self._reading:
             self._is_spoilt = True
@@ -111,7 +111,7 @@ class Patching:
         self._keep = self.encoding.reader(views, (run.source, run.target), CAST)
         self._signature = run.signature
 
-    def _pass_on(self, channel: Channel, turn: int, parcels: dict[int, Parcel]) -> None:
+    def _pass_on(self, channel: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
         """Step by step, so that a relay has each parcel before it must send it."""
         counts = {leg: len(in_turn(x, turn)) for leg, x in (self._own | self._incoming).items()}
         for step in sorted({*self._hops[0], *self._hops[1]}):
@@ -137,7 +137,9 @@ class Patching:
                 )
             self._tally.peers.update(coming)
 
-    def _take_turn(self, channel: Channel, run: RunTensors, turn: int) -> dict[PageKey, _Request]:
+    def _take_turn(
+        self, channel: Collective, run: RunTensors, turn: int
+    ) -> dict[PageKey, _Request]:
         """Returns the pages that must come whole."""
 
         def read(copier: Copier, buffer: Memory) -> None:
@@ -159,17 +161,17 @@ class Patching:
         keys = self._patcher.check(entries, read)
         return {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
 
-    def stage(self, channel: Channel, run: RunTensors) -> None:
+    def stage(self, channel: Collective, run: RunTensors) -> None:
         """Collective."""
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("page", page_bytes_for(self._staging_bytes))
-        with channel.together():
+        with channel.all_or_raise():
             if (page_bytes := min(ballot.values("page", int))) != self._page_bytes:
                 self._lay_out(run, page_bytes)
             if run.signature != self._signature:
                 self._compile(run)
         self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
-        with channel.midway():
+        with channel.abort_on_error():
             self._snapshot.rewind()
             self._patcher.forget()
             with self._reading:
@@ -191,7 +193,7 @@ class Patching:
                 ]
         self._staged = staged
 
-    def _fetch(self, channel: Channel, staged: _Staged) -> None:
+    def _fetch(self, channel: Collective, staged: _Staged) -> None:
         sends = [(rank, self._snapshot.held[key]) for rank, key in staged.owed]
         pending, buffer = channel.post(self._tally.count(sends), send=True), self._bench.buffers[0]
         for key, (origin, _, _) in staged.wanted.items():
@@ -199,11 +201,11 @@ class Patching:
             self._patcher.write(key, buffer, staged.run.target)
         channel.wait(pending)
 
-    def apply(self, channel: Channel, now: RunTensors) -> RunTensors | None:
+    def apply(self, channel: Collective, now: RunTensors) -> RunTensors | None:
         """Collective. Returns the staged run, unless any destination has changed since."""
         staged, self._staged = self._staged, None
         assert staged is not None
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             found, expected = now.dst.memory, staged.run.dst.memory
             is_same = found.addresses == expected.addresses and found.strided == expected.strided
             if self._is_spoilt or not (is_same and staged.samples and not staged.samples.changed()):
@@ -211,7 +213,7 @@ class Patching:
         if ballot.values("spoilt", bool):
             self._patcher.forget()
             return None
-        with channel.midway():
+        with channel.abort_on_error():
             Program.begin(run := staged.run)
             self._patcher.apply(run.target)
             self._fetch(channel, staged)

@@ -25,7 +25,7 @@ from pydist.reshard.transports.topology import Topology, topology_of
 from pydist.reshard.transports.transport import Transport
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.reshard.wiring import Wiring, wire
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
 def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
@@ -33,16 +33,16 @@ def _key(work: RankWork, run: RunTensors) -> tuple[list[torch.device], object]:
     return run.accelerators[:1], (work, work.casts_between_ranks and type(run.transform))
 
 
-def prepare_encoding(channel: Channel, encoding: Encoding, run: RunTensors) -> int:
+def prepare_encoding(channel: Collective, encoding: Encoding, run: RunTensors) -> int:
     """Collective. Returns the bytes that this rank has sent."""
     steps, sent_bytes = encoding.prepare(run), 0
     for _ in range(encoding.exchanges):
-        with channel.together():
+        with channel.all_or_raise():
             sends, receives = next(steps)
-        with channel.midway():
+        with channel.abort_on_error():
             channel.swap(sends.items(), receives.items())
         sent_bytes += sum(tensor.nbytes for tensor in sends.values())
-    with channel.midway():
+    with channel.abort_on_error():
         next(steps, None)
     return sent_bytes
 
@@ -108,7 +108,7 @@ class Paths:
                 needs.add("copies")
         ballot.vote("needs", sorted(needs))
 
-    def prepare(self, channel: Channel, needs: set[str], run: RunTensors) -> None:
+    def prepare(self, channel: Collective, needs: set[str], run: RunTensors) -> None:
         """Collective. Set up what any rank lacks. It can fail on one, and writes no weight."""
         try:
             self._prepare(channel, needs, run.work, run)
@@ -118,12 +118,12 @@ class Paths:
         assert self._program is not None
         assert self._pull is not None
         self.wire_bytes = prepare_encoding(channel, self._program.encoding, run)
-        with channel.midway():
+        with channel.abort_on_error():
             self.wire_bytes += self._pull.lend(channel, run) + self._stream_bytes
 
     def _topology(
         self,
-        channel: Channel,
+        channel: Collective,
         work: RankWork,
         transform: Transform,
         accelerators: Sequence[torch.device],
@@ -135,7 +135,7 @@ class Paths:
         )
 
     def start_nccl(
-        self, channel: Channel, work: RankWork, accelerators: Sequence[torch.device]
+        self, channel: Collective, work: RankWork, accelerators: Sequence[torch.device]
     ) -> None:
         """Collective. Try the links that will take NCCL, and free their staging again.
 
@@ -144,10 +144,12 @@ class Paths:
         topology = self._topology(channel, work, CAST, accelerators)
         wiring = wire(channel, topology.only_by(NCCL), self._option, self._staging_bytes)
         wiring.close()
-        with channel.together():
+        with channel.all_or_raise():
             self._warn(list(wiring.setbacks))
 
-    def _prepare(self, channel: Channel, needs: set[str], work: RankWork, run: RunTensors) -> None:
+    def _prepare(
+        self, channel: Collective, needs: set[str], work: RankWork, run: RunTensors
+    ) -> None:
         if "everything" in needs:
             self.drop()
             topology = self._topology(channel, work, run.transform, run.accelerators)
@@ -170,7 +172,7 @@ class Paths:
                 self._program, self._wired_as = None, self._wiring.signature
             needs.add("copies")
         if needs - {"mappings"}:
-            with channel.together():
+            with channel.all_or_raise():
                 if self._program is None or self._program.signature != run.signature:
                     self._program = Program(work, self._wiring.lanes, self.scratch, run)
                 self._pull.compile(run, self._program.encoding)
@@ -209,7 +211,7 @@ class Paths:
             has_way = True
         return has_way
 
-    def move(self, channel: Channel, run: RunTensors) -> None:
+    def move(self, channel: Collective, run: RunTensors) -> None:
         assert self._program is not None
         try:
             drive(rounds(self._program, self._transports, run))
@@ -221,7 +223,7 @@ class Paths:
         if not self._keep_mapped:
             self.unmap()
 
-    def compare_ends(self, channel: Channel, run: RunTensors) -> list[Mismatch]:
+    def compare_ends(self, channel: Collective, run: RunTensors) -> list[Mismatch]:
         assert self._program is not None
         return compare_ends(channel, run, self._plan.source, self._program.encoding)
 

@@ -14,14 +14,14 @@ from pydist.core.values import as_int
 from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.runner import Runner
 from pydist.reshard.started import (
-    Started,
+    Work,
     await_end,
     gpus_of,
     in_background,
     require_waited,
     wait_if_forgotten,
 )
-from pydist.shell.background import outcome
+from pydist.shell.background import capture
 from pydist.shell.groups import Group
 from pydist.shell.timeouts import Timeout, as_timedelta
 from pydist.weights.binding.binding import Weights, lease
@@ -84,7 +84,7 @@ class Resharder:
             "delta": bool(delta),
         }
         self._runner = Runner(plan, **self._options, is_public=True)
-        self._started: Started[ReshardReport] | None = None
+        self._started: Work[ReshardReport] | None = None
 
     def run(
         self,
@@ -134,7 +134,7 @@ class Resharder:
         verify: bool = False,
         blend: float | None = None,
         allow_rounding: bool = False,
-    ) -> Started[ReshardReport]:
+    ) -> Work[ReshardReport]:
         """Begin a `run`, and return a handle with `done()` and `wait()`. Collective.
 
         Until `wait` returns, the sources may be read but not changed, and `dst` must be left
@@ -163,7 +163,7 @@ class Resharder:
             leases.extend(lease(run.src, run.dst))
             return run
 
-        tensors, has_met, is_set_up = outcome(leased).result, threading.Event(), threading.Event()
+        tensors, has_met, is_set_up = capture(leased).result, threading.Event(), threading.Event()
 
         def call() -> ReshardReport:
             try:

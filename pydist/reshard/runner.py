@@ -23,10 +23,10 @@ from pydist.reshard.identity import Identity
 from pydist.reshard.mending import move, patch
 from pydist.reshard.patching import Patching
 from pydist.reshard.paths import Paths
-from pydist.shell.background import outcome
-from pydist.shell.channel import Channel, collective
+from pydist.shell.background import capture
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group, resolve
-from pydist.weights.binding.binding import Bound, Weights, bind
+from pydist.weights.binding.binding import BoundTensors, Weights, bind
 
 _STEP = "Resharder.run"
 _INCOMPLETE = "the destination is incomplete, and the sources are unchanged"
@@ -87,7 +87,7 @@ class Runner:
     @torch.no_grad()
     def bind(
         self,
-        src: Weights | Bound | None,
+        src: Weights | BoundTensors | None,
         dst: Weights | None,
         verify: bool = False,
         blend: float | None = None,
@@ -120,14 +120,14 @@ class Runner:
         self.require_open()
         accelerators = [] if device.type == "cpu" else [device]
         with collective(self._group, _STEP, self._timeout) as channel, torch.inference_mode():
-            with channel.together():
+            with channel.all_or_raise():
                 work = self._work(channel.rank, CAST)
             self._paths.start_nccl(channel, work, accelerators)
 
     @torch.no_grad()
     def _check(
         self,
-        channel: Channel,
+        channel: Collective,
         tensors: Callable[[], RunTensors],
         verify: bool,
         *,
@@ -136,7 +136,7 @@ class Runner:
         """`is_busy` says that a destination's GPU goes on computing, and is only to be read."""
         if self._identity:
             self._identity.is_tried = True
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             work, transform = (run := tensors()).work, run.transform
             if change := run.change():
                 raise PydistError(change)
@@ -173,13 +173,13 @@ class Runner:
             )
         return run, ballot
 
-    def first_half(self, tensors: Callable[[], RunTensors]) -> Callable[[], None]:
+    def prefetch(self, tensors: Callable[[], RunTensors]) -> Callable[[], None]:
         """Of a run with `delta`. It gives a collective call that any thread may make."""
         self.require_open()
         patching = self._patching
         assert patching is not None
         patching.expect()
-        found = outcome(tensors).result
+        found = capture(tensors).result
 
         def stage() -> None:
             try:
@@ -193,10 +193,10 @@ class Runner:
 
         return stage
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """The destination is about to change or to go, so what is staged must not be applied."""
         if self._patching:
-            self._patching.spoil()
+            self._patching.invalidate()
 
     def run(
         self,
@@ -221,7 +221,7 @@ class Runner:
                     if not (patching and patching.is_staged):
                         self._prepare(channel, run, ballot)
                     is_writing = True
-                    with channel.midway():
+                    with channel.abort_on_error():
                         before_writing()
                     faults, is_patched = self._write(channel, run, ballot, verify)
                     run.dst.write_back()
@@ -242,11 +242,11 @@ class Runner:
         report = self._report(run, time.perf_counter() - began)
         return patching.confirm(report, is_patched=is_patched) if patching else report
 
-    def _prepare(self, channel: Channel, run: RunTensors, ballot: Ballot) -> None:
+    def _prepare(self, channel: Collective, run: RunTensors, ballot: Ballot) -> None:
         self._paths.prepare(channel, set().union(*ballot.values("needs", set[str])), run)
 
     def _write(
-        self, channel: Channel, run: RunTensors, ballot: Ballot, verify: bool
+        self, channel: Collective, run: RunTensors, ballot: Ballot, verify: bool
     ) -> tuple[list[str], bool]:
         """What is wrong afterwards, and whether patches alone did the work."""
         is_due = ballot.values("runs to prove", int)
@@ -279,7 +279,7 @@ class Runner:
             wire_bytes=self._paths.wire_bytes,
         )
 
-    def distrust(self) -> None:
+    def force_verify(self) -> None:
         """Have the next run on an accelerator proven, as the memory may have been asleep."""
         self._runs_to_prove = max(self._runs_to_prove, 1)
 
@@ -290,7 +290,7 @@ class Runner:
     def release(self) -> None:
         self._paths.free_staging()
         self._paths.unmap()
-        self.distrust()
+        self.force_verify()
 
     def close(self) -> None:
         self._end("is closed")

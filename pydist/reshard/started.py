@@ -9,7 +9,7 @@ import torch
 
 from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.core.errors import PydistError
-from pydist.shell.background import Chores, Turns, outcome, putting_off
+from pydist.shell.background import Chores, SerialQueue, capture, putting_off
 from pydist.shell.devices import get_current_device
 from pydist.shell.groups import Group, resolve, session_of
 from pydist.weights.binding.lease import Lease, first_change
@@ -21,9 +21,7 @@ def gpus_of(leases: Sequence[Lease]) -> set[torch.device]:
     return {x for lease in leases for x in lease.memory.device_numbers[0] if x.type != "cpu"}
 
 
-def in_background(
-    group: Group | None, leases: Sequence[Lease], call: Callable[[], T]
-) -> "Started[T]":
+def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[], T]) -> "Work[T]":
     """It sees all that the caller has queued on its current streams."""
     resolved, current, devices, chores = (
         resolve(group),
@@ -47,11 +45,11 @@ def in_background(
             stack.enter_context(putting_off(chores))
             return call()
 
-    turns = Turns() if resolved is None else session_of(resolved).turns
-    return Started(turns.start(on_its_streams), leases, chores)
+    turns = SerialQueue() if resolved is None else session_of(resolved).turns
+    return Work(turns.start(on_its_streams), leases, chores)
 
 
-class Started(Generic[T]):
+class Work(Generic[T]):
     """A sync that is under way. Get one from `Resharder.start` or `Engines.start`."""
 
     def __init__(self, future: Future[T], leases: Sequence[Lease], chores: Chores) -> None:
@@ -72,7 +70,7 @@ class Started(Generic[T]):
         await_end(self)
         leases, self._leases = self._leases or (), None
         try:
-            self._future = outcome(lambda: _unless_changed(self._future.result(), leases))
+            self._future = capture(lambda: _unless_changed(self._future.result(), leases))
         finally:
             for lease in leases:
                 lease.release()
@@ -86,12 +84,12 @@ def _unless_changed(report: T, leases: Sequence[Lease]) -> T:
     return report
 
 
-def require_waited(started: Started[T] | None) -> None:
+def require_waited(started: Work[T] | None) -> None:
     if started and started._leases is not None:
         raise PydistError("the last start() has not been waited for; call its wait() first")
 
 
-def await_end(started: Started[T] | None) -> None:
+def await_end(started: Work[T] | None) -> None:
     """Its outcome is left for `wait`."""
     if started:
         started._future.exception()
@@ -99,7 +97,7 @@ def await_end(started: Started[T] | None) -> None:
             started._chores.pop(0)()
 
 
-def wait_if_forgotten(started: Started[T] | None) -> None:
+def wait_if_forgotten(started: Work[T] | None) -> None:
     """Its failure must not go unseen."""
     if started and started._leases is not None:
         started.wait()

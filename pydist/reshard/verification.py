@@ -18,7 +18,7 @@ from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.replicas import Replicas
 from pydist.reshard.codecs.encoding import Encoding
 from pydist.reshard.codecs.run_tensors import RunTensors
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
 class Mismatch(NamedTuple):
@@ -52,7 +52,7 @@ def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, i
 
 
 def _differences(
-    channel: Channel, run: RunTensors, encoding: Encoding, sent: Flow, received: Flow
+    channel: Collective, run: RunTensors, encoding: Encoding, sent: Flow, received: Flow
 ) -> list[int]:
     """Each peer's first transfer that differs. What a rank keeps has itself as the peer."""
     ours = torch.from_numpy(encoding.checksums(sent, run.source))
@@ -78,7 +78,7 @@ def _taken_apart(flow: Flow) -> Flow:
 
 
 def compare_ends(
-    channel: Channel, run: RunTensors, src: LayoutIndex, encoding: Encoding
+    channel: Collective, run: RunTensors, src: LayoutIndex, encoding: Encoding
 ) -> list[Mismatch]:
     """Send each receiver the checksums of what it was sent. Gives one mismatch for each sender."""
     work, flows = run.work, run.work.flows
@@ -86,7 +86,7 @@ def compare_ends(
     wrong = _differences(channel, run, encoding, sent, received)
     peers = received.peer[wrong].tolist()
     nths = [int((received.peer[:at] == peer).sum()) for at, peer in zip(wrong, peers, strict=True)]
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         if wrong:
             ballot.vote("wrong", (work.rank, dict(zip(peers, nths, strict=True))))
     if not (asked := ballot.values("wrong", tuple[int, dict[int, int]])):

@@ -15,7 +15,7 @@ from pydist.reshard.executor.program import Lanes
 from pydist.reshard.transports.builtin import TRANSPORTS
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import Link, Links, Transport
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,18 +55,18 @@ def _links(tables: Sequence[Timetable], peers: set[int]) -> Links:
     return Links(*map(links, tables))
 
 
-def _agree_on_pace(channel: Channel, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
+def _agree_on_pace(channel: Collective, both: Both, demand: Demand, all_: list[Demand]) -> Pace:
     choices = Pace.choices(all_)
 
     def fits(least: int) -> list[int]:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("fit", first_fit(both, demand, choices, least))
         return ballot.values("fit", int)
 
     return choices[common_fit(fits) if len(choices) > 1 else 0]
 
 
-def _open(channel: Channel, transports: Sequence[Transport]) -> tuple[dict[int, str], bool]:
+def _open(channel: Collective, transports: Sequence[Transport]) -> tuple[dict[int, str], bool]:
     """Why the links to some peers failed at either end, and whether any rank's did."""
     offers, failures = dict[str, object](), dict[int, str]()
     for each in transports:
@@ -120,12 +120,12 @@ def _first_routes(
     return peers
 
 
-def wire(channel: Channel, topology: Topology, option: str, staging_bytes: int) -> Wiring:
+def wire(channel: Collective, topology: Topology, option: str, staging_bytes: int) -> Wiring:
     """Try each link's best route. Where one fails, all start again with that link's next."""
     streams, device, rank = topology.streams, topology.device, channel.rank
     choices, failures, reasons = dict(topology.choices), dict[int, str](), topology.setbacks(rank)
     while True:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             peers = _first_routes(choices, failures, option, rank)
             sent, received = (Routed(rank, x, [choices[p][0] for p in x.peers]) for x in streams)
             ballot.vote("demand", demand := Demand.of((sent, received), staging_bytes))
@@ -144,7 +144,7 @@ def wire(channel: Channel, topology: Topology, option: str, staging_bytes: int) 
         with ExitStack() as cleanup:
             for transport in transports:
                 cleanup.callback(transport.close)
-            with channel.midway():
+            with channel.abort_on_error():
                 for kind in (kind for route, kind in TRANSPORTS.items() if route.name in used):
                     kind.start(channel, device)
                 failures, retry = _open(channel, transports)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from pydist.serving.protocol.orders import Order, Status
+from pydist.serving.protocol.orders import Command, Status
 
 
 class EngineClient(ABC):
@@ -18,5 +18,5 @@ class EngineClient(ABC):
         """Refuse an engine that cannot be updated. Returns what will make its updates slow."""
 
     @abstractmethod
-    def order(self, order: Order) -> Status:
+    def order(self, order: Command) -> Status:
         """Give it to the engine's `Machine`. It is called in a thread, and may never return."""

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from pydist.core.errors import PydistError, explain
 from pydist.core.job.messages import PROTOCOL
-from pydist.serving.protocol.machine import Machine
-from pydist.serving.protocol.orders import Order, Status
+from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.orders import Command, Status
 
 
 def unequal(theirs: object) -> PydistError:
@@ -21,7 +21,7 @@ def unequal(theirs: object) -> PydistError:
     )
 
 
-def text_of(order: Order) -> str:
+def text_of(order: Command) -> str:
     """An engine takes its name from the first trainer that asks about it."""
     changes = {"instance": secrets.token_hex(8)} if order.name == "status" else {}
     return order.model_copy(update=changes).model_dump_json()
@@ -40,16 +40,18 @@ def status_of(reply: dict[str, Any], **profile: object) -> Status:
 
 
 def answer(
-    text: str, machine_of: Callable[[str], Machine], reply: Callable[[dict[str, Any]], None]
+    text: str,
+    machine_of: Callable[[str], EngineStateMachine],
+    reply: Callable[[dict[str, Any]], None],
 ) -> None:
     """The engine's side. `machine_of` is given a name for it, in case it has none yet."""
     sender = {"protocol": PROTOCOL, "pydist": version("pydist")}
     if json.loads(text).get("protocol") != PROTOCOL:
         return reply(sender)
-    order = Order.model_validate_json(text)
+    order = Command.model_validate_json(text)
     try:
         # With dp, a server has several machines. All get this order, and so take the same name.
         machine = machine_of(order.instance if order.name == "status" else secrets.token_hex(8))
     except PydistError as error:
         return reply(sender | {"unfit": str(error)})
-    return machine.obey(order, lambda status: reply(status.model_dump(mode="json")))
+    return machine.handle(order, lambda status: reply(status.model_dump(mode="json")))

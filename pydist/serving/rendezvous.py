@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError
 from pydist.serving.protocol.orders import Invitation
-from pydist.shell.background import meanwhile
+from pydist.shell.background import run_in_thread
 from pydist.shell.connection import Connection
 from pydist.shell.keys import SharedKey
 from pydist.shell.meeting import ends_towards, is_loopback, peek, polling
@@ -82,7 +82,7 @@ def arrive(invitation: Invitation, rank: int) -> dist.Store:
         return store
 
     try:
-        return meanwhile(call).result(invitation.seconds)
+        return run_in_thread(call).result(invitation.seconds)
     except TimeoutError:
         raise RankError("the trainer did not answer in time") from None
 
@@ -108,7 +108,7 @@ def enter(store: dist.Store, invitation: Invitation, rank: int) -> Connection:
     timeout = timedelta(seconds=min(invitation.seconds, _MEET_SECONDS))
     try:
         # A store whose host has stalled answers nothing, for ever.
-        meanwhile(lambda: session.open(timeout)).result(1.1 * timeout.total_seconds())
+        run_in_thread(lambda: session.open(timeout)).result(1.1 * timeout.total_seconds())
     except TimeoutError:
         raise RankError("the trainer and the workers did not meet in time") from None
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()

@@ -8,7 +8,7 @@ from pydantic import RootModel
 from pydist.core.errors import PydistError
 from pydist.serving.client import EngineClient
 from pydist.serving.http import Http, NoSuchEndpoint, Unauthorized
-from pydist.serving.protocol.orders import Order, Status
+from pydist.serving.protocol.orders import Command, Status
 
 _INFO_ENDPOINTS = ("pydist/server_info", "server_info?config_format=json")
 """Where a server describes itself: on pydist's route, or else on the engine's own."""
@@ -19,7 +19,7 @@ class Server(Protocol):
     remarks: list[str]
     """What its user should know, such as what will make its updates slow."""
 
-    def order(self, order: Order) -> Status: ...
+    def order(self, order: Command) -> Status: ...
 
 
 Recogniser: TypeAlias = Callable[[Http, dict[str, Any] | None], Server | None]
@@ -65,7 +65,7 @@ class ServerClient(EngineClient):
         self._is_known = True
         return server.remarks
 
-    def order(self, order: Order) -> Status:
+    def order(self, order: Command) -> Status:
         if not self._server or (not self._is_known and order.name == "status"):
             self.examine()
         assert self._server is not None

@@ -22,12 +22,12 @@ def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException
     return future
 
 
-def outcome(call: Callable[[], T]) -> Future[T]:
+def capture(call: Callable[[], T]) -> Future[T]:
     """Call it now, and keep any error for later."""
     return _settle(Future(), call, Exception)
 
 
-def meanwhile(call: Callable[[], T], *, daemon: bool = True) -> Future[T]:
+def run_in_thread(call: Callable[[], T], *, daemon: bool = True) -> Future[T]:
     """Unlike an executor's, its thread does not keep the process from ending, unless told to."""
     future = Future[T]()
     threading.Thread(target=_settle, args=(future, call, BaseException), daemon=daemon).start()
@@ -52,7 +52,7 @@ def in_callers_thread(chore: Callable[[], object]) -> None:
         chores.append(chore)
 
 
-class Turns:
+class SerialQueue:
     """Keeps a group's calls in the order in which they were made, when some are only started."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class Turns:
 
         # Two threads that start calls at once must not both queue behind the same one.
         with self._queueing:
-            future = meanwhile(partial(in_turn, self._last), daemon=False)
+            future = run_in_thread(partial(in_turn, self._last), daemon=False)
             self._last = over
         return future
 

@@ -44,7 +44,7 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
 
 
-class Channel:
+class Collective:
     """Get one with `collective`."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Channel:
                 self.swap([], [((self.rank - distance) % self.size, data)])
 
     @contextmanager
-    def midway(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         """Where peers wait for this rank's bytes and not for its vote, tell them at once."""
         try:
             yield
@@ -134,7 +134,7 @@ class Channel:
         """Spread the votes until every rank has all of them."""
         if (session := self._session) is None or self.size == 1:
             return
-        with self.midway():
+        with self.abort_on_error():
             mailbox = session.mailbox
             for step, (to, source) in enumerate(partners(self.rank, self.size)):
                 is_posted = mailbox and mailbox.post(step, encode(ballot.votes).encode())
@@ -150,7 +150,7 @@ class Channel:
         session.calls = max(ballot.values(_COUNT, int))
 
     @contextmanager
-    def together(self) -> Iterator[Ballot]:
+    def all_or_raise(self) -> Iterator[Ballot]:
         """All ranks run the body. If it raises on one, the others raise RankError quoting it."""
         ballot = Ballot(self.rank)
         ballot.vote(_CALL, self.step)
@@ -158,7 +158,7 @@ class Channel:
         try:
             yield ballot
         except KeyboardInterrupt:
-            with self.midway():
+            with self.abort_on_error():
                 raise
         except BaseException as error:
             ballot.vote("error", (self.rank, _reason(error)))
@@ -177,7 +177,7 @@ class Channel:
 
     def gather(self, value: object, kind: type[T]) -> list[T]:
         """Every rank's value, by rank."""
-        with self.together() as ballot:
+        with self.all_or_raise() as ballot:
             ballot.vote("value", (self.rank, value))
         values = ballot.tally("value", tuple[int, object])
         if list(values) != list(range(self.size)):
@@ -201,9 +201,9 @@ def _require_job_of_one(step: str) -> None:
 @contextmanager
 def collective(
     group: Group | None, step: str, timeout: timedelta | None = None
-) -> Iterator[Channel]:
+) -> Iterator[Collective]:
     """A call that all ranks make. With no timeout, waits last as long as the group's own."""
-    channel = Channel(resolved := resolve(group), step, timeout)
+    channel = Collective(resolved := resolve(group), step, timeout)
     if resolved is None:
         _require_job_of_one(step)
     if resolved is None or channel.size == 1:

@@ -39,7 +39,7 @@ def barrier(*, group: Group | None = None, **kwargs: Any) -> None:
     Example:
         >>> pydist.barrier()
     """
-    with collective(group, "barrier") as channel, channel.together():
+    with collective(group, "barrier") as channel, channel.all_or_raise():
         pass
     # The group's own barrier also waits for the work that is queued on its devices.
     if isinstance(resolved := resolve(group), ProcessGroup) and resolved.size() > 1:
@@ -80,7 +80,7 @@ def average(
         >>> pydist.average({"loss": torch.tensor(0.5)}, count=32)
         {'loss': 0.5}
     """
-    with collective(group, "average") as channel, channel.together() as ballot:
+    with collective(group, "average") as channel, channel.all_or_raise() as ballot:
         if not 0 <= (weight := _number(count, "count")) < math.inf:
             raise PydistError(f"count must be finite and not negative, not {weight}")
         listed = (
@@ -135,7 +135,7 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
     with collective(group, "share") as channel:
         # Each rank decides this for itself, whatever the sender says.
         may_pickle = not is_open_to_anyone(channel.group)
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             if (root := as_int(src, "src", least=0)) >= channel.size:
                 raise PydistError(f"src={src} is not a rank of a group of {channel.size}")
             ballot.vote("src", root)
@@ -145,7 +145,7 @@ def share(obj: object = None, src: int = 0, *, group: Group | None = None) -> An
         ballot.require_same("src")
         if channel.size == 1:
             return obj
-        with channel.midway():
+        with channel.abort_on_error():
             if channel.rank != root:
                 data = torch.empty(ballot.tally("size", int)[root], dtype=torch.uint8, device="cpu")
             channel.broadcast(data, root)
@@ -185,7 +185,7 @@ def is_shared_disk(path: str | os.PathLike[str], *, group: Group | None = None) 
         if channel.size == 1:
             return True
         with ExitStack() as cleanup:
-            with channel.together() as ballot:
+            with channel.all_or_raise() as ballot:
                 if channel.rank == 0:
                     for missing in [p for p in (*folder.parents[::-1], folder) if not p.exists()]:
                         missing.mkdir()

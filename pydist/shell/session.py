@@ -18,7 +18,7 @@ import torch.distributed as dist
 from pydist.core.errors import RankError
 from pydist.core.job.blame import Note, Verdict, blame
 from pydist.core.job.messages import decode, encode
-from pydist.shell.background import Turns, meanwhile
+from pydist.shell.background import SerialQueue, run_in_thread
 from pydist.shell.communicator import Communicator
 from pydist.shell.keys import SharedKey, SignedStore, challenge_peers
 from pydist.shell.mailbox import Mailbox
@@ -41,7 +41,7 @@ def first_line(error: BaseException) -> str:
 def _briefly(ask: Callable[[], T]) -> list[T]:
     """Empty if the store is gone. Its host may also be the rank that has stalled."""
     with suppress(RuntimeError, TimeoutError):
-        return [meanwhile(ask).result(_STORE_SECONDS)]
+        return [run_in_thread(ask).result(_STORE_SECONDS)]
     return []
 
 
@@ -81,7 +81,7 @@ class Session:
         """
         self.key = key
         self.rank, self.size, self.timeout = rank, size, timeout
-        self.lock, self.turns = threading.RLock(), Turns()
+        self.lock, self.turns = threading.RLock(), SerialQueue()
         self.steps: list[str] = []
         """The collective calls that the lock's holder is in, the outermost first."""
         self.calls = 0

@@ -15,7 +15,7 @@ from pydist.core.models.quantized import quantized_like
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.integrations.megatron import module as megatron
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
 from pydist.weights.binding.binding import Weights
 from pydist.weights.describing import Description, describe
@@ -56,13 +56,13 @@ def layout_of(
 
 
 def discover_layout(
-    channel: Channel,
+    channel: Collective,
     weights: Weights | Sequence[nn.Module] | None,
     model: ModelSpec | None,
     skip: Skip,
 ) -> Layout:
     """`layout_of`, within another call. `model` may lack the parameters that `skip` matches."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         weights, own = megatron.as_one_module(weights), Description()
         if module := megatron.to_be_read(weights, model):
             ballot.vote("megatron", True)
@@ -74,7 +74,7 @@ def discover_layout(
         if own.config_json:
             ballot.vote("config", own.config_json)
     if ballot.values("megatron", bool):
-        with channel.together():
+        with channel.all_or_raise():
             if model is None:
                 raise PydistError(megatron.NEEDS_MODEL)
         return remember_own_rank(megatron_layout(channel, module, model, skip), channel.rank)
@@ -143,7 +143,7 @@ def trace_layout(
     """
     holding = None
     with collective(group, "trace_layout") as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             if not isinstance(model, ModelSpec):
                 raise PydistError(
                     f"model must be a ModelSpec, as from read_model, not {model!r:.60}"
@@ -165,7 +165,7 @@ def trace_layout(
                 "in place, in this thread, and know the model's names"
             )
         if (coded := with_codes(kept, holdings, None)) is not kept:
-            with channel.together() as ballot:
+            with channel.all_or_raise() as ballot:
                 whole = quantized_like(model, coded)
                 if weights is not None and load is not None:
                     ballot.vote("holding", holding := trace(weights, load, whole, coded))

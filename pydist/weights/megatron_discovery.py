@@ -17,11 +17,13 @@ from pydist.core.models.skipping import Skip, is_prediction_layer
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without, stored_form
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.bridge import BridgeMappings, bridge_knows
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
-def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec, skip: Skip) -> Layout:
-    with channel.together() as ballot:
+def _by_table(
+    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: Skip
+) -> Layout:
+    with channel.all_or_raise() as ballot:
         if part := weights and megatron.part_of(weights):
             require_same_function(megatron.settings_of(megatron.chunks_of(weights)[0]), model)
             ballot.vote("stage", part[1])
@@ -29,23 +31,23 @@ def _by_table(channel: Channel, weights: nn.Module | None, model: ModelSpec, ski
     own = [(part[0], stages.index(part[1]))] if part else []
     everyone = channel.gather(own, list[tuple[Place, int]])
     parts = {rank: (its[0][0], stages[its[0][1]]) for rank, its in enumerate(everyone) if its}
-    with channel.together():
+    with channel.all_or_raise():
         layout = layout_of_stages(model, parts)
         if weights:
             megatron.require_all_placed(weights, layout, channel.rank, skip)
     return layout
 
 
-def _by_bridge(channel: Channel, weights: nn.Module | None, model: ModelSpec) -> Layout:
+def _by_bridge(channel: Collective, weights: nn.Module | None, model: ModelSpec) -> Layout:
     """Layers for multi-token prediction that the Megatron model lacks are left out."""
     kept = model = stored_form(model)
-    with channel.together():
+    with channel.all_or_raise():
         mappings = BridgeMappings(weights, model) if weights else None
-    with channel.together():
+    with channel.all_or_raise():
         if mappings:
             mappings.list_tasks()
     while True:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             if holding := mappings and mappings.trace(kept):
                 ballot.vote("holding", holding)
         holdings, catalog = ballot.values("holding", Holding), catalog_of(kept)
@@ -65,7 +67,7 @@ def can_describe(model: ModelSpec) -> bool:
 
 
 def megatron_layout(
-    channel: Channel, weights: nn.Module | None, model: ModelSpec, skip: Skip
+    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: Skip
 ) -> Layout:
     """Collective. `weights` is None on a rank that holds none."""
     if isinstance(model.structure, Decoder):

@@ -39,8 +39,8 @@ from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.reshard.verification import unequal_replicas, vote_on_replicas
-from pydist.shell.channel import Channel
-from pydist.weights.binding.binding import Bound, Weights, entries_of
+from pydist.shell.channel import Collective
+from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
 from pydist.weights.binding.finite import first_fault
 from pydist.weights.binding.placeholders import refuse_placeholders
@@ -108,7 +108,7 @@ class ShardedModel:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: Collective,
         weights: Weights | Sequence[nn.Module] | None,
         *,
         layout: Layout | None = None,
@@ -125,7 +125,7 @@ class ShardedModel:
         """How many steps have found the replicas equal."""
         owner = first_module([weights])
 
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             self._skip = Skip(skip)
             self.weights: Weights | None = megatron.as_one_module(weights)
             model = _model_of(layout, model)
@@ -164,7 +164,7 @@ class ShardedModel:
 
     def _find_layout(
         self,
-        channel: Channel,
+        channel: Collective,
         plain: Weights | None,
         given: Layout | None,
         model: ModelSpec | None,
@@ -174,7 +174,7 @@ class ShardedModel:
         if given is None:
             return discover_layout(channel, plain, model, self._skip)
         live = discover_layout(channel, plain, model, self._skip) if can_be_read else None
-        with channel.together():
+        with channel.all_or_raise():
             require_within(given, channel.size)
             if plain is not None and live is not None:
                 require_same_places(given, live, channel.rank)
@@ -182,11 +182,11 @@ class ShardedModel:
                 require_own_places(plain, given, channel.rank)
         return given
 
-    def _agree_on_skipped(self, channel: Channel) -> tuple[str, ...]:
+    def _agree_on_skipped(self, channel: Collective) -> tuple[str, ...]:
         """A pattern may match a logical name, or the name that one rank has for the tensor."""
         if not self._skip.patterns:
             return ()
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             names = index_of(self.layout).names
             held = self._logical_tensors_in(self._skip.matches)
             ballot.vote("skipped", sorted(names[number] for number in held))
@@ -209,11 +209,11 @@ class ShardedModel:
             return self.weights
         return with_adapters_merged(self.weights, self._staging_bytes, values=values)
 
-    def bind(self) -> Bound:
+    def bind(self) -> BoundTensors:
         """This step's tensors, once they are found to fit the layout. Collective as `plain` is."""
         plain = self.plain()
         try:
-            tensors = Bound(plain, self.end, self._side)
+            tensors = BoundTensors(plain, self.end, self._side)
         except PydistError:
             # A model can turn into placeholders after it came in. That is the better message.
             if plain is not None:
@@ -224,8 +224,12 @@ class ShardedModel:
 
     @contextmanager
     def checking(
-        self, channel: Channel, bind: Callable[[], Bound] | None = None, *, is_served: bool = False
-    ) -> Iterator[tuple[Ballot, Bound]]:
+        self,
+        channel: Collective,
+        bind: Callable[[], BoundTensors] | None = None,
+        *,
+        is_served: bool = False,
+    ) -> Iterator[tuple[Ballot, BoundTensors]]:
         """Collective. Judges this step's tensors, in one ballot with the caller's own votes.
 
         Args:
@@ -234,25 +238,27 @@ class ShardedModel:
             is_served: Whether they go to engines, which generate the same without any
                 prediction layers.
         """
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             tensors = (bind or self.bind)()
             self._require_all_placed(tensors, is_served)
             self._vote_on_replicas(ballot, tensors)
             yield ballot, tensors
         self._require_equal_replicas(ballot)
 
-    def checked(self, channel: Channel, bind: Callable[[], Bound] | None = None) -> Bound:
+    def checked(
+        self, channel: Collective, bind: Callable[[], BoundTensors] | None = None
+    ) -> BoundTensors:
         """`checking`, for a caller that has no votes of its own."""
         with self.checking(channel, bind) as (_, tensors):
             return tensors
 
-    def left_out(self, tensors: Bound) -> list[str]:
+    def left_out(self, tensors: BoundTensors) -> list[str]:
         """The entries that have no place in the layout, and that nobody meant to leave out."""
         names = (str(name) for name in tensors.unplaced())
         names = (name for name in names if not name.endswith("_extra_state"))
         return [name for name in worth_naming(names) if not self._skip.matches(name)]
 
-    def _require_all_placed(self, tensors: Bound, is_served: bool) -> None:
+    def _require_all_placed(self, tensors: BoundTensors, is_served: bool) -> None:
         if not tensors.extras:
             return
         strays = tensors.stray_parameters()
@@ -271,7 +277,7 @@ class ShardedModel:
                 "meant"
             )
 
-    def _vote_on_replicas(self, ballot: Ballot, tensors: Bound) -> None:
+    def _vote_on_replicas(self, ballot: Ballot, tensors: BoundTensors) -> None:
         placement, index = self._placement, index_of(self.layout)
         if placement.replicas is None:
             # Buffers are exempt: each replica has BatchNorm statistics of its own, for one.
@@ -302,7 +308,7 @@ class ShardedModel:
             )
         self._steps += 1
 
-    def may_be_infinite(self, tensors: Bound, name: str) -> bool:
+    def may_be_infinite(self, tensors: BoundTensors, name: str) -> bool:
         """Whether a local tensor is a mask or a bound: a buffer, or a single number."""
         tensor = tensors.found[name]
         is_one_number = tensor.numel() == 1 and not self._is_cut(name)
@@ -316,7 +322,9 @@ class ShardedModel:
         numbers = self._logical_tensors_in(name.__eq__)
         return any(math.prod(self.layout.model.shapes[index.names[x]]) > 1 for x in numbers)
 
-    def require_finite(self, tensors: Bound, outcome: str, *, as_float16: bool = False) -> None:
+    def require_finite(
+        self, tensors: BoundTensors, outcome: str, *, as_float16: bool = False
+    ) -> None:
         """Refuse a NaN, and an infinity in anything but a mask or a bound.
 
         Args:

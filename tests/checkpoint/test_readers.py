@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 import pydist
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.readers import dispatch as readers
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from tests.models import assert_same, expected, spec, weights
 
 
-class Halves(Contents):
+class Halves(CheckpointReader):
     @classmethod
     def read(cls, path, model):
         if not (path / "halves.json").exists():

@@ -11,7 +11,7 @@ import pytest
 
 import pydist
 from pydist.core.job.messages import PROTOCOL
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from tests import ranks
 from tests.engines import toy
 from tests.models import REFERENCE
@@ -28,7 +28,7 @@ def form(value):
 
 def converse(rank):
     group = pydist.connect("127.0.0.1", int(os.environ["MASTER_PORT"]), rank=rank, world_size=2)
-    said, count, order = [], Channel._count, toy._Client.order
+    said, count, order = [], Collective._count, toy._Client.order
 
     def counted(channel, ballot):
         if channel.group not in (group, None):
@@ -43,7 +43,7 @@ def converse(rank):
 
     orders = []
     with (
-        mock.patch.object(Channel, "_count", counted),
+        mock.patch.object(Collective, "_count", counted),
         mock.patch.object(toy._Client, "order", ordered),
     ):
         if rank:

@@ -15,7 +15,7 @@ import pytest
 import pydist
 from pydist import PydistError, RankError
 from pydist.serving import rendezvous
-from pydist.serving.protocol.orders import Order
+from pydist.serving.protocol.orders import Command
 from pydist.serving.server import ServerClient
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
@@ -96,7 +96,7 @@ def test_a_server_fares_as_the_simulation_says(llamas, mishap):
         assert error.startswith(f"{url} was not updated, and {failures['a'].fate}: ")
     else:
         assert error == (ranks.DIED if failures is None else None)
-    state = client_for(url, None, timedelta(seconds=60)).order(Order(name="status")).state
+    state = client_for(url, None, timedelta(seconds=60)).order(Command(name="status")).state
     assert state == engine.machine.state
     if engine.serves:
         assert_serves(url, build("llama", 21 if engine.weights == [21, 21] else 20))

@@ -11,8 +11,8 @@ import torch
 
 import pydist
 from pydist.serving.client import EngineClient
-from pydist.serving.protocol.machine import Machine
-from pydist.serving.protocol.orders import Order, Profile, Status
+from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.orders import Command, Profile, Status
 from pydist.serving.trainer import engines
 from pydist.serving.worker.worker import Worker
 from pydist.weights.tracing.loaders import trace
@@ -29,7 +29,9 @@ class Engine:
     def __init__(self, weights):
         self.weights, self.device = weights, weights["w"].device
         self.has_slept, self._worker = False, Worker(self, 0)
-        self.machine = Machine(Profile(instance="toy", workers=1, dtype="", replica_key=None), self)
+        self.machine = EngineStateMachine(
+            Profile(instance="toy", workers=1, dtype="", replica_key=None), self
+        )
         self.served = []
         """Its weights each time that it went back to serving."""
 
@@ -37,7 +39,7 @@ class Engine:
         """Until the trainer calls `over`."""
         while text := pydist.share(src=0, group=group):
             reply = lambda status: pydist.share(status.model_dump_json(), 1, group=group)  # noqa: E731
-            self.machine.obey(Order.model_validate_json(text), reply)
+            self.machine.handle(Command.model_validate_json(text), reply)
 
     def pause(self, in_flight, then):
         then(None)
@@ -46,7 +48,7 @@ class Engine:
         self.served.append({name: x.to("cpu", copy=True) for name, x in self.weights.items()})
 
     def on_workers(self, order):
-        report, self.has_slept = self._worker.obey(order, has_slept=self.has_slept), False
+        report, self.has_slept = self._worker.handle(order, has_slept=self.has_slept), False
         return [report]
 
     def trace(self, model, kept):

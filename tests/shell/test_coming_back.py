@@ -13,7 +13,7 @@ import pytest
 
 import pydist
 from pydist import RankError, Resharder, TorchLayout, VllmLayout
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.mailbox import Mailbox
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
@@ -80,7 +80,7 @@ def member(pipe, rank, port, transport):
     def ticking(real):
         return lambda *arguments, **options: tick() or real(*arguments, **options)
 
-    for kind, name in ((Channel, "post"), (Mailbox, "post"), (Mailbox, "fetch")):
+    for kind, name in ((Collective, "post"), (Mailbox, "post"), (Mailbox, "fetch")):
         setattr(kind, name, ticking(getattr(kind, name)))
     for round_ in range(0, 12, 3):
         faulty.before("send", round_, tick)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import pydist
 from pydist import RankError
 from pydist.shell import mailbox, segment
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import session_of
 from tests import ranks
 from tests.ranks import on_ranks
@@ -25,14 +25,14 @@ def gather(value, timeout=None):
 
 def by_socket(call):
     """The peers to which it sent anything."""
-    peers, post = set(), Channel.post
+    peers, post = set(), Collective.post
 
     def spy(self, messages, *, send):
         messages = list(messages)
         peers.update(peer for peer, _ in messages if send)
         return post(self, messages, send=send)
 
-    with mock.patch.object(Channel, "post", spy):
+    with mock.patch.object(Collective, "post", spy):
         call()
     return peers
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from pydist import PydistError, RankError, cli
-from pydist.serving.protocol.orders import Order
+from pydist.serving.protocol.orders import Command
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import (
@@ -138,7 +138,7 @@ def test_requests_that_a_user_has_frozen_do_not_mix_versions_unasked(dense):
 
 
 def state_of(url):
-    return client_for(url, API_KEY, timedelta(seconds=60)).order(Order(name="status")).state
+    return client_for(url, API_KEY, timedelta(seconds=60)).order(Command(name="status")).state
 
 
 def end_while_draining(rank, url, how):

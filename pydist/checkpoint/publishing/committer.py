@@ -22,7 +22,7 @@ from pydist.checkpoint.formats.versions import (
 )
 from pydist.checkpoint.publishing.share import File
 from pydist.checkpoint.storage.history import History
-from pydist.checkpoint.storage.store import Store
+from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.unsharded import Headers
 
@@ -38,7 +38,7 @@ class Whole(NamedTuple):
     shards: Written
 
 
-def write_files(store: Store, folder: str, files: Sequence[File]) -> Written:
+def write_files(store: Storage, folder: str, files: Sequence[File]) -> Written:
     for file in files:
         store.write(f"{folder}/{file.name}", file.chunks)
     return {file.name: (sum(map(len, file.chunks)), file.parts) for file in files}

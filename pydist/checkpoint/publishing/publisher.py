@@ -14,7 +14,7 @@ from torch import nn
 from pydist._warnings import warn
 from pydist.checkpoint.bad_steps import Flaw, flaws_in_weights, vote_on_flaws
 from pydist.checkpoint.commit import homes_of, small_files
-from pydist.checkpoint.companions import Companions
+from pydist.checkpoint.companions import AuxFiles
 from pydist.checkpoint.publishing.committer import (
     Committer,
     Whole,
@@ -27,7 +27,7 @@ from pydist.checkpoint.readers.dispatch import holds_checkpoint
 from pydist.checkpoint.readers.folder import INDEX, PathLike
 from pydist.checkpoint.saving import describe_save
 from pydist.checkpoint.storage.history import History, store_at
-from pydist.checkpoint.storage.local_copy import LocalCopy
+from pydist.checkpoint.storage.local_copy import HostModel
 from pydist.checkpoint.storage.pending import wait_before_reading
 from pydist.checkpoint.waves import Waves, slices_in
 from pydist.checkpoint.writing import MAX_FILE_BYTES
@@ -39,10 +39,10 @@ from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
 from pydist.reshard.runner import Runner
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
-from pydist.weights.binding.binding import Bound, Weights
+from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.sharded_model import ShardedModel
 
 _MOST_WRITERS = 512
@@ -118,7 +118,7 @@ class Publisher:
         self._group = group
         self._timeout = as_timedelta(timeout)
         with collective(group, "Publisher", self._timeout) as channel:
-            with channel.together() as ballot:
+            with channel.all_or_raise() as ballot:
                 self._anchor_every = as_int(anchor_every, "anchor_every", least=1)
                 self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
@@ -142,20 +142,20 @@ class Publisher:
                 staging_bytes=self._staging_bytes,
             )
             self._model: ShardedModel | None = sharded
-            with channel.together():
+            with channel.all_or_raise():
                 tensors = sharded.bind()
             saved, companions = describe_save(channel, sharded, tensors, dtype)
             self._lay_out(channel, history, sharded.layout, saved, companions)
 
     def _lay_out(
         self,
-        channel: Channel,
+        channel: Collective,
         history: History,
         layout: Layout,
         model: ModelSpec,
-        companions: Companions,
+        companions: AuxFiles,
     ) -> None:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             # The staging holds a load, what carries it here, its records, and the store's requests.
             waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._staging_bytes // 4)
             self._waves = waves
@@ -163,7 +163,7 @@ class Publisher:
             self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
             self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
             self._share: Share | None = Share(
-                LocalCopy(history, self._headers), waves.shares.get(channel.rank, {})
+                HostModel(history, self._headers), waves.shares.get(channel.rank, {})
             )
             if (patches := self._resume(history, self._share)) is None:
                 ballot.vote("no base", True)
@@ -196,16 +196,16 @@ class Publisher:
             f"{theirs.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} here"
         )
 
-    def _compare(self, channel: Channel, share: Share, source: Bound) -> dict[str, Flaw]:
+    def _compare(self, channel: Collective, share: Share, source: BoundTensors) -> dict[str, Flaw]:
         """Bring this rank's tensors here, a load at a time, and note what has changed.
 
         Returns the flaws that they have.
         """
         flaws: dict[str, Flaw] = {}
-        with channel.together():
+        with channel.all_or_raise():
             buffer = storage.empty(self._waves.load_bytes, torch.uint8, "cpu")
         for number in range(len(self._waves)):
-            with channel.together():
+            with channel.all_or_raise():
                 load = self._waves[number].get(channel.rank)
                 values = slices_in(buffer, load) if load else {}
                 if number not in self._syncs:
@@ -214,14 +214,14 @@ class Publisher:
             if sync := self._syncs[number]:
                 sync.run(partial(sync.bind, source, values))
                 sync.free_staging()
-            with channel.together():
+            with channel.all_or_raise():
                 found = share.take(load, values) if load else {}
                 for name, flaw in found.items():
                     flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
         return flaws
 
-    def _publish(self, channel: Channel, share: Share, version: int) -> tuple[int, bool]:
-        with channel.together() as ballot:
+    def _publish(self, channel: Collective, share: Share, version: int) -> tuple[int, bool]:
+        with channel.all_or_raise() as ballot:
             ballot.vote("the version", as_int(version, "version", least=0))
             if channel.rank == 0 and (newest := self._committer.catch_up()):
                 ballot.vote("newest", (newest.version, newest.anchor is not None))
@@ -237,7 +237,7 @@ class Publisher:
         (folder,) = ballot.values("folder", str)
         own_flaws = self._compare(channel, share, source)
 
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("patch bytes", (channel.rank, share.patch_bytes))
             vote_on_flaws(ballot, own_flaws)
         flaws = flaws_in_weights(channel, ballot, model.layout, self._saved_model, source)
@@ -249,7 +249,7 @@ class Publisher:
         patch_bytes = sum(nbytes for _, nbytes in ballot.values("patch bytes", tuple[int, int]))
         has_patch = self._patches is not None and 2 * patch_bytes <= self._waves.total_bytes
         is_anchor = not has_patch or (self._patches or 0) + 1 >= self._anchor_every
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             files = share.anchor(len(self._waves.files)) if is_anchor else []
             ballot.vote("anchor", write_files(self._store, folder, files))
             files = share.patch(channel.rank) if has_patch else []
@@ -258,7 +258,7 @@ class Publisher:
             {name: x for its in ballot.values(kind, Written) for name, x in its.items()}
             for kind in ("anchor", "patch")
         )
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             if channel.rank == 0:
                 whole = Whole(self._headers, self._files, anchor) if is_anchor else None
                 nbytes = self._committer.commit(

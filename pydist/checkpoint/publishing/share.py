@@ -17,7 +17,7 @@ from pydist.checkpoint.commit import shard_name
 from pydist.checkpoint.formats.checkpoint import Stored, file_header
 from pydist.checkpoint.formats.loads import Load
 from pydist.checkpoint.formats.versions import Manifest, Part, record_of
-from pydist.checkpoint.storage.local_copy import LocalCopy, tensor_digest
+from pydist.checkpoint.storage.local_copy import HostModel, tensor_digest
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
@@ -40,7 +40,7 @@ class _Page(NamedTuple):
 
 
 class Share:
-    def __init__(self, copy: LocalCopy, files: Mapping[int, Mapping[str, Stored]]) -> None:
+    def __init__(self, copy: HostModel, files: Mapping[int, Mapping[str, Stored]]) -> None:
         self._tensors, self._files = copy, files
         self._data = {name: copy.data(name) for name in chain(*files.values())}
         self._records: dict[str, bytearray] = {}

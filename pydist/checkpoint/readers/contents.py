@@ -22,7 +22,7 @@ Rows: TypeAlias = Mapping[str, range | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Contents(ABC):
+class CheckpointReader(ABC):
     config: dict[str, object] | None
     headers: Headers | None
     """Of whole tensors, by their stored names. None if there is only a config."""

@@ -12,7 +12,7 @@ from pydist.checkpoint.readers import archives
 from pydist.checkpoint.readers.archives import View, parsing
 from pydist.checkpoint.readers.chunks import Chunk, Chunked
 from pydist.checkpoint.readers.folder import file_names, inside
-from pydist.checkpoint.readers.foreign import Foreign, foreign
+from pydist.checkpoint.readers.foreign import ChunkedReader, foreign
 from pydist.checkpoint.readers.trees import Later, Tensors, Tree, module_in
 from pydist.checkpoint.storage.local import reading
 from pydist.core.dtypes import dtype_name
@@ -93,7 +93,7 @@ def _writers(folder: Path, container: Container) -> int:
     return max(ranks) + 1
 
 
-def read_dcp(path: Path, model: ModelSpec | None) -> Foreign | None:
+def read_dcp(path: Path, model: ModelSpec | None) -> ChunkedReader | None:
     if not (path / METADATA).is_file():
         return None
     tree = _with_lists((container := Container(path)).tree)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from pydist.checkpoint.formats.checkpoint import Stored, headers_in
 from pydist.checkpoint.formats.versions import MANIFESTS
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.dcp import read_dcp
 from pydist.checkpoint.readers.folder import (
     CONFIG,
@@ -25,7 +25,7 @@ from pydist.checkpoint.readers.torch_dist import read_torch_dist
 from pydist.checkpoint.readers.verl import read_verl
 from pydist.checkpoint.storage.history import History, is_url, store_at
 from pydist.checkpoint.storage.pending import wait_before_reading
-from pydist.checkpoint.storage.store import Store
+from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
@@ -40,7 +40,7 @@ ATTEMPTS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class _Safetensors(Contents):
+class _Safetensors(CheckpointReader):
     stored: Mapping[str, Stored]
 
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
@@ -63,17 +63,17 @@ class _Safetensors(Contents):
 
 def of_safetensors(
     config: dict[str, object] | None, stored: Mapping[str, Stored] | None
-) -> Contents:
+) -> CheckpointReader:
     files = frozenset(Path(tensor.file) for tensor in (stored or {}).values())
     return _Safetensors(config, None if stored is None else headers_in(stored), files, stored or {})
 
 
-Reader: TypeAlias = Callable[[Path, ModelSpec | None], Contents | None]
+Reader: TypeAlias = Callable[[Path, ModelSpec | None], CheckpointReader | None]
 """It gets a folder and any model that the caller knows, and returns None for another format."""
 READERS: list[Reader] = [read_torch_dist, read_dcp, read_verl]
 
 
-def _read(path: Path, model: ModelSpec | None) -> Contents:
+def _read(path: Path, model: ModelSpec | None) -> CheckpointReader:
     """Where a folder has several formats, what `from_pretrained` would open counts.
 
     Any other safetensors file beside another library's checkpoint is only a side file.
@@ -87,7 +87,7 @@ def _read(path: Path, model: ModelSpec | None) -> Contents:
 
 def contents_of(
     path: Path, model: ModelSpec | None = None, *, allow_different: Collection[str] = ()
-) -> Contents:
+) -> CheckpointReader:
     """The checkpoint at a path, whose config and headers are all of one save."""
     folder = path if path.is_dir() else path.parent
     for _ in range(ATTEMPTS):
@@ -107,7 +107,7 @@ def contents_of(
     )
 
 
-def holds_checkpoint(store: Store) -> bool:
+def holds_checkpoint(store: Storage) -> bool:
     return any(name.endswith(".safetensors") for name in store.files(""))
 
 
@@ -127,7 +127,7 @@ def published(place: PathLike, revision: int | str | None) -> Published | None:
 class Opened(NamedTuple):
     """A checkpoint that a user has named, and where it was found."""
 
-    contents: Contents
+    contents: CheckpointReader
     path: Path | None
     """Its folder or file on this machine. A published version has none."""
     place: str

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pydist.checkpoint.readers.chunks import Maps
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.folder import CONFIG, read_json, small_files_in, without_file_name
 from pydist.checkpoint.readers.trees import Tensors, Tree, module_in
 from pydist.core.dtypes import usual_dtype
@@ -34,7 +34,7 @@ def config_in(path: Path) -> dict[str, object] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign(Contents):
+class ChunkedReader(CheckpointReader):
     """Its tensors are by the names of a `state_dict()`. At first they are the model's."""
 
     path: Path
@@ -114,6 +114,6 @@ class Foreign(Contents):
 
 def foreign(
     path: Path, files: Iterable[Path], tensors: Tensors, tree: Callable[[int], Tree], size: int = 1
-) -> Foreign:
-    blank = Foreign(None, None, frozenset(files), path, {}, tree, size)
+) -> ChunkedReader:
+    blank = ChunkedReader(None, None, frozenset(files), path, {}, tree, size)
     return blank.having(tensors).with_config(config_in(path))

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pydist.checkpoint.formats.versions import Manifest
-from pydist.checkpoint.readers.contents import Contents, Rows
+from pydist.checkpoint.readers.contents import CheckpointReader, Rows
 from pydist.checkpoint.readers.folder import CONFIG, INDEX, without_file_name
 from pydist.checkpoint.storage.history import History
 from pydist.core.layouts.kinds.unsharded import Reading
@@ -17,11 +17,11 @@ from pydist.core.schema import json_object
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pydist.checkpoint.storage.local_copy import LocalCopy
+    from pydist.checkpoint.storage.local_copy import HostModel
 
 
 @dataclass(frozen=True, eq=False)
-class Published(Contents):
+class Published(CheckpointReader):
     history: History
     manifest: Manifest
     others: Mapping[str, bytes]
@@ -36,10 +36,10 @@ class Published(Contents):
         return cls(config, headers, frozenset(), history, manifest, others)
 
     @cached_property
-    def _tensors(self) -> "LocalCopy":
-        from pydist.checkpoint.storage.local_copy import LocalCopy
+    def _tensors(self) -> "HostModel":
+        from pydist.checkpoint.storage.local_copy import HostModel
 
-        return LocalCopy(self.history, self.headers or {})
+        return HostModel(self.history, self.headers or {})
 
     def revision(self) -> str:
         return self.manifest.folder

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pydist.checkpoint.formats.checkpoint import has_table, stored_model, usual_ties
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.dispatch import of_safetensors, open_checkpoint
 from pydist.checkpoint.readers.folder import CONFIG, PathLike
 from pydist.checkpoint.readers.hub import local_path, read_headers
@@ -88,7 +88,11 @@ def read_model(
 
 
 def model_in(
-    contents: Contents, path: PathLike, family: Family | None = None, *, is_lone: bool = False
+    contents: CheckpointReader,
+    path: PathLike,
+    family: Family | None = None,
+    *,
+    is_lone: bool = False,
 ) -> ModelSpec:
     """The config beside a lone file, which was named by its own path, may be another file's.
 

@@ -11,7 +11,7 @@ from pydist.checkpoint.readers import archives
 from pydist.checkpoint.readers.chunks import Chunked
 from pydist.checkpoint.readers.dcp import METADATA, Container
 from pydist.checkpoint.readers.folder import read_json
-from pydist.checkpoint.readers.foreign import Foreign, config_in
+from pydist.checkpoint.readers.foreign import ChunkedReader, config_in
 from pydist.checkpoint.readers.megatron_options import Options, options_in
 from pydist.checkpoint.readers.trees import Later, Tensors, Tree
 from pydist.core.errors import PydistError, some
@@ -70,7 +70,7 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class TorchDist(Foreign):
+class TorchDist(ChunkedReader):
     """Its tensors are by the local names of `layout`, and its headers by logical names."""
 
     layout: MegatronLayout = field(kw_only=True)
@@ -152,7 +152,7 @@ def _common_state(path: Path, container: Container) -> Tree:
     return dict(found)
 
 
-def read_torch_dist(path: Path, model: ModelSpec | None) -> Foreign | None:
+def read_torch_dist(path: Path, model: ModelSpec | None) -> ChunkedReader | None:
     if not all((path / name).is_file() for name in (METADATA, "metadata.json")):
         return None
     if read_json(path / "metadata.json").get("sharded_backend") != "torch_dist":

@@ -11,7 +11,7 @@ from pydist.checkpoint.readers import archives
 from pydist.checkpoint.readers.archives import View, parsing
 from pydist.checkpoint.readers.chunks import Chunk, Chunked
 from pydist.checkpoint.readers.folder import file_names
-from pydist.checkpoint.readers.foreign import Foreign, foreign
+from pydist.checkpoint.readers.foreign import ChunkedReader, foreign
 from pydist.checkpoint.readers.trees import Later, Tree, tensors_in
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.placement import Cut, in_order_applied, placed_window
@@ -63,7 +63,7 @@ def _read(files: Sequence[Path]) -> Any:
         return _merged(trees)
 
 
-def read_verl(path: Path, model: ModelSpec | None) -> Foreign | None:
+def read_verl(path: Path, model: ModelSpec | None) -> ChunkedReader | None:
     names = file_names(path)
     if not (sizes := {int(match[1]) for name in names if (match := re.fullmatch(_NAME, name))}):
         return None

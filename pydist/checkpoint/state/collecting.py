@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from pydist.checkpoint.bad_steps import masks_in
-from pydist.checkpoint.companions import Companions, companions_of
+from pydist.checkpoint.companions import AuxFiles, companions_of
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.formats.training_state import (
     MODEL,
@@ -48,7 +48,7 @@ from pydist.core.layouts.kinds.traced import Holding, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec, listed_model, stored_form
 from pydist.integrations.peft.merging import with_adapters_merged
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.packing import to_file, to_text
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.buffers import buffer_names
@@ -65,7 +65,7 @@ class Bundle(NamedTuple):
     layout: Layout
     model: ModelSpec
     tensors: dict[str, Tensor]
-    companions: Companions = Companions()
+    companions: AuxFiles = AuxFiles()
     masks: frozenset[str] = frozenset()
     """The local tensors that may be infinite."""
     weights: Weights | None = None
@@ -115,7 +115,7 @@ def _packed_whole(value: object, name: str) -> bytes:
 class _Collector:
     """Gathers a state's entries. Every public method is collective."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Collective) -> None:
         self._channel = channel
         self._packed: dict[str, tuple[str, bytes]] = {}
         """By topic, this rank's last file and its name."""
@@ -167,7 +167,7 @@ class _Collector:
         with placed.sharded.checking(self._channel, lambda: bound) as (ballot, _):
             if self._channel.rank == first_rank:
                 ballot.vote("companions", companions_of(layout, weights, None))
-        companions = ballot.tally("companions", Companions)[first_rank]
+        companions = ballot.tally("companions", AuxFiles)[first_rank]
         model = saved_model(layout, None, (), ())
         bundle = Bundle(layout, model, dict(bound.found), companions, masks_in(bound), weights)
         return self._add(label, placed, bundle, {})
@@ -176,7 +176,7 @@ class _Collector:
         """This rank's buffers that differ from a replica's. The weights' files hold only one."""
         if self._channel.size == 1:
             return {}
-        with self._channel.together() as ballot:
+        with self._channel.all_or_raise() as ballot:
             buffers = _replicated_buffers(placed)
             ballot.vote("buffers", {name: _checksum(buffer) for name, buffer in buffers.items()})
         everyone = ballot.values("buffers", dict[str, int])
@@ -194,12 +194,12 @@ class _Collector:
 
         # A prompt cannot be merged. With no model at the top, nobody serves the base by mistake.
         if name == MODEL and not is_top and not _learns_prompts(placed.weights):
-            with self._channel.together():
+            with self._channel.all_or_raise():
                 merged = with_adapters_merged(placed.weights)
             self._add_weights(None, place(self._channel, MODEL, merged, None, None))
 
         buffers = self._unequal_buffers(placed)
-        with self._channel.together() as ballot:
+        with self._channel.all_or_raise() as ballot:
             self.vote_file(ballot, "values", _packed_whole(placed.extras(), name))
             details = {
                 "buffers": buffers,
@@ -217,7 +217,7 @@ class _Collector:
 
     def other(self, name: str, kind: Kind, given: object) -> Entry:
         """An object, a generator or a plain value."""
-        with self._channel.together() as ballot:
+        with self._channel.all_or_raise() as ballot:
             access = access_to(given)
             value = access.get() if access else given
             data, sharded = to_file(value, name, has_owner=kind == "object")
@@ -234,7 +234,7 @@ class _Collector:
 
     def _add_moment(self, label: str, placed: Placed, moment: Moment) -> str:
         channel, firsts = self._channel, firsts_of(moment)
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("dtypes", dtypes_of(moment))
             ballot.vote("is divided", bool(firsts))
         dtypes = dict(ChainMap(*ballot.values("dtypes", dict[str, str])))
@@ -242,7 +242,7 @@ class _Collector:
         headers = {name: (shapes[name], dtypes[name]) for name in shapes if name in dtypes}
 
         if any(ballot.values("is divided", bool)):
-            with channel.together():
+            with channel.all_or_raise():
                 own_holding = [ranges_of(placed, moment)] if moment else []
             everyone = channel.gather(own_holding, list[Holding])
             holdings = {rank: holding[0] for rank, holding in enumerate(everyone) if holding}
@@ -255,7 +255,7 @@ class _Collector:
 
     def optimizer(self, name: str, optimizer: object) -> Entry:
         moments: dict[tuple[str, str], list[tuple[Located, Tensor]]] = {}
-        with self._channel.together() as ballot:
+        with self._channel.all_or_raise() as ballot:
             slots = optimizers.slots_of(optimizer)
             exported = optimizers.export(optimizer, slots)
             all_located = list(locate_slots(name, slots, self.modules.values()))
@@ -304,7 +304,7 @@ class _Collector:
 
 
 def collect(
-    channel: Channel,
+    channel: Collective,
     state: Mapping[str, object],
     layout: Layouts | None,
     model: ModelSpec | None,
@@ -327,7 +327,7 @@ def collect(
             entries[name] = collector.other(name, kind, state[name])
 
     # The generators come last, since an object's `state_dict` may have drawn from them.
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         tensors = (tensor for placed in modules for tensor in placed.bound.found.values())
         streams = generators.global_streams(generators.accelerators_of(tensors, may_start=False))
         collector.vote_file(ballot, "generators", _packed_whole(streams, "the generators"))

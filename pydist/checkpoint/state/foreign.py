@@ -16,8 +16,8 @@ from pydist.checkpoint.formats.pickles import Inert
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL, Kind
 from pydist.checkpoint.readers.archives import parsing
 from pydist.checkpoint.readers.chunks import Chunked
-from pydist.checkpoint.readers.contents import Contents
-from pydist.checkpoint.readers.foreign import Foreign
+from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.readers.foreign import ChunkedReader
 from pydist.checkpoint.readers.torch_dist import MOMENT, TorchDist, unstacked
 from pydist.checkpoint.readers.trees import (
     EXTRA_STATE,
@@ -118,7 +118,7 @@ def _is_within(keys: Keys, scope: Keys) -> bool:
 
 
 class ForeignState(Saved):
-    def __init__(self, contents: Foreign) -> None:
+    def __init__(self, contents: ChunkedReader) -> None:
         self._contents, self.path, self.size = contents, contents.path, contents.size
         self._tree = contents.tree(0)
         self._nodes = {(): self._tree, **dict(nodes_of(self._tree))}
@@ -146,7 +146,7 @@ class ForeignState(Saved):
             return type(node)(self._plain(item, name) for item in node)
         return node
 
-    def module(self, name: str, *, has_adapters: bool) -> Contents:
+    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
         keys, tensors = module_in(self._tree, name, self.path)
         self._take(keys, name)
         return self._contents.having(tensors)
@@ -346,13 +346,13 @@ class MegatronState(ForeignState):
         super().__init__(contents)
         self._files = contents
 
-    def module(self, name: str, *, has_adapters: bool) -> Contents:
+    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
         return self._files.entry(name)
 
     def extras(self, name: str) -> Value:
         return Value(lambda rank: {})
 
-    def _moments(self) -> dict[str, Contents]:
+    def _moments(self) -> dict[str, CheckpointReader]:
         moments: dict[str, dict[str, Chunked]] = {}
         for key, node in self._tree.items():
             if match := MOMENT.fullmatch(str(key)):
@@ -390,5 +390,5 @@ class MegatronState(ForeignState):
         return SavedOptimizer((), {MODEL: moments}, {MODEL: records}, scaler)
 
 
-def state_in(contents: Foreign) -> Saved:
+def state_in(contents: ChunkedReader) -> Saved:
     return MegatronState(contents) if isinstance(contents, TorchDist) else ForeignState(contents)

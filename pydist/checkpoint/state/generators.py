@@ -7,7 +7,7 @@ from typing import Any
 from pydist.checkpoint.state.entries.generators import seeded_like, streams_in
 from pydist.checkpoint.state.saved import Value
 from pydist.core.job.random_streams import stream_sources
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.packing import to_file
 
 _Digests = dict[str, str]
@@ -23,7 +23,7 @@ def _digests(streams: Mapping[str, Any]) -> _Digests:
 
 
 def resumed_streams(
-    channel: Channel, saved: Value, saved_size: int, live: Mapping[str, Any], *, is_same: bool
+    channel: Collective, saved: Value, saved_size: int, live: Mapping[str, Any], *, is_same: bool
 ) -> dict[str, Any]:
     """Collective. The streams that this rank goes on with, by name.
 
@@ -35,11 +35,11 @@ def resumed_streams(
         is_same: Whether the layout is the one that was saved.
     """
     if is_same:
-        with channel.together():
+        with channel.all_or_raise():
             return streams_in(saved.read(channel.rank))
 
     # The ranks divide the saved files among them, so that none reads them all.
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         own_share = range(channel.rank, saved_size, channel.size)
         read = {rank: _digests(streams_in(saved.read(rank))) for rank in own_share}
         ballot.vote("streams", (channel.rank, _digests(live), list(read.items())))
@@ -48,7 +48,7 @@ def resumed_streams(
     saved_digests = dict(pair for _, _, pairs in votes for pair in pairs)
 
     streams = {}
-    with channel.together():
+    with channel.all_or_raise():
         for name in live:
             savers = [rank for rank in range(saved_size) if name in saved_digests[rank]]
             if not savers:

@@ -16,7 +16,7 @@ from pydist.checkpoint.formats.training_state import MODEL, Kind
 from pydist.checkpoint.formats.urls import without_secrets
 from pydist.checkpoint.readers.dispatch import contents_of
 from pydist.checkpoint.readers.folder import PathLike
-from pydist.checkpoint.readers.foreign import Foreign
+from pydist.checkpoint.readers.foreign import ChunkedReader
 from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.state.entries.optimizers import gather_parameters, torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
@@ -39,7 +39,7 @@ from pydist.core.models.function import allowed_names
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
@@ -51,7 +51,7 @@ def _open(path: Path, model: ModelSpec | None, allow_different: Collection[str])
     if own is not None:
         return own
     contents = contents_of(path, model, allow_different=allow_different)
-    if isinstance(contents, Foreign):
+    if isinstance(contents, ChunkedReader):
         return state_in(contents)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
 
@@ -77,7 +77,7 @@ class _Loader:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: Collective,
         saved: Saved,
         state: Mapping[str, object],
         kinds: Mapping[str, Kind],
@@ -103,7 +103,7 @@ class _Loader:
     def modules(self, placed_modules: Iterable[Placed], allow_different: Collection[str]) -> None:
         """Also takes the state dicts that stand for saved modules."""
         channel, saved = self._channel, self._saved
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             values = (name for name, kind in self._kinds.items() if kind == "value")
             flat = (name for name in values if is_flat_state_dict(self._state[name]))
             ballot.vote("flat", [x for x in flat if self._saved_kinds.get(x, "module") == "module"])
@@ -121,7 +121,7 @@ class _Loader:
             for name, arrangement in arrangements.by_module.items()
         }
         self._is_same = has_size and all(is_same.values())
-        with channel.together():
+        with channel.all_or_raise():
             for placed in modules:
                 self.restorer.module(placed, allow_different, is_same=is_same[placed.name])
 
@@ -142,7 +142,7 @@ class _Loader:
             elif kind == "generator":
                 objects.generator(name, entry)
             elif kind == "value":
-                with self._channel.together():
+                with self._channel.all_or_raise():
                     if saved_kind != kind:
                         raise PydistError(
                             f"{name!r} is a saved {saved_kind} in {self._saved.path}, and no plain "
@@ -157,10 +157,10 @@ class _Loader:
 
     def _optimizer(self, name: str, objects: ObjectRestorer) -> None:
         optimizer = self._state[name]
-        with self._channel.together() as ballot:
+        with self._channel.all_or_raise() as ballot:
             restorer = OptimizerRestorer(self.restorer, name, optimizer)
             restorer.prepare(ballot, is_same=self._is_same)
-        with self._channel.together():
+        with self._channel.all_or_raise():
             restorer.require_all_taken(ballot)
         if restorer.origins:
             objects.origins[id(torch_optimizer(optimizer))] = restorer.origins
@@ -171,7 +171,7 @@ class _Loader:
         It does not if the load takes only weights out of more, as for evaluation.
         """
         saved = self._saved
-        with self._channel.together():
+        with self._channel.all_or_raise():
             entries = saved.entries().items()
             unlisted = {name: kind for name, kind in entries if name not in self._kinds}
             takes_only_weights = all(kind in ("module", "value") for kind in self._kinds.values())
@@ -236,7 +236,7 @@ def load_state(
     """
     with collective(group, "load_state", as_timedelta(timeout)) as channel:
         kinds = kinds_in(channel, state, layout)
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             skipped, fits_any_size = Skip(skip), Skip(any_size)
             allowed = allowed_names(allow_different)
             if not isinstance(generators, bool | None):
@@ -254,7 +254,7 @@ def load_state(
         gather_parameters(state[name] for name in kinds)
         module_names = [name for name, kind in kinds.items() if kind == "module"]
         modules = {name: place(channel, name, state[name], layout, model) for name in module_names}
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             live_model = modules[MODEL].layout.model if MODEL in modules else None
             saved = _open(folder, model or live_model, allowed)
             ballot.vote("which save they see", saved.token)
@@ -264,7 +264,7 @@ def load_state(
         loader.modules(modules.values(), allowed)
         loader.others(fits_any_size, generators)
         try:
-            with channel.together(), torch.no_grad():
+            with channel.all_or_raise(), torch.no_grad():
                 for write in loader.restorer.writes:
                     write()
         except BaseException as error:

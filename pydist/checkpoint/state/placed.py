@@ -17,7 +17,7 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.transformers.same_function import config_text
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import PLUS_ONE, Weights
 from pydist.weights.binding.expected import local_tensor
 from pydist.weights.binding.modules import has_adapters, pretrained_in, unwrapped
@@ -112,10 +112,10 @@ class Placed:
 
 
 def kinds_in(
-    channel: Channel, state: Mapping[str, object], layout: Layouts | None
+    channel: Collective, state: Mapping[str, object], layout: Layouts | None
 ) -> dict[str, Kind]:
     """Collective. They are in one order on all ranks."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
             raise PydistError('state must map names to objects, as in {"model": model}')
         kinds = {name: kind_of(name, state[name]) for name in sorted(state)}
@@ -134,7 +134,7 @@ def layout_for(name: str, layout: Layouts | None) -> Layout | None:
 
 
 def place(
-    channel: Channel, name: str, value: Any, layout: Layouts | None, model: ModelSpec | None
+    channel: Collective, name: str, value: Any, layout: Layouts | None, model: ModelSpec | None
 ) -> Placed:
     """Collective. Only a Megatron module takes `model`."""
     weights = {name: value} if isinstance(value, nn.Parameter) else value
@@ -143,7 +143,7 @@ def place(
     sharded = ShardedModel(
         channel, weights, layout=given, model=model if takes_model else None, side=f"state's {name}"
     )
-    with channel.together():
+    with channel.all_or_raise():
         if isinstance(weights, nn.Module) and is_fsdp1(weights):
             raise PydistError(
                 f"the state's {name} is under FSDP1, whose flat shards cannot be resumed; use "
@@ -160,7 +160,7 @@ class Arrangements(NamedTuple):
     by_module: dict[str, str]
 
 
-def arrangements_of(channel: Channel, modules: Iterable[Placed]) -> Arrangements:
+def arrangements_of(channel: Collective, modules: Iterable[Placed]) -> Arrangements:
     """Collective."""
     whole, own = hashlib.sha256(), {}
     for placed in modules:

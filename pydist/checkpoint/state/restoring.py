@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import prepare_load
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.state.padding import SavedPadding
 from pydist.checkpoint.state.placed import Placed
 from pydist.checkpoint.state.saved import Own, Saved
@@ -37,7 +37,7 @@ class Restorer:
         self.saved = saved
         self.rank = rank
         self.skip = skip
-        self.modules: dict[str, tuple[Placed, Contents]] = {}
+        self.modules: dict[str, tuple[Placed, CheckpointReader]] = {}
         self.writes: list[Callable[[], object]] = []
         self._padding = SavedPadding(saved)
         self._in_saved_layout: set[str] = set()
@@ -46,12 +46,12 @@ class Restorer:
         """A pattern may give a tensor's name with or without that of its entry."""
         return self.skip.matches(name) or self.skip.matches(f"{owner}.{name}")
 
-    def _folder_of(self, contents: Contents) -> Path:
+    def _folder_of(self, contents: CheckpointReader) -> Path:
         return min(contents.files).parent if contents.files else self.saved.path
 
     def fill(
         self,
-        contents: Contents,
+        contents: CheckpointReader,
         layout: Layout,
         into: Weights,
         only: list[str] | None = None,
@@ -68,7 +68,7 @@ class Restorer:
 
     def pad(
         self,
-        contents: Contents,
+        contents: CheckpointReader,
         placed: Placed,
         layout: Layout,
         tensors: Mapping[str, Tensor],
@@ -144,7 +144,7 @@ class Restorer:
 
 
 def _require_same_function(
-    placed: Placed, contents: Contents, details: Mapping[str, Any], allowed: Collection[str]
+    placed: Placed, contents: CheckpointReader, details: Mapping[str, Any], allowed: Collection[str]
 ) -> None:
     sides = (f"the state's {placed.name}", "the saved one")
     check_same_function(placed.config(), contents.config, sides=sides, allow_different=allowed)

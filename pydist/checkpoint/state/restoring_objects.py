@@ -20,7 +20,7 @@ from pydist.checkpoint.state.restoring import Restorer
 from pydist.checkpoint.state.saved import Own, Value
 from pydist.core.errors import PydistError
 from pydist.core.models.skipping import Skip
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.packing import tensors_in
 
 
@@ -38,7 +38,7 @@ class ObjectRestorer:
     """
 
     def __init__(
-        self, channel: Channel, restorer: Restorer, any_size: Skip, *, is_same: bool
+        self, channel: Collective, restorer: Restorer, any_size: Skip, *, is_same: bool
     ) -> None:
         self._channel = channel
         self._restorer = restorer
@@ -51,7 +51,7 @@ class ObjectRestorer:
     def _read(self, name: str, kind: Kind, live: Any) -> tuple[Value, Any]:
         """This rank's saved value. What was a DTensor is the tensor at its place in `live`."""
         channel = self._channel
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             tensors = tensors_in(live, name)
             if not isinstance(self._saved, Own):
                 tensors = {path: x for path, x in tensors.items() if isinstance(x, DTensor)}
@@ -63,7 +63,7 @@ class ObjectRestorer:
             ballot.vote("has shards", bool(value.tensors and sharded))
         if any(ballot.values("has shards", bool)):
             placed = place(channel, name, sharded, None, None)
-            with channel.together():
+            with channel.all_or_raise():
                 assert value.tensors is not None
                 self._restorer.fill(value.tensors, placed.layout, sharded)
         return value, found
@@ -107,10 +107,10 @@ class ObjectRestorer:
 
     def value(self, name: str, live: Any) -> Any:
         """A plain value. The tensors of `live`, which the state lists for it, are filled too."""
-        with self._channel.together():
+        with self._channel.all_or_raise():
             state_dicts.refuse_copies(live, name)
         value, found = self._read(name, "value", live)
-        with self._channel.together():
+        with self._channel.all_or_raise():
             if not self._has_size:
                 if loaders.has_counts(found):
                     self._refuse_counts(name)
@@ -121,10 +121,10 @@ class ObjectRestorer:
     def saved_as_state_dict(self, name: str, owner: Any) -> None:
         """A module or an optimizer, of which only the `state_dict()` was listed in the save."""
         is_module = isinstance(owner, nn.Module)
-        with self._channel.together():
+        with self._channel.all_or_raise():
             live = owner.state_dict() if is_module else self._stand_ins(name, owner)
         value, found = self._read(name, "value", live)
-        with self._channel.together():
+        with self._channel.all_or_raise():
             if not self._is_same:
                 self._require_one_for_all(name, value)
             if is_module:
@@ -150,10 +150,10 @@ class ObjectRestorer:
 
     def stateful(self, name: str, kind: Kind, owner: Any) -> None:
         """Anything with `load_state_dict`. `kind` is what it was saved as."""
-        with self._channel.together():
+        with self._channel.all_or_raise():
             live = owner.state_dict()
         value, found = self._read(name, kind, live)
-        with self._channel.together():
+        with self._channel.all_or_raise():
             saved_details = self._saved.details(name)
             details = saved_details.read(self._channel.rank) if saved_details else {}
             if not self._is_same:
@@ -198,7 +198,7 @@ class ObjectRestorer:
 
     def generator(self, name: str, generator: object) -> None:
         """One that the state lists."""
-        with self._channel.together():
+        with self._channel.all_or_raise():
             access = access_to(generator)
             assert access is not None
             live = access.get()
@@ -215,7 +215,7 @@ class ObjectRestorer:
 
     def global_generators(self, saved: Value) -> None:
         """They are set last, since an object's `load_state_dict` may draw from them."""
-        with self._channel.together():
+        with self._channel.all_or_raise():
             modules = (placed for placed, _ in self._restorer.modules.values())
             tensors = (tensor for placed in modules for tensor in placed.bound.found.values())
             had_accelerator = saved.read(self._channel.rank).keys() > generators.ON_HOST

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pydist._warnings import warn
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.state.entries import optimizers
 from pydist.checkpoint.state.entries.optimizers import POSITION, Restored, Slot
 from pydist.checkpoint.state.entries.schedulers import GroupOrigin
@@ -192,7 +192,7 @@ class OptimizerRestorer:
                 "did not have; name them in skip= to start their state afresh"
             )
 
-    def _fill_moment(self, contents: Contents, moment: Moment) -> None:
+    def _fill_moment(self, contents: CheckpointReader, moment: Moment) -> None:
         placed, dtypes, firsts = moment[0][0].placed, dtypes_of(moment), firsts_of(moment)
         if firsts:
             model = stored_form(placed.layout.model)
@@ -207,7 +207,7 @@ class OptimizerRestorer:
         self,
         module: str,
         slots: Sequence[Located],
-        contents: Contents | None,
+        contents: CheckpointReader | None,
         saved_names: Collection[str],
     ) -> None:
         """Masters that were not saved come from the weights, and float32 weights from masters."""
@@ -244,7 +244,7 @@ class OptimizerRestorer:
         key: str,
         slots: Sequence[Located],
         rooms: Sequence[dict[str, Tensor]],
-        contents: Contents,
+        contents: CheckpointReader,
         spellings: Mapping[str, str],
     ) -> None:
         """Give each slot that has this moment a tensor for it in `rooms`, to be filled later."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pydist.checkpoint.digests import checked_tensors
 from pydist.checkpoint.formats.training_state import LISTING, MODEL, Entry, Kind
-from pydist.checkpoint.readers.contents import Contents
+from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.states import (
     current_state,
     kinds_listed,
@@ -41,7 +41,7 @@ class Order(NamedTuple):
 class SavedOptimizer(NamedTuple):
     algorithms: Sequence[str]
     """Empty where the files do not say."""
-    moments: Mapping[str, Mapping[str, Contents]]
+    moments: Mapping[str, Mapping[str, CheckpointReader]]
     """By module, and then by key."""
     records: Mapping[str, Mapping[str, Record]]
     """By module, and then by any name that its model knows."""
@@ -53,7 +53,7 @@ class Value(NamedTuple):
     """A rank's."""
     differs: bool = False
     """Whether the ranks had values of their own."""
-    tensors: Contents | None = None
+    tensors: CheckpointReader | None = None
     """Its DTensors."""
 
 
@@ -65,7 +65,7 @@ class Saved(ABC):
     arrangement: str | None = None
 
     @abstractmethod
-    def module(self, name: str, *, has_adapters: bool) -> Contents: ...
+    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader: ...
 
     @abstractmethod
     def optimizer(self, name: str, order: Order) -> SavedOptimizer: ...
@@ -113,7 +113,7 @@ class Own(Saved):
         self.path = path
         self.token = folder.name
         self._folder = folder
-        self._opened: dict[str, Contents] = {}
+        self._opened: dict[str, CheckpointReader] = {}
         with self._naming_a_replacement():
             self._listing = read_listing(folder)
         self.size = self._listing.size
@@ -147,7 +147,7 @@ class Own(Saved):
             raise PydistError(f"{file} has been altered or cut short")
         return from_file(data, sharded)
 
-    def _tensors(self, name: str) -> Contents:
+    def _tensors(self, name: str) -> CheckpointReader:
         """Those of one of the state's folders, or with the name "" the model at the top."""
         if name in self._opened:
             return self._opened[name]
@@ -167,7 +167,7 @@ class Own(Saved):
     def _value(self, files: Sequence[str], sharded: Mapping[str, Tensor]) -> Value:
         return Value(lambda rank: self._read(files, rank, sharded), differs=len(files) > 1)
 
-    def module(self, name: str, *, has_adapters: bool) -> Contents:
+    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
         folder = self._entry(name, "module").tensors
         if folder is None or (name == MODEL and not has_adapters):
             return self._tensors("")

@@ -41,8 +41,8 @@ from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
 from pydist.checkpoint.writing import Job, Shards, folder_to_save, shared_draft, write_shards
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
-from pydist.reshard.started import Started
-from pydist.shell.channel import Channel, collective
+from pydist.reshard.started import Work
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group, side_group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.weights.sharded_model import first_module
@@ -59,7 +59,11 @@ class _Target(NamedTuple):
 
 
 def _write_tensors(
-    channel: Channel, draft: Draft, state_folder: Path, collected: Collected, replaces_weights: bool
+    channel: Collective,
+    draft: Draft,
+    state_folder: Path,
+    collected: Collected,
+    replaces_weights: bool,
 ) -> dict[str, Shards]:
     """Collective. Writes each bundle. The model at the top gets its index only at the commit."""
     written = {}
@@ -76,7 +80,7 @@ def _write_tensors(
         written[name] = shards
         if name == TOP:
             continue
-        with channel.together():
+        with channel.all_or_raise():
             if channel.rank == 0:
                 files = small_files(
                     shards.homes, shards.total_bytes, bundle.companions, bundle.model
@@ -88,11 +92,11 @@ def _write_tensors(
 
 
 def _write_digests(
-    channel: Channel, state_folder: Path, written: Mapping[str, Shards]
+    channel: Collective, state_folder: Path, written: Mapping[str, Shards]
 ) -> dict[str, tuple[FileDigests, ...]]:
     """Collective. Each writer stores one table. Returns where every file's digests are."""
     table_name = f"digests-{channel.rank:05}.bin"
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         table = bytearray()
         own_files = []
         for name, shards in written.items():
@@ -152,7 +156,7 @@ def _commit(
     remove_states(folder, but=name, keeps_pointer=top is None)
 
 
-def _write(channel: Channel, target: _Target, collected: Collected) -> None:
+def _write(channel: Collective, target: _Target, collected: Collected) -> None:
     drafting = shared_draft(channel, target.folder, None, target.replacement)
     with drafting as (draft, replaces_weights):
         name = PREFIX + draft.token
@@ -160,7 +164,7 @@ def _write(channel: Channel, target: _Target, collected: Collected) -> None:
         # Noted now, because a save can fail after its state has become the folder's.
         remember_state(name, collected.listing)
 
-        with channel.together():
+        with channel.all_or_raise():
             for subfolder in ("", *collected.bundles):
                 (state_folder / subfolder).mkdir(exist_ok=True)
             for file, data in collected.files.items():
@@ -178,7 +182,7 @@ def _write(channel: Channel, target: _Target, collected: Collected) -> None:
                 _commit(draft, name, collected, written, target.review)
 
 
-def _review(channel: Channel, folder: Path, collected: Collected, *, overwrite: bool) -> _Target:
+def _review(channel: Collective, folder: Path, collected: Collected, *, overwrite: bool) -> _Target:
     replacement = Replacement(overwrite, kinds_listed(collected.listing))
     top = collected.bundles.get(TOP)
     new_model = None if top is None else NewModel(top.layout, top.weights, top.companions)
@@ -186,8 +190,12 @@ def _review(channel: Channel, folder: Path, collected: Collected, *, overwrite: 
 
 
 def _start_writing(
-    channel: Channel, target: _Target, collected: Collected, spares: list[Spare], timeout: timedelta
-) -> Started[None]:
+    channel: Collective,
+    target: _Target,
+    collected: Collected,
+    spares: list[Spare],
+    timeout: timedelta,
+) -> Work[None]:
     """Collective. Copies the tensors to host memory, and writes the copies in a thread."""
     aside = side_group(channel.group, timeout)
     spare = spares.pop() if spares else Spare()
@@ -200,7 +208,7 @@ def _start_writing(
             spares.append(spare)
 
     save = BackgroundSave(target.folder, write)
-    with channel.together():
+    with channel.all_or_raise():
         snapshot = spare.snapshot(collected)
     try:
         save.start()
@@ -208,10 +216,10 @@ def _start_writing(
         if save.cancel():
             # The other ranks' threads have started, and must not wait for this rank's. It joins
             # their call only to give up, so that all ranks count the same calls.
-            with collective(aside, _STEP, timeout) as side_channel, side_channel.midway():
+            with collective(aside, _STEP, timeout) as side_channel, side_channel.abort_on_error():
                 raise
         raise
-    return Started(save, [], [])
+    return Work(save, [], [])
 
 
 @overload
@@ -237,7 +245,7 @@ def save_state(
     background: Literal[True],
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
-) -> Started[None]: ...
+) -> Work[None]: ...
 @overload
 def save_state(
     path: PathLike,
@@ -249,7 +257,7 @@ def save_state(
     background: bool,
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
-) -> Started[None] | None: ...
+) -> Work[None] | None: ...
 def save_state(
     path: PathLike,
     state: Mapping[str, object],
@@ -260,7 +268,7 @@ def save_state(
     background: bool = False,
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
-) -> Started[None] | None:
+) -> Work[None] | None:
     """Save a training run, so that `load_state` can resume it in any layout. Collective.
 
     The entry "model" becomes a Hugging Face folder at `path`. An earlier state there stays whole
@@ -292,7 +300,7 @@ def save_state(
     """
     limit = as_timedelta(timeout)
     with collective(group, _STEP, limit) as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             folder = folder_to_save(path).absolute()
             wait_before_saving()
             ballot.vote("background", bool(background))

@@ -12,14 +12,14 @@ from obstore.store import from_url
 
 from pydist.checkpoint.formats.urls import StoreUrl
 from pydist.checkpoint.storage.network import client_options, why_http_is_refused, without_keys
-from pydist.checkpoint.storage.store import REQUEST_BYTES, REQUESTS_AT_ONCE, Listed, Store
+from pydist.checkpoint.storage.store import REQUEST_BYTES, REQUESTS_AT_ONCE, Listed, Storage
 from pydist.core.errors import PydistError
 
 _PATIENCE = timedelta(seconds=60)
 """The longest that a request may take, and that it is tried again for."""
 
 
-class Bucket(Store):
+class Bucket(Storage):
     EXCLUSIVE_WRITES = "conditional writes (If-None-Match)"
 
     def __init__(self, url: StoreUrl, timeout: timedelta) -> None:

@@ -17,7 +17,7 @@ from pydist.checkpoint.formats.versions import (
     number_of_manifest,
 )
 from pydist.checkpoint.storage.local import Local
-from pydist.checkpoint.storage.store import Listed, Store
+from pydist.checkpoint.storage.store import Listed, Storage
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.values import as_int
@@ -31,7 +31,7 @@ def is_url(place: str | os.PathLike[str]) -> bool:
     return bool(re.match(r"\s*[A-Za-z][A-Za-z0-9+]+:/", os.fspath(place)))
 
 
-def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> Store:
+def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> Storage:
     if not os.fspath(place).strip():
         raise PydistError("the place is empty; give a folder or an object store's URL")
     if not is_url(place):
@@ -50,7 +50,7 @@ def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> St
 
 
 class History:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Storage) -> None:
         self.store = store
         self._read: dict[tuple[int, Listed], Manifest] = {}
         self.refresh()

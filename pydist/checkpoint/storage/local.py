@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pydist.checkpoint.storage.store import Listed, Store
+from pydist.checkpoint.storage.store import Listed, Storage
 from pydist.core.errors import PydistError
 
 
@@ -53,7 +53,7 @@ def flush(folder: Path) -> None:
         os.close(descriptor)
 
 
-class Local(Store):
+class Local(Storage):
     EXCLUSIVE_WRITES = "hard links"
 
     def __init__(self, root: Path) -> None:

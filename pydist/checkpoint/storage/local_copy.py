@@ -51,7 +51,7 @@ class _Step(NamedTuple):
         return cls({x.tensor: (key, x) for key, its in files for x in its}, bytes_in(parts))
 
 
-class LocalCopy:
+class HostModel:
     """It has addresses for all of a model, and takes memory only for the tensors in use."""
 
     def __init__(self, history: History, headers: Headers) -> None:

@@ -43,7 +43,7 @@ def _requests(reads: Iterable[Read]) -> Iterator[list[Read]]:
         yield batch
 
 
-class Store(ABC):
+class Storage(ABC):
     """Every failure is a `PydistError` that names the file and the cause."""
 
     EXCLUSIVE_WRITES: ClassVar[str]

@@ -19,7 +19,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_parallel
 
 from pydist.integrations.sglang.receiver import SglangReceiver
-from pydist.serving.protocol.orders import Order, WorkerReport
+from pydist.serving.protocol.orders import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
 
 
@@ -62,20 +62,20 @@ class Backend:
         for order in orders:
             scheduler.continue_generation(order)
 
-    def spoil(self) -> None:
-        self._worker.spoil()
+    def invalidate(self) -> None:
+        self._worker.invalidate()
 
-    def obey(self, text: str, has_slept: bool) -> WorkerReport:
-        order = Order.model_validate_json(text)
+    def handle(self, text: str, has_slept: bool) -> WorkerReport:
+        order = Command.model_validate_json(text)
         if order.name != "leave" and "weights" in self._updater.offload_tags:
             request = ResumeMemoryOccupationReqInput(tags=["weights"])
             try:
                 self._updater.resume_memory_occupation(request)
             except Exception:  # The trainer is waiting for the workers.
-                self._worker.obey(order.model_copy(update={"name": "leave"}), has_slept=has_slept)
+                self._worker.handle(order.model_copy(update={"name": "leave"}), has_slept=has_slept)
                 raise
         self._scheduler.wait_for_launched_forward()
-        return self._worker.obey(order, has_slept=has_slept)
+        return self._worker.handle(order, has_slept=has_slept)
 
 
 def take_request(scheduler: Any, payload: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from pydist.core.errors import PydistError, RankError
 from pydist.integrations.sglang.settings import HANDLER, Settings
 from pydist.serving.envelope import status_of, text_of
 from pydist.serving.http import Http, checked
-from pydist.serving.protocol.orders import Order, Status
+from pydist.serving.protocol.orders import Command, Status
 from pydist.serving.server import Server
 
 
@@ -21,7 +21,7 @@ class _Server:
     def __init__(self, http: Http) -> None:
         self._http, self.remarks = http, list[str]()
 
-    def order(self, order: Order) -> Status:
+    def order(self, order: Command) -> Status:
         body = {"handler": HANDLER, "payload": {"order": text_of(order)}}
         return status_of(self._http.call("plugin_weight_update", _Reply, body).message)
 
@@ -30,7 +30,7 @@ def recognise(http: Http, info: dict[str, Any] | None) -> Server | None:
     server = _Server(http)
     if info is None:  # Its admin key does not open what its --api-key guards.
         with suppress(PydistError, RankError):
-            server.order(Order(name="status"))
+            server.order(Command(name="status"))
             return server
     if not info or "internal_states" not in info:
         return None

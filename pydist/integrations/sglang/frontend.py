@@ -23,8 +23,8 @@ from sglang.srt.runtime_context import get_parallel
 from pydist.core.dtypes import dtype_name
 from pydist.integrations.sglang.settings import HANDLER, Settings
 from pydist.serving.envelope import answer
-from pydist.serving.protocol.machine import FROZEN, Machine
-from pydist.serving.protocol.orders import InFlight, Order, Profile, WorkerReport
+from pydist.serving.protocol.machine import FROZEN, EngineStateMachine
+from pydist.serving.protocol.orders import Command, InFlight, Profile, WorkerReport
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class SglangScheduler:
             dtype=dtype_name(manager.model_config.dtype),
             replica_key=settings.replica_key,
         )
-        self.machine, self._manager, self._loop = Machine(profile, self), manager, loop
+        self.machine, self._manager, self._loop = EngineStateMachine(profile, self), manager, loop
         self._keeps_weights = arguments.get("enable_weights_cpu_backup", False)
         self._gate: asyncio.Future[bool] | None = None
         """New requests wait for it. It tells them whether they may go on."""
@@ -73,12 +73,12 @@ class SglangScheduler:
             self._has_slept = True
             if not self._keeps_weights:
                 _THREAD.submit(self.machine.forget_version)
-            await self._ask("spoil")
+            await self._ask("invalidate")
         return await release(request, *more)
 
     async def _user_replaces(self, replace: Any, *arguments: Any, **options: Any) -> Any:
         _THREAD.submit(self.machine.forget_version)
-        await self._ask("spoil")
+        await self._ask("invalidate")
         return await replace(*arguments, **options)
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -161,10 +161,10 @@ class SglangScheduler:
         request = UpdateWeightVersionReqInput(new_version=str(version))
         self._run(self._manager.update_weight_version(request))
 
-    def on_workers(self, order: Order) -> list[WorkerReport]:
+    def on_workers(self, order: Command) -> list[WorkerReport]:
         text, has_slept = order.model_dump_json(), self._has_slept
         self._has_slept &= order.name != "write"
-        found = self._run(self._ask("obey", text=text, has_slept=has_slept))
+        found = self._run(self._ask("handle", text=text, has_slept=has_slept))
         return [WorkerReport(*report) for report in found]
 
 
@@ -172,10 +172,10 @@ async def take_order(manager: Any, payload: dict[str, Any]) -> Any:
     loop, reply = asyncio.get_running_loop(), Future[dict[str, Any]]()
     reply.set_running_or_notify_cancel()  # A trainer that goes away does not call its order back.
 
-    def machine_of(instance: str) -> Machine:
+    def machine_of(instance: str) -> EngineStateMachine:
         if not hasattr(manager, "pydist_scheduler"):
             manager.pydist_scheduler = SglangScheduler(manager, loop, instance)
-        machine: Machine = manager.pydist_scheduler.machine
+        machine: EngineStateMachine = manager.pydist_scheduler.machine
         return machine
 
     await loop.run_in_executor(_THREAD, answer, payload["order"], machine_of, reply.set_result)

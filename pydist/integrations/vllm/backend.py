@@ -14,12 +14,12 @@ from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.utils import nccl
 
 from pydist.integrations.vllm.receiver import VllmReceiver
-from pydist.serving.protocol.orders import Order, WorkerReport
+from pydist.serving.protocol.orders import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
 
 
 class Backend(WeightTransferEngine):  # type: ignore[misc]
-    """Orders come by `obey`, which can reply. vLLM's own calls cannot, and have nothing to do."""
+    """Orders come by `handle`, which can reply. vLLM's own calls cannot, and have nothing to do."""
 
     init_info_cls = update_info_cls = dict
     supports_draft_weight_update = False
@@ -54,7 +54,7 @@ def _start(worker: Any) -> None:
 
 
 def _spoiling(worker: Worker, method: Any, *arguments: Any, **options: Any) -> Any:
-    worker.spoil()
+    worker.invalidate()
     return method(*arguments, **options)
 
 
@@ -62,7 +62,7 @@ def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
     """`worker` is vLLM's. A write runs between its start and its finish of an update."""
     backend, config, report = worker.weight_transfer_engine, worker.vllm_config, WorkerReport()
     try:
-        order = Order.model_validate_json(text)
+        order = Command.model_validate_json(text)
         if not backend.worker:
             receiver = VllmReceiver(backend.model, config, worker.device)
             backend.worker = Worker(receiver, _number(config.parallel_config))
@@ -73,7 +73,7 @@ def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
                 _start(worker)
                 stack.callback(worker.finish_weight_update)
             with set_current_vllm_config(config), getattr(nccl, "unpinned_nccl_env", nullcontext)():
-                report = backend.worker.obey(order, has_slept=has_slept)
+                report = backend.worker.handle(order, has_slept=has_slept)
     except Exception as error:
         backend.shutdown()
         report = report._replace(failure=f"{type(error).__name__}: {error}")

@@ -12,7 +12,7 @@ from pydist.integrations.vllm.settings import ORDER_METHOD, ServerInfo, Settings
 from pydist.serving.client import EngineClient
 from pydist.serving.envelope import status_of, text_of, unequal
 from pydist.serving.http import Http, NoSuchEndpoint, checked
-from pydist.serving.protocol.orders import Order, Status
+from pydist.serving.protocol.orders import Command, Status
 from pydist.serving.protocol.states import CHANGED
 from pydist.serving.server import Server
 from pydist.shell.devices import get_current_device
@@ -40,7 +40,7 @@ class _Server:
         if info.is_open:
             self.remarks.insert(0, _OPEN_REMARK)
 
-    def order(self, order: Order) -> Status:
+    def order(self, order: Command) -> Status:
         reply = self._http.call("pydist/order", _Reply, {"order": text_of(order)})
         # The reply is that of the first core, which does not know how many share its URL.
         return status_of(reply.root, workers=self._workers)
@@ -95,7 +95,7 @@ class LlmClient(EngineClient):
         self._is_known = True
         return remarks
 
-    def order(self, order: Order) -> Status:
+    def order(self, order: Command) -> Status:
         if self._device.index:
             torch.accelerator.set_device_index(self._device)
         with self._one_at_a_time:

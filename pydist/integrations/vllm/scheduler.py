@@ -17,8 +17,8 @@ from pydist.core.errors import PydistError
 from pydist.integrations.vllm.backend import obey
 from pydist.integrations.vllm.settings import Settings
 from pydist.serving.envelope import answer
-from pydist.serving.protocol.machine import FROZEN, Machine
-from pydist.serving.protocol.orders import InFlight, Lockstep, Order, Profile, WorkerReport
+from pydist.serving.protocol.machine import FROZEN, EngineStateMachine
+from pydist.serving.protocol.orders import Command, InFlight, Lockstep, Profile, WorkerReport
 
 _WHILE_DRAINING = ("schedule", "get_num_unfinished_requests")
 
@@ -69,7 +69,11 @@ class VllmScheduler:
             replica_key=settings.replica_key,
             lockstep=None if is_own_worker else _lockstep(parallel),
         )
-        self.machine, self._core, self._scheduler = Machine(profile, self), core, core.scheduler
+        self.machine, self._core, self._scheduler = (
+            EngineStateMachine(profile, self),
+            core,
+            core.scheduler,
+        )
         self._users: _Pause | None = None
         """How its user has left it, while pydist has paused it."""
         self._drain: object = None
@@ -216,7 +220,7 @@ class VllmScheduler:
         if hasattr(self._core, "set_weight_version"):
             self._core.set_weight_version(str(version))
 
-    def on_workers(self, order: Order) -> list[WorkerReport]:
+    def on_workers(self, order: Command) -> list[WorkerReport]:
         executor = self._core.model_executor
         if order.name != "leave" and "weights" in executor.sleeping_tags:
             try:
@@ -232,10 +236,10 @@ class VllmScheduler:
 def take_order(core: Any, text: str) -> dict[str, Any] | Future[dict[str, Any]]:
     """The reply to an order. That to a pause may be a future, which vLLM's core waits for."""
 
-    def machine_of(instance: str) -> Machine:
+    def machine_of(instance: str) -> EngineStateMachine:
         if not hasattr(core, "pydist_scheduler"):
             core.pydist_scheduler = VllmScheduler(core, instance)
-        machine: Machine = core.pydist_scheduler.machine
+        machine: EngineStateMachine = core.pydist_scheduler.machine
         return machine
 
     reply = Future[dict[str, Any]]()

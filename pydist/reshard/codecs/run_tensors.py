@@ -13,15 +13,15 @@ from pydist.copy.table import has_engine
 from pydist.core.geometry.series import Members
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.weights.binding.binding import Bound
+from pydist.weights.binding.binding import BoundTensors
 from pydist.weights.binding.lease import first_change
 
 
 @dataclass(frozen=True, eq=False)
 class RunTensors:
     work: RankWork
-    src: Bound
-    dst: Bound
+    src: BoundTensors
+    dst: BoundTensors
     transform: Transform = CAST
 
     @property

@@ -6,13 +6,13 @@ from pydist.copy.memory import CPU
 from pydist.core.planning.routing import GLOO
 from pydist.reshard.executor.carrier import Messages, Wait
 from pydist.reshard.transports.transport import Links, Transport
-from pydist.shell.channel import Channel, Pending
+from pydist.shell.channel import Collective, Pending
 
 
 class Gloo(Transport):
     route = GLOO
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
+    def __init__(self, channel: Collective, links: Links, device: torch.device) -> None:
         super().__init__(channel, links, CPU)
         self._pending: dict[int, Pending] = {}
 

@@ -22,7 +22,7 @@ from pydist.reshard.transports import cuda_driver
 from pydist.reshard.transports.proxy import Proxied, Proxy
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import Links, Transport
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.communicator import Communicator, new_token
 from pydist.shell.groups import borrowed_group, session_of
 from pydist.shell.session import first_line
@@ -58,7 +58,7 @@ class Nccl(Transport):
     route = NCCL
 
     def __init__(
-        self, channel: Channel, links: Links, device: torch.device, proxies: Mapping[int, int]
+        self, channel: Collective, links: Links, device: torch.device, proxies: Mapping[int, int]
     ) -> None:
         """`proxies` gives the rank that posts each rank's messages."""
         super().__init__(channel, links, device)
@@ -72,7 +72,7 @@ class Nccl(Transport):
         self._flights: dict[int, _Flight] = {}
 
     @classmethod
-    def make(cls, channel: Channel, links: Links, topology: Topology) -> Transport:
+    def make(cls, channel: Collective, links: Links, topology: Topology) -> Transport:
         if (proxy := cls.helper(channel.rank, topology)) is not None:
             return Proxied(channel, links, topology.device, proxy)
         return cls(channel, links, topology.device, topology.proxies.by_rank)
@@ -82,7 +82,7 @@ class Nccl(Transport):
         return None if (proxy := topology.proxies.by_rank.get(rank, rank)) == rank else proxy
 
     @classmethod
-    def start(cls, channel: Channel, device: torch.device) -> None:
+    def start(cls, channel: Collective, device: torch.device) -> None:
         # A backend may want every rank in its first call, and ranks with no links make no other.
         if channel.group and (group := borrowed_group(channel.group, device)):
             group.allreduce([torch.zeros(1, device=device)]).wait()

@@ -23,7 +23,7 @@ from pydist.reshard.transports.transport import (
     check_probe,
     write_probe,
 )
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.segment import Address, Segment
 
 Addressed: TypeAlias = list[tuple[int, int, Tensor]]
@@ -49,7 +49,7 @@ def _listing(segment: Segment, round_: int) -> Ints:
 class Proxied(Transport):
     route, stages_all = NCCL, True
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device, proxy: int) -> None:
+    def __init__(self, channel: Collective, links: Links, device: torch.device, proxy: int) -> None:
         super().__init__(channel, links, device)
         self._proxy, self._listed, self._landed = proxy, 0, 0
         self._receives: Messages = ()
@@ -108,7 +108,7 @@ class Proxied(Transport):
 class Proxy:
     """The proxy's side. Each proxied rank gets an answer, whatever fails."""
 
-    def __init__(self, channel: Channel, ranks: Iterable[int], device: torch.device) -> None:
+    def __init__(self, channel: Collective, ranks: Iterable[int], device: torch.device) -> None:
         self._channel, self._listed, self._landed = channel, 0, 0
         requests = channel.exchange({}, ranks, _Request)
         self.peers = {peer for request in requests.values() for peer in request.peers}

@@ -28,7 +28,7 @@ from pydist.reshard.executor.carrier import Carrier
 from pydist.reshard.transports.regions import Kind, Region, map_region, region_of
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import PROBE_BYTES, check_probe
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 
 class Offer(NamedTuple):
@@ -208,7 +208,7 @@ class Pull(Carrier):
         }
         return self._topology._replace(streams=streams, choices=choices)
 
-    def _renew(self, channel: Channel, run: RunTensors) -> None:
+    def _renew(self, channel: Collective, run: RunTensors) -> None:
         made = {peer: self.offers.make(peer, run) for peer in self._near_out}
         offers = {peer: [x] if isinstance(x, Offer) else [] for peer, x in made.items()}
         self.setbacks += [f"on rank {self._rank}, {x}" for x in made.values() if isinstance(x, str)]
@@ -217,17 +217,17 @@ class Pull(Carrier):
         self.inbound = {peer: offer for peer in sorted(got) for offer in got[peer]}
         self.offers.are_stale = False
 
-    def settle(self, channel: Channel, run: RunTensors, *, renew: bool) -> bool:
+    def settle(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
         """Collective. Map all that is to be read. Returns whether any rank's pulled links changed.
 
         With `renew`, senders say afresh where their tensors are, and receivers try a few bytes.
         """
         before, failures = (set(self.outbound), set(self.inbound)), dict[int, str]()
-        with channel.midway():
+        with channel.abort_on_error():
             if renew:
                 self._renew(channel, run)
                 self._unmap_others()
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             for peer, offer in self.inbound.items():
                 try:
                     self._map(offer, probe=renew)
@@ -318,7 +318,7 @@ class Pull(Carrier):
         self._copier = encoding.reader(joined, (self._source(), run.target), run.transform)
         self._compiled_for = key
 
-    def lend(self, channel: Channel, run: RunTensors) -> int:
+    def lend(self, channel: Collective, run: RunTensors) -> int:
         """Receivers get what each sender's encoding has made. Returns the bytes sent."""
         if run.own is None:
             return 0

@@ -20,7 +20,7 @@ from pydist.reshard.transports.transport import (
     check_probe,
     write_probe,
 )
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.segment import Address, Counter, Segment
 
 
@@ -34,7 +34,7 @@ class _Offer(NamedTuple):
 class SharedLanes(Transport, ABC):
     stages_all = True
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
+    def __init__(self, channel: Collective, links: Links, device: torch.device) -> None:
         super().__init__(channel, links, device)
         self.segments: dict[int, Segment] = {}
         """This rank's and its peers', by rank."""

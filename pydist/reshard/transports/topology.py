@@ -21,7 +21,7 @@ from pydist.core.planning.routing import (
 )
 from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of, without
 from pydist.core.planning.transforms import Transform
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.shell.devices import device_identity, get_current_device, get_device
 from pydist.shell.groups import borrowed_group, device_backend
 from pydist.shell.identity import host_identity
@@ -59,7 +59,7 @@ class Topology(NamedTuple):
 
 
 def _location(
-    channel: Channel, devices: Sequence[torch.device], node: int
+    channel: Collective, devices: Sequence[torch.device], node: int
 ) -> tuple[Location, torch.device]:
     group = channel.group
     backend = None if group is None else device_backend(group, (devices or [get_device(0)])[0])
@@ -69,7 +69,7 @@ def _location(
     return Location(host, os.getpid(), gpu, bool(devices), device.type == "cuda", backend), device
 
 
-def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
+def _check_links(channel: Collective, streams: tuple[Streams, Streams]) -> None:
     """The two ends of a link list its boxes alone, and may have different builds of pydist."""
     sent, received = (link_hashes(each) for each in streams)
     ends = [((channel.rank, peer), digest, 1) for peer, digest in sent.items()]
@@ -88,7 +88,7 @@ def _check_links(channel: Channel, streams: tuple[Streams, Streams]) -> None:
 
 
 def topology_of(
-    channel: Channel,
+    channel: Collective,
     work: RankWork,
     transform: Transform,
     accelerators: Sequence[torch.device],
@@ -99,7 +99,7 @@ def topology_of(
     """`accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip."""
     streams = streams_of(work, transform)
     _check_links(channel, streams)
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         location, device = _location(channel, accelerators, node)
         ballot.vote("location", (channel.rank, location))
     locations = [location for _, location in ballot.values("location", tuple[int, Location])]

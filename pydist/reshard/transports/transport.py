@@ -11,7 +11,7 @@ from pydist.core.planning.routing import Route
 from pydist.reshard.executor.carrier import Carrier
 from pydist.reshard.executor.program import private_lane
 from pydist.reshard.transports.topology import Topology
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 
 PROBE_BYTES = 16
 """What a pair sends to try its route. No lane is smaller."""
@@ -55,7 +55,7 @@ class Transport(Carrier):
     stages_all: ClassVar[bool] = False
     """Whether all its bytes must pass through its lanes."""
 
-    def __init__(self, channel: Channel, links: Links, device: torch.device) -> None:
+    def __init__(self, channel: Collective, links: Links, device: torch.device) -> None:
         self.channel, self.links, self.device = channel, links, device
         self.peers: set[int] = {*links.outbound, *links.inbound}
         self.outbound: dict[int, Tensor] = {}
@@ -63,7 +63,7 @@ class Transport(Carrier):
         self.inbound: dict[int, Tensor] = {}
 
     @classmethod
-    def make(cls, channel: Channel, links: Links, topology: Topology) -> "Transport":
+    def make(cls, channel: Collective, links: Links, topology: Topology) -> "Transport":
         return cls(channel, links, topology.device)
 
     @classmethod
@@ -72,7 +72,7 @@ class Transport(Carrier):
         return None
 
     @classmethod
-    def start(cls, channel: Channel, device: torch.device) -> None:
+    def start(cls, channel: Collective, device: torch.device) -> None:
         """Called on every rank of the group, when some link is about to try the route."""
 
     @property

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Literal, NamedTuple, TypeAlias
 
 from pydist.core.errors import some
-from pydist.serving.protocol.orders import UNHEARD, Order, OrderName, Status, Version
+from pydist.serving.protocol.orders import UNHEARD, Command, CommandName, Status, Version
 from pydist.serving.protocol.states import CHANGED
 from pydist.serving.protocol.steps import Fault, Outcome, Step, Steps, WorkerName
 
@@ -86,14 +86,14 @@ class Coordinator:
         """Engines that can be joined alone and not together, with why."""
         self._suspects: set[str] = set()
         """They failed the last update, and have a connection each until they succeed."""
-        self._order = Order(name="status")
+        self._order = Command(name="status")
         """What all orders of the last update share."""
-        self._sent: dict[str, set[OrderName]] = {}
+        self._sent: dict[str, set[CommandName]] = {}
         self._instances: dict[str, str] = {}
         """As that update found them."""
 
     def _give(
-        self, name: OrderName, engines: Iterable[str], step: Step | None = None
+        self, name: CommandName, engines: Iterable[str], step: Step | None = None
     ) -> Steps[_Round]:
         step, orders = step or Step(name, {}), {}
         for engine in engines:
@@ -256,7 +256,7 @@ class Coordinator:
                 found[engine] = "current" if is_current else "stale", self._first(engine).version
         return found
 
-    def update(self, order: Order) -> Steps[dict[str, Failure]]:
+    def update(self, order: Command) -> Steps[dict[str, Failure]]:
         """`order` has the user's options. Every engine that is not in the result is up to date."""
         self._order, self._sent = order.model_copy(update={"update": next(self._ids)}), {}
         asked = yield from self._give("status", self.statuses)
@@ -342,7 +342,7 @@ class Coordinator:
         silent = (yield from self._give("release", engines, step)).silent
         return {x: self._failure(x, fault, x in silent) for x, fault in causes.items()}
 
-    def abandon(self) -> Mapping[str, Order]:
+    def abandon(self) -> Mapping[str, Command]:
         """For a rank that can take no more steps. These orders undo what can be undone."""
         self.connections = {}
         paused = [x for x, sent in self._sent.items() if "pause" in sent and "commit" not in sent]

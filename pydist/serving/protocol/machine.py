@@ -6,8 +6,8 @@ from typing import Protocol
 from pydist.serving.protocol.labels import label_of
 from pydist.serving.protocol.orders import (
     UNHEARD,
+    Command,
     InFlight,
-    Order,
     Profile,
     Status,
     Version,
@@ -36,11 +36,11 @@ class Scheduler(Protocol):
     def label(self, version: int | str) -> None:
         """Stamp what it generates from now on with this version."""
 
-    def on_workers(self, order: Order) -> Sequence[WorkerReport]:
+    def on_workers(self, order: Command) -> Sequence[WorkerReport]:
         """Have them join, write or leave, with their weights awake."""
 
 
-class Machine:
+class EngineStateMachine:
     def __init__(self, profile: Profile, scheduler: Scheduler) -> None:
         self._profile, self._scheduler = profile, scheduler
         self.state: State = "serving"
@@ -55,7 +55,7 @@ class Machine:
         """Something other than pydist has replaced or discarded its weights."""
         self._update = self._label = None
 
-    def obey(self, order: Order, reply: Callable[[Status], None]) -> None:
+    def handle(self, order: Command, reply: Callable[[Status], None]) -> None:
         """It replies once, and only to a pause later than it returns."""
         if refusal := self._refusal(order):
             reply(self._status(refusal))
@@ -72,7 +72,7 @@ class Machine:
                 self._step("commit" if order.name == "commit" else "release")
             reply(self._status())
 
-    def _refusal(self, order: Order) -> str | None:
+    def _refusal(self, order: Command) -> str | None:
         is_owner, events = order.update == self._owner, TRANSITIONS[self.state]
         epoch = order.epoch if order.instance == self._profile.instance else -1
         is_fresh, is_connected = epoch == self._epoch, order.connection == self._connection
@@ -95,7 +95,7 @@ class Machine:
         elif action == "bar":
             self._scheduler.bar()
 
-    def _pause(self, order: Order, reply: Callable[[Status], None]) -> None:
+    def _pause(self, order: Command, reply: Callable[[Status], None]) -> None:
         self._epoch, self._owner = (epoch := self._epoch + 1), order.update
         self._step("pause")
 
@@ -110,7 +110,7 @@ class Machine:
         is_too_late = self.state in CHANGED and order.in_flight == "wait"
         self._scheduler.pause("abort" if is_too_late else order.in_flight, paused)
 
-    def _on_workers(self, order: Order) -> Status:
+    def _on_workers(self, order: Command) -> Status:
         try:
             reports = self._scheduler.on_workers(order)
         except Exception as error:

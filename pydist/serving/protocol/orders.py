@@ -11,7 +11,7 @@ from pydist.serving.protocol.states import State
 
 InFlight: TypeAlias = Literal["wait", "abort", "keep"]
 Version: TypeAlias = int | str | None
-OrderName: TypeAlias = Literal[
+CommandName: TypeAlias = Literal[
     "status", "join", "stage", "pause", "write", "commit", "release", "leave"
 ]
 
@@ -36,8 +36,8 @@ class Invitation(Frozen):
     """The rank of the engine's first worker."""
 
 
-class Order(Frozen):
-    name: OrderName
+class Command(Frozen):
+    name: CommandName
     protocol: int = PROTOCOL
     update: str = ""
     """Tells one call of `Engines.update` from every other, of any trainer."""

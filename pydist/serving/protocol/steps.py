@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from pydist.core.errors import PydistError, RankError
-from pydist.serving.protocol.orders import Order, OrderName, Status
+from pydist.serving.protocol.orders import Command, CommandName, Status
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ class WorkerName(NamedTuple):
 class Step(NamedTuple):
     """Each rank gives the orders for its own engines. All take part in a join, stage or write."""
 
-    name: OrderName
-    orders: Mapping[str, Order]
+    name: CommandName
+    orders: Mapping[str, Command]
     connection: str = ""
     workers: Sequence[WorkerName] = ()
     """In a join: they follow the trainer's ranks on the connection, in this order."""

@@ -99,7 +99,7 @@ def connect_engines(
     """
     limit = as_timedelta(timeout)
     with collective(group, "connect_engines", limit) as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             if lora != "merge":
                 raise PydistError(f"lora must be 'merge', not {lora!r}")
             staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
@@ -130,7 +130,7 @@ def connect_engines(
             merges_adapters=True,
             staging_bytes=staging_bytes,
         )
-        with channel.together():
+        with channel.all_or_raise():
             _build_kernels(sharded.weights)
             if channel.rank:
                 store = rendezvous.reach(address, port)

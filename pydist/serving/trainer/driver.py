@@ -22,7 +22,7 @@ from pydist.core.planning.report import ReshardReport
 from pydist.serving import rendezvous
 from pydist.serving.client import EngineClient
 from pydist.serving.protocol.coordinator import Coordinator
-from pydist.serving.protocol.orders import Invitation, Order, OrderName, Status
+from pydist.serving.protocol.orders import Command, CommandName, Invitation, Status
 from pydist.serving.protocol.steps import (
     Fault,
     Outcome,
@@ -35,15 +35,15 @@ from pydist.serving.protocol.steps import (
 from pydist.serving.trainer.waiting import logger, telling_of_waits
 from pydist.serving.worker.source import Source
 from pydist.serving.worker.sync import EngineSync
-from pydist.shell.background import meanwhile
-from pydist.shell.channel import Channel
+from pydist.shell.background import run_in_thread
+from pydist.shell.channel import Collective
 from pydist.shell.meeting import polling
-from pydist.weights.binding.binding import Bound
+from pydist.weights.binding.binding import BoundTensors
 
 T = TypeVar("T")
 _Replies: TypeAlias = dict[str, Future[Status]]
 
-PHASES: dict[OrderName, tuple[str, str]] = {
+PHASES: dict[CommandName, tuple[str, str]] = {
     "status": ("status", "to answer"),
     "join": ("connect", "to connect, and to trace its loader"),
     "stage": ("stage", "to take in and check the patches"),
@@ -129,14 +129,14 @@ class Driver:
         return all(group in known and self._syncs[known[group]].is_settled for group in groups)
 
     def run(
-        self, channel: Channel, steps: Steps[T], tally: Tally, source: Bound | None = None
+        self, channel: Collective, steps: Steps[T], tally: Tally, source: BoundTensors | None = None
     ) -> T:
         """Collective."""
         try:
             step = next(steps)
             while True:
                 began = time.perf_counter()
-                with channel.midway():
+                with channel.abort_on_error():
                     outcome = self._take(channel, step, tally, source)
                 outcomes = self._share(channel, outcome)
                 tally.count(step, outcomes, began)
@@ -153,9 +153,9 @@ class Driver:
         finally:
             self._close_unused()
 
-    def _share(self, channel: Channel, outcome: Outcome) -> dict[int, Outcome]:
+    def _share(self, channel: Collective, outcome: Outcome) -> dict[int, Outcome]:
         """Most ranks have nothing to say, or the same, so a ballot stays small at any size."""
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("outcome", (outcome, self._rank if outcome.replies else None))
         return {
             rank: its
@@ -171,18 +171,24 @@ class Driver:
     def remove(self, engines: Sequence[str]) -> None:
         """Not collective. Their workers are told to free what they hold for this trainer."""
         known = self.coordinator.connections
-        orders = {x: Order(name="leave", connection=known[group]) for group in known for x in group}
+        orders = {
+            x: Command(name="leave", connection=known[group]) for group in known for x in group
+        }
         self.coordinator.remove(engines)
         self._close_unused()
         replies = self._send({engine: orders[engine] for engine in engines if engine in orders})
         wait(replies.values(), self.trainer.spare_seconds)
         self.clients = {x: its for x, its in self.clients.items() if x not in engines}
 
-    def _send(self, orders: Mapping[str, Order]) -> _Replies:
+    def _send(self, orders: Mapping[str, Command]) -> _Replies:
         ours = {engine: order for engine, order in orders.items() if engine in self.clients}
-        return {x: meanwhile(partial(self.clients[x].order, order)) for x, order in ours.items()}
+        return {
+            x: run_in_thread(partial(self.clients[x].order, order)) for x, order in ours.items()
+        }
 
-    def _take(self, channel: Channel, step: Step, tally: Tally, source: Bound | None) -> Outcome:
+    def _take(
+        self, channel: Collective, step: Step, tally: Tally, source: BoundTensors | None
+    ) -> Outcome:
         replies, fault, (phase, purpose) = _Replies(), None, PHASES[step.name]
 
         def awaited() -> str:
@@ -198,7 +204,7 @@ class Driver:
                 replies |= self._send(step.orders)
             if step.name == "stage":
                 fault = self._attempt(
-                    step, tally, lambda: self._syncs[step.connection].first_half(source)()
+                    step, tally, lambda: self._syncs[step.connection].prefetch(source)()
                 )
             if step.name == "write":
                 tally.has_written = True
@@ -279,7 +285,9 @@ class Driver:
             is_the_trainers=is_refused and is_early,
         )
 
-    def _join(self, channel: Channel, step: Step, replies: _Replies, tally: Tally) -> Fault | None:
+    def _join(
+        self, channel: Collective, step: Step, replies: _Replies, tally: Tally
+    ) -> Fault | None:
         trainer = self.trainer
         invitation = Invitation(
             address=(address := trainer.store.host),

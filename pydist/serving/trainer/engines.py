@@ -11,7 +11,7 @@ from pydist.core.errors import PydistError, RankError, some
 from pydist.core.planning.report import joined
 from pydist.core.planning.summary import in_units
 from pydist.reshard.started import (
-    Started,
+    Work,
     await_end,
     gpus_of,
     in_background,
@@ -20,16 +20,16 @@ from pydist.reshard.started import (
 )
 from pydist.serving.protocol.coordinator import Failure
 from pydist.serving.protocol.labels import checked_version
-from pydist.serving.protocol.orders import InFlight, Order, Version
+from pydist.serving.protocol.orders import Command, InFlight, Version
 from pydist.serving.protocol.steps import Fault, UnfitError
 from pydist.serving.trainer.builtin import ApiKey, Engine, client_for, listed_engines
 from pydist.serving.trainer.driver import PHASES, Driver, Tally
 from pydist.serving.trainer.reports import EngineStatus, UpdateReport
 from pydist.serving.trainer.waiting import logger, telling_of_waits
-from pydist.shell.background import outcome
-from pydist.shell.channel import Channel, collective
+from pydist.shell.background import capture
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
-from pydist.weights.binding.binding import Bound, lease
+from pydist.weights.binding.binding import BoundTensors, lease
 from pydist.weights.binding.lease import Lease
 from pydist.weights.sharded_model import ShardedModel
 
@@ -50,7 +50,7 @@ class Engines:
         self._names: dict[Engine, str] = {}
         """Two URLs of one server have one name."""
         self._told: set[str] = set()
-        self._started: Started[UpdateReport] | None = None
+        self._started: Work[UpdateReport] | None = None
 
     def _open(self) -> Driver:
         require_waited(self._started)
@@ -59,7 +59,7 @@ class Engines:
         return self._driver
 
     @contextmanager
-    def _call(self, driver: Driver, name: str) -> Iterator[tuple[Channel, Tally]]:
+    def _call(self, driver: Driver, name: str) -> Iterator[tuple[Collective, Tally]]:
         """Warnings wait for its end, since one may be raised."""
         tally = Tally()
         try:
@@ -113,7 +113,7 @@ class Engines:
         version: int | str | None = None,
         in_flight: InFlight = "wait",
         verify: bool = False,
-    ) -> Started[UpdateReport]:
+    ) -> Work[UpdateReport]:
         """Begin an `update`, and return a handle with `done()` and `wait()`. Collective.
 
         Until `wait` returns, the weights may be read but not changed. The update has ended when
@@ -132,30 +132,30 @@ class Engines:
         """
         driver, leases = self._open(), list[Lease]()
 
-        def leased() -> Bound:
+        def leased() -> BoundTensors:
             leases.extend(lease(source := self._bind(), None))
             return source
 
-        call = partial(self._update, driver, outcome(leased).result, version, in_flight, verify)
+        call = partial(self._update, driver, capture(leased).result, version, in_flight, verify)
         is_local = any(client.is_local for client in driver.clients.values())
         if is_local or (gpus_of(leases) and not driver.is_settled):
-            self._started = Started(outcome(call), leases, [])
+            self._started = Work(capture(call), leases, [])
         else:
             self._started = in_background(self._group, leases, call)
         return self._started
 
-    def _bind(self) -> Bound:
+    def _bind(self) -> BoundTensors:
         assert self._model is not None
         return self._model.bind()
 
     def _check(
         self,
-        channel: Channel,
+        channel: Collective,
         driver: Driver,
-        bind: Callable[[], Bound],
+        bind: Callable[[], BoundTensors],
         version: Version,
         options: tuple[InFlight, bool],
-    ) -> tuple[Bound, Order]:
+    ) -> tuple[BoundTensors, Command]:
         """All that can be refused before an engine is touched."""
         model = self._model
         assert model is not None
@@ -184,12 +184,14 @@ class Engines:
             # connection is made, and proven, again.
             driver.source.forget_thawed()
             driver.coordinator.connections.clear()
-        return source, Order(name="status", version=label, in_flight=in_flight, verify=bool(verify))
+        return source, Command(
+            name="status", version=label, in_flight=in_flight, verify=bool(verify)
+        )
 
     def _update(
         self,
         driver: Driver,
-        bind: Callable[[], Bound],
+        bind: Callable[[], BoundTensors],
         version: Version,
         in_flight: InFlight,
         verify: bool,
@@ -240,8 +242,8 @@ class Engines:
             found = driver.run(channel, driver.coordinator.standings(), tally)
         return {x: EngineStatus(*its) for x, its in found.items()}
 
-    def _agree_on(self, channel: Channel, engines: Engine | Iterable[Engine]) -> list[Engine]:
-        with channel.together() as ballot:
+    def _agree_on(self, channel: Collective, engines: Engine | Iterable[Engine]) -> list[Engine]:
+        with channel.all_or_raise() as ballot:
             listed = listed_engines(engines)
             known = [(x if isinstance(x, str) else "an LLM", x in self._names) for x in listed]
             ballot.vote("the engines", known)

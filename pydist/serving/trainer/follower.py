@@ -11,8 +11,8 @@ from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.readers.published import Published
 from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.storage.history import History
-from pydist.checkpoint.storage.local_copy import LocalCopy
-from pydist.checkpoint.storage.store import Store
+from pydist.checkpoint.storage.local_copy import HostModel
+from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError, RankError
 from pydist.core.geometry.partition import partition_balanced
 from pydist.core.layouts.kinds.pytorch import TorchLayout
@@ -23,7 +23,7 @@ from pydist.core.models.spec import listed_model
 from pydist.serving.protocol.orders import InFlight
 from pydist.serving.trainer.engines import Engines
 from pydist.serving.trainer.waiting import logger
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 
 _STEP = "pydist follow"
 _LONGEST_PAUSE_SECONDS = 10.0
@@ -32,7 +32,7 @@ _LONGEST_PAUSE_SECONDS = 10.0
 class _OwnTensors:
     """This rank's tensors, each of them whole, and the model that they are of."""
 
-    def __init__(self, contents: Published, copy: LocalCopy, rank: int, size: int) -> None:
+    def __init__(self, contents: Published, copy: HostModel, rank: int, size: int) -> None:
         self.config = contents.config
         self.copy = copy
         headers = contents.headers or {}
@@ -68,7 +68,7 @@ class Follower:
 
     def __init__(
         self,
-        store: Store,
+        store: Storage,
         connect: Callable[[dict[str, Tensor], Layout], Engines],
         in_flight: InFlight,
     ) -> None:
@@ -84,7 +84,7 @@ class Follower:
         """Whether `_held` has been replaced since the engines were connected to it."""
         self._has_connected = False
 
-    def _tensors_for(self, manifest: Manifest, channel: Channel) -> _OwnTensors:
+    def _tensors_for(self, manifest: Manifest, channel: Collective) -> _OwnTensors:
         """The tensors that are held, or new ones if the version is of another config or model."""
         held = self._held
         anchor = self._history.from_anchor(manifest)[0].folder
@@ -94,7 +94,7 @@ class Follower:
         contents = Published.of(self._history, manifest)
         headers = contents.headers or {}
         if held is None or held.copy.headers != headers:
-            copy = LocalCopy(self._history, headers)
+            copy = HostModel(self._history, headers)
         else:
             copy = held.copy
         if held is None or copy is not held.copy or held.config != contents.config:
@@ -105,7 +105,7 @@ class Follower:
 
     def _read(self) -> None:
         with collective(None, _STEP) as channel:
-            with channel.together() as ballot:
+            with channel.all_or_raise() as ballot:
                 if channel.rank == 0:
                     self._history.refresh()
                     newest = self._history.find(None)
@@ -114,7 +114,7 @@ class Follower:
             if self._manifest and self._manifest.folder == folder:
                 return
             self._manifest, self._is_sent = None, False
-            with channel.together() as ballot:
+            with channel.all_or_raise() as ballot:
                 self._history.refresh()
                 newest = self._history[number]
                 if newest.folder != folder:

@@ -30,7 +30,7 @@ from pydist.core.values import EMPTY
 from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.protocol.unused import Untrained, missed
 from pydist.serving.worker.receiver import Receiver
-from pydist.shell.channel import Channel
+from pydist.shell.channel import Collective
 from pydist.weights.tracing.loaders import needing_values
 
 _TENSORS = "tensors"
@@ -88,9 +88,9 @@ class Trace(NamedTuple):
 
 
 @contextmanager
-def judging(channel: Channel) -> Iterator[Ballot]:
+def judging(channel: Collective) -> Iterator[Ballot]:
     """`channel.together`, in which a PydistError on any rank is raised as a refusal on all."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         try:
             yield ballot
         except PydistError as error:
@@ -184,7 +184,7 @@ def _refuse_needed(receiver: Receiver, model: ModelSpec, skipped: Collection[str
 
 
 def agree_on_tensors(
-    channel: Channel,
+    channel: Collective,
     receiver: Receiver | None,
     model: ModelSpec,
     skipped: Collection[str],
@@ -311,7 +311,7 @@ def _weight_of(part: str, model: ModelSpec) -> str:
 
 
 def prove_compressed(
-    channel: Channel, receiver: Receiver | None, model: ModelSpec, terms: Terms = _STRICT
+    channel: Collective, receiver: Receiver | None, model: ModelSpec, terms: Terms = _STRICT
 ) -> None:
     """Collective. For workers that compress whole tensors before their loaders get them."""
     computed: set[str] = set()
@@ -337,7 +337,7 @@ def prove_compressed(
 
 
 def trace_workers(
-    channel: Channel,
+    channel: Collective,
     receiver: Receiver | None,
     model: ModelSpec,
     terms: Terms = _STRICT,

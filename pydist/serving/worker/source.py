@@ -13,7 +13,7 @@ from pydist.core.models.wrappers import unwrapped
 from pydist.integrations.transformers.same_function import config_text
 from pydist.serving.protocol.calibration import Names
 from pydist.serving.protocol.unused import Untrained
-from pydist.weights.binding.binding import Bound, entries_of
+from pydist.weights.binding.binding import BoundTensors, entries_of
 from pydist.weights.binding.buffers import buffer_names
 from pydist.weights.binding.finite import largest_magnitudes
 from pydist.weights.sharded_model import ShardedModel
@@ -75,7 +75,7 @@ class Source:
             names[tensor] for tensor, local in pairs if is_wanted[local] and tensor != PADDING
         )
 
-    def magnitudes(self, tensors: Bound, watched: Sequence[Names]) -> list[float]:
+    def magnitudes(self, tensors: BoundTensors, watched: Sequence[Names]) -> list[float]:
         """The largest magnitude in this rank's part of each set of logical tensors."""
         ids, pieces = index_of(self.layout).catalog.ids, self._shard.pieces
         wanted = {ids[name] for names in watched for name in names}

@@ -43,11 +43,11 @@ from pydist.serving.worker.mirrors import Mirrors
 from pydist.serving.worker.receiver import Calibrated, Receiver
 from pydist.serving.worker.source import Source
 from pydist.shell import communicator
-from pydist.shell.channel import Channel, collective
+from pydist.shell.channel import Collective, collective
 from pydist.shell.connection import Connection
 from pydist.shell.devices import device_identity, get_current_device
 from pydist.shell.identity import host_identity
-from pydist.weights.binding.binding import Bound
+from pydist.weights.binding.binding import BoundTensors
 
 _LEAST_STAGING_BYTES = 16 << 20
 
@@ -118,10 +118,10 @@ class _Meeting(NamedTuple):
 
 
 def _meet(
-    channel: Channel, invitation: Invitation, source: Source | None, device: torch.device
+    channel: Collective, invitation: Invitation, source: Source | None, device: torch.device
 ) -> _Meeting:
     """Collective. `source` is None on a worker."""
-    with channel.together() as ballot:
+    with channel.all_or_raise() as ballot:
         ballot.vote("place", (channel.rank, host_identity(), device_identity(device)))
         if source is None:
             ballot.vote("worker", (channel.rank, device.type))
@@ -134,7 +134,7 @@ def _meet(
             untrained = source.untrained()
             ballot.vote("buffers", sorted(untrained.buffers))
             ballot.vote("frozen", sorted(untrained.frozen))
-    with channel.together():
+    with channel.all_or_raise():
         layout = Layout.from_json(ballot.tally("source", str)[0])
 
     _, hosts, devices = zip(*ballot.values("place", tuple[int, str, str]), strict=True)
@@ -232,7 +232,7 @@ class EngineSync:
         direct = [self._direct] if self._direct else []
         return direct + [sync for _, sync in self._whole]
 
-    def _inspect(self, channel: Channel, meeting: _Meeting) -> Ballot:
+    def _inspect(self, channel: Collective, meeting: _Meeting) -> Ballot:
         """Collective. Each worker judges the trainer's model, and votes on how to be written."""
         receiver, allow_different = self._receiver, meeting.terms.allow_different
         with judging(channel) as answers:
@@ -248,10 +248,10 @@ class EngineSync:
                     answers.vote("limits", receiver.limits())
         return answers
 
-    def _prepare_gpu(self, channel: Channel, meeting: _Meeting, staging_bytes: int) -> int:
+    def _prepare_gpu(self, channel: Collective, meeting: _Meeting, staging_bytes: int) -> int:
         """Collective. Returns how much staging this rank has room for."""
         receiver = self._receiver
-        with channel.together():
+        with channel.all_or_raise():
             if receiver and receiver.device.type == "cuda":
                 has_engine(
                     receiver.device
@@ -261,12 +261,12 @@ class EngineSync:
                 self._wanted_bytes = staging_bytes + nccl_bytes
         return staging_bytes
 
-    def _require_scales_to_fit(self, tensors: Bound | None) -> None:
+    def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
         """Collective. Refuse weights that the workers' static scales were not calibrated for."""
         sets = watched(self._limits)
         with (
             collective(self._connection, "Engines.update") as channel,
-            channel.together() as ballot,
+            channel.all_or_raise() as ballot,
         ):
             if self._source and tensors:
                 ballot.vote("magnitudes", self._source.magnitudes(tensors, sets))
@@ -281,7 +281,7 @@ class EngineSync:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        with collective(self._connection, "Engines.update") as channel, channel.together():
+        with collective(self._connection, "Engines.update") as channel, channel.all_or_raise():
             yield
 
     def _places(self) -> Mapping[str, Tensor] | None:
@@ -300,20 +300,22 @@ class EngineSync:
         if not self._mirrors:
             self._receiver.begin()
         elif self._mirrors.begin(self._receiver.begin):
-            self.spoil()
+            self.invalidate()
 
-    def first_half(self, source: Bound | None) -> Callable[[], None]:
+    def prefetch(self, source: BoundTensors | None) -> Callable[[], None]:
         """With `delta`, the collective call that comes before `run`. Any thread may make it."""
         if not (direct := self._direct):
             return lambda: None
-        return direct.first_half(lambda: direct.bind(source, self._places()))
+        return direct.prefetch(lambda: direct.bind(source, self._places()))
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """The weights are about to change or to go, and must not be read."""
         if self._direct:
-            self._direct.spoil()
+            self._direct.invalidate()
 
-    def run(self, source: Bound | None, verify: bool, *, has_slept: bool = False) -> ReshardReport:
+    def run(
+        self, source: BoundTensors | None, verify: bool, *, has_slept: bool = False
+    ) -> ReshardReport:
         """Collective. Returns when every worker is ready to serve."""
         receiver, reports, self.has_begun = self._receiver, list[ReshardReport](), False
         verify |= bool(self._doubts) and not self._runs
@@ -332,7 +334,7 @@ class EngineSync:
             _free_bytes(receiver.device, self._wanted_bytes)
         if self._direct:
             if has_slept:
-                self._direct.distrust()
+                self._direct.force_verify()
             reports.append(run(self._direct, self._places))
             if self._has_gpus:  # An engine wants all of its GPU while it serves.
                 self._direct.free_staging()

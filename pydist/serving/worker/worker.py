@@ -11,10 +11,10 @@ import torch
 from pydist._warnings import collecting_warnings
 from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.serving import rendezvous
-from pydist.serving.protocol.orders import Invitation, Order, WorkerReport
+from pydist.serving.protocol.orders import Command, Invitation, WorkerReport
 from pydist.serving.worker.receiver import Receiver
 from pydist.serving.worker.sync import EngineSync
-from pydist.shell.background import meanwhile
+from pydist.shell.background import run_in_thread
 
 _logger = logging.getLogger("pydist")
 
@@ -27,7 +27,7 @@ class Worker:
         self._rank = 0
         self._first_half: Future[None] | None = None
 
-    def obey(self, order: Order, *, has_slept: bool = False) -> WorkerReport:
+    def handle(self, order: Command, *, has_slept: bool = False) -> WorkerReport:
         """A join, a stage, a write or a leave. It never raises."""
         failure, sync = None, self._sync if order.name in ("stage", "write") else None
         with collecting_warnings() as told:
@@ -40,7 +40,7 @@ class Worker:
                         self._join(order.invitation)
                 elif sync and order.name == "stage":
                     self._await_staging()
-                    self._first_half = meanwhile(partial(self._stage, sync.first_half(None)))
+                    self._first_half = run_in_thread(partial(self._stage, sync.prefetch(None)))
                 elif sync:
                     self._await_staging()
                     sync.run(None, order.verify, has_slept=has_slept)
@@ -66,10 +66,10 @@ class Worker:
         if staging:
             staging.result()
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """Call it before anything else frees or replaces the weights."""
         if self._sync:
-            self._sync.spoil()
+            self._sync.invalidate()
 
     def _join(self, invitation: Invitation) -> None:
         self._rank = invitation.first + self._number
@@ -83,7 +83,7 @@ class Worker:
             raise
 
     def leave(self) -> None:
-        self.spoil()
+        self.invalidate()
         sync, staging, self._sync, self._first_half = self._sync, self._first_half, None, None
         if sync and staging:  # It may be waiting for a trainer that has stalled.
             staging.add_done_callback(lambda _: sync.close())

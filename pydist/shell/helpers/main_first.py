@@ -90,12 +90,12 @@ def main_first(
             yield
         return
     with collective(resolved, TAKING_TURNS, limit) as channel:
-        with channel.together() as ballot:
+        with channel.all_or_raise() as ballot:
             ballot.vote("node", (socket.gethostname(), get_dist_setting().node_rank))
         node_masters = ballot.tally("node", tuple[str, int])
         mine = 0 if channel.rank == 0 else 1 if channel.rank in node_masters else 2
         for turn in range(3):
             # The others are waiting, so a main_first inside the body cannot wait for them.
-            with channel.together(), disable_barriers():
+            with channel.all_or_raise(), disable_barriers():
                 if turn == mine:
                     yield

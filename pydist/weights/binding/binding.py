@@ -45,7 +45,7 @@ def entries_of(weights: Weights) -> Mapping[str, Any]:
     return weights
 
 
-class Bound:
+class BoundTensors:
     """One side's tensors, for one run."""
 
     def __init__(self, weights: Weights | None, end: End, side: str) -> None:
@@ -219,7 +219,7 @@ class Bound:
         return [name for name in strays if self._others.isdisjoint([name, unwrapped(name)])]
 
 
-def lease(src: Bound, dst: Bound | None) -> list[Lease]:
+def lease(src: BoundTensors, dst: BoundTensors | None) -> list[Lease]:
     """Let another thread use them, until the leases are released."""
     leases = []
     for bound in filter(None, (src, dst)):
@@ -251,7 +251,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(as_bytes(a.contiguous()), as_bytes(b.to(a.device).contiguous()))
 
 
-def _check_owned(module: nn.Module, dst: Bound) -> None:
+def _check_owned(module: nn.Module, dst: BoundTensors) -> None:
     """A state_dict hook may hand out copies, as FSDP1's does, and writes to those are lost."""
     if (ids := list(map(id, dst.given))) == dst.checked.owned:
         return
@@ -268,13 +268,15 @@ def _check_owned(module: nn.Module, dst: Bound) -> None:
     dst.checked.owned = ids
 
 
-def bind(work: RankWork, src: Weights | Bound | None, dst: Weights | None) -> tuple[Bound, Bound]:
+def bind(
+    work: RankWork, src: Weights | BoundTensors | None, dst: Weights | None
+) -> tuple[BoundTensors, BoundTensors]:
     """Both sides' tensors, once it is certain that running `work` on them is right.
 
     A source that feeds several plans at once may come bound already, by the same layout.
     """
-    source = src if isinstance(src, Bound) else Bound(src, work.src, "source")
-    target = Bound(dst, work.dst, "destination")
+    source = src if isinstance(src, BoundTensors) else BoundTensors(src, work.src, "source")
+    target = BoundTensors(dst, work.dst, "destination")
     if not work.within_megatron:
         source.check_settings()
         target.check_settings()

@@ -193,7 +193,7 @@ def test_a_reader_that_keeps_up_never_reads_an_anchor(tmp_path, monkeypatch):
     publish(tmp_path, versions, anchor_every=2)
     history = History(store := store_at(tmp_path))
     monkeypatch.setattr(store, "read", lambda *x, real=store.read: (keys.append(x[0]), real(*x))[1])
-    held = local_copy.LocalCopy(history, history[0].anchor.headers)
+    held = local_copy.HostModel(history, history[0].anchor.headers)
     for number in (0, 3, 4, 1):
         keys.clear()
         held.bring(held.headers, history[number])

@@ -9,8 +9,8 @@ from itertools import count
 from typing import NamedTuple
 
 from pydist.serving.protocol.coordinator import Coordinator
-from pydist.serving.protocol.machine import Machine
-from pydist.serving.protocol.orders import Lockstep, Order, Profile, WorkerReport
+from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.orders import Command, Lockstep, Profile, WorkerReport
 from pydist.serving.protocol.steps import Fault, Outcome
 
 RANKS, WORKERS = 2, 2
@@ -52,7 +52,7 @@ class Engine:
             replica_key=self._key,
             lockstep=Lockstep(name="", workers=2 * WORKERS) if self._key == LOCKSTEP else None,
         )
-        self.machine, self.weights = Machine(profile, self), ["start"] * WORKERS
+        self.machine, self.weights = EngineStateMachine(profile, self), ["start"] * WORKERS
         self.is_up, self.is_paused, self.is_joined, self.user_pause = True, False, False, False
         self.drains, self.fate = [], "lost"
 
@@ -120,7 +120,7 @@ class World:
         for message in [x for x in self.late if self.random.random() < share]:
             self.late.remove(message)
             if (engine := message[0]).is_up:
-                engine.machine.obey(message[1], lambda _: None)
+                engine.machine.handle(message[1], lambda _: None)
                 self.check()
 
     def _strike(self, step, is_after):
@@ -165,7 +165,7 @@ class World:
         if not engine.is_up or kinds & {"order is lost", "order is late"}:
             return Fault("no answer")
         replies, engine.fate = [], fate
-        engine.machine.obey(order, replies.append)
+        engine.machine.handle(order, replies.append)
         engine.fate = "lost"
         if "worker stalls" not in kinds:
             engine.drain()
@@ -241,7 +241,7 @@ class World:
             if self.trainer is None:
                 return None
             before, self.paused_now = {x: (x.machine, x.weights) for x in self.engines()}, set()
-            struck, order = len(self.struck), Order(name="status", version=version)
+            struck, order = len(self.struck), Command(name="status", version=version)
             failures = self.run(lambda coordinator: coordinator.update(order))
         except TrainerEnded:
             return None

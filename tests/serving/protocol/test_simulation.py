@@ -10,7 +10,7 @@ import pytest
 
 from pydist.serving.protocol import states
 from pydist.serving.protocol.coordinator import Coordinator
-from pydist.serving.protocol.machine import Machine
+from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.steps import WorkerName, in_users_terms
 from tests.serving.protocol.simulation import KINDS, LOCKSTEP, ORDERS, Mishap, World
 
@@ -81,10 +81,10 @@ def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
 
 
 def test_the_simulation_notices_an_engine_that_obeys_late_orders():
-    def gullible(self, order, refusal=Machine._refusal):
+    def gullible(self, order, refusal=EngineStateMachine._refusal):
         return None if order.name == "pause" else refusal(self, order)
 
-    with mock.patch.object(Machine, "_refusal", gullible), pytest.raises(AssertionError):
+    with mock.patch.object(EngineStateMachine, "_refusal", gullible), pytest.raises(AssertionError):
         list(map(seeded_schedule, range(SEEDS)))
 
 
