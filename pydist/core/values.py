@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     WrapSerializer,
 )
 
@@ -157,3 +161,39 @@ EMPTY: Mapping[str, Any] = FrozenMap({})
 def arguments_of(value: Frozen) -> dict[str, Any]:
     """What makes an equal value when it is passed to the constructor."""
     return value._arguments()
+
+
+class FrozenMatrix:
+    """Compared and hashed by its numbers."""
+
+    def __init__(self, rows: Any) -> None:
+        array = np.array(rows.rows if isinstance(rows, FrozenMatrix) else rows)
+        if not len(np.atleast_1d(array)):
+            array = np.empty((0, 0), np.int64)
+        is_table = array.ndim == 2 and array.dtype == np.int64
+        if not is_table or ((array < -1) | (array > MAX_NUMEL)).any():
+            raise PydistError("must be rows of equal length, of whole numbers from -1 to 2^48")
+        array.flags.writeable = False
+        self.rows: NDArray[np.int64] = array
+
+    def of_width(self, width: int) -> NDArray[np.int64]:
+        if len(self.rows) and self.rows.shape[1] != width:
+            raise PydistError(f"each piece needs {width} numbers, not {self.rows.shape[1]}")
+        return self.rows.reshape(-1, width)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FrozenMatrix) and np.array_equal(self.rows, other.rows)
+
+    def __hash__(self) -> int:
+        return hash(self.rows.tobytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenMatrix, (self.rows,)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.rows)} rows>"
+
+
+Matrix: TypeAlias = Annotated[
+    FrozenMatrix, PlainValidator(FrozenMatrix), PlainSerializer(lambda value: value.rows.tolist())
+]

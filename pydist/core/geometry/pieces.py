@@ -1,9 +1,10 @@
 """Pieces as one array: boxes of numbered tensors, and where they lie in other numbered tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,3 +87,90 @@ class Pieces:
             fits &= last < np.array([math.prod(shape) for shape in locals_])[self.local]
         if not fits.all():
             raise PydistError(f"piece {fits.argmin()} lies outside its logical or its local tensor")
+
+
+UNCUT = -1
+
+
+class Slabs(NamedTuple):
+    """By piece, the rows of its local tensor that it spans. An uncut piece spans every chunk."""
+
+    dim: Ints
+    """The piece's own dim that runs along them, or UNCUT."""
+    first: Ints
+    rows: Ints
+    step: Ints
+    """The rows in a chunk."""
+
+
+class Stack:
+    """What `parts` ranks hold between them, before `torch.chunk` cuts dim 0 of some tensors."""
+
+    def __init__(
+        self,
+        pieces: Callable[[], Pieces],
+        shapes: Callable[[], Sequence[tuple[int, ...]]],
+        is_cut: Sequence[bool],
+        parts: int,
+    ) -> None:
+        self._pieces, self._shapes, self.parts = pieces, shapes, parts
+        self._is_cut = np.array(is_cut, bool)
+
+    @cached_property
+    def whole(self) -> Pieces:
+        pieces = self._pieces()
+        return pieces[np.asarray((pieces.shape > 0).all(axis=1))]
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        """By local tensor, the rows that are cut and the elements in each; or 0 and all."""
+        pairs = zip(self._shapes(), self._is_cut.tolist(), strict=True)
+        sizes = [(s[0], math.prod(s[1:])) if is_cut else (0, math.prod(s)) for s, is_cut in pairs]
+        return np.array(sizes, np.int64).reshape(-1, 2)
+
+    @cached_property
+    def slabs(self) -> Slabs | None:
+        """None if a piece wraps around rows, so that its chunks are no boxes."""
+        pieces = self.whole
+        (rows, pitch), is_cut = self._sizes[pieces.local].T, self._is_cut[pieces.local]
+        along = (pieces.strides == pitch[:, None]) & (pieces.shape > 1) & is_cut[:, None]
+        reach = pieces.offset % pitch + ((pieces.shape - 1) * pieces.strides * ~along).sum(axis=1)
+        if (is_cut & ((reach >= pitch) | (along.sum(axis=1) > 1))).any():
+            return None
+        return Slabs(
+            np.where(along.any(axis=1), along.argmax(axis=1), UNCUT),
+            np.where(is_cut, pieces.offset // pitch, 0),
+            np.where(is_cut, np.where(along, pieces.shape, 1).max(axis=1), self.parts),
+            np.where(is_cut, -(-rows // self.parts), 1),
+        )
+
+    def chunk(self, index: int) -> Pieces:
+        assert self.slabs is not None
+        dim, first, rows, step = self.slabs
+        low, high = (np.clip(n * step - first, 0, rows) for n in (index, index + 1))
+        pieces = Pieces(self.whole.rows.copy())
+        narrow(pieces.start, pieces.shape, dim, low, high)
+        pitch = self._sizes[pieces.local, 1] * self._is_cut[pieces.local]
+        pieces.offset[:] += (low - index * step) * pitch
+        return pieces[np.asarray(low < high)]
+
+    def nbytes(self, dtypes: Ints) -> list[int]:
+        """Each chunk's, given the local tensors' dtype codes."""
+        totals, chunks = np.zeros(self.parts, object), np.arange(self.parts)
+        alike, counts = np.unique(
+            np.column_stack([self._sizes, self._is_cut, ITEMSIZES[dtypes]]),
+            axis=0,
+            return_counts=True,
+        )
+        for (rows, pitch, is_cut, size), count in zip(alike.tolist(), counts.tolist(), strict=True):
+            step = -(-rows // self.parts)
+            held = np.clip(rows - chunks * step, 0, step).astype(object) if is_cut else 1
+            totals += held * pitch * size * count
+        return list(totals)
+
+
+def narrow(start: Ints, shape: Ints, dim: Ints, low: Ints, high: Ints) -> None:
+    """Keep of each box the part `[low, high)` along its dim, in place."""
+    cut = np.flatnonzero(dim != UNCUT)
+    start[cut, dim[cut]] += low[cut]
+    shape[cut, dim[cut]] = (high - low)[cut]

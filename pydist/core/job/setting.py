@@ -1,6 +1,7 @@
 """Where a process stands in its job, read from a launcher's variables."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -8,7 +9,6 @@ from pydantic import Field, model_validator
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
-from pydist.core.job import slurm
 from pydist.core.limits import MAX_RANKS
 from pydist.core.values import Degree, Frozen, Rank, Whole, as_int
 
@@ -165,19 +165,19 @@ def _read_launcher(env: Mapping[str, str]) -> tuple[dict[str, int], str | None, 
     if "GROUP_RANK" not in env:
         torchrun["node_rank"] = "NODE_RANK"
     # srun may set PMI's variables too, and knows more. mpiexec under srun adds the local ones.
-    is_mpich = "MPI_LOCALRANKID" in env or not slurm.is_step(env)
+    is_mpich = "MPI_LOCALRANKID" in env or not is_step(env)
     for names in (torchrun, _OPEN_MPI, *[_MPICH] * is_mpich):
         if names["rank"] in env or names["world_size"] in env:
             job = job_name(env)
-            port = slurm.port_for(job) if job else _DEFAULT_PORT
+            port = port_for(job) if job else _DEFAULT_PORT
             return _completed(_numbers(env, names), names), None, port
-    if not slurm.is_step(env):
+    if not is_step(env):
         return _completed({"world_size": 1}, {}), None, _DEFAULT_PORT
 
-    names = slurm.variables(env)
+    names = variables(env)
     values = _numbers(env, names)
-    if tasks := slurm.first_set(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
-        counts = slurm.tasks_per_node(env[tasks], tasks)
+    if tasks := first_set(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        counts = tasks_per_node(env[tasks], tasks)
         if values.setdefault("world_size", sum(counts)) != sum(counts):
             raise PydistError(
                 f"{tasks}={env[tasks]} does not add up to "
@@ -187,9 +187,9 @@ def _read_launcher(env: Mapping[str, str]) -> tuple[dict[str, int], str | None, 
         values["num_nodes"] = len(counts)
         if (node := values.get("node_rank", len(counts))) < len(counts):
             values["local_world_size"] = counts[node]
-    hosts = slurm.first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    host = slurm.first_host(env[hosts], hosts) if hosts else None
-    return _completed(values, names), host, slurm.port(env)
+    hosts = first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    host = first_host(env[hosts], hosts) if hosts else None
+    return _completed(values, names), host, step_port(env)
 
 
 def _completed(values: dict[str, int], names: Mapping[str, str]) -> dict[str, int]:
@@ -229,3 +229,64 @@ def with_live_group(setting: DistSetting, rank: int, world_size: int) -> DistSet
         local = {"local_rank": setting.local_rank, "local_world_size": setting.local_world_size}
         values = _completed({"rank": rank, "world_size": world_size, **local}, {})
     return setting.model_copy(update=values)
+
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+"""Step numbers from here up mark a batch script or the shell of an allocation."""
+_RANGES = r"\[([0-9]+)(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\]"
+
+
+def first_set(env: Mapping[str, str], *names: str) -> str | None:
+    return next((name for name in names if name in env), None)
+
+
+def is_step(env: Mapping[str, str]) -> bool:
+    """Whether srun started this process. An allocation alone also sets task counts."""
+    name = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    if name is None or "SLURM_PROCID" not in env:
+        return False
+    if not re.fullmatch(r"-?[0-9]{1,18}", env[name]):
+        raise PydistError(f"{name} must be a number, not {env[name]!r}")
+    return 0 <= int(env[name]) < _FIRST_SPECIAL_STEP
+
+
+def variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The variable for each field of a setting. The step's own wins over the job's."""
+    return {
+        "rank": "SLURM_PROCID",
+        "world_size": first_set(env, "SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS",
+        "local_rank": "SLURM_LOCALID",
+        "node_rank": "SLURM_NODEID",
+        "num_nodes": first_set(env, "SLURM_STEP_NUM_NODES") or "SLURM_NNODES",
+    }
+
+
+def tasks_per_node(text: str, variable: str) -> list[int]:
+    """Expand `4(x2),2` to [4, 4, 2]."""
+    counts: list[int] = []
+    for item in text.split(","):
+        match = re.fullmatch(r"([1-9][0-9]{0,6})(?:\(x([1-9][0-9]{0,6})\))?", item)
+        if not match or len(counts) + int(match[2] or 1) > MAX_RANKS:
+            raise PydistError(f"{variable}={text!r} is not a list of task counts such as 4(x2),2")
+        counts += [int(match[1])] * int(match[2] or 1)
+    if sum(counts) > MAX_RANKS:
+        raise PydistError(f"{variable}={text!r} is over the limit of {MAX_RANKS} ranks")
+    return counts
+
+
+def first_host(text: str, variable: str) -> str:
+    """`gpu07` for `gpu[07,09-10],login1`."""
+    match = re.match(rf"((?:[\w.-]|{_RANGES})+)(?:,|$)", text)
+    if not match:
+        raise PydistError(f"{variable}={text!r} is not a host list such as gpu[07,09-10]")
+    return re.sub(_RANGES, r"\1", match[1])
+
+
+def step_port(env: Mapping[str, str]) -> int:
+    """A port that all tasks of a step agree on, and that other steps on the node rarely share."""
+    step = repr([env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID")])
+    return port_for(step)
+
+
+def port_for(job: str) -> int:
+    return 20_000 + zlib.crc32(job.encode()) % 9_000
