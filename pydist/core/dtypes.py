@@ -1,4 +1,8 @@
-"""Dtypes, by their names in torch."""
+"""Dtypes without torch.
+
+A dtype is held as its name in torch, such as "bfloat16". In an array it is held as a *code*: the
+position of that name in `NAMES`.
+"""
 
 import math
 from collections import Counter
@@ -34,23 +38,31 @@ _DTYPES = {
     "complex128": (16, None),
 }
 _SPELLINGS = {
-    **dict.fromkeys(["half", "fp16"], "float16"),
-    **dict.fromkeys(["float", "fp32"], "float32"),
-    **dict.fromkeys(["double", "fp64"], "float64"),
+    "half": "float16",
+    "fp16": "float16",
     "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "double": "float64",
+    "fp64": "float64",
     "long": "int64",
 }
 
 NAMES = tuple(_DTYPES)
-"""Arrays hold a dtype as its position here."""
+"""The name of each code."""
 CODES = {name: code for code, name in enumerate(NAMES)}
+"""The code of each name."""
 ITEMSIZES = np.array([size for size, _ in _DTYPES.values()], dtype=np.int64)
+"""The bytes per element of each code."""
 IN_SAFETENSORS = {name: stored for name, (_, stored) in _DTYPES.items() if stored}
+"""What a safetensors header calls each dtype that it can store."""
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 """The only dtypes that are cast or blended. fp8 values mean nothing without their scales."""
 
 
 class _TorchDtype(Protocol):
+    """Enough of `torch.dtype` for a type checker to recognise it, with no import of torch."""
+
     @property
     def is_floating_point(self) -> bool: ...
     @property
@@ -71,25 +83,36 @@ def dtype_name(dtype: object) -> str:
 
 
 def itemsize(name: str) -> int:
+    """The bytes per element of a dtype."""
     return _DTYPES[name][0]
 
 
 def usual_dtype(tensors: Iterable[tuple[tuple[int, ...], str]]) -> str:
-    """The floating dtype that the most elements have, given shapes and dtypes."""
-    counts = Counter[str]()
+    """The castable dtype that the most elements have, or float32 if no tensor has such a dtype.
+
+    `tensors` gives each tensor's shape and dtype.
+    """
+    numel_by_dtype = Counter[str]()
     for shape, dtype in tensors:
         if dtype in CASTABLE:
-            counts[dtype] += math.prod(shape)
-    return counts.most_common(1)[0][0] if counts else "float32"
+            numel_by_dtype[dtype] += math.prod(shape)
+    if not numel_by_dtype:
+        return "float32"
+    dtype, _ = numel_by_dtype.most_common(1)[0]
+    return dtype
 
 
 def check_cast(tensor: str, src: str, dst: str) -> None:
-    if src != dst and not (src in CASTABLE and dst in CASTABLE):
-        reason = "fp8 needs scales and is never a plain cast; " if "float8" in src + dst else ""
-        raise PydistError(
-            f"cannot cast {tensor} from {src} to {dst}: {reason}"
-            f"only {', '.join(CASTABLE)} are cast to one another"
-        )
+    """Raise if the tensor of this name cannot go from dtype `src` to dtype `dst`."""
+    if src == dst or (src in CASTABLE and dst in CASTABLE):
+        return
+    involves_fp8 = "float8" in src or "float8" in dst
+    reason = "fp8 needs scales and is never a plain cast; " if involves_fp8 else ""
+    raise PydistError(
+        f"cannot cast {tensor} from {src} to {dst}: {reason}"
+        f"only {', '.join(CASTABLE)} are cast to one another"
+    )
 
 
 Dtype: TypeAlias = Annotated[str, BeforeValidator(dtype_name)]
+"""A field that accepts any spelling of a dtype, and holds its name."""

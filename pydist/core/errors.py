@@ -1,12 +1,14 @@
-"""The two errors that pydist raises, and help with wording them."""
+"""The two errors that pydist raises, and helpers for their messages."""
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 Destination: TypeAlias = Literal["untouched", "partial"]
+"""The state in which a failed sync has left the tensors that it was to write."""
 
 
 class PydistError(ValueError):
@@ -23,7 +25,7 @@ class RankError(RuntimeError):
     """Another rank failed, died or stopped answering.
 
     Attributes:
-        ranks: Those that are known to have failed. It is empty where nobody can tell.
+        ranks: The ranks that are known to have failed. Empty if that cannot be told.
         destination: From a sync: "untouched", or "partial" once writing has begun.
     """
 
@@ -35,19 +37,26 @@ class RankError(RuntimeError):
         self.ranks = tuple(sorted(ranks))
 
 
-def some(items: Iterable[object], most: int = 6) -> str:
-    """Join the first few items and count the rest."""
+def abbreviate(items: Iterable[object], most: int = 6) -> str:
+    """List the first `most` items and count the rest, as in "a, b and 3 more"."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    listed = ", ".join(words[:most])
+    if len(words) > most:
+        return f"{listed} and {len(words) - most} more"
+    return listed
+
+
+some = abbreviate  # SHIM
 
 
 def repeated(items: Iterable[object]) -> list[object]:
+    """The items that occur more than once."""
     return [item for item, count in Counter(items).items() if count > 1]
 
 
-def explain(error: ValidationError) -> str:
-    """pydantic's first complaint, on one line."""
-    first = error.errors()[0]
-    where, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-    return f"{where}: {reason}" if where else reason
+def explain(error: "ValidationError") -> str:
+    """The first fault that pydantic found, on one line: the field's path, and the reason."""
+    fault = error.errors()[0]
+    path = ".".join(map(str, fault["loc"]))
+    reason = fault["msg"].removeprefix("Value error, ")
+    return f"{path}: {reason}" if path else reason

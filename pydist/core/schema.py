@@ -1,4 +1,14 @@
-"""Stored forms that are written down key by key, so that renaming a field changes no format."""
+"""The JSON forms of frozen values.
+
+A stored form is written down key by key, and not derived from the class, so that renaming a field
+changes no format. A `RecordCodec` maps each JSON key to a `Key`, which names the constructor's
+argument and the `JsonCodec` that writes and reads its value:
+
+    RecordCodec(BlockFp8, {"block": Key("block"), "only": Key("only")})
+
+Codecs nest as the values do. They check only the JSON's structure, and leave the values to the
+class. An error gives the path to the fault in the JSON's own keys.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,14 +16,16 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from pydist.core.errors import PydistError, repeated, some
+from pydist.core.errors import PydistError, abbreviate, repeated
 from pydist.core.values import Frozen, arguments_of
 
 
 def json_object(text: str | bytes, what: str) -> dict[str, Any]:
-    """Parse a JSON object, with or without a byte-order mark."""
+    """Parse a JSON object, with or without a byte-order mark. `what` names it in the error."""
+    if isinstance(text, str):
+        text = text.removeprefix("\ufeff")  # `json.loads` skips the mark only in bytes.
     try:
-        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise PydistError(f"{what} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -21,124 +33,154 @@ def json_object(text: str | bytes, what: str) -> dict[str, Any]:
     return value
 
 
-class Place(NamedTuple):
-    """Where a reader is in a text."""
+class ReadPosition(NamedTuple):
+    """Where a codec is in the document that it reads."""
 
     version: int
+    """The version of the document's format."""
     path: tuple[object, ...] = ()
+    """The keys and list indices that lead here from the top."""
 
-    def within(self, *keys: object) -> "Place":
-        return Place(self.version, (*self.path, *keys))
+    def within(self, *keys: object) -> "ReadPosition":
+        return ReadPosition(self.version, (*self.path, *keys))
 
     def fault(self, reason: str) -> PydistError:
-        where = ".".join(map(str, self.path))
-        return PydistError(f"{where}: {reason}" if where else reason)
+        """An error that gives this position, for the caller to raise."""
+        path = ".".join(map(str, self.path))
+        return PydistError(f"{path}: {reason}" if path else reason)
 
 
-class Codec:
-    """Stores a value as it is. The class that it belongs to validates what is read."""
+class JsonCodec:
+    """Turns a value into JSON data, and back. This base class stores the value as it is."""
 
     def write(self, value: Any) -> Any:
         return value
 
-    def read(self, stored: Any, place: Place) -> Any:
+    def read(self, stored: Any, position: ReadPosition, /) -> Any:
         return stored
 
 
-class Pairs(Codec):
-    """A map as a list of pairs, whose order no tool changes. Version 1 wrote an object."""
+class _PairsCodec(JsonCodec):
+    """Stores a mapping as a list of pairs, whose order no tool changes as it may an object's."""
 
     def write(self, value: Mapping[str, object] | None) -> Any:
         return None if value is None else list(value.items())
 
-    def read(self, stored: Any, place: Place) -> Any:
-        if stored is None or place.version == 1:
+    def read(self, stored: Any, position: ReadPosition, /) -> Any:
+        if stored is None or position.version == 1:  # Version 1 stored an object.
             return stored
-        if not isinstance(stored, list) or not all(
-            isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)
-            for pair in stored
-        ):
-            raise place.fault("must be a list of [name, value] pairs")
-        if twice := repeated(name for name, _ in stored):
-            raise place.fault(f"lists {some(twice)} more than once")
+        if not isinstance(stored, list) or not all(map(_is_named_pair, stored)):
+            raise position.fault("must be a list of [name, value] pairs")
+        duplicates = repeated(name for name, _ in stored)
+        if duplicates:
+            raise position.fault(f"lists {abbreviate(duplicates)} more than once")
         return dict(stored)
 
 
+def _is_named_pair(item: object) -> bool:
+    return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str)
+
+
 class Key(NamedTuple):
-    """What stands under one key of a record."""
+    """What one key of a JSON object holds."""
 
     argument: str
-    codec: Codec = Codec()
+    """The constructor's argument that gets the value."""
+    codec: JsonCodec = JsonCodec()
     unless: object = ...
-    """A default that is not written, so that a reader without this key can open the rest."""
+    """A value for which the key is left out, so that a reader that lacks the key opens the rest."""
 
 
 def pairs(argument: str) -> Key:
-    return Key(argument, Pairs())
+    """The key for an argument that is a mapping whose order matters."""
+    return Key(argument, _PairsCodec())
 
 
-class Record(Codec):
-    """A value as a JSON object. An absent key takes its argument's default."""
+class RecordCodec(JsonCodec):
+    """Stores a frozen value as a JSON object. An absent key takes its argument's default."""
 
     def __init__(self, kind: type[Frozen], keys: Mapping[str, Key]) -> None:
-        self.kind, self.keys = kind, keys
+        self.kind = kind
+        self.keys = keys
 
     def write(self, value: Frozen) -> dict[str, Any]:
         arguments = arguments_of(value)
-        return {
-            name: key.codec.write(arguments[key.argument])
-            for name, key in self.keys.items()
-            if key.unless is ... or arguments[key.argument] != key.unless
-        }
+        stored = {}
+        for name, key in self.keys.items():
+            argument = arguments[key.argument]
+            if key.unless is ... or argument != key.unless:
+                stored[name] = key.codec.write(argument)
+        return stored
 
-    def read(self, stored: Any, place: Place) -> Any:
+    def read(self, stored: Any, position: ReadPosition, /) -> Any:
         if not isinstance(stored, dict):
-            raise place.fault("must be a JSON object")
+            raise position.fault("must be a JSON object")
         arguments = {}
         for name, value in stored.items():
-            if (key := self.keys.get(name)) is None:
-                raise place.within(name).fault(f"is not one of {', '.join(self.keys)}")
-            arguments[key.argument] = key.codec.read(value, place.within(name))
+            key = self.keys.get(name)
+            if key is None:
+                raise position.within(name).fault(f"is not one of {', '.join(self.keys)}")
+            arguments[key.argument] = key.codec.read(value, position.within(name))
         try:
             return self.kind.model_validate(arguments)
         except ValidationError as error:
-            first = error.errors()[0]
-            names: dict[object, str] = {key.argument: name for name, key in self.keys.items()}
-            path = [names.get(step, step) for step in first["loc"][:1]] + list(first["loc"][1:])
-            raise place.within(*path).fault(first["msg"].removeprefix("Value error, ")) from error
+            raise self._fault_in_json_terms(error, position) from error
+
+    def _fault_in_json_terms(self, error: ValidationError, position: ReadPosition) -> PydistError:
+        """pydantic's first fault, under the JSON key in place of the argument's name."""
+        fault = error.errors()[0]
+        json_keys: dict[object, str] = {key.argument: name for name, key in self.keys.items()}
+        path = list(fault["loc"])
+        if path:
+            path[0] = json_keys.get(path[0], path[0])
+        reason = fault["msg"].removeprefix("Value error, ")
+        return position.within(*path).fault(reason)
 
 
-class OneOf(Codec):
-    """One of several records. A stored object is the one with which it shares the most keys."""
+class OneOfCodec(JsonCodec):
+    """Stores a value of one of several classes, with no tag that says which.
 
-    def __init__(self, *records: Record) -> None:
+    A stored object is read as the record with which it shares the most keys.
+    """
+
+    def __init__(self, *records: RecordCodec) -> None:
         self.records = records
 
     def write(self, value: Frozen) -> dict[str, Any]:
-        return next(r for r in self.records if type(value) is r.kind).write(value)
+        record = next(record for record in self.records if type(value) is record.kind)
+        return record.write(value)
 
-    def read(self, stored: Any, place: Place) -> Any:
-        given = stored.keys() if isinstance(stored, dict) else set()
-        return max(self.records, key=lambda r: len(r.keys.keys() & given)).read(stored, place)
+    def read(self, stored: Any, position: ReadPosition, /) -> Any:
+        stored_keys = stored.keys() if isinstance(stored, dict) else set()
+        closest = max(self.records, key=lambda record: len(record.keys.keys() & stored_keys))
+        return closest.read(stored, position)
 
 
-class Rows(Codec):
-    """A matrix as a list of lists."""
+class MatrixCodec(JsonCodec):
+    """Stores a `FrozenMatrix` as a list of lists."""
 
     def write(self, value: Any) -> Any:
         return value.rows.tolist()
 
 
-class Each(Codec):
-    """A list of records."""
+class ListCodec(JsonCodec):
+    """Stores frozen values of one class as a list of JSON objects."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RecordCodec) -> None:
         self.record = record
 
     def write(self, value: Iterable[Frozen]) -> list[Any]:
         return [self.record.write(item) for item in value]
 
-    def read(self, stored: Any, place: Place) -> Any:
+    def read(self, stored: Any, position: ReadPosition, /) -> Any:
         if not isinstance(stored, list):
-            raise place.fault("must be a list")
-        return [self.record.read(item, place.within(at)) for at, item in enumerate(stored)]
+            raise position.fault("must be a list")
+        return [self.record.read(item, position.within(index)) for index, item in enumerate(stored)]
+
+
+Place = ReadPosition  # SHIM
+Codec = JsonCodec  # SHIM
+Record = RecordCodec  # SHIM
+OneOf = OneOfCodec  # SHIM
+Rows = MatrixCodec  # SHIM
+Each = ListCodec  # SHIM

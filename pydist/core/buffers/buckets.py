@@ -1,14 +1,17 @@
-"""Where parameters lie in a flat, bucketed buffer, and the intervals of a portion of them."""
+"""Where parameters lie in a flat, bucketed buffer, and which intervals hold a portion of them.
+
+A *portion* of a parameter is one of the equal parts into which one of its dims is split.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
 
 from pydist.core.buffers.intervals import check_count, merge_intervals
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.views import Ints
 from pydist.core.models.ties import resolve_ties
@@ -86,12 +89,14 @@ def _check_index(what: str, index: int, size: int) -> None:
         raise PydistError(f"{what} must be from 0 to {size - 1}, not {index}")
 
 
-def _names(names: Iterable[str], known: Mapping[str, object], what: str) -> list[str]:
+def _known_names(names: Iterable[str], known: Mapping[str, object], what: str) -> list[str]:
+    """The argument called `what` as a list, checked to hold only names in `known`."""
     if isinstance(names, str):
         raise PydistError(f"{what} must be a list of names, not the string {names!r}")
     names = list(names)
-    if unknown := [name for name in names if name not in known]:
-        raise PydistError(f"{what} names {some(unknown)}, which the buffer does not have")
+    unknown = [name for name in names if name not in known]
+    if unknown:
+        raise PydistError(f"{what} names {abbreviate(unknown)}, which the buffer does not have")
     return names
 
 
@@ -124,37 +129,60 @@ def build_param_spec(
         >>> spec.params["w"].start_idx, spec.numel
         (3, 10)
     """
-    sizes = {name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()}
-    ties = resolve_ties(tied or {}, sizes)
-    alone = {ties.get(name, name) for name in _names(own_bucket, sizes | ties, "own_bucket")}
+    shape_of = {name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()}
+    ties = resolve_ties(tied or {}, shape_of)
+    all_names = shape_of | ties
+    isolated = {ties.get(name, name) for name in _known_names(own_bucket, all_names, "own_bucket")}
     param_align = as_int(param_align, "param_align", least=1)
-    step = math.lcm(
+    bucket_multiple = math.lcm(
         as_int(dp_size, "dp_size", least=1), as_int(bucket_align, "bucket_align", least=1)
     )
     limit = math.inf if bucket_size is None else as_int(bucket_size, "bucket_size", least=1)
 
     params: dict[str, ContiguousParamSpec] = {}
     buckets: list[Bucket] = []
-    opened = end = 0
+    bucket_start = 0  # Of the bucket that is being filled.
+    end = 0  # Of all that has been placed.
 
     def close_bucket() -> None:
-        nonlocal opened, end
-        if end > opened:
-            end = round_up(end, step)
-            buckets.append(Bucket(start_idx=opened, end_idx=end, dp_size=dp_size))
-            opened = end
+        nonlocal bucket_start, end
+        if end > bucket_start:
+            end = round_up(end, bucket_multiple)
+            buckets.append(Bucket(start_idx=bucket_start, end_idx=end, dp_size=dp_size))
+            bucket_start = end
 
-    for name in reversed([name for name in sizes if name not in ties]):
-        if name in alone:
+    untied = [name for name in shape_of if name not in ties]
+    for name in reversed(untied):
+        if name in isolated:
             close_bucket()
         start = round_up(end, param_align)
-        end = start + math.prod(sizes[name])
-        params[name] = ContiguousParamSpec(start_idx=start, end_idx=end, shape=sizes[name])
-        if name in alone or end - opened >= limit:
+        end = start + math.prod(shape_of[name])
+        params[name] = ContiguousParamSpec(start_idx=start, end_idx=end, shape=shape_of[name])
+        if name in isolated or end - bucket_start >= limit:
             close_bucket()
     close_bucket()
-    ordered = {name: params[ties.get(name, name)] for name in sizes | ties}
-    return BufferSpec(params=ordered, buckets=tuple(buckets), tied=ties)
+
+    in_forward_order = {name: params[ties.get(name, name)] for name in all_names}
+    return BufferSpec(params=in_forward_order, buckets=tuple(buckets), tied=ties)
+
+
+class _Portion(NamedTuple):
+    """One parameter's portion, as intervals of equal length at equal distances in the buffer."""
+
+    start: int
+    length: int
+    repeats: int = 1
+    stride: int = 0
+
+    def joined(self) -> "_Portion":
+        """The same elements as one interval, if the intervals touch or are empty."""
+        if self.length in (0, self.stride):
+            return _Portion(self.start, self.length * self.repeats)
+        return self
+
+    def intervals(self) -> Ints:
+        first = np.array([self.start, self.start + self.length])
+        return np.arange(self.repeats)[:, None] * self.stride + first
 
 
 def _portions(
@@ -163,10 +191,10 @@ def _portions(
     split_dims: Mapping[str, int | None],
     portion_size: int,
     portion_rank: int,
-) -> Iterator[tuple[int, int, int, int]]:
-    """Each key's portion, as its first element, a run length, a number of runs and their pitch."""
+) -> Iterator[_Portion]:
+    """Each key's portion. The arguments are those of `param_intervals_from_keys`."""
     _check_index("portion_rank", portion_rank, as_int(portion_size, "portion_size", least=1))
-    names = _names(keys, spec.params, "keys")
+    names = _known_names(keys, spec.params, "keys")
     chosen = set(names)
     for name in names:
         if spec.tied.get(name) in chosen:
@@ -176,8 +204,9 @@ def _portions(
             raise PydistError(f"split_dims lacks {name}; give a dim, or None for the whole tensor")
         dim = split_dims[name]
         if dim is None:
-            yield param.start_idx, param.numel, 1, 0
+            yield _Portion(param.start_idx, param.numel)
             continue
+
         if not -len(param.shape) <= as_int(dim, f"the split dim of {name}") < len(param.shape):
             raise PydistError(f"{name} has shape {param.shape}, and so no dim {dim} to split")
         if param.shape[dim] % portion_size:
@@ -185,9 +214,11 @@ def _portions(
                 f"{name} has size {param.shape[dim]} in dim {dim}, "
                 f"which portion_size={portion_size} cannot divide"
             )
-        pitch = math.prod(param.shape[dim:])
-        run = pitch // portion_size
-        yield param.start_idx + portion_rank * run, run, math.prod(param.shape[:dim]), pitch
+        # The portion has one interval for each index of the dims before `dim`.
+        repeats = math.prod(param.shape[:dim])
+        stride = math.prod(param.shape[dim:])
+        length = stride // portion_size
+        yield _Portion(param.start_idx + portion_rank * length, length, repeats, stride)
 
 
 def param_intervals_from_keys(
@@ -216,17 +247,12 @@ def param_intervals_from_keys(
         >>> pydist.param_intervals_from_keys(spec, ["w"], **options).tolist()
         [[2, 4], [6, 8]]
     """
-    blocks: list[Ints] = [np.empty((0, 2), np.int64)]
-    portions = [
-        (first, run * count, 1, 0) if run in (0, pitch) else (first, run, count, pitch)
-        for first, run, count, pitch in _portions(
-            spec, keys, split_dims, portion_size, portion_rank
-        )
-    ]
-    check_count(sum(count for _, _, count, _ in portions))
-    for first, run, count, pitch in portions:
-        blocks.append(np.arange(count)[:, None] * pitch + np.array([first, first + run]))
-    return merge_intervals(np.concatenate(blocks))
+    portions = _portions(spec, keys, split_dims, portion_size, portion_rank)
+    joined = [portion.joined() for portion in portions]
+    check_count(sum(portion.repeats for portion in joined))
+    no_intervals = np.empty((0, 2), np.int64)
+    intervals = [portion.intervals() for portion in joined]
+    return merge_intervals(np.concatenate([no_intervals, *intervals]))
 
 
 def param_size_from_keys(
@@ -252,4 +278,4 @@ def param_size_from_keys(
         4
     """
     portions = _portions(spec, keys, split_dims, portion_size, portion_rank)
-    return sum(run * count for _, run, count, _ in portions)
+    return sum(portion.length * portion.repeats for portion in portions)

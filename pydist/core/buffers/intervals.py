@@ -20,16 +20,18 @@ Intervals: TypeAlias = Sequence[Sequence[int]] | _Array
 
 
 def check_count(count: int) -> None:
+    """Refuse more intervals than the limit, before memory is spent on them."""
     if count > MAX_INTERVALS:
         raise PydistError(f"there are {count} intervals, over the limit of 2^28")
 
 
 def as_pairs(intervals: Intervals) -> Ints:
     """The intervals as a contiguous int64 array of shape (N, 2), without a copy if possible."""
-    check_count(len(intervals) if isinstance(intervals, Sequence) else 0)
-    on_host = getattr(intervals, "cpu", None)
+    if isinstance(intervals, Sequence):
+        check_count(len(intervals))
+    to_cpu = getattr(intervals, "cpu", None)  # A tensor may be on a GPU.
     try:
-        pairs = np.asarray(on_host() if on_host else intervals)
+        pairs = np.asarray(to_cpu() if to_cpu else intervals)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PydistError(f"intervals must be pairs of integers: {error}") from error
     if pairs.shape in ((0,), (0, 2)):
@@ -37,9 +39,11 @@ def as_pairs(intervals: Intervals) -> Ints:
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise PydistError(f"intervals must have shape (N, 2), not {pairs.shape}")
     check_count(len(pairs))
-    if pairs.dtype.kind not in "iu" or (pairs.dtype == np.uint64 and pairs.max() >> np.uint64(63)):
+    are_integers = pairs.dtype.kind in "iu"
+    overflows = pairs.dtype == np.uint64 and pairs.max() >> np.uint64(63)
+    if not are_integers or overflows:
         raise PydistError(f"intervals must be integers that fit int64, but these are {pairs.dtype}")
-    return np.require(pairs, np.int64, ["C", "A"])
+    return np.require(pairs, np.int64, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def merge_intervals(intervals: Intervals) -> Ints:
@@ -78,5 +82,5 @@ def are_intervals_contiguous(intervals: Intervals) -> bool:
         True
     """
     merged = merge_intervals(intervals)
-    merged = merged[np.argsort(merged[:, 0])]
-    return bool(np.array_equal(merged[1:, 0], merged[:-1, 1]))
+    begins, ends = merged[np.argsort(merged[:, 0])].T
+    return bool(np.array_equal(begins[1:], ends[:-1]))

@@ -20,24 +20,42 @@ def round_up(value: int, multiple: int) -> int:
 
 def chunk(size: int, parts: int, index: int) -> tuple[int, int]:
     """The interval that `torch.chunk` gives part `index`. The last parts may be empty."""
-    step = ceil_div(size, parts)
-    return min(size, index * step), min(size, (index + 1) * step)
+    chunk_size = ceil_div(size, parts)
+    return min(size, index * chunk_size), min(size, (index + 1) * chunk_size)
 
 
 def even_sizes(size: int, parts: int) -> list[int]:
-    """Sizes that differ by at most one, the larger first."""
-    return [size // parts + (index < size % parts) for index in range(parts)]
+    """The sizes of `parts` parts of `size` that differ by at most one, the larger ones first."""
+    smaller, remainder = divmod(size, parts)
+    return [smaller + 1 if index < remainder else smaller for index in range(parts)]
 
 
-def _exact(weights: Iterable[float]) -> list[int]:
-    """Integers in the same proportions, so that no rounding can move a bound."""
+def _as_integers(weights: Iterable[float]) -> list[int]:
+    """Integers in the same proportions as `weights`, so that no rounding can move a bound."""
     ratios = []
     for weight in weights:
         if not 0 <= weight < math.inf:
             raise PydistError(f"weights must be finite and not negative, but one is {weight}")
-        ratios.append((int(weight), 1) if weight % 1 == 0 else float(weight).as_integer_ratio())
+        if weight % 1 == 0:
+            ratios.append((int(weight), 1))
+        else:
+            ratios.append(float(weight).as_integer_ratio())
+    # A float's denominator is a power of two, so the largest is a multiple of all the others.
     scale = max((denominator for _, denominator in ratios), default=1)
     return [numerator * (scale // denominator) for numerator, denominator in ratios]
+
+
+def _fill_greedily(prefix_sums: list[int], parts: int, capacity: int) -> tuple[int, ...]:
+    """The bounds if each part takes as many items as fit `capacity`. Items may be left over."""
+    item_count = len(prefix_sums) - 1
+    bounds = [0]
+    for later_parts in reversed(range(parts)):
+        begin = bounds[-1]
+        last_that_fits = bisect_right(prefix_sums, prefix_sums[begin] + capacity) - 1
+        # Leave an item for each later part, unless that would leave none for this part.
+        last_allowed = max(item_count - later_parts, begin + 1)
+        bounds.append(min(last_that_fits, last_allowed))
+    return tuple(bounds)
 
 
 def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
@@ -56,18 +74,16 @@ def partition_balanced(weights: Iterable[float], parts: int) -> tuple[int, ...]:
     """
     if as_int(parts, "parts", least=1) > MAX_RANKS:
         raise PydistError(f"parts={parts} is over the limit of {MAX_RANKS}")
-    sums = [0, *accumulate(_exact(at_most(weights, MAX_BOXES, "weights")))]
-    count = len(sums) - 1
+    exact_weights = _as_integers(at_most(weights, MAX_BOXES, "weights"))
+    prefix_sums = [0, *accumulate(exact_weights)]
 
-    def fill(limit: int) -> tuple[int, ...]:
-        bounds = [0]
-        for later in reversed(range(parts)):
-            fits = bisect_right(sums, sums[bounds[-1]] + limit) - 1
-            bounds.append(min(fits, max(count - later, bounds[-1] + 1)))
-        return tuple(bounds)
-
-    low, high = 0, sums[-1]
+    # Bisect for the least capacity at which no item is left over.
+    low, high = 0, prefix_sums[-1]
     while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if fill(middle)[-1] == count else (middle + 1, high)
-    return fill(low)
+        capacity = (low + high) // 2
+        bounds = _fill_greedily(prefix_sums, parts, capacity)
+        if bounds[-1] == len(exact_weights):
+            high = capacity
+        else:
+            low = capacity + 1
+    return _fill_greedily(prefix_sums, parts, low)

@@ -1,4 +1,7 @@
-"""Pieces as one array: boxes of numbered tensors, and where they lie in other numbered tensors."""
+"""Pieces as one array: boxes of logical tensors, and where each lies in a local tensor.
+
+Tensors on both sides are given by their numbers, and all counts are in elements.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,20 +14,30 @@ from numpy.typing import NDArray
 
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import ceil_div
 from pydist.core.geometry.views import Ints, Views, widen
 
 PADDING = -1
+"""In place of a logical tensor's number: the piece is padding, which no logical tensor fills."""
+UNCUT = -1
+"""In place of a dim in `Slabs`: chunking the local tensor does not cut the piece."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """A row each: logical tensor or PADDING, local tensor, offset, start, shape and strides."""
+    """A table with a row for each piece. The properties are writable views of its columns.
+
+    The columns are `tensor`, `local` and `offset`, and then `ndim` each of `start`, `shape` and
+    `strides`.
+    """
 
     rows: Ints
 
     @classmethod
     def join(cls, blocks: Sequence[Ints], ndim: int) -> Self:
-        return cls(np.concatenate([np.empty((0, 3 + 3 * ndim), np.int64), *blocks]))
+        """One table from some blocks of rows, of which there may be none."""
+        no_rows = np.empty((0, 3 + 3 * ndim), np.int64)
+        return cls(np.concatenate([no_rows, *blocks]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,18 +51,22 @@ class Pieces:
 
     @property
     def tensor(self) -> Ints:
+        """The logical tensor's number, or PADDING."""
         return self.rows[:, 0]
 
     @property
     def local(self) -> Ints:
+        """The local tensor's number."""
         return self.rows[:, 1]
 
     @property
     def offset(self) -> Ints:
+        """Where the box's first element lies in the flattened local tensor."""
         return self.rows[:, 2]
 
     @property
     def start(self) -> Ints:
+        """Where the box begins in each dim of the logical tensor."""
         return self.rows[:, 3 : 3 + self.ndim]
 
     @property
@@ -58,119 +75,173 @@ class Pieces:
 
     @property
     def strides(self) -> Ints:
+        """How far one step along each dim of the box moves in the flattened local tensor."""
         return self.rows[:, 3 + 2 * self.ndim :]
 
     def widened(self, ndim: int) -> Self:
-        """The same pieces with leading dims of size one."""
+        """The same pieces with `ndim` dims. The new dims lead, and have size one."""
         if ndim == self.ndim:
             return self
         zeros = np.zeros((len(self), ndim - self.ndim), np.int64)
-        columns = [self.rows[:, :3], zeros, self.start, zeros + 1, self.shape, zeros, self.strides]
+        ones = zeros + 1
+        columns = [self.rows[:, :3], zeros, self.start, ones, self.shape, zeros, self.strides]
         return type(self)(np.hstack(columns))
 
     def views(self, dtypes: Ints) -> Views:
-        """Where the pieces lie in their local tensors, which have the dtype codes given."""
+        """The pieces as views of their local tensors. `dtypes` has each local tensor's code."""
         dtype = dtypes[self.local]
-        size = ITEMSIZES[dtype]
-        return Views.of(
-            self.local, dtype, self.offset * size, self.shape, self.strides * size[:, None]
-        )
+        itemsize = ITEMSIZES[dtype]
+        offset_bytes = self.offset * itemsize
+        strides_bytes = self.strides * itemsize[:, None]
+        return Views.of(self.local, dtype, offset_bytes, self.shape, strides_bytes)
 
-    def check(self, wholes: Sequence[tuple[int, ...]], locals_: Sequence[tuple[int, ...]]) -> None:
-        """Refuse rows from outside that do not fit the shapes of the tensors on either side."""
-        fits = (self.rows[:, 1:] >= 0).all(axis=1) & (self.shape > 0).all(axis=1)
-        fits &= (self.tensor < len(wholes)) & (self.local < len(locals_))
+    def check(
+        self, logical_shapes: Sequence[tuple[int, ...]], local_shapes: Sequence[tuple[int, ...]]
+    ) -> None:
+        """Raise unless every piece lies within both of its tensors. It is for untrusted rows."""
+        fits = (self.rows[:, 1:] >= 0).all(axis=1)
+        fits &= (self.shape > 0).all(axis=1)
+        fits &= self.tensor < len(logical_shapes)
+        fits &= self.local < len(local_shapes)
+
+        # Only now is it safe to look the tensors up by their numbers.
         if fits.all():
-            limits = np.array([*(widen(s, self.ndim, 1) for s in wholes), [1 << 62] * self.ndim])
-            fits &= (self.start + self.shape <= limits[self.tensor]).all(axis=1)
-            last = self.offset + ((self.shape - 1.0) * self.strides).sum(axis=1)
-            fits &= last < np.array([math.prod(shape) for shape in locals_])[self.local]
+            limits = [widen(shape, self.ndim, 1) for shape in logical_shapes]
+            limits.append((1 << 62,) * self.ndim)  # PADDING is -1, and so finds this last row.
+            fits &= (self.start + self.shape <= np.array(limits)[self.tensor]).all(axis=1)
+
+            # In floats, since huge strides could overflow an int64 and seem to fit.
+            last_element = self.offset + ((self.shape - 1.0) * self.strides).sum(axis=1)
+            local_numels = np.array([math.prod(shape) for shape in local_shapes])
+            fits &= last_element < local_numels[self.local]
+
         if not fits.all():
             raise PydistError(f"piece {fits.argmin()} lies outside its logical or its local tensor")
 
 
-UNCUT = -1
-
-
 class Slabs(NamedTuple):
-    """By piece, the rows of its local tensor that it spans. An uncut piece spans every chunk."""
+    """For each piece, its *slab*: the rows (indices of dim 0) of its local tensor that it spans.
+
+    A piece of a tensor that is not chunked is in every chunk. Its slab says so by spanning one
+    imaginary row for each chunk.
+    """
 
     dim: Ints
-    """The piece's own dim that runs along them, or UNCUT."""
+    """The piece's own dim that runs along the rows, or UNCUT."""
     first: Ints
+    """The first row."""
     rows: Ints
+    """The number of rows."""
     step: Ints
-    """The rows in a chunk."""
+    """The number of rows in each chunk of the local tensor."""
 
 
-class Stack:
-    """What `parts` ranks hold between them, before `torch.chunk` cuts dim 0 of some tensors."""
+class ChunkedPieces:
+    """The pieces of `parts` ranks that chunk the same local tensors by rows, as FSDP2's do.
+
+    It keeps the pieces as they are before `torch.chunk`, and derives a rank's by arithmetic. So a
+    thousand ranks cost no more than one.
+
+    Args:
+        pieces: Gives the pieces before chunking. It is called only when they are needed.
+        shapes: Likewise gives the local tensors' shapes before chunking.
+        is_chunked: For each local tensor, whether it is chunked. If not, every rank has all of it.
+        parts: The number of chunks.
+    """
 
     def __init__(
         self,
         pieces: Callable[[], Pieces],
         shapes: Callable[[], Sequence[tuple[int, ...]]],
-        is_cut: Sequence[bool],
+        is_chunked: Sequence[bool],
         parts: int,
     ) -> None:
-        self._pieces, self._shapes, self.parts = pieces, shapes, parts
-        self._is_cut = np.array(is_cut, bool)
+        self._pieces = pieces
+        self._shapes = shapes
+        self._is_chunked = np.array(is_chunked, bool)
+        self.parts = parts
 
     @cached_property
     def whole(self) -> Pieces:
+        """The pieces before chunking, without the empty ones."""
         pieces = self._pieces()
         return pieces[np.asarray((pieces.shape > 0).all(axis=1))]
 
     @cached_property
-    def _sizes(self) -> Ints:
-        """By local tensor, the rows that are cut and the elements in each; or 0 and all."""
-        pairs = zip(self._shapes(), self._is_cut.tolist(), strict=True)
-        sizes = [(s[0], math.prod(s[1:])) if is_cut else (0, math.prod(s)) for s, is_cut in pairs]
+    def _row_sizes(self) -> Ints:
+        """For each local tensor, its number of rows and the elements in a row.
+
+        A tensor that is not chunked has 0 and all its elements.
+        """
+        sizes = [
+            (shape[0], math.prod(shape[1:])) if is_chunked else (0, math.prod(shape))
+            for shape, is_chunked in zip(self._shapes(), self._is_chunked.tolist(), strict=True)
+        ]
         return np.array(sizes, np.int64).reshape(-1, 2)
 
     @cached_property
     def slabs(self) -> Slabs | None:
-        """None if a piece wraps around rows, so that its chunks are no boxes."""
+        """The slabs of `whole`, or None if some piece's chunks would not be boxes."""
         pieces = self.whole
-        (rows, pitch), is_cut = self._sizes[pieces.local].T, self._is_cut[pieces.local]
-        along = (pieces.strides == pitch[:, None]) & (pieces.shape > 1) & is_cut[:, None]
-        reach = pieces.offset % pitch + ((pieces.shape - 1) * pieces.strides * ~along).sum(axis=1)
-        if (is_cut & ((reach >= pitch) | (along.sum(axis=1) > 1))).any():
+        row_count, row_numel = self._row_sizes[pieces.local].T
+        is_chunked = self._is_chunked[pieces.local]
+
+        # A chunk of a piece is a box if at most one of the piece's dims steps from row to row, and
+        # its other dims stay within a row.
+        steps_by_row = (pieces.strides == row_numel[:, None]) & (pieces.shape > 1)
+        steps_by_row &= is_chunked[:, None]
+        extent_in_row = ((pieces.shape - 1) * pieces.strides * ~steps_by_row).sum(axis=1)
+        leaves_row = pieces.offset % row_numel + extent_in_row >= row_numel
+        if (is_chunked & (leaves_row | (steps_by_row.sum(axis=1) > 1))).any():
             return None
+
+        rows_spanned = np.where(steps_by_row, pieces.shape, 1).max(axis=1)
+        rows_per_chunk = -(-row_count // self.parts)  # Rounded up.
         return Slabs(
-            np.where(along.any(axis=1), along.argmax(axis=1), UNCUT),
-            np.where(is_cut, pieces.offset // pitch, 0),
-            np.where(is_cut, np.where(along, pieces.shape, 1).max(axis=1), self.parts),
-            np.where(is_cut, -(-rows // self.parts), 1),
+            dim=np.where(steps_by_row.any(axis=1), steps_by_row.argmax(axis=1), UNCUT),
+            first=np.where(is_chunked, pieces.offset // row_numel, 0),
+            rows=np.where(is_chunked, rows_spanned, self.parts),
+            step=np.where(is_chunked, rows_per_chunk, 1),
         )
 
     def chunk(self, index: int) -> Pieces:
+        """The pieces of the rank that has chunk `index`. `slabs` must not be None."""
         assert self.slabs is not None
-        dim, first, rows, step = self.slabs
-        low, high = (np.clip(n * step - first, 0, rows) for n in (index, index + 1))
+        dim, first_row, row_count, rows_per_chunk = self.slabs
+
+        # The rows of each slab that lie in the chunk, counted from the slab's first row.
+        chunk_begin = index * rows_per_chunk
+        low = np.clip(chunk_begin - first_row, 0, row_count)
+        high = np.clip(chunk_begin + rows_per_chunk - first_row, 0, row_count)
+
         pieces = Pieces(self.whole.rows.copy())
-        narrow(pieces.start, pieces.shape, dim, low, high)
-        pitch = self._sizes[pieces.local, 1] * self._is_cut[pieces.local]
-        pieces.offset[:] += (low - index * step) * pitch
+        narrow_boxes(pieces.start, pieces.shape, dim, low, high)
+        # A piece now begins `low` rows later, in a local tensor that begins at the chunk.
+        row_numel = self._row_sizes[pieces.local, 1] * self._is_chunked[pieces.local]
+        pieces.offset[:] += (low - chunk_begin) * row_numel
         return pieces[np.asarray(low < high)]
 
     def nbytes(self, dtypes: Ints) -> list[int]:
-        """Each chunk's, given the local tensors' dtype codes."""
-        totals, chunks = np.zeros(self.parts, object), np.arange(self.parts)
-        alike, counts = np.unique(
-            np.column_stack([self._sizes, self._is_cut, ITEMSIZES[dtypes]]),
-            axis=0,
-            return_counts=True,
-        )
-        for (rows, pitch, is_cut, size), count in zip(alike.tolist(), counts.tolist(), strict=True):
-            step = -(-rows // self.parts)
-            held = np.clip(rows - chunks * step, 0, step).astype(object) if is_cut else 1
-            totals += held * pitch * size * count
+        """The bytes of each chunk's local tensors. `dtypes` has each local tensor's code."""
+        tensors = np.column_stack([self._row_sizes, self._is_chunked, ITEMSIZES[dtypes]])
+        distinct, counts = np.unique(tensors, axis=0, return_counts=True)
+
+        totals = np.zeros(self.parts, object)  # Python's integers, which cannot overflow.
+        chunks = np.arange(self.parts)
+        for tensor, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+            row_count, row_numel, is_chunked, itemsize = tensor
+            bytes_per_row = row_numel * itemsize * count
+            if is_chunked:
+                rows_per_chunk = ceil_div(row_count, self.parts)
+                rows_held = np.clip(row_count - chunks * rows_per_chunk, 0, rows_per_chunk)
+                totals += rows_held.astype(object) * bytes_per_row
+            else:
+                totals += bytes_per_row
         return list(totals)
 
 
-def narrow(start: Ints, shape: Ints, dim: Ints, low: Ints, high: Ints) -> None:
-    """Keep of each box the part `[low, high)` along its dim, in place."""
+def narrow_boxes(start: Ints, shape: Ints, dim: Ints, low: Ints, high: Ints) -> None:
+    """Narrow each box in place to `[low, high)` along its `dim`, unless that is UNCUT."""
     cut = np.flatnonzero(dim != UNCUT)
     start[cut, dim[cut]] += low[cut]
     shape[cut, dim[cut]] = (high - low)[cut]

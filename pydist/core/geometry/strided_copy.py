@@ -1,7 +1,21 @@
-"""Runs: strided blocks of elements on their way from one flat space to another.
+"""Strided copies: maps from elements of one flat tensor to elements of another.
 
-Runs can be chained, subtracted and cut into boxes. All three come down to dividing a block's
-addresses by a stride, after cutting the block wherever a remainder would wrap around.
+A trace records what a model's loader does as such maps, and moves no data. It needs three
+operations on them:
+
+    chain(a, b)          Where the elements end up that `a` writes and `b` then reads.
+    without(a, b)        What is left of `a` once `b` has overwritten some of it.
+    boxes_of_copy(a)     The source elements of `a` as boxes of a tensor with a given shape.
+
+All three come down to dividing addresses by a stride, to find the index that an address has in a
+dim. They do that for a whole *block* of addresses at once: an offset, and some dims that each have
+a size and a step. Dividing the offset and the steps divides all the addresses, as long as no
+remainder wraps around. So a block is first cut wherever a remainder would (`_split_at_wraps`).
+
+A block follows its elements through several address *spaces* at once, with an offset and a step in
+each. The first space is always the one that is being divided.
+
+This code is hot: it runs for every write of a loader, so blocks are plain tuples and lists.
 """
 
 import math
@@ -16,21 +30,29 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.geometry.views import Ints, row_major, widen
-from pydist.core.geometry.windows import Window, placed, window_shape
+from pydist.core.geometry.windows import Window, ranges_with_offsets, window_shape
 from pydist.core.limits import MAX_PIECES
 
 Dim: TypeAlias = tuple[int, ...]
-"""A size, and then a step for each space."""
+"""A size, and then a step for each space. So `dim[1]` is the step in the first space."""
 _Block: TypeAlias = tuple[Sequence[int], Sequence[Dim]]
-"""An offset for each space, and dims. The first space is the one being divided."""
+"""An offset for each space, and the dims."""
+
+# The spaces of the blocks that `_intersect` gives. Space 0 is what remains of the divided address.
+_FIRST_SRC = 1
+_FIRST_DST = 2
+_SECOND_DST = 3
 
 
-class Run(NamedTuple):
-    """Make one with `run_of`. It has at least one element, and no step is negative."""
+class StridedCopy(NamedTuple):
+    """A copy of at least one element, with no negative step. Make one with `strided_copy`."""
 
     src: int
+    """The source address of the first element."""
     dst: int
+    """The destination address of the first element."""
     dims: tuple[Dim, ...]
+    """Each is a size, a source step and a destination step. They are sorted by source step."""
 
     @property
     def numel(self) -> int:
@@ -38,209 +60,317 @@ class Run(NamedTuple):
 
     @property
     def dst_end(self) -> int:
-        return self.dst + 1 + sum((size - 1) * step for size, _, step in self.dims)
+        """One past the highest address that is written."""
+        return self.dst + 1 + sum((size - 1) * dst_step for size, _, dst_step in self.dims)
 
     @property
-    def reversed(self) -> "Run":
-        return run_of(self.dst, self.src, [(size, dst, src) for size, src, dst in self.dims])
+    def reversed(self) -> "StridedCopy":
+        """The copy that takes the same elements back from the destination to the source."""
+        dims = [(size, dst_step, src_step) for size, src_step, dst_step in self.dims]
+        return strided_copy(self.dst, self.src, dims)
 
     @property
     def reads_once(self) -> bool:
-        """Whether each source step clears the smaller ones, as in slices and transposes."""
+        """Whether each source step is past all that the smaller steps reach.
+
+        Then no element is read twice. That holds for slices and transposes, and not for `expand`.
+        """
         reach = 0
-        for size, step, _ in self.dims:
-            if step <= reach:
+        for size, src_step, _ in self.dims:
+            if src_step <= reach:
                 return False
-            reach += (size - 1) * step
+            reach += (size - 1) * src_step
         return True
 
 
+def strided_copy(src: int, dst: int, dims: Iterable[Dim]) -> StridedCopy:
+    """A copy in its simplest form. Each dim is a size, a source step and a destination step."""
+    return StridedCopy(src, dst, _coalesced(tuple(dims)))
+
+
 @lru_cache(maxsize=4096)
-def _joined(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    """By rising first step, with dims that continue one another in every space made one."""
-    joined: list[Dim] = []
+def _coalesced(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    """Sort dims by their steps, drop those of size one, and join those that continue each other."""
+    coalesced: list[Dim] = []
     for dim in sorted((dim for dim in dims if dim[0] > 1), key=lambda dim: dim[1:]):
-        if joined and dim[1:] == tuple(joined[-1][0] * step for step in joined[-1][1:]):
-            joined[-1] = (joined[-1][0] * dim[0], *joined[-1][1:])
-        else:
-            joined.append(dim)
-    return tuple(joined)
+        if coalesced:
+            inner_size, *inner_steps = coalesced[-1]
+            if dim[1:] == tuple(inner_size * step for step in inner_steps):
+                coalesced[-1] = (inner_size * dim[0], *inner_steps)
+                continue
+        coalesced.append(dim)
+    return tuple(coalesced)
 
 
-def run_of(src: int, dst: int, dims: Iterable[Dim]) -> Run:
-    """Each dim is a size, a source step and a destination step."""
-    return Run(src, dst, _joined(tuple(dims)))
-
-
-def _cut(block: _Block, which: int, bounds: Iterable[int]) -> list[_Block]:
+def _split(block: _Block, dim_index: int, bounds: Iterable[int]) -> list[_Block]:
+    """Cut a block at some indices of one of its dims."""
     offsets, dims = block
-    (size, *steps), others = dims[which], [*dims[:which], *dims[which + 1 :]]
-    return [
-        (
-            [at + low * step for at, step in zip(offsets, steps, strict=True)],
-            [*others, (high - low, *steps)] if high - low > 1 else others,
-        )
-        for low, high in pairwise([0, *sorted(bounds), size])
-    ]
+    size, *steps = dims[dim_index]
+    other_dims = [*dims[:dim_index], *dims[dim_index + 1 :]]
+    parts: list[_Block] = []
+    for low, high in pairwise([0, *sorted(bounds), size]):
+        part_offsets = [offset + low * step for offset, step in zip(offsets, steps, strict=True)]
+        part_dims = [*other_dims, (high - low, *steps)] if high - low > 1 else other_dims
+        parts.append((part_offsets, part_dims))
+    return parts
 
 
 def _clip(blocks: list[_Block], limit: int, outside: list[_Block]) -> list[_Block]:
-    """The parts whose addresses lie in `[0, limit)`. The rest is added to `outside`."""
+    """The parts of `blocks` whose addresses lie in `[0, limit)`.
+
+    It empties `blocks`, and appends the other parts to `outside`.
+    """
     inside = []
     while blocks:
-        offsets, dims = block = blocks.pop()
-        low, reach = offsets[0], sum((dim[0] - 1) * dim[1] for dim in dims)
-        if low >= limit or low + reach < 0:
+        block = blocks.pop()
+        offsets, dims = block
+        lowest = offsets[0]
+        reach = sum((dim[0] - 1) * dim[1] for dim in dims)
+        if lowest >= limit or lowest + reach < 0:
             outside.append(block)
-        elif low >= 0 and low + reach < limit:
+            continue
+        if lowest >= 0 and lowest + reach < limit:
             inside.append(block)
-        else:
-            which = max(range(len(dims)), key=lambda index: dims[index][1])
-            size, step, *_ = dims[which]
-            inner = reach - (size - 1) * step
-            edges = {ceil_div(edge - low - r, step) for edge in (0, limit) for r in (0, inner)}
-            blocks += _cut(block, which, [at for at in edges if 0 < at < size] or [size // 2])
+            continue
+
+        # The block straddles an edge. Cut its outermost dim at the indices where the first, and the
+        # last, address of a slice passes an edge. If that cuts nothing, halve it.
+        outermost = max(range(len(dims)), key=lambda index: dims[index][1])
+        size, step, *_ = dims[outermost]
+        slice_reach = reach - (size - 1) * step
+        crossings = {
+            ceil_div(edge - address, step)
+            for edge in (0, limit)
+            for address in (lowest, lowest + slice_reach)
+        }
+        bounds = [index for index in crossings if 0 < index < size]
+        blocks += _split(block, outermost, bounds or [size // 2])
     return inside
 
 
-def _unwrapped(blocks: list[_Block], stride: int) -> Iterator[_Block]:
-    """Parts in which both quotient and remainder of the address by `stride` rise evenly."""
-    while blocks:
-        offsets, dims = block = blocks.pop()
-        reach = offsets[0] % stride + sum((dim[0] - 1) * (dim[1] % stride) for dim in dims)
-        if reach < stride:
-            yield block
-            continue
-        periods = [stride // math.gcd(dim[1], stride) for dim in dims]
-        repeating = [index for index, n in enumerate(periods) if n > 1 and dims[index][0] >= 2 * n]
-        which = (repeating or [max(range(len(dims)), key=lambda i: dims[i][1] % stride)])[0]
-        (size, *steps), period = dims[which], periods[which]
-        if not repeating:
-            step = steps[0] % stride
-            fitting = ceil_div(stride - (reach - (size - 1) * step), step)
-            blocks += _cut(block, which, [max(fitting, 1)])
-        elif size % period:
-            blocks += _cut(block, which, [size - size % period])
-        else:
-            outer = (size // period, *(period * step for step in steps))
-            blocks.append((offsets, [*dims[:which], *dims[which + 1 :], outer, (period, *steps)]))
+def _split_at_wraps(blocks: list[_Block], stride: int) -> Iterator[_Block]:
+    """Cut blocks into parts in which the address modulo `stride` never wraps around.
 
-
-def _meet(run: Run, onward: Run) -> tuple[list[_Block], list[_Block]]:
-    """The parts of `run` that `onward` reads, and the rest.
-
-    Their spaces are: what is left of the address, the source and destination of `run`, and the
-    destination of `onward`.
+    In such a part, both the quotient and the remainder rise evenly along each dim. It empties
+    `blocks`.
     """
-    offsets = [run.dst - onward.src, run.src, run.dst, onward.dst]
-    inside: list[_Block] = [(offsets, [(n, dst, src, dst, 0) for n, src, dst in run.dims])]
+    while blocks:
+        block = blocks.pop()
+        offsets, dims = block
+        last_remainder = offsets[0] % stride + sum((dim[0] - 1) * (dim[1] % stride) for dim in dims)
+        if last_remainder < stride:
+            yield block
+        else:
+            blocks += _split_once(block, stride, last_remainder)
+
+
+def _split_once(block: _Block, stride: int, last_remainder: int) -> list[_Block]:
+    """One step of `_split_at_wraps`, for a block whose remainders add up to `stride` or more."""
+    offsets, dims = block
+
+    # A dim's remainders repeat with some period. If the dim has several periods, it becomes two
+    # dims: the outer one steps by a multiple of the stride, and so never wraps.
+    for index, (size, *steps) in enumerate(dims):
+        period = stride // math.gcd(steps[0], stride)
+        if period == 1 or size < 2 * period:
+            continue
+        if size % period:
+            return _split(block, index, [size - size % period])
+        outer = (size // period, *(period * step for step in steps))
+        inner = (period, *steps)
+        return [(offsets, [*dims[:index], *dims[index + 1 :], outer, inner])]
+
+    # Otherwise cut the dim whose remainder rises fastest, after as many indices as fit.
+    fastest = max(range(len(dims)), key=lambda index: dims[index][1] % stride)
+    size = dims[fastest][0]
+    step = dims[fastest][1] % stride
+    slice_remainder = last_remainder - (size - 1) * step
+    fitting = ceil_div(stride - slice_remainder, step)
+    return _split(block, fastest, [max(fitting, 1)])
+
+
+def _intersect(first: StridedCopy, second: StridedCopy) -> tuple[list[_Block], list[_Block]]:
+    """Divide what `first` writes into the blocks that `second` reads, and the other blocks.
+
+    An address is read by `second` if it is `second.src` plus a valid index times the source step,
+    for each dim. The indices are found by dividing by those steps, the largest first.
+    """
+    offsets = [first.dst - second.src, first.src, first.dst, second.dst]
+    dims = [(size, dst_step, src_step, dst_step, 0) for size, src_step, dst_step in first.dims]
+    inside: list[_Block] = [(offsets, dims)]
     outside: list[_Block] = []
-    for size, stride, onward_step in reversed(onward.dims):
-        parts, inside = _unwrapped(_clip(inside, size * stride, outside), stride), []
-        for (at, src, dst, to), dims in parts:
-            moved = [(n, a % stride, b, c, d + a // stride * onward_step) for n, a, b, c, d in dims]
-            inside.append(([at % stride, src, dst, to + at // stride * onward_step], moved))
+    for size, stride, second_step in reversed(second.dims):
+        in_range = _clip(inside, size * stride, outside)
+        inside = [
+            _divided(block, stride, second_step) for block in _split_at_wraps(in_range, stride)
+        ]
+    # Where a remainder is left, the address lies in a gap between the elements that are read.
     return _clip(inside, 1, outside), outside
 
 
-def _runs(blocks: Iterable[_Block], space: int) -> list[Run]:
-    return [
-        run_of(offsets[1], offsets[space], [(dim[0], dim[2], dim[space + 1]) for dim in dims])
-        for offsets, dims in blocks
+def _divided(block: _Block, stride: int, second_step: int) -> _Block:
+    """Keep the address's remainder, and move `second_step` in _SECOND_DST for each `stride`."""
+    (address, src, dst, second_dst), dims = block
+    offsets = [address % stride, src, dst, second_dst + address // stride * second_step]
+    divided_dims = [
+        (size, step % stride, src_step, dst_step, step_so_far + step // stride * second_step)
+        for size, step, src_step, dst_step, step_so_far in dims
     ]
+    return offsets, divided_dims
 
 
-def _through(run: Run, onward: Run) -> Run | None:
-    """The usual case, which needs no cut: `onward` is one line that has all that `run` brings."""
-    if len(onward.dims) != 1 or onward.dims[0][1] != 1:
+def _as_copies(blocks: Iterable[_Block], dst_space: int) -> list[StridedCopy]:
+    """Blocks of `_intersect` as copies from _FIRST_SRC to `dst_space`."""
+    copies = []
+    for offsets, dims in blocks:
+        copy_dims = [(dim[0], dim[1 + _FIRST_SRC], dim[1 + dst_space]) for dim in dims]
+        copies.append(strided_copy(offsets[_FIRST_SRC], offsets[dst_space], copy_dims))
+    return copies
+
+
+def _chain_contiguous(first: StridedCopy, second: StridedCopy) -> StridedCopy | None:
+    """`chain` if `second` reads one contiguous range that has all that `first` writes, else None.
+
+    That is the usual case, and needs no cut.
+    """
+    if len(second.dims) != 1 or second.dims[0][1] != 1:
         return None
-    size, _, step = onward.dims[0]
-    if run.dst < onward.src or run.dst_end > onward.src + size:
+    length, _, second_step = second.dims[0]
+    if first.dst < second.src or first.dst_end > second.src + length:
         return None
-    dims = [(n, src, dst * step) for n, src, dst in run.dims]
-    return run_of(run.src, onward.dst + (run.dst - onward.src) * step, dims)
+    dst = second.dst + (first.dst - second.src) * second_step
+    dims = [(size, src_step, dst_step * second_step) for size, src_step, dst_step in first.dims]
+    return strided_copy(first.src, dst, dims)
 
 
-def chain(run: Run, onward: Run) -> list[Run]:
-    """Where `onward`, which must read once, takes the elements that `run` brings."""
-    if (whole := _through(run, onward)) is not None:
-        return [whole]
-    if (whole := _through(onward.reversed, run.reversed)) is not None:
-        return [whole.reversed]
-    return _runs(_meet(run, onward)[0], 3)
+def chain(first: StridedCopy, second: StridedCopy) -> list[StridedCopy]:
+    """The copies from the source of `first` to the destination of `second`, which must read once.
+
+    They have the elements that `first` writes and `second` then reads.
+    """
+    forward = _chain_contiguous(first, second)
+    if forward is not None:
+        return [forward]
+    backward = _chain_contiguous(second.reversed, first.reversed)
+    if backward is not None:
+        return [backward.reversed]
+    shared, _ = _intersect(first, second)
+    return _as_copies(shared, _SECOND_DST)
 
 
-def without(run: Run, other: Run) -> list[Run]:
-    """The elements of `run` that land where `other`, which must write once, does not."""
-    inside, outside = _meet(run, other.reversed)
-    return _runs(outside, 2) if inside else [run]
+def without(copy: StridedCopy, other: StridedCopy) -> list[StridedCopy]:
+    """The parts of `copy` that `other` does not overwrite. `other` must write no address twice."""
+    overwritten, kept = _intersect(copy, other.reversed)
+    return _as_copies(kept, _FIRST_DST) if overwritten else [copy]
 
 
-@lru_cache(maxsize=4096)
-def _boxes(src: int, dims: tuple[Dim, ...], shape: tuple[int, ...], ndim: int) -> Ints:
+def _with_coordinates(src: int, dims: tuple[Dim, ...], shape: tuple[int, ...]) -> list[_Block]:
+    """A copy out of a row-major tensor as blocks, with the source address as coordinates.
+
+    The spaces are: a remainder that ends as 0, the destination, and then one for each dim of
+    `shape`.
+    """
     blocks: list[_Block] = [([src, 0], dims)]
     for stride in row_major(shape):
-        blocks = [
-            (
-                [at % stride, *rest, at // stride],
-                [(size, step % stride, *more, step // stride) for size, step, *more in its],
-            )
-            for (at, *rest), its in _unwrapped(blocks, stride)
-        ]
-    tables, lead = [], ndim - len(shape)
-    for (_, dst, *start), its in blocks:
-        rows = np.array([[dst, *[0] * lead, *start, *[1] * ndim, *[0] * ndim]], np.int64)
-        for size, _, step, *moves in sorted(_joined(tuple(its)), reverse=True):
-            dim = lead + moves.index(1) if sum(moves) == 1 else None
-            if dim is not None and rows[0, 1 + ndim + dim] == 1:
-                rows[:, 1 + ndim + dim], rows[:, 1 + 2 * ndim + dim] = size, step
+        divided: list[_Block] = []
+        for (address, *offsets), part_dims in _split_at_wraps(blocks, stride):
+            new_offsets = [address % stride, *offsets, address // stride]
+            new_dims = [
+                (size, step % stride, *steps, step // stride) for size, step, *steps in part_dims
+            ]
+            divided.append((new_offsets, new_dims))
+        blocks = divided
+    return blocks
+
+
+def _boxes_of_block(block: _Block, ndim: int) -> Ints:
+    """A block of `_with_coordinates` as rows of destination offset, start, shape and strides."""
+    (_, dst, *start), dims = block
+    leading_dims = ndim - len(start)
+    shape_column = 1 + ndim
+    strides_column = 1 + 2 * ndim
+
+    # Begin with a box of one element, and extend it by each dim of the block, the longest first.
+    rows = np.array([[dst, *widen(start, ndim, 0), *[1] * ndim, *[0] * ndim]], np.int64)
+    for size, _, dst_step, *coordinate_steps in sorted(_coalesced(tuple(dims)), reverse=True):
+        # A dim that goes one by one along a dim of the tensor becomes the box's size there.
+        if sum(coordinate_steps) == 1:
+            box_dim = leading_dims + coordinate_steps.index(1)
+            if rows[0, shape_column + box_dim] == 1:
+                rows[:, shape_column + box_dim] = size
+                rows[:, strides_column + box_dim] = dst_step
                 continue
-            if len(rows) * size > MAX_PIECES:
-                raise PydistError(f"it is scattered into over {MAX_PIECES} pieces")
-            move = np.array([step, *[0] * lead, *moves, *[0] * 2 * ndim])
-            rows = (rows + np.arange(size)[:, None, None] * move).reshape(-1, rows.shape[1])
-        tables.append(rows)
-    return np.concatenate(tables)
 
-
-def boxes(run: Run, shape: tuple[int, ...], ndim: int) -> Ints:
-    """A run out of a row-major tensor as rows of destination offset, start, shape and strides.
-
-    A box has one stride for each dim, so any other step costs a box for each of its indices.
-    """
-    rows = _boxes(run.src, run.dims, shape, ndim).copy()
-    rows[:, 0] += run.dst
+        # Any other dim repeats all the boxes at each of its indices.
+        if len(rows) * size > MAX_PIECES:
+            raise PydistError(f"it is scattered into over {MAX_PIECES} pieces")
+        shift = np.array([dst_step, *widen(coordinate_steps, ndim, 0), *[0] * (2 * ndim)])
+        rows = (rows + np.arange(size)[:, None, None] * shift).reshape(-1, rows.shape[1])
     return rows
 
 
-def padding_boxes(run: Run, ndim: int) -> Ints:
-    """Where a run lands, whatever its source, in the form that `boxes` gives."""
-    dims = run_of(0, 0, [(size, step, step) for size, _, step in run.dims]).dims
-    inner, outer = dims[:ndim][::-1], dims[ndim:]
-    sizes, steps = ([dim[column] for dim in inner] for column in (0, 1))
-    geometry = [*[0] * ndim, *widen(sizes, ndim, 1), *widen(steps, ndim, 0)]
-    offsets = np.array([run.dst])
-    for size, step, _ in outer:
+@lru_cache(maxsize=4096)
+def _boxes_from_zero(src: int, dims: tuple[Dim, ...], shape: tuple[int, ...], ndim: int) -> Ints:
+    """`boxes_of_copy` for a copy to address 0, so that all layers and experts share the result."""
+    blocks = _with_coordinates(src, dims, shape)
+    return np.concatenate([_boxes_of_block(block, ndim) for block in blocks])
+
+
+def boxes_of_copy(copy: StridedCopy, shape: tuple[int, ...], ndim: int) -> Ints:
+    """The boxes that a copy reads of a row-major tensor with this `shape`.
+
+    Each row is a destination offset, and `ndim` each of start, shape and destination strides. A box
+    has one stride for each dim, so any other step costs a box for each of its indices.
+    """
+    rows = _boxes_from_zero(copy.src, copy.dims, shape, ndim).copy()
+    rows[:, 0] += copy.dst
+    return rows
+
+
+def _padding_boxes(copy: StridedCopy, ndim: int) -> Ints:
+    """Boxes that cover what a copy writes, whatever its source, in the form of `boxes_of_copy`."""
+    dims = _coalesced(tuple((size, dst_step, dst_step) for size, _, dst_step in copy.dims))
+
+    # The innermost `ndim` dims make one box, which is repeated at each index of the other dims.
+    box_dims = dims[:ndim][::-1]
+    shape = widen([dim[0] for dim in box_dims], ndim, 1)
+    strides = widen([dim[1] for dim in box_dims], ndim, 0)
+    box = [*[0] * ndim, *shape, *strides]
+
+    offsets = np.array([copy.dst])
+    for size, step, _ in dims[ndim:]:
         offsets = np.add.outer(offsets, np.arange(size) * step).ravel()
-    return np.array([[offset, *geometry] for offset in offsets], np.int64)
+    return np.array([[offset, *box] for offset in offsets], np.int64)
 
 
-def piece_rows(tensor: int, local: int, run: Run, shape: tuple[int, ...], ndim: int) -> Ints:
-    """A run as rows of `Pieces`. `shape` is that of `tensor`, unless that is PADDING."""
-    rows = padding_boxes(run, ndim) if tensor == PADDING else boxes(run, shape, ndim)
-    table = np.empty((len(rows), 3 + 3 * ndim), np.int64)
-    table[:, :2], table[:, 2:] = (tensor, local), rows
-    return table
+def piece_rows(
+    tensor: int, local: int, copy: StridedCopy, shape: tuple[int, ...], ndim: int
+) -> Ints:
+    """A copy from a logical tensor to a local tensor, as rows of `Pieces`.
+
+    `shape` is the logical tensor's, and is not used if `tensor` is PADDING.
+    """
+    boxes = _padding_boxes(copy, ndim) if tensor == PADDING else boxes_of_copy(copy, shape, ndim)
+    rows = np.empty((len(boxes), 3 + 3 * ndim), np.int64)
+    rows[:, :2] = (tensor, local)
+    rows[:, 2:] = boxes
+    return rows
 
 
-def window_runs(shape: Sequence[int], window: Window) -> list[Run]:
-    """From a row-major tensor to the row-major tensor that a window of it makes."""
-    outer, inner = row_major(shape), row_major(window_shape(window))
-    return [
-        run_of(
-            sum(low * step for (low, _, _), step in zip(box, outer, strict=True)),
-            sum(at * step for (_, _, at), step in zip(box, inner, strict=True)),
-            zip([high - low for low, high, _ in box], outer, inner, strict=True),
-        )
-        for box in product(*map(placed, window))
-    ]
+def window_copies(shape: Sequence[int], window: Window) -> list[StridedCopy]:
+    """The copies from a row-major tensor to the row-major tensor that a window keeps of it."""
+    src_strides = row_major(shape)
+    dst_strides = row_major(window_shape(window))
+    copies = []
+    # Each choice of one range in every dim is a box, and needs one copy.
+    for box in product(*map(ranges_with_offsets, window)):
+        src = dst = 0
+        dims = []
+        for (low, high, offset), src_stride, dst_stride in zip(
+            box, src_strides, dst_strides, strict=True
+        ):
+            src += low * src_stride
+            dst += offset * dst_stride
+            dims.append((high - low, src_stride, dst_stride))
+        copies.append(strided_copy(src, dst, dims))
+    return copies

@@ -1,4 +1,15 @@
-"""Strided boxes in numbered buffers, as one array. All that moves data speaks in these."""
+"""Views: strided boxes in numbered buffers. All code that moves data takes its work as views.
+
+A *buffer* is a tensor or a stretch of staging memory, known here only by its number. Two `Views` of
+equal length and shapes describe copies, row by row, from one to the other.
+
+A *series* is the same small box of many alike tensors, such as one weight of every layer. It is a
+single view whose first dim goes ACROSS buffers, so that it costs one row. Those buffers are the
+series' *members*. They are numbered after a rank's own tensors, and `SeriesMembers` says for each
+which tensor it stands for, and from which byte on.
+
+The functions here work on whole arrays, as they run over every transfer of a plan.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,28 +24,54 @@ from pydist.core.dtypes import ITEMSIZES
 
 Ints: TypeAlias = NDArray[np.int64]
 ACROSS = -1
-"""In place of a view's first stride: each step leads to the same place in the next buffer."""
+"""In place of a view's first stride: each step leads to the same offset in the next buffer."""
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor, in elements."""
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def packed_strides(shape: Ints) -> Ints:
+    """`row_major` for an array with a shape in each row."""
+    strides = np.ones_like(shape)
+    inner_sizes_reversed = shape[:, :0:-1]
+    strides[:, :-1] = np.cumprod(inner_sizes_reversed, axis=1)[:, ::-1]
+    return strides
+
+
 def widen(values: Sequence[int], ndim: int, fill: int) -> tuple[int, ...]:
-    """Pad per-dim values at the front, as broadcasting does."""
-    return (*[fill] * (ndim - len(values)), *values)
+    """Pad per-dim values at the front with `fill`, up to `ndim` of them, as broadcasting does."""
+    padding = [fill] * (ndim - len(values))
+    return (*padding, *values)
 
 
-def groups(keys: Ints) -> Iterable[tuple[int, Ints]]:
-    """Each distinct key in ascending order, with the positions that have it."""
+def indices_by_key(keys: Ints) -> Iterable[tuple[int, Ints]]:
+    """Each distinct key in ascending order, with the indices at which `keys` has it."""
     order = np.argsort(keys, kind="stable")
     distinct, firsts = np.unique(keys[order], return_index=True)
+    # Not strict: with no keys at all, `np.split` still gives one part.
     return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
+
+
+def repeat_with_index(counts: Ints) -> tuple[Ints, Ints]:
+    """Repeat each index `counts[index]` times, and number its repeats from zero.
+
+    For counts [2, 0, 3], it gives [0, 0, 2, 2, 2] and [0, 1, 0, 1, 2]. This is the array form of
+    two nested loops.
+    """
+    index = np.repeat(np.arange(len(counts)), counts)
+    first_repeat = np.cumsum(counts) - counts
+    return index, np.arange(len(index)) - first_repeat[index]
 
 
 @dataclass(frozen=True, eq=False)
 class Views:
-    """A row each: buffer, dtype code, offset in bytes, shape, and strides in bytes."""
+    """A table with a row for each view.
+
+    The columns are `buffer`, `dtype` and `offset`, and then one for each dim of `shape` and of
+    `strides`. The properties of those names can be written to.
+    """
 
     rows: Ints
 
@@ -42,15 +79,21 @@ class Views:
     def of(
         cls, buffer: ArrayLike, dtype: ArrayLike, offset: ArrayLike, shape: Ints, strides: ArrayLike
     ) -> Self:
-        views = cls(np.empty((len(shape), 3 + 2 * shape.shape[1]), np.int64))
-        views.buffer[:], views.dtype[:], views.offset[:] = buffer, dtype, offset
-        views.shape[:], views.strides[:] = shape, strides
+        """Views from their columns. `shape` has a row for each view, and the others broadcast."""
+        count, ndim = shape.shape
+        views = cls(np.empty((count, 3 + 2 * ndim), np.int64))
+        views.buffer[:] = buffer
+        views.dtype[:] = dtype
+        views.offset[:] = offset
+        views.shape[:] = shape
+        views.strides[:] = strides
         return views
 
     @classmethod
     def packed(cls, buffer: ArrayLike, dtype: Ints, offset: ArrayLike, shape: Ints) -> Self:
-        """Views whose elements lie one after another."""
-        return cls.of(buffer, dtype, offset, shape, packed_strides(shape) * ITEMSIZES[dtype, None])
+        """Contiguous views: the elements of each lie one after another."""
+        strides = packed_strides(shape) * ITEMSIZES[dtype, None]
+        return cls.of(buffer, dtype, offset, shape, strides)
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
@@ -64,22 +107,27 @@ class Views:
 
     @property
     def buffer(self) -> Ints:
+        """The buffer's number. For a series, its first member's."""
         return self.rows[:, 0]
 
     @property
     def dtype(self) -> Ints:
+        """The dtype's code."""
         return self.rows[:, 1]
 
     @property
     def offset(self) -> Ints:
+        """Where the first element lies in the buffer, in bytes."""
         return self.rows[:, 2]
 
     @property
     def shape(self) -> Ints:
+        # A row has 3 + 2 * ndim columns, so the shape ends at 3 + ndim.
         return self.rows[:, 3 : (3 + self.rows.shape[1]) // 2]
 
     @property
     def strides(self) -> Ints:
+        """In bytes. The first may be ACROSS."""
         return self.rows[:, (3 + self.rows.shape[1]) // 2 :]
 
     @property
@@ -93,77 +141,88 @@ class Views:
 
     @property
     def is_packed(self) -> NDArray[np.bool_]:
+        """Whether each view is contiguous. The stride of a dim of size one does not count."""
         packed = Views.packed(0, self.dtype, 0, self.shape)
-        return np.asarray(((self.strides == packed.strides) | (self.shape == 1)).all(axis=1))
+        dim_is_packed = (self.strides == packed.strides) | (self.shape == 1)
+        return np.asarray(dim_is_packed.all(axis=1))
 
     def narrow(self, index: Ints, start: Ints, shape: Ints) -> Self:
-        """A box within each of the views at `index`."""
+        """New views: for each entry of `index`, the box at `start` with `shape` of that view."""
         views = self[index]
-        hops = start[:, 0] * (views.strides[:, 0] == ACROSS)
-        views.buffer[:] += hops
-        views.offset[:] += (start * views.strides).sum(axis=1) - ACROSS * hops
+        # In a series, a start in the first dim skips buffers, and adds nothing to the offset.
+        skipped_buffers = start[:, 0] * (views.strides[:, 0] == ACROSS)
+        views.buffer[:] += skipped_buffers
+        views.offset[:] += (start * views.strides).sum(axis=1) - ACROSS * skipped_buffers
         views.shape[:] = shape
         return views
 
     def stacked(self, count: ArrayLike) -> Self:
-        """With one more dim in front, along which they stay in place."""
+        """The views with a new first dim of size `count` and stride 0, as after `expand`."""
         ndim = self.shape.shape[1]
         views = type(self)(np.insert(self.rows, [3, 3 + ndim], 0, axis=1))
         views.shape[:, 0] = count
         return views
 
     def as_bytes(self, unit: int = 1) -> Ints:
-        """The native module's form: an element's bytes, in units, are one more dim."""
-        last = [ITEMSIZES[self.dtype] // unit, self.strides, np.full(len(self), unit, np.int64)]
-        return np.ascontiguousarray(np.column_stack([self.buffer, self.offset, self.shape, *last]))
+        """The native module's form, which has no dtypes: buffer, offset, shape and strides.
 
-
-def packed_strides(shape: Ints) -> Ints:
-    strides = np.ones_like(shape)
-    strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
-    return strides
-
-
-def counting(counts: Ints) -> tuple[Ints, Ints]:
-    """Count up to each of `counts` in turn. Gives which one, and the number reached."""
-    index = np.repeat(np.arange(len(counts)), counts)
-    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+        An element becomes one more, innermost dim, of units that have `unit` bytes each.
+        """
+        units_per_element = ITEMSIZES[self.dtype] // unit
+        unit_stride = np.full(len(self), unit, np.int64)
+        shape = [self.shape, units_per_element]
+        strides = [self.strides, unit_stride]
+        return np.ascontiguousarray(np.column_stack([self.buffer, self.offset, *shape, *strides]))
 
 
 def elements_of(start: Ints, shape: Ints) -> tuple[Ints, Ints]:
-    """Every element of some boxes: its box, and its coordinates."""
-    box, at = counting(shape.prod(axis=1))
-    return box, start[box] + at[:, None] // packed_strides(shape)[box] % shape[box]
+    """For every element of some boxes, in row-major order: its box's index, and its coordinates."""
+    box, position = repeat_with_index(shape.prod(axis=1))
+    within_box = position[:, None] // packed_strides(shape)[box] % shape[box]
+    return box, start[box] + within_box
 
 
 def cut_at_multiples(begin: Ints, size: Ints, step: Ints | int) -> tuple[Ints, Ints, Ints, Ints]:
     """Cut the non-empty ranges `[begin, begin + size)` wherever they cross a multiple of `step`.
 
-    For each part: the range it is from, the step it lies in, and its bounds within the range.
+    Returns:
+        For each part: the index of its range; the number n of the segment
+        `[n * step, (n + 1) * step)` that it lies in; and its two bounds, counted from `begin`.
     """
     steps = np.broadcast_to(step, begin.shape)
-    first = begin // steps
-    index, nth = counting((begin + size - 1) // steps - first + 1)
-    number = first[index] + nth
-    low = number * steps[index] - begin[index]
-    return index, number, np.maximum(low, 0), np.minimum(low + steps[index], size[index])
+    first_segment = begin // steps
+    last_segment = (begin + size - 1) // steps
+    index, nth_part = repeat_with_index(last_segment - first_segment + 1)
+    segment = first_segment[index] + nth_part
+    segment_begin = segment * steps[index] - begin[index]
+    low = np.maximum(segment_begin, 0)
+    high = np.minimum(segment_begin + steps[index], size[index])
+    return index, segment, low, high
 
 
 def boxes_of_ranges(shape: Ints, low: Ints, high: Ints) -> tuple[Ints, Ints, Ints]:
-    """Row-major element ranges of boxes as smaller boxes: range index, start and shape."""
+    """Cover the elements `[low, high)` of each `shape`, counted in row-major order, with boxes.
+
+    Returns:
+        For each box, in the elements' order: the index of its range, its start and its shape.
+    """
     boxes = _native.cut_ranges(np.ascontiguousarray(np.column_stack([low, high, shape])))
-    start, size = np.hsplit(boxes[:, 1:], 2)
-    return boxes[:, 0], start, size
+    box_start, box_shape = np.hsplit(boxes[:, 1:], 2)
+    return boxes[:, 0], box_start, box_shape
 
 
 def cut_stream(begin: Ints, step: Ints | int, *sides: Views) -> tuple[Ints, list[Views]]:
-    """Lay each box's elements out from position `begin`, and cut at every multiple of `step`.
+    """Cut views wherever their elements cross a multiple of `step` in a stream.
 
-    Returns the step that each new box lies in, and the new boxes of each side.
+    Each view's elements lie in the stream in row-major order, from position `begin` on. All
+    `sides` have the same shapes, and are cut alike.
+
+    Returns:
+        The segment of the stream that each new view lies in, and the new views of each side.
     """
-    index, number, low, high = cut_at_multiples(begin, sides[0].numel, step)
-    part, start, shape = boxes_of_ranges(sides[0].shape[index], low, high)
-    return number[part], [side.narrow(index[part], start, shape) for side in sides]
+    view, segment, low, high = cut_at_multiples(begin, sides[0].numel, step)
+    part, start, shape = boxes_of_ranges(sides[0].shape[view], low, high)
+    return segment[part], [side.narrow(view[part], start, shape) for side in sides]
 
 
 def restride(
@@ -171,77 +230,114 @@ def restride(
 ) -> tuple[Views, Views]:
     """Move views of a contiguous tensor onto a tensor of the same shape with other strides.
 
-    A view that wraps around a dim of the tensor is halved until it does not, and so is its
-    counterpart in `others`.
+    A view that wraps around a dim of the tensor has no strides in the new tensor. It is halved
+    until no part wraps, and so is its counterpart in `others`. Returns the moved views and their
+    counterparts.
     """
-    radix, limit, real = np.array(row_major(shape)), np.array(shape), np.array(strides_bytes)
-    done = []
+    old_strides = np.array(row_major(shape))
+    new_strides = np.array(strides_bytes)
+    sizes = np.array(shape)
+    moved_parts, other_parts = [], []
     while True:
+        # In the tensor's coordinates: each view's first element, a step along each of the view's
+        # dims, and its last element.
         itemsize = ITEMSIZES[views.dtype]
-        corner = (views.offset // itemsize)[:, None] // radix % limit
-        steps = (views.strides // itemsize[:, None])[:, :, None] // radix % limit
-        reach = corner + ((views.shape - 1)[:, :, None] * steps).sum(axis=1)
-        fits = np.asarray((reach < limit).all(axis=1))
-        moved = Views.of(views.buffer, views.dtype, corner @ real, views.shape, steps @ real)
-        done.append((moved[fits], others[fits]))
+        first = (views.offset // itemsize)[:, None] // old_strides % sizes
+        steps = (views.strides // itemsize[:, None])[:, :, None] // old_strides % sizes
+        last = first + ((views.shape - 1)[:, :, None] * steps).sum(axis=1)
+        fits = np.asarray((last < sizes).all(axis=1))
+
+        offset = first @ new_strides
+        moved = Views.of(views.buffer, views.dtype, offset, views.shape, steps @ new_strides)
+        moved_parts.append(moved[fits])
+        other_parts.append(others[fits])
         if fits.all():
-            return Views.join(pair[0] for pair in done), Views.join(pair[1] for pair in done)
-        index = np.flatnonzero(~fits)
-        whole = views.shape[index]
-        outermost = np.arange(whole.shape[1]) == (whole > 1).argmax(axis=1)[:, None]
-        half = whole // 2 * outermost
-        starts = np.concatenate([0 * half, half])
-        shapes = np.concatenate([np.where(outermost, half, whole), whole - half])
-        views, others = (s.narrow(np.tile(index, 2), starts, shapes) for s in (views, others))
+            return Views.join(moved_parts), Views.join(other_parts)
+
+        halves = _halves(views, np.flatnonzero(~fits))
+        views = views.narrow(*halves)
+        others = others.narrow(*halves)
+
+
+def _halves(views: Views, index: Ints) -> tuple[Ints, Ints, Ints]:
+    """The arguments of `Views.narrow` that halve the views at `index` in their outermost dim."""
+    shape = views.shape[index]
+    outermost_dim = (shape > 1).argmax(axis=1)
+    is_outermost = np.arange(shape.shape[1]) == outermost_dim[:, None]
+    middle = shape // 2 * is_outermost
+    starts = np.concatenate([np.zeros_like(middle), middle])
+    shapes = np.concatenate([np.where(is_outermost, middle, shape), shape - middle])
+    return np.tile(index, 2), starts, shapes
 
 
 @dataclass(frozen=True, eq=False)
-class Members:
+class SeriesMembers:
+    """A table with a row for each member of a rank's series. The properties are its columns."""
+
     rows: Ints
 
     @classmethod
     def join(cls, blocks: Iterable[Ints] = ()) -> Self:
-        return cls(np.concatenate([np.empty((0, 4), np.int64), *blocks]))
+        """One table from some blocks of rows, of which there may be none."""
+        no_rows = np.empty((0, 4), np.int64)
+        return cls(np.concatenate([no_rows, *blocks]))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def buffer(self) -> Ints:
+        """The rank's own tensor that the member stands for."""
         return self.rows[:, 0]
 
     @property
     def offset(self) -> Ints:
-        """In bytes."""
+        """The byte of that tensor at which the member begins."""
         return self.rows[:, 1]
 
     @property
     def tensor(self) -> Ints:
-        """The logical tensor, by the source's numbers."""
+        """The logical tensor, by its number in the source's model."""
         return self.rows[:, 2]
 
     @property
     def bin(self) -> Ints:
-        """What it adds to the buffer of a place, in a plan that quantises."""
+        """In a plan that quantises, how far the member's FP8 blocks lie from the series' own.
+
+        It is added to the `buffer` column of the view that locates a box among the blocks.
+        """
         return self.rows[:, 3]
 
     def resolved(self, views: Views, first: int) -> Views:
-        """Views of one buffer each, on the tensors themselves. `first` is the first member's."""
-        views, index = Views(views.rows.copy()), np.flatnonzero(views.buffer >= first)
-        member = views.buffer[index] - first
-        views.buffer[index] = self.buffer[member]
-        views.offset[index] += self.offset[member]
-        views.strides[index, 0] = 0
-        return views
+        """The same views, on the rank's own tensors in place of members.
+
+        Each view must span one buffer, as after `split_series`. `first` is the buffer number of the
+        first member.
+        """
+        on_members = np.flatnonzero(views.buffer >= first)
+        member = views.buffer[on_members] - first
+        resolved = Views(views.rows.copy())
+        resolved.buffer[on_members] = self.buffer[member]
+        resolved.offset[on_members] += self.offset[member]
+        resolved.strides[on_members, 0] = 0
+        return resolved
 
 
 def buffers_spanned(views: Views) -> Ints:
+    """How many buffers each view touches: its number of members if it is a series, else one."""
     return np.where(views.strides[:, 0] == ACROSS, views.shape[:, 0], 1)
 
 
-def one_by_one(views: Views, *others: Views) -> list[Views]:
-    """Each series as a view of each of its members, and `others` cut to match."""
-    index, nth = counting(buffers_spanned(views))
-    start, shape = np.zeros_like(views.shape[index]), views.shape[index]
-    start[:, 0], shape[views.strides[index, 0] == ACROSS, 0] = nth, 1
+def split_series(views: Views, *others: Views) -> list[Views]:
+    """Split each series in `views` into a view per member, and cut `others` to match."""
+    index, nth_member = repeat_with_index(buffers_spanned(views))
+    shape = views.shape[index]
+    is_series = views.strides[index, 0] == ACROSS
+    shape[is_series, 0] = 1
+    start = np.zeros_like(shape)
+    start[:, 0] = nth_member
     return [side.narrow(index, start, shape) for side in (views, *others)]
+
+
+groups = indices_by_key  # SHIM
+counting = repeat_with_index  # SHIM

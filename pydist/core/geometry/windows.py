@@ -1,8 +1,10 @@
-"""Windows: what a rank keeps of a tensor, as ranges along each dim."""
+"""Windows: what a rank keeps of a tensor, as ranges along each dim.
+
+The second half of the file works out the window that DTensor's placements give a rank.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from pydist.core.errors import PydistError
@@ -10,94 +12,125 @@ from pydist.core.geometry.partition import chunk
 from pydist.core.values import Count, Degree
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
+"""The intervals of one dim that a rank keeps. It concatenates them in this order."""
 Window: TypeAlias = tuple[Ranges, ...]
-"""For each dim of a tensor, the intervals that a rank keeps and joins in that order."""
+"""The ranges of each dim of a tensor."""
 
 
-def everything(shape: Sequence[int]) -> Window:
+def whole_window(shape: Sequence[int]) -> Window:
+    """The window that keeps all of a tensor."""
     return tuple(((0, size),) for size in shape)
 
 
-def along(window: Window, dim: int, ranges: Iterable[tuple[int, int]]) -> Window:
+def with_ranges(window: Window, dim: int, ranges: Iterable[tuple[int, int]]) -> Window:
     """`window` with other ranges for one dim."""
     return (*window[:dim], tuple(ranges), *window[dim + 1 :])
 
 
-def take(ranges: Ranges, begin: int, end: int) -> Ranges:
-    """The part `[begin, end)` of the joined ranges."""
-    kept = []
-    for low, high in ranges:
-        kept.append((low + max(begin, 0), min(high, low + end)))
-        begin, end = begin - (high - low), end - (high - low)
-    return tidy(kept)
-
-
-def tidy(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    """Drop empty ranges and join touching ones, so that equal selections compare equal."""
-    kept: list[tuple[int, int]] = []
-    for low, high in ranges:
-        if low < high:
-            kept.append((kept.pop()[0] if kept and kept[-1][1] == low else low, high))
-    return tuple(kept)
-
-
-def padded(ranges: Ranges, size: int, multiple: int) -> Ranges:
-    """Round each range up to a multiple, with places past the end of a dim of this size."""
-    return tidy(
-        part
-        for low, high in ranges
-        for part in ((low, high), (size, size + (low - high) % multiple))
-    )
-
-
 def window_shape(window: Window) -> tuple[int, ...]:
+    """The shape of the tensor that a window keeps."""
     return tuple(sum(high - low for low, high in ranges) for ranges in window)
 
 
-def placed(ranges: Ranges) -> list[tuple[int, int, int]]:
-    """Each range, with where it begins once they are joined."""
-    begins = accumulate((high - low for low, high in ranges), initial=0)
-    return [(low, high, at) for (low, high), at in zip(ranges, begins, strict=False)]
+def slice_ranges(ranges: Ranges, begin: int, end: int) -> Ranges:
+    """The ranges that make up the slice `[begin, end)` of the concatenation of `ranges`."""
+    kept = []
+    for low, high in ranges:
+        kept.append((low + max(begin, 0), min(high, low + end)))
+        # From here on, the slice is counted from the start of the next range.
+        begin -= high - low
+        end -= high - low
+    return merge_ranges(kept)
 
 
-class Cut(NamedTuple):
-    """Shard `dim` over a mesh axis, as `torch.chunk` does."""
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Drop empty ranges and join touching ones, so that equal selections compare equal."""
+    merged: list[tuple[int, int]] = []
+    for low, high in ranges:
+        if low >= high:
+            continue
+        if merged and merged[-1][1] == low:
+            merged[-1] = (merged[-1][0], high)
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def pad_ranges(ranges: Ranges, size: int, multiple: int) -> Ranges:
+    """Pad each range of a dim of this `size` to a multiple of `multiple`.
+
+    Indices from `size` on are past the end of the dim, and stand for padding.
+    """
+    with_padding = []
+    for low, high in ranges:
+        padding = -(high - low) % multiple
+        with_padding += [(low, high), (size, size + padding)]
+    return merge_ranges(with_padding)
+
+
+def ranges_with_offsets(ranges: Ranges) -> list[tuple[int, int, int]]:
+    """Each range's two bounds, and the offset at which it begins in the concatenation."""
+    located = []
+    offset = 0
+    for low, high in ranges:
+        located.append((low, high, offset))
+        offset += high - low
+    return located
+
+
+class ShardPlacement(NamedTuple):
+    """DTensor's `Shard` as plain data: a dim is chunked over a mesh axis, as by `torch.chunk`."""
 
     dim: Count
     axis: Count
-    """Which of a rank's coordinates picks the chunk."""
+    """The mesh axis. A rank's coordinate on it picks the rank's chunk."""
     parts: Degree
+    """The size of that axis."""
     sections: Degree = 1
-    """Chunk the dim into this many sections first, and take a chunk of each."""
+    """The dim is first chunked into this many sections, and a rank keeps its chunk of each."""
 
 
-def in_order_applied(cuts: Sequence[Cut]) -> tuple[Cut, ...]:
-    """Turn cuts in mesh order, with `_StridedShard`'s split factor as `sections`, into plain ones.
+def in_order_applied(placements: Sequence[ShardPlacement]) -> tuple[ShardPlacement, ...]:
+    """Reorder a DTensor's placements, from the mesh's order to that in which they cut the tensor.
 
-    FSDP2 over TP marks its own axis as strided, to say that the later axes cut that dim first.
+    On input, `sections` is `_StridedShard`'s split factor. FSDP2 over TP marks its own axis as
+    strided, to say that the later axes cut that dim first. Such a placement moves behind those, and
+    becomes a plain one.
     """
-    applied: list[Cut] = []
-    for cut in reversed(cuts):
-        later = math.prod(other.parts for other in applied if other.dim == cut.dim)
-        if cut.sections == 1 or later == 1:
-            applied.insert(0, cut)
-        elif cut.sections == later:
-            applied.append(cut._replace(sections=1))
+    applied: list[ShardPlacement] = []
+    for placement in reversed(placements):
+        later_parts = math.prod(later.parts for later in applied if later.dim == placement.dim)
+        if placement.sections == 1 or later_parts == 1:
+            applied.insert(0, placement)
+        elif placement.sections == later_parts:
+            applied.append(placement._replace(sections=1))
         else:
             raise PydistError(
-                f"a strided shard with split factor {cut.sections} lies over {later} other "
-                f"shards of dim {cut.dim}, which pydist cannot express"
+                f"a strided shard with split factor {placement.sections} lies over {later_parts} "
+                f"other shards of dim {placement.dim}, which pydist cannot express"
             )
     return tuple(applied)
 
 
-def placed_window(coordinates: Sequence[int], cuts: Sequence[Cut], shape: Sequence[int]) -> Window:
-    window = tuple(map(tidy, everything(shape)))
-    for dim, axis, parts, sections in cuts:
-        size, kept = window_shape(window)[dim], list[tuple[int, int]]()
+def placed_window(
+    coordinates: Sequence[int], placements: Sequence[ShardPlacement], shape: Sequence[int]
+) -> Window:
+    """The window of the rank at these mesh coordinates. `placements` are in the order applied."""
+    window = tuple(map(merge_ranges, whole_window(shape)))
+    for dim, axis, parts, sections in placements:
+        size = window_shape(window)[dim]
+        kept: list[tuple[int, int]] = []
         for section in range(min(sections, size)):
-            first, last = chunk(size, sections, section)
-            begin, end = chunk(last - first, parts, coordinates[axis])
-            kept += take(window[dim], first + begin, first + end)
-        window = along(window, dim, tidy(kept))
+            section_begin, section_end = chunk(size, sections, section)
+            begin, end = chunk(section_end - section_begin, parts, coordinates[axis])
+            kept += slice_ranges(window[dim], section_begin + begin, section_begin + end)
+        window = with_ranges(window, dim, merge_ranges(kept))
     return window
+
+
+everything = whole_window  # SHIM
+along = with_ranges  # SHIM
+take = slice_ranges  # SHIM
+tidy = merge_ranges  # SHIM
+padded = pad_ranges  # SHIM
+placed = ranges_with_offsets  # SHIM

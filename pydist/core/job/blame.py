@@ -1,8 +1,8 @@
 """Moved."""
 
-from pydist.core.job.messages import (
-    Lost,  # noqa: F401  # SHIM
-    Note,  # noqa: F401  # SHIM
-    Verdict,  # noqa: F401  # SHIM
-    blame,  # noqa: F401  # SHIM
-)
+# ruff: noqa: I001
+# fmt: off
+from pydist.core.job.messages import FailureNote as Note  # noqa: F401  # SHIM
+from pydist.core.job.messages import PeerLost as Lost  # noqa: F401  # SHIM
+from pydist.core.job.messages import Verdict  # noqa: F401  # SHIM
+from pydist.core.job.messages import blame  # noqa: F401  # SHIM

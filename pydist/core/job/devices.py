@@ -1,4 +1,4 @@
-"""Choices about devices, and parsers for what drivers report."""
+"""Which device and collective library a process uses, and how many GPUs a driver reports."""
 
 import re
 from collections.abc import Iterable
@@ -15,13 +15,19 @@ def backend_for(device_type: str) -> str:
 
 
 def device_index(local_rank: int, visible: int) -> int:
-    """A local rank's device. A scheduler may show each task only its own, as device 0."""
-    if as_int(local_rank, "local_rank", least=0) >= visible > 1:
+    """The index of a local rank's device, among the `visible` ones.
+
+    A scheduler may show each task only its own device, as device 0.
+    """
+    as_int(local_rank, "local_rank", least=0)
+    if visible <= 1:
+        return 0
+    if local_rank >= visible:
         raise PydistError(
             f"local rank {local_rank} has no device, since {visible} are visible; "
             f"start at most {visible} processes on a node, or show each only its own device"
         )
-    return local_rank if visible > 1 else 0
+    return local_rank
 
 
 def count_nvidia_gpus(listing: str) -> int:
@@ -31,4 +37,5 @@ def count_nvidia_gpus(listing: str) -> int:
 
 def count_kfd_gpus(properties: Iterable[str]) -> int:
     """The GPUs among ROCm's kfd topology nodes, given their `properties`. CPUs have no SIMDs."""
-    return sum(bool(re.search(r"^simd_count 0*[1-9]", text, re.MULTILINE)) for text in properties)
+    has_simds = re.compile(r"^simd_count 0*[1-9]", re.MULTILINE)
+    return sum(1 for text in properties if has_simds.search(text))

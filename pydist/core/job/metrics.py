@@ -1,4 +1,8 @@
-"""The mean of several ranks' metrics, and their keys as plain data."""
+"""The mean of several ranks' metrics.
+
+A metric's key may be any hashable value, but ranks exchange only JSON. So a key travels as the text
+that `key_text` gives.
+"""
 
 import json
 import math
@@ -6,38 +10,49 @@ from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
-Key = TypeVar("Key", bound=Hashable)
+K = TypeVar("K", bound=Hashable)
 
 
-def weighted_means(reports: Sequence[tuple[Mapping[Key, float], float]]) -> dict[Key, float]:
-    """Each key's mean over the reports that have it, weighted by their counts; NaN if all are 0."""
+def weighted_means(reports: Sequence[tuple[Mapping[K, float], float]]) -> dict[K, float]:
+    """Each key's mean over the reports that have it. A report is a rank's metrics and its weight.
+
+    The mean is NaN if all those reports have a weight of zero.
+    """
+    keys = dict.fromkeys(key for metrics, _ in reports for key in metrics)
     means = {}
-    for key in dict.fromkeys(key for values, _ in reports for key in values):
-        counted = [(values[key], count) for values, count in reports if count and key in values]
-        total = sum(count for _, count in counted)
-        means[key] = sum(value * count for value, count in counted) / total if total else math.nan
+    for key in keys:
+        # A report of weight zero is left out, since its value may well be NaN.
+        terms = [(metrics[key], weight) for metrics, weight in reports if weight and key in metrics]
+        total_weight = sum(weight for _, weight in terms)
+        weighted_sum = sum(value * weight for value, weight in terms)
+        means[key] = weighted_sum / total_weight if total_weight else math.nan
     return means
 
 
-def _plain(key: object) -> object:
-    if isinstance(key, tuple):
-        return [_plain(part) for part in key]
-    if isinstance(key, Real) and math.isfinite(key):
-        return float(key) if key % 1 else math.floor(key)
-    return key if key is None or isinstance(key, str) else {"object": repr(key)}
-
-
 def key_text(key: object) -> str:
-    """Equal for equal keys. What is no string, number or tuple goes by its `repr`."""
-    return json.dumps(_plain(key))
+    """A key as JSON, equal for equal keys. What is no string, number or tuple goes by `repr`."""
+    return json.dumps(_key_to_json(key))
 
 
 def key_from(text: str) -> Any:
-    """For a key that only other ranks have."""
+    """Undo `key_text`, for a key that only other ranks have. An object comes back as its `repr`."""
+    return _key_from_json(json.loads(text))
 
-    def key(plain: Any) -> object:
-        if isinstance(plain, dict):
-            return str(plain.get("object"))
-        return tuple(map(key, plain)) if isinstance(plain, list) else plain
 
-    return key(json.loads(text))
+def _key_to_json(key: object) -> object:
+    if isinstance(key, tuple):
+        return [_key_to_json(part) for part in key]
+    if isinstance(key, Real) and math.isfinite(key):
+        # 1, 1.0 and True are one key in a dict, so they must have one text.
+        return float(key) if key % 1 else math.floor(key)
+    if key is None or isinstance(key, str):
+        return key
+    return {"object": repr(key)}
+
+
+def _key_from_json(stored: Any) -> object:
+    if isinstance(stored, dict):
+        return str(stored.get("object"))
+    if isinstance(stored, list):
+        return tuple(map(_key_from_json, stored))
+    return stored

@@ -1,9 +1,16 @@
-"""Where a process stands in its job, read from a launcher's variables."""
+"""A process's rank and node in its job, read from the variables that its launcher has set.
+
+Launchers leave out different things, so the work has two parts. `_read_launcher` finds out which
+launcher it is, and reads the numbers that it gives. `_completed` then works out the others.
+
+Both pass around two mappings, keyed by the fields of `DistSetting`. `values` has the numbers that
+are known so far, and `names` the variable that each came from, for error messages.
+"""
 
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +19,7 @@ from pydist.core.geometry.partition import ceil_div
 from pydist.core.limits import MAX_RANKS
 from pydist.core.values import Degree, Frozen, Rank, Whole, as_int
 
+# The variable in which each launcher gives each field.
 _TORCHRUN = {
     "rank": "RANK",
     "world_size": "WORLD_SIZE",
@@ -32,7 +40,9 @@ _MPICH = {
     "local_rank": "MPI_LOCALRANKID",
     "local_world_size": "MPI_LOCALNRANKS",
 }
+
 _LOCAL_FIELDS = {"local_rank", "local_world_size", "node_rank", "num_nodes"}
+# In each pair of fields, the first must be less than the second.
 _INDEX_AND_SIZE = (
     ("rank", "world_size"),
     ("local_rank", "local_world_size"),
@@ -43,19 +53,10 @@ _INDEX_AND_SIZE = (
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
 
-
-def _check_consistent(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
-    """Check the values that are present. `names` says what the user knows each one as."""
-
-    def show(key: str) -> str:
-        return f"{names.get(key, key)}={values[key]}"
-
-    for index, size in _INDEX_AND_SIZE:
-        if index in values and size in values and values[index] >= values[size]:
-            raise PydistError(f"{show(index)} must be less than {show(size)}")
-    for size in ("local_world_size", "num_nodes"):
-        if values.get(size, 1) > values["world_size"]:
-            raise PydistError(f"{show(size)} cannot exceed {show('world_size')}")
+_SLURM_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+"""Step numbers from here up mark a batch script or the shell of an allocation."""
+_SLURM_HOST_RANGES = r"\[([0-9]+)(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\]"
+"""Matches `[07,09-10]`, and captures the first number."""
 
 
 class DistSetting(Frozen):
@@ -77,16 +78,17 @@ class DistSetting(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, given: Any) -> Any:
-        if (
-            not isinstance(given, dict)
-            or "world_size" not in given
-            or given.keys() >= _LOCAL_FIELDS
-        ):
+        """Fill in the local ranks and nodes that the constructor was not given."""
+        if not isinstance(given, dict) or "world_size" not in given:
             return given
-        known = {"rank": 0} | {k: as_int(given[k], k) for k in given.keys() & set(_TORCHRUN)}
-        if not all(int(not k.endswith("rank")) <= n <= MAX_RANKS for k, n in known.items()):
+        if given.keys() >= _LOCAL_FIELDS:
+            return given
+        values = {"rank": 0}
+        for field in given.keys() & set(_TORCHRUN):
+            values[field] = as_int(given[field], field)
+        if not all(_least_value(field) <= value <= MAX_RANKS for field, value in values.items()):
             return given  # The fields' own checks name the fault.
-        return given | _completed(known, {})
+        return given | _completed(values, {})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -123,9 +125,10 @@ class DistSetting(Frozen):
         env = {name: value.strip() for name, value in env.items() if value.strip()}
         values, host, port = _read_launcher(env)
         if "MASTER_PORT" in env:
-            port = _number(env, "MASTER_PORT", 0, 65535)
-        default = host or (_LOOPBACK if values["num_nodes"] == 1 else None)
-        return cls(**values, master_addr=env.get("MASTER_ADDR", default), master_port=port)
+            port = _read_number(env, "MASTER_PORT", 0, 65535)
+        if not host and values["num_nodes"] == 1:
+            host = _LOOPBACK
+        return cls(**values, master_addr=env.get("MASTER_ADDR", host), master_port=port)
 
     def to_env(self) -> dict[str, str]:
         """torchrun's variables for this setting.
@@ -135,158 +138,207 @@ class DistSetting(Frozen):
             '1'
         """
         names = {**_TORCHRUN, "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
-        return {names[key]: str(v) for key, v in self._arguments().items() if v is not None}
+        fields = self._arguments()
+        return {names[field]: str(value) for field, value in fields.items() if value is not None}
 
 
-def _number(env: Mapping[str, str], name: str, least: int, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", env[name]) or not least <= int(env[name]) <= most:
-        raise PydistError(f"{name} must be a number from {least} to {most}, not {env[name]!r}")
-    return int(env[name])
+def with_live_group(setting: DistSetting, rank: int, world_size: int) -> DistSetting:
+    """`setting`, corrected to the rank and size that a live process group reports.
+
+    The launcher's local rank is kept if it still fits. Otherwise all ranks count as on one node.
+    """
+    if (setting.rank, setting.world_size) == (rank, world_size):
+        return setting
+    values = {"rank": rank, "world_size": world_size}
+    if setting.is_distributed and setting.local_rank < setting.local_world_size <= world_size:
+        values["local_rank"] = setting.local_rank
+        values["local_world_size"] = setting.local_world_size
+    return setting.model_copy(update=_completed(values, {}))
 
 
-def _numbers(env: Mapping[str, str], names: Mapping[str, str]) -> dict[str, int]:
+def _least_value(field: str) -> int:
+    """Ranks begin at 0, and sizes at 1."""
+    return 0 if field.endswith("rank") else 1
+
+
+def _check_consistent(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
+    """Raise if the values that are known contradict one another."""
+
+    def show(field: str) -> str:
+        return f"{names.get(field, field)}={values[field]}"
+
+    for index, size in _INDEX_AND_SIZE:
+        if index in values and size in values and values[index] >= values[size]:
+            raise PydistError(f"{show(index)} must be less than {show(size)}")
+    for size in ("local_world_size", "num_nodes"):
+        if values.get(size, 1) > values["world_size"]:
+            raise PydistError(f"{show(size)} cannot exceed {show('world_size')}")
+
+
+def _completed(values: dict[str, int], names: Mapping[str, str]) -> dict[str, int]:
+    """Add the missing fields to `values`, taking nodes to be equal and as large as they can be."""
+    if values.get("world_size") == 1:
+        values.setdefault("rank", 0)
+    for field in ("rank", "world_size"):
+        if field not in values:
+            given = ", ".join(names[other] for other in values)
+            raise PydistError(f"{names[field]} must be set together with {given}")
+    _check_consistent(values, names)
+
+    rank = values["rank"]
+    world_size = values["world_size"]
+    if "local_world_size" not in values:
+        values["local_world_size"] = _largest_node_size(values)
+    node_size = values["local_world_size"]
+    values.setdefault("local_rank", rank % node_size)
+    last_node = values.get("num_nodes", world_size) - 1
+    values.setdefault("node_rank", min(rank // node_size, last_node))
+    values.setdefault("num_nodes", max(ceil_div(world_size, node_size), values["node_rank"] + 1))
+    _check_consistent(values, names)
+    return values
+
+
+def _largest_node_size(values: Mapping[str, int]) -> int:
+    """The most ranks that each of some equal nodes can have, given the values that are known."""
+    rank = values["rank"]
+    world_size = values["world_size"]
+    for node_size in range(world_size, 0, -1):
+        if world_size % node_size:
+            continue
+        implied = {
+            "local_rank": rank % node_size,
+            "node_rank": rank // node_size,
+            "num_nodes": world_size // node_size,
+        }
+        if all(values.get(field, value) == value for field, value in implied.items()):
+            return node_size
+    # The nodes are not equal. All that is known is that this one has room for this process.
+    return values.get("local_rank", 0) + 1
+
+
+class _Launch(NamedTuple):
+    """What a launcher says about a process."""
+
+    values: dict[str, int]
+    """All the ranks and sizes."""
+    master_host: str | None = None
+    master_port: int = _DEFAULT_PORT
+
+
+def _read_launcher(env: Mapping[str, str]) -> _Launch:
+    """Read the variables of the first launcher that has set any."""
+    torchrun = dict(_TORCHRUN)
+    if "GROUP_RANK" not in env:
+        torchrun["node_rank"] = "NODE_RANK"
+    launchers = [torchrun, _OPEN_MPI]
+    # srun may set PMI's variables too, and knows more. mpiexec under srun adds the local ones.
+    if "MPI_LOCALRANKID" in env or not _is_slurm_step(env):
+        launchers.append(_MPICH)
+
+    for names in launchers:
+        if names["rank"] in env or names["world_size"] in env:
+            job = job_name(env)
+            port = _port_for(job) if job else _DEFAULT_PORT
+            return _Launch(_completed(_read_numbers(env, names), names), master_port=port)
+    if _is_slurm_step(env):
+        return _read_slurm(env)
+    return _Launch(_completed({"world_size": 1}, {}))
+
+
+def _read_number(env: Mapping[str, str], name: str, least: int, most: int) -> int:
+    text = env[name]
+    if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) <= most:
+        raise PydistError(f"{name} must be a number from {least} to {most}, not {text!r}")
+    return int(text)
+
+
+def _read_numbers(env: Mapping[str, str], names: Mapping[str, str]) -> dict[str, int]:
+    """The value of each field whose variable is set."""
     return {
-        key: _number(env, name, int(not key.endswith("rank")), MAX_RANKS)
-        for key, name in names.items()
+        field: _read_number(env, name, _least_value(field), MAX_RANKS)
+        for field, name in names.items()
         if name in env
     }
 
 
 def job_name(env: Mapping[str, str]) -> str | None:
-    """What tells this job from another of Open MPI's. torchrun's jobs differ by their ports."""
+    """Open MPI's name for this job, or None under another launcher.
+
+    It tells two jobs on one host apart. torchrun's jobs differ by their ports.
+    """
     if env.get("RANK") or not env.get(_OPEN_MPI["rank"]):
         return None
     return env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or None
 
 
-def _read_launcher(env: Mapping[str, str]) -> tuple[dict[str, int], str | None, int]:
-    """The ranks and sizes, and the master's host and port where the launcher implies them."""
-    torchrun = {**_TORCHRUN}
-    if "GROUP_RANK" not in env:
-        torchrun["node_rank"] = "NODE_RANK"
-    # srun may set PMI's variables too, and knows more. mpiexec under srun adds the local ones.
-    is_mpich = "MPI_LOCALRANKID" in env or not is_step(env)
-    for names in (torchrun, _OPEN_MPI, *[_MPICH] * is_mpich):
-        if names["rank"] in env or names["world_size"] in env:
-            job = job_name(env)
-            port = port_for(job) if job else _DEFAULT_PORT
-            return _completed(_numbers(env, names), names), None, port
-    if not is_step(env):
-        return _completed({"world_size": 1}, {}), None, _DEFAULT_PORT
-
-    names = variables(env)
-    values = _numbers(env, names)
-    if tasks := first_set(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
-        counts = tasks_per_node(env[tasks], tasks)
-        if values.setdefault("world_size", sum(counts)) != sum(counts):
-            raise PydistError(
-                f"{tasks}={env[tasks]} does not add up to "
-                f"{names['world_size']}={values['world_size']}"
-            )
-        names |= {"num_nodes": f"the nodes in {tasks}", "local_world_size": f"the count in {tasks}"}
-        values["num_nodes"] = len(counts)
-        if (node := values.get("node_rank", len(counts))) < len(counts):
-            values["local_world_size"] = counts[node]
-    hosts = first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    host = first_host(env[hosts], hosts) if hosts else None
-    return _completed(values, names), host, step_port(env)
+def _port_for(job: str) -> int:
+    """A port that all processes of a job agree on, and that other jobs on the node rarely share."""
+    return 20_000 + zlib.crc32(job.encode()) % 9_000
 
 
-def _completed(values: dict[str, int], names: Mapping[str, str]) -> dict[str, int]:
-    """Fill in what a launcher left out, taking nodes to be equal and as large as they can be."""
-    if values.get("world_size") == 1:
-        values.setdefault("rank", 0)
-    for key in ("rank", "world_size"):
-        if key not in values:
-            given = ", ".join(names[other] for other in values)
-            raise PydistError(f"{names[key]} must be set together with {given}")
-    _check_consistent(values, names)
-    rank, world = values["rank"], values["world_size"]
-    if "local_world_size" not in values:
-        sizes = (n for n in range(world, 0, -1) if world % n == 0)
-        fitting = (
-            n
-            for n in sizes
-            if values.get("local_rank", rank % n) == rank % n
-            and values.get("node_rank", rank // n) == rank // n
-            and values.get("num_nodes", world // n) == world // n
-        )
-        values["local_world_size"] = next(fitting, values.get("local_rank", 0) + 1)
-    per_node = values["local_world_size"]
-    values.setdefault("local_rank", rank % per_node)
-    node = values.setdefault("node_rank", min(rank // per_node, values.get("num_nodes", world) - 1))
-    values.setdefault("num_nodes", max(ceil_div(world, per_node), node + 1))
-    _check_consistent(values, names)
-    return values
-
-
-def with_live_group(setting: DistSetting, rank: int, world_size: int) -> DistSetting:
-    """The setting once a process group says otherwise. With no other hint, it is on one node."""
-    if (setting.rank, setting.world_size) == (rank, world_size):
-        return setting
-    values = _completed({"rank": rank, "world_size": world_size}, {})
-    if setting.is_distributed and setting.local_rank < setting.local_world_size <= world_size:
-        local = {"local_rank": setting.local_rank, "local_world_size": setting.local_world_size}
-        values = _completed({"rank": rank, "world_size": world_size, **local}, {})
-    return setting.model_copy(update=values)
-
-
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
-"""Step numbers from here up mark a batch script or the shell of an allocation."""
-_RANGES = r"\[([0-9]+)(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\]"
-
-
-def first_set(env: Mapping[str, str], *names: str) -> str | None:
+def _first_set(env: Mapping[str, str], *names: str) -> str | None:
+    """The name of the first of some variables that is set."""
     return next((name for name in names if name in env), None)
 
 
-def is_step(env: Mapping[str, str]) -> bool:
+def _is_slurm_step(env: Mapping[str, str]) -> bool:
     """Whether srun started this process. An allocation alone also sets task counts."""
-    name = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    name = _first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
     if name is None or "SLURM_PROCID" not in env:
         return False
     if not re.fullmatch(r"-?[0-9]{1,18}", env[name]):
         raise PydistError(f"{name} must be a number, not {env[name]!r}")
-    return 0 <= int(env[name]) < _FIRST_SPECIAL_STEP
+    return 0 <= int(env[name]) < _SLURM_FIRST_SPECIAL_STEP
 
 
-def variables(env: Mapping[str, str]) -> dict[str, str]:
-    """The variable for each field of a setting. The step's own wins over the job's."""
-    return {
+def _read_slurm(env: Mapping[str, str]) -> _Launch:
+    """Read srun's variables. Those of the step win over those of the whole job."""
+    names = {
         "rank": "SLURM_PROCID",
-        "world_size": first_set(env, "SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS",
+        "world_size": _first_set(env, "SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS",
         "local_rank": "SLURM_LOCALID",
         "node_rank": "SLURM_NODEID",
-        "num_nodes": first_set(env, "SLURM_STEP_NUM_NODES") or "SLURM_NNODES",
+        "num_nodes": _first_set(env, "SLURM_STEP_NUM_NODES") or "SLURM_NNODES",
     }
+    values = _read_numbers(env, names)
+
+    tasks_name = _first_set(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    if tasks_name:
+        counts = _tasks_per_node(env[tasks_name], tasks_name)
+        values.setdefault("world_size", sum(counts))
+        if values["world_size"] != sum(counts):
+            raise PydistError(
+                f"{tasks_name}={env[tasks_name]} does not add up to "
+                f"{names['world_size']}={values['world_size']}"
+            )
+        names["num_nodes"] = f"the nodes in {tasks_name}"
+        names["local_world_size"] = f"the count in {tasks_name}"
+        values["num_nodes"] = len(counts)
+        if "node_rank" in values and values["node_rank"] < len(counts):
+            values["local_world_size"] = counts[values["node_rank"]]
+
+    hosts_name = _first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    host = _first_host(env[hosts_name], hosts_name) if hosts_name else None
+    step = repr([env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID")])
+    return _Launch(_completed(values, names), host, _port_for(step))
 
 
-def tasks_per_node(text: str, variable: str) -> list[int]:
-    """Expand `4(x2),2` to [4, 4, 2]."""
+def _tasks_per_node(text: str, variable: str) -> list[int]:
+    """Expand SLURM's `4(x2),2` to [4, 4, 2]."""
     counts: list[int] = []
     for item in text.split(","):
-        match = re.fullmatch(r"([1-9][0-9]{0,6})(?:\(x([1-9][0-9]{0,6})\))?", item)
-        if not match or len(counts) + int(match[2] or 1) > MAX_RANKS:
+        match = re.fullmatch(r"(?P<tasks>[1-9][0-9]{0,6})(\(x(?P<nodes>[1-9][0-9]{0,6})\))?", item)
+        if not match or len(counts) + int(match["nodes"] or 1) > MAX_RANKS:
             raise PydistError(f"{variable}={text!r} is not a list of task counts such as 4(x2),2")
-        counts += [int(match[1])] * int(match[2] or 1)
+        counts += [int(match["tasks"])] * int(match["nodes"] or 1)
     if sum(counts) > MAX_RANKS:
         raise PydistError(f"{variable}={text!r} is over the limit of {MAX_RANKS} ranks")
     return counts
 
 
-def first_host(text: str, variable: str) -> str:
-    """`gpu07` for `gpu[07,09-10],login1`."""
-    match = re.match(rf"((?:[\w.-]|{_RANGES})+)(?:,|$)", text)
-    if not match:
+def _first_host(text: str, variable: str) -> str:
+    """The first host in a list of SLURM's: `gpu07` for `gpu[07,09-10],login1`."""
+    first_entry = re.match(rf"((?:[\w.-]|{_SLURM_HOST_RANGES})+)(?:,|$)", text)
+    if not first_entry:
         raise PydistError(f"{variable}={text!r} is not a host list such as gpu[07,09-10]")
-    return re.sub(_RANGES, r"\1", match[1])
-
-
-def step_port(env: Mapping[str, str]) -> int:
-    """A port that all tasks of a step agree on, and that other steps on the node rarely share."""
-    step = repr([env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID")])
-    return port_for(step)
-
-
-def port_for(job: str) -> int:
-    return 20_000 + zlib.crc32(job.encode()) % 9_000
+    return re.sub(_SLURM_HOST_RANGES, r"\1", first_entry[1])

@@ -10,7 +10,7 @@ import torch
 from pydist.core.dtypes import CODES
 from pydist.core.geometry.partition import chunk
 from pydist.core.geometry.views import Views, boxes_of_ranges, cut_stream, restride, row_major
-from pydist.core.geometry.windows import take, tidy
+from pydist.core.geometry.windows import merge_ranges, slice_ranges
 
 SHAPES = [(5,), (2, 3), (3, 1, 2), (2, 2, 3)]
 BYTE = np.array([CODES["uint8"]])
@@ -32,12 +32,12 @@ def spans(size):
     return itertools.combinations_with_replacement(range(size + 1), 2)
 
 
-def test_take_is_a_slice_and_tidy_changes_no_element():
+def test_slicing_ranges_is_a_slice_and_merging_changes_no_element():
     for ranges in itertools.product(spans(3), repeat=2):
-        assert elements(tidy(ranges)) == elements(ranges)
-        assert all(a[1] != b[0] for a, b in itertools.pairwise(tidy(ranges)))
+        assert elements(merge_ranges(ranges)) == elements(ranges)
+        assert all(a[1] != b[0] for a, b in itertools.pairwise(merge_ranges(ranges)))
         for begin, end in spans(7):
-            assert elements(take(ranges, begin, end)) == elements(ranges)[begin:end]
+            assert elements(slice_ranges(ranges, begin, end)) == elements(ranges)[begin:end]
 
 
 def test_chunk_is_torchs():

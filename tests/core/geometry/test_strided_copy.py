@@ -1,4 +1,4 @@
-"""Runs against dicts of addresses."""
+"""Strided copies against dicts of addresses."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pydist.core.geometry.runs import boxes, chain, run_of, without
+from pydist.core.geometry.strided_copy import boxes_of_copy, chain, strided_copy, without
 
 SIZE = 72
 SHAPES = [(72,), (8, 9), (9, 8), (6, 12), (2, 3, 12), (4, 1, 18), (3, 4, 3, 2)]
@@ -15,7 +15,7 @@ SHAPES = [(72,), (8, 9), (9, 8), (6, 12), (2, 3, 12), (4, 1, 18), (3, 4, 3, 2)]
 
 @st.composite
 def views(draw):
-    """Runs from some of the addresses below SIZE to a packed space."""
+    """Strided copies from some of the addresses below SIZE to a packed space."""
     view = torch.empty(draw(st.sampled_from(SHAPES)))
     for dim, size in enumerate(view.shape):
         begin = draw(st.integers(0, size - 1))
@@ -24,14 +24,16 @@ def views(draw):
             view = view[(*[slice(None)] * dim, slice(begin, end, step))]
     view = view.permute(draw(st.permutations(range(view.ndim))))
     packed = torch.empty(view.shape).stride()
-    return run_of(view.storage_offset(), 5, zip(view.shape, view.stride(), packed, strict=True))
+    return strided_copy(
+        view.storage_offset(), 5, zip(view.shape, view.stride(), packed, strict=True)
+    )
 
 
-def pairs(*runs):
+def pairs(*copies):
     found = []
-    for run in runs:
-        sizes, src, dst = np.array([(1, 0, 0), *run.dims]).T
-        found += [(run.src + at @ src, run.dst + at @ dst) for at in np.ndindex(*sizes)]
+    for copy in copies:
+        sizes, src, dst = np.array([(1, 0, 0), *copy.dims]).T
+        found += [(copy.src + at @ src, copy.dst + at @ dst) for at in np.ndindex(*sizes)]
     return sorted(found)
 
 
@@ -46,14 +48,16 @@ def test_chaining_subtracting_and_boxing(first, second, shape):
     ]
 
     found, whole = [], np.arange(math.prod(shape)).reshape(1, *shape)
-    for offset, *geometry in boxes(first, shape, whole.ndim):
+    for offset, *geometry in boxes_of_copy(first, shape, whole.ndim):
         start, sizes, strides = np.split(np.array(geometry), 3)
         found += [(whole[tuple(start + at)], offset + at @ strides) for at in np.ndindex(*sizes)]
     assert sorted(found) == pairs(first)
 
 
 def test_a_column_block_is_one_box():
-    assert boxes(run_of(3, 7, [(8, 9, 4), (4, 1, 1)]), (8, 9), 2).tolist() == [
+    assert boxes_of_copy(strided_copy(3, 7, [(8, 9, 4), (4, 1, 1)]), (8, 9), 2).tolist() == [
         [7, 0, 3, 8, 4, 4, 1]
     ]
-    assert boxes(run_of(18, 0, [(27, 1, 1)]), (8, 9), 2).tolist() == [[0, 2, 0, 3, 9, 9, 1]]
+    assert boxes_of_copy(strided_copy(18, 0, [(27, 1, 1)]), (8, 9), 2).tolist() == [
+        [0, 2, 0, 3, 9, 9, 1]
+    ]
