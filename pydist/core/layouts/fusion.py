@@ -1,7 +1,15 @@
 """Every built-in layout in one form: fuse logical tensors, then keep a window of the result.
 
-Fusing is a transpose, a concatenation along dim 0 and a stack over experts, each optional.
-Layers repeat, so a window is worked out once per distinct form and then applied as an array.
+A layout lists the local tensors of a pipeline stage as they are before any cut, each with a *rule*
+for cutting it. A rule is any hashable value. For each group of ranks, the layout then gives a
+*cutter*, which turns a rule and a shape into that group's window.
+
+There are two such lists. In `StageTensors`, which comes from a family's table, fusing is a
+transpose, a concatenation along dim 0 and a stack over experts, each optional. In `LiveTensors`, it
+is whatever transformers does to load a converted model, which is known as strided runs. Layers
+repeat, so both work a window out once for all alike tensors, and then apply it as an array.
+
+`placed_groups` is for layouts whose rules are DTensor placements on a mesh.
 """
 
 from collections import Counter
@@ -19,7 +27,7 @@ from pydist.core.geometry.runs import Run, chain, piece_rows, window_runs
 from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints, row_major, widen
 from pydist.core.geometry.windows import Ranges, Window, placed, tidy, window_shape
-from pydist.core.layouts.groups import Chunk, Local, RankGroup
+from pydist.core.layouts.groups import LocalTensor, RankGroup, StackChunk
 from pydist.core.models.catalog import Logical
 from pydist.core.models.converted import Converted
 from pydist.core.models.spec import ModelSpec, catalog_of
@@ -29,26 +37,35 @@ Rule = TypeVar("Rule", bound=Hashable)
 Cutter: TypeAlias = Callable[[Rule, tuple[int, ...]], Window]
 """Gives one rank's window for a rule and a fused shape."""
 
+_POSITION_OF_ROLE = {"k": 1, "v": 2, "up": 1, "expert_up": 1, "shared_up": 1, "kv_down": 1}
+"""The order in which tensors are concatenated. Any other role, such as q or gate, comes first."""
 
-class Form(NamedTuple):
+
+class FusedForm(NamedTuple):
+    """How a fused tensor is put together, whichever logical tensors it is made of."""
+
     shapes: tuple[tuple[int, ...], ...]
-    """Of the tensors that are concatenated, after any transpose."""
+    """The shapes of the members that are concatenated, after any transpose."""
     experts: int
     """The size of the leading dim, or 0 where there is none."""
     transposed: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
-        first = self.shapes[0]
-        joined = (sum(shape[0] for shape in self.shapes), *first[1:]) if first else ()
-        return (self.experts, *joined) if self.experts else joined
+        """The shape of the fused tensor."""
+        shape = self.shapes[0]
+        if shape:  # A scalar has no rows to add up.
+            shape = (sum(member[0] for member in self.shapes), *shape[1:])
+        return (self.experts, *shape) if self.experts else shape
 
 
 class Fused(NamedTuple):
+    """A local tensor before any cut."""
+
     name: str
     tensors: tuple[int, ...]
-    """Logical tensors, expert by expert."""
-    form: Form
+    """The logical tensors that it is made of, expert by expert."""
+    form: FusedForm
 
 
 def fuse(
@@ -59,192 +76,277 @@ def fuse(
     stack: bool = False,
     transpose: bool = False,
 ) -> Fused:
-    """Join `members`. With `transpose`, those stored as (in, out) become (out, in)."""
-    ordered = sorted(members, key=lambda t: (t.expert or 0, _ORDER.get(t.role or "", 0)))
+    """Concatenate logical tensors along dim 0, in the order of their roles.
+
+    With `stack`, each expert's are concatenated, and the experts make a new leading dim. With
+    `transpose`, tensors that are stored as (in, out) become (out, in).
+    """
+    ordered = sorted(members, key=_fusing_order)
     experts = (ordered[-1].expert or 0) + 1 if stack else 0
     transposed = transpose and ordered[0].transposed
-    one = ordered[: len(ordered) // (experts or 1)]
-    shapes = tuple(t.shape[::-1] if transposed else t.shape for t in one)
+    first_expert = ordered[: len(ordered) // (experts or 1)]
+    shapes = tuple(member.shape[::-1] if transposed else member.shape for member in first_expert)
     ids = catalog_of(model).ids
-    return Fused(name, tuple(ids[t.name] for t in ordered), Form(shapes, experts, transposed))
+    tensors = tuple(ids[member.name] for member in ordered)
+    return Fused(name, tensors, FusedForm(shapes, experts, transposed))
 
 
-_ORDER = {"k": 1, "v": 2, "up": 1, "expert_up": 1, "shared_up": 1, "kv_down": 1}
+def _fusing_order(member: Logical) -> tuple[int, int]:
+    return member.expert or 0, _POSITION_OF_ROLE.get(member.role or "", 0)
 
 
 def _sections(ranges: Ranges, bounds: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
-    """Cut ranges at the bounds: section or PADDING, start in it, size, and place once joined."""
-    for low, high, at in placed(ranges):
-        for section, (begin, end) in enumerate(pairwise([*bounds, high])):
-            if (first := max(low, begin)) < (last := min(high, end)):
-                number = PADDING if section == len(bounds) - 1 else section
-                yield number, first - begin, last - first, at + first - low
+    """Cut one dim's ranges at the bounds between the members. Past the last bound lies padding.
 
-
-def _boxes(form: Form, window: Window, ndim: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-    """One expert's pieces: member or PADDING, offset, and start, shape and strides in one row.
-
-    What lies past the end of a dim is padding.
+    Each section is: its member or PADDING, its start in that member, its size, and its start in
+    the window.
     """
-    window = window or (((0, 1),),)
+    member_count = len(bounds) - 1
+    for low, high, window_start in placed(ranges):
+        for member, (member_begin, member_end) in enumerate(pairwise([*bounds, high])):
+            begin = max(low, member_begin)
+            end = min(high, member_end)
+            if begin < end:
+                owner = member if member < member_count else PADDING
+                yield owner, begin - member_begin, end - begin, window_start + begin - low
+
+
+def _boxes(
+    form: FusedForm, window: Window, ndim: int
+) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    """The pieces in one expert's window. What lies past the end of a dim is padding.
+
+    Each is: its member or PADDING, its offset, and its start, shape and strides in one row.
+    """
+    window = window or (((0, 1),),)  # A scalar counts as one row.
     strides = row_major(window_shape(window))
-    rows = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
-    bounds = [rows, *([0, size] for size in form.shapes[0][1:])]
-    flip = slice(None, None, -1 if form.transposed else 1)
-    for parts in product(*map(_sections, window, bounds)):
-        members, lows, sizes, places = zip(*parts, strict=True)
-        offset = sum(at * stride for at, stride in zip(places, strides, strict=True))
-        start, shape = widen(lows[flip], ndim, 0), widen(sizes[flip], ndim, 1)
-        geometry = (*start, *shape, *widen(strides[flip], ndim, 0))
-        yield PADDING if PADDING in members else members[0], offset, geometry
+    # The members lie one after another along dim 0, and each spans all the other dims.
+    row_bounds = [0, *accumulate(shape[0] if shape else 1 for shape in form.shapes)]
+    bounds_by_dim = [row_bounds, *([0, size] for size in form.shapes[0][1:])]
+    as_stored = slice(None, None, -1 if form.transposed else 1)
+    for sections in product(*map(_sections, window, bounds_by_dim)):
+        owners, start, shape, corner = zip(*sections, strict=True)
+        member = PADDING if PADDING in owners else owners[0]
+        offset = sum(index * stride for index, stride in zip(corner, strides, strict=True))
+        geometry = (
+            *widen(start[as_stored], ndim, 0),
+            *widen(shape[as_stored], ndim, 1),
+            *widen(strides[as_stored], ndim, 0),
+        )
+        yield member, offset, geometry
 
 
 class StageTensors(Generic[Rule]):
-    """The local tensors of a pipeline stage before any cut, each with its rule for cutting."""
+    """The local tensors of a pipeline stage before any cut, each with its rule for cutting.
+
+    An entry that repeats an earlier one's tensors and rule becomes its alias.
+    """
 
     def __init__(self, model: ModelSpec, entries: Iterable[tuple[Fused, Rule]]) -> None:
-        """An entry that repeats an earlier one's tensors and rule becomes its alias."""
         self._ndim = catalog_of(model).ndim
-        self._entries: dict[tuple[tuple[int, ...], Form, Rule], list[str]] = {}
+        self._names: dict[tuple[tuple[int, ...], FusedForm, Rule], list[str]] = {}
+        """The name and the aliases of each local tensor."""
         for fused, rule in entries:
-            self._entries.setdefault((fused.tensors, fused.form, rule), []).append(fused.name)
-        alike: dict[tuple[Form, Rule], list[tuple[int, ...]]] = {}
-        for local, (tensors, form, rule) in enumerate(self._entries):
+            self._names.setdefault((fused.tensors, fused.form, rule), []).append(fused.name)
+        self.rules = [rule for _, _, rule in self._names]
+        """The rule of each local tensor."""
+
+        alike: dict[tuple[FusedForm, Rule], list[tuple[int, ...]]] = {}
+        for local, (tensors, form, rule) in enumerate(self._names):
             alike.setdefault((form, rule), []).append((local, *tensors))
         self._alike = {key: np.array(rows, np.int64) for key, rows in alike.items()}
-        self.rules = [rule for _, _, rule in self._entries]
-        """By local tensor."""
+        """For each form and rule, a row for each local tensor: its number, and its logical ones."""
 
     def group(self, members: Sequence[int], cutter: Cutter[Rule]) -> RankGroup:
+        """The group of ranks that keep the windows which `cutter` gives."""
         return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))
 
-    def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[Form, Rule], Window]:
-        windows = {key: tuple(map(tidy, cutter(key[1], key[0].shape))) for key in self._alike}
+    def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[FusedForm, Rule], Window]:
+        windows = {
+            (form, rule): tuple(map(tidy, cutter(rule, form.shape))) for form, rule in self._alike
+        }
         for window in windows.values():
+            # Padding can take a tensor past the limit on sizes.
             as_shape(window_shape(window), "a rank's tensor, fused and padded")
         return windows
 
-    def _locals(self, cutter: Cutter[Rule]) -> list[Local]:
-        cuts = {key: (window_shape(w), w) for key, w in self._windows(cutter).items()}
-        return [
-            Local(name, cuts[form, rule][0], tensors[0], cuts[form, rule][1], tuple(aliases))
-            for (tensors, form, rule), (name, *aliases) in self._entries.items()
-        ]
+    def _locals(self, cutter: Cutter[Rule]) -> list[LocalTensor]:
+        kept = {key: (window_shape(each), each) for key, each in self._windows(cutter).items()}
+        local_tensors = []
+        for (tensors, form, rule), (name, *aliases) in self._names.items():
+            shape, window = kept[form, rule]
+            local_tensors.append(LocalTensor(name, shape, tensors[0], window, tuple(aliases)))
+        return local_tensors
 
     def _pieces(self, cutter: Cutter[Rule]) -> Pieces:
         blocks: list[Ints] = []
         for (form, rule), window in self._windows(cutter).items():
             rows = self._alike[form, rule]
+            local = rows[:, :1]
+            # Indexed by local tensor, expert and member.
             tensors = rows[:, 1:].reshape(len(rows), -1, len(form.shapes))
-            pitch = 0
+            expert_numel = 0
             if form.experts:
-                tensors = tensors[:, [e for low, high in window[0] for e in range(low, high)]]
-                pitch, window = row_major(window_shape(window))[0], window[1:]
+                experts = [expert for low, high in window[0] for expert in range(low, high)]
+                tensors = tensors[:, experts]
+                expert_numel = row_major(window_shape(window))[0]
+                window = window[1:]
+            expert_offsets = expert_numel * np.arange(tensors.shape[1])
+
             for member, offset, geometry in _boxes(form, window, self._ndim):
+                # A row of `Pieces` for each local tensor and expert.
                 block = np.empty((*tensors.shape[:2], 3 + len(geometry)), np.int64)
                 block[..., 0] = PADDING if member == PADDING else tensors[..., member]
-                block[..., 1] = rows[:, :1]
-                block[..., 2] = offset + pitch * np.arange(tensors.shape[1])
+                block[..., 1] = local
+                block[..., 2] = offset + expert_offsets
                 block[..., 3:] = geometry
                 blocks.append(block.reshape(-1, block.shape[-1]))
         return Pieces.join(blocks, self._ndim)
 
 
 class _Recipe(Generic[Rule]):
-    """A shape, a rule for cutting it, and runs from numbered members."""
+    """How some alike live tensors are filled and cut, whichever logical tensors fill them.
+
+    Each of `runs` leads into the live tensor, and comes with the shape of the logical tensor that
+    it leaves, or with None if it is padding.
+    """
 
     def __init__(
         self, shape: tuple[int, ...], rule: Rule, runs: Sequence[tuple[tuple[int, ...] | None, Run]]
     ) -> None:
-        self.shape, self.rule, self.runs = shape, rule, runs
-        self.spans = np.array([(run.dst, run.dst_end) for _, run in runs], np.int64).reshape(-1, 2)
+        self.shape = shape
+        self.rule = rule
         self.users: list[list[int]] = []
         """For each local tensor made this way: its number, and the logical tensor of each run."""
+        self._runs = runs
+        self._run_begins = np.array([run.dst for _, run in runs], np.int64)
+        self._run_ends = np.array([run.dst_end for _, run in runs], np.int64)
 
     def pieces(self, window: Window, ndim: int) -> Iterable[Ints]:
+        """Blocks of rows of `Pieces`, for that window of each of the users."""
         users = np.array(self.users, np.int64)
-        for onward in window_runs(self.shape, window):
-            near = (self.spans[:, 0] < onward.reversed.dst_end) & (onward.src < self.spans[:, 1])
-            for member in np.flatnonzero(near).tolist():
-                whole, run = self.runs[member]
-                for part in chain(run, onward):
-                    rows = piece_rows(PADDING if whole is None else 0, 0, part, whole or (), ndim)
+        for to_local in window_runs(self.shape, window):
+            read_end = to_local.reversed.dst_end
+            may_overlap = (self._run_begins < read_end) & (to_local.src < self._run_ends)
+            for number in np.flatnonzero(may_overlap).tolist():
+                logical_shape, to_live = self._runs[number]
+                placeholder = PADDING if logical_shape is None else 0
+                for run in chain(to_live, to_local):
+                    rows = piece_rows(placeholder, 0, run, logical_shape or (), ndim)
+                    # Repeat the rows for each user, with its logical tensor and its own number.
                     block = np.tile(rows, (len(users), 1))
-                    block[:, :2] = np.repeat(users[:, [1 + member, 0]], len(rows), axis=0)
+                    block[:, :2] = np.repeat(users[:, [1 + number, 0]], len(rows), axis=0)
                     yield block
 
 
 class LiveTensors(Generic[Rule]):
-    """What `StageTensors` is for a family's table."""
+    """A converted model's live tensors before any cut, each with its rule for cutting.
+
+    It is used like `StageTensors`. An entry that repeats an earlier one's logical tensors and rule
+    becomes its alias.
+    """
 
     def __init__(self, model: ModelSpec, entries: Iterable[tuple[str, Rule]]) -> None:
-        """An entry that repeats an earlier one's members and rule becomes its alias."""
         converted = model.structure
         assert isinstance(converted, Converted)
-        self._ndim, wholes = catalog_of(model).ndim, [*model.shapes.values(), None]
+        self._ndim = catalog_of(model).ndim
         self._recipes: dict[object, _Recipe[Rule]] = {}
         self._entries: dict[object, tuple[_Recipe[Rule], int, list[str]]] = {}
+        """For each local tensor: its recipe, one of its logical tensors, and its names."""
+        logical_shapes = [*model.shapes.values(), None]  # PADDING finds the None.
         for name, rule in entries:
-            members, shape = converted.members[name], converted.live.shapes[name]
-            runs, tensors = tuple((wholes[t], run) for t, run in members), [t for t, _ in members]
-            if (key := (shape, rule, runs)) not in self._recipes:
-                self._recipes[key] = _Recipe(shape, rule, runs)
-            recipe, main = self._recipes[key], max(tensors, default=PADDING)
-            if (same := (recipe, *tensors, main == PADDING and name)) not in self._entries:
+            members = converted.members[name]
+            shape = converted.live.shapes[name]
+            runs = tuple((logical_shapes[tensor], run) for tensor, run in members)
+            recipe = self._recipes.get((shape, rule, runs))
+            if recipe is None:
+                recipe = self._recipes[shape, rule, runs] = _Recipe(shape, rule, runs)
+
+            tensors = [tensor for tensor, _ in members]
+            main_tensor = max(tensors, default=PADDING)
+            # A tensor that is all padding is no alias of another such tensor.
+            identity = (recipe, *tensors, name if main_tensor == PADDING else None)
+            if identity not in self._entries:
                 recipe.users.append([len(self._entries), *tensors])
-            self._entries.setdefault(same, (recipe, main, []))[2].append(name)
+                self._entries[identity] = recipe, main_tensor, []
+            _, _, names = self._entries[identity]
+            names.append(name)
         self.rules = [recipe.rule for recipe, _, _ in self._entries.values()]
+        """The rule of each local tensor."""
 
     def group(self, members: Sequence[int], cutter: Cutter[Rule]) -> RankGroup:
+        """The group of ranks that keep the windows which `cutter` gives."""
         return RankGroup(members, partial(self._pieces, cutter), partial(self._locals, cutter))
 
     def _pieces(self, cutter: Cutter[Rule]) -> Pieces:
-        recipes = self._recipes.values()
-        blocks = [b for r in recipes for b in r.pieces(cutter(r.rule, r.shape), self._ndim)]
+        blocks: list[Ints] = []
+        for recipe in self._recipes.values():
+            blocks += recipe.pieces(cutter(recipe.rule, recipe.shape), self._ndim)
         return Pieces.join(blocks, self._ndim)
 
-    def _locals(self, cutter: Cutter[Rule]) -> list[Local]:
+    def _locals(self, cutter: Cutter[Rule]) -> list[LocalTensor]:
         windows = {recipe: cutter(recipe.rule, recipe.shape) for recipe in self._recipes.values()}
-        return [
-            Local(name, window_shape(windows[recipe]), tensor, windows[recipe], tuple(aliases))
-            for recipe, tensor, (name, *aliases) in self._entries.values()
-        ]
+        local_tensors = []
+        for recipe, tensor, (name, *aliases) in self._entries.values():
+            window = windows[recipe]
+            shape = window_shape(window)
+            local_tensors.append(LocalTensor(name, shape, tensor, window, tuple(aliases)))
+        return local_tensors
 
 
 Cuts: TypeAlias = tuple[Cut, ...]
-_Table: TypeAlias = StageTensors[Cuts] | LiveTensors[Cuts]
-
-
-def _row_cut(rules: Sequence[Cuts]) -> Cut | None:
-    """FSDP's: the cut into the most parts that comes last wherever its axis is used."""
-    uses = Counter(cut.axis for cuts in rules for cut in cuts)
-    lasts = Counter(cuts[-1] for cuts in rules if cuts)
-    found = [c for c, n in lasts.items() if (c.dim, c.sections, n) == (0, 1, uses[c.axis])]
-    return max(found, key=lambda cut: cut.parts, default=None)
-
-
-def _stack(table: _Table, cut: Cut, coordinates: tuple[int, ...]) -> Stack:
-    whole = table.group(
-        (), lambda cuts, shape: placed_window(coordinates, [c for c in cuts if c != cut], shape)
-    )
-    is_cut = [cut in cuts for cuts in table.rules]
-    return Stack(whole.pieces, lambda: [x.shape for x in whole.locals()], is_cut, cut.parts)
-
-
-def _pieces(chunk: Chunk, group: RankGroup) -> Pieces:
-    return chunk.stack.chunk(chunk.number) if chunk.stack.slabs else group.pieces()
+"""The rule of a DTensor: its placements, in the order in which they are applied."""
+PlacedTensors: TypeAlias = StageTensors[Cuts] | LiveTensors[Cuts]
 
 
 def placed_groups(
-    table: _Table, members_at: Mapping[tuple[int, ...], Sequence[int]]
+    tensors: PlacedTensors, members_at: Mapping[tuple[int, ...], Sequence[int]]
 ) -> Iterator[RankGroup]:
-    """`members_at` gives the members at each of the mesh's coordinates."""
-    cut, stacks = _row_cut(table.rules), dict[tuple[int, ...], Stack]()
-    for at, members in members_at.items():
-        group = table.group(members, partial(placed_window, at))
-        if cut:
-            if (others := (*at[: cut.axis], 0, *at[cut.axis + 1 :])) not in stacks:
-                stacks[others] = _stack(table, cut, others)
-            chunk = Chunk(stacks[others], at[cut.axis])
-            group = replace(group, pieces=partial(_pieces, chunk, group), chunk=chunk)
+    """The groups of a mesh. `members_at` has the members at each of the mesh's coordinates.
+
+    FSDP may cut rows over thousands of ranks. So the groups along its axis share one `Stack`, from
+    which each one's pieces follow by arithmetic.
+    """
+    row_cut = _fsdp_cut(tensors.rules)
+    stacks: dict[tuple[int, ...], Stack] = {}
+    for coordinates, members in members_at.items():
+        group = tensors.group(members, partial(placed_window, coordinates))
+        if row_cut:
+            axis = row_cut.axis
+            first_on_axis = (*coordinates[:axis], 0, *coordinates[axis + 1 :])
+            if first_on_axis not in stacks:
+                stacks[first_on_axis] = _stack_before(row_cut, tensors, first_on_axis)
+            chunk = StackChunk(stacks[first_on_axis], coordinates[axis])
+            group = replace(group, pieces=partial(_chunk_pieces, chunk, group), chunk=chunk)
         yield group
+
+
+def _fsdp_cut(rules: Sequence[Cuts]) -> Cut | None:
+    """The plain cut of dim 0 that comes last wherever its axis is used. The most parts win."""
+    uses_of_axis = Counter(cut.axis for cuts in rules for cut in cuts)
+    times_last = Counter(cuts[-1] for cuts in rules if cuts)
+    candidates = [
+        cut
+        for cut, count in times_last.items()
+        if cut.dim == 0 and cut.sections == 1 and count == uses_of_axis[cut.axis]
+    ]
+    return max(candidates, key=lambda cut: cut.parts, default=None)
+
+
+def _stack_before(row_cut: Cut, tensors: PlacedTensors, coordinates: tuple[int, ...]) -> Stack:
+    """What the ranks along the axis of `row_cut` hold between them, after all the other cuts."""
+
+    def window_before(cuts: Cuts, shape: tuple[int, ...]) -> Window:
+        return placed_window(coordinates, [cut for cut in cuts if cut != row_cut], shape)
+
+    def shapes() -> list[tuple[int, ...]]:
+        return [local.shape for local in whole.locals()]
+
+    whole = tensors.group((), window_before)
+    is_cut = [row_cut in cuts for cuts in tensors.rules]
+    return Stack(whole.pieces, shapes, is_cut, row_cut.parts)
+
+
+def _chunk_pieces(chunk: StackChunk, group: RankGroup) -> Pieces:
+    """A chunk's pieces, by arithmetic if the stack's chunks are boxes, or else from its window."""
+    return chunk.stack.chunk(chunk.number) if chunk.stack.slabs else group.pieces()

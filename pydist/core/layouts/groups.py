@@ -1,10 +1,10 @@
-"""What a layout is made of: groups of ranks, each holding one list of pieces alike."""
+"""What a layout is made of: groups of ranks that hold the same pieces, and one rank's shard."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,10 +14,17 @@ from pydist.core.geometry.stack import Stack
 from pydist.core.geometry.views import Ints
 from pydist.core.geometry.windows import Window
 
+EngineSettings: TypeAlias = Mapping[str, tuple[object, str]]
+"""An engine's options that change its weights' values and not their shapes.
+
+For each option: the value that a module's config must have, if it has the option at all, and the
+fix to suggest if it has another.
+"""
 ZERO_CENTERED = "layernorm_zero_centered_gamma"
+"""The option by which Megatron stores a norm's weight minus one."""
 
 
-class Local(NamedTuple):
+class LocalTensor(NamedTuple):
     """One of a rank's own tensors."""
 
     name: str
@@ -27,46 +34,56 @@ class Local(NamedTuple):
     window: Window | None = None
     """What a DTensor in its place must hold of its global tensor, where that is known."""
     aliases: tuple[str, ...] = ()
+    """Its other names, as tied weights have."""
     dtype: int | None = None
     """Its own dtype code, where it holds no logical tensor and so cannot take one's."""
 
 
+class StackChunk(NamedTuple):
+    """One rank's chunk of tensors whose rows are divided among many ranks, as FSDP divides them."""
+
+    stack: Stack
+    number: int
+
+
 @dataclass(frozen=True, eq=False)
 class RankGroup:
-    """Contents are made on demand: a plan needs every group's pieces but only its own names."""
+    """Ranks that hold the same pieces in the same local tensors.
+
+    Its contents are made on demand, since a rank needs the pieces of every group to plan, but the
+    local tensors of only its own. Each call of `pieces` gives an array that the caller may change.
+    """
 
     members: Sequence[int]
-    """Positions in the layout's `ranks`."""
+    """The ranks, as positions in the layout's `ranks`."""
     pieces: Callable[[], Pieces] = field(repr=False)
-    locals: Callable[[], Sequence[Local]] = field(repr=False)
+    locals: Callable[[], Sequence[LocalTensor]] = field(repr=False)
     untouched: Pieces | None = None
     """Parts of the local tensors that keep their values, in the form of padding."""
     others: Sequence[str] = ()
     """Tensors that these ranks have, and that are meant to stay as they are."""
-    chunk: "Chunk | None" = None
-    """Set where the pieces follow from those of many ranks together."""
-
-
-class Chunk(NamedTuple):
-    stack: Stack
-    number: int
+    chunk: StackChunk | None = None
+    """Set where the pieces of many groups follow by arithmetic from one list."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
     """All that one rank holds. Pieces refer to `locals` and `dtypes` by position."""
 
-    locals: tuple[Local, ...]
+    locals: tuple[LocalTensor, ...]
     dtypes: Ints
+    """The dtype code of each local tensor."""
     pieces: Pieces
-    firsts: Mapping[int, int]
+    first_rows: Mapping[int, int]
     """For each of the rank's groups, by its position in the layout, the row of its first piece."""
     untouched: Pieces
+    """As in `RankGroup`, for all the rank's groups."""
     others: frozenset[str] = frozenset()
-    settings: Mapping[str, tuple[object, str]] = field(default_factory=dict)
-    """What the module's config must say, where it says anything, and the fix where it does not."""
+    """As in `RankGroup`, for all the rank's groups."""
+    settings: EngineSettings = field(default_factory=dict)
 
     @cached_property
     def nbytes(self) -> Ints:
+        """The size of each local tensor."""
         numel = np.array([math.prod(local.shape) for local in self.locals], np.int64)
         return numel * ITEMSIZES[self.dtypes]

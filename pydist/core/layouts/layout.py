@@ -1,4 +1,4 @@
-"""What every layout can do, given its groups of ranks."""
+"""`Layout`, the base class: what every layout can do, given its groups of ranks."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from pydist.core.dtypes import Dtype, DtypeLike
 from pydist.core.errors import PydistError, repeated, some
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts import records
-from pydist.core.layouts.groups import RankGroup
+from pydist.core.layouts.groups import EngineSettings, RankGroup
 from pydist.core.layouts.index import LayoutIndex, dtype_codes
 from pydist.core.layouts.piece import Piece
 from pydist.core.limits import MAX_RANKS
@@ -26,7 +26,7 @@ from pydist.core.values import Frozen, Map, Ranks, at_most
 
 
 class _Normalised:
-    """For type checkers: what comes back from those of a layout's fields that take more types."""
+    """Tells type checkers the types of the fields that accept more types than they give back."""
 
     if TYPE_CHECKING:
 
@@ -73,18 +73,19 @@ class Layout(Frozen, _Normalised):
         """Refuse arguments that describe no layout."""
 
     @abstractmethod
-    def _make_groups(self) -> Iterable[RankGroup]: ...
+    def _make_groups(self) -> Iterable[RankGroup]:
+        """The groups of ranks that hold the same pieces. It is called once, on first use."""
 
     def _least_boxes(self) -> int:
-        """A number of distinct pieces that it surely has, and that costs nothing to find."""
+        """A cheap lower bound on the distinct pieces, so that a huge layout is refused at once."""
         return 0
 
     def _own_dtypes(self) -> Mapping[str, str]:
         """Patterns of the tensors whose dtypes an engine fixes, unless `dtypes` says otherwise."""
         return {}
 
-    def _settings(self) -> Mapping[str, tuple[object, str]]:
-        """An engine's options that change its weights and not their shapes, as in `Shard`."""
+    def _settings(self) -> EngineSettings:
+        """What the layout assumes of those engine options that change values and not shapes."""
         return {}
 
     @model_validator(mode="after")
@@ -103,8 +104,8 @@ class Layout(Frozen, _Normalised):
 
     def _arguments(self) -> dict[str, object]:
         # Default ranks equal the same ranks spelled out, but follow a change of size in a copy.
-        default = self.ranks == tuple(range(self._size))
-        return {**super()._arguments(), "ranks": None if default else self.ranks}
+        is_default = self.ranks == tuple(range(self._size))
+        return {**super()._arguments(), "ranks": None if is_default else self.ranks}
 
     def __repr_args__(self) -> Iterable[tuple[str | None, object]]:
         return [*super().__repr_args__(), ("ranks", self._arguments()["ranks"])]
@@ -139,8 +140,8 @@ class Layout(Frozen, _Normalised):
         """A layout of your own, written out piece by piece.
 
         Args:
-            model: Whose tensors the pieces are boxes of.
-            pieces: Each rank's.
+            model: The model whose tensors the pieces are boxes of.
+            pieces: Each rank's pieces.
             aliases: Second names for local tensors, each with the name that it stands for.
             dtype: Replaces the model's default floating dtype.
             dtypes: Patterns of logical names, and the dtypes that those tensors have instead.
@@ -154,11 +155,10 @@ class Layout(Frozen, _Normalised):
             >>> pydist.Layout.from_pieces(model, {0: [top]}).shapes(0)
             {'mine': (2, 3)}
         """
-        holdings, catalog = tuple(tuple(held) for held in pieces.values()), catalog_of(model)
-        names = (piece[0] for held in holdings for piece in held) if catalog.live else ()
-        is_live = any(name in catalog.live and name not in catalog.ids for name in names)
+        holdings = tuple(tuple(held) for held in pieces.values())
+        # The subclasses import this module, so they are looked up by the names that they register.
         layout: Layout = records.kind_named("pieces")(
-            model=live_form(model) if is_live else model,
+            model=live_form(model) if _names_live_tensors(model, holdings) else model,
             ranks=tuple(pieces),
             holdings=holdings,
             alias_of=aliases or {},
@@ -191,8 +191,11 @@ class Layout(Frozen, _Normalised):
             >>> pydist.TorchLayout(model=model, dp=2, fsdp=True).shapes(1)
             {'w': (2, 2)}
         """
-        locals_ = self._index.shard(rank).locals
-        return {name: local.shape for local in locals_ for name in (local.name, *local.aliases)}
+        shapes = {}
+        for local in self._index.shard(rank).locals:
+            for name in (local.name, *local.aliases):
+                shapes[name] = local.shape
+        return shapes
 
     def aliases(self, rank: int) -> dict[str, str]:
         """The names on a rank that share another local tensor's storage, and that tensor's name.
@@ -208,9 +211,8 @@ class Layout(Frozen, _Normalised):
             >>> pydist.TorchLayout(model=model).aliases(0)
             {'head': 'embed'}
         """
-        return {
-            name: local.name for local in self._index.shard(rank).locals for name in local.aliases
-        }
+        local_tensors = self._index.shard(rank).locals
+        return {alias: local.name for local in local_tensors for alias in local.aliases}
 
     def pieces(self, rank: int) -> tuple[Piece, ...]:
         """A rank's pieces, padding included, in the order of its local tensors.
@@ -227,17 +229,19 @@ class Layout(Frozen, _Normalised):
             >>> piece.start, piece.shape
             ((3, 0), (2, 2))
         """
-        shard, names = self._index.shard(rank), self._index.names
+        shard = self._index.shard(rank)
+        names = self._index.names
         pieces = shard.pieces[np.lexsort((shard.pieces.offset, shard.pieces.local))]
+        width = pieces.ndim
         result = []
-        for tensor, index, offset, *geometry in pieces.rows.tolist():
+        for tensor, local_number, offset, *geometry in pieces.rows.tolist():
             name = None if tensor == PADDING else names[tensor]
-            ndim = pieces.ndim if name is None else len(self.model.shapes[name])
-            start, shape, strides = (
-                tuple(geometry[group * pieces.ndim - ndim : group * pieces.ndim])
-                for group in (1, 2, 3)
-            )
-            local = shard.locals[index]
+            # The rows pad start, shape and strides with leading dims, which users do not see.
+            extra_dims = 0 if name is None else width - len(self.model.shapes[name])
+            start = tuple(geometry[extra_dims:width])
+            shape = tuple(geometry[width + extra_dims : 2 * width])
+            strides = tuple(geometry[2 * width + extra_dims :])
+            local = shard.locals[local_number]
             result.append(Piece(name, start, shape, local.name, offset, strides, local.shape))
         return tuple(result)
 
@@ -245,7 +249,7 @@ class Layout(Frozen, _Normalised):
         """The same layout held by other ranks.
 
         Args:
-            ranks: As many as it has, in the order of its own grid.
+            ranks: As many ranks as the layout has, in the order of its own grid.
 
         Raises:
             ValueError: Their number is wrong, or one is there twice.
@@ -271,22 +275,25 @@ class Layout(Frozen, _Normalised):
             >>> layout.renamed(lambda name: f"actor.{name}").shapes(0)
             {'actor.w': (4,)}
         """
+        # These mappings are all keyed by the names that the groups give, before any renaming.
         earlier = self.renames or {}
-        current = {
-            name: earlier.get(name, name)
-            for group in self._index.groups
-            for local in group.locals()
-            for name in (local.name, *local.aliases)
-        }
+        current = {}
+        for group in self._index.groups:
+            for local in group.locals():
+                for original in (local.name, *local.aliases):
+                    current[original] = earlier.get(original, original)
         if isinstance(names, Mapping):
-            if unknown := set(names).difference(current.values()):
+            unknown = set(names).difference(current.values())
+            if unknown:
                 raise PydistError(f"cannot rename {some(sorted(unknown))}: no rank has that name")
-            new = {first: names.get(name, name) for first, name in current.items()}
+            new = {original: names.get(name, name) for original, name in current.items()}
         else:
-            new = {first: names(name) for first, name in current.items()}
-        if clashes := repeated(new.values()):
+            new = {original: names(name) for original, name in current.items()}
+        clashes = repeated(new.values())
+        if clashes:
             raise PydistError(f"renaming gives several tensors the name {some(clashes)}")
-        return self.model_copy(update={"renames": {a: b for a, b in new.items() if a != b}})
+        renames = {original: name for original, name in new.items() if name != original}
+        return self.model_copy(update={"renames": renames})
 
     def quantized(self, scheme: BlockFp8) -> "Layout":
         """The same layout in block FP8. Each quantised weight gains a `_scale_inv` beside it.
@@ -309,26 +316,46 @@ class Layout(Frozen, _Normalised):
 
     @cached_property
     def _index(self) -> LayoutIndex:
-        dtypes = dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {})
-        more = self.renames or {}, self._make_groups, self._settings(), self._least_boxes
-        return LayoutIndex(self.model, self.ranks, dtypes, *more)
+        return LayoutIndex(
+            model=self.model,
+            ranks=self.ranks,
+            dtypes=dtype_codes(self.model, self.dtype, self._own_dtypes(), self.dtypes or {}),
+            renames=self.renames or {},
+            make_groups=self._make_groups,
+            settings=self._settings(),
+            least_boxes=self._least_boxes,
+        )
 
     @cached_property
     def _digest(self) -> str:
         record = records.to_record(self)
-        del record.get("base", record)["model"]["config_json"]
+        plain_record = record.get("base", record)  # A quantised layout has its model in its base.
+        del plain_record["model"]["config_json"]
         return hashlib.sha256(json.dumps(record).encode()).hexdigest()
 
 
+def _names_live_tensors(model: ModelSpec, holdings: Iterable[Iterable[Piece]]) -> bool:
+    """Whether any piece is of a tensor that a converted model has only in its live form."""
+    catalog = catalog_of(model)
+    if not catalog.live:
+        return False
+    # The pieces are not validated yet, and may be plain tuples.
+    names = (piece[0] for held in holdings for piece in held)
+    return any(name in catalog.live and name not in catalog.ids for name in names)
+
+
 def digest_of(layout: Layout) -> str:
-    """Configs may differ in what moves no byte, and so are left out."""
+    """A hash of a layout. It leaves out the config, which may differ in what moves no byte."""
     return layout._digest
 
 
 def index_of(layout: Layout) -> LayoutIndex:
+    """A layout's tensors, dtypes and shards. The index is made once, and kept with the layout."""
     return layout._index
 
 
 def require_within(layout: Layout, group_size: int) -> None:
-    if (last := max(layout.ranks)) >= group_size:
-        raise PydistError(f"the layout has rank {last}, but the group has {group_size} ranks")
+    """Refuse a layout that has a rank which a process group of this size lacks."""
+    last_rank = max(layout.ranks)
+    if last_rank >= group_size:
+        raise PydistError(f"the layout has rank {last_rank}, but the group has {group_size} ranks")

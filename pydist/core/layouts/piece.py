@@ -24,9 +24,11 @@ class Piece(NamedTuple):
     local: str
     offset: Count = 0
     strides: tuple[Count, ...] | None = None
-    """One for each dim of the box. None: its elements follow one another."""
+    """A stride for each dim of the box. None: its elements follow one another."""
     local_shape: Shape | None = None
-    """None: flat, up to the last element; but a lone piece without strides gives its own shape."""
+    """The local tensor's shape. None: it is flat, and ends with the last element of any piece;
+    but a lone piece without strides gives it its own shape.
+    """
 
     @staticmethod
     def padding(local: str, offset: int, numel: int) -> "Piece":
@@ -34,8 +36,8 @@ class Piece(NamedTuple):
 
         Args:
             local: The local tensor.
-            offset: Its first element that is zero.
-            numel: How many are.
+            offset: The first of its elements that is zero.
+            numel: The number of zeros.
 
         Example:
             >>> pydist.Piece.padding("flat", 6, 2).shape
@@ -62,8 +64,10 @@ class Piece(NamedTuple):
             [((0, 2), (1, 2)), ((1, 0), (1, 4))]
         """
         whole_shape = as_shape(shape)
-        ends = np.array([[as_int(begin, "begin")], [as_int(end, "end")]])
-        _, starts, shapes = boxes_of_ranges(np.array([(1, *whole_shape)]), ends[0], ends[1])
+        low = np.array([as_int(begin, "begin")])
+        high = np.array([as_int(end, "end")])
+        # A leading dim of size one, which is dropped again, lets the tensor be a scalar.
+        _, starts, shapes = boxes_of_ranges(np.array([(1, *whole_shape)]), low, high)
         pieces = []
         for start, box in zip(starts[:, 1:].tolist(), shapes[:, 1:].tolist(), strict=True):
             pieces.append(Piece(tensor, tuple(start), tuple(box), local, offset, row_major(box)))

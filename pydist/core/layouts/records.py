@@ -1,6 +1,7 @@
 """Layout JSON. Each kind of layout registers its name and its own keys with `stored_as`.
 
-On the left of each colon is the format, which never changes. On the right is the code's name.
+In each `Record`, the key on the left of a colon is the stored one, which never changes. The name on
+the right is that of the field in the code.
 """
 
 import json
@@ -100,7 +101,7 @@ _LAYOUT_KEYS = {
 }
 
 KINDS: dict[str, Record] = {}
-"""Filled while pydist is imported, and fixed from then on."""
+"""Each kind of layout, by its stored name. It is filled as the kinds are imported."""
 
 
 def stored_as(name: str, keys: Mapping[str, Key]) -> Callable[[Kind], Kind]:
@@ -114,16 +115,18 @@ def stored_as(name: str, keys: Mapping[str, Key]) -> Callable[[Kind], Kind]:
 
 
 def kind_named(name: str) -> Any:
+    """The class of layout that is registered under a name."""
     return KINDS[name].kind
 
 
 def to_record(layout: Frozen) -> dict[str, Any]:
+    """A layout as plain data, ready for `json.dumps`."""
     name = next(name for name, record in KINDS.items() if isinstance(layout, record.kind))
     return {"version": VERSION, "kind": name, **KINDS[name].write(layout)}
 
 
-class Nested(Codec):
-    """A layout within a layout."""
+class NestedLayout(Codec):
+    """Stores a layout that is a field of another. It may not have such a field itself."""
 
     def write(self, value: Frozen) -> Any:
         return to_record(value)
@@ -139,14 +142,16 @@ def to_json(layout: Frozen) -> str:
 
 
 def from_json(text: str | bytes) -> Any:
+    """The layout that `to_json` wrote, in any version of the format."""
     stored = json_object(text, "the layout")
-    first = next(iter(stored), None)
-    version, name = stored.pop("version", None), stored.pop("kind", None)
+    first_key = next(iter(stored), None)
+    version = stored.pop("version", None)
+    name = stored.pop("kind", None)
     if version not in range(1, VERSION + 1):
         raise PydistError(
             f"the layout's format version is {version!r}, and this pydist reads 1 to {VERSION}"
         )
-    if version == 1 and first != "version":
+    if version == 1 and first_key != "version":
         raise PydistError(
             "the keys of this version 1 layout have been reordered, and their order decided its "
             "dtypes and stages; open the original text and write it again with to_json, "

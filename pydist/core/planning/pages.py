@@ -1,6 +1,8 @@
-"""What travels as patches, cut into pages that both ends of a link, and every relay, find alike.
+"""How legs travel as patches: cut into pages, whose patches are framed as parcels.
 
-A leg has the same boxes on all its hops, so it is kept and encoded once, and passed on as it is.
+A *page* is up to 1 MiB of a leg, and has one patch. A *parcel* is the patches of some of a leg's
+pages as they travel. A leg has the same boxes on all its hops, so both ends of a link and every
+relay find the same pages. A page is kept and encoded once, and its patch is passed on as it is.
 """
 
 import math
@@ -17,134 +19,174 @@ from pydist.core.planning.rank_work import Flow
 
 LARGEST_PAGE_BYTES = 1 << 20
 TURNS = 16
-"""A leg travels in so many parts, so that one is checked while the next is encoded."""
-_EXPONENTS = {
-    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz"], (3, 4)),
-    **dict.fromkeys(["float8_e5m2", "float8_e5m2fnuz"], (2, 5)),
+"""A leg travels in this many parcels, so that one is checked while the next is encoded."""
+
+_EXPONENT_BITS = {
+    "float8_e4m3fn": (3, 4),
+    "float8_e4m3fnuz": (3, 4),
+    "float8_e5m2": (2, 5),
+    "float8_e5m2fnuz": (2, 5),
     "float16": (10, 5),
     "bfloat16": (7, 8),
     "float32": (23, 8),
     "float64": (52, 8),
 }
-"""The lowest bit of each, and how many count."""
+"""For each floating dtype, the lowest bit of its exponent, and how many bits the codec uses."""
+
+_PARCEL_HEADER = struct.Struct("<II")
+"""The rank that made the patches, and its number for the leg."""
+_PAGE_HEADER = struct.Struct("<QI")
+"""The digest of the new page, and the length of the patch that follows, or _NO_PATCH."""
+_NO_PATCH = 0xFFFF_FFFF
 
 
 def form_of(dtype: int) -> tuple[int, int, int]:
-    """As the codec has it. A complex128 is two words."""
-    return min(int(ITEMSIZES[dtype]), 8), *_EXPONENTS.get(NAMES[dtype], (0, 0))
+    """A dtype as the codec sees it: a word's bytes, and its exponent's lowest bit and bit count."""
+    word_bytes = min(int(ITEMSIZES[dtype]), 8)  # A complex128 is two words.
+    lowest_bit, bit_count = _EXPONENT_BITS.get(NAMES[dtype], (0, 0))
+    return word_bytes, lowest_bit, bit_count
 
 
 def page_bytes_for(staging_bytes: int) -> int:
-    """Where every word changes, the codec needs some 16 times a page."""
+    """The size of a page: a 64th of the staging, as a multiple of 64 bytes.
+
+    Where every word changes, the codec needs some 16 times the size of a page.
+    """
     return min(max(staging_bytes // 4096, 1) * 64, LARGEST_PAGE_BYTES)
 
 
 def patch_share(changed: float, dtype: str) -> float:
-    """The patches' bytes over the dense ones, if a small step changes that share of the values.
+    """The patches' bytes over the dense bytes, if a small step changes that share of the values.
 
     The bytes for each change are fitted to AdamW steps of SmolLM2 in bfloat16.
     """
     if changed > 0.5:
         return 1
-    change_bytes = 0.49 + 0.076 * math.log2(1 / changed) if changed else 0
-    return changed * max(change_bytes, 0.75) / itemsize(dtype) + 12 / LARGEST_PAGE_BYTES
+    fitted_bytes = 0.49 + 0.076 * math.log2(1 / changed) if changed else 0
+    bytes_per_change = max(fitted_bytes, 0.75)
+    return changed * bytes_per_change / itemsize(dtype) + _PAGE_HEADER.size / LARGEST_PAGE_BYTES
 
 
 class Page(NamedTuple):
-    """Values of one dtype."""
+    """Some values of a leg that have one dtype, and are patched together."""
 
     live: Views
+    """Where the values lie in the rank's local tensors."""
     packed: Views
-    """Where those lie in the page."""
+    """Where they lie in the page."""
     places: list[Views]
+    """The places of the live views, as in `Scaling`. It is empty if the flow has none."""
     form: tuple[int, int, int]
+    """The dtype, as `form_of` gives it."""
     nbytes: int
 
 
-def _group_starts(*keys: Ints) -> Ints:
-    return np.flatnonzero(np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0))
+def _one_hop_of_each_leg(flow: Flow) -> Flow:
+    """The transfers of each leg's first hop. Its other hops repeat the same boxes."""
+    _, first_transfer, leg = np.unique(flow.leg, return_index=True, return_inverse=True)
+    first_of_leg = first_transfer[leg]
+    return flow[(flow.peer == flow.peer[first_of_leg]) & (flow.step == flow.step[first_of_leg])]
+
+
+def _section_starts(flow: Flow) -> Ints:
+    """The transfers at which the leg or the dtype changes."""
+    is_new_leg = np.diff(flow.leg, prepend=-1) != 0
+    is_new_dtype = np.diff(flow.wire, prepend=-1) != 0
+    return np.flatnonzero(is_new_leg | is_new_dtype)
 
 
 def pages_of(flow: Flow, page_bytes: int) -> dict[int, list[Page]]:
-    """By leg."""
-    _, firsts, leg = np.unique(flow.leg, return_index=True, return_inverse=True)
-    flow = flow[(flow.peer == flow.peer[firsts][leg]) & (flow.step == flow.step[firsts][leg])]
+    """The pages of each leg in a flow."""
+    flow = _one_hop_of_each_leg(flow)
     flow = flow[np.lexsort((flow.wire, flow.leg))]
-    starts, begin = _group_starts(flow.leg, flow.wire), np.cumsum(flow.nbytes) - flow.nbytes
-    counts = -(-np.add.reduceat(flow.nbytes, starts) // page_bytes)
-    shifts = (np.cumsum(counts) - counts) * page_bytes - begin[starts]
-    begin += shifts.repeat(np.diff(starts, append=len(begin)))
-    sides = [flow.views, Views.packed(0, flow.wire, begin, flow.views.shape)]
-    sides += [] if flow.places is None else [flow.places]
-    number, sides = cut_stream(
-        begin // ITEMSIZES[flow.wire], page_bytes // ITEMSIZES[flow.wire], *sides
-    )
-    sides[1].offset[:] %= page_bytes
+
+    # A section is a leg's transfers of one dtype. Lay all end to end, each section on a new page.
+    nbytes = flow.nbytes
+    starts = _section_starts(flow)
+    page_counts = -(-np.add.reduceat(nbytes, starts) // page_bytes)
+    first_page = np.cumsum(page_counts) - page_counts
+    begin_bytes = np.cumsum(nbytes) - nbytes
+    section_shift = first_page * page_bytes - begin_bytes[starts]
+    begin_bytes += section_shift.repeat(np.diff(starts, append=len(begin_bytes)))
+
+    sides = [flow.views, Views.packed(0, flow.wire, begin_bytes, flow.views.shape)]
+    if flow.places is not None:
+        sides.append(flow.places)
+    itemsizes = ITEMSIZES[flow.wire]
+    page_of_box, sides = cut_stream(begin_bytes // itemsizes, page_bytes // itemsizes, *sides)
+    all_packed = sides[1]
+    all_packed.offset[:] %= page_bytes
+
     pages: dict[int, list[Page]] = {}
-    for leg_, (_, index) in zip(
-        flow.leg[starts].repeat(counts).tolist(), groups(number), strict=True
-    ):
-        live, packed, *places = (side[index] for side in sides)
-        pages.setdefault(leg_, []).append(
-            Page(live, packed, places, form_of(int(packed.dtype[0])), int(packed.nbytes.sum()))
-        )
+    leg_of_page = flow.leg[starts].repeat(page_counts).tolist()
+    for leg, (_, boxes) in zip(leg_of_page, groups(page_of_box), strict=True):
+        live, packed, *places = (side[boxes] for side in sides)
+        page = Page(live, packed, places, form_of(int(packed.dtype[0])), int(packed.nbytes.sum()))
+        pages.setdefault(leg, []).append(page)
     return pages
 
 
 def in_turn(pages: list[Page], turn: int) -> range:
-    """The numbers of those that travel then."""
+    """The numbers of a leg's pages that travel in one of its TURNS."""
     return range(turn * len(pages) // TURNS, (turn + 1) * len(pages) // TURNS)
 
 
 def legs_by_hop(flow: Flow) -> dict[int, dict[int, list[int]]]:
-    """By step and then by peer, in the order that both ends know."""
-    found: dict[int, dict[int, list[int]]] = {}
-    rows = zip(flow.step.tolist(), flow.peer.tolist(), flow.leg.tolist(), strict=True)
-    for step, peer, leg in dict.fromkeys(rows):
-        found.setdefault(step, {}).setdefault(peer, []).append(leg)
-    return found
+    """A flow's legs by step and then by peer, in the order that both ends know."""
+    legs: dict[int, dict[int, list[int]]] = {}
+    hops = zip(flow.step.tolist(), flow.peer.tolist(), flow.leg.tolist(), strict=True)
+    for step, peer, leg in dict.fromkeys(hops):
+        legs.setdefault(step, {}).setdefault(peer, []).append(leg)
+    return legs
 
 
-_HEAD, _ENTRY = struct.Struct("<II"), struct.Struct("<QI")
-_WHOLE = 0xFFFF_FFFF
+class PagePatch(NamedTuple):
+    """What travels for one page."""
 
-
-class Entry(NamedTuple):
     digest: int
-    """Of the new page."""
+    """The digest of the page's new values."""
     patch: bytes | None
-    """None where it would not pay."""
+    """None where a patch would not pay, so that the values must travel whole."""
 
 
 class Parcel(NamedTuple):
+    """The patches of some of a leg's pages."""
+
     origin: int
+    """The rank that made the patches."""
     leg: int
-    """By the origin's numbers."""
-    entries: list[Entry]
+    """The origin's number for the leg."""
+    entries: list[PagePatch]
 
     def chunks(self) -> Iterator[bytes]:
-        yield _HEAD.pack(self.origin, self.leg)
+        """The parcel's bytes: its header, and then each page's header and patch."""
+        yield _PARCEL_HEADER.pack(self.origin, self.leg)
         for digest, patch in self.entries:
-            yield _ENTRY.pack(digest, _WHOLE if patch is None else len(patch))
+            yield _PAGE_HEADER.pack(digest, _NO_PATCH if patch is None else len(patch))
             yield patch or b""
 
 
-def most_bytes(pages: int, page_bytes: int) -> int:
-    return pages * (_HEAD.size + _ENTRY.size + page_bytes)
+def most_parcel_bytes(pages: int, page_bytes: int) -> int:
+    """The most bytes that the parcels of so many pages can have."""
+    return pages * (_PARCEL_HEADER.size + _PAGE_HEADER.size + page_bytes)
 
 
 def parcels_in(message: memoryview, pages: Sequence[int]) -> Iterator[Parcel]:
-    """`pages` has the number that each should have."""
-    at = 0
+    """Parse a message into parcels. `pages` has the number of pages that each parcel has."""
+    offset = 0
     try:
-        for count in pages:
-            (origin, leg), at = _HEAD.unpack_from(message, at), at + _HEAD.size
-            parcel = Parcel(origin, leg, [])
-            for _ in range(count):
-                (digest, size), at = _ENTRY.unpack_from(message, at), at + _ENTRY.size
-                patch = None if size == _WHOLE else bytes(message[at : at + size])
-                parcel.entries.append(Entry(digest, patch))
-                at += len(patch or b"")
-            yield parcel
+        for page_count in pages:
+            origin, leg = _PARCEL_HEADER.unpack_from(message, offset)
+            offset += _PARCEL_HEADER.size
+            entries = []
+            for _ in range(page_count):
+                digest, patch_bytes = _PAGE_HEADER.unpack_from(message, offset)
+                offset += _PAGE_HEADER.size
+                patch = None
+                if patch_bytes != _NO_PATCH:
+                    patch = bytes(message[offset : offset + patch_bytes])
+                    offset += len(patch)
+                entries.append(PagePatch(digest, patch))
+            yield Parcel(origin, leg, entries)
     except struct.error:
         raise PydistError("a message of patches is cut short") from None

@@ -1,4 +1,9 @@
-"""Plans: what each rank keeps, sends and receives to turn one layout into another."""
+"""Plans: what each rank keeps, sends and receives to turn one layout into another.
+
+transformers converts some models as it loads them, so that their tensors have a *stored form*, in
+the checkpoint, and a *live form*, in memory. Two layouts must meet in the same form, and
+`plan_reshard` chooses which.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -22,69 +27,6 @@ from pydist.core.planning.summary import PlanSummary
 from pydist.core.values import as_int
 
 
-def is_converted(layout: Layout) -> bool:
-    """Whether its local tensors are windows of a converted model's live ones."""
-    by_windows = isinstance(layout, LiveLayout | TorchLayout)
-    return by_windows and isinstance(layout.model.structure, Converted)
-
-
-def may_be_a_state_dict(layout: Layout) -> bool:
-    """Names that come with no config are taken to be live ones, where they can be."""
-    is_bare = type(layout.model.structure) is Listing and layout.model.config_json is None
-    return is_bare and not isinstance(layout, TracedLayout)
-
-
-def is_traced_as(layout: Layout, converted: Layout) -> bool:
-    """Whether a loader was traced with the stored form, which the live one must not stand for."""
-    return isinstance(layout, TracedLayout) and layout.model.shapes.keys() <= set(
-        catalog_of(converted.model).ids
-    )
-
-
-def in_live_form(layout: Layout) -> Layout:
-    """The same local tensors, as boxes of the live ones."""
-    if not is_converted(layout):
-        return layout
-    index, model = index_of(layout), live_form(layout.model)
-    ids, made_of = index.catalog.ids, index.catalog.live
-    wanted = {n: NAMES[int(index.dtypes[ids[made_of[n][0]]])] for n in model.shapes if made_of[n]}
-    dtype, dtypes = dtype_options(model, wanted)
-    return layout.model_copy(update={"model": model, "dtype": dtype, "dtypes": dtypes})
-
-
-def live_selection(catalog: Catalog, only: Sequence[str]) -> list[str]:
-    """The live tensors that `only` selects. Each must be selected whole."""
-    chosen = {catalog.ids[name] for pattern in only for name in catalog.matching(pattern, "only")}
-    found = []
-    for live, names in catalog.live.items():
-        inside = [catalog.ids[name] in chosen for name in names]
-        if any(inside) and not all(inside):
-            raise PydistError(f"only= selects a part of {live}, and the other side has it whole")
-        found += [live] * any(inside)
-    return found
-
-
-def check_same_way_round(src: Layout, dst: Layout) -> None:
-    """transformers tells two stored forms apart by their shapes, which fails for a square."""
-    for ours, theirs in ((src, dst), (dst, src)):
-        unsure = getattr(ours.model.structure, "unsure", ())
-        if not unsure or not isinstance(theirs, TracedLayout):
-            continue
-        catalog = catalog_of(theirs.model)
-        numbers = [catalog.ids[name] for name in unsure if name in catalog.ids]
-        for group in index_of(theirs).groups:
-            pieces = group.pieces()
-            pieces = pieces[
-                np.isin(pieces.tensor, numbers) & (pieces.shape[:, -2:] > 1).all(axis=1)
-            ]
-            if len(pieces := pieces[pieces.strides[:, -2] < pieces.strides[:, -1]]):
-                raise PydistError(
-                    f"{catalog.names[int(pieces.tensor[0])]} is square, and the traced loader "
-                    "transposes it where transformers does not, so the two mean different stored "
-                    "forms of it; it would arrive the wrong way round"
-                )
-
-
 @dataclass(frozen=True, eq=False)
 class RankPlan:
     """One rank's share of a plan. Bytes are counted in the destination's dtypes."""
@@ -95,7 +37,7 @@ class RankPlan:
     received_bytes: int
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1.0 also pickled the rank's transfers.
+        # Release 0.1.0 also pickled the rank's transfers, which are dropped.
         vars(self).update({field.name: state[field.name] for field in fields(self)})
 
 
@@ -159,6 +101,7 @@ class ReshardPlan:
 
 
 def planner_of(plan: ReshardPlan) -> Planner:
+    """The planner behind a public plan."""
     return plan._planner
 
 
@@ -189,31 +132,114 @@ def plan_reshard(
         >>> pydist.plan_reshard(rows, pydist.TorchLayout(model=model, tp=2)).summary().moved_bytes
         32
     """
-    patterns = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+    patterns: tuple[str, ...] | None = None
+    if only is not None:
+        patterns = (only,) if isinstance(only, str) else tuple(only)
     targets = dst if isinstance(dst, Sequence) else [dst]
 
-    def as_stored() -> ReshardPlan:
+    def plan_stored_form() -> ReshardPlan:
         plan = ReshardPlan(src, targets, nodes, patterns, devices)
         for target in targets:
-            check_same_way_round(src, target)
+            _check_not_transposed(src, target)
+            _check_not_transposed(target, src)
         return plan
 
-    def as_live() -> ReshardPlan:
-        names = patterns and live_selection(catalog_of(converted[-1].model), patterns)
-        return ReshardPlan(in_live_form(src), [*map(in_live_form, targets)], nodes, names, devices)
+    layouts = (src, *targets)
+    if not all(isinstance(layout, Layout) for layout in layouts):
+        return plan_stored_form()  # The planner refuses it.
+    converted = [layout for layout in layouts if _is_converted(layout)]
+    if not converted or any(_was_traced_as_stored(layout, converted[0]) for layout in layouts):
+        return plan_stored_form()
 
-    layouts = [layout for layout in (src, *targets) if isinstance(layout, Layout)]
-    converted = list(filter(is_converted, layouts))
-    if not converted or len(layouts) <= len(targets):
-        return as_stored()
-    if any(is_traced_as(layout, converted[0]) for layout in layouts):
-        return as_stored()
-    is_live = any(map(may_be_a_state_dict, layouts))
-    first, second = (as_live, as_stored) if is_live else (as_stored, as_live)
+    def plan_live_form() -> ReshardPlan:
+        live_names: Sequence[str] | None = patterns
+        if patterns:
+            live_names = _select_live(catalog_of(converted[-1].model), patterns)
+        live_src = _in_live_form(src)
+        live_targets = [_in_live_form(target) for target in targets]
+        return ReshardPlan(live_src, live_targets, nodes, live_names, devices)
+
+    # Try the likelier form first. If neither works, report what is wrong with the stored one.
+    prefers_live = any(_may_be_a_state_dict(layout) for layout in layouts)
+    first, second = plan_stored_form, plan_live_form
+    if prefers_live:
+        first, second = second, first
     try:
         return first()
-    except PydistError as error:
+    except PydistError as first_error:
         try:
             return second()
-        except PydistError as other:
-            raise (other if is_live else error) from None
+        except PydistError as second_error:
+            raise (second_error if prefers_live else first_error) from None
+
+
+def _is_converted(layout: Layout) -> bool:
+    """Whether a layout's local tensors are windows of a converted model's live tensors."""
+    has_windows = isinstance(layout, LiveLayout | TorchLayout)
+    return has_windows and isinstance(layout.model.structure, Converted)
+
+
+def _may_be_a_state_dict(layout: Layout) -> bool:
+    """Whether a layout's names come with no config. Such names are taken as live, if they fit."""
+    is_bare = type(layout.model.structure) is Listing and layout.model.config_json is None
+    return is_bare and not isinstance(layout, TracedLayout)
+
+
+def _was_traced_as_stored(layout: Layout, converted: Layout) -> bool:
+    """Whether a loader was traced with the stored form, which the live form must not stand for."""
+    if not isinstance(layout, TracedLayout):
+        return False
+    return layout.model.shapes.keys() <= set(catalog_of(converted.model).ids)
+
+
+def _in_live_form(layout: Layout) -> Layout:
+    """A layout with the same local tensors, whose logical tensors are the live ones."""
+    if not _is_converted(layout):
+        return layout
+    index = index_of(layout)
+    model = live_form(layout.model)
+    live_dtypes = {}
+    for name in model.shapes:
+        stored_names = index.catalog.live[name]
+        if stored_names:
+            live_dtypes[name] = NAMES[int(index.dtypes[index.catalog.ids[stored_names[0]]])]
+    dtype, dtypes = dtype_options(model, live_dtypes)
+    return layout.model_copy(update={"model": model, "dtype": dtype, "dtypes": dtypes})
+
+
+def _select_live(catalog: Catalog, only: Sequence[str]) -> list[str]:
+    """The live tensors that `only` selects. Each must be selected whole."""
+    chosen = {catalog.ids[name] for pattern in only for name in catalog.matching(pattern, "only")}
+    selected = []
+    for live, stored_names in catalog.live.items():
+        is_chosen = [catalog.ids[name] in chosen for name in stored_names]
+        if not any(is_chosen):
+            continue
+        if not all(is_chosen):
+            raise PydistError(f"only= selects a part of {live}, and the other side has it whole")
+        selected.append(live)
+    return selected
+
+
+def _check_not_transposed(converted: Layout, traced: Layout) -> None:
+    """Refuse a square tensor that a traced loader transposes, and transformers does not.
+
+    transformers tells two stored forms apart by their shapes, which fails for a square.
+    """
+    structure = converted.model.structure
+    squares = structure.unsure if isinstance(structure, Converted) else ()
+    if not squares or not isinstance(traced, TracedLayout):
+        return
+    catalog = catalog_of(traced.model)
+    tensors = [catalog.ids[name] for name in squares if name in catalog.ids]
+    for group in index_of(traced).groups:
+        pieces = group.pieces()
+        is_matrix = (pieces.shape[:, -2:] > 1).all(axis=1)
+        pieces = pieces[np.isin(pieces.tensor, tensors) & is_matrix]
+        transposed = pieces[pieces.strides[:, -2] < pieces.strides[:, -1]]
+        if len(transposed):
+            raise PydistError(
+                f"{catalog.names[int(transposed.tensor[0])]} is square, and the traced loader "
+                "transposes it where transformers does not, so the two mean different stored "
+                "forms of it; it would arrive the wrong way round"
+            )

@@ -1,4 +1,4 @@
-"""Intersects layouts. It hands their pieces to the native planner, and reads back transfers."""
+"""Intersects layouts. It hands their boxes to the native planner, and reads back transfers."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,23 +19,50 @@ from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import ZERO_CENTERED, Shard
 from pydist.core.layouts.layout import Layout, digest_of, index_of
-from pydist.core.planning.flows import Listing
+from pydist.core.planning.flows import FlowBuilder
 from pydist.core.planning.pairing import UNMOVED, pair_tensors
-from pydist.core.planning.rank_work import End, RankWork, prove
-from pydist.core.planning.scaling import Rescaling
+from pydist.core.planning.rank_work import LocalShard, RankWork, prove
+from pydist.core.planning.scaling import Rescaling, Scaling
 from pydist.core.planning.summary import PlanSummary, summarise
-from pydist.core.planning.tables import SOURCE, Batches, Legs, Side, batches_of
+from pydist.core.planning.tables import (
+    SOURCE,
+    Batches,
+    Legs,
+    NativeLayout,
+    PairedLayout,
+    batches_of,
+)
 from pydist.core.values import arguments_of
 
 Nodes: TypeAlias = Sequence[Hashable] | Mapping[int, Hashable]
-_Held: TypeAlias = tuple[list[list[int]], Ints]
+"""A label for each rank, which is equal for ranks on the same node, or on the same device."""
 
 WAVE_BYTES = 5 << 18
-"""The least that is worth relaying apart."""
+"""Relayed data travels in waves, and this is the least that is worth a wave of its own."""
+
+
+class _NativeJob(NamedTuple):
+    """The native planner's input."""
+
+    source: NativeLayout
+    destinations: NativeLayout
+    wants: Ints
+    names: list[str]
+    """For each want, the name of one of its tensors, for error messages."""
+    locations: Ints
+    wave_bytes: int
+    """0 turns relaying off."""
 
 
 class Planner:
-    """What the code reads of a `ReshardPlan`. Get it with `planner_of`."""
+    """What the code reads of a `ReshardPlan`. Get it with `planner_of`.
+
+    Attributes:
+        src, dst, only: The arguments, as they were given.
+        source: The index of `src`.
+        ranks: The ranks of all the layouts, in ascending order.
+        nodes: The number of each rank's node, indexed by rank.
+    """
 
     def __init__(
         self,
@@ -47,149 +74,205 @@ class Planner:
     ) -> None:
         if not dst or not all(isinstance(layout, Layout) for layout in (src, *dst)):
             raise PydistError("a plan needs a source layout and at least one destination layout")
-        taken = [rank for layout in dst for rank in layout.ranks]
-        if len(set(taken)) < len(taken):
+        dst_ranks = [rank for layout in dst for rank in layout.ranks]
+        if len(set(dst_ranks)) < len(dst_ranks):
             raise PydistError("destination layouts share ranks; place each apart with with_ranks")
         if only is not None and not only:
             raise PydistError("only= is empty, so the plan would move nothing")
-        self.src, self.dst, self.only = src, tuple(dst), only
+        self.src = src
+        self.dst = tuple(dst)
+        self.only = only
         self.source = index_of(src)
-        self.ranks = tuple(sorted({*src.ranks, *taken}))
-        self.nodes = _number(nodes, self.ranks, "node")
-        """By rank."""
-        self._tiers = self.nodes[None]
+        self.ranks = tuple(sorted({*src.ranks, *dst_ranks}))
+
+        self.nodes = _number_labels(nodes, self.ranks, "node")
+        self._locations = self.nodes[None]
+        """A row of each rank's node. If devices are given, a second row numbers those."""
         if devices is not None:
-            numbers = self.nodes * len(self.nodes) + _number(devices, self.ranks, "device")
-            self._tiers = np.stack([self.nodes, numbers])
-        self._unlike = _alike(dst)
-        indices = (index_of(layout).repeated_on(ranks) for layout, ranks in self._unlike)
-        self._dst = tuple(Side(index, pair_tensors(self.source, index, only)) for index in indices)
-        self._ndim = max(x.catalog.ndim for x in (self.source, *(s.layout for s in self._dst)))
-        self._rescaling = Rescaling.of(self.source, self._dst, self._ndim)
-        self._dtypes = self.source.dtypes
-        """The source's, and then those of the scales that are made."""
+            device_in_node = _number_labels(devices, self.ranks, "device")
+            self._locations = np.stack([self.nodes, self.nodes * len(self.nodes) + device_in_node])
+
+        self._distinct_dst = _group_alike(dst)
+        self._destinations: list[PairedLayout] = []
+        for layout, ranks in self._distinct_dst:
+            index = index_of(layout).repeated_on(ranks)
+            self._destinations.append(PairedLayout(index, pair_tensors(self.source, index, only)))
+        dst_ndims = [paired.layout.catalog.ndim for paired in self._destinations]
+        self._ndim = max([self.source.catalog.ndim, *dst_ndims])
+
+        self._rescaling = Rescaling.of(self.source, self._destinations, self._ndim)
+        self._src_dtypes = self.source.dtypes
+        """The dtypes of the source's tensors, and then those of any scales that are made."""
         if self._rescaling:
-            made = np.full(len(self.source.names), CODES["float32"])
-            self._dtypes = np.insert(self._dtypes, -1, made)
-        self._src = Side(self.source, np.full(len(self._dtypes), UNMOVED))
-        for side in self._dst:
-            self._src.ids[side.ids] = side.ids
+            scale_dtypes = np.full(len(self.source.names), CODES["float32"])
+            self._src_dtypes = np.insert(self._src_dtypes, -1, scale_dtypes)
+
+        # A source tensor is paired with itself if any destination needs it.
+        moved_ids = np.full(len(self._src_dtypes), UNMOVED)
+        for paired in self._destinations:
+            moved_ids[paired.source_ids] = paired.source_ids
+        self._paired_source = PairedLayout(self.source, moved_ids)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        """Those that make an equal plan."""
-        nodes, *devices = self._tiers.tolist()
+        """The arguments that make an equal plan."""
+        nodes, *devices = self._locations.tolist()
         return self.src, self.dst, nodes, self.only, *devices
 
     @property
     def moves(self) -> NDArray[np.bool_]:
         """Whether the plan reads each of the source's tensors. PADDING finds a last False."""
-        return np.append(self._src.ids[: len(self.source.names)] != UNMOVED, False)
+        source_ids = self._paired_source.source_ids[: len(self.source.names)]
+        return np.append(source_ids != UNMOVED, False)
 
     def summary(self, link_gbps: float | None = None) -> PlanSummary:
-        count = len(self.source.names)
-        sides = [(layout, np.where(ids < count, ids, UNMOVED)) for layout, ids in self._dst]
-        traffic = partial(_native.traffic, (*self._job, WAVE_BYTES))
-        return summarise(self.source, sides, self._tiers, traffic, link_gbps)
+        """The whole plan in numbers, as `ReshardPlan.summary` describes it."""
+        # Scales that are made on the way have no tensor in the source to gather.
+        tensor_count = len(self.source.names)
+        destinations = [
+            PairedLayout(layout, np.where(source_ids < tensor_count, source_ids, UNMOVED))
+            for layout, source_ids in self._destinations
+        ]
+        count_traffic = partial(_native.traffic, self._job(WAVE_BYTES))
+        return summarise(self.source, destinations, self._locations, count_traffic, link_gbps)
 
     @cached_property
     def digest(self) -> str:
-        """Equal on ranks that made the same plan."""
-        layouts = [digest_of(self.src), *((digest_of(x), ranks) for x, ranks in self._unlike)]
-        scheme = self._rescaling and self._rescaling.scheme
-        facts = json.dumps([layouts, repr(scheme), self._tiers.tolist(), self.only is None])
-        ids = b"".join(side.ids.tobytes() for side in self._dst)
-        return hashlib.sha256(facts.encode() + ids).hexdigest()[:16]
+        """A hash that is equal on ranks that made the same plan."""
+        layouts: list[object] = [digest_of(self.src)]
+        layouts += [(digest_of(layout), ranks) for layout, ranks in self._distinct_dst]
+        scheme = self._rescaling.scheme if self._rescaling else None
+        facts = json.dumps([layouts, repr(scheme), self._locations.tolist(), self.only is None])
+        pairings = b"".join(paired.source_ids.tobytes() for paired in self._destinations)
+        return hashlib.sha256(facts.encode() + pairings).hexdigest()[:16]
+
+    def ends(self, rank: int) -> tuple[LocalShard, LocalShard]:
+        """What a rank holds of the source and of the destination."""
+        src = self._local_shard(self._paired_source, rank)
+        dst = self._local_shard(self._destination_of(rank), rank)
+        return src, dst
+
+    def work(self, rank: int, *, may_relay: bool = True) -> RankWork:
+        """One rank's share, proven to write every element of its destination exactly once."""
+        local_src, local_dst = self.ends(rank)
+        box_rows, hop_rows = _native.legs(self._job(WAVE_BYTES if may_relay else 0), rank)
+        legs = Legs(rank, self._batches, box_rows, hop_rows)
+        src = self._widened(local_src.shard)
+        dst = self._widened(local_dst.shard)
+
+        # The pieces must cover the destination once. The transfers are proven when they are listed.
+        dst_views = dst.pieces.views(dst.dtypes)
+        untouched = dst.untouched.widened(self._ndim).views(dst.dtypes)
+        prove(rank, dst, dst_views, untouched)
+
+        scaling = None
+        if self._rescaling:
+            src = self._rescaling.extend(src)
+            scaling = _scaling_of(self._rescaling, rank, legs, src)
+            stored_scales, _ = scaling.stored
+            local_src.used[stored_scales.buffer] = True
+
+        is_unmoved = self._destination_of(rank).source_ids[dst.pieces.tensor] == UNMOVED
+        unwritten = Views.join([dst_views[is_unmoved], untouched])
+        builder = FlowBuilder(rank, legs, (src, dst), self._src_dtypes, self._rescaling, unwritten)
+        is_padding = (dst.pieces.tensor == PADDING) & local_dst.used[dst.pieces.local]
+        sides = (self._paired_source, *self._destinations)
+        return RankWork(
+            rank=rank,
+            src=local_src,
+            dst=local_dst,
+            padding=dst_views[is_padding],
+            is_full=self.only is None,
+            within_megatron=all(ZERO_CENTERED in side.layout.settings for side in sides),
+            scaling=scaling,
+            traffic_bytes=legs.traffic_bytes,
+            relays=legs.relays,
+            make_flows=builder.flows,
+        )
 
     @cached_property
-    def _box_table(self) -> BoxTable:
+    def _src_box_table(self) -> BoxTable:
         box_table = self.source.box_table.widened(self._ndim)
         return self._rescaling.box_table_with_scales(box_table) if self._rescaling else box_table
 
     @cached_property
     def _batches(self) -> Batches:
-        return batches_of(self._box_table.kinds, self._dtypes, self._dst, self._ndim)
+        src_kinds = self._src_box_table.kinds
+        return batches_of(src_kinds, self._src_dtypes, self._destinations, self._ndim)
 
-    @property
-    def _job(self) -> tuple[_Held, _Held, Ints, list[str], Ints]:
-        batches, src = self._batches, (self.source.members, self._box_table.rows)
-        samples = batches.tensors[batches.firsts, SOURCE] % max(len(self.source.names), 1)
-        names = [self.source.names[tensor] for tensor in samples.tolist()]
-        return src, batches.box_table, batches.wants, names, self._tiers
+    def _job(self, wave_bytes: int) -> _NativeJob:
+        batches = self._batches
+        names = self.source.names
+        # Scales that are made on the way go by the name of their weight.
+        samples = batches.tensors[batches.first_tensor, SOURCE] % max(len(names), 1)
+        return _NativeJob(
+            source=(self.source.members, self._src_box_table.rows),
+            destinations=batches.destinations,
+            wants=batches.wants.native_rows(),
+            names=[names[tensor] for tensor in samples.tolist()],
+            locations=self._locations,
+            wave_bytes=wave_bytes,
+        )
 
-    def _end(self, side: Side, rank: int) -> End:
-        nothing = Pieces.join([], 1)
-        shard = Shard((), np.empty(0, np.int64), nothing, {}, nothing)
-        shard = side.layout.shard(rank) if side.layout.holds(rank) else shard
+    def _destination_of(self, rank: int) -> PairedLayout:
+        """The destination that holds a rank. Any will do for a rank that is in none."""
+        for paired in self._destinations:
+            if paired.layout.holds(rank):
+                return paired
+        return self._destinations[0]
+
+    def _local_shard(self, paired: PairedLayout, rank: int) -> LocalShard:
+        shard = paired.layout.shard(rank) if paired.layout.holds(rank) else _empty_shard()
         used = np.full(len(shard.locals), self.only is None)
-        used[shard.pieces.local[side.ids[shard.pieces.tensor] != UNMOVED]] = True
-        return End(shard, used)
+        is_moved = paired.source_ids[shard.pieces.tensor] != UNMOVED
+        used[shard.pieces.local[is_moved]] = True
+        return LocalShard(shard, used)
 
-    def _dst_side(self, rank: int) -> Side:
-        return next((side for side in self._dst if side.layout.holds(rank)), self._dst[0])
-
-    def ends(self, rank: int) -> tuple[End, End]:
-        """What a rank holds of the source and of the destination."""
-        return self._end(self._src, rank), self._end(self._dst_side(rank), rank)
-
-    def work(self, rank: int, *, may_relay: bool = True) -> RankWork:
-        """One rank's share, proven to write every element of its destination exactly once."""
-        (sending, receiving), rescaling, scaling = self.ends(rank), self._rescaling, None
-        job = (*self._job, WAVE_BYTES * may_relay)
-        legs = Legs(rank, self._batches, *_native.legs(job, rank))
-        src, dst = (
-            replace(end.shard, pieces=end.shard.pieces.widened(self._ndim))
-            for end in (sending, receiving)
-        )
-        views, untouched = (
-            x.widened(self._ndim).views(dst.dtypes) for x in (dst.pieces, dst.untouched)
-        )
-        prove(rank, dst, views, untouched)
-        is_relayed = (legs.hops.src == rank) & (legs.hops.is_relayed == 1)
-        if rescaling:
-            src, reads = (
-                rescaling.extend(src),
-                np.flatnonzero(legs.keeps | legs.sends & ~is_relayed),
-            )
-            reads = reads[np.unique(legs.hops.leg[reads], return_index=True)[1]]
-            read = legs.transfers(reads, SOURCE, src.pieces, apart=True)
-            scaling = rescaling.work(rank, src, read.row, read.start, read.shape)
-            sending.used[scaling.stored[0].buffer] = True
-        unmoved = views[self._dst_side(rank).ids[dst.pieces.tensor] == UNMOVED]
-        others = Views.join([unmoved, untouched])
-        return RankWork(
-            rank,
-            sending,
-            receiving,
-            views[(dst.pieces.tensor == PADDING) & receiving.used[dst.pieces.local]],
-            self.only is None,
-            all(ZERO_CENTERED in side.layout.settings for side in (self._src, *self._dst)),
-            scaling,
-            legs.traffic_bytes,
-            legs.relays,
-            Listing(rank, legs, (src, dst), self._dtypes, rescaling, others).flows,
-        )
+    def _widened(self, shard: Shard) -> Shard:
+        return replace(shard, pieces=shard.pieces.widened(self._ndim))
 
 
-def _alike(layouts: Sequence[Layout]) -> list[tuple[Layout, list[int]]]:
-    """Layouts that differ only in their ranks, such as engines, are planned as one."""
-    found: dict[object, tuple[Layout, list[int]]] = {}
+def _empty_shard() -> Shard:
+    nothing = Pieces.join([], 1)
+    dtypes = np.empty(0, np.int64)
+    return Shard(locals=(), dtypes=dtypes, pieces=nothing, first_rows={}, untouched=nothing)
+
+
+def _scaling_of(rescaling: Rescaling, rank: int, legs: Legs, src: Shard) -> Scaling:
+    """A rank's part in rescaling the legs that it reads from `src`, its extended shard."""
+    hops = np.flatnonzero(legs.keeps | (legs.sends & (legs.hops.is_relayed != 1)))
+    # A leg has the same boxes on all its hops, so one hop of each is enough.
+    _, first_of_leg = np.unique(legs.hops.leg[hops], return_index=True)
+    reads = legs.transfers(hops[first_of_leg], SOURCE, src.pieces, apart=True)
+    return rescaling.work(rank, src, reads.piece, reads.start, reads.shape)
+
+
+def _group_alike(layouts: Sequence[Layout]) -> list[tuple[Layout, list[int]]]:
+    """Each distinct layout, with the ranks of all its copies.
+
+    Layouts that differ only in their ranks, such as those of several engines, are planned as one.
+    """
+    if len(layouts) == 1:  # Spare it the hashing of its model.
+        return [(layouts[0], list(layouts[0].ranks))]
+    distinct: dict[object, tuple[Layout, list[int]]] = {}
     for layout in layouts:
-        key = len(layouts) > 1 and (type(layout), *(arguments_of(layout) | {"ranks": 0}).values())
-        found.setdefault(key, (layout, []))[1].extend(layout.ranks)
-    return list(found.values())
+        arguments = arguments_of(layout) | {"ranks": None}
+        _, ranks = distinct.setdefault((type(layout), *arguments.values()), (layout, []))
+        ranks.extend(layout.ranks)
+    return list(distinct.values())
 
 
-def _number(nodes: Nodes | None, ranks: Sequence[int], what: str) -> Ints:
+def _number_labels(labels: Nodes | None, ranks: Sequence[int], what: str) -> Ints:
+    """Number the ranks' labels in order of appearance. The result is indexed by rank."""
     numbers = np.zeros(ranks[-1] + 1, np.int64)
-    if nodes is not None:
-        labels = (
-            nodes if isinstance(nodes, Mapping) else dict(enumerate(islice(nodes, len(numbers))))
-        )
-        if absent := [rank for rank in ranks if rank not in labels]:
-            raise PydistError(
-                f"{what}s must give every rank's {what}, but lacks rank {some(absent)}"
-            )
-        known: dict[Hashable, int] = {}
-        numbers[list(ranks)] = [known.setdefault(labels[rank], len(known)) for rank in ranks]
+    if labels is None:
+        return numbers
+    if not isinstance(labels, Mapping):
+        # The sequence may be a range that no memory could hold.
+        labels = dict(enumerate(islice(labels, len(numbers))))
+    absent = [rank for rank in ranks if rank not in labels]
+    if absent:
+        raise PydistError(f"{what}s must give every rank's {what}, but lacks rank {some(absent)}")
+    known: dict[Hashable, int] = {}
+    numbers[list(ranks)] = [known.setdefault(labels[rank], len(known)) for rank in ranks]
     return numbers

@@ -17,108 +17,132 @@ from pydist.core.layouts.groups import Shard
 from pydist.core.planning.scaling import Scaling
 
 ANY_TIME = -1
+"""The step of a transfer that may take the whole run, since no relay waits for it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """One end of some transfers, sorted by peer and step, and then as the other end sorts them."""
+    """One end of some transfers, as columns with an item for each transfer.
+
+    They are sorted by peer and step, and then in the order in which the other end has them.
+    """
 
     peer: Ints
+    """The rank at the other end."""
     step: Ints
-    """When it travels: ANY_TIME, unless it is relayed before or after."""
+    """When the transfer travels: ANY_TIME, unless it is relayed before or after."""
     leg: Ints
-    """Those with one number have the same boxes for each peer, and come and go on together."""
+    """The transfers of one leg have the same boxes for each peer, and are relayed together."""
     views: Views
     """Boxes of this rank's local tensors, or series of them. The first dim counts tensors."""
     tensor: Ints
-    """The logical tensor, or a series' first, by the source's numbers."""
+    """The logical tensor, or the first one of a series, by the source's numbers."""
     start: Ints
-    """The corner of each box in that tensor."""
+    """The corner of the box in that tensor."""
     origin: Ints
-    """The dtype that each has at its source."""
+    """The dtype that the transfer has at its source."""
     wire: Ints
-    """The dtype in which each travels: the destination's, unless a transform says otherwise."""
+    """The dtype in which it travels: the destination's, unless a transform says otherwise."""
     places: Views | None = None
     """At the source of a plan that quantises or dequantises: each box's place, as in `Scaling`."""
 
     def __getitem__(self, index: Ints | NDArray[np.bool_]) -> Self:
-        columns: list[Any] = [x if x is None else x[index] for x in vars(self).values()]
+        columns: list[Any] = [
+            None if column is None else column[index] for column in vars(self).values()
+        ]
         return type(self)(*columns)
 
     def __add__(self, other: Self) -> Self:
-        def join(a: Any, b: Any) -> Any:
-            if isinstance(a, Views):
-                return Views.join([a, b])
-            return None if a is None else np.concatenate([a, b])
-
-        return type(self)(*map(join, vars(self).values(), vars(other).values()))
+        return type(self)(*map(_join_columns, vars(self).values(), vars(other).values()))
 
     @property
     def nbytes(self) -> Ints:
+        """The size of each transfer as it travels."""
         return self.views.numel * ITEMSIZES[self.wire]
 
     @property
     def message_bytes(self) -> Ints:
-        """What each would have as a message of its own, which a series cannot be."""
+        """The size of each transfer as a message of its own; 0 for a series, which is never one."""
         return np.where(self.views.shape[:, 0] == 1, self.nbytes, 0)
 
 
-@dataclass(frozen=True, eq=False)
-class End:
-    """What a rank does as a source, or as a destination."""
-
-    shard: Shard
-    used: NDArray[np.bool_]
-    """Which local tensors the plan concerns."""
+def _join_columns(first: Any, second: Any) -> Any:
+    if first is None:
+        return None
+    if isinstance(first, Views):
+        return Views.join([first, second])
+    return np.concatenate([first, second])
 
 
 class Flows(NamedTuple):
+    """All of one rank's transfers."""
+
     kept: tuple[Flow, Flow]
-    """In the source, and in the destination."""
+    """The copies within the rank: where they read the source, and where they write."""
     sent: Flow
     """Its buffers are the source's, then any bins, and then the destination's, for relaying."""
     received: Flow
     members: tuple[Members, Members]
-    """Of the series that are read, and of those that are written."""
+    """The members of the series that are read, and of those that are written."""
+
+
+@dataclass(frozen=True, eq=False)
+class LocalShard:
+    """What a rank holds of a plan's source, or of its destination."""
+
+    shard: Shard
+    used: NDArray[np.bool_]
+    """Which of the shard's local tensors the plan reads or writes."""
+
+
+End = LocalShard  # SHIM
 
 
 @dataclass(frozen=True, eq=False)
 class RankWork:
+    """Everything that one rank must do to carry out a plan."""
+
     rank: int
-    src: End
-    dst: End
+    src: LocalShard
+    dst: LocalShard
     padding: Views
+    """The parts of the destination that are written as zeros."""
     is_full: bool
     """Whether the plan covers the whole model."""
     within_megatron: bool
-    """Whether both ends are Megatron's, and so may share a convention that no file has."""
+    """Whether both sides are Megatron's, and so may share a convention that no file has."""
     scaling: Scaling | None
+    """The rank's part in quantising or dequantising, if the plan does either."""
     traffic_bytes: tuple[int, int, int]
-    """Kept, sent and received, in the destination's dtypes."""
+    """The bytes kept, sent and received, in the destination's dtypes."""
     relays: bool
-    """Whether it sends anything that it has received."""
+    """Whether the rank sends anything that it has received."""
     make_flows: Callable[[], Flows]
 
     @cached_property
     def flows(self) -> Flows:
-        """Every transfer, listed. Only a run needs them."""
+        """Every transfer, listed. Only a run needs the list, so it is made on first use."""
         return self.make_flows()
 
     @cached_property
     def casts_between_ranks(self) -> bool:
-        return any((x.origin != x.wire).any() for x in (self.flows.sent, self.flows.received))
+        """Whether anything that the rank sends or receives changes its dtype on the way."""
+        flows = self.flows
+        return any((flow.origin != flow.wire).any() for flow in (flows.sent, flows.received))
 
 
 def prove(rank: int, shard: Shard, *parts: Views) -> None:
-    """Check that the views cover a destination exactly once."""
+    """Check that the views cover the local tensors of a destination shard exactly once."""
     writes = Views.join(parts)
-    if fault := _native.first_fault(writes.as_bytes(), shard.nbytes.tolist()):
-        index, at_bytes, twice = fault
-        where = f"element {at_bytes // ITEMSIZES[shard.dtypes[index]]}"
-        where += f" of {shard.locals[index].name} on rank {rank}"
-        if twice:
-            raise PydistError(f"the destination's pieces overlap: {where} is written twice")
-        raise PydistError(
-            f"the destination has a gap: {where} is never written; "
-            "cover it with a piece, or with Piece.padding"
-        )
+    fault = _native.first_fault(writes.as_bytes(), shard.nbytes.tolist())
+    if fault is None:
+        return
+    local, offset_bytes, is_written_twice = fault
+    element = offset_bytes // ITEMSIZES[shard.dtypes[local]]
+    where = f"element {element} of {shard.locals[local].name} on rank {rank}"
+    if is_written_twice:
+        raise PydistError(f"the destination's pieces overlap: {where} is written twice")
+    raise PydistError(
+        f"the destination has a gap: {where} is never written; "
+        "cover it with a piece, or with Piece.padding"
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class ReshardReport:
-    """Bytes are counted in the destination's dtypes."""
+    """What one run of a plan did on one rank. Bytes are counted in the destination's dtypes."""
 
     written: tuple[str, ...]
     """The destination's tensors that were written, by the layout's names."""
@@ -20,11 +20,13 @@ class ReshardReport:
     messages: int
     """Point-to-point sends of data."""
     shared_peers: tuple[int, ...]
+    """The ranks with which this one shares memory, so that no message is sent."""
     p2p_peers: tuple[int, ...]
+    """The ranks with which it exchanges point-to-point messages."""
     seconds: float
     routes: Mapping[int, str] = field(default_factory=dict, hash=False)
-    """By peer: "direct pull", "CUDA IPC", "NCCL", "shared memory" or "gloo". Where only one
-    direction is pulled, the other's route follows an "and".
+    """Each peer's route: "direct pull", "CUDA IPC", "NCCL", "shared memory" or "gloo". Where only
+    one direction is pulled, the other's route follows an "and".
     """
 
     wire_bytes: int = -1
@@ -39,24 +41,28 @@ class ReshardReport:
             vars(self)["wire_bytes"] = self.sent_bytes
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        # Early releases pickled no routes and no wire bytes.
         vars(self).update({"routes": {}} | state)
         self.__post_init__()
 
 
-def joined(reports: Sequence[ReshardReport]) -> ReshardReport:
-    """Of runs that came one after another."""
+def join_reports(reports: Sequence[ReshardReport]) -> ReshardReport:
+    """One report for several runs that came one after another."""
     return ReshardReport(
-        written=tuple(dict.fromkeys(name for each in reports for name in each.written)),
-        ignored=tuple(dict.fromkeys(name for each in reports for name in each.ignored)),
-        kept_bytes=sum(each.kept_bytes for each in reports),
-        sent_bytes=sum(each.sent_bytes for each in reports),
-        received_bytes=sum(each.received_bytes for each in reports),
-        staging_bytes=max((each.staging_bytes for each in reports), default=0),
-        messages=sum(each.messages for each in reports),
-        shared_peers=tuple(sorted({peer for each in reports for peer in each.shared_peers})),
-        p2p_peers=tuple(sorted({peer for each in reports for peer in each.p2p_peers})),
-        seconds=sum(each.seconds for each in reports),
-        routes={peer: route for each in reports for peer, route in each.routes.items()},
-        wire_bytes=sum(each.wire_bytes for each in reports),
+        written=tuple(dict.fromkeys(name for report in reports for name in report.written)),
+        ignored=tuple(dict.fromkeys(name for report in reports for name in report.ignored)),
+        kept_bytes=sum(report.kept_bytes for report in reports),
+        sent_bytes=sum(report.sent_bytes for report in reports),
+        received_bytes=sum(report.received_bytes for report in reports),
+        staging_bytes=max((report.staging_bytes for report in reports), default=0),
+        messages=sum(report.messages for report in reports),
+        shared_peers=tuple(sorted({peer for report in reports for peer in report.shared_peers})),
+        p2p_peers=tuple(sorted({peer for report in reports for peer in report.p2p_peers})),
+        seconds=sum(report.seconds for report in reports),
+        routes={peer: route for report in reports for peer, route in report.routes.items()},
+        wire_bytes=sum(report.wire_bytes for report in reports),
         changed_share=reports[0].changed_share if reports else None,
     )
+
+
+joined = join_reports  # SHIM

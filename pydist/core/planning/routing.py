@@ -1,6 +1,6 @@
 """Which routes can serve a pair of ranks. Both ends decide alike from the same facts.
 
-A route is what planning knows of a transport. Each has one file in `shell/transports/`.
+A route is what planning knows of a transport. The transport is the code that moves bytes by it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,20 +10,24 @@ TransportOption: TypeAlias = Literal["auto", "p2p", "shared"]
 
 
 class Route(NamedTuple):
+    """A way in which bytes can travel between two ranks."""
+
     name: str
     is_shared: bool
     """Whether both ends see the same memory, so that no message is sent."""
     best_slot_bytes: int | None
-    """Lanes in host memory gain nothing from being larger. A GPU takes all that it may."""
+    """The size beyond which a slot in host memory gains nothing. None: a GPU takes all it may."""
     has_lanes: bool = True
-    """Without any, the receiver reads the sender's own tensors, and each direction stands apart."""
+    """Whether it uses staging. If not, the receiver reads the sender's own tensors, and each
+    direction of a link is routed by itself.
+    """
 
 
-PULL = Route("direct pull", True, None, has_lanes=False)
-SHARED_MEMORY = Route("shared memory", True, 4 << 20)
-CUDA_IPC = Route("CUDA IPC", True, None)
-GLOO = Route("gloo", False, 32 << 20)
-NCCL = Route("NCCL", False, None)
+PULL = Route("direct pull", is_shared=True, best_slot_bytes=None, has_lanes=False)
+SHARED_MEMORY = Route("shared memory", is_shared=True, best_slot_bytes=4 << 20)
+CUDA_IPC = Route("CUDA IPC", is_shared=True, best_slot_bytes=None)
+GLOO = Route("gloo", is_shared=False, best_slot_bytes=32 << 20)
+NCCL = Route("NCCL", is_shared=False, best_slot_bytes=None)
 
 NCCL_HOST = "NCCL's host"
 """The entry of a location's `device_backend` that says which ranks NCCL takes to share a host."""
@@ -35,36 +39,43 @@ class Location(NamedTuple):
     """Where a rank runs."""
 
     host: str
-    """Equal for ranks that can open one another's memory."""
+    """A label that is equal for ranks that can open one another's memory."""
     process: int
     gpu: str | None
     """The identity of the accelerator that it would use, if it has one."""
     on_gpu: bool
     """Whether its tensors are there."""
     has_ipc: bool
+    """Whether it can share GPU memory with another process."""
     device_backend: dict[str, str] | None
     """The settings that both ends of a link between devices must share, if it can have one."""
 
 
 def share_gpu_memory(a: Location, b: Location) -> bool:
-    """Whether each may be able to map the other's, on one GPU or across two."""
+    """Whether two ranks may be able to map each other's GPU memory, on one GPU or across two."""
     return a.host == b.host and all(end.on_gpu and end.has_ipc for end in (a, b))
 
 
 class Proxies(NamedTuple):
-    """Who may use NCCL. It takes one rank for each GPU, and they must all be set up alike."""
+    """Which ranks may use NCCL, and through whom.
+
+    NCCL takes only one rank for each GPU, and those must all be set up alike. That rank is the
+    GPU's *proxy*, and posts the messages of the other ranks there.
+    """
 
     by_rank: Mapping[int, int]
-    """For each rank that may, the proxy that posts its messages: itself, or another on its GPU."""
+    """For each rank that may use NCCL, its proxy: itself, or another rank on its GPU."""
     refusals: Mapping[int, str]
     """Why each other rank that has a GPU may not."""
 
     def connect(self, a: int, b: int) -> bool:
+        """Whether NCCL can carry messages between two ranks, which needs two different proxies."""
         return a in self.by_rank and b in self.by_rank and self.by_rank[a] != self.by_rank[b]
 
 
-def _conflicts(locations: Sequence[Location], ranks: Sequence[int]) -> dict[int, str]:
-    """Why each rank that is set up unlike the first of `ranks`, or of its host, cannot join."""
+def _conflicts(locations: Sequence[Location], proxies: Proxies) -> dict[int, str]:
+    """Why each proxy that is set up unlike the first proxy, or its host's first, cannot join."""
+    ranks = sorted(set(proxies.by_rank.values()))
     conflicts: dict[int, str] = {}
     first_of_host: dict[str | None, int] = {}
     settings = {rank: locations[rank].device_backend or {} for rank in ranks}
@@ -73,19 +84,20 @@ def _conflicts(locations: Sequence[Location], ranks: Sequence[int]) -> dict[int,
         names = {*settings[ranks[0]], *settings[rank]} - {NCCL_HOST}
         for name in sorted(names):
             first = first_of_host.get(host, rank) if name in _SETTINGS_OF_A_HOST else ranks[0]
-            wanted, found = settings[first].get(name), settings[rank].get(name)
+            wanted = settings[first].get(name)
+            found = settings[rank].get(name)
             if wanted != found:
                 conflicts[rank] = (
                     f"{name} is {wanted!r} on rank {first} and {found!r} on rank {rank}"
                 )
                 break
-        else:
+        if rank not in conflicts:
             first_of_host.setdefault(host, rank)
     return conflicts
 
 
-def _proxies(locations: Sequence[Location], order: Iterable[int]) -> Proxies:
-    """The first rank in `order` on each GPU is its proxy, whatever its settings."""
+def _assign_proxies(locations: Sequence[Location], order: Iterable[int]) -> Proxies:
+    """Make the first rank in `order` on each GPU its proxy, whatever its settings."""
     proxy_of_gpu: dict[str, int] = {}
     by_rank: dict[int, int] = {}
     refusals: dict[int, str] = {}
@@ -107,17 +119,18 @@ def _proxies(locations: Sequence[Location], order: Iterable[int]) -> Proxies:
 
 
 def proxies_of(locations: Sequence[Location], far_bytes: Sequence[int]) -> Proxies:
-    """A GPU's proxy is the rank that exchanges the most with other hosts.
+    """Choose each GPU's proxy. `far_bytes` has what each rank exchanges with other hosts.
 
-    If those differ in their settings it is the lowest rank, so that one job has them all. A proxy
-    that still differs does without NCCL, as do the ranks on its GPU, and the others keep it.
+    The proxy is the rank on the GPU that exchanges the most. If those ranks differ in their
+    settings, it is the lowest rank instead, so that one job has all the proxies. A proxy that still
+    differs does without NCCL, as do the ranks on its GPU, and the others keep it.
     """
     ranks = range(len(locations))
-    busiest = _proxies(locations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
-    if not _conflicts(locations, sorted(set(busiest.by_rank.values()))):
+    busiest = _assign_proxies(locations, sorted(ranks, key=lambda rank: -far_bytes[rank]))
+    if not _conflicts(locations, busiest):
         return busiest
-    lowest = _proxies(locations, ranks)
-    conflicts = _conflicts(locations, sorted(set(lowest.by_rank.values())))
+    lowest = _assign_proxies(locations, ranks)
+    conflicts = _conflicts(locations, lowest)
     by_rank: dict[int, int] = {}
     refusals = dict(lowest.refusals)
     for rank, proxy in lowest.by_rank.items():
@@ -131,9 +144,10 @@ def proxies_of(locations: Sequence[Location], far_bytes: Sequence[int]) -> Proxi
 def routes_between(
     a: Location, b: Location, option: TransportOption, *, have_nccl: bool, is_encoded: bool
 ) -> tuple[Route, ...]:
-    """The best first. There is none where "shared" is asked of ranks on different hosts.
+    """The routes that can serve two ranks, the best first.
 
-    Values that are encoded in fewer bytes are pulled only within one memory.
+    There is none where "shared" is asked of ranks on different hosts. Values that are encoded in
+    fewer bytes are pulled only within one memory.
     """
     is_one_memory = a.on_gpu == b.on_gpu and (a.gpu == b.gpu or not a.on_gpu)
     is_possible = {
@@ -143,5 +157,6 @@ def routes_between(
         SHARED_MEMORY: a.host == b.host,
         GLOO: True,
     }
-    wanted = {"auto": (True, False), "shared": (True,), "p2p": (False,)}[option]
-    return tuple(route for route in is_possible if is_possible[route] and route.is_shared in wanted)
+    allowed_sharing = {"auto": (True, False), "shared": (True,), "p2p": (False,)}[option]
+    possible = [route for route in is_possible if is_possible[route]]
+    return tuple(route for route in possible if route.is_shared in allowed_sharing)

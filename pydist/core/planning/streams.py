@@ -13,52 +13,76 @@ from pydist.core.planning.tables import OWN_MESSAGE_BYTES
 from pydist.core.planning.transforms import CAST, Transform
 
 ALIGN_BYTES = 16
-"""The largest element. A cut at a multiple of this never splits one."""
+"""The size of the largest element. A cut at a multiple of this never splits an element."""
 
 
 class Streams(NamedTuple):
-    """Those of one direction."""
+    """The streams that a rank sends, or those that it receives."""
 
     flow: Flow
+    """The transfers, stream after stream."""
     stream: Ints
-    """By transfer."""
+    """For each transfer, the number of its stream."""
     begin_bytes: Ints
-    """Of each transfer, in its stream."""
+    """For each transfer, where it begins in its stream."""
     link: Ints
-    """By stream, the position of its peer in `peers`."""
+    """For each stream, the position of its peer in `peers`."""
     step: Ints
+    """For each stream, its step or ANY_TIME."""
     sizes_bytes: Ints
+    """For each stream, its length."""
     peers: list[int]
+    """For each link, the rank at its other end, in ascending order."""
 
     @property
     def relaying(self) -> set[int]:
         """The peers with which something must travel at a set time."""
-        return {self.peers[link] for link in self.link[self.step != ANY_TIME].tolist()}
+        timed_links = self.link[self.step != ANY_TIME]
+        return {self.peers[link] for link in timed_links.tolist()}
 
 
 def streams_of(work: RankWork, transform: Transform = CAST) -> tuple[Streams, Streams]:
-    """Outbound, then inbound."""
+    """A rank's outbound streams and its inbound ones."""
     return _lay_out(work.flows.sent, transform), _lay_out(work.flows.received, transform)
 
 
 def _lay_out(flow: Flow, transform: Transform) -> Streams:
-    """Small transfers go first, so that they share messages, and the largest last."""
+    """Make a stream of the transfers of each peer and step."""
     flow = replace(flow, wire=transform.wire_dtypes(flow.origin, flow.wire))
-    size = np.maximum(flow.message_bytes, OWN_MESSAGE_BYTES - 1)
-    flow = flow[np.lexsort((size, flow.step, flow.peer))]
-    keys = flow.peer * (flow.step.max(initial=0) + 2) + flow.step
-    _, firsts, stream = np.unique(keys, return_index=True, return_inverse=True)
-    peers, link = np.unique(flow.peer[firsts], return_inverse=True)
-    sizes = -(-flow.nbytes // ALIGN_BYTES) * ALIGN_BYTES
-    begin, totals = np.cumsum(sizes) - sizes, np.add.reduceat(sizes, firsts)
-    begin -= begin[firsts][stream]
-    return Streams(flow, stream, begin, link, flow.step[firsts], totals, peers.tolist())
+
+    # Small transfers count as equal and go first, so that they share messages. The largest go last.
+    size_key = np.maximum(flow.message_bytes, OWN_MESSAGE_BYTES - 1)
+    flow = flow[np.lexsort((size_key, flow.step, flow.peer))]
+
+    step_count = flow.step.max(initial=0) + 2  # From ANY_TIME to the last step.
+    stream_key = flow.peer * step_count + flow.step
+    _, first_transfer, stream = np.unique(stream_key, return_index=True, return_inverse=True)
+    peers, link = np.unique(flow.peer[first_transfer], return_inverse=True)
+
+    aligned_bytes = -(-flow.nbytes // ALIGN_BYTES) * ALIGN_BYTES
+    begin_bytes = np.cumsum(aligned_bytes) - aligned_bytes
+    begin_bytes -= begin_bytes[first_transfer][stream]
+    return Streams(
+        flow=flow,
+        stream=stream,
+        begin_bytes=begin_bytes,
+        link=link,
+        step=flow.step[first_transfer],
+        sizes_bytes=np.add.reduceat(aligned_bytes, first_transfer),
+        peers=peers.tolist(),
+    )
 
 
-def without(streams: Streams, peers: Collection[int]) -> Streams:
+def without_peers(streams: Streams, peers: Collection[int]) -> Streams:
+    """The streams of all links but those to `peers`."""
     if not peers:
         return streams
-    return _lay_out(streams.flow[~np.isin(streams.flow.peer, list(peers))], CAST)
+    is_kept = ~np.isin(streams.flow.peer, list(peers))
+    # The flow has its wire dtypes already, and a cast leaves them as they are.
+    return _lay_out(streams.flow[is_kept], CAST)
+
+
+without = without_peers  # SHIM
 
 
 def link_hashes(streams: Streams) -> dict[int, str]:
@@ -68,10 +92,12 @@ def link_hashes(streams: Streams) -> dict[int, str]:
         [flow.tensor, flow.wire, flow.step, streams.begin_bytes, flow.start, flow.views.shape]
     )
     return {
-        peer: hashlib.sha256(rows[index].astype("<i8").tobytes()).hexdigest()[:16]
-        for peer, index in groups(flow.peer)
+        peer: hashlib.sha256(rows[transfers].astype("<i8").tobytes()).hexdigest()[:16]
+        for peer, transfers in groups(flow.peer)
     }
 
 
 def link_number(pair: tuple[int, int], digest: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{pair} {digest}".encode()).digest()[:8], "little")
+    """A 64-bit number for a pair of ranks and their link's hash. Ends that agree get the same."""
+    hashed = hashlib.sha256(f"{pair} {digest}".encode()).digest()
+    return int.from_bytes(hashed[:8], "little")

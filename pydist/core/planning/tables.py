@@ -1,12 +1,17 @@
-"""One rank's part as the native planner gives it, and the transfers that this stands for.
+"""The tables that go into the native planner and come out of it, with their columns named.
 
-A *leg* is some boxes, each of one or more tensors of a batch. A *hop* takes a leg to a rank.
+Going in, tensors that move alike form a *batch*, which is planned once. A batch has one *want* for
+each destination kind that its tensors are needed as, so usually one for each destination layout.
+
+Coming out, one rank's share is a table of boxes and a table of hops. Each box belongs to a leg, and
+stands for the same box in a range of a want's tensors. `Legs.transfers` expands them.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
@@ -16,168 +21,295 @@ from pydist.core.layouts.index import LayoutIndex
 from pydist.core.limits import MAX_TRANSFERS
 from pydist.core.planning.pairing import UNMOVED
 
-
-class Side(NamedTuple):
-    layout: LayoutIndex
-    ids: Ints
-    """The source's number for each of the layout's tensors, or UNMOVED."""
-
-
-class Batches(NamedTuple):
-    """A batch has a *want* for each kind that its tensors are needed as."""
-
-    box_table: tuple[list[list[int]], Ints]
-    """Of all the destinations together: each group's ranks, and the rows."""
-    wants: Ints
-    """Batch, source kind, destination kind, itemsize, and number of tensors."""
-    dtypes: Ints
-    """By want."""
-    firsts: Ints
-    """Where each want begins in `tensors`."""
-    tensors: Ints
-    """Rows of a tensor's numbers in the source and in its destination."""
-
-
-def batches_of(src_kinds: Ints, src_dtypes: Ints, sides: Sequence[Side], ndim: int) -> Batches:
-    members, tables, count = list[list[int]](), list[Ints](), 0
-    needs: dict[tuple[int, int], list[tuple[int, int]]] = {}
-    for layout, ids in sides:
-        kinds, rows = layout.box_table.widened(ndim)
-        rows[:, :2] += (count, len(members))
-        moved = np.flatnonzero((ids != UNMOVED) & (kinds > 0))
-        columns = (ids[moved], layout.dtypes[moved], kinds[moved] + count, moved)
-        for source, dtype, kind, tensor in np.stack(columns, 1).tolist():
-            needs.setdefault((source, dtype), []).append((kind, tensor))
-        members, count = members + layout.members, count + kinds.max() + 1
-        tables.append(rows)
-
-    batches: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-    kind_of, dtype_of = src_kinds.tolist(), src_dtypes.tolist()
-    for (source, dtype), its in needs.items():
-        its_kinds, its_tensors = zip(*its, strict=True)
-        key = dtype_of[source], dtype, kind_of[source], *its_kinds
-        batches.setdefault(key, []).append((source, *its_tensors))
-    wants, tensors = [], [np.empty((0, 2), np.int64)]
-    for number, ((_, dtype, src_kind, *dst_kinds), listed) in enumerate(batches.items()):
-        table = np.array(listed, np.int64)
-        for column, kind in enumerate(dst_kinds, 1):
-            wants.append((number, src_kind, kind, ITEMSIZES[dtype], len(table), dtype))
-            tensors.append(table[:, [0, column]])
-    table = np.array(wants, np.int64).reshape(-1, 6)
-    return Batches(
-        (members, np.concatenate(tables)),
-        table[:, :5].copy(),
-        table[:, 5],
-        np.cumsum(table[:, 4]) - table[:, 4],
-        np.concatenate(tensors),
-    )
-
-
 SOURCE, DESTINATION = 0, 1
+"""The two sides of a plan. They index every pair that has one item for each side."""
 OWN_MESSAGE_BYTES = 256 << 10
 """A transfer this large is worth a message of its own, which can then skip the staging."""
 
+NativeLayout: TypeAlias = tuple[list[list[int]], Ints]
+"""A layout as the native planner takes it: the ranks of each group, and its box table's rows."""
+_Needs: TypeAlias = dict[tuple[int, int], list[tuple[int, int]]]
+"""For each (source tensor, destination dtype), every (destination kind, tensor) that it feeds."""
+
+
+class PairedLayout(NamedTuple):
+    """A layout in a plan, and the source tensor behind each of its tensors."""
+
+    layout: LayoutIndex
+    source_ids: Ints
+    """The source's number for each of the layout's tensors, or UNMOVED."""
+
+
+class Wants(NamedTuple):
+    """The columns of the table of wants."""
+
+    batch: Ints
+    src_kind: Ints
+    dst_kind: Ints
+    dtype: Ints
+    """The dtype code that the tensors have in the destination."""
+    tensor_count: Ints
+
+    def native_rows(self) -> Ints:
+        """The table as the native planner takes it, with an element's size for its dtype."""
+        columns = self.batch, self.src_kind, self.dst_kind, ITEMSIZES[self.dtype], self.tensor_count
+        return np.ascontiguousarray(np.column_stack(columns))
+
+
+class Batches(NamedTuple):
+    """A plan's tensors, sorted into batches that move alike."""
+
+    destinations: NativeLayout
+    """All destination layouts as one, with their kinds and groups numbered through."""
+    wants: Wants
+    tensors: Ints
+    """The tensors of each want in turn. A row has one's number in SOURCE and in DESTINATION."""
+    first_tensor: Ints
+    """For each want, the row at which it begins in `tensors`."""
+
+
+def _join_destinations(
+    destinations: Sequence[PairedLayout], ndim: int
+) -> tuple[NativeLayout, _Needs]:
+    """Join the destinations' box tables into one, and list what they need of each source tensor."""
+    group_ranks: list[list[int]] = []
+    tables: list[Ints] = []
+    needs: _Needs = {}
+    first_kind = 0
+    for layout, source_ids in destinations:
+        table = layout.box_table.widened(ndim)
+        table.kind[:] += first_kind
+        table.group[:] += len(group_ranks)
+        tables.append(table.rows)
+
+        moved = np.flatnonzero((source_ids != UNMOVED) & (table.kinds > 0))
+        columns = source_ids[moved], layout.dtypes[moved], table.kinds[moved] + first_kind, moved
+        for source, dtype, kind, tensor in np.stack(columns, axis=1).tolist():
+            needs.setdefault((source, dtype), []).append((kind, tensor))
+
+        group_ranks += layout.members
+        first_kind += table.kinds.max() + 1
+    return (group_ranks, np.concatenate(tables)), needs
+
+
+def batches_of(
+    src_kinds: Ints, src_dtypes: Ints, destinations: Sequence[PairedLayout], ndim: int
+) -> Batches:
+    """Sort the moved tensors into batches: those that have the same dtypes and kinds everywhere."""
+    joined, needs = _join_destinations(destinations, ndim)
+
+    # For each batch, a row for each tensor: its number in the source, then in each destination.
+    batches: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
+    kind_of = src_kinds.tolist()
+    dtype_of = src_dtypes.tolist()
+    for (source, dst_dtype), needers in needs.items():
+        needed_kinds, dst_tensors = zip(*needers, strict=True)
+        key = dtype_of[source], dst_dtype, kind_of[source], *needed_kinds
+        batches.setdefault(key, []).append((source, *dst_tensors))
+
+    want_rows = []
+    tensors = [np.empty((0, 2), np.int64)]
+    for batch, (key, rows) in enumerate(batches.items()):
+        _, dst_dtype, src_kind, *dst_kinds = key
+        numbers = np.array(rows, np.int64)
+        for column, dst_kind in enumerate(dst_kinds, start=1):
+            want_rows.append((batch, src_kind, dst_kind, dst_dtype, len(numbers)))
+            tensors.append(numbers[:, [0, column]])
+    wants = Wants(*np.array(want_rows, np.int64).reshape(-1, len(Wants._fields)).T)
+    first_tensor = np.cumsum(wants.tensor_count) - wants.tensor_count
+    return Batches(joined, wants, np.concatenate(tensors), first_tensor)
+
 
 class Hops(NamedTuple):
+    """The columns of the native planner's table of hops. A hop takes a leg to a rank."""
+
     leg: Ints
     src: Ints
+    """The rank that sends the leg. It equals `dst` where a rank keeps the leg."""
     dst: Ints
     step: Ints
+    """When the hop travels, or ANY_TIME."""
     is_relayed: Ints
+    """1 where the sender passes on what it has received, and so reads its destination tensors."""
     nbytes: Ints
 
 
-class Series(NamedTuple):
-    """The members of some series, in order."""
+class LegBoxes(NamedTuple):
+    """The columns of the native planner's table of boxes, which is sorted by leg."""
 
-    rows: Ints
-    """Their pieces."""
-    tensors: Ints
-    firsts: Ints
-    """Where each series begins."""
+    leg: Ints
+    want: Ints
+    nth_piece: Ints
+    """Which of this rank's pieces of the tensor holds the box, with a column for each side."""
+    first_tensor: Ints
+    """The box is in `tensor_count` of the want's tensors, from this one on."""
+    tensor_count: Ints
+    start: Ints
+    shape: Ints
+
+    @staticmethod
+    def of(rows: Ints) -> "LegBoxes":
+        start, shape = np.hsplit(rows[:, 6:], 2)
+        return LegBoxes(
+            leg=rows[:, 0],
+            want=rows[:, 1],
+            nth_piece=rows[:, 2:4],
+            first_tensor=rows[:, 4],
+            tensor_count=rows[:, 5],
+            start=start,
+            shape=shape,
+        )
+
+
+class SeriesMembers(NamedTuple):
+    """The tensors that series cross. Series of one want and one piece share a list of them."""
+
+    piece: Ints
+    """For each member, the row of its piece in this rank's shard."""
+    tensor: Ints
+    """For each member, its logical tensor, by the source's numbers."""
+    list_starts: Ints
+    """Where each list begins."""
 
 
 class Transfers(NamedTuple):
-    """Where one is a series, `row` and `tensor` are those of its first tensor."""
+    """Some transfers of one rank, seen from one side. A series goes by its first tensor."""
 
     hop: Ints
-    row: Ints
-    """The piece of this rank's shard that each lies in."""
+    piece: Ints
+    """The row, in this rank's shard, of the piece that each transfer lies in."""
     tensor: Ints
-    """By the source's numbers."""
+    """The logical tensor, by the source's numbers."""
     dtype: Ints
-    """The destination's."""
+    """The dtype in which the destination holds each transfer."""
     start: Ints
     shape: Ints
-    tensors: Ints
-    """How many each is of."""
-    member: Ints
-    """Where a series begins among `members`."""
-    members: Series
+    tensor_count: Ints
+    """How many tensors each transfer crosses. It is a series if that is more than one."""
+    first_member: Ints
+    """For a series, where it begins in `members`."""
+    members: SeriesMembers
+
+
+class _PieceFinder:
+    """Finds the rows of a shard's pieces, from a tensor and a position among its pieces."""
+
+    def __init__(self, pieces: Pieces, side: int) -> None:
+        self.pieces = pieces
+        self._side = side
+        self._by_tensor = pieces.tensor.argsort(kind="stable")
+
+    def rows(self, tensor_pairs: Ints, nth_piece: Ints) -> Ints:
+        """The row of the n-th piece of each tensor. The pairs are rows of `Batches.tensors`."""
+        tensors = tensor_pairs[:, self._side]
+        first_piece = np.searchsorted(self.pieces.tensor[self._by_tensor], tensors)
+        rows: Ints = self._by_tensor[first_piece + nth_piece]
+        assert (self.pieces.tensor[rows] == tensors).all(), "a box has another's piece"
+        return rows
 
 
 class Legs:
-    def __init__(self, rank: int, batches: Batches, boxes: Ints, hops: Ints) -> None:
-        self._rank, self._batches, self._boxes, self.hops = rank, batches, boxes, Hops(*hops.T)
-        self._bounds = np.searchsorted(boxes[:, 0], np.arange(boxes[:, 0].max(initial=-1) + 2))
+    """One rank's legs and hops. `keeps`, `sends` and `receives` are masks over the hops."""
+
+    def __init__(self, rank: int, batches: Batches, box_rows: Ints, hop_rows: Ints) -> None:
+        self._rank = rank
+        self._batches = batches
+
+        self.hops = Hops(*hop_rows.T)
         self.keeps = np.asarray(self.hops.src == self.hops.dst)
         self.sends = np.asarray((self.hops.src == rank) & ~self.keeps)
         self.receives = np.asarray((self.hops.dst == rank) & ~self.keeps)
         self.relays = bool(self.hops.is_relayed[self.sends].any())
-        sizes = np.hsplit(boxes[:, 6:], 2)[1].prod(axis=1) * ITEMSIZES[batches.dtypes[boxes[:, 1]]]
-        self._is_large = sizes >= OWN_MESSAGE_BYTES
+
+        self._boxes = boxes = LegBoxes.of(box_rows)
+        leg_count = boxes.leg.max(initial=-1) + 1
+        self._leg_bounds = np.searchsorted(boxes.leg, np.arange(leg_count + 1))
+        """Leg n has the boxes from bound n up to bound n + 1."""
+        box_bytes = boxes.shape.prod(axis=1) * ITEMSIZES[batches.wants.dtype[boxes.want]]
+        self._is_large = box_bytes >= OWN_MESSAGE_BYTES
 
     @property
     def traffic_bytes(self) -> tuple[int, int, int]:
-        """Kept, sent and received."""
-        chosen = self.keeps, self.sends, self.receives
-        kept, sent, received = (sum(self.hops.nbytes[each].tolist()) for each in chosen)
-        return kept, sent, received
+        """The bytes that the rank keeps, sends and receives."""
+        return self._bytes_of(self.keeps), self._bytes_of(self.sends), self._bytes_of(self.receives)
+
+    def _bytes_of(self, is_chosen: NDArray[np.bool_]) -> int:
+        # Python adds them up, since the total may not fit 64 bits.
+        return int(sum(self.hops.nbytes[is_chosen].tolist()))
 
     def check_size(self) -> None:
-        counts = np.where(self._is_large, self._boxes[:, 5], 1)
-        sizes = np.diff(np.append(0, np.cumsum(counts))[self._bounds])
-        if (count := sizes[self.hops.leg].sum()) > MAX_TRANSFERS:
+        """Refuse a share with too many transfers, before any memory is spent on listing them."""
+        per_box = np.where(self._is_large, self._boxes.tensor_count, 1)
+        before_box = np.append(0, np.cumsum(per_box))
+        per_leg = np.diff(before_box[self._leg_bounds])
+        count = per_leg[self.hops.leg].sum()
+        if count > MAX_TRANSFERS:
             raise PydistError(
                 f"rank {self._rank} would make {count} distinct transfers, over the limit of 2^25; "
                 "give plan_reshard nodes=, so that receivers relay, or move a part with only="
             )
 
     def transfers(self, hops: Ints, side: int, pieces: Pieces, *, apart: bool = False) -> Transfers:
-        """Those of some hops, within this rank's pieces on one side.
+        """The transfers of some hops, located in `pieces`, which this rank holds on `side`.
 
-        Unless they are wanted `apart`, only boxes that are worth a message each are.
+        A box that is worth a message of its own becomes one transfer for each of its tensors. A
+        smaller one stays a series, unless `apart` is set.
         """
-        batches, legs, order = (
-            self._batches,
-            self.hops.leg[hops],
-            pieces.tensor.argsort(kind="stable"),
+        batches, boxes = self._batches, self._boxes
+
+        # One row for each box of each hop.
+        legs = self.hops.leg[hops]
+        first_box = self._leg_bounds[legs]
+        hop, nth_box = counting(self._leg_bounds[legs + 1] - first_box)
+        box = first_box[hop] + nth_box
+        is_apart = self._is_large[box] | apart
+
+        # One row for each transfer.
+        parent, nth_tensor = counting(np.where(is_apart, boxes.tensor_count[box], 1))
+        box = box[parent]
+        want = boxes.want[box]
+        nth_piece = boxes.nth_piece[box, side]
+        first_tensor = boxes.first_tensor[box] + nth_tensor
+        tensor_count = np.where(is_apart[parent], 1, boxes.tensor_count[box])
+        start = boxes.start[box]
+        shape = boxes.shape[box]
+
+        finder = _PieceFinder(pieces, side)
+        tensor_pairs = batches.tensors[batches.first_tensor[want] + first_tensor]
+        piece = finder.rows(tensor_pairs, nth_piece)
+        corner = start - pieces.start[piece]
+        is_inside = (corner >= 0) & (corner + shape <= pieces.shape[piece])
+        assert is_inside.all(), "a box is outside its piece"
+
+        is_series = tensor_count > 1
+        members, list_start = self._members(finder, want[is_series], nth_piece[is_series])
+        first_member = first_tensor.copy()
+        first_member[is_series] += list_start
+        return Transfers(
+            hop=hops[hop[parent]],
+            piece=piece,
+            tensor=tensor_pairs[:, SOURCE],
+            dtype=batches.wants.dtype[want],
+            start=start,
+            shape=shape,
+            tensor_count=tensor_count,
+            first_member=first_member,
+            members=members,
         )
 
-        def rows_of(tensors: Ints, nth: Ints) -> Ints:
-            rows: Ints = order[np.searchsorted(pieces.tensor[order], tensors[:, side]) + nth]
-            assert (pieces.tensor[rows] == tensors[:, side]).all(), "a box has another's piece"
-            return rows
+    def _members(
+        self, finder: _PieceFinder, want: Ints, nth_piece: Ints
+    ) -> tuple[SeriesMembers, Ints]:
+        """List all tensors of each distinct (want, piece). Also gives each series' list's start."""
+        batches = self._batches
+        radix = max(len(finder.pieces), 1)
+        keys, list_of_series = np.unique(want * radix + nth_piece, return_inverse=True)
+        list_want, list_piece = np.divmod(keys, radix)
+        lengths = batches.wants.tensor_count[list_want]
+        list_starts = lengths.cumsum() - lengths
 
-        hop, nth = counting(self._bounds[legs + 1] - self._bounds[legs])
-        index = self._bounds[legs][hop] + nth
-        is_apart = self._is_large[index] | apart
-        box, nth = counting(np.where(is_apart, self._boxes[index, 5], 1))
-        boxes = self._boxes[index[box]]
-        want, piece, first = boxes[:, 1], boxes[:, 2 + side], boxes[:, 4] + nth
-        count, (start, shape) = np.where(is_apart[box], 1, boxes[:, 5]), np.hsplit(boxes[:, 6:], 2)
-        row = rows_of(tensors := batches.tensors[batches.firsts[want] + first], piece)
-        low = start - pieces.start[row]
-        assert ((low >= 0) & (low + shape <= pieces.shape[row])).all(), "a box is outside its piece"
-
-        keys, series = np.unique((want * len(pieces) + piece)[count > 1], return_inverse=True)
-        its_want, its_piece = np.divmod(keys, max(len(pieces), 1))
-        which, nth = counting(sizes := batches.wants[its_want, 4])
-        listed, firsts = (
-            batches.tensors[batches.firsts[its_want][which] + nth],
-            sizes.cumsum() - sizes,
-        )
-        members = Series(rows_of(listed, its_piece[which]), listed[:, SOURCE], firsts)
-        first[count > 1] += firsts[series]
-        found = hops[hop[box]], row, tensors[:, SOURCE], batches.dtypes[want], start, shape
-        return Transfers(*found, count, first, members)
+        list_of_member, nth_tensor = counting(lengths)
+        tensor_pairs = batches.tensors[batches.first_tensor[list_want][list_of_member] + nth_tensor]
+        piece = finder.rows(tensor_pairs, list_piece[list_of_member])
+        members = SeriesMembers(piece, tensor_pairs[:, SOURCE], list_starts)
+        return members, list_starts[list_of_series]

@@ -1,7 +1,7 @@
 """What happens to values between source and destination.
 
-A transform is a value here, and an entry in `copy/convert.py` that does the arithmetic
-in torch. The copy engines do that of casts and blends themselves, where they know the dtypes.
+A transform here is only a description. `pydist.copy` does the arithmetic: in its native copy
+engines for casts and blends between the dtypes that those know, and otherwise in torch.
 A sender only casts to the dtype that travels. The transform itself runs where values land.
 """
 
@@ -19,11 +19,15 @@ _FLOATING = [CODES[name] for name in CASTABLE]
 
 
 class Transform(ABC):
-    """All that is planned or compiled depends on a transform's type, and never on its fields."""
+    """What is done to each value that lands in the destination.
+
+    All that is planned or compiled depends on a transform's type, and never on its fields.
+    """
 
     reads_destination: ClassVar[bool] = False
+    """Whether the result depends on the destination's old values."""
     spare_values: ClassVar[int] = 0
-    """The working values that it needs for each element."""
+    """How many temporary values the arithmetic needs for each element."""
 
     @abstractmethod
     def wire_dtypes(self, src: Ints, dst: Ints) -> Ints:

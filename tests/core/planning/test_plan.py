@@ -209,15 +209,15 @@ def test_lanes_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
 
     def routed(rank, each):
         routes = [SHARED_MEMORY if nodes[p] == nodes[rank] else GLOO for p in each.peers]
-        return schedule.Routed(rank, each, routes)
+        return schedule.RoutedStreams(rank, each, routes)
 
     with pytest.MonkeyPatch.context() as patch:
         scale_down(patch, message_bytes)
         ranks = [[routed(r, x) for x in streams.streams_of(plan.work(r))] for r in plan.ranks]
-        agreed = schedule.pace_for(ranks, staging_bytes)
+        agreed = schedule.schedule_for(ranks, staging_bytes)
     for both in ranks:
         lanes = sum(2 * schedule.Timetable(each, agreed).slots_bytes.sum() for each in both)
-        assert lanes + schedule.Budget.of(staging_bytes).scratch_bytes <= staging_bytes
+        assert lanes + schedule.StagingBudget.of(staging_bytes).scratch_bytes <= staging_bytes
 
 
 def test_a_replica_on_the_same_gpu_comes_first():

@@ -59,16 +59,21 @@ def test_many_senders_take_turns_with_large_messages(replicas, staging_bytes):
     dst = VllmLayout(model=model, tp=8, dp=replicas, ranks=range(512, 512 + 8 * replicas))
     plan = planner_of(plan_reshard(src, dst, nodes=[rank // 8 for rank in range(600)]))
     ranks = [
-        [schedule.Routed(rank, x, [NCCL] * len(x.peers)) for x in streams_of(plan.work(rank))]
+        [
+            schedule.RoutedStreams(rank, x, [NCCL] * len(x.peers))
+            for x in streams_of(plan.work(rank))
+        ]
         for rank in (0, 300, 512, 515)
     ]
-    agreed = schedule.pace_for(ranks, staging_bytes)
+    agreed = schedule.schedule_for(ranks, staging_bytes)
     for both in ranks:
         tables = [schedule.Timetable(each, agreed) for each in both]
         assert sum(2 * table.slots_bytes.sum() for table in tables) <= 0.75 * staging_bytes
         for table in tables:
             sizes = {}
-            for batch in schedule.batches(table, np.ones(len(table.routed.streams.stream), bool)):
+            for batch in schedule.copies_by_round(
+                table, np.ones(len(table.routed.streams.stream), bool)
+            ):
                 for link, _, _, nbytes in batch.messages.tolist():
                     sizes.setdefault(link, []).append(nbytes)
             large = [size for each in sizes.values() if sum(each) >= 10**6 for size in each]

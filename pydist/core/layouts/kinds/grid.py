@@ -17,6 +17,8 @@ GRID_KEYS = {"dp": Key("dp"), "tp": Key("tp"), "pp": Key("pp"), "stages": Key("s
 
 
 class GridLayout(Layout):
+    """A layout on dp x tp x pp ranks, whose layers are divided among the pipeline stages."""
+
     dp: Degree = 1
     tp: Degree = 1
     pp: Degree = 1
@@ -28,9 +30,11 @@ class GridLayout(Layout):
         return self.dp * self.tp * self.pp
 
     @abstractmethod
-    def _default_stages(self, layers: int) -> Sequence[int]: ...
+    def _default_stages(self, layers: int) -> Sequence[int]:
+        """The number of layers on each stage, where `stages` is not given."""
 
     def _stage_sizes(self) -> Sequence[int]:
+        """The number of layers on each stage. It refuses sizes that do not fit the model."""
         layers = live_form(self.model).structure.layers
         if self.stages is None:
             if self.pp > max(layers, 1):
@@ -46,14 +50,15 @@ class GridLayout(Layout):
 
     def _by_stage(self, sizes: Sequence[int]) -> list[list[Logical]]:
         """Each stage's tensors. Those outside the layers go to the first stage or the last."""
-        bounds = list(accumulate(sizes[:-1]))
+        stage_ends = list(accumulate(sizes[:-1]))
         stages: list[list[Logical]] = [[] for _ in sizes]
         for tensor in catalog_of(live_form(self.model)).tensors:
-            stages[bisect_right(bounds, tensor.layer)].append(tensor)
+            stages[bisect_right(stage_ends, tensor.layer)].append(tensor)
         return stages
 
     @property
     def _decoder(self) -> Decoder:
+        """The model's structure, for layouts that must know each tensor's role."""
         if not isinstance(self.model.structure, Decoder):
             raise PydistError(
                 f"{type(self).__name__} must know each tensor's role, which shapes alone do not "

@@ -1,4 +1,10 @@
-"""A layout read off live tensors: each rank's entries, placements and mesh coordinates."""
+"""A layout read off live tensors, and the model that those tensors make up.
+
+Each rank describes the entries of its `state_dict()`. Ranks with the same description share one
+*table*, and differ only in their coordinates on the mesh. `live_layout` makes a layout of the
+tables. If no model is given, `stored_model_of` makes one, under the names and in the form in which
+it is saved, and `with_live_form` records how the live tensors are made from it.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +18,7 @@ from pydist.core.layouts.fusion import placed_groups
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
-from pydist.core.layouts.naming import entries_named, tensors_named
+from pydist.core.layouts.naming import Spelling, entries_named, tensors_named
 from pydist.core.layouts.records import stored_as
 from pydist.core.models.converted import Converted, Source, run_table
 from pydist.core.models.listing import Listing
@@ -22,26 +28,33 @@ from pydist.core.schema import Key
 from pydist.core.values import Count
 
 
-class Entry(NamedTuple):
-    """A tensor as one rank sees it."""
+class LiveEntry(NamedTuple):
+    """An entry of a `state_dict()`, as one rank sees it."""
 
     name: str
     shape: tuple[int, ...]
     """The global shape."""
     dtype: str
     cuts: tuple[Cut, ...]
+    """Its placements. A plain tensor has none."""
     is_parameter: bool
     tied_to: str | None
+    """The entry whose storage it shares."""
     sources: tuple[Source, ...] | None = None
     """What transformers makes it from. None: it is stored as it is, or nobody knows."""
 
 
+Entry = LiveEntry  # SHIM
+
+
 @stored_as("live", {"tables": Key("tables"), "seats": Key("seats")})
 class LiveLayout(Layout):
+    """The layout of a running model, from its tensors' placements."""
+
     tables: tuple[tuple[tuple[str, tuple[Cut, ...]], ...], ...] = Field(repr=False)
     """The distinct lists of names and cuts: one, or one for each pipeline stage."""
     seats: tuple[tuple[Count, tuple[Count, ...]], ...] = Field(repr=False)
-    """For each rank, its table and its coordinates."""
+    """For each rank, the number of its table, and its coordinates on the mesh."""
 
     @property
     def _size(self) -> int:
@@ -49,108 +62,168 @@ class LiveLayout(Layout):
 
     def _validate(self) -> None:
         known = entries_named(self.model, {name for table in self.tables for name, _ in table})
-        cuts = [{cut for _, cuts in table for cut in cuts} for table in self.tables]
-        for name, its_cuts in (entry for table in self.tables for entry in table):
-            if name not in known or any(c.dim >= len(known[name].shape) for c in its_cuts):
-                raise PydistError(f"the model has no tensor {name} with the dims that are cut")
-        for table, at in self.seats:
-            if table >= len(cuts) or any(
-                cut.axis >= len(at) or at[cut.axis] >= cut.parts for cut in cuts[table]
-            ):
-                raise PydistError(f"the coordinates {at} do not fit table {table}")
+        cuts_by_table: list[set[Cut]] = []
+        for table in self.tables:
+            for name, cuts in table:
+                if name not in known or any(cut.dim >= len(known[name].shape) for cut in cuts):
+                    raise PydistError(f"the model has no tensor {name} with the dims that are cut")
+            cuts_by_table.append({cut for _, cuts in table for cut in cuts})
+        for number, coordinates in self.seats:
+            if number >= len(self.tables) or not _is_on_mesh(coordinates, cuts_by_table[number]):
+                raise PydistError(f"the coordinates {coordinates} do not fit table {number}")
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        members_at: list[dict[tuple[int, ...], list[int]]] = [{} for _ in self.tables]
-        for position, (table, coordinates) in enumerate(self.seats):
-            members_at[table].setdefault(coordinates, []).append(position)
-        for entries, its_members in zip(self.tables, members_at, strict=True):
-            yield from placed_groups(tensors_named(self.model, entries), its_members)
+        meshes: list[dict[tuple[int, ...], list[int]]] = [{} for _ in self.tables]
+        for position, (number, coordinates) in enumerate(self.seats):
+            meshes[number].setdefault(coordinates, []).append(position)
+        for table, members_at in zip(self.tables, meshes, strict=True):
+            yield from placed_groups(tensors_named(self.model, table), members_at)
 
 
-def agreed(tables: Iterable[Sequence[Entry]]) -> dict[str, Entry]:
-    """Every entry of any rank. A tie counts if any rank sees it: an empty shard shows none."""
-    entries: dict[str, Entry] = {}
-    for entry in (entry for table in tables for entry in table):
-        seen = entries.setdefault(entry.name, entry)
-        if (seen.shape, seen.dtype) != (entry.shape, entry.dtype):
-            raise PydistError(
-                f"{entry.name} is {seen.dtype}{list(seen.shape)} on one rank and "
-                f"{entry.dtype}{list(entry.shape)} on another; a plain tensor counts as replicated"
-            )
-        entries[entry.name] = seen._replace(tied_to=seen.tied_to or entry.tied_to)
+def _is_on_mesh(coordinates: Sequence[int], cuts: Iterable[Cut]) -> bool:
+    """Whether the coordinates pick one of the parts of every cut."""
+    return all(cut.axis < len(coordinates) and coordinates[cut.axis] < cut.parts for cut in cuts)
+
+
+def merge_entries(tables: Iterable[Sequence[LiveEntry]]) -> dict[str, LiveEntry]:
+    """Every entry of any rank, by name. The ranks must agree on shapes and dtypes.
+
+    A tie counts if any rank sees it, since an empty shard shows none.
+    """
+    entries: dict[str, LiveEntry] = {}
+    for table in tables:
+        for entry in table:
+            seen = entries.setdefault(entry.name, entry)
+            if (seen.shape, seen.dtype) != (entry.shape, entry.dtype):
+                raise PydistError(
+                    f"{entry.name} is {seen.dtype}{list(seen.shape)} on one rank and "
+                    f"{entry.dtype}{list(entry.shape)} on another; "
+                    "a plain tensor counts as replicated"
+                )
+            entries[entry.name] = seen._replace(tied_to=seen.tied_to or entry.tied_to)
     return entries
+
+
+agreed = merge_entries  # SHIM
 
 
 def live_layout(
     ranks: Mapping[int, tuple[int, tuple[int, ...]]],
-    tables: Sequence[Sequence[Entry]],
+    tables: Sequence[Sequence[LiveEntry]],
     model: ModelSpec,
 ) -> Layout:
-    """The layout of `ranks`, each given as its position in `tables` and its coordinates."""
-    entries, wrapped = agreed(tables), catalog_of(model).unwrapped
-    plain = {name: wrapped.get(new, new) for name, new in plain_names(entries).items()}
-    known = entries_named(model, [*entries, *plain.values()])
-    names = {name: name if name in known else plain[name] for name in entries}
-    if strays := [
-        n for n, entry in entries.items() if entry.is_parameter and names[n] not in known
-    ]:
-        raise PydistError(
-            f"the model has no place for the parameters {some(strays)}; "
-            f"leave out model= to take the tensors as they are{likely_cause(strays, model.shapes)}"
-        )
-    names = {name: ours for name, ours in names.items() if ours in known}
-    if not names:
-        raise PydistError("none of the tensors belongs to the model")
-    wanted: dict[str, str] = {}
-    for name, ours in names.items():
-        if entries[name].shape != known[ours].shape:
+    """The layout of `ranks`, each given as its position in `tables` and its coordinates.
+
+    Buffers that the model does not know are left out. Logical tensors take the entries' dtypes.
+    """
+    entries = merge_entries(tables)
+    model_names, known = _model_names(model, entries)
+
+    logical_names = catalog_of(model).names
+    wanted_dtypes: dict[str, str] = {}
+    for name, model_name in model_names.items():
+        entry = entries[name]
+        spelling = known[model_name]
+        if entry.shape != spelling.shape:
             raise PydistError(
-                f"{name} has shape {entries[name].shape}, but the model says {known[ours].shape}"
+                f"{name} has shape {entry.shape}, but the model says {spelling.shape}"
             )
-        wanted |= {catalog_of(model).names[t]: entries[name].dtype for t in known[ours].tensors}
-    dtype, dtypes = dtype_options(model, wanted)
+        for tensor in spelling.tensors:
+            wanted_dtypes[logical_names[tensor]] = entry.dtype
+    dtype, dtypes = dtype_options(model, wanted_dtypes)
+
+    layout_tables = []
+    for table in tables:
+        kept = [entry for entry in table if entry.name in model_names]
+        layout_tables.append(tuple((model_names[entry.name], entry.cuts) for entry in kept))
     return LiveLayout(
         model=model,
         ranks=tuple(ranks),
         dtype=dtype,
         dtypes=dtypes,
-        tables=tuple(tuple((names[e.name], e.cuts) for e in t if e.name in names) for t in tables),
+        tables=tuple(layout_tables),
         seats=tuple(ranks.values()),
     )
 
 
-def _sources(entry: Entry) -> Sequence[Source]:
-    whole = (Source.whole(entry.name, entry.shape),)
-    return whole if entry.sources is None else entry.sources
+def _model_names(
+    model: ModelSpec, entries: Mapping[str, LiveEntry]
+) -> tuple[dict[str, str], dict[str, Spelling]]:
+    """The model's name for each entry that it knows, and what those names stand for.
+
+    The two may differ in the prefixes of wrappers. The model must know every parameter.
+    """
+    with_wrappers = catalog_of(model).unwrapped
+    respelled = {
+        name: with_wrappers.get(plain, plain) for name, plain in plain_names(entries).items()
+    }
+    known = entries_named(model, [*entries, *respelled.values()])
+    model_names = {}
+    strays = []
+    for name, entry in entries.items():
+        model_name = name if name in known else respelled[name]
+        if model_name in known:
+            model_names[name] = model_name
+        elif entry.is_parameter:
+            strays.append(name)
+    if strays:
+        raise PydistError(
+            f"the model has no place for the parameters {some(strays)}; "
+            f"leave out model= to take the tensors as they are{likely_cause(strays, model.shapes)}"
+        )
+    if not model_names:
+        raise PydistError("none of the tensors belongs to the model")
+    return model_names, known
 
 
-def stored_model_of(entries: Mapping[str, Entry]) -> ModelSpec:
-    """The tensors that the entries come from. Those behind tied entries are tied too."""
-    tensors, tied = dict[str, tuple[tuple[int, ...], str]](), dict[str, str]()
+def _sources(entry: LiveEntry) -> Sequence[Source]:
+    """The stored tensors that an entry is made from, which by default is the one of its name."""
+    if entry.sources is None:
+        return (Source.whole(entry.name, entry.shape),)
+    return entry.sources
+
+
+def _ties_between(entry: LiveEntry, target: LiveEntry) -> dict[str, str]:
+    """The stored tensors that are tied because two entries are, if both are made in one way."""
+    sources = _sources(entry)
+    target_sources = _sources(target)
+    recipe = [(source.shape, source.run) for source in sources]
+    if recipe != [(source.shape, source.run) for source in target_sources]:
+        return {}
+    return {
+        source.name: target_source.name
+        for source, target_source in zip(sources, target_sources, strict=True)
+        if source.name and target_source.name and source.name != target_source.name
+    }
+
+
+def stored_model_of(entries: Mapping[str, LiveEntry]) -> ModelSpec:
+    """The model of the stored tensors that the entries come from."""
+    tensors: dict[str, tuple[tuple[int, ...], str]] = {}
+    tied: dict[str, str] = {}
     for entry in entries.values():
-        sources = _sources(entry)
-        tensors |= {source.name: (source.shape, entry.dtype) for source in sources if source.name}
-        theirs = _sources(entries[entry.tied_to]) if entry.tied_to else ()
-        if [source[1:] for source in sources] == [source[1:] for source in theirs]:
-            pairs = ((a.name, b.name) for a, b in zip(sources, theirs, strict=True))
-            tied |= {
-                alias: target for alias, target in pairs if alias and target and alias != target
-            }
+        for source in _sources(entry):
+            if source.name:  # Padding has none.
+                tensors[source.name] = source.shape, entry.dtype
+        if entry.tied_to:
+            tied |= _ties_between(entry, entries[entry.tied_to])
     return listed_model(tensors, tied)
 
 
 def with_live_form(
     model: ModelSpec,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, LiveEntry],
     unsure: Collection[str] = (),
     *,
     always: bool = False,
     split_dims: Mapping[str, int] | None = None,
     layers: Mapping[str, int] | None = None,
 ) -> ModelSpec:
-    """`model`, knowing how the entries are made of its tensors. Those that are not are left out.
+    """`model` as a converted one, which knows how the entries are made of its tensors.
 
-    Where all are stored as they are, that is `model` itself, unless `always` is set.
+    Entries that are not made of its tensors are left out. If all are stored as they are, the result
+    is `model` itself, unless `always` is set. `unsure` names the square tensors whose stored form
+    transformers cannot tell. `split_dims` and `layers` are by live name.
     """
     if not (always or unsure) and all(entry.sources is None for entry in entries.values()):
         return model
@@ -160,16 +233,19 @@ def with_live_form(
         for name, entry in entries.items()
         if entry.sources != () and all(source.name in ids for source in _sources(entry))
     }
+    tied = {}
+    members = []
+    for name, entry in made.items():
+        if entry.tied_to and entry.tied_to in made:
+            tied[name] = entry.tied_to
+        sources = () if 0 in entry.shape else _sources(entry)
+        members.append([(ids[source.name], source.run) for source in sources])
     live = Listing(
         shapes={name: entry.shape for name, entry in made.items()},
-        tied={n: e.tied_to for n, e in made.items() if e.tied_to and e.tied_to in made},
+        tied=tied,
         split_dims=split_dims or {},
         layer_of=layers or {},
     )
-    members = [
-        [(ids[source.name], source.run) for source in _sources(entry) if 0 not in entry.shape]
-        for entry in made.values()
-    ]
     structure = Converted(
         shapes=model.shapes,
         tied=model.tied,

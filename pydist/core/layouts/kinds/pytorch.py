@@ -5,7 +5,14 @@ from itertools import product
 
 from pydist.core.geometry.partition import ceil_div, even_sizes
 from pydist.core.geometry.placement import Cut
-from pydist.core.layouts.fusion import Cuts, Fused, LiveTensors, StageTensors, placed_groups
+from pydist.core.layouts.fusion import (
+    Cuts,
+    Fused,
+    LiveTensors,
+    PlacedTensors,
+    StageTensors,
+    placed_groups,
+)
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
@@ -15,7 +22,7 @@ from pydist.core.models.converted import Converted
 from pydist.core.models.spec import live_form
 from pydist.core.schema import Key
 
-_DP, _TP = 0, 1
+_DP_AXIS, _TP_AXIS = 0, 1
 
 
 @stored_as("torch", GRID_KEYS | {"fsdp": Key("fsdp")})
@@ -28,8 +35,8 @@ class TorchLayout(GridLayout):
         model: The tensors.
         dp, tp, pp: The degrees of data, tensor and pipeline parallelism.
         fsdp: Cut dim 0 of each TP shard over the `dp` ranks. Without it they are replicas.
-        stages: The layers on each stage. By default spare ones go to the first stages.
-        ranks: Who holds it. By default 0 to n - 1.
+        stages: The layers on each stage. By default spare layers go to the first stages.
+        ranks: The ranks that hold the layout. By default 0 to n - 1.
         dtype, dtypes: A default floating dtype, and patterns of names with others.
 
     Raises:
@@ -50,35 +57,52 @@ class TorchLayout(GridLayout):
         self._stage_sizes()
 
     def _least_boxes(self) -> int:
+        if not self.fsdp:
+            return 0
+        # Tensors of different shapes are of different kinds, so each shape's chunks are listed.
         shapes = {shape for shape in live_form(self.model).shapes.values() if shape and all(shape)}
-        chunks = sum(ceil_div(shape[0], ceil_div(shape[0], self.dp)) for shape in shapes)
-        return self.fsdp * chunks // min(self.tp, 2)
+        chunks = 0
+        for rows, *_ in shapes:
+            rows_per_chunk = ceil_div(rows, self.dp)
+            chunks += ceil_div(rows, rows_per_chunk)
+        return chunks // min(self.tp, 2)  # Cutting by TP first can leave fewer chunks.
 
     def _cuts(self, split_dim: int | None, ndim: int, sections: int = 1) -> Cuts:
-        cuts = [] if split_dim is None else [Cut(split_dim, _TP, self.tp, sections)]
-        return (*cuts, Cut(0, _DP, self.dp)) if self.fsdp and ndim else tuple(cuts)
+        """A tensor's placements. TP cuts it first, and FSDP then cuts the rows of each shard."""
+        cuts = []
+        if split_dim is not None:
+            cuts.append(Cut(split_dim, _TP_AXIS, self.tp, sections))
+        if self.fsdp and ndim:
+            cuts.append(Cut(0, _DP_AXIS, self.dp))
+        return tuple(cuts)
 
     def _fused(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, Cuts]]:
+        """The entries that transformers makes of some logical tensors, with their placements."""
         for fused, member in live_entries(self.model, tensors):
             form = fused.form
-            if (dim := member.split_dim) is not None:
-                dim = (1 - dim if form.transposed else dim) + bool(form.experts)
+            split_dim = member.split_dim
+            if split_dim is not None and form.transposed:
+                split_dim = 1 - split_dim
+            if split_dim is not None and form.experts:
+                split_dim += 1
             # Fused experts keep a rank's share of the gate beside its share of the up projection.
-            yield fused, self._cuts(dim, len(form.shape), len(form.shapes))
+            yield fused, self._cuts(split_dim, len(form.shape), sections=len(form.shapes))
+
+    def _uncut_tensors(self, tensors: Iterable[Logical]) -> PlacedTensors:
+        if not isinstance(self.model.structure, Converted):
+            return StageTensors(self.model, self._fused(tensors))
+        entries = [(live.name, self._cuts(live.split_dim, len(live.shape))) for live in tensors]
+        return LiveTensors(self.model, entries)
+
+    def _members_at(self, stage: int) -> dict[tuple[int, ...], Sequence[int]]:
+        """The positions of a stage's ranks at each (dp, tp). Without FSDP, dp ranks are alike."""
+        stage_begin = stage * self.dp * self.tp
+        stage_end = stage_begin + self.dp * self.tp
+        if not self.fsdp:
+            return {(0, tp): range(stage_begin + tp, stage_end, self.tp) for tp in range(self.tp)}
+        coordinates = product(range(self.dp), range(self.tp))
+        return {(dp, tp): [stage_begin + dp * self.tp + tp] for dp, tp in coordinates}
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        width = self.dp * self.tp
         for stage, tensors in enumerate(self._by_stage(self._stage_sizes())):
-            table: StageTensors[Cuts] | LiveTensors[Cuts]
-            if isinstance(self.model.structure, Converted):
-                cuts = ((t.name, self._cuts(t.split_dim, len(t.shape))) for t in tensors)
-                table = LiveTensors(self.model, cuts)
-            else:
-                table = StageTensors(self.model, self._fused(tensors))
-            members_at: dict[tuple[int, ...], Sequence[int]] = {}
-            for dp, tp in product(range(self.dp if self.fsdp else 1), range(self.tp)):
-                first = stage * width + dp * self.tp + tp
-                members_at[dp, tp] = (
-                    [first] if self.fsdp else range(first, (stage + 1) * width, self.tp)
-                )
-            yield from placed_groups(table, members_at)
+            yield from placed_groups(self._uncut_tensors(tensors), self._members_at(stage))

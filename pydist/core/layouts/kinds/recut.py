@@ -1,4 +1,4 @@
 """Moved."""
 
-from pydist.core.layouts.kinds.traced import Cutting as Cutting  # SHIM
+from pydist.core.layouts.kinds.traced import SubTensor as Cutting  # noqa: F401  # SHIM
 from pydist.core.layouts.kinds.traced import recut as recut  # SHIM

@@ -1,8 +1,12 @@
-"""A layout that was learnt by watching a loader. Its pieces stay arrays throughout."""
+"""A layout whose pieces are listed as arrays, because no rule gives them.
+
+Most come from watching a loader fill a rank's weights. `recut` makes them from another layout, by
+cutting its local tensors once more: into a file's chunks, or into an optimizer's flat ranges.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -12,8 +16,8 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.matrix import FrozenMatrix, Matrix
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.runs import Run, chain, piece_rows, run_of
-from pydist.core.geometry.views import groups, row_major, widen
-from pydist.core.layouts.groups import Local, RankGroup
+from pydist.core.geometry.views import Ints, groups, row_major, widen
+from pydist.core.layouts.groups import LocalTensor, RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.records import stored_as
@@ -33,19 +37,31 @@ class Held(NamedTuple):
     aliases: tuple[str, ...]
 
 
-class Holding(Frozen):
-    """What one rank's loader did."""
+class ShardMetadata(Frozen):
+    """One rank's local tensors, and the pieces that its loader put into them."""
 
     tensors: tuple[Held, ...]
     pieces: Matrix
+    """Rows of `Pieces`, which refer to `tensors` by position."""
     untouched: Matrix = FrozenMatrix([])
-    """What it fills with something other than zeros or the model's values."""
+    """What the loader fills with something other than zeros or the model's values."""
     others: tuple[str, ...] = ()
-    """The weights that it does not load."""
+    """The weights that the loader does not load."""
 
 
-_HOLDING = Record(
-    Holding,
+Holding = ShardMetadata  # SHIM
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Pickles of releases 0.2.0 and 0.3.0 know `ShardMetadata` by another name."""
+        if name == "Holding":
+            return ShardMetadata
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_SHARD_METADATA = Record(
+    ShardMetadata,
     {
         "tensors": Key("tensors"),
         "pieces": Key("pieces", Rows()),
@@ -55,73 +71,109 @@ _HOLDING = Record(
 )
 
 
-@stored_as("traced", {"holdings": Key("holdings", Each(_HOLDING)), "seats": Key("seats")})
+def _as_pieces(model: ModelSpec, matrix: FrozenMatrix) -> Pieces:
+    """A matrix as pieces of the model. They share its memory, and must not be changed."""
+    return Pieces(matrix.of_width(3 + 3 * catalog_of(model).ndim))
+
+
+@stored_as("traced", {"holdings": Key("holdings", Each(_SHARD_METADATA)), "seats": Key("seats")})
 class TracedLayout(Layout):
-    holdings: tuple[Holding, ...] = Field(repr=False)
-    """The distinct ones."""
+    """What `trace_layout` returns."""
+
+    holdings: tuple[ShardMetadata, ...] = Field(repr=False)
+    """The distinct shards."""
     seats: tuple[Count, ...] = Field(repr=False)
-    """Each rank's holding."""
+    """For each rank, the position of its shard in `holdings`."""
 
     @property
     def _size(self) -> int:
         return len(self.seats)
 
     def _pieces(self, matrix: FrozenMatrix) -> Pieces:
-        return Pieces(matrix.of_width(3 + 3 * catalog_of(self.model).ndim).copy())
+        return Pieces(_as_pieces(self.model, matrix).rows.copy())
 
     def _validate(self) -> None:
         if set(self.seats) != set(range(len(self.holdings))):
             raise PydistError("every seat needs a holding, and every holding a seat")
-        wholes = list(self.model.shapes.values())
-        for holding in self.holdings:
-            shapes = [held.shape for held in holding.tensors]
-            self._pieces(holding.pieces).check(wholes, shapes)
-            self._pieces(holding.untouched).check([], shapes)
+        logical_shapes = list(self.model.shapes.values())
+        for shard in self.holdings:
+            local_shapes = [held.shape for held in shard.tensors]
+            self._pieces(shard.pieces).check(logical_shapes, local_shapes)
+            self._pieces(shard.untouched).check([], local_shapes)
 
-    def _locals(self, holding: Holding) -> list[Local]:
-        pieces, tensors = self._pieces(holding.pieces), np.full(len(holding.tensors), PADDING)
-        np.maximum.at(tensors, pieces.local, pieces.tensor)
-        return [
-            Local(name, shape, tensor, None, aliases, CODES[dtype] if tensor == PADDING else None)
-            for (name, shape, dtype, aliases), tensor in zip(
-                holding.tensors, tensors.tolist(), strict=True
-            )
-        ]
+    def _locals(self, shard: ShardMetadata) -> list[LocalTensor]:
+        # Any of a local tensor's logical tensors gives it its dtype. One with none has its own.
+        pieces = self._pieces(shard.pieces)
+        logical = np.full(len(shard.tensors), PADDING)
+        np.maximum.at(logical, pieces.local, pieces.tensor)
+        local_tensors = []
+        for held, tensor in zip(shard.tensors, logical.tolist(), strict=True):
+            own_dtype = CODES[held.dtype] if tensor == PADDING else None
+            local = LocalTensor(held.name, held.shape, tensor, None, held.aliases, own_dtype)
+            local_tensors.append(local)
+        return local_tensors
 
     def _make_groups(self) -> Iterable[RankGroup]:
-        members: list[list[int]] = [[] for _ in self.holdings]
+        members_by_shard: list[list[int]] = [[] for _ in self.holdings]
         for position, seat in enumerate(self.seats):
-            members[seat].append(position)
-        for holding, its_members in zip(self.holdings, members, strict=True):
-            pieces, locals_ = partial(self._pieces, holding.pieces), partial(self._locals, holding)
-            untouched = self._pieces(holding.untouched)
-            yield RankGroup(its_members, pieces, locals_, untouched, holding.others)
+            members_by_shard[seat].append(position)
+        for shard, members in zip(self.holdings, members_by_shard, strict=True):
+            yield RankGroup(
+                members=members,
+                pieces=partial(self._pieces, shard.pieces),
+                locals=partial(self._locals, shard),
+                untouched=self._pieces(shard.untouched),
+                others=shard.others,
+            )
 
 
-def with_codes(model: ModelSpec, holdings: Sequence[Holding], scheme: BlockFp8 | None) -> ModelSpec:
+def with_codes(
+    model: ModelSpec, shards: Sequence[ShardMetadata], scheme: BlockFp8 | None
+) -> ModelSpec:
     """The model to trace again with, if a loader has put plain values into block FP8 weights."""
-    catalog, names = catalog_of(model), set[str]()
-    for holding in holdings:
-        pieces = Pieces(holding.pieces.of_width(3 + 3 * catalog.ndim))
-        is_code = np.array([held.dtype == CODE for held in holding.tensors], bool)
-        numbers = set(pieces.tensor[is_code[pieces.local]].tolist()) - {PADDING}
-        names.update(catalog.names[number] for number in numbers)
+    catalog = catalog_of(model)
+    names: set[str] = set()
+    for shard in shards:
+        pieces = _as_pieces(model, shard.pieces)
+        is_code = np.array([held.dtype == CODE for held in shard.tensors], bool)
+        tensors = set(pieces.tensor[is_code[pieces.local]].tolist()) - {PADDING}
+        names.update(catalog.names[tensor] for tensor in tensors)
     if all(model.dtype_of(name) == CODE for name in names):
         return model
     return quantized_model(model, names, scheme or scheme_of(model) or BlockFp8())
 
 
-def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
-    """A loader may drop scales that it does not know, or cut them by another block size."""
-    if not (scheme := scheme_of(model)) or not (names := quantized_names(model)):
-        return
-    ids, block = catalog_of(model).ids, np.array(widen(scheme.block, pieces.ndim, 1))
-    low, high = (np.full((len(model.shapes) + 1, pieces.ndim), x) for x in (1 << 62, 0))
+def bounding_boxes(pieces: Pieces, tensor_count: int) -> tuple[Ints, Ints]:
+    """For each logical tensor, the low and the high corner of the box around its pieces.
+
+    The high corner of a tensor that has no piece is all zeros. PADDING finds a last row.
+    """
+    low = np.full((tensor_count + 1, pieces.ndim), 1 << 62)
+    high = np.zeros_like(low)
     np.minimum.at(low, pieces.tensor, pieces.start)
     np.maximum.at(high, pieces.tensor, pieces.start + pieces.shape)
-    codes, scales = ([ids[name + suffix] for name in names] for suffix in ("", SCALE))
-    fits = (low[codes] // block == low[scales]) | (high[codes] == 0)
-    fits = (fits & (-(-high[codes] // block) == high[scales])).all(axis=1)
+    return low, high
+
+
+def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
+    """Refuse a shard whose scales are not those of the blocks of its FP8 codes.
+
+    A loader may drop scales that it does not know, or cut them by another block size.
+    """
+    scheme = scheme_of(model)
+    names = quantized_names(model) if scheme else ()
+    if not scheme or not names:
+        return
+    ids = catalog_of(model).ids
+    codes = [ids[name] for name in names]
+    scales = [ids[name + SCALE] for name in names]
+    block = np.array(widen(scheme.block, pieces.ndim, 1))
+    low, high = bounding_boxes(pieces, len(model.shapes))
+
+    is_absent = high[codes] == 0
+    begins_alike = (low[codes] // block == low[scales]) | is_absent
+    ends_alike = -(-high[codes] // block) == high[scales]
+    fits = (begins_alike & ends_alike).all(axis=1)
     if not fits.all():
         raise PydistError(
             f"cannot cast {names[fits.argmin()]} to FP8, which needs scales: the loader does not "
@@ -131,21 +183,28 @@ def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
 
 
 def traced_layout(
-    model: ModelSpec, holdings: Sequence[Holding], seats: Mapping[int, int]
+    model: ModelSpec, holdings: Sequence[ShardMetadata], seats: Mapping[int, int]
 ) -> Layout:
-    """`seats` gives each rank's holding. Logical tensors take the dtypes of the weights."""
-    catalog, found = catalog_of(model), dict[int, int]()
-    for holding in holdings:
-        pieces = Pieces(holding.pieces.of_width(3 + 3 * catalog.ndim))
+    """The layout in which each rank of `seats` has the shard at that position in `holdings`.
+
+    Logical tensors take the dtypes of the weights that they were loaded into.
+    """
+    names = catalog_of(model).names
+    code_of_tensor: dict[int, int] = {}
+    for shard in holdings:
+        pieces = _as_pieces(model, shard.pieces)
         _check_scales(model, pieces)
-        codes = np.array([CODES[held.dtype] for held in holding.tensors], np.int64)
-        for tensor, code in zip(pieces.tensor.tolist(), codes[pieces.local].tolist(), strict=True):
-            if tensor != PADDING and found.setdefault(tensor, code) != code:
+        local_codes = np.array([CODES[held.dtype] for held in shard.tensors], np.int64)
+        piece_codes = local_codes[pieces.local]
+        for tensor, code in zip(pieces.tensor.tolist(), piece_codes.tolist(), strict=True):
+            if tensor != PADDING and code_of_tensor.setdefault(tensor, code) != code:
                 raise PydistError(
-                    f"the loader puts {catalog.names[tensor]} into both {NAMES[code]} and "
-                    f"{NAMES[found[tensor]]} weights, and a layout gives a tensor one dtype"
+                    f"the loader puts {names[tensor]} into both {NAMES[code]} and "
+                    f"{NAMES[code_of_tensor[tensor]]} weights, "
+                    "and a layout gives a tensor one dtype"
                 )
-    dtype, dtypes = dtype_options(model, {catalog.names[t]: NAMES[c] for t, c in found.items()})
+    wanted_dtypes = {names[tensor]: NAMES[code] for tensor, code in code_of_tensor.items()}
+    dtype, dtypes = dtype_options(model, wanted_dtypes)
     return TracedLayout(
         model=model,
         ranks=tuple(seats),
@@ -156,32 +215,51 @@ def traced_layout(
     )
 
 
-class Cutting(NamedTuple):
+class SubTensor(NamedTuple):
+    """A new local tensor that is cut out of one of a layout's."""
+
     held: Held
     local: int
     """The local tensor that it is a part of."""
     runs: Sequence[Run]
-    """From that one to this."""
+    """The copies from that local tensor into this one."""
 
 
-def recut(layout: Layout, rank: int, cuttings: Iterable[Cutting]) -> Holding:
+def recut(layout: Layout, rank: int, sub_tensors: Iterable[SubTensor]) -> ShardMetadata:
+    """The shard that a rank has if it holds these parts of its local tensors."""
     index = index_of(layout)
-    pieces, shapes = index.shard(rank).pieces, list(index.catalog.shapes.values())
-    rows, ndim = dict(groups(pieces.local)), pieces.ndim
-    ends = pieces.offset + ((pieces.shape - 1) * pieces.strides).sum(axis=1)
-    held, tables = [], []
-    for number, (its, local, runs) in enumerate(cuttings):
-        held.append(its)
-        for onward in runs if local in rows else ():
-            near = rows[local]
-            near = near[
-                (ends[near] >= onward.src) & (pieces.offset[near] < onward.reversed.dst_end)
-            ]
-            for tensor, _, offset, *geometry in pieces.rows[near].tolist():
-                start, shape, strides = (geometry[at * ndim :][:ndim] for at in range(3))
-                whole = () if tensor == PADDING else shapes[tensor]
-                steps = strides if tensor == PADDING else widen(row_major(whole), ndim, 0)
-                first = sum(at * step for at, step in zip(start, steps, strict=True))
-                run = run_of(first, offset, zip(shape, steps, strides, strict=True))
-                tables += [piece_rows(tensor, number, x, whole, ndim) for x in chain(run, onward)]
-    return Holding(tensors=tuple(held), pieces=FrozenMatrix(Pieces.join(tables, ndim).rows))
+    pieces = index.shard(rank).pieces
+    ndim = pieces.ndim
+    logical_shapes = list(index.catalog.shapes.values())
+    rows_by_local = dict(groups(pieces.local))
+    last_element = pieces.offset + ((pieces.shape - 1) * pieces.strides).sum(axis=1)
+
+    tensors = []
+    blocks = []
+    for number, (held, local, runs) in enumerate(sub_tensors):
+        tensors.append(held)
+        if local not in rows_by_local:
+            continue
+        rows = rows_by_local[local]
+        for to_part in runs:
+            read_end = to_part.reversed.dst_end
+            may_overlap = (last_element[rows] >= to_part.src) & (pieces.offset[rows] < read_end)
+            for tensor, _, offset, *geometry in pieces.rows[rows[may_overlap]].tolist():
+                logical_shape = None if tensor == PADDING else logical_shapes[tensor]
+                to_local = _run_of_piece(logical_shape, offset, geometry)
+                for run in chain(to_local, to_part):
+                    blocks.append(piece_rows(tensor, number, run, logical_shape or (), ndim))
+    new_pieces = Pieces.join(blocks, ndim)
+    return ShardMetadata(tensors=tuple(tensors), pieces=FrozenMatrix(new_pieces.rows))
+
+
+def _run_of_piece(logical_shape: Sequence[int] | None, offset: int, geometry: list[int]) -> Run:
+    """A piece as a copy from its logical tensor into its local one. Padding has no shape.
+
+    `geometry` has the piece's start, shape and strides in one row.
+    """
+    ndim = len(geometry) // 3
+    start, shape, dst_strides = geometry[:ndim], geometry[ndim : 2 * ndim], geometry[2 * ndim :]
+    src_strides = dst_strides if logical_shape is None else widen(row_major(logical_shape), ndim, 0)
+    src_offset = sum(index * stride for index, stride in zip(start, src_strides, strict=True))
+    return run_of(src_offset, offset, zip(shape, src_strides, dst_strides, strict=True))
