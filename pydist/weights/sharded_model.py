@@ -38,7 +38,6 @@ from pydist.core.planning.rank_work import End
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.peft.merging import with_adapters_merged
-from pydist.reshard.verification import unequal_replicas, vote_on_replicas
 from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
@@ -48,6 +47,7 @@ from pydist.weights.describing import placed_entries
 from pydist.weights.discovery import discover_layout
 from pydist.weights.megatron_discovery import can_describe
 from pydist.weights.placements import require_own_places
+from pydist.weights.replicas import unequal_replicas, vote_on_replicas
 
 _SAMPLE_NUMEL = 1 << 16
 """How much of each replicated box is compared: enough to tell two layers apart."""
