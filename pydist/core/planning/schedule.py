@@ -261,7 +261,8 @@ class Timetable:
         most_messages = np.clip(sizes // max(schedule.part_bytes, 1), 1, span)
         most_parts = np.where(is_shared[streams.link], span, most_messages)
         grains = -(-sizes // (most_parts * schedule.grain_bytes))
-        return np.minimum(sizes, grains * schedule.grain_bytes)
+        part_bytes: Ints = np.minimum(sizes, grains * schedule.grain_bytes)
+        return part_bytes
 
     def _offsets(self, lane: Ints, nbytes: Ints) -> Ints:
         """Lay the parts of each lane and round end to end, in the slot that the round uses."""

@@ -1,7 +1,10 @@
-"""The tensor-parallel rules that vLLM and Megatron share, on weights stored as (out, in)."""
+"""The tensor-parallel rules that vLLM and Megatron share, on weights stored as (out, in).
+
+An *objection* to a degree of parallelism says why the engine would refuse it, in words that follow
+"tp=3". Checks return one, or None, so that `require_degree` can also try other degrees.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Literal, TypeAlias
 
 from pydist.core.errors import PydistError, some
@@ -11,10 +14,17 @@ from pydist.core.models.catalog import Logical
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.families.roles import QKV_ROLES
 
-Rule: TypeAlias = Literal["whole", "rows", "columns", "gated", "qkv", "vocab"]
+TpRule: TypeAlias = Literal["whole", "rows", "columns", "gated", "qkv", "vocab"]
+"""How tensor parallelism cuts a fused weight.
+
+"whole" is not cut. "rows" and "columns" are cut evenly along dim 0 and dim 1. In "gated", a rank
+takes the same rows of the gate and of the up projection. Each engine has its own way for "qkv",
+and pads "vocab" in its own way.
+"""
+_GATE_ROLES = ("gate", "gate_up", "expert_gate", "shared_gate")
 
 
-def rule_of(members: Sequence[Logical]) -> Rule:
+def rule_of(members: Sequence[Logical]) -> TpRule:
     """How the tensor that fuses `members` is cut."""
     first = members[0]
     if first.split_dim is None:
@@ -23,53 +33,71 @@ def rule_of(members: Sequence[Logical]) -> Rule:
         return "vocab"
     if first.role in QKV_ROLES:
         return "qkv"
-    if any(member.role in ("gate", "gate_up", "expert_gate", "shared_gate") for member in members):
+    if any(member.role in _GATE_ROLES for member in members):
         return "gated"
-    return "rows" if first.split_dim == first.transposed else "columns"
+    out_dim = 1 if first.transposed else 0
+    return "rows" if first.split_dim == out_dim else "columns"
 
 
-def split_window(parts: int, index: int, rule: Rule, shape: tuple[int, ...]) -> Window:
-    """The window under the rules that mean the same in both engines."""
+def split_window(parts: int, index: int, rule: TpRule, shape: tuple[int, ...]) -> Window:
+    """The window of part `index` of `parts`, under the rules that mean the same in both engines."""
     if rule == "whole":
         return everything(shape)
-    dim = int(rule == "columns")
+    dim = 1 if rule == "columns" else 0
     sections = [shape[0] // 2] * 2 if rule == "gated" else [shape[dim]]
     return along(everything(shape), dim, equal_parts(sections, parts, index))
 
 
-def require(name: str, value: int, objection: Callable[[int], str | None]) -> None:
+def require_degree(name: str, value: int, objection: Callable[[int], str | None]) -> None:
     """Refuse a degree of parallelism that has an objection, and list those that have none."""
-    if reason := objection(value):
-        working = [str(size) for size in range(1, MAX_HEADS + 1) if not objection(size)]
-        fix = f"use {name}={some(working, 12)}" if working else f"no {name} fits the other sizes"
-        raise PydistError(f"{name}={value} {reason}; {fix}")
+    reason = objection(value)
+    if not reason:
+        return
+    working = [degree for degree in range(1, MAX_HEADS + 1) if not objection(degree)]
+    fix = f"use {name}={some(working, 12)}" if working else f"no {name} fits the other sizes"
+    raise PydistError(f"{name}={value} {reason}; {fix}")
 
 
-def undivided(parts: int, sizes: Mapping[str, int]) -> str | None:
+def indivisible(parts: int, sizes: Mapping[str, int]) -> str | None:
     """An objection if `parts` does not divide all `sizes`, which are keyed by what they count."""
-    return next((f"cannot divide {n} {what}" for what, n in sizes.items() if n % parts), None)
+    for counted, size in sizes.items():
+        if size % parts:
+            return f"cannot divide {size} {counted}"
+    return None
 
 
 def attention_objection(decoder: Decoder, tp: int) -> str | None:
-    """What both engines require of a layer's heads and its MLP."""
+    """The objection that both engines have to a `tp` that does not fit the heads or the MLP."""
     if decoder.kv_heads % tp and tp % decoder.kv_heads:
         return f"and the model's {decoder.kv_heads} KV heads must divide one another"
-    mlp = decoder.intermediate if decoder.has_dense_mlp else 0
-    rows = {"rows of the MLP": mlp, "rows of the shared experts": decoder.shared_intermediate}
-    return undivided(tp, {"attention heads": decoder.heads, **rows})
+    sizes = {
+        "attention heads": decoder.heads,
+        "rows of the MLP": decoder.intermediate if decoder.has_dense_mlp else 0,
+        "rows of the shared experts": decoder.shared_intermediate,
+    }
+    return indivisible(tp, sizes)
 
 
 def equal_parts(sizes: Sequence[int], parts: int, index: int) -> list[tuple[int, int]]:
-    """RankGroup `index` of each of several sections that lie end to end."""
-    begins = accumulate(sizes, initial=0)
-    return [
-        (begin + size // parts * index, begin + size // parts * (index + 1))
-        for begin, size in zip(begins, sizes, strict=False)
-    ]
+    """The range of part `index` of `parts`, in each of several sections that lie end to end."""
+    ranges = []
+    section_begin = 0
+    for size in sizes:
+        part_size = size // parts
+        begin = section_begin + part_size * index
+        ranges.append((begin, begin + part_size))
+        section_begin += size
+    return ranges
 
 
 def router_dtypes(decoder: Decoder, dtype: str) -> dict[str, str]:
-    """Whatever the files hold, engines keep a router's bias wide and its weight as `dtype`."""
-    routers = [name for name, role in decoder.family.modules.items() if role == "router"]
-    wide = decoder.wide_tensors
-    return wide | {f"{name.replace('{layer}', '*')}.weight": dtype for name in routers if wide}
+    """Patterns of dtypes for the routers of a model that keeps some tensors wide.
+
+    Whatever the files hold, engines keep such a router's bias wide, and its weight as `dtype`.
+    """
+    dtypes = dict(decoder.wide_tensors)
+    if dtypes:
+        for module, role in decoder.family.modules.items():
+            if role == "router":
+                dtypes[module.replace("{layer}", "*") + ".weight"] = dtype
+    return dtypes
