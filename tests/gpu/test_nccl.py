@@ -16,7 +16,7 @@ from pydist.reshard.transports import nccl, proxy
 from pydist.shell import communicator
 from pydist.shell.groups import session_of
 from tests import card, ranks
-from tests.core.planning.test_plan import scale_down
+from tests.core.planning.helpers import scale_down
 from tests.gpu.cards import OneToOne, gpu, on_gpus, pose, run_on_gpus, simulated, sync
 from tests.gpu.sleeping import SleepingPool
 from tests.models import spec

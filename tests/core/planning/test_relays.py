@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import pydist
 from pydist import BlockFp8, MegatronLayout, PydistError, TorchLayout, VllmLayout, plan_reshard
 from pydist.core.planning import summary as summaries
-from tests.core.planning.test_plan import check, scale_down
+from tests.core.planning.helpers import check, scale_down
 from tests.models import assert_same, spec, weights
 from tests.strategies import layout_pairs
 
