@@ -27,5 +27,21 @@ The built-in layouts make their groups in one way: fuse some logical tensors, an
 the result (`fusion.py`). `naming.py` knows which tensors transformers fuses in memory.
 
 To add a layout, subclass `Layout` or `GridLayout`, write `_make_groups`, and give it a JSON form
-with `records.stored_as`.
+with `records.stored_as`. List its module below.
 """
+
+import importlib
+
+# Each kind of layout registers its JSON form as it is imported, and `Layout.from_json` needs them
+# all. They build on this package's own files, and so are imported by name. An error message lists
+# the kinds in this order.
+for _module in (
+    "engines.megatron",
+    "engines.vllm",
+    "kinds.explicit",
+    "kinds.live",
+    "kinds.quantized",
+    "kinds.traced",
+    "kinds.pytorch",
+):
+    importlib.import_module(f"{__name__}.{_module}")
