@@ -72,13 +72,11 @@ class Planner:
         only: Sequence[str] | None,
         devices: Nodes | None = None,
     ) -> None:
-        if not dst or not all(isinstance(layout, Layout) for layout in (src, *dst)):
-            raise PydistError("a plan needs a source layout and at least one destination layout")
+        _check_layouts(src, dst)
         dst_ranks = [rank for layout in dst for rank in layout.ranks]
         if len(set(dst_ranks)) < len(dst_ranks):
             raise PydistError("destination layouts share ranks; place each apart with with_ranks")
-        if only is not None and not only:
-            raise PydistError("only= is empty, so the plan would move nothing")
+        _check_only(only)
         self.src = src
         self.dst = tuple(dst)
         self.only = only
@@ -148,8 +146,8 @@ class Planner:
 
     def ends(self, rank: int) -> tuple[LocalShard, LocalShard]:
         """What a rank holds of the source and of the destination."""
-        src = self._local_shard(self._paired_source, rank)
-        dst = self._local_shard(self._destination_of(rank), rank)
+        src = _local_shard(self._paired_source, rank, is_full=self.only is None)
+        dst = _local_shard(self._destination_of(rank), rank, is_full=self.only is None)
         return src, dst
 
     def work(self, rank: int, *, may_relay: bool = True) -> RankWork:
@@ -221,15 +219,43 @@ class Planner:
                 return paired
         return self._destinations[0]
 
-    def _local_shard(self, paired: PairedLayout, rank: int) -> LocalShard:
-        shard = paired.layout.shard(rank) if paired.layout.holds(rank) else _empty_shard()
-        used = np.full(len(shard.locals), self.only is None)
-        is_moved = paired.source_ids[shard.pieces.tensor] != UNMOVED
-        used[shard.pieces.local[is_moved]] = True
-        return LocalShard(shard, used)
-
     def _widened(self, shard: Shard) -> Shard:
         return replace(shard, pieces=shard.pieces.widened(self._ndim))
+
+
+def local_shard_of(layout: Layout, rank: int, only: Sequence[str] | None = None) -> LocalShard:
+    """What a rank holds of a layout, as a plan from it would see it, without making a plan.
+
+    The local tensors that hold something which `only` selects are marked as used. The shard is
+    empty if the layout does not have the rank.
+    """
+    _check_layouts(layout, [layout])
+    _check_only(only)
+    index = index_of(layout)
+    if only is None:
+        source_ids = np.append(np.arange(len(index.names)), UNMOVED)
+    else:
+        source_ids = pair_tensors(index, index, only)
+    return _local_shard(PairedLayout(index, source_ids), rank, is_full=only is None)
+
+
+def _check_layouts(src: Layout, dst: Sequence[Layout]) -> None:
+    if not dst or not all(isinstance(layout, Layout) for layout in (src, *dst)):
+        raise PydistError("a plan needs a source layout and at least one destination layout")
+
+
+def _check_only(only: Sequence[str] | None) -> None:
+    if only is not None and not only:
+        raise PydistError("only= is empty, so the plan would move nothing")
+
+
+def _local_shard(paired: PairedLayout, rank: int, *, is_full: bool) -> LocalShard:
+    """A plan of the whole model uses every local tensor, even one that is all padding."""
+    shard = paired.layout.shard(rank) if paired.layout.holds(rank) else _empty_shard()
+    used = np.full(len(shard.locals), is_full)
+    is_moved = paired.source_ids[shard.pieces.tensor] != UNMOVED
+    used[shard.pieces.local[is_moved]] = True
+    return LocalShard(shard, used)
 
 
 def _empty_shard() -> Shard:

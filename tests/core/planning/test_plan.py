@@ -16,7 +16,7 @@ from pydist import (
     VllmLayout,
     plan_reshard,
 )
-from pydist.core.planning import schedule, streams
+from pydist.core.planning import planner, schedule, streams
 from pydist.core.planning.plan import planner_of
 from pydist.core.planning.routing import GLOO, SHARED_MEMORY
 from tests.core.planning.helpers import check, scale_down
@@ -60,6 +60,20 @@ def test_a_rank_receives_just_what_it_needs_and_lacks(pair):
         )
         assert (own.kept_bytes, own.received_bytes) == (4 * has.sum(), 4 * (~has).sum())
         assert (own.kept_bytes, own.sent_bytes, own.received_bytes) == row[3:]
+
+
+@pytest.mark.parametrize("only", [None, ["*.k_proj.weight"], ["lm_head.weight", "*.up_proj.*"]])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_local_shard_is_as_a_plan_sees_it(only, is_quantized):
+    layout = VllmLayout(model=spec(), tp=2, pp=2)
+    if is_quantized:
+        layout = layout.quantized(pydist.BlockFp8(block=(1, 1)))
+    for rank in (0, 3, 4):
+        wanted, _ = planner.Planner(layout, [layout], None, only).ends(rank)
+        got = planner.local_shard_of(layout, rank, only)
+        assert (got.shard.locals, got.used.tolist()) == (wanted.shard.locals, wanted.used.tolist())
+    with pytest.raises(PydistError, match="only= is empty"):
+        planner.local_shard_of(layout, 0, [])
 
 
 def test_local_numbers_are_not_taken_as_global():
