@@ -26,10 +26,10 @@ from pydist.core.planning.scaling import Rescaling, Scaling
 from pydist.core.planning.summary import PlanSummary, summarise
 from pydist.core.planning.tables import (
     SOURCE,
-    Batches,
     Legs,
     NativeLayout,
     PairedLayout,
+    TensorBatches,
     batches_of,
 )
 from pydist.core.values import arguments_of
@@ -194,7 +194,7 @@ class Planner:
         return self._rescaling.box_table_with_scales(box_table) if self._rescaling else box_table
 
     @cached_property
-    def _batches(self) -> Batches:
+    def _batches(self) -> TensorBatches:
         src_kinds = self._src_box_table.kinds
         return batches_of(src_kinds, self._src_dtypes, self._destinations, self._ndim)
 

@@ -56,7 +56,7 @@ class Wants(NamedTuple):
         return np.ascontiguousarray(np.column_stack(columns))
 
 
-class Batches(NamedTuple):
+class TensorBatches(NamedTuple):
     """A plan's tensors, sorted into batches that move alike."""
 
     destinations: NativeLayout
@@ -94,7 +94,7 @@ def _join_destinations(
 
 def batches_of(
     src_kinds: Ints, src_dtypes: Ints, destinations: Sequence[PairedLayout], ndim: int
-) -> Batches:
+) -> TensorBatches:
     """Sort the moved tensors into batches: those that have the same dtypes and kinds everywhere."""
     joined, needs = _join_destinations(destinations, ndim)
 
@@ -117,7 +117,7 @@ def batches_of(
             tensors.append(numbers[:, [0, column]])
     wants = Wants(*np.array(want_rows, np.int64).reshape(-1, len(Wants._fields)).T)
     first_tensor = np.cumsum(wants.tensor_count) - wants.tensor_count
-    return Batches(joined, wants, np.concatenate(tensors), first_tensor)
+    return TensorBatches(joined, wants, np.concatenate(tensors), first_tensor)
 
 
 class Hops(NamedTuple):
@@ -161,7 +161,7 @@ class LegBoxes(NamedTuple):
         )
 
 
-class SeriesMembers(NamedTuple):
+class MemberLists(NamedTuple):
     """The tensors that series cross. Series of one want and one piece share a list of them."""
 
     piece: Ints
@@ -188,7 +188,7 @@ class Transfers(NamedTuple):
     """How many tensors each transfer crosses. It is a series if that is more than one."""
     first_member: Ints
     """For a series, where it begins in `members`."""
-    members: SeriesMembers
+    members: MemberLists
 
 
 class _PieceFinder:
@@ -200,7 +200,7 @@ class _PieceFinder:
         self._by_tensor = pieces.tensor.argsort(kind="stable")
 
     def rows(self, tensor_pairs: Ints, nth_piece: Ints) -> Ints:
-        """The row of the n-th piece of each tensor. The pairs are rows of `Batches.tensors`."""
+        """The row of the n-th piece of each tensor. The pairs are rows of `TensorBatches.tensors`."""
         tensors = tensor_pairs[:, self._side]
         first_piece = np.searchsorted(self.pieces.tensor[self._by_tensor], tensors)
         rows: Ints = self._by_tensor[first_piece + nth_piece]
@@ -211,7 +211,7 @@ class _PieceFinder:
 class Legs:
     """One rank's legs and hops. `keeps`, `sends` and `receives` are masks over the hops."""
 
-    def __init__(self, rank: int, batches: Batches, box_rows: Ints, hop_rows: Ints) -> None:
+    def __init__(self, rank: int, batches: TensorBatches, box_rows: Ints, hop_rows: Ints) -> None:
         self._rank = rank
         self._batches = batches
 
@@ -299,7 +299,7 @@ class Legs:
 
     def _members(
         self, finder: _PieceFinder, want: Ints, nth_piece: Ints
-    ) -> tuple[SeriesMembers, Ints]:
+    ) -> tuple[MemberLists, Ints]:
         """List all tensors of each distinct (want, piece). Also gives each series' list's start."""
         batches = self._batches
         radix = max(len(finder.pieces), 1)
@@ -311,5 +311,5 @@ class Legs:
         list_of_member, nth_tensor = counting(lengths)
         tensor_pairs = batches.tensors[batches.first_tensor[list_want][list_of_member] + nth_tensor]
         piece = finder.rows(tensor_pairs, list_piece[list_of_member])
-        members = SeriesMembers(piece, tensor_pairs[:, SOURCE], list_starts)
+        members = MemberLists(piece, tensor_pairs[:, SOURCE], list_starts)
         return members, list_starts[list_of_series]

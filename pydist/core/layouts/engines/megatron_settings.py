@@ -14,7 +14,7 @@ from pydist.core.models.decoder import Decoder
 from pydist.core.models.spec import ModelSpec
 
 
-class _Expected(NamedTuple):
+class _StatedSetting(NamedTuple):
     """What a config says of one of Megatron's settings."""
 
     setting: str
@@ -28,7 +28,7 @@ class _Expected(NamedTuple):
 _OFF = "off"
 
 
-def _rotary_expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_Expected]:
+def _rotary_expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_StatedSetting]:
     """What a config says of the rotary position embedding."""
     parameters = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {**config, **parameters.get("full_attention", parameters)}
@@ -36,67 +36,71 @@ def _rotary_expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterato
     # Gemma-3's layers have two bases, and either may stand in Megatron's one setting.
     has_two_bases = "sliding_attention" in parameters or "rope_local_base_freq" in config
     if not has_two_bases:
-        yield _Expected("rotary_base", "rope_theta", rope.get("rope_theta"))
+        yield _StatedSetting("rotary_base", "rope_theta", rope.get("rope_theta"))
 
     if decoder.kv_rank:  # Latent attention has rotary settings of its own.
         if kind == "yarn":
-            yield _Expected("rotary_scaling_factor", "rope_scaling", rope.get("factor"))
+            yield _StatedSetting("rotary_scaling_factor", "rope_scaling", rope.get("factor"))
         return
-    yield _Expected("rotary_interleaved", "model_type", False)
-    yield _Expected(
+    yield _StatedSetting("rotary_interleaved", "model_type", False)
+    yield _StatedSetting(
         "rotary_percent", "partial_rotary_factor", rope.get("partial_rotary_factor", 1.0)
     )
     if has_two_bases:
         return
-    yield _Expected("rotary_scaling", "rope_scaling", kind == "llama3")
+    yield _StatedSetting("rotary_scaling", "rope_scaling", kind == "llama3")
     if kind == "llama3":
-        yield _Expected("rope_scaling_factor", "rope_scaling", rope.get("factor"))
+        yield _StatedSetting("rope_scaling_factor", "rope_scaling", rope.get("factor"))
     interpolation = rope.get("factor") if kind == "linear" else 1
-    yield _Expected("rotary_seq_len_interpolation_factor", "rope_scaling", interpolation)
+    yield _StatedSetting("rotary_seq_len_interpolation_factor", "rope_scaling", interpolation)
 
 
-def _router_expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_Expected]:
+def _router_expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_StatedSetting]:
     """What a config says of how tokens are routed to experts."""
     has_bias = "router_bias" in decoder.family.modules.values()
     is_sigmoid = has_bias and "router_bias" not in decoder.absent
     scale = config.get("routed_scaling_factor", 1.0)
-    yield _Expected("moe_router_topk", "num_experts_per_tok", config.get("num_experts_per_tok"))
-    yield _Expected(
+    yield _StatedSetting(
+        "moe_router_topk", "num_experts_per_tok", config.get("num_experts_per_tok")
+    )
+    yield _StatedSetting(
         "moe_router_score_function", "model_type", "sigmoid" if is_sigmoid else "softmax"
     )
-    yield _Expected("moe_router_topk_scaling_factor", "routed_scaling_factor", scale)
+    yield _StatedSetting("moe_router_topk_scaling_factor", "routed_scaling_factor", scale)
     if not is_sigmoid and "norm_topk_prob" in config:
-        yield _Expected("moe_router_pre_softmax", "norm_topk_prob", not config["norm_topk_prob"])
+        yield _StatedSetting(
+            "moe_router_pre_softmax", "norm_topk_prob", not config["norm_topk_prob"]
+        )
     if config.get("n_group") != config.get("topk_group"):  # Otherwise every group is chosen.
-        yield _Expected("moe_router_num_groups", "n_group", config.get("n_group"))
-        yield _Expected("moe_router_group_topk", "topk_group", config.get("topk_group"))
+        yield _StatedSetting("moe_router_num_groups", "n_group", config.get("n_group"))
+        yield _StatedSetting("moe_router_group_topk", "topk_group", config.get("topk_group"))
 
 
-def _expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_Expected]:
+def _expectations(config: Mapping[str, Any], decoder: Decoder) -> Iterator[_StatedSetting]:
     """What a config says of each of Megatron's settings that changes the model's function."""
     positions = "learned_absolute" if decoder.positions else "rope"
     softcap = config.get("attn_logit_softcapping") or _OFF
-    yield _Expected("num_layers", "num_hidden_layers", decoder.layers)
-    yield _Expected("num_attention_heads", "num_attention_heads", decoder.heads)
-    yield _Expected("apply_residual_connection_post_layernorm", "model_type", False)
-    yield _Expected("share_embeddings_and_output_weights", "tie_word_embeddings", decoder.tied)
-    yield _Expected("position_embedding_type", "model_type", positions)
-    yield _Expected("attn_logit_softcapping", "attn_logit_softcapping", softcap)
+    yield _StatedSetting("num_layers", "num_hidden_layers", decoder.layers)
+    yield _StatedSetting("num_attention_heads", "num_attention_heads", decoder.heads)
+    yield _StatedSetting("apply_residual_connection_post_layernorm", "model_type", False)
+    yield _StatedSetting("share_embeddings_and_output_weights", "tie_word_embeddings", decoder.tied)
+    yield _StatedSetting("position_embedding_type", "model_type", positions)
+    yield _StatedSetting("attn_logit_softcapping", "attn_logit_softcapping", softcap)
     for key in ("rms_norm_eps", "layer_norm_epsilon"):
-        yield _Expected("layernorm_epsilon", key, config.get(key))
+        yield _StatedSetting("layernorm_epsilon", key, config.get(key))
     for key in ("hidden_act", "hidden_activation", "activation_function"):
         known = [name for name in ("silu", "gelu") if name in str(config.get(key))]
-        yield _Expected("activation_func", key, known[0] if known else None)
+        yield _StatedSetting("activation_func", key, known[0] if known else None)
 
     # Some architectures have a window by default, so a silent config counts only if it is Llama's.
     if "sliding_window" in config or config.get("model_type") == "llama":
         window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-        yield _Expected("window_size", "sliding_window", window or _OFF)
+        yield _StatedSetting("window_size", "sliding_window", window or _OFF)
 
     if not decoder.positions:
         yield from _rotary_expectations(config, decoder)
     if not decoder.positions and not decoder.kv_rank:
-        yield _Expected("num_query_groups", "num_key_value_heads", decoder.kv_heads)
+        yield _StatedSetting("num_query_groups", "num_key_value_heads", decoder.kv_heads)
     if decoder.experts:
         yield from _router_expectations(config, decoder)
 
