@@ -1,4 +1,13 @@
-"""Helpers for modules and tensors."""
+"""Helpers for modules and tensors that training scripts keep rewriting. They need no group.
+
+    functional.py   Small functions of tensors, for statistics, padding masks and rerankers.
+    nested.py       Moves or casts every tensor in a batch of nested containers.
+    meta.py         Gives storage to a module that was built on the meta device, and recomputes the
+                    buffers that no checkpoint holds.
+    rope.py         Rotary position tables.
+
+This package is public, so unlike the others it lists its names here.
+"""
 
 from pydist.nn.functional import (
     get_last_valid_indices,
@@ -22,3 +31,7 @@ __all__ = [
     "to_device",
     "to_float_dtype",
 ]
+
+# Pickles and `help` then name this package, and not a file that may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

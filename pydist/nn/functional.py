@@ -29,11 +29,13 @@ def nanstd(
     """
     values = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     present = ~values.isnan()
-    values, count = values.where(present, 0), present.sum(dim, keepdim=True)
+    values = values.where(present, 0)
+    count = present.sum(dim, keepdim=True)
     mean = values.sum(dim, keepdim=True) / count.clamp(min=1)
-    squares = (values - mean).where(present, 0).square().sum(dim, keepdim=keepdim)
-    count = count.reshape(squares.shape)
-    deviation = (squares / (count - 1).clamp(min=1)).where(count > 1, torch.nan).sqrt()
+    sum_of_squares = (values - mean).where(present, 0).square().sum(dim, keepdim=keepdim)
+    count = count.reshape(sum_of_squares.shape)
+    variance = sum_of_squares / (count - 1).clamp(min=1)
+    deviation = variance.where(count > 1, torch.nan).sqrt()
     return deviation.to(tensor.dtype) if tensor.is_floating_point() else deviation
 
 
@@ -44,7 +46,7 @@ def get_last_valid_indices(mask: Tensor) -> Tensor:
         mask: Zero for padding. Its last dim is the sequence.
 
     Raises:
-        PydistError: It is a scalar.
+        PydistError: The mask is a scalar.
 
     Example:
         >>> pydist.nn.get_last_valid_indices(torch.tensor([[1, 1, 0], [0, 1, 1], [0, 0, 0]]))
@@ -54,7 +56,8 @@ def get_last_valid_indices(mask: Tensor) -> Tensor:
         raise PydistError("the mask needs a sequence dim, but it is a scalar")
     if mask.shape[-1] == 0:
         return mask.new_full(mask.shape[:-1], -1, dtype=torch.int64)
-    return torch.arange(mask.shape[-1], device=mask.device).where(mask != 0, -1).amax(dim=-1)
+    positions = torch.arange(mask.shape[-1], device=mask.device)
+    return positions.where(mask != 0, -1).amax(dim=-1)
 
 
 def reranker_logits(

@@ -1,4 +1,9 @@
-"""Brings a module that was built on the meta device to life."""
+"""Makes a module that was built on the meta device usable.
+
+A checkpoint fills the parameters and the persistent buffers, which only need storage
+(`materialize_meta`). The other tensors are in no checkpoint, and must be recomputed
+(`materialize_buffers`).
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -7,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pydist.copy import storage
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.integrations.transformers.mapping import initial_values
 from pydist.nn import rope
 from pydist.weights.binding.modules import class_of, names_without_wrappers, pretrained_in
@@ -16,7 +21,7 @@ M = TypeVar("M", bound=nn.Module)
 Initializers = Mapping[type[Any], Callable[[Any], object]]
 
 
-def _saved(module: nn.Module) -> Iterator[Tensor]:
+def _saved_tensors(module: nn.Module) -> Iterator[Tensor]:
     """The module's own parameters and persistent buffers."""
     yield from module.parameters(recurse=False)
     for name, buffer in module.named_buffers(recurse=False):
@@ -41,7 +46,7 @@ def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
     for child in module.modules():
         if isinstance(child, nn.RNNBase):
             child._flat_weight_refs = []  # A tensor with a weak reference cannot be given storage.
-        for tensor in _saved(child):
+        for tensor in _saved_tensors(child):
             if tensor.is_meta and not getattr(tensor, "_fsdp_flattened", False):
                 storage.rehome(tensor, torch.empty_like(tensor.detach(), device=device))
         if isinstance(child, nn.RNNBase):
@@ -51,17 +56,23 @@ def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
 
 def _unsaved_on_meta(module: nn.Module) -> dict[str, Tensor]:
     """The module's own non-persistent buffers and plain tensor attributes that are on meta."""
-    buffers = {
-        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
+    buffer_names = sorted(module._non_persistent_buffers_set)
+    buffers = {name: module._buffers.get(name) for name in buffer_names}
+    attributes = {**buffers, **vars(module)}
+    return {
+        name: value
+        for name, value in attributes.items()
+        if isinstance(value, Tensor) and value.is_meta
     }
-    held = {**buffers, **vars(module)}
-    return {name: t for name, t in held.items() if isinstance(t, Tensor) and t.is_meta}
 
 
 def _lists_on_meta(module: nn.Module) -> list[str]:
-    lists = {name: held for name, held in vars(module).items() if isinstance(held, list | tuple)}
+    """The names of the module's own lists and tuples that hold a meta tensor."""
     return [
-        n for n, held in lists.items() if any(isinstance(t, Tensor) and t.is_meta for t in held)
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, list | tuple)
+        and any(isinstance(item, Tensor) and item.is_meta for item in value)
     ]
 
 
@@ -92,56 +103,77 @@ def materialize_buffers(
         tensor([3., 3.])
     """
     if device is None:
-        device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
-    given, left = initializers or {}, list[str]()
+        device = next((param.device for param in module.parameters() if not param.is_meta), "cpu")
+    by_class = initializers or {}
 
-    def initializer(child: nn.Module) -> Callable[[Any], object] | None:
-        return next((given[kind] for kind in type(child).__mro__ if kind in given), None)
+    def initializer_of(child: nn.Module) -> Callable[[Any], object] | None:
+        return next((by_class[kind] for kind in type(child).__mro__ if kind in by_class), None)
 
-    _ask_transformers(module, lambda child: not initializer(child), device)
+    _fill_by_transformers(module, lambda child: not initializer_of(child), device)
+
+    still_on_meta = []
     for path, child in module.named_modules():
-        if not (wanted := _unsaved_on_meta(child)) and not _lists_on_meta(child):
+        on_meta = _unsaved_on_meta(child)
+        if not on_meta and not _lists_on_meta(child):
             continue
-        fill = initializer(child)
+        initializer = initializer_of(child)
         with torch.device(device), torch.no_grad():
-            if fill:
-                _run_initializer(child, fill, wanted, device)
-            for name, meta in _unsaved_on_meta(child).items():
-                value = rope.recompute(child, name, meta)
-                if value is not None and value.shape == meta.shape:
-                    setattr(child, name, value.to(device, meta.dtype))
+            if initializer:
+                _run_initializer(child, initializer, on_meta, device)
+            _fill_rotary_tables(child, device)
+
         # Some of transformers' classes have an attribute that from_pretrained leaves on meta too.
-        is_theirs = class_of(child).__module__.startswith("transformers.")
+        is_from_transformers = class_of(child).__module__.startswith("transformers.")
         for name in (*_unsaved_on_meta(child), *_lists_on_meta(child)):
-            if name in child._buffers or not is_theirs:
-                left.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
-    if left:
+            if name in child._buffers or not is_from_transformers:
+                still_on_meta.append(f"{path}.{name} ({type(child).__name__})".lstrip("."))
+
+    if still_on_meta:
         raise PydistError(
-            f"cannot recompute {some(left)}, still on meta; "
+            f"cannot recompute {abbreviate(still_on_meta)}, still on meta; "
             "pass initializers={module class: function that fills it}"
         )
     return module
 
 
-def _ask_transformers(
-    module: nn.Module, chosen: Callable[[nn.Module], bool], device: torch.device | str | int
+def _fill_rotary_tables(module: nn.Module, device: torch.device | str | int) -> None:
+    """Recompute those of the module's own meta tensors that are known rotary tables."""
+    for name, meta in _unsaved_on_meta(module).items():
+        value = rope.recompute(module, name, meta)
+        if value is not None and value.shape == meta.shape:
+            setattr(module, name, value.to(device, meta.dtype))
+
+
+def _fill_by_transformers(
+    module: nn.Module, is_chosen: Callable[[nn.Module], bool], device: torch.device | str | int
 ) -> None:
-    """Buffers with storage are set too: after `to_empty`, nothing shows that they are stale."""
-    if (model := pretrained_in(module)) is None or not hasattr(model, "initialize_weights"):
+    """In each transformers model within `module`, set the unsaved tensors as it would itself.
+
+    Only the submodules that `is_chosen` accepts are touched. Buffers that have storage are set too,
+    because after `to_empty` nothing shows that their values are stale.
+    """
+    model = pretrained_in(module)
+    if model is None or not hasattr(model, "initialize_weights"):
         for child in module.children():
-            _ask_transformers(child, chosen, device)
+            _fill_by_transformers(child, is_chosen, device)
         return
-    places = {
-        f"{path}.{leaf}".lstrip("."): (child, leaf)
-        for path, child in model.named_modules()
-        for leaf in {*child._non_persistent_buffers_set, *_unsaved_on_meta(child)}
-        if chosen(child) and getattr(child, leaf, None) is not None
-    }
-    places = {name: places[key] for key, name in names_without_wrappers(model, places).items()}
-    for name, value in initial_values(model, places).items() if places else ():
-        child, leaf = places[name]
-        if (buffer := getattr(child, leaf)).is_meta:
-            setattr(child, leaf, value.to(device))
+
+    # Each tensor's submodule and attribute, by its full name.
+    owners = {}
+    for path, child in model.named_modules():
+        for attribute in {*child._non_persistent_buffers_set, *_unsaved_on_meta(child)}:
+            if is_chosen(child) and getattr(child, attribute, None) is not None:
+                owners[f"{path}.{attribute}".lstrip(".")] = (child, attribute)
+    plain_names = names_without_wrappers(model, owners)
+    owners = {plain_name: owners[name] for name, plain_name in plain_names.items()}
+    if not owners:
+        return
+
+    for name, value in initial_values(model, owners).items():
+        child, attribute = owners[name]
+        buffer = getattr(child, attribute)
+        if buffer.is_meta:
+            setattr(child, attribute, value.to(device))
         elif buffer.shape == value.shape:
             with torch.inference_mode():
                 buffer.copy_(value)
@@ -149,20 +181,24 @@ def _ask_transformers(
 
 def _run_initializer(
     module: nn.Module,
-    fill: Callable[[Any], object],
-    wanted: Mapping[str, Tensor],
+    initializer: Callable[[Any], object],
+    on_meta: Mapping[str, Tensor],
     device: torch.device | str | int,
 ) -> None:
-    """`fill` may assign tensors or write into them. One that it ignores goes back to meta."""
-    with torch.inference_mode(False):
-        blanks = {name: torch.zeros_like(meta, device=device) for name, meta in wanted.items()}
-    versions = {name: (blank._version, blank.data_ptr()) for name, blank in blanks.items()}
+    """Run a user's initializer, which may assign the module's meta tensors or write into them.
+
+    So that it can write, each is first replaced by zeros. One that the initializer ignores goes
+    back to meta, so that it is reported and not left as zeros.
+    """
+    with torch.inference_mode(False):  # An inference tensor has no version counter.
+        blanks = {name: torch.zeros_like(meta, device=device) for name, meta in on_meta.items()}
+    before = {name: (blank._version, blank.data_ptr()) for name, blank in blanks.items()}
     for name, blank in blanks.items():
         setattr(module, name, blank)
     try:
-        fill(module)
+        initializer(module)
     finally:
         for name, blank in blanks.items():
-            untouched = (blank._version, blank.data_ptr()) == versions[name] and not blank.any()
-            if getattr(module, name) is blank and untouched:
-                setattr(module, name, wanted[name])
+            is_untouched = (blank._version, blank.data_ptr()) == before[name] and not blank.any()
+            if getattr(module, name) is blank and is_untouched:
+                setattr(module, name, on_meta[name])

@@ -1,4 +1,4 @@
-"""Rotary position tables, and how known modules derive theirs."""
+"""Rotary position tables, and how to recompute those of the modules that pydist knows."""
 
 import sys
 
@@ -10,7 +10,8 @@ from pydist.core.values import as_int
 
 
 def _inverse_frequencies(dim: int, theta: float, dtype: torch.dtype) -> Tensor:
-    frequencies: Tensor = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=dtype, device="cpu") / dim)
+    exponents = torch.arange(0, dim, 2, dtype=dtype, device="cpu") / dim
+    frequencies: Tensor = 1.0 / theta**exponents
     return frequencies
 
 
@@ -50,40 +51,62 @@ def rope_frequencies_3d(max_len: int, head_dim: int) -> Tensor:
         >>> pydist.nn.rope_frequencies_3d(16, 12).shape
         torch.Size([16, 6])
     """
-    space = 2 * (as_int(head_dim, "head_dim", least=0) // 6)
-    dims = (head_dim - 2 * space, space, space)
+    spatial_dim = 2 * (as_int(head_dim, "head_dim", least=0) // 6)
+    dims = (head_dim - 2 * spatial_dim, spatial_dim, spatial_dim)
     return torch.cat([rope_frequencies(max_len, dim) for dim in dims], dim=1)
 
 
 def recompute(module: nn.Module, name: str, meta: Tensor) -> Tensor | None:
-    """The value of a module's rotary tensor, or None if it is not certainly one that we know."""
+    """The value for a module's tensor `name`, which is now `meta`, if it is a known rotary table.
+
+    It gives None unless it is certain.
+    """
     if name in ("inv_freq", "original_inv_freq") and meta.ndim == 1:
         return _inv_freq(module, 2 * len(meta))
     if name == "freqs" and meta.is_complex() and meta.ndim == 2:
-        # A video transformer: it cuts its input into 3-D patches, or at least has such heads.
-        dim, heads = getattr(module, "dim", None), getattr(module, "num_heads", None)
-        head_dim = dim // heads if isinstance(dim, int) and isinstance(heads, int) else None
-        patch = getattr(module, "patch_size", None)
-        if head_dim == 2 * meta.shape[1] or (isinstance(patch, tuple | list) and len(patch) == 3):
-            return rope_frequencies_3d(len(meta), 2 * meta.shape[1])
+        head_dim = 2 * meta.shape[1]
+        if _is_video_transformer(module, head_dim):
+            return rope_frequencies_3d(len(meta), head_dim)
     return None
+
+
+def _is_video_transformer(module: nn.Module, head_dim: int) -> bool:
+    """Whether a module cuts its input into 3-D patches, or at least has heads of this size."""
+    width = getattr(module, "dim", None)
+    heads = getattr(module, "num_heads", None)
+    if isinstance(width, int) and isinstance(heads, int) and width // heads == head_dim:
+        return True
+    patch_size = getattr(module, "patch_size", None)
+    return isinstance(patch_size, tuple | list) and len(patch_size) == 3
 
 
 def _inv_freq(module: nn.Module, dim: int) -> Tensor | None:
-    config, kind = getattr(module, "config", None), getattr(module, "rope_type", None)
-    if config is not None and isinstance(kind, str):
-        # transformers: ask the function that the module's constructor asked.
-        known = getattr(
-            sys.modules.get("transformers.modeling_rope_utils"), "ROPE_INIT_FUNCTIONS", {}
-        )
-        function = getattr(module, "rope_init_fn", None) or known.get(kind)
-        function = function or getattr(module, f"compute_{kind}_rope_parameters", None)
-        value: Tensor | None = function(config)[0] if function else None
-        return value
-    if getattr(module, "scaling_factor", 1) != 1 or getattr(config, "rope_scaling", None):
+    """A rotary embedding's inverse frequencies, or None if they cannot be told."""
+    config = getattr(module, "config", None)
+    rope_type = getattr(module, "rope_type", None)
+    if config is not None and isinstance(rope_type, str):
+        return _inv_freq_by_transformers(module, config, rope_type)
+
+    is_scaled = getattr(module, "scaling_factor", 1) != 1 or getattr(config, "rope_scaling", None)
+    if is_scaled:
         return None
-    bases = [getattr(module, key, None) for key in ("base", "theta", "rope_theta")]
-    for base in (*bases, getattr(config, "rope_theta", None)):
+    bases = [getattr(module, attribute, None) for attribute in ("base", "theta", "rope_theta")]
+    bases.append(getattr(config, "rope_theta", None))
+    for base in bases:
         if isinstance(base, int | float):
             return _inverse_frequencies(dim, base, torch.float32)
     return None
+
+
+def _inv_freq_by_transformers(module: nn.Module, config: object, rope_type: str) -> Tensor | None:
+    """Call the function that the module's constructor called. Where that is kept has changed."""
+    rope_utils = sys.modules.get("transformers.modeling_rope_utils")
+    function = (
+        getattr(module, "rope_init_fn", None)
+        or getattr(rope_utils, "ROPE_INIT_FUNCTIONS", {}).get(rope_type)
+        or getattr(module, f"compute_{rope_type}_rope_parameters", None)
+    )
+    if not function:
+        return None
+    inv_freq: Tensor = function(config)[0]
+    return inv_freq
