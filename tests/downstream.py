@@ -61,3 +61,23 @@ def train(module: nn.Module, samples: Dataset[int]) -> None:
     assert_type(pydist.Publisher("place", module).publish(1).nbytes, int)
     with pydist.wrap_ddp(module).no_sync():
         pydist.barrier(group=dist.group.WORLD)
+
+
+class Trainer:
+    """Whatever a call returns can be kept in a typed field."""
+
+    def __init__(self, module: nn.Module, samples: Dataset[int], plan: pydist.ReshardPlan) -> None:
+        engines = pydist.connect_engines("http://localhost:8000", module)
+        self.model: pydist.DataParallelModule = pydist.wrap_ddp(module)
+        self.batches: pydist.EpochLoader[int] = pydist.loader(samples)
+        self.sync: pydist.Work[pydist.ReshardReport] = pydist.Resharder(plan).start(module, module)
+        self.update: pydist.Work[pydist.UpdateReport] = engines.start()
+        self.save: pydist.Work[None] = pydist.save_state("run", {"model": module}, background=True)
+        self.published: pydist.PublishReport = pydist.Publisher("place", module).publish(1)
+        self.statuses: dict[str, pydist.EngineStatus] = engines.status()
+        self.link: pydist.Link = plan.summary().links[0]
+        self.rank: pydist.RankSummary = plan.summary().ranks[0]
+        self.node: pydist.NodeSummary = plan.summary().nodes[0]
+
+        self.update = self.sync  # wrong
+        self.report: pydist.PublishedReport  # wrong

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sysconfig.get_path("scripts")
-SHIPPED = ["csrc/copy.cu", "csrc/copy.cuh", "py.typed", "_native.pyi"]
+SHIPPED = ["csrc/copy.cu", "csrc/copy.cuh", "py.typed", "__init__.pyi", "_native.pyi"]
 
 
 def call(*command, cwd, **env):

@@ -1,6 +1,7 @@
 """What a trainer and an engine say to each other, against the record of this protocol version.
 
 After a change, raise `PROTOCOL`, and record it with `python -m tests.compatibility.test_protocol`.
+The record of the version before can then be deleted.
 """
 
 import json
