@@ -40,7 +40,7 @@ INNER = {
     "_Listing": ("core.models.listing", "Listing"),
     "_LiveLayout": ("core.layouts.kinds.live", "LiveLayout"),
     "_QuantizedLayout": ("core.layouts.kinds.quantized", "QuantizedLayout"),
-    "_ShardMetadata": ("core.layouts.kinds.traced", "Holding"),
+    "_ShardMetadata": ("core.layouts.kinds.traced", "ShardMetadata"),
     "_ShardPlacement": ("core.geometry.windows", "ShardPlacement"),
     "_TracedLayout": ("core.layouts.kinds.traced", "TracedLayout"),
     "_TracedTensor": ("core.layouts.kinds.traced", "Held"),

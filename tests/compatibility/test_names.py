@@ -84,7 +84,7 @@ def more_values():
         pydist.Resharder(pydist.plan_reshard(layout, layout)),
         pydist.PublishReport(version=1, nbytes=2, is_anchor=True, seconds=0.5),
         pydist.EngineStatus("serving", 3),
-        pydist.Layout.from_json(json.dumps(json.loads(converted)["layout"])),
+        pydist.Layout.from_json(converted),
         resumed,
     ]
 
@@ -166,7 +166,9 @@ def result_types(name, value):
 
 def test_whatever_a_public_call_returns_has_a_public_name():
     public = {value for _, value in PUBLIC.values()}
-    results = dict(pair for name, (_, value) in PUBLIC.items() for pair in result_types(name, value))
+    results = dict(
+        pair for name, (_, value) in PUBLIC.items() for pair in result_types(name, value)
+    )
     assert list(own_classes_in(results["Resharder.start"])) == [pydist.Work, pydist.ReshardReport]
     del results["ModelSpec.structure"]  # Its docstring says that its contents are private.
     unnamed = [
