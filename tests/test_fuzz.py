@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import pydist
 from pydist import PydistError, _native
 from pydist.cli.layout_string import layout_from_string
-from tests.core.job.test_setting import MPI, STEP
+from tests.core.job.launchers import MPI, STEP
 from tests.models import REFERENCE, config, spec
 from tests.strategies import FAMILIES
 
