@@ -200,7 +200,7 @@ class _PieceFinder:
         self._by_tensor = pieces.tensor.argsort(kind="stable")
 
     def rows(self, tensor_pairs: Ints, nth_piece: Ints) -> Ints:
-        """The row of the n-th piece of each tensor. The pairs are rows of `TensorBatches.tensors`."""
+        """The row of the n-th piece of each tensor. A pair is a row of `TensorBatches.tensors`."""
         tensors = tensor_pairs[:, self._side]
         first_piece = np.searchsorted(self.pieces.tensor[self._by_tensor], tensors)
         rows: Ints = self._by_tensor[first_piece + nth_piece]
