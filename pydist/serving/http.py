@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 
 from pydist.core.errors import PydistError, RankError, explain
+from pydist.core.serving.steps import UnfitError
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -34,8 +35,8 @@ class NoSuchEndpoint(PydistError):
     """The server answered 404."""
 
 
-class Unauthorized(RankError):
-    """The server answered 401 or 403."""
+class Unauthorized(UnfitError):
+    """The server answered 401 or 403. To ask again would not help, so it is bad input too."""
 
 
 def url_of(text: str) -> str:

@@ -88,6 +88,15 @@ def test_which_key_is_sent(monkeypatch):
     assert key_sent(lambda url: None) is None
 
 
+def test_follow_ends_at_a_wrong_key_and_sends_the_variable(tmp_path, capsys):
+    with pydist.Publisher(tmp_path, WEIGHTS) as publisher:
+        publisher.publish(1)
+    with answering(401, 404) as (url, keys):
+        assert cli.main(["follow", str(tmp_path), url]) == 2
+    assert "the key that was sent did not open it" in capsys.readouterr().err
+    assert set(keys) == {"Bearer made-up"}
+
+
 def assert_is_not_shown(error):
     """Neither in its message, nor in that of an error that led to it."""
     assert SECRET not in "".join(traceback.format_exception(error))

@@ -70,12 +70,9 @@ def sampling_settings(http: Http) -> dict[str, Any]:
 
 def _give_order(core_client: Any, text: str) -> dict[str, Any]:
     """Call the core of an `LLM`, which runs in a process of its own or in this one."""
-    reply: dict[str, Any]
     if hasattr(core_client, "call_utility"):
-        reply = core_client.call_utility(ORDER_METHOD, text)
-    else:
-        reply = getattr(core_client.engine_core, ORDER_METHOD)(text)
-    return reply
+        return dict(core_client.call_utility(ORDER_METHOD, text))
+    return dict(getattr(core_client.engine_core, ORDER_METHOD)(text))
 
 
 def _barred(*_: object, **__: object) -> None:

@@ -239,7 +239,11 @@ class Driver:
             return Fault(f"it took over {seconds:.3g} s {PHASES[step.name][1]}", timed_out=True)
         if error := reply.exception():
             is_ours = isinstance(error, PydistError | RankError)
-            return Fault(str(error) if is_ours else repr(error), isinstance(error, PydistError))
+            return Fault(
+                str(error) if is_ours else repr(error),
+                is_bad_input=isinstance(error, PydistError),
+                is_unfit=isinstance(error, UnfitError),
+            )
         status, reworded = reply.result(), partial(self._reworded, step=step)
         changes = {
             "refusal": status.refusal and reworded(status.refusal),
