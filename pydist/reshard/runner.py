@@ -16,13 +16,14 @@ from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.transforms import CAST, Blend, Transform
-from pydist.reshard import options, verification
+from pydist.reshard import verification
+from pydist.reshard.codecs import blend as options
+from pydist.reshard.codecs.delta import Patching
 from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.connections import Paths
 from pydist.reshard.device_waits import wait_for_devices, wait_for_streams
 from pydist.reshard.identity import Identity
-from pydist.reshard.mending import move, patch
-from pydist.reshard.patching import Patching
-from pydist.reshard.paths import Paths
+from pydist.reshard.retry import move, patch
 from pydist.shell.background import capture
 from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group, resolve

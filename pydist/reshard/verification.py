@@ -16,7 +16,7 @@ from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import SCALE
 from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.replicas import Replicas
-from pydist.reshard.codecs.encoding import Encoding
+from pydist.reshard.codecs.codec import Encoding
 from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.shell.channel import Collective
 

@@ -8,7 +8,7 @@ import torch
 
 import pydist
 from pydist import RankError, TorchLayout, VllmLayout
-from pydist.reshard.transports.pull import Offers, Pull
+from pydist.reshard.transports.direct_read import Offers, Pull
 from tests import card
 from tests.gpu.cards import OneToOne, on_gpus, simulated, sync
 from tests.models import spec
@@ -106,7 +106,7 @@ def test_release_keeps_the_callers_cache_and_the_compiled_copies(rank, group, de
     torch.empty(64 << 20, dtype=torch.uint8, device=device)
     pair.resharder.release()
     assert torch.cuda.memory_reserved(device) >= 64 << 20
-    with mock.patch("pydist.reshard.paths.Program", side_effect=AssertionError):
+    with mock.patch("pydist.reshard.connections.Program", side_effect=AssertionError):
         assert pair.step(device, 1) == IPC
 
 
@@ -143,7 +143,7 @@ def routes_and_warnings(pair, device, steps):
 
 @on_gpus("aa", "AA")
 def test_a_pull_that_copies_nothing_does_not_pass_its_trial_on_zeros(rank, group, device):
-    mock.patch("pydist.reshard.transports.pull.Table").start()
+    mock.patch("pydist.reshard.transports.direct_read.Table").start()
     pair, tensor = OneToOne(group), torch.zeros(1 << 18, device=device)
     with warnings.catch_warnings(action="ignore"):
         assert pair.resharder.run(*pair.sides(tensor)).routes == {1 - rank: IPC}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pydist
-from pydist.reshard import paths
+from pydist.reshard import connections
 from pydist.reshard.transports import cuda_driver
 from tests.gpu.cards import OneToOne, on_gpus
 from tests.gpu.test_one_host import never_pull
@@ -34,7 +34,7 @@ def test_it_follows_the_callers_stream_and_sees_a_write(device):
 @pytest.mark.parametrize("route", ["direct pull", "CUDA IPC", "NCCL"])
 @on_gpus("ab", "AA")
 def test_nothing_waits_for_the_whole_gpu_while_the_caller_computes(rank, group, device, route):
-    events, call, wire = [], cuda_driver._call, paths.wire
+    events, call, wire = [], cuda_driver._call, connections.wire
 
     def watched(name, *arguments):
         if name in ("cuMemFree", "cuIpcCloseMemHandle"):
@@ -46,7 +46,7 @@ def test_nothing_waits_for_the_whole_gpu_while_the_caller_computes(rank, group, 
     pair = OneToOne(group, transport="p2p" if route == "NCCL" else "auto")
     pydist.slice_intervals(tensor := torch.zeros(1 << 18, device=device), [(0, 1)])
     pydist.barrier(group=group)
-    with mock.patch.object(paths, "wire", lambda *x: (wire(*x), events.append("set up"))[0]):
+    with mock.patch.object(connections, "wire", lambda *x: (wire(*x), events.append("set up"))[0]):
         started = pair.resharder.start(*pair.sides(tensor))
         assert events.pop() == "set up"
     started.wait()

@@ -16,7 +16,7 @@ from pydist.core.dtypes import NAMES
 from pydist.core.planning import planner
 from pydist.core.planning.pages import form_of
 from pydist.core.planning.parcels import Entry
-from pydist.reshard.codecs import delta
+from pydist.reshard.codecs import patches
 from tests.delta import patched
 from tests.fp8 import quantized, realistic
 from tests.models import assert_same, bits, expected, spec
@@ -194,10 +194,10 @@ def test_a_patch_that_is_lost_or_altered_or_late_changes_nothing(rank):
     run()
     for step, harm in enumerate([lambda x: b"", lambda x: x[:-1], lambda x: x[::-1]]):
         full = stepped(full, step)
-        with mock.patch.object(delta, "Entry", lambda a, b, harm=harm: Entry(a, b and harm(b))):
+        with mock.patch.object(patches, "Entry", lambda a, b, harm=harm: Entry(a, b and harm(b))):
             assert run() > 0.5
     full = stepped(full, 7)
-    breaking = mock.patch.object(delta.Patcher, "check", side_effect=OSError("it broke"))
+    breaking = mock.patch.object(patches.Patcher, "check", side_effect=OSError("it broke"))
     with breaking, pytest.raises((OSError, pydist.RankError), match="it broke") as caught:
         run()
     assert caught.value.destination == "untouched"

@@ -12,7 +12,7 @@ import torch
 
 import pydist
 from pydist import PydistError, RankError, Resharder, TorchLayout, VllmLayout, plan_reshard
-from pydist.reshard.transports import pull
+from pydist.reshard.transports import direct_read
 from tests import ranks
 from tests.fp8 import dequantized, quantized
 from tests.models import assert_same, expected, spec, spoiled, weights
@@ -91,7 +91,7 @@ def test_a_mapping_is_never_stale(rank, keep_mapped):
 def test_nothing_is_held_after_a_run_or_else_after_release(rank, keep_mapped):
     sync = one_to_one(keep_mapped=keep_mapped)
     source = None if rank else filled(1.0, share)
-    with mock.patch.object(pull, "map_region", wraps=pull.map_region) as mapping:
+    with mock.patch.object(direct_read, "map_region", wraps=direct_read.map_region) as mapping:
         for _ in range(3):
             step(sync, rank, source, filled(1.0))
     if rank:
@@ -139,10 +139,10 @@ def test_a_pull_that_cannot_be_gives_way_with_one_warning(rank, fault, warned, r
     elif fault == "shared by name":
         mock.patch.object(torch.UntypedStorage, "_get_shared_fd", return_value=-1).start()
     elif fault == "cannot map":
-        mock.patch.object(pull, "map_region", side_effect=PermissionError("forbidden")).start()
+        mock.patch.object(direct_read, "map_region", side_effect=PermissionError("forbidden")).start()
     else:
         mock.patch.object(
-            pull, "map_region", return_value=torch.zeros(999).view(torch.uint8)
+            direct_read, "map_region", return_value=torch.zeros(999).view(torch.uint8)
         ).start()
     sync = one_to_one()
     with warnings.catch_warnings(record=True) as caught:
@@ -156,7 +156,7 @@ def lose_the_sender(rank):
     sync, source = one_to_one(keep_mapped=True), filled(1.0, share)
     step(sync, rank, source, source)
     if rank == 0:
-        mock.patch.object(pull.Pull, "begin", side_effect=lambda run: os._exit(1)).start()
+        mock.patch.object(direct_read.Pull, "begin", side_effect=lambda run: os._exit(1)).start()
     with pytest.raises(RankError, match="rank 0 died") as caught:
         step(sync, rank, source, source)
     return caught.value.destination, read_only_mappings()

@@ -21,7 +21,7 @@ from pydist.checkpoint.storage.local_copy import HostModel, tensor_digest
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
-from pydist.reshard.codecs.delta import Bytes
+from pydist.reshard.codecs.patches import Bytes
 
 
 class File(NamedTuple):

@@ -20,7 +20,7 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.planning.pages import form_of
-from pydist.reshard.codecs.delta import Bytes, digest_of
+from pydist.reshard.codecs.patches import Bytes, digest_of
 
 _BATCH_BYTES = 256 << 20
 _MAP_NORESERVE = 0x4000

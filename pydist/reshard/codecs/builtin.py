@@ -1,7 +1,7 @@
 """Which encoding a run has. A new one is a file here, and a line below."""
 
 from pydist.copy.scratch import Scratch
-from pydist.reshard.codecs.encoding import Encoding
+from pydist.reshard.codecs.codec import Encoding
 from pydist.reshard.codecs.fp8 import BlockScaled
 from pydist.reshard.codecs.run_tensors import RunTensors
 

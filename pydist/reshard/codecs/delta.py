@@ -1,213 +1,239 @@
-"""Only what has changed. A sender keeps what it last sent, and a receiver checks each patch.
+"""A run that sends only what has changed, in two halves.
 
-A patch counts only if it leads from what the receiver really holds to the digest of the sender's
-new page. So nothing depends on either end's memory of the past, and nothing can drift.
+`stage` makes, passes on and checks the patches, and writes nothing. `apply` scatters them, and
+fetches whole the pages for which no patch would do. If those are most, the run is dense instead.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+import threading
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from pydist import _native
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, Memory, as_array
-from pydist.copy.scatter import Changes, scatter, target_of
+from pydist.copy.sampling import Samples
 from pydist.copy.scratch import Scratch
-from pydist.copy.storage import empty
-from pydist.core.errors import PydistError
-from pydist.core.planning.pages import Page
-from pydist.core.planning.parcels import Entry
+from pydist.core.errors import RankError
+from pydist.core.planning.pages import TURNS, Page, in_turn, legs_by_hop, page_bytes_for, pages_of
+from pydist.core.planning.parcels import Parcel, most_bytes, parcels_in
+from pydist.core.planning.report import ReshardReport
+from pydist.core.planning.routing import GLOO
 from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.comparing import Comparer
-from pydist.reshard.codecs.encoding import Encoding
-from pydist.reshard.codecs.run_tensors import device_for_own
+from pydist.reshard.codecs.builtin import encoding_for
+from pydist.reshard.codecs.patches import PageKey, Patcher, Snapshot, Workbench
+from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.connections import prepare_encoding
+from pydist.reshard.device_waits import wait_for_streams
+from pydist.reshard.executor.program import Program
+from pydist.shell.channel import Collective
 
-T = TypeVar("T")
-Bytes: TypeAlias = NDArray[np.uint8]
-PageKey: TypeAlias = tuple[int, int]
-"""A leg, and a page of it."""
-_Job: TypeAlias = tuple[Callable[[Memory], object], Callable[[Bytes], T]]
-"""One fills a buffer with a page, and the other then works on it."""
-
-
-def digest_of(page: Bytes) -> int:
-    even = len(page) // 4 * 4
-    return (_native.digest(page[:even], 4, 0) + _native.digest(page[even:], 1, even)) % (1 << 64)
+_Request = tuple[int, int, int]
+"""A page's origin, and its leg and number there."""
 
 
-def _words(page: Bytes, size: int) -> NDArray[np.unsignedinteger]:
-    return page.view(f"u{size}")
+def _by_key(pages: Mapping[int, list[Page]]) -> dict[PageKey, Page]:
+    return {(leg, number): x for leg, its in pages.items() for number, x in enumerate(its)}
 
 
-class Workbench:
-    """A page's worth of host memory for each of the codec's threads."""
-
-    def __init__(self, page_bytes: int, staging_bytes: int) -> None:
-        count = min(torch.get_num_threads(), staging_bytes // (32 * page_bytes))
-        pages = torch.empty((max(count, 1), page_bytes), dtype=torch.uint8, device=CPU)
-        self.page_bytes, self.staging_bytes = page_bytes, staging_bytes
-        self.buffers = [Memory([page], streamed=False) for page in pages]
-        self._arrays = list(map(as_array, pages))
-        self.nbytes, self.spare_bytes = pages.nbytes, staging_bytes // 4
-        """Its own, and what each end may spend on remembering changes."""
-
-    def run(self, jobs: Iterable[_Job[T]]) -> Iterator[T]:
-        """Buffers are filled in this thread, and so on its CUDA streams."""
-        pending, count = deque[Future[T]](), len(self.buffers)
-        with ThreadPoolExecutor(count) as pool:
-            for number, (fill, work) in enumerate(jobs):
-                if len(pending) == count:
-                    yield pending.popleft().result()
-                fill(self.buffers[number % count])
-                if count == 1:
-                    yield work(self._arrays[0])
-                else:
-                    pending.append(pool.submit(work, self._arrays[number % count]))
-            yield from (each.result() for each in pending)
+def _due(links: Mapping[int, list[int]], counts: Mapping[int, int]) -> dict[int, list[int]]:
+    return {peer: due for peer, legs in links.items() if (due := [x for x in legs if counts[x]])}
 
 
-class Snapshot:
-    """What a sender's receivers should hold. It begins as zeros."""
+@dataclass
+class _Staged:
+    run: RunTensors
+    samples: Samples | None
+    wanted: dict[PageKey, _Request]
+    owed: list[tuple[int, PageKey]]
+    """Whole pages that this rank must send, each with its receiver."""
 
-    def __init__(self, pages: Mapping[PageKey, Page]) -> None:
-        self._pages = pages
-        sizes = [-(-page.nbytes // 64) * 64 for page in pages.values()]
-        parts = empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes) if sizes else ()
-        self.held = {key: x[: pages[key].nbytes] for key, x in zip(pages, parts, strict=True)}
-        self.nbytes = sum(map(len, self.held.values()))
-        self.changed_bytes = 0
-        """Since the last `rewind`."""
-        self._undo: list[tuple[PageKey, Changes]] = []
 
-    def compile(self, encoding: Encoding, source: Memory, bench: Workbench) -> None:
-        self._bench, self._device = bench, device_for_own(source)
-        buffer = (comparer.buffers if (comparer := self._comparer()) else bench.buffers)[0]
-        self._readers = {
-            key: encoding.reader([x.live, x.packed, *x.places], (source, buffer), CAST)
-            for key, x in self._pages.items()
-        }
+@dataclass
+class _Tally:
+    """Of the last run."""
 
-    def _comparer(self) -> Comparer | None:
-        """It is made anew for each use, so that no memory of the GPU's stays taken."""
-        if self._device == CPU or not self._pages:
-            return None
-        return Comparer(self._device, self._bench.page_bytes, self._bench.staging_bytes)
+    sent_bytes: int = 0
+    messages: int = 0
+    peers: set[int] = field(default_factory=set)
 
-    def _jobs(
-        self, keys: list[PageKey], source: Memory
-    ) -> Iterator[_Job[tuple[Entry, int, Changes]]]:
-        reads = {key: partial(self._readers[key].run, source) for key in keys}
-        if not keys or (comparer := self._comparer()) is None:
-            yield from ((reads[key], partial(self._encode, key)) for key in keys)
-            return
-        for first in range(0, len(keys), comparer.size):
-            batch = keys[first : first + comparer.size]
-            found = comparer.compare([(reads[key], self.held[key]) for key in batch])
-            for key, difference in zip(batch, found, strict=True):
-                yield partial(difference.rebuild, self.held[key]), partial(self._encode, key)
+    def count(self, sends: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+        self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
+        self.messages += len(sends)
+        self.peers.update(peer for peer, _ in sends)
+        return sends
 
-    def _encode(self, key: PageKey, buffer: Bytes) -> tuple[Entry, int, Changes]:
-        old, form = as_array(self.held[key]), self._pages[key].form
-        digest = digest_of(new := buffer[: len(old)])
-        patch, count, positions = _native.make_patch(old, new, form)
-        return (
-            Entry(digest, patch),
-            count * form[0],
-            Changes(positions, _words(new, form[0])[positions]),
+
+class Patching:
+    """One rank's part, kept from run to run."""
+
+    def __init__(self, staging_bytes: int) -> None:
+        self._staging_bytes, self._page_bytes = staging_bytes, 0
+        self._signature: object = None
+        self._staged: _Staged | None = None
+        self._reading, self._is_spoilt = threading.Lock(), False
+        self._tally = _Tally()
+
+    @property
+    def is_staged(self) -> bool:
+        """The same on all ranks. If not, the run is dense."""
+        return self._staged is not None
+
+    def expect(self) -> None:
+        """Before `stage`, in the thread that may call `invalidate`."""
+        self._staged, self._is_spoilt, self._tally = None, False, _Tally()
+
+    def invalidate(self) -> None:
+        """The destination is about to change or to go. Once this returns, it is not read."""
+        with self._reading:
+            self._is_spoilt = True
+
+    def _lay_out(self, run: RunTensors, page_bytes: int) -> None:
+        flows = run.work.flows
+        self._page_bytes, self._hops = (
+            page_bytes,
+            (legs_by_hop(flows.sent), legs_by_hop(flows.received)),
         )
+        self._incoming = pages_of(flows.received, page_bytes)
+        self._own = pages_of(flows.sent[~np.isin(flows.sent.leg, flows.received.leg)], page_bytes)
+        self._snapshot = Snapshot(_by_key(self._own))
+        self._bench, self._signature = Workbench(page_bytes, self._staging_bytes), None
 
-    def rewind(self) -> None:
-        """To what the receivers last confirmed, as far as there was room to remember that."""
-        for key, (positions, values) in self._undo:
-            _words(as_array(self.held[key]), values.itemsize)[positions] = values
-        self._undo, self.changed_bytes, self._room = [], 0, self._bench.spare_bytes
+    def _compile(self, run: RunTensors) -> None:
+        scratch, (read, written) = Scratch(4 * self._page_bytes), run.work.flows.kept
+        self.encoding = encoding_for(run, scratch)
+        self._snapshot.compile(self.encoding, run.source, self._bench)
+        self._patcher = Patcher(_by_key(self._incoming), run.target, self._bench, scratch)
+        views = [read.views, written.views, *([] if read.places is None else [read.places])]
+        self._keep = self.encoding.reader(views, (run.source, run.target), CAST)
+        self._signature = run.signature
 
-    def advance(self, keys: list[PageKey], source: Memory) -> dict[PageKey, Entry]:
-        entries, jobs = {}, self._jobs(keys, source)
-        for key, (entry, changed, before) in zip(keys, self._bench.run(jobs), strict=True):
-            entries[key], self._room = entry, self._room - before.nbytes
-            self.changed_bytes += changed
-            self._undo += [(key, before)] * (self._room >= 0)
-        return entries
-
-    def confirm(self) -> None:
-        self._undo = []
-
-
-class _Checked(NamedTuple):
-    patch: bytes
-    changes: Changes | None
-    """Unless there was no room for them."""
-
-
-class Patcher:
-    """A receiver's pages. It writes nothing until `apply`."""
-
-    def __init__(
-        self, pages: Mapping[PageKey, Page], target: Memory, bench: Workbench, scratch: Scratch
-    ) -> None:
-        self._bench, self.pages, self._scratch = bench, pages, scratch
-        both = target, bench.buffers[0]
-        self._readers = {key: Copier((x.live, x.packed), both, scratch) for key, x in pages.items()}
-        self._writers: dict[PageKey, Copier] = {}
-        self._targets = {
-            key: found
-            for key, x in pages.items()
-            if (found := target_of(x.live, x.form[0], target))
-        }
-        self._checked: dict[PageKey, _Checked] = {}
-        self._room = bench.spare_bytes
-
-    def _decode(self, key: PageKey, entry: Entry, buffer: Bytes) -> _Checked | None:
-        page, form = buffer[: self.pages[key].nbytes], self.pages[key].form
-        with suppress(PydistError):  # A patch for other values may make no sense with these.
-            positions = _native.apply_patch(page, entry.patch or b"", form)
-            if digest_of(page) == entry.digest:
-                return _Checked(
-                    entry.patch or b"", Changes(positions, _words(page, form[0])[positions])
+    def _pass_on(self, channel: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
+        """Step by step, so that a relay has each parcel before it must send it."""
+        counts = {leg: len(in_turn(x, turn)) for leg, x in (self._own | self._incoming).items()}
+        for step in sorted({*self._hops[0], *self._hops[1]}):
+            going, coming = (_due(hops.get(step, {}), counts) for hops in self._hops)
+            sends = []
+            for peer, legs in going.items():
+                data = bytearray().join(chain.from_iterable(parcels[x].chunks() for x in legs))
+                sends.append((peer, torch.frombuffer(data, dtype=torch.uint8)))
+            lengths = [(peer, torch.tensor([len(x)], device=CPU)) for peer, x in sends]
+            sizes = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in coming}
+            channel.swap(self._tally.count(lengths), sizes.items())
+            pages = {peer: [counts[x] for x in legs] for peer, legs in coming.items()}
+            for peer, size in sizes.items():
+                if not 0 < size <= most_bytes(sum(pages[peer]), self._page_bytes):
+                    raise RankError(
+                        f"rank {peer} announced {int(size)} bytes of patches", ranks=[peer]
+                    )
+            got = {x: torch.empty(int(n), dtype=torch.uint8, device=CPU) for x, n in sizes.items()}
+            channel.swap(self._tally.count(sends), got.items())
+            for peer, message in got.items():
+                parcels |= zip(
+                    coming[peer], parcels_in(as_array(message).data, pages[peer]), strict=True
                 )
-        return None
+            self._tally.peers.update(coming)
 
-    def check(
-        self, entries: Mapping[PageKey, Entry], read: Callable[[Copier, Memory], object]
-    ) -> list[PageKey]:
-        """Returns the pages that must come whole. `read` runs a copy out of the destination."""
-        wanted = []
-        jobs = (
-            (partial(read, self._readers[k]), partial(self._decode, k, x))
-            for k, x in entries.items()
+    def _take_turn(
+        self, channel: Collective, run: RunTensors, turn: int
+    ) -> dict[PageKey, _Request]:
+        """Returns the pages that must come whole."""
+
+        def read(copier: Copier, buffer: Memory) -> None:
+            with self._reading:
+                if not self._is_spoilt:
+                    copier.run(run.target, buffer)
+
+        own = {leg: [(leg, n) for n in in_turn(x, turn)] for leg, x in self._own.items()}
+        made = self._snapshot.advance([*chain(*own.values())], run.source)
+        parcels = {
+            leg: Parcel(channel.rank, leg, [made[x] for x in keys]) for leg, keys in own.items()
+        }
+        self._pass_on(channel, turn, parcels)
+        entries = {
+            (leg, number): parcels[leg].entries[at]
+            for leg, pages in self._incoming.items()
+            for at, number in enumerate(in_turn(pages, turn))
+        }
+        keys = self._patcher.check(entries, read)
+        return {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
+
+    def stage(self, channel: Collective, run: RunTensors) -> None:
+        """Collective."""
+        with channel.all_or_raise() as ballot:
+            ballot.vote("page", page_bytes_for(self._staging_bytes))
+        with channel.all_or_raise():
+            if (page_bytes := min(ballot.values("page", int))) != self._page_bytes:
+                self._lay_out(run, page_bytes)
+            if run.signature != self._signature:
+                self._compile(run)
+        self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
+        with channel.abort_on_error():
+            self._snapshot.rewind()
+            self._patcher.forget()
+            with self._reading:
+                staged = _Staged(run, None if self._is_spoilt else Samples(run.dst.memory), {}, [])
+                wait_for_streams(run.accelerators, channel.timeout)
+            for turn in range(TURNS):
+                staged.wanted |= self._take_turn(channel, run, turn)
+        whole_bytes = sum(self._patcher.pages[key].nbytes for key in staged.wanted)
+        totals = np.sum(channel.gather((whole_bytes, self._snapshot.nbytes), tuple[int, int]), 0)
+        if 2 * totals[0] > totals[1]:
+            self._patcher.forget()
+            return
+        if totals[0]:
+            for rank, requests in enumerate(
+                channel.gather([*staged.wanted.values()], list[_Request])
+            ):
+                staged.owed += [
+                    (rank, (leg, n)) for origin, leg, n in requests if origin == channel.rank
+                ]
+        self._staged = staged
+
+    def _fetch(self, channel: Collective, staged: _Staged) -> None:
+        sends = [(rank, self._snapshot.held[key]) for rank, key in staged.owed]
+        pending, buffer = channel.post(self._tally.count(sends), send=True), self._bench.buffers[0]
+        for key, (origin, _, _) in staged.wanted.items():
+            channel.swap([], [(origin, buffer.tensors[0][: self._patcher.pages[key].nbytes])])
+            self._patcher.write(key, buffer, staged.run.target)
+        channel.wait(pending)
+
+    def apply(self, channel: Collective, now: RunTensors) -> RunTensors | None:
+        """Collective. Returns the staged run, unless any destination has changed since."""
+        staged, self._staged = self._staged, None
+        assert staged is not None
+        with channel.all_or_raise() as ballot:
+            found, expected = now.dst.memory, staged.run.dst.memory
+            is_same = found.addresses == expected.addresses and found.strided == expected.strided
+            if self._is_spoilt or not (is_same and staged.samples and not staged.samples.changed()):
+                ballot.vote("spoilt", True)
+        if ballot.values("spoilt", bool):
+            self._patcher.forget()
+            return None
+        with channel.abort_on_error():
+            Program.begin(run := staged.run)
+            self._patcher.apply(run.target)
+            self._fetch(channel, staged)
+            self._keep.run(run.source, run.target)
+            Program.end(run)
+            wait_for_streams(run.accelerators, channel.timeout)
+        return run
+
+    def confirm(self, dense: ReshardReport, *, is_patched: bool) -> ReshardReport:
+        """Every receiver now holds the snapshot's values, however they came."""
+        snapshot, (sent_bytes, messages, peers) = self._snapshot, astuple(self._tally)
+        snapshot.confirm()
+        report = replace(
+            dense,
+            staging_bytes=dense.staging_bytes + self._bench.nbytes + self.encoding.scratch.nbytes,
+            messages=messages + dense.messages * (not is_patched),
+            wire_bytes=sent_bytes + dense.wire_bytes * (not is_patched),
+            changed_share=snapshot.changed_bytes / snapshot.nbytes if snapshot.nbytes else None,
         )
-        for key, found in zip(entries, self._bench.run(jobs), strict=True):
-            if found is None:
-                wanted.append(key)
-            elif found.patch and found.changes:
-                is_kept = key in self._targets and found.changes.nbytes <= self._room
-                self._checked[key] = found if is_kept else found._replace(changes=None)
-                self._room -= found.changes.nbytes * is_kept
-        return wanted
-
-    def write(self, key: PageKey, buffer: Memory, target: Memory) -> None:
-        if key not in self._writers:
-            views = self.pages[key].packed, self.pages[key].live
-            self._writers[key] = Copier(views, (buffer, target), self._scratch)
-        self._writers[key].run(buffer, target)
-
-    def apply(self, target: Memory) -> None:
-        checked, buffer = self.forget(), self._bench.buffers[0]
-        scatter(((self._targets[k], x.changes) for k, x in checked.items() if x.changes), target)
-        for key, (patch, _) in ((k, x) for k, x in checked.items() if x.changes is None):
-            self._readers[key].run(target, buffer)
-            page = as_array(buffer.tensors[0])[: self.pages[key].nbytes]
-            _native.apply_patch(page, patch, self.pages[key].form)
-            self.write(key, buffer, target)
-
-    def forget(self) -> dict[PageKey, _Checked]:
-        checked, self._checked, self._room = self._checked, {}, self._bench.spare_bytes
-        return checked
+        if not is_patched:
+            return report
+        routes = dict.fromkeys(sorted(peers), GLOO.name)
+        return replace(report, shared_peers=(), p2p_peers=tuple(routes), routes=routes)

@@ -17,7 +17,7 @@ from pydist.core.geometry.views import Ints, Views, cut_stream, groups
 from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.reshard.codecs.encoding import Copies, Encoding, Exchange
+from pydist.reshard.codecs.codec import Copies, Encoding, Exchange
 from pydist.reshard.codecs.run_tensors import RunTensors
 
 _EXPONENT, _FRACTION = 0x7F80_0000, 0x7F_FFFF

@@ -11,7 +11,7 @@ from pydist.copy.scratch import Scratch
 from pydist.core.errors import PydistError
 from pydist.core.planning.pace import STAGING_BYTES, Budget, pace_for
 from pydist.core.planning.plan import ReshardPlan, planner_of
-from pydist.reshard.codecs.encoding import Exchange, prepare_here
+from pydist.reshard.codecs.codec import Exchange, prepare_here
 from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.executor.carrier import Carrier, Messages, Wait
 from pydist.reshard.executor.program import private_program, private_routes

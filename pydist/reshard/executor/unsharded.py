@@ -17,7 +17,7 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import SCALE
 from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
-from pydist.reshard.codecs.encoding import prepare_here
+from pydist.reshard.codecs.codec import prepare_here
 from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.executor.program import private_program, private_routes
 from pydist.reshard.executor.progress import progress_bar

@@ -11,8 +11,8 @@ import pydist
 from pydist import ModelSpec, TorchLayout, VllmLayout
 from pydist.core.planning import routing
 from pydist.reshard.transports.builtin import TRANSPORTS
+from pydist.reshard.transports.direct_read import Pull
 from pydist.reshard.transports.nccl import post_batch
-from pydist.reshard.transports.pull import Pull
 from pydist.shell import segment
 from tests.models import spec
 from tests.ranks import on_ranks

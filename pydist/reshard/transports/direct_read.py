@@ -22,7 +22,7 @@ from pydist.core.geometry.views import Ints, Views, groups
 from pydist.core.planning.routing import PULL, share_gpu_memory
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.streams import without
-from pydist.reshard.codecs.encoding import Copies, Encoding
+from pydist.reshard.codecs.codec import Copies, Encoding
 from pydist.reshard.codecs.run_tensors import RunTensors, device_for_own
 from pydist.reshard.executor.carrier import Carrier
 from pydist.reshard.transports.regions import Kind, Region, map_region, region_of

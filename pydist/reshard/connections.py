@@ -15,12 +15,12 @@ from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import NCCL, Route, TransportOption
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.reshard.codecs.encoding import Encoding
+from pydist.reshard.codecs.codec import Encoding
 from pydist.reshard.codecs.run_tensors import RunTensors
 from pydist.reshard.device_waits import wait_for_streams
 from pydist.reshard.executor.program import Program
 from pydist.reshard.executor.rounds import drive, rounds
-from pydist.reshard.transports.pull import Pull
+from pydist.reshard.transports.direct_read import Pull
 from pydist.reshard.transports.topology import Topology, topology_of
 from pydist.reshard.transports.transport import Transport
 from pydist.reshard.verification import Mismatch, compare_ends

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pydist._warnings import collecting_warnings, warn
 from pydist.core.layouts.index import LayoutIndex
+from pydist.reshard.codecs.delta import Patching
 from pydist.reshard.codecs.run_tensors import RunTensors
-from pydist.reshard.patching import Patching
-from pydist.reshard.paths import Paths
+from pydist.reshard.connections import Paths
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.shell.channel import Collective
 
