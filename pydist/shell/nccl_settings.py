@@ -33,12 +33,13 @@ def _version_text() -> str:
 
 
 def _switch(name: str, *, default: str) -> str:
+    """An on-or-off variable as "1" or "0", so that different spellings compare as equal."""
     value = os.environ.get(name, "").strip() or default
     return "0" if value == "0" else "1"
 
 
 def nccl_settings() -> dict[str, str]:
-    """This process's. `planning/routing.py` says which of them count only within a host."""
+    """This process's settings. `core/planning/routing.py` says which count only within a host."""
     settings = {name: os.environ.get(name, "") for name in _VARIABLES_OF_ALL_MEMBERS}
     settings["NCCL's version"] = _version_text()
     # To NCCL, containers of one machine are one host if they have the same host name.

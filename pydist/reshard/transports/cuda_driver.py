@@ -1,7 +1,8 @@
-"""The CUDA driver's own calls for sharing memory. Each raises OSError.
+"""The CUDA driver's own calls for sharing memory. Each raises OSError when it fails.
 
-torch's way costs ten times as much, and holds a freed block until its exporter collects it. Memory
-from here is given back when its tensor dies, so whoever uses it must wait for their stream first.
+Sharing through torch costs ten times as much, and holds a freed block until its exporter collects
+it. Memory from this module is given back as soon as its tensor dies, so whoever uses it must wait
+for their CUDA stream before dropping the tensor.
 """
 
 import ctypes
@@ -31,6 +32,7 @@ def _driver() -> Any:
 
 
 def _call(name: str, *arguments: object) -> Any:
+    """Call a function of the driver, and return its results without the status."""
     try:
         status, *results = getattr(_driver(), name)(*arguments)
     except RuntimeError as error:
@@ -42,13 +44,14 @@ def _call(name: str, *arguments: object) -> Any:
 
 @cache
 def _context(index: int) -> object:
-    """The one that torch uses."""
+    """The primary context of a device, which is the one that torch uses."""
     _call("cuInit", 0)
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
 
 @contextmanager
-def _on(device: torch.device) -> Iterator[None]:
+def _context_of(device: torch.device) -> Iterator[None]:
+    """Make a device's context current in this thread, without changing torch's current device."""
     _call("cuCtxPushCurrent", _context(device.index or 0))
     try:
         yield
@@ -56,23 +59,29 @@ def _on(device: torch.device) -> Iterator[None]:
         _call("cuCtxPopCurrent")
 
 
-def _end(name: str, address: int, device: torch.device) -> None:
-    def end() -> None:
-        with suppress(OSError), _on(device):
-            _call(name, address)
+def _give_back(function: str, address: int, device: torch.device) -> None:
+    """Free or unmap memory with one of the driver's functions.
 
-    in_callers_thread(end)
+    That waits for the whole device, so a background thread leaves the call to the user's thread.
+    """
+
+    def call() -> None:
+        with suppress(OSError), _context_of(device):
+            _call(function, address)
+
+    in_callers_thread(call)
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
-    """Outside torch's allocator, so it can always be shared, and no cache keeps it."""
-    with _on(device):
+    """Allocate outside torch's allocator, so the memory can be shared and no cache keeps it."""
+    rounded_bytes = round_up(nbytes, _BLOCK_BYTES)
+    with _context_of(device):
         try:
-            address = int(_call("cuMemAlloc", size := round_up(nbytes, _BLOCK_BYTES)))
+            address = int(_call("cuMemAlloc", rounded_bytes))
         except OSError:
             torch.cuda.empty_cache()
-            address = int(_call("cuMemAlloc", size))
-    return adopt(address, nbytes, device, partial(_end, "cuMemFree", address, device))
+            address = int(_call("cuMemAlloc", rounded_bytes))
+    return adopt(address, nbytes, device, partial(_give_back, "cuMemFree", address, device))
 
 
 def _attribute(name: str, address: int) -> int:
@@ -81,26 +90,31 @@ def _attribute(name: str, address: int) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
-def _export(number: int, base: int) -> str:
-    """A freed allocation's address is used again, but its number never is."""
+def _export(buffer_id: int, base: int) -> str:
+    """An allocation's id and IPC handle, as text.
+
+    The id is part of the cache's key, since the driver reuses an address but never an id.
+    """
     if not _attribute("IS_LEGACY_CUDA_IPC_CAPABLE", base):
         raise OSError("it is in memory with no IPC handle, such as torch's expandable segments")
     handle = _call("cuIpcGetMemHandle", base)
-    return f"{number} {ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()}"
+    return f"{buffer_id} {ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()}"
 
 
 def allocation_at(address: int, device: torch.device) -> tuple[str, int, int]:
-    """A handle that no other allocation has ever had, the start and the size."""
-    with _on(device):
+    """The allocation around an address: a handle that no other has had, its start and its size."""
+    with _context_of(device):
         base, nbytes = map(int, _call("cuMemGetAddressRange", address))
         return _export(_attribute("BUFFER_ID", address), base), base, nbytes
 
 
 def open_handle(text: str, nbytes: int, device: torch.device) -> Tensor:
-    """The owner's GPU may be another, or hidden from this process."""
-    handle, raw = _driver().CUipcMemHandle(), bytes.fromhex(text.partition(" ")[2])
-    ctypes.memmove(handle.getPtr(), raw.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
-    with _on(device):
-        lazy = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        address = int(_call("cuIpcOpenMemHandle", handle, lazy))
-    return adopt(address, nbytes, device, partial(_end, "cuIpcCloseMemHandle", address, device))
+    """Map an allocation of another process, whose GPU may be another or hidden from this one."""
+    _, _, digits = text.partition(" ")
+    handle = _driver().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), bytes.fromhex(digits).ljust(_HANDLE_BYTES), _HANDLE_BYTES)
+    with _context_of(device):
+        flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        address = int(_call("cuIpcOpenMemHandle", handle, flags))
+    close = partial(_give_back, "cuIpcCloseMemHandle", address, device)
+    return adopt(address, nbytes, device, close)

@@ -1,4 +1,4 @@
-"""Lanes in a GPU's memory that both ends map, for ranks on one host."""
+"""Staging buffers in a GPU's memory that both ends of a link map, for ranks on one host."""
 
 import os
 
@@ -9,35 +9,42 @@ from pydist.core.job.messages import checked
 from pydist.core.planning.routing import CUDA_IPC
 from pydist.reshard.transports import cuda_driver
 from pydist.reshard.transports.regions import Region, map_region, region_of
-from pydist.reshard.transports.shared_lanes import SharedLanes
+from pydist.reshard.transports.shared_memory import SharedBuffers
 from pydist.shell.segment import Counter, Segment
 
 
-def export_lanes(nbytes: int, device: torch.device) -> tuple[Tensor, object]:
-    """The memory, and plain data that leads a peer to it."""
-    lanes = cuda_driver.allocate(max(nbytes, 1), device)
-    return lanes, (os.getpid(), region_of(lanes, "cuda")[0], region_of(lanes, "local")[0])
+def export_buffers(nbytes: int, device: torch.device) -> tuple[Tensor, object]:
+    """Allocate GPU memory that can be shared. Returns it, and a handle for `import_buffers`."""
+    memory = cuda_driver.allocate(max(nbytes, 1), device)
+    ipc_region, _ = region_of(memory, "cuda")
+    local_region, _ = region_of(memory, "local")
+    return memory, (os.getpid(), ipc_region, local_region)
 
 
-def import_lanes(handle: object, peer: int, device: torch.device) -> Tensor:
-    # A process cannot open its own handles.
-    process, far, near = checked(handle, tuple[int, Region, Region], peer)
-    return map_region(near if process == os.getpid() else far, device)
+def import_buffers(handle: object, peer: int, device: torch.device) -> Tensor:
+    """Map the memory that a peer has made with `export_buffers`."""
+    process, ipc_region, local_region = checked(handle, tuple[int, Region, Region], peer)
+    # A process cannot open its own IPC handles.
+    return map_region(local_region if process == os.getpid() else ipc_region, device)
 
 
 def finish_copies(device: torch.device) -> None:
-    """Before another process is told that it may use the lanes."""
+    """Wait for this rank's copies, before another process is told that it may use the buffers."""
     torch.cuda.current_stream(device).synchronize()
 
 
-class CudaIpc(SharedLanes):
+class CudaIpc(SharedBuffers):
+    """Shared buffers on the sender's GPU. Only the counters are in host memory."""
+
     route = CUDA_IPC
 
     def _export(self, nbytes: int) -> tuple[Segment, Tensor, object]:
-        return Segment.create(0), *export_lanes(nbytes, self.device)
+        segment = Segment.create(0)
+        memory, handle = export_buffers(nbytes, self.device)
+        return segment, memory, handle
 
     def _import(self, peer: int, handle: object) -> Tensor:
-        return import_lanes(handle, peer, self.device)
+        return import_buffers(handle, peer, self.device)
 
     def _announce(self, counter: Counter) -> None:
         finish_copies(self.device)

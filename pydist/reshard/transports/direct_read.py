@@ -1,12 +1,19 @@
-"""Direct pull: a receiver maps the sender's live tensors, and copies out of them in one pass.
+"""Direct reads: a receiver maps the sender's live tensors, and copies out of them in one pass.
+
+Reports and warnings call this route "direct pull". It needs no staging buffer and no rounds.
+
+Each sender describes its tensors to each receiver on its host in a `MemoryHandle`. The receiver
+maps the allocations that the handle names, checks a few test bytes, and compiles one copy out of
+all its senders. Each direction of a link is decided by itself, and one that cannot be read
+directly is left to the other transports.
 
 A mapping keeps memory alive after its owner has freed it, and goes on giving the old values. So
 every run begins with each sender looking at its allocations again, and ends with no mapping left,
-unless they are to be kept.
+unless the caller has asked to keep them.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,324 +26,493 @@ from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.series import Members, buffers_spanned
 from pydist.core.geometry.views import Ints, Views, groups
+from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.routing import PULL, share_gpu_memory
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.streams import without
-from pydist.reshard.codecs.codec import Copies, Encoding
-from pydist.reshard.codecs.run_tensors import RunTensors, device_for_own
-from pydist.reshard.executor.carrier import Carrier
-from pydist.reshard.transports.regions import Kind, Region, map_region, region_of
+from pydist.reshard.codecs.codec import CompiledCopy, Encoder, RunTensors, device_for_derived
+from pydist.reshard.executor.rounds import Carrier
+from pydist.reshard.transports.regions import Region, RegionKind, map_region, region_of
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import PROBE_BYTES, check_probe
 from pydist.shell.channel import Collective
 
+_DERIVED = -1
+"""In a handle's members, the buffer number of the tensor that the sender's codec has derived."""
+_DERIVED_ITEM_BYTES = 4
+_MEMBER_COLUMNS = 4
 
-class Offer(NamedTuple):
+
+class MemoryHandle(NamedTuple):
+    """Plain data with which one receiver finds all that it reads from one sender.
+
+    The buffers are those of the sender's tensors that this link uses, numbered from 0.
+    """
+
     regions: list[Region]
+    """The allocations in which the buffers lie."""
     spans: list[tuple[int, int, int]]
-    """Each buffer's region, offset and size."""
+    """For each buffer, the number of its region, its offset there and its size, in bytes."""
     strided: dict[int, Strided]
+    """The geometry of each buffer that is not contiguous."""
     views: list[list[int]]
-    """The link's boxes, in those buffers and then in the members."""
+    """The rows of the link's `Views`. They number the buffers first, and then the members."""
     places: list[list[int]]
+    """The rows that place each view among FP8's blocks. Empty unless the plan quantises."""
     members: list[list[int]]
-    """Of its series. A buffer of -1 is the sender's `own`, which it sends for each run."""
+    """The rows of the `Members` of the link's series."""
     own_numel: int
+    """The size of the sender's derived tensor, which is not mapped but sent for each run."""
     probe: list[int]
-    """The first bytes of the first buffer."""
+    """The first bytes of the first buffer, with which the receiver tests its mapping."""
 
 
-class _Reach(NamedTuple):
-    """What a peer can map."""
+class _PeerAccess(NamedTuple):
+    """What a receiver can map, beyond shared host memory."""
 
-    is_here: bool
-    has_ipc: bool
-
-
-_Place = tuple[Region, int] | str | None
-"""A region and an offset; or why there is none; or None where that is no surprise."""
+    is_same_process: bool
+    has_cuda_ipc: bool
 
 
-def _places(memory: Memory, buffers: Iterable[int], reach: _Reach) -> dict[int, _Place]:
-    """Many tensors lie in one region, which is asked about once."""
-    places: dict[int, _Place] = {}
-    region, base, device = None, 0, CPU
-    for index in sorted(buffers, key=memory.addresses.__getitem__):
-        address, tensor = memory.addresses[index], memory.tensors[index]
-        end = address + memory.sizes_bytes[index]
-        if region is None or end > base + region.nbytes or device != memory.devices[index]:
-            device = memory.devices[index]
-            kind: Kind = "local" if reach.is_here else "file" if device == CPU else "cuda"
-            if not (reach.is_here or (tensor.is_shared() if kind == "file" else reach.has_ipc)):
-                region = places[index] = None
+_Whereabouts: TypeAlias = tuple[Region, int] | str | None
+"""A buffer's region and its offset there. For a buffer that cannot be mapped, the reason, or None
+if the user had no cause to expect otherwise."""
+
+
+def _region_kind(tensor: Tensor, device: torch.device, access: _PeerAccess) -> RegionKind | None:
+    """The way in which a receiver could map a tensor, if there is one."""
+    if access.is_same_process:
+        return "local"
+    if device == CPU:
+        return "file" if tensor.is_shared() else None
+    return "cuda" if access.has_cuda_ipc else None
+
+
+def _locate(memory: Memory, buffers: Iterable[int], access: _PeerAccess) -> dict[int, _Whereabouts]:
+    """Find the region that holds each of the buffers."""
+    whereabouts: dict[int, _Whereabouts] = {}
+    region: Region | None = None
+    base = 0
+    device = CPU
+    # Many tensors lie in one region. In the order of addresses, each region is asked about once.
+    for buffer in sorted(buffers, key=memory.addresses.__getitem__):
+        address = memory.addresses[buffer]
+        end = address + memory.sizes_bytes[buffer]
+        if region is None or end > base + region.nbytes or device != memory.devices[buffer]:
+            region = None
+            device = memory.devices[buffer]
+            kind = _region_kind(memory.tensors[buffer], device, access)
+            if kind is None:
+                whereabouts[buffer] = None
                 continue
             try:
-                region, base = region_of(tensor, kind)
+                region, base = region_of(memory.tensors[buffer], kind)
             except OSError as error:
-                region, places[index] = None, str(error)
+                whereabouts[buffer] = str(error)
                 continue
-        places[index] = region, address - base
-    return places
+        whereabouts[buffer] = (region, address - base)
+    return whereabouts
 
 
-def _renumbered(
-    views: Views, members: Members, count: int, own: int
-) -> tuple[Ints, Views, Members]:
-    """The tensors that views lie in, and the views and members by those alone."""
-    members = Members.join([members.rows, np.array([[own, 0, 0, 0]])])
-    views = Views(views.rows.copy())
-    views.buffer[views.buffer == own] = count + len(members) - 1
-    edges = np.zeros(count + len(members) + 1, np.int64)
+def _one_buffer_per_region(whereabouts: dict[int, _Whereabouts]) -> dict[int, _Whereabouts]:
+    buffer_of_region = {
+        found[0]: buffer for buffer, found in whereabouts.items() if isinstance(found, tuple)
+    }
+    return {buffer: whereabouts[buffer] for buffer in buffer_of_region.values()}
+
+
+class _LinkViews(NamedTuple):
+    """One link's transfers, numbered by only the buffers and members that they use."""
+
+    buffers: list[int]
+    """The source's number for each of those buffers."""
+    views: Views
+    members: Members
+
+
+def _link_views(flow: Flow, run: RunTensors) -> _LinkViews:
+    """Renumber one link's transfers, so that its handle names no tensor that it does not need."""
+    source = run.source
+    buffer_count = len(source.devices)
+    derived = _DERIVED if source.own is None else len(run.work.src.used)
+
+    # The derived tensor is not mapped, so a view of it becomes a view of one more member.
+    members = Members.join([source.spans.members.rows, np.array([[derived, 0, 0, 0]])])
+    views = Views(flow.views.rows.copy())
+    views.buffer[views.buffer == derived] = buffer_count + len(members) - 1
+
+    # Each view uses a range of numbers. A running sum of the ranges' ends marks all that are used.
+    edges = np.zeros(buffer_count + len(members) + 1, np.int64)
     np.add.at(edges, views.buffer, 1)
     np.add.at(edges, views.buffer + buffers_spanned(views), -1)
     is_used = edges.cumsum()[:-1] > 0
-    members = Members(members.rows[is_used[count:]])
-    is_used[members.buffer[members.buffer != own]] = True
-    numbers = is_used.cumsum() - 1
-    views.buffer[:] = numbers[views.buffer]
-    members.buffer[:] = np.where(members.buffer == own, -1, numbers[members.buffer])
-    return np.flatnonzero(is_used[:count]), views, members
+    members = Members(members.rows[is_used[buffer_count:]])
+    is_used[members.buffer[members.buffer != derived]] = True
+
+    new_numbers = is_used.cumsum() - 1
+    views.buffer[:] = new_numbers[views.buffer]
+    members.buffer[:] = np.where(members.buffer == derived, _DERIVED, new_numbers[members.buffer])
+    return _LinkViews(np.flatnonzero(is_used[:buffer_count]).tolist(), views, members)
 
 
-class Offers:
-    def __init__(self, topology: Topology, run: RunTensors, peers: Iterable[int]) -> None:
-        flow, own = topology.streams[0].flow, topology.locations[run.work.rank]
-        links = dict(groups(flow.peer))
-        self._flows = {peer: flow[links[peer]] for peer in peers}
-        self._reaches: dict[int, _Reach] = {}
-        self._buffers: dict[_Reach, set[int]] = {}
-        for peer in self._flows:
-            theirs = topology.locations[peer]
-            reach = _Reach(own.process == theirs.process, share_gpu_memory(own, theirs))
-            self._reaches[peer] = reach
-            self._buffers.setdefault(reach, set()).update(self._own_part(peer, run)[0].tolist())
-        self._places: dict[_Reach, dict[int, _Place]] = {}
+class HandleExporter:
+    """The sender's side. It makes the handles, and notices when they have gone out of date."""
+
+    def __init__(self, topology: Topology, run: RunTensors, receivers: Iterable[int]) -> None:
+        sent = topology.streams[0].flow
+        transfers_to = dict(groups(sent.peer))
+        self._flows = {peer: sent[transfers_to[peer]] for peer in receivers}
+
+        # Receivers with the same access see the same regions, so they share one search.
+        self._access: dict[int, _PeerAccess] = {}
+        self._buffers: dict[_PeerAccess, set[int]] = {}
+        sender = topology.locations[run.work.rank]
+        for peer, flow in self._flows.items():
+            receiver = topology.locations[peer]
+            access = _PeerAccess(
+                is_same_process=sender.process == receiver.process,
+                has_cuda_ipc=share_gpu_memory(sender, receiver),
+            )
+            self._access[peer] = access
+            self._buffers.setdefault(access, set()).update(_link_views(flow, run).buffers)
+
+        # What the last `look` found.
+        self._whereabouts: dict[_PeerAccess, dict[int, _Whereabouts]] = {}
+        self._samples: dict[_PeerAccess, dict[int, _Whereabouts]] = {}
         self._addresses: tuple[int, ...] = ()
         self._signature: object = None
-        self._samples: dict[_Reach, dict[int, _Place]] = {}
-        """Of those places, one in each region."""
-        self.are_stale = True
-        """Whether tensors have moved since the peers were last told."""
 
-    def _own_part(self, peer: int, run: RunTensors) -> tuple[Ints, Views, Members]:
-        source = run.source
-        own = -1 if source.own is None else len(run.work.src.used)
-        return _renumbered(self._flows[peer].views, source.spans.members, len(source.devices), own)
+        self.is_stale = True
+        """Whether tensors have moved since the receivers last got their handles."""
 
     def look(self, memory: Memory) -> None:
-        """An address that is the same may belong to a new allocation."""
-        is_alike = memory.signature == self._signature
-        if is_alike and memory.addresses == self._addresses:
+        """Find where the source's tensors are now."""
+        has_same_geometry = memory.signature == self._signature
+        if has_same_geometry and memory.addresses == self._addresses:
+            # An unchanged address may belong to a new allocation, so ask once about each region.
             samples = self._samples.items()
-            if all(_places(memory, known, reach) == known for reach, known in samples):
+            if all(_locate(memory, known, access) == known for access, known in samples):
                 return
-        places = {reach: _places(memory, its, reach) for reach, its in self._buffers.items()}
-        self.are_stale |= not is_alike or places != self._places
-        self._places, self._addresses, self._signature = places, memory.addresses, memory.signature
+
+        whereabouts = {
+            access: _locate(memory, buffers, access) for access, buffers in self._buffers.items()
+        }
+        if not has_same_geometry or whereabouts != self._whereabouts:
+            self.is_stale = True
+        self._whereabouts = whereabouts
+        self._addresses = memory.addresses
+        self._signature = memory.signature
         self._samples = {
-            reach: dict({x[0]: (i, x) for i, x in its.items() if isinstance(x, tuple)}.values())
-            for reach, its in places.items()
+            access: _one_buffer_per_region(found) for access, found in whereabouts.items()
         }
 
-    def make(self, peer: int, run: RunTensors) -> Offer | str | None:
-        """As of the last look. Without an offer, the reason if the user may have expected one."""
-        (numbers, views, members), memory = self._own_part(peer, run), run.src.memory
-        buffers, known = numbers.tolist(), self._places[self._reaches[peer]]
-        regions, spans = dict[Region, int](), []
-        for index in buffers:
-            if not isinstance(place := known[index], tuple):
-                if any(known[other] for other in buffers):
-                    why = place or "it is not in shared memory, as others are"
-                    return f"{run.src.label(index)} cannot be read directly, since {why}"
-                return None
-            number = regions.setdefault(place[0], len(regions))
-            spans.append((number, place[1], memory.sizes_bytes[index]))
-        strided = {new: memory.strided[x] for new, x in enumerate(buffers) if x in memory.strided}
+    def handle_for(self, peer: int, run: RunTensors) -> MemoryHandle | str | None:
+        """A receiver's handle, as of the last `look`.
+
+        If its tensors cannot all be mapped, this returns the reason, or None if the user had no
+        cause to expect a direct read.
+        """
+        flow = self._flows[peer]
+        buffers, views, members = _link_views(flow, run)
         if not buffers:
             return None
-        probe, places = memory.bytes(buffers[0])[:PROBE_BYTES].tolist(), self._flows[peer].places
-        tables = views.rows.tolist(), [] if places is None else places.rows.tolist()
-        own_numel = 0 if run.own is None else len(run.own)
-        return Offer(
-            list(regions), spans, strided, *tables, members.rows.tolist(), own_numel, probe
+
+        memory = run.src.memory
+        whereabouts = self._whereabouts[self._access[peer]]
+        region_numbers: dict[Region, int] = {}
+        spans = []
+        for buffer in buffers:
+            found = whereabouts[buffer]
+            if not isinstance(found, tuple):
+                if not any(whereabouts[other] for other in buffers):
+                    return None
+                reason = found or "it is not in shared memory, as others are"
+                return f"{run.src.label(buffer)} cannot be read directly, since {reason}"
+            region, offset = found
+            region_number = region_numbers.setdefault(region, len(region_numbers))
+            spans.append((region_number, offset, memory.sizes_bytes[buffer]))
+
+        strided = {
+            number: memory.strided[buffer]
+            for number, buffer in enumerate(buffers)
+            if buffer in memory.strided
+        }
+        return MemoryHandle(
+            regions=list(region_numbers),
+            spans=spans,
+            strided=strided,
+            views=views.rows.tolist(),
+            places=[] if flow.places is None else flow.places.rows.tolist(),
+            members=members.rows.tolist(),
+            own_numel=0 if run.derived is None else len(run.derived),
+            probe=memory.bytes(buffers[0])[:PROBE_BYTES].tolist(),
         )
 
 
-def _spans(offers: list[Offer], bases: list[list[tuple[torch.device, int]]]) -> Spans:
-    rows, strided = list[tuple[torch.device, int, int]](), dict[int, Strided]()
-    for offer, its in zip(offers, bases, strict=True):
-        strided |= {len(rows) + index: each for index, each in offer.strided.items()}
-        rows += [(its[n][0], its[n][1] + at, size) for n, at, size in offer.spans]
+_RegionBases: TypeAlias = list[tuple[torch.device, int]]
+"""For each region of a handle, the device and the address at which this rank has mapped it."""
+
+
+def _mapped_spans(handles: list[MemoryHandle], bases: list[_RegionBases]) -> Spans:
+    """The buffers of all the handles, end to end, at their addresses in this process."""
+    rows: list[tuple[torch.device, int, int]] = []
+    strided: dict[int, Strided] = {}
+    for handle, region_bases in zip(handles, bases, strict=True):
+        for buffer, geometry in handle.strided.items():
+            strided[len(rows) + buffer] = geometry
+        for region, offset, nbytes in handle.spans:
+            device, base = region_bases[region]
+            rows.append((device, base + offset, nbytes))
     devices, addresses, sizes = zip(*rows, strict=True)
     return Spans(devices, addresses, sizes, strided)
 
 
-class Pull(Carrier):
-    """One rank's part, as sender and as receiver. Each direction of a link is decided apart."""
+class _JoinedHandles:
+    """Numbers the views of several handles as those of one source.
+
+    That source has all the senders' buffers, then one buffer with their derived tensors end to
+    end if there are any, and then all their members.
+    """
+
+    def __init__(self, buffer_count: int, has_derived: bool) -> None:
+        self._derived_buffer = buffer_count
+        self._next_buffer = 0
+        self._next_member = buffer_count + int(has_derived)
+        self.derived_numel = 0
+        self.member_rows: list[Ints] = []
+        self.copies: list[list[Views]] = []
+        """For each handle, the views that are read, those that are written, and any places."""
+
+    def add(self, peer: int, handle: MemoryHandle, received: Flow) -> None:
+        """Append a sender's handle, which must fit the transfers that this rank expects of it."""
+        views = Views(np.array(handle.views, np.int64))
+        places = [Views(np.array(handle.places, np.int64))] if handle.places else []
+        is_unscaled = places[0].buffer == UNSCALED if places else np.ones(len(views), bool)
+        if len(views) != len(received.peer) or (views.dtype != received.origin)[is_unscaled].any():
+            raise PydistError(f"rank {peer} offers other tensors than the plan's")
+
+        buffer_count = len(handle.spans)
+        is_member = views.buffer >= buffer_count
+        views.buffer[:] += np.where(is_member, self._next_member - buffer_count, self._next_buffer)
+        if places:
+            places[0].buffer[~is_unscaled] += self.derived_numel
+
+        members = Members(np.array(handle.members, np.int64).reshape(-1, _MEMBER_COLUMNS))
+        is_derived = members.buffer < 0
+        members.offset[is_derived] += _DERIVED_ITEM_BYTES * self.derived_numel
+        members.buffer[:] += self._next_buffer
+        members.buffer[is_derived] = self._derived_buffer
+
+        self.copies.append([views, received.views, *places])
+        self.member_rows.append(members.rows)
+        self._next_buffer += buffer_count
+        self._next_member += len(members)
+        self.derived_numel += handle.own_numel
+
+
+class DirectRead(Carrier):
+    """One rank's part in direct reads, both as a sender and as a receiver."""
 
     route = PULL
 
     def __init__(self, topology: Topology, run: RunTensors) -> None:
-        self._topology, self._rank = topology, run.work.rank
-        self._near_out, self._near_in = (
-            {peer for peer in each.peers if PULL in topology.choices[peer]} - each.relaying
-            for each in topology.streams
-        )
-        """The peers with which a pull has not failed."""
-        self.offers = Offers(topology, run, self._near_out)
+        self._topology = topology
+        self._rank = run.work.rank
         self.peers: set[int] = set()
-        self.outbound: set[int] = set()
-        self.inbound: dict[int, Offer] = {}
         self.setbacks: list[str] = []
-        self._mapped: dict[Region, Tensor] = {}
-        self._copier: Copies | None = None
-        self._members = Members.join()
-        self._lent: Tensor | None = None
-        """The `own` of all the senders, end to end."""
-        self._compiled_for: object = None
-        self._spans: Spans | None = None
-        self._spanned: object = None
 
-    @property
-    def rest(self) -> Topology:
-        """With only the streams that are not pulled, and the routes that are left for them."""
+        # The peers that may take this route, and with which it has not failed. A relayed stream
+        # must wait for its step, so it needs rounds.
+        self._possible_receivers, self._possible_senders = (
+            {peer for peer in streams.peers if PULL in topology.choices[peer]} - streams.relaying
+            for streams in topology.streams
+        )
+
+        # As a sender.
+        self._exporter = HandleExporter(topology, run, self._possible_receivers)
+        self._exporter.look(run.src.memory)
+        self._receivers: set[int] = set()
+
+        # As a receiver.
+        self._handles: dict[int, MemoryHandle] = {}
+        self._mappings: dict[Region, Tensor] = {}
+        self._members = Members.join()
+        self._derived: Tensor | None = None
+        """The derived tensors of all the senders, end to end."""
+        self._copy: CompiledCopy | None = None
+        self._copy_key: object = None
+        self._spans: Spans | None = None
+        self._spans_key: object = None
+
+    def carries(self, peer: int, *, is_inbound: bool) -> bool:
+        return peer in (self._handles if is_inbound else self._receivers)
+
+    def needs(self, run: RunTensors) -> set[str]:
+        self._exporter.look(run.src.memory)
+        needs = set()
+        if self._exporter.is_stale:
+            needs.add("offers")
+        if self.peers:
+            needs.add("mappings")
+        return needs
+
+    def remaining(self) -> Topology:
         sent, received = self._topology.streams
-        streams = without(sent, self.outbound), without(received, self.inbound)
+        streams = (without(sent, self._receivers), without(received, self._handles))
         choices = {
-            peer: tuple(route for route in self._topology.choices[peer] if route.has_lanes)
+            peer: tuple(route for route in self._topology.choices[peer] if route != self.route)
             for peer in sorted({*streams[0].peers, *streams[1].peers})
         }
         return self._topology._replace(streams=streams, choices=choices)
 
-    def _renew(self, channel: Collective, run: RunTensors) -> None:
-        made = {peer: self.offers.make(peer, run) for peer in self._near_out}
-        offers = {peer: [x] if isinstance(x, Offer) else [] for peer, x in made.items()}
-        self.setbacks += [f"on rank {self._rank}, {x}" for x in made.values() if isinstance(x, str)]
-        got = channel.exchange(offers, self._near_in, list[Offer])
-        self.outbound = {peer for peer, offer in offers.items() if offer}
-        self.inbound = {peer: offer for peer in sorted(got) for offer in got[peer]}
-        self.offers.are_stale = False
-
-    def settle(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
-        """Collective. Map all that is to be read. Returns whether any rank's pulled links changed.
-
-        With `renew`, senders say afresh where their tensors are, and receivers try a few bytes.
-        """
-        before, failures = (set(self.outbound), set(self.inbound)), dict[int, str]()
+    def claim(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+        receivers_before = set(self._receivers)
+        senders_before = set(self._handles)
         with channel.abort_on_error():
             if renew:
-                self._renew(channel, run)
-                self._unmap_others()
+                self._exchange_handles(channel, run)
+                self._unmap_unused()
+
         with channel.all_or_raise() as ballot:
-            for peer, offer in self.inbound.items():
+            failures = []
+            for peer, handle in self._handles.items():
                 try:
-                    self._map(offer, probe=renew)
+                    self._map(handle)
+                    if renew:
+                        self._test(handle)
                 except (OSError, ValueError) as error:
-                    failures[peer] = f"rank {self._rank} cannot read rank {peer}'s tensors: {error}"
-            ballot.vote("failures", [(peer, self._rank, why) for peer, why in failures.items()])
-            ballot.vote("changed", bool(failures) or before != (self.outbound, set(self.inbound)))
-        for failed in ballot.values("failures", list[tuple[int, int, str]]):
-            for sender, receiver, reason in failed:
-                if self._rank == sender:
-                    self._near_out.discard(receiver)
-                    self.outbound.discard(receiver)
-                elif self._rank == receiver:
-                    self._near_in.discard(sender)
-                    del self.inbound[sender]
-                    self.setbacks.append(reason)
-                    self._unmap_others()
-        self.peers = self.outbound | self.inbound.keys()
+                    reason = f"rank {self._rank} cannot read rank {peer}'s tensors: {error}"
+                    failures.append((peer, self._rank, reason))
+            is_same = receivers_before == self._receivers and senders_before == set(self._handles)
+            ballot.vote("failures", failures)
+            ballot.vote("changed", bool(failures) or not is_same)
+
+        for reported in ballot.values("failures", list[tuple[int, int, str]]):
+            for sender, receiver, reason in reported:
+                self._give_up_link(sender, receiver, reason)
+        self.peers = self._receivers | self._handles.keys()
         return any(ballot.values("changed", bool))
 
-    def _unmap_others(self) -> None:
-        wanted = {region for offer in self.inbound.values() for region in offer.regions}
-        self._mapped = {region: x for region, x in self._mapped.items() if region in wanted}
+    def _exchange_handles(self, channel: Collective, run: RunTensors) -> None:
+        """Send each possible receiver a list with its handle, or an empty list."""
+        outgoing: dict[int, list[MemoryHandle]] = {}
+        for peer in self._possible_receivers:
+            outcome = self._exporter.handle_for(peer, run)
+            outgoing[peer] = [outcome] if isinstance(outcome, MemoryHandle) else []
+            if isinstance(outcome, str):
+                self.setbacks.append(f"on rank {self._rank}, {outcome}")
+        incoming = channel.exchange(outgoing, self._possible_senders, list[MemoryHandle])
+        self._receivers = {peer for peer, handles in outgoing.items() if handles}
+        self._handles = {peer: incoming[peer][-1] for peer in sorted(incoming) if incoming[peer]}
+        self._exporter.is_stale = False
 
-    def _map(self, offer: Offer, *, probe: bool) -> None:
-        for region in (region for region in offer.regions if region not in self._mapped):
-            self._mapped[region] = map_region(region, self._topology.device)
-        if not probe:
-            return
-        sizes = dict(enumerate(region.nbytes for region in offer.regions))
-        if not all(0 <= at <= at + size <= sizes.get(n, -1) for n, at, size in offer.spans):
-            raise OSError("they lie outside the memory that is shared")
-        memory = self._memory([offer])
+    def _give_up_link(self, sender: int, receiver: int, reason: str) -> None:
+        if self._rank == sender:
+            self._possible_receivers.discard(receiver)
+            self._receivers.discard(receiver)
+        elif self._rank == receiver:
+            self._possible_senders.discard(sender)
+            del self._handles[sender]
+            self.setbacks.append(reason)
+            self._unmap_unused()
+
+    def _unmap_unused(self) -> None:
+        used = {region for handle in self._handles.values() for region in handle.regions}
+        self._mappings = {
+            region: mapping for region, mapping in self._mappings.items() if region in used
+        }
+
+    def _map(self, handle: MemoryHandle) -> None:
+        for region in handle.regions:
+            if region not in self._mappings:
+                self._mappings[region] = map_region(region, self._topology.device)
+
+    def _test(self, handle: MemoryHandle) -> None:
+        """Check a new handle's bounds, and read its test bytes in the way that a run would."""
+        region_sizes = dict(enumerate(region.nbytes for region in handle.regions))
+        for region, offset, nbytes in handle.spans:
+            if not 0 <= offset <= offset + nbytes <= region_sizes.get(region, -1):
+                raise OSError("they lie outside the memory that is shared")
+        memory = self._mapped_memory([handle])
         if not all(map(has_engine, memory.device_numbers[0])):
             raise OSError("that needs pydist's kernels")
-        got = ~torch.tensor(offer.probe, dtype=torch.uint8, device=memory.devices[0])
-        views = Views.packed(0, np.array([CODES["uint8"]]), 0, np.array([got.shape]))
-        Table(views, views, memory.devices[0]).run(memory, Memory([got]))
-        check_probe(got, offer.probe)
 
-    def _memory(self, offers: list[Offer]) -> Memory:
-        mappings = [[self._mapped[region] for region in offer.regions] for offer in offers]
-        bases = [[(mapping.device, mapping.data_ptr()) for mapping in each] for each in mappings]
-        if self._spans is None or (offers, bases) != self._spanned:
-            self._spans, self._spanned = _spans(offers, bases), (offers, bases)
+        # Every bit starts out wrong, so that a copy that does nothing cannot pass.
+        device = memory.devices[0]
+        arrived = ~torch.tensor(handle.probe, dtype=torch.uint8, device=device)
+        views = Views.packed(0, np.array([CODES["uint8"]]), 0, np.array([arrived.shape]))
+        Table(views, views, device).run(memory, Memory([arrived]))
+        check_probe(arrived, handle.probe)
+
+    def _mapped_memory(self, handles: list[MemoryHandle]) -> Memory:
+        """The buffers of some handles. Their spans are reused while the addresses stay the same."""
+        bases = []
+        for handle in handles:
+            mappings = [self._mappings[region] for region in handle.regions]
+            bases.append([(mapping.device, mapping.data_ptr()) for mapping in mappings])
+        if self._spans is None or (handles, bases) != self._spans_key:
+            self._spans = _mapped_spans(handles, bases)
+            self._spans_key = (handles, bases)
         return Memory((), spans=self._spans)
 
     def _source(self) -> Memory:
-        """All the senders' buffers, then what they have lent, and then their members."""
-        spans = self._memory(list(self.inbound.values())).spans
-        if self._lent is None and not len(self._members):
+        """All that this rank reads, in the order that `_JoinedHandles` describes."""
+        spans = self._mapped_memory(list(self._handles.values())).spans
+        if self._derived is None and not len(self._members):
             return Memory((), spans=spans)
         parts = [(spans, len(spans.devices))]
-        parts += [] if self._lent is None else [(spans_of([self._lent]), 1)]
-        return Memory((), spans=Joined(parts, self._members), own=self._lent)
+        if self._derived is not None:
+            parts.append((spans_of([self._derived]), 1))
+        return Memory((), spans=Joined(parts, self._members), own=self._derived)
 
-    def compile(self, run: RunTensors, encoding: Encoding) -> None:
-        if not self.inbound:
+    def compile(self, run: RunTensors, encoder: Encoder) -> None:
+        if not self._handles:
             return
-        offers = list(self.inbound.values())
-        key = list(self.inbound), self._memory(offers).signature, run.signature
-        if key == self._compiled_for:
+        handles = list(self._handles.values())
+        key = (list(self._handles), self._mapped_memory(handles).signature, run.signature)
+        if key == self._copy_key:
             return
-        flow, count = self._topology.streams[1].flow, sum(len(offer.spans) for offer in offers)
-        links, sides, blocks = dict(groups(flow.peer)), list[list[Views]](), list[Ints]()
-        first, first_member, first_own = 0, count + (run.own is not None), 0
-        for peer, offer in self.inbound.items():
-            views, ours = Views(np.array(offer.views, np.int64)), flow[links[peer]]
-            places = [Views(np.array(offer.places, np.int64))] if offer.places else []
-            is_plain = places[0].buffer == UNSCALED if places else np.ones(len(views), bool)
-            if len(views) != len(ours.peer) or (views.dtype != ours.origin)[is_plain].any():
-                raise PydistError(f"rank {peer} offers other tensors than the plan's")
-            is_member = views.buffer >= len(offer.spans)
-            views.buffer[:] += np.where(is_member, first_member - len(offer.spans), first)
-            for each in places:
-                each.buffer[~is_plain] += first_own
-            members = Members(np.array(offer.members, np.int64).reshape(-1, 4))
-            members.offset[members.buffer < 0] += 4 * first_own
-            members.buffer[:] = np.where(members.buffer < 0, count, members.buffer + first)
-            sides.append([views, ours.views, *places])
-            blocks.append(members.rows)
-            first, first_member = first + len(offer.spans), first_member + len(members)
-            first_own += offer.own_numel
-        self._members = Members.join(blocks)
-        if run.own is not None:
-            self._lent = run.own.new_zeros(first_own, device=device_for_own(run.target))
-        joined = [Views.join(side) for side in zip(*sides, strict=True)]
-        self._copier = encoding.reader(joined, (self._source(), run.target), run.transform)
-        self._compiled_for = key
 
-    def lend(self, channel: Collective, run: RunTensors) -> int:
-        """Receivers get what each sender's encoding has made. Returns the bytes sent."""
-        if run.own is None:
+        received = self._topology.streams[1].flow
+        transfers_from = dict(groups(received.peer))
+        buffer_count = sum(len(handle.spans) for handle in handles)
+        joined = _JoinedHandles(buffer_count, has_derived=run.derived is not None)
+        for peer, handle in self._handles.items():
+            joined.add(peer, handle, received[transfers_from[peer]])
+
+        self._members = Members.join(joined.member_rows)
+        if run.derived is not None:
+            device = device_for_derived(run.target)
+            self._derived = run.derived.new_zeros(joined.derived_numel, device=device)
+        views = [Views.join(side) for side in zip(*joined.copies, strict=True)]
+        self._copy = encoder.reader(views, (self._source(), run.target), run.transform)
+        self._copy_key = key
+
+    def share_derived(self, channel: Collective, run: RunTensors) -> int:
+        if run.derived is None:
             return 0
-        sizes = [offer.own_numel for offer in self.inbound.values()]
-        lent, own = torch.empty(sum(sizes), dtype=run.own.dtype, device=CPU), run.own.to(CPU)
-        receives = [x for x in zip(self.inbound, lent.split(sizes), strict=False) if len(x[1])]
-        channel.swap([(peer, own) for peer in sorted(self.outbound) if len(own)], receives)
-        if self.inbound and self._lent is not None:
-            self._lent.copy_(lent)
-        return own.nbytes * len(self.outbound)
+        outgoing = run.derived.to(CPU)
+        sends = [(peer, outgoing) for peer in sorted(self._receivers) if len(outgoing)]
+
+        sizes = [handle.own_numel for handle in self._handles.values()]
+        incoming = torch.empty(sum(sizes), dtype=run.derived.dtype, device=CPU)
+        parts = zip(self._handles, incoming.split(sizes), strict=False)
+        receives = [(peer, part) for peer, part in parts if len(part)]
+
+        channel.swap(sends, receives)
+        if self._handles and self._derived is not None:
+            self._derived.copy_(incoming)
+        return outgoing.nbytes * len(self._receivers)
 
     def begin(self, run: RunTensors) -> None:
-        if self.inbound:
-            assert self._copier is not None
-            self._copier.run(self._source(), run.target, run.transform)
+        """Copy everything at once, before the other transports' first round."""
+        if self._handles:
+            assert self._copy is not None
+            self._copy.run(self._source(), run.target, run.transform)
 
     def forget_copies(self) -> None:
-        self._copier = self._compiled_for = None
+        self._copy = None
+        self._copy_key = None
 
     def unmap(self) -> None:
-        self._mapped = {}
+        self._mappings = {}

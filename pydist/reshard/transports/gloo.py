@@ -1,25 +1,28 @@
-"""Messages over gloo, through host memory. It serves any pair of ranks."""
+"""Messages over gloo, through host memory. This route serves any pair of ranks."""
 
 import torch
 
 from pydist.copy.memory import CPU
 from pydist.core.planning.routing import GLOO
-from pydist.reshard.executor.carrier import Messages, Wait
-from pydist.reshard.transports.transport import Links, Transport
+from pydist.reshard.executor.rounds import PeerMessages, Wait
+from pydist.reshard.transports.transport import StagedLinks, StagedTransport
 from pydist.shell.channel import Collective, Pending
 
 
-class Gloo(Transport):
+class Gloo(StagedTransport):
+    """Posts each round's messages on the gloo connections that pydist keeps for the group."""
+
     route = GLOO
 
-    def __init__(self, channel: Collective, links: Links, device: torch.device) -> None:
+    def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
         super().__init__(channel, links, CPU)
         self._pending: dict[int, Pending] = {}
+        """The sends and receives that are under way, by round."""
 
-    def expect(self, round_: int, receives: Messages) -> None:
+    def expect(self, round_: int, receives: PeerMessages) -> None:
         self._pending[round_] = self.channel.post(receives, send=False)
 
-    def send(self, round_: int, sends: Messages) -> None:
+    def send(self, round_: int, sends: PeerMessages) -> None:
         self._pending[round_] += self.channel.post(sends, send=True)
 
     def arrival(self, round_: int) -> Wait:

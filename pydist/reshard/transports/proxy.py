@@ -1,152 +1,202 @@
-"""NCCL for ranks that share a GPU, as a trainer and an engine do. It takes only one, their proxy.
+"""NCCL for ranks that share a GPU, as a trainer and an engine do.
 
-A proxied rank's lanes lie where its proxy can map them. In each round it lists its messages in
-shared memory, and the proxy posts them with its own. No byte leaves the GPU's memory.
+NCCL takes only one rank from each GPU. That rank is the GPU's *proxy*, and the others are
+*proxied*. A proxied rank's staging buffers lie where its proxy can map them. In each round it lists
+its messages in shared host memory, and the proxy posts them together with its own. No byte of the
+weights leaves the GPU's memory on the way.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pydist.core.geometry.views import Ints
-from pydist.core.planning.legs import OWN_MESSAGE_BYTES
 from pydist.core.planning.routing import NCCL
-from pydist.reshard.executor.carrier import Messages, Wait
-from pydist.reshard.transports.cuda_ipc import export_lanes, finish_copies, import_lanes
+from pydist.core.planning.tables import OWN_MESSAGE_BYTES
+from pydist.reshard.executor.rounds import PeerMessages, Wait
+from pydist.reshard.transports.cuda_ipc import export_buffers, finish_copies, import_buffers
 from pydist.reshard.transports.regions import part_of
 from pydist.reshard.transports.transport import (
-    Links,
-    Transport,
+    StagedLinks,
+    StagedTransport,
     check_probe,
     write_probe,
 )
 from pydist.shell.channel import Collective
 from pydist.shell.segment import Address, Segment
 
-Addressed: TypeAlias = list[tuple[int, int, Tensor]]
-"""Each message's sender, receiver and bytes."""
-_COLUMNS = 4
-_MOST_ODD_MESSAGES = 6
-"""Of one link in one round: it has two parts at most, and each may begin and end with a few."""
+_LISTING_COLUMNS = 4
+_LISTING_ROW_BYTES = 8 * _LISTING_COLUMNS
+_MOST_SMALL_MESSAGES = 6
+"""For one link in one round. It has two parts at most, and each may begin and end with a few."""
 
 
-class _Request(NamedTuple):
+class AddressedMessage(NamedTuple):
+    """A message between two ranks, neither of which need be the one that posts it."""
+
+    sender: int
+    receiver: int
+    data: Tensor
+
+
+class _ProxyRequest(NamedTuple):
+    """What a proxied rank sends its proxy when they are set up."""
+
     segment: Address
+    """Where its listings and its counter are."""
     handle: object
+    """For `import_buffers`."""
     probe: list[int]
     peers: list[int]
 
 
 def _listing(segment: Segment, round_: int) -> Ints:
-    """A row with the count, then rows of (sender, receiver, offset, size). Rounds take turns."""
-    rows: Ints = segment.contents.view(np.int64).reshape(2, -1, _COLUMNS)[round_ % 2]
-    return rows
+    """A round's table of messages. Rounds use the segment's two tables in turn.
+
+    The first row starts with the number of messages. Each later row has a message's sender, its
+    receiver, its offset in the staging memory, and its size.
+    """
+    tables: Ints = segment.contents.view(np.int64).reshape(2, -1, _LISTING_COLUMNS)
+    table: Ints = tables[round_ % 2]
+    return table
 
 
-class Proxied(Transport):
-    route, stages_all = NCCL, True
+class Proxied(StagedTransport):
+    """The NCCL transport of a rank whose messages another rank posts."""
 
-    def __init__(self, channel: Collective, links: Links, device: torch.device, proxy: int) -> None:
+    route = NCCL
+    stages_all = True
+
+    def __init__(
+        self, channel: Collective, links: StagedLinks, device: torch.device, proxy: int
+    ) -> None:
         super().__init__(channel, links, device)
-        self._proxy, self._listed, self._landed = proxy, 0, 0
-        self._receives: Messages = ()
+        self._proxy = proxy
+        self._rounds_listed = 0
+        self._rounds_arrived = 0
+        self._receives: PeerMessages = ()
         self._segments: list[Segment] = []
-        """Its own, and then the proxy's."""
+        """This rank's segment, and then the proxy's."""
 
     def offer(self) -> object:
-        slots = self.pooled_slots_bytes
-        rows = 1 + sum(slots) // OWN_MESSAGE_BYTES + _MOST_ODD_MESSAGES * sum(map(len, self.links))
-        self._segments = [Segment.create(2 * rows * _COLUMNS * 8)]
-        memory, handle = export_lanes(2 * sum(slots), self.device)
-        both = memory[: 2 * slots[0]], memory[2 * slots[0] :]
-        for lanes, links, lane in zip((self.outbound, self.inbound), self.links, both, strict=True):
-            lanes |= dict.fromkeys(links, lane)
-        probe, self._base = write_probe(memory), memory.data_ptr()
+        outbound_bytes, inbound_bytes = self.pooled_slots_bytes
+        slots_bytes = outbound_bytes + inbound_bytes
+        link_count = len(self.links.outbound) + len(self.links.inbound)
+        most_messages = slots_bytes // OWN_MESSAGE_BYTES + _MOST_SMALL_MESSAGES * link_count
+        segment = Segment.create(2 * (1 + most_messages) * _LISTING_ROW_BYTES)
+        self._segments = [segment]
+
+        memory, handle = export_buffers(2 * slots_bytes, self.device)
+        self.outbound |= dict.fromkeys(self.links.outbound, memory[: 2 * outbound_bytes])
+        self.inbound |= dict.fromkeys(self.links.inbound, memory[2 * outbound_bytes :])
+        self._base_address = memory.data_ptr()
+        probe = write_probe(memory)
         finish_copies(self.device)
-        self._request = _Request(self._segments[0].address, handle, probe, sorted(self.peers))
+        self._request = _ProxyRequest(segment.address, handle, probe, sorted(self.peers))
         return None
 
     def join(self, offers: Mapping[int, object]) -> None:
-        if (proxy := self._proxy) not in offers:
+        proxy = self._proxy
+        if proxy not in offers:
             raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, could not start it")
         self.channel.exchange({proxy: self._request}, [], object)
-        answer = self.channel.exchange({}, [proxy], tuple[Address | None, str])[proxy]
-        if answer[0] is None:
-            raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, says: {answer[1]}")
-        self._segments.append(Segment.open(answer[0]))
+        address, refusal = self.channel.exchange({}, [proxy], tuple[Address | None, str])[proxy]
+        if address is None:
+            raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, says: {refusal}")
+        self._segments.append(Segment.open(address))
 
     def close(self) -> None:
         super().close()
         for segment in self._segments:
             segment.close()
 
-    def expect(self, round_: int, receives: Messages) -> None:
+    def expect(self, round_: int, receives: PeerMessages) -> None:
         self._receives = receives
 
-    def send(self, round_: int, sends: Messages) -> None:
-        rank, listing = self.channel.rank, _listing(self._segments[0], self._listed)
-        messages = [(rank, *x) for x in sends] + [(peer, rank, x) for peer, x in self._receives]
-        rows = [(len(messages), 0, 0, 0)]
-        rows += [(a, b, data.data_ptr() - self._base, len(data)) for a, b, data in messages]
-        listing[: len(rows)], self._receives = rows, ()
+    def send(self, round_: int, sends: PeerMessages) -> None:
+        rank = self.channel.rank
+        base = self._base_address
+        rows = [(len(sends) + len(self._receives), 0, 0, 0)]
+        rows += [(rank, peer, data.data_ptr() - base, len(data)) for peer, data in sends]
+        rows += [(peer, rank, data.data_ptr() - base, len(data)) for peer, data in self._receives]
+        _listing(self._segments[0], self._rounds_listed)[: len(rows)] = rows
+        self._receives = ()
         finish_copies(self.device)
-        self._listed += 1
-        self._segments[0].publish("packed", self._listed)
+        self._rounds_listed += 1
+        self._segments[0].publish("packed", self._rounds_listed)
 
     def arrival(self, round_: int) -> Wait:
         def wait() -> bool:
-            self._landed += 1
-            self._segments[1].wait("unpacked", self._landed, self._proxy, self.channel.timeout)
+            self._rounds_arrived += 1
+            proxy_segment = self._segments[1]
+            proxy_segment.wait("unpacked", self._rounds_arrived, self._proxy, self.channel.timeout)
             return True
 
         return wait
 
 
 class Proxy:
-    """The proxy's side. Each proxied rank gets an answer, whatever fails."""
+    """The proxy's view of the ranks that it posts for. Each gets an answer, whatever fails."""
 
     def __init__(self, channel: Collective, ranks: Iterable[int], device: torch.device) -> None:
-        self._channel, self._listed, self._landed = channel, 0, 0
-        requests = channel.exchange({}, ranks, _Request)
-        self.peers = {peer for request in requests.values() for peer in request.peers}
-        self._own: Segment | None = None
+        self._channel = channel
+        self._rounds_listed = 0
+        self._rounds_arrived = 0
+        self._segment: Segment | None = None
         self._mapped: dict[int, tuple[Segment, Tensor]] = {}
-        self._refused: dict[int, str] = {}
-        for rank, (address, handle, probe, _) in requests.items():
+        """Each proxied rank's segment and staging memory."""
+        self._refusals: dict[int, str] = {}
+
+        requests = channel.exchange({}, ranks, _ProxyRequest)
+        self.peers = {peer for request in requests.values() for peer in request.peers}
+        """The peers of the proxied ranks."""
+        for rank, request in requests.items():
             try:
-                self._own = self._own or Segment.create(0)
-                memory = import_lanes(handle, rank, device)
-                check_probe(memory, probe)
-                self._mapped[rank] = Segment.open(address), memory
+                if self._segment is None:
+                    self._segment = Segment.create(0)
+                memory = import_buffers(request.handle, rank, device)
+                check_probe(memory, request.probe)
+                self._mapped[rank] = (Segment.open(request.segment), memory)
             except (OSError, RuntimeError, ValueError) as error:
-                self._refused[rank] = str(error)
+                self._refusals[rank] = str(error)
 
     def answer(self, failure: str | None) -> None:
-        address = self._own.address if self._own and not failure else None
+        """Send each proxied rank the address of this proxy's counter, or why it is not served."""
+        address = self._segment.address if self._segment and not failure else None
         answers: dict[int, object] = dict.fromkeys(self._mapped, (address, failure or ""))
-        answers |= {rank: (None, reason) for rank, reason in self._refused.items()}
+        for rank, reason in self._refusals.items():
+            answers[rank] = (None, reason)
         self._channel.exchange(answers, [], object)
 
-    def next_round(self) -> tuple[Addressed, Addressed]:
-        """Their sends and their receives, once they are ready for both."""
-        sends, receives = Addressed(), Addressed()
+    def next_round(self) -> tuple[list[AddressedMessage], list[AddressedMessage]]:
+        """Wait until the proxied ranks are ready for a round. Returns their sends and receives."""
+        sends = []
+        receives = []
         for rank, (segment, memory) in self._mapped.items():
-            segment.wait("packed", self._listed + 1, rank, self._channel.timeout)
-            listing = _listing(segment, self._listed)
-            for a, b, offset, nbytes in listing[1 : 1 + listing[0, 0]].tolist():
-                (sends if a == rank else receives).append((a, b, part_of(memory, offset, nbytes)))
-        self._listed += 1
+            segment.wait("packed", self._rounds_listed + 1, rank, self._channel.timeout)
+            listing = _listing(segment, self._rounds_listed)
+            count = listing[0, 0]
+            for sender, receiver, offset, nbytes in listing[1 : 1 + count].tolist():
+                message = AddressedMessage(sender, receiver, part_of(memory, offset, nbytes))
+                if sender == rank:
+                    sends.append(message)
+                else:
+                    receives.append(message)
+        self._rounds_listed += 1
         return sends, receives
 
-    def tell_of_arrival(self) -> None:
-        self._landed += 1
-        if self._own:
-            self._own.publish("unpacked", self._landed)
+    def announce_arrival(self) -> None:
+        """Tell the proxied ranks that one more round has arrived."""
+        self._rounds_arrived += 1
+        if self._segment:
+            self._segment.publish("unpacked", self._rounds_arrived)
 
     def close(self) -> None:
-        for segment in filter(None, [self._own, *(x for x, _ in self._mapped.values())]):
+        if self._segment:
+            self._segment.close()
+        for segment, _ in self._mapped.values():
             segment.close()
         self._mapped.clear()

@@ -1,4 +1,4 @@
-"""Where every rank is, each link's routes, and whether its two ends agree. Collective."""
+"""Finds where every rank runs, which routes each link may take, and that its two ends agree."""
 
 import os
 from collections import Counter
@@ -28,63 +28,113 @@ from pydist.shell.identity import host_identity
 
 
 class Topology(NamedTuple):
+    """One rank's links, and all that decides how they can be served."""
+
     streams: tuple[Streams, Streams]
-    """This rank's: outbound, then inbound."""
+    """This rank's outbound streams, and its inbound ones."""
     device: torch.device
+    """Where this rank's transports keep their staging."""
     locations: list[Location]
+    """By rank."""
     proxies: Proxies
     choices: dict[int, tuple[Route, ...]]
-    """Each peer's routes, with the best first."""
+    """The routes to each peer, with the best first."""
 
     def setbacks(self, rank: int) -> list[str]:
         """Why some of this rank's links between GPUs go through host memory."""
-        refusals = (
-            self.proxies.refusals.get(rank) or self.proxies.refusals.get(peer)
-            for peer, routes in self.choices.items()
-            if routes[:1] == (GLOO,) and self.locations[rank].on_gpu and self.locations[peer].gpu
-        )
-        return list(filter(None, refusals))
+        refusals = self.proxies.refusals
+        reasons = []
+        for peer, routes in self.choices.items():
+            is_between_gpus = self.locations[rank].on_gpu and self.locations[peer].gpu
+            reason = refusals.get(rank) or refusals.get(peer)
+            if routes[:1] == (GLOO,) and is_between_gpus and reason:
+                reasons.append(reason)
+        return reasons
 
     def only_by(self, route: Route) -> "Topology":
-        """With only the links that try `route` first, unless they are pulled."""
+        """This topology with only the links whose best staged route is `route`."""
         choices = {}
         for peer, routes in self.choices.items():
-            with_lanes = tuple(each for each in routes if each.has_lanes)
-            if with_lanes[:1] == (route,):
-                choices[peer] = with_lanes
+            staged_routes = tuple(choice for choice in routes if choice.has_lanes)
+            if staged_routes[:1] == (route,):
+                choices[peer] = staged_routes
         other_peers = self.choices.keys() - choices.keys()
         sent, received = self.streams
-        streams = without(sent, other_peers), without(received, other_peers)
+        streams = (without(sent, other_peers), without(received, other_peers))
         return self._replace(streams=streams, choices=choices)
 
 
-def _location(
-    channel: Collective, devices: Sequence[torch.device], node: int
+def _own_location(
+    channel: Collective, accelerators: Sequence[torch.device], node: int
 ) -> tuple[Location, torch.device]:
-    group = channel.group
-    backend = None if group is None else device_backend(group, (devices or [get_device(0)])[0])
-    device = devices[0] if devices else CPU if backend is None else get_current_device()
+    """Where this rank runs, and the device for its staging."""
+    backend = None
+    if channel.group is not None:
+        backend = device_backend(channel.group, accelerators[0] if accelerators else get_device(0))
+
+    # A rank whose tensors are on the host may still reach a GPU's rank through its own GPU.
+    if accelerators:
+        device = accelerators[0]
+    elif backend is None:
+        device = CPU
+    else:
+        device = get_current_device()
+
     gpu = None if device.type == "cpu" else device_identity(device)
     host = f"{host_identity()} node {node}"
-    return Location(host, os.getpid(), gpu, bool(devices), device.type == "cuda", backend), device
+    on_gpu = bool(accelerators)
+    has_ipc = device.type == "cuda"
+    return Location(host, os.getpid(), gpu, on_gpu, has_ipc, backend), device
 
 
 def _check_links(channel: Collective, streams: tuple[Streams, Streams]) -> None:
-    """The two ends of a link list its boxes alone, and may have different builds of pydist."""
-    sent, received = (link_hashes(each) for each in streams)
-    ends = [((channel.rank, peer), digest, 1) for peer, digest in sent.items()]
-    ends += [((peer, channel.rank), digest, -1) for peer, digest in received.items()]
-    # Every link's two hashes cancel, so one number from each rank covers all of them.
-    balance = sum(sign * link_number(pair, digest) for pair, digest, sign in ends)
-    if sum(channel.gather(balance, int)):
-        kind = list[tuple[tuple[int, int], str]]
-        listed = channel.gather([end[:2] for end in ends], kind)
-        odd = Counter(end for each in listed for end in each)
-        sender, receiver = min(pair for (pair, _), count in odd.items() if count == 1)
-        raise PydistError(
-            f"ranks {sender} and {receiver} disagree on what the first sends the second; "
-            "install the same pydist on both sides"
-        )
+    """Refuse the run unless both ends of every link list the same boxes in the same order.
+
+    Each end makes its list alone, and the two may have different builds of pydist.
+    """
+    rank = channel.rank
+    sent = [((rank, peer), digest) for peer, digest in link_hashes(streams[0]).items()]
+    received = [((peer, rank), digest) for peer, digest in link_hashes(streams[1]).items()]
+
+    # A sender adds a link's hash and its receiver subtracts it, so one number from each rank
+    # covers all the links.
+    balance = sum(link_number(*end) for end in sent) - sum(link_number(*end) for end in received)
+    if sum(channel.gather(balance, int)) == 0:
+        return
+
+    ends_by_rank = channel.gather(sent + received, list[tuple[tuple[int, int], str]])
+    counts = Counter(end for ends in ends_by_rank for end in ends)
+    sender, receiver = min(pair for (pair, _), count in counts.items() if count == 1)
+    raise PydistError(
+        f"ranks {sender} and {receiver} disagree on what the first sends the second; "
+        "install the same pydist on both sides"
+    )
+
+
+def _choose_proxies(
+    channel: Collective,
+    streams: tuple[Streams, Streams],
+    locations: list[Location],
+    device: torch.device,
+) -> Proxies:
+    """Collective. Decide which rank on each GPU posts NCCL's messages."""
+    host = locations[channel.rank].host
+    far_bytes = 0
+    for direction in streams:
+        sizes = direction.sizes_bytes.tolist()
+        for link, nbytes in zip(direction.link.tolist(), sizes, strict=True):
+            if locations[direction.peers[link]].host != host:
+                far_bytes += nbytes
+
+    has_gpus = any(location.gpu for location in locations)
+    far_bytes_by_rank = channel.gather(far_bytes, int) if has_gpus else [0] * channel.size
+    proxies = proxies_of(locations, far_bytes_by_rank)
+
+    # A borrowed group has all the ranks as members, so it serves only if each has its own device.
+    is_borrowed = channel.group and borrowed_group(channel.group, device)
+    if is_borrowed and len(set(proxies.by_rank.values())) < channel.size:
+        return proxies._replace(by_rank={})
+    return proxies
 
 
 def topology_of(
@@ -96,32 +146,26 @@ def topology_of(
     option: TransportOption,
     avoided: Set[tuple[int, Route]],
 ) -> Topology:
-    """`accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip."""
+    """Collective. Find this rank's links and their routes.
+
+    `accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip.
+    """
     streams = streams_of(work, transform)
     _check_links(channel, streams)
     with channel.all_or_raise() as ballot:
-        location, device = _location(channel, accelerators, node)
-        ballot.vote("location", (channel.rank, location))
+        own_location, device = _own_location(channel, accelerators, node)
+        ballot.vote("location", (channel.rank, own_location))
     locations = [location for _, location in ballot.values("location", tuple[int, Location])]
-    far_bytes = sum(
-        size
-        for each in streams
-        for link, size in zip(each.link.tolist(), each.sizes_bytes.tolist(), strict=True)
-        if locations[each.peers[link]].host != location.host
-    )
-    has_gpus = any(each.gpu for each in locations)
-    proxies = proxies_of(
-        locations, channel.gather(far_bytes, int) if has_gpus else [0] * channel.size
-    )
-    chosen = set(proxies.by_rank.values())
-    if channel.group and borrowed_group(channel.group, device) and len(chosen) < channel.size:
-        proxies = proxies._replace(by_rank={})
+    proxies = _choose_proxies(channel, streams, locations, device)
+
     choices = {}
     for peer in sorted({*streams[0].peers, *streams[1].peers}):
-        facts = {
-            "have_nccl": proxies.connect(channel.rank, peer),
-            "is_encoded": bool(work.scaling),
-        }
-        routes = routes_between(location, locations[peer], option, **facts)
+        routes = routes_between(
+            own_location,
+            locations[peer],
+            option,
+            have_nccl=proxies.connect(channel.rank, peer),
+            is_encoded=bool(work.scaling),
+        )
         choices[peer] = tuple(route for route in routes if (peer, route) not in avoided)
     return Topology(streams, device, locations, proxies, choices)

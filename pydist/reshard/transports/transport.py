@@ -1,4 +1,4 @@
-"""What every transport is: a carrier between processes that sets up its own lanes."""
+"""The interface of a transport: a carrier between processes that sets up its own staging."""
 
 import secrets
 from collections.abc import Collection, Mapping
@@ -8,104 +8,122 @@ import torch
 from torch import Tensor
 
 from pydist.core.planning.routing import Route
-from pydist.reshard.executor.carrier import Carrier
-from pydist.reshard.executor.program import private_lane
+from pydist.reshard.executor.program import new_staging_buffer
+from pydist.reshard.executor.rounds import Carrier
 from pydist.reshard.transports.topology import Topology
 from pydist.shell.channel import Collective
 
 PROBE_BYTES = 16
-"""What a pair sends to try its route. No lane is smaller."""
+"""The size of the test bytes with which two ranks try a route. No staging buffer is smaller."""
 
 
-def write_probe(lane: Tensor) -> list[int]:
-    """Put random bytes at its start, for a peer that maps it to find."""
+def write_probe(buffer: Tensor) -> list[int]:
+    """Put random bytes at the start of a buffer, for a peer that maps it to find."""
     probe = list(secrets.token_bytes(PROBE_BYTES))
-    lane[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
+    buffer[:PROBE_BYTES].copy_(torch.tensor(probe, dtype=torch.uint8, device="cpu"))
     return probe
 
 
-def check_probe(lane: Tensor, probe: list[int]) -> None:
-    if lane[:PROBE_BYTES].tolist() != probe:
+def check_probe(buffer: Tensor, probe: list[int]) -> None:
+    """Raise OSError unless a buffer starts with the test bytes that its owner wrote."""
+    if buffer[:PROBE_BYTES].tolist() != probe:
         raise OSError("a few test bytes did not come through")
 
 
-class Link(NamedTuple):
+class StagedLink(NamedTuple):
     """One direction between this rank and a peer."""
 
     slot_bytes: int
-    """Half of its lane."""
+    """The size of one slot, which is half of the link's staging buffer."""
     rounds: Collection[int]
-    """Those in which it has data."""
+    """The rounds in which the link has data."""
 
 
-class Links(NamedTuple):
+class StagedLinks(NamedTuple):
     """The links that one transport serves, by peer."""
 
-    outbound: Mapping[int, Link]
-    inbound: Mapping[int, Link]
+    outbound: Mapping[int, StagedLink]
+    inbound: Mapping[int, StagedLink]
 
 
-class Transport(Carrier):
-    """Every rank offers, joins, and then opens the offers of its peers.
+class StagedTransport(Carrier):
+    """A transport that moves its links' streams through staging buffers, round by round.
 
-    If a step raises OSError or RuntimeError, the links concerned take their next route.
+    `wiring.wire` sets it up with these calls:
+
+    1. `helper`, on each rank that has a link whose best remaining route is this one.
+    2. `make`, on those ranks and their helpers.
+    3. `start`, on every rank of the group.
+    4. `offer`, on each rank that has made one. The results are then gathered.
+    5. `join`, on each rank whose `offer` succeeded, with all the offers.
+    6. `open`, on the same ranks, once for each peer.
+
+    If `offer` or `open` raises OSError or RuntimeError, or `join` raises OSError, the links
+    concerned take their next route.
     """
 
     route: ClassVar[Route]
     stages_all: ClassVar[bool] = False
-    """Whether all its bytes must pass through its lanes."""
+    """Whether every byte must pass through staging. Otherwise a message may be a live tensor."""
 
-    def __init__(self, channel: Collective, links: Links, device: torch.device) -> None:
-        self.channel, self.links, self.device = channel, links, device
+    def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
+        self.channel = channel
+        self.links = links
+        self.device = device
         self.peers: set[int] = {*links.outbound, *links.inbound}
+        # The staging buffers, by peer. `offer` and `open` fill these in.
         self.outbound: dict[int, Tensor] = {}
-        """The lanes, by peer."""
         self.inbound: dict[int, Tensor] = {}
 
     @classmethod
-    def make(cls, channel: Collective, links: Links, topology: Topology) -> "Transport":
+    def helper(cls, rank: int, topology: Topology) -> int | None:
+        """Another rank that must take the route too, if `rank` does."""
+        return None
+
+    @classmethod
+    def make(cls, channel: Collective, links: StagedLinks, topology: Topology) -> "StagedTransport":
+        """This rank's transport. It allocates nothing yet."""
         return cls(channel, links, topology.device)
 
     @classmethod
-    def helper(cls, rank: int, topology: Topology) -> int | None:
-        """Another rank that must take the route too, if this one does."""
+    def start(cls, channel: Collective, device: torch.device) -> None:
+        """Do whatever needs every rank of the group, including those with no link on this route."""
+
+    def offer(self) -> object:
+        """Allocate staging buffers, and return the plain data that leads peers to them.
+
+        By default the buffers are private, and all the links of a direction share one.
+        """
+        outbound_bytes, inbound_bytes = self.pooled_slots_bytes
+        if outbound_bytes:
+            self.outbound |= dict.fromkeys(self.links.outbound, self._new_buffer(outbound_bytes))
+        if inbound_bytes:
+            self.inbound |= dict.fromkeys(self.links.inbound, self._new_buffer(inbound_bytes))
         return None
 
-    @classmethod
-    def start(cls, channel: Collective, device: torch.device) -> None:
-        """Called on every rank of the group, when some link is about to try the route."""
+    def join(self, offers: Mapping[int, object]) -> None:
+        """Set up what all the ranks on this route share. They all get the same offers, by rank."""
+
+    def open(self, peer: int, offer: object) -> None:
+        """Reach a peer's staging buffers. Its offer has come as JSON, and has yet to be checked."""
 
     @property
     def pooled_slots_bytes(self) -> list[int]:
-        """Outbound and inbound, where the links of a direction share one lane."""
-        return [max((x.slot_bytes for x in links.values()), default=0) for links in self.links]
+        """The outbound and the inbound slot size, if all links of a direction share one buffer."""
+        return [
+            max((link.slot_bytes for link in direction.values()), default=0)
+            for direction in self.links
+        ]
 
-    def offer(self) -> object:
-        """Make lanes, and return the plain data that leads peers to them.
-
-        Here they are private, and the links of a direction share one.
-        """
-        both = self.outbound, self.inbound
-        for lanes, links, size in zip(both, self.links, self.pooled_slots_bytes, strict=True):
-            if size:
-                lanes |= dict.fromkeys(links, self._new_lane(size))
-        return None
-
-    def _new_lane(self, slot_bytes: int) -> Tensor:
-        return private_lane(slot_bytes, self.device)
-
-    def join(self, offers: Mapping[int, object]) -> None:
-        """Set up what all who take the route share. They all get here with the same offers."""
-
-    def open(self, peer: int, offer: object) -> None:
-        """Reach a peer's lanes. Its offer has come as JSON, and has yet to be checked."""
+    def _new_buffer(self, slot_bytes: int) -> Tensor:
+        return new_staging_buffer(slot_bytes, self.device)
 
     @property
     def is_usable(self) -> bool:
-        """False once another's failure has broken what it needs."""
+        """False once a failure elsewhere has broken something that this transport needs."""
         return True
 
     def close(self) -> None:
-        """Not collective."""
+        """Free the staging buffers. Not collective."""
         self.outbound.clear()
         self.inbound.clear()
