@@ -27,7 +27,7 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
 
     from pydist.copy.memory import DTYPES
     from pydist.copy.scratch import Scratch
-    from pydist.reshard.codecs.run_tensors import RunTensors
+    from pydist.reshard.codecs.codec import RunTensors
     from pydist.reshard.executor.program import private_program, private_routes
     from pydist.weights.binding.binding import bind
 

@@ -1,4 +1,18 @@
-"""A slow reader of patches, written from docs/delta.md alone."""
+"""Small steps of weights, and a slow reader of patches written from docs/delta.md alone."""
+
+import torch
+
+
+def stepped(full, seed, share=0.01):
+    """So many of the words move to a neighbouring value."""
+    random, result = torch.Generator().manual_seed(seed), {}
+    for name, tensor in full.items():
+        words = tensor.clone().view({2: torch.int16, 4: torch.int32}[tensor.itemsize])
+        words += (torch.rand(words.shape, generator=random) < share) * (
+            1 << 8 * words.itemsize - 16
+        )
+        result[name] = words.view(tensor.dtype)
+    return result
 
 
 def patched(words, patch, size, lowest, length):

@@ -1,4 +1,4 @@
-"""Waits for a device that end at a deadline. A kernel that has lost its peer never ends."""
+"""Waits for accelerators, with a deadline, since a kernel that has lost its peer never ends."""
 
 import time
 from collections.abc import Iterable
@@ -18,13 +18,14 @@ def _stuck(device: torch.device, timeout: timedelta) -> RankError:
 
 
 def _synchronize(device: torch.device) -> None:
-    if device.index:  # Or torch 2.11 makes a context on device 0.
+    # This runs in a new thread, where torch 2.11 would otherwise make a context on device 0.
+    if device.index:
         torch.accelerator.set_device_index(device)
     torch.accelerator.synchronize(device)
 
 
 def wait_for_streams(devices: Iterable[torch.device], timeout: timedelta) -> None:
-    """For what this thread's current stream on each has queued."""
+    """Wait for the work that is queued on this thread's current stream of each device."""
     deadline = time.monotonic() + timeout.total_seconds()
     for device in devices:
         if device.type != "cuda":
@@ -38,7 +39,10 @@ def wait_for_streams(devices: Iterable[torch.device], timeout: timedelta) -> Non
 
 
 def wait_for_devices(devices: Iterable[torch.device], timeout: timedelta) -> None:
-    """For all their streams. Only a call that blocks its caller may do that."""
+    """Wait for all the streams of each device.
+
+    Only a blocking run may do this. During a started one, the caller goes on queueing work.
+    """
     for device in devices:
         try:
             run_in_thread(partial(_synchronize, device)).result(timeout.total_seconds())

@@ -28,7 +28,8 @@ from pydist.weights.binding.binding import Weights, lease
 from pydist.weights.binding.lease import Lease
 
 _PEERS_SECONDS = 2.0
-"""How long a start that must set up waits for the others. Its caller may have yet to call them."""
+"""How long a `start` that must set up waits for the other ranks before it returns anyway. They may
+be waiting for its caller to tell them to start."""
 
 
 class Resharder:
@@ -71,9 +72,11 @@ class Resharder:
     ) -> None:
         if not isinstance(plan, ReshardPlan):
             raise PydistError(f"plan must come from plan_reshard, not be a {type(plan).__name__}")
-        if transport not in (known := get_args(TransportOption)):
+        known = get_args(TransportOption)
+        if transport not in known:
             raise PydistError(f"transport must be one of {known}, not {transport!r}")
-        self._plan, self._group = planner_of(plan), group
+        self._plan = planner_of(plan)
+        self._group = group
         self._options: dict[str, Any] = {
             "group": group,
             "transport": transport,
@@ -158,12 +161,15 @@ class Resharder:
         self._runner.require_open()
         leases: list[Lease] = []
 
-        def leased() -> RunTensors:
+        def bind_and_lease() -> RunTensors:
             run = self._runner.bind(src, dst, verify, blend, allow_rounding)
             leases.extend(lease(run.src, run.dst))
             return run
 
-        tensors, has_met, is_set_up = capture(leased).result, threading.Event(), threading.Event()
+        # Bind in the caller's thread. An error is kept for the run, which tells the other ranks.
+        tensors = capture(bind_and_lease).result
+        has_met = threading.Event()
+        is_set_up = threading.Event()
 
         def call() -> ReshardReport:
             try:
@@ -198,7 +204,7 @@ class Resharder:
             self._runner.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has no staging, and has never run."""
+        """Pickle only the plan and the options. The copy has no staging, and has never run."""
         return partial(Resharder, **self._options), (ReshardPlan(*self._plan.arguments),)
 
     def __enter__(self) -> Self:

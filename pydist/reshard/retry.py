@@ -1,69 +1,95 @@
-"""Moves a run's bytes, and again by slower ways for as long as the two ends differ."""
+"""Writes a run's destination, and retries by slower ways for as long as the two ends differ.
+
+Patches give way to a dense run, a route to the link's next one, and pydist's kernels to torch's
+copies. A way that was given up stays so only if the retry then succeeds.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydist._warnings import collecting_warnings, warn
 from pydist.core.layouts.index import LayoutIndex
-from pydist.reshard.codecs.delta import Patching
-from pydist.reshard.codecs.run_tensors import RunTensors
-from pydist.reshard.connections import Paths
+from pydist.reshard.codecs.codec import RunTensors
+from pydist.reshard.codecs.delta import DeltaCodec
+from pydist.reshard.connections import Connections
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.shell.channel import Collective
 
 
-def _move_once(
-    channel: Collective, paths: Paths, run: RunTensors, compare: bool
-) -> tuple[list[str], list[Mismatch]]:
-    with channel.abort_on_error():
-        paths.move(channel, run)
-        mismatches = paths.compare_ends(channel, run) if compare else []
-    return _outcome(channel, run, mismatches)
+class _WriteOutcome(NamedTuple):
+    """What went wrong in one attempt, on any rank. All ranks have the same."""
+
+    changes: list[str]
+    """What callers have done to their tensors during the run. No retry can make up for that."""
+    mismatches: list[Mismatch]
 
 
-def _outcome(
+def _agree_on_outcome(
     channel: Collective, run: RunTensors, mismatches: list[Mismatch]
-) -> tuple[list[str], list[Mismatch]]:
-    """What any rank's caller has done to its tensors meanwhile, and where the ends differ."""
+) -> _WriteOutcome:
+    """Collective. This is also how each rank learns that all the others have finished."""
     with channel.all_or_raise() as ballot:
-        if change := run.change():
+        change = run.change()
+        if change:
             ballot.vote("change", f"on rank {channel.rank}, {change}")
         if mismatches:
             ballot.vote("mismatches", mismatches)
-    found = ballot.values("mismatches", list[Mismatch])
-    return ballot.values("change", str), [each for its in found for each in its]
+    all_mismatches = []
+    for reported in ballot.values("mismatches", list[Mismatch]):
+        all_mismatches += reported
+    return _WriteOutcome(ballot.values("change", str), all_mismatches)
 
 
-def patch(
-    channel: Collective, patching: Patching, run: RunTensors, src: LayoutIndex, compare: bool
+def write_staged(
+    channel: Collective, delta: DeltaCodec, run: RunTensors, src: LayoutIndex, compare: bool
 ) -> list[str] | None:
-    """As `move`, with staged patches. None if a dense run must follow."""
-    if (staged := patching.apply(channel, run)) is None:
+    """Collective. Write what is staged. Returns the faults, or None if a dense run must follow."""
+    staged = delta.write_staged(channel, run)
+    if staged is None:
         return None
     with channel.abort_on_error():
-        mismatches = compare_ends(channel, staged, src, patching.encoding) if compare else []
-    changes, mismatches = _outcome(channel, run, mismatches)
+        mismatches = compare_ends(channel, staged, src, delta.encoder) if compare else []
+    changes, mismatches = _agree_on_outcome(channel, run, mismatches)
     if mismatches and not changes:
         warn(f"after a patch, {mismatches[0].text}, so all was sent again", RuntimeWarning)
         return None
     return changes
 
 
-def move(
-    channel: Collective, paths: Paths, run: RunTensors, compare: bool, *, may_mend: bool
+def _write_dense_once(
+    channel: Collective, connections: Connections, run: RunTensors, compare: bool
+) -> _WriteOutcome:
+    with channel.abort_on_error():
+        connections.move(channel, run)
+        mismatches = connections.compare_ends(channel, run) if compare else []
+    return _agree_on_outcome(channel, run, mismatches)
+
+
+def write_dense(
+    channel: Collective,
+    connections: Connections,
+    run: RunTensors,
+    compare: bool,
+    *,
+    may_retry: bool,
 ) -> list[str]:
-    """Collective. Returns when every rank has finished, with what is wrong and cannot be mended."""
-    changes, mismatches = _move_once(channel, paths, run, compare)
+    """Collective. Send everything. Returns when all have finished, with the faults that remain."""
+    changes, mismatches = _write_dense_once(channel, connections, run, compare)
     if changes or not mismatches:
         return changes
-    # If no way is right, the fault lies elsewhere, and none stays blamed.
-    with collecting_warnings() as told, ExitStack() as undo:
+
+    # If no way gives the right values, the fault lies elsewhere. Then the early return undoes all
+    # that was given up, and drops the warnings about it.
+    with collecting_warnings() as held_warnings, ExitStack() as undo:
         while mismatches and not changes:
-            if not any(channel.gather(may_mend and paths.avoid(mismatches, run, undo), bool)):
+            has_slower_way = may_retry and connections.avoid(mismatches, run, undo)
+            if not any(channel.gather(has_slower_way, bool)):
                 return [f"verify: {mismatches[0].text}"]
-            paths.prepare(channel, {"everything"}, run := replace(run))
-            changes, mismatches = _move_once(channel, paths, run, compare)
+            run = replace(run)  # Whatever the codec derived may be wrong too.
+            connections.prepare(channel, {"everything"}, run)
+            changes, mismatches = _write_dense_once(channel, connections, run, compare)
         undo.pop_all()
-    for message, category in told.items():
+    for message, category in held_warnings.items():
         warn(message, category)
     return changes

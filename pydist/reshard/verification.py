@@ -1,4 +1,8 @@
-"""What `verify=True` compares: replicas before a run, and both ends of every transfer after it."""
+"""Compares both ends of every transfer after a run, by checksums.
+
+The first pass has one checksum for each transfer. A transfer may be a series, which crosses many
+tensors, so a second pass takes the wrong ones apart to name the very tensor.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,107 +10,123 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pydist.copy.checksums import checksums
-from pydist.copy.memory import Memory
-from pydist.copy.scratch import Scratch
-from pydist.core.geometry.series import buffers_spanned, one_by_one
-from pydist.core.geometry.views import counting, groups
-from pydist.core.job.ballot import Ballot
+from pydist.core.geometry.views import (
+    buffers_spanned,
+    indices_by_key,
+    repeat_with_index,
+    split_series,
+)
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import SCALE
-from pydist.core.planning.rank_work import Flow
-from pydist.core.planning.replicas import Replicas
-from pydist.reshard.codecs.codec import Encoding
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.reshard.codecs.codec import Encoder, RunTensors
 from pydist.shell.channel import Collective
 
 
 class Mismatch(NamedTuple):
+    """A transfer whose two ends differ. For a local copy, the sender is the receiver."""
+
     sender: int
     receiver: int
     text: str
 
 
-def vote_on_replicas(
-    ballot: Ballot,
-    replicas: Replicas,
-    memory: Memory,
-    scratch: Scratch,
-    most_numel: int | None = None,
-) -> None:
-    views = replicas.views
-    sums = checksums(views, memory, views.dtype, views.dtype, scratch, most_numel)
-    ballot.vote("replicas", np.column_stack([replicas.boxes, sums]).tolist())
-
-
-def unequal_replicas(ballot: Ballot, src: LayoutIndex) -> dict[str, tuple[int, int]]:
-    """The tensors whose copies differ, each with two ranks that show it."""
-    seen: dict[tuple[int, ...], tuple[int, int]] = {}
-    found: dict[str, tuple[int, int]] = {}
-    for rank, rows in ballot.tally("replicas", list[list[int]]).items():
-        for *box, checksum in rows:
-            expected, other = seen.setdefault(tuple(box), (checksum, rank))
-            if expected != checksum:
-                found.setdefault(src.names[box[0]], (other, rank))
-    return found
-
-
-def _differences(
-    channel: Collective, run: RunTensors, encoding: Encoding, sent: Flow, received: Flow
-) -> list[int]:
-    """Each peer's first transfer that differs. What a rank keeps has itself as the peer."""
-    ours = torch.from_numpy(encoding.checksums(sent, run.source))
-    sends = {peer: ours[index] for peer, index in groups(sent.peer)}
-    links = dict(groups(received.peer))
-    theirs = {peer: torch.from_numpy(0 * index) for peer, index in links.items()}
-    own = (
-        {channel.rank: sends.pop(channel.rank)}
-        if theirs.pop(channel.rank, None) is not None
-        else {}
-    )
-    channel.swap(sends.items(), theirs.items())
-    found, expected = encoding.checksums(received, run.target), theirs | own
-    return [
-        int(x) for peer, at in links.items() for x in at[found[at] != expected[peer].numpy()][:1]
-    ]
-
-
-def _taken_apart(flow: Flow) -> Flow:
-    views, *places = one_by_one(flow.views, *([] if flow.places is None else [flow.places]))
-    each = flow[counting(buffers_spanned(flow.views))[0]]
-    return replace(each, views=views, places=places[0] if places else None)
-
-
 def compare_ends(
-    channel: Collective, run: RunTensors, src: LayoutIndex, encoding: Encoding
+    channel: Collective, run: RunTensors, src: LayoutIndex, encoder: Encoder
 ) -> list[Mismatch]:
-    """Send each receiver the checksums of what it was sent. Gives one mismatch for each sender."""
-    work, flows = run.work, run.work.flows
-    sent, received = flows.kept[0] + flows.sent, flows.kept[1] + flows.received
-    wrong = _differences(channel, run, encoding, sent, received)
-    peers = received.peer[wrong].tolist()
-    nths = [int((received.peer[:at] == peer).sum()) for at, peer in zip(wrong, peers, strict=True)]
+    """Collective. Returns this rank's first wrong transfer from each sender."""
+    rank = run.work.rank
+    flows = run.work.flows
+    sent = flows.kept[0] + flows.sent
+    received = flows.kept[1] + flows.received
+    wrong = _first_differences(channel, run, encoder, sent, received)
+
+    # Both ends list a link's transfers in the same order, so a position in the link names one.
+    positions = {}
+    for transfer in wrong:
+        sender = int(received.peer[transfer])
+        positions[sender] = int((received.peer[:transfer] == sender).sum())
     with channel.all_or_raise() as ballot:
         if wrong:
-            ballot.vote("wrong", (work.rank, dict(zip(peers, nths, strict=True))))
-    if not (asked := ballot.values("wrong", tuple[int, dict[int, int]])):
+            ballot.vote("wrong", (rank, positions))
+    complaints = ballot.values("wrong", tuple[int, dict[int, int]])
+    if not complaints:
         return []
 
-    # A second look at just those tells which member of a series it is.
-    again = [np.flatnonzero(sent.peer == to)[x[work.rank]] for to, x in asked if work.rank in x]
-    sent, received = (
-        _taken_apart(a[np.array(b, np.int64)]) for a, b in ((sent, again), (received, wrong))
-    )
-    firsts = dict(zip(received.peer[::-1].tolist(), range(len(received.peer))[::-1], strict=True))
-    firsts |= {
-        int(received.peer[x]): x for x in _differences(channel, run, encoding, sent, received)
+    resent = [
+        np.flatnonzero(sent.peer == receiver)[position_by_sender[rank]]
+        for receiver, position_by_sender in complaints
+        if rank in position_by_sender
+    ]
+    sent = _split_members(sent[np.array(resent, np.int64)])
+    received = _split_members(received[np.array(wrong, np.int64)])
+
+    # If the second pass finds nothing from a sender, the first member takes the blame.
+    blamed = {}
+    for transfer in reversed(range(len(received.peer))):
+        blamed[int(received.peer[transfer])] = transfer
+    for transfer in _first_differences(channel, run, encoder, sent, received):
+        blamed[int(received.peer[transfer])] = transfer
+    return [_describe(run.work, src, received, transfer) for transfer in blamed.values()]
+
+
+def _first_differences(
+    channel: Collective, run: RunTensors, encoder: Encoder, sent: Flow, received: Flow
+) -> list[int]:
+    """Swap checksums with the peers, and find each sender's first transfer that differs.
+
+    What a rank keeps has the rank itself as its peer.
+    """
+    sent_sums = torch.from_numpy(encoder.checksums(sent, run.source))
+    sends = {peer: sent_sums[transfers] for peer, transfers in indices_by_key(sent.peer)}
+    transfers_from = dict(indices_by_key(received.peer))
+    receives = {
+        peer: torch.from_numpy(np.zeros_like(transfers))
+        for peer, transfers in transfers_from.items()
+        if peer != channel.rank
     }
-    found, locals_, members = [], work.dst.shard.locals, flows.members[1]
-    for peer, at in firsts.items():
-        local, tensor = received.views.buffer[at], received.tensor[at]
-        if (member := local - len(locals_)) >= 0:
-            local, tensor = members.buffer[member], members.tensor[member]
-        name = src.names[tensor % len(src.names)] + SCALE * int(tensor >= len(src.names))
-        text = f"{locals_[local].name} on rank {work.rank} differs from {name} on rank {peer}"
-        found.append(Mismatch(peer, work.rank, text))
-    return found
+    expected = dict(receives)
+    if channel.rank in transfers_from:
+        expected[channel.rank] = sends.pop(channel.rank)
+    channel.swap(sends.items(), receives.items())
+
+    found = encoder.checksums(received, run.target)
+    differences = []
+    for peer, transfers in transfers_from.items():
+        differing = transfers[found[transfers] != expected[peer].numpy()]
+        if len(differing):
+            differences.append(int(differing[0]))
+    return differences
+
+
+def _split_members(flow: Flow) -> Flow:
+    """The same flow, with a transfer for each member of each series."""
+    if flow.places is None:
+        (views,) = split_series(flow.views)
+        places = None
+    else:
+        views, places = split_series(flow.views, flow.places)
+    transfer_of_member, _ = repeat_with_index(buffers_spanned(flow.views))
+    return replace(flow[transfer_of_member], views=views, places=places)
+
+
+def _describe(work: RankWork, src: LayoutIndex, received: Flow, transfer: int) -> Mismatch:
+    """Name the tensors at the two ends of a received transfer."""
+    local_tensors = work.dst.shard.locals
+    local = received.views.buffer[transfer]
+    logical = received.tensor[transfer]
+    if local >= len(local_tensors):  # The members of series are numbered after the tensors.
+        members = work.flows.members[1]
+        member = local - len(local_tensors)
+        local = members.buffer[member]
+        logical = members.tensor[member]
+
+    source_name = src.names[logical % len(src.names)]
+    if logical >= len(src.names):  # Scales that the sender made are numbered after its tensors.
+        source_name += SCALE
+    sender = int(received.peer[transfer])
+    text = (
+        f"{local_tensors[local].name} on rank {work.rank} differs from "
+        f"{source_name} on rank {sender}"
+    )
+    return Mismatch(sender, work.rank, text)

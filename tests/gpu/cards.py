@@ -12,6 +12,7 @@ import torch
 import pydist
 from pydist.nn import to_device
 from pydist.reshard.transports import topology
+from pydist.reshard.transports.direct_read import HandleExporter
 from tests import card, ranks
 from tests.models import assert_same, expected, weights
 
@@ -37,6 +38,11 @@ def pose(host, number):
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET="Socket", PYDIST_REQUIRE_KERNELS="1")
     mock.patch.object(topology, "host_identity", return_value=host).start()
     mock.patch.object(topology, "device_identity", return_value=f"GPU {number}").start()
+
+
+def never_pull():
+    """In this process, no sender lets its tensors be read directly."""
+    HandleExporter.handle_for = lambda *_: None
 
 
 def _main(rank, module, name, gpus, hosts, arguments):

@@ -8,9 +8,9 @@ import torch
 
 import pydist
 from pydist import RankError, TorchLayout, VllmLayout
-from pydist.reshard.transports.direct_read import Offers, Pull
+from pydist.reshard.transports.direct_read import DirectRead
 from tests import card
-from tests.gpu.cards import OneToOne, on_gpus, simulated, sync
+from tests.gpu.cards import OneToOne, never_pull, on_gpus, simulated, sync
 from tests.models import spec
 
 pytestmark = pytest.mark.gpu
@@ -20,10 +20,6 @@ SRC, DST = (
     TorchLayout(model=MODEL, dp=2, fsdp=True),
     VllmLayout(model=MODEL, tp=2, dtype="bfloat16"),
 )
-
-
-def never_pull():
-    Offers.make = lambda *_: None
 
 
 @on_gpus("aa", "AA")
@@ -125,11 +121,11 @@ def test_a_pull_waits_for_the_device_once_however_many_allocations(rank, group, 
 
 @on_gpus("aa", "AA")
 def test_a_run_that_fails_leaves_no_copy_behind_on_closed_mappings(rank, group, device):
-    def copy_and_fail(self, run, copy=Pull.begin):
+    def copy_and_fail(self, run, copy=DirectRead.begin):
         copy(self, run)
         raise MemoryError
 
-    mock.patch.object(Pull, "begin", copy_and_fail).start()
+    mock.patch.object(DirectRead, "begin", copy_and_fail).start()
     with pytest.raises((MemoryError, RankError)):
         OneToOne(group).step(device, 0)
     torch.cuda.synchronize(device)

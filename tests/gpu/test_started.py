@@ -9,8 +9,7 @@ import torch
 import pydist
 from pydist.reshard import connections
 from pydist.reshard.transports import cuda_driver
-from tests.gpu.cards import OneToOne, on_gpus
-from tests.gpu.test_one_host import never_pull
+from tests.gpu.cards import OneToOne, never_pull, on_gpus
 
 pytestmark = pytest.mark.gpu
 

@@ -9,16 +9,16 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.copy import kernels
-from pydist.reshard.codecs.comparing import Comparer
+from pydist.reshard.codecs.patches import GpuComparer
 from pydist.reshard.transports import nccl, topology
 from pydist.serving.worker import sync
 from tests import card
+from tests.delta import stepped
 from tests.engines import toy
 from tests.fp8 import realistic
 from tests.gpu.cards import on_gpus, simulated
 from tests.gpu.sleeping import SleepingPool
 from tests.models import assert_same
-from tests.reshard.test_delta import stepped
 
 pytestmark = pytest.mark.gpu
 
@@ -88,11 +88,11 @@ def test_patches_are_scattered_on_the_card(rank, group, device):
 @on_gpus("ab", "AB")
 def test_pages_are_compared_on_the_card(rank, group, device):
     model = pydist.ModelSpec.from_shapes({"a": (1001, 77), "b": (3,)}, dtypes={"b": "float16"})
-    one, found, compare = pydist.TorchLayout(model=model), [], Comparer.compare
+    one, found, compare = pydist.TorchLayout(model=model), [], GpuComparer.compare
     plan = pydist.plan_reshard(one, one.with_ranks([1]))
     sync = pydist.Resharder(plan, group=group, staging_bytes=1 << 20, delta=True)
     full, live = realistic(model), pydist.allocate(one, 0, device=device)
-    with mock.patch.object(Comparer, "compare", lambda *x: found.extend(y := compare(*x)) or y):
+    with mock.patch.object(GpuComparer, "compare", lambda *x: found.extend(y := compare(*x)) or y):
         for seed, (share, most) in enumerate([(0, 1.3), (0, 0), (0.01, 0.03), (1, 1.3)]):
             full, found[:] = stepped(full, seed, share), []
             source = {name: tensor.to(device) for name, tensor in full.items()}
@@ -108,7 +108,7 @@ def test_pages_are_compared_on_the_card(rank, group, device):
 def test_an_engine_holds_no_staging_between_updates(rank, group, device):
     if rank:
         (engine := engine_on(device)).serve(group)
-        assert engine._worker._sync._direct._paths.staging_bytes == 0
+        assert engine._worker._sync._direct._connections.staging_bytes == 0
         engine.serve(group)
         assert_same(engine.served[-1], toy.values(3))
         return

@@ -7,7 +7,7 @@ import pydist
 from pydist import ModelSpec, Resharder, TorchLayout, plan_reshard
 from tests.models import assert_same
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import both_transports
+from tests.reshard.helpers import both_transports
 
 
 def blended(new, old, weight):

@@ -12,7 +12,7 @@ import pydist
 from pydist import PydistError, Resharder, plan_reshard
 from pydist.shell import session
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import both_transports, one_way
+from tests.reshard.helpers import both_transports, one_way
 from tests.reshard.transports import faulty
 
 PLAN = plan_reshard(*one_way({"w": (64, 64)}))

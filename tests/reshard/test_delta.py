@@ -14,28 +14,15 @@ import pydist
 from pydist import ModelSpec, PydistError, Resharder, TorchLayout, VllmLayout, _native, plan_reshard
 from pydist.core.dtypes import NAMES
 from pydist.core.planning import planner
-from pydist.core.planning.pages import form_of
-from pydist.core.planning.parcels import Entry
+from pydist.core.planning.pages import PagePatch, form_of
 from pydist.reshard.codecs import patches
-from tests.delta import patched
+from tests.delta import patched, stepped
 from tests.fp8 import quantized, realistic
 from tests.models import assert_same, bits, expected, spec
 from tests.ranks import on_ranks
 
 FORMS = sorted({form_of(code) for code in range(len(NAMES))})
 MODEL = spec(hidden_size=256, intermediate_size=512, head_dim=128, num_hidden_layers=3)
-
-
-def stepped(full, seed, share=0.01):
-    """So many of the words move to a neighbouring value."""
-    random, result = torch.Generator().manual_seed(seed), {}
-    for name, tensor in full.items():
-        words = tensor.clone().view({2: torch.int16, 4: torch.int32}[tensor.itemsize])
-        words += (torch.rand(words.shape, generator=random) < share) * (
-            1 << 8 * words.itemsize - 16
-        )
-        result[name] = words.view(tensor.dtype)
-    return result
 
 
 def round_trip(form, count, share, largest, seed):
@@ -194,10 +181,12 @@ def test_a_patch_that_is_lost_or_altered_or_late_changes_nothing(rank):
     run()
     for step, harm in enumerate([lambda x: b"", lambda x: x[:-1], lambda x: x[::-1]]):
         full = stepped(full, step)
-        with mock.patch.object(patches, "Entry", lambda a, b, harm=harm: Entry(a, b and harm(b))):
+        with mock.patch.object(
+            patches, "PagePatch", lambda a, b, harm=harm: PagePatch(a, b and harm(b))
+        ):
             assert run() > 0.5
     full = stepped(full, 7)
-    breaking = mock.patch.object(patches.Patcher, "check", side_effect=OSError("it broke"))
+    breaking = mock.patch.object(patches.PatchApplier, "check", side_effect=OSError("it broke"))
     with breaking, pytest.raises((OSError, pydist.RankError), match="it broke") as caught:
         run()
     assert caught.value.destination == "untouched"

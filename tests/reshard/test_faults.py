@@ -23,7 +23,7 @@ from pydist.reshard.transports.builtin import TRANSPORTS
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import both_transports, sides, sync
+from tests.reshard.helpers import both_transports, sides, sync
 from tests.reshard.transports import faulty
 
 NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"

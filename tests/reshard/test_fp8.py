@@ -20,7 +20,7 @@ from pydist import (
 from tests.fp8 import FP8, SMALL, dequantized, quantize, quantized, realistic
 from tests.models import assert_same, expected, spec, spoiled
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import both_transports
+from tests.reshard.helpers import both_transports
 
 
 def simulated(src, dst, full, **options):

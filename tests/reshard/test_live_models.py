@@ -23,7 +23,7 @@ from pydist import (
 from tests import ranks
 from tests.models import assert_same, config, expected, spec, spoiled, transformers_model, weights
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import sides
+from tests.reshard.helpers import sides
 
 
 def network(seed, width):

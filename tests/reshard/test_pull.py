@@ -139,7 +139,9 @@ def test_a_pull_that_cannot_be_gives_way_with_one_warning(rank, fault, warned, r
     elif fault == "shared by name":
         mock.patch.object(torch.UntypedStorage, "_get_shared_fd", return_value=-1).start()
     elif fault == "cannot map":
-        mock.patch.object(direct_read, "map_region", side_effect=PermissionError("forbidden")).start()
+        mock.patch.object(
+            direct_read, "map_region", side_effect=PermissionError("forbidden")
+        ).start()
     else:
         mock.patch.object(
             direct_read, "map_region", return_value=torch.zeros(999).view(torch.uint8)
@@ -156,7 +158,9 @@ def lose_the_sender(rank):
     sync, source = one_to_one(keep_mapped=True), filled(1.0, share)
     step(sync, rank, source, source)
     if rank == 0:
-        mock.patch.object(direct_read.Pull, "begin", side_effect=lambda run: os._exit(1)).start()
+        mock.patch.object(
+            direct_read.DirectRead, "begin", side_effect=lambda run: os._exit(1)
+        ).start()
     with pytest.raises(RankError, match="rank 0 died") as caught:
         step(sync, rank, source, source)
     return caught.value.destination, read_only_mappings()

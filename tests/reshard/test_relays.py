@@ -9,11 +9,11 @@ import pydist
 from pydist import PydistError, RankError, Resharder, TorchLayout, VllmLayout, plan_reshard
 from pydist.reshard.transports.builtin import TRANSPORTS
 from tests import ranks
-from tests.core.planning.test_plan import scale_down
+from tests.core.planning.helpers import scale_down
 from tests.fp8 import SMALL, quantized, realistic
 from tests.models import assert_same, expected, spec
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import sides, sync
+from tests.reshard.helpers import sides, sync
 from tests.reshard.transports import faulty
 
 MODEL = spec(hidden_size=64, intermediate_size=128, vocab_size=256)

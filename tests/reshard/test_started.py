@@ -16,7 +16,7 @@ from pydist import PydistError, RankError, Resharder, TorchLayout, VllmLayout, p
 from tests import ranks
 from tests.models import assert_same, expected, spec, spoiled, weights
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import both_transports, sides
+from tests.reshard.helpers import both_transports, sides
 from tests.reshard.transports import faulty
 
 CHANGES = {

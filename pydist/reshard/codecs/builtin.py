@@ -1,10 +1,9 @@
-"""Which encoding a run has. A new one is a file here, and a line below."""
+"""Which encoder a run has."""
 
 from pydist.copy.scratch import Scratch
-from pydist.reshard.codecs.codec import Encoding
-from pydist.reshard.codecs.fp8 import BlockScaled
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.codecs.codec import Encoder, RunTensors
+from pydist.reshard.codecs.fp8 import BlockFp8Encoder
 
 
-def encoding_for(run: RunTensors, scratch: Scratch) -> Encoding:
-    return (BlockScaled if run.work.scaling else Encoding)(run, scratch)
+def encoder_for(run: RunTensors, scratch: Scratch) -> Encoder:
+    return BlockFp8Encoder(run, scratch) if run.work.scaling else Encoder(run, scratch)

@@ -1,67 +1,191 @@
-"""What every encoding is. This one changes each value by itself, as casts and blends do."""
+"""The tensors of one run, and the interface for what happens to their values on the way."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 
 from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
-from pydist.copy.memory import Memory
+from pydist.copy.memory import CPU, Memory
 from pydist.copy.scratch import Scratch
+from pydist.copy.spans import Joined
+from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Ints, Views
-from pydist.core.planning.rank_work import Flow
-from pydist.core.planning.transforms import Transform
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.core.geometry.views import Ints, SeriesMembers, Views
+from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.core.planning.transforms import CAST, Transform
+from pydist.shell.channel import Collective
+from pydist.weights.binding.binding import BoundTensors
+from pydist.weights.binding.lease import first_change
 
 
-class Exchange(NamedTuple):
-    """Tensors on the host, by peer. One exchange may tell the sizes of the next."""
+@dataclass(frozen=True, eq=False)
+class RunTensors:
+    """One rank's tensors for one run. `dataclasses.replace` gives a copy with nothing derived."""
+
+    work: RankWork
+    src: BoundTensors
+    dst: BoundTensors
+    transform: Transform = CAST
+    """The arithmetic that the copy engine does where values land."""
+
+    @property
+    def accelerators(self) -> list[torch.device]:
+        """The devices other than the CPU that hold any of the tensors, the source's first."""
+        devices = self.src.memory.device_numbers[0] + self.dst.memory.device_numbers[0]
+        return [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+
+    def change(self) -> str | None:
+        """What the caller of a started run can be seen to have done to its tensors, if anything."""
+        return first_change([self.src.lease, self.dst.lease])
+
+    @property
+    def signature(self) -> object:
+        """Equal for runs that can use the same compiled copies."""
+        return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
+
+    @cached_property
+    def derived(self) -> Tensor | None:
+        """One more source tensor, which the codec derives from the others for this run."""
+        if not self.work.scaling:
+            return None
+        device = device_for_derived(self.src.memory)
+        return torch.zeros(self.work.scaling.bins, dtype=torch.float32, device=device)
+
+    @cached_property
+    def source(self) -> Memory:
+        """All that is read: the source, any derived tensor, and the destination if it relays."""
+        parts = [(self.src.memory, len(self.work.src.used))]
+        if self.derived is not None:
+            parts.append((Memory([self.derived]), 1))
+        if self.work.relays:
+            parts.append((self.dst.memory, len(self.work.dst.used)))
+        return _join_memories(parts, self.work.flows.members[0], self.derived)
+
+    @cached_property
+    def target(self) -> Memory:
+        """All that is written."""
+        parts = [(self.dst.memory, len(self.work.dst.used))]
+        return _join_memories(parts, self.work.flows.members[1])
+
+    def begin_writing(self) -> None:
+        """Mark the destination as changed for autograd, and write zeros to its padding."""
+        torch.autograd.graph.increment_version(self.dst.versioned)
+        padding, _ = self.dst.memory.locate(self.work.padding, self.work.padding)
+        # A row has the tensor, the offset, then the shape, and then as many strides.
+        for tensor, offset, *geometry in padding.as_bytes().tolist():
+            ndim = len(geometry) // 2
+            span = self.dst.memory.bytes(tensor)[offset:]
+            span.as_strided(geometry[:ndim], geometry[ndim:]).zero_()
+
+    def end_writing(self) -> None:
+        """Fill each tensor that the layout ties to a written one, but that has its own memory."""
+        for twin, written in self.dst.twins:
+            self.dst.memory.tensors[twin].copy_(self.dst.memory.tensors[written])
+
+
+def device_for_derived(memory: Memory) -> torch.device:
+    """The first of some tensors' accelerators on which pydist's kernels run, or else the CPU."""
+    for device in memory.device_numbers[0]:
+        if device != CPU and has_engine(device):
+            return device
+    return CPU
+
+
+def _join_memories(
+    parts: list[tuple[Memory, int]], members: SeriesMembers, derived: Tensor | None = None
+) -> Memory:
+    """One `Memory` with the first so many tensors of each part, followed by the series' members."""
+    if len(parts) == 1 and not len(members):
+        memory, _ = parts[0]
+        return memory
+    tensors: tuple[Tensor, ...] = ()
+    storages: list[UntypedStorage | None] = []
+    for memory, count in parts:
+        tensors += memory.tensors[:count]
+        storages += memory.storages[:count] or [None] * count
+    spans = Joined([(memory.spans, count) for memory, count in parts], members)
+    return Memory(tensors, spans=spans, own=derived, storages=storages)
+
+
+class HostExchange(NamedTuple):
+    """Tensors on the host to swap, by peer. One exchange may tell the sizes of the next."""
 
     sends: Mapping[int, Tensor]
     receives: Mapping[int, Tensor]
 
 
-class Copies(Protocol):
+class CompiledCopy(Protocol):
+    """A copy that has been compiled once, and runs on any memories of the same signatures."""
+
     def run(self, src: Memory, dst: Memory, transform: Transform = ...) -> None: ...
 
 
-class Encoding:
-    """One rank's part. It serves every run with the signature of the one that it was made for."""
+class Encoder:
+    """Turns a rank's source values into those that travel.
+
+    It serves every run with the signature that it was made for. This base class changes each value
+    by itself, as casts and blends do.
+    """
 
     exchanges = 0
-    """How many `prepare` yields."""
+    """How many times `prepare` yields. It is the same on all ranks."""
 
     def __init__(self, run: RunTensors, scratch: Scratch) -> None:
         self.scratch = scratch
 
-    def prepare(self, run: RunTensors) -> Iterator[Exchange]:
-        """Whatever comes before the first write. Until its last exchange it may refuse the run."""
+    def prepare(self, run: RunTensors) -> Iterator[HostExchange]:
+        """Do whatever comes before a run's first write, and yield what must be swapped with peers.
+
+        Until its last exchange, it may refuse the run by raising.
+        """
         return iter(())
 
     def reader(
         self, views: Sequence[Views], memories: tuple[Memory, Memory], transform: Transform
-    ) -> Copies:
-        """Copies out of a source. `views` are those of the two sides, and any places."""
+    ) -> CompiledCopy:
+        """Compile a copy out of a source, into a staging buffer, a page or the destination.
+
+        `views` has what is read, what is written, and any places among FP8's blocks.
+        """
         return Copier((views[0], views[1]), memories, self.scratch, transform)
 
     def checksums(self, flow: Flow, memory: Memory) -> Ints:
-        """Of each transfer's values as they travel."""
+        """The checksum of each transfer's values, in the form in which they travel."""
         return checksums(flow.views, memory, flow.origin, flow.wire, self.scratch)
 
 
-def prepare_here(ranks: Mapping[int, Iterator[Exchange]]) -> None:
-    """Carry out the preparations of ranks that all live in this process."""
+def prepare_with_peers(channel: Collective, encoder: Encoder, run: RunTensors) -> int:
+    """Collective. Carry out an encoder's `prepare`. Returns the bytes that this rank has sent."""
+    preparation = encoder.prepare(run)
+    sent_bytes = 0
+    for _ in range(encoder.exchanges):
+        with channel.all_or_raise():
+            sends, receives = next(preparation)
+        with channel.abort_on_error():
+            channel.swap(sends.items(), receives.items())
+        sent_bytes += sum(tensor.nbytes for tensor in sends.values())
+    with channel.abort_on_error():
+        next(preparation, None)
+    return sent_bytes
+
+
+def prepare_in_process(preparations: Mapping[int, Iterator[HostExchange]]) -> None:
+    """Carry out the `prepare` of each of some ranks that all live in this process."""
     while True:
         exchanges = {}
-        for rank, steps in ranks.items():
+        for rank, preparation in preparations.items():
             try:
-                exchanges[rank] = next(steps)
+                exchanges[rank] = next(preparation)
             except StopIteration:
                 continue
             except PydistError as error:
-                raise PydistError(f"on rank {rank}, {error}" if len(ranks) > 1 else error) from None
+                message = f"on rank {rank}, {error}" if len(preparations) > 1 else error
+                raise PydistError(message) from None
         if not exchanges:
             return
         for rank, exchange in exchanges.items():

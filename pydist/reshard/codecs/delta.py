@@ -1,13 +1,16 @@
-"""A run that sends only what has changed, in two halves.
+"""Delta: a run that sends only what has changed since the last one.
 
-`stage` makes, passes on and checks the patches, and writes nothing. `apply` scatters them, and
-fetches whole the pages for which no patch would do. If those are most, the run is dense instead.
+Such a run has two halves. `stage` makes the patches, passes them on and checks them, and writes
+nothing, so an engine can go on generating meanwhile. `write_staged` scatters them into the
+destination, and fetches whole the pages for which no patch would do. If those are more than half
+of all bytes, as in a first run, nothing is staged and the run is *dense*: it sends everything.
 """
 
 import threading
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -18,222 +21,315 @@ from pydist.copy.memory import CPU, Memory, as_array
 from pydist.copy.sampling import Samples
 from pydist.copy.scratch import Scratch
 from pydist.core.errors import RankError
-from pydist.core.planning.pages import TURNS, Page, in_turn, legs_by_hop, page_bytes_for, pages_of
-from pydist.core.planning.parcels import Parcel, most_bytes, parcels_in
+from pydist.core.planning.pages import (
+    TURNS,
+    Page,
+    Parcel,
+    in_turn,
+    legs_by_hop,
+    most_parcel_bytes,
+    page_bytes_for,
+    pages_of,
+    parcels_in,
+)
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import GLOO
 from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.builtin import encoding_for
-from pydist.reshard.codecs.patches import PageKey, Patcher, Snapshot, Workbench
-from pydist.reshard.codecs.run_tensors import RunTensors
-from pydist.reshard.connections import prepare_encoding
+from pydist.reshard.codecs.builtin import encoder_for
+from pydist.reshard.codecs.codec import RunTensors, prepare_with_peers
+from pydist.reshard.codecs.patches import CodecPool, PageKey, PatchApplier, PatchMaker
 from pydist.reshard.device_waits import wait_for_streams
-from pydist.reshard.executor.program import Program
 from pydist.shell.channel import Collective
 
-_Request = tuple[int, int, int]
-"""A page's origin, and its leg and number there."""
+_PageRequest: TypeAlias = tuple[int, int, int]
+"""A page that must come whole: the rank that made its patch, and its leg and number there."""
+_LegsByPeer: TypeAlias = Mapping[int, list[int]]
 
 
-def _by_key(pages: Mapping[int, list[Page]]) -> dict[PageKey, Page]:
-    return {(leg, number): x for leg, its in pages.items() for number, x in enumerate(its)}
+def _by_key(pages_by_leg: Mapping[int, list[Page]]) -> dict[PageKey, Page]:
+    pages = {}
+    for leg, leg_pages in pages_by_leg.items():
+        for number, page in enumerate(leg_pages):
+            pages[leg, number] = page
+    return pages
 
 
-def _due(links: Mapping[int, list[int]], counts: Mapping[int, int]) -> dict[int, list[int]]:
-    return {peer: due for peer, legs in links.items() if (due := [x for x in legs if counts[x]])}
+def _with_pages(legs_by_peer: _LegsByPeer, page_counts: Mapping[int, int]) -> _LegsByPeer:
+    """Only the legs that have pages in this turn, and only the peers that have such legs."""
+    due = {}
+    for peer, legs in legs_by_peer.items():
+        due_legs = [leg for leg in legs if page_counts[leg]]
+        if due_legs:
+            due[peer] = due_legs
+    return due
 
 
 @dataclass
-class _Staged:
+class _StagedRun:
+    """A run whose patches have been checked, and wait to be written."""
+
     run: RunTensors
     samples: Samples | None
-    wanted: dict[PageKey, _Request]
-    owed: list[tuple[int, PageKey]]
-    """Whole pages that this rank must send, each with its receiver."""
+    """Some of the destination's values as they were checked. None if it was invalidated."""
+    wanted: dict[PageKey, _PageRequest] = field(default_factory=dict)
+    """The whole pages that this rank must receive."""
+    owed: list[tuple[int, PageKey]] = field(default_factory=list)
+    """The whole pages that this rank must send, each with its receiver."""
 
 
 @dataclass
-class _Tally:
-    """Of the last run."""
+class _PatchTraffic:
+    """What this rank has sent as patches in the last run, for the report."""
 
     sent_bytes: int = 0
     messages: int = 0
     peers: set[int] = field(default_factory=set)
 
-    def count(self, sends: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+    def add(self, sends: list[tuple[int, Tensor]]) -> None:
         self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
         self.messages += len(sends)
         self.peers.update(peer for peer, _ in sends)
-        return sends
 
 
-class Patching:
-    """One rank's part, kept from run to run."""
+class DeltaCodec:
+    """One rank's part in runs that send patches. It is kept from run to run."""
 
     def __init__(self, staging_bytes: int) -> None:
-        self._staging_bytes, self._page_bytes = staging_bytes, 0
+        self._staging_bytes = staging_bytes
+        self._page_bytes = 0
+        """The size of a page, or 0 until the pages have been laid out."""
         self._signature: object = None
-        self._staged: _Staged | None = None
-        self._reading, self._is_spoilt = threading.Lock(), False
-        self._tally = _Tally()
+        self._staged: _StagedRun | None = None
+        self._traffic = _PatchTraffic()
+        # Staging may run in the background while the destination's owner invalidates it.
+        self._reading = threading.Lock()
+        self._is_invalidated = False
 
     @property
     def is_staged(self) -> bool:
-        """The same on all ranks. If not, the run is dense."""
         return self._staged is not None
 
-    def expect(self) -> None:
-        """Before `stage`, in the thread that may call `invalidate`."""
-        self._staged, self._is_spoilt, self._tally = None, False, _Tally()
+    def reset(self) -> None:
+        self._staged = None
+        self._is_invalidated = False
+        self._traffic = _PatchTraffic()
 
     def invalidate(self) -> None:
-        """The destination is about to change or to go. Once this returns, it is not read."""
         with self._reading:
-            self._is_spoilt = True
+            self._is_invalidated = True
 
-    def _lay_out(self, run: RunTensors, page_bytes: int) -> None:
-        flows = run.work.flows
-        self._page_bytes, self._hops = (
-            page_bytes,
-            (legs_by_hop(flows.sent), legs_by_hop(flows.received)),
-        )
-        self._incoming = pages_of(flows.received, page_bytes)
-        self._own = pages_of(flows.sent[~np.isin(flows.sent.leg, flows.received.leg)], page_bytes)
-        self._snapshot = Snapshot(_by_key(self._own))
-        self._bench, self._signature = Workbench(page_bytes, self._staging_bytes), None
-
-    def _compile(self, run: RunTensors) -> None:
-        scratch, (read, written) = Scratch(4 * self._page_bytes), run.work.flows.kept
-        self.encoding = encoding_for(run, scratch)
-        self._snapshot.compile(self.encoding, run.source, self._bench)
-        self._patcher = Patcher(_by_key(self._incoming), run.target, self._bench, scratch)
-        views = [read.views, written.views, *([] if read.places is None else [read.places])]
-        self._keep = self.encoding.reader(views, (run.source, run.target), CAST)
-        self._signature = run.signature
-
-    def _pass_on(self, channel: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
-        """Step by step, so that a relay has each parcel before it must send it."""
-        counts = {leg: len(in_turn(x, turn)) for leg, x in (self._own | self._incoming).items()}
-        for step in sorted({*self._hops[0], *self._hops[1]}):
-            going, coming = (_due(hops.get(step, {}), counts) for hops in self._hops)
-            sends = []
-            for peer, legs in going.items():
-                data = bytearray().join(chain.from_iterable(parcels[x].chunks() for x in legs))
-                sends.append((peer, torch.frombuffer(data, dtype=torch.uint8)))
-            lengths = [(peer, torch.tensor([len(x)], device=CPU)) for peer, x in sends]
-            sizes = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in coming}
-            channel.swap(self._tally.count(lengths), sizes.items())
-            pages = {peer: [counts[x] for x in legs] for peer, legs in coming.items()}
-            for peer, size in sizes.items():
-                if not 0 < size <= most_bytes(sum(pages[peer]), self._page_bytes):
-                    raise RankError(
-                        f"rank {peer} announced {int(size)} bytes of patches", ranks=[peer]
-                    )
-            got = {x: torch.empty(int(n), dtype=torch.uint8, device=CPU) for x, n in sizes.items()}
-            channel.swap(self._tally.count(sends), got.items())
-            for peer, message in got.items():
-                parcels |= zip(
-                    coming[peer], parcels_in(as_array(message).data, pages[peer]), strict=True
-                )
-            self._tally.peers.update(coming)
-
-    def _take_turn(
-        self, channel: Collective, run: RunTensors, turn: int
-    ) -> dict[PageKey, _Request]:
-        """Returns the pages that must come whole."""
-
-        def read(copier: Copier, buffer: Memory) -> None:
-            with self._reading:
-                if not self._is_spoilt:
-                    copier.run(run.target, buffer)
-
-        own = {leg: [(leg, n) for n in in_turn(x, turn)] for leg, x in self._own.items()}
-        made = self._snapshot.advance([*chain(*own.values())], run.source)
-        parcels = {
-            leg: Parcel(channel.rank, leg, [made[x] for x in keys]) for leg, keys in own.items()
-        }
-        self._pass_on(channel, turn, parcels)
-        entries = {
-            (leg, number): parcels[leg].entries[at]
-            for leg, pages in self._incoming.items()
-            for at, number in enumerate(in_turn(pages, turn))
-        }
-        keys = self._patcher.check(entries, read)
-        return {(leg, n): (parcels[leg].origin, parcels[leg].leg, n) for leg, n in keys}
+    # The first half.
 
     def stage(self, channel: Collective, run: RunTensors) -> None:
-        """Collective."""
+        """Make, pass on and check all the patches. Afterwards `is_staged` says if they pay."""
+        self._set_up(channel, run)
+        self._traffic.sent_bytes += prepare_with_peers(channel, self.encoder, run)
+        with channel.abort_on_error():
+            self._maker.rewind()
+            self._applier.forget()
+            with self._reading:
+                samples = None if self._is_invalidated else Samples(run.dst.memory)
+                wait_for_streams(run.accelerators, channel.timeout)
+            staged = _StagedRun(run, samples)
+            for turn in range(TURNS):
+                staged.wanted |= self._take_turn(channel, run, turn)
+
+        wanted_bytes = sum(self._applier.pages[key].nbytes for key in staged.wanted)
+        sizes_by_rank = channel.gather((wanted_bytes, self._maker.nbytes), tuple[int, int])
+        all_wanted_bytes, all_bytes = np.sum(sizes_by_rank, axis=0)
+        if 2 * all_wanted_bytes > all_bytes:
+            self._applier.forget()
+            return
+        if all_wanted_bytes:
+            requests_by_rank = channel.gather(list(staged.wanted.values()), list[_PageRequest])
+            for receiver, requests in enumerate(requests_by_rank):
+                for origin, leg, number in requests:
+                    if origin == channel.rank:
+                        staged.owed.append((receiver, (leg, number)))
+        self._staged = staged
+
+    def _set_up(self, channel: Collective, run: RunTensors) -> None:
+        """Collective. Agree on the size of a page, and make whatever is missing or out of date."""
         with channel.all_or_raise() as ballot:
             ballot.vote("page", page_bytes_for(self._staging_bytes))
         with channel.all_or_raise():
-            if (page_bytes := min(ballot.values("page", int))) != self._page_bytes:
+            page_bytes = min(ballot.values("page", int))
+            if page_bytes != self._page_bytes:
                 self._lay_out(run, page_bytes)
             if run.signature != self._signature:
                 self._compile(run)
-        self._tally.sent_bytes += prepare_encoding(channel, self.encoding, run)
-        with channel.abort_on_error():
-            self._snapshot.rewind()
-            self._patcher.forget()
+
+    def _lay_out(self, run: RunTensors, page_bytes: int) -> None:
+        """Cut this rank's legs into pages. A relayed leg is paged only as it is received."""
+        sent = run.work.flows.sent
+        received = run.work.flows.received
+        is_relayed = np.isin(sent.leg, received.leg)
+        self._page_bytes = page_bytes
+        self._sent_hops = legs_by_hop(sent)
+        self._received_hops = legs_by_hop(received)
+        self._received_pages = pages_of(received, page_bytes)
+        self._own_pages = pages_of(sent[~is_relayed], page_bytes)
+        self._maker = PatchMaker(_by_key(self._own_pages))
+        self._pool = CodecPool(page_bytes, self._staging_bytes)
+        self._signature = None
+
+    def _compile(self, run: RunTensors) -> None:
+        scratch = Scratch(4 * self._page_bytes)
+        self.encoder = encoder_for(run, scratch)
+        self._maker.compile(self.encoder, run.source, self._pool)
+        self._applier = PatchApplier(_by_key(self._received_pages), run.target, self._pool, scratch)
+
+        # What stays on this rank is copied whole, since no link is spared by a patch.
+        read, written = run.work.flows.kept
+        views = [read.views, written.views]
+        if read.places is not None:
+            views.append(read.places)
+        self._local_copy = self.encoder.reader(views, (run.source, run.target), CAST)
+        self._signature = run.signature
+
+    def _take_turn(
+        self, channel: Collective, run: RunTensors, turn: int
+    ) -> dict[PageKey, _PageRequest]:
+        """Make, pass on and check one turn's patches. Returns the pages that must come whole."""
+        keys_by_leg = {}
+        for leg, pages in self._own_pages.items():
+            keys_by_leg[leg] = [(leg, number) for number in in_turn(pages, turn)]
+        made = self._maker.advance(list(chain.from_iterable(keys_by_leg.values())), run.source)
+        parcels = {}
+        for leg, keys in keys_by_leg.items():
+            parcels[leg] = Parcel(channel.rank, leg, [made[key] for key in keys])
+
+        self._pass_on(channel, turn, parcels)
+
+        received = {}
+        for leg, pages in self._received_pages.items():
+            for position, number in enumerate(in_turn(pages, turn)):
+                received[leg, number] = parcels[leg].entries[position]
+
+        def read(copier: Copier, buffer: Memory) -> None:
             with self._reading:
-                staged = _Staged(run, None if self._is_spoilt else Samples(run.dst.memory), {}, [])
-                wait_for_streams(run.accelerators, channel.timeout)
-            for turn in range(TURNS):
-                staged.wanted |= self._take_turn(channel, run, turn)
-        whole_bytes = sum(self._patcher.pages[key].nbytes for key in staged.wanted)
-        totals = np.sum(channel.gather((whole_bytes, self._snapshot.nbytes), tuple[int, int]), 0)
-        if 2 * totals[0] > totals[1]:
-            self._patcher.forget()
-            return
-        if totals[0]:
-            for rank, requests in enumerate(
-                channel.gather([*staged.wanted.values()], list[_Request])
-            ):
-                staged.owed += [
-                    (rank, (leg, n)) for origin, leg, n in requests if origin == channel.rank
-                ]
-        self._staged = staged
+                if not self._is_invalidated:
+                    copier.run(run.target, buffer)
 
-    def _fetch(self, channel: Collective, staged: _Staged) -> None:
-        sends = [(rank, self._snapshot.held[key]) for rank, key in staged.owed]
-        pending, buffer = channel.post(self._tally.count(sends), send=True), self._bench.buffers[0]
-        for key, (origin, _, _) in staged.wanted.items():
-            channel.swap([], [(origin, buffer.tensors[0][: self._patcher.pages[key].nbytes])])
-            self._patcher.write(key, buffer, staged.run.target)
-        channel.wait(pending)
+        return {
+            (leg, number): (parcels[leg].origin, parcels[leg].leg, number)
+            for leg, number in self._applier.check(received, read)
+        }
 
-    def apply(self, channel: Collective, now: RunTensors) -> RunTensors | None:
-        """Collective. Returns the staged run, unless any destination has changed since."""
-        staged, self._staged = self._staged, None
+    def _pass_on(self, channel: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
+        """Send and receive one turn's parcels. Those that arrive are added to `parcels`, by leg."""
+        all_pages = self._own_pages | self._received_pages
+        page_counts = {leg: len(in_turn(pages, turn)) for leg, pages in all_pages.items()}
+        # Go step by step, so that a relay has each parcel before it must send it.
+        for step in sorted({*self._sent_hops, *self._received_hops}):
+            outgoing = _with_pages(self._sent_hops.get(step, {}), page_counts)
+            incoming = _with_pages(self._received_hops.get(step, {}), page_counts)
+
+            sends = []
+            for peer, legs in outgoing.items():
+                data = bytearray().join(chain.from_iterable(parcels[leg].chunks() for leg in legs))
+                sends.append((peer, torch.frombuffer(data, dtype=torch.uint8)))
+            counts_by_peer = {}
+            for peer, legs in incoming.items():
+                counts_by_peer[peer] = [page_counts[leg] for leg in legs]
+
+            for peer, message in self._swap_messages(channel, sends, counts_by_peer).items():
+                arrived = parcels_in(as_array(message).data, counts_by_peer[peer])
+                parcels.update(zip(incoming[peer], arrived, strict=True))
+            self._traffic.peers.update(incoming)
+
+    def _swap_messages(
+        self,
+        channel: Collective,
+        sends: list[tuple[int, Tensor]],
+        page_counts: Mapping[int, list[int]],
+    ) -> dict[int, Tensor]:
+        """Swap messages of parcels, each after its length. Returns those received, by peer.
+
+        `page_counts` has, for each peer that sends, the number of pages in each of its parcels.
+        """
+        lengths = [(peer, torch.tensor([len(message)], device=CPU)) for peer, message in sends]
+        announced = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in page_counts}
+        self._traffic.add(lengths)
+        channel.swap(lengths, announced.items())
+
+        messages = {}
+        for peer, length in announced.items():
+            nbytes = int(length)
+            if not 0 < nbytes <= most_parcel_bytes(sum(page_counts[peer]), self._page_bytes):
+                raise RankError(f"rank {peer} announced {nbytes} bytes of patches", ranks=[peer])
+            messages[peer] = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
+        self._traffic.add(sends)
+        channel.swap(sends, messages.items())
+        return messages
+
+    # The second half.
+
+    def write_staged(self, channel: Collective, run: RunTensors) -> RunTensors | None:
+        """Write the patches and return the staged run, unless any destination has changed."""
+        staged = self._staged
         assert staged is not None
+        self._staged = None
         with channel.all_or_raise() as ballot:
-            found, expected = now.dst.memory, staged.run.dst.memory
-            is_same = found.addresses == expected.addresses and found.strided == expected.strided
-            if self._is_spoilt or not (is_same and staged.samples and not staged.samples.changed()):
+            if not self._is_as_checked(run.dst.memory, staged):
                 ballot.vote("spoilt", True)
         if ballot.values("spoilt", bool):
-            self._patcher.forget()
+            self._applier.forget()
             return None
+
+        run = staged.run
         with channel.abort_on_error():
-            Program.begin(run := staged.run)
-            self._patcher.apply(run.target)
-            self._fetch(channel, staged)
-            self._keep.run(run.source, run.target)
-            Program.end(run)
+            run.begin_writing()
+            self._applier.apply(run.target)
+            self._fetch_whole_pages(channel, staged)
+            self._local_copy.run(run.source, run.target)
+            run.end_writing()
             wait_for_streams(run.accelerators, channel.timeout)
         return run
 
-    def confirm(self, dense: ReshardReport, *, is_patched: bool) -> ReshardReport:
-        """Every receiver now holds the snapshot's values, however they came."""
-        snapshot, (sent_bytes, messages, peers) = self._snapshot, astuple(self._tally)
-        snapshot.confirm()
+    def _is_as_checked(self, destination: Memory, staged: _StagedRun) -> bool:
+        """Whether the destination is still the one against which the patches were checked."""
+        checked = staged.run.dst.memory
+        if self._is_invalidated or not staged.samples:
+            return False
+        if destination.addresses != checked.addresses or destination.strided != checked.strided:
+            return False
+        return not staged.samples.changed()
+
+    def _fetch_whole_pages(self, channel: Collective, staged: _StagedRun) -> None:
+        """Pages with no usable patch go straight from their origin's snapshot, past any relay."""
+        sends = [(receiver, self._maker.held[key]) for receiver, key in staged.owed]
+        self._traffic.add(sends)
+        pending = channel.post(sends, send=True)
+        buffer = self._pool.buffers[0]
+        for key, (origin, _, _) in staged.wanted.items():
+            nbytes = self._applier.pages[key].nbytes
+            channel.swap([], [(origin, buffer.tensors[0][:nbytes])])
+            self._applier.write_page(key, buffer, staged.run.target)
+        channel.wait(pending)
+
+    def finish(self, dense: ReshardReport, *, was_staged: bool) -> ReshardReport:
+        """Every receiver now holds the snapshot's values, whether patches or a dense run did it."""
+        maker = self._maker
+        maker.confirm()
         report = replace(
             dense,
-            staging_bytes=dense.staging_bytes + self._bench.nbytes + self.encoding.scratch.nbytes,
-            messages=messages + dense.messages * (not is_patched),
-            wire_bytes=sent_bytes + dense.wire_bytes * (not is_patched),
-            changed_share=snapshot.changed_bytes / snapshot.nbytes if snapshot.nbytes else None,
+            staging_bytes=dense.staging_bytes + self._pool.nbytes + self.encoder.scratch.nbytes,
+            changed_share=maker.changed_bytes / maker.nbytes if maker.nbytes else None,
         )
-        if not is_patched:
-            return report
-        routes = dict.fromkeys(sorted(peers), GLOO.name)
-        return replace(report, shared_peers=(), p2p_peers=tuple(routes), routes=routes)
+        traffic = self._traffic
+        if not was_staged:
+            return replace(
+                report,
+                messages=traffic.messages + dense.messages,
+                wire_bytes=traffic.sent_bytes + dense.wire_bytes,
+            )
+        routes = dict.fromkeys(sorted(traffic.peers), GLOO.name)
+        return replace(
+            report,
+            messages=traffic.messages,
+            wire_bytes=traffic.sent_bytes,
+            shared_peers=(),
+            p2p_peers=tuple(routes),
+            routes=routes,
+        )

@@ -1,4 +1,10 @@
-"""Block FP8. A sender measures its blocks, swaps shared maxima, and settles their scales."""
+"""Block FP8: the sender quantises or dequantises, so the destination's form is what travels.
+
+The plan gives each sender one derived tensor, with a *bin* for each block that it touches. Before
+the first round a sender measures its blocks' largest magnitudes into the bins, swaps those of
+blocks that it shares with other senders, and turns them into scales. Each box that it then reads
+has a *place*, which says where the box lies among the blocks.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,47 +17,60 @@ from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, DTYPES, Memory
 from pydist.copy.scaler import Scaler, Workspace
 from pydist.copy.scratch import Scratch
-from pydist.core.errors import PydistError, some
-from pydist.core.geometry.series import one_by_one
-from pydist.core.geometry.views import Ints, Views, cut_stream, groups
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.views import Ints, Views, cut_stream, indices_by_key, split_series
 from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.reshard.codecs.codec import Copies, Encoding, Exchange
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.codecs.codec import CompiledCopy, Encoder, HostExchange, RunTensors
 
-_EXPONENT, _FRACTION = 0x7F80_0000, 0x7F_FFFF
+_EXPONENT_MASK = 0x7F80_0000
+"""Of a float32. A magnitude with these bits or more is an infinity or a NaN."""
+_FRACTION_MASK = 0x7F_FFFF
+_LARGEST_CODE = 448
+"""The largest value of float8_e4m3fn."""
+_LEAST_MAGNITUDE = 1e-12
+"""Taken for a block of zeros, so that no scale is zero."""
+_LARGEST_ITEM_BYTES = 8
 
 
 def scales_for(maxima: NDArray[np.int32], *, power_of_two: bool) -> NDArray[np.float32]:
-    """From the bits of magnitudes. Always on the host: a GPU would multiply by 1 / 448."""
-    scales = np.maximum(maxima.view(np.float32), np.float32(1e-12))
-    scales /= np.float32(448)
+    """The scale of each block, from the float32 bits of its largest magnitude.
+
+    This always runs on the host. A GPU would multiply by 1 / 448, which rounds differently.
+    """
+    scales = np.maximum(maxima.view(np.float32), np.float32(_LEAST_MAGNITUDE))
+    scales /= np.float32(_LARGEST_CODE)
     if power_of_two:
-        return ((scales.view(np.int32) + _FRACTION) & _EXPONENT).view(np.float32)
+        rounded_up = (scales.view(np.int32) + _FRACTION_MASK) & _EXPONENT_MASK
+        return rounded_up.view(np.float32)
     return scales
 
 
-def _apart(memory: Memory, views: Views, places: Views, *others: Views) -> list[Views]:
-    """Each member of a series has bins of its own."""
-    views, places, *rest = one_by_one(views, places, *others)
-    members, first = memory.spans.members, len(memory.devices)
-    index = np.flatnonzero(views.buffer >= first)
-    places.buffer[index] += members.bin[views.buffer[index] - first]
-    return [members.resolved(views, first), places, *rest]
+def _split_members(memory: Memory, views: Views, places: Views, *others: Views) -> list[Views]:
+    """Give each member of a series a row of its own, since each has bins of its own."""
+    views, places, *split_others = split_series(views, places, *others)
+    members = memory.spans.members
+    first_member = len(memory.devices)
+    rows = np.flatnonzero(views.buffer >= first_member)
+    places.buffer[rows] += members.bin[views.buffer[rows] - first_member]
+    return [members.resolved(views, first_member), places, *split_others]
 
 
-class _Reader:
-    """A `Copier` for boxes of which some have places."""
+class _ScalingCopy:
+    """A copy of boxes of which some are scaled on the way, and the others only cast."""
 
     def __init__(
         self, views: Sequence[Views], memories: tuple[Memory, Memory], workspace: Workspace
     ) -> None:
         src, dst, places = views
-        plain = np.asarray(places.buffer == UNSCALED)
-        self._copier = Copier((src[plain], dst[plain]), memories, workspace.scratch)
-        src, places, dst = _apart(memories[0], src[~plain], places[~plain], dst[~plain])
-        dst, src, places = memories[1].apart(dst, src, places)
+        is_unscaled = np.asarray(places.buffer == UNSCALED)
+        self._copier = Copier((src[is_unscaled], dst[is_unscaled]), memories, workspace.scratch)
+
+        is_scaled = ~is_unscaled
+        source, target = memories
+        src, places, dst = _split_members(source, src[is_scaled], places[is_scaled], dst[is_scaled])
+        dst, src, places = target.apart(dst, src, places)
         self._scaler = Scaler(src, dst, places, memories, workspace)
 
     def run(self, src: Memory, dst: Memory, transform: Transform = CAST) -> None:
@@ -59,72 +78,96 @@ class _Reader:
         self._scaler.run(src, dst)
 
 
-class BlockScaled(Encoding):
+class BlockFp8Encoder(Encoder):
+    """Fills the bins with scales before each run, and scales the boxes that are read."""
+
     exchanges = 1
 
     def __init__(self, run: RunTensors, scratch: Scratch) -> None:
         assert run.work.scaling is not None
         super().__init__(run, scratch)
-        self._scaling, both = (scaling := run.work.scaling), (run.source, run.source)
-        views, places = scaling.measured
-        self._measure = Scaler(views, None, places, both, self._workspace(run.source))
-        self._fetch = Copier(scaling.stored, both, scratch)
+        self._scaling = run.work.scaling
+        # Both copies read the source's tensors and write its bins.
+        memories = (run.source, run.source)
+        views, places = self._scaling.measured
+        self._measure = Scaler(views, None, places, memories, self._workspace(run.source))
+        self._fetch_stored_scales = Copier(self._scaling.stored, memories, scratch)
 
     def _workspace(self, source: Memory) -> Workspace:
         assert source.own is not None
-        block, scratch = self._scaling.scheme.block, self.scratch
-        return Workspace(source.own.device, block, scratch.spare, scratch)
+        block = self._scaling.scheme.block
+        return Workspace(source.own.device, block, self.scratch.spare, self.scratch)
 
     def reader(
         self, views: Sequence[Views], memories: tuple[Memory, Memory], transform: Transform
-    ) -> Copies:
+    ) -> CompiledCopy:
         if not len(views[0]):
             return super().reader(views, memories, transform)
-        return _Reader(views, memories, self._workspace(memories[0]))
+        return _ScalingCopy(views, memories, self._workspace(memories[0]))
 
-    def prepare(self, run: RunTensors) -> Iterator[Exchange]:
-        assert run.own is not None
+    def prepare(self, run: RunTensors) -> Iterator[HostExchange]:
+        assert run.derived is not None
         scaling = self._scaling
         self._measure.run(run.source, run.source)
-        maxima = run.own.to(CPU, copy=True).view(torch.int32).numpy()
-        if len(bad := np.flatnonzero(maxima >= _EXPONENT)):
-            grids = np.unique(np.searchsorted(scaling.firsts, bad, "right") - 1)
-            names = dict.fromkeys(scaling.names[grid] for grid in grids.tolist())
-            raise PydistError(f"{some(names)} has a NaN or an infinity, and cannot be quantised")
+        # Magnitudes are compared by their bits, which are in the same order and put a NaN last.
+        maxima = run.derived.to(CPU, copy=True).view(torch.int32).numpy()
+        self._require_finite(maxima)
+
+        # A block that is cut among senders takes the largest magnitude that any of them has.
         bins, blocks = scaling.shared
         shared = np.zeros(blocks.max(initial=-1) + 1, np.int32)
         np.maximum.at(shared, blocks, maxima[bins])
-        sends = {peer: torch.from_numpy(shared[its]) for peer, its in scaling.sends.items()}
+        sends = {peer: torch.from_numpy(shared[sent]) for peer, sent in scaling.sends.items()}
         receives = {
-            peer: torch.from_numpy(0 * shared[its]) for peer, its in scaling.receives.items()
+            peer: torch.from_numpy(np.zeros_like(shared[received]))
+            for peer, received in scaling.receives.items()
         }
-        yield Exchange(sends, receives)
-        for peer, theirs in receives.items():
-            np.maximum.at(shared, scaling.receives[peer], theirs.numpy())
+        yield HostExchange(sends, receives)
+        for peer, peer_maxima in receives.items():
+            np.maximum.at(shared, scaling.receives[peer], peer_maxima.numpy())
         maxima[bins] = shared[blocks]
-        run.own.copy_(
-            torch.from_numpy(scales_for(maxima, power_of_two=scaling.scheme.power_of_two))
-        )
-        self._fetch.run(run.source, run.source)
+
+        scales = scales_for(maxima, power_of_two=scaling.scheme.power_of_two)
+        run.derived.copy_(torch.from_numpy(scales))
+        self._fetch_stored_scales.run(run.source, run.source)
+
+    def _require_finite(self, maxima: NDArray[np.int32]) -> None:
+        bad_bins = np.flatnonzero(maxima >= _EXPONENT_MASK)
+        if len(bad_bins):
+            grids = np.unique(np.searchsorted(self._scaling.firsts, bad_bins, "right") - 1)
+            names = abbreviate(dict.fromkeys(self._scaling.names[grid] for grid in grids.tolist()))
+            raise PydistError(f"{names} has a NaN or an infinity, and cannot be quantised")
 
     def checksums(self, flow: Flow, memory: Memory) -> Ints:
-        """What is sent is made once more, a part at a time."""
-        if flow.places is None or (plain := np.asarray(flow.places.buffer == UNSCALED)).all():
+        """The scaled values were not kept, so they are made once more, a part at a time."""
+        if flow.places is None:
             return super().checksums(flow, memory)
-        workspace, sums = self._workspace(memory), np.zeros(len(flow.peer), np.int64)
-        sums[plain] = super().checksums(flow[plain], memory)
+        is_unscaled = np.asarray(flow.places.buffer == UNSCALED)
+        if is_unscaled.all():
+            return super().checksums(flow, memory)
+
+        workspace = self._workspace(memory)
+        sums = np.zeros(len(flow.peer), np.int64)
+        sums[is_unscaled] = super().checksums(flow[is_unscaled], memory)
         area = workspace.spare.on(workspace.device).tensors[2]
-        whole = Views.packed(np.arange(len(sums)), flow.wire, 0, flow.views.shape)
-        sides = _apart(memory, *(side[~plain] for side in (flow.views, flow.places, whole)))
-        begins = np.cumsum(sides[0].numel) - sides[0].numel
-        number, sides = cut_stream(begins, workspace.spare.area_bytes // 8, *sides)
-        for _, index in groups(number * len(DTYPES) + sides[2].dtype):
-            src, places, parts = (side[index] for side in sides)
+
+        # Each transfer is a buffer of `positions`, so a part knows its transfer and its offset.
+        positions = Views.packed(np.arange(len(sums)), flow.wire, 0, flow.views.shape)
+        is_scaled = ~is_unscaled
+        sides = _split_members(
+            memory, flow.views[is_scaled], flow.places[is_scaled], positions[is_scaled]
+        )
+        numel = sides[0].numel
+        batch_numel = workspace.spare.area_bytes // _LARGEST_ITEM_BYTES
+        batch, sides = cut_stream(np.cumsum(numel) - numel, batch_numel, *sides)
+
+        for _, rows in indices_by_key(batch * len(DTYPES) + sides[2].dtype):
+            src, places, parts = (side[rows] for side in sides)
             spare = Memory([area.view(DTYPES[parts.dtype[0]])], streamed=False)
             made = Views.packed(0, parts.dtype, np.cumsum(parts.nbytes) - parts.nbytes, src.shape)
             Scaler(src, made, places, (memory, spare), workspace).run(memory, spare)
-            found = checksums(
+            part_sums = checksums(
                 made, spare, made.dtype, made.dtype, workspace.scratch, firsts=parts.offset
             )
-            np.add.at(sums, parts.buffer, found)
+            np.add.at(sums, parts.buffer, part_sums)
         return sums

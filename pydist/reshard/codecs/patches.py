@@ -1,11 +1,14 @@
-"""Only what has changed. A sender keeps what it last sent, and a receiver checks each patch.
+"""The two ends of a patch within one rank: `PatchMaker` for a sender, `PatchApplier` for a receiver.
 
 A patch counts only if it leads from what the receiver really holds to the digest of the sender's
 new page. So nothing depends on either end's memory of the past, and nothing can drift.
+
+Patches are coded on the host, a page at a time, in a pool of threads. A sender on a GPU first
+compares its pages there, so that only the words that differ come to the host.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,6 +17,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pydist import _native
 from pydist.copy.copier import Copier
@@ -22,192 +26,301 @@ from pydist.copy.scatter import Changes, scatter, target_of
 from pydist.copy.scratch import Scratch
 from pydist.copy.storage import empty
 from pydist.core.errors import PydistError
-from pydist.core.planning.pages import Page
-from pydist.core.planning.parcels import Entry
+from pydist.core.geometry.partition import round_up
+from pydist.core.planning.pages import Page, PagePatch
 from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.codec import Encoding
-from pydist.reshard.codecs.comparing import Comparer
-from pydist.reshard.codecs.run_tensors import device_for_own
+from pydist.reshard.codecs.codec import Encoder, device_for_derived
 
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 PageKey: TypeAlias = tuple[int, int]
-"""A leg, and a page of it."""
-_Job: TypeAlias = tuple[Callable[[Memory], object], Callable[[Bytes], T]]
-"""One fills a buffer with a page, and the other then works on it."""
+"""This rank's number for a leg, and the number of a page in that leg."""
+_Fill: TypeAlias = Callable[[Memory], object]
+"""Fills a buffer with the values of one page."""
+_PageJob: TypeAlias = tuple[_Fill, Callable[[Bytes], T]]
+"""What fills a buffer with a page, and what then works on that buffer."""
+
+_MOST_PAGES_ON_GPU = 16
+_MOST_DIFFERING_SHARE = 1 / 8
+"""A word that differs costs 16 bytes to fetch from a GPU, so above this the pages come whole."""
 
 
-def digest_of(page: Bytes) -> int:
-    even = len(page) // 4 * 4
-    return (_native.digest(page[:even], 4, 0) + _native.digest(page[even:], 1, even)) % (1 << 64)
+def digest_of(data: Bytes) -> int:
+    """A 64-bit digest of some bytes, taken as words of four and then any that are left."""
+    whole_bytes = len(data) // 4 * 4
+    words = _native.digest(data[:whole_bytes], 4, 0)
+    tail = _native.digest(data[whole_bytes:], 1, whole_bytes)
+    return (words + tail) % (1 << 64)
 
 
-def _words(page: Bytes, size: int) -> NDArray[np.unsignedinteger]:
-    return page.view(f"u{size}")
+def _as_words(page: Bytes, word_bytes: int) -> NDArray[np.unsignedinteger]:
+    return page.view(f"u{word_bytes}")
 
 
-class Workbench:
-    """A page's worth of host memory for each of the codec's threads."""
+class CodecPool:
+    """The threads that code patches, each with a buffer of one page on the host."""
 
     def __init__(self, page_bytes: int, staging_bytes: int) -> None:
-        count = min(torch.get_num_threads(), staging_bytes // (32 * page_bytes))
-        pages = torch.empty((max(count, 1), page_bytes), dtype=torch.uint8, device=CPU)
-        self.page_bytes, self.staging_bytes = page_bytes, staging_bytes
+        self.page_bytes = page_bytes
+        self.staging_bytes = staging_bytes
+        self.spare_bytes = staging_bytes // 4
+        """What a sender, and what a receiver, may spend on remembering changes."""
+
+        # Coding a page can take 16 times its size, and the threads get half of the staging.
+        threads = max(min(torch.get_num_threads(), staging_bytes // (32 * page_bytes)), 1)
+        pages = torch.empty((threads, page_bytes), dtype=torch.uint8, device=CPU)
+        self.nbytes = pages.nbytes
         self.buffers = [Memory([page], streamed=False) for page in pages]
         self._arrays = list(map(as_array, pages))
-        self.nbytes, self.spare_bytes = pages.nbytes, staging_bytes // 4
-        """Its own, and what each end may spend on remembering changes."""
 
-    def run(self, jobs: Iterable[_Job[T]]) -> Iterator[T]:
-        """Buffers are filled in this thread, and so on its CUDA streams."""
-        pending, count = deque[Future[T]](), len(self.buffers)
-        with ThreadPoolExecutor(count) as pool:
+    def run(self, jobs: Iterable[_PageJob[T]]) -> Iterator[T]:
+        """The results of some jobs, in order.
+
+        Buffers are filled in the calling thread, and so on its CUDA streams.
+        """
+        threads = len(self.buffers)
+        pending: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
             for number, (fill, work) in enumerate(jobs):
-                if len(pending) == count:
+                if len(pending) == threads:  # The oldest job has the buffer that is needed next.
                     yield pending.popleft().result()
-                fill(self.buffers[number % count])
-                if count == 1:
+                fill(self.buffers[number % threads])
+                if threads == 1:
                     yield work(self._arrays[0])
                 else:
-                    pending.append(pool.submit(work, self._arrays[number % count]))
-            yield from (each.result() for each in pending)
+                    pending.append(pool.submit(work, self._arrays[number % threads]))
+            for future in pending:
+                yield future.result()
 
 
-class Snapshot:
-    """What a sender's receivers should hold. It begins as zeros."""
+class PageDifference(NamedTuple):
+    """The 8-byte words in which a new page differs from the old one."""
+
+    positions: NDArray[np.int64] | slice
+    words: NDArray[np.int64]
+
+    def rebuild(self, old: Tensor, buffer: Memory) -> None:
+        """Put the new page in a buffer on the host."""
+        page = as_array(buffer.tensors[0])
+        page[: len(old)] = as_array(old)
+        page.view(np.int64)[self.positions] = self.words
+
+
+class GpuComparer:
+    """Compares new pages with old ones on a GPU, a batch at a time."""
+
+    def __init__(self, device: torch.device, page_bytes: int, staging_bytes: int) -> None:
+        self.batch_size = max(min(_MOST_PAGES_ON_GPU, staging_bytes // (16 * page_bytes)), 1)
+        pages = torch.zeros(2, self.batch_size, page_bytes, dtype=torch.uint8, device=device)
+        self._new, self._old = pages
+        self.buffers = [Memory([page], streamed=False) for page in self._new]
+
+    def compare(self, pages: Sequence[tuple[_Fill, Tensor]]) -> list[PageDifference]:
+        """Each page is given as what fills a buffer with its new values, and its old values."""
+        new = self._new[: len(pages)]
+        old = self._old[: len(pages)]
+        for number, (fill, old_values) in enumerate(pages):
+            nbytes = len(old_values)
+            fill(self.buffers[number])
+            old[number, :nbytes].copy_(old_values, non_blocking=True)
+            if nbytes < old.shape[1]:  # What lies beyond a short page must not count as changed.
+                old[number, nbytes:].copy_(new[number, nbytes:])
+
+        words = new.view(torch.int64)
+        differs = words != old.view(torch.int64)
+        if differs.count_nonzero() > _MOST_DIFFERING_SHARE * differs.numel():
+            return [PageDifference(slice(None), page) for page in words.cpu().numpy()]
+
+        # Fetch the positions and the values in one copy, and then divide them among the pages.
+        differing = differs.view(-1).nonzero()[:, 0]
+        positions, values = torch.stack([differing, words.view(-1)[differing]]).cpu().numpy()
+        page_words = words.shape[1]
+        bounds = positions.searchsorted(np.arange(1, len(pages)) * page_words)
+        positions_by_page = np.split(positions % page_words, bounds)
+        return list(map(PageDifference, positions_by_page, np.split(values, bounds)))
+
+
+class _EncodedPage(NamedTuple):
+    patch: PagePatch
+    changed_bytes: int
+    old_values: Changes
+    """What would take the snapshot back."""
+
+
+class PatchMaker:
+    """A sender's pages, with a snapshot of what its receivers should hold. That begins as zeros."""
 
     def __init__(self, pages: Mapping[PageKey, Page]) -> None:
         self._pages = pages
-        sizes = [-(-page.nbytes // 64) * 64 for page in pages.values()]
+        sizes = [round_up(page.nbytes, 64) for page in pages.values()]
         parts = empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes) if sizes else ()
-        self.held = {key: x[: pages[key].nbytes] for key, x in zip(pages, parts, strict=True)}
-        self.nbytes = sum(map(len, self.held.values()))
+        self.held = {key: part[: pages[key].nbytes] for key, part in zip(pages, parts, strict=True)}
+        self.nbytes = sum(page.nbytes for page in pages.values())
         self.changed_bytes = 0
-        """Since the last `rewind`."""
+        """The size of the values that have changed since the last `rewind`."""
         self._undo: list[tuple[PageKey, Changes]] = []
+        self._undo_room_bytes = 0
 
-    def compile(self, encoding: Encoding, source: Memory, bench: Workbench) -> None:
-        self._bench, self._device = bench, device_for_own(source)
-        buffer = (comparer.buffers if (comparer := self._comparer()) else bench.buffers)[0]
+    def compile(self, encoder: Encoder, source: Memory, pool: CodecPool) -> None:
+        """Compile a copy of each page out of the source."""
+        self._pool = pool
+        self._device = device_for_derived(source)
+        comparer = self._new_comparer()
+        buffer = comparer.buffers[0] if comparer else pool.buffers[0]
         self._readers = {
-            key: encoding.reader([x.live, x.packed, *x.places], (source, buffer), CAST)
-            for key, x in self._pages.items()
+            key: encoder.reader([page.live, page.packed, *page.places], (source, buffer), CAST)
+            for key, page in self._pages.items()
         }
 
-    def _comparer(self) -> Comparer | None:
-        """It is made anew for each use, so that no memory of the GPU's stays taken."""
+    def _new_comparer(self) -> GpuComparer | None:
+        """A comparer is made anew for each use, so that none of the GPU's memory stays taken."""
         if self._device == CPU or not self._pages:
             return None
-        return Comparer(self._device, self._bench.page_bytes, self._bench.staging_bytes)
+        return GpuComparer(self._device, self._pool.page_bytes, self._pool.staging_bytes)
 
-    def _jobs(
-        self, keys: list[PageKey], source: Memory
-    ) -> Iterator[_Job[tuple[Entry, int, Changes]]]:
-        reads = {key: partial(self._readers[key].run, source) for key in keys}
-        if not keys or (comparer := self._comparer()) is None:
-            yield from ((reads[key], partial(self._encode, key)) for key in keys)
+    def _jobs(self, keys: list[PageKey], source: Memory) -> Iterator[_PageJob[_EncodedPage]]:
+        fills = {key: partial(self._readers[key].run, source) for key in keys}
+        comparer = self._new_comparer() if keys else None
+        if comparer is None:
+            for key in keys:
+                yield fills[key], partial(self._encode, key)
             return
-        for first in range(0, len(keys), comparer.size):
-            batch = keys[first : first + comparer.size]
-            found = comparer.compare([(reads[key], self.held[key]) for key in batch])
-            for key, difference in zip(batch, found, strict=True):
+        for first in range(0, len(keys), comparer.batch_size):
+            batch = keys[first : first + comparer.batch_size]
+            differences = comparer.compare([(fills[key], self.held[key]) for key in batch])
+            for key, difference in zip(batch, differences, strict=True):
                 yield partial(difference.rebuild, self.held[key]), partial(self._encode, key)
 
-    def _encode(self, key: PageKey, buffer: Bytes) -> tuple[Entry, int, Changes]:
-        old, form = as_array(self.held[key]), self._pages[key].form
-        digest = digest_of(new := buffer[: len(old)])
-        patch, count, positions = _native.make_patch(old, new, form)
-        return (
-            Entry(digest, patch),
-            count * form[0],
-            Changes(positions, _words(new, form[0])[positions]),
+    def _encode(self, key: PageKey, buffer: Bytes) -> _EncodedPage:
+        page = self._pages[key]
+        word_bytes = page.form[0]
+        new = buffer[: page.nbytes]
+        digest = digest_of(new)
+        patch, changed_words, positions = _native.make_patch(
+            as_array(self.held[key]), new, page.form
         )
+        # The buffer now has the old values at those positions.
+        old_values = Changes(positions, _as_words(new, word_bytes)[positions])
+        return _EncodedPage(PagePatch(digest, patch), changed_words * word_bytes, old_values)
 
     def rewind(self) -> None:
-        """To what the receivers last confirmed, as far as there was room to remember that."""
+        """Take the snapshot back to what the receivers last confirmed, as far as is remembered."""
         for key, (positions, values) in self._undo:
-            _words(as_array(self.held[key]), values.itemsize)[positions] = values
-        self._undo, self.changed_bytes, self._room = [], 0, self._bench.spare_bytes
+            _as_words(as_array(self.held[key]), values.itemsize)[positions] = values
+        self._undo = []
+        self._undo_room_bytes = self._pool.spare_bytes
+        self.changed_bytes = 0
 
-    def advance(self, keys: list[PageKey], source: Memory) -> dict[PageKey, Entry]:
-        entries, jobs = {}, self._jobs(keys, source)
-        for key, (entry, changed, before) in zip(keys, self._bench.run(jobs), strict=True):
-            entries[key], self._room = entry, self._room - before.nbytes
-            self.changed_bytes += changed
-            self._undo += [(key, before)] * (self._room >= 0)
-        return entries
+    def advance(self, keys: list[PageKey], source: Memory) -> dict[PageKey, PagePatch]:
+        """Bring some pages of the snapshot to the source's values, and return their patches."""
+        patches = {}
+        for key, encoded in zip(keys, self._pool.run(self._jobs(keys, source)), strict=True):
+            patches[key] = encoded.patch
+            self.changed_bytes += encoded.changed_bytes
+            self._undo_room_bytes -= encoded.old_values.nbytes
+            if self._undo_room_bytes >= 0:
+                self._undo.append((key, encoded.old_values))
+        return patches
 
     def confirm(self) -> None:
+        """Note that every receiver now holds the snapshot's values."""
         self._undo = []
 
 
-class _Checked(NamedTuple):
+class _CheckedPatch(NamedTuple):
+    """A patch that leads from the receiver's values to the sender's digest."""
+
     patch: bytes
     changes: Changes | None
-    """Unless there was no room for them."""
+    """The words to write. None if they cannot be scattered, or there was no room to keep them."""
 
 
-class Patcher:
-    """A receiver's pages. It writes nothing until `apply`."""
+class PatchApplier:
+    """A receiver's pages. It checks patches as they come, and writes nothing until `apply`."""
 
     def __init__(
-        self, pages: Mapping[PageKey, Page], target: Memory, bench: Workbench, scratch: Scratch
+        self, pages: Mapping[PageKey, Page], target: Memory, pool: CodecPool, scratch: Scratch
     ) -> None:
-        self._bench, self.pages, self._scratch = bench, pages, scratch
-        both = target, bench.buffers[0]
-        self._readers = {key: Copier((x.live, x.packed), both, scratch) for key, x in pages.items()}
-        self._writers: dict[PageKey, Copier] = {}
-        self._targets = {
-            key: found
-            for key, x in pages.items()
-            if (found := target_of(x.live, x.form[0], target))
+        self.pages = pages
+        self._pool = pool
+        self._scratch = scratch
+        memories = (target, pool.buffers[0])
+        self._readers = {
+            key: Copier((page.live, page.packed), memories, scratch) for key, page in pages.items()
         }
-        self._checked: dict[PageKey, _Checked] = {}
-        self._room = bench.spare_bytes
+        self._writers: dict[PageKey, Copier] = {}
+        """Compiled on first use, since most pages are only ever scattered into."""
+        self._scatter_targets = {}
+        for key, page in pages.items():
+            scatter_target = target_of(page.live, page.form[0], target)
+            if scatter_target:
+                self._scatter_targets[key] = scatter_target
+        self._checked: dict[PageKey, _CheckedPatch] = {}
+        self._room_bytes = pool.spare_bytes
 
-    def _decode(self, key: PageKey, entry: Entry, buffer: Bytes) -> _Checked | None:
-        page, form = buffer[: self.pages[key].nbytes], self.pages[key].form
+    def _decode(self, key: PageKey, received: PagePatch, buffer: Bytes) -> _CheckedPatch | None:
+        """Try a patch on a copy of its page. Returns None if the digest does not come out."""
+        page = self.pages[key]
+        values = buffer[: page.nbytes]
+        patch = received.patch or b""
         with suppress(PydistError):  # A patch for other values may make no sense with these.
-            positions = _native.apply_patch(page, entry.patch or b"", form)
-            if digest_of(page) == entry.digest:
-                return _Checked(
-                    entry.patch or b"", Changes(positions, _words(page, form[0])[positions])
-                )
+            positions = _native.apply_patch(values, patch, page.form)
+            if digest_of(values) == received.digest:
+                new_words = _as_words(values, page.form[0])[positions]
+                return _CheckedPatch(patch, Changes(positions, new_words))
         return None
 
     def check(
-        self, entries: Mapping[PageKey, Entry], read: Callable[[Copier, Memory], object]
+        self, patches: Mapping[PageKey, PagePatch], read: Callable[[Copier, Memory], object]
     ) -> list[PageKey]:
-        """Returns the pages that must come whole. `read` runs a copy out of the destination."""
-        wanted = []
-        jobs = (
-            (partial(read, self._readers[k]), partial(self._decode, k, x))
-            for k, x in entries.items()
-        )
-        for key, found in zip(entries, self._bench.run(jobs), strict=True):
-            if found is None:
-                wanted.append(key)
-            elif found.patch and found.changes:
-                is_kept = key in self._targets and found.changes.nbytes <= self._room
-                self._checked[key] = found if is_kept else found._replace(changes=None)
-                self._room -= found.changes.nbytes * is_kept
-        return wanted
+        """Keep the patches that fit, and return the pages that must come whole.
 
-    def write(self, key: PageKey, buffer: Memory, target: Memory) -> None:
+        `read` runs a copy out of the destination into a buffer.
+        """
+        jobs = (
+            (partial(read, self._readers[key]), partial(self._decode, key, patch))
+            for key, patch in patches.items()
+        )
+        unpatched = []
+        for key, checked in zip(patches, self._pool.run(jobs), strict=True):
+            if checked is None:
+                unpatched.append(key)
+            elif checked.patch and checked.changes:
+                if key in self._scatter_targets and checked.changes.nbytes <= self._room_bytes:
+                    self._checked[key] = checked
+                    self._room_bytes -= checked.changes.nbytes
+                else:
+                    self._checked[key] = checked._replace(changes=None)
+        return unpatched
+
+    def write_page(self, key: PageKey, buffer: Memory, target: Memory) -> None:
+        """Write a whole page from a buffer into the destination."""
         if key not in self._writers:
-            views = self.pages[key].packed, self.pages[key].live
-            self._writers[key] = Copier(views, (buffer, target), self._scratch)
+            page = self.pages[key]
+            self._writers[key] = Copier((page.packed, page.live), (buffer, target), self._scratch)
         self._writers[key].run(buffer, target)
 
     def apply(self, target: Memory) -> None:
-        checked, buffer = self.forget(), self._bench.buffers[0]
-        scatter(((self._targets[k], x.changes) for k, x in checked.items() if x.changes), target)
-        for key, (patch, _) in ((k, x) for k, x in checked.items() if x.changes is None):
-            self._readers[key].run(target, buffer)
-            page = as_array(buffer.tensors[0])[: self.pages[key].nbytes]
-            _native.apply_patch(page, patch, self.pages[key].form)
-            self.write(key, buffer, target)
+        """Write all the patches that have been checked."""
+        checked = self._checked
+        self.forget()
+        scatters = (
+            (self._scatter_targets[key], changes)
+            for key, (_, changes) in checked.items()
+            if changes
+        )
+        scatter(scatters, target)
 
-    def forget(self) -> dict[PageKey, _Checked]:
-        checked, self._checked, self._room = self._checked, {}, self._bench.spare_bytes
-        return checked
+        # Where the changes were not kept, patch a copy of the page again, and write all of it.
+        buffer = self._pool.buffers[0]
+        for key, (patch, changes) in checked.items():
+            if changes is None:
+                page = self.pages[key]
+                self._readers[key].run(target, buffer)
+                _native.apply_patch(as_array(buffer.tensors[0])[: page.nbytes], patch, page.form)
+                self.write_page(key, buffer, target)
+
+    def forget(self) -> None:
+        """Drop the patches that have been checked."""
+        self._checked = {}
+        self._room_bytes = self._pool.spare_bytes

@@ -1,4 +1,4 @@
-"""One rank's work as rounds of copies. `rounds` puts them in order."""
+"""Compiles one rank's work into the copies and messages of each round."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -11,147 +11,177 @@ from pydist.copy.copier import Copier
 from pydist.copy.memory import Memory
 from pydist.copy.scratch import Scratch
 from pydist.core.geometry.views import Ints
-from pydist.core.planning.pace import Both, Pace, Routed, Timetable
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import GLOO
-from pydist.core.planning.schedule import LANE, Batch, batches, local_copies
+from pydist.core.planning.schedule import (
+    LANE,
+    RankStreams,
+    RoundCopies,
+    RoutedStreams,
+    Schedule,
+    Timetable,
+    copies_by_round,
+    local_copies,
+)
 from pydist.core.planning.streams import streams_of
 from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.builtin import encoding_for
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.codecs.builtin import encoder_for
+from pydist.reshard.codecs.codec import RunTensors
 
 
 @dataclass(frozen=True, eq=False)
-class Lanes:
-    """The staging of one direction: a byte tensor for each lane."""
+class StagingBuffers:
+    """The staging buffers of one direction of a rank's links, and the timetable of their use."""
 
     table: Timetable
     memory: Memory
-    staged: Collection[int] = ()
-    """The peers with which no live tensor is exchanged as it is."""
+    """A byte tensor for each buffer."""
+    always_staged: Collection[int] = ()
+    """The peers whose transport cannot take a live tensor as a message."""
 
-    def batches(self, live: Memory, *, direct: bool) -> list[Batch]:
+    def copies(self, live: Memory, *, may_skip_staging: bool) -> list[RoundCopies]:
+        """Each round's copies between these buffers and the live tensors.
+
+        A transfer can be a message as it lies if its tensor is contiguous, is on the device of its
+        link's buffer, and has a transport that allows it.
+        """
         streams = self.table.routed.streams
-        link, buffer = streams.link[streams.stream], streams.flow.views.buffer
-        devices, on = live.device_numbers
-        usable = [devices.index(x) if direct and x in devices else -1 for x in self.memory.devices]
-        reachable = np.array(usable, np.int64)[self.table.lanes[link]] == on[buffer]
-        reachable &= np.array([peer not in self.staged for peer in streams.peers], bool)[link]
-        return batches(self.table, reachable & ~live.spans.is_strided[buffer])
+        link_of_transfer = streams.link[streams.stream]
+        tensor_of_transfer = streams.flow.views.buffer
 
-    def sent(self, batches: Sequence[Batch]) -> list[Ints]:
-        """The two ends of a shared route see the same lane, and send nothing."""
-        is_sent = np.array([not route.is_shared for route in self.table.routed.routes], bool)
-        return [batch.messages[is_sent[batch.messages[:, 0]]] for batch in batches]
-
-    def tensors(self, messages: Ints, live: Memory) -> list[tuple[int, Tensor]]:
-        """The peer and the bytes of each message."""
-        peers, lanes, staging = (
-            self.table.routed.streams.peers,
-            self.table.lanes,
-            self.memory.tensors,
-        )
-        return [
-            (
-                peers[link],
-                (staging[lanes[link]] if local == LANE else live.bytes(local))[at : at + n],
-            )
-            for link, local, at, n in messages.tolist()
+        # Devices go by their numbers in `live`, and -1 matches none.
+        live_devices, device_of_tensor = live.device_numbers
+        device_of_buffer = [
+            live_devices.index(device) if may_skip_staging and device in live_devices else -1
+            for device in self.memory.devices
         ]
+        staging_device = np.array(device_of_buffer, np.int64)[self.table.lanes[link_of_transfer]]
+        link_allows = np.array([peer not in self.always_staged for peer in streams.peers], bool)
+
+        is_reachable = staging_device == device_of_tensor[tensor_of_transfer]
+        is_reachable &= link_allows[link_of_transfer]
+        is_reachable &= ~live.spans.is_strided[tensor_of_transfer]
+        return copies_by_round(self.table, is_reachable)
+
+    def message_rows(self, rounds: Sequence[RoundCopies]) -> list[Ints]:
+        """Each round's messages. A shared route has none, since both ends see the same buffer."""
+        link_sends = np.array([not route.is_shared for route in self.table.routed.routes], bool)
+        return [copies.messages[link_sends[copies.messages[:, 0]]] for copies in rounds]
+
+    def messages(self, rows: Ints, live: Memory) -> list[tuple[int, Tensor]]:
+        """The peer and the bytes of each of a round's messages. This runs in every round."""
+        peers = self.table.routed.streams.peers
+        buffer_of_link = self.table.lanes
+        buffers = self.memory.tensors
+        messages = []
+        for link, tensor, offset, nbytes in rows.tolist():
+            memory = buffers[buffer_of_link[link]] if tensor == LANE else live.bytes(tensor)
+            messages.append((peers[link], memory[offset : offset + nbytes]))
+        return messages
 
 
 class Program:
-    """Serves every run with the signature of the one it was compiled for."""
+    """A rank's compiled rounds. It serves every run with the signature that it was made for."""
 
     def __init__(
         self,
         work: RankWork,
-        lanes: tuple[Lanes, Lanes],
+        staging: tuple[StagingBuffers, StagingBuffers],
         scratch: Scratch,
         run: RunTensors,
     ) -> None:
-        self.signature, self.rounds = run.signature, lanes[0].table.pace.rounds
-        self.lanes: tuple[Lanes, ...] = lanes
-        """Outbound and inbound. Others of the same timetable and devices may take their place."""
-        src, dst, transform = run.source, run.target, run.transform
-        self.encoding = encoding = encoding_for(run, scratch)
-        sent = self._out.batches(src, direct=True)
-        received = self._in.batches(dst, direct=not transform.reads_destination)
-        self._sends, self._receives = self._out.sent(sent), self._in.sent(received)
+        outbound, inbound = staging
+        self.signature = run.signature
+        self.rounds = outbound.table.schedule.rounds
+        self.staging: tuple[StagingBuffers, ...] = staging
+        """Outbound and inbound. Others with the same timetables and devices may replace them."""
+        source = run.source
+        target = run.target
+        self.encoder = encoder = encoder_for(run, scratch)
+
+        sent = outbound.copies(source, may_skip_staging=True)
+        # A message that landed in the destination would overwrite the values that a blend needs.
+        received = inbound.copies(target, may_skip_staging=not run.transform.reads_destination)
+        self._send_rows = outbound.message_rows(sent)
+        self._receive_rows = inbound.message_rows(received)
+
+        # A sender only casts. The run's transform is applied where the values land.
         self._packs = [
-            encoding.reader([b.live, b.staged, *b.places], (src, self._out.memory), CAST)
-            for b in sent
+            encoder.reader(
+                [copies.live, copies.staged, *copies.places], (source, outbound.memory), CAST
+            )
+            for copies in sent
         ]
         self._unpacks = [
-            Copier((b.staged, b.live), (self._in.memory, dst), scratch, transform) for b in received
+            Copier((copies.staged, copies.live), (inbound.memory, target), scratch, run.transform)
+            for copies in received
         ]
         self._keeps = [
-            encoding.reader(views, (src, dst), transform)
+            encoder.reader(views, (source, target), run.transform)
             for views in local_copies(work, self.rounds)
         ]
 
     @property
-    def _out(self) -> Lanes:
-        return self.lanes[0]
+    def _outbound(self) -> StagingBuffers:
+        return self.staging[0]
 
     @property
-    def _in(self) -> Lanes:
-        return self.lanes[1]
+    def _inbound(self) -> StagingBuffers:
+        return self.staging[1]
 
     @property
-    def messages(self) -> int:
-        """How many a run sends."""
-        return sum(map(len, self._sends))
+    def message_count(self) -> int:
+        """How many messages a run sends."""
+        return sum(map(len, self._send_rows))
 
     @staticmethod
     def begin(run: RunTensors) -> None:
-        """Mark the destination as changed, and write its padding."""
-        torch.autograd.graph.increment_version(run.dst.versioned)
-        padding, _ = run.dst.memory.locate(run.work.padding, run.work.padding)
-        for buffer, offset, *geometry in padding.as_bytes().tolist():
-            half = len(geometry) // 2
-            span = run.dst.memory.bytes(buffer)[offset:]
-            span.as_strided(geometry[:half], geometry[half:]).zero_()
+        run.begin_writing()
 
     def pack(self, round_: int, run: RunTensors) -> None:
-        self._packs[round_].run(run.source, self._out.memory)
+        self._packs[round_].run(run.source, self._outbound.memory)
 
     def sends(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
-        return self._out.tensors(self._sends[round_], run.source)
+        return self._outbound.messages(self._send_rows[round_], run.source)
 
     def receives(self, round_: int, run: RunTensors) -> list[tuple[int, Tensor]]:
-        return self._in.tensors(self._receives[round_], run.target)
+        return self._inbound.messages(self._receive_rows[round_], run.target)
 
     def keep(self, round_: int, run: RunTensors) -> None:
         self._keeps[round_].run(run.source, run.target, run.transform)
 
     def unpack(self, round_: int, run: RunTensors) -> None:
-        self._unpacks[round_].run(self._in.memory, run.target, run.transform)
+        self._unpacks[round_].run(self._inbound.memory, run.target, run.transform)
 
     @staticmethod
     def end(run: RunTensors) -> None:
-        for twin, written in run.dst.twins:
-            run.dst.memory.tensors[twin].copy_(run.dst.memory.tensors[written])
+        run.end_writing()
 
 
-def private_lane(slot_bytes: int, device: torch.device | str) -> Tensor:
+def new_staging_buffer(slot_bytes: int, device: torch.device | str) -> Tensor:
+    """A buffer of two slots that no other process sees."""
     return torch.empty(2 * slot_bytes, dtype=torch.uint8, device=device)
 
 
-def private_routes(work: RankWork) -> Both:
-    """For ranks that all live in this process."""
-    sent, received = (Routed(work.rank, x, [GLOO] * len(x.peers)) for x in streams_of(work))
+def private_routes(work: RankWork) -> RankStreams:
+    """A rank's streams, for ranks that all live in this process. They are cut as for gloo."""
+    sent, received = (
+        RoutedStreams(work.rank, streams, [GLOO] * len(streams.peers))
+        for streams in streams_of(work)
+    )
     return sent, received
 
 
-def private_program(both: Both, pace: Pace, scratch: Scratch, run: RunTensors) -> Program:
-    """A program whose lanes lie beside its tensors, and which no other process sees."""
+def private_program(
+    streams: RankStreams, schedule: Schedule, scratch: Scratch, run: RunTensors
+) -> Program:
+    """A program whose staging buffers are on its tensors' device, and are not shared."""
 
-    def lanes(routed: Routed, live: Memory) -> Lanes:
-        table = Timetable(routed, pace)
-        tensors = [private_lane(n, live.devices[0]) for n in table.slots_bytes.tolist()]
-        return Lanes(table, Memory(tensors, streamed=False))
+    def staging_for(routed: RoutedStreams, live: Memory) -> StagingBuffers:
+        table = Timetable(routed, schedule)
+        buffers = [new_staging_buffer(size, live.devices[0]) for size in table.slots_bytes.tolist()]
+        return StagingBuffers(table, Memory(buffers, streamed=False))
 
-    return Program(
-        run.work, (lanes(both[0], run.source), lanes(both[1], run.dst.memory)), scratch, run
-    )
+    sent, received = streams
+    staging = (staging_for(sent, run.source), staging_for(received, run.dst.memory))
+    return Program(run.work, staging, scratch, run)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(label: str, total_bytes: int, *, shown: bool) -> Iterator[Callable[[int], object]]:
-    """Yields a function that takes the bytes just done."""
+    """Show a bar while the block runs. Yields a function to call with the bytes just done."""
     if not shown:
         # Even a disabled tqdm starts a thread and makes a named semaphore, which a crash leaves.
         yield lambda _: None

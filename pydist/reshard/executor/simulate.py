@@ -9,17 +9,15 @@ from torch import Tensor
 from pydist.copy.flat.params import allocate_shard
 from pydist.copy.scratch import Scratch
 from pydist.core.errors import PydistError
-from pydist.core.planning.pace import STAGING_BYTES, Budget, pace_for
 from pydist.core.planning.plan import ReshardPlan, planner_of
-from pydist.reshard.codecs.codec import Exchange, prepare_here
-from pydist.reshard.codecs.run_tensors import RunTensors
-from pydist.reshard.executor.carrier import Carrier, Messages, Wait
+from pydist.core.planning.schedule import STAGING_BYTES, StagingBudget, schedule_for
+from pydist.reshard.codecs.codec import HostExchange, RunTensors, prepare_in_process
 from pydist.reshard.executor.program import private_program, private_routes
-from pydist.reshard.executor.rounds import drive, rounds
+from pydist.reshard.executor.rounds import Carrier, PeerMessages, Wait, drive, rounds
 from pydist.weights.binding.binding import Weights, bind
 
 
-class Wire:
+class SimulatedWire:
     """One direction of a link. It reads a message as late as a real transport may."""
 
     def __init__(self) -> None:
@@ -28,9 +26,10 @@ class Wire:
         self.delivered = 0
 
     def deliver(self, count: int) -> bool:
-        """Whether `count` messages have now crossed."""
+        """Deliver what has been posted at both ends, up to `count` in all. Returns if all came."""
         while self.delivered < count and self.sends and self.receives:
-            sent, received = self.sends.popleft(), self.receives.popleft()
+            sent = self.sends.popleft()
+            received = self.receives.popleft()
             assert len(sent) == len(received), "the two ends cut a stream differently"
             received.copy_(sent)
             self.delivered += 1
@@ -38,23 +37,30 @@ class Wire:
 
 
 class InMemory(Carrier):
+    """The carrier of one simulated rank."""
+
     def __init__(
-        self, rank: int, peers: Collection[int], wires: defaultdict[tuple[int, int], Wire]
+        self, rank: int, peers: Collection[int], wires: defaultdict[tuple[int, int], SimulatedWire]
     ) -> None:
         """All ranks share `wires`, which is keyed by sender and receiver."""
-        self.peers, self._rank, self._wires = peers, rank, wires
-        self._due: defaultdict[int, dict[Wire, int]] = defaultdict(dict)
+        self.peers = peers
+        self._rank = rank
+        self._wires = wires
+        self._due: defaultdict[int, dict[SimulatedWire, int]] = defaultdict(dict)
+        """For each round, how many messages each wire must have delivered by its end."""
 
-    def _post(self, round_: int, wire: Wire, queue: deque[Tensor], message: Tensor) -> None:
+    def _post(
+        self, round_: int, wire: SimulatedWire, queue: deque[Tensor], message: Tensor
+    ) -> None:
         queue.append(message)
         self._due[round_][wire] = wire.delivered + len(queue)
 
-    def expect(self, round_: int, receives: Messages) -> None:
+    def expect(self, round_: int, receives: PeerMessages) -> None:
         for peer, message in receives:
             wire = self._wires[peer, self._rank]
             self._post(round_, wire, wire.receives, message)
 
-    def send(self, round_: int, sends: Messages) -> None:
+    def send(self, round_: int, sends: PeerMessages) -> None:
         for peer, message in sends:
             wire = self._wires[self._rank, peer]
             self._post(round_, wire, wire.sends, message)
@@ -88,24 +94,26 @@ def simulate(
     """
     planner = planner_of(plan)
     works = {rank: planner.work(rank) for rank in planner.ranks}
-    results = {
-        rank: dict(allocate_shard(works[rank].dst.shard, "cpu", chosen=works[rank].dst.used))
-        for rank in sorted(rank for layout in planner.dst for rank in layout.ranks)
-    }
+    results = {}
+    for rank in sorted(rank for layout in planner.dst for rank in layout.ranks):
+        destination = works[rank].dst
+        results[rank] = dict(allocate_shard(destination.shard, "cpu", chosen=destination.used))
+
     routes = {rank: private_routes(work) for rank, work in works.items()}
-    pace = pace_for(list(routes.values()), staging_bytes)
-    scratch, loops = Scratch(Budget.of(staging_bytes).scratch_bytes), []
-    preparations: dict[int, Iterator[Exchange]] = {}
-    wires: defaultdict[tuple[int, int], Wire] = defaultdict(Wire)
+    schedule = schedule_for(list(routes.values()), staging_bytes)
+    scratch = Scratch(StagingBudget.of(staging_bytes).scratch_bytes)
+    loops = []
+    preparations: dict[int, Iterator[HostExchange]] = {}
+    wires: defaultdict[tuple[int, int], SimulatedWire] = defaultdict(SimulatedWire)
     for rank, work in works.items():
         try:
             run = RunTensors(work, *bind(work, shards.get(rank), results.get(rank)))
-            program = private_program(routes[rank], pace, scratch, run)
-            preparations[rank] = program.encoding.prepare(run)
+            program = private_program(routes[rank], schedule, scratch, run)
+            preparations[rank] = program.encoder.prepare(run)
         except PydistError as error:
             raise PydistError(f"on rank {rank}, {error}") from None
         loops.append(rounds(program, [InMemory(rank, works, wires)], run))
     with torch.inference_mode():
-        prepare_here(preparations)
+        prepare_in_process(preparations)
         drive(*loops)
     return results

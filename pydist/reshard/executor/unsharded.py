@@ -1,4 +1,4 @@
-"""Feeds one rank from whole tensors, in a dict or in mapped files. Nothing is sent."""
+"""Fills one rank's shard from whole tensors, in a dict or in mapped files. Nothing is sent."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,21 +15,23 @@ from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import SCALE
-from pydist.core.planning.pace import Pace
 from pydist.core.planning.planner import Planner
-from pydist.reshard.codecs.codec import prepare_here
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.core.planning.schedule import Schedule
+from pydist.reshard.codecs.codec import RunTensors, prepare_in_process
 from pydist.reshard.executor.program import private_program, private_routes
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.executor.rounds import drive, rounds
 from pydist.weights.binding.binding import Weights, bind
 
-Source: TypeAlias = Callable[[Reading, Iterable[int]], tuple[Layout, dict[str, Tensor]]]
+WholeSource: TypeAlias = Callable[[Reading, Iterable[int]], tuple[Layout, dict[str, Tensor]]]
+"""Gives a layout in which each of some ranks holds the whole model, and that layout's tensors."""
+Source = WholeSource  # SHIM
 
 _PROGRESS_STEP_BYTES = 256 << 20
 
 
 def headers_of(tensors: Mapping[str, object]) -> Headers:
+    """The shape and dtype of each tensor in a state dict. Other values are left out."""
     return {
         name: (tuple(tensor.shape), dtype_name(tensor.dtype))
         for name, tensor in tensors.items()
@@ -38,24 +40,26 @@ def headers_of(tensors: Mapping[str, object]) -> Headers:
 
 
 def with_float_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Block scales that are powers of two may be stored as their exponents, a byte each."""
-    exponents = (torch.uint8, torch.float8_e8m0fnu)
-    return {
-        name: x.view(exponents[1]).float() if name.endswith(SCALE) and x.dtype in exponents else x
-        for name, x in tensors.items()
-    }
+    """Widen block scales that are powers of two and were stored as exponents, a byte each."""
+    widened = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(SCALE) and tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
+            widened[name] = tensor.view(torch.float8_e8m0fnu).float()
+    return widened
 
 
 def source_of(
     full: Mapping[str, Tensor], reading: Reading, ranks: Iterable[int]
 ) -> tuple[Layout, dict[str, Tensor]]:
+    """With `full` bound, this is the `WholeSource` of a dict of whole tensors."""
     tensors = {name: full[key] for name, key in reading.names.items()}
-    tensors = with_float_scales(tensors) if reading.widens_scales else tensors
+    if reading.widens_scales:
+        tensors = with_float_scales(tensors)
     return whole_layout(reading.model, headers_of(tensors), ranks), tensors
 
 
 def prepare_fill(
-    source: Source,
+    source: WholeSource,
     reading: Reading,
     layout: Layout,
     rank: int,
@@ -64,28 +68,36 @@ def prepare_fill(
     only: Sequence[str] | None = None,
     progress: bool = False,
 ) -> Callable[[], Mapping[str, Tensor]]:
-    """Checks everything. The result writes a rank's tensors, touching only the bytes they need."""
+    """Check everything, and return a function that fills a rank's tensors and returns them.
+
+    That function reads only the bytes that the rank needs. With no `into`, the tensors are new.
+    """
     index_of(layout).check_rank(rank)
-    for fault in reading.faults:
-        raise PydistError(fault)
+    if reading.faults:
+        raise PydistError(reading.faults[0])
+
     # Every rank of the layout holds the whole model, so each serves itself and nothing is sent.
     whole, tensors = source(reading, layout.ranks)
     work = Planner(whole, [layout], None, only).work(rank)
     if into is None:
         device = next(iter(tensors.values())).device
-        zeros = not work.is_full or len(work.dst.shard.untouched) > 0
-        into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=zeros)
+        is_partly_written = not work.is_full or len(work.dst.shard.untouched) > 0
+        into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=is_partly_written)
     run = RunTensors(work, *bind(work, tensors, into))
-    total = work.traffic_bytes[0]
-    pace = Pace(max(ceil_div(total, _PROGRESS_STEP_BYTES), 1))
-    program = private_program(private_routes(work), pace, Scratch(), run)
+
+    # With nothing to send, the rounds serve only as the steps of the progress bar.
+    total_bytes, _, _ = work.traffic_bytes
+    steps = max(ceil_div(total_bytes, _PROGRESS_STEP_BYTES), 1)
+    program = private_program(private_routes(work), Schedule(steps), Scratch(), run)
     with torch.inference_mode():
-        prepare_here({rank: program.encoding.prepare(run)})
+        prepare_in_process({rank: program.encoder.prepare(run)})
+
+    def bytes_in(round_: int) -> int:
+        return total_bytes * (round_ + 1) // steps - total_bytes * round_ // steps
 
     def fill() -> Mapping[str, Tensor]:
-        bounds = [total * round_ // pace.rounds for round_ in range(pace.rounds + 1)]
-        with torch.inference_mode(), progress_bar("load", total, shown=progress) as advance:
-            drive(rounds(program, (), run, lambda done: advance(bounds[done + 1] - bounds[done])))
+        with torch.inference_mode(), progress_bar("load", total_bytes, shown=progress) as advance:
+            drive(rounds(program, (), run, on_round=lambda round_: advance(bytes_in(round_))))
             run.dst.write_back()
         return into if isinstance(into, Mapping) else run.dst.found
 
@@ -110,4 +122,5 @@ def shard_state_dict(full: Mapping[str, Tensor], layout: Layout, rank: int) -> d
         {'w': tensor([2., 3.])}
     """
     reading = read_as(layout, headers_of(full), None, prefer_live=True)
-    return dict(prepare_fill(partial(source_of, full), reading, layout, rank, None)())
+    fill = prepare_fill(partial(source_of, full), reading, layout, rank, None)
+    return dict(fill())

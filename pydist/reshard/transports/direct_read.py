@@ -24,12 +24,11 @@ from pydist.copy.spans import Joined, Spans, Strided
 from pydist.copy.table import Table, has_engine
 from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError
-from pydist.core.geometry.series import Members, buffers_spanned
-from pydist.core.geometry.views import Ints, Views, groups
+from pydist.core.geometry.views import Ints, SeriesMembers, Views, buffers_spanned, indices_by_key
 from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.routing import PULL, share_gpu_memory
 from pydist.core.planning.scaling import UNSCALED
-from pydist.core.planning.streams import without
+from pydist.core.planning.streams import without_peers
 from pydist.reshard.codecs.codec import CompiledCopy, Encoder, RunTensors, device_for_derived
 from pydist.reshard.executor.rounds import Carrier
 from pydist.reshard.transports.regions import Region, RegionKind, map_region, region_of
@@ -60,7 +59,7 @@ class MemoryHandle(NamedTuple):
     places: list[list[int]]
     """The rows that place each view among FP8's blocks. Empty unless the plan quantises."""
     members: list[list[int]]
-    """The rows of the `Members` of the link's series."""
+    """The rows of the `SeriesMembers` of the link's series."""
     own_numel: int
     """The size of the sender's derived tensor, which is not mapped but sent for each run."""
     probe: list[int]
@@ -127,7 +126,7 @@ class _LinkViews(NamedTuple):
     buffers: list[int]
     """The source's number for each of those buffers."""
     views: Views
-    members: Members
+    members: SeriesMembers
 
 
 def _link_views(flow: Flow, run: RunTensors) -> _LinkViews:
@@ -137,7 +136,7 @@ def _link_views(flow: Flow, run: RunTensors) -> _LinkViews:
     derived = _DERIVED if source.own is None else len(run.work.src.used)
 
     # The derived tensor is not mapped, so a view of it becomes a view of one more member.
-    members = Members.join([source.spans.members.rows, np.array([[derived, 0, 0, 0]])])
+    members = SeriesMembers.join([source.spans.members.rows, np.array([[derived, 0, 0, 0]])])
     views = Views(flow.views.rows.copy())
     views.buffer[views.buffer == derived] = buffer_count + len(members) - 1
 
@@ -146,7 +145,7 @@ def _link_views(flow: Flow, run: RunTensors) -> _LinkViews:
     np.add.at(edges, views.buffer, 1)
     np.add.at(edges, views.buffer + buffers_spanned(views), -1)
     is_used = edges.cumsum()[:-1] > 0
-    members = Members(members.rows[is_used[buffer_count:]])
+    members = SeriesMembers(members.rows[is_used[buffer_count:]])
     is_used[members.buffer[members.buffer != derived]] = True
 
     new_numbers = is_used.cumsum() - 1
@@ -160,7 +159,7 @@ class HandleExporter:
 
     def __init__(self, topology: Topology, run: RunTensors, receivers: Iterable[int]) -> None:
         sent = topology.streams[0].flow
-        transfers_to = dict(groups(sent.peer))
+        transfers_to = dict(indices_by_key(sent.peer))
         self._flows = {peer: sent[transfers_to[peer]] for peer in receivers}
 
         # Receivers with the same access see the same regions, so they share one search.
@@ -297,7 +296,7 @@ class _JoinedHandles:
         if places:
             places[0].buffer[~is_unscaled] += self.derived_numel
 
-        members = Members(np.array(handle.members, np.int64).reshape(-1, _MEMBER_COLUMNS))
+        members = SeriesMembers(np.array(handle.members, np.int64).reshape(-1, _MEMBER_COLUMNS))
         is_derived = members.buffer < 0
         members.offset[is_derived] += _DERIVED_ITEM_BYTES * self.derived_numel
         members.buffer[:] += self._next_buffer
@@ -336,7 +335,7 @@ class DirectRead(Carrier):
         # As a receiver.
         self._handles: dict[int, MemoryHandle] = {}
         self._mappings: dict[Region, Tensor] = {}
-        self._members = Members.join()
+        self._members = SeriesMembers.join()
         self._derived: Tensor | None = None
         """The derived tensors of all the senders, end to end."""
         self._copy: CompiledCopy | None = None
@@ -358,7 +357,7 @@ class DirectRead(Carrier):
 
     def remaining(self) -> Topology:
         sent, received = self._topology.streams
-        streams = (without(sent, self._receivers), without(received, self._handles))
+        streams = (without_peers(sent, self._receivers), without_peers(received, self._handles))
         choices = {
             peer: tuple(route for route in self._topology.choices[peer] if route != self.route)
             for peer in sorted({*streams[0].peers, *streams[1].peers})
@@ -474,13 +473,13 @@ class DirectRead(Carrier):
             return
 
         received = self._topology.streams[1].flow
-        transfers_from = dict(groups(received.peer))
+        transfers_from = dict(indices_by_key(received.peer))
         buffer_count = sum(len(handle.spans) for handle in handles)
         joined = _JoinedHandles(buffer_count, has_derived=run.derived is not None)
         for peer, handle in self._handles.items():
             joined.add(peer, handle, received[transfers_from[peer]])
 
-        self._members = Members.join(joined.member_rows)
+        self._members = SeriesMembers.join(joined.member_rows)
         if run.derived is not None:
             device = device_for_derived(run.target)
             self._derived = run.derived.new_zeros(joined.derived_numel, device=device)

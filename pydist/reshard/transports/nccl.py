@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from pydist.core.job.blame import Lost
-from pydist.core.job.messages import checked
+from pydist.core.job.messages import PeerLost, checked
 from pydist.core.planning.routing import NCCL
+from pydist.integrations.torch.compat import COALESCING, TORCH
 from pydist.reshard.executor.rounds import PeerMessages, Wait
 from pydist.reshard.transports import cuda_driver
 from pydist.reshard.transports.proxy import AddressedMessage, Proxied, Proxy
@@ -107,6 +107,7 @@ class Nccl(StagedTransport):
         # A backend may want every rank in its first call, and ranks with no links make no other.
         group = borrowed_group(channel.group, device) if channel.group else None
         if group:
+            TORCH.require(*COALESCING)
             group.allreduce([torch.zeros(1, device=device)]).wait()
 
     def offer(self) -> object:
@@ -157,9 +158,9 @@ class Nccl(StagedTransport):
                 raise OSError(f"it did not start within {seconds:g} s")
             trial = self._post((), (), peers, deadline)
             self._await_round(trial, deadline)
-        except (Lost, OSError, RuntimeError) as error:
+        except (PeerLost, OSError, RuntimeError) as error:
             self._abort()
-            reason = error.note.reason if isinstance(error, Lost) else first_line(error)
+            reason = error.note.reason if isinstance(error, PeerLost) else first_line(error)
             # Staging is set up again for each update of an engine, which must not wait again.
             self._session.nccl_failure = reason
             raise OSError(reason) from error
@@ -267,7 +268,7 @@ class Nccl(StagedTransport):
         return _PostedRound(lambda: communicator.is_ready() and end.query(), peers, stamps)
 
     def _await_round(self, posted: _PostedRound, deadline: float) -> None:
-        """Return once all of a round has arrived, or raise `Lost`.
+        """Return once all of a round has arrived, or raise `PeerLost`.
 
         The host does the waiting. No CUDA stream ever waits for NCCL's, which may stall.
         """
@@ -283,7 +284,7 @@ class Nccl(StagedTransport):
         self._give_up(peers, stamps, None if time.monotonic() > deadline else reason)
 
     def _comes_true(self, condition: Callable[[], bool], deadline: float) -> bool:
-        """Poll a condition until a deadline. Raises `Lost` if another rank gives up meanwhile."""
+        """Poll a condition until a deadline. Raises `PeerLost` if another rank gives up meanwhile."""
         next_look = time.monotonic() + _LOOK_SECONDS
         while not condition():
             now = time.monotonic()
@@ -293,7 +294,7 @@ class Nccl(StagedTransport):
                 next_look = now + _LOOK_SECONDS
                 quitter = self._session.quitter()
                 if quitter is not None:
-                    raise Lost(quitter, "it gave up", timed_out=False)
+                    raise PeerLost(quitter, "it gave up", timed_out=False)
             time.sleep(_PAUSE_SECONDS)
         return True
 
@@ -314,7 +315,7 @@ class Nccl(StagedTransport):
             suspects = self._unheard(peers, stamps, time.monotonic() + _LOOK_SECONDS / 2) or peers
         self._abort()
         suspect = suspects[0] if suspects else self.channel.rank
-        raise Lost(suspect, reason or "NCCL got no answer", timed_out=reason is None)
+        raise PeerLost(suspect, reason or "NCCL got no answer", timed_out=reason is None)
 
     def _abort(self) -> None:
         if self._communicator:

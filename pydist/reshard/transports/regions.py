@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from pydist.copy.memory import CPU
 from pydist.copy.storage import map_file
+from pydist.integrations.torch.compat import SHARED_MEMORY, TORCH
 from pydist.reshard.transports import cuda_driver
 from pydist.shell.segment import Address
 
@@ -48,6 +49,7 @@ def region_of(tensor: Tensor, kind: RegionKind) -> tuple[Region, int]:
 
     if not storage.is_shared():
         raise OSError("it is not in shared memory")
+    TORCH.require(*SHARED_MEMORY)
     try:
         address = Address.of(storage._get_shared_fd())  # type: ignore[attr-defined]
     except (OSError, RuntimeError):

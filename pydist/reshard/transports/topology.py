@@ -19,7 +19,13 @@ from pydist.core.planning.routing import (
     proxies_of,
     routes_between,
 )
-from pydist.core.planning.streams import Streams, link_hashes, link_number, streams_of, without
+from pydist.core.planning.streams import (
+    Streams,
+    link_hashes,
+    link_number,
+    streams_of,
+    without_peers,
+)
 from pydist.core.planning.transforms import Transform
 from pydist.shell.channel import Collective
 from pydist.shell.devices import device_identity, get_current_device, get_device
@@ -60,7 +66,7 @@ class Topology(NamedTuple):
                 choices[peer] = staged_routes
         other_peers = self.choices.keys() - choices.keys()
         sent, received = self.streams
-        streams = (without(sent, other_peers), without(received, other_peers))
+        streams = (without_peers(sent, other_peers), without_peers(received, other_peers))
         return self._replace(streams=streams, choices=choices)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydist import TorchLayout, VllmLayout
 from pydist.reshard.executor import simulate
 from pydist.reshard.executor.simulate import InMemory
-from tests.core.planning.test_plan import check
+from tests.core.planning.helpers import check
 from tests.models import spec
 from tests.strategies import layout_pairs
 

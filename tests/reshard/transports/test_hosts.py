@@ -8,7 +8,7 @@ import pydist
 from benchmarks.hosts import enter, on_a_switch
 from tests import ranks
 from tests.models import spec
-from tests.reshard.test_resharder import sync
+from tests.reshard.helpers import sync
 
 pytestmark = pytest.mark.netns
 

@@ -11,12 +11,12 @@ import pydist
 from pydist import ModelSpec, TorchLayout, VllmLayout
 from pydist.core.planning import routing
 from pydist.reshard.transports.builtin import TRANSPORTS
-from pydist.reshard.transports.direct_read import Pull
+from pydist.reshard.transports.direct_read import DirectRead
 from pydist.reshard.transports.nccl import post_batch
 from pydist.shell import segment
 from tests.models import spec
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import sync
+from tests.reshard.helpers import sync
 from tests.reshard.transports import faulty
 
 ROUTES = [route for route in TRANSPORTS if route != routing.CUDA_IPC]
@@ -30,7 +30,7 @@ def force(route):
 
 def test_every_route_has_a_transport():
     routes = {value for value in vars(routing).values() if isinstance(value, routing.Route)}
-    assert routes == {*TRANSPORTS, Pull.route}
+    assert routes == {*TRANSPORTS, DirectRead.route}
 
 
 @every_route
