@@ -261,7 +261,7 @@ class Connections:
         self.scratch = Scratch(self._scratch_bytes)
 
     def free_staging(self) -> None:
-        """Free the staging buffers and the scratch. Compiled copies stay unless they use scratch."""
+        """Free the buffers and the scratch. Compiled copies stay, unless they use scratch."""
         if self._wiring and self._wiring.transports:
             self._unwire()
         if self.scratch.nbytes:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, Self, get_args
 
 from pydist.core.errors import PydistError
-from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
+from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.values import as_int
-from pydist.reshard.codecs.run_tensors import RunTensors
+from pydist.reshard.codecs.codec import RunTensors
 from pydist.reshard.runner import Runner
 from pydist.reshard.started import (
     Work,

@@ -50,7 +50,7 @@ class Wiring:
     @property
     def signature(self) -> object:
         """Equal for wirings of the same streams that can use the same program."""
-        routes = {}
+        routes: dict[int, Route] = {}
         for transport in self.transports:
             routes |= dict.fromkeys(transport.peers, transport.route)
         directions = [

@@ -1,4 +1,4 @@
-"""The two ends of a patch within one rank: `PatchMaker` for a sender, `PatchApplier` for a receiver.
+"""The two ends of a patch: `PatchMaker` for a sender, and `PatchApplier` for a receiver.
 
 A patch counts only if it leads from what the receiver really holds to the digest of the sender's
 new page. So nothing depends on either end's memory of the past, and nothing can drift.

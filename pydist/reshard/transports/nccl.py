@@ -145,7 +145,7 @@ class Nccl(StagedTransport):
         return self._proxies.get(rank, rank)
 
     def _connect(self, offers: Mapping[int, object], peers: list[int]) -> None:
-        """Get a communicator for the ranks of `offers`, and try each link with a round of stamps."""
+        """Get a communicator for the ranks of `offers`, and try each link with stamps alone."""
         if len(offers) < 2:
             raise OSError("no rank on another GPU can take it")
         held_tokens = [checked(tokens, list[str], rank) for rank, tokens in offers.items()]
@@ -284,7 +284,7 @@ class Nccl(StagedTransport):
         self._give_up(peers, stamps, None if time.monotonic() > deadline else reason)
 
     def _comes_true(self, condition: Callable[[], bool], deadline: float) -> bool:
-        """Poll a condition until a deadline. Raises `PeerLost` if another rank gives up meanwhile."""
+        """Poll a condition until a deadline. Raises `PeerLost` if another rank gives up."""
         next_look = time.monotonic() + _LOOK_SECONDS
         while not condition():
             now = time.monotonic()
