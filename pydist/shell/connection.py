@@ -14,9 +14,9 @@ from pydist.core.errors import PydistError, RankError
 from pydist.core.limits import MAX_RANKS
 from pydist.core.values import as_int
 from pydist.shell.keys import shared_key
-from pydist.shell.listening import address_of, dialled_as, serve_store
 from pydist.shell.meeting import is_loopback, polling
 from pydist.shell.session import Session, first_line
+from pydist.shell.stores import address_of, dialled_as, serve_store
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 _PORT_SECONDS = 10.0

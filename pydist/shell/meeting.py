@@ -1,91 +1,251 @@
 """How the live ranks of a group find one another in a store that may hold anything from before.
 
-Rank 0 calls with a new token. Each other rank answers every call that it sees, with a number of its
-own, and goes on when rank 0 repeats that number. What dead processes left is thus never taken up.
-Calls and answers begin with the protocol's version and the token, in every version.
+A store can outlive its ranks, as torchrun's does over a restart. So a meeting trusts nothing that
+was there before it began:
+
+1. Rank 0 draws a new token, and writes a *call* with that token and its terms.
+2. Each other rank writes an *answer* to every call that it sees, with a nonce of its own.
+3. Once all have answered its token, rank 0 writes each of them a *go-ahead*, which repeats that
+   rank's nonce and the token. A rank goes on only when it sees both.
+
+The ranks then use only keys that begin with the token, which no dead process has written.
+
+Calls and answers are "VERSION TOKEN JSON". The first two words are the same in every version of the
+protocol, so that ranks with different releases of pydist can say so.
 """
 
-import ipaddress
 import secrets
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError, some
 from pydist.core.job.messages import PROTOCOL, decode, encode
+from pydist.shell.stores import PathEnds, ends_towards_store, is_loopback, peek
+from pydist.shell.stores import ends_towards as ends_towards  # SHIM
+from pydist.shell.timeouts import polling, wait_until
 
-_LAST_WORD_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 0.2
+_REFUSAL_SECONDS = 2.0
+"""How long rank 0 waits for the others to read why it has refused the meeting."""
 
 
-class Terms(NamedTuple):
+class MeetingTerms(NamedTuple):
+    """What all the ranks of a meeting must have alike."""
+
     world_size: int
     job: str | None = None
+    """The launcher's name for the job, if it gives one."""
     key_fingerprint: str | None = None
 
 
-class _Answer(NamedTuple):
-    nonce: str
-    master: str | None
-    fact: str | None
-
-
-class _Go(NamedTuple):
-    nonce: str
-    master: str | None
-    has_twins: bool
-    refusal: str | None
-
-
 class Meeting(NamedTuple):
+    """What a rank knows once all have met."""
+
     store: dist.Store
     """A part of the store that nobody has used."""
     address: str | None
-    """This host's, on the interface by which the ranks reach the master."""
-    has_twins: bool
-    """Whether two ranks gave the same fact."""
+    """This host's address, on the interface by which the ranks reach the master."""
+    shares_a_gpu: bool
+    """Whether any two ranks use the same GPU."""
     token: str = ""
     """Rank 0 draws a new one for each meeting."""
 
 
-def polling(deadline: float) -> Iterator[None]:
-    """Yields at once, and then ever less often until `time.monotonic()` passes the deadline."""
-    pause = 0.0005
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause := min(1.3 * pause, _LONGEST_PAUSE_SECONDS))
-        yield
+class _Answer(NamedTuple):
+    nonce: str
+    master_address: str | None
+    """The address by which this rank reached the store, unless that is loopback."""
+    gpu: str | None
 
 
-def peek(store: dist.Store, key: str) -> str:
-    """Empty where the key is absent."""
-    return store.get(key).decode(errors="replace") if store.check([key]) else ""
+class _GoAhead(NamedTuple):
+    nonce: str
+    """The nonce of the rank that is to go ahead, followed by the token."""
+    master_address: str | None
+    shares_a_gpu: bool
+    refusal: str | None
+    """Why the ranks cannot work together, if they cannot."""
 
 
-def ends_towards(host: str) -> tuple[str, str] | None:
-    """This end's address and the host's. Connecting a datagram socket sends nothing."""
-    with suppress(OSError):
-        found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
-        family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)
-            return probe.getsockname()[0], str(address[0])
-    return None
+def meet(
+    store: dist.Store,
+    rank: int,
+    terms: MeetingTerms,
+    timeout: timedelta,
+    *,
+    gpu: str | None = None,
+    size_may_change: bool = False,
+) -> Meeting:
+    """Collective. Wait until all the ranks are here.
+
+    Args:
+        store: One that all the ranks reach.
+        rank: This process's.
+        terms: What this rank expects of the others.
+        timeout: For the whole meeting.
+        gpu: The identity of this rank's GPU, to learn whether two ranks share one.
+        size_may_change: A call for another world size is a leftover, and not a mistake.
+
+    Raises:
+        PydistError: The ranks' terms or versions differ, or this rank is taken.
+        RankError: Not all ranks came in time.
+    """
+    ends = ends_towards_store(store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    master_address = None if ends is None or is_loopback(ends.remote) else ends.remote
+    own_answer = _Answer(secrets.token_hex(8), master_address, gpu)
+
+    board = dist.PrefixStore("pydist/meeting", store)
+    if rank == 0:
+        token, go_ahead = _call_others(board, terms, own_answer, deadline)
+    else:
+        accepts = partial(_accepts, terms, size_may_change=size_may_change)
+        token, go_ahead = _answer_calls(board, rank, own_answer, deadline, accepts)
+    if go_ahead.refusal:
+        raise PydistError(go_ahead.refusal)
+
+    fresh_store = dist.PrefixStore(f"pydist/{token}", store)
+    return Meeting(fresh_store, _own_address(ends, go_ahead), go_ahead.shares_a_gpu, token)
 
 
-def _ends(store: dist.Store) -> tuple[str, str] | None:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return ends_towards(store.host) if isinstance(store, dist.TCPStore) else None
+def _own_address(ends: PathEnds | None, go_ahead: _GoAhead) -> str | None:
+    """The address at which the other ranks can reach this one."""
+    if ends is None:
+        return None
+    if not is_loopback(ends.remote):
+        return ends.local
+    # A master may know itself by a loopback name, and must then use the address that others use.
+    # If all of them came by loopback, that is the only address to listen on.
+    return go_ahead.master_address or ends.remote
 
 
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def _words(message: str) -> tuple[str, str, str]:
+    """The version, the token and the JSON of a call or an answer. A missing part is empty."""
+    version, _, rest = message.partition(" ")
+    token, _, text = rest.partition(" ")
+    return version, token, text
+
+
+def _call_others(
+    board: dist.Store, terms: MeetingTerms, own_answer: _Answer, deadline: float
+) -> tuple[str, _GoAhead]:
+    """Rank 0's side of a meeting. Returns the token, and what it told the others."""
+    token = secrets.token_hex(8)
+    others = range(1, terms.world_size)
+    _wait_for_answers(board, token, terms, deadline)
+
+    answers = {0: own_answer}
+    refusal = None
+    messages = board.multi_get([f"answer/{rank}" for rank in others]) if others else []
+    for rank, message in zip(others, messages, strict=True):
+        version, _, text = _words(message.decode(errors="replace"))
+        if version == str(PROTOCOL):
+            answers[rank] = decode(text, _Answer, rank)
+        else:
+            refusal = _other_version(f"rank {rank}", version)
+
+    addresses = (answer.master_address for answer in answers.values())
+    master_address = next(filter(None, addresses), None)
+    gpus = [answer.gpu for answer in answers.values() if answer.gpu]
+    shares_a_gpu = len(set(gpus)) < len(gpus)
+    go_ahead = _GoAhead(own_answer.nonce, master_address, shares_a_gpu, refusal)
+    for rank in answers.keys() - {0}:
+        board.set(f"go/{rank}", encode(go_ahead._replace(nonce=answers[rank].nonce + token)))
+
+    if refusal:
+        # The store ends with this call if it is refused, so the others must have read why.
+        wait_until(
+            lambda: board.add(f"{token}/refused", 0) == len(answers) - 1,
+            time.monotonic() + _REFUSAL_SECONDS,
+        )
+    return token, go_ahead
+
+
+def _wait_for_answers(board: dist.Store, token: str, terms: MeetingTerms, deadline: float) -> None:
+    """Keep the call up until every rank has answered it. Raises RankError at the deadline."""
+
+    def has_answered(rank: int) -> bool:
+        _, answered_token, _ = _words(peek(board, f"answer/{rank}"))
+        return answered_token == token
+
+    board.set("call", f"{PROTOCOL} {token} {encode(terms)}")
+    # Each look stops at the first rank that is absent, so a large job does not flood the store.
+    next_rank = 1
+    for _ in polling(deadline):
+        while next_rank < terms.world_size and has_answered(next_rank):
+            next_rank += 1
+        if next_rank == terms.world_size:
+            break
+    board.set("call", "")
+
+    absent = [rank for rank in range(next_rank, terms.world_size) if not has_answered(rank)]
+    if absent:
+        raise RankError(f"rank {some(absent)} did not answer in time", ranks=absent)
+
+
+def _answer_calls(
+    board: dist.Store,
+    rank: int,
+    own_answer: _Answer,
+    deadline: float,
+    accepts: Callable[[MeetingTerms], bool],
+) -> tuple[str, _GoAhead]:
+    """The other ranks' side of a meeting. Returns the token, and what rank 0 has said."""
+    token = ""  # Of the last call that this rank has answered.
+    last_answer = ""
+    for _ in polling(deadline):
+        if last_answer:
+            go_ahead = _go_ahead_for(board, rank, own_answer.nonce + token)
+            if go_ahead is not None:
+                if go_ahead.refusal:
+                    board.add(f"{token}/refused", 1)
+                return token, go_ahead
+            if peek(board, f"answer/{rank}") != last_answer:
+                raise PydistError(f"another process has also joined as rank {rank}")
+
+        version, called_token, text = _words(peek(board, "call"))
+        if called_token in ("", token):
+            continue
+        is_same_version = version == str(PROTOCOL)
+        if is_same_version and not accepts(decode(text, MeetingTerms, 0)):
+            continue
+        # A call of another version is answered too, so that rank 0 learns of the difference.
+        token = called_token
+        last_answer = f"{PROTOCOL} {token} {encode(own_answer)}"
+        board.set(f"answer/{rank}", last_answer)
+        if not is_same_version:
+            raise PydistError(_other_version("rank 0", version))
+
+    # If rank 0 has called, the fault may be that of any rank that it waits for.
+    blamed = [] if last_answer else [0]
+    raise RankError("rank 0, or a rank that it waits for, did not answer in time", ranks=blamed)
+
+
+def _go_ahead_for(board: dist.Store, rank: int, nonce: str) -> _GoAhead | None:
+    """This rank's go-ahead, unless there is none yet, or only that of an earlier meeting."""
+    text = peek(board, f"go/{rank}")
+    if not text:
+        return None
+    go_ahead = decode(text, _GoAhead, 0)
+    return go_ahead if go_ahead.nonce == nonce else None
+
+
+def _accepts(own: MeetingTerms, called: MeetingTerms, *, size_may_change: bool) -> bool:
+    """Whether to answer a call. Raises if the terms show that the user has made a mistake."""
+    if called.key_fingerprint != own.key_fingerprint:
+        raise PydistError(_other_key(own, called))
+    if called.job != own.job:
+        raise PydistError(
+            f"this rank is of job {own.job}, and the master that it reached of job "
+            f"{called.job}; give each job its own MASTER_PORT"
+        )
+    if called.world_size != own.world_size and not size_may_change:
+        raise PydistError(f"world_size is {own.world_size} here, but {called.world_size} on rank 0")
+    return called == own
 
 
 def _other_version(who: str, version: str) -> str:
@@ -95,115 +255,16 @@ def _other_version(who: str, version: str) -> str:
     )
 
 
-def _other_key(ours: Terms, theirs: Terms) -> str:
-    if ours.key_fingerprint is None:
+def _other_key(own: MeetingTerms, called: MeetingTerms) -> str:
+    if own.key_fingerprint is None:
         fact = "rank 0 has a key, and this rank has none"
-    elif theirs.key_fingerprint is None:
+    elif called.key_fingerprint is None:
         fact = "this rank has a key, and rank 0 has none"
     else:
         fact = "this rank has another key than rank 0"
     return f"{fact}; give every rank the same api_key, or the same PYDIST_API_KEY"
 
 
-def _call(store: dist.Store, terms: Terms, own: _Answer, deadline: float) -> tuple[str, _Go]:
-    token, others = secrets.token_hex(8), range(1, terms.world_size)
-    keys = [f"answer/{rank}" for rank in others]
-
-    def has_answered(rank: int) -> bool:
-        return peek(store, f"answer/{rank}").split(" ", 2)[1:2] == [token]
-
-    store.set("call", f"{PROTOCOL} {token} {encode(terms)}")
-    waiting = list(reversed(others))
-    for _ in polling(deadline):
-        while waiting and has_answered(waiting[-1]):
-            waiting.pop()
-        if not waiting:
-            break
-    store.set("call", "")
-    if absent := [rank for rank in reversed(waiting) if not has_answered(rank)]:
-        raise RankError(f"rank {some(absent)} did not answer in time", ranks=absent)
-    answers, refusal = {0: own}, None
-    for rank, raw in zip(others, store.multi_get(keys) if keys else (), strict=True):
-        version, _, text = raw.decode(errors="replace").split(" ", 2)
-        if version == str(PROTOCOL):
-            answers[rank] = decode(text, _Answer, rank)
-        else:
-            refusal = _other_version(f"rank {rank}", version)
-    master = next((a.master for a in answers.values() if a.master), None)
-    facts = [answer.fact for answer in answers.values() if answer.fact]
-    go = _Go(own.nonce, master, len(set(facts)) < len(facts), refusal)
-    for rank in answers.keys() - {0}:
-        store.set(f"go/{rank}", encode(go._replace(nonce=answers[rank].nonce + token)))
-    # The store ends with this call if it is refused, so the others must have read why.
-    for _ in polling(time.monotonic() + _LAST_WORD_SECONDS) if refusal else ():
-        if store.add(f"{token}/refused", 0) == len(answers) - 1:
-            break
-    return token, go
-
-
-def _answer(
-    store: dist.Store, rank: int, own: _Answer, deadline: float, accepts: Callable[[Terms], bool]
-) -> tuple[str, _Go]:
-    token, said = "", ""
-    for _ in polling(deadline):
-        text = said and peek(store, f"go/{rank}")
-        if text and (go := decode(text, _Go, 0)).nonce == own.nonce + token:
-            if go.refusal:
-                store.add(f"{token}/refused", 1)
-            return token, go
-        if said and peek(store, f"answer/{rank}") != said:
-            raise PydistError(f"another process has also joined as rank {rank}")
-        version, new, text = [*peek(store, "call").split(" ", 2), "", ""][:3]
-        if new not in ("", token) and (version != str(PROTOCOL) or accepts(decode(text, Terms, 0))):
-            store.set(f"answer/{rank}", said := f"{PROTOCOL} {new} {encode(own)}")
-            token = new
-            if version != str(PROTOCOL):
-                raise PydistError(_other_version("rank 0", version))
-    raise RankError(
-        "rank 0, or a rank that it waits for, did not answer in time", ranks=[0] * (not said)
-    )
-
-
-def meet(
-    store: dist.Store,
-    rank: int,
-    terms: Terms,
-    timeout: timedelta,
-    *,
-    fact: str | None = None,
-    size_may_change: bool = False,
-) -> Meeting:
-    """With `size_may_change`, a call for another size is a leftover, and not a mistake."""
-
-    def accepts(theirs: Terms) -> bool:
-        if theirs.key_fingerprint != terms.key_fingerprint:
-            raise PydistError(_other_key(terms, theirs))
-        if theirs.job != terms.job:
-            raise PydistError(
-                f"this rank is of job {terms.job}, and the master that it reached of job "
-                f"{theirs.job}; give each job its own MASTER_PORT"
-            )
-        if theirs.world_size != terms.world_size and not size_may_change:
-            raise PydistError(
-                f"world_size is {terms.world_size} here, but {theirs.world_size} on rank 0"
-            )
-        return theirs == terms
-
-    ends, deadline = _ends(store), time.monotonic() + timeout.total_seconds()
-    is_remote = ends is not None and not is_loopback(ends[1])
-    own = _Answer(secrets.token_hex(8), ends[1] if ends and is_remote else None, fact)
-    calls = dist.PrefixStore("pydist/meeting", store)
-    token, go = (
-        _answer(calls, rank, own, deadline, accepts) if rank else _call(calls, terms, own, deadline)
-    )
-    if go.refusal:
-        raise PydistError(go.refusal)
-    if ends is None:
-        address = None
-    elif is_remote:
-        address = ends[0]
-    else:
-        # A master may know itself by a loopback name, and must then use the address that others
-        # use. If all of them came by loopback, that is the only address to listen on.
-        address = go.master or ends[1]
-    return Meeting(dist.PrefixStore(f"pydist/{token}", store), address, go.has_twins, token)
+from pydist.shell.stores import is_loopback as is_loopback  # noqa: E402, F811  # SHIM
+from pydist.shell.stores import peek as peek  # noqa: E402, F811  # SHIM
+from pydist.shell.timeouts import polling as polling  # noqa: E402, F811  # SHIM

@@ -14,9 +14,9 @@ from pydist.core.job.devices import backend_for
 from pydist.core.job.setting import DistSetting, job_name
 from pydist.shell.devices import device_identity, set_device
 from pydist.shell.identity import get_dist_setting
-from pydist.shell.listening import address_of, is_ip_address, serve_store
-from pydist.shell.meeting import Meeting, Terms, is_loopback, meet
+from pydist.shell.meeting import Meeting, MeetingTerms, is_loopback, meet
 from pydist.shell.session import first_line
+from pydist.shell.stores import address_of, is_ip_address, serve_store
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
@@ -50,13 +50,13 @@ def _rendezvous(
         raise PydistError(
             f"the job has {setting.num_nodes} nodes; set MASTER_ADDR to rank 0's host"
         )
-    rank, terms = setting.rank, Terms(setting.world_size, job)
+    rank, terms = setting.rank, MeetingTerms(setting.world_size, job)
     try:
         server = _serve_on_master_address(setting, timeout)
         store, _, _ = next(dist.rendezvous("env://", rank, setting.world_size, timeout=timeout))
         del server  # The store keeps it now.
         # torchrun's store outlives its workers, whichever of them had joined when they ended.
-        return meet(store, rank, terms, timeout, fact=gpu, size_may_change=True)
+        return meet(store, rank, terms, timeout, gpu=gpu, size_may_change=True)
     except RuntimeError as error:
         raise RankError(
             f"rank {rank} could not meet all {setting.world_size} ranks at "
@@ -100,9 +100,9 @@ def init_process_group(
     job, gpu = job_name(os.environ), None if device.type == "cpu" else device_identity(device)
     os.environ.update({k: v for k, v in setting.to_env().items() if not os.environ.get(k)})
     meeting = _rendezvous(setting, limit, job, gpu)
-    if backend is None and meeting.has_twins:
+    if backend is None and meeting.shares_a_gpu:
         warn("two ranks share a GPU, which NCCL refuses; using gloo")
-    backend = backend or ("gloo" if meeting.has_twins else backend_for(device.type))
+    backend = backend or ("gloo" if meeting.shares_a_gpu else backend_for(device.type))
     dist.init_process_group(
         backend,
         store=meeting.store,

@@ -22,7 +22,7 @@ from pydist.shell.background import SerialQueue, run_in_thread
 from pydist.shell.communicator import Communicator
 from pydist.shell.keys import SharedKey, SignedStore, challenge_peers
 from pydist.shell.mailbox import Mailbox
-from pydist.shell.meeting import Meeting, Terms, is_loopback, meet, peek, polling
+from pydist.shell.meeting import Meeting, MeetingTerms, is_loopback, meet, peek, polling
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ class Session:
             self._store.check(["pydist"])
             self._store, self._shares_store = self._store.clone(), False
         fingerprint = self.key.fingerprint if self.key else None
-        terms = Terms(self.size, key_fingerprint=fingerprint)
+        terms = MeetingTerms(self.size, key_fingerprint=fingerprint)
         self.meeting = meeting = meet(self._store, self.rank, terms, timeout)
         # gloo does not keep a store that is written in Python alive, so the session does.
         self._gloo_store = dist.PrefixStore("gloo", meeting.store)

@@ -13,7 +13,7 @@ import pytest
 
 import pydist
 from pydist import RankError, Resharder, TorchLayout, VllmLayout
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.mailbox import Mailbox
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights

@@ -200,7 +200,7 @@ def test_a_disk_that_shows_files_late_is_shared(rank, tmp_path):
 
 @on_ranks(4, per_node=2)
 def test_is_shared_disk(rank, tmp_path):
-    mock.patch("pydist.shell.collectives._NEW_FILE_SECONDS", 0.1).start()
+    mock.patch("pydist.shell.helpers.collectives._NEW_FILE_SECONDS", 0.1).start()
     own = tmp_path / f"node{rank // 2}"
     own.mkdir(exist_ok=True)
     (own / ".pydist-probe-old").touch()

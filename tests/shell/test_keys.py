@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 import pydist
 from pydist import PydistError, RankError
-from pydist.shell import collectives, keys
+from pydist.shell import keys
 from pydist.shell.groups import session_of
+from pydist.shell.helpers import collectives
 from tests import ranks
 from tests.models import spec
 from tests.ranks import on_ranks

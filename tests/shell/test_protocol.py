@@ -13,7 +13,7 @@ import pydist
 from pydist import PydistError, RankError, TorchLayout, VllmLayout
 from pydist.core.job.blame import Note, blame
 from pydist.reshard.transports import topology
-from pydist.shell import channel, meeting
+from pydist.shell import collective, meeting
 from tests import ranks
 from tests.models import spec, weights
 from tests.ranks import on_ranks
@@ -84,7 +84,7 @@ def framed(text):
 def test_a_bad_message_names_its_sender(rank, message, fault):
     if rank:
         data = torch.frombuffer(bytearray(message.ljust(1024)), dtype=torch.uint8)
-        with channel.collective(None, "average") as ours:
+        with collective.collective(None, "average") as ours:
             ours.swap([(0, data)], [(0, torch.empty_like(data))])
     else:
         with pytest.raises(RankError, match=fault):
@@ -93,7 +93,7 @@ def test_a_bad_message_names_its_sender(rank, message, fault):
 
 @on_ranks(2)
 def test_votes_over_the_limit_are_refused_by_their_sender(rank):
-    channel.MAX_MESSAGE_BYTES = 5000
+    collective.MAX_MESSAGE_BYTES = 5000
     with pytest.raises(PydistError if rank else RankError, match="over the limit of 5000 bytes"):
         pydist.average({"x" * 9999 * rank: 1})
     assert pydist.average([rank]) == [0.5]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import pydist
 from pydist import RankError
 from pydist.shell import mailbox, segment
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import session_of
 from tests import ranks
 from tests.ranks import on_ranks

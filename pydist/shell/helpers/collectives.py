@@ -17,10 +17,10 @@ from torch.distributed import ProcessGroup
 from pydist.core.errors import PydistError
 from pydist.core.job.metrics import key_from, key_text, weighted_means
 from pydist.core.values import as_int
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 from pydist.shell.devices import get_current_device
 from pydist.shell.groups import Group, backend_name, is_open_to_anyone, resolve
-from pydist.shell.pickling import object_to_tensor, tensor_to_object
+from pydist.shell.objects import object_to_tensor, tensor_to_object
 from pydist.shell.plain import plain_to_tensor, tensor_to_plain
 
 T = TypeVar("T")

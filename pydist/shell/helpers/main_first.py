@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from pydist.core.errors import PydistError, RankError
-from pydist.shell.channel import TAKING_TURNS, collective
+from pydist.shell.collective import TAKING_TURNS, collective
 from pydist.shell.groups import Group, resolve
 from pydist.shell.identity import get_dist_setting
 from pydist.shell.timeouts import Timeout, as_timedelta
