@@ -14,7 +14,7 @@ from pydist.core.buffers.intervals import check_count, merge_intervals
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.views import Ints
-from pydist.core.models.ties import resolve_ties
+from pydist.core.models.listing import resolve_ties
 from pydist.core.values import EMPTY, Count, Frozen, Map, Shape, Size, as_int, as_shape
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydist.core.errors import PydistError, some
 from pydist.core.models.families.roles import Role
-from pydist.core.models.wrappers import plain_names
+from pydist.core.models.names import plain_names
 from pydist.core.values import FrozenMap
 
 

@@ -1,6 +1,6 @@
 """A model that no family describes: a plain list of shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -8,8 +8,29 @@ from pydantic import Field, model_validator
 from pydist.core.errors import PydistError, some
 from pydist.core.limits import MAX_LAYERS, MAX_TENSORS
 from pydist.core.models.catalog import Logical
-from pydist.core.models.ties import resolve_ties
 from pydist.core.values import EMPTY, Count, Frozen, Map, Shape, Whole
+
+
+def resolve_ties(tied: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """Map each alias to the end of its chain, which must be a tensor of the same shape."""
+    resolved: dict[str, str] = {}
+    for alias, target in tied.items():
+        seen = {alias}
+        while target in tied and target not in resolved:
+            if target in seen:
+                raise PydistError(f"the ties of {alias} form a cycle; one name must own the tensor")
+            seen.add(target)
+            target = tied[target]
+        target = resolved.get(target, target)
+        if target not in shapes:
+            raise PydistError(f"{alias} is tied to {target}, which is not among the tensors")
+        if shapes.get(alias, shapes[target]) != shapes[target]:
+            raise PydistError(
+                f"{alias} has shape {shapes[alias]} and cannot be tied to {target}, "
+                f"which has shape {shapes[target]}"
+            )
+        resolved |= dict.fromkeys(seen, target)
+    return {alias: resolved[alias] for alias in tied}
 
 
 class Listing(Frozen):

@@ -14,11 +14,9 @@ from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config, stated_dtype
 from pydist.core.models.converted import Converted
-from pydist.core.models.decoder import Decoder
-from pydist.core.models.decoder_config import read_decoder
+from pydist.core.models.decoder import Decoder, read_decoder
 from pydist.core.models.family import Family
-from pydist.core.models.listing import Listing
-from pydist.core.models.ties import resolve_ties
+from pydist.core.models.listing import Listing, resolve_ties
 from pydist.core.schema import json_object
 from pydist.core.values import EMPTY, Frozen, FrozenMap, Map, as_shape
 
