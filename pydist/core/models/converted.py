@@ -1,4 +1,10 @@
-"""A model whose tensors are stored in one form and held in another, as transformers does."""
+"""A model whose tensors are stored in one form and held in another.
+
+transformers converts some tensors as it loads them. Mixtral's files have a matrix for each expert,
+for example, and the module holds all the experts of a layer in one tensor. The *stored* tensors are
+the logical ones, and each *live* tensor is made of strided copies out of them. Those copies are
+found by tracing the conversion.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,75 +14,107 @@ from typing import NamedTuple, Self, TypeAlias
 from pydantic import Field, model_validator
 
 from pydist.core.errors import PydistError
-from pydist.core.geometry.matrix import FrozenMatrix, Matrix
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.geometry.runs import Run, run_of
+from pydist.core.geometry.strided_copy import StridedCopy, strided_copy
 from pydist.core.models.listing import Listing
+from pydist.core.values import FrozenMatrix, Matrix
 
-Members: TypeAlias = Sequence[tuple[int, Run]]
-"""What a live tensor is made of: logical tensors or PADDING, each with a run into it."""
+LiveParts: TypeAlias = Sequence[tuple[int, StridedCopy]]
+"""What a live tensor is made of: a stored tensor's number or PADDING, with the copy out of it."""
 
 
-class Source(NamedTuple):
-    """A part of a live tensor, by the name of the stored tensor that it comes from."""
+class StoredPart(NamedTuple):
+    """A part of a live tensor, with its stored tensor given by name, before those are numbered."""
 
     name: str | None
     """None for zeros."""
     shape: tuple[int, ...]
-    run: Run
+    """The stored tensor's."""
+    run: StridedCopy
+    """The copy from the stored tensor into the live one."""
 
     @staticmethod
-    def whole(name: str, shape: Sequence[int]) -> "Source":
-        return Source(name, tuple(shape), run_of(0, 0, [(math.prod(shape), 1, 1)]))
-
-
-def run_table(members: Sequence[Members]) -> FrozenMatrix:
-    """The `runs` of a `Converted`, from each live tensor's members."""
-    rows = [
-        [tensor, live, run.src, run.dst, *(number for dim in run.dims for number in dim)]
-        for live, each in enumerate(members)
-        for tensor, run in each
-    ]
-    width = max(map(len, rows), default=0)
-    return FrozenMatrix([row + [1, 0, 0] * ((width - len(row)) // 3) for row in rows])
+    def whole(name: str, shape: Sequence[int]) -> "StoredPart":
+        """The only part of a live tensor that is stored as it is."""
+        return StoredPart(name, tuple(shape), strided_copy(0, 0, [(math.prod(shape), 1, 1)]))
 
 
 class Converted(Listing):
-    """The listing itself is the stored form."""
+    """A listing of the stored tensors, which also knows the live ones."""
 
     live: Listing
     """The entries of `state_dict()`, aliases included."""
     runs: Matrix = Field(repr=False)
-    """Rows of logical tensor, live tensor, an offset in each, and (size, step, step) per dim."""
+    """The copies, a row each. Make it with `copy_table`, and read it through `members`.
+
+    The columns are the stored tensor's number or PADDING, the live tensor's number, an offset in
+    each of the two, and then for each dim a size and a step in each of the two.
+    """
     unsure: tuple[str, ...] = ()
-    """Square tensors that are stored either way round, and that only a shape tells apart."""
+    """Square tensors that may be stored either way round. transformers goes by shape to tell."""
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
         if len(self.runs.rows) and self.runs.rows.shape[1] % 3 != 1:
             raise PydistError("each run needs four numbers, and three more for each dim")
-        stored = [math.prod(shape) for name, shape in self.shapes.items() if name not in self.tied]
-        live = list(map(math.prod, self.live.shapes.values()))
-        for row, (tensor, target, *numbers) in enumerate(self.runs.rows.tolist()):
-            known = tensor < len(stored) and 0 <= target < len(live)
-            if known and numbers and min(numbers) >= 0 and 0 not in numbers[2::3]:
-                run = _run(numbers)
-                inside = tensor == PADDING or run.reversed.dst_end <= stored[tensor]
-                if inside and run.dst_end <= live[target] and run.reversed.reads_once:
-                    continue
-            raise PydistError(f"run {row} lies outside its stored or its live tensor")
+        stored_numels = [
+            math.prod(shape) for name, shape in self.shapes.items() if name not in self.tied
+        ]
+        live_numels = list(map(math.prod, self.live.shapes.values()))
+        for index, row in enumerate(self.runs.rows.tolist()):
+            if not _is_valid_row(row, stored_numels, live_numels):
+                raise PydistError(f"run {index} lies outside its stored or its live tensor")
         return self
 
     @cached_property
-    def members(self) -> Mapping[str, Members]:
-        """By live name."""
-        found: list[list[tuple[int, Run]]] = [[] for _ in self.live.shapes]
-        for tensor, live, *numbers in self.runs.rows.tolist():
-            found[live].append((tensor, _run(numbers)))
-        return dict(zip(self.live.shapes, found, strict=True))
+    def members(self) -> Mapping[str, LiveParts]:
+        """The parts of each live tensor, by its name."""
+        parts: list[list[tuple[int, StridedCopy]]] = [[] for _ in self.live.shapes]
+        for stored, live, *numbers in self.runs.rows.tolist():
+            parts[live].append((stored, _copy_from(numbers)))
+        return dict(zip(self.live.shapes, parts, strict=True))
 
 
-def _run(numbers: Sequence[int]) -> Run:
-    return run_of(
-        numbers[0], numbers[1], zip(numbers[2::3], numbers[3::3], numbers[4::3], strict=True)
-    )
+def copy_table(live_tensors: Sequence[LiveParts]) -> FrozenMatrix:
+    """The `runs` of a `Converted`, from the parts of each live tensor."""
+    rows = []
+    for live, parts in enumerate(live_tensors):
+        for stored, copy in parts:
+            row = [stored, live, copy.src, copy.dst]
+            for dim in copy.dims:
+                row += dim
+            rows.append(row)
+
+    # Fill the shorter rows with dims of size one.
+    width = max(map(len, rows), default=0)
+    for row in rows:
+        missing_dims = (width - len(row)) // 3
+        row += [1, 0, 0] * missing_dims
+    return FrozenMatrix(rows)
+
+
+def _copy_from(numbers: Sequence[int]) -> StridedCopy:
+    """The copy in a row of `runs`, given the numbers after those of the two tensors."""
+    dims = zip(numbers[2::3], numbers[3::3], numbers[4::3], strict=True)
+    return strided_copy(numbers[0], numbers[1], dims)
+
+
+def _is_valid_row(
+    row: Sequence[int], stored_numels: Sequence[int], live_numels: Sequence[int]
+) -> bool:
+    """Whether a row of `runs` stays within both its tensors, and writes no element twice."""
+    stored, live, *numbers = row
+    if stored >= len(stored_numels) or not 0 <= live < len(live_numels):
+        return False
+    sizes = numbers[2::3]
+    if not numbers or min(numbers) < 0 or 0 in sizes:
+        return False
+    copy = _copy_from(numbers)
+    backwards = copy.reversed
+    if stored != PADDING and backwards.dst_end > stored_numels[stored]:
+        return False
+    return copy.dst_end <= live_numels[live] and backwards.reads_once
+
+
+Source = StoredPart  # SHIM
+run_table = copy_table  # SHIM

@@ -16,6 +16,16 @@ from pydist.core.models.families.roles import (
 )
 from pydist.core.values import EMPTY, Frozen, Map
 
+_ROLE_CHOICES: tuple[list[set[str]], ...] = (
+    [{"embedding"}],
+    [{"q", "k", "v"}, {"qkv"}, {"latent_q", *LOW_RANK_Q_ROLES, *LATENT_KV_ROLES}],
+    [{"gate", "up"}, {"up"}, {"gate_up"}, set()],
+    [{"router", *EXPERT_ROLES}, set()],
+    [{*SHARED_ROLES}, set()],
+)
+"""Of all the roles in each row, a family must have exactly one of the sets."""
+_OPTIONAL_ROLES = {"q_norm", "k_norm", "router_bias"}
+
 
 class Family(Frozen):
     """How an architecture names its tensors. Shapes and splits follow from the roles.
@@ -61,35 +71,48 @@ class Family(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_module_names()
+        self._check_roles()
+        self._check_optional_and_biases()
+        return self
+
+    def _check_module_names(self) -> None:
+        """A module's name must have a field for its layer and its expert, if it has those."""
         for module, role in self.modules.items():
-            wanted = (role not in END_ROLES, role in EXPERT_ROLES)
+            if role in END_ROLES:
+                wanted, description = (0, 0), "no field"
+            elif role in EXPERT_ROLES:
+                wanted, description = (1, 1), "{layer} and .{expert}."
+            else:
+                wanted, description = (1, 0), "{layer} alone"
             if (module.count("{layer}"), module.count(".{expert}.")) != wanted:
-                fields = ["no field", "{layer} alone", "{layer} and .{expert}."][sum(wanted)]
-                raise PydistError(f"{module} has the role {role}, so its name needs {fields}")
+                raise PydistError(f"{module} has the role {role}, so its name needs {description}")
+
+    def _check_roles(self) -> None:
+        """The roles must add up to a decoder."""
         roles = [role for role in self.modules.values() if role != "norm"]
         if len(set(roles)) < len(roles):
             raise PydistError("only the role 'norm' may be given to more than one module")
-        for choices in (
-            [{"embedding"}],
-            [{"q", "k", "v"}, {"qkv"}, {"latent_q", *LOW_RANK_Q_ROLES, *LATENT_KV_ROLES}],
-            [{"gate", "up"}, {"up"}, {"gate_up"}, set()],
-            [{"router", *EXPERT_ROLES}, set()],
-            [{*SHARED_ROLES}, set()],
-        ):
-            if set().union(*choices).intersection(roles) not in choices:
-                wanted_roles = " or ".join(str(sorted(choice)) for choice in choices if choice)
-                raise PydistError(f"the family {self.name} needs the roles {wanted_roles}")
+        for choices in _ROLE_CHOICES:
+            present = set[str]().union(*choices).intersection(roles)
+            if present not in choices:
+                wanted = " or ".join(str(sorted(choice)) for choice in choices if choice)
+                raise PydistError(f"the family {self.name} needs the roles {wanted}")
         if "router" not in roles and {"router_bias", *SHARED_ROLES}.intersection(roles):
             raise PydistError("a router's bias and shared experts need a router and experts")
         if "shared_router" in roles and "shared_up" not in roles:
             raise PydistError("the role shared_router needs shared experts")
-        if wrong := set(self.optional) - {"q_norm", "k_norm", "router_bias"}.intersection(roles):
+
+    def _check_optional_and_biases(self) -> None:
+        roles: set[str] = set(self.modules.values())
+        wrong = set(self.optional) - (_OPTIONAL_ROLES & roles)
+        if wrong:
             raise PydistError(
                 f"optional names {sorted(wrong)}: only q_norm, k_norm and router_bias may be"
             )
-        if wrong := set(self.biases) - set(self.modules.values()).difference(EXPERT_ROLES):
+        wrong = set(self.biases) - roles.difference(EXPERT_ROLES)
+        if wrong:
             raise PydistError(f"biases names {sorted(wrong)}: no module or an expert has that role")
-        return self
 
     @staticmethod
     def builtin(model_type: str) -> "Family":

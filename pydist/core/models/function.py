@@ -7,7 +7,8 @@ the entries that can change the output, each in one spelling, and compares two s
 No table can list every architecture's settings, so the rule is the reverse. An entry is a setting
 unless it is known to be inert: a name, a dtype, a token's id, a training knob or a choice of
 kernel. A setting that only one config states is not compared, since its default is the config
-class's secret. `integrations/transformers/same_function.py` asks transformers for those defaults first.
+class's secret. `integrations/transformers/same_function.py` first asks transformers for those
+defaults.
 """
 
 import math
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydist.core.errors import PydistError
 
-Settings: TypeAlias = dict[str, Any]
+ConfigSettings: TypeAlias = dict[str, Any]
 """Each setting's value by its dotted name. The language model's settings have no prefix."""
 
 _INERT = re.compile(
@@ -93,7 +94,7 @@ _YARN_DEFAULTS = {
 }
 
 
-class Difference(NamedTuple):
+class ConfigDifference(NamedTuple):
     """A setting to which two configs give different values."""
 
     name: str
@@ -125,7 +126,7 @@ def differences(
     *,
     allow_different: str | Iterable[str] = (),
     max_length: int | None = None,
-) -> list[Difference]:
+) -> list[ConfigDifference]:
     """The settings that both configs state, and with different values.
 
     Args:
@@ -144,11 +145,11 @@ def differences(
         if name not in their_settings or _is_allowed(name, allowed):
             continue
         if not _agree(name, our_value, their_settings[name]):
-            found.append(Difference(name, our_value, their_settings[name]))
+            found.append(ConfigDifference(name, our_value, their_settings[name]))
     return found
 
 
-def refusal(found: list[Difference], sides: tuple[str, str]) -> PydistError:
+def refusal(found: list[ConfigDifference], sides: tuple[str, str]) -> PydistError:
     """The error for some differences. `sides` names the owners of the two configs, ours first."""
     our_side, their_side = sides
     clauses = []
@@ -167,7 +168,7 @@ def refusal(found: list[Difference], sides: tuple[str, str]) -> PydistError:
     )
 
 
-def settings_of(config: Mapping[str, Any], max_length: int | None = None) -> Settings:
+def settings_of(config: Mapping[str, Any], max_length: int | None = None) -> ConfigSettings:
     """The entries of a config that can change the model's output, each in one spelling."""
     entries = language_config(config)
     settings = _rotary_settings(entries)
@@ -260,7 +261,7 @@ def _rotations_by_layer_type(parameters: object) -> dict[str, Mapping[str, Any]]
     return {kind: part for kind, part in parameters.items() if isinstance(part, Mapping)}
 
 
-def _rotary_settings(config: Mapping[str, Any]) -> Settings:
+def _rotary_settings(config: Mapping[str, Any]) -> ConfigSettings:
     """The rotary embedding's settings, from the old spelling or the new one."""
     if not any(key in config for key in _ROTARY_KEYS):
         return {}
@@ -282,7 +283,7 @@ def _rotary_settings(config: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _one_rotation(parameters: Mapping[str, Any], config: Mapping[str, Any]) -> Settings:
+def _one_rotation(parameters: Mapping[str, Any], config: Mapping[str, Any]) -> ConfigSettings:
     """The settings of one rotary embedding. What `parameters` lacks comes from the config."""
     scaling = {key: value for key, value in parameters.items() if value is not None}
     settings = {}
@@ -360,6 +361,7 @@ def _agree(name: str, ours: Any, theirs: Any) -> bool:
 
 
 def _is_allowed(name: str, allowed: tuple[str, ...]) -> bool:
+    """Whether `allow_different` covers a setting, under any name that a user may know it by."""
     spellings = [name]
     if re.search("rope_scaling|rope_theta|partial_rotary_factor", name):
         spellings.append("rope_parameters." + name.replace("rope_scaling.", ""))
@@ -383,3 +385,6 @@ def _short_name(name: str) -> str:
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
+
+
+Difference = ConfigDifference  # SHIM

@@ -1,60 +1,79 @@
-"""Tensor names as they really are, with the components that wrappers add."""
+"""Tensor names as wrappers change them, and the patterns by which a user skips some.
 
+torch.compile, activation checkpointing, FSDP1 and DDP each hold the model as a child, and so add a
+*component* to the dotted name of every tensor in it. DDP's component, `module`, is the hard one,
+because a model may also have a real child of that name.
+"""
+
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pydist.core.errors import PydistError
 
-HIDDEN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-"""Components that only a wrapper adds. `module` may also be the name of a real child."""
+WRAPPER_COMPONENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""The components that only a wrapper adds."""
 
 
 def unwrapped(name: str) -> str:
-    """For matching only: every component that might be a wrapper's is dropped."""
+    """A name without any component that might be a wrapper's. It is fit only for matching."""
     *path, leaf = name.split(".")
-    return ".".join([*(step for step in path if step not in HIDDEN and step != "module"), leaf])
+    kept = [part for part in path if part not in WRAPPER_COMPONENTS and part != "module"]
+    return ".".join([*kept, leaf])
 
 
-def _unless_alike(names: dict[str, str]) -> dict[str, str]:
-    alike: dict[str, list[str]] = {}
-    for name, plain in names.items():
-        alike.setdefault(plain, []).append(name)
-    return {name: plain if len(alike[plain]) == 1 else name for name, plain in names.items()}
+def _without_collisions(renames: dict[str, str]) -> dict[str, str]:
+    """`renames`, except that names which would get the same new name keep their old ones."""
+    uses = Counter(renames.values())
+    return {old: new if uses[new] == 1 else old for old, new in renames.items()}
 
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
-    """Map each name to itself unwrapped. Names that would then collide stay as they are."""
-    return _unless_alike({name: unwrapped(name) for name in names})
+    """Map each name to its `unwrapped` form. Names that would then collide stay as they are."""
+    return _without_collisions({name: unwrapped(name) for name in names})
 
 
-def visible(path: str) -> list[str]:
-    return [step for step in path.split(".") if step and step not in HIDDEN]
+def path_components(path: str) -> list[str]:
+    """The components of a dotted path, other than the WRAPPER_COMPONENTS."""
+    return [part for part in path.split(".") if part and part not in WRAPPER_COMPONENTS]
 
 
 def own_names(names: Collection[str], wrappers: Collection[tuple[str, ...]]) -> dict[str, str]:
-    """The names to save under. `wrappers` has the path of each wrapper that adds a `module`."""
+    """Map each name to the one that it has without its wrappers, under which it is saved.
 
-    def own(name: str) -> str:
-        steps = [step for step in name.split(".") if step not in HIDDEN]
-        added = [s == "module" and tuple(steps[:at]) in wrappers for at, s in enumerate(steps[:-1])]
-        return ".".join(step for step, drop in zip(steps, [*added, False], strict=True) if not drop)
+    `wrappers` has the `path_components` of each wrapper that adds a `module`. Any other `module` is
+    a real child, and stays. Names that would collide stay as they are.
+    """
 
-    return _unless_alike({name: own(name) for name in names})
+    def own_name(name: str) -> str:
+        components = [part for part in name.split(".") if part not in WRAPPER_COMPONENTS]
+        kept = [
+            part
+            for depth, part in enumerate(components[:-1])
+            if part != "module" or tuple(components[:depth]) not in wrappers
+        ]
+        return ".".join(kept + components[-1:])
+
+    return _without_collisions({name: own_name(name) for name in names})
 
 
 def leading_wrappers(names: Collection[str]) -> set[tuple[str, ...]]:
-    """Where only names are known, `module` is a wrapper's if all of them begin with it."""
-    paths, found = [visible(name)[:-1] for name in names], set[tuple[str, ...]]()
-    while paths and all(path[len(found) :][:1] == ["module"] for path in paths):
-        found.add(("module",) * len(found))
-    return found
+    """Guess the `wrappers` of `own_names` from the names alone, as for a state dict.
+
+    A `module` counts as a wrapper's if all the names begin with it.
+    """
+    paths = [path_components(name)[:-1] for name in names]
+    depth = 0
+    while paths and all(depth < len(path) and path[depth] == "module" for path in paths):
+        depth += 1
+    return {("module",) * outer_wrappers for outer_wrappers in range(depth)}
 
 
 def likely_cause(absent: Collection[str], given: Collection[str]) -> str:
-    """The end of a message that says what is absent, where the names show why."""
+    """A sentence to append to an error about absent tensors. It is empty if no cause shows."""
     names = [*absent, *given]
-    if any(n.startswith("base_model.model.") or ".base_layer." in n for n in names):
+    if any(name.startswith("base_model.model.") or ".base_layer." in name for name in names):
         return (
             ". These are the names of a peft model: load the weights before get_peft_model wraps "
             "it, and use merge_and_unload() for a model with the adapters in its weights"
@@ -73,8 +92,8 @@ def likely_cause(absent: Collection[str], given: Collection[str]) -> str:
 
 
 @dataclass(frozen=True, init=False)
-class Skip:
-    """The value of a `skip=` argument: shell-style patterns of tensors' names."""
+class SkipPatterns:
+    """The value of a `skip=` argument: shell-style patterns of the tensors to leave out."""
 
     patterns: tuple[str, ...]
 
@@ -86,7 +105,7 @@ class Skip:
         object.__setattr__(self, "patterns", tuple(sorted(patterns)))
 
     def matches(self, name: str) -> bool:
-        """A name counts with or without what wrappers such as DDP have put into it."""
+        """Whether a pattern matches the name, with or without what wrappers have added to it."""
         return any(
             spelling == pattern or fnmatchcase(spelling, pattern)
             for pattern in self.patterns
@@ -95,5 +114,5 @@ class Skip:
 
 
 def is_prediction_layer(name: str) -> bool:
-    """Layers for multi-token prediction do not change what a model generates."""
+    """Whether a tensor is for multi-token prediction, which does not change what is generated."""
     return "mtp" in name.split(".")

@@ -1,105 +1,157 @@
-"""A quantised model is a plain list of tensors: codes, and beside each its scales."""
+"""Models in block FP8.
+
+A quantised model is a plain list of tensors. A quantised weight keeps its name and holds *codes*,
+and beside it is a tensor of *scales*, whose name has SCALE_SUFFIX added. So layouts, plans and files
+need nothing new for it. Its config says what the blocks are.
+"""
 
 import json
 from collections.abc import Collection, Mapping
 
 from pydist.core.dtypes import CASTABLE
-from pydist.core.errors import PydistError, some
-from pydist.core.models.block_fp8 import CODE, CONFIG_KEY, SCALE, BlockFp8, grid_shape, stated
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.models.block_fp8 import (
+    CODE_DTYPE,
+    QUANTIZATION_KEY,
+    SCALE_SUFFIX,
+    BlockFp8,
+    quantization_config,
+    scales_shape,
+)
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.families.roles import LINEAR_ROLES
-from pydist.core.models.spec import ModelSpec, catalog_of, listed_model, scheme_of
+from pydist.core.models.spec import ModelSpec, ShapeAndDtype, catalog_of, listed_model, scheme_of
 
 
 def quantized_names(model: ModelSpec) -> list[str]:
-    """The tensors that are codes already."""
-    names = model.shapes if scheme_of(model) else ()
-    return [name for name in names if name + SCALE in names and model.dtype_of(name) == CODE]
+    """The names of the tensors that are codes already."""
+    if not scheme_of(model):
+        return []
+    shapes = model.shapes
+    return [
+        name
+        for name in shapes
+        if name + SCALE_SUFFIX in shapes and model.dtype_of(name) == CODE_DTYPE
+    ]
 
 
-def selection(model: ModelSpec, scheme: BlockFp8) -> list[str]:
-    """A pattern picks among a family's linear layers, or else among matrices. A name is obeyed."""
-    catalog, has_roles = catalog_of(model), isinstance(model.structure, Decoder)
-    linear = {
-        tensor.name
-        for tensor in catalog.tensors
-        if len(tensor.shape) > 1 and (tensor.role in LINEAR_ROLES or not has_roles)
-        if model.dtype_of(tensor.name) in CASTABLE
-    }
+def weights_to_quantize(model: ModelSpec, scheme: BlockFp8) -> list[str]:
+    """The names that a scheme's `only` and `skip` select, in the model's order.
+
+    A pattern in `only` picks among the linear layers of a model that has a family, and among the
+    floating matrices of any other. A whole name picks its tensor, whatever that is.
+    """
+    catalog = catalog_of(model)
+    has_roles = isinstance(model.structure, Decoder)
     if scheme.only is None and not has_roles:
         raise PydistError(
             "the model has no family to say which weights are linear; name them, as in "
             "BlockFp8(only=['*_proj.weight'])"
         )
+    linear = set()
+    for tensor in catalog.tensors:
+        may_be_linear = tensor.role in LINEAR_ROLES or not has_roles
+        if len(tensor.shape) > 1 and may_be_linear and model.dtype_of(tensor.name) in CASTABLE:
+            linear.add(tensor.name)
+
     chosen = linear if scheme.only is None else set()
     for pattern in scheme.only or ():
-        found = catalog.spelled(pattern) or linear.intersection(catalog.matching(pattern, "only"))
-        if not found:
+        picked = catalog.spelled(pattern) or linear.intersection(catalog.matching(pattern, "only"))
+        if not picked:
             raise PydistError(f"the pattern {pattern!r} in only matches no linear weight")
-        chosen.update(found)
-    skipped = {catalog.ids[n] for each in scheme.skip for n in catalog.matching(each, "skip")}
-    if not (numbers := sorted({catalog.ids[name] for name in chosen} - skipped)):
+        chosen.update(picked)
+
+    # By number, so that an alias and its target count as one.
+    numbers = {catalog.ids[name] for name in chosen}
+    for pattern in scheme.skip:
+        numbers -= {catalog.ids[name] for name in catalog.matching(pattern, "skip")}
+    if not numbers:
         raise PydistError("the scheme leaves no weight to quantise")
-    return [catalog.names[number] for number in numbers]
+    return [catalog.names[number] for number in sorted(numbers)]
 
 
 def quantized_model(
     model: ModelSpec, names: Collection[str], scheme: BlockFp8, dtypes: Mapping[str, str] = {}
 ) -> ModelSpec:
-    """The model with those tensors as codes. `dtypes` replaces its own for others."""
-    tensors, names = dict[str, tuple[tuple[int, ...], str]](), set(names)
+    """The model with the tensors in `names` as codes and scales, and a config that says so.
+
+    `dtypes` overrides the model's dtypes, by logical name.
+    """
+    names = set(names)
+    tensors: dict[str, ShapeAndDtype] = {}
     for name, shape in model.shapes.items():
         dtype = dtypes.get(name) or model.dtype_of(name)
         if name not in names:
+            # If the model has scales already, they may have been entered with their codes.
             tensors.setdefault(name, (shape, dtype))
             continue
-        if len(shape) < 2 or dtype not in (*CASTABLE, CODE):
+        if len(shape) < 2 or dtype not in (*CASTABLE, CODE_DTYPE):
             raise PydistError(
                 f"{name} is {dtype}{list(shape)}, and only floating matrices quantise"
             )
-        grid = grid_shape(shape, scheme.block)
-        if model.shapes.get(name + SCALE, grid) != grid:
-            raise PydistError(f"{name}{SCALE} does not have the shape {grid} of {name}'s blocks")
-        tensors |= {name: (shape, CODE), name + SCALE: (grid, "float32")}
-    if tied := [alias for alias, target in model.tied.items() if target in names]:
-        raise PydistError(f"{some(tied)} is tied to another tensor, and cannot be quantised")
-    plain = [
-        name
-        for name in (*model.shapes, *model.tied)
-        if name not in names and not name.endswith(SCALE)
-        if len(model.shapes[model.tied.get(name, name)]) > 1
-    ]
-    modules = [name.removesuffix(".weight") for name in plain if name.endswith(".weight")]
-    # Readers hold a layer's experts in one module, however they are stored.
-    stacks = {x.partition(".experts.")[0] for x in plain if ".experts." in x}
-    stacks -= {x.partition(".experts.")[0] for x in names}
-    modules += [f"{parent}.experts" for parent in sorted(stacks)]
-    config = json.loads(model.config_json or "{}") | {CONFIG_KEY: stated(scheme, modules)}
+        scales = name + SCALE_SUFFIX
+        grid = scales_shape(shape, scheme.block)
+        if model.shapes.get(scales, grid) != grid:
+            raise PydistError(f"{scales} does not have the shape {grid} of {name}'s blocks")
+        tensors[name] = (shape, CODE_DTYPE)
+        tensors[scales] = (grid, "float32")
+
+    aliases = [alias for alias, target in model.tied.items() if target in names]
+    if aliases:
+        raise PydistError(
+            f"{abbreviate(aliases)} is tied to another tensor, and cannot be quantised"
+        )
+
+    config = json.loads(model.config_json or "{}")
+    config |= {QUANTIZATION_KEY: quantization_config(scheme, _unquantized_modules(model, names))}
     return listed_model(tensors, model.tied).model_copy(update={"config_json": json.dumps(config)})
 
 
+def _unquantized_modules(model: ModelSpec, quantized: Collection[str]) -> list[str]:
+    """The modules whose matrices are not quantised, which a config must list for its readers."""
+    matrices = []
+    for name in (*model.shapes, *model.tied):
+        if name in quantized or name.endswith(SCALE_SUFFIX):
+            continue
+        if len(model.shapes[model.tied.get(name, name)]) > 1:
+            matrices.append(name)
+    modules = [name.removesuffix(".weight") for name in matrices if name.endswith(".weight")]
+
+    # Readers hold a layer's experts in one module, however they are stored. It is listed if none of
+    # its experts is quantised.
+    parents = {name.partition(".experts.")[0] for name in matrices if ".experts." in name}
+    parents -= {name.partition(".experts.")[0] for name in quantized}
+    return modules + [f"{parent}.experts" for parent in sorted(parents)]
+
+
 def quantized_like(model: ModelSpec, part: ModelSpec) -> ModelSpec:
-    """With those tensors as codes that are codes in `part`."""
+    """`model`, quantised in the tensors that are codes in `part`, and with the same blocks."""
     return quantized_model(model, quantized_names(part), scheme_of(part) or BlockFp8())
 
 
-def plain_tensors(
-    tensors: Mapping[str, tuple[tuple[int, ...], str]], dtype: str
-) -> dict[str, tuple[tuple[int, ...], str]]:
-    """Shapes and dtypes with no scales, and with `dtype` for what they were the scales of."""
-    codes = {name for name, (_, its) in tensors.items() if its == CODE}
-    if bare := [name for name in tensors if name in codes and name + SCALE not in tensors]:
-        raise PydistError(f"{some(bare)} is {CODE}, and has no {SCALE} beside it")
+def plain_tensors(tensors: Mapping[str, ShapeAndDtype], dtype: str) -> dict[str, ShapeAndDtype]:
+    """Some tensors as they are once dequantised: codes get `dtype`, and their scales go."""
+    codes = [name for name, (_, stored_dtype) in tensors.items() if stored_dtype == CODE_DTYPE]
+    without_scales = [name for name in codes if name + SCALE_SUFFIX not in tensors]
+    if without_scales:
+        raise PydistError(
+            f"{abbreviate(without_scales)} is {CODE_DTYPE}, and has no {SCALE_SUFFIX} beside it"
+        )
+    scales = {name + SCALE_SUFFIX for name in codes}
     return {
-        name: (shape, dtype if name in codes else its)
-        for name, (shape, its) in tensors.items()
-        if not (name.endswith(SCALE) and name.removesuffix(SCALE) in codes)
+        name: (shape, dtype if stored_dtype == CODE_DTYPE else stored_dtype)
+        for name, (shape, stored_dtype) in tensors.items()
+        if name not in scales
     }
 
 
 def plain_model(model: ModelSpec, dtype: str = "bfloat16") -> ModelSpec:
+    """The model once dequantised to `dtype`. It keeps its config, and so knows its old blocks."""
     if not quantized_names(model):
         return model
     tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
     plain = listed_model(plain_tensors(tensors, dtype), model.tied)
     return plain.model_copy(update={"config_json": model.config_json})
+
+
+selection = weights_to_quantize  # SHIM

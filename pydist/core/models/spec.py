@@ -4,13 +4,13 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
 from pydantic import Field, model_validator
 
 from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
-from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config, stated_dtype
 from pydist.core.models.converted import Converted
@@ -20,6 +20,8 @@ from pydist.core.models.listing import Listing, resolve_ties
 from pydist.core.schema import json_object
 from pydist.core.values import EMPTY, Frozen, FrozenMap, Map, as_shape
 
+ShapeAndDtype: TypeAlias = tuple[tuple[int, ...], str]
+
 
 class ModelSpec(Frozen):
     """The names, shapes, dtypes and ties of a model's tensors. Make one with a `from_` method."""
@@ -28,14 +30,14 @@ class ModelSpec(Frozen):
     """How the tensors are derived. Its contents are private."""
     dtype: Dtype = "float32"
     dtypes: Map[Dtype] = EMPTY
-    """Name patterns of the tensors that differ from `dtype`."""
+    """Name patterns of the tensors that do not have `dtype`, with the dtypes that they have."""
     config_json: str | None = Field(default=None, repr=False)
     """The config that `save_checkpoint` writes beside the weights."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.dtypes:
-            self._catalog.dtypes_from(self.dtypes)
+            self._catalog.dtypes_from(self.dtypes)  # It raises for a pattern that matches nothing.
         return self
 
     @classmethod
@@ -65,7 +67,7 @@ class ModelSpec(Frozen):
         decoder = read_decoder(values, family)
         return cls(
             structure=decoder,
-            dtypes=decoder.wide_tensors,
+            dtypes=decoder.float32_patterns,
             dtype=stated_dtype(values) or "float32",
             config_json=json.dumps(values, sort_keys=True),
         )
@@ -85,7 +87,7 @@ class ModelSpec(Frozen):
 
         Args:
             shapes: Each tensor's whole shape, in forward order.
-            dtype: That of most tensors.
+            dtype: The dtype of most tensors.
             dtypes: Name patterns of the others, with their dtypes. A later pattern wins.
             tied: Each alias, and the tensor that it stands for.
             split_dims: The dim that tensor parallelism cuts. Other tensors are replicated.
@@ -98,10 +100,9 @@ class ModelSpec(Frozen):
             >>> pydist.ModelSpec.from_shapes({"w": (4, 2), "b": (4,)}, split_dims={"w": 0}).numel
             12
         """
+        checked = {name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()}
         listing = Listing(
-            shapes={
-                name: as_shape(shape, f"the shape of {name}") for name, shape in shapes.items()
-            },
+            shapes=checked,
             tied=tied or {},
             split_dims=split_dims or {},
             layer_of=layers or {},
@@ -120,11 +121,13 @@ class ModelSpec(Frozen):
         if isinstance(structure, Listing):
             return FrozenMap(resolve_ties(structure.tied, structure.shapes))
         weights = {role: f"{name}.weight" for name, role in structure.family.modules.items()}
-        tied = structure.tied and "head" in weights
-        return FrozenMap({weights["head"]: weights["embedding"]} if tied else {})
+        if structure.tied and "head" in weights:
+            return FrozenMap({weights["head"]: weights["embedding"]})
+        return FrozenMap({})
 
     @property
     def numel(self) -> int:
+        """The elements of all logical tensors together. Tied tensors count once."""
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     def dtype_of(self, name: str) -> str:
@@ -140,39 +143,50 @@ class ModelSpec(Frozen):
             >>> pydist.ModelSpec.from_shapes({"n": ()}, dtypes={"n": "int64"}).dtype_of("n")
             'int64'
         """
-        if not (names := self._catalog.spelled(name)):
+        logical_names = self._catalog.spelled(name)
+        if not logical_names:
             raise PydistError(f"the model has no tensor {name}")
-        return self._exceptions.get(self._catalog.ids[names[0]], self.dtype)
+        number = self._catalog.ids[logical_names[0]]
+        return self._other_dtypes.get(number, self.dtype)
 
     @cached_property
     def _catalog(self) -> Catalog:
-        live = self.structure.members if isinstance(self.structure, Converted) else {}
-        made_of = {name: [tensor for tensor, _ in members] for name, members in live.items()}
+        made_of = {}
+        if isinstance(self.structure, Converted):
+            for live_name, parts in self.structure.members.items():
+                made_of[live_name] = [stored for stored, _ in parts]
         return Catalog(self.structure.tensors(), self.tied, made_of)
 
     @cached_property
     def _scheme(self) -> BlockFp8 | None:
-        is_stated = self.config_json and CONFIG_KEY in self.config_json
-        return scheme_in(json_object(self.config_json or "", "the config")) if is_stated else None
+        # Looking at the text first spares most models the parsing.
+        if not self.config_json or QUANTIZATION_KEY not in self.config_json:
+            return None
+        return scheme_in(json_object(self.config_json, "the config"))
 
     @cached_property
-    def _exceptions(self) -> dict[int, str]:
+    def _other_dtypes(self) -> dict[int, str]:
+        """What `dtypes` comes to, by tensor number."""
         return self._catalog.dtypes_from(self.dtypes)
 
 
+# What follows is for pydist's own code. As methods, these would be part of the public class.
+
+
 def catalog_of(model: ModelSpec) -> Catalog:
+    """The model's tensors, listed and numbered. It is made once for each model."""
     return model._catalog
 
 
 def scheme_of(model: ModelSpec) -> BlockFp8 | None:
-    """The blocks of any scales that the model has, or that its files had."""
+    """The quantisation in the model's config: that of its scales, or of the files it came from."""
     return model._scheme
 
 
 def listed_model(
-    tensors: Mapping[str, tuple[tuple[int, ...], str]], tied: Mapping[str, str] = EMPTY
+    tensors: Mapping[str, ShapeAndDtype], tied: Mapping[str, str] = EMPTY
 ) -> ModelSpec:
-    """The model of these shapes and dtypes."""
+    """The model that is a plain list of these tensors."""
     usual = usual_dtype(tensors.values())
     return ModelSpec.from_shapes(
         {name: shape for name, (shape, _) in tensors.items()},
@@ -182,27 +196,50 @@ def listed_model(
     )
 
 
+def model_with(model: ModelSpec, names: Iterable[str]) -> ModelSpec:
+    """A plain list of some of a model's tensors. Codes bring their scales, and scales their codes."""
+    if scheme_of(model):
+        paired = []
+        for name in names:
+            weight = name.removesuffix(SCALE_SUFFIX)
+            paired += [weight, weight + SCALE_SUFFIX]
+        names = [name for name in paired if name in model.shapes]
+    part = listed_model({name: (model.shapes[name], model.dtype_of(name)) for name in names})
+    return _with_scheme_of(model, part)
+
+
 def model_without(model: ModelSpec, names: Collection[str]) -> ModelSpec:
-    """A plain list of the other tensors. Leaving an alias out leaves its target out too."""
-    gone = {model.tied.get(name, name) for name in names}
-    if not gone:
+    """A plain list of a model's other tensors. Leaving an alias out leaves its target out too."""
+    left_out = {model.tied.get(name, name) for name in names}
+    if not left_out:
         return model
-    tensors = {n: (shape, model.dtype_of(n)) for n, shape in model.shapes.items() if n not in gone}
-    rest = listed_model(tensors, {a: b for a, b in model.tied.items() if b not in gone})
-    return rest.model_copy(update={"config_json": model.config_json}) if scheme_of(model) else rest
+    tensors = {
+        name: (shape, model.dtype_of(name))
+        for name, shape in model.shapes.items()
+        if name not in left_out
+    }
+    tied = {alias: target for alias, target in model.tied.items() if target not in left_out}
+    return _with_scheme_of(model, listed_model(tensors, tied))
+
+
+def _with_scheme_of(model: ModelSpec, part: ModelSpec) -> ModelSpec:
+    """A part of a quantised model needs that model's config, which says what the blocks are."""
+    if scheme_of(model):
+        return part.model_copy(update={"config_json": model.config_json})
+    return part
 
 
 def with_dtypes(model: ModelSpec, dtypes: Mapping[str, str]) -> ModelSpec:
-    """The same model, in which these logical tensors have these dtypes."""
+    """The same model with these dtypes, by logical name. Any other tensor gets the usual one."""
     usual = usual_dtype((model.shapes[name], dtype) for name, dtype in dtypes.items())
-    exceptions = {name: dtype for name, dtype in dtypes.items() if dtype != usual}
-    if (usual, exceptions) == (model.dtype, model.dtypes):
+    others = {name: dtype for name, dtype in dtypes.items() if dtype != usual}
+    if usual == model.dtype and others == model.dtypes:
         return model
-    return model.model_copy(update={"dtype": usual, "dtypes": exceptions})
+    return model.model_copy(update={"dtype": usual, "dtypes": others})
 
 
 def stored_form(model: ModelSpec) -> ModelSpec:
-    """A model that no longer knows its live form, so that every name means a logical tensor."""
+    """A converted model without its live form, so that every name means a logical tensor."""
     if not isinstance(model.structure, Converted):
         return model
     listing = Listing(shapes=model.structure.shapes, tied=model.structure.tied)
@@ -214,15 +251,8 @@ def live_form(model: ModelSpec) -> ModelSpec:
     """A converted model as one whose logical tensors are the live ones."""
     if not isinstance(model.structure, Converted):
         return model
-    plain = ModelSpec(structure=model.structure.live, config_json=model.config_json)
-    made = [name for name in plain.shapes if catalog_of(model).live[name]]
-    return with_dtypes(plain, {n: model.dtype_of(catalog_of(model).live[n][0]) for n in made})
-
-
-def model_with(model: ModelSpec, names: Iterable[str]) -> ModelSpec:
-    """A plain list of these tensors, in which codes and their scales stay together."""
-    if scheme := scheme_of(model):
-        weights = (name.removesuffix(SCALE) for name in names)
-        names = [n for name in weights for n in (name, name + SCALE) if n in model.shapes]
-    part = listed_model({name: (model.shapes[name], model.dtype_of(name)) for name in names})
-    return part.model_copy(update={"config_json": model.config_json}) if scheme else part
+    live = ModelSpec(structure=model.structure.live, config_json=model.config_json)
+    made_of = catalog_of(model).live
+    # A live tensor gets the dtype of its first stored tensor. One that is all padding has none.
+    dtypes = {name: model.dtype_of(made_of[name][0]) for name in live.shapes if made_of[name]}
+    return with_dtypes(live, dtypes)
