@@ -103,7 +103,7 @@ class Decoder(Frozen):
         return self
 
     @property
-    def float32_patterns(self) -> dict[str, str]:
+    def wide_tensors(self) -> dict[str, str]:
         """The `dtypes` of the model: patterns of the tensors that are float32 in any precision.
 
         Those are the routers' biases, which move in steps too small for half precision.

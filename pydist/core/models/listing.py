@@ -14,8 +14,8 @@ from pydist.core.values import EMPTY, Count, Frozen, Map, Shape, Whole
 def resolve_ties(tied: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """Map each alias to the tensor whose storage it shares.
 
-    In `tied`, an alias may point to another alias. Each such chain must end at a tensor in `shapes`,
-    and an alias that has a shape there must have the same.
+    In `tied`, an alias may point to another alias. Each such chain must end at a tensor in
+    `shapes`, and an alias that has a shape there must have the same.
     """
     resolved: dict[str, str] = {}
     for alias, target in tied.items():

@@ -1,8 +1,8 @@
 """Models in block FP8.
 
 A quantised model is a plain list of tensors. A quantised weight keeps its name and holds *codes*,
-and beside it is a tensor of *scales*, whose name has SCALE_SUFFIX added. So layouts, plans and files
-need nothing new for it. Its config says what the blocks are.
+and beside it is a tensor of *scales*, whose name has SCALE_SUFFIX added. So layouts, plans and
+files need nothing new for it. Its config says what the blocks are.
 """
 
 import json

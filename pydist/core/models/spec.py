@@ -67,7 +67,7 @@ class ModelSpec(Frozen):
         decoder = read_decoder(values, family)
         return cls(
             structure=decoder,
-            dtypes=decoder.float32_patterns,
+            dtypes=decoder.wide_tensors,
             dtype=stated_dtype(values) or "float32",
             config_json=json.dumps(values, sort_keys=True),
         )
@@ -197,7 +197,7 @@ def listed_model(
 
 
 def model_with(model: ModelSpec, names: Iterable[str]) -> ModelSpec:
-    """A plain list of some of a model's tensors. Codes bring their scales, and scales their codes."""
+    """A plain list of some of a model's tensors. Codes and their scales stay together."""
     if scheme_of(model):
         paired = []
         for name in names:
