@@ -51,10 +51,6 @@ from .serving.trainer.connect import connect_engines as connect_engines
 from .serving.trainer.engines import Engines as Engines
 from .serving.trainer.reports import EngineStatus as EngineStatus
 from .serving.trainer.reports import UpdateReport as UpdateReport
-from .shell.collectives import average as average
-from .shell.collectives import barrier as barrier
-from .shell.collectives import is_shared_disk as is_shared_disk
-from .shell.collectives import share as share
 from .shell.connection import Connection as Connection
 from .shell.connection import connect as connect
 from .shell.devices import empty_cache as empty_cache
@@ -70,6 +66,10 @@ from .shell.devices import is_rocm as is_rocm
 from .shell.devices import set_device as set_device
 from .shell.devices import synchronize as synchronize
 from .shell.devices import time_synchronize as time_synchronize
+from .shell.helpers.collectives import average as average
+from .shell.helpers.collectives import barrier as barrier
+from .shell.helpers.collectives import is_shared_disk as is_shared_disk
+from .shell.helpers.collectives import share as share
 from .shell.helpers.data_parallel import loader as loader
 from .shell.helpers.data_parallel import wrap_ddp as wrap_ddp
 from .shell.helpers.epochs import EpochLoader as EpochLoader
@@ -79,8 +79,8 @@ from .shell.identity import get_dist_setting as get_dist_setting
 from .shell.identity import get_global_rank as get_global_rank
 from .shell.identity import get_local_rank as get_local_rank
 from .shell.identity import get_world_size as get_world_size
-from .shell.pickling import object_to_tensor as object_to_tensor
-from .shell.pickling import tensor_to_object as tensor_to_object
+from .shell.objects import object_to_tensor as object_to_tensor
+from .shell.objects import tensor_to_object as tensor_to_object
 from .shell.process import init_process_group as init_process_group
 from .shell.process import process_group as process_group
 from .weights.discovery import layout_of as layout_of
