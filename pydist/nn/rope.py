@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from pydist.core.errors import PydistError
 from pydist.core.values import as_int
+from pydist.integrations.transformers.compat import ROPE_FUNCTIONS, TRANSFORMERS
 
 
 def _inverse_frequencies(dim: int, theta: float, dtype: torch.dtype) -> Tensor:
@@ -99,13 +100,12 @@ def _inv_freq(module: nn.Module, dim: int) -> Tensor | None:
 
 
 def _inv_freq_by_transformers(module: nn.Module, config: object, rope_type: str) -> Tensor | None:
-    """Call the function that the module's constructor called. Where that is kept has changed."""
-    rope_utils = sys.modules.get("transformers.modeling_rope_utils")
-    function = (
-        getattr(module, "rope_init_fn", None)
-        or getattr(rope_utils, "ROPE_INIT_FUNCTIONS", {}).get(rope_type)
-        or getattr(module, f"compute_{rope_type}_rope_parameters", None)
-    )
+    """Call the function that the module's constructor called, wherever its version keeps that."""
+    function = getattr(module, "rope_init_fn", None)
+    if not function and "transformers" in sys.modules:
+        function = TRANSFORMERS.get(ROPE_FUNCTIONS).get(rope_type)
+    if not function:
+        function = getattr(module, f"compute_{rope_type}_rope_parameters", None)
     if not function:
         return None
     inv_freq: Tensor = function(config)[0]
