@@ -182,7 +182,8 @@ class _Portion(NamedTuple):
 
     def intervals(self) -> Ints:
         first = np.array([self.start, self.start + self.length])
-        return np.arange(self.repeats)[:, None] * self.stride + first
+        intervals: Ints = np.arange(self.repeats)[:, None] * self.stride + first
+        return intervals
 
 
 def _portions(
