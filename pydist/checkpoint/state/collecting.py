@@ -29,6 +29,7 @@ from pydist.checkpoint.formats.training_state import (
 )
 from pydist.checkpoint.state.entries import generators, loaders, optimizers
 from pydist.checkpoint.state.entries.objects import access_to
+from pydist.checkpoint.state.modules import Layouts, Placed, arrangements_of, kinds_in, place
 from pydist.checkpoint.state.moments import (
     Located,
     Moment,
@@ -40,7 +41,6 @@ from pydist.checkpoint.state.moments import (
     retyped,
 )
 from pydist.checkpoint.state.padding import trained_padding
-from pydist.checkpoint.state.placed import Layouts, Placed, arrangements_of, kinds_in, place
 from pydist.copy.memory import as_array, as_bytes, identity
 from pydist.core.errors import PydistError, some
 from pydist.core.job.ballot import Ballot

@@ -21,7 +21,7 @@ from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.state.entries.optimizers import gather_parameters, torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
 from pydist.checkpoint.state.foreign import state_in
-from pydist.checkpoint.state.placed import (
+from pydist.checkpoint.state.modules import (
     Layouts,
     Placed,
     arrangements_of,

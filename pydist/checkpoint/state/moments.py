@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pydist.checkpoint.state.entries.optimizers import Slot
-from pydist.checkpoint.state.placed import Placed
+from pydist.checkpoint.state.modules import Placed
 from pydist.copy.memory import identity
 from pydist.core.dtypes import NAMES, dtype_name
 from pydist.core.errors import PydistError, explain

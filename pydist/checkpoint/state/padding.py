@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from pydist.checkpoint.state.placed import Placed
+from pydist.checkpoint.state.modules import Placed
 from pydist.checkpoint.state.saved import Saved
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout

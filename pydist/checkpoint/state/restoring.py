@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import prepare_load
 from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.state.modules import Placed
 from pydist.checkpoint.state.padding import SavedPadding
-from pydist.checkpoint.state.placed import Placed
 from pydist.checkpoint.state.saved import Own, Saved
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.engines.megatron import MegatronLayout

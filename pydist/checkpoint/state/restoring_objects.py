@@ -15,7 +15,7 @@ from pydist.checkpoint.state.entries.objects import access_to
 from pydist.checkpoint.state.entries.optimizers import torch_optimizer
 from pydist.checkpoint.state.entries.schedulers import GroupOrigin
 from pydist.checkpoint.state.generators import resumed_streams
-from pydist.checkpoint.state.placed import place
+from pydist.checkpoint.state.modules import place
 from pydist.checkpoint.state.restoring import Restorer
 from pydist.checkpoint.state.saved import Own, Value
 from pydist.core.errors import PydistError

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pydist._warnings import warn
+from pydist.checkpoint.formats.param_groups import Member, origin_of, origins_of_empty_groups
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL
 from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.state.entries import optimizers
@@ -23,7 +24,6 @@ from pydist.checkpoint.state.moments import (
     ranges_of,
     retyped,
 )
-from pydist.checkpoint.state.param_groups import Member, origin_of, origins_of_empty_groups
 from pydist.checkpoint.state.restoring import Restorer
 from pydist.checkpoint.state.saved import Order, Record
 from pydist.core.errors import PydistError, some

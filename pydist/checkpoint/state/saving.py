@@ -26,8 +26,8 @@ from pydist.checkpoint.review import (
     review_folder,
 )
 from pydist.checkpoint.state.collecting import TOP, Collected, collect
-from pydist.checkpoint.state.placed import Layouts
-from pydist.checkpoint.state.snapshots import Spare, idle_spares
+from pydist.checkpoint.state.modules import Layouts
+from pydist.checkpoint.state.staging import Spare, idle_spares
 from pydist.checkpoint.states import (
     kinds_listed,
     read_listing,

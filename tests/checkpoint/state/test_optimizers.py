@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import pydist
 from pydist import PydistError, load_state, save_state
-from pydist.checkpoint.state.param_groups import Member, origin_of
+from pydist.checkpoint.formats.param_groups import Member, origin_of
 from pydist.checkpoint.state.saved import Record
 from pydist.core.models.skipping import Skip
 from tests import ranks
