@@ -1,4 +1,12 @@
-"""Nested values as JSON and tensors, with their types. Nothing is pickled."""
+"""Packs nested Python values as JSON and tensors, with their types. Nothing is pickled.
+
+JSON's own scalars stand for themselves. Any other value becomes a list that begins with the name
+of its type, such as `["tuple", 0.9, 0.999]`. The bytes of a tensor or an array are a *blob*: a
+short one is base64 in the JSON, and a long one is a numbered tensor beside it. A DTensor is left
+out, and only its *path* in the value is recorded, such as "ema.weights.0".
+
+A training state stores its plain values so, and docs/training-state.md defines the format.
+"""
 
 import base64
 import json
@@ -6,7 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -14,93 +22,122 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from pydist.checkpoint.state.entries.objects import kind_of
 from pydist.copy.memory import as_bytes, check_plain
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_NESTING
 
 _MOST_INLINE_BYTES = 64
-_SEQUENCES: dict[str, Callable[[Any], Any]] = {
-    **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
+_PLAIN_NUMPY_KINDS = "biufcSU"
+"""Booleans, numbers and strings. Arrays of any other kind may hold objects."""
+_CONTAINERS = (list, tuple, set, frozenset, torch.Size, dict, OrderedDict, Counter, defaultdict)
+"""Only these very types are packed. A subclass would come back as something else."""
+_FACTORIES = (bool, int, float, str, bytes, list, tuple, set, dict, OrderedDict, Counter, deque)
+"""The `default_factory`s that a `defaultdict` can be stored with."""
+
+_SEQUENCE_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
     "Size": torch.Size,
 }
-_FACTORIES = (bool, int, float, str, bytes, list, tuple, set, dict, OrderedDict, Counter, deque)
-_MAPPINGS: dict[str, Callable[[Any], Any]] = {
-    **{kind.__name__: kind for kind in (dict, OrderedDict, Counter)},
+_MAPPING_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+    "defaultdict": dict,  # Its factory was not stored.
     **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _FACTORIES},
-    "defaultdict": dict,
 }
-_EXACT = (list, tuple, set, frozenset, torch.Size, dict, OrderedDict, Counter, defaultdict)
+
+_STATE_METHODS = (
+    ("state_dict", "load_state_dict"),
+    ("get_state", "set_state"),  # torch's and numpy's generators
+    ("getstate", "setstate"),  # Python's generators
+    ("get_rng_state", "set_rng_state"),  # the modules torch and torch.cuda
+    ("get_states", "set_states"),  # Megatron's tracker of generators
+)
 
 
-def _of_bytes(data: bytes) -> Tensor:
+class StateAccessors(NamedTuple):
+    """The getter and the setter of an object's state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def state_accessors(value: Any) -> StateAccessors | None:
+    """How to get and set the state of a stateful object or a generator. None for other values.
+
+    Such an object cannot be packed, but its state can.
+    """
+    if isinstance(value, np.random.Generator):
+        bit_generator = value.bit_generator
+        return StateAccessors(lambda: bit_generator.state, partial(setattr, bit_generator, "state"))
+    for getter, setter in _STATE_METHODS:
+        if callable(getattr(value, getter, None)) and callable(getattr(value, setter, None)):
+            return StateAccessors(getattr(value, getter), getattr(value, setter))
+    return None
+
+
+def _byte_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
 def check_depth(depth: int, path: str) -> None:
+    """Stop a walk through a value before it overflows the stack."""
     if depth > MAX_NESTING:
         raise PydistError(f"{path:.60}... holds itself, or is nested over {MAX_NESTING} deep")
 
 
 class Packer:
-    """Each value that JSON has no form for becomes a list of its type's name and its contents."""
+    """Turns a value into what `json.dumps` takes, and keeps the tensors that go beside that.
+
+    Args:
+        has_owner: Whether the value is an object's state, and will be loaded into such an object.
+
+    Attributes:
+        blobs: The long blobs, by their numbers as text.
+        sharded: The DTensors that were left out, by their paths.
+    """
 
     def __init__(self, *, has_owner: bool = False) -> None:
-        """`has_owner` says that the value is an object's state, and will be loaded into one."""
         self._has_owner = has_owner
         self.blobs: dict[str, Tensor] = {}
         self.sharded: dict[str, Tensor] = {}
-        """The DTensors, by their paths. They are left out."""
-
-    def _blob(self, data: Tensor) -> object:
-        if len(data) <= _MOST_INLINE_BYTES:
-            return base64.b64encode(bytes(data.tolist())).decode()
-        self.blobs[str(len(self.blobs))] = data
-        return len(self.blobs) - 1
-
-    def _mapping_name(self, value: dict[Any, Any], path: str) -> str:
-        factory = getattr(value, "default_factory", None)
-        if factory in _FACTORIES:
-            return f"defaultdict of {factory.__name__}"
-        # An object has the factory again by the time that it is loaded.
-        if factory is not None and not self._has_owner:
-            raise PydistError(
-                f"{path} has a default_factory that only a pickle could hold; save it as a dict, "
-                "and make the defaultdict again from the loaded one"
-            )
-        return type(value).__name__
 
     def pack(self, value: Any, path: str, depth: int = 0) -> Any:
+        """The packed form of a value, which lies at `path` and `depth` in the whole."""
         check_depth(depth, path)
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        inner = partial(self.pack, depth=depth + 1)
-        if kind in _EXACT and isinstance(value, dict):
-            items = ([inner(k, path), inner(x, f"{path}.{k}")] for k, x in value.items())
-            return [self._mapping_name(value, path), *items]
-        if kind in _EXACT or kind is deque:
-            ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            head = ["deque", value.maxlen] if kind is deque else [kind.__name__]
-            return [*head, *(inner(x, f"{path}.{at}") for at, x in enumerate(ordered))]
+        if kind in _CONTAINERS and isinstance(value, dict):
+            return self._pack_mapping(value, path, depth)
+        if kind in _CONTAINERS or kind is deque:
+            return self._pack_sequence(value, path, depth)
+
         if isinstance(value, DTensor):
             if self.sharded.setdefault(path, value) is not value:
                 raise PydistError(f"two sharded tensors are both called {path}")
             return ["sharded", path]
         if isinstance(value, Tensor):
-            own = check_plain(value.detach(), path).cpu().flatten()
-            data = as_bytes(own.clone(memory_format=torch.contiguous_format))
-            return ["Tensor", dtype_name(value.dtype), list(value.shape), self._blob(data)]
-        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
+            flat = check_plain(value.detach(), path).cpu().flatten()
+            data = as_bytes(flat.clone(memory_format=torch.contiguous_format))
+            return ["Tensor", dtype_name(value.dtype), list(value.shape), self._add_blob(data)]
+        is_numpy = kind is np.ndarray or isinstance(value, np.generic)
+        if is_numpy and value.dtype.kind in _PLAIN_NUMPY_KINDS:
             shape = list(value.shape) if kind is np.ndarray else None
             array = np.asarray(value)  # An empty string has a size only as an array.
-            return ["numpy", array.dtype.str, shape, self._blob(_of_bytes(array.tobytes()))]
+            return ["numpy", array.dtype.str, shape, self._add_blob(_byte_tensor(array.tobytes()))]
         if kind is bytes:
-            return ["bytes", self._blob(_of_bytes(value))]
-        if isinstance(value, Path | torch.dtype):
-            return ["Path" if isinstance(value, Path) else "dtype", str(value)]
-        if kind_of("", value) != "value":
+            return ["bytes", self._add_blob(_byte_tensor(value))]
+        if isinstance(value, Path):
+            return ["Path", str(value)]
+        if isinstance(value, torch.dtype):
+            return ["dtype", str(value)]
+
+        if state_accessors(value) is not None:
             raise PydistError(
                 f"{path} is a {kind.__name__}; make it an entry of its own in the state"
             )
@@ -109,17 +146,60 @@ class Packer:
             "give it state_dict and load_state_dict, or save its plain fields"
         )
 
+    def _pack_mapping(self, mapping: dict[Any, Any], path: str, depth: int) -> list[Any]:
+        packed: list[Any] = [self._mapping_type(mapping, path)]
+        for key, item in mapping.items():
+            packed_key = self.pack(key, path, depth + 1)
+            packed_item = self.pack(item, f"{path}.{key}", depth + 1)
+            packed.append([packed_key, packed_item])
+        return packed
+
+    def _mapping_type(self, mapping: dict[Any, Any], path: str) -> str:
+        """The mapping's key in `_MAPPING_MAKERS`."""
+        factory = getattr(mapping, "default_factory", None)
+        if factory in _FACTORIES:
+            return f"defaultdict of {factory.__name__}"
+        # An object has the factory again by the time that it is loaded.
+        if factory is not None and not self._has_owner:
+            raise PydistError(
+                f"{path} has a default_factory that only a pickle could hold; save it as a dict, "
+                "and make the defaultdict again from the loaded one"
+            )
+        return type(mapping).__name__
+
+    def _pack_sequence(self, items: Any, path: str, depth: int) -> list[Any]:
+        packed: list[Any] = [type(items).__name__]
+        if isinstance(items, deque):
+            packed.append(items.maxlen)
+        if isinstance(items, set | frozenset):
+            items = sorted(items, key=repr)  # Equal sets then give equal files on all ranks.
+        for index, item in enumerate(items):
+            packed.append(self.pack(item, f"{path}.{index}", depth + 1))
+        return packed
+
+    def _add_blob(self, data: Tensor) -> int | str:
+        """Returns what stands for the bytes in the JSON: their base64, or their blob's number."""
+        if len(data) <= _MOST_INLINE_BYTES:
+            return base64.b64encode(bytes(data.tolist())).decode()
+        number = len(self.blobs)
+        self.blobs[str(number)] = data
+        return number
+
 
 def unpack(packed: Any, blobs: Mapping[str, Tensor], sharded: Mapping[str, Tensor]) -> Any:
-    def blob(place: int | str) -> Tensor:
-        return _of_bytes(base64.b64decode(place)) if isinstance(place, str) else blobs[str(place)]
+    """The inverse of `Packer.pack`. `sharded` has the tensors that stand in for its DTensors."""
 
-    def inner(item: Any) -> Any:
+    def blob(reference: int | str) -> Tensor:
+        if isinstance(reference, str):
+            return _byte_tensor(base64.b64decode(reference))
+        return blobs[str(reference)]
+
+    def unpack_item(item: Any) -> Any:
         return unpack(item, blobs, sharded)
 
     match packed:
-        case ["deque", most, *items]:
-            return deque(map(inner, items), most)
+        case ["deque", maxlen, *items]:
+            return deque(map(unpack_item, items), maxlen)
         case ["sharded", path] if path not in sharded:
             raise PydistError(
                 f"{path} was a DTensor; give a tensor in its place, to be filled, or name its "
@@ -127,58 +207,75 @@ def unpack(packed: Any, blobs: Mapping[str, Tensor], sharded: Mapping[str, Tenso
             )
         case ["sharded", path]:
             return sharded[path]
-        case ["Tensor", dtype, shape, place]:
+        case ["Tensor", dtype, shape, reference]:
             tensor = torch.empty(shape, dtype=getattr(torch, dtype_name(dtype)), device="cpu")
-            as_bytes(tensor).copy_(blob(place).view(tensor.nbytes))
+            as_bytes(tensor).copy_(blob(reference).view(tensor.nbytes))
             return tensor
-        case ["numpy", dtype, shape, place]:
-            array = np.frombuffer(blob(place).numpy().copy(), np.dtype(dtype))
+        case ["numpy", dtype, shape, reference]:
+            array = np.frombuffer(blob(reference).numpy().copy(), np.dtype(dtype))
             return array[0] if shape is None else array.reshape(shape)
-        case ["bytes", place]:
-            return blob(place).numpy().tobytes()
+        case ["bytes", reference]:
+            return blob(reference).numpy().tobytes()
         case ["Path", text]:
             return Path(text)
         case ["dtype", text]:
             return getattr(torch, dtype_name(text))
-        case [name, *items] if name in _MAPPINGS:
-            return _MAPPINGS[name]({inner(key): inner(item) for key, item in items})
-        case [name, *items]:
-            return _SEQUENCES[name](map(inner, items))
+        case [type_name, *items] if type_name in _MAPPING_MAKERS:
+            mapping = {unpack_item(key): unpack_item(item) for key, item in items}
+            return _MAPPING_MAKERS[type_name](mapping)
+        case [type_name, *items]:
+            return _SEQUENCE_MAKERS[type_name](map(unpack_item, items))
     return packed
 
 
-def to_text(value: object, path: str) -> str:
-    """For a value with no tensor of more than a few numbers."""
-    packed = (packer := Packer()).pack(value, path)
+def pack_text(value: object, path: str) -> str:
+    """Pack a value as JSON alone. It must have no tensor of more than a few numbers."""
+    packer = Packer()
+    packed = packer.pack(value, path)
     if packer.blobs or packer.sharded:
         raise PydistError(f"{path} has a tensor that is neither a number nor cut like a parameter")
     return json.dumps(packed)
 
 
-def from_text(text: str) -> Any:
+def unpack_text(text: str) -> Any:
+    """The inverse of `pack_text`."""
     return unpack(json.loads(text), {}, {})
 
 
-def to_file(
-    value: object, path: str, *, has_owner: bool = False
-) -> tuple[bytes, dict[str, Tensor]]:
-    """A safetensors file's bytes, and the DTensors that it leaves out."""
+class PackedFile(NamedTuple):
+    """A packed value as a safetensors file."""
+
+    data: bytes
+    sharded: dict[str, Tensor]
+    """The DTensors that the file leaves out, by their paths."""
+
+
+def pack_file(value: object, path: str, *, has_owner: bool = False) -> PackedFile:
+    """Pack a value as a safetensors file of its blobs and its JSON. See `Packer` for the option."""
     packer = Packer(has_owner=has_owner)
     text = json.dumps(packer.pack(value, path))
-    blobs = packer.blobs | {"json": _of_bytes(text.encode())}
-    return safetensors.torch.save(blobs), packer.sharded
+    tensors = packer.blobs | {"json": _byte_tensor(text.encode())}
+    return PackedFile(safetensors.torch.save(tensors), packer.sharded)
 
 
-def from_file(data: bytes, sharded: Mapping[str, Tensor]) -> Any:
-    blobs = safetensors.torch.load(data)
-    return unpack(json.loads(blobs["json"].numpy().tobytes()), blobs, sharded)
+def unpack_file(data: bytes, sharded: Mapping[str, Tensor]) -> Any:
+    """The inverse of `pack_file`. `sharded` has the tensors that stand in for its DTensors."""
+    tensors = safetensors.torch.load(data)
+    packed = json.loads(tensors["json"].numpy().tobytes())
+    return unpack(packed, tensors, sharded)
 
 
-def tensors_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
-    """A value's tensors, by the paths under which DTensors are saved."""
+def packed_bytes(value: object, path: str) -> bytes:
+    """The bytes of a value's file, by which values that may hold tensors are compared."""
+    return pack_file(value, path).data
+
+
+def tensors_by_path(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
+    """The tensors in a value, by the same paths under which `Packer` records DTensors."""
     check_depth(depth, path)
     if isinstance(value, Tensor):
         return {path: value}
+
     items: Iterable[tuple[object, object]] = ()
     if isinstance(value, Mapping):
         items = value.items()
@@ -186,5 +283,5 @@ def tensors_in(value: Any, path: str, depth: int = 0) -> dict[str, Tensor]:
         items = enumerate(value)
     tensors: dict[str, Tensor] = {}
     for key, item in items:
-        tensors |= tensors_in(item, f"{path}.{key}", depth + 1)
+        tensors |= tensors_by_path(item, f"{path}.{key}", depth + 1)
     return tensors

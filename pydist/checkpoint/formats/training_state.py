@@ -1,4 +1,8 @@
-"""The list of what a saved training state holds. docs/training-state.md defines the format."""
+"""The listing of a saved training state, which is its `state.json`.
+
+The listing names each entry of the state, and the files and folders that hold it. Its field names
+are the stored keys. docs/training-state.md defines the format.
+"""
 
 import hashlib
 import json
@@ -14,109 +18,142 @@ from pydist.core.values import EMPTY, Count, Degree, Frozen, Map
 FORMAT = 2
 _FORMAT_WITHOUT_DIGESTS = 1
 DIGEST_BLOCK_BYTES = 1 << 16
+"""A tensor file has one digest for each block of this size."""
 DIGEST_BYTES = 8
 LISTING = "state.json"
 MODEL = "model"
-"""The entry that is stored as a Hugging Face folder."""
+"""The name of the entry that is stored as a Hugging Face folder."""
+TOP_FOLDER = ""
+"""The name that stands for that Hugging Face folder among the state's folders of tensors."""
 MASTERS = "master_weights"
-"""An optimizer's float32 copies of the parameters, which are stored as one more moment."""
+"""The key of an optimizer's float32 copies of the parameters, which are stored as a moment."""
 PREFIX = "training-state-"
+"""The start of the name of a state's own folder. The save's random token follows it."""
 INDEX_KEY = "training_state"
-"""In the metadata of the model's index, it names the folder that has the rest."""
+"""The key, in the metadata of the model's index, that names the state's own folder."""
 POINTER = "training_state.json"
-"""Takes the place of that index where there is no model."""
+"""The file that has that metadata if the state has no model, and so no index."""
 
-Kind: TypeAlias = Literal["module", "optimizer", "generator", "object", "value"]
-Name: TypeAlias = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-_Files: TypeAlias = Annotated[tuple[Name, ...], Field(min_length=1)]
+EntryKind: TypeAlias = Literal["module", "optimizer", "generator", "object", "value"]
+Kind = EntryKind  # SHIM
+_ChildName: TypeAlias = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+"""The name of a file or a folder within the state's folder. It cannot lead outside."""
+_ValueFiles: TypeAlias = Annotated[tuple[_ChildName, ...], Field(min_length=1)]
+"""Files of packed values: one for each rank, or a single one if all ranks had the same value."""
 
 
-class Settings(Frozen):
-    """Of an optimizer. Each group and each set of scalars is the text of a packed value."""
+class OptimizerSettings(Frozen):
+    """An optimizer's hyperparameters and step counts, by parameter.
+
+    Many parameters share a group and have equal scalars, so each distinct value is listed once.
+    """
 
     algorithms: tuple[str, ...]
     groups: tuple[str, ...]
+    """The settings of each distinct parameter group, as the text of a packed value."""
     scalars: tuple[str, ...]
+    """Each distinct set of a parameter's scalars, such as its step, in the same form."""
     parameters: Map[Map[tuple[Count, Count]]]
-    """By module and logical name, the numbers of a group and of a set of scalars."""
+    """By module and logical name, an index into `groups` and an index into `scalars`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        numbers = (pair for its in self.parameters.values() for pair in its.values())
-        if any(a >= len(self.groups) or b >= len(self.scalars) for a, b in numbers):
-            raise PydistError("a parameter has a group or scalars that are not listed")
+        for module_parameters in self.parameters.values():
+            for group_index, scalars_index in module_parameters.values():
+                if group_index >= len(self.groups) or scalars_index >= len(self.scalars):
+                    raise PydistError("a parameter has a group or scalars that are not listed")
         return self
 
 
-class Assignment(NamedTuple):
+class TensorSettings(NamedTuple):
+    """The group and the scalars of one logical tensor, each as the text of a packed value."""
+
     module: str
     tensor: str
     group: str
     scalars: str
 
 
-def assignments_in(settings: Settings) -> Iterator[Assignment]:
-    for module, its in settings.parameters.items():
-        for tensor, (group, scalars) in its.items():
-            yield Assignment(module, tensor, settings.groups[group], settings.scalars[scalars])
+def settings_by_tensor(settings: OptimizerSettings) -> Iterator[TensorSettings]:
+    """Spell out an optimizer's settings for each tensor. The inverse of `merge_settings`."""
+    for module, module_parameters in settings.parameters.items():
+        for tensor, (group_index, scalars_index) in module_parameters.items():
+            group = settings.groups[group_index]
+            scalars = settings.scalars[scalars_index]
+            yield TensorSettings(module, tensor, group, scalars)
 
 
-def settings_of(algorithms: Iterable[str], assignments: Iterable[Assignment]) -> Settings:
-    """A tensor may come several times, from its parts and from the ranks that hold them."""
-    groups, scalars = dict[str, int](), dict[str, int]()
+def merge_settings(
+    algorithms: Iterable[str], tensors: Iterable[TensorSettings]
+) -> OptimizerSettings:
+    """List each distinct group and set of scalars once.
+
+    A tensor may come several times, from its parts and from the ranks that hold them. It must
+    have the same settings each time.
+    """
+    group_indices: dict[str, int] = {}
+    scalars_indices: dict[str, int] = {}
     parameters: dict[str, dict[str, tuple[int, int]]] = {}
-    for module, tensor, group, its in assignments:
-        numbers = groups.setdefault(group, len(groups)), scalars.setdefault(its, len(scalars))
-        if parameters.setdefault(module, {}).setdefault(tensor, numbers) != numbers:
+    for module, tensor, group, scalars in tensors:
+        group_index = group_indices.setdefault(group, len(group_indices))
+        scalars_index = scalars_indices.setdefault(scalars, len(scalars_indices))
+        indices = (group_index, scalars_index)
+        module_parameters = parameters.setdefault(module, {})
+        if module_parameters.setdefault(tensor, indices) != indices:
             raise PydistError(f"the parts of {tensor} differ in their optimizer's settings or step")
-    return Settings(
+    return OptimizerSettings(
         algorithms=tuple(sorted(set(algorithms))),
-        groups=tuple(groups),
-        scalars=tuple(scalars),
+        groups=tuple(group_indices),
+        scalars=tuple(scalars_indices),
         parameters=parameters,
     )
 
 
-class Entry(Frozen):
-    kind: Kind
-    values: _Files
-    """Each rank's file, or the one that they share."""
-    tensors: Name | None = None
-    """The folder of its sharded tensors, unless those are the model at the top."""
-    moments: Map[Map[Name]] = EMPTY
-    """By module, the folder of each."""
-    settings: Settings | None = None
-    details: _Files | None = None
-    """As `values`: a module's buffers that differ between replicas, an optimizer's groups and
-    further keys, or a loader's share of the data."""
+class ListedEntry(Frozen):
+    """Where one entry of a training state is stored."""
+
+    kind: EntryKind
+    values: _ValueFiles
+    """All of the entry that is not sharded."""
+    tensors: _ChildName | None = None
+    """The folder of its sharded tensors, unless those are the model in the top folder."""
+    moments: Map[Map[_ChildName]] = EMPTY
+    """For an optimizer, the folder of each moment, by module and then by key."""
+    settings: OptimizerSettings | None = None
+    details: _ValueFiles | None = None
+    """A module's buffers that differ between replicas, an optimizer's groups and further keys, or
+    a loader's share of the data."""
     arrangement: str | None = None
-    """Of a module: a digest of what each rank had of it."""
+    """For a module, a digest of which part of it each rank had."""
 
 
 class FileDigests(Frozen):
     """Where the digests of a tensor file's blocks are stored."""
 
-    table: Name
-    """The file of digests that its writer made."""
+    table: _ChildName
+    """The file of digests that the tensor file's writer made."""
     first: Count
-    """The place in that table of its first block's digest."""
+    """The index in that table of the first block's digest."""
     seed: Annotated[int, Field(ge=0, lt=1 << 64)]
 
 
 class StateListing(Frozen):
+    """All that a saved training state holds."""
+
     size: Degree
+    """The number of ranks that saved it."""
     arrangement: str
-    """A digest of what each rank had of the modules."""
-    entries: Map[Entry]
-    padding: _Files
-    """As an entry's `values`."""
-    generators: _Files | None = None
-    """The global random generators, as an entry's `values`."""
+    """A digest of which part of all the modules each rank had."""
+    entries: Map[ListedEntry]
+    padding: _ValueFiles
+    """The padding of the tensors, where it was not zero."""
+    generators: _ValueFiles | None = None
+    """The states of the global random generators."""
     digests: Map[tuple[FileDigests, ...]] | None = None
-    """By folder of tensors, those of its files in order. The model at the top has the name ""."""
+    """By folder of tensors, the digests of its files in order. Format 1 has none."""
 
 
-def roles_in(listing: StateListing) -> dict[str, str]:
+def folder_roles(listing: StateListing) -> dict[str, str]:
     """What each folder of tensors holds, in words that are the same from one save to the next."""
     roles = {}
     for name, entry in listing.entries.items():
@@ -128,28 +165,34 @@ def roles_in(listing: StateListing) -> dict[str, str]:
     return roles
 
 
+roles_in = folder_roles  # SHIM
+
+
 def _closing(body: bytes) -> bytes:
-    """A listing's last key, which has the digest of all the bytes before it."""
+    """The end of a listing's JSON: a last key, with the digest of all the bytes before it."""
     return f', "sha256": "{hashlib.sha256(body).hexdigest()}"}}\n'.encode()
 
 
 def listing_bytes(listing: StateListing) -> bytes:
+    """The contents of `state.json`."""
     record = {"format": FORMAT, **listing.model_dump(mode="json", exclude_defaults=True)}
     body = json.dumps(record).encode().removesuffix(b"}")
     return body + _closing(body)
 
 
-def listing_in(text: bytes, what: str) -> StateListing:
+def parse_listing(text: bytes, what: str) -> StateListing:
+    """Check and read the contents of `state.json`. `what` is the file's name in errors."""
     record = json_object(text, what)
-    found = record.pop("format", None)
-    if found not in (FORMAT, _FORMAT_WITHOUT_DIGESTS):
+    stored_format = record.pop("format", None)
+    if stored_format not in (FORMAT, _FORMAT_WITHOUT_DIGESTS):
         raise PydistError(
-            f"{what} has format {found!r}, and this pydist reads up to {FORMAT}; "
+            f"{what} has format {stored_format!r}, and this pydist reads up to {FORMAT}; "
             "update pydist, unless the file is damaged"
         )
 
+    # Either sign calls for the check, so that damage to one of them cannot turn it off.
     has_digest = record.pop("sha256", None) is not None
-    if has_digest or found == FORMAT:
+    if has_digest or stored_format == FORMAT:
         body = text[: -len(_closing(b""))]
         if text != body + _closing(body):
             raise PydistError(
@@ -160,3 +203,6 @@ def listing_in(text: bytes, what: str) -> StateListing:
         return StateListing.model_validate(record)
     except ValidationError as error:
         raise PydistError(f"{what} is damaged: {explain(error)}") from None
+
+
+listing_in = parse_listing  # SHIM

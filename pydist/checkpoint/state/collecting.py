@@ -1,15 +1,18 @@
-"""Finds out what a training state consists of, and checks it. Its tensors are not yet read.
+"""The first half of a save: finds out what a training state consists of, and checks it.
 
-Sharded tensors go into *bundles*, each of which is later written like a checkpoint. Everything else
-is packed at once into small files of *values*, one for each rank or one that all ranks share.
+Sharded tensors are sorted into `TensorFolder`s, each of which is later written like a checkpoint.
+They are not read yet. Everything else is packed at once into small files of values, one for each
+rank or one that all ranks share.
+
+Each entry has a ballot of its own, because a user's `state_dict` may be collective. If two entries
+shared one, a rank that raised in the first would leave the others waiting inside the second.
 """
 
 import hashlib
 import re
 import zlib
-from collections import ChainMap
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -19,81 +22,93 @@ from pydist.checkpoint.companions import AuxFiles, companions_of
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.formats.training_state import (
     MODEL,
-    Assignment,
-    Entry,
-    Kind,
-    Settings,
+    TOP_FOLDER,
+    EntryKind,
+    ListedEntry,
+    OptimizerSettings,
     StateListing,
-    assignments_in,
-    settings_of,
+    TensorSettings,
+    merge_settings,
+    settings_by_tensor,
 )
 from pydist.checkpoint.state.entries import generators, loaders, optimizers
-from pydist.checkpoint.state.entries.objects import access_to
-from pydist.checkpoint.state.modules import Layouts, Placed, arrangements_of, kinds_in, place
+from pydist.checkpoint.state.entries.optimizers import ExportedOptimizer
+from pydist.checkpoint.state.modules import ModuleEntry, gather_arrangements, take_module
 from pydist.checkpoint.state.moments import (
-    Located,
+    LocatedParam,
     Moment,
-    dtypes_of,
-    firsts_of,
-    locate_slots,
+    divided_layout,
+    divided_pieces,
+    flat_offsets,
+    locate_params,
+    moment_dtypes,
+    moment_tensors,
     order_digest,
-    ranges_of,
-    retyped,
+    undivided_layout,
 )
-from pydist.checkpoint.state.padding import trained_padding
+from pydist.checkpoint.state.padding import ModuleTensors, trained_padding
 from pydist.copy.memory import as_array, as_bytes, identity
 from pydist.core.errors import PydistError, some
 from pydist.core.job.ballot import Ballot
-from pydist.core.layouts.kinds.traced import Holding, traced_layout
+from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.spec import ModelSpec, listed_model, stored_form
+from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.shell.channel import Collective
-from pydist.shell.packing import to_file, to_text
+from pydist.shell.packing import pack_file, pack_text, state_accessors
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.buffers import buffer_names
 from pydist.weights.binding.expected import local_tensor
-from pydist.weights.binding.modules import has_adapters, unwrapped
+from pydist.weights.binding.modules import has_adapters
 
-TOP = ""
-"""The folder of the bundle that becomes the Hugging Face model."""
+_MomentKey: TypeAlias = tuple[str, str]
+"""A module's name, and the key of a moment in the optimizer's state, such as "exp_avg"."""
 
 
-class Bundle(NamedTuple):
-    """Sharded tensors that become one safetensors folder."""
+class TensorFolder(NamedTuple):
+    """Sharded tensors that become one safetensors folder: a module's weights, or one moment."""
 
     layout: Layout
     model: ModelSpec
+    """The logical tensors that the files will hold."""
     tensors: dict[str, Tensor]
-    companions: AuxFiles = AuxFiles()
+    aux_files: AuxFiles = AuxFiles()
     masks: frozenset[str] = frozenset()
     """The local tensors that may be infinite."""
     weights: Weights | None = None
-    """What the tensors were read from, for the review of the folder."""
+    """What the tensors were read from, for the review of the folder that they are saved to."""
 
 
-class Collected(NamedTuple):
+class CollectedState(NamedTuple):
+    """All that this rank needs in order to write its part of a state."""
+
     listing: StateListing
-    bundles: dict[str, Bundle]
-    """By their folders."""
-    files: dict[str, bytes]
-    """The values that this rank is the first to have."""
+    """It lacks only the digests of the tensor files."""
+    folders: dict[str, TensorFolder]
+    """By name, in the same order on all ranks."""
+    value_files: dict[str, bytes]
+    """The files of values that this rank is the first to have, by name."""
 
 
-def _learns_prompts(adapted: Any) -> bool:
-    inner: Any = unwrapped(adapted)
-    return any(config.is_prompt_learning for config in inner.peft_config.values())
+class _MomentFacts(NamedTuple):
+    """What all ranks must know of a moment in order to give it a layout."""
+
+    module: str
+    key: str
+    dtypes: dict[str, str]
+    """By logical name."""
+    is_divided: bool
 
 
-def _replicated_buffers(placed: Placed) -> dict[str, Tensor]:
+def _replicated_buffers(module: ModuleEntry) -> dict[str, Tensor]:
     """The buffers of which each replica has a whole one, such as BatchNorm's statistics."""
-    found = placed.bound.found
-    names = buffer_names(placed.weights, found)
+    tensors = module.bound.found
+    names = buffer_names(module.weights, tensors)
     if not names:
         return {}
-    dtensors = (tensor for tensor in placed.bound.given if isinstance(tensor, DTensor))
+    dtensors = (tensor for tensor in module.bound.given if isinstance(tensor, DTensor))
     sharded = {identity(local_tensor(tensor)) for tensor in dtensors}
-    return {name: found[name] for name in sorted(names) if identity(found[name]) not in sharded}
+    return {name: tensors[name] for name in sorted(names) if identity(tensors[name]) not in sharded}
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -101,9 +116,9 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_array(as_bytes(flat)).data) if flat.numel() else 0
 
 
-def _packed_whole(value: object, name: str) -> bytes:
-    """The file of a value that has no place for DTensors."""
-    data, sharded = to_file(value, name)
+def _pack_unsharded(value: object, name: str) -> bytes:
+    """The file of a value in which a load could not put DTensors back."""
+    data, sharded = pack_file(value, name)
     if sharded:
         raise PydistError(
             f"{some(sharded)} is a DTensor that belongs to no parameter, so pydist cannot tell "
@@ -112,231 +127,317 @@ def _packed_whole(value: object, name: str) -> bytes:
     return data
 
 
-class _Collector:
-    """Gathers a state's entries. Every public method is collective."""
+def _split_states(
+    name: str, params: Sequence[LocatedParam], exported: ExportedOptimizer
+) -> tuple[dict[_MomentKey, Moment], OptimizerSettings]:
+    """Sort this rank's part of an optimizer into its moments and its settings."""
+    group_texts = {key: pack_text(group, name) for key, group in exported.groups.items()}
+    moments: dict[_MomentKey, list[tuple[LocatedParam, Tensor]]] = {}
+    settings = []
+    for located in params:
+        param = located.param
+        if not param.is_stepped_here:
+            continue
+        module_name = located.module.name
+        tensors, scalars = param.split_state(exported.states[id(param.stepped)], located.name)
+        for key, tensor in tensors.items():
+            moments.setdefault((module_name, key), []).append((located, tensor))
 
-    def __init__(self, channel: Collective) -> None:
-        self._channel = channel
-        self._packed: dict[str, tuple[str, bytes]] = {}
-        """By topic, this rank's last file and its name."""
-        self.bundles: dict[str, Bundle] = {}
-        self.files: dict[str, bytes] = {}
-        self.modules: dict[str, Placed] = {}
-        self.padding: dict[str, dict[str, Tensor]] = {}
+        group_text = group_texts[id(param.group)]
+        scalars_text = pack_text(dict(sorted(scalars.items())), located.name)
+        for logical_name in located.logical_names:
+            settings.append(TensorSettings(module_name, logical_name, group_text, scalars_text))
+    algorithms = (located.param.algorithm for located in params)
+    return dict(moments), merge_settings(algorithms, settings)
 
-    def vote_file(self, ballot: Ballot, topic: str, data: bytes) -> None:
-        """Tell the other ranks the name of this rank's file. `agreed_files` follows the ballot."""
+
+def _vote_on_moments(ballot: Ballot, moments: Mapping[_MomentKey, Moment]) -> None:
+    facts = []
+    for (module, key), moment in moments.items():
+        is_divided = bool(flat_offsets(moment))
+        facts.append(_MomentFacts(module, key, moment_dtypes(moment), is_divided))
+    ballot.vote("moments", facts)
+
+
+def _agreed_moments(ballot: Ballot) -> list[_MomentFacts]:
+    """Every moment that any rank has, in one order. A pipeline stage may have none of one."""
+    merged: dict[_MomentKey, _MomentFacts] = {}
+    for vote in ballot.values("moments", list[_MomentFacts]):
+        for facts in vote:
+            known = merged.get((facts.module, facts.key), facts)
+            merged[facts.module, facts.key] = facts._replace(
+                dtypes=facts.dtypes | known.dtypes,
+                is_divided=facts.is_divided or known.is_divided,
+            )
+    return [merged[moment_key] for moment_key in sorted(merged)]
+
+
+def _agreed_settings(ballot: Ballot) -> OptimizerSettings:
+    """The settings of all ranks' parts of an optimizer, as one."""
+    algorithms: list[str] = []
+    tensors: list[TensorSettings] = []
+    for settings in ballot.values("settings", OptimizerSettings):
+        algorithms += settings.algorithms
+        tensors += settings_by_tensor(settings)
+    return merge_settings(algorithms, tensors)
+
+
+class _ValueFileTable:
+    """Decides which rank writes each file of values.
+
+    A file is named after its digest, so ranks that have equal values name the same file. Each
+    `vote` is made inside a ballot, and its `agreed` follows that ballot.
+
+    Attributes:
+        to_write: By name, the files that this rank is the first to have.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        # By topic, the name and the contents of the file that this rank has last voted for.
+        self._voted: dict[str, tuple[str, bytes]] = {}
+        self.to_write: dict[str, bytes] = {}
+
+    def vote(self, ballot: Ballot, topic: str, data: bytes) -> None:
+        """Tell the other ranks the name of this rank's file."""
         name = f"{hashlib.sha256(data).hexdigest()[:32]}.values"
-        self._packed[topic] = name, data
-        ballot.vote(topic, (self._channel.rank, name))
+        self._voted[topic] = (name, data)
+        ballot.vote(topic, (self._rank, name))
 
-    def agreed_files(self, ballot: Ballot, topic: str) -> tuple[str, ...]:
-        """Each rank's file, or the one that they share. The first rank to have one writes it."""
-        files = [name for _, name in ballot.values(topic, tuple[int, str])]
-        name, data = self._packed.pop(topic)
-        if files.index(name) == self._channel.rank:
-            self.files[name] = data
-        return tuple(files[:1] if len(set(files)) == 1 else files)
+    def agreed(self, ballot: Ballot, topic: str) -> tuple[str, ...]:
+        """The name of each rank's file, or of the one file that they all share."""
+        names = [name for _, name in ballot.values(topic, tuple[int, str])]
+        own_name, data = self._voted.pop(topic)
+        if names.index(own_name) == self._rank:
+            self.to_write[own_name] = data
+        if len(set(names)) == 1:
+            return (own_name,)
+        return tuple(names)
 
-    def _vote_details(self, ballot: Ballot, name: str, details: Mapping[str, Any]) -> None:
+    def vote_details(self, ballot: Ballot, entry_name: str, details: Mapping[str, Any]) -> None:
+        """As `vote`, for an entry's details. They get no files unless some rank has any."""
         ballot.vote("has details", bool(details))
-        self.vote_file(ballot, "details", _packed_whole(details, name))
+        self.vote(ballot, "details", _pack_unsharded(details, entry_name))
 
-    def _agreed_details(self, ballot: Ballot) -> tuple[str, ...] | None:
-        has_details = any(ballot.values("has details", bool))
-        return self.agreed_files(ballot, "details") if has_details else None
+    def agreed_details(self, ballot: Ballot) -> tuple[str, ...] | None:
+        if not any(ballot.values("has details", bool)):
+            return None
+        return self.agreed(ballot, "details")
 
-    def _add(
-        self, label: str | None, placed: Placed, bundle: Bundle, firsts: Mapping[str, int]
-    ) -> str:
-        """Returns the bundle's folder, which is the top one if it has no label."""
-        folder = TOP
-        if label is not None:
-            tidy_label = re.sub(r"[^A-Za-z0-9_.]", "_", label)[:80]
-            folder = f"{len(self.bundles)}-{tidy_label}"
-        self.bundles[folder] = bundle
-        padding = trained_padding(placed, bundle.layout, bundle.tensors, firsts)
-        if padding:
-            self.padding[folder] = padding
-        return folder
 
-    def _add_weights(self, label: str | None, placed: Placed) -> str:
-        layout, bound, first_rank = placed.layout, placed.bound, placed.layout.ranks[0]
-        # A peft model's tensors keep the names that they have, which transformers does not know.
-        weights = bound.found if has_adapters(placed.weights) else placed.weights
-        with placed.sharded.checking(self._channel, lambda: bound) as (ballot, _):
-            if self._channel.rank == first_rank:
-                ballot.vote("companions", companions_of(layout, weights, None))
-        companions = ballot.tally("companions", AuxFiles)[first_rank]
-        model = saved_model(layout, None, (), ())
-        bundle = Bundle(layout, model, dict(bound.found), companions, masks_in(bound), weights)
-        return self._add(label, placed, bundle, {})
+class _StateCollector:
+    """Gathers a state's entries, one by one. Every public method is collective."""
 
-    def _unequal_buffers(self, placed: Placed) -> dict[str, Tensor]:
-        """This rank's buffers that differ from a replica's. The weights' files hold only one."""
-        if self._channel.size == 1:
-            return {}
-        with self._channel.all_or_raise() as ballot:
-            buffers = _replicated_buffers(placed)
-            ballot.vote("buffers", {name: _checksum(buffer) for name, buffer in buffers.items()})
-        everyone = ballot.values("buffers", dict[str, int])
-        unequal = {}
-        for name, buffer in buffers.items():
-            if len({checksums[name] for checksums in everyone if name in checksums}) > 1:
-                unequal[name] = buffer
-        return unequal
+    def __init__(self, channel: Collective, modules: Mapping[str, ModuleEntry]) -> None:
+        self._channel = channel
+        self._modules = modules
+        self._arrangements = gather_arrangements(channel, modules.values())
+        self._entries: dict[str, ListedEntry] = {}
+        self._files = _ValueFileTable(channel.rank)
+        self._folders: dict[str, TensorFolder] = {}
+        self._padding_by_folder: dict[str, dict[str, Tensor]] = {}
 
-    def module(self, placed: Placed, arrangement: str) -> Entry:
-        name = placed.name
-        self.modules[name] = placed
-        is_top = name == MODEL and not has_adapters(placed.weights)
-        folder = self._add_weights(None if is_top else name, placed)
+    def add_module(self, module: ModuleEntry) -> None:
+        name = module.name
+        is_top = name == MODEL and not has_adapters(module.weights)
+        folder_name = self._add_weights(None if is_top else name, module)
 
-        # A prompt cannot be merged. With no model at the top, nobody serves the base by mistake.
-        if name == MODEL and not is_top and not _learns_prompts(placed.weights):
+        # A peft model also gets its merged weights in the top folder, for serving. A prompt cannot
+        # be merged, and with no model at the top nobody serves the base model by mistake.
+        if name == MODEL and not is_top and not module.learns_prompts():
             with self._channel.all_or_raise():
-                merged = with_adapters_merged(placed.weights)
-            self._add_weights(None, place(self._channel, MODEL, merged, None, None))
+                merged = with_adapters_merged(module.weights)
+            self._add_weights(None, take_module(self._channel, MODEL, merged))
 
-        buffers = self._unequal_buffers(placed)
+        buffers = self._unequal_buffers(module)
         with self._channel.all_or_raise() as ballot:
-            self.vote_file(ballot, "values", _packed_whole(placed.extras(), name))
+            self._files.vote(ballot, "values", _pack_unsharded(module.extras(), name))
             details = {
                 "buffers": buffers,
-                "configs": placed.inner_configs(),
-                "adapters": placed.adapter_settings(),
+                "configs": module.inner_configs(),
+                "adapters": module.adapter_settings(),
             }
-            self._vote_details(ballot, name, {key: x for key, x in details.items() if x})
-        return Entry(
+            details = {key: value for key, value in details.items() if value}
+            self._files.vote_details(ballot, name, details)
+        self._entries[name] = ListedEntry(
             kind="module",
-            values=self.agreed_files(ballot, "values"),
-            details=self._agreed_details(ballot),
-            tensors=folder or None,
-            arrangement=arrangement,
+            values=self._files.agreed(ballot, "values"),
+            details=self._files.agreed_details(ballot),
+            tensors=None if is_top else folder_name,
+            arrangement=self._arrangements.by_module[name],
         )
 
-    def other(self, name: str, kind: Kind, given: object) -> Entry:
-        """An object, a generator or a plain value."""
+    def add_optimizer(self, name: str, optimizer: object) -> None:
         with self._channel.all_or_raise() as ballot:
-            access = access_to(given)
-            value = access.get() if access else given
-            data, sharded = to_file(value, name, has_owner=kind == "object")
-            self.vote_file(ballot, "values", data)
-            self._vote_details(
-                ballot, name, loaders.details_of(given, value) if kind == "object" else {}
-            )
-            ballot.vote("has shards", bool(sharded))
-        files, details = self.agreed_files(ballot, "values"), self._agreed_details(ballot)
-        folder = None
-        if any(ballot.values("has shards", bool)):
-            folder = self._add_weights(name, place(self._channel, name, sharded, None, None))
-        return Entry(kind=kind, values=files, details=details, tensors=folder)
+            params = optimizers.stepped_params(optimizer)
+            exported = optimizers.export_optimizer(optimizer, params)
+            located = locate_params(name, params, self._modules.values())
+            moments, own_settings = _split_states(name, located, exported)
+            ballot.vote("settings", own_settings)
+            _vote_on_moments(ballot, moments)
 
-    def _add_moment(self, label: str, placed: Placed, moment: Moment) -> str:
-        channel, firsts = self._channel, firsts_of(moment)
-        with channel.all_or_raise() as ballot:
-            ballot.vote("dtypes", dtypes_of(moment))
-            ballot.vote("is divided", bool(firsts))
-        dtypes = dict(ChainMap(*ballot.values("dtypes", dict[str, str])))
-        shapes = placed.layout.model.shapes
-        headers = {name: (shapes[name], dtypes[name]) for name in shapes if name in dtypes}
-
-        if any(ballot.values("is divided", bool)):
-            with channel.all_or_raise():
-                own_holding = [ranges_of(placed, moment)] if moment else []
-            everyone = channel.gather(own_holding, list[Holding])
-            holdings = {rank: holding[0] for rank, holding in enumerate(everyone) if holding}
-            seats = {rank: seat for seat, rank in enumerate(holdings)}
-            layout = traced_layout(stored_form(placed.layout.model), [*holdings.values()], seats)
-        else:
-            layout = retyped(placed.layout, dtypes)
-        tensors = {located.name: local_tensor(tensor) for located, tensor in moment}
-        return self._add(label, placed, Bundle(layout, listed_model(headers), tensors), firsts)
-
-    def optimizer(self, name: str, optimizer: object) -> Entry:
-        moments: dict[tuple[str, str], list[tuple[Located, Tensor]]] = {}
-        with self._channel.all_or_raise() as ballot:
-            slots = optimizers.slots_of(optimizer)
-            exported = optimizers.export(optimizer, slots)
-            all_located = list(locate_slots(name, slots, self.modules.values()))
-            group_texts = {key: to_text(group, name) for key, group in exported.groups.items()}
-
-            assignments: list[Assignment] = []
-            for located in (located for located in all_located if located.slot.is_own):
-                slot, module = located.slot, located.placed.name
-                tensors, scalars = slot.split(exported.states[id(slot.stepped)], located.name)
-                for key, tensor in tensors.items():
-                    moments.setdefault((module, key), []).append((located, tensor))
-                group_text = group_texts[id(slot.group)]
-                scalars_text = to_text(dict(sorted(scalars.items())), located.name)
-                for logical in located.logical:
-                    assignments.append(Assignment(module, logical, group_text, scalars_text))
-            ballot.vote("settings", settings_of(map(optimizers.algorithm_of, slots), assignments))
-            ballot.vote("keys", sorted(moments))
-
-            scalers = [scaler.state_dict() for scaler in optimizers.scalers_of(optimizer)]
-            self.vote_file(ballot, "values", _packed_whole(scalers[:1], name))
+            scaler_states = [scaler.state_dict() for scaler in optimizers.grad_scalers(optimizer)]
+            self._files.vote(ballot, "values", _pack_unsharded(scaler_states[:1], name))
             details: dict[str, Any] = {}
             if optimizers.torch_optimizer(optimizer) is not None:
                 details["groups"] = list(exported.groups.values())
             if exported.extras:
-                details |= {"extras": exported.extras, "order": order_digest(all_located)}
-            self._vote_details(ballot, name, details)
-        files, details_files = self.agreed_files(ballot, "values"), self._agreed_details(ballot)
+                details["extras"] = exported.extras
+                details["order"] = order_digest(located)
+            self._files.vote_details(ballot, name, details)
+        value_files = self._files.agreed(ballot, "values")
+        details_files = self._files.agreed_details(ballot)
+        settings = _agreed_settings(ballot)
 
-        everyone = ballot.values("settings", Settings)
-        algorithms = (algorithm for settings in everyone for algorithm in settings.algorithms)
-        all_assignments = (each for settings in everyone for each in assignments_in(settings))
-        merged_settings = settings_of(algorithms, all_assignments)
-
-        folders: dict[str, dict[str, str]] = {}
-        for module, key in sorted(set().union(*ballot.values("keys", list[tuple[str, str]]))):
-            moment = moments.get((module, key), [])
-            folder = self._add_moment(f"{name}.{module}.{key}", self.modules[module], moment)
-            folders.setdefault(module, {})[key] = folder
-        return Entry(
+        folder_names: dict[str, dict[str, str]] = {}
+        for facts in _agreed_moments(ballot):
+            moment = moments.get((facts.module, facts.key), [])
+            folder_name = self._add_moment(name, facts, moment)
+            folder_names.setdefault(facts.module, {})[facts.key] = folder_name
+        self._entries[name] = ListedEntry(
             kind="optimizer",
-            values=files,
+            values=value_files,
             details=details_files,
-            moments=folders,
-            settings=merged_settings,
+            moments=folder_names,
+            settings=settings,
         )
 
+    def add_packed(self, name: str, kind: EntryKind, entry: object) -> None:
+        """Add an object, a generator or a plain value. Any DTensors in it get a folder."""
+        is_object = kind == "object"
+        with self._channel.all_or_raise() as ballot:
+            accessors = state_accessors(entry)
+            value = entry if accessors is None else accessors.get()
+            data, sharded = pack_file(value, name, has_owner=is_object)
+            self._files.vote(ballot, "values", data)
+            details = loaders.loader_details(entry, value) if is_object else {}
+            self._files.vote_details(ballot, name, details)
+            ballot.vote("has shards", bool(sharded))
+        value_files = self._files.agreed(ballot, "values")
+        details_files = self._files.agreed_details(ballot)
 
-def collect(
+        folder_name = None
+        if any(ballot.values("has shards", bool)):
+            folder_name = self._add_weights(name, take_module(self._channel, name, sharded))
+        self._entries[name] = ListedEntry(
+            kind=kind, values=value_files, details=details_files, tensors=folder_name
+        )
+
+    def finish(self) -> CollectedState:
+        """Add the padding and the global generators.
+
+        The generators come last, since an object's `state_dict` may have drawn from them.
+        """
+        with self._channel.all_or_raise() as ballot:
+            tensors: list[Tensor] = []
+            for module in self._modules.values():
+                tensors += module.bound.found.values()
+            accelerators = generators.accelerators_of(tensors, may_start=False)
+            streams = generators.global_streams(accelerators)
+            self._files.vote(ballot, "generators", _pack_unsharded(streams, "the generators"))
+            padding = _pack_unsharded(self._padding_by_folder, "the padding")
+            self._files.vote(ballot, "padding", padding)
+        listing = StateListing(
+            size=self._channel.size,
+            arrangement=self._arrangements.overall,
+            entries=self._entries,
+            generators=self._files.agreed(ballot, "generators"),
+            padding=self._files.agreed(ballot, "padding"),
+        )
+        return CollectedState(listing, self._folders, self._files.to_write)
+
+    def _add_folder(
+        self,
+        label: str | None,
+        module: ModuleEntry,
+        folder: TensorFolder,
+        offsets: Mapping[str, int],
+    ) -> str:
+        """Returns the folder's name, which is made from `label`. With none it is the top folder."""
+        name = TOP_FOLDER
+        if label is not None:
+            # The number keeps two names apart that are equal once they are fit for a file system.
+            safe_label = re.sub(r"[^A-Za-z0-9_.]", "_", label)[:80]
+            name = f"{len(self._folders)}-{safe_label}"
+        self._folders[name] = folder
+
+        padding = trained_padding(ModuleTensors(module, folder.layout, folder.tensors, offsets))
+        if padding:
+            self._padding_by_folder[name] = padding
+        return name
+
+    def _add_weights(self, label: str | None, module: ModuleEntry) -> str:
+        """Collective. Check a module's tensors, and add them as a folder."""
+        layout = module.layout
+        bound = module.bound
+        first_rank = layout.ranks[0]
+        # A peft model's tensors keep the names that they have, which transformers does not know.
+        weights = bound.found if has_adapters(module.weights) else module.weights
+        with module.sharded.checking(self._channel, lambda: bound) as (ballot, _):
+            if self._channel.rank == first_rank:
+                ballot.vote("companions", companions_of(layout, weights, None))
+        folder = TensorFolder(
+            layout=layout,
+            aux_files=ballot.tally("companions", AuxFiles)[first_rank],
+            model=saved_model(layout, None, (), ()),
+            tensors=dict(bound.found),
+            masks=masks_in(bound),
+            weights=weights,
+        )
+        return self._add_folder(label, module, folder, {})
+
+    def _add_moment(self, optimizer_name: str, facts: _MomentFacts, moment: Moment) -> str:
+        """Add a moment as a folder. Collective if replicas divide it."""
+        module = self._modules[facts.module]
+        if facts.is_divided:
+            with self._channel.all_or_raise() as ballot:
+                if moment:
+                    ballot.vote("pieces", (self._channel.rank, divided_pieces(module, moment)))
+            layout = divided_layout(module, dict(ballot.values("pieces", tuple[int, Holding])))
+        else:
+            layout = undivided_layout(module.layout, facts.dtypes)
+
+        headers = {
+            name: (shape, facts.dtypes[name])
+            for name, shape in module.layout.model.shapes.items()
+            if name in facts.dtypes
+        }
+        folder = TensorFolder(layout, listed_model(headers), moment_tensors(moment))
+        label = f"{optimizer_name}.{facts.module}.{facts.key}"
+        return self._add_folder(label, module, folder, flat_offsets(moment))
+
+    def _unequal_buffers(self, module: ModuleEntry) -> dict[str, Tensor]:
+        """Collective. This rank's buffers that differ from a replica's.
+
+        The module's folder holds only one replica's, so these are saved among its details.
+        """
+        if self._channel.size == 1:
+            return {}
+        with self._channel.all_or_raise() as ballot:
+            buffers = _replicated_buffers(module)
+            ballot.vote("buffers", {name: _checksum(buffer) for name, buffer in buffers.items()})
+        votes = ballot.values("buffers", dict[str, int])
+        unequal = {}
+        for name, buffer in buffers.items():
+            distinct = {checksums[name] for checksums in votes if name in checksums}
+            if len(distinct) > 1:
+                unequal[name] = buffer
+        return unequal
+
+
+def collect_state(
     channel: Collective,
     state: Mapping[str, object],
-    layout: Layouts | None,
-    model: ModelSpec | None,
-) -> Collected:
-    """Collective. The arguments are those of `save_state`."""
-    kinds = kinds_in(channel, state, layout)
-    optimizers.gather_parameters(state[name] for name in kinds)
-    module_names = [name for name, kind in kinds.items() if kind == "module"]
-    modules = [place(channel, name, state[name], layout, model) for name in module_names]
-    arrangements = arrangements_of(channel, modules)
-
-    collector = _Collector(channel)
-    entries = {}
-    for placed in modules:
-        entries[placed.name] = collector.module(placed, arrangements.by_module[placed.name])
+    kinds: Mapping[str, EntryKind],
+    modules: Mapping[str, ModuleEntry],
+) -> CollectedState:
+    """Collective. Sort a state into folders and files, given its entries' kinds and its modules."""
+    collector = _StateCollector(channel, modules)
+    for module in modules.values():
+        collector.add_module(module)
     for name, kind in kinds.items():
         if kind == "optimizer":
-            entries[name] = collector.optimizer(name, state[name])
+            collector.add_optimizer(name, state[name])
         elif kind != "module":
-            entries[name] = collector.other(name, kind, state[name])
-
-    # The generators come last, since an object's `state_dict` may have drawn from them.
-    with channel.all_or_raise() as ballot:
-        tensors = (tensor for placed in modules for tensor in placed.bound.found.values())
-        streams = generators.global_streams(generators.accelerators_of(tensors, may_start=False))
-        collector.vote_file(ballot, "generators", _packed_whole(streams, "the generators"))
-        collector.vote_file(ballot, "padding", _packed_whole(collector.padding, "the padding"))
-    listing = StateListing(
-        size=channel.size,
-        arrangement=arrangements.whole,
-        entries=entries,
-        generators=collector.agreed_files(ballot, "generators"),
-        padding=collector.agreed_files(ballot, "padding"),
-    )
-    return Collected(listing, collector.bundles, collector.files)
+            collector.add_packed(name, kind, state[name])
+    return collector.finish()

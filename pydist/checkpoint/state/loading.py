@@ -12,27 +12,29 @@ import torch
 from torch import nn
 
 from pydist._warnings import warn
-from pydist.checkpoint.formats.training_state import MODEL, Kind
+from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.formats.urls import without_secrets
 from pydist.checkpoint.readers.dispatch import contents_of
 from pydist.checkpoint.readers.folder import PathLike
 from pydist.checkpoint.readers.foreign import ChunkedReader
 from pydist.checkpoint.readers.reading import model_in
-from pydist.checkpoint.state.entries.optimizers import gather_parameters, torch_optimizer
+from pydist.checkpoint.state.entries.optimizers import torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
-from pydist.checkpoint.state.foreign import state_in
+from pydist.checkpoint.state.foreign import open_foreign_state
 from pydist.checkpoint.state.modules import (
     Layouts,
-    Placed,
-    arrangements_of,
-    kinds_in,
-    layout_for,
-    place,
+    ModuleEntry,
+    gather_arrangements,
+    given_layout,
+    require_same_entries,
+    take_module,
+    take_modules,
+    vote_on_entries,
 )
-from pydist.checkpoint.state.restoring import Restorer
+from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.restoring_objects import ObjectRestorer
-from pydist.checkpoint.state.restoring_optimizers import OptimizerRestorer
-from pydist.checkpoint.state.saved import Own, Saved, open_own
+from pydist.checkpoint.state.restoring_optimizers import add_optimizer
+from pydist.checkpoint.state.saved import SavedState, open_native_state
 from pydist.checkpoint.storage.pending import wait_before_reading
 from pydist.core.errors import PydistError, some
 from pydist.core.models.function import allowed_names
@@ -44,43 +46,50 @@ from pydist.shell.groups import Group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
-def _open(path: Path, model: ModelSpec | None, allow_different: Collection[str]) -> Saved:
+def _open_state(
+    path: Path, model: ModelSpec | None, allow_different: Collection[str]
+) -> SavedState:
+    """The training state in a folder, whichever library saved it."""
     if not path.is_dir():
         raise PydistError(f"{without_secrets(path)} is no folder")
-    own = open_own(path)
-    if own is not None:
-        return own
-    contents = contents_of(path, model, allow_different=allow_different)
-    if isinstance(contents, ChunkedReader):
-        return state_in(contents)
+    native = open_native_state(path)
+    if native is not None:
+        return native
+    reader = contents_of(path, model, allow_different=allow_different)
+    if isinstance(reader, ChunkedReader):
+        return open_foreign_state(reader)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
 
 
 def _saved_model(path: Path, module: object, allow_different: Collection[str]) -> ModelSpec | None:
-    """Megatron's modules do not know their model, and the files may."""
+    """The model of the saved config, if the module is Megatron's and so cannot tell its own."""
     if not megatron.chunks_of(megatron.as_one_module(module)):
         return None
-    contents = _open(path, None, allow_different).module(MODEL, has_adapters=False)
-    return model_in(contents, path) if contents.config else None
+    reader = _open_state(path, None, allow_different).module(MODEL, has_adapters=False)
+    return model_in(reader, path) if reader.config else None
 
 
-class _Loader:
-    """The first half of a load. Every method is collective.
+class _LoadPlanner:
+    """The first half of a load. Every method whose name begins with `add` is collective.
 
     Args:
         channel: The load.
         saved: The state that is loaded.
         state: The live entries.
-        kinds: What each of those is.
+        kinds: The kind of each entry that is to be loaded.
         skip: What the caller means not to load.
+
+    Attributes:
+        plan: The writes.
+        values: The plain values that the load returns.
     """
 
     def __init__(
         self,
         channel: Collective,
-        saved: Saved,
+        saved: SavedState,
         state: Mapping[str, object],
-        kinds: Mapping[str, Kind],
+        kinds: Mapping[str, EntryKind],
         skip: Skip,
     ) -> None:
         self._channel = channel
@@ -89,10 +98,65 @@ class _Loader:
         self._kinds = kinds
         self._skip = skip
         # Other libraries' files do not say what kind of thing an entry was.
-        self._saved_kinds = saved.entries() if isinstance(saved, Own) else {}
-        self._is_same = False
-        self.restorer = Restorer(saved, channel.rank, skip)
+        self._saved_kinds = saved.entries() if saved.is_native else {}
+        self._is_same_layout = False
+        self.plan = LoadPlan(saved, channel.rank, skip)
         self.values: dict[str, Any] = {}
+
+    def add_modules(
+        self, live_modules: Iterable[ModuleEntry], allow_different: Collection[str]
+    ) -> None:
+        """Add the modules, and the state dicts that stand for saved modules. This comes first."""
+        channel = self._channel
+        saved = self._saved
+        modules = [module for module in live_modules if not self._was_state_dict(module.name)]
+        for name in self._state_dicts_of_modules():
+            modules.append(take_module(channel, name, self._state[name]))
+            self.values[name] = self._state[name]
+        modules.sort(key=lambda module: module.name)
+
+        arrangements = gather_arrangements(channel, modules)
+        is_same_size = channel.size == saved.size
+        is_all_unchanged = is_same_size and saved.arrangement in (None, arrangements.overall)
+        is_unchanged = {
+            name: is_all_unchanged or saved.arrangement_of(name) == arrangement
+            for name, arrangement in arrangements.by_module.items()
+        }
+        self._is_same_layout = is_same_size and all(is_unchanged.values())
+        with channel.all_or_raise():
+            for module in modules:
+                is_same_layout = is_unchanged[module.name]
+                self.plan.add_module(module, allow_different, is_same_layout=is_same_layout)
+
+    def add_other_entries(self, any_size: Skip, generators: bool | None) -> None:
+        """Add all but the modules. The arguments are those of `load_state`."""
+        objects = ObjectRestorer(
+            self._channel, self.plan, any_size, is_same_layout=self._is_same_layout
+        )
+        kinds = {name: kind for name, kind in self._kinds.items() if name not in self.plan.modules}
+
+        # Optimizers come first, since their schedulers follow their groups.
+        for name, kind in kinds.items():
+            if kind in ("module", "optimizer") and self._was_state_dict(name):
+                objects.add_owner_of_state_dict(name, self._state[name])
+            elif kind == "optimizer":
+                self._add_optimizer(name, objects)
+
+        for name, kind in kinds.items():
+            if kind == "object":
+                # The save may have listed only the object's `state_dict()`.
+                was_value = self._saved_kinds.get(name) == "value"
+                objects.add_object(name, "value" if was_value else "object", self._state[name])
+            elif kind == "generator":
+                objects.add_generator(name, self._state[name])
+            elif kind == "value":
+                self._add_listed_value(name, objects)
+
+        resumes = self._add_unlisted_values(objects)
+        restores_generators = resumes if generators is None else generators
+        saved_generators = self._saved.generators()
+        if saved_generators and restores_generators:
+            objects.add_global_generators(saved_generators)
 
     def _was_state_dict(self, name: str) -> bool:
         """Whether the save listed only the `state_dict()` of what is now listed itself."""
@@ -100,93 +164,75 @@ class _Loader:
         can_load = isinstance(entry, nn.Module) or torch_optimizer(entry) is not None
         return can_load and self._saved_kinds.get(name) == "value"
 
-    def modules(self, placed_modules: Iterable[Placed], allow_different: Collection[str]) -> None:
-        """Also takes the state dicts that stand for saved modules."""
-        channel, saved = self._channel, self._saved
-        with channel.all_or_raise() as ballot:
-            values = (name for name, kind in self._kinds.items() if kind == "value")
-            flat = (name for name in values if is_flat_state_dict(self._state[name]))
-            ballot.vote("flat", [x for x in flat if self._saved_kinds.get(x, "module") == "module"])
-        state_dicts = sorted(set().union(*ballot.values("flat", list[str])))
-        modules = [placed for placed in placed_modules if not self._was_state_dict(placed.name)]
-        modules += (place(channel, name, self._state[name], None, None) for name in state_dicts)
-        modules.sort(key=lambda placed: placed.name)
-        self.values |= {name: self._state[name] for name in state_dicts}
-
-        arrangements = arrangements_of(channel, modules)
-        has_size = channel.size == saved.size
-        is_all_same = has_size and saved.arrangement in (None, arrangements.whole)
-        is_same = {
-            name: is_all_same or saved.arrangement_of(name) == arrangement
-            for name, arrangement in arrangements.by_module.items()
-        }
-        self._is_same = has_size and all(is_same.values())
-        with channel.all_or_raise():
-            for placed in modules:
-                self.restorer.module(placed, allow_different, is_same=is_same[placed.name])
-
-    def others(self, any_size: Skip, generators: bool | None) -> None:
-        """Optimizers come first, since their schedulers follow their groups."""
-        objects = ObjectRestorer(self._channel, self.restorer, any_size, is_same=self._is_same)
-        left = {x: kind for x, kind in self._kinds.items() if x not in self.restorer.modules}
-        for name, kind in left.items():
-            if kind in ("module", "optimizer") and self._was_state_dict(name):
-                objects.saved_as_state_dict(name, self._state[name])
-            elif kind == "optimizer":
-                self._optimizer(name, objects)
-
-        for name, kind in left.items():
-            entry, saved_kind = self._state[name], self._saved_kinds.get(name, kind)
-            if kind == "object":
-                objects.stateful(name, "value" if saved_kind == "value" else kind, entry)
-            elif kind == "generator":
-                objects.generator(name, entry)
-            elif kind == "value":
-                with self._channel.all_or_raise():
-                    if saved_kind != kind:
-                        raise PydistError(
-                            f"{name!r} is a saved {saved_kind} in {self._saved.path}, and no plain "
-                            f"value; list the {saved_kind} itself"
-                        )
-                self.values[name] = objects.value(name, entry)
-
-        resumes = self._unlisted(objects)
-        saved_generators = self._saved.generators()
-        if saved_generators and (resumes if generators is None else generators):
-            objects.global_generators(saved_generators)
-
-    def _optimizer(self, name: str, objects: ObjectRestorer) -> None:
-        optimizer = self._state[name]
+    def _state_dicts_of_modules(self) -> list[str]:
+        """Collective. The plain values that are flat state dicts, and were saved as modules."""
         with self._channel.all_or_raise() as ballot:
-            restorer = OptimizerRestorer(self.restorer, name, optimizer)
-            restorer.prepare(ballot, is_same=self._is_same)
-        with self._channel.all_or_raise():
-            restorer.require_all_taken(ballot)
-        if restorer.origins:
-            objects.origins[id(torch_optimizer(optimizer))] = restorer.origins
+            names = []
+            for name, kind in self._kinds.items():
+                is_flat = kind == "value" and is_flat_state_dict(self._state[name])
+                if is_flat and self._saved_kinds.get(name, "module") == "module":
+                    names.append(name)
+            ballot.vote("flat", names)
+        return sorted(set().union(*ballot.values("flat", list[str])))
 
-    def _unlisted(self, objects: ObjectRestorer) -> bool:
+    def _add_optimizer(self, name: str, objects: ObjectRestorer) -> None:
+        optimizer = self._state[name]
+        origins = add_optimizer(
+            self._channel, self.plan, name, optimizer, is_same_layout=self._is_same_layout
+        )
+        if origins:
+            objects.group_origins[id(torch_optimizer(optimizer))] = origins
+
+    def _add_listed_value(self, name: str, objects: ObjectRestorer) -> None:
+        with self._channel.all_or_raise():
+            saved_kind = self._saved_kinds.get(name, "value")
+            if saved_kind != "value":
+                raise PydistError(
+                    f"{name!r} is a saved {saved_kind} in {self._saved.path}, and no plain "
+                    f"value; list the {saved_kind} itself"
+                )
+        self.values[name] = objects.add_value(name, self._state[name])
+
+    def _add_unlisted_values(self, objects: ObjectRestorer) -> bool:
         """Read the plain values that the state does not list. Returns whether the run resumes.
 
-        It does not if the load takes only weights out of more, as for evaluation.
+        It does not if the load takes only weights out of a state that has more, as for evaluation.
         """
         saved = self._saved
         with self._channel.all_or_raise():
-            entries = saved.entries().items()
-            unlisted = {name: kind for name, kind in entries if name not in self._kinds}
+            unlisted = {
+                name: kind for name, kind in saved.entries().items() if name not in self._kinds
+            }
             takes_only_weights = all(kind in ("module", "value") for kind in self._kinds.values())
-            leaves_out = any(kind != "value" for kind in unlisted.values())
-            resumes = not (takes_only_weights and leaves_out)
+            leaves_objects_out = any(kind != "value" for kind in unlisted.values())
+            resumes = not (takes_only_weights and leaves_objects_out)
 
-            wanted = [name for name in unlisted if not self._skip.matches(name)]
-            names = [name for name in wanted if unlisted[name] == "value"]
-            names = [name for name in names if objects.can_return(name, resumes=resumes)]
-            unused = [name for name in wanted if name not in names]
+            returned = []
+            unused = []
+            for name, kind in unlisted.items():
+                if self._skip.matches(name):
+                    continue
+                if kind == "value" and (resumes or objects.fits_without_resuming(name)):
+                    returned.append(name)
+                else:
+                    unused.append(name)
             if unused:
                 warn(f"{saved.path} also has {some(unused, 12)}, which the state has no place for")
-        for name in names:
-            self.values[name] = objects.value(name, None)
+
+        for name in returned:
+            self.values[name] = objects.add_value(name, None)
         return resumes
+
+
+def _run_writes(channel: Collective, plan: LoadPlan) -> None:
+    """Collective. The second half of a load. Its errors say that the objects are partly written."""
+    try:
+        with channel.all_or_raise(), torch.no_grad():
+            for write in plan.writes:
+                write()
+    except BaseException as error:
+        vars(error)["destination"] = "partial"
+        raise
 
 
 def load_state(
@@ -235,9 +281,13 @@ def load_state(
         {'step': 7}
     """
     with collective(group, "load_state", as_timedelta(timeout)) as channel:
-        kinds = kinds_in(channel, state, layout)
         with channel.all_or_raise() as ballot:
-            skipped, fits_any_size = Skip(skip), Skip(any_size)
+            kinds = vote_on_entries(ballot, state, layout)
+        require_same_entries(ballot)
+
+        with channel.all_or_raise() as ballot:
+            skipped = Skip(skip)
+            fits_any_size = Skip(any_size)
             allowed = allowed_names(allow_different)
             if not isinstance(generators, bool | None):
                 raise PydistError(f"generators must be True, False or None, not {generators!r:.60}")
@@ -245,30 +295,22 @@ def load_state(
             ballot.vote("skip, any_size and generators", options)
             wait_before_reading(path)
             folder = Path(path).expanduser()
-            if not (model or layout_for(MODEL, layout)):
+            if model is None and given_layout(MODEL, layout) is None:
                 model = _saved_model(folder, state.get(MODEL), allowed)
         ballot.require_same("skip, any_size and generators")
 
         # A pattern that is meant for tensors, such as "*", must not drop a listed entry.
         kinds = {name: kind for name, kind in kinds.items() if name not in skipped.patterns}
-        gather_parameters(state[name] for name in kinds)
-        module_names = [name for name, kind in kinds.items() if kind == "module"]
-        modules = {name: place(channel, name, state[name], layout, model) for name in module_names}
+        modules = take_modules(channel, state, kinds, layout, model)
         with channel.all_or_raise() as ballot:
             live_model = modules[MODEL].layout.model if MODEL in modules else None
-            saved = _open(folder, model or live_model, allowed)
+            saved = _open_state(folder, model or live_model, allowed)
             ballot.vote("which save they see", saved.token)
         ballot.require_same("which save they see")
 
-        loader = _Loader(channel, saved, state, kinds, skipped)
-        loader.modules(modules.values(), allowed)
-        loader.others(fits_any_size, generators)
-        try:
-            with channel.all_or_raise(), torch.no_grad():
-                for write in loader.restorer.writes:
-                    write()
-        except BaseException as error:
-            vars(error)["destination"] = "partial"
-            raise
+        planner = _LoadPlanner(channel, saved, state, kinds, skipped)
+        planner.add_modules(modules.values(), allowed)
+        planner.add_other_entries(fits_any_size, generators)
+        _run_writes(channel, planner.plan)
         saved.mark_loaded()
-    return loader.values
+    return planner.values

@@ -1,4 +1,7 @@
-"""A training state's modules, each in its layout."""
+"""Takes a training state in: the kind of each entry, and each module with its layout.
+
+`save_state` and `load_state` both begin here, so they accept and refuse the same states.
+"""
 
 import hashlib
 import sys
@@ -8,11 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from pydist.checkpoint.formats.training_state import MODEL, Kind
-from pydist.checkpoint.state.entries.objects import kind_of
+from pydist.checkpoint.formats.training_state import MODEL, EntryKind
+from pydist.checkpoint.state.entries.kinds import entry_kind
+from pydist.checkpoint.state.entries.optimizers import finish_param_gathers
 from pydist.copy.memory import identity
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING
+from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
@@ -25,8 +30,50 @@ from pydist.weights.binding.placeholders import is_fsdp1
 from pydist.weights.sharded_model import ShardedModel
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
+"""The layout of the entry "model", or the layouts of several modules by their entries' names."""
 
-_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
+_ADAPTER_SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
+
+
+def _layouts_by_name(layout: Layouts | None) -> Mapping[str, Layout]:
+    if isinstance(layout, Layout):
+        return {MODEL: layout}
+    return layout or {}
+
+
+def given_layout(name: str, layout: Layouts | None) -> Layout | None:
+    """The layout that the caller has given for one entry, if any."""
+    return _layouts_by_name(layout).get(name)
+
+
+def vote_on_entries(
+    ballot: Ballot, state: Mapping[str, object], layout: Layouts | None
+) -> dict[str, EntryKind]:
+    """Check a state, and return each entry's kind. `require_same_entries` follows the ballot.
+
+    The result is sorted by name, so that all ranks go through the entries in one order.
+    """
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise PydistError('state must map names to objects, as in {"model": model}')
+    kinds = {name: entry_kind(name, state[name]) for name in sorted(state)}
+
+    names_with_layout = sorted(_layouts_by_name(layout))
+    must_be_modules = dict.fromkeys(names_with_layout)
+    if MODEL in kinds:
+        must_be_modules[MODEL] = None
+    not_modules = [name for name in must_be_modules if kinds.get(name) != "module"]
+    if not_modules:
+        raise PydistError(f"the state's {some(not_modules)} must be a module")
+
+    ballot.vote("the state's entries", kinds)
+    ballot.vote("which have a layout", names_with_layout)
+    return kinds
+
+
+def require_same_entries(ballot: Ballot) -> None:
+    """Refuse ranks whose states differ, since they would make different collective calls."""
+    ballot.require_same("the state's entries")
+    ballot.require_same("which have a layout")
 
 
 def _pretrained_inside(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,48 +86,78 @@ def _pretrained_inside(module: Any, path: str = "") -> Iterator[tuple[str, Any]]
             yield f"{path}{name}", pretrained
 
 
-class Placed:
-    """A module, or a mapping of tensors, on this rank."""
+class ModuleEntry:
+    """A module of a training state, or a mapping of tensors, as this rank holds it.
+
+    Attributes:
+        name: The entry's name in the state.
+        sharded: The module with its layout on all ranks.
+        shard: This rank's local tensors and their pieces.
+        bound: The live tensors that those are.
+    """
 
     def __init__(self, name: str, sharded: ShardedModel, rank: int) -> None:
         assert sharded.weights is not None
-        self.name, self.sharded, self.rank = name, sharded, rank
+        self.name = name
+        self.sharded = sharded
+        self.rank = rank
         self.weights: Weights = sharded.weights
-        self.layout, self.shard, self.bound = sharded.layout, sharded.end.shard, sharded.bind()
-        if shifted := [x.name for x in self.shard.locals if x.name.endswith(PLUS_ONE)]:
+        self.layout = sharded.layout
+        self.shard = sharded.end.shard
+        self.bound = sharded.bind()
+
+        shifted = [local.name for local in self.shard.locals if local.name.endswith(PLUS_ONE)]
+        if shifted:
             raise PydistError(f"{some(shifted)} would be rounded, since it is stored plus one")
 
     @cached_property
-    def logical(self) -> list[list[str]]:
-        """For each local tensor, those that it has a part of. An empty one still has its own."""
-        names, numbers = index_of(self.layout).names, [{x.tensor} for x in self.shard.locals]
-        for tensor, local in self.shard.pieces.rows[:, :2].tolist():
-            numbers[local].add(tensor)
-        return [[names[x] for x in sorted(its - {PADDING})] for its in numbers]
+    def logical_names(self) -> list[list[str]]:
+        """For each local tensor, the logical tensors that it has a part of.
+
+        An empty local tensor has no pieces, and still counts as a part of its own logical tensor.
+        """
+        pieces = self.shard.pieces
+        numbers_by_local = [{local.tensor} for local in self.shard.locals]
+        for number, local_index in zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True):
+            numbers_by_local[local_index].add(number)
+
+        names = index_of(self.layout).names
+        names_by_local = []
+        for numbers in numbers_by_local:
+            names_by_local.append([names[number] for number in sorted(numbers - {PADDING})])
+        return names_by_local
 
     @cached_property
-    def numbers(self) -> dict[object, int]:
-        """Of the local tensors, by their identities."""
-        found, locals_ = self.bound.found, enumerate(self.shard.locals)
-        return {
-            identity(found[x]): at
-            for at, its in locals_
-            for x in (its.name, *its.aliases)
-            if x in found
-        }
+    def local_indices(self) -> dict[object, int]:
+        """Each live tensor's index among the local tensors, by the tensor's `identity`."""
+        tensors = self.bound.found
+        indices: dict[object, int] = {}
+        for index, local in enumerate(self.shard.locals):
+            for name in (local.name, *local.aliases):
+                if name in tensors:
+                    indices[identity(tensors[name])] = index
+        return indices
 
-    def logical_in(self, tensors: Iterable[Tensor]) -> set[str]:
-        return {name for x in tensors for name in self.logical[self.numbers[identity(x)]]}
+    def logical_names_in(self, tensors: Iterable[Tensor]) -> set[str]:
+        """The logical tensors that some of the module's live tensors have a part of."""
+        names: set[str] = set()
+        for tensor in tensors:
+            names.update(self.logical_names[self.local_indices[identity(tensor)]])
+        return names
 
-    def frozen(self) -> set[str]:
+    def frozen_names(self) -> set[str]:
         """The logical tensors of this rank's parameters that take no gradient."""
         parameters = (tensor for tensor in self.bound.given if isinstance(tensor, nn.Parameter))
-        return self.logical_in(local_tensor(x) for x in parameters if not x.requires_grad)
+        frozen = (parameter for parameter in parameters if not parameter.requires_grad)
+        return self.logical_names_in(map(local_tensor, frozen))
 
     def extras(self) -> dict[str, Any]:
-        """The entries of its `state_dict` that have a value, and no place in the layout."""
-        unplaced = self.bound.unplaced().items()
-        return {name: x for name, x in unplaced if not isinstance(x, Tensor) or x.numel()}
+        """The items of its `state_dict` that are outside the layout, but for empty tensors."""
+        return {
+            name: value
+            for name, value in self.bound.unplaced().items()
+            if not isinstance(value, Tensor) or value.numel()
+        }
 
     def config(self) -> Any:
         """What says which function the weights compute: a config, its JSON, or None."""
@@ -90,58 +167,54 @@ class Placed:
     def inner_configs(self) -> dict[str, str]:
         """The configs of the transformers models inside a module of another class, as JSON.
 
-        Such are a peft model, and a critic with a head of its own. Their folders have no config.
+        A peft model has one, and so has a critic with a head of its own. The folders of such
+        modules have no config.json.
         """
-        is_module = isinstance(self.weights, nn.Module)
-        if not is_module or "transformers" not in sys.modules:
+        if not isinstance(self.weights, nn.Module) or "transformers" not in sys.modules:
             return {}
         if pretrained_in(self.weights) is not None:
             return {}
         return {path: config_text(model.config) for path, model in _pretrained_inside(self.weights)}
 
-    def adapter_settings(self) -> dict[str, dict[str, Any]]:
-        """For each of a peft model's adapters, the settings that scale it."""
+    def _adapter_configs(self) -> Mapping[str, Any]:
         if not has_adapters(self.weights):
             return {}
         module: Any = self.weights
         configs: Any = unwrapped(module).peft_config
-        return {
-            adapter: {key: getattr(config, key) for key in _SCALES if hasattr(config, key)}
-            for adapter, config in configs.items()
-        }
+        return dict(configs)
+
+    def adapter_settings(self) -> dict[str, dict[str, Any]]:
+        """For each of a peft model's adapters, the settings that scale it."""
+        settings = {}
+        for adapter, config in self._adapter_configs().items():
+            keys = [key for key in _ADAPTER_SCALE_SETTINGS if hasattr(config, key)]
+            settings[adapter] = {key: getattr(config, key) for key in keys}
+        return settings
+
+    def learns_prompts(self) -> bool:
+        """Whether it is a peft model that trains a prompt, which cannot be merged into weights."""
+        return any(config.is_prompt_learning for config in self._adapter_configs().values())
 
 
-def kinds_in(
-    channel: Collective, state: Mapping[str, object], layout: Layouts | None
-) -> dict[str, Kind]:
-    """Collective. They are in one order on all ranks."""
-    with channel.all_or_raise() as ballot:
-        if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
-            raise PydistError('state must map names to objects, as in {"model": model}')
-        kinds = {name: kind_of(name, state[name]) for name in sorted(state)}
-        named = [] if layout is None else [MODEL] if isinstance(layout, Layout) else sorted(layout)
-        if strays := [x for x in (*named, *{MODEL} & {*kinds}) if kinds.get(x) != "module"]:
-            raise PydistError(f"the state's {some(dict.fromkeys(strays))} must be a module")
-        ballot.vote("the state's entries", kinds)
-        ballot.vote("which have a layout", named)
-    ballot.require_same("the state's entries")
-    ballot.require_same("which have a layout")
-    return kinds
+def take_module(
+    channel: Collective,
+    name: str,
+    value: Any,
+    layout: Layout | None = None,
+    model: ModelSpec | None = None,
+) -> ModuleEntry:
+    """Collective. Find the layout of a module, a lone parameter or a mapping of tensors.
 
-
-def layout_for(name: str, layout: Layouts | None) -> Layout | None:
-    return ({MODEL: layout} if isinstance(layout, Layout) else layout or {}).get(name)
-
-
-def place(
-    channel: Collective, name: str, value: Any, layout: Layouts | None, model: ModelSpec | None
-) -> Placed:
-    """Collective. Only a Megatron module takes `model`."""
+    `model` is ignored unless the module is Megatron's and has no `layout`.
+    """
     weights = {name: value} if isinstance(value, nn.Parameter) else value
-    given = layout_for(name, layout)
-    takes_model = given is None and megatron.chunks_of(megatron.as_one_module(weights))
+    needs_model = layout is None and megatron.chunks_of(megatron.as_one_module(weights))
     sharded = ShardedModel(
-        channel, weights, layout=given, model=model if takes_model else None, side=f"state's {name}"
+        channel,
+        weights,
+        layout=layout,
+        model=model if needs_model else None,
+        side=f"state's {name}",
     )
     with channel.all_or_raise():
         if isinstance(weights, nn.Module) and is_fsdp1(weights):
@@ -149,30 +222,55 @@ def place(
                 f"the state's {name} is under FSDP1, whose flat shards cannot be resumed; use "
                 "FSDP2's fully_shard, or save_checkpoint for the weights alone"
             )
-        return Placed(name, sharded, channel.rank)
+        return ModuleEntry(name, sharded, channel.rank)
+
+
+def take_modules(
+    channel: Collective,
+    state: Mapping[str, object],
+    kinds: Mapping[str, EntryKind],
+    layout: Layouts | None,
+    model: ModelSpec | None,
+) -> dict[str, ModuleEntry]:
+    """Collective. `take_module` for each module in `kinds`, once its weights are up to date."""
+    finish_param_gathers(state[name] for name in kinds)
+    modules = {}
+    for name, kind in kinds.items():
+        if kind == "module":
+            module_layout = given_layout(name, layout)
+            modules[name] = take_module(channel, name, state[name], module_layout, model)
+    return modules
 
 
 class Arrangements(NamedTuple):
-    """Digests that are equal where each rank has the same part of a module."""
+    """Digests that are equal between two runs if each rank has the same part of a module."""
 
-    whole: str
-    """Of all the modules. States of format 1 have only this one."""
+    overall: str
+    """The digest for all the modules together. States of format 1 have only this one."""
     by_module: dict[str, str]
 
 
-def arrangements_of(channel: Collective, modules: Iterable[Placed]) -> Arrangements:
-    """Collective."""
-    whole, own = hashlib.sha256(), {}
-    for placed in modules:
-        shapes = [(local.name, local.shape) for local in placed.shard.locals]
-        description = (repr(shapes) + repr(placed.logical)).encode()
-        description += placed.shard.pieces.rows[:, 1:].tobytes()
-        whole.update(description)
-        own[placed.name] = hashlib.sha256(description).hexdigest()[:16]
-    everyone = channel.gather((whole.hexdigest()[:16], own), tuple[str, dict[str, str]])
+def _joint_digest(digests: Iterable[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
-    def joined(digests: Iterable[str]) -> str:
-        return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
-    by_module = {name: joined(digests[name] for _, digests in everyone) for name in own}
-    return Arrangements(joined(digest for digest, _ in everyone), by_module)
+def gather_arrangements(channel: Collective, modules: Iterable[ModuleEntry]) -> Arrangements:
+    """Collective. Digest which part of each module each rank has.
+
+    The digests are stored, so any change to them makes old states look like another layout.
+    """
+    overall = hashlib.sha256()
+    own_digests = {}
+    for module in modules:
+        shapes = [(local.name, local.shape) for local in module.shard.locals]
+        description = (repr(shapes) + repr(module.logical_names)).encode()
+        # The first column numbers the logical tensors, which their names have described already.
+        description += module.shard.pieces.rows[:, 1:].tobytes()
+        overall.update(description)
+        own_digests[module.name] = hashlib.sha256(description).hexdigest()[:16]
+
+    by_rank = channel.gather((overall.hexdigest()[:16], own_digests), tuple[str, dict[str, str]])
+    by_module = {}
+    for name in own_digests:
+        by_module[name] = _joint_digest(digests[name] for _, digests in by_rank)
+    return Arrangements(_joint_digest(digest for digest, _ in by_rank), by_module)

@@ -1,136 +1,153 @@
-"""The rows that pad Megatron's vocabulary. They belong to no logical tensor, and yet are trained.
+"""Saves and restores the rows that pad Megatron's vocabulary.
 
-They take part in the softmax of the loss, so a run that lost them would not go on as it was. Each
-stretch is saved with its place in the padded whole, and so fits any tensor parallelism. As in
+Those rows belong to no logical tensor, and yet are trained: they take part in the softmax of the
+loss, so a run that lost them would not go on as it was. Each *range* of them is saved under a key
+that has its position in the flat, padded tensor, and so fits any tensor parallelism. As in
 Megatron's own checkpoints, rows that only the new layout has start as zeros.
+
+The padding of any other layout is saved by its position in the local tensor, and is restored only
+in the same layout.
 """
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
-from pydist.checkpoint.state.modules import Placed
-from pydist.checkpoint.state.saved import Saved
+from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
+from pydist.checkpoint.state.modules import ModuleEntry
+from pydist.checkpoint.state.saved import SavedState
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.weights.binding.expected import local_tensor
 
-_AT = " from "
-"""In a stretch's key, it comes between the logical tensor and the place in the flat whole."""
+_RANGE_SEPARATOR = " from "
+"""In a range's key, it comes between the logical tensor's name and the range's first element."""
 
 
-def _by_local_place(layout: Layout, rank: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+class ModuleTensors(NamedTuple):
+    """A module's weights on this rank, or one of their moments."""
+
+    module: ModuleEntry
+    layout: Layout
+    """The layout of `tensors`. That of a moment may differ from the module's."""
+    tensors: Mapping[str, Tensor]
+    """By the names of the module's local tensors."""
+    flat_offsets: Mapping[str, int]
+    """Where each begins in its flat parameter, if replicas divide it among them."""
+
+
+def _views_by_local_position(padded: ModuleTensors) -> dict[str, Tensor]:
     """Views of any layout's padding, by keys that hold only in that layout."""
-    index = index_of(layout)
+    index = index_of(padded.layout)
+    rank = padded.module.rank
     if not index.holds(rank):
         return {}
     shard = index.shard(rank)
     pieces = shard.pieces[shard.pieces.tensor == PADDING]
-    columns = (pieces.local, pieces.offset, pieces.shape, pieces.strides)
+    rows = zip(
+        pieces.local.tolist(),
+        pieces.offset.tolist(),
+        pieces.shape.tolist(),
+        pieces.strides.tolist(),
+        strict=True,
+    )
     views = {}
-    for local, offset, shape, strides in zip(*(x.tolist() for x in columns), strict=True):
-        name = shard.locals[local].name
-        if name in tensors:
-            flat = local_tensor(tensors[name]).detach().view(-1)
+    for local_index, offset, shape, strides in rows:
+        name = shard.locals[local_index].name
+        if name in padded.tensors:
+            flat = local_tensor(padded.tensors[name]).detach().view(-1)
             views[f"{name} {offset} {shape}"] = flat[offset:].as_strided(shape, strides)
     return views
 
 
-def _by_whole_place(
-    placed: Placed, tensors: Mapping[str, Tensor], firsts: Mapping[str, int]
-) -> dict[str, Tensor]:
+def _vocabulary_ranges(padded: ModuleTensors) -> dict[str, Tensor]:
     """Flat views of the padding of Megatron's vocabulary. Any other layout has none."""
-    layout, pieces = placed.layout, placed.shard.pieces
+    module = padded.module
+    layout = module.layout
     if not isinstance(layout, MegatronLayout):
         return {}
-    views = {}
-    for number in sorted(set(pieces.local[pieces.tensor == PADDING].tolist())):
-        local = placed.shard.locals[number]
-        if local.name not in tensors:
+    pieces = module.shard.pieces
+    tp_rank = module.rank % layout.tp
+    ranges = {}
+    for local_index in sorted(set(pieces.local[pieces.tensor == PADDING].tolist())):
+        local = module.shard.locals[local_index]
+        if local.name not in padded.tensors:
             continue
-        (logical,) = placed.logical[number]
-        start = placed.rank % layout.tp * math.prod(local.shape) + firsts.get(local.name, 0)
-        unpadded = max(math.prod(layout.model.shapes[logical]) - start, 0)
-        flat = local_tensor(tensors[local.name]).detach().view(-1)
-        views[f"{logical}{_AT}{start + unpadded}"] = flat[unpadded:]
-    return views
+        (logical_name,) = module.logical_names[local_index]
+        # Where this rank's tensor begins in the padded whole, and how much of it is vocabulary.
+        start = tp_rank * math.prod(local.shape) + padded.flat_offsets.get(local.name, 0)
+        unpadded_numel = max(math.prod(layout.model.shapes[logical_name]) - start, 0)
+        flat = local_tensor(padded.tensors[local.name]).detach().view(-1)
+        key = f"{logical_name}{_RANGE_SEPARATOR}{start + unpadded_numel}"
+        ranges[key] = flat[unpadded_numel:]
+    return ranges
 
 
-def trained_padding(
-    placed: Placed, layout: Layout, tensors: Mapping[str, Tensor], firsts: Mapping[str, int]
-) -> dict[str, Tensor]:
-    """The padding that is not all zeros, in a module's weights or in one of their moments.
-
-    Args:
-        placed: The module.
-        layout: That of `tensors`.
-        tensors: By the names of the module's local tensors.
-        firsts: Where each begins in its flat parameter, if replicas divide it among them.
-    """
-    views = _by_whole_place(placed, tensors, firsts)
-    views = views or _by_local_place(layout, placed.rank, tensors)
+def trained_padding(padded: ModuleTensors) -> dict[str, Tensor]:
+    """The padding that is not all zeros, and so must be saved."""
+    views = _vocabulary_ranges(padded) or _views_by_local_position(padded)
     return {key: view for key, view in views.items() if view.any()}
 
 
 class SavedPadding:
-    """Reads a saved state's padding, once a tensor turns out to have any."""
+    """The padding in a saved state. Each rank's file is read only once a tensor needs it."""
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedState) -> None:
         self._saved = saved
         self._by_rank: dict[int, Mapping[Path, Mapping[str, Tensor]]] = {}
 
-    def of_rank(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
+    def _saved_by(self, rank: int, folder: Path) -> Mapping[str, Tensor]:
         if rank not in self._by_rank:
             self._by_rank[rank] = self._saved.padding(rank)
-        return self._by_rank[rank]
+        return self._by_rank[rank].get(folder, {})
 
     def writes(
-        self,
-        folder: Path,
-        placed: Placed,
-        layout: Layout,
-        tensors: Mapping[str, Tensor],
-        firsts: Mapping[str, int],
-        *,
-        is_same: bool,
-    ) -> Iterator[Callable[[], object]]:
-        """They must follow the fill of `tensors` from `folder`, which zeroes the padding."""
-        if is_same and (own := self.of_rank(placed.rank).get(folder)):
-            for key, view in _by_local_place(layout, placed.rank, tensors).items():
-                if key in own:
-                    yield partial(view.copy_, own[key])
+        self, folder: Path, padded: ModuleTensors, *, is_same_layout: bool
+    ) -> Iterator[DeferredWrite]:
+        """The writes that restore the padding of tensors that are loaded from `folder`.
 
-        views = _by_whole_place(placed, tensors, firsts)
-        if not views:
+        They must follow that load, which zeroes the padding.
+        """
+        own_padding = self._saved_by(padded.module.rank, folder) if is_same_layout else {}
+        if own_padding:
+            for key, view in _views_by_local_position(padded).items():
+                if key in own_padding:
+                    yield partial(view.copy_, own_padding[key])
+
+        live_ranges = _vocabulary_ranges(padded)
+        if not live_ranges:
             return
-        stretches: dict[str, Tensor] = {}
+        saved_ranges: dict[str, Tensor] = {}
         for rank in range(self._saved.size):
-            stretches |= self.of_rank(rank).get(folder, {})
-        if not is_same and any(_AT not in key for key in stretches):
+            saved_ranges |= self._saved_by(rank, folder)
+        if not is_same_layout and any(_RANGE_SEPARATOR not in key for key in saved_ranges):
             logging.getLogger("pydist").warning(
                 "%s does not say where its padding was, so in this layout that is zeros", folder
             )
-        for key, view in views.items():
-            yield from _overlaps(key, view, stretches)
+        for key, view in live_ranges.items():
+            yield from _overlap_writes(key, view, saved_ranges)
 
 
-def _overlaps(
-    key: str, view: Tensor, stretches: Mapping[str, Tensor]
-) -> Iterator[Callable[[], object]]:
-    logical, _, text = key.rpartition(_AT)
-    start = int(text)
-    for saved_key, stretch in stretches.items():
-        saved_logical, _, text = saved_key.rpartition(_AT)
-        if saved_logical != logical:
+def _overlap_writes(
+    key: str, view: Tensor, saved_ranges: Mapping[str, Tensor]
+) -> Iterator[DeferredWrite]:
+    """The writes that fill one live range from the saved ranges that overlap it."""
+    name, _, start_text = key.rpartition(_RANGE_SEPARATOR)
+    start = int(start_text)
+    for saved_key, saved_range in saved_ranges.items():
+        saved_name, _, saved_start_text = saved_key.rpartition(_RANGE_SEPARATOR)
+        if saved_name != name:
             continue
-        saved_start = int(text)
-        first = max(start, saved_start)
-        end = min(start + len(view), saved_start + len(stretch))
-        if first < end:
-            source = stretch[first - saved_start : end - saved_start]
-            yield partial(view[first - start : end - start].copy_, source)
+        saved_start = int(saved_start_text)
+        begin = max(start, saved_start)
+        end = min(start + len(view), saved_start + len(saved_range))
+        if begin < end:
+            source = saved_range[begin - saved_start : end - saved_start]
+            destination = view[begin - start : end - start]
+            yield partial(destination.copy_, source)

@@ -1,18 +1,23 @@
-"""Prepares the writes that restore a rank's modules. All checks come before any write."""
+"""`LoadPlan`: the writes that a load will make on this rank, and how a module's are prepared.
 
-from collections.abc import Callable, Collection, Mapping
+Nothing here changes a live object. Every check comes before any write, so a load that is refused
+leaves the run as it was.
+"""
+
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import prepare_load
 from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.state.modules import Placed
-from pydist.checkpoint.state.padding import SavedPadding
-from pydist.checkpoint.state.saved import Own, Saved
+from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
+from pydist.checkpoint.state.modules import ModuleEntry
+from pydist.checkpoint.state.padding import ModuleTensors, SavedPadding
+from pydist.checkpoint.state.saved import SavedState
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
@@ -23,139 +28,168 @@ from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import has_adapters
 
 
-class Restorer:
+class MatchedModule(NamedTuple):
+    """A live module, and what was saved of it."""
+
+    module: ModuleEntry
+    saved_weights: CheckpointReader
+    is_same_layout: bool
+    """Whether every rank has the part of the module that it had at the save."""
+
+
+class LoadPlan:
     """One rank's list of writes for a load, and the modules that they fill.
 
     Attributes:
         saved: The state that is loaded.
         skip: What the caller means not to load.
-        modules: By name, each live module and its saved weights.
+        modules: The modules that have been added, by name.
         writes: To be run in order, once every rank has found that everything fits.
     """
 
-    def __init__(self, saved: Saved, rank: int, skip: Skip) -> None:
+    def __init__(self, saved: SavedState, rank: int, skip: Skip) -> None:
         self.saved = saved
         self.rank = rank
         self.skip = skip
-        self.modules: dict[str, tuple[Placed, CheckpointReader]] = {}
-        self.writes: list[Callable[[], object]] = []
+        self.modules: dict[str, MatchedModule] = {}
+        self.writes: list[DeferredWrite] = []
         self._padding = SavedPadding(saved)
-        self._in_saved_layout: set[str] = set()
 
-    def skips(self, owner: str, name: str) -> bool:
-        """A pattern may give a tensor's name with or without that of its entry."""
-        return self.skip.matches(name) or self.skip.matches(f"{owner}.{name}")
+    def skips(self, entry_name: str, name: str) -> bool:
+        """Whether a pattern matches a name within an entry, with or without the entry's name."""
+        return self.skip.matches(name) or self.skip.matches(f"{entry_name}.{name}")
 
-    def _folder_of(self, contents: CheckpointReader) -> Path:
-        return min(contents.files).parent if contents.files else self.saved.path
+    def _folder_of(self, reader: CheckpointReader) -> Path:
+        return min(reader.files).parent if reader.files else self.saved.path
 
-    def fill(
+    def add_tensors(
         self,
-        contents: CheckpointReader,
+        reader: CheckpointReader,
         layout: Layout,
-        into: Weights,
+        destination: Weights,
         only: list[str] | None = None,
         *,
-        owner: str = "",
+        entry_name: str = "",
     ) -> None:
-        """Read saved tensors into live ones. A pattern in `skip` may begin with their `owner`."""
+        """Add the write that reads saved tensors into live ones.
+
+        Args:
+            reader: The saved tensors.
+            layout: The layout of `destination`.
+            destination: The live tensors.
+            only: The logical tensors to read. By default, all of the layout's.
+            entry_name: What a pattern in `skip` may have before a tensor's name.
+        """
         if not index_of(layout).holds(self.rank):
             return
-        patterns = self.skip.patterns
-        skip = [*patterns, *(pattern.removeprefix(f"{owner}.") for pattern in patterns)]
-        folder = self._folder_of(contents)
-        self.writes.append(prepare_load(contents, folder, layout, self.rank, into, only, skip=skip))
+        skip = list(self.skip.patterns)
+        skip += [pattern.removeprefix(f"{entry_name}.") for pattern in self.skip.patterns]
+        folder = self._folder_of(reader)
+        write = prepare_load(reader, folder, layout, self.rank, destination, only, skip=skip)
+        self.writes.append(write)
 
-    def pad(
-        self,
-        contents: CheckpointReader,
-        placed: Placed,
-        layout: Layout,
-        tensors: Mapping[str, Tensor],
-        firsts: Mapping[str, int],
+    def add_padding(self, reader: CheckpointReader, padded: ModuleTensors) -> None:
+        """Add the writes that restore the tensors' padding. It must follow their `add_tensors`."""
+        is_same_layout = self.modules[padded.module.name].is_same_layout
+        folder = self._folder_of(reader)
+        self.writes += self._padding.writes(folder, padded, is_same_layout=is_same_layout)
+
+    def add_module(
+        self, module: ModuleEntry, allow_different: Collection[str], *, is_same_layout: bool
     ) -> None:
-        """Follows the `fill` of a module's weights, or of one of their moments."""
-        is_same = placed.name in self._in_saved_layout
-        folder = self._folder_of(contents)
-        self.writes += self._padding.writes(
-            folder, placed, layout, tensors, firsts, is_same=is_same
-        )
+        """Check a module against the saved one, and add the writes that restore all of it."""
+        reader = self.saved.module(module.name, has_adapters=has_adapters(module.weights))
+        self.modules[module.name] = MatchedModule(module, reader, is_same_layout)
+        details = self._module_details(module, is_same_layout=is_same_layout)
+        _require_same_function(module, reader, details, allow_different)
 
-    def module(self, placed: Placed, allow_different: Collection[str], *, is_same: bool) -> None:
-        """`is_same` says that every rank has the part of the module that it had."""
-        contents = self.saved.module(placed.name, has_adapters=has_adapters(placed.weights))
-        self.modules[placed.name] = placed, contents
-        if is_same:
-            self._in_saved_layout.add(placed.name)
+        self.add_tensors(reader, module.layout, module.weights, entry_name=module.name)
+        self.add_padding(reader, ModuleTensors(module, module.layout, module.bound.found, {}))
+        self._add_buffers(module, details.get("buffers", {}), is_same_layout=is_same_layout)
+        self._add_extras(module, is_same_layout=is_same_layout)
 
-        # In another layout, every replica starts from rank 0's buffers, as under DDP.
-        saved_details = self.saved.details(placed.name)
-        details = saved_details.read(self.rank if is_same else 0) if saved_details else {}
-        inner_configs = placed.inner_configs() if has_adapters(placed.weights) else {}
-        if inner_configs and placed.name == MODEL and "configs" not in details:
+    def _module_details(self, module: ModuleEntry, *, is_same_layout: bool) -> dict[str, Any]:
+        """The "buffers", "configs" and "adapters" that were saved beside a module's weights."""
+        details: dict[str, Any] = {}
+        saved_details = self.saved.details(module.name)
+        if saved_details is not None:
+            # In another layout, every replica starts from rank 0's buffers, as under DDP.
+            details = saved_details.read(self.rank if is_same_layout else 0)
+
+        inner_configs = module.inner_configs() if has_adapters(module.weights) else {}
+        if inner_configs and module.name == MODEL and "configs" not in details:
             # Older states have a peft model's config only beside the merged model.
             config = self.saved.module(MODEL, has_adapters=False).config
-            details |= {"configs": dict.fromkeys(inner_configs, config)}
-        _require_same_function(placed, contents, details, allow_different)
+            details["configs"] = dict.fromkeys(inner_configs, config)
+        return details
 
-        self.fill(contents, placed.layout, placed.weights, owner=placed.name)
-        self.pad(contents, placed, placed.layout, placed.bound.found, {})
-        self._buffers(placed, details.get("buffers", {}), is_same=is_same)
-        self._extras(placed, is_same=is_same)
-
-    def _buffers(self, placed: Placed, buffers: Mapping[str, Tensor], *, is_same: bool) -> None:
-        """Those that differed between replicas, of which the weights' files have only one."""
-        if not is_same and isinstance(placed.layout, MegatronLayout):
-            # Its stages give different layers one name.
-            return
+    def _add_buffers(
+        self, module: ModuleEntry, buffers: Mapping[str, Tensor], *, is_same_layout: bool
+    ) -> None:
+        """Restore the buffers that differed between replicas. The weights' files have only one."""
+        if not is_same_layout and isinstance(module.layout, MegatronLayout):
+            return  # Megatron's pipeline stages give different layers one name.
         for name, saved in buffers.items():
-            live = placed.bound.found.get(name)
-            is_whole = placed.layout.model.shapes.get(name) == tuple(saved.shape)
-            if live is not None and live.shape == saved.shape and (is_same or is_whole):
+            live = module.bound.found.get(name)
+            if live is None or live.shape != saved.shape:
+                continue
+            is_unsharded = module.layout.model.shapes.get(name) == tuple(saved.shape)
+            if is_same_layout or is_unsharded:
                 self.writes.append(partial(live.copy_, saved))
 
-    def _extras(self, placed: Placed, *, is_same: bool) -> None:
-        """Entries of the module's `state_dict` that its layout lacks, such as `_extra_state`."""
-        owner, module = placed.name, placed.weights
-        extras = self.saved.extras(owner)
-        saved = {x: its for x, its in extras.read(self.rank).items() if not self.skips(owner, x)}
-
-        if saved and extras.differs and not is_same:
+    def _add_extras(self, module: ModuleEntry, *, is_same_layout: bool) -> None:
+        """Restore the items of its `state_dict` that the layout lacks, such as `_extra_state`."""
+        name = module.name
+        saved_extras = self.saved.extras(name)
+        extras = {
+            key: value
+            for key, value in saved_extras.read(self.rank).items()
+            if not self.skips(name, key)
+        }
+        if extras and saved_extras.differs_by_rank and not is_same_layout:
             raise PydistError(
-                f"{owner}'s {some(saved)} differed between the ranks that saved it, and so fits "
+                f"{name}'s {some(extras)} differed between the ranks that saved it, and so fits "
                 "no other layout; name it in skip= to keep what the module has"
             )
-        places = placed.bound.extras if isinstance(module, nn.Module) else {}
-        lost = [name for name in saved if name not in places]
-        if lost:
+
+        live_keys = module.bound.extras if isinstance(module.weights, nn.Module) else {}
+        unexpected = [key for key in extras if key not in live_keys]
+        if unexpected:
             raise PydistError(
-                f"{owner} has no place for the saved {some(lost)}; give the module that was "
+                f"{name} has no place for the saved {some(unexpected)}; give the module that was "
                 "saved, or name it in skip= if that is meant"
             )
-        if isinstance(self.saved, Own):
-            unsaved = [x for x in placed.extras() if x not in saved and not self.skips(owner, x)]
+        if self.saved.is_native:
+            unsaved = [
+                key for key in module.extras() if key not in extras and not self.skips(name, key)
+            ]
             if unsaved:
                 raise PydistError(
-                    f"{owner}'s {some(unsaved)} was not saved; name it in skip= to keep what the "
+                    f"{name}'s {some(unsaved)} was not saved; name it in skip= to keep what the "
                     "module has"
                 )
-        if saved and isinstance(module, nn.Module):
-            self.writes.append(partial(module.load_state_dict, saved, strict=False))
+
+        if extras and isinstance(module.weights, nn.Module):
+            self.writes.append(partial(module.weights.load_state_dict, extras, strict=False))
 
 
 def _require_same_function(
-    placed: Placed, contents: CheckpointReader, details: Mapping[str, Any], allowed: Collection[str]
+    module: ModuleEntry,
+    reader: CheckpointReader,
+    details: Mapping[str, Any],
+    allowed: Collection[str],
 ) -> None:
-    sides = (f"the state's {placed.name}", "the saved one")
-    check_same_function(placed.config(), contents.config, sides=sides, allow_different=allowed)
-    for path, config in placed.inner_configs().items():
+    """Refuse a module that would compute another function from the same weights."""
+    sides = (f"the state's {module.name}", "the saved one")
+    check_same_function(module.config(), reader.config, sides=sides, allow_different=allowed)
+    for path, config in module.inner_configs().items():
         saved_config = details.get("configs", {}).get(path)
-        inner_sides = (f"the state's {placed.name}.{path}", "the saved one")
+        inner_sides = (f"the state's {module.name}.{path}", "the saved one")
         check_same_function(config, saved_config, sides=inner_sides, allow_different=allowed)
 
     # A LoRA's scale is in neither its tensors nor the model's config.
     differences = []
-    for adapter, settings in placed.adapter_settings().items():
+    for adapter, settings in module.adapter_settings().items():
         saved_settings = details.get("adapters", {}).get(adapter, {})
         for key in sorted(settings.keys() & saved_settings.keys()):
             if settings[key] != saved_settings[key] and key not in allowed:

@@ -1,295 +1,431 @@
-"""Prepares the writes that restore a rank's part of an optimizer, in any layout."""
+"""Prepares the writes that restore a rank's part of an optimizer, in any layout.
 
-from collections.abc import Collection, Mapping, Sequence
+Saved state is matched with live parameters by logical name, and never by position. Each moment is
+then loaded as a module's weights are, and each live group takes its settings from the groups that
+its parameters were saved in. Nothing may be lost or made up in silence: a saved parameter that no
+rank steps is refused, and so is a live one that was not saved.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pydist._warnings import warn
-from pydist.checkpoint.formats.param_groups import Member, origin_of, origins_of_empty_groups
+from pydist.checkpoint.formats.param_groups import (
+    POSITION,
+    GroupMember,
+    GroupOrigin,
+    SavedParam,
+    empty_group_origins,
+    group_origin,
+)
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL
 from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.state.entries import optimizers
-from pydist.checkpoint.state.entries.optimizers import POSITION, Restored, Slot
-from pydist.checkpoint.state.entries.schedulers import GroupOrigin
-from pydist.checkpoint.state.moments import (
-    Located,
-    Moment,
-    dtypes_of,
-    firsts_of,
-    locate_slots,
-    order_digest,
-    ranges_of,
-    retyped,
+from pydist.checkpoint.state.entries.optimizers import (
+    RestoredGroup,
+    RestoredOptimizer,
+    RestoredParam,
 )
-from pydist.checkpoint.state.restoring import Restorer
-from pydist.checkpoint.state.saved import Order, Record
+from pydist.checkpoint.state.modules import ModuleEntry
+from pydist.checkpoint.state.moments import (
+    LocatedParam,
+    Moment,
+    divided_layout,
+    divided_pieces,
+    flat_offsets,
+    locate_params,
+    moment_dtypes,
+    moment_tensors,
+    order_digest,
+    undivided_layout,
+)
+from pydist.checkpoint.state.padding import ModuleTensors
+from pydist.checkpoint.state.restoring import LoadPlan, MatchedModule
+from pydist.checkpoint.state.saved import ParamOrder
 from pydist.core.errors import PydistError, some
 from pydist.core.job.ballot import Ballot
-from pydist.core.layouts.kinds.traced import traced_layout
 from pydist.core.layouts.naming import entries_named, recognise
 from pydist.core.models.spec import ModelSpec, catalog_of, stored_form
-from pydist.shell.packing import to_text
-from pydist.weights.binding.expected import local_tensor
+from pydist.shell.channel import Collective
+from pydist.shell.packing import pack_text
 
-_Names = list[tuple[str, str]]
-"""Parameters, each as its module's name and its logical name."""
+_ParamName: TypeAlias = tuple[str, str]
+"""A parameter, as its module's name and its logical name."""
 
 
-def _by_logical(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
-    """The given name that has each logical tensor. One that has none stands for itself."""
+def add_optimizer(
+    channel: Collective, plan: LoadPlan, name: str, optimizer: object, *, is_same_layout: bool
+) -> list[GroupOrigin]:
+    """Collective. Check an optimizer against the saved one, and add its writes to the plan.
+
+    Args:
+        channel: The load.
+        plan: Takes the writes. It has the modules already.
+        name: The optimizer's name in the state.
+        optimizer: The live optimizer.
+        is_same_layout: Whether every rank has the part of each module that it had.
+
+    Returns:
+        For a torch optimizer, where each of its groups was in the saved one.
+    """
+    with channel.all_or_raise() as ballot:
+        restorer = _OptimizerRestorer(plan, name, optimizer)
+        restorer.add_writes(is_same_layout=is_same_layout)
+        restorer.vote_on_params(ballot)
+    with channel.all_or_raise():
+        restorer.require_all_taken(ballot)
+    return restorer.origins
+
+
+def _saved_names(model: ModelSpec, names: Collection[str]) -> dict[str, str]:
+    """By logical name, the one of the saved `names` that has that tensor.
+
+    A saved name that the model does not know stands for itself, so that it can be reported.
+    """
     catalog = catalog_of(model)
-    found: dict[str, str] = {}
+    saved_names: dict[str, str] = {}
     for form in (model, stored_form(model)):
-        known = recognise(form, given)
-        for name, spelling in entries_named(form, known).items():
-            found |= {catalog.names[number]: known[name] for number in spelling.tensors}
-    strays = set(given).difference(found.values(), catalog.ids)
-    return found | {name: name for name in strays}
+        recognised = recognise(form, names)
+        for name, spelling in entries_named(form, recognised).items():
+            for number in spelling.tensors:
+                saved_names[catalog.names[number]] = recognised[name]
+    for name in set(names).difference(saved_names.values(), catalog.ids):
+        saved_names[name] = name
+    return saved_names
 
 
-class OptimizerRestorer:
-    """Matches one live optimizer with its saved state.
+def _param_order(params: Sequence[LocatedParam]) -> ParamOrder:
+    names_by_group: dict[int, list[str]] = {}
+    for located in params:
+        names_by_group.setdefault(id(located.param.group), []).append(located.name)
+    module_name = params[0].module.name if params else MODEL
+    return ParamOrder(module_name, list(names_by_group.values()))
 
-    All ranks call `prepare` in a ballot, and then `require_all_taken`.
+
+class _OptimizerRestorer:
+    """Matches this rank's part of one live optimizer with its saved state.
 
     Attributes:
-        origins: For a torch optimizer, where each of its groups was in the saved one.
+        origins: For a torch optimizer, where each of its groups was. `add_writes` fills it.
     """
 
-    def __init__(self, restorer: Restorer, name: str, optimizer: object) -> None:
-        self._restorer = restorer
+    def __init__(self, plan: LoadPlan, name: str, optimizer: object) -> None:
+        self._plan = plan
         self._name = name
         self._optimizer = optimizer
-        self.origins: list[GroupOrigin] = []
-
-        modules = [placed for placed, _ in restorer.modules.values()]
-        self._slots = list(locate_slots(name, optimizers.slots_of(optimizer), modules))
-        names_by_group: dict[int, list[str]] = {}
-        for located in self._slots:
-            names_by_group.setdefault(id(located.slot.group), []).append(located.name)
-        first_module = self._slots[0].placed.name if self._slots else MODEL
-        self._saved = restorer.saved.optimizer(
-            name, Order(first_module, [*names_by_group.values()])
-        )
+        modules = [matched.module for matched in plan.modules.values()]
+        self._params = locate_params(name, optimizers.stepped_params(optimizer), modules)
+        self._saved = plan.saved.optimizer(name, _param_order(self._params))
 
         # Hooks and overrides may undo what `state_dict` did, so they get only what it has given.
-        records = (record for its in self._saved.records.values() for record in its.values())
-        self._is_from_state_dict = all(POSITION in record.groups[0] for record in records)
+        self._is_from_state_dict = all(
+            POSITION in saved_param.groups[0]
+            for module_params in self._saved.params.values()
+            for saved_param in module_params.values()
+        )
         needs_call = self._is_from_state_dict and optimizers.needs_load_state_dict(optimizer)
         self._in_place = not needs_call
-        self._with_state: _Names = []
-        """The saved parameters that have been stepped."""
 
-    def prepare(self, ballot: Ballot, *, is_same: bool) -> None:
-        """`is_same` says that every rank has the part of each module that it had."""
-        name, saved, restorer = self._name, self._saved, self._restorer
-        for algorithm in {optimizers.algorithm_of(located.slot) for located in self._slots}:
-            if saved.algorithms and algorithm not in saved.algorithms:
-                raise PydistError(
-                    f"{name} is {algorithm}, and was saved as {some(saved.algorithms)}; leave it "
-                    "out of the state to start it afresh"
-                )
+        # By the id of each live group, those of its parameters that were saved.
+        self._members: dict[int, list[GroupMember]] = {}
+        # The saved parameters that have been stepped, and so have state to lose.
+        self._stepped_names: set[_ParamName] = set()
+        self.origins: list[GroupOrigin] = []
 
-        states: list[tuple[Slot, Mapping[str, Tensor], Mapping[str, Any]]] = []
-        members: dict[int, list[Member]] = {}
-        for module in restorer.modules:
-            states += self._states_in(module, members)
-        for module in saved.records.keys() - restorer.modules.keys():
-            self._with_state += ((module, parameter) for parameter in saved.records[module])
+    def add_writes(self, *, is_same_layout: bool) -> None:
+        """Check all that this rank can check alone, and add the writes."""
+        plan = self._plan
+        self._require_same_algorithm()
 
-        saved_details = restorer.saved.details(name)
-        details = saved_details.read(restorer.rank) if saved_details else {}
-        groups = self._groups(members, details.get("groups", ()))
-        extras = self._extras(details)
-        if extras and saved_details and saved_details.differs and not is_same:
+        params: list[RestoredParam] = []
+        for matched in plan.modules.values():
+            params += self._restore_module_params(matched)
+        for module_name in self._saved.params.keys() - plan.modules.keys():
+            for param_name in self._saved.params[module_name]:
+                self._stepped_names.add((module_name, param_name))
+
+        saved_details = plan.saved.details(self._name)
+        details = saved_details.read(plan.rank) if saved_details else {}
+        groups = self._restore_groups(details.get("groups", ()))
+        extras = self._restore_extras(details)
+        if extras and saved_details and saved_details.differs_by_rank and not is_same_layout:
             raise PydistError(
-                f"{name}'s {some(extras)} may have differed between the ranks that saved it, and "
-                f'so fits no other layout; pass skip="{name}.KEY" to leave a key out'
+                f"{self._name}'s {some(extras)} may have differed between the ranks that saved it, "
+                f'and so fits no other layout; pass skip="{self._name}.KEY" to leave a key out'
             )
 
-        states = self._with_steps_in_place(states, groups)
-        is_whole = self._is_from_state_dict and bool(details) and not restorer.skip.patterns
-        restored = Restored(states, groups, extras, is_whole)
+        params = _move_step_counts(params, groups)
+        is_complete = self._is_from_state_dict and bool(details) and not plan.skip.patterns
+        restored = RestoredOptimizer(params, groups, extras, is_complete)
         write = optimizers.write_in_place if self._in_place else optimizers.write_by_load_state_dict
-        restorer.writes.append(partial(write, self._optimizer, restored))
-        for scaler in optimizers.scalers_of(self._optimizer) if saved.scaler else ():
-            restorer.writes.append(partial(scaler.load_state_dict, saved.scaler))
+        plan.writes.append(partial(write, self._optimizer, restored))
+        if self._saved.scaler:
+            for scaler in optimizers.grad_scalers(self._optimizer):
+                plan.writes.append(partial(scaler.load_state_dict, self._saved.scaler))
 
-        taken = [(x.placed.name, logical) for x in self._slots for logical in x.logical]
+    def vote_on_params(self, ballot: Ballot) -> None:
+        """Tell the other ranks which parameters this one has in the optimizer, or has frozen."""
+        taken: list[_ParamName] = []
+        for located in self._params:
+            taken += [(located.module.name, name) for name in located.logical_names]
         ballot.vote("taken", taken)
-        modules = restorer.modules.items()
-        frozen = [(module, x) for module, (placed, _) in modules for x in sorted(placed.frozen())]
+
+        frozen: list[_ParamName] = []
+        for module_name, matched in self._plan.modules.items():
+            frozen += [(module_name, name) for name in sorted(matched.module.frozen_names())]
         ballot.vote("frozen", frozen)
 
     def require_all_taken(self, ballot: Ballot) -> None:
-        """Saved state that no rank's optimizer has a place for would be lost."""
-        left = set(self._with_state).difference(*ballot.values("taken", _Names))
-        left = {parameter for parameter in left if not self._restorer.skips(*parameter)}
-        frozen = set().union(*ballot.values("frozen", _Names))
-        if lost := sorted(".".join(parameter) for parameter in left - frozen):
+        """Refuse to lose saved state that no rank's optimizer takes, unless it is frozen now."""
+        untaken = self._stepped_names.difference(*ballot.values("taken", list[_ParamName]))
+        untaken = {param_name for param_name in untaken if not self._plan.skips(*param_name)}
+        lost = untaken.difference(*ballot.values("frozen", list[_ParamName]))
+        if lost:
             raise PydistError(
-                f"{self._name} does not step {some(lost)}, whose saved state would be lost; give "
-                "it those parameters, or name them in skip= if that is meant"
+                f"{self._name} does not step {_listed(lost)}, whose saved state would be lost; "
+                "give it those parameters, or name them in skip= if that is meant"
             )
-        if left:
-            names = sorted(".".join(parameter) for parameter in left)
-            warn(f"{some(names)} is frozen now, so {self._name}'s state for it is not loaded")
+        if untaken:
+            warn(f"{_listed(untaken)} is frozen now, so {self._name}'s state for it is not loaded")
 
-    def _states_in(
-        self, module: str, members: dict[int, list[Member]]
-    ) -> list[tuple[Slot, dict[str, Tensor], Mapping[str, Any]]]:
-        """The states of a module's own slots. All its slots are added to their groups' members."""
-        placed, _ = self._restorer.modules[module]
-        model = placed.layout.model
-        records = self._saved.records.get(module, {})
-        moments = self._saved.moments.get(module, {})
-        spellings = _by_logical(model, records)
+    def _require_same_algorithm(self) -> None:
+        saved_algorithms = self._saved.algorithms
+        for algorithm in {located.param.algorithm for located in self._params}:
+            if saved_algorithms and algorithm not in saved_algorithms:
+                raise PydistError(
+                    f"{self._name} is {algorithm}, and was saved as {some(saved_algorithms)}; "
+                    "leave it out of the state to start it afresh"
+                )
 
-        moment_names = {key: _by_logical(model, x.headers or ()) for key, x in moments.items()}
-        stepped = set().union(*(x for key, x in moment_names.items() if key != MASTERS))
-        for logical, spelling in spellings.items():
-            if logical in stepped or records[spelling].scalars:
-                self._with_state.append((module, logical))
+    def _restore_module_params(self, matched: MatchedModule) -> list[RestoredParam]:
+        """The states of a module's parameters that this rank steps. Their reads join the plan."""
+        module = matched.module
+        model = module.layout.model
+        saved_params = self._saved.params.get(module.name, {})
+        readers = self._saved.moments.get(module.name, {})
+        params_by_logical = {
+            logical_name: saved_params[saved_name]
+            for logical_name, saved_name in _saved_names(model, saved_params).items()
+        }
+        names_by_moment = {
+            key: _saved_names(model, reader.headers or ()) for key, reader in readers.items()
+        }
+        moment_keys = sorted(readers.keys() - {MASTERS})
 
-        own_slots, scalars, unsaved = [], [], []
-        for located in (located for located in self._slots if located.placed is placed):
-            found = [records[spellings[x]] for x in located.logical if x in spellings]
-            ndim = located.slot.parameter.ndim
-            group_members = members.setdefault(id(located.slot.group), [])
-            group_members += (Member(located.name, ndim, record) for record in found)
-            if not found and located.slot.parameter.requires_grad:
+        # Masters exist before the first step, so they do not show that there has been one.
+        for logical_name, saved_param in params_by_logical.items():
+            has_moment = any(logical_name in names_by_moment[key] for key in moment_keys)
+            if has_moment or saved_param.scalars:
+                self._stepped_names.add((module.name, logical_name))
+
+        own_params, scalars = self._match_params(module, params_by_logical)
+        saved_masters = set(names_by_moment.get(MASTERS, ()))
+        self._add_masters(matched, own_params, readers.get(MASTERS), saved_masters)
+        moments: list[dict[str, Tensor]] = [{} for _ in own_params]
+        for key in moment_keys:
+            self._add_moment(key, readers[key], names_by_moment[key], own_params, moments)
+
+        stepped = (located.param for located in own_params)
+        return list(map(RestoredParam, stepped, moments, scalars))
+
+    def _match_params(
+        self, module: ModuleEntry, params_by_logical: Mapping[str, SavedParam]
+    ) -> tuple[list[LocatedParam], list[Mapping[str, Any]]]:
+        """A module's parameters that this rank steps, and the saved scalars of each.
+
+        All its saved parameters, wherever they are stepped, become members of their live groups.
+        """
+        own_params = []
+        scalars = []
+        unsaved = []
+        for located in self._params:
+            if located.module is not module:
+                continue
+            param = located.param
+            # A fused parameter was saved as each of its logical tensors.
+            parts = [
+                params_by_logical[name]
+                for name in located.logical_names
+                if name in params_by_logical
+            ]
+            members = self._members.setdefault(id(param.group), [])
+            members += [GroupMember(located.name, param.parameter.ndim, part) for part in parts]
+            if not parts and param.parameter.requires_grad:
                 unsaved.append(located)
-            if located.slot.is_own:
-                own_slots.append(located)
-                scalars.append(self._scalars_of(located, found))
-        self._require_meant_afresh(unsaved)
+            if param.is_stepped_here:
+                own_params.append(located)
+                scalars.append(self._common_scalars(located, parts))
+        self._require_skipped(unsaved)
+        return own_params, scalars
 
-        self._masters(module, own_slots, moments.get(MASTERS), moment_names.get(MASTERS, {}))
-        rooms: list[dict[str, Tensor]] = [{} for _ in own_slots]
-        for key in sorted(moments.keys() - {MASTERS}):
-            self._moment(key, own_slots, rooms, moments[key], moment_names[key])
-        return list(zip((located.slot for located in own_slots), rooms, scalars, strict=True))
+    def _common_scalars(
+        self, located: LocatedParam, parts: Sequence[SavedParam]
+    ) -> Mapping[str, Any]:
+        """The scalars that all the saved parts of a parameter must share."""
+        if not parts:
+            return {}
+        if len(parts) > 1:
+            distinct = {pack_text(dict(part.scalars), self._name) for part in parts}
+            if len(distinct) > 1:
+                raise PydistError(f"the parts of {located.name} were saved at different steps")
+        return parts[0].scalars
 
-    def _scalars_of(self, located: Located, records: Sequence[Record]) -> Mapping[str, Any]:
-        """A fused parameter has a record for each of its logical tensors."""
-        if len(records) > 1 and len({to_text(dict(x.scalars), self._name) for x in records}) > 1:
-            raise PydistError(f"the parts of {located.name} were saved at different steps")
-        return records[0].scalars if records else {}
+    def _require_skipped(self, unsaved: Sequence[LocatedParam]) -> None:
+        """Refuse parameters that the saved optimizer did not have, unless `skip` names them.
 
-    def _is_skipped(self, located: Located) -> bool:
-        names = (located.name, *located.logical)
-        return any(self._restorer.skips(located.placed.name, name) for name in names)
-
-    def _require_meant_afresh(self, unsaved: Sequence[Located]) -> None:
-        """A parameter that never had a gradient is not such: it was saved, with an empty state."""
-        names = [f"{x.placed.name}.{x.name}" for x in unsaved if not self._is_skipped(x)]
-        if names:
+        A parameter that never had a gradient is not among them: it was saved, with an empty state.
+        """
+        refused = []
+        for located in unsaved:
+            module_name = located.module.name
+            names = (located.name, *located.logical_names)
+            if not any(self._plan.skips(module_name, name) for name in names):
+                refused.append(f"{module_name}.{located.name}")
+        if refused:
             raise PydistError(
-                f"{self._name} has no saved state for {some(names)}, which the saved optimizer "
+                f"{self._name} has no saved state for {some(refused)}, which the saved optimizer "
                 "did not have; name them in skip= to start their state afresh"
             )
 
-    def _fill_moment(self, contents: CheckpointReader, moment: Moment) -> None:
-        placed, dtypes, firsts = moment[0][0].placed, dtypes_of(moment), firsts_of(moment)
-        if firsts:
-            model = stored_form(placed.layout.model)
-            layout = traced_layout(model, [ranges_of(placed, moment)], {placed.rank: 0})
+    def _add_read(self, reader: CheckpointReader, module: ModuleEntry, moment: Moment) -> None:
+        """Add the writes that fill a moment's tensors, and their padding, from `reader`."""
+        dtypes = moment_dtypes(moment)
+        offsets = flat_offsets(moment)
+        if offsets:
+            # A load is not collective, so the layout needs only this rank's pieces.
+            layout = divided_layout(module, {module.rank: divided_pieces(module, moment)})
         else:
-            layout = retyped(placed.layout, dtypes)
-        tensors = {located.name: local_tensor(tensor) for located, tensor in moment}
-        self._restorer.fill(contents, layout, tensors, list(dtypes))
-        self._restorer.pad(contents, placed, layout, tensors, firsts)
+            layout = undivided_layout(module.layout, dtypes)
+        tensors = moment_tensors(moment)
+        self._plan.add_tensors(reader, layout, tensors, list(dtypes))
+        self._plan.add_padding(reader, ModuleTensors(module, layout, tensors, offsets))
 
-    def _masters(
+    def _add_masters(
         self,
-        module: str,
-        slots: Sequence[Located],
-        contents: CheckpointReader | None,
-        saved_names: Collection[str],
+        matched: MatchedModule,
+        params: Sequence[LocatedParam],
+        reader: CheckpointReader | None,
+        saved_names: set[str],
     ) -> None:
-        """Masters that were not saved come from the weights, and float32 weights from masters."""
-        placed, weights = self._restorer.modules[module]
-        saved = set(saved_names)
-        masters = [(located, located.slot.stepped) for located in slots if located.slot.has_master]
-        from_masters = [pair for pair in masters if saved.issuperset(pair[0].logical)]
-        from_weights = [pair for pair in masters if not saved.issuperset(pair[0].logical)]
+        """Fill the live masters: from the saved ones if there are any, or else from the weights.
+
+        `reader` has the saved masters, and `saved_names` are their logical names.
+        """
+        from_masters = []
+        from_weights = []
+        for located in params:
+            if not located.param.has_master:
+                continue
+            if saved_names.issuperset(located.logical_names):
+                from_masters.append((located, located.param.stepped))
+            else:
+                from_weights.append((located, located.param.stepped))
+
         if from_weights:
-            self._fill_moment(weights, from_weights)
-        if contents is None:
+            self._add_read(matched.saved_weights, matched.module, from_weights)
+        if reader is None:
             return
         if from_masters:
-            self._fill_moment(contents, from_masters)
+            self._add_read(reader, matched.module, from_masters)
+        self._add_masters_as_weights(matched.module, params, reader, saved_names)
 
-        found = placed.bound.found
-        wide = placed.logical_in(tensor for tensor in found.values() if tensor.dtype.itemsize >= 4)
-        if widened := wide & saved:
-            self._restorer.fill(contents, placed.layout, found, sorted(widened))
-            tensors = {x: its for x, its in found.items() if placed.logical_in([its]) <= widened}
-            self._restorer.pad(contents, placed, placed.layout, tensors, {})
+    def _add_masters_as_weights(
+        self,
+        module: ModuleEntry,
+        params: Sequence[LocatedParam],
+        reader: CheckpointReader,
+        saved_names: set[str],
+    ) -> None:
+        """Fill float32 weights from the saved masters, and refuse to round any master away."""
+        weights = module.bound.found
+        wide_tensors = (tensor for tensor in weights.values() if tensor.dtype.itemsize >= 4)
+        wide_names = module.logical_names_in(wide_tensors)
+        widened_names = wide_names & saved_names
+        if widened_names:
+            self._plan.add_tensors(reader, module.layout, weights, sorted(widened_names))
+            widened = {
+                name: tensor
+                for name, tensor in weights.items()
+                if module.logical_names_in([tensor]) <= widened_names
+            }
+            self._plan.add_padding(reader, ModuleTensors(module, module.layout, widened, {}))
 
-        narrow = saved - wide
-        unmastered = (located for located in slots if not located.slot.has_master)
-        lost = [located.name for located in unmastered if not narrow.isdisjoint(located.logical)]
-        if lost and not self._restorer.skips(self._name, MASTERS):
+        narrow_names = saved_names - wide_names
+        rounded = [
+            located.name
+            for located in params
+            if not located.param.has_master and not narrow_names.isdisjoint(located.logical_names)
+        ]
+        if rounded and not self._plan.skips(self._name, MASTERS):
             raise PydistError(
-                f"{some(lost)} has no float32 master here, so the saved one would be rounded "
+                f"{some(rounded)} has no float32 master here, so the saved one would be rounded "
                 f'away; make the parameters float32, or pass skip="{MASTERS}" if that is meant'
             )
 
-    def _moment(
+    def _add_moment(
         self,
         key: str,
-        slots: Sequence[Located],
-        rooms: Sequence[dict[str, Tensor]],
-        contents: CheckpointReader,
-        spellings: Mapping[str, str],
+        reader: CheckpointReader,
+        saved_names: Mapping[str, str],
+        params: Sequence[LocatedParam],
+        moments_by_param: Sequence[dict[str, Tensor]],
     ) -> None:
-        """Give each slot that has this moment a tensor for it in `rooms`, to be filled later."""
-        headers = contents.headers or {}
+        """Add the read of one moment, and put its destinations in `moments_by_param`."""
+        headers = reader.headers or {}
         moment = []
-        for located, room in zip(slots, rooms, strict=True):
-            known = [logical for logical in located.logical if logical in spellings]
-            if not known:
+        for located, moments in zip(params, moments_by_param, strict=True):
+            names = [saved_names[name] for name in located.logical_names if name in saved_names]
+            if not names:
                 continue
-            if len(known) < len(located.logical):
+            if len(names) < len(located.logical_names):
                 raise PydistError(f"only a part of {located.name} has a saved {key}")
-            _, dtype_name = headers[spellings[known[0]]]
+            _, dtype_name = headers[names[0]]
             dtype = getattr(torch, dtype_name)
-            room[key] = located.slot.room_for(key, dtype, in_place=self._in_place)
-            moment.append((located, room[key]))
+            moments[key] = located.param.moment_destination(key, dtype, in_place=self._in_place)
+            moment.append((located, moments[key]))
         if moment:
-            self._fill_moment(contents, moment)
+            self._add_read(reader, params[0].module, moment)
 
-    def _groups(
-        self, members: Mapping[int, Sequence[Member]], saved_groups: Sequence[Mapping[str, Any]]
-    ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """The live groups that take saved settings, each with those."""
-        groups = {id(located.slot.group): located.slot.group for located in self._slots}
-        skip, is_named = self._restorer.skip, bool(self._saved.algorithms)
-        origins = {
-            key: origin_of(self._name, groups[key], its, skip, is_named=is_named)
-            for key, its in members.items()
-            if its
-        }
+    def _restore_groups(self, saved_groups: Sequence[Mapping[str, Any]]) -> list[RestoredGroup]:
+        """The live groups that take saved settings, each with those. It also fills `origins`."""
+        groups_by_id = {id(located.param.group): located.param.group for located in self._params}
+        origins_by_id = {}
+        for group_id, members in self._members.items():
+            if members:
+                origins_by_id[group_id] = group_origin(
+                    self._name,
+                    groups_by_id[group_id],
+                    members,
+                    self._plan.skip,
+                    pack_text,
+                    names_algorithm=bool(self._saved.algorithms),
+                )
+
         outer = optimizers.torch_optimizer(self._optimizer)
         if outer is not None:
-            groups = {id(group): group for group in outer.param_groups}
-            origins |= origins_of_empty_groups(outer.param_groups, origins, saved_groups)
-            for key, group in groups.items():
-                # An empty group that nothing tells of is taken to be where it was.
+            groups_by_id = {id(group): group for group in outer.param_groups}
+            origins_by_id |= empty_group_origins(outer.param_groups, origins_by_id, saved_groups)
+            for group_id, group in groups_by_id.items():
+                # An unmatched group is new if it has parameters, and else may be where it was.
                 unmatched = GroupOrigin(frozenset() if group["params"] else None, {})
-                self.origins.append(origins.get(key, unmatched))
-        return [(groups[key], dict(origin.settings)) for key, origin in origins.items()]
+                self.origins.append(origins_by_id.get(group_id, unmatched))
 
-    def _extras(self, details: Mapping[str, Any]) -> dict[str, Any]:
+        return [
+            RestoredGroup(groups_by_id[group_id], dict(origin.settings))
+            for group_id, origin in origins_by_id.items()
+        ]
+
+    def _restore_extras(self, details: Mapping[str, Any]) -> dict[str, Any]:
         """What the saved `state_dict` had besides its parameters' states and its groups."""
         name = self._name
-        saved = details.get("extras", {})
         extras = {
-            x: its for x, its in saved.items() if not self._restorer.skip.matches(f"{name}.{x}")
+            key: value
+            for key, value in details.get("extras", {}).items()
+            if not self._plan.skip.matches(f"{name}.{key}")
         }
         if not extras:
             return extras
@@ -298,7 +434,7 @@ class OptimizerRestorer:
                 f'{name} has no place for the saved {some(extras)}; pass skip="{name}.KEY" to '
                 "leave a key out"
             )
-        if details["order"] != order_digest(self._slots):
+        if details["order"] != order_digest(self._params):
             numbered = [key for key, value in extras.items() if _may_be_numbered(value)]
             if numbered:
                 raise PydistError(
@@ -307,33 +443,42 @@ class OptimizerRestorer:
                 )
         return extras
 
-    def _with_steps_in_place(
-        self,
-        states: Sequence[tuple[Slot, Mapping[str, Tensor], Mapping[str, Any]]],
-        groups: Sequence[tuple[dict[str, Any], dict[str, Any]]],
-    ) -> list[tuple[Slot, Mapping[str, Tensor], Mapping[str, Any]]]:
-        """FusedAdam counts its steps in each group, and torch's Adam for each parameter."""
-        settings_by_group = {id(group): settings for group, settings in groups}
-        moved = []
-        for slot, moments, scalars in states:
-            settings = settings_by_group.get(id(slot.group), {})
-            if optimizers.counts_in_group(slot.owner):
-                if "step" in scalars:
-                    settings["step"] = int(scalars["step"])
-                    scalars = {key: value for key, value in scalars.items() if key != "step"}
-                settings.setdefault("step", 0)
-            elif "step" in settings and "exp_avg" in moments and optimizers.is_torchs(slot.owner):
-                step = torch.tensor(float(settings["step"]), device="cpu")
-                scalars = {"step": step, **scalars}
-            moved.append((slot, moments, scalars))
-        return moved
+
+def _listed(param_names: Iterable[_ParamName]) -> str:
+    return some(sorted(f"{module_name}.{name}" for module_name, name in param_names))
+
+
+def _move_step_counts(
+    params: Sequence[RestoredParam], groups: Sequence[RestoredGroup]
+) -> list[RestoredParam]:
+    """Put each step count where the live optimizer keeps it. The groups' settings are changed.
+
+    FusedAdam counts its steps in each group, and torch's Adam for each parameter.
+    """
+    settings_by_group = {id(group): settings for group, settings in groups}
+    moved = []
+    for param, moments, scalars in params:
+        settings = settings_by_group.get(id(param.group), {})
+        if optimizers.counts_steps_by_group(param.owner):
+            if "step" in scalars:
+                settings["step"] = int(scalars["step"])
+                scalars = {key: value for key, value in scalars.items() if key != "step"}
+            settings.setdefault("step", 0)
+        elif (
+            "step" in settings
+            and "exp_avg" in moments
+            and optimizers.is_built_into_torch(param.owner)
+        ):
+            scalars = {"step": optimizers.step_tensor(settings["step"]), **scalars}
+        moved.append(RestoredParam(param, moments, scalars))
+    return moved
 
 
 def _may_be_numbered(value: object) -> bool:
     """Whether a value has items by position or by number, and not only by name."""
     if isinstance(value, Mapping):
-        has_numbers = any(not isinstance(key, str) for key in value)
-        return has_numbers or any(map(_may_be_numbered, value.values()))
+        has_number_keys = any(not isinstance(key, str) for key in value)
+        return has_number_keys or any(map(_may_be_numbered, value.values()))
     if isinstance(value, Tensor):
         return value.numel() > 1
     return isinstance(value, list | tuple) and len(value) > 1

@@ -1,4 +1,7 @@
-"""A saved training state as `load_state` sees it, and the reader of pydist's own."""
+"""`SavedState`, which is all that `load_state` sees of a folder, and the reader of pydist's own.
+
+To resume from another library's files, implement `SavedState`, as `foreign` does.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -10,7 +13,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pydist.checkpoint.digests import checked_tensors
-from pydist.checkpoint.formats.training_state import LISTING, MODEL, Entry, Kind
+from pydist.checkpoint.formats.param_groups import SavedParam
+from pydist.checkpoint.formats.training_state import (
+    LISTING,
+    MODEL,
+    TOP_FOLDER,
+    EntryKind,
+    ListedEntry,
+)
 from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.states import (
     current_state,
@@ -20,160 +30,139 @@ from pydist.checkpoint.states import (
 )
 from pydist.checkpoint.storage.local import reading
 from pydist.core.errors import PydistError, some
-from pydist.shell.packing import from_file, from_text
+from pydist.shell.packing import unpack_file, unpack_text
 
 
-class Record(NamedTuple):
-    """What was saved for a parameter, besides its moments."""
-
-    groups: Sequence[Mapping[str, Any]]
-    """Its group's settings. Several, where the files do not say which it was in."""
-    scalars: Mapping[str, Any]
-
-
-class Order(NamedTuple):
-    """A live optimizer's parameters, for files that do not say whose they are."""
+class ParamOrder(NamedTuple):
+    """A live optimizer's parameters, for files that only number theirs."""
 
     module: str
+    """The entry that has the first of them."""
     groups: Sequence[Sequence[str]]
+    """Their names, group by group."""
 
 
 class SavedOptimizer(NamedTuple):
+    """What was saved of an optimizer, by the names of its parameters."""
+
     algorithms: Sequence[str]
-    """Empty where the files do not say."""
+    """Empty if the files do not say."""
     moments: Mapping[str, Mapping[str, CheckpointReader]]
-    """By module, and then by key."""
-    records: Mapping[str, Mapping[str, Record]]
-    """By module, and then by any name that its model knows."""
+    """By module, and then by the moment's key."""
+    params: Mapping[str, Mapping[str, SavedParam]]
+    """By module, and then by any name that the module's model knows for the parameter."""
     scaler: Mapping[str, Any] | None = None
+    """The state of the gradient scaler inside Megatron's optimizer."""
 
 
-class Value(NamedTuple):
+class SavedValue(NamedTuple):
+    """Something that was saved rank by rank, and is read on demand."""
+
     read: Callable[[int], Any]
-    """A rank's."""
-    differs: bool = False
-    """Whether the ranks had values of their own."""
+    """Gives what a rank saved. The rank is taken modulo the number of ranks that saved."""
+    differs_by_rank: bool = False
     tensors: CheckpointReader | None = None
-    """Its DTensors."""
+    """The DTensors in it, by their paths."""
 
 
-class Saved(ABC):
+class SavedState(ABC):
+    """A saved training state. No method is collective, and none changes a live object.
+
+    A load asks for its modules first, then for its optimizers, objects and values, and then for
+    the `entries` that are left. Asking for an entry that was not saved raises `PydistError`.
+
+    Attributes:
+        path: The folder that the user named.
+        token: Differs between two saves to one folder, so that ranks can tell if they see the same.
+        size: The number of ranks that saved it.
+        arrangement: A digest of which part of the modules each of them had, if the files say.
+        is_native: Whether `save_state` wrote it. Only then is each entry known to be complete, and
+            does `entries` give the kinds that they really had.
+    """
+
     path: Path
     token = ""
-    """Differs between two saves to one folder."""
     size = 1
     arrangement: str | None = None
+    is_native = False
 
     @abstractmethod
-    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader: ...
+    def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
+        """A module's weights. `has_adapters` says whether the live module is a peft model."""
 
     @abstractmethod
-    def optimizer(self, name: str, order: Order) -> SavedOptimizer: ...
+    def optimizer(self, name: str, order: ParamOrder) -> SavedOptimizer:
+        """An optimizer's state. `order` describes the live optimizer."""
 
     @abstractmethod
-    def value(self, name: str, kind: Kind, now: object, sharded: Mapping[str, Tensor]) -> Value:
-        """`now` is what it would replace, and `sharded` the DTensors in that."""
+    def value(
+        self, name: str, kind: EntryKind, live: object, sharded: Mapping[str, Tensor]
+    ) -> SavedValue:
+        """A plain value, or the state of an object or a generator.
+
+        `live` is what it would replace. `sharded` has, by path, the tensors in `live` that may
+        stand in for saved DTensors.
+        """
 
     @abstractmethod
-    def entries(self) -> dict[str, Kind]:
-        """At least those that have not been asked for."""
+    def entries(self) -> dict[str, EntryKind]:
+        """The saved entries. Those that have been asked for may be left out."""
 
-    def extras(self, name: str) -> Value:
+    def extras(self, name: str) -> SavedValue:
         """What a module's `state_dict()` had outside its layout."""
-        return Value(lambda rank: {})
+        return SavedValue(lambda rank: {})
 
-    def details(self, name: str) -> Value | None:
+    def details(self, name: str) -> SavedValue | None:
         """What was saved of an entry besides its values and its tensors, if anything."""
         return None
 
-    def generators(self) -> Value | None:
+    def generators(self) -> SavedValue | None:
         """The global random generators, if they were saved."""
         return None
 
     def arrangement_of(self, name: str) -> str | None:
-        """A digest of what each rank had of a module, if the files say."""
+        """A digest of which part of one module each rank had, if the files say."""
         return None
 
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
-        """By the folder of the tensors."""
+        """The trained padding that a rank saved, by the folder of the tensors that it pads."""
         return {}
 
     def mark_loaded(self) -> None:  # noqa: B027
         """Note that this process has loaded the state, so that its next save may replace it."""
 
 
-class Own(Saved):
+class NativeState(SavedState):
     """A state that `save_state` wrote. All that it gives is of one save, and matches its digests.
 
-    Files in the state's own folder can belong to no other save. The model at the top can, so its
-    files are mapped first, and count only if this state is still the current one afterwards.
+    Files in the state's own folder can belong to no other save. Those of the top folder can, so
+    they are mapped first, and count only if this state is still the current one afterwards.
+
+    Args:
+        path: The top folder.
+        folder: The state's own folder, within that.
     """
+
+    is_native = True
 
     def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
         self.token = folder.name
         self._folder = folder
-        self._opened: dict[str, CheckpointReader] = {}
-        with self._naming_a_replacement():
+        self._readers: dict[str, CheckpointReader] = {}
+        with self._reporting_replacement():
             self._listing = read_listing(folder)
         self.size = self._listing.size
         self.arrangement = self._listing.arrangement
 
-    @contextmanager
-    def _naming_a_replacement(self) -> Iterator[None]:
-        """A file that another save has just removed is not to be called missing or damaged."""
-        try:
-            yield
-        except (PydistError, OSError) as error:
-            if current_state(self.path) != self._folder:
-                raise _replaced(self.path) from error
-            raise
-
-    def _entry(self, name: str, kind: Kind) -> Entry:
-        entry = self._listing.entries.get(name)
-        if entry is None:
-            raise PydistError(
-                f"{self.path} has no {name!r}; it has {some(self._listing.entries, 12)}"
-            )
-        if entry.kind != kind:
-            raise PydistError(f"{name!r} is a saved {entry.kind} in {self.path}, and no {kind}")
-        return entry
-
-    def _read(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
-        file = self._folder / files[rank % len(files)]
-        with self._naming_a_replacement(), reading(file):
-            data = file.read_bytes()
-        if not hashlib.sha256(data).hexdigest().startswith(file.stem):
-            raise PydistError(f"{file} has been altered or cut short")
-        return from_file(data, sharded)
-
-    def _tensors(self, name: str) -> CheckpointReader:
-        """Those of one of the state's folders, or with the name "" the model at the top."""
-        if name in self._opened:
-            return self._opened[name]
-        folder = self._folder / name if name else self.path
-        all_digests = self._listing.digests
-        if all_digests is not None and name not in all_digests:
-            raise PydistError(f"the training state in {self.path} has no tensors in {folder}")
-        digests = None if all_digests is None else all_digests[name]
-
-        with self._naming_a_replacement():
-            contents = checked_tensors(folder, digests, self._folder)
-        if not name and current_state(self.path) != self._folder:
-            raise _replaced(self.path)
-        self._opened[name] = contents
-        return contents
-
-    def _value(self, files: Sequence[str], sharded: Mapping[str, Tensor]) -> Value:
-        return Value(lambda rank: self._read(files, rank, sharded), differs=len(files) > 1)
-
     def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
-        folder = self._entry(name, "module").tensors
-        if folder is None or (name == MODEL and not has_adapters):
-            return self._tensors("")
-        return self._tensors(folder)
+        folder_name = self._entry(name, "module").tensors
+        # A plain model takes the merged weights of a peft model that was saved.
+        if folder_name is None or (name == MODEL and not has_adapters):
+            folder_name = TOP_FOLDER
+        return self._tensors(folder_name)
 
-    def optimizer(self, name: str, order: Order) -> SavedOptimizer:
+    def optimizer(self, name: str, order: ParamOrder) -> SavedOptimizer:
         entry = self._entry(name, "optimizer")
         settings = entry.settings
         if settings is None:
@@ -183,57 +172,122 @@ class Own(Saved):
         for module, folders in entry.moments.items():
             moments[module] = {key: self._tensors(folder) for key, folder in folders.items()}
 
-        groups = [from_text(text) for text in settings.groups]
-        scalars = [from_text(text) for text in settings.scalars]
-        records: dict[str, dict[str, Record]] = {}
-        for module, parameters in settings.parameters.items():
-            records[module] = {
-                parameter: Record([groups[group_number]], scalars[scalars_number])
-                for parameter, (group_number, scalars_number) in parameters.items()
+        groups = [unpack_text(text) for text in settings.groups]
+        scalars = [unpack_text(text) for text in settings.scalars]
+        params = {}
+        for module, module_parameters in settings.parameters.items():
+            params[module] = {
+                parameter: SavedParam([groups[group_index]], scalars[scalars_index])
+                for parameter, (group_index, scalars_index) in module_parameters.items()
             }
 
-        scalers = self._read(entry.values, 0, {})
-        return SavedOptimizer(settings.algorithms, moments, records, next(iter(scalers), None))
+        scaler_states = self._read_file(entry.values, 0, {})
+        scaler = scaler_states[0] if scaler_states else None
+        return SavedOptimizer(settings.algorithms, moments, params, scaler)
 
-    def value(self, name: str, kind: Kind, now: object, sharded: Mapping[str, Tensor]) -> Value:
+    def value(
+        self, name: str, kind: EntryKind, live: object, sharded: Mapping[str, Tensor]
+    ) -> SavedValue:
         entry = self._entry(name, kind)
         tensors = self._tensors(entry.tensors) if entry.tensors else None
-        return self._value(entry.values, sharded)._replace(tensors=tensors)
+        return self._value_in(entry.values, sharded)._replace(tensors=tensors)
 
-    def entries(self) -> dict[str, Kind]:
+    def entries(self) -> dict[str, EntryKind]:
         return kinds_listed(self._listing)
 
-    def extras(self, name: str) -> Value:
-        return self._value(self._entry(name, "module").values, {})
+    def extras(self, name: str) -> SavedValue:
+        return self._value_in(self._entry(name, "module").values, {})
 
-    def details(self, name: str) -> Value | None:
+    def details(self, name: str) -> SavedValue | None:
         entry = self._listing.entries.get(name)
-        return self._value(entry.details, {}) if entry and entry.details else None
+        if entry is None or entry.details is None:
+            return None
+        return self._value_in(entry.details, {})
 
-    def generators(self) -> Value | None:
+    def generators(self) -> SavedValue | None:
         files = self._listing.generators
-        return self._value(files, {}) if files else None
+        return self._value_in(files, {}) if files else None
 
     def arrangement_of(self, name: str) -> str | None:
         entry = self._listing.entries.get(name)
         return entry.arrangement if entry else None
 
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
-        found = self._read(self._listing.padding, rank, {})
-        return {self._folder / name if name else self.path: its for name, its in found.items()}
+        by_folder_name = self._read_file(self._listing.padding, rank, {})
+        return {self._path_of(name): padding for name, padding in by_folder_name.items()}
 
     def mark_loaded(self) -> None:
         remember_state(self.token, self._listing)
 
+    def _entry(self, name: str, kind: EntryKind) -> ListedEntry:
+        entry = self._listing.entries.get(name)
+        if entry is None:
+            raise PydistError(
+                f"{self.path} has no {name!r}; it has {some(self._listing.entries, 12)}"
+            )
+        if entry.kind != kind:
+            raise PydistError(f"{name!r} is a saved {entry.kind} in {self.path}, and no {kind}")
+        return entry
 
-def _replaced(path: Path) -> PydistError:
+    def _value_in(self, files: Sequence[str], sharded: Mapping[str, Tensor]) -> SavedValue:
+        def read(rank: int) -> Any:
+            return self._read_file(files, rank, sharded)
+
+        return SavedValue(read, differs_by_rank=len(files) > 1)
+
+    def _read_file(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
+        """Unpack a rank's file of values, after checking it against the digest in its name."""
+        file = self._folder / files[rank % len(files)]
+        with self._reporting_replacement(), reading(file):
+            data = file.read_bytes()
+        if not hashlib.sha256(data).hexdigest().startswith(file.stem):
+            raise PydistError(f"{file} has been altered or cut short")
+        return unpack_file(data, sharded)
+
+    def _path_of(self, folder_name: str) -> Path:
+        return self.path if folder_name == TOP_FOLDER else self._folder / folder_name
+
+    def _tensors(self, folder_name: str) -> CheckpointReader:
+        """Open one of the state's folders of tensors, once."""
+        if folder_name in self._readers:
+            return self._readers[folder_name]
+
+        folder = self._path_of(folder_name)
+        digests = None
+        if self._listing.digests is not None:
+            if folder_name not in self._listing.digests:
+                raise PydistError(f"the training state in {self.path} has no tensors in {folder}")
+            digests = self._listing.digests[folder_name]
+
+        with self._reporting_replacement():
+            reader = checked_tensors(folder, digests, self._folder)
+        if folder_name == TOP_FOLDER and self._is_replaced():
+            raise _replaced_error(self.path)
+        self._readers[folder_name] = reader
+        return reader
+
+    def _is_replaced(self) -> bool:
+        return current_state(self.path) != self._folder
+
+    @contextmanager
+    def _reporting_replacement(self) -> Iterator[None]:
+        """Report a file that another save has just removed as that, and not as damage."""
+        try:
+            yield
+        except (PydistError, OSError) as error:
+            if self._is_replaced():
+                raise _replaced_error(self.path) from error
+            raise
+
+
+def _replaced_error(path: Path) -> PydistError:
     return PydistError(
         f"another save replaced the training state in {path} while it was being loaded; "
         "nothing has been written, so load it again"
     )
 
 
-def open_own(path: Path) -> Own | None:
+def open_native_state(path: Path) -> NativeState | None:
     """The state that `save_state` last committed to a folder, if there is one."""
     folder = current_state(path)
-    return None if folder is None else Own(path, folder)
+    return None if folder is None else NativeState(path, folder)

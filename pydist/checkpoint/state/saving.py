@@ -1,4 +1,9 @@
-"""`save_state`: a whole run in one folder, which changes all at once."""
+"""`save_state`: a whole run in one folder, which changes all at once.
+
+The state is collected, and the folder is reviewed for what the save would lose. Then all ranks
+write into a temporary folder, and rank 0 adds the listing and commits. A background save does that
+writing in a thread, from copies of the tensors, and over a process group of its own.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,10 +17,11 @@ from pydist.checkpoint.formats.training_state import (
     DIGEST_BYTES,
     LISTING,
     PREFIX,
+    TOP_FOLDER,
     FileDigests,
     StateListing,
+    folder_roles,
     listing_bytes,
-    roles_in,
 )
 from pydist.checkpoint.readers.folder import PathLike
 from pydist.checkpoint.review import (
@@ -25,9 +31,14 @@ from pydist.checkpoint.review import (
     refusing_together,
     review_folder,
 )
-from pydist.checkpoint.state.collecting import TOP, Collected, collect
-from pydist.checkpoint.state.modules import Layouts
-from pydist.checkpoint.state.staging import Spare, idle_spares
+from pydist.checkpoint.state.collecting import CollectedState, collect_state
+from pydist.checkpoint.state.modules import (
+    Layouts,
+    require_same_entries,
+    take_modules,
+    vote_on_entries,
+)
+from pydist.checkpoint.state.staging import Stager, idle_stagers
 from pydist.checkpoint.states import (
     kinds_listed,
     read_listing,
@@ -40,6 +51,7 @@ from pydist.checkpoint.storage.local import flush, write_file
 from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
 from pydist.checkpoint.writing import Job, Shards, folder_to_save, shared_draft, write_shards
 from pydist.core.errors import PydistError
+from pydist.core.job.ballot import Ballot
 from pydist.core.models.spec import ModelSpec
 from pydist.reshard.started import Work
 from pydist.shell.channel import Collective, collective
@@ -50,7 +62,7 @@ from pydist.weights.sharded_model import first_module
 _STEP = "save_state"
 
 
-class _Target(NamedTuple):
+class _SaveTarget(NamedTuple):
     """The folder of a save, and what its review has decided."""
 
     folder: Path
@@ -58,105 +70,19 @@ class _Target(NamedTuple):
     review: Review
 
 
-def _write_tensors(
-    channel: Collective,
-    draft: Draft,
-    state_folder: Path,
-    collected: Collected,
-    replaces_weights: bool,
-) -> dict[str, Shards]:
-    """Collective. Writes each bundle. The model at the top gets its index only at the commit."""
-    written = {}
-    for name, bundle in collected.bundles.items():
-        job = Job(
-            bundle.model,
-            is_partial=name != TOP,
-            replaces_weights=replaces_weights,
-            masks=bundle.masks,
-            makes_digests=True,
-        )
-        folder = draft.shards if name == TOP else state_folder / name
-        shards = write_shards(channel, folder, job, bundle.layout, bundle.tensors)
-        written[name] = shards
-        if name == TOP:
-            continue
-        with channel.all_or_raise():
-            if channel.rank == 0:
-                files = small_files(
-                    shards.homes, shards.total_bytes, bundle.companions, bundle.model
-                )
-                for file, data in files.items():
-                    write_file(folder / file, [data])
-                flush(folder)
-    return written
+def _review_target(
+    channel: Collective, folder: Path, collected: CollectedState, *, overwrite: bool
+) -> _SaveTarget:
+    """Collective. Refuse a save that would lose what the folder holds."""
+    replacement = Replacement(overwrite, kinds_listed(collected.listing))
+    top = collected.folders.get(TOP_FOLDER)
+    new_model = None if top is None else NewModel(top.layout, top.weights, top.aux_files)
+    review = review_folder(channel, folder, replacement, new_model)
+    return _SaveTarget(folder, replacement, review)
 
 
-def _write_digests(
-    channel: Collective, state_folder: Path, written: Mapping[str, Shards]
-) -> dict[str, tuple[FileDigests, ...]]:
-    """Collective. Each writer stores one table. Returns where every file's digests are."""
-    table_name = f"digests-{channel.rank:05}.bin"
-    with channel.all_or_raise() as ballot:
-        table = bytearray()
-        own_files = []
-        for name, shards in written.items():
-            for number, digester in shards.digesters.items():
-                first = len(table) // DIGEST_BYTES
-                digests = FileDigests(table=table_name, first=first, seed=digester.seed)
-                own_files.append((name, number, digests))
-                table += digester.table
-        if table:
-            write_file(state_folder / table_name, [memoryview(table)])
-        ballot.vote("digests", own_files)
-
-    by_number: dict[str, dict[int, FileDigests]] = {name: {} for name in written}
-    for vote in ballot.values("digests", list[tuple[str, int, FileDigests]]):
-        for name, number, digests in vote:
-            by_number[name][number] = digests
-    return {
-        name: tuple(files[number] for number in range(len(files)))
-        for name, files in by_number.items()
-    }
-
-
-def _require_no_bad_step(
-    folder: Path, listing: StateListing, written: Mapping[str, Shards]
-) -> None:
-    """Refuse to replace the folder's finite weights or moments by ones that are not."""
-    flawed = {name: shards.flaws for name, shards in written.items() if shards.flaws}
-    if not flawed:
-        return
-    old_folders = {}
-    for state in states_at_stake(folder, is_state=True):
-        with suppress(PydistError):
-            old_roles = roles_in(read_listing(state))
-            old_folders.update({role: state / name for name, role in old_roles.items()})
-
-    roles = roles_in(listing)
-    for name, flaws in flawed.items():
-        if name == TOP:
-            require_no_worse(flaws, folder, "the model", folder)
-        else:
-            require_no_worse(flaws, old_folders.get(roles[name]), roles[name], folder)
-
-
-def _commit(
-    draft: Draft, name: str, collected: Collected, written: Mapping[str, Shards], review: Review
-) -> None:
-    """Make the drafted state with that name the folder's, and remove the one before."""
-    folder = draft.path.parent
-    top = collected.bundles.get(TOP)
-    if top is None:
-        commit_state_alone(draft, name)
-    else:
-        shards = written[TOP]
-        companions = review.companions_for(top.companions)
-        commit(draft, shards.homes, shards.total_bytes, companions, {}, top.model, name)
-        review.remove_stale_files(folder)
-    remove_states(folder, but=name, keeps_pointer=top is None)
-
-
-def _write(channel: Collective, target: _Target, collected: Collected) -> None:
+def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedState) -> None:
+    """Collective. Write a collected state, and commit it."""
     drafting = shared_draft(channel, target.folder, None, target.replacement)
     with drafting as (draft, replaces_weights):
         name = PREFIX + draft.token
@@ -165,12 +91,18 @@ def _write(channel: Collective, target: _Target, collected: Collected) -> None:
         remember_state(name, collected.listing)
 
         with channel.all_or_raise():
-            for subfolder in ("", *collected.bundles):
-                (state_folder / subfolder).mkdir(exist_ok=True)
-            for file, data in collected.files.items():
-                write_file(state_folder / file, [data])
+            state_folder.mkdir(exist_ok=True)
+            for folder_name in collected.folders:
+                (state_folder / folder_name).mkdir(exist_ok=True)
+            for file_name, data in collected.value_files.items():
+                write_file(state_folder / file_name, [data])
+
         written = _write_tensors(channel, draft, state_folder, collected, replaces_weights)
-        digests = _write_digests(channel, state_folder, written)
+        with channel.all_or_raise() as ballot:
+            if channel.rank == 0:
+                _write_indexes(state_folder, collected, written)
+            _write_digests(ballot, channel.rank, state_folder, written)
+        digests = _agreed_digests(ballot, written)
 
         with refusing_together(channel):
             if channel.rank == 0:
@@ -182,41 +114,154 @@ def _write(channel: Collective, target: _Target, collected: Collected) -> None:
                 _commit(draft, name, collected, written, target.review)
 
 
-def _review(channel: Collective, folder: Path, collected: Collected, *, overwrite: bool) -> _Target:
-    replacement = Replacement(overwrite, kinds_listed(collected.listing))
-    top = collected.bundles.get(TOP)
-    new_model = None if top is None else NewModel(top.layout, top.weights, top.companions)
-    return _Target(folder, replacement, review_folder(channel, folder, replacement, new_model))
-
-
-def _start_writing(
+def _write_tensors(
     channel: Collective,
-    target: _Target,
-    collected: Collected,
-    spares: list[Spare],
+    draft: Draft,
+    state_folder: Path,
+    collected: CollectedState,
+    replaces_weights: bool,
+) -> dict[str, Shards]:
+    """Collective. Write the tensor files of each folder. Returns what was written, by folder."""
+    written = {}
+    for name, folder in collected.folders.items():
+        is_top = name == TOP_FOLDER
+        job = Job(
+            folder.model,
+            is_partial=not is_top,
+            replaces_weights=replaces_weights,
+            masks=folder.masks,
+            makes_digests=True,
+        )
+        path = draft.shards if is_top else state_folder / name
+        written[name] = write_shards(channel, path, job, folder.layout, folder.tensors)
+    return written
+
+
+def _write_indexes(
+    state_folder: Path, collected: CollectedState, written: Mapping[str, Shards]
+) -> None:
+    """Write each folder's index and config. The top folder gets its own only at the commit."""
+    for name, folder in collected.folders.items():
+        if name == TOP_FOLDER:
+            continue
+        shards = written[name]
+        files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
+        for file_name, data in files.items():
+            write_file(state_folder / name / file_name, [data])
+        flush(state_folder / name)
+
+
+def _write_digests(
+    ballot: Ballot, rank: int, state_folder: Path, written: Mapping[str, Shards]
+) -> None:
+    """Write the digests of all this rank's tensor files as one table, and vote where each is."""
+    table_name = f"digests-{rank:05}.bin"
+    table = bytearray()
+    locations = []
+    for folder_name, shards in written.items():
+        for file_number, digester in shards.digesters.items():
+            first = len(table) // DIGEST_BYTES
+            digests = FileDigests(table=table_name, first=first, seed=digester.seed)
+            locations.append((folder_name, file_number, digests))
+            table += digester.table
+    if table:
+        write_file(state_folder / table_name, [memoryview(table)])
+    ballot.vote("digests", locations)
+
+
+def _agreed_digests(
+    ballot: Ballot, written: Mapping[str, Shards]
+) -> dict[str, tuple[FileDigests, ...]]:
+    """By folder, where the digests of each of its files are, whichever rank has written it."""
+    by_folder: dict[str, dict[int, FileDigests]] = {name: {} for name in written}
+    for locations in ballot.values("digests", list[tuple[str, int, FileDigests]]):
+        for folder_name, file_number, digests in locations:
+            by_folder[folder_name][file_number] = digests
+
+    in_order = {}
+    for folder_name, by_number in by_folder.items():
+        in_order[folder_name] = tuple(by_number[number] for number in range(len(by_number)))
+    return in_order
+
+
+def _require_no_bad_step(
+    folder: Path, listing: StateListing, written: Mapping[str, Shards]
+) -> None:
+    """Refuse to replace the folder's finite weights or moments by ones that are not."""
+    flaws_by_folder = {name: shards.flaws for name, shards in written.items() if shards.flaws}
+    if not flaws_by_folder:
+        return
+
+    # Folders are numbered anew by each save, so old and new are matched by what they hold.
+    old_folders_by_role = {}
+    for old_state in states_at_stake(folder, is_state=True):
+        with suppress(PydistError):
+            for name, role in folder_roles(read_listing(old_state)).items():
+                old_folders_by_role[role] = old_state / name
+
+    roles = folder_roles(listing)
+    for name, flaws in flaws_by_folder.items():
+        if name == TOP_FOLDER:
+            require_no_worse(flaws, folder, "the model", folder)
+        else:
+            require_no_worse(flaws, old_folders_by_role.get(roles[name]), roles[name], folder)
+
+
+def _commit(
+    draft: Draft,
+    name: str,
+    collected: CollectedState,
+    written: Mapping[str, Shards],
+    review: Review,
+) -> None:
+    """Make the drafted state with that name the folder's, and remove the one before."""
+    folder = draft.path.parent
+    top = collected.folders.get(TOP_FOLDER)
+    if top is None:
+        commit_state_alone(draft, name)
+    else:
+        shards = written[TOP_FOLDER]
+        companions = review.companions_for(top.aux_files)
+        commit(draft, shards.homes, shards.total_bytes, companions, {}, top.model, name)
+        review.remove_stale_files(folder)
+    remove_states(folder, but=name, keeps_pointer=top is None)
+
+
+def _start_background_save(
+    channel: Collective,
+    target: _SaveTarget,
+    collected: CollectedState,
+    stagers: list[Stager],
     timeout: timedelta,
 ) -> Work[None]:
-    """Collective. Copies the tensors to host memory, and writes the copies in a thread."""
-    aside = side_group(channel.group, timeout)
-    spare = spares.pop() if spares else Spare()
+    """Collective. Copy the tensors to host memory, and write the copies in a thread.
+
+    The save takes a stager from `stagers` if there is one, and adds its stager when it has ended.
+    """
+    # The thread's collective calls must not mix with those that training goes on making.
+    thread_group = side_group(channel.group, timeout)
+    stager = stagers.pop() if stagers else Stager()
 
     def write() -> None:
         try:
-            with collective(aside, _STEP, timeout) as side_channel:
-                _write(side_channel, target, snapshot)
+            with collective(thread_group, _STEP, timeout) as thread_channel:
+                _write_state(thread_channel, target, staged)
         finally:
-            spares.append(spare)
+            stagers.append(stager)
 
     save = BackgroundSave(target.folder, write)
     with channel.all_or_raise():
-        snapshot = spare.snapshot(collected)
+        staged = stager.stage(collected)
     try:
         save.start()
     except BaseException:
         if save.cancel():
             # The other ranks' threads have started, and must not wait for this rank's. It joins
             # their call only to give up, so that all ranks count the same calls.
-            with collective(aside, _STEP, timeout) as side_channel, side_channel.abort_on_error():
+            with (
+                collective(thread_group, _STEP, timeout) as thread_channel,
+                thread_channel.abort_on_error(),
+            ):
                 raise
         raise
     return Work(save, [], [])
@@ -298,18 +343,21 @@ def save_state(
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> pydist.save_state("run", {"model": model, "optimizer": optimizer, "step": 7})
     """
-    limit = as_timedelta(timeout)
-    with collective(group, _STEP, limit) as channel:
+    time_limit = as_timedelta(timeout)
+    with collective(group, _STEP, time_limit) as channel:
         with channel.all_or_raise() as ballot:
             folder = folder_to_save(path).absolute()
             wait_before_saving()
             ballot.vote("background", bool(background))
+            kinds = vote_on_entries(ballot, state, layout)
         ballot.require_same("background")
+        require_same_entries(ballot)
 
-        collected = collect(channel, state, layout, model)
-        target = _review(channel, folder, collected, overwrite=bool(overwrite))
+        modules = take_modules(channel, state, kinds, layout, model)
+        collected = collect_state(channel, state, kinds, modules)
+        target = _review_target(channel, folder, collected, overwrite=bool(overwrite))
         if background:
-            spares = idle_spares(first_module(state.values()))
-            return _start_writing(channel, target, collected, spares, limit)
-        _write(channel, target, collected)
+            stagers = idle_stagers(first_module(state.values()))
+            return _start_background_save(channel, target, collected, stagers, time_limit)
+        _write_state(channel, target, collected)
         return None

@@ -1,13 +1,13 @@
 """Copies a state's tensors to the host, so that training can go on while they are written."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.state.collecting import Collected
+from pydist.checkpoint.state.collecting import CollectedState
 from pydist.copy import storage
 from pydist.copy.copier import Copier
 from pydist.copy.memory import Memory, identity
@@ -16,79 +16,107 @@ from pydist.core.dtypes import CODES, dtype_name
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.views import Views
 
-_PART_BYTES = 1 << 30
-"""torch rounds pinned memory up to a power of two."""
+_BUFFER_BYTES = 1 << 30
+"""torch rounds pinned memory up to a power of two, so one buffer for all could waste half."""
 _ALIGNMENT_BYTES = 64
 
 
-def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """A GPU copies straight into pinned memory. On the host, one table writes past the cache."""
-    for tensor, copy in (pair for pair in pairs if not pair[0].is_cpu):
-        copy.copy_(tensor, non_blocking=True)
-    if near := [pair for pair in pairs if pair[0].is_cpu]:
-        src, dst = map(Memory, zip(*near, strict=True))
-        rows = np.array([[CODES[dtype_name(x.dtype)], x.numel()] for x, _ in near])
-        views = Views.packed(np.arange(len(near)), rows[:, 0], 0, rows[:, 1:])
-        Copier((views, views), (src, dst), Scratch()).run(src, dst)
-    for device in {tensor.device for tensor, _ in pairs if not tensor.is_cpu}:
+def _copy_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy each source to its destination, all in one call that writes past the CPU's cache."""
+    sources, destinations = zip(*pairs, strict=True)
+    source_memory = Memory(sources)
+    destination_memory = Memory(destinations)
+    dtype_codes = np.array([CODES[dtype_name(source.dtype)] for source in sources])
+    flat_shapes = np.array([[source.numel()] for source in sources])
+    views = Views.packed(np.arange(len(sources)), dtype_codes, 0, flat_shapes)
+    copier = Copier((views, views), (source_memory, destination_memory), Scratch())
+    copier.run(source_memory, destination_memory)
+
+
+def _copy_to_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy each source to its destination. The GPUs copy while the host does its own part."""
+    host_pairs = []
+    devices = set()
+    for source, destination in pairs:
+        if source.is_cpu:
+            host_pairs.append((source, destination))
+        else:
+            destination.copy_(source, non_blocking=True)
+            devices.add(source.device)
+    if host_pairs:
+        _copy_on_host(host_pairs)
+    for device in devices:
         torch.accelerator.current_stream(device).synchronize()
 
 
-@dataclass
-class Spare:
-    """What one owner's background saves share. Fresh memory costs more than the copy into it."""
+class Stager:
+    """The host memory of a background save.
 
-    _parts: list[Tensor] = field(default_factory=list)
+    It is kept for the next one, since fresh memory costs more than the copy into it.
+    """
 
-    def _part(self, number: int, nbytes: int, gpu: torch.device | None) -> Tensor:
-        if number < len(self._parts) and len(self._parts[number]) >= nbytes:
-            return self._parts[number]
-        del self._parts[number:]
-        if gpu is None:
-            self._parts.append(storage.empty(nbytes, torch.uint8, "cpu"))
-        else:
-            with torch.cuda.device(gpu):  # Pinning makes a context on the current one.
-                self._parts.append(
-                    torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-                )
-        return self._parts[number]
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
 
     @torch.no_grad()
-    def snapshot(self, collected: Collected) -> Collected:
-        """The same state, with copies in this memory for its tensors."""
-        live = {}
-        for bundle in collected.bundles.values():
-            live.update({identity(tensor): tensor for tensor in bundle.tensors.values()})
-        gpu = next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
+    def stage(self, collected: CollectedState) -> CollectedState:
+        """The same state, with copies in this memory in the place of its live tensors."""
+        # A tensor that has several names is copied once.
+        live: dict[object, Tensor] = {}
+        for folder in collected.folders.values():
+            for tensor in folder.tensors.values():
+                live[identity(tensor)] = tensor
+        copies = self._allocate_like(live)
+        _copy_to_host([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
 
-        left_bytes = sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in live.values())
-        room = torch.empty(0, dtype=torch.uint8, device="cpu")
-        parts_used = 0
+        folders = {}
+        for folder_name, folder in collected.folders.items():
+            tensors = {name: copies[identity(tensor)] for name, tensor in folder.tensors.items()}
+            folders[folder_name] = folder._replace(tensors=tensors, weights=None)
+        return collected._replace(folders=folders)
+
+    def _allocate_like(self, live: Mapping[object, Tensor]) -> dict[object, Tensor]:
+        """A host tensor for each live one, laid end to end in the buffers."""
+        gpu = next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
+        remaining_bytes = sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in live.values())
+        free = torch.empty(0, dtype=torch.uint8, device="cpu")  # The rest of the current buffer.
+        buffers_used = 0
         copies = {}
         for key, tensor in live.items():
             nbytes = round_up(tensor.nbytes, _ALIGNMENT_BYTES)
-            if len(room) < nbytes:
-                room = self._part(parts_used, max(min(left_bytes, _PART_BYTES), nbytes), gpu)
-                parts_used += 1
-            copies[key] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            room = room[nbytes:]
-            left_bytes -= nbytes
-        _copy([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
+            if len(free) < nbytes:
+                buffer_bytes = max(min(remaining_bytes, _BUFFER_BYTES), nbytes)
+                free = self._buffer(buffers_used, buffer_bytes, gpu)
+                buffers_used += 1
+            copies[key] = free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            free = free[nbytes:]
+            remaining_bytes -= nbytes
+        return copies
 
-        bundles = {}
-        for folder, bundle in collected.bundles.items():
-            tensors = {name: copies[identity(tensor)] for name, tensor in bundle.tensors.items()}
-            bundles[folder] = bundle._replace(tensors=tensors, weights=None)
-        return collected._replace(bundles=bundles)
+    def _buffer(self, index: int, nbytes: int, gpu: torch.device | None) -> Tensor:
+        """The kept buffer at `index` if it is large enough, or else a new one, pinned for `gpu`."""
+        if index < len(self._buffers) and len(self._buffers[index]) >= nbytes:
+            return self._buffers[index]
+
+        del self._buffers[index:]
+        if gpu is None:
+            buffer = storage.empty(nbytes, torch.uint8, "cpu")
+        else:
+            with torch.cuda.device(gpu):  # Pinning makes a context on the current device.
+                buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._buffers.append(buffer)
+        return buffer
 
 
-_spares: WeakKeyDictionary[torch.nn.Module, list[Spare]] = WeakKeyDictionary()
+_idle_stagers: WeakKeyDictionary[torch.nn.Module, list[Stager]] = WeakKeyDictionary()
 
 
-def idle_spares(owner: torch.nn.Module | None) -> list[Spare]:
-    """An owner's memory that no save is using. It lives as long as the owner.
+def idle_stagers(owner: torch.nn.Module | None) -> list[Stager]:
+    """A module's stagers that no save is using. They live as long as the module.
 
-    A save takes its memory out of this list, and only its thread puts it back, once it has ended.
-    So no snapshot can land in memory that is still being written to disk.
+    A save takes its stager out of this list, and only its thread puts it back, once it has ended.
+    So no copy can land in memory that is still being written to disk.
     """
-    return [] if owner is None else _spares.setdefault(owner, [])
+    if owner is None:
+        return []
+    return _idle_stagers.setdefault(owner, [])

@@ -23,7 +23,7 @@ from pydist.checkpoint.storage.history import store_at
 from pydist.checkpoint.storage.local import Local
 from pydist.checkpoint.storage.local_copy import patch_tensor
 from tests import ranks
-from tests.checkpoint.publishing.test_publisher import MODEL, WHOLE, keys_in, publish, read, steps
+from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
 from tests.models import assert_same, expected, spoiled
 from tests.test_fuzz import JSON
 

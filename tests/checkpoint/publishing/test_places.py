@@ -17,7 +17,7 @@ from pydist.checkpoint.formats.urls import without_secrets
 from pydist.checkpoint.storage import bucket as buckets
 from pydist.checkpoint.storage.history import store_at
 from tests.checkpoint.publishing import seaweed
-from tests.checkpoint.publishing.test_publisher import WHOLE, publish, read, steps
+from tests.checkpoint.publishing.versions import WHOLE, publish, read, steps
 from tests.models import assert_same
 
 NAMES = ["run", "run#1", "run#2", "run?a=1", "a b", "a%20b", "a%2Fb", "50%", "[r]un*", "é+@1:2"]

@@ -17,7 +17,7 @@ from pydist.checkpoint.converting import convert
 from pydist.checkpoint.state import saving
 from pydist.checkpoint.storage.pending import BackgroundSave
 from tests import ranks
-from tests.checkpoint.state.test_saving import assert_is, loaded, trained
+from tests.checkpoint.state.small_runs import assert_is, loaded, trained
 from tests.checkpoint.test_checkpoints import stored
 from tests.checkpoint.test_saving import save
 from tests.models import assert_same
@@ -29,7 +29,7 @@ FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 def writing_only_when_awaited():
     """A background save then makes no progress until somebody waits for it."""
     is_awaited = threading.Event()
-    write, exception = saving._write, BackgroundSave.exception
+    write, exception = saving._write_state, BackgroundSave.exception
 
     def late_write(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -42,7 +42,7 @@ def writing_only_when_awaited():
         return exception(self, timeout)
 
     with (
-        mock.patch.object(saving, "_write", late_write),
+        mock.patch.object(saving, "_write_state", late_write),
         mock.patch.object(BackgroundSave, "exception", noting_the_wait),
     ):
         yield

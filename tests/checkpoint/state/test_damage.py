@@ -20,7 +20,7 @@ from pydist.checkpoint.converting import convert
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES
 from pydist.checkpoint.state import saved
 from tests import ranks
-from tests.checkpoint.state.test_saving import assert_is, trained
+from tests.checkpoint.state.small_runs import assert_is, trained
 
 
 def wide(seed, *, is_sharded=False):
@@ -108,7 +108,7 @@ def test_no_flipped_bit_of_the_listing_passes(tmp_path):
     for at in range(len(whole)):
         listing.write_bytes(flipped(whole, at, at % 8))
         with pytest.raises(PydistError, match="state.json"):
-            saved.open_own(tmp_path)
+            saved.open_native_state(tmp_path)
 
 
 def test_a_flipped_bit_in_any_file_is_refused_or_changes_nothing(tmp_path):

@@ -27,7 +27,7 @@ import pydist
 from pydist import PydistError, cli, load_state
 from pydist.checkpoint.readers.dispatch import contents_of
 from tests import ranks
-from tests.checkpoint.state.test_saving import trained
+from tests.checkpoint.state.small_runs import trained
 from tests.checkpoint.state.trainers import DENSE, SPARSE, Fsdp, Megatron, pretend_cuda, unbroken
 from tests.models import assert_same, expected, transformers_model
 from tests.stacks import site, use_without_ray

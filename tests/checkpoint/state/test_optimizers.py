@@ -10,11 +10,11 @@ from torch.optim import lr_scheduler
 
 import pydist
 from pydist import PydistError, load_state, save_state
-from pydist.checkpoint.formats.param_groups import Member, origin_of
-from pydist.checkpoint.state.saved import Record
+from pydist.checkpoint.formats.param_groups import GroupMember, SavedParam, group_origin
 from pydist.core.models.skipping import Skip
+from pydist.shell.packing import pack_text
 from tests import ranks
-from tests.checkpoint.state.test_resuming import learn, small
+from tests.checkpoint.state.small_runs import learn, small
 from tests.checkpoint.state.trainers import sharded
 from tests.models import assert_same
 
@@ -251,11 +251,14 @@ def test_an_unknown_list_by_group_is_refused_only_if_the_groups_have_moved(tmp_p
 
 def test_megatrons_groups_are_told_apart_by_its_rule_of_decay():
     groups = [{"wd_mult": x, "weight_decay": 0.1 * x, "betas": ()} for x in (1.0, 0.0)]
-    matrix, norm = Member("w", 2, Record(groups, {})), Member("norm", 1, Record(groups, {}))
+    matrix = GroupMember("w", 2, SavedParam(groups, {}))
+    norm = GroupMember("norm", 1, SavedParam(groups, {}))
     live = {"weight_decay": 0.01, "betas": ()}
 
     def settings(members, skip=()):
-        return origin_of("optimizer", live, members, Skip(skip), is_named=False).settings
+        return group_origin(
+            "optimizer", live, members, Skip(skip), pack_text, names_algorithm=False
+        ).settings
 
     assert [settings([member])["weight_decay"] for member in (matrix, norm)] == [0.1, 0]
     with pytest.raises(PydistError, match="w and norm in one group.*weight_decay of 0.1 and 0.0"):

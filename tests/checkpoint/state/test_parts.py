@@ -19,7 +19,7 @@ import pydist
 from pydist import PydistError, RankError, load_state, save_state
 from pydist.core.job.random_streams import stream_sources
 from tests import ranks
-from tests.checkpoint.state.test_resuming import learn, small
+from tests.checkpoint.state.small_runs import learn, small
 from tests.checkpoint.state.trainers import DENSE, sharded
 from tests.models import assert_same, transformers_model
 

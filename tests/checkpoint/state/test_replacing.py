@@ -12,7 +12,7 @@ import pydist
 from pydist import PydistError, cli, load_state, save_state
 from pydist.checkpoint.converting import convert
 from tests import ranks
-from tests.checkpoint.state.test_saving import assert_is, loaded, trained
+from tests.checkpoint.state.small_runs import assert_is, loaded, trained
 from tests.checkpoint.state.trainers import DENSE, Fsdp
 from tests.checkpoint.test_checkpoints import stored
 from tests.checkpoint.test_saving import save

@@ -13,8 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
-from pydist.checkpoint.state.entries.optimizers import slots_of
+from pydist.checkpoint.state.entries.optimizers import stepped_params
 from tests import ranks
+from tests.checkpoint.state.small_runs import learn, small
 from tests.checkpoint.state.trainers import (
     DENSE,
     SPARSE,
@@ -185,7 +186,7 @@ def test_megatron_goes_on_bit_for_bit_with_its_padded_vocabulary(rank, tmp_path)
     if rank % 2 == 0:
         assert first.named[name].equal(second.named[name])
     padded = [
-        [(slot.stepped, slot.state["exp_avg"]) for slot in slots_of(trainer.optimizer)]
+        [(param.stepped, param.state["exp_avg"]) for param in stepped_params(trainer.optimizer)]
         for trainer in (first, second)
     ]
     assert rank % 2 or all(
@@ -221,18 +222,6 @@ def test_weights_that_megatron_has_yet_to_gather_are_never_taken(rank, tmp_path)
     late.learn(7)
     load_state(tmp_path / "run", late.state)
     assert_same(late.named, prompt.named)
-
-
-def small(seed):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 1))
-
-
-def learn(model, optimizer, steps):
-    for step in steps:
-        model(torch.ones(3, 5).cumsum(1).sin() + step).square().sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 OPTIMIZERS = {

@@ -23,7 +23,7 @@ from pydist import PydistError, RankError, load_state, save_state
 from pydist.checkpoint import states
 from pydist.checkpoint.state import saving
 from tests import ranks
-from tests.checkpoint.state.test_resuming import learn, small
+from tests.checkpoint.state.small_runs import assert_is, loaded, small, trained
 from tests.checkpoint.state.trainers import DENSE, Fsdp
 from tests.models import REFERENCE, assert_same
 
@@ -41,22 +41,6 @@ VALUES = {
     "tensors": [torch.ones(()), torch.arange(99).bfloat16()[::2], torch.ones(0, 2).bool()],
     "arrays": [np.float32(1.5), np.arange(99, dtype=">u2").reshape(9, 11).T, np.array(["ab"])],
 }
-
-
-def trained(steps, seed=0, kind=torch.optim.AdamW):
-    optimizer = kind((model := small(seed)).parameters())
-    learn(model, optimizer, range(steps))
-    return {"model": model, "optimizer": optimizer, "step": steps}
-
-
-def assert_is(state, wanted):
-    assert_same(state["model"].state_dict(), wanted["model"].state_dict())
-    ours, theirs = (x["optimizer"].state_dict() for x in (state, wanted))
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-
-
-def loaded(folder):
-    return (state := trained(0, 9)) | load_state(folder, state)
 
 
 def test_plain_values_come_back_with_their_types(tmp_path):
@@ -276,9 +260,9 @@ def test_a_rank_that_is_killed_leaves_the_state_before(tmp_path):
 
 @ranks.on_ranks(2)
 def test_training_and_other_calls_go_on_during_a_background_save(rank, tmp_path):
-    trainer, may_write, write = Fsdp(DENSE), threading.Event(), saving._write
+    trainer, may_write, write = Fsdp(DENSE), threading.Event(), saving._write_state
     trainer.step(0)
-    with mock.patch.object(saving, "_write", lambda *x: may_write.wait() and write(*x)):
+    with mock.patch.object(saving, "_write_state", lambda *x: may_write.wait() and write(*x)):
         started = save_state(tmp_path, trainer.state | {"losses": (losses := [1])}, background=True)
         losses.append(2)
         trainer.step(1)
@@ -302,8 +286,8 @@ def test_training_and_other_calls_go_on_during_a_background_save(rank, tmp_path)
 
 
 def end_without_waiting(pipe, folder):
-    write = saving._write
-    saving._write = lambda *x: threading.main_thread().join() or write(*x)
+    write = saving._write_state
+    saving._write_state = lambda *x: threading.main_thread().join() or write(*x)
     save_state(folder, trained(2), background=True)
 
 
@@ -316,8 +300,8 @@ def test_a_script_may_end_before_its_background_save(tmp_path):
 
 @ranks.on_ranks(2)
 def test_a_background_save_outlives_the_process_group(rank, tmp_path):
-    trainer, may_write, write = Fsdp(DENSE), threading.Event(), saving._write
-    with mock.patch.object(saving, "_write", lambda *x: may_write.wait() and write(*x)):
+    trainer, may_write, write = Fsdp(DENSE), threading.Event(), saving._write_state
+    with mock.patch.object(saving, "_write_state", lambda *x: may_write.wait() and write(*x)):
         started = save_state(tmp_path, trainer.state, background=True)
         pydist.barrier()
         torch.distributed.destroy_process_group()

@@ -1,7 +1,7 @@
 """Gets and sets the global random generators, and seeds new streams in a saved one's form.
 
-A *stream* is one generator's state. The global generators, and Megatron's tracker, are several
-streams by name.
+A *stream* is one generator's state. The global generators are several streams by name, and so is
+Megatron's tracker.
 """
 
 import random
@@ -12,31 +12,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ON_HOST = frozenset(["cpu", "numpy", "random"])
+HOST_STREAMS = frozenset(["cpu", "numpy", "random"])
 """The names of the global streams that every rank has."""
-_ONLY = ""
+_LONE_STREAM = ""
 """The name of a lone generator's stream."""
 
 
 def accelerators_of(tensors: Iterable[Tensor], *, may_start: bool) -> dict[str, torch.device]:
     """The devices on which this rank draws numbers, by names that hold for any device's index.
 
-    They are those of its tensors, or else the current one. `may_start` says whether that counts
-    even if the process has not used it yet.
+    They are the devices of `tensors`, or else the current device. `may_start` says whether the
+    current device counts even if the process has not initialised it yet.
     """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return {}
     devices = {tensor.device for tensor in tensors if tensor.device.type == accelerator.type}
     if not devices:
-        module = torch.get_device_module(accelerator)
-        is_idle = hasattr(module, "is_initialized") and not module.is_initialized()
+        backend = torch.get_device_module(accelerator)
+        is_idle = hasattr(backend, "is_initialized") and not backend.is_initialized()
         if is_idle and not may_start:
             return {}
         devices = {torch.device(accelerator.type, torch.accelerator.current_device_index())}
+
+    # They are called "cuda", "cuda.1" and so on, whichever devices they are.
     first, *others = sorted(devices, key=lambda device: device.index or 0)
-    numbered = {f"{first.type}.{number}": device for number, device in enumerate(others, 1)}
-    return {first.type: first} | numbered
+    named = {first.type: first}
+    for number, device in enumerate(others, 1):
+        named[f"{first.type}.{number}"] = device
+    return named
 
 
 def global_streams(accelerators: Mapping[str, torch.device]) -> dict[str, Any]:
@@ -69,15 +73,16 @@ def set_global_streams(
             torch.get_device_module(device).set_rng_state(streams[name], device)
 
 
-def streams_in(state: Any) -> dict[str, Any]:
+def split_streams(state: Any) -> dict[str, Any]:
     """A generator's state as streams by name."""
+    # The state of one numpy generator is a mapping too.
     has_several = isinstance(state, Mapping) and "bit_generator" not in state
-    return dict(state) if has_several else {_ONLY: state}
+    return dict(state) if has_several else {_LONE_STREAM: state}
 
 
-def state_of(streams: dict[str, Any]) -> Any:
-    """The inverse of `streams_in`."""
-    return streams.get(_ONLY, streams)
+def join_streams(streams: dict[str, Any]) -> Any:
+    """The inverse of `split_streams`."""
+    return streams.get(_LONE_STREAM, streams)
 
 
 def seeded_like(stream: Any, seed: int) -> Any | None:

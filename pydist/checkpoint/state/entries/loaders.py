@@ -10,37 +10,39 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
-from pydist.checkpoint.state.entries.objects import parts_of
+from pydist.checkpoint.state.entries.kinds import objects_within
 from pydist.weights.binding.modules import is_a
 
-_COUNTS = {"_num_yielded", "num_yielded", "samples_yielded", "examples_iterable"}
+_SAMPLE_COUNT_KEYS = {"_num_yielded", "num_yielded", "samples_yielded", "examples_iterable"}
 """Keys in the states of torchdata's loaders and of Hugging Face's streamed datasets."""
 
 
 def _loaders_in(value: object) -> list[DataLoader[Any]]:
-    return [part for part in parts_of(value) if isinstance(part, DataLoader)]
+    return [inner for inner in objects_within(value) if isinstance(inner, DataLoader)]
 
 
-def has_counts(state: object) -> bool:
-    """Whether a value is, or holds, the state of a loader that is known to count so."""
+def has_sample_counts(state: object) -> bool:
+    """Whether a value is, or holds, the state of a loader that counts its own samples."""
     if not isinstance(state, Mapping):
         return False
-    return not _COUNTS.isdisjoint(state) or any(map(has_counts, state.values()))
+    return not _SAMPLE_COUNT_KEYS.isdisjoint(state) or any(map(has_sample_counts, state.values()))
 
 
 def counts_own_samples(value: object, state: object) -> bool:
-    """Whether an object with this state is a rank's place in its share of the data."""
-    if has_counts(state):
+    """Whether an object with this state is a rank's position in its share of the data."""
+    if has_sample_counts(state):
         return True
     loaders = _loaders_in(value)
     if loaders and all(is_a(loader, ["EpochLoader"]) for loader in loaders):
-        return False
+        return False  # pydist's own loader counts the samples of all ranks.
+    if isinstance(value, Sampler | Dataset):
+        return True
+    # Any other stateful iterable is taken for a loader, since a wrong guess is only a refusal.
     is_iterable = hasattr(value, "__iter__") or hasattr(value, "__next__")
-    is_source = isinstance(value, Sampler | Dataset)
-    return is_source or (is_iterable and not isinstance(value, Mapping))
+    return is_iterable and not isinstance(value, Mapping)
 
 
-def _share_of(loader: DataLoader[Any]) -> dict[str, int] | None:
+def _data_share(loader: DataLoader[Any]) -> dict[str, int] | None:
     """Facts that fix a rank's share of the data. None if the loader may divide it in any way."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
         return None
@@ -55,14 +57,19 @@ def _share_of(loader: DataLoader[Any]) -> dict[str, int] | None:
     return {"samples": len(dataset), "replicas": replicas, "batch_size": loader.batch_size}
 
 
-def details_of(value: object, state: Any) -> dict[str, Any]:
-    """What a loader's own state leaves out. It is empty for any other object."""
+def loader_details(value: object, state: Any) -> dict[str, Any]:
+    """What is saved beside a loader's own state. It is empty for any other object.
+
+    "shares" tells a load whether each rank still has the share of the data that it had, and
+    "epoch" is the epoch that pydist's sampler was in.
+    """
     details: dict[str, Any] = {}
     if not counts_own_samples(value, state):
         return details
-    shares = [_share_of(loader) for loader in _loaders_in(value)]
+    shares = [_data_share(loader) for loader in _loaders_in(value)]
     if shares and None not in shares:
         details["shares"] = shares
+
     loader: Any = value
     if is_a(loader, ["StatefulDataLoader"]) and is_a(loader.sampler, ["Epochs"]):
         # This is `pydist.loader(klass=...)`, whose script never calls `set_epoch`.
@@ -89,7 +96,7 @@ class _FirstPass:
 
 
 def finish_resuming(value: object, details: Mapping[str, Any]) -> None:
-    """Follows an object's `load_state_dict`. `details` are those that were saved with it."""
+    """Do what a loader's `load_state_dict` has left undone, given its saved `loader_details`."""
     for loader in _loaders_in(value):
         if is_a(loader, ["StatefulDataLoader"]) and vars(loader)["next_iter_state"] is not None:
             vars(loader)["_get_iterator"] = _FirstPass(loader)
