@@ -6,11 +6,11 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,9 @@ from benchmarks.measure import check, in_ms, medians, report, reset_peak, status
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.readers.hub import locate
 
+_Save: TypeAlias = Callable[[], Callable[[], object] | None]
+"""A save. One that goes on in the background returns what waits for its end."""
+
 
 def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """A float32 model after one step, and this rank's tensors."""
@@ -39,79 +42,102 @@ def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
         parameter.grad = parameter.detach()
     optimizer.step()
     optimizer.zero_grad()
-    moments = [x for its in optimizer.state.values() for x in its.values() if x.ndim]
-    tensors = [x.detach().to_local() for x in (*model.parameters(), *moments)]
-    return {"model": model, "optimizer": optimizer}, tensors
+
+    tensors = list(model.parameters())
+    for state in optimizer.state.values():
+        tensors += [value for value in state.values() if value.ndim]
+    local_tensors = [tensor.detach().to_local() for tensor in tensors]
+    return {"model": model, "optimizer": optimizer}, local_tensors
 
 
 def _for_dcp(state: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(state, get_state_dict(state["model"], state["optimizer"]), strict=True))
+    model_state, optimizer_state = get_state_dict(state["model"], state["optimizer"])
+    return {"model": model_state, "optimizer": optimizer_state}
 
 
 def _write_plainly(path: Path, nbytes: int) -> None:
     """As fast as the disk goes: one buffer, again and again, past the page cache."""
     block = torch.ones(65 << 20, dtype=torch.uint8)
-    data = block[-block.data_ptr() % 4096 :][: 64 << 20].numpy().data
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", buffering=0) as file:
+    aligned = block[-block.data_ptr() % 4096 :]  # O_DIRECT takes only whole pages.
+    data = aligned[: 64 << 20].numpy().data
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    with open(descriptor, "wb", buffering=0) as file:
         for _ in range(round(nbytes / len(data))):
             file.write(data)
         os.fsync(file.fileno())
 
 
-def _saving(rank: int, folder: Path, scratch: Path) -> None:
-    state, tensors = _trainer(folder)
-    nbytes, numbers = sum(tensor.nbytes for tensor in tensors), count()
-    (scratch / "each").mkdir(exist_ok=True)
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
-    def new() -> Path:
-        return scratch / "each" / str(next(numbers))
 
-    def timed(
-        contenders: dict[str, Callable[[], Callable[[], object] | None]], repeats: int = 2
-    ) -> dict[str, float]:
-        """Each may return what waits for its end, which is not timed. Nor is deleting its files."""
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for name, contender in [*contenders.items()] * (repeats + 1):
+def _time_saves(rank: int, folder: Path, saves: dict[str, _Save], repeats: int) -> dict[str, float]:
+    """The median seconds of each save into `folder`, after one run that warms it up.
+
+    Neither the wait that a save returns is timed, nor deleting its files.
+    """
+    times: dict[str, list[float]] = {name: [] for name in saves}
+    for _ in range(repeats + 1):
+        for name, save in saves.items():
             pydist.barrier()
-            began, wait = time.perf_counter(), contender()
+            began = time.perf_counter()
+            wait = save()
             pydist.barrier()
             times[name].append(time.perf_counter() - began)
+
             if wait:
                 wait()
             pydist.barrier()
-            for path in (scratch / "each").iterdir() if rank == 0 else ():
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+            if rank == 0:
+                _empty(folder)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def _saving(rank: int, folder: Path, scratch: Path) -> None:
+    """Time whole saves and background saves, and leave one of each library's for the loads."""
+    state, tensors = _trainer(folder)
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    timed_folder = scratch / "timed"
+    timed_folder.mkdir(exist_ok=True)
+    numbers = count()
+
+    def new_path() -> Path:
+        return timed_folder / str(next(numbers))
 
     def save_with_dcp(path: Path) -> None:
         dcp.save(_for_dcp(state), checkpoint_id=path)
 
-    whole = timed(
-        {
-            "ours": lambda: pydist.save_state(new(), state),
-            "dcp.save": lambda: save_with_dcp(new()),
-            "a plain write": lambda: _write_plainly(new().with_suffix(f".{rank}"), nbytes),
-        }
-    )
-    first, second = (torch.ones(nbytes, dtype=torch.uint8) for _ in range(2))
+    whole_saves: dict[str, _Save] = {
+        "ours": lambda: pydist.save_state(new_path(), state),
+        "dcp.save": lambda: save_with_dcp(new_path()),
+        "a plain write": lambda: _write_plainly(new_path().with_suffix(f".{rank}"), nbytes),
+    }
+    whole = _time_saves(rank, timed_folder, whole_saves, repeats=2)
+
+    destination = torch.ones(nbytes, dtype=torch.uint8)
+    source = torch.ones(nbytes, dtype=torch.uint8)
+    dcp_group: Any = dist.new_group()
 
     def memcpy() -> None:
-        ctypes.memmove(first.data_ptr(), second.data_ptr(), nbytes)
-
-    aside: Any = dist.new_group()
+        ctypes.memmove(destination.data_ptr(), source.data_ptr(), nbytes)
 
     def async_save() -> Callable[[], object]:
-        started: Any = dcp.async_save(_for_dcp(state), checkpoint_id=new(), process_group=aside)
-        return partial(started.result)
+        future: Any = dcp.async_save(
+            _for_dcp(state), checkpoint_id=new_path(), process_group=dcp_group
+        )
+        return partial(future.result)
 
-    held = timed(
-        {
-            "ours": lambda: pydist.save_state(new(), state, background=True).wait,
-            "dcp.async_save": async_save,
-            "memcpy": memcpy,
-        },
-        repeats=5,
-    )
+    background_saves: dict[str, _Save] = {
+        "ours": lambda: pydist.save_state(new_path(), state, background=True).wait,
+        "dcp.async_save": async_save,
+        "memcpy": memcpy,
+    }
+    held = _time_saves(rank, timed_folder, background_saves, repeats=5)
+
     pydist.save_state(scratch / "ours", state)
     save_with_dcp(scratch / "dcp")
     if rank == 0:
@@ -125,15 +151,23 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
         print(f"    {in_ms(held)}", flush=True)
 
 
+def _checksums(tensors: list[torch.Tensor]) -> list[float]:
+    return [tensor.view(torch.int32).sum().item() for tensor in tensors]
+
+
 def _loading(rank: int, folder: Path, scratch: Path) -> None:
+    """Time loads of what `_saving` has left, on another number of ranks."""
     state, tensors = _trainer(folder)
-    wanted = [tensor.view(torch.int32).sum().item() for tensor in tensors]
+    wanted = _checksums(tensors)
 
     def with_dcp() -> None:
-        dcp.load(found := _for_dcp(state), checkpoint_id=scratch / "dcp")
-        model, optimizer = state.values()
+        loaded = _for_dcp(state)
+        dcp.load(loaded, checkpoint_id=scratch / "dcp")
         set_state_dict(
-            model, optimizer, model_state_dict=found["model"], optim_state_dict=found["optimizer"]
+            state["model"],
+            state["optimizer"],
+            model_state_dict=loaded["model"],
+            optim_state_dict=loaded["optimizer"],
         )
 
     contenders: dict[str, Callable[[], object]] = {
@@ -145,18 +179,26 @@ def _loading(rank: int, folder: Path, scratch: Path) -> None:
         for tensor in tensors:
             tensor.zero_()
         contender()
-        check([tensor.view(torch.int32).sum().item() for tensor in tensors] == wanted, label)
+        check(_checksums(tensors) == wanted, label)
     times = medians(contenders, 3, pydist.barrier)
     if rank == 0:
         report("a load at another size: times dcp.load", times["dcp.load"] / times["ours"], least=2)
         print(f"    {in_ms(times)}", flush=True)
 
 
+def _read_whole(folder: Path) -> Mapping[str, torch.Tensor]:
+    layout = pydist.TorchLayout(model=pydist.read_model(folder))
+    return pydist.load_checkpoint(folder, layout)
+
+
 def _converting(rank: int, folder: Path, scratch: Path) -> None:
-    numbers, peaks = count(), dict[str, int]()
+    """Time the conversion of DCP's files to a Hugging Face folder, and measure its memory."""
+    numbers = count()
+    peaks: dict[str, int] = {}
 
     def theirs(out: Path) -> None:
-        dcp_to_torch_save(scratch / "dcp", file := out.with_suffix(".pt"))
+        file = out.with_suffix(".pt")
+        dcp_to_torch_save(scratch / "dcp", file)
         with torch.device("meta"):
             model: Any = transformers.LlamaForCausalLM(
                 transformers.LlamaConfig.from_pretrained(folder)
@@ -174,12 +216,14 @@ def _converting(rank: int, folder: Path, scratch: Path) -> None:
     def ours(out: Path) -> None:
         convert(scratch / "dcp", out, None, None, model_name=str(folder))
 
-    times = medians(
-        {name: partial(measured, name, x) for name, x in (("ours", ours), ("theirs", theirs))}, 2
-    )
-    found = [pydist.TorchLayout(model=pydist.read_model(scratch / f"out-{at}")) for at in (0, 1)]
-    a, b = (pydist.load_checkpoint(scratch / f"out-{at}", its) for at, its in enumerate(found))
-    check(all(a[name].equal(b[name]) for name in b), "convert")
+    contenders: dict[str, Callable[[], object]] = {
+        "ours": partial(measured, "ours", ours),
+        "theirs": partial(measured, "theirs", theirs),
+    }
+    times = medians(contenders, 2)
+    our_weights = _read_whole(scratch / "out-0")
+    their_weights = _read_whole(scratch / "out-1")
+    check(all(our_weights[name].equal(their_weights[name]) for name in their_weights), "convert")
     report("DCP to Hugging Face: times torch's way", times["theirs"] / times["ours"], least=3)
     report("the same: memory, over torch's way", peaks["ours"] / peaks["theirs"], most=0.25)
     print(f"    {in_ms(times)}; {peaks['ours'] >> 20} and {peaks['theirs'] >> 20} MiB", flush=True)

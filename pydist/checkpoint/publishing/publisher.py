@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -15,10 +15,11 @@ from pydist._warnings import warn
 from pydist.checkpoint.bad_steps import Flaw, flaws_in_weights, vote_on_flaws
 from pydist.checkpoint.commit import homes_of, small_files
 from pydist.checkpoint.companions import AuxFiles
+from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.publishing.committer import (
+    AnchorContents,
     Committer,
-    Whole,
-    Written,
+    WrittenFiles,
     checksums_of,
     write_files,
 )
@@ -33,6 +34,8 @@ from pydist.checkpoint.waves import Waves, slices_in
 from pydist.checkpoint.writing import MAX_FILE_BYTES
 from pydist.copy import storage
 from pydist.core.errors import PydistError, some
+from pydist.core.job.ballot import Ballot
+from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.pace import STAGING_BYTES
@@ -46,6 +49,9 @@ from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.sharded_model import ShardedModel
 
 _MOST_WRITERS = 512
+_STAGING_USES = 4
+"""`staging_bytes` is divided evenly among a wave's tensors, the transport that brings them here,
+their patch records, and the store's requests."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,10 @@ class PublishReport:
     """What `Publisher.publish` did. All but `seconds` is the same on every rank.
 
     Attributes:
+        version: The number that `publish` was given.
         nbytes: All that the ranks wrote.
         is_anchor: Whether the whole model was written, and not only a patch.
+        seconds: How long it took on this rank, without the pruning.
     """
 
     version: int
@@ -77,7 +85,7 @@ class Publisher:
         layout: That of `weights`, where `layout_of` cannot tell it.
         dtype: As for `save_checkpoint`. Give the engines' dtype, in which few values change.
         group: The trainer's ranks. By default the default process group.
-        anchor_every: So many versions after an anchor, which has the whole model, comes the next.
+        anchor_every: The most versions from one anchor, which has the whole model, to the next.
         keep: How many of the newest versions to keep. By default none is ever deleted.
         grace: How long a version stays for its readers, once it is no longer kept.
         staging_bytes: The most that a rank holds beyond its part of that copy and of a patch.
@@ -117,21 +125,27 @@ class Publisher:
     ) -> None:
         self._group = group
         self._timeout = as_timedelta(timeout)
+        # By wave, what brings its tensors to the writers. None if the wave has none.
+        self._runners: dict[int, Runner | None] = {}
         with collective(group, "Publisher", self._timeout) as channel:
             with channel.all_or_raise() as ballot:
                 self._anchor_every = as_int(anchor_every, "anchor_every", least=1)
-                self._staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+                staging_limit_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
                 grace = as_timedelta(grace) if grace else timedelta(0)
+
                 wait_before_reading(place)
-                history = History(store := store_at(place, self._timeout))
-                if channel.rank == 0 and holds_checkpoint(store):
+                self._store = store_at(place, self._timeout)
+                history = History(self._store)
+                if channel.rank == 0 and holds_checkpoint(self._store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
-                self._store, self._committer = store, Committer(history, keep, grace)
-                ballot.vote("the place", (store.name, history.numbers[-1:]))
+                self._committer = Committer(history, keep, grace)
+                ballot.vote("the place", (self._store.name, history.numbers[-1:]))
                 ballot.vote("the options", (anchor_every, staging_bytes))
             ballot.require_same("the place")
             ballot.require_same("the options")
+            self._wave_bytes = staging_limit_bytes // _STAGING_USES
+
             sharded = ShardedModel(
                 channel,
                 weights,
@@ -139,139 +153,77 @@ class Publisher:
                 model=model,
                 skip=skip,
                 merges_adapters=True,
-                staging_bytes=self._staging_bytes,
+                staging_bytes=staging_limit_bytes,
             )
             self._model: ShardedModel | None = sharded
             with channel.all_or_raise():
                 tensors = sharded.bind()
-            saved, companions = describe_save(channel, sharded, tensors, dtype)
-            self._lay_out(channel, history, sharded.layout, saved, companions)
+            saved_model, aux_files = describe_save(channel, sharded, tensors, dtype)
+            self._assign_writers(channel, history, sharded.layout, saved_model, aux_files)
 
-    def _lay_out(
+    def _assign_writers(
         self,
         channel: Collective,
         history: History,
         layout: Layout,
         model: ModelSpec,
-        companions: AuxFiles,
+        aux_files: AuxFiles,
     ) -> None:
+        """Collective. Divide the model among the writers, who start from the newest version."""
+        newest = self._committer.newest
         with channel.all_or_raise() as ballot:
-            # The staging holds a load, what carries it here, its records, and the store's requests.
-            waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._staging_bytes // 4)
+            waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._wave_bytes)
             self._waves = waves
             self._saved_model = model
-            self._files = small_files(homes_of(waves.files), waves.total_bytes, companions, model)
-            self._headers = {x: (shape, model.dtype_of(x)) for x, shape in model.shapes.items()}
-            self._share: Share | None = Share(
-                HostModel(history, self._headers), waves.shares.get(channel.rank, {})
-            )
-            if (patches := self._resume(history, self._share)) is None:
+            homes = homes_of(waves.files)
+            self._aux_files = small_files(homes, waves.total_bytes, aux_files, model)
+            self._headers = {
+                name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()
+            }
+            shard = Share(HostModel(history, self._headers), waves.shares.get(channel.rank, {}))
+            self._shard: Share | None = shard
+
+            patch_count = None if newest is None else self._resume(history, newest, shard)
+            if patch_count is None:
                 ballot.vote("no base", True)
             if channel.rank == 0:
                 self._store.require_exclusive_writes()
-        self._patches = None if ballot.values("no base", bool) else patches
-        """How many follow the last anchor. None if there is no base for another."""
-        newest = self._committer.newest
-        self.version = newest.version if newest else None
-        self._syncs: dict[int, Runner | None] = {}
 
-    def _resume(self, history: History, share: Share) -> int | None:
-        if (newest := self._committer.newest) is None:
-            return None
-        theirs = self._headers
+        # How many patches follow the last anchor. None if some writer has no base for another.
+        self._patch_count = None if ballot.values("no base", bool) else patch_count
+        self.version = newest.version if newest else None
+
+    def _resume(self, history: History, newest: Manifest, shard: Share) -> int | None:
+        """Read the newest version into this rank's shard.
+
+        Returns how many patches count as following its anchor, or None if it cannot be read.
+        """
         try:
-            first, *rest = history.from_anchor(newest)
-            assert first.anchor is not None
-            if (theirs := dict(first.anchor.tensors)) == self._headers:
-                history.companions(first)
-                share.start_from(newest)
-                ours = checksums_of(self._files) | {INDEX: first.anchor.companions.get(INDEX)}
-                return len(rest) if ours == dict(first.anchor.companions) else self._anchor_every
+            anchored, *patches = history.from_anchor(newest)
+            assert anchored.anchor is not None
+            published_headers = dict(anchored.anchor.tensors)
+            is_same_model = published_headers == self._headers
+            if is_same_model:
+                history.companions(anchored)  # Readers need those too, so they must be whole.
+                shard.start_from(newest)
         except PydistError as error:
             warn(f"the next version will be an anchor, as the newest cannot be read: {error}")
             return None
-        name, *_ = odd = sorted({x for x, _ in theirs.items() ^ self._headers.items()})
-        raise PydistError(
-            f"{self._store.name} holds a model that differs in {some(odd, 3)}: {name} is "
-            f"{theirs.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} here"
+        if not is_same_model:
+            raise self._other_model_error(published_headers)
+
+        # Only an anchor can bring a new config. The index may differ, as it follows the writers.
+        published_checksums = dict(anchored.anchor.companions)
+        checksums = checksums_of(self._aux_files) | {INDEX: published_checksums.get(INDEX)}
+        return len(patches) if checksums == published_checksums else self._anchor_every
+
+    def _other_model_error(self, published: Headers) -> PydistError:
+        differing = sorted({name for name, _ in published.items() ^ self._headers.items()})
+        name = differing[0]
+        return PydistError(
+            f"{self._store.name} holds a model that differs in {some(differing, 3)}: {name} is "
+            f"{published.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} here"
         )
-
-    def _compare(self, channel: Collective, share: Share, source: BoundTensors) -> dict[str, Flaw]:
-        """Bring this rank's tensors here, a load at a time, and note what has changed.
-
-        Returns the flaws that they have.
-        """
-        flaws: dict[str, Flaw] = {}
-        with channel.all_or_raise():
-            buffer = storage.empty(self._waves.load_bytes, torch.uint8, "cpu")
-        for number in range(len(self._waves)):
-            with channel.all_or_raise():
-                load = self._waves[number].get(channel.rank)
-                values = slices_in(buffer, load) if load else {}
-                if number not in self._syncs:
-                    options = self._group, max(self._staging_bytes // 4, 1), self._timeout
-                    self._syncs[number] = self._waves.runner(number, *options)
-            if sync := self._syncs[number]:
-                sync.run(partial(sync.bind, source, values))
-                sync.free_staging()
-            with channel.all_or_raise():
-                found = share.take(load, values) if load else {}
-                for name, flaw in found.items():
-                    flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
-        return flaws
-
-    def _publish(self, channel: Collective, share: Share, version: int) -> tuple[int, bool]:
-        with channel.all_or_raise() as ballot:
-            ballot.vote("the version", as_int(version, "version", least=0))
-            if channel.rank == 0 and (newest := self._committer.catch_up()):
-                ballot.vote("newest", (newest.version, newest.anchor is not None))
-        for made, is_anchor in ballot.values("newest", tuple[int, bool]):
-            if made != self.version:  # The last publish seemed to fail, and did not.
-                self._confirm(share, made, is_anchor)
-        ballot.require_same("the version")
-        model = self._model
-        assert model is not None
-        with model.checking(channel) as (ballot, source):
-            if channel.rank == 0:
-                ballot.vote("folder", self._committer.next_folder(version))
-        (folder,) = ballot.values("folder", str)
-        own_flaws = self._compare(channel, share, source)
-
-        with channel.all_or_raise() as ballot:
-            ballot.vote("patch bytes", (channel.rank, share.patch_bytes))
-            vote_on_flaws(ballot, own_flaws)
-        flaws = flaws_in_weights(channel, ballot, model.layout, self._saved_model, source)
-        if flaws:
-            worst = max(flaws.values())
-            names = [name for name, flaw in flaws.items() if flaw is worst]
-            raise PydistError(f"{some(names)} has {worst.words}, so nothing was published")
-
-        patch_bytes = sum(nbytes for _, nbytes in ballot.values("patch bytes", tuple[int, int]))
-        has_patch = self._patches is not None and 2 * patch_bytes <= self._waves.total_bytes
-        is_anchor = not has_patch or (self._patches or 0) + 1 >= self._anchor_every
-        with channel.all_or_raise() as ballot:
-            files = share.anchor(len(self._waves.files)) if is_anchor else []
-            ballot.vote("anchor", write_files(self._store, folder, files))
-            files = share.patch(channel.rank) if has_patch else []
-            ballot.vote("patch", write_files(self._store, folder, files))
-        anchor, patch = (
-            {name: x for its in ballot.values(kind, Written) for name, x in its.items()}
-            for kind in ("anchor", "patch")
-        )
-        with channel.all_or_raise() as ballot:
-            if channel.rank == 0:
-                whole = Whole(self._headers, self._files, anchor) if is_anchor else None
-                nbytes = self._committer.commit(
-                    int(version), folder, whole, patch if has_patch else None
-                )
-                ballot.vote("bytes", nbytes)
-        self._confirm(share, int(version), is_anchor)
-        return ballot.values("bytes", int)[0], is_anchor
-
-    def _confirm(self, share: Share, version: int, is_anchor: bool) -> None:
-        share.confirm()
-        self.version = version
-        self._patches = 0 if is_anchor else (self._patches or 0) + 1
 
     def publish(self, version: int) -> PublishReport:
         """Publish the weights as they are now. Collective.
@@ -291,36 +243,170 @@ class Publisher:
             7
         """
         began = time.perf_counter()
-        if (share := self._share) is None:
+        if self._model is None or self._shard is None:
             raise PydistError("this Publisher is closed")
         try:
             with collective(self._group, "Publisher.publish", self._timeout) as channel:
-                nbytes, is_anchor = self._publish(channel, share, version)
+                nbytes, is_anchor = self._publish(channel, self._model, self._shard, version)
         except BaseException:
-            self._close_syncs()  # One that has failed part-way runs no more.
+            self._close_runners()  # A runner that has failed part-way runs no more.
             raise
         report = PublishReport(int(version), nbytes, is_anchor, time.perf_counter() - began)
+
         if channel.rank == 0:
             self._committer.prune()
             logging.getLogger("pydist").info(
                 "published version %d in %s, as %s of %s, in %.3f s",
-                *(version, self._store.name, "an anchor" if is_anchor else "a patch"),
-                *(in_units(nbytes), report.seconds),
+                version,
+                self._store.name,
+                "an anchor" if is_anchor else "a patch",
+                in_units(nbytes),
+                report.seconds,
             )
         return report
 
-    def _close_syncs(self) -> None:
-        for sync in filter(None, self._syncs.values()):
-            sync.close()
-        self._syncs.clear()
+    def _publish(
+        self, channel: Collective, model: ShardedModel, shard: Share, version: int
+    ) -> tuple[int, bool]:
+        """Collective. Returns the version's size, and whether it is an anchor."""
+        self._catch_up(channel, shard, version)
+        with model.checking(channel) as (ballot, source):
+            if channel.rank == 0:
+                ballot.vote("folder", self._committer.next_folder(version))
+        (folder,) = ballot.values("folder", str)
+
+        own_flaws = self._update_shard(channel, shard, source)
+        with channel.all_or_raise() as ballot:
+            ballot.vote("patch bytes", (channel.rank, shard.patch_bytes))
+            vote_on_flaws(ballot, own_flaws)
+        _require_finite(flaws_in_weights(channel, ballot, model.layout, self._saved_model, source))
+        patch_bytes = sum(nbytes for _, nbytes in ballot.values("patch bytes", tuple[int, int]))
+
+        # A patch of more than half the model saves a reader too little.
+        has_patch = self._patch_count is not None and 2 * patch_bytes <= self._waves.total_bytes
+        is_anchor_due = (self._patch_count or 0) + 1 >= self._anchor_every
+        is_anchor = is_anchor_due or not has_patch
+        nbytes = self._write_version(
+            channel, shard, int(version), folder, is_anchor=is_anchor, has_patch=has_patch
+        )
+        self._confirm(shard, int(version), is_anchor=is_anchor)
+        return nbytes, is_anchor
+
+    def _catch_up(self, channel: Collective, shard: Share, version: int) -> None:
+        """Collective. Check `version`, and confirm the last publish if it only seemed to fail."""
+        with channel.all_or_raise() as ballot:
+            ballot.vote("the version", as_int(version, "version", least=0))
+            if channel.rank == 0:
+                newest = self._committer.catch_up()
+                if newest is not None:
+                    ballot.vote("newest", (newest.version, newest.anchor is not None))
+
+        # Only rank 0 has voted, and not even it if the place is empty.
+        for newest_version, is_anchor in ballot.values("newest", tuple[int, bool]):
+            if newest_version != self.version:
+                self._confirm(shard, newest_version, is_anchor=is_anchor)
+        ballot.require_same("the version")
+
+    def _update_shard(
+        self, channel: Collective, shard: Share, source: BoundTensors
+    ) -> dict[str, Flaw]:
+        """Collective. Bring the writers their tensors, wave by wave, to note what has changed.
+
+        Returns the flaws in this rank's tensors.
+        """
+        flaws: dict[str, Flaw] = {}
+        with channel.all_or_raise():
+            buffer = storage.empty(self._waves.load_bytes, torch.uint8, "cpu")
+        for wave in range(len(self._waves)):
+            with channel.all_or_raise():
+                load = self._waves[wave].get(channel.rank)
+                slices = slices_in(buffer, load) if load else {}
+                runner = self._runner_for(wave)
+            if runner is not None:
+                runner.run(partial(runner.bind, source, slices))
+                runner.free_staging()
+            with channel.all_or_raise():
+                new_flaws = shard.take(load, slices) if load else {}
+                for name, flaw in new_flaws.items():
+                    flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
+        return flaws
+
+    def _runner_for(self, wave: int) -> Runner | None:
+        """A wave's runner, which is planned once and used for every version."""
+        if wave not in self._runners:
+            staging_bytes = max(self._wave_bytes, 1)
+            self._runners[wave] = self._waves.runner(
+                wave, self._group, staging_bytes, self._timeout
+            )
+        return self._runners[wave]
+
+    def _write_version(
+        self,
+        channel: Collective,
+        shard: Share,
+        version: int,
+        folder: str,
+        *,
+        is_anchor: bool,
+        has_patch: bool,
+    ) -> int:
+        """Collective. The writers write their files, and rank 0 commits them. Returns the size."""
+        with channel.all_or_raise() as ballot:
+            files = shard.anchor(len(self._waves.files)) if is_anchor else []
+            ballot.vote("anchor", write_files(self._store, folder, files))
+            files = shard.patch(channel.rank) if has_patch else []
+            ballot.vote("patch", write_files(self._store, folder, files))
+        anchor_files = _files_of_all_writers(ballot, "anchor")
+        contents = AnchorContents(self._headers, self._aux_files, anchor_files)
+        patch_files = _files_of_all_writers(ballot, "patch")
+
+        with channel.all_or_raise() as ballot:
+            if channel.rank == 0:
+                nbytes = self._committer.commit(
+                    version,
+                    folder,
+                    contents if is_anchor else None,
+                    patch_files if has_patch else None,
+                )
+                ballot.vote("bytes", nbytes)
+        return ballot.values("bytes", int)[0]
+
+    def _confirm(self, shard: Share, version: int, *, is_anchor: bool) -> None:
+        """Note that a version exists, and has the values that the writers hold."""
+        shard.confirm()
+        self.version = version
+        self._patch_count = 0 if is_anchor else (self._patch_count or 0) + 1
+
+    def _close_runners(self) -> None:
+        for runner in self._runners.values():
+            if runner is not None:
+                runner.close()
+        self._runners.clear()
 
     def close(self) -> None:
         """Free the copy of the model. Not collective."""
-        self._close_syncs()
-        self._share = self._model = None
+        self._close_runners()
+        self._shard = None
+        self._model = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _require_finite(flaws: Mapping[str, Flaw]) -> None:
+    """Refuse weights that have any flaw, and name those with the worst."""
+    if not flaws:
+        return
+    worst = max(flaws.values())
+    names = [name for name, flaw in flaws.items() if flaw is worst]
+    raise PydistError(f"{some(names)} has {worst.words}, so nothing was published")
+
+
+def _files_of_all_writers(ballot: Ballot, topic: str) -> WrittenFiles:
+    files: WrittenFiles = {}
+    for writer_files in ballot.values(topic, WrittenFiles):
+        files |= writer_files
+    return files

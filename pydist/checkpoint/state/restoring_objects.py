@@ -66,7 +66,7 @@ class ObjectRestorer:
         self.group_origins: dict[int, Sequence[GroupOrigin]] = {}
 
     def add_value(self, name: str, live: Any) -> Any:
-        """Return a saved plain value. The tensors of `live`, which stands for it, are filled too."""
+        """Return a saved plain value. Any tensors in `live`, the listed value, are filled too."""
         with self._channel.all_or_raise():
             state_dicts.refuse_copies(live, name)
         saved, value = self._read(name, "value", live)
