@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -26,15 +26,33 @@ class RankError(RuntimeError):
 
     Attributes:
         ranks: The ranks that are known to have failed. Empty if that cannot be told.
+        timed_out: Whether a wait ran out, as opposed to a rank dying or raising an error.
         destination: From a sync: "untouched", or "partial" once writing has begun.
     """
 
     destination: Destination = "untouched"
     ranks: tuple[int, ...] = ()
+    timed_out: bool = False
 
     def __init__(self, *args: object, ranks: Iterable[int] = ()) -> None:
         super().__init__(*args)
         self.ranks = tuple(sorted(ranks))
+
+    @classmethod
+    def timeout(cls, message: str, *, ranks: Iterable[int] = ()) -> Self:
+        """The error for a wait that ran out.
+
+        Args:
+            message: What was waited for.
+            ranks: The ranks that did not answer, if they are known.
+
+        Example:
+            >>> pydist.RankError.timeout("rank 1 did not answer in time", ranks=[1]).timed_out
+            True
+        """
+        error = cls(message, ranks=ranks)
+        error.timed_out = True
+        return error
 
 
 def abbreviate(items: Iterable[object], most: int = 6) -> str:

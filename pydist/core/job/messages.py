@@ -14,7 +14,7 @@ from pydist.core.errors import PydistError, RankError, explain
 
 T = TypeVar("T")
 
-PROTOCOL = 7
+PROTOCOL = 8
 """Raise it with any change to what ranks say to one another, or to how they cut their streams."""
 
 
@@ -136,6 +136,8 @@ class Verdict(NamedTuple):
     reason: str
     is_dead: bool = False
     """Whether the rank has died or left, as opposed to having stalled or raised an error."""
+    timed_out: bool = False
+    """Whether any of the waits that lead to the root ran out."""
 
 
 def blame(rank: int, own: FailureNote, note_of: Callable[[int], FailureNote | None]) -> Verdict:
@@ -146,19 +148,21 @@ def blame(rank: int, own: FailureNote, note_of: Callable[[int], FailureNote | No
     """
     notes = {rank: own}
     note = own
+    timed_out = own.timed_out
     while note.waited_for is not None and note.waited_for not in notes:
         peer = note.waited_for
         peer_note = note_of(peer)
         if peer_note is None:
             fate = "did not answer in time" if note.timed_out else "died or left"
             reason = f"rank {peer} {fate} ({note.reason})"
-            return Verdict((peer,), reason, is_dead=not note.timed_out)
+            return Verdict((peer,), reason, is_dead=not note.timed_out, timed_out=timed_out)
         notes[peer] = peer_note
         rank = peer
         note = peer_note
+        timed_out = timed_out or note.timed_out
 
     if note.waited_for is None:
-        return Verdict((rank,), f"rank {rank} failed: {note.reason}")
+        return Verdict((rank,), f"rank {rank} failed: {note.reason}", timed_out=timed_out)
 
     # The waits form a circle: a stalled rank has woken to find that the others gave it up. It is
     # the one for which another timed out, and which did not time out itself.
@@ -169,4 +173,4 @@ def blame(rank: int, own: FailureNote, note_of: Callable[[int], FailureNote | No
     }
     stalled = tuple(peer for peer in sorted(late) if not notes[peer].timed_out)
     named = stalled[0] if stalled else note.waited_for
-    return Verdict(stalled, f"rank {named} did not answer in time")
+    return Verdict(stalled, f"rank {named} did not answer in time", timed_out=timed_out)
