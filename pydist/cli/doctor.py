@@ -20,7 +20,7 @@ from pydist.shell import devices
 from pydist.shell.identity import get_dist_setting
 from pydist.shell.process import process_group
 from pydist.shell.segment import FOLDER, Segment
-from pydist.shell.session import INTERFACE
+from pydist.shell.session import INTERFACE_VARIABLE
 
 _LABEL_WIDTH = 15
 _MEETING_SECONDS = 60
@@ -82,9 +82,9 @@ def _shared_memory() -> str:
 
 
 def _network() -> str:
-    chosen = os.environ.get(INTERFACE)
-    default = f"the interface that reaches the master; {INTERFACE} chooses another"
-    return f"{INTERFACE}={chosen}" if chosen else default
+    chosen = os.environ.get(INTERFACE_VARIABLE)
+    default = f"the interface that reaches the master; {INTERFACE_VARIABLE} chooses another"
+    return f"{INTERFACE_VARIABLE}={chosen}" if chosen else default
 
 
 def _routes() -> str:

@@ -1,4 +1,4 @@
-"""Calls that may never return, made where the caller can stop waiting for them."""
+"""Calls that run in other threads: ones that may never return, and ones that are only started."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -9,12 +9,15 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
-Chores: TypeAlias = list[Callable[[], object]]
 
-_chores: ContextVar[Chores | None] = ContextVar("chores", default=None)
+DeferredCalls: TypeAlias = list[Callable[[], object]]
+"""Calls that a background thread leaves for the user's thread to make."""
+
+_deferred_calls: ContextVar[DeferredCalls | None] = ContextVar("deferred_calls", default=None)
 
 
-def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> Future[T]:
+def _call_into(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> Future[T]:
+    """Make a call, and put its result in `future`, or its error if that is of type `caught`."""
     try:
         future.set_result(call())
     except caught as error:
@@ -23,63 +26,85 @@ def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException
 
 
 def capture(call: Callable[[], T]) -> Future[T]:
-    """Call it now, and keep any error for later."""
-    return _settle(Future(), call, Exception)
+    """Make a call now, and keep its result or its error for later. An interrupt is not kept."""
+    return _call_into(Future(), call, Exception)
 
 
 def run_in_thread(call: Callable[[], T], *, daemon: bool = True) -> Future[T]:
-    """Unlike an executor's, its thread does not keep the process from ending, unless told to."""
+    """Make a call in a new thread, so that the caller can stop waiting for it.
+
+    An executor's threads would keep the process from ending. This one does so only if `daemon` is
+    False.
+    """
     future = Future[T]()
-    threading.Thread(target=_settle, args=(future, call, BaseException), daemon=daemon).start()
+    threading.Thread(target=_call_into, args=(future, call, BaseException), daemon=daemon).start()
     return future
 
 
 @contextmanager
-def putting_off(chores: Chores) -> Iterator[None]:
-    """What this thread gives to `in_callers_thread` is added to `chores`."""
-    token = _chores.set(chores)
+def deferring(deferred_calls: DeferredCalls) -> Iterator[None]:
+    """Within this block, `run_or_defer` adds this thread's calls to a list, and makes none."""
+    token = _deferred_calls.set(deferred_calls)
     try:
         yield
     finally:
-        _chores.reset(token)
+        _deferred_calls.reset(token)
 
 
-def in_callers_thread(chore: Callable[[], object]) -> None:
-    """For what waits on a whole GPU. Beside the caller's own collectives, that can deadlock."""
-    if (chores := _chores.get()) is None:
-        chore()
+def run_or_defer(call: Callable[[], object]) -> None:
+    """Make a call now, or inside `deferring`, leave it for the user's thread.
+
+    This is for calls that wait on a whole GPU. In a background thread, beside the user's own
+    collectives, such a wait can deadlock.
+    """
+    deferred_calls = _deferred_calls.get()
+    if deferred_calls is None:
+        call()
     else:
-        chores.append(chore)
+        deferred_calls.append(call)
 
 
 class SerialQueue:
-    """Keeps a group's calls in the order in which they were made, when some are only started."""
+    """Runs calls in the background, one at a time, in the order in which they were started.
+
+    All ranks must make a group's calls in one order. So the calls that are only started go through
+    the group's queue, and a blocking call first waits for that queue to empty.
+    """
 
     def __init__(self) -> None:
-        self._last: threading.Event | None = None
-        self._thread = threading.local()
-        self._queueing = threading.Lock()
+        self._last_done: threading.Event | None = None
+        self._thread_state = threading.local()
+        self._lock = threading.Lock()
 
     def start(self, call: Callable[[], T]) -> Future[T]:
-        """The process does not end before it has, since peers would be left half written."""
-        over = threading.Event()
+        """Run a call in a thread of its own, once all the earlier ones have ended.
 
-        def in_turn(before: threading.Event | None) -> T:
-            self._thread.has_turn = True
+        The thread is not a daemon, so the process waits for it before exiting. Otherwise peers
+        would be left half written.
+        """
+        done = threading.Event()
+
+        def run_after(previous_done: threading.Event | None) -> T:
+            self._thread_state.is_queued_call = True
             try:
-                if before:
-                    before.wait()
+                if previous_done:
+                    previous_done.wait()
                 return call()
             finally:
-                over.set()
+                done.set()
 
         # Two threads that start calls at once must not both queue behind the same one.
-        with self._queueing:
-            future = run_in_thread(partial(in_turn, self._last), daemon=False)
-            self._last = over
+        with self._lock:
+            future = run_in_thread(partial(run_after, self._last_done), daemon=False)
+            self._last_done = done
         return future
 
     def wait(self) -> None:
-        """Until every started call has ended, unless this is one of them."""
-        if self._last and not hasattr(self._thread, "has_turn"):
-            self._last.wait()
+        """Wait until every started call has ended. Within one of those calls, return at once."""
+        if self._last_done and not hasattr(self._thread_state, "is_queued_call"):
+            self._last_done.wait()
+
+
+Chores = DeferredCalls  # SHIM
+putting_off = deferring  # SHIM
+in_callers_thread = run_or_defer  # SHIM

@@ -1,5 +1,4 @@
 """Moved."""
 
 from pydist.shell.collective import Collective as Collective  # SHIM
-from pydist.shell.collective import Pending as Pending  # SHIM
 from pydist.shell.collective import collective as collective  # SHIM

@@ -1,4 +1,7 @@
-"""One collective call: ballots and messages with a deadline, and errors that reach every rank."""
+"""A collective call: ballots and messages with a timeout, and errors that reach every rank.
+
+The package's docstring explains how the ranks of a call agree, and how they fail together.
+"""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,226 +15,334 @@ from torch.distributed import ProcessGroup, Work
 
 from pydist.copy.memory import CPU, as_array
 from pydist.core.errors import PydistError, RankError
-from pydist.core.job.ballot import Ballot, Votes, partners
-from pydist.core.job.blame import Lost, Note
-from pydist.core.job.messages import checked, decode, encode
+from pydist.core.job.messages import (
+    Ballot,
+    FailureNote,
+    PeerLost,
+    Votes,
+    checked,
+    decode,
+    encode,
+    partners,
+)
 from pydist.core.limits import MAX_MESSAGE_BYTES
 from pydist.shell.connection import Connection
-from pydist.shell.groups import Group, resolve, session_of
+from pydist.shell.groups import GroupLike, resolve, session_of
 from pydist.shell.identity import launched_world_size
 from pydist.shell.mailbox import Mailbox
 from pydist.shell.session import Session, first_line
 from pydist.shell.timeouts import TIMEOUT
 
 T = TypeVar("T")
-Messages: TypeAlias = Iterable[tuple[int, Tensor]]
-"""Peers, and contiguous CPU tensors."""
-Pending: TypeAlias = list[tuple[int, Work]]
 
-TAKING_TURNS = "main_first"
-_STEPS_THAT_ARE_RIGHT_ALONE = frozenset(
+PeerTensors: TypeAlias = Iterable[tuple[int, Tensor]]
+"""Contiguous CPU tensors, each with the rank that it goes to or comes from."""
+PendingMessages: TypeAlias = list[tuple[int, Work]]
+"""Sends and receives that are under way, each with its peer."""
+
+MAIN_FIRST = "main_first"
+"""The call in whose body the other ranks are waiting, so that no other call can be made there."""
+_CALLS_THAT_ARE_RIGHT_ALONE = frozenset(
     ["layout_of", "trace_layout", "Resharder.run", "load_checkpoint"]
 )
 """These concern only this process's tensors. `load_state` is not among them, since it would give
 every rank the random generators and the data position of rank 0."""
+
+# The topics of every ballot. They are worded to follow "the ranks disagree on".
+_NAME_TOPIC = "which call they are in"
+_NUMBER_TOPIC = "how many calls they have made"
+
+# gloo must know a message's size before it receives it. So JSON travels as a *head* of fixed size,
+# which begins with the text's length, and then a *tail* with whatever did not fit.
 _HEAD_BYTES = 1024
 _LENGTH_BYTES = 8
+
+_DATA_TAG = 0
 _LONGEST_REASON = 4000
-_CALL, _COUNT = "which call they are in", "how many calls they have made"
-
-
-def _reason(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
 
 
 class Collective:
-    """Get one with `collective`."""
+    """One rank's handle on a collective call, which the function `collective` gives.
+
+    Attributes:
+        group: None if the process is alone and has no group.
+        name: The call's name, as errors show it.
+        rank, size: This process's place in the group, and the group's size.
+        timeout: For each wait.
+    """
 
     def __init__(
-        self, group: ProcessGroup | Connection | None, step: str, timeout: timedelta | None
+        self, group: ProcessGroup | Connection | None, name: str, timeout: timedelta | None
     ) -> None:
-        self.group, self.step = group, step
+        self.group = group
+        self.name = name
         self._session: Session | None = None if group is None else session_of(group)
-        self.rank, self.size = (group.rank(), group.size()) if group is not None else (0, 1)
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
         self.timeout = timeout or (self._session.timeout if self._session else TIMEOUT)
 
     @property
-    def call(self) -> int:
-        """The same on all ranks, and on no other call of the group."""
-        return self._session.calls if self._session else 0
+    def number(self) -> int:
+        """The call's number, which is the same on all ranks, and on no other call of the group."""
+        return self._session.call_count if self._session else 0
 
-    def post(self, messages: Messages, *, send: bool) -> Pending:
-        pending = []
-        for peer, tensor in messages:
-            assert self._session is not None
-            try:
-                gloo = self._session.gloo
-                pending.append((peer, (gloo.send if send else gloo.recv)([tensor], peer, 0)))
-            except RuntimeError as error:
-                raise Lost(peer, first_line(error), timed_out=False) from error
-        return pending
-
-    def wait(self, pending: Pending) -> None:
-        for peer, work in pending:
-            began = time.monotonic()
-            try:
-                work.wait(self.timeout)
-            except RuntimeError as error:
-                is_late = time.monotonic() - began > 0.99 * self.timeout.total_seconds()
-                raise Lost(peer, first_line(error), timed_out=is_late) from error
-
-    def swap(self, sends: Messages, receives: Messages) -> None:
-        self.wait(self.post(receives, send=False) + self.post(sends, send=True))
-
-    def broadcast(self, data: Tensor, root: int) -> None:
-        """Fill `data` from `root`'s. Each step doubles the number of ranks that have it."""
-        place = (self.rank - root) % self.size
-        for distance in (2**step for step in range((self.size - 1).bit_length())):
-            if place < distance and place + distance < self.size:
-                self.swap([((self.rank + distance) % self.size, data)], [])
-            elif distance <= place < 2 * distance:
-                self.swap([], [((self.rank - distance) % self.size, data)])
-
-    @contextmanager
-    def abort_on_error(self) -> Iterator[None]:
-        """Where peers wait for this rank's bytes and not for its vote, tell them at once."""
-        try:
-            yield
-        except BaseException as error:
-            if self._session and not isinstance(error, Lost):
-                self._session.give_up(Note(_reason(error)))
-            raise
-
-    def exchange(
-        self, sends: Mapping[int, object], sources: Iterable[int], kind: type[T]
-    ) -> dict[int, T]:
-        """Send plain data to some ranks, and get that of others. A little takes one message."""
-        wholes = {}
-        for peer, value in sends.items():
-            if len(text := encode(value).encode()) > MAX_MESSAGE_BYTES:
-                raise PydistError(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
-            whole = (len(text).to_bytes(_LENGTH_BYTES, "little") + text).ljust(_HEAD_BYTES)
-            wholes[peer] = torch.frombuffer(bytearray(whole), dtype=torch.uint8)
-        heads = {peer: torch.zeros(_HEAD_BYTES, dtype=torch.uint8, device=CPU) for peer in sources}
-        self.swap([(peer, data[:_HEAD_BYTES]) for peer, data in wholes.items()], heads.items())
-        sizes, tails = {}, {}
-        for peer, head in heads.items():
-            size = sizes[peer] = int.from_bytes(as_array(head)[:_LENGTH_BYTES].data, "little")
-            if size > MAX_MESSAGE_BYTES:
-                raise RankError(
-                    f"rank {peer} announced {size} bytes, over the limit of {MAX_MESSAGE_BYTES}",
-                    ranks=[peer],
-                )
-            tails[peer] = head.new_zeros(max(_LENGTH_BYTES + size - _HEAD_BYTES, 0))
-        self.swap(
-            [(peer, x[_HEAD_BYTES:]) for peer, x in wholes.items() if len(x) > _HEAD_BYTES],
-            [(peer, tail) for peer, tail in tails.items() if len(tail)],
-        )
-        texts = {p: as_array(heads[p]).tobytes() + as_array(tails[p]).tobytes() for p in heads}
-        return {p: decode(text[_LENGTH_BYTES:][: sizes[p]], kind, p) for p, text in texts.items()}
-
-    def _count(self, ballot: Ballot) -> None:
-        """Spread the votes until every rank has all of them."""
-        if (session := self._session) is None or self.size == 1:
-            return
-        with self.abort_on_error():
-            mailbox = session.mailbox
-            for step, (to, source) in enumerate(partners(self.rank, self.size)):
-                is_posted = mailbox and mailbox.post(step, encode(ballot.votes).encode())
-                text = mailbox.fetch(step, self.timeout) if mailbox else b""
-                sends, sources = {} if is_posted else {to: ballot.votes}, [] if text else [source]
-                got = self.exchange(sends, sources, Votes) if sends or sources else {}
-                ballot.add(decode(text, Votes, source) if text else got[source])
-            if mailbox:
-                mailbox.end_ballot()
-            else:
-                session.mailbox = Mailbox(self.rank, self.size, self.exchange)
-        # Ranks that have got out of step raise once, and then count alike.
-        session.calls = max(ballot.values(_COUNT, int))
+    call = number
 
     @contextmanager
     def all_or_raise(self) -> Iterator[Ballot]:
-        """All ranks run the body. If it raises on one, the others raise RankError quoting it."""
+        """Collective. Run the body on every rank, and then give each rank the votes of all.
+
+        If the body raises on one rank, the others raise a RankError that quotes it.
+        """
         ballot = Ballot(self.rank)
-        ballot.vote(_CALL, self.step)
-        ballot.vote(_COUNT, self.call)
+        ballot.vote(_NAME_TOPIC, self.name)
+        ballot.vote(_NUMBER_TOPIC, self.number)
         try:
             yield ballot
         except KeyboardInterrupt:
+            # The user wants to stop now, and a ballot would first wait for the others.
             with self.abort_on_error():
                 raise
         except BaseException as error:
             ballot.vote("error", (self.rank, _reason(error)))
             try:
-                self._count(ballot)
-            except Lost as lost:
+                self._spread_votes(ballot)
+            except PeerLost as lost:
+                # This rank's own error tells its user more than the loss of a peer would.
                 if self._session:
                     self._session.give_up(lost.note)
             raise error
-        self._count(ballot)
-        if errors := dict(ballot.values("error", tuple[int, str])):
-            first = min(errors)
-            raise RankError(f"rank {first} failed in {self.step}: {errors[first]}", ranks=errors)
-        ballot.require_same(_CALL)
-        ballot.require_same(_COUNT)
+
+        self._spread_votes(ballot)
+        reasons = dict(ballot.values("error", tuple[int, str]))
+        if reasons:
+            first = min(reasons)
+            raise RankError(f"rank {first} failed in {self.name}: {reasons[first]}", ranks=reasons)
+        ballot.require_same(_NAME_TOPIC)
+        ballot.require_same(_NUMBER_TOPIC)
+
+    @contextmanager
+    def abort_on_error(self) -> Iterator[None]:
+        """If the body raises, close this rank's connections, so that its peers stop waiting.
+
+        This is for code in which peers wait for this rank's bytes, and not for its vote.
+        """
+        try:
+            yield
+        except BaseException as error:
+            # `collective` deals with a lost peer, as the call ends.
+            if self._session and not isinstance(error, PeerLost):
+                self._session.give_up(FailureNote(_reason(error)))
+            raise
 
     def gather(self, value: object, kind: type[T]) -> list[T]:
-        """Every rank's value, by rank."""
+        """Collective. Every rank's value, in rank order. It is plain data of type `kind`."""
         with self.all_or_raise() as ballot:
+            # The rank is part of the vote, since a ballot keeps equal votes only once.
             ballot.vote("value", (self.rank, value))
-        values = ballot.tally("value", tuple[int, object])
-        if list(values) != list(range(self.size)):
-            raise RankError(f"only {len(values)} of {self.size} ranks gave a value in {self.step}")
-        return [checked(value, kind, rank) for rank, (_, value) in values.items()]
+        votes = ballot.tally("value", tuple[int, object])
+        if list(votes) != list(range(self.size)):
+            raise RankError(f"only {len(votes)} of {self.size} ranks gave a value in {self.name}")
+        return [checked(value, kind, rank) for rank, (_, value) in votes.items()]
+
+    def post(self, messages: PeerTensors, *, send: bool) -> PendingMessages:
+        """Begin to send tensors, or to receive into them. Hot: a sync calls it in every round."""
+        pending = []
+        for peer, tensor in messages:
+            assert self._session is not None
+            try:
+                gloo = self._session.gloo
+                begin = gloo.send if send else gloo.recv
+                pending.append((peer, begin([tensor], peer, _DATA_TAG)))
+            except RuntimeError as error:
+                raise PeerLost(peer, first_line(error), timed_out=False) from error
+        return pending
+
+    def wait(self, pending: PendingMessages) -> None:
+        """Wait for what `post` has begun. Raises PeerLost if a peer is gone or late."""
+        for peer, work in pending:
+            began = time.monotonic()
+            try:
+                work.wait(self.timeout)
+            except RuntimeError as error:
+                # gloo raises the same type for a timeout as for a closed connection.
+                timed_out = time.monotonic() - began > 0.99 * self.timeout.total_seconds()
+                raise PeerLost(peer, first_line(error), timed_out=timed_out) from error
+
+    def swap(self, sends: PeerTensors, receives: PeerTensors) -> None:
+        """Send some tensors and receive others, and wait for all of them."""
+        pending = self.post(receives, send=False)
+        pending += self.post(sends, send=True)
+        self.wait(pending)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        """Collective. Fill `data` from `root`'s. Each exchange doubles the ranks that have it."""
+        position = (self.rank - root) % self.size  # The root's is 0.
+        for exchange in range((self.size - 1).bit_length()):
+            holders = 2**exchange  # The positions below this have the data.
+            if position < holders and position + holders < self.size:
+                receiver = (self.rank + holders) % self.size
+                self.swap([(receiver, data)], [])
+            elif holders <= position < 2 * holders:
+                sender = (self.rank - holders) % self.size
+                self.swap([], [(sender, data)])
+
+    def exchange(
+        self, sends: Mapping[int, object], sources: Iterable[int], kind: type[T]
+    ) -> dict[int, T]:
+        """Send plain data to some ranks, and return a value of type `kind` from each source."""
+        frames = {peer: _frame(value) for peer, value in sends.items()}
+        heads = {peer: torch.zeros(_HEAD_BYTES, dtype=torch.uint8, device=CPU) for peer in sources}
+        own_heads = [(peer, frame[:_HEAD_BYTES]) for peer, frame in frames.items()]
+        self.swap(own_heads, heads.items())
+
+        lengths = {}
+        tails = {}
+        for peer, head in heads.items():
+            lengths[peer] = _announced_length(head, peer)
+            tail_bytes = _LENGTH_BYTES + lengths[peer] - _HEAD_BYTES
+            if tail_bytes > 0:
+                tails[peer] = head.new_zeros(tail_bytes)
+        own_tails = [
+            (peer, frame[_HEAD_BYTES:])
+            for peer, frame in frames.items()
+            if len(frame) > _HEAD_BYTES
+        ]
+        self.swap(own_tails, tails.items())
+
+        values = {}
+        for peer, head in heads.items():
+            received = as_array(head).tobytes()
+            if peer in tails:
+                received += as_array(tails[peer]).tobytes()
+            text = received[_LENGTH_BYTES : _LENGTH_BYTES + lengths[peer]]
+            values[peer] = decode(text, kind, peer)
+        return values
+
+    def _spread_votes(self, ballot: Ballot) -> None:
+        """Pass the votes around until every rank has all of them."""
+        session = self._session
+        if session is None or self.size == 1:
+            return
+        with self.abort_on_error():
+            mailbox = session.mailbox
+            for exchange, (receiver, sender) in enumerate(partners(self.rank, self.size)):
+                ballot.add(self._swap_votes(ballot.votes, mailbox, exchange, receiver, sender))
+            if mailbox:
+                mailbox.end_ballot()
+            else:
+                session.mailbox = Mailbox(self.rank, self.size, self.exchange)
+        # Ranks that have got out of step raise once, and then count alike.
+        session.call_count = max(ballot.values(_NUMBER_TOPIC, int))
+
+    def _swap_votes(
+        self, votes: Votes, mailbox: Mailbox | None, exchange: int, receiver: int, sender: int
+    ) -> Votes:
+        """Send the votes so far, and return the sender's. gloo carries what the mailbox cannot."""
+        is_posted = False
+        fetched = b""
+        if mailbox:
+            is_posted = mailbox.post(exchange, encode(votes).encode())
+            fetched = mailbox.fetch(exchange, self.timeout)
+
+        sends = {} if is_posted else {receiver: votes}
+        if not fetched:
+            return self.exchange(sends, [sender], Votes)[sender]
+        if sends:
+            self.exchange(sends, [], Votes)
+        return decode(fetched, Votes, sender)
 
 
-def _require_job_of_one(step: str) -> None:
-    """With no group, a call would stand for the whole job on each of its ranks."""
-    if step in _STEPS_THAT_ARE_RIGHT_ALONE:
+def _reason(error: BaseException) -> str:
+    """An error as the other ranks quote it."""
+    return f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
+
+
+def _frame(value: object) -> Tensor:
+    """A value's length and JSON, padded to fill at least a head."""
+    text = encode(value).encode()
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise PydistError(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
+    frame = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return torch.frombuffer(bytearray(frame.ljust(_HEAD_BYTES)), dtype=torch.uint8)
+
+
+def _announced_length(head: Tensor, peer: int) -> int:
+    """The length of the JSON that a head begins, checked before any memory is taken for it."""
+    length = int.from_bytes(as_array(head)[:_LENGTH_BYTES].data, "little")
+    if length > MAX_MESSAGE_BYTES:
+        raise RankError(
+            f"rank {peer} announced {length} bytes, over the limit of {MAX_MESSAGE_BYTES}",
+            ranks=[peer],
+        )
+    return length
+
+
+@contextmanager
+def collective(
+    group: GroupLike | None, name: str, timeout: timedelta | None = None
+) -> Iterator[Collective]:
+    """Enter a call that all the ranks of a group make. Calls may nest.
+
+    It first waits for the calls that were started on the group, and opens the group's session if
+    need be. A peer that is lost within the block becomes a RankError, which names the rank at the
+    root of the failure.
+
+    Args:
+        group: By default the default process group.
+        name: The call's name, which must be the same on all ranks.
+        timeout: For each wait; by default the group's own.
+    """
+    resolved = resolve(group)
+    call = Collective(resolved, name, timeout)
+    if resolved is None:
+        _require_job_of_one(name)
+    if resolved is None or call.size == 1:
+        yield call
+        return
+
+    session = session_of(resolved)
+    session.queue.wait()
+    if not session.lock.acquire(blocking=False):
+        raise PydistError(
+            f"{name} was called while another thread is in a collective call on the same group; "
+            "give each thread a group of its own"
+        )
+    session.open_calls.append(name)
+    try:
+        outer_calls = session.open_calls[:-1]
+        if MAIN_FIRST in outer_calls:
+            raise PydistError(
+                f"{name} needs all ranks, and inside main_first the others are waiting"
+            )
+        if not outer_calls:
+            session.call_count += 1
+        try:
+            session.open(call.timeout)
+        except RuntimeError as error:
+            ranks = error.ranks if isinstance(error, RankError) else ()
+            raise RankError(f"the ranks could not meet for {name}: {error}", ranks=ranks) from error
+        yield call
+    except PeerLost as lost:
+        is_noted = session.give_up(lost.note)
+        verdict = session.find_root_of_failure(lost.note, is_noted)
+        raise RankError(f"in {name}, {verdict.reason}", ranks=verdict.ranks) from lost.__cause__
+    finally:
+        session.open_calls.pop()
+        session.lock.release()
+
+
+def _require_job_of_one(name: str) -> None:
+    """Refuse a call with no group in a larger job, where each rank would act for the whole job."""
+    if name in _CALLS_THAT_ARE_RIGHT_ALONE:
         return
     job_size = launched_world_size()
     if job_size > 1:
         raise PydistError(
-            f"the job has {job_size} ranks but no process group, so {step} would not reach the "
+            f"the job has {job_size} ranks but no process group, so {name} would not reach the "
             "others; call pydist.init_process_group first, or pass group='alone' if this process "
             "is meant to act by itself"
         )
 
 
-@contextmanager
-def collective(
-    group: Group | None, step: str, timeout: timedelta | None = None
-) -> Iterator[Collective]:
-    """A call that all ranks make. With no timeout, waits last as long as the group's own."""
-    channel = Collective(resolved := resolve(group), step, timeout)
-    if resolved is None:
-        _require_job_of_one(step)
-    if resolved is None or channel.size == 1:
-        yield channel
-        return
-    session = session_of(resolved)
-    session.turns.wait()
-    if not session.lock.acquire(blocking=False):
-        raise PydistError(
-            f"{step} was called while another thread is in a collective call on the same group; "
-            "give each thread a group of its own"
-        )
-    session.steps.append(step)
-    try:
-        if TAKING_TURNS in session.steps[:-1]:
-            raise PydistError(
-                f"{step} needs all ranks, and inside main_first the others are waiting"
-            )
-        session.calls += len(session.steps) == 1
-        try:
-            session.open(channel.timeout)
-        except RuntimeError as error:
-            ranks = getattr(error, "ranks", ())
-            raise RankError(f"the ranks could not meet for {step}: {error}", ranks=ranks) from error
-        yield channel
-    except Lost as lost:
-        verdict = session.judge(lost.note, session.give_up(lost.note))
-        raise RankError(f"in {step}, {verdict.reason}", ranks=verdict.ranks) from lost.__cause__
-    finally:
-        session.steps.pop()
-        session.lock.release()
+Pending = PendingMessages  # SHIM

@@ -14,14 +14,13 @@ from pydist.core.errors import PydistError, RankError
 from pydist.core.limits import MAX_RANKS
 from pydist.core.values import as_int
 from pydist.shell.keys import shared_key
-from pydist.shell.meeting import is_loopback, polling
 from pydist.shell.session import Session, first_line
-from pydist.shell.stores import address_of, dialled_as, serve_store
-from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.shell.stores import address_of, dial_store, dialled_as, is_loopback, serve_store
+from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta, polling, time_left
 
 _PORT_SECONDS = 10.0
 """How long rank 0 waits for a process that is ending to give the port up."""
-_ATTEMPT = timedelta(seconds=10)
+_ATTEMPT_TIMEOUT = timedelta(seconds=10)
 """torch's pauses between tries grow without bound, so each attempt to reach rank 0 is short."""
 _WIDER_ADDRESSES = "its IP address on the network that joins the ranks, or '0.0.0.0' for all"
 
@@ -29,7 +28,7 @@ _connections: WeakValueDictionary[int, "Connection"] = WeakValueDictionary()
 """The open connections, by their ids."""
 _servers: WeakValueDictionary[tuple[str, int], dist.TCPStore] = WeakValueDictionary()
 """The stores that this process serves, by address and port."""
-_serving = threading.Lock()
+_servers_lock = threading.Lock()
 
 
 class Connection:
@@ -47,7 +46,8 @@ class Connection:
         self._may_use_nccl = may_use_nccl
         # Only this object refers to rank 0's server, so no traceback keeps the port after `close`.
         self._server = server
-        if not is_side:  # A side connection has the ranks of another group.
+        # A side connection has the ranks of another group, and so gives this process no new rank.
+        if not is_side:
             _connections[id(self)] = self
 
     def rank(self) -> int:
@@ -86,24 +86,27 @@ def ranks_in_connections() -> list[int]:
 
 
 def session_in(connection: Connection) -> Session:
+    """A connection's session. This and `may_use_nccl` are no methods, as those are public."""
     if connection._session is None:
         raise PydistError("the connection is closed")
     return connection._session
 
 
 def may_use_nccl(connection: Connection) -> bool:
+    """Whether NCCL is there, and the user has not kept it out."""
     return connection._may_use_nccl
 
 
 def _serve(host: str, port: int, seconds: float) -> dist.TCPStore:
-    """Rank 0's store. A connection that was dropped and not closed may still be serving it."""
+    """Serve rank 0's store, or take over that of a connection that was dropped and not closed."""
     for _ in polling(time.monotonic() + min(seconds, _PORT_SECONDS)):
         try:
             address = address_of(host)
-            with _serving:
+            with _servers_lock:
                 server = _servers.get((address, port))
                 if server is None:
-                    server = _servers[address, port] = serve_store(address, port, _ATTEMPT)
+                    server = serve_store(address, port, _ATTEMPT_TIMEOUT)
+                    _servers[address, port] = server
             return server
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
@@ -115,13 +118,30 @@ def _serve(host: str, port: int, seconds: float) -> dist.TCPStore:
 
 
 def _loopback_hint(host: str, server: dist.TCPStore | None) -> str:
-    """A host's own name often stands for a loopback address there, which no other host reaches."""
+    """Advice for a rank 0 that has listened only on loopback, or else "".
+
+    A host's own name often stands for a loopback address there, which no other host reaches.
+    """
     if server is None or not is_loopback(server.host) or dialled_as(host) != host:
         return ""
     return (
         f". It listened only on {server.host}; if ranks are on other hosts, "
         f"give rank 0 {_WIDER_ADDRESSES}"
     )
+
+
+def _check_arguments(port: int, rank: int, world_size: int, backend: str | None) -> None:
+    if not as_int(rank, "rank", least=0) < as_int(world_size, "world_size") <= MAX_RANKS:
+        raise PydistError(f"rank={rank} is not a rank of world_size={world_size}")
+    if not 0 < as_int(port, "port") < 65536:
+        raise PydistError(f"port must be from 1 to 65535, not {port}")
+    if backend not in (None, "gloo") and not (backend == "nccl" and has_nccl()):
+        raise PydistError(f"backend must be 'gloo', or 'nccl' with a CUDA device, not {backend!r}")
+
+
+def has_nccl() -> bool:
+    """Whether this process has a CUDA device, and a torch with NCCL."""
+    return torch.cuda.is_available() and dist.is_nccl_available()
 
 
 def connect(
@@ -158,19 +178,11 @@ def connect(
         >>> text = pydist.share(src=0, group=group)  # doctest: +SKIP
     """
     limit = as_timedelta(timeout)
-    if not as_int(rank, "rank", least=0) < as_int(world_size, "world_size") <= MAX_RANKS:
-        raise PydistError(f"rank={rank} is not a rank of world_size={world_size}")
-    if not 0 < as_int(port, "port") < 65536:
-        raise PydistError(f"port must be from 1 to 65535, not {port}")
-    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    if backend not in (None, "gloo") and not (backend == "nccl" and has_nccl):
-        raise PydistError(f"backend must be 'gloo', or 'nccl' with a CUDA device, not {backend!r}")
+    _check_arguments(port, rank, world_size, backend)
+    allows_nccl = has_nccl() and backend != "gloo"
     key = shared_key(api_key)
     seconds = limit.total_seconds()
     deadline = time.monotonic() + seconds
-
-    def time_left() -> timedelta:
-        return timedelta(seconds=max(deadline - time.monotonic(), 0.001))
 
     server = _serve(address, port, seconds) if rank == 0 else None
     store_host = dialled_as(address) if server is None else server.host
@@ -179,19 +191,19 @@ def connect(
     try:
         for _ in polling(deadline):
             try:
-                attempt = min(time_left(), _ATTEMPT)
-                store = dist.TCPStore(store_host, port, timeout=attempt, wait_for_workers=False)
+                store = dial_store(store_host, port, min(time_left(deadline), _ATTEMPT_TIMEOUT))
                 store.set_timeout(limit)
                 session = Session(store, rank, world_size, limit, host=0, key=key)
-                session.open(time_left())
-                return Connection(session, has_nccl and backend != "gloo", server=server)
+                session.open(time_left(deadline))
+                return Connection(session, allows_nccl, server=server)
             except RankError as error:
-                reason, absent_ranks = first_line(error), error.ranks
+                reason = first_line(error)
+                absent_ranks = error.ranks
                 break
             except RuntimeError as error:
                 # This may have been the store of a rank 0 that has not yet closed its connection.
                 reason = first_line(error)
-                absent_ranks = (0,) if rank else ()
+                absent_ranks = () if rank == 0 else (0,)
         raise RankError(
             f"rank {rank} could not meet all {world_size} ranks at {address}:{port} "
             f"within {seconds:g} s: {reason}{_loopback_hint(address, server)}",

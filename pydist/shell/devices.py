@@ -18,6 +18,7 @@ _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def _device_type() -> str:
+    """The type of this process's accelerator, such as "cuda", or "cpu" if it has none."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
 
@@ -54,8 +55,13 @@ def get_device(local_rank: int | None = None) -> torch.device:
     Example:
         >>> batch = torch.zeros(2, device=pydist.get_device())
     """
-    index = device_index(get_local_rank() if local_rank is None else local_rank, get_device_count())
-    return torch.device(kind, index) if (kind := _device_type()) != "cpu" else torch.device("cpu")
+    if local_rank is None:
+        local_rank = get_local_rank()
+    index = device_index(local_rank, get_device_count())
+    device_type = _device_type()
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, index)
 
 
 def get_current_device() -> torch.device:
@@ -64,9 +70,10 @@ def get_current_device() -> torch.device:
     Example:
         >>> batch = torch.zeros(2, device=pydist.get_current_device())
     """
-    if (kind := _device_type()) == "cpu":
+    device_type = _device_type()
+    if device_type == "cpu":
         return torch.device("cpu")
-    return torch.device(kind, torch.accelerator.current_device_index())
+    return torch.device(device_type, torch.accelerator.current_device_index())
 
 
 def set_device(local_rank: int | None = None) -> torch.device:
@@ -89,11 +96,13 @@ def set_device(local_rank: int | None = None) -> torch.device:
 
 
 def device_identity(device: torch.device) -> str:
-    """Equal for processes that use the same accelerator, whatever number each knows it by."""
+    """A text that is equal for processes on one accelerator, whatever number each knows it by."""
     if device.type == "cpu":
         return f"{host_identity()} cpu"
-    describe = getattr(get_device_module(), "get_device_properties", lambda _: None)
-    return str(getattr(describe(device), "uuid", None) or f"{host_identity()} {device}")
+    # Not every kind of accelerator describes its devices, or gives them a UUID.
+    get_properties = getattr(get_device_module(), "get_device_properties", None)
+    uuid = getattr(get_properties(device), "uuid", None) if get_properties else None
+    return str(uuid) if uuid else f"{host_identity()} {device}"
 
 
 def is_rocm() -> bool:
@@ -106,7 +115,8 @@ def is_rocm() -> bool:
 
 
 def _ask_nvml() -> int:
-    nvml, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
+    nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    count = ctypes.c_uint()
     if nvml.nvmlInit_v2() == 0:
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
         nvml.nvmlShutdown()
@@ -122,6 +132,7 @@ def _ask_nvidia_smi() -> int:
 
 
 def _ask_kfd() -> int:
+    """Count the GPUs that AMD's kernel driver lists."""
     return count_kfd_gpus(path.read_text() for path in _KFD_NODES.glob("*/properties"))
 
 
@@ -133,9 +144,11 @@ def get_physical_device_count() -> int:
     Example:
         >>> hidden = pydist.get_physical_device_count() - pydist.get_device_count()
     """
-    for ask in [_ask_kfd] if is_rocm() else [_ask_nvml, _ask_procfs, _ask_nvidia_smi]:
+    ways_to_ask = [_ask_kfd] if is_rocm() else [_ask_nvml, _ask_procfs, _ask_nvidia_smi]
+    for ask in ways_to_ask:
         with suppress(OSError, subprocess.SubprocessError):
-            if count := ask():
+            count = ask()
+            if count:
                 return count
     return get_device_count()
 
@@ -166,7 +179,9 @@ def time_synchronize() -> float:
 
 
 def _call_if_present(name: str) -> None:
-    if function := getattr(get_device_module(), name, None):
+    """Call a function that only some kinds of accelerator have."""
+    function = getattr(get_device_module(), name, None)
+    if function:
         function()
 
 
@@ -204,5 +219,8 @@ def get_max_reserved_memory() -> float:
     Example:
         >>> metrics = {"peak GiB": pydist.get_max_reserved_memory()}
     """
-    peak = getattr(get_device_module(), "max_memory_reserved", None)
-    return float(sum(map(peak, range(get_device_count())))) / 2**30 if peak else 0.0
+    peak_bytes_of = getattr(get_device_module(), "max_memory_reserved", None)
+    if peak_bytes_of is None:
+        return 0.0
+    total_bytes = sum(peak_bytes_of(index) for index in range(get_device_count()))
+    return float(total_bytes) / 2**30

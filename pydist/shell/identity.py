@@ -1,4 +1,7 @@
-"""Where this process stands. A live process group wins over the environment."""
+"""This process's rank in its job, and the identity of its host.
+
+Ranks come from a launcher's environment variables, but a live process group wins over those.
+"""
 
 import os
 import socket
@@ -71,7 +74,7 @@ def launched_world_size() -> int:
 
 
 def machine_identity() -> str:
-    """Equal for processes under one kernel that have the same host name."""
+    """A text that is equal for processes under one kernel that have the same host name."""
     facts = [socket.gethostname()]
     with suppress(OSError):
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -79,8 +82,11 @@ def machine_identity() -> str:
 
 
 def host_identity() -> str:
-    """Equal for processes under one kernel that see the same processes and the same network."""
+    """A text that is equal for processes of one machine that can share memory and sockets.
+
+    They must see the same processes and the same network, which two containers may not.
+    """
     facts = [machine_identity()]
     with suppress(OSError):
-        facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+        facts += [os.readlink(f"/proc/self/ns/{namespace}") for namespace in ("pid", "net")]
     return " ".join(facts)

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from pydist.copy.memory import CPU, as_array
 from pydist.core.errors import PydistError, RankError
 
-VARIABLE = "PYDIST_API_KEY"
+KEY_VARIABLE = "PYDIST_API_KEY"
 _SIGNATURE_BYTES = 32
 _CHALLENGE_TAG = 2
 
@@ -37,21 +37,22 @@ class SharedKey:
         self._secret = hashlib.scrypt(key_bytes, salt=b"pydist.connect", n=1 << 14, r=8, p=1)
 
     def sign(self, *claim: str | int | bytes) -> bytes:
+        """A claim's signature. Its first part names its purpose, so that it serves no other."""
         return hmac.digest(self._secret, repr(claim).encode(), "sha256")
 
     @property
     def fingerprint(self) -> str:
-        """Equal for equal keys. It lets a rank with the wrong key say so, and admits nobody."""
+        """A digest of the key. It lets a rank with the wrong key say so, and admits nobody."""
         return self.sign("fingerprint").hex()[:16]
 
 
 def shared_key(api_key: str | None) -> SharedKey | None:
     """The key that the caller gave, or else the environment's, if there is one."""
     if api_key is None:
-        api_key = os.environ.get(VARIABLE)
+        api_key = os.environ.get(KEY_VARIABLE)
         return SharedKey(api_key) if api_key else None
     if not isinstance(api_key, str) or not api_key:
-        raise PydistError(f"api_key must be a string that is not empty, or None for {VARIABLE}")
+        raise PydistError(f"api_key must be a string that is not empty, or None for {KEY_VARIABLE}")
     return SharedKey(api_key)
 
 
@@ -84,7 +85,7 @@ class SignedStore(dist.Store):
 
 
 def _swap(gloo: Any, outgoing: Mapping[int, bytes], timeout: timedelta) -> dict[int, bytes]:
-    """Send each peer its bytes, and return as many from each."""
+    """Send each peer its bytes, and return the same number of bytes from each."""
     inboxes = {}
     works = []
     for peer, data in outgoing.items():

@@ -14,9 +14,9 @@ from pydist.core.job.devices import backend_for
 from pydist.core.job.setting import DistSetting, job_name
 from pydist.shell.devices import device_identity, set_device
 from pydist.shell.identity import get_dist_setting
-from pydist.shell.meeting import Meeting, MeetingTerms, is_loopback, meet
+from pydist.shell.meeting import Meeting, MeetingTerms, meet
 from pydist.shell.session import first_line
-from pydist.shell.stores import address_of, is_ip_address, serve_store
+from pydist.shell.stores import address_of, is_ip_address, is_loopback, serve_store
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
@@ -44,13 +44,15 @@ def _serve_on_master_address(setting: DistSetting, timeout: timedelta) -> dist.S
 def _rendezvous(
     setting: DistSetting, timeout: timedelta, job: str | None, gpu: str | None
 ) -> Meeting:
+    """Collective. Reach the master's store, and meet the job's other ranks there."""
     if not setting.is_distributed:
-        return Meeting(dist.HashStore(), None, False)
+        return Meeting(dist.HashStore(), address=None, shares_a_gpu=False)
     if setting.master_addr is None:
         raise PydistError(
             f"the job has {setting.num_nodes} nodes; set MASTER_ADDR to rank 0's host"
         )
-    rank, terms = setting.rank, MeetingTerms(setting.world_size, job)
+    rank = setting.rank
+    terms = MeetingTerms(setting.world_size, job)
     try:
         server = _serve_on_master_address(setting, timeout)
         store, _, _ = next(dist.rendezvous("env://", rank, setting.world_size, timeout=timeout))
@@ -61,8 +63,19 @@ def _rendezvous(
         raise RankError(
             f"rank {rank} could not meet all {setting.world_size} ranks at "
             f"{setting.master_addr}:{setting.master_port}: {first_line(error)}",
-            ranks=getattr(error, "ranks", ()),
+            ranks=error.ranks if isinstance(error, RankError) else (),
         ) from error
+
+
+def _switches(tf32: bool, cudnn_benchmark: bool) -> list[tuple[object, str]]:
+    """torch's global switches that these options turn on, each as an object and its attribute."""
+    switches: list[tuple[object, str]] = []
+    if tf32:
+        switches.append((torch.backends.cudnn, "allow_tf32"))
+        switches.append((torch.backends.cuda.matmul, "allow_tf32"))
+    if cudnn_benchmark:
+        switches.append((torch.backends.cudnn, "benchmark"))
+    return switches
 
 
 def init_process_group(
@@ -89,20 +102,25 @@ def init_process_group(
     Example:
         >>> here = pydist.init_process_group()  # doctest: +SKIP
     """
-    setting, limit = get_dist_setting(), as_timedelta(timeout)
-    if tf32:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-    if cudnn_benchmark:
-        torch.backends.cudnn.benchmark = True
+    setting = get_dist_setting()
+    limit = as_timedelta(timeout)
+    for owner, name in _switches(tf32, cudnn_benchmark):
+        setattr(owner, name, True)
     if dist.is_initialized():
         return setting
+
     device = set_device(setting.local_rank)
-    job, gpu = job_name(os.environ), None if device.type == "cpu" else device_identity(device)
-    os.environ.update({k: v for k, v in setting.to_env().items() if not os.environ.get(k)})
+    job = job_name(os.environ)
+    gpu = None if device.type == "cpu" else device_identity(device)
+    for name, value in setting.to_env().items():
+        if not os.environ.get(name):
+            os.environ[name] = value
     meeting = _rendezvous(setting, limit, job, gpu)
+
     if backend is None and meeting.shares_a_gpu:
         warn("two ranks share a GPU, which NCCL refuses; using gloo")
-    backend = backend or ("gloo" if meeting.shares_a_gpu else backend_for(device.type))
+    if not backend:
+        backend = "gloo" if meeting.shares_a_gpu else backend_for(device.type)
     dist.init_process_group(
         backend,
         store=meeting.store,
@@ -137,17 +155,17 @@ def process_group(
         (0, 1)
     """
     was_up = dist.is_initialized()
-    unset = [] if was_up else [name for name in DistSetting().to_env() if not os.environ.get(name)]
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    switches = [(matmul, "allow_tf32"), (cudnn, "allow_tf32")] * tf32
-    switches += [(cudnn, "benchmark")] * cudnn_benchmark
-    before = [(owner, name, getattr(owner, name)) for owner, name in switches]
+    unset_variables = []
+    if not was_up:
+        unset_variables = [name for name in DistSetting().to_env() if not os.environ.get(name)]
+    switches = _switches(tf32, cudnn_benchmark)
+    old_switches = [(owner, name, getattr(owner, name)) for owner, name in switches]
     try:
         yield init_process_group(backend, timeout, tf32=tf32, cudnn_benchmark=cudnn_benchmark)
     finally:
         if not was_up and dist.is_initialized():
             dist.destroy_process_group()
-        for name in unset:
+        for name in unset_variables:
             os.environ.pop(name, None)
-        for owner, name, value in before:
+        for owner, name, value in old_switches:
             setattr(owner, name, value)

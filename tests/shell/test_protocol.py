@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import pydist
 from pydist import PydistError, RankError, TorchLayout, VllmLayout
-from pydist.core.job.blame import Note, blame
+from pydist.core.job.messages import FailureNote, blame
 from pydist.reshard.transports import topology
 from pydist.shell import collective, meeting
 from tests import ranks
@@ -84,8 +84,8 @@ def framed(text):
 def test_a_bad_message_names_its_sender(rank, message, fault):
     if rank:
         data = torch.frombuffer(bytearray(message.ljust(1024)), dtype=torch.uint8)
-        with collective.collective(None, "average") as ours:
-            ours.swap([(0, data)], [(0, torch.empty_like(data))])
+        with collective.collective(None, "average") as call:
+            call.swap([(0, data)], [(0, torch.empty_like(data))])
     else:
         with pytest.raises(RankError, match=fault):
             pydist.average([1])
@@ -123,10 +123,13 @@ def test_a_rank_never_joins_another_job_on_its_port():
 @pytest.mark.parametrize(
     ("notes", "verdict"),
     [
-        ({0: Note("closed", 1), 1: Note("closed", 2)}, "rank 2 died"),
-        ({0: Note("closed", 1), 1: Note("late", 2, True)}, "rank 2 did not answer"),
-        ({0: Note("closed", 1), 1: Note("MemoryError")}, "rank 1 failed: MemoryError"),
-        ({0: Note("closed", 1), 1: Note("late", 0, True)}, "rank 0 did not answer"),
+        ({0: FailureNote("closed", 1), 1: FailureNote("closed", 2)}, "rank 2 died"),
+        ({0: FailureNote("closed", 1), 1: FailureNote("late", 2, True)}, "rank 2 did not answer"),
+        (
+            {0: FailureNote("closed", 1), 1: FailureNote("MemoryError")},
+            "rank 1 failed: MemoryError",
+        ),
+        ({0: FailureNote("closed", 1), 1: FailureNote("late", 0, True)}, "rank 0 did not answer"),
     ],
 )
 def test_blame_follows_who_waited_for_whom(notes, verdict):

@@ -19,8 +19,8 @@ from tests.ranks import on_ranks
 
 
 def gather(value, timeout=None):
-    with collective(None, "gather", timeout and timedelta(seconds=timeout)) as channel:
-        return channel.gather(value, str)
+    with collective(None, "gather", timeout and timedelta(seconds=timeout)) as call:
+        return call.gather(value, str)
 
 
 def by_socket(call):

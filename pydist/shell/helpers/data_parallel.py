@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast, overload
 
-import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from pydist.core.errors import PydistError
 from pydist.core.job import sampling
 from pydist.core.values import as_int
-from pydist.shell.groups import Group, resolve
+from pydist.shell.groups import GroupLike, resolve
 from pydist.shell.helpers.epochs import EpochLoader, Epochs
 from pydist.shell.identity import get_global_rank, get_world_size
 
@@ -22,13 +21,20 @@ T = TypeVar("T")
 Loader = TypeVar("Loader")
 
 
-class _Replica(nn.Module):
-    """What `wrap_ddp` returns, for type checkers."""
+class DataParallelModule(nn.Module):
+    """The type of what `wrap_ddp` returns: a module that has `no_sync()`.
+
+    It is for annotations only. The value is a `DistributedDataParallel`, or in a process that is
+    alone, the module that was given.
+    """
 
     no_sync: Callable[[], AbstractContextManager[None]]
+    """A context in which gradients accumulate, and are not averaged over the ranks."""
 
 
-def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) -> _Replica:
+def wrap_ddp(
+    module: nn.Module, *, group: GroupLike | None = None, **kwargs: Any
+) -> DataParallelModule:
     """DistributedDataParallel with the right device arguments; the module itself when alone.
 
     Either way the result has `no_sync()`.
@@ -51,13 +57,16 @@ def wrap_ddp(module: nn.Module, *, group: Group | None = None, **kwargs: Any) ->
     if resolved is None or resolved.size() == 1:
         if not hasattr(module, "no_sync"):
             vars(module)["no_sync"] = nullcontext
-        return cast(_Replica, module)
+        return cast(DataParallelModule, module)
     if not isinstance(resolved, ProcessGroup):
         raise PydistError("DistributedDataParallel needs a process group, and not a connection")
-    device, *others = {param.device for param in module.parameters()} or {torch.device("cpu")}
-    if device.type != "cpu" and not others:
-        kwargs.setdefault("device_ids", [device])
-    return cast(_Replica, DistributedDataParallel(module, process_group=resolved, **kwargs))
+    # DistributedDataParallel takes `device_ids` only for a module that lies on one accelerator.
+    devices = list({param.device for param in module.parameters()})
+    if len(devices) == 1 and devices[0].type != "cpu":
+        kwargs.setdefault("device_ids", devices)
+    return cast(
+        DataParallelModule, DistributedDataParallel(module, process_group=resolved, **kwargs)
+    )
 
 
 @overload
@@ -67,7 +76,7 @@ def loader(
     shuffle: bool = False,
     seed: int = 0,
     start_epoch: int = 0,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     klass: Callable[..., Loader],
     **kwargs: Any,
 ) -> Loader: ...
@@ -78,7 +87,7 @@ def loader(
     shuffle: bool = False,
     seed: int = 0,
     start_epoch: int = 0,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     **kwargs: Any,
 ) -> EpochLoader[T]: ...
 @overload
@@ -88,7 +97,7 @@ def loader(
     shuffle: bool = False,
     seed: int = 0,
     start_epoch: int = 0,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     **kwargs: Any,
 ) -> EpochLoader[Any]: ...
 def loader(
@@ -97,7 +106,7 @@ def loader(
     shuffle: bool = False,
     seed: int = 0,
     start_epoch: int = 0,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     klass: Callable[..., object] = DataLoader,
     **kwargs: Any,
 ) -> object:
@@ -125,26 +134,32 @@ def loader(
     """
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise PydistError("loader needs a dataset with a length and indices, not an iterable one")
-    if taken := kwargs.keys() & {"sampler", "batch_sampler"}:
-        raise PydistError(f"loader chooses the samples itself, so it takes no {taken.pop()}")
+    samplers = kwargs.keys() & {"sampler", "batch_sampler"}
+    if samplers:
+        raise PydistError(f"loader chooses the samples itself, so it takes no {samplers.pop()}")
     drop_last = bool(kwargs.get("drop_last"))
     if drop_last and not shuffle:
         raise PydistError("drop_last would lose evaluation samples; use it with shuffle=True")
+
     resolved = resolve(group)
-    place = (
-        (resolved.rank(), resolved.size()) if resolved else (get_global_rank(), get_world_size())
-    )
-    share = (len(dataset), *place)
-    epochs = Epochs(
-        share, as_int(seed, "seed", least=0), as_int(start_epoch, "start_epoch", least=0), drop_last
-    )
-    epochs.look_size = kwargs.get("batch_size") or 1
+    rank = resolved.rank() if resolved else get_global_rank()
+    world_size = resolved.size() if resolved else get_world_size()
+    share = (len(dataset), rank, world_size)
+    seed = as_int(seed, "seed", least=0)
+    start_epoch = as_int(start_epoch, "start_epoch", least=0)
+    epochs = Epochs(share, seed, start_epoch, drop_last)
+
     if klass is DataLoader:
-        klass, epochs.look_size, epochs.shuffle = EpochLoader, math.inf, bool(shuffle)
+        klass = EpochLoader
+        epochs.look_size = math.inf
+        epochs.shuffle = bool(shuffle)
+    else:
+        epochs.look_size = kwargs.get("batch_size") or 1
     has_epochs = shuffle or klass is EpochLoader
     sampler = epochs if has_epochs else sampling.evaluation_samples(*share)
-    made = klass(dataset, sampler=sampler, **kwargs)
-    if isinstance(made, DataLoader):
+
+    data_loader = klass(dataset, sampler=sampler, **kwargs)
+    if isinstance(data_loader, DataLoader):
         # accelerate would cut it over the ranks a second time, and so lose samples.
-        vars(made)["_is_accelerate_prepared"] = True
-    return made
+        vars(data_loader)["_is_accelerate_prepared"] = True
+    return data_loader

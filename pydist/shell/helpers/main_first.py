@@ -13,12 +13,14 @@ from pathlib import Path
 import filelock
 
 from pydist.core.errors import PydistError, RankError
-from pydist.shell.collective import TAKING_TURNS, collective
-from pydist.shell.groups import Group, resolve
+from pydist.shell.collective import MAIN_FIRST, collective
+from pydist.shell.groups import GroupLike, resolve
 from pydist.shell.identity import get_dist_setting
 from pydist.shell.timeouts import Timeout, as_timedelta
 
 _barriers_disabled = ContextVar("barriers_disabled", default=False)
+
+_TURNS = ("master", "node masters", "others")
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def disable_barriers() -> Iterator[None]:
 
 
 @contextmanager
-def _locked(key: str | None, timeout: timedelta) -> Iterator[None]:
+def _file_lock(key: str | None, timeout: timedelta) -> Iterator[None]:
+    """Hold this user's lock on `key` for this host. A process may take it again within."""
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     path = Path(tempfile.gettempdir(), f"pydist-{os.getuid()}-{digest}.lock")
     lock = filelock.FileLock(path, is_singleton=True)
@@ -62,7 +65,7 @@ def main_first(
     *,
     use_barrier: bool = True,
     timeout: Timeout = timedelta(hours=6),
-    group: Group | None = None,
+    group: GroupLike | None = None,
 ) -> Iterator[None]:
     """The master runs the body, then the other nodes' masters, then everyone else.
 
@@ -84,18 +87,27 @@ def main_first(
         ...     print("downloading")
         downloading
     """
-    limit, resolved = as_timedelta(timeout), resolve(group)
+    limit = as_timedelta(timeout)
+    resolved = resolve(group)
     if resolved is None or resolved.size() == 1 or not use_barrier or _barriers_disabled.get():
-        with _locked(key, limit):
+        with _file_lock(key, limit):
             yield
         return
-    with collective(resolved, TAKING_TURNS, limit) as channel:
-        with channel.all_or_raise() as ballot:
+
+    with collective(resolved, MAIN_FIRST, limit) as call:
+        with call.all_or_raise() as ballot:
             ballot.vote("node", (socket.gethostname(), get_dist_setting().node_rank))
+        # A tally lists each distinct vote under the lowest rank that cast it.
         node_masters = ballot.tally("node", tuple[str, int])
-        mine = 0 if channel.rank == 0 else 1 if channel.rank in node_masters else 2
-        for turn in range(3):
+        if call.rank == 0:
+            own_turn = "master"
+        elif call.rank in node_masters:
+            own_turn = "node masters"
+        else:
+            own_turn = "others"
+
+        for turn in _TURNS:
             # The others are waiting, so a main_first inside the body cannot wait for them.
-            with channel.all_or_raise(), disable_barriers():
-                if turn == mine:
+            with call.all_or_raise(), disable_barriers():
+                if turn == own_turn:
                     yield
