@@ -71,8 +71,8 @@ def _switches(tf32: bool, cudnn_benchmark: bool) -> list[tuple[object, str]]:
     """torch's global switches that these options turn on, each as an object and its attribute."""
     switches: list[tuple[object, str]] = []
     if tf32:
-        switches.append((torch.backends.cudnn, "allow_tf32"))
         switches.append((torch.backends.cuda.matmul, "allow_tf32"))
+        switches.append((torch.backends.cudnn, "allow_tf32"))
     if cudnn_benchmark:
         switches.append((torch.backends.cudnn, "benchmark"))
     return switches

@@ -18,7 +18,7 @@ from pydist.shell.mailbox import Mailbox
 from tests import ranks
 from tests.models import assert_same, expected, spec, weights
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import sides
+from tests.reshard.helpers import sides
 from tests.reshard.transports import faulty
 
 pytestmark = pytest.mark.slow

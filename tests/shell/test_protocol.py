@@ -17,7 +17,7 @@ from pydist.shell import collective, meeting
 from tests import ranks
 from tests.models import spec, weights
 from tests.ranks import on_ranks
-from tests.reshard.test_resharder import sync
+from tests.reshard.helpers import sync
 
 SRC, DST = TorchLayout(model=spec(), dp=2, fsdp=True), VllmLayout(model=spec(), tp=2)
 
