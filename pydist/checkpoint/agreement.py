@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from pydist.checkpoint.readers.dispatch import Opened
-from pydist.checkpoint.readers.published import Published
+from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
+from pydist.checkpoint.readers.published import PublishedReader
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.shell.background import run_in_thread
@@ -51,7 +51,7 @@ def _sample(files: list[Path]) -> list[bytes]:
     return samples
 
 
-class Version(NamedTuple):
+class CheckpointVersion(NamedTuple):
     """What a rank has found at a path, in a form that ranks can compare."""
 
     revision: str | None
@@ -62,7 +62,7 @@ class Version(NamedTuple):
     """A digest of when a folder's files were written."""
 
     @classmethod
-    def of(cls, opened: Opened) -> "Version":
+    def of(cls, opened: OpenedCheckpoint) -> "CheckpointVersion":
         if opened.revision is not None:
             return cls(opened.revision, opened.contents.revision() or opened.revision)
         stamps = {file: stamp for file, stamp in sorted(opened.contents.stamps.items()) if stamp}
@@ -71,7 +71,7 @@ class Version(NamedTuple):
         contents = _digest((sizes, _sample(list(stamps))))
         return cls(None, contents, _digest(host_identity()), _digest(times))
 
-    def is_same(self, other: "Version") -> bool:
+    def is_same(self, other: "CheckpointVersion") -> bool:
         """Each host may have a copy of a folder, so its times count only within one host."""
         if self.contents != other.contents:
             return False
@@ -83,7 +83,7 @@ class _Progress:
 
     def __init__(self) -> None:
         self.count = 0
-        self.last: Version | None = None
+        self.last: CheckpointVersion | None = None
 
 
 _progress: dict[tuple[str, int], _Progress] = {}
@@ -100,8 +100,8 @@ def _enter_in_store(key: str, text: str) -> str:
 
 
 def _conflict(
-    enter: Callable[[str, str], str], key: str, rank: int, version: Version
-) -> Version | None:
+    enter: Callable[[str, str], str], key: str, rank: int, version: CheckpointVersion
+) -> CheckpointVersion | None:
     """Enter this load. Returns the version that another rank has, if this one cannot join it."""
     progress = _progress.setdefault((key, rank), _Progress())
     missed = []
@@ -110,7 +110,7 @@ def _conflict(
         # again, so that a refused load can be repeated.
         entry = json.dumps([rank, version])
         owner, fields = json.loads(enter(f"{key}/{progress.count}", entry))
-        if version.is_same(entered := Version(*fields)):
+        if version.is_same(entered := CheckpointVersion(*fields)):
             break
         missed.append(entered)
         progress.count += 1
@@ -131,7 +131,7 @@ def _conflict(
     return conflicts[-1] if conflicts else None
 
 
-def _refuse_if_still_publishing(contents: Published, path: object) -> None:
+def _refuse_if_still_publishing(contents: PublishedReader, path: object) -> None:
     """Ranks with no ledger can only tell that a place is in use, and so may change under them."""
     manifest = contents.manifest
     if manifest.number > 0 and time.time() - manifest.time < TIMEOUT.total_seconds():
@@ -143,7 +143,7 @@ def _refuse_if_still_publishing(contents: Published, path: object) -> None:
 
 
 def require_one_version(
-    opened: Opened, path: object, revision: int | str | None, layout: Layout, rank: int
+    opened: OpenedCheckpoint, path: object, revision: int | str | None, layout: Layout, rank: int
 ) -> None:
     """Refuse a load if another rank of the layout has loaded another version. It never waits."""
     if len(layout.ranks) == 1 or (opened.revision and str(revision) == opened.revision):
@@ -157,12 +157,12 @@ def require_one_version(
     conflict, is_compared = None, False
     if dist.is_initialized() and dist.get_world_size() > 1:
         with suppress(RuntimeError, TimeoutError):  # The store's host has left.
-            conflict = _conflict(_enter_in_store, key, rank, Version.of(opened))
+            conflict = _conflict(_enter_in_store, key, rank, CheckpointVersion.of(opened))
             is_compared = True
     if not is_compared and opened.revision is not None:
-        if isinstance(opened.contents, Published) and get_world_size() > 1:
+        if isinstance(opened.contents, PublishedReader) and get_world_size() > 1:
             _refuse_if_still_publishing(opened.contents, path)
-        conflict = _conflict(_own_ledger.setdefault, key, rank, Version.of(opened))
+        conflict = _conflict(_own_ledger.setdefault, key, rank, CheckpointVersion.of(opened))
 
     if conflict is None:
         return

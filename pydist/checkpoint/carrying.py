@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydist._warnings import warn
+from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
 from pydist.checkpoint.formats.training_state import PREFIX
-from pydist.checkpoint.readers.dispatch import Opened
-from pydist.checkpoint.readers.folder import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
+from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
 from pydist.core.errors import PydistError, some
 
 OTHER_COPIES = (
@@ -30,7 +30,7 @@ _OTHER_READERS = {
 _PEFT_STEPS = {"lora_A", "lora_B", "lora_embedding_A", "base_layer", "modules_to_save"}
 
 
-def refuse_other_readers(opened: Opened, name: object, *, changes_dtype: bool) -> None:
+def refuse_other_readers(opened: OpenedCheckpoint, name: object, *, changes_dtype: bool) -> None:
     """Refuse a source that would no longer open as it did, once it is a transformers folder."""
     contents = opened.contents
     file_names = [file.name for file in contents.files]
@@ -81,7 +81,7 @@ def _files_in(folder: Path, but: Path) -> Iterator[str]:
                 yield str(path.relative_to(folder))
 
 
-def carried_files(opened: Opened, target: Path) -> dict[str, Path]:
+def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
     """Every file but the weights and their config, by its path in the folder."""
     assert opened.path is not None
     folder = opened.path if opened.path.is_dir() else opened.path.parent

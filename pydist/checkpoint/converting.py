@@ -12,28 +12,28 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pydist._warnings import collecting_warnings, warn
-from pydist.checkpoint.agreement import Version
+from pydist.checkpoint.agreement import CheckpointVersion
 from pydist.checkpoint.carrying import OTHER_COPIES, carried_files, refuse_other_readers
-from pydist.checkpoint.casting import wide_tensors
-from pydist.checkpoint.companions import AuxFiles
 from pydist.checkpoint.formats.checkpoint import has_table, saved_model
-from pydist.checkpoint.formats.fp8_readers import like_other_layers, readable, require_readers
-from pydist.checkpoint.formats.urls import without_secrets
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.readers.dispatch import Opened, open_checkpoint
-from pydist.checkpoint.readers.folder import (
-    CONFIG,
-    SMALL_FILES,
-    PathLike,
-    read_json,
-    small_files_in,
-    without_file_name,
+from pydist.checkpoint.formats.file_names import CONFIG, SMALL_FILES
+from pydist.checkpoint.formats.fp8_readers import (
+    like_other_layers,
+    require_readers,
+    safely_quantizable,
 )
-from pydist.checkpoint.readers.foreign import ChunkedReader
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.formats.urls import without_secrets
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.chunked_reader import ChunkedReader
+from pydist.checkpoint.readers.dispatch import OpenedCheckpoint, open_checkpoint
+from pydist.checkpoint.readers.huggingface import read_json, small_files_in, without_file_name
 from pydist.checkpoint.readers.reading import model_in, model_of_config
+from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.storage.lookup import locate
 from pydist.checkpoint.strays import meaningful
-from pydist.checkpoint.writing import Job, folder_to_save, write_folder
+from pydist.checkpoint.writers.aux_files import AuxFiles
+from pydist.checkpoint.writers.casting import wide_tensors
+from pydist.checkpoint.writers.folder import folder_to_save, write_folder
+from pydist.checkpoint.writers.shards import WriteJob
 from pydist.core.dtypes import CASTABLE, dtype_name, usual_dtype
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.pytorch import TorchLayout
@@ -68,7 +68,7 @@ class _Source(NamedTuple):
     """Of the model's tensors and the extras."""
 
 
-def _known_model(opened: Opened, src: PathLike, *, is_configs_own: bool) -> ModelSpec:
+def _known_model(opened: OpenedCheckpoint, src: PathLike, *, is_configs_own: bool) -> ModelSpec:
     """The source's model. `is_configs_own` says that the tensors were saved by `save_pretrained`.
 
     A trainer's files have the names of its live modules, wrappers and all, and a config that came
@@ -84,7 +84,7 @@ def _known_model(opened: Opened, src: PathLike, *, is_configs_own: bool) -> Mode
 
 
 def _source(
-    opened: Opened,
+    opened: OpenedCheckpoint,
     src: PathLike,
     leave_out: Sequence[str],
     *,
@@ -133,7 +133,7 @@ def _quantized(model: ModelSpec, source: _Source, scheme: BlockFp8) -> ModelSpec
     require_readers(json.loads(source.known.config_json or "{}").get("model_type"))
     chosen = selection(source.known, scheme)
     chosen += like_other_layers(source.extras, chosen, scheme)
-    names, remark = readable(model, chosen, scheme)
+    names, remark = safely_quantizable(model, chosen, scheme)
     if remark:
         warn(remark)
     ties = {alias: x for alias, x in source.known.tied.items() if alias not in model.shapes}
@@ -166,10 +166,10 @@ def _open(
     revision: str | None,
     entry: str | None,
     allowed: Collection[str],
-) -> Opened:
+) -> OpenedCheckpoint:
     """Collective. Rank 0 opens the source first, and the others take the version that it found."""
 
-    def open_at(revision: str | None) -> Opened:
+    def open_at(revision: str | None) -> OpenedCheckpoint:
         config = given.config
         model = ModelSpec.from_hf_config(config) if config and has_table(config) else None
         return open_checkpoint(
@@ -185,12 +185,12 @@ def _open(
     with channel.all_or_raise() as ballot:
         if channel.rank == 0:
             opened = open_at(revision)
-            ballot.vote("version", Version.of(opened))
-    (first,) = ballot.values("version", Version)
+            ballot.vote("version", CheckpointVersion.of(opened))
+    (first,) = ballot.values("version", CheckpointVersion)
     with channel.all_or_raise():
         if channel.rank != 0:
             opened = open_at(first.revision)
-            if not Version.of(opened).is_same(first):
+            if not CheckpointVersion.of(opened).is_same(first):
                 raise PydistError(
                     f"this rank's {src} is not the one that rank 0 has read; if another process "
                     "saves there, try again, or convert a folder that it has left"
@@ -198,7 +198,9 @@ def _open(
     return opened
 
 
-def _with_given_config(opened: Opened, given: _Given, allowed: Collection[str]) -> Opened:
+def _with_given_config(
+    opened: OpenedCheckpoint, given: _Given, allowed: Collection[str]
+) -> OpenedCheckpoint:
     """The source with `--model`'s config, if it has none or the two are meant to differ."""
     contents = opened.contents
     if not given.config:
@@ -215,7 +217,7 @@ def _with_given_config(opened: Opened, given: _Given, allowed: Collection[str]) 
     return opened._replace(contents=replace(contents, config=config))
 
 
-def _refuse_own_folder(opened: Opened, target: Path) -> None:
+def _refuse_own_folder(opened: OpenedCheckpoint, target: Path) -> None:
     if opened.path is None:
         return
     folder = opened.path if opened.path.is_dir() else opened.path.parent
@@ -324,6 +326,6 @@ def convert(
         config = with_dtype(config, dtype) if config and dtype else config
         companions = AuxFiles(json.dumps(config) if config else None, texts)
         each_wave = partial(_holding, channel, contents, source.reading, tensors, model)
-        job = Job(model, progress="convert", each_wave=each_wave)
+        job = WriteJob(model, progress="convert", each_wave=each_wave)
         write_folder(channel, dst, job, layout, tensors, companions, carried, overwrite=overwrite)
     return len(model.shapes)

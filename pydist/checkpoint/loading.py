@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from pydist.checkpoint.agreement import require_one_version
+from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG
 from pydist.checkpoint.pretrained import as_transformers_loads, module_behind
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.readers.dispatch import ATTEMPTS, Opened, open_checkpoint
-from pydist.checkpoint.readers.folder import ADAPTER_CONFIG, PathLike
-from pydist.checkpoint.readers.stamps import changed_files
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.dispatch import ATTEMPTS, OpenedCheckpoint, open_checkpoint
+from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.storage.stamps import changed_files
 from pydist.checkpoint.strays import refuse_strays
 from pydist.core.errors import PydistError
 from pydist.core.layouts.kinds.unsharded import read_as, rows_read
@@ -103,7 +104,7 @@ def load_checkpoint(
     return fill()
 
 
-def _refuse_adapter(opened: Opened, path: PathLike, skip: Sequence[str]) -> None:
+def _refuse_adapter(opened: OpenedCheckpoint, path: PathLike, skip: Sequence[str]) -> None:
     """Refuse a folder that has a model and an adapter, to which `from_pretrained` applies both."""
     if opened.path is None or opened.is_lone or not (opened.path / ADAPTER_CONFIG).is_file():
         return

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
-from pydist.checkpoint.casting import wide_tensors
-from pydist.checkpoint.companions import AuxFiles, companions_of
 from pydist.checkpoint.formats.checkpoint import saved_model
-from pydist.checkpoint.readers.folder import PathLike
-from pydist.checkpoint.writing import MAX_FILE_BYTES, Job, write_folder
+from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.writers.aux_files import AuxFiles, aux_files_of
+from pydist.checkpoint.writers.casting import wide_tensors
+from pydist.checkpoint.writers.folder import write_folder
+from pydist.checkpoint.writers.shards import MAX_FILE_BYTES, WriteJob
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.layout import Layout
@@ -80,10 +81,10 @@ def save_checkpoint(
         ballot.require_same("max_file_bytes")
         sharded = ShardedModel(channel, weights, layout=layout, skip=skip)
         tensors = sharded.checked(channel)
-        model, companions = describe_save(channel, sharded, tensors, dtype)
-        job = Job(model, max_file_bytes, "save" if progress else None)
+        model, aux_files = describe_save(channel, sharded, tensors, dtype)
+        job = WriteJob(model, max_file_bytes, "save" if progress else None)
         write_folder(
-            channel, path, job, layout, tensors, companions, overwrite=overwrite, is_copy=False
+            channel, path, job, layout, tensors, aux_files, overwrite=overwrite, is_copy=False
         )
 
 
@@ -93,32 +94,36 @@ def describe_save(
     tensors: BoundTensors,
     dtype: object,
 ) -> tuple[ModelSpec, AuxFiles]:
-    """Collective. The tensors that the files will hold, and what is saved beside them.
+    """The model that the files will hold, and the small files beside them. Collective.
 
-    It refuses to leave an entry out.
+    A save that would leave out one of the weights' entries is refused.
     """
-    layout, weights = sharded.layout, tensors.weights
-    rank, first = channel.rank, layout.ranks[0]
+    layout = sharded.layout
+    # The layout's first rank describes the model for all. Rank 0 may have no module.
+    describer = layout.ranks[0]
     with channel.all_or_raise() as ballot:
-        name = None if dtype is None else dtype_name(dtype)
-        if name not in (None, *CASTABLE):
-            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {name}")
-        ballot.vote("dtype", name)
-        if left_out := sharded.left_out(tensors):
+        cast_dtype = None if dtype is None else dtype_name(dtype)
+        if cast_dtype not in (None, *CASTABLE):
+            raise PydistError(f"dtype must be one of {', '.join(CASTABLE)}, not {cast_dtype}")
+        ballot.vote("dtype", cast_dtype)
+        left_out = sharded.left_out(tensors)
+        if left_out:
             raise PydistError(
                 f"the layout has no place for {some(left_out, 12)}, which would be lost; name "
                 "them in skip= if that is meant, or save a whole run with save_state"
             )
-        if rank == first:
-            ballot.vote("companions", companions_of(layout, weights, name))
+        if channel.rank == describer:
+            ballot.vote("companions", aux_files_of(layout, tensors.weights, cast_dtype))
     ballot.require_same("dtype")
-    companions = ballot.tally("companions", AuxFiles)[first]
+    aux_files = ballot.tally("companions", AuxFiles)[describer]
 
-    with channel.all_or_raise() as answer:
-        if name and rank == first:  # It builds the model on meta, which takes a while.
-            config = json.loads(companions.config_json or "null")
-            answer.vote("wide", wide_tensors(config, layout.model.shapes, name))
+    with channel.all_or_raise() as ballot:
+        # Only one rank does this, as it builds the model on the meta device, which takes a while.
+        if cast_dtype and channel.rank == describer:
+            config = json.loads(aux_files.config_json or "null")
+            ballot.vote("wide", wide_tensors(config, layout.model.shapes, cast_dtype))
     with channel.all_or_raise():
-        wide = next(iter(answer.values("wide", list[str])), [])
-        omitted = [*companions.unsaved, *sharded.skipped]
-        return saved_model(layout, name, omitted, wide), companions
+        votes = ballot.values("wide", list[str])
+        wide = votes[0] if votes else []
+        omitted = [*aux_files.unsaved, *sharded.skipped]
+        return saved_model(layout, cast_dtype, omitted, wide), aux_files

@@ -1,66 +1,199 @@
-"""Cuts a writer's files into loads: as many of their bytes as it holds at a time."""
+"""Cuts a writer's files into batches, and describes a wave of batches as a layout.
 
+A *batch* is as many bytes of its files as a writer holds at a time, laid out in memory just as they
+will lie on the disk. Since the batches form a layout, saving is a reshard like any other.
+"""
+
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from pydist.checkpoint.formats.checkpoint import Stored, data_bytes, file_header
+from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, file_header
 from pydist.core.dtypes import itemsize
+from pydist.core.geometry.matrix import FrozenMatrix
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.pieces import PADDING, Pieces
+from pydist.core.geometry.runs import Run, chain, piece_rows, run_of, without
+from pydist.core.layouts.kinds.traced import Held, Holding, TracedLayout
+from pydist.core.layouts.layout import Layout
+from pydist.core.models.converted import Converted
+from pydist.core.models.spec import ModelSpec, catalog_of, model_with
 
 BLOCK_BYTES = 4096
 """Extents begin at a multiple of this, in a file and in memory, as direct writes need."""
 
 
-class Extent(NamedTuple):
+class FileExtent(NamedTuple):
+    """The range of one file's bytes that a batch holds."""
+
     file: int
+    """The file's number."""
     begin_bytes: int
     end_bytes: int
     at_bytes: int
-    """Where it lies in its load."""
+    """Where the extent begins in its batch."""
     header: bytes
-    """The part of the file's header with which it begins."""
+    """The part of the file's header with which the extent begins, if any."""
     is_last: bool
+    """Whether the file ends with this extent."""
+
+    @property
+    def in_batch(self) -> slice:
+        """The extent's bytes in its batch."""
+        return slice(self.at_bytes, self.at_bytes + self.end_bytes - self.begin_bytes)
 
 
-class Slice(NamedTuple):
-    """A range of a flattened tensor's elements."""
+class TensorSlice(NamedTuple):
+    """The range of a flattened tensor's elements that a batch holds."""
 
     begin: int
     end: int
     dtype: str
     at_bytes: int
+    """Where the slice begins in its batch."""
 
 
-class Load(NamedTuple):
-    extents: list[Extent]
-    slices: dict[str, Slice]
+class WriteBatch(NamedTuple):
+    """One buffer's worth of a writer's files, seen both as ranges of files and of tensors."""
+
+    extents: list[FileExtent]
+    slices: dict[str, TensorSlice]
+    """By tensor name."""
 
     @property
     def nbytes(self) -> int:
-        """Of the tensors."""
-        return sum((x.end - x.begin) * itemsize(x.dtype) for x in self.slices.values())
+        """The bytes of the tensors, without headers and padding."""
+        return sum((part.end - part.begin) * itemsize(part.dtype) for part in self.slices.values())
 
 
-def loads_of(files: Mapping[int, Mapping[str, Stored]], load_bytes: int) -> Iterator[Load]:
-    """`files` are by number, and `load_bytes` is whole blocks."""
-    load, used = Load([], {}), 0
-    for number, file in files.items():
-        header, waiting = file_header(file), [x for x in reversed([*file.items()]) if x[1].nbytes]
-        begin, size = 0, len(header) + data_bytes(file)
-        while begin < size:
-            end = min(size, begin + load_bytes - used)
-            load.extents.append(Extent(number, begin, end, used, header[begin:end], end == size))
-            while waiting and (first := len(header) + waiting[-1][1].offset_bytes) < end:
-                name, tensor = waiting[-1]
-                low, high = max(begin - first, 0), min(end - first, tensor.nbytes)
-                unit, at = itemsize(tensor.dtype), used + first + low - begin
-                load.slices[name] = Slice(low // unit, high // unit, tensor.dtype, at)
-                if high < tensor.nbytes:
-                    break
-                waiting.pop()
-            begin, used = end, round_up(used + end - begin, BLOCK_BYTES)
-            if used == load_bytes:
-                yield load
-                load, used = Load([], {}), 0
-    if load.extents:
-        yield load
+def batches_of(
+    files: Mapping[int, Mapping[str, StoredTensor]], batch_bytes: int
+) -> Iterator[WriteBatch]:
+    """Cut files, which are given by number, into batches. `batch_bytes` is whole blocks."""
+    batch = WriteBatch([], {})
+    used_bytes = 0
+    for number, tensors in files.items():
+        header = file_header(tensors)
+        file_bytes = len(header) + data_bytes(tensors)
+        waiting = deque((name, tensor) for name, tensor in tensors.items() if tensor.nbytes)
+        begin = 0
+        while begin < file_bytes:
+            end = min(file_bytes, begin + batch_bytes - used_bytes)
+            is_last = end == file_bytes
+            extent = FileExtent(number, begin, end, used_bytes, header[begin:end], is_last)
+            batch.extents.append(extent)
+            batch.slices.update(_take_slices(waiting, extent, len(header)))
+
+            used_bytes = round_up(used_bytes + end - begin, BLOCK_BYTES)
+            begin = end
+            if used_bytes == batch_bytes:
+                yield batch
+                batch = WriteBatch([], {})
+                used_bytes = 0
+    if batch.extents:
+        yield batch
+
+
+def _take_slices(
+    waiting: deque[tuple[str, StoredTensor]], extent: FileExtent, header_bytes: int
+) -> dict[str, TensorSlice]:
+    """The slices that lie in an extent. Each tensor that ends in it leaves `waiting`."""
+    slices = {}
+    while waiting:
+        name, tensor = waiting[0]
+        tensor_begin = header_bytes + tensor.offset_bytes
+        if tensor_begin >= extent.end_bytes:
+            break
+        # The slice's first byte and its end, counted from the start of the tensor.
+        low = max(extent.begin_bytes - tensor_begin, 0)
+        high = min(extent.end_bytes - tensor_begin, tensor.nbytes)
+        at_bytes = extent.at_bytes + tensor_begin + low - extent.begin_bytes
+        size = itemsize(tensor.dtype)
+        slices[name] = TensorSlice(low // size, high // size, tensor.dtype, at_bytes)
+        if high < tensor.nbytes:
+            break
+        waiting.popleft()
+    return slices
+
+
+def partly_held(model: ModelSpec) -> dict[str, list[Run]]:
+    """The stored tensors that the live model holds only in part, each with the parts that it holds.
+
+    A save fills the rest of such a tensor with zeros.
+    """
+    if not isinstance(model.structure, Converted):
+        return {}
+    held: dict[int, set[Run]] = {}
+    for members in model.structure.members.values():
+        for number, run in members:
+            # Keep the stored tensor's side of the copy, without the dims that only repeat it.
+            dims = [(size, step, step) for size, step, _ in run.dims if step]
+            held.setdefault(number, set()).add(run_of(run.src, run.src, dims))
+
+    parts = {}
+    for number, (name, shape) in enumerate(model.shapes.items()):
+        held_numel = sum(run.numel for run in held.get(number, ()))
+        if 0 < held_numel < math.prod(shape):
+            parts[name] = list(held[number])
+    return parts
+
+
+def layout_of_batches(
+    model: ModelSpec,
+    slices_by_rank: Mapping[int, Mapping[str, TensorSlice]],
+    held_parts: Mapping[str, list[Run]],
+) -> Layout:
+    """The layout in which each writer holds its batch's slices, as flat tensors.
+
+    `held_parts` is from `partly_held`. Its tensors are padding outside those parts.
+    """
+    names: list[str] = []
+    for slices in slices_by_rank.values():
+        names += slices
+    model = model_with(model, dict.fromkeys(names))
+    holdings = [_holding_of(model, slices, held_parts) for slices in slices_by_rank.values()]
+    return TracedLayout(
+        model=model,
+        ranks=tuple(slices_by_rank),
+        holdings=tuple(holdings),
+        seats=tuple(range(len(holdings))),
+    )
+
+
+def _holding_of(
+    model: ModelSpec, slices: Mapping[str, TensorSlice], held_parts: Mapping[str, list[Run]]
+) -> Holding:
+    """One writer's local tensors, and the pieces of the model that fill them."""
+    catalog = catalog_of(model)
+    tensors = []
+    tables = []
+    for local, (name, (begin, end, dtype, _)) in enumerate(slices.items()):
+        tensors.append(Held(name, (end - begin,), dtype, ()))
+        whole_slice = run_of(begin, 0, [(end - begin, 1, 1)])
+        if name in held_parts:
+            filled, padding = _split_off_padding(whole_slice, held_parts[name])
+        else:
+            filled, padding = [whole_slice], []
+        shape = model.shapes[name]
+        for run in filled:
+            tables.append(piece_rows(catalog.ids[name], local, run, shape, catalog.ndim))
+        for run in padding:
+            tables.append(piece_rows(PADDING, local, run, (), catalog.ndim))
+    rows = Pieces.join(tables, catalog.ndim).rows
+    return Holding(tensors=tuple(tensors), pieces=FrozenMatrix(rows))
+
+
+def _split_off_padding(whole_slice: Run, held: list[Run]) -> tuple[list[Run], list[Run]]:
+    """The parts of a slice that lie in the `held` parts of its tensor, and the other parts."""
+    filled: list[Run] = []
+    for part in held:
+        filled += chain(part, whole_slice)
+
+    padding = [whole_slice]
+    for run in filled:
+        remaining: list[Run] = []
+        for part in padding:
+            remaining += without(part, run)
+        padding = remaining
+    return filled, padding

@@ -32,21 +32,27 @@ _EXPECTED = re.compile(
     """,
     re.VERBOSE,
 )
+"""The names that torch, DCP, verl and Megatron put in their checkpoints."""
 
 
-class Inert:
-    """What a pickle has asked to be made."""
+class PickledObject:
+    """A record of an object that a pickle has asked to be made, or of a call that it asked for."""
 
     kind: ClassVar[str]
-    """The last part of the name."""
+    """The name of the class or the function, without its module."""
     arguments: tuple[Any, ...]
+    """What the class or the function was to be called with."""
     state: Any
+    """What the object's `__setstate__` was to be given."""
     items: dict[Any, Any]
+    """The items that were to be set, if the object is a mapping."""
 
     def __new__(cls, *arguments: Any) -> Self:
-        made = super().__new__(cls)
-        made.arguments, made.state, made.items = arguments, None, {}
-        return made
+        record = super().__new__(cls)
+        record.arguments = arguments
+        record.state = None
+        record.items = {}
+        return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -55,43 +61,55 @@ class Inert:
         self.items[key] = value
 
     def __getitem__(self, attribute: str) -> Any:
-        """The state of a class with slots is a pair."""
+        """One of the object's pickled attributes, or None if it has no such attribute."""
+        # The state of a class with slots is a pair of dicts.
         parts: Iterable[Any] = self.state if isinstance(self.state, tuple) else [self.state]
-        return next((x[attribute] for x in parts if isinstance(x, dict) and attribute in x), None)
+        for part in parts:
+            if isinstance(part, dict) and attribute in part:
+                return part[attribute]
+        return None
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Inert]:
+    """Gives a `PickledObject` class for each expected name, and refuses any other."""
+
+    def find_class(self, module: str, name: str) -> type[PickledObject]:
         if not _EXPECTED.fullmatch(f"{module}.{name}"):
             raise PydistError(f"it names {module}.{name}, and pydist runs no code from a file")
-        return type(name, (Inert,), {"kind": name})
+        return type(name, (PickledObject,), {"kind": name})
 
     def persistent_load(self, key: Any) -> Any:
+        """Keep torch's reference to a storage as it is, so that its bytes are not read."""
         return key
 
 
 def unpickle(data: bytes) -> Any:
+    """The value in a pickle, with a `PickledObject` for all but the built-in types."""
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def _array(dtype: Inert, data: Any) -> Any:
-    return np.frombuffer(plain(data, _array), np.dtype(dtype.state[1] + str(dtype.arguments[0])))
+def _array(dtype: PickledObject, data: Any) -> Any:
+    """A flat numpy array, from a pickled numpy dtype and pickled bytes."""
+    byte_order = dtype.state[1]
+    type_code = str(dtype.arguments[0])
+    return np.frombuffer(plain_value(data, _array), np.dtype(byte_order + type_code))
 
 
-def plain(value: Any, tensor: Callable[..., Any]) -> Any:
-    """With Python's and numpy's own values in place of theirs, and each tensor from `tensor`.
+def plain_value(value: Any, make_tensor: Callable[..., Any]) -> Any:
+    """An unpickled value, with the records of Python's and numpy's types made into real values.
 
-    What is neither stays inert.
+    `make_tensor` is given the record of each tensor, and returns what is to stand for it. Any other
+    record stays a `PickledObject`.
     """
     if isinstance(value, dict):
-        return {key: plain(item, tensor) for key, item in value.items()}
+        return {key: plain_value(item, make_tensor) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(plain(item, tensor) for item in value)
-    if not isinstance(value, Inert):
+        return type(value)(plain_value(item, make_tensor) for item in value)
+    if not isinstance(value, PickledObject):
         return value
     match value.kind, value.arguments:
         case "OrderedDict" | "defaultdict", _:
-            return plain(value.items, tensor)
+            return plain_value(value.items, make_tensor)
         case "Counter", (counts,):
             return Counter(dict(counts))
         case "Size", (sizes,):
@@ -106,7 +124,10 @@ def plain(value: Any, tensor: Callable[..., Any]) -> Any:
             _, shape, dtype, is_fortran, data = value.state
             return _array(dtype, data).reshape(shape, order="F" if is_fortran else "C").copy()
         case "_rebuild_parameter", (data, *_):
-            return plain(data, tensor)
+            return plain_value(data, make_tensor)
         case "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_from_type_v2", _:
-            return tensor(value)
+            return make_tensor(value)
     return value
+
+
+Inert = PickledObject  # SHIM

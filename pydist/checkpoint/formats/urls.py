@@ -28,6 +28,8 @@ def without_secrets(text: object) -> str:
 
 
 class StoreUrl(NamedTuple):
+    """The three parts of a URL such as `s3://bucket/runs/first`."""
+
     scheme: str
     bucket: str
     """A bucket, a container or a host."""
@@ -36,6 +38,7 @@ class StoreUrl(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "StoreUrl":
+        """Split a URL. One that has a secret in it, or that a store would misread, is refused."""
         scheme, _, rest = text.strip().partition(":")
         bucket, _, name = rest.strip("/").partition("/")
         url = cls(scheme.lower(), bucket, name)

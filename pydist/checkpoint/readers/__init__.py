@@ -1,1 +1,28 @@
-"""readers."""
+"""Reads checkpoints of every format, as one interface: `CheckpointReader` (base.py).
+
+Terms:
+    headers: The shape and dtype of each whole tensor, by the name under which it is stored.
+    reading: Which stored tensor stands for each tensor of a model (`Reading`, from the core).
+    chunk: A window of a tensor that is stored on its own, as sharded trainers store theirs.
+    entry: One of the modules, optimizers or values in a checkpoint that holds several.
+
+dispatch.py alone decides what a name holds, and gives the reader:
+
+    huggingface.py  safetensors, in a folder, in one file or on the hub
+    digests.py      the same, checked against the digests that `save_state` has recorded
+    published.py    a `Publisher`'s version, in a folder or a bucket
+    dcp.py          torch.distributed.checkpoint
+    megatron.py     Megatron's torch_dist; megatron_options.py checks its settings
+    verl.py         verl's files of DTensors
+
+A reader never puts a tensor together. It maps the files, and describes where each part lies as a
+layout, so that a load is a local reshard which touches only the bytes that its rank needs. Opening
+a reader reads only headers and imports no torch, which keeps `read_model` (reading.py) quick.
+
+The last three formats share `ChunkedReader` (chunked_reader.py), which needs only a tree (trees.py)
+of chunked tensors (chunks.py). They are written by `torch.save`, whose archives are read by
+archives.py without running any code from them.
+
+To add a format, write one file with a function `read_x(folder, model)`, and add that function to
+`READERS` in dispatch.py. verl.py is the shortest example.
+"""

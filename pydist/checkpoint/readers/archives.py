@@ -1,4 +1,8 @@
-"""What `torch.save` has written, in a file or in a part of one. Tensors stay where they lie."""
+"""Reads what `torch.save` has written, in a file or in a part of one, without loading any tensor.
+
+Such an archive is an uncompressed zip file. Its `data.pkl` is a pickle of the saved value, and each
+`data/<key>` holds the bytes of one storage. So a tensor can be mapped where it lies.
+"""
 
 import io
 import math
@@ -9,36 +13,56 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from pydist.checkpoint.formats.pickles import Inert, plain, unpickle
-from pydist.checkpoint.storage.local import reading
+from pydist.checkpoint.formats.pickles import PickledObject, plain_value, unpickle
+from pydist.checkpoint.storage.local import translating_os_errors
 from pydist.core.dtypes import dtype_name, itemsize
 from pydist.core.errors import PydistError
 from pydist.core.values import as_int, as_shape
 
-_STORAGES = {"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32"}
-_STORAGES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
-_FAULTS = (
-    *(ArithmeticError, AttributeError, EOFError, LookupError, MemoryError, RuntimeError),
-    *(TypeError, ValueError, pickle.UnpicklingError, struct.error, zipfile.BadZipFile),
+_STORAGE_DTYPES = {
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+"""The dtypes of those storage classes, such as `ByteStorage`, whose names are no dtype's."""
+_PARSING_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    pickle.UnpicklingError,
+    struct.error,
+    zipfile.BadZipFile,
 )
+_ZIP_HEADER_BYTES = 30
+"""The fixed part of a zip entry's header. A name and an extra field follow, and then the data."""
+_ZIP_LENGTHS = struct.Struct("<HH")
+"""The end of that fixed part: the lengths of the name and of the extra field."""
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """A pickle may hold anything in any place."""
-    with reading(path):
+    """Blame the file for nearly any error, since a pickle may hold anything in any place."""
+    with translating_os_errors(path):
         try:
             yield
         except PydistError as error:
             raise PydistError(f"cannot read {path}: {error}") from None
-        except _FAULTS as error:
+        except _PARSING_ERRORS as error:
             raise PydistError(f"{path} is damaged or in an unknown form: {error!r}") from error
 
 
-class View(NamedTuple):
-    """A tensor in a file."""
+class ArchivedTensor(NamedTuple):
+    """Where a tensor lies in a file."""
 
     file: Path
     offset_bytes: int
@@ -48,82 +72,126 @@ class View(NamedTuple):
 
     @property
     def span(self) -> int:
-        """From its first element to just past its last."""
-        reach = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return 1 + reach if math.prod(self.shape) else 0
+        """The number of elements from the tensor's first to just past its last."""
+        if not math.prod(self.shape):
+            return 0
+        dims = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in dims)
 
-    def row(self, index: int) -> "View":
+    def row(self, index: int) -> "ArchivedTensor":
+        """The tensor's slice at one index of its first dim."""
         offset = self.offset_bytes + index * self.strides[0] * itemsize(self.dtype)
-        return View(self.file, offset, self.shape[1:], self.strides[1:], self.dtype)
+        return ArchivedTensor(self.file, offset, self.shape[1:], self.strides[1:], self.dtype)
 
 
-class _Range(io.RawIOBase):
-    """A part of a file as a file, for zipfile."""
-
-    def __init__(self, descriptor: int, begin: int, size: int) -> None:
-        self._descriptor, self._begin, self._size, self._at = descriptor, begin, size, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._at, 0)
-        data = os.pread(
-            self._descriptor, left if size < 0 else min(size, left), self._begin + self._at
-        )
-        self._at += len(data)
-        return data
+TensorMaker: TypeAlias = Callable[[ArchivedTensor, PickledObject | None], Any]
+"""Makes the value that stands for a tensor. It gets a DTensor's local shard and its spec."""
 
 
-def load(
+def load_archive(
     path: Path,
     span: tuple[int, int] | None = None,
-    tensor: Callable[[View, Inert | None], Any] = lambda view, spec: view,
+    make_tensor: TensorMaker = lambda tensor, spec: tensor,
 ) -> Any:
-    """`span` is an offset and a length. `tensor` gets each one, with a DTensor's spec."""
+    """The value that an archive holds, with `make_tensor`'s result in the place of each tensor.
+
+    `span` is the archive's offset and length, where it is only a part of the file.
+    """
     with parsing(path), path.open("rb", buffering=0) as file:
         file_bytes = os.fstat(file.fileno()).st_size
         begin, size = span or (0, file_bytes)
         if begin < 0 or begin + size > file_bytes:
             raise PydistError("it is cut short")
-        archive = zipfile.ZipFile(_Range(file.fileno(), begin, size))
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        return _Archive(path, file.fileno(), begin, size, make_tensor).load()
+
+
+class _FileRange(io.RawIOBase):
+    """A part of a file that looks like a whole file, for zipfile."""
+
+    def __init__(self, descriptor: int, begin: int, size: int) -> None:
+        self._descriptor = descriptor
+        self._begin = begin
+        self._size = size
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(origins[whence] + offset, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        remaining = max(self._size - self._position, 0)
+        nbytes = remaining if size < 0 else min(size, remaining)
+        data = os.pread(self._descriptor, nbytes, self._begin + self._position)
+        self._position += len(data)
+        return data
+
+
+class _Archive:
+    """One archive in an open file."""
+
+    def __init__(
+        self, path: Path, descriptor: int, begin: int, size: int, make_tensor: TensorMaker
+    ) -> None:
+        self._path = path
+        self._descriptor = descriptor
+        self._begin = begin
+        self._end = begin + size
+        self._make_tensor = make_tensor
+        self._zip = zipfile.ZipFile(_FileRange(descriptor, begin, size))
+        # All entries are in one folder, whose name varies.
+        self._entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
+
+    def load(self) -> Any:
+        entries = self._entries
         if any(entry.compress_type for entry in entries.values()):
             raise PydistError("it is compressed, and torch.save's own files are not")
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+        if "byteorder" in entries and self._zip.read(entries["byteorder"]) != b"little":
             raise PydistError("it is big-endian")
+        return plain_value(unpickle(self._zip.read(entries["data.pkl"])), self._rebuild)
 
-        def view_of(made: Inert) -> View:
-            (_, storage, key, *_), first, shape, strides, _, _, *rest = made.arguments
-            kind = (
-                rest.pop(0).kind
-                if made.kind.endswith("v3")
-                else storage.kind.removesuffix("Storage")
-            )
-            if any(rest):
-                raise PydistError("it has a lazily negated or conjugated tensor")
-            entry, dtype = entries[f"data/{key}"], dtype_name(_STORAGES.get(kind, kind))
-            at = begin + entry.header_offset + 26
-            at += 4 + sum(struct.unpack("<HH", os.pread(file.fileno(), 4, at)))
-            skipped = as_int(first, "an offset", least=0) * itemsize(dtype)
-            steps = tuple(as_int(step, "a stride", least=0) for step in strides)
-            view = View(path, at + skipped, as_shape(shape), steps, dtype)
-            room = min(entry.file_size, begin + size - at)
-            if view.span and skipped + view.span * itemsize(dtype) > room:
-                raise PydistError("a tensor goes past the end of its data")
-            return view
+    def _rebuild(self, call: PickledObject) -> Any:
+        """The value for a pickled call of one of torch's functions that rebuild a tensor."""
+        if call.kind != "_rebuild_from_type_v2":
+            return self._make_tensor(self._locate(call), None)
 
-        def found(made: Inert) -> Any:
-            if made.kind != "_rebuild_from_type_v2":
-                return tensor(view_of(made), None)
-            rebuild, _, arguments, state = made.arguments
-            (holder := Inert()).state = state
-            if holder["_spec"] is None:  # A plain tensor that has attributes.
-                return tensor(view_of(rebuild(*arguments)), None)
-            return tensor(view_of(holder["_local_tensor"]), holder["_spec"])
+        rebuild, _, arguments, state = call.arguments
+        attributes = PickledObject()
+        attributes.state = state
+        if attributes["_spec"] is None:  # No DTensor, but a plain tensor that has attributes.
+            return self._make_tensor(self._locate(rebuild(*arguments)), None)
+        return self._make_tensor(self._locate(attributes["_local_tensor"]), attributes["_spec"])
 
-        return plain(unpickle(archive.read(entries["data.pkl"])), found)
+    def _locate(self, call: PickledObject) -> ArchivedTensor:
+        """Find the tensor that a call of `_rebuild_tensor_v2` or `_rebuild_tensor_v3` describes."""
+        storage, storage_offset, shape, strides, _requires_grad, _hooks, *extras = call.arguments
+        _, storage_class, key, *_ = storage
+        if call.kind.endswith("v3"):  # It names a dtype that has no storage class.
+            kind = extras.pop(0).kind
+        else:
+            kind = storage_class.kind.removesuffix("Storage")
+        if any(extras):
+            raise PydistError("it has a lazily negated or conjugated tensor")
+
+        entry = self._entries[f"data/{key}"]
+        dtype = dtype_name(_STORAGE_DTYPES.get(kind, kind))
+        data_begin = self._data_offset(entry)
+        skipped_bytes = as_int(storage_offset, "an offset", least=0) * itemsize(dtype)
+        strides = tuple(as_int(stride, "a stride", least=0) for stride in strides)
+        offset_bytes = data_begin + skipped_bytes
+        tensor = ArchivedTensor(self._path, offset_bytes, as_shape(shape), strides, dtype)
+
+        available_bytes = min(entry.file_size, self._end - data_begin)
+        if tensor.span and skipped_bytes + tensor.span * itemsize(dtype) > available_bytes:
+            raise PydistError("a tensor goes past the end of its data")
+        return tensor
+
+    def _data_offset(self, entry: zipfile.ZipInfo) -> int:
+        """Where in the file a zip entry's data begins."""
+        header_end = self._begin + entry.header_offset + _ZIP_HEADER_BYTES
+        lengths = os.pread(self._descriptor, _ZIP_LENGTHS.size, header_end - _ZIP_LENGTHS.size)
+        name_bytes, extra_bytes = _ZIP_LENGTHS.unpack(lengths)
+        return int(header_end + name_bytes + extra_bytes)

@@ -1,4 +1,4 @@
-"""A checkpoint that another library has written, as a tree of chunked tensors and plain values."""
+"""The reader for another library's checkpoint: a tree of chunked tensors and plain values."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,13 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pydist.checkpoint.readers.chunks import Maps
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.readers.folder import CONFIG, read_json, small_files_in, without_file_name
-from pydist.checkpoint.readers.trees import Tensors, Tree, module_in
+from pydist.checkpoint.formats.file_names import CONFIG
+from pydist.checkpoint.readers.archives import ArchivedTensor
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.chunks import MappedFiles
+from pydist.checkpoint.readers.huggingface import read_json, small_files_in, without_file_name
+from pydist.checkpoint.readers.trees import ChunkedTensors, StateTree, module_in
 from pydist.core.dtypes import usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.geometry.runs import window_runs
+from pydist.core.geometry.windows import Window
 from pydist.core.layouts.kinds.recut import Cutting, recut
 from pydist.core.layouts.kinds.traced import Held, traced_layout
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, whole_layout
@@ -23,97 +26,146 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def config_folder(path: Path) -> Path | None:
-    """verl and Megatron-Bridge keep a model's config in a folder of its own."""
-    places = (path, path / "huggingface", path.parent / "huggingface")
-    return next((place for place in places if (place / CONFIG).is_file()), None)
+def _config_folder(path: Path) -> Path | None:
+    """The folder that has a checkpoint's config. verl and Megatron-Bridge give it its own."""
+    for folder in (path, path / "huggingface", path.parent / "huggingface"):
+        if (folder / CONFIG).is_file():
+            return folder
+    return None
 
 
 def config_in(path: Path) -> dict[str, object] | None:
-    return without_file_name(read_json(place / CONFIG)) if (place := config_folder(path)) else None
+    """The config.json that a trainer has saved with the checkpoint at `path`, if any."""
+    folder = _config_folder(path)
+    if folder is None:
+        return None
+    return without_file_name(read_json(folder / CONFIG))
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkedReader(CheckpointReader):
-    """Its tensors are by the names of a `state_dict()`. At first they are the model's."""
+    """Reads tensors that are stored in chunks, without putting them together.
+
+    It reads one set of tensors at a time, which at first is the model's. `entry` and `having` give
+    readers for the checkpoint's other sets.
+    """
 
     path: Path
-    tensors: Tensors
-    tree: Callable[[int], Tree] = field(repr=False)
-    """All that was saved, as a rank had it."""
+    """The checkpoint's folder."""
+    tensors: ChunkedTensors
+    """The tensors to read, by their names in a `state_dict()`."""
+    tree: Callable[[int], StateTree] = field(repr=False)
+    """Gives all that was saved, as the rank with that number had it."""
     size: int = 1
-    """The number of ranks that saved it."""
+    """The number of ranks that saved the checkpoint."""
     is_flattened: bool = field(default=False, kw_only=True)
     """Whether the tree was saved leaf by leaf, as DCP saves, which loses what is empty."""
 
     @cached_property
-    def maps(self) -> Maps:
-        return Maps()
+    def maps(self) -> MappedFiles:
+        return MappedFiles()
 
     def required_headers(self, path: object) -> Headers:
-        return self.headers or self.entry("model").headers or {}
+        if self.headers:
+            return self.headers
+        # No module was found to be the model. Asking for it by name raises the reason.
+        return self.entry("model").headers or {}
 
     def entry(self, name: str) -> Self:
         _, tensors = module_in(self.tree(0), name, self.path)
         return self.having(tensors).with_config(self.config)
 
-    def headers_of(self, tensors: Tensors) -> Headers:
-        return {name: (x.shape, x.dtype) for name, x in tensors.items()}
+    def headers_of(self, tensors: ChunkedTensors) -> Headers:
+        """The headers that a reader of these tensors has."""
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
-    def having(self, tensors: Tensors) -> Self:
-        """The same files, for other tensors of the same kind."""
+    def having(self, tensors: ChunkedTensors) -> Self:
+        """A reader of the same files, for other tensors of the same kind."""
         return replace(self, tensors=tensors, headers=self.headers_of(tensors))
 
     def with_config(self, config: Mapping[str, object] | None) -> Self:
-        """A trainer's config may have the dtype that it began with."""
+        """The reader with a config, which is made to state the dtype of the tensors.
+
+        A trainer's config may still have the dtype that the run began with.
+        """
         dtype = usual_dtype((self.headers or {}).values())
         return replace(self, config=with_dtype(dict(config), dtype) if config else None)
 
     def companions(self) -> Mapping[str, bytes]:
-        return small_files_in(place) if (place := config_folder(self.path)) else {}
+        folder = _config_folder(self.path)
+        return {} if folder is None else small_files_in(folder)
 
-    def _base(self, reading: Reading) -> tuple[Layout, Tensors]:
-        """A layout of whole tensors on rank 0, and those by its local names."""
-        tensors = {name: self.tensors[key] for name, key in reading.names.items()}
+    def _unchunked(self, reading: Reading) -> tuple[Layout, ChunkedTensors]:
+        """The layout that the tensors would form if rank 0 held them whole, and those tensors.
+
+        The tensors are by their local names in that layout.
+        """
+        tensors = {name: self.tensors[stored_name] for name, stored_name in reading.names.items()}
         return whole_layout(reading.model, self.headers_of(tensors), [0]), tensors
 
-    def _require_equal(self, tensors: Tensors, name: str, alias: str) -> None:
-        ours, theirs = (tensors[x].views(x) for x in (name, alias))
-        forms = ({key: view[2:] for key, view in its.items()} for its in (ours, theirs))
-        if next(forms) == next(forms):
+    def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
+        """Cut the unchunked layout so that each chunk is a local tensor of its own."""
+        unchunked, stored = self._unchunked(reading)
+        cuttings = []
+        chunks: dict[str, Tensor] = {}
+        for number, local in enumerate(index_of(unchunked).shard(0).locals):
+            stored_names = [name for name in (local.name, *local.aliases) if name in stored]
+            if not stored_names:
+                continue
+            name, *aliases = stored_names
+            for alias in aliases:
+                self._require_equal(stored, name, alias)
+            for window, view in stored[name].views(name).items():
+                chunk_name = f"{name}[{len(chunks)}]"
+                chunks[chunk_name] = self.maps.tensor(view)
+                held = Held(chunk_name, view.shape, view.dtype, ())
+                cuttings.append(Cutting(held, number, window_runs(local.shape, window)))
+        holding = recut(unchunked, 0, cuttings)
+        return traced_layout(unchunked.model, [holding], dict.fromkeys(ranks, 0)), chunks
+
+    def _require_equal(self, tensors: ChunkedTensors, name: str, alias: str) -> None:
+        """Refuse two stored tensors that differ, though the model ties them."""
+        views = tensors[name].views(name)
+        alias_views = tensors[alias].views(alias)
+        if _forms(views) == _forms(alias_views):
+            # The chunks lie alike, so their bytes can be compared with no copy.
             is_equal = all(
-                self.maps.data(x).equal(self.maps.data(theirs[key])) for key, x in ours.items()
+                self.maps.data(view).equal(self.maps.data(alias_views[window]))
+                for window, view in views.items()
             )
         else:
-            is_equal = self.maps.whole(tensors[name], name).equal(
-                self.maps.whole(tensors[alias], alias)
-            )
+            whole = self.maps.whole(tensors[name], name)
+            is_equal = whole.equal(self.maps.whole(tensors[alias], alias))
         if not is_equal:
             raise PydistError(f"{alias} differs from {name}, to which the model's config ties it")
 
-    def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
-        base, stored = self._base(reading)
-        cuttings, tensors = [], dict[str, "Tensor"]()
-        for number, local in enumerate(index_of(base).shard(0).locals):
-            name, *aliases = [x for x in (local.name, *local.aliases) if x in stored] or [""]
-            for alias in aliases:
-                self._require_equal(stored, name, alias)
-            for window, view in stored[name].views(name).items() if name else ():
-                tensors[key := f"{name}[{len(tensors)}]"] = self.maps.tensor(view)
-                held = Held(key, view.shape, view.dtype, ())
-                cuttings.append(Cutting(held, number, window_runs(local.shape, window)))
-        layout = traced_layout(base.model, [recut(base, 0, cuttings)], dict.fromkeys(ranks, 0))
-        return layout, tensors
-
     def whole(self) -> "Mapping[str, Tensor]":
-        return {name: self.maps.whole(x, name) for name, x in self.tensors.items()}
+        return {name: self.maps.whole(tensor, name) for name, tensor in self.tensors.items()}
 
     def done_with(self, tensors: "Mapping[str, Tensor]") -> None:
         self.maps.forget()
 
 
-def foreign(
-    path: Path, files: Iterable[Path], tensors: Tensors, tree: Callable[[int], Tree], size: int = 1
+def _forms(views: Mapping[Window, ArchivedTensor]) -> dict[Window, object]:
+    """All that describes each chunk, apart from where it lies."""
+    return {window: (view.shape, view.strides, view.dtype) for window, view in views.items()}
+
+
+def chunked_reader(
+    path: Path,
+    files: Iterable[Path],
+    tensors: ChunkedTensors,
+    tree: Callable[[int], StateTree],
+    size: int = 1,
 ) -> ChunkedReader:
-    blank = ChunkedReader(None, None, frozenset(files), path, {}, tree, size)
-    return blank.having(tensors).with_config(config_in(path))
+    """A reader for a model's `tensors`, with any config that was saved beside them."""
+    empty = ChunkedReader(
+        config=None,
+        headers=None,
+        files=frozenset(files),
+        path=path,
+        tensors={},
+        tree=tree,
+        size=size,
+    )
+    return empty.having(tensors).with_config(config_in(path))

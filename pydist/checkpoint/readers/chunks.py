@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pydist.checkpoint.readers.archives import View
+from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
 from pydist.core.geometry.runs import window_runs
@@ -16,61 +16,87 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Chunk(NamedTuple):
+class TensorChunk(NamedTuple):
+    """One stored window of a tensor."""
+
     window: Window
-    view: Callable[[], View]
-    """Finding it may take a read."""
-
-
-def _row(chunk: Chunk, index: int) -> View:
-    return chunk.view().row(index)
-
-
-class Chunked(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    chunks: Sequence[Chunk]
+    locate: Callable[[], ArchivedTensor]
+    """Finds the chunk's bytes. That may take a read, so it is done only if they are wanted."""
 
     @classmethod
-    def of(cls, view: View) -> "Chunked":
-        return cls(view.shape, view.dtype, [Chunk(everything(view.shape), lambda: view)])
+    def located(cls, window: Window, tensor: ArchivedTensor) -> "TensorChunk":
+        """A chunk whose bytes have already been found."""
+        return cls(window, lambda: tensor)
 
-    def rows(self) -> "list[Chunked]":
-        found: dict[int, list[Chunk]] = {}
+
+class ChunkedTensor(NamedTuple):
+    """A whole tensor, as the chunks in which it is stored."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: Sequence[TensorChunk]
+
+    @classmethod
+    def of(cls, tensor: ArchivedTensor) -> "ChunkedTensor":
+        """A tensor that is stored in one piece."""
+        chunk = TensorChunk.located(everything(tensor.shape), tensor)
+        return cls(tensor.shape, tensor.dtype, [chunk])
+
+    def rows(self) -> "list[ChunkedTensor]":
+        """The tensor's slices along its first dim, such as the layers of a stack."""
+        chunks_by_row: dict[int, list[TensorChunk]] = {}
         for chunk in self.chunks:
-            for index, row in enumerate(x for span in chunk.window[0] for x in range(*span)):
-                found.setdefault(row, []).append(
-                    Chunk(chunk.window[1:], partial(_row, chunk, index))
-                )
-        return [Chunked(self.shape[1:], self.dtype, found.get(x, [])) for x in range(self.shape[0])]
+            rows: list[int] = []
+            for begin, end in chunk.window[0]:
+                rows += range(begin, end)
+            for index_in_chunk, row in enumerate(rows):
+                part = TensorChunk(chunk.window[1:], partial(_locate_row, chunk, index_in_chunk))
+                chunks_by_row.setdefault(row, []).append(part)
+        return [
+            ChunkedTensor(self.shape[1:], self.dtype, chunks_by_row.get(row, []))
+            for row in range(self.shape[0])
+        ]
 
-    def views(self, name: str) -> dict[Window, View]:
-        """Without replicas and empty ones."""
-        chunks = {x.window: x for x in reversed(self.chunks) if all(window_shape(x.window))}
-        views = {window: chunk.view() for window, chunk in sorted(chunks.items())}
+    def views(self, name: str) -> dict[Window, ArchivedTensor]:
+        """Locate each window's bytes, and check that they add up. `name` is for messages.
+
+        Empty chunks are left out. Of several replicas of a window, the first counts.
+        """
+        chunks: dict[Window, TensorChunk] = {}
+        for chunk in self.chunks:
+            if all(window_shape(chunk.window)):
+                chunks.setdefault(chunk.window, chunk)
+        views = {window: chunks[window].locate() for window in sorted(chunks)}
+
         for window, view in views.items():
-            ends = zip(window, self.shape, strict=False)
-            is_within = all(low >= 0 and high <= size for its, size in ends for low, high in its)
-            fits = (view.shape, view.dtype, len(window)) == (
-                window_shape(window),
-                self.dtype,
-                len(self.shape),
-            )
-            if not (is_within and fits):
+            if not self._fits(window, view):
                 raise PydistError(f"{view.file} has a chunk that does not fit {name}")
         if sum(math.prod(view.shape) for view in views.values()) != math.prod(self.shape):
             raise PydistError(f"the chunks of {name} do not add up to its shape {self.shape}")
         return views
 
+    def _fits(self, window: Window, view: ArchivedTensor) -> bool:
+        """Whether a window lies within this tensor, and `view` has its shape and dtype."""
+        if len(window) != len(self.shape):
+            return False
+        for spans, size in zip(window, self.shape, strict=True):
+            if any(begin < 0 or end > size for begin, end in spans):
+                return False
+        return view.shape == window_shape(window) and view.dtype == self.dtype
 
-class Maps:
-    """Read-only maps of the files, each made when it is first needed."""
+
+def _locate_row(chunk: TensorChunk, index: int) -> ArchivedTensor:
+    return chunk.locate().row(index)
+
+
+class MappedFiles:
+    """Read-only maps of a checkpoint's files, each made when it is first needed."""
 
     def __init__(self) -> None:
         self._maps: dict[Path, Tensor] = {}
 
-    def tensor(self, view: View) -> "Tensor":
-        """Writing to it kills the process, so it never reaches a user."""
+    def tensor(self, view: ArchivedTensor) -> "Tensor":
+        """A view of the file. Writing to it kills the process, so it never reaches a user."""
         import torch
 
         from pydist.checkpoint.readers.mapping import mapped_file
@@ -78,30 +104,42 @@ class Maps:
 
         if view.file not in self._maps:
             self._maps[view.file] = mapped_file(view.file)
-        data, dtype = as_array(self._maps[view.file]), getattr(torch, view.dtype)
-        flat = torch.frombuffer(data, dtype=dtype, count=view.span, offset=view.offset_bytes)
+        file_bytes = as_array(self._maps[view.file])
+        dtype = getattr(torch, view.dtype)
+        flat = torch.frombuffer(file_bytes, dtype=dtype, count=view.span, offset=view.offset_bytes)
         return flat.as_strided(view.shape, view.strides)
 
-    def data(self, view: View) -> "Tensor":
-        """Its bytes. It may lie at any byte of its file, which torch's own kernels cannot take."""
-        return self.tensor(View(*view[:2], (view.span * itemsize(view.dtype),), (1,), "uint8"))
+    def data(self, view: ArchivedTensor) -> "Tensor":
+        """The bytes that a tensor spans.
 
-    def whole(self, stored: Chunked, name: str) -> "Tensor":
-        """A new tensor."""
+        A tensor may lie at any byte of its file, and torch's own kernels take only aligned ones.
+        """
+        nbytes = view.span * itemsize(view.dtype)
+        return self.tensor(ArchivedTensor(view.file, view.offset_bytes, (nbytes,), (1,), "uint8"))
+
+    def whole(self, stored: ChunkedTensor, name: str) -> "Tensor":
+        """Put a tensor together from its chunks, in new memory."""
         import torch
 
         views = stored.views(name)
         whole = torch.zeros(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
         for window, view in views.items():
-            span = self.data(view).clone().view(whole.dtype)
-            part = span.as_strided(view.shape, view.strides).contiguous()
-            for src, dst, dims in window_runs(stored.shape, window):
-                sizes, outer, inner = zip(*dims, strict=True) if dims else ((), (), ())
-                whole.as_strided(sizes, outer, src).copy_(part.as_strided(sizes, inner, dst))
+            aligned = self.data(view).clone().view(whole.dtype)
+            chunk = aligned.as_strided(view.shape, view.strides).contiguous()
+            for whole_offset, chunk_offset, dims in window_runs(stored.shape, window):
+                sizes = [size for size, _, _ in dims]
+                whole_strides = [stride for _, stride, _ in dims]
+                chunk_strides = [stride for _, _, stride in dims]
+                source = chunk.as_strided(sizes, chunk_strides, chunk_offset)
+                whole.as_strided(sizes, whole_strides, whole_offset).copy_(source)
         return whole
 
     def forget(self) -> None:
+        """Let the pages that have been read go. The maps stay valid."""
         from pydist.copy.storage import forget
 
         for mapping in self._maps.values():
             forget(mapping)
+
+
+Chunked = ChunkedTensor  # SHIM

@@ -1,104 +1,157 @@
-"""Reads the folders of torch.distributed.checkpoint: `.metadata`, and the chunks that it lists."""
+"""Reads the folders of torch.distributed.checkpoint: `.metadata`, and the chunks that it lists.
+
+DCP flattens a nested state into one key for each leaf. A tensor is stored as chunks, and any other
+value whole. Each is a `torch.save` archive within one of the `.distcp` files.
+"""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from pydist.checkpoint.formats.pickles import Inert, unpickle
-from pydist.checkpoint.readers import archives
-from pydist.checkpoint.readers.archives import View, parsing
-from pydist.checkpoint.readers.chunks import Chunk, Chunked
-from pydist.checkpoint.readers.folder import file_names, inside
-from pydist.checkpoint.readers.foreign import ChunkedReader, foreign
-from pydist.checkpoint.readers.trees import Later, Tensors, Tree, module_in
-from pydist.checkpoint.storage.local import reading
+from pydist.checkpoint.formats.pickles import PickledObject, unpickle
+from pydist.checkpoint.readers.archives import ArchivedTensor, load_archive, parsing
+from pydist.checkpoint.readers.chunked_reader import ChunkedReader, chunked_reader
+from pydist.checkpoint.readers.chunks import ChunkedTensor, TensorChunk
+from pydist.checkpoint.readers.huggingface import path_inside
+from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree, module_in
+from pydist.checkpoint.storage.local import LocalStorage, file_names, translating_os_errors
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int, as_shape
 
 METADATA = ".metadata"
+_RANKS_FILE = re.compile(r"__(\d{1,7})_\d+\.distcp")
 
 
-def _sizes(size: Inert | None) -> tuple[int, ...] | None:
+class _ArchiveLocation(NamedTuple):
+    file: Path
+    span: tuple[int, int]
+    """The archive's offset and length in the file."""
+
+
+_Locations: TypeAlias = dict[tuple[str, tuple[int, ...] | None], _ArchiveLocation]
+"""By flat key and by the chunk's first index. A value that is no tensor has None for an index."""
+
+
+def read_dcp(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | None:
+    """The reader for a DCP folder."""
+    if not folder.has_file(METADATA):
+        return None
+    path = folder.root
+    contents = DcpFolder(path)
+    tree = _with_lists(contents.tree)
+    tensors: ChunkedTensors = {}
+    with suppress(PydistError):  # Its modules can still be asked for by name.
+        _, tensors = module_in(tree, "model", path)
+    size = _count_writers(path, contents.files)
+    reader = chunked_reader(path, contents.files, tensors, lambda rank: tree, size)
+    return replace(reader, is_flattened=True)
+
+
+class DcpFolder:
+    """What a DCP folder's `.metadata` says that it holds. No other file is opened yet."""
+
+    files: set[Path]
+    """The metadata, and the files that it refers to."""
+    items: dict[str, ChunkedTensor | LazyValue]
+    """The leaves, by their flat keys."""
+    tree: StateTree
+    """The same leaves, nested as they were before DCP flattened them."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / METADATA
+        with parsing(path):
+            metadata = unpickle(path.read_bytes())
+            locations = _locations_in(metadata, path)
+            self.files = {path, *(location.file for location in locations.values())}
+            self.items = {}
+            for key, description in metadata["state_dict_metadata"].items():
+                self.items[str(key)] = _leaf(key, description, locations)
+            self.tree = _nested(self.items, metadata["planner_data"] or {})
+
+
+def _sizes(size: PickledObject | None) -> tuple[int, ...] | None:
+    """The numbers in a pickled `torch.Size`."""
     return None if size is None else as_shape(size.arguments[0])
 
 
-def _view(file: Path, span: tuple[int, int]) -> View:
-    if not isinstance(view := archives.load(file, span), View):
-        raise PydistError(f"{file} has no tensor at byte {span[0]}")
-    return view
+def _locations_in(metadata: PickledObject, metadata_path: Path) -> _Locations:
+    locations: _Locations = {}
+    for index, stored in metadata["storage_data"].items():
+        if stored["transform_descriptors"]:
+            raise PydistError("its chunks are compressed or encrypted")
+        span = as_int(stored["offset"]), as_int(stored["length"])
+        file = path_inside(metadata_path.parent, stored["relative_path"], metadata_path)
+        locations[index["fqn"], _sizes(index["offset"])] = _ArchiveLocation(file, span)
+    return locations
 
 
-class Container:
-    """What a folder holds, by flat keys."""
+def _leaf(key: str, description: PickledObject, locations: _Locations) -> ChunkedTensor | LazyValue:
+    """The tensor or the plain value that the metadata describes under one flat key."""
+    if description.kind == "BytesStorageMetadata":
+        file, span = locations[key, None]
+        return LazyValue(partial(load_with_whole_tensors, file, span))
 
-    def __init__(self, folder: Path) -> None:
-        with parsing(path := folder / METADATA):
-            metadata, places = unpickle(path.read_bytes()), {}
-            for index, stored in metadata["storage_data"].items():
-                if stored["transform_descriptors"]:
-                    raise PydistError("its chunks are compressed or encrypted")
-                span = as_int(stored["offset"]), as_int(stored["length"])
-                file = inside(folder, stored["relative_path"], path)
-                places[index["fqn"], _sizes(index["offset"])] = file, span
-            self.files = {path, *(file for file, _ in places.values())}
-            self.items: dict[str, Chunked | Later] = {}
-            for key, item in metadata["state_dict_metadata"].items():
-                if item.kind == "BytesStorageMetadata":
-                    read = partial(archives.load, *places[key, None], lambda x, _: Chunked.of(x))
-                    self.items[str(key)] = Later(read)
-                    continue
-                chunks = []
-                for chunk in item["chunks"]:
-                    start, shape = _sizes(chunk["offsets"]) or (), _sizes(chunk["sizes"]) or ()
-                    window = tuple(((at, at + n),) for at, n in zip(start, shape, strict=True))
-                    if all(shape):
-                        chunks.append(Chunk(window, partial(_view, *places[key, start])))
-                dtype = dtype_name(item["properties"].state[0].kind)
-                self.items[str(key)] = Chunked(_sizes(item["size"]) or (), dtype, chunks)
-            self.tree: Tree = {}
-            paths = metadata["planner_data"] or {}
-            for key, item in self.items.items():
-                *outer, last = paths.get(key) or [key]
-                node = self.tree
-                for step in outer:
-                    node = node.setdefault(step, {})
-                node[last] = item
+    chunks = []
+    for chunk in description["chunks"]:
+        start = _sizes(chunk["offsets"]) or ()
+        shape = _sizes(chunk["sizes"]) or ()
+        window = tuple(((begin, begin + size),) for begin, size in zip(start, shape, strict=True))
+        if all(shape):
+            chunks.append(TensorChunk(window, partial(_locate_chunk, locations[key, start])))
+    # The dtype is the first item in the pickled state of DCP's `TensorProperties`.
+    dtype = dtype_name(description["properties"].state[0].kind)
+    return ChunkedTensor(_sizes(description["size"]) or (), dtype, chunks)
+
+
+def load_with_whole_tensors(file: Path, span: tuple[int, int] | None = None) -> Any:
+    """The value in an archive, with each of its tensors as a `ChunkedTensor` of one chunk."""
+    return load_archive(file, span, lambda tensor, spec: ChunkedTensor.of(tensor))
+
+
+def _locate_chunk(location: _ArchiveLocation) -> ArchivedTensor:
+    tensor = load_archive(location.file, location.span)
+    if not isinstance(tensor, ArchivedTensor):
+        raise PydistError(f"{location.file} has no tensor at byte {location.span[0]}")
+    return tensor
+
+
+def _nested(items: Mapping[str, object], paths: Mapping[str, Sequence[Any]]) -> StateTree:
+    """Undo DCP's flattening. `paths` has the keys that led to each leaf."""
+    tree: StateTree = {}
+    for key, item in items.items():
+        *parents, last = paths.get(key) or [key]
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = item
+    return tree
 
 
 def _with_lists(node: Any) -> Any:
-    """DCP makes text of a mapping's keys, so numbers are places in a list."""
+    """Restore a tree's lists. DCP makes text of a mapping's keys, so numbers are list indexes."""
     if not isinstance(node, dict):
         return node
     if node and node.keys() == set(range(len(node))):
-        return [_with_lists(node[at]) for at in range(len(node))]
+        return [_with_lists(node[index]) for index in range(len(node))]
     return {key: _with_lists(item) for key, item in node.items()}
 
 
-def _writers(folder: Path, container: Container) -> int:
+def _count_writers(folder: Path, listed_files: Collection[Path]) -> int:
     """The number of ranks that saved the folder, each of which has files with its number."""
     ranks = [0]
     for name in file_names(folder):
-        match = re.fullmatch(r"__(\d{1,7})_\d+\.distcp", name)
+        match = _RANKS_FILE.fullmatch(name)
         if match is None:
             continue
+        file = folder / name
         # A rank with nothing to write leaves an empty file. Any other unlisted file is stale.
-        with reading(file := folder / name):
-            if file in container.files or file.stat().st_size == 0:
+        with translating_os_errors(file):
+            if file in listed_files or file.stat().st_size == 0:
                 ranks.append(int(match[1]))
     return max(ranks) + 1
-
-
-def read_dcp(path: Path, model: ModelSpec | None) -> ChunkedReader | None:
-    if not (path / METADATA).is_file():
-        return None
-    tree = _with_lists((container := Container(path)).tree)
-    tensors: Tensors = {}
-    with suppress(PydistError):  # Its modules can still be asked for by name.
-        _, tensors = module_in(tree, "model", path)
-    contents = foreign(path, container.files, tensors, lambda rank: tree, _writers(path, container))
-    return replace(contents, is_flattened=True)

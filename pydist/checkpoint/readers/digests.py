@@ -24,13 +24,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
-from pydist.checkpoint.formats.checkpoint import Stored, headers_in
+from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in
+from pydist.checkpoint.formats.file_names import INDEX
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES, FileDigests
-from pydist.checkpoint.readers.contents import CheckpointReader, Rows
-from pydist.checkpoint.readers.folder import INDEX, read_folder
-from pydist.checkpoint.readers.mapping import mapped_file
-from pydist.checkpoint.readers.stamps import changed_files, stamp_of
-from pydist.checkpoint.states import current_state, read_listing
+from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
+from pydist.checkpoint.readers.huggingface import current_state, read_folder, read_listing
+from pydist.checkpoint.readers.mapping import mapped_file, view_of_stored
+from pydist.checkpoint.storage.stamps import changed_files, stamp_of
 from pydist.copy.memory import as_array
 from pydist.copy.storage import forget
 from pydist.core.errors import PydistError
@@ -52,11 +52,12 @@ _CLOCK_TICK_SECONDS = 2
 def _digest_blocks(
     data: NDArray[np.uint8], numbers: NDArray[np.integer], seed: int
 ) -> NDArray[np.uint64]:
+    """The digests of the blocks of `data` that have those numbers."""
     threads = torch.get_num_threads()
     return _native.block_digests(data, DIGEST_BLOCK_BYTES, numbers.astype(np.uintp), seed, threads)
 
 
-class Digester:
+class FileDigester:
     """Digests one file, whose bytes come in order and in pieces of any size."""
 
     def __init__(self) -> None:
@@ -66,6 +67,7 @@ class Digester:
         self._unfinished_block = np.empty(0, np.uint8)
 
     def add(self, data: NDArray[np.uint8], *, is_last: bool) -> None:
+        """Digest the file's next bytes. A block that they leave unfinished waits for the rest."""
         if len(self._unfinished_block):
             lacking_bytes = DIGEST_BLOCK_BYTES - len(self._unfinished_block)
             block = np.concatenate([self._unfinished_block, data[:lacking_bytes]])
@@ -75,7 +77,7 @@ class Digester:
             self._digest(data, is_last=is_last)
 
     def _digest(self, data: NDArray[np.uint8], *, is_last: bool) -> None:
-        """`data` begins at the start of a block."""
+        """Digest the whole blocks of `data`, which begins on a block, and keep what is left."""
         count = len(data) // DIGEST_BLOCK_BYTES
         if is_last:
             count = ceil_div(len(data), DIGEST_BLOCK_BYTES)
@@ -84,24 +86,29 @@ class Digester:
         self._unfinished_block = data[count * DIGEST_BLOCK_BYTES :].copy()
 
 
-class _Check(NamedTuple):
+class _RecentCheck(NamedTuple):
+    """How much of one file this process has found whole, and since when."""
+
     began: float
-    """By the monotonic clock."""
+    """When the first block was checked, by the monotonic clock."""
     is_checked: NDArray[np.bool_]
     """For each block of a file, whether it has been found whole."""
 
 
-_recent_checks: dict[object, _Check] = {}
+_recent_checks: dict[object, _RecentCheck] = {}
 
 
 def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> NDArray[np.bool_]:
-    """Which of a file's `count` blocks need no check. `paths` are the file's and its table's."""
+    """The flags of which of a file's `count` blocks need no check. The caller updates them.
+
+    `paths` are the file's and its digest table's. If either has changed, the flags start afresh.
+    """
     now = time.monotonic()
     for key, check in list(_recent_checks.items()):
         if now - check.began > _TRUSTED_SECONDS:
             _recent_checks.pop(key, None)
 
-    fresh = _Check(now, np.zeros(count, bool))
+    fresh = _RecentCheck(now, np.zeros(count, bool))
     stamps = []
     for path in paths:
         status = path.stat()
@@ -112,17 +119,19 @@ def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> N
 
 
 class _MappedFile:
-    """A file's bytes. They stay the same, even if another save then removes the file."""
+    """A file that has no digests. Its bytes stay the same, even if another save removes it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.data = as_array(mapped_file(path))
 
     def check(self, spans: Iterable[range]) -> None:
-        """States of format 1 have no digests."""
+        """Check nothing, since states of format 1 have no digests."""
 
 
 class _DigestedFile(_MappedFile):
+    """A mapped file whose blocks are each checked before they are first read."""
+
     def __init__(self, path: Path, listed: FileDigests, state_folder: Path) -> None:
         super().__init__(path)
         self._seed = listed.seed
@@ -157,9 +166,10 @@ class _DigestedFile(_MappedFile):
         self._is_checked[numbers] = True
 
 
-def _span_of(tensor: Stored, rows: range | None) -> range:
+def _span_of(tensor: StoredTensor, rows: range | None) -> range:
     """The bytes in its file of some of a tensor's rows, or of all."""
-    begin, nbytes = tensor.offset_bytes, tensor.nbytes
+    begin = tensor.offset_bytes
+    nbytes = tensor.nbytes
     if rows is None or not nbytes:
         return range(begin, begin + nbytes)
     row_bytes = nbytes // tensor.shape[0]
@@ -168,34 +178,34 @@ def _span_of(tensor: Stored, rows: range | None) -> range:
 
 @dataclass
 class _Announcement:
+    """The one mutable field of a frozen reader."""
+
     is_made: bool = False
     """Whether a `hold` has said, and has checked, all that the next `source` is read for."""
 
 
 @dataclass(frozen=True, eq=False)
-class _CheckedTensors(CheckpointReader):
-    stored: Mapping[str, Stored]
+class _DigestCheckingReader(CheckpointReader):
+    """Reads safetensors files, and checks each block's digest before it hands the block out."""
+
+    stored: Mapping[str, StoredTensor]
     mapped: Mapping[str, _MappedFile]
-    """By the path that `stored` gives."""
+    """The open files, by the path that `stored` gives."""
     announcement: _Announcement = field(default_factory=_Announcement)
 
-    def _check(self, wanted: Rows) -> None:
+    def _check(self, wanted: RowRanges) -> None:
         spans: dict[str, list[range]] = {}
         for name, rows in wanted.items():
             tensor = self.stored[name]
             spans.setdefault(tensor.file, []).append(_span_of(tensor, rows))
-        for file, its_spans in spans.items():
-            self.mapped[file].check(its_spans)
+        for file, file_spans in spans.items():
+            self.mapped[file].check(file_spans)
 
     def _view(self, name: str) -> Tensor:
-        file, offset_bytes, shape, dtype_name = self.stored[name]
-        dtype, numel = getattr(torch, dtype_name), torch.Size(shape).numel()
-        if not numel:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        data = self.mapped[file].data
-        return torch.frombuffer(data, dtype=dtype, count=numel, offset=offset_bytes).view(shape)
+        tensor = self.stored[name]
+        return view_of_stored(self.mapped[tensor.file].data, tensor)
 
-    def hold(self, wanted: Rows) -> None:
+    def hold(self, wanted: RowRanges) -> None:
         self._check(wanted)
         self.announcement.is_made = True
 
@@ -212,7 +222,7 @@ class _CheckedTensors(CheckpointReader):
 
     def done_with(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if not name.endswith(SCALE):  # That may have been widened, into memory of our own.
+            if not name.endswith(SCALE):  # A scale may have been widened, into memory of our own.
                 forget(tensor)
 
     def require_unchanged(self) -> None:
@@ -222,6 +232,7 @@ class _CheckedTensors(CheckpointReader):
 def _open_file(
     path: Path, digests: Sequence[FileDigests] | None, state_folder: Path
 ) -> _MappedFile:
+    """Map a shard. The number in its name says which of `digests` are its own."""
     if digests is None:
         return _MappedFile(path)
     match = _SHARD_NUMBER.match(path.name)
@@ -238,6 +249,7 @@ def checked_tensors(
     if stored is None:
         raise PydistError(f"{folder} has no safetensors file; {_WAY_OUT}")
 
+    # A file's header ends where its first tensor begins. It is checked now, as it is used now.
     header_bytes: dict[str, int] = {}
     for file, offset_bytes, _, _ in stored.values():
         header_bytes[file] = min(offset_bytes, header_bytes.get(file, offset_bytes))
@@ -247,23 +259,27 @@ def checked_tensors(
         mapped[file] = _open_file(Path(file), digests, state_folder)
         mapped[file].check([range(nbytes)])
     headers = headers_in(stored)
-    return _CheckedTensors(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
+    return _DigestCheckingReader(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
 
 
-def with_states_digests(contents: CheckpointReader, path: Path) -> CheckpointReader:
+def with_states_digests(reader: CheckpointReader, path: Path) -> CheckpointReader:
     """The checkpoint at `path`, checked by its training state's digests if it has such a state."""
-    state, all_digests = None, None
+    state = None
+    all_digests = None
     with suppress(PydistError):  # The model is of use even where the state is broken or removed.
         state = current_state(path) if path.is_dir() else None
         all_digests = read_listing(state).digests if state else None
+    # The digests are by subfolder, and the model at the top has the empty name.
     if state is None or all_digests is None or "" not in all_digests:
-        return contents
+        return reader
 
-    # If a save lands meanwhile, the caller learns that from the stamps of `contents`.
+    # If a save lands meanwhile, the caller learns that from the stamps of `reader`.
     try:
-        checked = checked_tensors(path, all_digests[""], state)
+        checking_reader = checked_tensors(path, all_digests[""], state)
     except PydistError:
-        if changed_files(contents.stamps):
-            return contents
+        if changed_files(reader.stamps):
+            return reader
         raise
-    return contents if changed_files(contents.stamps) else replace(checked, stamps=contents.stamps)
+    if changed_files(reader.stamps):
+        return reader
+    return replace(checking_reader, stamps=reader.stamps)

@@ -1,130 +1,56 @@
-"""Finds the reader for a checkpoint. The first of them is here: safetensors."""
+"""The one place that decides what a name holds, and gives its `CheckpointReader`.
+
+`open_checkpoint` first finds the storage. A URL, or a folder that has manifests, holds published
+versions. Any other name is a local path, or else a hub model, which is downloaded. Then the rows of
+`READERS` are tried on the folder, in order.
+"""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from pydist.checkpoint.formats.checkpoint import Stored, headers_in
+from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.formats.versions import MANIFESTS
-from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dcp import read_dcp
-from pydist.checkpoint.readers.folder import (
-    CONFIG,
-    INDEX,
-    SINGLE,
-    PathLike,
-    file_names,
+from pydist.checkpoint.readers.huggingface import (
+    SafetensorsReader,
     read_folder,
+    read_hub_headers,
+    read_huggingface,
 )
-from pydist.checkpoint.readers.hub import local_path, locate
-from pydist.checkpoint.readers.published import Published
-from pydist.checkpoint.readers.stamps import changed_files, stamps_for, stamps_in
-from pydist.checkpoint.readers.torch_dist import read_torch_dist
+from pydist.checkpoint.readers.megatron import read_megatron
+from pydist.checkpoint.readers.published import PublishedReader
 from pydist.checkpoint.readers.verl import read_verl
-from pydist.checkpoint.storage.history import History, is_url, store_at
+from pydist.checkpoint.storage.base import PathLike, Storage
+from pydist.checkpoint.storage.history import VersionHistory
+from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.lookup import is_url, local_path, open_hub_model, open_storage
 from pydist.checkpoint.storage.pending import wait_before_reading
-from pydist.checkpoint.storage.store import Storage
+from pydist.checkpoint.storage.stamps import changed_files, stamps_for, stamps_in
 from pydist.core.errors import PydistError
-from pydist.core.layouts.kinds.unsharded import Reading
-from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import SCALE
 from pydist.core.models.spec import ModelSpec
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ATTEMPTS = 3
 """How often a folder is read, if a save lands in it each time."""
 
+FolderReader: TypeAlias = Callable[[LocalStorage, ModelSpec | None], CheckpointReader | None]
+"""Takes a folder and any model that the caller knows. It returns None for another format."""
 
-@dataclass(frozen=True, eq=False)
-class _Safetensors(CheckpointReader):
-    stored: Mapping[str, Stored]
-
-    def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
-        from pydist.reshard.executor.unsharded import source_of
-
-        return source_of(self.whole(), reading, ranks)
-
-    def whole(self) -> "Mapping[str, Tensor]":
-        from pydist.checkpoint.readers.mapping import mapped
-
-        return mapped(self.stored)
-
-    def done_with(self, tensors: "Mapping[str, Tensor]") -> None:
-        from pydist.copy.storage import forget
-
-        for name, tensor in tensors.items():
-            if not name.endswith(SCALE):  # That may have been widened, into memory of our own.
-                forget(tensor)
+READERS: list[FolderReader] = [
+    # Where a folder has several formats, what `from_pretrained` would open counts.
+    read_huggingface,
+    # Megatron's folders are DCP folders too, so its row comes first.
+    read_megatron,
+    read_dcp,
+    read_verl,
+]
+"""The formats of a folder. Add a row here for a new one."""
 
 
-def of_safetensors(
-    config: dict[str, object] | None, stored: Mapping[str, Stored] | None
-) -> CheckpointReader:
-    files = frozenset(Path(tensor.file) for tensor in (stored or {}).values())
-    return _Safetensors(config, None if stored is None else headers_in(stored), files, stored or {})
-
-
-Reader: TypeAlias = Callable[[Path, ModelSpec | None], CheckpointReader | None]
-"""It gets a folder and any model that the caller knows, and returns None for another format."""
-READERS: list[Reader] = [read_torch_dist, read_dcp, read_verl]
-
-
-def _read(path: Path, model: ModelSpec | None) -> CheckpointReader:
-    """Where a folder has several formats, what `from_pretrained` would open counts.
-
-    Any other safetensors file beside another library's checkpoint is only a side file.
-    """
-    if path.is_dir() and not {SINGLE, INDEX}.intersection(file_names(path)):
-        for read in READERS:
-            if (contents := read(path, model)) is not None:
-                return contents
-    return of_safetensors(*read_folder(path))
-
-
-def contents_of(
-    path: Path, model: ModelSpec | None = None, *, allow_different: Collection[str] = ()
-) -> CheckpointReader:
-    """The checkpoint at a path, whose config and headers are all of one save."""
-    folder = path if path.is_dir() else path.parent
-    for _ in range(ATTEMPTS):
-        before = stamps_in(folder)
-        try:
-            contents = _read(path, model)
-        except PydistError:
-            if stamps_in(folder) == before:
-                raise
-            continue
-        stamps = stamps_for(contents.files, before)
-        if not changed_files(stamps):
-            return replace(contents, stamps=stamps).checked(allow_different)
-    raise PydistError(
-        f"{path} keeps changing while it is read, as another process saves there; try again, or "
-        "save each step to a folder of its own"
-    )
-
-
-def holds_checkpoint(store: Storage) -> bool:
-    return any(name.endswith(".safetensors") for name in store.files(""))
-
-
-def published(place: PathLike, revision: int | str | None) -> Published | None:
-    """None unless it is a URL, or a folder in which versions have been published."""
-    if not is_url(place) and not os.path.isdir(Path(place).expanduser() / MANIFESTS):
-        return None
-    history = History(store := store_at(place))
-    if holds_checkpoint(store):
-        if history.numbers:
-            raise PydistError(f"{place} has both published versions and a checkpoint; move one")
-        if not is_url(place):
-            return None
-    return Published.of(history, history.find(revision))
-
-
-class Opened(NamedTuple):
+class OpenedCheckpoint(NamedTuple):
     """A checkpoint that a user has named, and where it was found."""
 
     contents: CheckpointReader
@@ -151,26 +77,104 @@ def open_checkpoint(
     also: Sequence[str] = (),
     but: Sequence[str] = (),
     only_headers: bool = False,
-) -> Opened:
-    """Open a folder, a file, a hub name or a place. `also` and `but` are as for `locate`.
+) -> OpenedCheckpoint:
+    """Open a folder, a file, a hub model or a published version.
 
-    `only_headers` says that no tensor will be read, so that torch need not be imported.
+    Args:
+        name: What the user has given.
+        model: The caller's model, for a format whose files do not describe theirs.
+        revision: A published version, or a hub model's branch, tag or commit.
+        entry: Which module, where the checkpoint has several.
+        allow_different: Settings in which the files are meant to differ from their config.
+        also: Patterns of files to download from the hub, besides the config and the weights.
+        but: Patterns of files not to download.
+        only_headers: Says that no tensor will be read. Then no weights are downloaded, and torch
+            is not imported.
     """
     wait_before_reading(name)
-    if version := published(name, revision):
-        store = version.history.store
-        place = store.name if is_url(name) else os.path.realpath(store.name)
-        opened = Opened(version, None, place, str(version.manifest.version))
-    elif path := local_path(name, revision):
-        contents = contents_of(path, model, allow_different=allow_different)
-        if not only_headers:
-            from pydist.checkpoint.digests import with_states_digests
+    opened = _open_published(name, revision)
+    if opened is None:
+        path = local_path(name, revision)
+        if path is not None:
+            opened = _open_local(path, model, allow_different, only_headers=only_headers)
+        elif only_headers:
+            hub = open_hub_model(str(name), weights=False, revision=revision)
+            opened = OpenedCheckpoint(read_hub_headers(hub), hub.root, str(name), hub.commit)
+        else:
+            hub = open_hub_model(str(name), revision=revision, also=also, but=but)
+            reader = read_checkpoint(hub.root, model, allow_different=allow_different)
+            opened = OpenedCheckpoint(reader, hub.root, str(name), hub.commit)
+    if entry is None:
+        return opened
+    return opened._replace(contents=opened.contents.entry(entry))
 
-            contents = with_states_digests(contents, path)
-        # Links are left unresolved, so that one called `latest` stays one place as it moves on.
-        opened = Opened(contents, path, os.path.abspath(path), None)
-    else:
-        snapshot = locate(name, revision=revision, also=also, but=but)
-        contents = contents_of(snapshot, model, allow_different=allow_different)
-        opened = Opened(contents, snapshot, str(name), snapshot.name)
-    return opened if entry is None else opened._replace(contents=opened.contents.entry(entry))
+
+def holds_checkpoint(storage: Storage) -> bool:
+    """Whether a storage has a plain checkpoint at its top, as opposed to published versions."""
+    return any(name.endswith(".safetensors") for name in storage.files(""))
+
+
+def _open_published(name: PathLike, revision: int | str | None) -> OpenedCheckpoint | None:
+    """Open a published version, or return None if the name is no publisher's place."""
+    if not is_url(name) and not os.path.isdir(Path(name).expanduser() / MANIFESTS):
+        return None
+    storage = open_storage(name)
+    history = VersionHistory(storage)
+    if holds_checkpoint(storage):
+        if history.numbers:
+            raise PydistError(f"{name} has both published versions and a checkpoint; move one")
+        if not is_url(name):
+            return None
+    reader = PublishedReader.of(history, history.find(revision))
+    place = storage.name if is_url(name) else os.path.realpath(storage.name)
+    return OpenedCheckpoint(reader, None, place, str(reader.manifest.version))
+
+
+def _open_local(
+    path: Path, model: ModelSpec | None, allow_different: Collection[str], *, only_headers: bool
+) -> OpenedCheckpoint:
+    """Open a local file or folder. If it has digests, they check whatever is read of it."""
+    reader = read_checkpoint(path, model, allow_different=allow_different)
+    if not only_headers:
+        from pydist.checkpoint.readers.digests import with_states_digests  # It imports torch.
+
+        reader = with_states_digests(reader, path)
+    # Links are left unresolved, so that one called `latest` stays one place as it moves on.
+    return OpenedCheckpoint(reader, path, os.path.abspath(path), None)
+
+
+def read_checkpoint(
+    path: Path, model: ModelSpec | None = None, *, allow_different: Collection[str] = ()
+) -> CheckpointReader:
+    """The reader for a local file or folder, whose config and headers are all of one save."""
+    folder = path if path.is_dir() else path.parent
+    for _ in range(ATTEMPTS):
+        stamps_before = stamps_in(folder)
+        try:
+            reader = _read_any_format(path, model)
+        except PydistError:
+            if stamps_in(folder) == stamps_before:
+                raise
+            continue  # The error may only be that of a save which has landed meanwhile.
+        stamps = stamps_for(reader.files, stamps_before)
+        if not changed_files(stamps):
+            return replace(reader, stamps=stamps).checked(allow_different)
+    raise PydistError(
+        f"{path} keeps changing while it is read, as another process saves there; try again, or "
+        "save each step to a folder of its own"
+    )
+
+
+def _read_any_format(path: Path, model: ModelSpec | None) -> CheckpointReader:
+    if path.is_dir():
+        folder = LocalStorage(path)
+        for read in READERS:
+            reader = read(folder, model)
+            if reader is not None:
+                return reader
+    # This leaves one named file, a bare config, or safetensors under unusual names. Those count
+    # only now, since beside another library's checkpoint they are just side files.
+    return SafetensorsReader.of(*read_folder(path))
+
+
+contents_of = read_checkpoint  # SHIM

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydist.checkpoint.readers import archives
-from pydist.checkpoint.readers.chunks import Chunked
-from pydist.checkpoint.readers.dcp import METADATA, Container
-from pydist.checkpoint.readers.folder import read_json
-from pydist.checkpoint.readers.foreign import ChunkedReader, config_in
-from pydist.checkpoint.readers.megatron_options import Options, options_in
-from pydist.checkpoint.readers.trees import Later, Tensors, Tree
+from pydist.checkpoint.formats.checkpoint import without_quantization
+from pydist.checkpoint.readers.chunked_reader import ChunkedReader, config_in
+from pydist.checkpoint.readers.chunks import ChunkedTensor
+from pydist.checkpoint.readers.dcp import METADATA, DcpFolder, load_with_whole_tensors
+from pydist.checkpoint.readers.huggingface import read_json
+from pydist.checkpoint.readers.megatron_options import MegatronOptions, options_in
+from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree
+from pydist.checkpoint.storage.local import LocalStorage
 from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.engines.megatron_live import require_same_function
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.spec import ModelSpec
 
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MOMENT = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
+"""The key of an optimizer's tensor. The groups are the moment's name and the parameter's."""
+_STACKED_LAYERS = re.compile(r"(decoder\.layers)\.(\D.*)")
+_STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.experts\.(.*)")
 _EMBEDDING = "embedding.word_embeddings.weight"
 _NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -35,28 +38,34 @@ _NORMS = {
     "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
     "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
 }
-"""Each may have either name, whichever layers the model had."""
+"""Each norm's name when it is fused into the next linear layer, and when it stands apart.
+
+The files may have either name, whichever layers the model had.
+"""
 
 
-def _plain(name: str) -> str:
+def _with_norms_apart(name: str) -> str:
     for fused, apart in _NORMS.items():
         name = name.replace(fused, apart)
     return name
 
 
-def unstacked(tensors: Tensors) -> Iterator[tuple[str, Chunked]]:
-    """By the names of an uncut model of megatron-core's own layers."""
+def unstacked(tensors: ChunkedTensors) -> Iterator[tuple[str, ChunkedTensor]]:
+    """Split stacked layers and experts, and name them as an unsharded megatron-core model does."""
     for key, tensor in tensors.items():
-        if match := re.fullmatch(r"(decoder\.layers)\.(\D.*)", key):
-            yield from unstacked(
-                {f"{match[1]}.{n}.{match[2]}": x for n, x in enumerate(tensor.rows())}
-            )
-        elif match := re.fullmatch(r"(.*\.mlp\.experts)\.experts\.(.*)", key):
-            yield from (
-                (f"{match[1]}.local_experts.{n}.{match[2]}", x) for n, x in enumerate(tensor.rows())
-            )
+        layers = _STACKED_LAYERS.fullmatch(key)
+        experts = _STACKED_EXPERTS.fullmatch(key)
+        if layers:
+            prefix, suffix = layers.groups()
+            rows = enumerate(tensor.rows())
+            # Each layer's tensor may in turn be a stack of experts.
+            yield from unstacked({f"{prefix}.{number}.{suffix}": row for number, row in rows})
+        elif experts:
+            prefix, suffix = experts.groups()
+            for number, row in enumerate(tensor.rows()):
+                yield f"{prefix}.local_experts.{number}.{suffix}", row
         else:
-            yield _plain(key), tensor
+            yield _with_norms_apart(key), tensor
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
@@ -70,19 +79,20 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class TorchDist(ChunkedReader):
-    """Its tensors are by the local names of `layout`, and its headers by logical names."""
+class MegatronReader(ChunkedReader):
+    """Reads Megatron's tensors, which are fused and padded as a `MegatronLayout` on one rank.
+
+    `tensors` is by the local names of that layout, and `headers` by the model's logical names.
+    """
 
     layout: MegatronLayout = field(kw_only=True)
-    options: Options = field(kw_only=True)
+    options: MegatronOptions = field(kw_only=True)
 
     def checked(self, allow_different: Collection[str]) -> Self:
         model = self.layout.model
         assert isinstance(model.structure, Decoder)
-        if self.options.has_centered_norms not in (
-            None,
-            model.structure.family.zero_centered_norms,
-        ):
+        config_centers_norms = model.structure.family.zero_centered_norms
+        if self.options.has_centered_norms not in (None, config_centers_norms):
             raise PydistError(
                 f"{self.path} and the model's config disagree on zero-centred norms, so every norm "
                 "would be off by one; give the config of the architecture that was trained"
@@ -98,12 +108,13 @@ class TorchDist(ChunkedReader):
         return self._interleaved(self.options.interleave_of_weights(self.path, allow_different))
 
     def _interleaved(self, size: int | None) -> Self:
+        """The reader for experts in which so many rows of gate and of up alternate."""
         if size == self.layout.glu_interleave:
             return self
         return replace(self, layout=self.layout.model_copy(update={"glu_interleave": size}))
 
-    def moment(self, tensors: Tensors) -> Self:
-        """The same files, for one kind of the optimizer's state."""
+    def moment(self, tensors: ChunkedTensors) -> Self:
+        """A reader of the same files, for one kind of the optimizer's state."""
         return self._interleaved(self.options.interleave_of_moments(self.path)).having(tensors)
 
     def entry(self, name: str) -> Self:
@@ -114,21 +125,30 @@ class TorchDist(ChunkedReader):
     def unread(self) -> Collection[str]:
         return sorted(self.tensors.keys() - self.layout.shapes(0).keys())
 
-    def headers_of(self, tensors: Tensors) -> Headers:
-        index, found = index_of(self.layout), {}
-        shard, shapes = index.shard(0), self.layout.model.shapes
-        for tensor, number in dict.fromkeys(map(tuple, shard.pieces.rows[:, :2].tolist())):
-            local = shard.locals[number]
-            if tensor != PADDING and (stored := tensors.get(local.name)):
-                if stored.shape != local.shape:
-                    raise PydistError(
-                        f"{self.path} has {local.name} as {stored.shape}, "
-                        f"and the model's config gives {local.shape}"
-                    )
-                found[index.names[tensor]] = shapes[index.names[tensor]], stored.dtype
-        return {name: found[name] for name in shapes if name in found}
+    def headers_of(self, tensors: ChunkedTensors) -> Headers:
+        """The logical tensors that lie in those local ones, whose shapes are checked."""
+        index = index_of(self.layout)
+        shard = index.shard(0)
+        logical_numbers = shard.pieces.tensor.tolist()
+        local_numbers = shard.pieces.local.tolist()
+        pairs = dict.fromkeys(zip(logical_numbers, local_numbers, strict=True))
 
-    def _base(self, reading: Reading) -> tuple[Layout, Tensors]:
+        dtypes = {}
+        for logical_number, local_number in pairs:
+            local = shard.locals[local_number]
+            stored = tensors.get(local.name)
+            if logical_number == PADDING or stored is None:
+                continue
+            if stored.shape != local.shape:
+                raise PydistError(
+                    f"{self.path} has {local.name} as {stored.shape}, "
+                    f"and the model's config gives {local.shape}"
+                )
+            dtypes[index.names[logical_number]] = stored.dtype
+        shapes = self.layout.model.shapes
+        return {name: (shape, dtypes[name]) for name, shape in shapes.items() if name in dtypes}
+
+    def _unchunked(self, reading: Reading) -> tuple[Layout, ChunkedTensors]:
         return self.layout, self.tensors
 
     def whole(self) -> "Mapping[str, Tensor]":
@@ -136,35 +156,62 @@ class TorchDist(ChunkedReader):
 
 
 def _model_for(path: Path, given: ModelSpec | None) -> ModelSpec:
+    """The model of a Megatron folder: by the config that was saved there, or else the caller's."""
     config = config_in(path)
-    if given and isinstance(given.structure, Decoder) and config is None:
+    if config is None and given and isinstance(given.structure, Decoder):
         return given
-    if not (config := config or json.loads((given and given.config_json) or "null")):
+    if not config and given and given.config_json:
+        config = json.loads(given.config_json)
+    if not config:
         raise PydistError(f"{path} is Megatron's, and has no config; give the model, or --model")
-    return ModelSpec.from_hf_config({key: x for key, x in config.items() if key != CONFIG_KEY})
+    return ModelSpec.from_hf_config(without_quantization(config))
 
 
-def _common_state(path: Path, container: Container) -> Tree:
-    if isinstance(item := container.items.get("common_state/shard_0_1"), Later):
-        (found,) = item.read()
+def _common_state(path: Path, contents: DcpFolder) -> StateTree:
+    """The values that all ranks shared. They are in the DCP files, or else in `common.pt`."""
+    item = contents.items.get("common_state/shard_0_1")
+    if isinstance(item, LazyValue):
+        (state,) = item.read()
     else:
-        found = archives.load(path / "common.pt", None, lambda view, _: Chunked.of(view))
-    return dict(found)
+        state = load_with_whole_tensors(path / "common.pt")
+    return dict(state)
 
 
-def read_torch_dist(path: Path, model: ModelSpec | None) -> ChunkedReader | None:
-    if not all((path / name).is_file() for name in (METADATA, "metadata.json")):
+def read_megatron(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | None:
+    """The reader for a torch_dist folder. `model` counts only if the folder has no config."""
+    path = folder.root
+    if not (folder.has_file(METADATA) and folder.has_file("metadata.json")):
         return None
     if read_json(path / "metadata.json").get("sharded_backend") != "torch_dist":
         return None
-    container, model = Container(path), _model_for(path, model)
-    tree, stored = _common_state(path, container), dict[str, Chunked]()
-    for key, item in container.items.items():
-        if isinstance(item, Chunked) and "optimizer." not in key:
-            stored[key] = item
+    contents = DcpFolder(path)
+    model = _model_for(path, model)
+
+    tree = _common_state(path, contents)
+    weights = {}
+    for key, item in contents.items.items():
+        if isinstance(item, ChunkedTensor) and "optimizer." not in key:
+            weights[key] = item
         elif "_extra_state" not in key and not key.startswith("common_state"):
             tree[key] = item
-    tensors = dict(unstacked(stored))
+    tensors = dict(unstacked(weights))
+
+    empty = MegatronReader(
+        config=None,
+        headers=None,
+        files=frozenset(contents.files),
+        path=path,
+        tensors={},
+        tree=lambda rank: tree,
+        layout=_layout_of_tensors(path, tensors, model),
+        options=options_in(path, tree.get("args")),
+    )
+    config = without_quantization(json.loads(model.config_json or "{}"))
+    return empty.having(tensors).with_config(config)
+
+
+def _layout_of_tensors(path: Path, tensors: ChunkedTensors, model: ModelSpec) -> MegatronLayout:
+    """The layout on one rank that the stored tensors form. It must have a place for each."""
     if _EMBEDDING not in tensors:
         raise PydistError(f"{path} has no {_EMBEDDING}, and so is no GPTModel's")
     padded_vocab = max(tensors[_EMBEDDING].shape[0], 1)
@@ -172,11 +219,7 @@ def read_torch_dist(path: Path, model: ModelSpec | None) -> ChunkedReader | None
 
     # Layers for multi-token prediction do not change what the model generates.
     strays = sorted(tensors.keys() - layout.shapes(0).keys())
-    if unknown := [name for name in strays if "mtp" not in name.split(".")]:
+    unknown = [name for name in strays if "mtp" not in name.split(".")]
+    if unknown:
         raise PydistError(f"{path} has {some(unknown)}, which the model's config lacks")
-    files, options = frozenset(container.files), options_in(path, tree.get("args"))
-    blank = TorchDist(
-        None, None, files, path, {}, lambda rank: tree, layout=layout, options=options
-    )
-    config = json.loads(model.config_json or "{}")
-    return blank.having(tensors).with_config({k: x for k, x in config.items() if k != CONFIG_KEY})
+    return layout

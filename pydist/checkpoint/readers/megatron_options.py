@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydist.checkpoint.formats.pickles import Inert
-from pydist.checkpoint.storage.local import reading
+from pydist.checkpoint.formats.pickles import PickledObject
+from pydist.checkpoint.storage.local import read_file
 from pydist.core.errors import PydistError
 
 RUN_CONFIG = "run_config.yaml"
@@ -21,11 +21,12 @@ _SINCE_0_21 = ("mtp_ce_loss_weight", "rmsnorm_impl", "mamba_kernel_backend")
 """The files do not name Megatron's version, but `args` has every option that the version knew."""
 
 
-class Options(NamedTuple):
+class MegatronOptions(NamedTuple):
     """A run's options. Any of them may be absent."""
 
     values: Mapping[str, Any]
-    is_bridges: bool = False
+    is_from_bridge: bool = False
+    """Whether they are Megatron-Bridge's options, and not Megatron-LM's command line."""
 
     @property
     def settings(self) -> dict[str, object]:
@@ -38,7 +39,7 @@ class Options(NamedTuple):
             factor = settings["moe_router_topk_scaling_factor"]
             settings["moe_router_topk_scaling_factor"] = factor or 1.0
 
-        if self.is_bridges:
+        if self.is_from_bridge:
             # Some of Bridge's providers scale the frequencies themselves, by a `scale_factor`.
             if "scale_factor" not in settings:
                 settings["rotary_scaling"] = settings.get("rope_scaling")
@@ -57,6 +58,7 @@ class Options(NamedTuple):
         return settings
 
     def _activation(self) -> str | None:
+        """The activation's name, from Megatron-LM's flags or from the function that is named."""
         values = self.values
         if values.get("squared_relu"):
             return "squared_relu"
@@ -68,7 +70,10 @@ class Options(NamedTuple):
         if function is None:
             return "gelu" if "swiglu" in values else None
         name = str(getattr(function, "kind", function)).lower().replace("swiglu", "silu")
-        return next((known for known in ("silu", "gelu") if known in name), name)
+        for known in ("silu", "gelu"):
+            if known in name:
+                return known
+        return name
 
     @property
     def has_centered_norms(self) -> bool | None:
@@ -86,6 +91,7 @@ class Options(NamedTuple):
 
     @property
     def _cuts_experts(self) -> bool:
+        """Whether tensor parallelism cut each expert in the run."""
         values = self.values
         size = values.get("expert_tensor_parallel_size") or values.get("tensor_model_parallel_size")
         return bool(size and size > 1)
@@ -96,12 +102,12 @@ class Options(NamedTuple):
         Megatron-LM 0.18 to 0.20 store the rows as they hold them. 0.21 and Bridge put them in
         plain order first.
         """
-        if self.interleave is None or self.is_bridges or INTERLEAVE in allowed:
+        if self.interleave is None or self.is_from_bridge or INTERLEAVE in allowed:
             return None
-        newer = [key in self.values for key in _SINCE_0_21]
-        if all(newer):
+        has_newer_keys = [key in self.values for key in _SINCE_0_21]
+        if all(has_newer_keys):
             return None
-        is_older = not any(newer) and all(key in self.values for key in _SINCE_0_18)
+        is_older = not any(has_newer_keys) and all(key in self.values for key in _SINCE_0_18)
         if is_older and not self._cuts_experts:
             return self.interleave
         cause = (
@@ -118,7 +124,7 @@ class Options(NamedTuple):
         """The interleave of the optimizer's state, which every version stores as it holds it."""
         shared = self.values.get("moe_shared_expert_glu_interleave_size")
         has_shared = shared and self.values.get("use_grouped_gemm_for_shared_expert")
-        if has_shared or (self.interleave and (self.is_bridges or self._cuts_experts)):
+        if has_shared or (self.interleave and (self.is_from_bridge or self._cuts_experts)):
             raise PydistError(
                 f"the optimizer's state in {folder} has its rows interleaved for a kernel (see "
                 f"{INTERLEAVE}), in an order that pydist cannot undo; resume the model without it"
@@ -127,12 +133,12 @@ class Options(NamedTuple):
 
 
 def _run_config(file: Path) -> Mapping[str, Any]:
+    """The options of the model and of the optimizer in Megatron-Bridge's YAML file."""
     try:
         yaml = import_module("yaml")
     except ImportError:
         raise PydistError(f"install PyYAML, with which pydist checks {file}") from None
-    with reading(file):
-        text = file.read_bytes()
+    text = read_file(file)
     try:
         values = yaml.safe_load(text)
         return {**values.get("optimizer", {}), **values["model"]}
@@ -140,12 +146,12 @@ def _run_config(file: Path) -> Mapping[str, Any]:
         raise PydistError(f"{file} is damaged or in an unknown form: {error!r}") from error
 
 
-def options_in(folder: Path, arguments: object) -> Options:
+def options_in(folder: Path, arguments: object) -> MegatronOptions:
     """The options of a checkpoint, whose common state has `arguments` as its `args`."""
-    if isinstance(arguments, Inert) and isinstance(arguments.state, dict):
-        return Options(arguments.state)
+    if isinstance(arguments, PickledObject) and isinstance(arguments.state, dict):
+        return MegatronOptions(arguments.state)
     if isinstance(arguments, dict):
-        return Options(arguments)
+        return MegatronOptions(arguments)
     if (folder / RUN_CONFIG).is_file():
-        return Options(_run_config(folder / RUN_CONFIG), is_bridges=True)
-    return Options({})
+        return MegatronOptions(_run_config(folder / RUN_CONFIG), is_from_bridge=True)
+    return MegatronOptions({})

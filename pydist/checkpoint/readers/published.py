@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from pydist.checkpoint.formats.file_names import CONFIG, INDEX
 from pydist.checkpoint.formats.versions import Manifest
-from pydist.checkpoint.readers.contents import CheckpointReader, Rows
-from pydist.checkpoint.readers.folder import CONFIG, INDEX, without_file_name
-from pydist.checkpoint.storage.history import History
+from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
+from pydist.checkpoint.readers.huggingface import without_file_name
+from pydist.checkpoint.storage.history import VersionHistory
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import SCALE
@@ -21,22 +22,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Published(CheckpointReader):
-    history: History
+class PublishedReader(CheckpointReader):
+    """Reads one published version, by fetching its anchor and applying the patches since."""
+
+    history: VersionHistory
     manifest: Manifest
-    others: Mapping[str, bytes]
+    aux_files: Mapping[str, bytes]
+    """The anchor's small files, other than its config and its index."""
 
     @classmethod
-    def of(cls, history: History, manifest: Manifest) -> "Published":
+    def of(cls, history: VersionHistory, manifest: Manifest) -> Self:
+        """Open a version. Its config and its headers are those of its anchor."""
         first = history.from_anchor(manifest)[0]
         assert first.anchor is not None
-        files, headers = history.companions(first), first.anchor.tensors
-        config = without_file_name(json_object(files[CONFIG], CONFIG) if CONFIG in files else None)
-        others = {name: data for name, data in files.items() if name not in (CONFIG, INDEX)}
-        return cls(config, headers, frozenset(), history, manifest, others)
+        files = history.companions(first)
+        config = without_file_name(json_object(files[CONFIG], CONFIG)) if CONFIG in files else None
+        aux_files = {name: data for name, data in files.items() if name not in (CONFIG, INDEX)}
+        return cls(config, first.anchor.tensors, frozenset(), history, manifest, aux_files)
 
     @cached_property
-    def _tensors(self) -> "HostModel":
+    def _host_model(self) -> "HostModel":
+        """The host memory in which tensors are put together. Only what is fetched takes room."""
         from pydist.checkpoint.storage.local_copy import HostModel
 
         return HostModel(self.history, self.headers or {})
@@ -45,25 +51,32 @@ class Published(CheckpointReader):
         return self.manifest.folder
 
     def companions(self) -> Mapping[str, bytes]:
-        return self.others
+        return self.aux_files
+
+    def hold(self, wanted: RowRanges) -> None:
+        """Fetch the wanted tensors, and free all other tensors and rows."""
+        host_model = self._host_model
+        for name in host_model.headers.keys() - wanted.keys():
+            if host_model.holds(name):
+                host_model.drop(name)
+        for batch in host_model.bringing(wanted, self.manifest):
+            for name in batch:
+                rows = wanted[name]
+                if rows is not None:
+                    host_model.drop(name, but=rows)
 
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         from pydist.reshard.executor.unsharded import source_of
 
         names = reading.names.values()
-        if reading.widens_scales:  # That reads them now.
-            self._tensors.bring([name for name in names if name.endswith(SCALE)], self.manifest)
-        return source_of({name: self._tensors.tensor(name) for name in names}, reading, ranks)
+        if reading.widens_scales:  # `source_of` then reads the scales at once.
+            scales = [name for name in names if name.endswith(SCALE)]
+            self._host_model.bring(scales, self.manifest)
+        return source_of({name: self._host_model.tensor(name) for name in names}, reading, ranks)
 
     def whole(self) -> "Mapping[str, Tensor]":
-        self.hold(dict.fromkeys(self._tensors.headers))
-        return {name: self._tensors.tensor(name) for name in self._tensors.headers}
+        self.hold(dict.fromkeys(self._host_model.headers))
+        return {name: self._host_model.tensor(name) for name in self._host_model.headers}
 
-    def hold(self, wanted: Rows) -> None:
-        copy = self._tensors
-        for name in filter(copy.holds, copy.headers.keys() - wanted.keys()):
-            copy.drop(name)
-        for batch in copy.bringing(wanted, self.manifest):
-            for name in batch:
-                if (rows := wanted[name]) is not None:
-                    copy.drop(name, but=rows)
+
+Published = PublishedReader  # SHIM

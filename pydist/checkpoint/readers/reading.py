@@ -1,18 +1,14 @@
-"""The model that a checkpoint holds. A model of a built-in family needs no torch."""
+"""Finds the model that a checkpoint holds. A model of a built-in family needs no torch."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydist.checkpoint.formats.checkpoint import has_table, stored_model, usual_ties
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.readers.dispatch import of_safetensors, open_checkpoint
-from pydist.checkpoint.readers.folder import CONFIG, PathLike
-from pydist.checkpoint.readers.hub import local_path, read_headers
-from pydist.checkpoint.storage.history import is_url
-from pydist.checkpoint.storage.pending import wait_before_reading
+from pydist.checkpoint.formats.file_names import CONFIG
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.dispatch import open_checkpoint
+from pydist.checkpoint.storage.base import PathLike
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.models.block_fp8 import scheme_in
@@ -24,14 +20,19 @@ from pydist.core.models.spec import ModelSpec
 
 
 def model_of_config(config: Mapping[str, Any], like: object = None) -> ModelSpec:
-    """By a built-in table, or else by transformers, with the class of `like` if that is given."""
+    """The model that a config describes, by a built-in table or else by transformers.
+
+    transformers builds it with the class of the module `like`, if that is given.
+    """
     if has_table(config) or not config.get("model_type"):
         return ModelSpec.from_hf_config(config)
     from pydist.weights.any_model import model_for
 
     # transformers builds a model in the dtype at the top of its config, whatever the parts say.
-    if not (config.get("dtype") or config.get("torch_dtype")) and (dtype := stated_dtype(config)):
-        config = {**config, "dtype": dtype}
+    if not (config.get("dtype") or config.get("torch_dtype")):
+        dtype = stated_dtype(config)
+        if dtype:
+            config = {**config, "dtype": dtype}
     try:
         return model_for(config, like)
     except PydistError as error:
@@ -39,6 +40,7 @@ def model_of_config(config: Mapping[str, Any], like: object = None) -> ModelSpec
 
 
 def _ties(config: Mapping[str, object], names: Collection[str]) -> Mapping[str, str]:
+    """The tied tensors of a model that has no table: by its class, or else by the usual names."""
     if config.get("architectures") or "tie_word_embeddings" not in config:
         with suppress(PydistError):
             return model_of_config(config).tied
@@ -74,45 +76,42 @@ def read_model(
         >>> pydist.read_model("linear").shapes
         {'weight': (2, 3)}
     """
-    wait_before_reading(path)
-    if is_url(path) or os.path.exists(Path(path).expanduser()):
-        allowed = allowed_names(allow_different)
-        opened = open_checkpoint(
-            path, None, revision=revision, entry=entry, allow_different=allowed, only_headers=True
-        )
-        return model_in(opened.contents, path, family, is_lone=opened.is_lone)
-
-    local_path(path, revision)  # It refuses what is no hub name either.
-    contents = of_safetensors(*read_headers(str(path), revision))
-    return model_in(contents if entry is None else contents.entry(entry), path, family)
+    allowed = allowed_names(allow_different)
+    opened = open_checkpoint(
+        path, None, revision=revision, entry=entry, allow_different=allowed, only_headers=True
+    )
+    return model_in(opened.contents, path, family, is_lone=opened.is_lone)
 
 
 def model_in(
-    contents: CheckpointReader,
+    reader: CheckpointReader,
     path: PathLike,
     family: Family | None = None,
     *,
     is_lone: bool = False,
 ) -> ModelSpec:
-    """The config beside a lone file, which was named by its own path, may be another file's.
+    """The model that an open checkpoint holds. `path` names the checkpoint in messages.
 
     Tensors that the config does not call for are no part of the model. It is for whoever reads the
-    tensors to refuse those.
+    tensors to refuse those. `is_lone` says that one file was named by its own path. The config
+    beside it may then be another file's, and is ignored if it does not fit.
     """
-    config = contents.config
-    if contents.headers is None:
+    config = reader.config
+    if reader.headers is None:
         if config is None:
             raise PydistError(f"{path} has neither {CONFIG} nor a safetensors file")
         return ModelSpec.from_hf_config(config, family=family)
-    headers = contents.required_headers(path)
+
+    headers = reader.required_headers(path)
     if config and scheme_in(config):
         dtype = stated_dtype(config) or "bfloat16"
         headers = plain_tensors(headers, dtype_name(dtype))
-    ties = _ties(config, headers) if config and not (family or has_table(config)) else {}
+    ties: Mapping[str, str] = {}
+    if config and not family and not has_table(config):
+        ties = _ties(config, headers)
     try:
-        model, _ = stored_model(config, headers, family, ties)
+        return stored_model(config, headers, family, ties)
     except PydistError as error:
         if family or not is_lone:
             raise PydistError(f"{path}: {error}") from None
-        model, _ = stored_model(None, headers, None, {})
-    return model
+        return stored_model(None, headers, None, {})

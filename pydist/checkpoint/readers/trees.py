@@ -8,32 +8,36 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from pydist.checkpoint.readers.chunks import Chunked
+from pydist.checkpoint.readers.chunks import ChunkedTensor
 from pydist.core.errors import PydistError, some
 
-Tree: TypeAlias = dict[Any, Any]
-Keys: TypeAlias = tuple[Any, ...]
+StateTree: TypeAlias = dict[Any, Any]
+"""A saved state. Its leaves are `ChunkedTensor`s, `LazyValue`s and plain values."""
+TreePath: TypeAlias = tuple[Any, ...]
 """The path of a node in a tree."""
-Tensors: TypeAlias = Mapping[str, Chunked]
+ChunkedTensors: TypeAlias = Mapping[str, ChunkedTensor]
+"""Tensors by their names in a `state_dict()`."""
 
 EXTRA_STATE = "_extra_state"
 
 
-class Later(NamedTuple):
+class LazyValue(NamedTuple):
     """A value in a tree that is read only if it is asked for."""
 
     read: Callable[[], Any]
 
 
-def dotted(keys: Keys) -> str:
+def dotted(keys: TreePath) -> str:
+    """A path as a user writes it, such as "critic.model"."""
     return ".".join(map(str, keys))
 
 
 def is_optimizer(node: object) -> bool:
+    """Whether a node is an optimizer's `state_dict()`."""
     return isinstance(node, dict) and "param_groups" in node
 
 
-def nodes_of(tree: Tree, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def nodes_of(tree: StateTree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """Every node with its path, the outer ones first. An optimizer's state is not looked into."""
     for key, node in tree.items():
         yield (*path, key), node
@@ -42,22 +46,25 @@ def nodes_of(tree: Tree, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from nodes_of(node, (*path, key))
 
 
-def tensors_in(node: object) -> dict[str, Chunked]:
-    items = node.items() if isinstance(node, dict) else ()
-    return {str(name): item for name, item in items if isinstance(item, Chunked)}
+def tensors_in(node: object) -> dict[str, ChunkedTensor]:
+    """The tensors that are a node's direct children."""
+    if not isinstance(node, dict):
+        return {}
+    return {str(name): item for name, item in node.items() if isinstance(item, ChunkedTensor)}
 
 
-def fitting(name: str, paths: Collection[Keys]) -> list[Keys]:
+def _ends_with(keys: TreePath, name: str) -> bool:
+    """Whether a dotted name spells the last keys of a path."""
+    return any(dotted(keys[start:]) == name for start in reversed(range(len(keys))))
+
+
+def fitting(name: str, paths: Collection[TreePath]) -> list[TreePath]:
     """The paths that a name may stand for.
 
     As with variables, an entry hides those of its name that lie within its neighbours: `app.step`
     hides `app.scheduler.step`. `actor.model` does not hide `critic.model`.
     """
-    matches = [
-        keys
-        for keys in paths
-        if any(dotted(keys[start:]) == name for start in reversed(range(len(keys))))
-    ]
+    matches = [keys for keys in paths if _ends_with(keys, name)]
     for keys in matches:
         scope = keys[:-1]
         others = [other for other in matches if other != keys]
@@ -66,7 +73,7 @@ def fitting(name: str, paths: Collection[Keys]) -> list[Keys]:
     return matches
 
 
-def find(name: str, paths: Collection[Keys], folder: Path) -> Keys | None:
+def find(name: str, paths: Collection[TreePath], folder: Path) -> TreePath | None:
     """The one path that a name stands for, or None if it fits none."""
     matches = fitting(name, paths)
     if len(matches) > 1:
@@ -78,32 +85,42 @@ def find(name: str, paths: Collection[Keys], folder: Path) -> Keys | None:
     return matches[0] if matches else None
 
 
-def _with_tensors(tree: Tree) -> dict[Keys, Tensors]:
+def _with_tensors(tree: StateTree) -> dict[TreePath, ChunkedTensors]:
     """The nodes that have tensors of their own, which may be the tree itself."""
-    nodes = [((), tree), *nodes_of(tree)]
-    return {keys: tensors for keys, node in nodes if (tensors := tensors_in(node))}
+    tensors_by_path = {}
+    for keys, node in [((), tree), *nodes_of(tree)]:
+        tensors = tensors_in(node)
+        if tensors:
+            tensors_by_path[keys] = tensors
+    return tensors_by_path
 
 
-def modules_of(tree: Tree) -> list[Keys]:
+def modules_of(tree: StateTree) -> list[TreePath]:
     """The nodes that look like a module's `state_dict()`.
 
     A generator's state has tensors too, but no dots in their names.
     """
-    found = _with_tensors(tree)
-    nested = [keys for keys, tensors in found.items() if any("." in name for name in tensors)]
-    return nested or [keys for keys in found if not dotted(keys).endswith(EXTRA_STATE)]
+    candidates = _with_tensors(tree)
+    modules = []
+    for keys, tensors in candidates.items():
+        if any("." in name for name in tensors):
+            modules.append(keys)
+    if modules:
+        return modules
+    # A module with no submodules has no dots in its names either.
+    return [keys for keys in candidates if not dotted(keys).endswith(EXTRA_STATE)]
 
 
-def module_in(tree: Tree, name: str, folder: Path) -> tuple[Keys, Tensors]:
+def module_in(tree: StateTree, name: str, folder: Path) -> tuple[TreePath, ChunkedTensors]:
     """The module of that name. A lone module is also "model", whatever it was saved as."""
-    found = _with_tensors(tree)
-    keys = find(name, found, folder)
+    candidates = _with_tensors(tree)
+    keys = find(name, candidates, folder)
     if keys is not None:
-        return keys, found[keys]
+        return keys, candidates[keys]
 
     modules = modules_of(tree)
     if name == "model" and len(modules) == 1:
-        return modules[0], found[modules[0]]
+        return modules[0], candidates[modules[0]]
     message = f"{folder} has no module called {name!r}"
     if modules:
         message += (
@@ -111,3 +128,10 @@ def module_in(tree: Tree, name: str, folder: Path) -> tuple[Keys, Tensors]:
             "state, or else with entry= (--entry on the command line)"
         )
     raise PydistError(message)
+
+
+Keys = TreePath  # SHIM
+
+Later = LazyValue  # SHIM
+
+Tree = StateTree  # SHIM

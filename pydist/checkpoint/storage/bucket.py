@@ -1,4 +1,4 @@
-"""An object store, by obstore. It takes its keys from the environment, and retries by itself."""
+"""An object store as a `Storage`, through obstore, which reads its own keys and retries."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,15 +11,17 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import from_url
 
 from pydist.checkpoint.formats.urls import StoreUrl
+from pydist.checkpoint.storage.base import REQUEST_BYTES, REQUESTS_AT_ONCE, FileInfo, Storage
 from pydist.checkpoint.storage.network import client_options, why_http_is_refused, without_keys
-from pydist.checkpoint.storage.store import REQUEST_BYTES, REQUESTS_AT_ONCE, Listed, Storage
 from pydist.core.errors import PydistError
 
 _PATIENCE = timedelta(seconds=60)
-"""The longest that a request may take, and that it is tried again for."""
+"""The longest that one request may take. A failed request is retried for twice as long."""
 
 
-class Bucket(Storage):
+class BucketStorage(Storage):
+    """A prefix in an S3, Google or Azure bucket. It takes published versions, but no saves."""
+
     EXCLUSIVE_WRITES = "conditional writes (If-None-Match)"
 
     def __init__(self, url: StoreUrl, timeout: timedelta) -> None:
@@ -27,7 +29,7 @@ class Bucket(Storage):
         self._url = url
         patience = min(timeout / 3, _PATIENCE)
         options: Any = client_options(url) | {"timeout": patience}
-        with self._asking("open", ""):
+        with self._translating_errors("open", ""):
             self._store = from_url(
                 url.escaped,
                 client_options=options,
@@ -35,7 +37,7 @@ class Bucket(Storage):
             )
 
     @contextmanager
-    def _asking(self, verb: str, key: str) -> Iterator[None]:
+    def _translating_errors(self, verb: str, key: str) -> Iterator[None]:
         """Turn the client's errors into ours. They are not chained, as they may quote a secret."""
         try:
             yield
@@ -49,35 +51,47 @@ class Bucket(Storage):
             reason += why_http_is_refused(self._url)
             raise PydistError(f"cannot {verb} {self.path(key)}: {without_keys(reason)}") from None
 
-    def files(self, folder: str) -> dict[str, Listed]:
-        with self._asking("list", folder):
-            found = obstore.list_with_delimiter(self._store, folder or None)["objects"]
-        return {PurePosixPath(x["path"]).name: Listed(x["size"], x["e_tag"]) for x in found}
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        with self._translating_errors("list", folder):
+            listing = obstore.list_with_delimiter(self._store, folder or None)["objects"]
+        files = {}
+        for entry in listing:
+            files[PurePosixPath(entry["path"]).name] = FileInfo(entry["size"], entry["e_tag"])
+        return files
 
     def folders(self) -> list[str]:
-        with self._asking("list", ""):
+        with self._translating_errors("list", ""):
             return list(obstore.list_with_delimiter(self._store)["common_prefixes"])
 
     def read(self, key: str, offset_bytes: int, nbytes: int) -> memoryview:
-        with self._asking("read", key):
+        with self._translating_errors("read", key):
             data = obstore.get_range(self._store, key, start=offset_bytes, length=nbytes)
         return memoryview(data)
 
     def write(self, key: str, chunks: Iterable[memoryview]) -> None:
-        size = REQUEST_BYTES
-        parts = (bytes(x[at : at + size]) for x in chunks for at in range(0, len(x), size))
-        with self._asking("write", key):
-            obstore.put(self._store, key, parts, chunk_size=size, max_concurrency=REQUESTS_AT_ONCE)
+        parts = _upload_parts(chunks)
+        with self._translating_errors("write", key):
+            obstore.put(
+                self._store, key, parts, chunk_size=REQUEST_BYTES, max_concurrency=REQUESTS_AT_ONCE
+            )
 
     def create(self, key: str, data: bytes) -> bool:
-        """If a reply is lost, the retry finds the file that the first try has made."""
-        with self._asking("write", key):
+        with self._translating_errors("write", key):
             with suppress(AlreadyExistsError):
                 obstore.put(self._store, key, data, mode="create")
                 return True
+            # The file may be ours even so: if a reply is lost, the retry finds the first try's.
             return bytes(obstore.get(self._store, key).bytes()) == data
 
     def remove(self, key: str) -> None:
+        # A bucket has no folders, so a key that has no files under it is itself a file.
         keys = [f"{key}/{name}" for name in self.files(key)] or [key]
-        with self._asking("remove", key), suppress(FileNotFoundError):
+        with self._translating_errors("remove", key), suppress(FileNotFoundError):
             obstore.delete(self._store, keys)
+
+
+def _upload_parts(chunks: Iterable[memoryview]) -> Iterator[bytes]:
+    """Copy the chunks out one request's worth at a time, so that no whole file is ever copied."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), REQUEST_BYTES):
+            yield bytes(chunk[start : start + REQUEST_BYTES])

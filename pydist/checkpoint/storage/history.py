@@ -1,14 +1,8 @@
-"""The versions in a place, which is a folder or an object store's URL. Only manifests are read."""
+"""The list of versions that have been published in a storage. No weights are read here."""
 
 import hashlib
-import os
-import re
 from bisect import bisect_left
-from datetime import timedelta
-from importlib.util import find_spec
-from pathlib import Path
 
-from pydist.checkpoint.formats.urls import StoreUrl
 from pydist.checkpoint.formats.versions import (
     MANIFESTS,
     Manifest,
@@ -16,90 +10,94 @@ from pydist.checkpoint.formats.versions import (
     manifest_key,
     number_of_manifest,
 )
-from pydist.checkpoint.storage.local import Local
-from pydist.checkpoint.storage.store import Listed, Storage
+from pydist.checkpoint.storage.base import FileInfo, Storage
+from pydist.checkpoint.storage.lookup import open_storage as store_at  # noqa: F401  # SHIM
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.values import as_int
 
-_TIMEOUT = timedelta(minutes=30)
-_MOST_REMEMBERED = 256
+_MOST_CACHED_MANIFESTS = 256
 
 
-def is_url(place: str | os.PathLike[str]) -> bool:
-    """`Path` makes one slash of a URL's two."""
-    return bool(re.match(r"\s*[A-Za-z][A-Za-z0-9+]+:/", os.fspath(place)))
+class VersionHistory:
+    """A storage's published versions, as of the last `refresh`.
 
+    A manifest's *number* counts the versions from 0, with no gaps. Its *version* is the
+    publisher's own label, such as the training step, which only has to rise.
+    """
 
-def store_at(place: str | os.PathLike[str], timeout: timedelta = _TIMEOUT) -> Storage:
-    if not os.fspath(place).strip():
-        raise PydistError("the place is empty; give a folder or an object store's URL")
-    if not is_url(place):
-        return Local(Path(place).expanduser())
-    scheme, _, rest = os.fspath(place).strip().partition(":")
-    if scheme.lower() == "file":
-        return Local(Path("/", rest.lstrip("/")))
-    if scheme.lower() == "memory":
-        raise PydistError(f"no reader could see {place}; give a folder or an object store's URL")
-    url = StoreUrl.parse(os.fspath(place))
-    if not find_spec("obstore"):
-        raise PydistError(f"{url} is a URL; for an object store, install pydist's `store` extra")
-    from pydist.checkpoint.storage.bucket import Bucket
+    numbers: list[int]
+    """The numbers of the manifests that the storage has, in rising order."""
 
-    return Bucket(url, timeout)
-
-
-class History:
     def __init__(self, store: Storage) -> None:
         self.store = store
-        self._read: dict[tuple[int, Listed], Manifest] = {}
+        self._listed: dict[int, FileInfo] = {}
+        # The key includes the file's listing, so that a manifest which was replaced is read again.
+        self._cache: dict[tuple[int, FileInfo], Manifest] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        listed = ((number_of_manifest(name), x) for name, x in self.store.files(MANIFESTS).items())
-        self._listed = {number: x for number, x in listed if number is not None}
-        self.numbers = sorted(self._listed)
+        """List the manifests again."""
+        listed = {}
+        for name, info in self.store.files(MANIFESTS).items():
+            number = number_of_manifest(name)
+            if number is not None:
+                listed[number] = info
+        self._listed = listed
+        self.numbers = sorted(listed)
 
-    def _small_file(self, key: str, nbytes: int) -> bytes:
+    def _read_small_file(self, key: str, nbytes: int) -> bytes:
         if nbytes > MAX_JSON_BYTES:
             raise PydistError(f"{self.store.path(key)} is over the limit of {MAX_JSON_BYTES} bytes")
         return bytes(self.store.read(key, 0, nbytes)) if nbytes else b""
 
     def __getitem__(self, number: int) -> Manifest:
-        what = self.store.path(key := manifest_key(number))
-        if (listed := self._listed.get(number)) is None:
-            raise PydistError(f"{what} is missing")
-        if (manifest := self._read.pop((number, listed), None)) is None:
-            manifest = manifest_in(self._small_file(key, listed.nbytes), what)
+        """The manifest with that number."""
+        key = manifest_key(number)
+        path = self.store.path(key)
+        info = self._listed.get(number)
+        if info is None:
+            raise PydistError(f"{path} is missing")
+
+        # Taking an entry out and putting it back keeps the least recently used one first.
+        manifest = self._cache.pop((number, info), None)
+        if manifest is None:
+            manifest = manifest_in(self._read_small_file(key, info.nbytes), path)
             if manifest.number != number:
-                raise PydistError(f"{what} is a copy of {manifest_key(manifest.number)}")
-        if len(self._read) >= _MOST_REMEMBERED:
-            del self._read[next(iter(self._read))]
-        self._read[number, listed] = manifest
+                raise PydistError(f"{path} is a copy of {manifest_key(manifest.number)}")
+        if len(self._cache) >= _MOST_CACHED_MANIFESTS:
+            del self._cache[next(iter(self._cache))]
+        self._cache[number, info] = manifest
         return manifest
 
     def newest(self) -> Manifest | None:
+        """The last version's manifest, or None if nothing has been published."""
         return self[self.numbers[-1]] if self.numbers else None
 
     def find(self, revision: int | str | None) -> Manifest:
-        """By default the newest."""
+        """The manifest of the version that a user's `revision=` names, by default the newest."""
         if not self.numbers:
             raise PydistError(f"no version has been published in {self.store.name}")
         if revision is None:
             return self[self.numbers[-1]]
-        is_text = isinstance(revision, str) and revision.strip().isdecimal()
-        version = as_int(int(revision) if is_text else revision, "a published revision", least=0)
-        at = bisect_left(self.numbers, version, key=lambda number: self[number].version)
-        if at == len(self.numbers) or self[self.numbers[at]].version != version:
-            first, last = (self[self.numbers[end]].version for end in (0, -1))
+        if isinstance(revision, str) and revision.strip().isdecimal():
+            revision = int(revision)
+        version = as_int(revision, "a published revision", least=0)
+
+        position = bisect_left(self.numbers, version, key=lambda number: self[number].version)
+        if position == len(self.numbers) or self[self.numbers[position]].version != version:
+            oldest = self[self.numbers[0]].version
+            newest = self[self.numbers[-1]].version
             raise PydistError(
                 f"{self.store.name} has no version {version}; "
-                f"its oldest is {first}, and its newest {last}"
+                f"its oldest is {oldest}, and its newest {newest}"
             )
-        return self[self.numbers[at]]
+        return self[self.numbers[position]]
 
     def base_of(self, manifest: Manifest) -> Manifest:
-        if (base := self[manifest.number - 1]).folder != manifest.base:
+        """The version before this one, to which its patch applies."""
+        base = self[manifest.number - 1]
+        if base.folder != manifest.base:
             raise PydistError(
                 f"version {manifest.version} in {self.store.name} is based on {manifest.base}, "
                 f"but follows {base.folder}; two runs have been mixed"
@@ -107,21 +105,25 @@ class History:
         return base
 
     def from_anchor(self, manifest: Manifest) -> list[Manifest]:
-        """The last anchor, and the versions after it up to this one."""
+        """The versions that rebuild this one: the last anchor, and each version from there on."""
         chain = [manifest]
         while chain[-1].anchor is None:
             chain.append(self.base_of(chain[-1]))
         return chain[::-1]
 
     def companions(self, manifest: Manifest) -> dict[str, bytes]:
-        """An anchor's config.json and its other small files."""
+        """An anchor's config.json and its other small files, checked against their checksums."""
         assert manifest.anchor is not None
-        listed, found = self.store.files(manifest.folder), {}
+        listed = self.store.files(manifest.folder)
+        files = {}
         for name, checksum in manifest.anchor.companions.items():
             key = f"{manifest.folder}/{name}"
             if name not in listed:
                 raise PydistError(f"{self.store.path(key)} is missing")
-            found[name] = self._small_file(key, listed[name].nbytes)
-            if hashlib.sha256(found[name]).hexdigest() != checksum:
+            files[name] = self._read_small_file(key, listed[name].nbytes)
+            if hashlib.sha256(files[name]).hexdigest() != checksum:
                 raise PydistError(f"{self.store.path(key)} has been altered")
-        return found
+        return files
+
+
+History = VersionHistory  # SHIM

@@ -1,20 +1,28 @@
-"""A folder as a store, and the writes that survive a crash."""
+"""A folder as a `Storage`, and the calls by which a checkpoint's files are opened and flushed."""
 
 import errno
+import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
-from pydist.checkpoint.storage.store import Listed, Storage
+from pydist.checkpoint.formats.batches import BLOCK_BYTES
+from pydist.checkpoint.storage.base import FileInfo, FileStream, Storage
 from pydist.core.errors import PydistError
+
+_LOCK_FILE = ".pydist-lock"
 
 
 @contextmanager
-def reading(path: Path, verb: str = "read") -> Iterator[None]:
-    """Name the path and the system's reason, which libraries in between tend to lose."""
+def translating_os_errors(path: Path, verb: str = "read") -> Iterator[None]:
+    """Raise an `OSError` as a `PydistError` that names the path and the system's reason.
+
+    Libraries between here and the user tend to lose both.
+    """
     try:
         yield
     except FileNotFoundError:
@@ -24,8 +32,8 @@ def reading(path: Path, verb: str = "read") -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """An error on an open file, such as a full disk, has no path of its own."""
+def _naming_file_in_errors(path: Path) -> Iterator[None]:
+    """Give a path to an error on an open file, such as a full disk, which has none of its own."""
     try:
         yield
     except OSError as error:
@@ -33,15 +41,35 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Path:
-    with writing(path), path.open("wb") as file:
+@contextmanager
+def open_to_read(path: Path) -> Iterator[FileIO]:
+    """Open a file with no buffer. Any `OSError` while it is open becomes a `PydistError`."""
+    with translating_os_errors(path), path.open("rb", buffering=0) as file:
+        yield file
+
+
+def read_file(path: Path) -> bytes:
+    """All the bytes of a small file."""
+    with translating_os_errors(path):
+        return path.read_bytes()
+
+
+def file_names(folder: Path) -> list[str]:
+    """The sorted names in a folder, without hidden ones such as the `._x` that macOS adds."""
+    with translating_os_errors(folder):
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write a file, and wait until the disk has its contents."""
+    with _naming_file_in_errors(path), path.open("wb") as file:
         file.writelines(chunks)
         file.flush()
         os.fsync(file.fileno())
-    return path
 
 
 def flush(folder: Path) -> None:
+    """Wait until the disk has a folder's list of names."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -53,52 +81,184 @@ def flush(folder: Path) -> None:
         os.close(descriptor)
 
 
-class Local(Storage):
+class _DirectStream(FileStream):
+    """A new file that is written past the page cache, which saves a copy and the memory for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._written_bytes = 0
+        with _naming_file_in_errors(path):
+            self._file = path.open("xb", buffering=0)
+
+    def append(self, data: memoryview) -> None:
+        descriptor = self._file.fileno()
+        offset = self._written_bytes
+        whole_blocks = data[: len(data) // BLOCK_BYTES * BLOCK_BYTES]
+        with _naming_file_in_errors(self._path):
+            done = _write_directly(descriptor, whole_blocks, offset)
+            # The page cache takes the last, partial block, and whatever could not go directly.
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], offset + done)
+        self._written_bytes += len(data)
+
+    def finish(self) -> None:
+        with _naming_file_in_errors(self._path):
+            os.fsync(self._file.fileno())
+            self._file.close()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+def _write_directly(descriptor: int, blocks: memoryview, offset: int) -> int:
+    """Write with O_DIRECT for as long as the file system allows it. Returns the bytes written."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    done = 0
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        while done < len(blocks):
+            done += os.pwrite(descriptor, blocks[done:], offset + done)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return done
+
+
+class LocalStorage(Storage):
+    """A folder that this machine has mounted.
+
+    Beyond what every storage does, its files have paths by which they can be mapped, and it has
+    the rename and the lock with which a save replaces an old checkpoint.
+    """
+
     EXCLUSIVE_WRITES = "hard links"
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
-        self._root = root
+        self.root = root
+
+    # Reading.
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with reading(path := self._root / folder), suppress(FileNotFoundError):
+        path = self.root / folder
+        with translating_os_errors(path), suppress(FileNotFoundError):
             return list(os.scandir(path))
         return []
 
-    def files(self, folder: str) -> dict[str, Listed]:
-        found = {}
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        files = {}
         for entry in self._entries(folder):
-            with reading(Path(entry.path)), suppress(FileNotFoundError):  # It was just pruned.
+            # A publisher may have pruned the file since it was listed.
+            with translating_os_errors(Path(entry.path)), suppress(FileNotFoundError):
                 if entry.is_file():
-                    found[entry.name] = Listed(entry.stat().st_size, entry.stat().st_mtime_ns)
-        return found
+                    status = entry.stat()
+                    files[entry.name] = FileInfo(status.st_size, status.st_mtime_ns)
+        return files
 
     def folders(self) -> list[str]:
         return [entry.name for entry in self._entries("") if entry.is_dir()]
 
+    def names(self) -> list[str]:
+        """The sorted names at the top of the folder, without hidden ones. The folder must exist."""
+        return file_names(self.root)
+
+    def has_file(self, key: str) -> bool:
+        return (self.root / key).is_file()
+
     def read(self, key: str, offset_bytes: int, nbytes: int) -> memoryview:
-        with reading(path := self._root / key), path.open("rb", buffering=0) as file:
+        with open_to_read(self.root / key) as file:
             return memoryview(os.pread(file.fileno(), nbytes, offset_bytes))
 
+    def read_bytes(self, key: str) -> bytes:
+        """All the bytes of a small file."""
+        return read_file(self.root / key)
+
+    # Publishing.
+
     def write(self, key: str, chunks: Iterable[memoryview]) -> None:
-        with reading(path := self._root / key, "write"):
+        path = self.root / key
+        with translating_os_errors(path, "write"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            flush(write_file(path, chunks).parent)
-            flush(self._root)
+            write_file(path, chunks)
+            flush(path.parent)
+            flush(self.root)
 
     def create(self, key: str, data: bytes) -> bool:
-        """A link, unlike a rename, replaces nothing."""
-        draft = (path := self._root / key).with_name(f".{uuid.uuid4().hex}")
+        """Write a hidden file and link it to the key. A link, unlike a rename, replaces nothing."""
+        path = self.root / key
+        hidden = path.with_name(f".{uuid.uuid4().hex}")
         try:
-            self.write(str(draft.relative_to(self._root)), [memoryview(data)])
-            with reading(path, "write"):
+            self.write(str(hidden.relative_to(self.root)), [memoryview(data)])
+            with translating_os_errors(path, "write"):
                 with suppress(FileExistsError):
-                    path.hardlink_to(draft)
+                    path.hardlink_to(hidden)
                 flush(path.parent)
                 return path.read_bytes() == data
         finally:
-            draft.unlink(missing_ok=True)
+            hidden.unlink(missing_ok=True)
 
     def remove(self, key: str) -> None:
-        with reading(path := self._root / key, "remove"), suppress(FileNotFoundError):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        path = self.root / key
+        with translating_os_errors(path, "remove"), suppress(FileNotFoundError):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+    # Saving.
+
+    def within(self, folder: str) -> "LocalStorage":
+        return LocalStorage(self.root / folder)
+
+    def open_stream(self, key: str) -> FileStream:
+        return _DirectStream(self.root / key)
+
+    def stage(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
+        write_file(self.root / key, chunks)
+
+    def make_folder(self, key: str, *, parents: bool = False) -> None:
+        (self.root / key).mkdir(parents=parents, exist_ok=True)
+
+    def sync(self, folder: str = "") -> None:
+        flush(self.root / folder)
+
+    def rename(self, old_key: str, new_key: str) -> None:
+        """Atomically move a file or a folder, over any file that has the new key."""
+        (self.root / old_key).replace(self.root / new_key)
+
+    def unlink(self, key: str) -> None:
+        """Remove one file, if it exists."""
+        (self.root / key).unlink(missing_ok=True)
+
+    def discard_folder(self, key: str) -> None:
+        """Remove as much of a folder as can be removed. This never raises."""
+        shutil.rmtree(self.root / key, ignore_errors=True)
+
+    @contextmanager
+    def lock(self) -> Iterator[bool]:
+        """Keep other saves out of the folder. Yields False if the file system has no locks."""
+        path = self.root / _LOCK_FILE
+        # Over NFS, only a file that is open for writing can be locked.
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # The save before may have removed this file between our opening and our locking it.
+                if not (path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())):
+                    raise BlockingIOError
+                is_locked = True
+            except BlockingIOError:
+                raise PydistError(f"another process is saving to {self.root}") from None
+            except OSError:
+                is_locked = False
+            try:
+                yield is_locked
+            finally:
+                with suppress(OSError):
+                    path.unlink()
+
+
+Local = LocalStorage  # SHIM
+
+reading = translating_os_errors  # SHIM

@@ -7,37 +7,55 @@ since it only carries a tunnel.
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
 from pydist.checkpoint.formats.urls import StoreUrl, without_secrets
 
-_CLOUDS = {
-    **dict.fromkeys(("s3", "s3a"), ("AWS",)),
+_CLOUDS: dict[str, tuple[str, ...]] = {
+    "s3": ("AWS",),
+    "s3a": ("AWS",),
     "gs": ("GOOGLE",),
-    **dict.fromkeys(("az", "adl", "azure", "abfs", "abfss"), ("AZURE",)),
+    "az": ("AZURE",),
+    "adl": ("AZURE",),
+    "azure": ("AZURE",),
+    "abfs": ("AZURE",),
+    "abfss": ("AZURE",),
 }
 """By scheme, how the names of a store's environment variables begin."""
 _ANY_CLOUD = ("AWS", "GOOGLE", "AZURE")
 
 _OWN_MACHINE = (
-    *("localhost", "127.0.0.0/8", "::1"),
-    *("169.254.0.0/16", "fd00:ec2::/32", "metadata.google.internal"),
+    "localhost",
+    "127.0.0.0/8",
+    "::1",
+    "169.254.0.0/16",
+    "fd00:ec2::/32",
+    "metadata.google.internal",
 )
 """Loopback, and the metadata services, all of which speak plain HTTP."""
 _EVERY_HOST = ("*", "0.0.0.0/0", "::/0")
+_TRUE_WORDS = ("1", "true", "on", "yes", "y")
 _UNUSED_PROXY = "http://127.0.0.1:0"
 
 _SECRET_VARIABLE = re.compile(r"(AWS|GOOGLE|AZURE)_\w*(SECRET|TOKEN|PASSWORD|KEY|SAS)(_KEY)?")
 
 
-def _setting(clouds: tuple[str, ...], name: str) -> tuple[str, str] | None:
-    """The first of the clouds' variables of that name that is set, with its value."""
+class _Variable(NamedTuple):
+    """An environment variable that is set."""
+
+    name: str
+    value: str
+
+
+def _setting(clouds: tuple[str, ...], suffix: str) -> _Variable | None:
+    """The first variable `<cloud>_<suffix>` that is set, such as AWS_PROXY_URL."""
     for cloud in clouds:
-        variable = f"{cloud}_{name}"
-        if os.environ.get(variable, "").strip():
-            return variable, os.environ[variable].strip()
+        name = f"{cloud}_{suffix}"
+        value = os.environ.get(name, "").strip()
+        if value:
+            return _Variable(name, value)
     return None
 
 
@@ -51,9 +69,11 @@ def _plain_endpoints(url: StoreUrl, clouds: tuple[str, ...]) -> list[str]:
 
 
 def _proxy_options(clouds: tuple[str, ...], plain_endpoints: list[str]) -> dict[str, str]:
-    if explicit := _setting(clouds, "PROXY_URL"):
+    """obstore's proxy: the one that a cloud's own variable names, or else an HTTPS tunnel."""
+    explicit = _setting(clouds, "PROXY_URL")
+    if explicit:
         excludes = _setting(clouds, "PROXY_EXCLUDES")
-        return {"proxy_url": explicit[1], "proxy_excludes": excludes[1] if excludes else ""}
+        return {"proxy_url": explicit.value, "proxy_excludes": excludes.value if excludes else ""}
 
     proxies = getproxies_environment()
     tunnel = proxies.get("https") or proxies.get("all")
@@ -75,7 +95,7 @@ def client_options(url: StoreUrl) -> dict[str, Any]:
 
     # An endpoint that is written with http:// is taken as meant, unless the user forbids that.
     allowance = _setting(clouds, "ALLOW_HTTP")
-    options["allow_http"] = not allowance or allowance[1].lower() in ("1", "true", "on", "yes", "y")
+    options["allow_http"] = not allowance or allowance.value.lower() in _TRUE_WORDS
     return options
 
 

@@ -18,7 +18,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from pathlib import Path
 
-from pydist.checkpoint.readers.folder import PathLike
+from pydist.checkpoint.storage.base import PathLike
 from pydist.core.errors import PydistError
 
 _AFTER_OTHER_FINALIZERS = -1000
@@ -67,6 +67,8 @@ def _failure_message(save: BackgroundSave, error: BaseException | None) -> str:
 
 
 class _PendingSaves:
+    """The background saves that are still running, or whose failure nobody has seen."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -77,6 +79,7 @@ class _PendingSaves:
         self._has_exit_hook = False
 
     def add(self, save: BackgroundSave) -> None:
+        """Track a save. The first one also installs the hook that checks them all at exit."""
         with self._lock:
             if not self._has_exit_hook:
                 # Unlike atexit's hooks, these also run in the children of multiprocessing.
@@ -88,6 +91,7 @@ class _PendingSaves:
         """Wait for every save. Returns the failed ones that no caller has been told of."""
         with self._lock:
             saves = list(self._saves)
+        # A save that reads a checkpoint must not wait for itself.
         if any(save.thread is threading.current_thread() for save in saves):
             return []
 
@@ -129,6 +133,7 @@ def wait_before_reading(path: PathLike) -> None:
 
 
 def _at_exit() -> None:
+    """Check for unseen failures, once the main thread can no longer wait for a save."""
     main_thread = threading.main_thread()
     if not main_thread.is_alive():
         _fail_process_if_unreported()
@@ -143,6 +148,7 @@ def _at_exit() -> None:
 
 
 def _fail_process_if_unreported() -> None:
+    """Make the exit status 1 if a save has failed and no caller has been told."""
     failed = _saves.wait()
     if not failed:
         return

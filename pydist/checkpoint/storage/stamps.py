@@ -14,31 +14,39 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
+    """What changes when a file is written or replaced."""
+
     inode: int
     nbytes: int
     modified_ns: int
 
 
-Stamps: TypeAlias = Mapping[Path, Stamp | None]
-"""By file. None stands for a file that is not there."""
+FileStamps: TypeAlias = Mapping[Path, FileStamp | None]
+"""Each file's stamp. None stands for a file that is not there."""
 
 _CHECKPOINT_FILES = (
-    *(".safetensors", ".index.json", "config.json"),
-    *(".metadata", "metadata.json", ".distcp", ".pt"),
+    ".safetensors",
+    ".index.json",
+    "config.json",
+    ".metadata",
+    "metadata.json",
+    ".distcp",
+    ".pt",
 )
 """How the names of a checkpoint's own files end. Logs and the like may change at any time."""
 
 
-def stamp_of(file: Path) -> Stamp | None:
+def stamp_of(file: Path) -> FileStamp | None:
+    """A file's stamp as it is now, or None if the file cannot be found."""
     try:
         status = file.stat()
     except OSError:
         return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+    return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def stamps_in(folder: Path) -> Stamps:
+def stamps_in(folder: Path) -> FileStamps:
     """The stamps of all that may be a checkpoint's file in a folder."""
     names = []
     with suppress(OSError):  # The reader says what is wrong with the folder.
@@ -47,7 +55,7 @@ def stamps_in(folder: Path) -> Stamps:
     return {file: stamp_of(file) for file in files}
 
 
-def stamps_for(files: Iterable[Path], earlier: Stamps) -> Stamps:
+def stamps_for(files: Iterable[Path], earlier: FileStamps) -> FileStamps:
     """The stamps of the files that a reader has used, and of those that led it to them.
 
     `earlier` was taken before the reader began. A file that it lacks is stamped now.
@@ -59,16 +67,18 @@ def stamps_for(files: Iterable[Path], earlier: Stamps) -> Stamps:
     return stamps
 
 
-def changed_files(stamps: Stamps) -> list[Path]:
+def changed_files(stamps: FileStamps) -> list[Path]:
     """The files that have been written, replaced, made or removed since they were stamped."""
     return [file for file, stamp in stamps.items() if stamp_of(file) != stamp]
 
 
-def rewritten_files(stamps: Stamps) -> list[Path]:
+def rewritten_files(stamps: FileStamps) -> list[Path]:
     """The files that have been written in place, so that a map of one shows the new bytes."""
     rewritten = []
     for file, before in stamps.items():
-        now = None if file.suffix == ".json" else stamp_of(file)
+        if file.suffix == ".json":  # These are read whole, and never mapped.
+            continue
+        now = stamp_of(file)
         if before and now and now.inode == before.inode and now != before:
             rewritten.append(file)
     return rewritten

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from pydist.checkpoint.formats.checkpoint import has_table
+from pydist.checkpoint.formats.checkpoint import has_table, without_quantization
 from pydist.core.errors import PydistError
-from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.config import with_dtype
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.integrations.transformers.config import module_for
@@ -18,17 +17,28 @@ from pydist.weights.any_model import model_for
 
 
 def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype: str) -> list[str]:
-    """Those that transformers keeps in float32 beside that dtype, such as a router's bias."""
+    """The `names` that transformers keeps in float32 in a model of `dtype`, as it may a bias."""
     if not config or not config.get("model_type") or getattr(torch, dtype).itemsize > 2:
         return []
-    values = with_dtype({key: x for key, x in config.items() if key != CONFIG_KEY}, dtype)
-    patterns = ModelSpec.from_hf_config(values).dtypes if has_table(values) else ()
-    wide = {name for name in names if any(fnmatchcase(name, each) for each in patterns)}
-    with suppress(PydistError):  # It may be absent, or not know the architecture.
-        model, kept = model_for(values), module_for(values)._get_dtype_plan(getattr(torch, dtype))
-        catalog = catalog_of(model)
-        wide.update(name for name in model.shapes if model.dtype_of(name) == "float32")
-        for name in (*catalog.live, *names):
-            if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
-                wide.update(catalog.live.get(name, [name]))
+    cast_config = with_dtype(without_quantization(config), dtype)
+
+    wide: set[str] = set()
+    if has_table(cast_config):
+        for pattern in ModelSpec.from_hf_config(cast_config).dtypes:
+            wide.update(name for name in names if fnmatchcase(name, pattern))
+    with suppress(PydistError):  # transformers may be absent, or not know the architecture.
+        wide |= _wide_in_transformers(cast_config, names, dtype)
     return [name for name in names if name in wide]
+
+
+def _wide_in_transformers(config: dict[str, Any], names: Collection[str], dtype: str) -> set[str]:
+    """The tensors that the model's class builds in float32, or keeps so when it is loaded."""
+    model = model_for(config)
+    kept_patterns = module_for(config)._get_dtype_plan(getattr(torch, dtype))
+    catalog = catalog_of(model)
+    wide = {name for name in model.shapes if model.dtype_of(name) == "float32"}
+    for name in (*catalog.live, *names):
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept_patterns):
+            # A live tensor may be stored as several.
+            wide.update(catalog.live.get(name, [name]))
+    return wide

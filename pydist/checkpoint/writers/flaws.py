@@ -1,6 +1,6 @@
 """Keeps a NaN or an infinity from replacing good values, and a cast from making an infinity.
 
-A writer scans each load while the disk takes it, in the background for a background save. Only if
+A writer scans each batch while the disk takes it, in the background for a background save. Only if
 it finds something is anything else read: the source, to tell an overflow from a mask, and the old
 files, since a tensor that was already as bad loses nothing.
 """
@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
-from pydist.checkpoint.readers.folder import read_folder
-from pydist.checkpoint.readers.mapping import mapped
+from pydist.checkpoint.readers.huggingface import read_folder
+from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import as_array, identity
 from pydist.core import dtypes
@@ -38,7 +38,7 @@ _MASKS_INFINITY = 1e8
 
 
 class Flaw(IntEnum):
-    """The worst that a tensor holds."""
+    """The worst kind of value that a tensor holds. A worse one compares as greater."""
 
     NONE = 0
     INFINITY = 1
@@ -46,11 +46,12 @@ class Flaw(IntEnum):
 
     @property
     def words(self) -> str:
+        """The flaw as a message names it."""
         return ("only finite values", "an infinity", "a NaN")[self]
 
 
 def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
-    """Those of a floating tensor's parts. A part that has a NaN gives a NaN."""
+    """The largest magnitude in each part of a floating tensor, or a NaN for a part that has one."""
     dtype = dtypes.dtype_name(tensor.dtype)
     is_packed = tensor.is_cpu and tensor.is_contiguous()
     if is_packed and dtype in FORMATS:
@@ -67,7 +68,7 @@ def _largest_magnitudes(tensor: Tensor) -> Iterator[float]:
 
 
 def flaw_in(tensor: Tensor, infinity: float = math.inf) -> Flaw:
-    """A magnitude of `infinity` or more counts as infinite."""
+    """A tensor's worst value. A magnitude of `infinity` or more counts as infinite."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return Flaw.NONE
     magnitudes = list(_largest_magnitudes(tensor))
@@ -108,7 +109,9 @@ def masks_in(source: BoundTensors) -> frozenset[str]:
     numbers = [local_tensor(tensor) for tensor in source.given if tensor.numel() == 1]
     if numbers:
         identities = set(map(identity, numbers))
-        masks.update(name for name, x in source.found.items() if identity(x) in identities)
+        for name, tensor in source.found.items():
+            if identity(tensor) in identities:
+                masks.add(name)
     return frozenset(masks)
 
 
@@ -118,13 +121,15 @@ def _holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, 
     if not index.holds(rank):
         return {}
     shard = index.shard(rank)
+    logical_numbers = shard.pieces.tensor.tolist()
+    local_numbers = shard.pieces.local.tolist()
     holders: dict[str, list[str]] = {}
-    for tensor, local in zip(
-        shard.pieces.tensor.tolist(), shard.pieces.local.tolist(), strict=True
-    ):
-        if tensor != PADDING and index.names[tensor] in names:
-            for spelling in (shard.locals[local].name, *shard.locals[local].aliases):
-                holders.setdefault(spelling, []).append(index.names[tensor])
+    for logical_number, local_number in zip(logical_numbers, local_numbers, strict=True):
+        if logical_number == PADDING or index.names[logical_number] not in names:
+            continue
+        local = shard.locals[local_number]
+        for local_name in (local.name, *local.aliases):
+            holders.setdefault(local_name, []).append(index.names[logical_number])
     return holders
 
 
@@ -142,40 +147,30 @@ def flaws_in_weights(
     masks: Collection[str] | None = None,
     reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, Flaw]:
-    """Collective. All writers' flaws but the infinities of masks. An overflow is refused.
+    """All writers' flaws but the infinities of masks. An overflow is refused. Collective.
 
     Args:
         channel: The call that writes.
         ballot: Has every rank's `vote_on_flaws`.
-        layout: That of `source`.
+        layout: The layout of `source`.
         model: What the files hold.
         source: The tensors as they were before any cast.
         masks: The local tensors that may be infinite. By default `source` tells which.
-        reading: Entered while the logical tensors with those names are read.
+        reading: Gives a context that is entered while the logical tensors it is given are read.
     """
+    flaws = {}
     # A tensor has one writer, so no two votes name the same one.
-    votes = ballot.values("flaws", dict[str, int])
-    flaws = {name: Flaw(flaw) for vote in votes for name, flaw in vote.items()}
+    for vote in ballot.values("flaws", dict[str, int]):
+        for name, flaw in vote.items():
+            flaws[name] = Flaw(flaw)
     infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}
     if not infinite:
         return flaws
 
     with channel.all_or_raise() as causes:
-        local_masks = masks_in(source) if masks is None else masks
-        may_guess = masks is None and isinstance(source.weights, Mapping)
-        own_masks, own_infinite = set[str](), set[str]()
-        for local_name, names in _holders_of(layout, channel.rank, infinite).items():
-            tensor = source.found.get(local_name)
-            if tensor is None:
-                continue
-            with reading(names):
-                is_mask = local_name in local_masks
-                is_mask = is_mask or (may_guess and looks_like_a_mask(local_name, tensor))
-                flaw = flaw_in(tensor, _MASKS_INFINITY if is_mask else math.inf)
-            if is_mask:
-                own_masks.update(names)
-            if flaw is not Flaw.NONE:
-                own_infinite.update(names)
+        own_masks, own_infinite = _trace_infinities(
+            infinite, layout, channel.rank, source, masks, reading
+        )
         causes.vote("masks", sorted(own_masks))
         causes.vote("infinite at the source", sorted(own_infinite))
 
@@ -188,14 +183,49 @@ def flaws_in_weights(
             "written; choose a wider dtype"
         )
     all_masks = set[str]().union(*causes.values("masks", list[str]))
-    return {name: flaw for name, flaw in flaws.items() if name not in infinite & all_masks}
+    infinite_masks = infinite & all_masks
+    return {name: flaw for name, flaw in flaws.items() if name not in infinite_masks}
+
+
+def _trace_infinities(
+    infinite: Collection[str],
+    layout: Layout,
+    rank: int,
+    source: BoundTensors,
+    masks: Collection[str] | None,
+    reading: Callable[[list[str]], AbstractContextManager[object]],
+) -> tuple[set[str], set[str]]:
+    """Look at this rank's parts of the logical tensors that were written with an infinity.
+
+    Returns those that are masks, and those that were already infinite before any cast.
+    """
+    local_masks = masks_in(source) if masks is None else masks
+    # A mapping of tensors does not say which are buffers, so their names and values must tell.
+    may_guess = masks is None and isinstance(source.weights, Mapping)
+    found_masks: set[str] = set()
+    already_infinite: set[str] = set()
+    for local_name, names in _holders_of(layout, rank, infinite).items():
+        tensor = source.found.get(local_name)
+        if tensor is None:
+            continue
+        with reading(names):
+            is_mask = local_name in local_masks
+            if may_guess and not is_mask:
+                is_mask = looks_like_a_mask(local_name, tensor)
+            flaw = flaw_in(tensor, _MASKS_INFINITY if is_mask else math.inf)
+        if is_mask:
+            found_masks.update(names)
+        if flaw is not Flaw.NONE:
+            already_infinite.update(names)
+    return found_masks, already_infinite
 
 
 def _old_tensors(folder: Path | None) -> Mapping[str, Tensor]:
+    """The tensors in a folder, mapped. There are none if it cannot be read."""
     if folder is not None:
         with suppress(PydistError):
             _, stored = read_folder(folder)
-            return mapped(stored or {})
+            return map_tensors(stored or {})
     return {}
 
 

@@ -7,22 +7,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydist.checkpoint.companions import AuxFiles, FileName
-from pydist.checkpoint.formats.checkpoint import headers_in
-from pydist.checkpoint.formats.claims import contradictions
+from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
+from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, pickled_models
 from pydist.checkpoint.formats.training_state import MODEL, Kind
 from pydist.checkpoint.pretrained import module_behind
-from pydist.checkpoint.readers.folder import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    file_names,
-    pickled_models,
-    read_config,
-    read_folder,
-    without_file_name,
-)
+from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
 from pydist.checkpoint.readers.reading import model_of_config
-from pydist.checkpoint.states import require_replaceable, states_at_stake
+from pydist.checkpoint.storage.local import LocalStorage, file_names
+from pydist.checkpoint.writers.aux_files import AuxFiles, FileName
+from pydist.checkpoint.writers.states import require_replaceable, states_at_stake
 from pydist.core.errors import PydistError, some
 from pydist.core.job.ballot import Ballot
 from pydist.core.layouts.kinds.live import LiveLayout
@@ -46,7 +39,7 @@ class Replacement(NamedTuple):
 
     overwrite: bool
     state_entries: Mapping[str, Kind] | None = None
-    """None for a plain checkpoint."""
+    """The kind of each entry of the new training state. None for a plain checkpoint."""
 
     def require_allowed(self, folder: Path) -> None:
         """Refuse to replace a training state that is not this process's to replace."""
@@ -67,30 +60,34 @@ class NewModel(NamedTuple):
     """Whether its config and its tensors come from one checkpoint, and agree as they did there."""
 
 
-class Review(NamedTuple):
+class ReviewOutcome(NamedTuple):
+    """What a review has decided about a save that it allows."""
+
     omits_config: bool = False
     """Whether the new config was only a guess, and does not describe the tensors."""
     stale_files: tuple[FileName, ...] = ()
     """Files that belong to the old model. They are removed once the new one is committed."""
 
     def companions_for(self, companions: AuxFiles) -> AuxFiles:
+        """The small files to save, which are those given, less a config that does not fit."""
         return companions._replace(config_json=None) if self.omits_config else companions
 
     def remove_stale_files(self, folder: Path) -> None:
         for name in self.stale_files:
-            (folder / name).unlink(missing_ok=True)
+            LocalStorage(folder).unlink(name)
 
 
 @contextmanager
 def refusing_together(channel: Collective) -> Iterator[Ballot]:
-    """As `channel.together`, but one rank's `PydistError` is raised as that on every rank."""
+    """As `channel.all_or_raise`, but a `PydistError` on one rank is the same error on all."""
     with channel.all_or_raise() as ballot:
         try:
             yield ballot
         except PydistError as error:
             ballot.vote("refusal", str(error))
-    for message in ballot.values("refusal", str):
-        raise PydistError(message)
+    refusals = ballot.values("refusal", str)
+    if refusals:
+        raise PydistError(refusals[0])
 
 
 def _other_formats(names: Collection[str]) -> list[str]:
@@ -107,20 +104,22 @@ def holds_weights(folder: Path) -> bool:
 
 def _not_replaced(old: Headers, new: NewModel) -> list[str]:
     """The folder's tensors of which the new model has no counterpart, in any spelling."""
-    left = {name for name in old if not name.endswith(SCALE)}
+    unmatched = {name for name in old if not name.endswith(SCALE)}
     for model in (stored_form(new.layout.model), new.layout.model):
         with suppress(PydistError):
-            left -= set(recognise(model, left).values())
-    module = module_behind(new.layout, new.weights) if worth_naming(left) else None
+            unmatched -= set(recognise(model, unmatched).values())
+
+    # transformers' loader may know further names, such as those of an older release.
+    module = module_behind(new.layout, new.weights) if worth_naming(unmatched) else None
     if module is not None:
         with suppress(PydistError):
-            sources = trace_loading(module, old).sources
-            left -= {source.name for each in sources.values() for source in each}
-    return worth_naming(left)
+            for sources in trace_loading(module, old).sources.values():
+                unmatched -= {source.name for source in sources}
+    return worth_naming(unmatched)
 
 
 def _model_claimed_by(config: dict[str, Any], new: NewModel) -> ModelSpec | None:
-    """None for a config that neither a table nor transformers understands."""
+    """The model that a config describes, or None if neither a table nor transformers knows it."""
     with suppress(ValueError):
         return model_of_config(config, pretrained_in(new.weights))
     return None
@@ -170,7 +169,9 @@ def _is_kept_config_stale(folder: Path, old: Headers, new: NewModel, *, overwrit
 
     # Of an unknown config, all that is known is the tensors beside which it stood.
     claimed = _model_claimed_by(config, new)
-    described = claimed or (listed_model(old) if old else None)
+    described = claimed
+    if described is None and old:
+        described = listed_model(old)
     faults = _faults_of(described, new) if described else ""
     if faults and not overwrite:
         raise PydistError(
@@ -181,6 +182,7 @@ def _is_kept_config_stale(folder: Path, old: Headers, new: NewModel, *, overwrit
 
 
 def _require_no_adapter(folder: Path, names: Collection[str], new: NewModel) -> None:
+    """Refuse to save a model beside an adapter that was trained for other weights."""
     # Tensors that keep peft's own names are opened only by pydist, which applies no adapter.
     has_peft_names = any(".base_layer." in name for name in new.layout.model.shapes)
     if ADAPTER_CONFIG in names and not has_peft_names:
@@ -190,27 +192,39 @@ def _require_no_adapter(folder: Path, names: Collection[str], new: NewModel) -> 
         )
 
 
-def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> Review:
+def _stale_copies(folder: Path, names: Collection[str], *, overwrite: bool) -> list[str]:
+    """The old model's copies in other formats, which only `overwrite` allows a save to delete."""
+    copies = _other_formats(names)
+    if copies and not overwrite:
+        raise PydistError(
+            f"{folder} also has {some(copies)}, whose old weights some readers would take in "
+            f"place of the new ones; {_OR_OVERWRITE} to delete them"
+        )
+    if copies and _PICKLES_INDEX in names:
+        copies.append(_PICKLES_INDEX)
+    return copies
+
+
+def _old_headers(folder: Path) -> Headers:
+    """The shapes and dtypes of the tensors that a folder holds."""
+    with suppress(PydistError):  # What cannot be read is what a killed save has left.
+        _, stored = read_folder(folder)
+        return headers_in(stored or {})
+    return {}
+
+
+def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> ReviewOutcome:
+    """Check a new model against its own config, and then against what the folder holds."""
     has_config = new.companions.config_json is not None
     omits_config = has_config and not _own_config_fits(new)
     if not folder.is_dir():
-        return Review(omits_config)
+        return ReviewOutcome(omits_config)
 
     names = file_names(folder)
     _require_no_adapter(folder, names, new)
-    stale_files = _other_formats(names)
-    if stale_files and not overwrite:
-        raise PydistError(
-            f"{folder} also has {some(stale_files)}, whose old weights some readers would take in "
-            f"place of the new ones; {_OR_OVERWRITE} to delete them"
-        )
-    if stale_files and _PICKLES_INDEX in names:
-        stale_files.append(_PICKLES_INDEX)
+    stale_files = _stale_copies(folder, names, overwrite=overwrite)
 
-    old: Headers = {}
-    with suppress(PydistError):  # What cannot be read is what a killed save has left.
-        _, stored = read_folder(folder)
-        old = headers_in(stored or {})
+    old = _old_headers(folder)
     lost = [] if overwrite else _not_replaced(old, new)
     if lost:
         raise PydistError(
@@ -221,10 +235,11 @@ def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> Review:
     keeps_old_config = omits_config or not has_config
     if keeps_old_config and _is_kept_config_stale(folder, old, new, overwrite=overwrite):
         stale_files.append(CONFIG)
-    return Review(omits_config, tuple(stale_files))
+    return ReviewOutcome(omits_config, tuple(stale_files))
 
 
 def _require_no_model(folder: Path) -> None:
+    """Refuse to replace a model by a training state that has none."""
     if folder.is_dir() and any(name.endswith(".safetensors") for name in file_names(folder)):
         raise PydistError(
             f'{folder} holds a model, and this state has no "model" to replace it; '
@@ -234,8 +249,12 @@ def _require_no_model(folder: Path) -> None:
 
 def review_folder(
     channel: Collective, folder: Path, replacement: Replacement, new: NewModel | None
-) -> Review:
-    """Collective. `new` is None for a state that has no model."""
+) -> ReviewOutcome:
+    """Refuse a save before it writes anything, or say what it must do. Collective.
+
+    `new` is None for a training state that has no model.
+    """
+    # Rank 0 may be outside the layout, and then has no module to look at.
     reviewer = new.layout.ranks[0] if new else 0
     with refusing_together(channel) as ballot:
         ballot.vote("overwrite", replacement.overwrite)
@@ -246,4 +265,4 @@ def review_folder(
         if new is not None and channel.rank == reviewer:
             ballot.vote("review", _review_model(folder, new, overwrite=replacement.overwrite))
     ballot.require_same("overwrite")
-    return ballot.values("review", Review)[0] if new else Review()
+    return ballot.values("review", ReviewOutcome)[0] if new else ReviewOutcome()

@@ -1,13 +1,18 @@
-"""Brings a layout's weights to the ranks that write their files, a load for each at a time."""
+"""Decides which rank writes which bytes in each wave, and plans the reshard that brings them."""
 
 from collections.abc import Mapping
 from datetime import timedelta
 
 from torch import Tensor
 
-from pydist.checkpoint.formats.checkpoint import data_bytes, divide_into_files
-from pydist.checkpoint.formats.files_layout import files_layout, partly_held
-from pydist.checkpoint.formats.loads import BLOCK_BYTES, Load, loads_of
+from pydist.checkpoint.formats.batches import (
+    BLOCK_BYTES,
+    WriteBatch,
+    batches_of,
+    layout_of_batches,
+    partly_held,
+)
+from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, divide_into_files
 from pydist.copy.memory import DTYPES
 from pydist.core import dtypes
 from pydist.core.geometry.partition import ceil_div, round_up
@@ -17,56 +22,86 @@ from pydist.core.planning.plan import ReshardPlan
 from pydist.reshard.runner import Runner
 from pydist.shell.groups import Group
 
-_LEAST_LOAD_BYTES = 2 << 20
+_LEAST_BATCH_BYTES = 2 << 20
 
 
 def writers_of(layout: Layout, most: int) -> tuple[int, ...]:
-    return layout.ranks[:: ceil_div(len(layout.ranks), most)]
+    """At most so many of a layout's ranks, spread evenly, so that they lie on many hosts."""
+    stride = ceil_div(len(layout.ranks), most)
+    return layout.ranks[::stride]
 
 
-def slices_in(buffer: Tensor, load: Load) -> dict[str, Tensor]:
-    return {
-        name: buffer[at : at + (end - begin) * dtypes.itemsize(dtype)].view(
-            DTYPES[dtypes.CODES[dtype]]
-        )
-        for name, (begin, end, dtype, at) in load.slices.items()
-    }
+def slices_in(buffer: Tensor, batch: WriteBatch) -> dict[str, Tensor]:
+    """A batch's slices as flat tensors that are views of a buffer of bytes, by tensor name."""
+    tensors = {}
+    for name, (begin, end, dtype, at_bytes) in batch.slices.items():
+        nbytes = (end - begin) * dtypes.itemsize(dtype)
+        tensors[name] = buffer[at_bytes : at_bytes + nbytes].view(DTYPES[dtypes.CODES[dtype]])
+    return tensors
 
 
-class Waves:
-    """The same on every rank."""
+class WriteSchedule:
+    """The shards of a save, their writers, and each writer's batches. All ranks make the same.
+
+    It is a sequence of waves. Wave n is the nth batch of each writer that has so many.
+    """
+
+    files: list[dict[str, StoredTensor]]
+    """The tensors in each shard."""
+    shares: dict[int, dict[int, dict[str, StoredTensor]]]
+    """Each writer's shards, by shard number."""
+    batches: dict[int, list[WriteBatch]]
+    """Each writer's batches, in order."""
 
     def __init__(
-        self, layout: Layout, model: ModelSpec, most_writers: int, file_bytes: int, load_bytes: int
+        self, layout: Layout, model: ModelSpec, most_writers: int, file_bytes: int, batch_bytes: int
     ) -> None:
-        """`model` is what the files hold. The sizes are the most that are wanted."""
-        self._layout, self._model, self._parts = layout, model, partly_held(layout.model)
+        """`model` is what the files hold. `file_bytes` and `batch_bytes` are upper limits."""
+        self._layout = layout
+        self._model = model
+        self._held_parts = partly_held(layout.model)
+
         writers = writers_of(layout, most_writers)
         self.files = divide_into_files(model, len(writers), file_bytes)
-        self.total_bytes = sum(map(data_bytes, self.files))
-        load_bytes = min(max(map(data_bytes, self.files)) // 2, load_bytes)
-        self.load_bytes = round_up(max(load_bytes, _LEAST_LOAD_BYTES), BLOCK_BYTES)
-        numbered = list(enumerate(self.files))
-        self.shares = {x: dict(numbered[first :: len(writers)]) for first, x in enumerate(writers)}
-        """Each writer's files, by number."""
-        self.loads = {x: list(loads_of(its, self.load_bytes)) for x, its in self.shares.items()}
+        file_sizes = [data_bytes(file) for file in self.files]
+        self.total_bytes = sum(file_sizes)
+        batch_bytes = min(max(file_sizes) // 2, batch_bytes)
+        self.batch_bytes = round_up(max(batch_bytes, _LEAST_BATCH_BYTES), BLOCK_BYTES)
+
+        numbered_files = list(enumerate(self.files))
+        self.shares = {}
+        self.batches = {}
+        for position, writer in enumerate(writers):
+            self.shares[writer] = dict(numbered_files[position :: len(writers)])
+            self.batches[writer] = list(batches_of(self.shares[writer], self.batch_bytes))
+        self.loads, self.load_bytes = self.batches, self.batch_bytes  # TRANSITIONAL
 
     def __len__(self) -> int:
-        return max(map(len, self.loads.values()))
+        """The number of waves."""
+        return max(map(len, self.batches.values()))
 
-    def __getitem__(self, number: int) -> Mapping[int, Load]:
-        """By writer."""
-        return {writer: its[number] for writer, its in self.loads.items() if number < len(its)}
+    def __getitem__(self, number: int) -> Mapping[int, WriteBatch]:
+        """The batches of one wave, by writer."""
+        return {
+            writer: batches[number]
+            for writer, batches in self.batches.items()
+            if number < len(batches)
+        }
 
     def names(self, number: int) -> list[str]:
-        return list(dict.fromkeys(name for load in self[number].values() for name in load.slices))
+        """The tensors of which a wave has any part."""
+        names: list[str] = []
+        for batch in self[number].values():
+            names += batch.slices
+        return list(dict.fromkeys(names))
 
     def runner(
         self, number: int, group: Group | None, staging_bytes: int, timeout: timedelta
     ) -> Runner | None:
-        """Into the slices of that wave's loads, if they have any."""
-        if not (slices := {x: load.slices for x, load in self[number].items() if load.slices}):
+        """The reshard that fills a wave's batches, or None if they hold nothing but headers."""
+        slices = {writer: batch.slices for writer, batch in self[number].items() if batch.slices}
+        if not slices:
             return None
-        loads = files_layout(self._model, slices, self._parts)
-        plan = ReshardPlan(self._layout, [loads], None, self.names(number))
+        destination = layout_of_batches(self._model, slices, self._held_parts)
+        plan = ReshardPlan(self._layout, [destination], None, self.names(number))
         return Runner(plan, group=group, staging_bytes=staging_bytes, timeout=timeout)

@@ -1,94 +1,66 @@
-"""The training state in a folder: which one it is, and whether this process may replace it.
+"""Which training states a save would replace, whether it may, and their removal.
 
 Each save gives its state's folder a random name, which no other state ever has. That name is how
 a process recognises the states that it has loaded or written.
 """
 
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from pydist.checkpoint.formats.file_names import INDEX
 from pydist.checkpoint.formats.training_state import (
-    INDEX_KEY,
-    LISTING,
     POINTER,
     PREFIX,
     Kind,
     StateListing,
-    listing_in,
 )
-from pydist.checkpoint.readers.folder import (
-    INDEX,
-    file_names,
-    inside,
-    read_config,
-    read_json,
-    weights_file,
-)
-from pydist.checkpoint.storage.local import flush, reading
+from pydist.checkpoint.readers.huggingface import current_state
+from pydist.checkpoint.storage.local import LocalStorage
 from pydist.core.errors import PydistError, some
 
-DRAFT_PREFIX = ".pydist-draft-"
+TEMP_DIR_PREFIX = ".pydist-draft-"
 """A save's hidden folder has this name, followed by the same token as its state's folder."""
 
 _known_states: dict[str, Mapping[str, Kind]] = {}
 """The entries of each state that this process has loaded or written, by its folder's name."""
 
 
-def current_state(folder: Path) -> Path | None:
-    """The folder of the training state that was last committed to `folder`, if there is one."""
-    names = file_names(folder)
-    index: Path | None = None
-    if POINTER in names:
-        # It counts before a model's index, so that one rename can replace a state with a model.
-        index = folder / POINTER
-    elif any(".safetensors" in name for name in names):
-        index = weights_file(folder, names, read_config(folder, names))
-    if index is None or index.suffix != ".json":
-        return None
-
-    metadata = read_json(index).get("metadata")
-    name = metadata.get(INDEX_KEY) if isinstance(metadata, dict) else None
-    return inside(folder, name, index) if name else None
-
-
-def read_listing(state: Path) -> StateListing:
-    path = state / LISTING
-    with reading(path):
-        return listing_in(path.read_bytes(), str(path))
-
-
 def kinds_listed(listing: StateListing) -> dict[str, Kind]:
+    """The kind of each of a state's entries, by name."""
     return {name: entry.kind for name, entry in listing.entries.items()}
 
 
 def remember_state(name: str, listing: StateListing) -> None:
-    """This process has loaded or written the state whose folder has that name."""
+    """Note that this process has loaded or written the state whose folder has that name."""
     _known_states[name] = kinds_listed(listing)
 
 
 def _state_folders(folder: Path) -> list[Path]:
+    """The folders of all states in a checkpoint's folder, committed or not."""
     return sorted(folder.glob(PREFIX + "[0-9a-f]" * 8))
 
 
-def _still_has_its_index(draft: Path) -> bool:
-    """The index is the last file that a save moves out of its draft."""
-    return (draft / INDEX).exists() or (draft / POINTER).exists()
+def _is_uncommitted(temp_dir: Path) -> bool:
+    """Whether a save's hidden folder still has its index, which is moved out at the commit."""
+    return (temp_dir / INDEX).exists() or (temp_dir / POINTER).exists()
 
 
 def _orphans(folder: Path) -> list[Path]:
-    """The states of a folder that names none, but for those of saves that were stopped early."""
+    """The states in a folder whose index names none, but for those of saves that were stopped."""
     orphans = []
     for state in _state_folders(folder):
-        draft = folder / (DRAFT_PREFIX + state.name.removeprefix(PREFIX))
-        if not _still_has_its_index(draft):
+        temp_dir = folder / (TEMP_DIR_PREFIX + state.name.removeprefix(PREFIX))
+        if not _is_uncommitted(temp_dir):
             orphans.append(state)
     return orphans
 
 
 def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
-    """The training states that a save to `folder` would replace. `is_state` is of the new one."""
+    """The training states that a save to `folder` would replace.
+
+    `is_state` says whether that save is itself of a training state, or of a plain checkpoint.
+    """
     if not folder.is_dir():
         return []
     try:
@@ -125,22 +97,24 @@ def require_replaceable(states: Iterable[Path], entries: Mapping[str, Kind]) -> 
 
 
 def remove_states(folder: Path, *, but: str | None = None, keeps_pointer: bool = False) -> None:
-    """Remove the states that a commit has replaced."""
-    pointer = folder / POINTER
-    if not keeps_pointer and pointer.exists():
-        pointer.unlink()
-        flush(folder)
+    """Remove the states that a commit has replaced, which are all but the one named `but`."""
+    storage = LocalStorage(folder)
+    if not keeps_pointer and (folder / POINTER).exists():
+        storage.unlink(POINTER)
+        storage.sync()
     for state in _state_folders(folder):
         if state.name != but:
-            shutil.rmtree(state, ignore_errors=True)
+            storage.discard_folder(state.name)
 
 
-def remove_uncommitted_state(draft: Path) -> None:
-    """Remove what a draft's save has moved into place, if it was stopped before its commit."""
-    if not _still_has_its_index(draft):
+def remove_uncommitted_state(temp_dir: Path) -> None:
+    """Remove the state that a save has moved out of its hidden folder, if it never committed."""
+    if not _is_uncommitted(temp_dir):
         return
-    state = draft.with_name(PREFIX + draft.name.removeprefix(DRAFT_PREFIX))
+    folder = temp_dir.parent
+    name = PREFIX + temp_dir.name.removeprefix(TEMP_DIR_PREFIX)
     with suppress(PydistError):
-        if current_state(state.parent) == state:
+        # The switch comes a moment before the index is moved.
+        if current_state(folder) == folder / name:
             return
-    shutil.rmtree(state, ignore_errors=True)
+    LocalStorage(folder).discard_folder(name)

@@ -1,75 +1,98 @@
-"""A hidden folder in which a save writes its files, and the lock that keeps other saves out."""
+"""The hidden folder in which a save writes its files until it commits them."""
 
 import errno
-import fcntl
-import os
-import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.formats.training_state import POINTER
-from pydist.checkpoint.readers.folder import CONFIG, file_names
-from pydist.checkpoint.states import DRAFT_PREFIX as PREFIX
-from pydist.checkpoint.states import remove_uncommitted_state
-from pydist.checkpoint.storage.local import Local
+from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.writers.states import TEMP_DIR_PREFIX, remove_uncommitted_state
 from pydist.core.errors import PydistError
 
-_LOCK = ".pydist-lock"
 _ABANDONED_SECONDS = 24 * 3600
+"""Where there are no locks, a temporary folder that is untouched for so long is a killed save's."""
 
 
-class Draft(NamedTuple):
+class TempDir(NamedTuple):
+    """A save's hidden folder. It lies inside the checkpoint's, so that files can be renamed out."""
+
     path: Path
     in_place: bool
-    """Where nothing can be renamed, files go straight into the checkpoint's own, empty folder."""
+    """Whether files go straight into the checkpoint's own, empty folder, for lack of a rename."""
 
     @property
     def token(self) -> str:
-        return self.path.name.removeprefix(PREFIX)
+        """The random part of the folder's name, which also names this save's files and state."""
+        return self.path.name.removeprefix(TEMP_DIR_PREFIX)
 
     @property
-    def shards(self) -> Path:
-        return self.path.parent if self.in_place else self.path
+    def folder(self) -> Path:
+        """The checkpoint's own folder."""
+        return self.path.parent
+
+    @property
+    def files(self) -> LocalStorage:
+        """The storage in which the ranks write the new checkpoint's files."""
+        return LocalStorage(self.folder if self.in_place else self.path)
+
+    @property
+    def shards(self) -> Path:  # TRANSITIONAL
+        return self.files.root
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """Yields whether there is a lock. Over NFS only a file that is open for writing has one."""
-    path = folder / _LOCK
-    with path.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The save before may have removed this file between our opening and our locking it.
-            if not (path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())):
-                raise BlockingIOError
-            is_locked = True
-        except BlockingIOError:
-            raise PydistError(f"another process is saving to {folder}") from None
-        except OSError:
-            is_locked = False
-        try:
-            yield is_locked
-        finally:
-            with suppress(OSError):
-                path.unlink()
+def open_temp_dir(folder: Path) -> Iterator[TempDir]:
+    """Lock a checkpoint's folder, and make a hidden folder in it. Only rank 0 calls this.
+
+    The hidden folder is removed at the end, and those of killed saves at the start. A save that
+    fails leaves nothing behind, not even the checkpoint's folder if that was new.
+    """
+    is_new = not folder.exists()
+    if not is_new and not folder.is_dir():
+        raise PydistError(f"{folder} is a file, and a checkpoint is a folder")
+    storage = LocalStorage(folder)
+    storage.make_folder("", parents=True)
+    path = folder / f"{TEMP_DIR_PREFIX}{uuid.uuid4().hex[:8]}"
+    in_place = False
+    try:
+        with storage.lock() as is_locked:
+            for leftover in folder.glob(f"{TEMP_DIR_PREFIX}*"):
+                if is_locked or _is_abandoned(leftover):
+                    _discard(leftover)
+            path.mkdir()
+            names_before = set(storage.names())
+            if not _can_rename(path):
+                _require_no_checkpoint(folder, names_before)
+                in_place = True
+            yield TempDir(path, in_place)
+    except BaseException:
+        if in_place:
+            for name in set(storage.names()) - names_before:
+                storage.remove(name)
+        raise
+    finally:
+        _discard(path)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
-def _is_abandoned(draft: Path) -> bool:
+def _is_abandoned(temp_dir: Path) -> bool:
     with suppress(OSError):
-        newest = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
-        return time.time() - newest > _ABANDONED_SECONDS
+        last_change = max(path.stat().st_mtime for path in (temp_dir, *temp_dir.iterdir()))
+        return time.time() - last_change > _ABANDONED_SECONDS
     return False
 
 
-def _can_rename(draft: Path) -> bool:
-    """Also leaves a file, without which an object store shows no folder."""
-    (draft / "probe").touch()
+def _can_rename(temp_dir: Path) -> bool:
+    """Try a rename. This also leaves a file, without which a mounted bucket shows no folder."""
+    (temp_dir / "probe").touch()
     try:
-        (draft / "probe").replace(draft / "probed")
+        LocalStorage(temp_dir).rename("probe", "probed")
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -77,40 +100,16 @@ def _can_rename(draft: Path) -> bool:
     return True
 
 
-def _discard(draft: Path) -> None:
-    """Remove a draft, and its training state if that was moved into place but never committed."""
-    remove_uncommitted_state(draft)
-    shutil.rmtree(draft, ignore_errors=True)
+def _require_no_checkpoint(folder: Path, names: Collection[str]) -> None:
+    """Refuse to write in place over an old checkpoint, which a crash would leave half replaced."""
+    if any(".safetensors" in name or name in (CONFIG, POINTER) for name in names):
+        raise PydistError(
+            f"files in {folder} cannot be renamed, so its checkpoint cannot be "
+            "replaced safely; save to a new folder"
+        )
 
 
-@contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    """The draft is removed at the end, as are those of killed saves."""
-    is_new = not folder.exists()
-    if not is_new and not folder.is_dir():
-        raise PydistError(f"{folder} is a file, and a checkpoint is a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    path, in_place = folder / f"{PREFIX}{uuid.uuid4().hex[:8]}", False
-    try:
-        with _locked(folder) as is_locked:
-            for stale in folder.glob(f"{PREFIX}*"):
-                if is_locked or _is_abandoned(stale):
-                    _discard(stale)
-            path.mkdir()
-            before = set(file_names(folder))
-            if not _can_rename(path):
-                if any(".safetensors" in name or name in (CONFIG, POINTER) for name in before):
-                    raise PydistError(
-                        f"files in {folder} cannot be renamed, so its checkpoint cannot be "
-                        "replaced safely; save to a new folder"
-                    )
-                in_place = True
-            yield Draft(path, in_place)
-    except BaseException:
-        for name in set(file_names(folder)) - before if in_place else ():
-            Local(folder).remove(name)
-        raise
-    finally:
-        _discard(path)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+def _discard(temp_dir: Path) -> None:
+    """Remove a hidden folder, and its training state if that was moved out but never committed."""
+    remove_uncommitted_state(temp_dir)
+    LocalStorage(temp_dir.parent).discard_folder(temp_dir.name)

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from pydist.checkpoint.readers.digests import checked_tensors  # noqa: F401  # SHIM

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from pydist.checkpoint.readers.base import CheckpointReader  # noqa: F401  # SHIM

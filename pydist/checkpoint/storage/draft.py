@@ -1,0 +1,3 @@
+"""Moved."""
+
+from pydist.checkpoint.writers.temp_dir import TempDir as Draft  # noqa: F401  # SHIM
