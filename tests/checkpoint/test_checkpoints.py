@@ -1,13 +1,10 @@
 import errno
-import functools
 import itertools
 import json
 import os
 import resource
 import shutil
-import signal
 import sys
-import warnings
 
 import pytest
 import torch
@@ -26,6 +23,19 @@ from pydist import (
     save_checkpoint,
 )
 from tests import ranks
+from tests.checkpoint.helpers import (
+    EMBEDDING,
+    HEAD,
+    INDEX,
+    NEW,
+    OLD,
+    SHARD,
+    die_while_saving,
+    from_pretrained,
+    load_whole,
+    save_new,
+    stored,
+)
 from tests.models import (
     assert_same,
     cast,
@@ -38,31 +48,6 @@ from tests.models import (
     write_folder,
 )
 from tests.ranks import on_ranks
-
-EMBEDDING, HEAD, INDEX = (
-    "model.embed_tokens.weight",
-    "lm_head.weight",
-    "model.safetensors.index.json",
-)
-SHARD = "model-00002-of-00002.safetensors"
-
-
-def load_whole(folder, **options):
-    return load_checkpoint(folder, TorchLayout(model=read_model(folder)), **options)
-
-
-def stored(folder):
-    """The tensors as stock safetensors reads them, with the index checked against the files."""
-    files = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
-    homes = {name: file for file, tensors in files.items() for name in tensors}
-    assert json.loads((folder / INDEX).read_text())["weight_map"] == homes
-    return {name: files[file][name] for name, file in homes.items()}
-
-
-def from_pretrained(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
 def test_files_that_spell_a_name_differently(tmp_path):
@@ -253,30 +238,6 @@ def test_a_transformers_module_of_no_known_family_saves_with_its_config(tmp_path
     module = transformers_model(config("gemma", tie_word_embeddings=True))
     save_checkpoint(tmp_path, pydist.layout_of(module), module)
     assert_same(from_pretrained(tmp_path), module.state_dict())
-
-
-OLD, NEW = config(hidden_size=16), config(hidden_size=8, num_hidden_layers=1)
-
-
-def save_new(folder):
-    model = ModelSpec.from_hf_config(NEW)
-    layout, new = TorchLayout(model=model), weights(model, 9)
-    save_checkpoint(folder, layout, new, max_file_bytes=5000, overwrite=True)
-
-
-def die_while_saving(rank, folder, survive):
-    """Die at a given call among those that change the disk."""
-    calls = itertools.count()
-    warnings.filterwarnings("ignore", "this save deletes")
-
-    def counted(real, *arguments, **options):
-        if next(calls) == survive:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(*arguments, **options)
-
-    for name in ("fsync", "replace", "unlink"):
-        setattr(os, name, functools.partial(counted, getattr(os, name)))
-    save_new(folder)
 
 
 @pytest.mark.slow

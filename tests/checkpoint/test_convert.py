@@ -8,7 +8,7 @@ import pydist
 from pydist import BlockFp8, TorchLayout, cli
 from pydist.checkpoint import converting
 from tests import ranks
-from tests.checkpoint.test_fp8_folders import config_in, stored
+from tests.checkpoint.helpers import all_tensors_in, config_in
 from tests.fp8 import dequantized, quantized, realistic
 from tests.models import assert_same, cast, config, expected, spec, write_folder
 
@@ -25,15 +25,15 @@ def test_convert_there_and_back(tmp_path, capsys):
     (src / "tokenizer.model").write_bytes(bytes(range(256)))
     assert ranks.run(2, convert, src, tmp_path / "fp8", "--fp8", group=None) == [0, 0]
     coded = quantized(full, TorchLayout(model=model).quantized(BlockFp8()).model, BlockFp8())
-    assert_same(stored(tmp_path / "fp8"), coded)
+    assert_same(all_tensors_in(tmp_path / "fp8"), coded)
     stated = config_in(tmp_path / "fp8")["quantization_config"]
     assert sorted(stated["modules_to_not_convert"]) == ["lm_head", "model.embed_tokens"]
 
     assert convert(0, tmp_path / "fp8", tmp_path / "same") == 0
-    assert_same(stored(tmp_path / "same"), coded)
+    assert_same(all_tensors_in(tmp_path / "same"), coded)
     assert convert(0, tmp_path / "fp8", tmp_path / "back", "--dtype", " BF16") == 0
     plain = {name: x.bfloat16() for name, x in dequantized(coded, (128, 128)).items()}
-    assert_same(stored(tmp_path / "back"), plain)
+    assert_same(all_tensors_in(tmp_path / "back"), plain)
     assert config_in(tmp_path / "back") == config_in(src) | {"dtype": "bfloat16"}
     assert (tmp_path / "back" / "tokenizer.model").read_bytes() == bytes(range(256))
 
@@ -43,7 +43,7 @@ def test_convert_there_and_back(tmp_path, capsys):
     pydist.save_checkpoint(tmp_path / "bad", TorchLayout(model=model), full)
     assert convert(0, tmp_path / "bad", tmp_path / "fp8", "--fp8") == 2
     assert "down_proj.weight has a NaN or an infinity" in capsys.readouterr().err
-    assert_same(stored(tmp_path / "fp8"), coded)
+    assert_same(all_tensors_in(tmp_path / "fp8"), coded)
 
 
 @pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
@@ -57,7 +57,7 @@ def test_convert_keeps_a_source_that_links_into_its_destination(tmp_path, capsys
             getattr(tmp_path / links / file.name, link)(file)
     assert convert(0, tmp_path / "src", tmp_path / dst, "--dtype", "float16") == 2
     assert "are the same file" in capsys.readouterr().err
-    assert_same(stored(tmp_path / "src"), full)
+    assert_same(all_tensors_in(tmp_path / "src"), full)
 
 
 def source(folder, kind="llama", more=(), **changes):
@@ -79,10 +79,10 @@ def test_every_tensor_and_file_is_carried(tmp_path):
             UserWarning, match="consolidated.safetensors, original/.* not be carried"
         ):
             assert convert(0, src, dst := src / "out", *flags) == 0
-        assert stored(dst).keys() >= full.keys()
+        assert all_tensors_in(dst).keys() >= full.keys()
         assert [(dst / name).read_text() for name in files] == files
         assert not {"out", "loop", "original"} & {path.name for path in dst.iterdir()}
-    assert [stored(dst)[name].itemsize for name in layer] == [1, 4]
+    assert [all_tensors_in(dst)[name].itemsize for name in layer] == [1, 4]
     assert (
         "model.layers.2.eh_proj" in config_in(dst)["quantization_config"]["modules_to_not_convert"]
     )
@@ -108,7 +108,7 @@ def test_ragged_weights_stay_plain_with_those_that_are_joined_to_them(tmp_path):
     src, _ = source(tmp_path, "qwen3_moe", **sizes)
     with pytest.warns(UserWarning, match="q_proj.weight.* will not be quantised"):
         assert convert(0, src, tmp_path / "dst", "--fp8") == 0
-    found = stored(tmp_path / "dst")
+    found = all_tensors_in(tmp_path / "dst")
     assert {name.split(".")[-2] for name in found if found[name].itemsize == 1} == {"o_proj"}
     plain = config_in(tmp_path / "dst")["quantization_config"]["modules_to_not_convert"]
     assert "model.layers.1.mlp.experts" in plain
@@ -138,7 +138,7 @@ def test_a_cast_keeps_what_must_stay_wide_and_refuses_an_overflow(tmp_path, norm
                 write(tmp_path / "dst")
         else:
             write(tmp_path / "dst")
-            assert_same(stored(tmp_path / "dst"), cast(full, torch.float16) | kept)
+            assert_same(all_tensors_in(tmp_path / "dst"), cast(full, torch.float16) | kept)
 
 
 def test_old_weights_that_vllm_prefers_are_replaced_only_if_that_is_meant(tmp_path, capsys):
@@ -147,4 +147,4 @@ def test_old_weights_that_vllm_prefers_are_replaced_only_if_that_is_meant(tmp_pa
     assert convert(0, src, tmp_path) == 2
     assert "consolidated.safetensors" in capsys.readouterr().err
     assert convert(0, src, tmp_path, "--overwrite") == 0
-    assert_same(stored(tmp_path), full)
+    assert_same(all_tensors_in(tmp_path), full)

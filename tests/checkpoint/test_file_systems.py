@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 
 from pydist import PydistError, TorchLayout, load_checkpoint, save_checkpoint
-from pydist.checkpoint.storage.draft import PREFIX, drafting
+from pydist.checkpoint.writers.states import TEMP_DIR_PREFIX
+from pydist.checkpoint.writers.temp_dir import open_temp_dir
 from tests.models import assert_same, spec, weights
 
 LAYOUT = TorchLayout(model=spec())
@@ -25,10 +26,10 @@ def round_trip(folder, first):
 
 
 def test_a_second_save_leaves_the_first_ones_draft_alone(tmp_path):
-    with drafting(tmp_path) as draft:
+    with open_temp_dir(tmp_path) as temp_dir:
         with pytest.raises(PydistError, match="another process is saving"):
             round_trip(tmp_path, 1)
-        assert draft.path.exists()
+        assert temp_dir.path.exists()
     round_trip(tmp_path, 1)
 
 
@@ -36,10 +37,10 @@ def test_a_second_save_leaves_the_first_ones_draft_alone(tmp_path):
 def test_with_no_locks_only_old_drafts_are_removed(monkeypatch, tmp_path, code):
     refuse(monkeypatch, fcntl, "flock", code)
     for name in ("old", "live"):
-        (tmp_path / f"{PREFIX}{name}").mkdir()
-    os.utime(tmp_path / f"{PREFIX}old", (0, 0))
+        (tmp_path / f"{TEMP_DIR_PREFIX}{name}").mkdir()
+    os.utime(tmp_path / f"{TEMP_DIR_PREFIX}old", (0, 0))
     round_trip(tmp_path, 1)
-    assert [path.name for path in tmp_path.glob(".*")] == [f"{PREFIX}live"]
+    assert [path.name for path in tmp_path.glob(".*")] == [f"{TEMP_DIR_PREFIX}live"]
 
 
 def test_folders_that_cannot_be_flushed(monkeypatch, tmp_path):

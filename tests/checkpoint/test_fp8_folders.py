@@ -5,23 +5,16 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import pydist
 from pydist import PydistError, TorchLayout, VllmLayout, cli
 from tests import ranks
+from tests.checkpoint.helpers import all_tensors_in, config_in
 from tests.fp8 import SMALL, dequantized, quantized, realistic
 from tests.models import assert_same, config, expected, fitting_config, spec, write_folder
 
 STATED = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [4, 4]}
-
-
-def stored(folder):
-    return {n: x for path in folder.glob("*.safetensors") for n, x in load_file(path).items()}
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
 
 
 @pytest.fixture
@@ -92,7 +85,7 @@ def test_transformers_reads_what_is_saved(tmp_path, kind):
     ranks.run(2, save_from_an_engine, tmp_path, values)
     model = pydist.ModelSpec.from_hf_config(values)
     wanted = quantized(realistic(model), TorchLayout(model=model).quantized(SMALL).model, SMALL)
-    assert_same(stored(tmp_path), wanted)
+    assert_same(all_tensors_in(tmp_path), wanted)
     # With no GPU, transformers dequantises as it loads.
     module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     plain = expected(dequantized(wanted, SMALL.block), TorchLayout(model=model), 0)
@@ -124,3 +117,6 @@ def test_plan_takes_fp8(tmp_path, capsys):
         )
         moved.append(json.loads(capsys.readouterr().out)["moved_bytes"])
     assert 0.5 < moved[1] / moved[0] < 0.52
+
+
+from tests.checkpoint.helpers import all_tensors_in as stored  # noqa: E402, F401  # SHIM

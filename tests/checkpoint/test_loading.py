@@ -18,10 +18,10 @@ from torch.distributed.fsdp import fully_shard
 
 import pydist
 from pydist import ModelSpec, PydistError, TorchLayout, layout_of, load_checkpoint, read_model
-from pydist.checkpoint.formats.checkpoint import Stored, file_header
+from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
 from pydist.nn import materialize_buffers, materialize_meta
 from tests import ranks
-from tests.checkpoint.test_checkpoints import HEAD, INDEX, SHARD, load_whole
+from tests.checkpoint.helpers import HEAD, INDEX, SHARD, blank, load_whole
 from tests.models import (
     assert_same,
     fitting_config,
@@ -33,11 +33,6 @@ from tests.models import (
 from tests.models import fitting_config as config
 from tests.models import fitting_spec as spec
 from tests.ranks import on_ranks
-
-
-def blank(values, kind="AutoModelForCausalLM"):
-    spoiled((module := transformers_model(values, kind)).state_dict())
-    return module
 
 
 def test_a_language_models_files_into_its_backbone(tmp_path):
@@ -155,7 +150,7 @@ def test_a_lone_file_beside_macos_litter_and_another_models_config(tmp_path):
 
 def test_a_share_of_a_file_that_is_larger_than_memory(tmp_path):
     rows = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 22
-    header = file_header({"w": Stored("", 0, (rows, 1 << 22), "uint8")})
+    header = file_header({"w": StoredTensor("", 0, (rows, 1 << 22), "uint8")})
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(header)
         file.seek((rows << 22) - 1, os.SEEK_CUR)

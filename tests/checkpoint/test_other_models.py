@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pydist
 from pydist import ModelSpec, PydistError, TorchLayout, cli, layout_of, load_checkpoint
-from tests.checkpoint.test_fp8_folders import config_in, stored
-from tests.checkpoint.test_loading import blank
+from tests.checkpoint.helpers import all_tensors_in, blank, config_in
 from tests.models import assert_same, transformers_model, weights, write_folder
 from tests.models import fitting_config as config
 from tests.models import fitting_spec as spec
@@ -203,11 +202,11 @@ def test_a_trainers_files_are_written_as_their_config_names_them(tmp_path, conve
     assert "which the config lacks" in convert(*arguments, tmp_path / "fewer")
     assert "model.layers.2." in convert(*arguments, tmp_path / "more")
     assert not convert(*arguments, tmp_path / "right")
-    assert_same(stored(tmp_path / "out"), stored(tmp_path / "right"))
+    assert_same(all_tensors_in(tmp_path / "out"), all_tensors_in(tmp_path / "right"))
 
     arguments = [tmp_path / "dcp", tmp_path / "cut", "--model", tmp_path / "fewer"]
     assert not convert(*arguments, "--leave-out", "*.layers.1.*")
-    assert stored(tmp_path / "cut").keys() == stored(tmp_path / "fewer").keys()
+    assert all_tensors_in(tmp_path / "cut").keys() == all_tensors_in(tmp_path / "fewer").keys()
 
 
 def test_a_dtype_that_is_only_in_a_part_of_the_config(tmp_path, capsys):

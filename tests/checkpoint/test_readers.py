@@ -8,13 +8,14 @@ from safetensors.torch import load_file, save_file
 import pydist
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.readers import dispatch as readers
-from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.readers.base import CheckpointReader
 from tests.models import assert_same, expected, spec, weights
 
 
 class Halves(CheckpointReader):
     @classmethod
-    def read(cls, path, model):
+    def read(cls, folder, model):
+        path = folder.root
         if not (path / "halves.json").exists():
             return None
         config, shapes = json.loads((path / "halves.json").read_text())

@@ -16,22 +16,19 @@ from torch import nn
 import pydist
 from pydist import ModelSpec, PydistError, TorchLayout, layout_of, read_model, save_checkpoint
 from tests import ranks
-from tests.checkpoint.test_checkpoints import (
+from tests.checkpoint.helpers import (
     HEAD,
     INDEX,
     NEW,
     die_while_saving,
     from_pretrained,
+    save,
     stored,
 )
 from tests.models import assert_same, cast, transformers_model, weights, write_folder
 from tests.models import fitting_config as config
 from tests.models import fitting_spec as spec
 from tests.ranks import on_ranks
-
-
-def save(folder, weights, **options):
-    save_checkpoint(folder, layout_of(weights), weights, **options)
 
 
 def saved_config(folder):

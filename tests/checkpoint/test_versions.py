@@ -10,10 +10,10 @@ import pydist
 from pydist import PydistError, TorchLayout, load_checkpoint
 from pydist.checkpoint import agreement, converting, loading
 from pydist.checkpoint.readers import dispatch as readers
-from pydist.checkpoint.readers import folder, mapping
+from pydist.checkpoint.readers import huggingface, mapping
 from tests import ranks
-from tests.checkpoint.publishing.test_publisher import MODEL, WHOLE, publish, steps
-from tests.checkpoint.test_fp8_folders import stored
+from tests.checkpoint.helpers import all_tensors_in
+from tests.checkpoint.publishing.versions import MODEL, WHOLE, publish, steps
 from tests.models import assert_same, expected, spoiled, write_folder
 
 HALVES = TorchLayout(model=MODEL, dp=2, fsdp=True)
@@ -104,7 +104,7 @@ def test_what_lands_between_two_ranks_loads(rank, tmp_path):
         (publish_late := publisher_of(tmp_path / "late"))(0)
     converting.open_checkpoint = open_and_publish
     converting.convert(tmp_path / "late", tmp_path / "out", None, None)
-    assert_same(stored(tmp_path / "out"), VERSIONS[0])
+    assert_same(all_tensors_in(tmp_path / "out"), VERSIONS[0])
 
 
 def test_one_process_that_loads_each_rank_in_turn(tmp_path):
@@ -139,7 +139,9 @@ def replace_files(path, number):
         file.replace(path / file.name)
 
 
-@pytest.mark.parametrize(("module", "step"), [(folder, "read_header"), (mapping, "mapped_file")])
+@pytest.mark.parametrize(
+    ("module", "step"), [(huggingface, "read_header"), (mapping, "mapped_file")]
+)
 @pytest.mark.parametrize("is_endless", [False, True])
 def test_a_save_that_lands_between_two_files(tmp_path, monkeypatch, module, step, is_endless):
     write_folder(path := tmp_path / "folder", None, VERSIONS[0], files=2)
@@ -163,11 +165,11 @@ def test_a_save_that_lands_between_two_files(tmp_path, monkeypatch, module, step
 
 def test_a_save_that_lands_once_the_files_are_mapped(tmp_path):
     write_folder(path := tmp_path / "folder", None, VERSIONS[0], files=2)
-    fill = loading.prepare_load(readers.contents_of(path), path, WHOLE, 0, None, None)
+    fill = loading.prepare_load(readers.read_checkpoint(path), path, WHOLE, 0, None, None)
     replace_files(path, 1)
     assert_same(fill(), VERSIONS[0])
 
-    fill = loading.prepare_load(readers.contents_of(path), path, WHOLE, 0, None, None)
+    fill = loading.prepare_load(readers.read_checkpoint(path), path, WHOLE, 0, None, None)
     with min(path.glob("*.safetensors")).open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(b"\0\0\0\0")
