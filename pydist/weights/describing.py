@@ -1,7 +1,8 @@
 """One rank's live tensors as plain data: names, placements, ties, and what they are stored as."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.placement import Cut, placed_window
 from pydist.core.geometry.windows import window_shape
 from pydist.core.layouts.kinds.live import Entry
+from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
 from pydist.core.layouts.naming import entries_named
+from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.converted import Source
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.integrations.torch.dtensor import cuts_of
-from pydist.integrations.transformers.config import saved_config_of
+from pydist.integrations.transformers.config import module_for, saved_config_of
 from pydist.integrations.transformers.mapping import (
     Naming,
     saved_of_ties,
@@ -28,9 +31,9 @@ from pydist.integrations.transformers.mapping import (
     trace_saving,
 )
 from pydist.weights.binding.binding import Weights, entries_of
-from pydist.weights.binding.expected import local_tensor
 from pydist.weights.binding.modules import has_adapters, names_without_wrappers, pretrained_in
 from pydist.weights.binding.placeholders import refuse_placeholders
+from pydist.weights.binding.specs import local_tensor
 
 
 class Description(NamedTuple):
@@ -151,3 +154,38 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> Description:
         entries = tuple(_owned_by(saved_of_ties(module), entries))
     found, config = with_sources(entries, naming, complete=False), saved_config_of(module)
     return Description(tuple(found), coordinates, tuple(naming.unsure), json.dumps(config))
+
+
+def _split_dim(plan: Mapping[str, str], name: str, ndim: int) -> int | None:
+    key = re.sub(r"\.\d+(?=\.|$)", ".*", name)
+    style, is_bias = plan.get(key) or plan.get(key.rpartition(".")[0], ""), name.endswith("bias")
+    if "embedding" in style and ndim == 2:
+        return int("colwise" in style)
+    if "colwise" in style and ndim:
+        return ndim - 1 if is_bias else max(ndim - 2, 0)
+    return ndim - 1 if "rowwise" in style and ndim and not is_bias else None
+
+
+def _layers(names: list[str]) -> dict[str, int]:
+    """The numbers in the longest list of blocks."""
+    lists: dict[str, dict[str, int]] = {}
+    for name in names:
+        if found := re.match(r"(.*?)\.(\d+)\.", name):
+            lists.setdefault(found[1], {})[name] = int(found[2])
+    return max(lists.values(), key=lambda numbers: max(numbers.values()), default={})
+
+
+def model_for(values: Mapping[str, Any], like: Any = None) -> ModelSpec:
+    """`like` is as for `module_for`."""
+    module = module_for({key: x for key, x in values.items() if key != CONFIG_KEY}, like)
+    entries = {entry.name: entry for entry in describe(module).entries}
+    plan = getattr(module, "tp_plan", None) or {}
+    dims = {name: _split_dim(plan, name, len(entry.shape)) for name, entry in entries.items()}
+    model = with_live_form(
+        stored_model_of(entries),
+        entries,
+        always=True,
+        split_dims={name: dim for name, dim in dims.items() if dim is not None},
+        layers=_layers(list(entries)),
+    )
+    return model.model_copy(update={"config_json": json.dumps(values)})

@@ -1,26 +1,28 @@
 """Reads a layout off a live model: from its tensors' placements, or from what its loader does."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from torch import nn
 
-from pydist.core.errors import PydistError
+from pydist.core.errors import PydistError, some
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.kinds.live import Entry, agreed, live_layout
 from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
 from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.quantized import quantized_like
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.megatron.layout import megatron_layout
 from pydist.shell.channel import Collective, collective
+from pydist.shell.connection import ranks_in_connections
 from pydist.shell.groups import Group
+from pydist.shell.identity import get_global_rank, get_world_size
 from pydist.weights.binding.binding import Weights
 from pydist.weights.describing import Description, describe
-from pydist.weights.megatron_discovery import megatron_layout
-from pydist.weights.own_rank import remember_own_rank
 from pydist.weights.tracing.loaders import Loader, trace
 
 
@@ -173,3 +175,30 @@ def trace_layout(
         seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
     held = {rank: seat[0] for rank, seat in enumerate(seats) if seat}
     return remember_own_rank(traced_layout(kept, holdings, held), channel.rank)
+
+
+_discovered: dict[int, int] = {}
+"""By the identity of a layout that was read off this process's weights, its rank in that."""
+
+
+def remember_own_rank(layout: Layout, rank: int) -> Layout:
+    _discovered[id(layout)] = rank
+    weakref.finalize(layout, _discovered.pop, id(layout), None)
+    return layout
+
+
+def own_rank(layout: Layout) -> int:
+    """Refuses to guess where the layout's ranks may be those of another group than the job's."""
+    if len(layout.ranks) == 1:
+        return layout.ranks[0]
+    if id(layout) in _discovered:
+        return _discovered[id(layout)]
+    rank, size, holds = get_global_rank(), get_world_size(), index_of(layout).holds
+    others = [other for other in ranks_in_connections() if other != rank and holds(other)]
+    if others or max(layout.ranks) >= size or not holds(rank):
+        also = f", and rank {others[0]} of a connection" if others else ""
+        raise PydistError(
+            f"the layout is on ranks {some(layout.ranks)}, and this process is rank {rank} of "
+            f"{size} in its job{also}; say which shard it holds with rank="
+        )
+    return rank

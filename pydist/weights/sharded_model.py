@@ -37,6 +37,7 @@ from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import End
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.megatron.layout import can_describe
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
@@ -45,7 +46,6 @@ from pydist.weights.binding.finite import first_fault
 from pydist.weights.binding.placeholders import refuse_placeholders
 from pydist.weights.describing import placed_entries
 from pydist.weights.discovery import discover_layout
-from pydist.weights.megatron_discovery import can_describe
 from pydist.weights.placements import require_own_places
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas
 

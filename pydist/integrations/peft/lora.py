@@ -11,7 +11,7 @@ from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import Ranges
 from pydist.integrations.torch.dtensor import whole, window_of
-from pydist.weights.binding.expected import local_tensor
+from pydist.weights.binding.specs import local_tensor
 
 _PLAIN = {f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper")}
 _CACHED_BYTES = 1 << 20

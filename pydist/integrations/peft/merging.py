@@ -4,19 +4,20 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from pydist._warnings import warn
 from pydist.copy.flat.params import place_of
 from pydist.core.errors import PydistError
 from pydist.core.planning.pace import STAGING_BYTES
 from pydist.integrations.peft import lora
-from pydist.integrations.peft.by_peft import merged_by_peft
 from pydist.integrations.peft.dequantizing import dequantized, forget_quantization, is_quantized
+from pydist.integrations.torch.dtensor import whole
 from pydist.weights.binding.binding import Weights
-from pydist.weights.binding.expected import local_tensor
 from pydist.weights.binding.modules import has_adapters, skeleton_of
 from pydist.weights.binding.placeholders import is_fsdp1, refuse_placeholders
+from pydist.weights.binding.specs import local_tensor
 
 
 def _origin(layer: Any) -> Hashable:
@@ -82,3 +83,55 @@ def with_adapters_merged(
     with torch.no_grad():
         plain: nn.Module = _Walk(staging_bytes, values).plain(twin, "")
     return plain
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    values = whole(tensor).detach().clone()
+    return nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
+
+
+def _unloaded(layer: Any) -> Any:
+    """`layer` is a copy, which this changes."""
+    tuner = layer._modules.get("token_adapter", layer)
+    if tuner.disable_adapters:
+        if tuner.merged:
+            tuner.unmerge()
+        return tuner.get_base_layer()
+    pending = [name for name in tuner.active_adapters if name not in tuner.merged_adapters]
+    # peft would warn of the adapters that the user has merged already.
+    for module in layer.modules():
+        if "merged_adapters" in vars(module):
+            module.merged_adapters = []
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(True, False, pending)
+    layer.merge(adapter_names=pending)
+    return tuner.get_base_layer()
+
+
+def _method_of(layer: Any) -> str:
+    variants = [type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()]
+    return str(variants[0] if variants else type(layer).__module__.split(".")[2])
+
+
+def merged_by_peft(layer: Any, path: str) -> Any:
+    """The base layer, with new tensors that are sharded as its own were."""
+    tuner = layer._modules.get("token_adapter", layer)
+    warn(
+        f"pydist has no way to merge {_method_of(tuner)} adapters shard by shard, so peft merges "
+        "each such layer whole, which is slower",
+        RuntimeWarning,
+        once=True,
+    )
+    twin = skeleton_of(layer, _copy)
+    try:
+        base = _unloaded(twin)
+    except Exception as error:  # Each method refuses in its own way.
+        raise PydistError(f"peft cannot merge {path}: {error}") from error
+    before = tuner.get_base_layer().state_dict(keep_vars=True)
+    for name, tensor in list(base.named_parameters()):
+        if isinstance(old := before.get(name), DTensor):
+            mesh, places = old.device_mesh, old.placements
+            shard = distribute_tensor(tensor.data, mesh, places, src_data_rank=None).clone()
+            owner, _, key = name.rpartition(".")
+            setattr(base.get_submodule(owner), key, nn.Parameter(shard, False))
+    return base

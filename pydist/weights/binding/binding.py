@@ -20,9 +20,9 @@ from pydist.core.errors import PydistError, some
 from pydist.core.layouts.groups import ZERO_CENTERED
 from pydist.core.models.wrappers import plain_names, unwrapped
 from pydist.core.planning.rank_work import End, RankWork
-from pydist.weights.binding.expected import expected_of, local_tensor
 from pydist.weights.binding.lease import Lease
-from pydist.weights.binding.staleness import require_gathered, require_live
+from pydist.weights.binding.liveness import require_gathered, require_live
+from pydist.weights.binding.specs import expected_of, local_tensor
 
 Weights: TypeAlias = nn.Module | Mapping[str, Any]
 """A module, read afresh on each use, or a mapping from names to tensors, used as given."""

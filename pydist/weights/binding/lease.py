@@ -11,7 +11,7 @@ from torch import Tensor
 from pydist.copy.memory import Memory
 from pydist.copy.pinning import Pin
 from pydist.copy.sampling import Samples
-from pydist.weights.binding.expected import local_tensor
+from pydist.weights.binding.specs import local_tensor
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
