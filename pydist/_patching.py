@@ -14,13 +14,14 @@ _lock = threading.RLock()
 
 
 class _Dispatcher:
-    """Stands for a function of a module, or for any attribute of a class."""
+    """Stands in for a module's function or a class's attribute, and chooses a value by thread."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.original = inspect.getattr_static(owner, name)
         self.is_inherited = name not in vars(owner)
+        """Whether a base class has the original, which deleting the dispatcher then uncovers."""
         self.replacements: dict[int, Any] = {}
-        """By thread."""
+        """The replacement of each thread that has one, by the thread's id."""
 
     def _current(self) -> Any:
         return self.replacements.get(threading.get_ident(), self.original)
@@ -37,7 +38,10 @@ class _Dispatcher:
 
 @contextmanager
 def replaced_in_this_thread(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Replace a function of a module, or a method, property or constant of a class. It nests."""
+    """Replace a function of a module, or a method, property or constant of a class.
+
+    Calls may be nested. The original is put back when the last thread has left.
+    """
     thread = threading.get_ident()
     with _lock:
         dispatcher = vars(owner).get(name)

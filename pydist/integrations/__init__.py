@@ -8,6 +8,7 @@ the versions that it is tested with. `compat.py` beside this file is the mechani
 and says how to add a name. `pydist doctor` checks every list against what is installed.
 
 The folders lie at different heights in the order of imports. `torch` and `deepspeed` import only
-`core`, so anything may use them. `transformers`, `peft` and `megatron` build on the binding and
-the tracer, and serve `weights`. `vllm`, `sglang`, `trl` and `verl` build on `serving`.
+`core`, so anything may use them, and the same holds for every `compat.py`. `transformers`, `peft`
+and `megatron` build on the binding and the tracer, and serve `weights`. `vllm`, `sglang`, `trl` and
+`verl` build on `serving`.
 """

@@ -1,3 +1,3 @@
 """Moved."""
 
-from pydist.weights.describing import model_for as model_for  # noqa: F401  # SHIM
+from pydist.weights.describing import model_for as model_for  # SHIM

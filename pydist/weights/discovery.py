@@ -1,4 +1,9 @@
-"""Reads a layout off a live model: from its tensors' placements, or from what its loader does."""
+"""Reads a layout off a live model: from its tensors' placements, or from what its loader does.
+
+Each rank describes its own part, and the ranks exchange those descriptions. Many ranks have equal
+ones, so a ballot first collects the distinct descriptions, and then each rank tells the others only
+which of them is its own.
+"""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -6,11 +11,17 @@ from hashlib import sha256
 
 from torch import nn
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.kinds.live import Entry, agreed, live_layout
-from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
-from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
+from pydist.core.job.messages import Ballot
+from pydist.core.layouts.kinds.live import (
+    LiveEntry,
+    live_layout,
+    merge_entries,
+    stored_model_of,
+    with_live_form,
+)
+from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.quantized import quantized_like
 from pydist.core.models.skipping import Skip
@@ -22,8 +33,11 @@ from pydist.shell.connection import ranks_in_connections
 from pydist.shell.groups import Group
 from pydist.shell.identity import get_global_rank, get_world_size
 from pydist.weights.binding.binding import Weights
-from pydist.weights.describing import Description, describe
+from pydist.weights.describing import RankDescription, describe
 from pydist.weights.tracing.loaders import Loader, trace
+
+_own_ranks: dict[int, int] = {}
+"""This process's rank in each layout that was read off its weights, by the layout's id."""
 
 
 def layout_of(
@@ -64,43 +78,63 @@ def discover_layout(
     skip: Skip,
 ) -> Layout:
     """`layout_of`, within another call. `model` may lack the parameters that `skip` matches."""
+    description = RankDescription()
     with channel.all_or_raise() as ballot:
-        weights, own = megatron.as_one_module(weights), Description()
-        if module := megatron.to_be_read(weights, model):
+        weights = megatron.as_one_module(weights)
+        megatron_module = megatron.to_be_read(weights, model)
+        if megatron_module:
             ballot.vote("megatron", True)
         elif weights is not None:
-            own = describe(weights, model)
-        if own.entries:
-            ballot.vote("entries", own.entries)
-            ballot.vote("unsure", own.unsure)
-        if own.config_json:
-            ballot.vote("config", own.config_json)
+            description = describe(weights, model)
+        if description.entries:
+            ballot.vote("entries", description.entries)
+            ballot.vote("unsure", description.unsure)
+        if description.config_json:
+            ballot.vote("config", description.config_json)
+
     if ballot.values("megatron", bool):
         with channel.all_or_raise():
             if model is None:
                 raise PydistError(megatron.NEEDS_MODEL)
-        return remember_own_rank(megatron_layout(channel, module, model, skip), channel.rank)
+        layout = megatron_layout(channel, megatron_module, model, skip)
+    else:
+        layout = _layout_of_placements(channel, ballot, description, model, skip)
+    _remember_own_rank(layout, channel.rank)
+    return layout
 
+
+def _layout_of_placements(
+    channel: Collective,
+    ballot: Ballot,
+    description: RankDescription,
+    model: ModelSpec | None,
+    skip: Skip,
+) -> Layout:
+    """The layout of DTensors and plain tensors, once every rank has voted its description."""
     # Ranks of one pipeline stage have the same table of entries, and differ in their coordinates.
-    tables = ballot.values("entries", tuple[Entry, ...])
+    tables = ballot.values("entries", tuple[LiveEntry, ...])
     if not tables:
         raise PydistError("no rank has any tensor")
-    seat = [(tables.index(own.entries), own.coordinates)] if own.entries else []
-    everyone = channel.gather(seat, list[tuple[int, tuple[int, ...]]])
-    seats = {rank: its[0] for rank, its in enumerate(everyone) if its}
+    own_position = []
+    if description.entries:
+        own_position.append((tables.index(description.entries), description.coordinates))
+    positions = channel.gather(own_position, list[tuple[int, tuple[int, ...]]])
+    position_by_rank = {rank: position[0] for rank, position in enumerate(positions) if position}
 
-    entries = agreed(tables)
+    entries = merge_entries(tables)
     if model is None:
-        config = next(iter(ballot.values("config", str)), None)
-        model = stored_model_of(entries).model_copy(update={"config_json": config})
-    model = with_live_form(model, entries, set().union(*ballot.values("unsure", set[str])))
+        configs = ballot.values("config", str)
+        config_json = configs[0] if configs else None
+        model = stored_model_of(entries).model_copy(update={"config_json": config_json})
+    unsure = set().union(*ballot.values("unsure", set[str]))
+    model = with_live_form(model, entries, unsure)
     if skip.patterns:
-        tables = [_optional(table, skip) for table in tables]
-    return remember_own_rank(live_layout(seats, tables, model), channel.rank)
+        tables = [_with_skipped_optional(table, skip) for table in tables]
+    return live_layout(position_by_rank, tables, model)
 
 
-def _optional(table: Sequence[Entry], skip: Skip) -> tuple[Entry, ...]:
-    """A skipped parameter is treated as a buffer is: it is dropped if the model lacks it."""
+def _with_skipped_optional(table: Sequence[LiveEntry], skip: Skip) -> tuple[LiveEntry, ...]:
+    """Mark each skipped parameter as a buffer, which is dropped if the model lacks it."""
     return tuple(
         entry._replace(is_parameter=False) if skip.matches(entry.name) else entry for entry in table
     )
@@ -143,7 +177,6 @@ def trace_layout(
         >>> [(piece.tensor, piece.start, piece.offset) for piece in layout.pieces(0)]
         [('q', (2, 0), 0), ('k', (2, 0), 6)]
     """
-    holding = None
     with collective(group, "trace_layout") as channel:
         with channel.all_or_raise() as ballot:
             if not isinstance(model, ModelSpec):
@@ -153,52 +186,75 @@ def trace_layout(
             skipped = list(filter(Skip(skip).matches, catalog_of(model).ids))
             kept = model_without(model, skipped)
             ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
-            if weights is not None:
-                if not callable(load):
-                    raise PydistError(
-                        f"load must be a function, such as load_weights, not {load!r:.60}"
-                    )
-                ballot.vote("holding", holding := trace(weights, load, model, kept))
+            own_shard = _trace_and_vote(ballot, weights, load, model, kept)
         ballot.require_same("the model and skip")
-        holdings = ballot.values("holding", Holding)
-        if not any((each.pieces.rows[:, :1] != PADDING).any() for each in holdings):
-            raise PydistError(
-                "the loader wrote none of the model's tensors into the weights; it must copy them "
-                "in place, in this thread, and know the model's names"
-            )
-        if (coded := with_codes(kept, holdings, None)) is not kept:
+        shards = ballot.values("holding", ShardMetadata)
+        _require_any_written(shards)
+
+        # Weights in block FP8 have scales, which the loader fills only from a quantised model.
+        quantized = with_codes(kept, shards, None)
+        if quantized is not kept:
             with channel.all_or_raise() as ballot:
-                whole = quantized_like(model, coded)
-                if weights is not None and load is not None:
-                    ballot.vote("holding", holding := trace(weights, load, whole, coded))
-            kept, holdings = coded, ballot.values("holding", Holding)
-        seats = channel.gather([holdings.index(holding)] if holding else [], list[int])
-    held = {rank: seat[0] for rank, seat in enumerate(seats) if seat}
-    return remember_own_rank(traced_layout(kept, holdings, held), channel.rank)
+                whole_model = quantized_like(model, quantized)
+                own_shard = _trace_and_vote(ballot, weights, load, whole_model, quantized)
+            kept = quantized
+            shards = ballot.values("holding", ShardMetadata)
 
-
-_discovered: dict[int, int] = {}
-"""By the identity of a layout that was read off this process's weights, its rank in that."""
-
-
-def remember_own_rank(layout: Layout, rank: int) -> Layout:
-    _discovered[id(layout)] = rank
-    weakref.finalize(layout, _discovered.pop, id(layout), None)
+        own_index = [shards.index(own_shard)] if own_shard else []
+        indices = channel.gather(own_index, list[int])
+    index_by_rank = {rank: index[0] for rank, index in enumerate(indices) if index}
+    layout = traced_layout(kept, shards, index_by_rank)
+    _remember_own_rank(layout, channel.rank)
     return layout
 
 
+def _trace_and_vote(
+    ballot: Ballot, weights: Weights | None, load: Loader | None, model: ModelSpec, kept: ModelSpec
+) -> ShardMetadata | None:
+    """Trace this rank's loader and vote what it holds, unless the rank has no weights."""
+    if weights is None:
+        return None
+    if not callable(load):
+        raise PydistError(f"load must be a function, such as load_weights, not {load!r:.60}")
+    shard = trace(weights, load, model, kept)
+    ballot.vote("holding", shard)
+    return shard
+
+
+def _require_any_written(shards: Iterable[ShardMetadata]) -> None:
+    """Refuse a trace in which no rank's loader wrote more than zeros."""
+    # The first column of a piece is the number of its logical tensor.
+    if not any((shard.pieces.rows[:, :1] != PADDING).any() for shard in shards):
+        raise PydistError(
+            "the loader wrote none of the model's tensors into the weights; it must copy them "
+            "in place, in this thread, and know the model's names"
+        )
+
+
+def _remember_own_rank(layout: Layout, rank: int) -> None:
+    """Note this process's rank for `own_rank`, for as long as this very layout object lives."""
+    _own_ranks[id(layout)] = rank
+    weakref.finalize(layout, _own_ranks.pop, id(layout), None)
+
+
 def own_rank(layout: Layout) -> int:
-    """Refuses to guess where the layout's ranks may be those of another group than the job's."""
+    """Which of a layout's ranks this process is, for a call that is not given a group.
+
+    It refuses to guess where the layout's ranks may be those of another group than the job's.
+    """
     if len(layout.ranks) == 1:
         return layout.ranks[0]
-    if id(layout) in _discovered:
-        return _discovered[id(layout)]
-    rank, size, holds = get_global_rank(), get_world_size(), index_of(layout).holds
-    others = [other for other in ranks_in_connections() if other != rank and holds(other)]
-    if others or max(layout.ranks) >= size or not holds(rank):
-        also = f", and rank {others[0]} of a connection" if others else ""
+    if id(layout) in _own_ranks:
+        return _own_ranks[id(layout)]
+
+    rank = get_global_rank()
+    world_size = get_world_size()
+    holds = index_of(layout).holds
+    other_ranks = [other for other in ranks_in_connections() if other != rank and holds(other)]
+    if other_ranks or max(layout.ranks) >= world_size or not holds(rank):
+        also = f", and rank {other_ranks[0]} of a connection" if other_ranks else ""
         raise PydistError(
-            f"the layout is on ranks {some(layout.ranks)}, and this process is rank {rank} of "
-            f"{size} in its job{also}; say which shard it holds with rank="
+            f"the layout is on ranks {abbreviate(layout.ranks)}, and this process is rank {rank} "
+            f"of {world_size} in its job{also}; say which shard it holds with rank="
         )
     return rank

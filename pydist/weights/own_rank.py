@@ -1,3 +1,3 @@
 """Moved."""
 
-from pydist.weights.discovery import own_rank as own_rank  # noqa: F401  # SHIM
+from pydist.weights.discovery import own_rank as own_rank  # SHIM

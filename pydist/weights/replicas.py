@@ -9,7 +9,7 @@ import numpy as np
 from pydist.copy.checksums import checksums
 from pydist.copy.memory import Memory
 from pydist.copy.scratch import Scratch
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.planning.replicas import Replicas
 

@@ -23,27 +23,27 @@ import numpy as np
 from torch import Tensor, nn
 
 from pydist.copy.scratch import Scratch
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
 from pydist.core.models.skipping import Skip, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.pace import STAGING_BYTES
-from pydist.core.planning.planner import Planner
-from pydist.core.planning.rank_work import End
+from pydist.core.planning.planner import local_shard_of
+from pydist.core.planning.rank_work import LocalShard
 from pydist.core.planning.replicas import Replicas, replicas_of
+from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.layout import can_describe
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
-from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
-from pydist.weights.binding.finite import first_fault
-from pydist.weights.binding.placeholders import refuse_placeholders
+from pydist.weights.binding.finite import first_fault, looks_like_a_mask
+from pydist.weights.binding.liveness import refuse_placeholders
+from pydist.weights.binding.modules import buffer_names
 from pydist.weights.describing import placed_entries
 from pydist.weights.discovery import discover_layout
 from pydist.weights.placements import require_own_places
@@ -56,7 +56,7 @@ _TENSORS_PER_STEP = 16
 
 
 @dataclass(eq=False)
-class _Placement:
+class _RankLayout:
     """A layout, and what follows from it for one rank whatever the values are."""
 
     layout: Layout
@@ -65,18 +65,29 @@ class _Placement:
     """This rank's boxes of weights that another rank holds too. The first step lists them."""
 
     @cached_property
-    def end(self) -> End:
-        return Planner(self.layout, [self.layout], None, None).ends(self.rank)[0]
+    def end(self) -> LocalShard:
+        return local_shard_of(self.layout, self.rank)
 
 
-class _Remembered(NamedTuple):
+class _RememberedLayout(NamedTuple):
+    """The layout that a module had when it last came in."""
+
     facts: object
-    """All that the placement was worked out from."""
-    placement: _Placement
+    """All that the layout was worked out from."""
+    rank_layout: _RankLayout
 
 
-_remembered: WeakKeyDictionary[nn.Module, _Remembered] = WeakKeyDictionary()
-"""Every save makes a `ShardedModel`, and tracing a model takes longer than copying its state."""
+_remembered: WeakKeyDictionary[nn.Module, _RememberedLayout] = WeakKeyDictionary()
+"""Each module's last layout. Every save makes a `ShardedModel`, and to trace a model each time
+would take longer than to copy its state."""
+
+
+def _recall(module: nn.Module | None, facts: object) -> _RankLayout | None:
+    """A module's remembered layout, if that was worked out from the same facts."""
+    remembered = None if module is None else _remembered.get(module)
+    if remembered is None or remembered.facts != facts:
+        return None
+    return remembered.rank_layout
 
 
 def first_module(values: Iterable[object]) -> nn.Module | None:
@@ -135,32 +146,32 @@ class ShardedModel:
                 ballot.vote("can be read", True)
             entries = None if plain is None else placed_entries(plain)
             facts = entries, layout, model, self._skip, id(channel.group), channel.rank
-            known = None if owner is None else _remembered.get(owner)
-            placement = known.placement if known and known.facts == facts else None
-            ballot.vote("remembered", digest_of(placement.layout) if placement else None)
+            rank_layout = _recall(owner, facts)
+            ballot.vote("remembered", digest_of(rank_layout.layout) if rank_layout else None)
             ballot.vote("the layout", digest_of(layout) if layout else None)
             ballot.vote("skip", self._skip.patterns)
         ballot.require_same("the layout")
         ballot.require_same("skip")
 
         # What one rank remembers holds only if no other rank's part has changed either.
-        if placement is None or len(ballot.values("remembered", object)) > 1:
+        if rank_layout is None or len(ballot.values("remembered", object)) > 1:
             can_be_read = bool(ballot.values("can be read", bool))
             found = self._find_layout(channel, plain, layout, model, can_be_read)
-            placement = _Placement(found, channel.rank)
+            rank_layout = _RankLayout(found, channel.rank)
             if owner is not None:
-                _remembered[owner] = _Remembered(facts, placement)
-        self._placement = placement
+                _remembered[owner] = _RememberedLayout(facts, rank_layout)
+        self._rank_layout = rank_layout
         self.skipped = self._agree_on_skipped(channel)
 
     @property
     def layout(self) -> Layout:
-        return self._placement.layout
+        """The layout of the weights on all ranks."""
+        return self._rank_layout.layout
 
     @property
-    def end(self) -> End:
+    def end(self) -> LocalShard:
         """This rank's part of the layout."""
-        return self._placement.end
+        return self._rank_layout.end
 
     def _find_layout(
         self,
@@ -170,7 +181,11 @@ class ShardedModel:
         model: ModelSpec | None,
         can_be_read: bool,
     ) -> Layout:
-        """`can_be_read` says whether the layout can be read off the weights, though it is given."""
+        """Read the layout off the weights, or check the one that is given. Collective.
+
+        `can_be_read` says that the weights are a Megatron model whose layout can be read though it
+        is given, so that the two can be compared in full.
+        """
         if given is None:
             return discover_layout(channel, plain, model, self._skip)
         live = discover_layout(channel, plain, model, self._skip) if can_be_read else None
@@ -183,7 +198,10 @@ class ShardedModel:
         return given
 
     def _agree_on_skipped(self, channel: Collective) -> tuple[str, ...]:
-        """A pattern may match a logical name, or the name that one rank has for the tensor."""
+        """The logical tensors that `skip` leaves out. Collective.
+
+        A pattern may match a logical name, or the name that only one rank has for the tensor.
+        """
         if not self._skip.patterns:
             return ()
         with channel.all_or_raise() as ballot:
@@ -254,11 +272,12 @@ class ShardedModel:
 
     def left_out(self, tensors: BoundTensors) -> list[str]:
         """The entries that have no place in the layout, and that nobody meant to leave out."""
-        names = (str(name) for name in tensors.unplaced())
-        names = (name for name in names if not name.endswith("_extra_state"))
+        unplaced = map(str, tensors.unplaced())
+        names = (name for name in unplaced if not name.endswith("_extra_state"))
         return [name for name in worth_naming(names) if not self._skip.matches(name)]
 
     def _require_all_placed(self, tensors: BoundTensors, is_served: bool) -> None:
+        """Refuse parameters that the layout has no place for, such as a head that was added."""
         if not tensors.extras:
             return
         strays = tensors.stray_parameters()
@@ -272,36 +291,45 @@ class ShardedModel:
             strays = [name for name in strays if not is_prediction_layer(name)]
         if strays:
             raise PydistError(
-                f"the layout has no place for the parameters {some(strays)}, which would be lost; "
+                f"the layout has no place for the parameters {abbreviate(strays)}, which would be lost; "
                 "take the model in again now that it has them, or name them in skip= if that is "
                 "meant"
             )
 
     def _vote_on_replicas(self, ballot: Ballot, tensors: BoundTensors) -> None:
-        placement, index = self._placement, index_of(self.layout)
-        if placement.replicas is None:
-            # Buffers are exempt: each replica has BatchNorm statistics of its own, for one.
-            buffers = buffer_names(self.weights, tensors.found)
-            is_compared = np.ones(len(index.names) + 1, bool)
-            is_compared[[PADDING, *self._logical_tensors_in(buffers.__contains__)]] = False
-            is_compared[[index.catalog.ids[name] for name in self.skipped]] = False
-            placement.replicas = replicas_of(index, self.end.shard, is_compared)
-        boxes, views = placement.replicas
+        """Vote checksums of the replicated boxes whose turn it is at this step."""
+        if self._rank_layout.replicas is None:
+            self._rank_layout.replicas = self._list_replicas(tensors)
+        boxes, views = self._rank_layout.replicas
         if not len(boxes):
             return
         # A layout that is wrong shows in the first step. Later steps watch for replicas that
         # drift apart, and take turns so that they cost little.
-        turns = ceil_div(len(index.names), _TENSORS_PER_STEP) if self._steps else 1
-        is_due = boxes[:, 0] % turns == self._steps % turns
+        tensor_count = len(index_of(self.layout).names)
+        turns = ceil_div(tensor_count, _TENSORS_PER_STEP) if self._steps else 1
+        tensor_numbers = boxes[:, 0]
+        is_due = tensor_numbers % turns == self._steps % turns
         due = Replicas(boxes[is_due], views[is_due])
         vote_on_replicas(ballot, due, tensors.memory, Scratch(), _SAMPLE_NUMEL)
 
+    def _list_replicas(self, tensors: BoundTensors) -> Replicas:
+        """This rank's boxes that another rank holds too, less buffers and skipped tensors."""
+        index = index_of(self.layout)
+        # Buffers are exempt: each replica has BatchNorm statistics of its own, for one.
+        buffers = buffer_names(self.weights, tensors.found)
+        # There is a flag for each logical tensor, and a last one that PADDING finds.
+        is_compared = np.ones(len(index.names) + 1, bool)
+        is_compared[[PADDING, *self._logical_tensors_in(buffers.__contains__)]] = False
+        is_compared[[index.catalog.ids[name] for name in self.skipped]] = False
+        return replicas_of(index, self.end.shard, is_compared)
+
     def _require_equal_replicas(self, ballot: Ballot) -> None:
+        """Refuse replicas whose voted checksums differ, and count the step if none do."""
         unequal = unequal_replicas(ballot, index_of(self.layout))
         if unequal:
             first, second = next(iter(unequal.values()))
             raise PydistError(
-                f"{some(unequal)} differs between ranks {first} and {second}, which the layout "
+                f"{abbreviate(unequal)} differs between ranks {first} and {second}, which the layout "
                 "calls replicas, so one of the two would be lost. Pipeline stages must give their "
                 "layers different names, and shards need DTensors or a layout=. If one rank's "
                 "model is meant, give a group= of that rank alone"
@@ -318,9 +346,10 @@ class ShardedModel:
 
     def _is_cut(self, name: str) -> bool:
         """Whether a local tensor is a part of a logical tensor that has several elements."""
-        index = index_of(self.layout)
+        logical_names = index_of(self.layout).names
         numbers = self._logical_tensors_in(name.__eq__)
-        return any(math.prod(self.layout.model.shapes[index.names[x]]) > 1 for x in numbers)
+        shapes = (self.layout.model.shapes[logical_names[number]] for number in numbers)
+        return any(math.prod(shape) > 1 for shape in shapes)
 
     def require_finite(
         self, tensors: BoundTensors, outcome: str, *, as_float16: bool = False
@@ -334,7 +363,7 @@ class ShardedModel:
         """
         named = tensors.found
         if self._skip.patterns:
-            named = {name: x for name, x in named.items() if not self._skip.matches(name)}
+            named = {name: tensor for name, tensor in named.items() if not self._skip.matches(name)}
         fault = first_fault(
             named, lambda name: self.may_be_infinite(tensors, name), as_float16=as_float16
         )
@@ -343,6 +372,7 @@ class ShardedModel:
 
 
 def _model_of(layout: Layout | None, model: ModelSpec | None) -> ModelSpec | None:
+    """The model that the two arguments give, which must not contradict each other."""
     if layout is None:
         return model
     if not isinstance(layout, Layout):

@@ -8,6 +8,7 @@ from pydist.integrations.compat import Library
 _WRAPPER = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 
+WRAPPER_PACKAGE = "megatron.core.distributed"
 GATHER_HOOK_MAKER = f"{_WRAPPER}._make_forward_pre_hook"
 PARAM_RANGE_MAP = (
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_model_param_range_map"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from pydist.core.dtypes import dtype_name
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.engines.megatron_live import Place, Stage
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.skipping import Skip, is_prediction_layer
@@ -21,98 +21,143 @@ NEEDS_MODEL = (
     "a Megatron model does not know its tensors' Hugging Face names; give model=read_model(name)"
 )
 _ROW_PARALLEL = ("RowParallelLinear", "TERowParallelLinear")
-_OF_THE_MODULE = (
+_MODULE_SETTINGS = (
     "position_embedding_type",
     "rotary_base",
     "rotary_percent",
     "rotary_scaling",
     "share_embeddings_and_output_weights",
 )
+"""The settings that Megatron keeps on the model itself, and not in its config."""
 
 
 def as_one_module(weights: W | Sequence[nn.Module]) -> W | nn.Module:
-    """Megatron hands a model out as a list of chunks, even of one."""
-    if not isinstance(weights, list | tuple | nn.ModuleList):
-        return weights  # type: ignore[return-value]
-    if not chunks_of(chunks := nn.ModuleList(x for x in weights if isinstance(x, nn.Module))):
-        return weights  # type: ignore[return-value]
-    return chunks[0] if len(chunks) == 1 else chunks
+    """A list of Megatron's chunks as one module. Anything else is returned as it is."""
+    if isinstance(weights, list | tuple | nn.ModuleList):
+        chunks = nn.ModuleList(item for item in weights if isinstance(item, nn.Module))
+        if chunks_of(chunks):
+            return chunks[0] if len(chunks) == 1 else chunks
+    return weights  # type: ignore[return-value]
+
+
+def chunks_of(weights: object) -> list[Any]:
+    """The unwrapped chunks of a Megatron model, or nothing if `weights` is no such model."""
+    items = list(weights) if isinstance(weights, nn.ModuleList) else [weights]
+    chunks = [unwrapped(item) for item in items if isinstance(item, nn.Module)]
+    is_megatron = all(hasattr(_language_model(chunk), "pg_collection") for chunk in chunks)
+    return chunks if is_megatron else []
+
+
+def to_be_read(weights: object, model: ModelSpec | None) -> nn.Module | None:
+    """`weights`, if their layout must be read as a Megatron model's.
+
+    With no `model`, a Megatron model that is not cut up is a module like any other.
+    """
+    if not isinstance(weights, nn.Module):
+        return None
+    chunks = chunks_of(weights)
+    if not chunks:
+        return None
+    if model or any(group.size() > 1 for group in _parallel_groups(chunks[0])):
+        return weights
+    return None
 
 
 def _language_model(chunk: Any) -> Any:
-    """One that also sees or hears holds it as a part."""
+    """A chunk's language model, or None. A multimodal model keeps it in a submodule."""
     for module in (chunk, chunk._modules.get("language_model")):
-        if any(kind.__name__ == "LanguageModule" for kind in type(module).__mro__):
+        if is_a(module, ["LanguageModule"]):
             return module
     return None
 
 
-def chunks_of(weights: object) -> list[Any]:
-    """Its Megatron models, if it is made of those."""
-    given = list(weights) if isinstance(weights, nn.ModuleList) else [weights]
-    chunks = [unwrapped(each) for each in given if isinstance(each, nn.Module)]
-    return chunks if all(hasattr(_language_model(x), "pg_collection") for x in chunks) else []
-
-
-def to_be_read(weights: object, model: ModelSpec | None) -> nn.Module | None:
-    """With no `model`, a Megatron model that is not cut up is a module like any other."""
-    if not isinstance(weights, nn.Module) or not (chunks := chunks_of(weights)):
-        return None
-    return weights if model or any(group.size() > 1 for group in _axes(chunks[0])) else None
-
-
-def _axes(chunk: Any) -> list[Any]:
+def _parallel_groups(chunk: Any) -> list[Any]:
+    """The process groups that cut the weights: pp and tp, and with experts also ep and etp."""
     module = _language_model(chunk)
-    groups, has_experts = module.pg_collection, module.config.num_moe_experts
-    return [groups.pp, groups.tp, *([groups.ep, groups.expt_tp] if has_experts else ())]
+    groups = module.pg_collection
+    if module.config.num_moe_experts:
+        return [groups.pp, groups.tp, groups.ep, groups.expt_tp]
+    return [groups.pp, groups.tp]
+
+
+def settings_of(chunk: Any) -> dict[str, object]:
+    """A chunk's settings, from its config and from the module, in a `comparable` form."""
+    module = _language_model(chunk)
+    own = {name: getattr(module, name) for name in _MODULE_SETTINGS if hasattr(module, name)}
+    return comparable(vars(module.config) | own)
 
 
 def comparable(given: Mapping[str, object]) -> dict[str, object]:
-    settings = {name: tuple(x) if isinstance(x, list) else x for name, x in given.items()}
-    function = settings["activation_func"]
-    activation = str(getattr(function, "__name__", function)).lower()
-    settings["activation_func"] = next((x for x in ("silu", "gelu") if x in activation), activation)
+    """Megatron's settings, with one spelling for the values that mean the same."""
+    settings = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in given.items()
+    }
+    settings["activation_func"] = _activation_name(settings["activation_func"])
     settings["moe_router_topk_scaling_factor"] = settings["moe_router_topk_scaling_factor"] or 1.0
     if settings.get("position_embedding_type") in ("yarn", "mrope"):
         settings["position_embedding_type"] = "rope"
     return settings
 
 
-def settings_of(chunk: Any) -> dict[str, object]:
-    module = _language_model(chunk)
-    own = {name: getattr(module, name) for name in _OF_THE_MODULE if hasattr(module, name)}
-    return comparable(vars(module.config) | own)
+def _activation_name(function: object) -> str:
+    """The name of an activation function. All forms of SiLU have one name, as do those of GELU."""
+    name = str(getattr(function, "__name__", function)).lower()
+    for family in ("silu", "gelu"):
+        if family in name:
+            return family
+    return name
 
 
 def tensors_of(weights: nn.Module) -> dict[str, Tensor]:
-    given = {n: x for n, x in entries_of(weights).items() if not n.endswith("_extra_state")}
-    given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    return {own: given[name] for name, own in names_without_wrappers(weights, given).items()}
+    """A Megatron model's tensors, by their names without wrappers."""
+    tensors = {
+        key: value
+        for key, value in entries_of(weights).items()
+        if isinstance(value, Tensor) and not key.endswith("_extra_state")
+    }
+    return {name: tensors[key] for key, name in names_without_wrappers(weights, tensors).items()}
 
 
 def part_of(weights: nn.Module) -> tuple[Place, Stage]:
-    chunks, tensors = chunks_of(weights), tensors_of(weights)
-    axes, config = _axes(chunks[0]), chunks[0].config
-    place = Place(*[group.rank() for group in axes], *[0] * (4 - len(axes)))
-    sizes = Place(*[group.size() for group in axes], *[1] * (4 - len(axes)))
-    dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
-    commonest = (
-        Counter(dtypes.values()).most_common(1)[0][0] if dtypes else dtype_name(config.params_dtype)
-    )
-    rows = [len(x) for name, x in tensors.items() if name.endswith("word_embeddings.weight")]
-    return place, Stage(
+    """This rank's coordinates in a Megatron model, and a description of its pipeline stage."""
+    chunks = chunks_of(weights)
+    tensors = tensors_of(weights)
+    config = chunks[0].config
+
+    groups = _parallel_groups(chunks[0])
+    absent_axes = len(Place._fields) - len(groups)
+    coordinates = [group.rank() for group in groups] + [0] * absent_axes
+    group_sizes = [group.size() for group in groups] + [1] * absent_axes
+    sizes = Place(*group_sizes)
+
+    embeddings = [
+        tensor for name, tensor in tensors.items() if name.endswith("word_embeddings.weight")
+    ]
+    stage = Stage(
         sizes=sizes,
         layers=tuple(len(chunk.decoder.layers) for chunk in chunks),
-        padded_vocab=rows[0] * sizes.tp if rows else None,
+        padded_vocab=len(embeddings[0]) * sizes.tp if embeddings else None,
         has_fused_norms=any(name.endswith("layer_norm_weight") for name in tensors),
         grouped_experts=any(name.endswith(".linear_fc1.weight0") for name in tensors),
+        # Versions of Megatron that lack this setting never interleave.
         glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None),
-        dtypes=(("", commonest), *((n, x) for n, x in dtypes.items() if x != commonest)),
+        dtypes=_stage_dtypes(tensors, config),
     )
+    return Place(*coordinates), stage
+
+
+def _stage_dtypes(tensors: Mapping[str, Tensor], config: Any) -> tuple[tuple[str, str], ...]:
+    """The commonest dtype under the name "", and then each tensor that has another."""
+    dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
+    if not dtypes:
+        return (("", dtype_name(config.params_dtype)),)
+    commonest, _ = Counter(dtypes.values()).most_common(1)[0]
+    exceptions = [(name, dtype) for name, dtype in dtypes.items() if dtype != commonest]
+    return (("", commonest), *exceptions)
 
 
 def row_parallel_weights(chunk: Any) -> Iterator[tuple[Tensor, int, int]]:
-    """The weights whose columns tensor parallelism cuts, with this rank's part and the parts."""
+    """Each weight whose columns tensor parallelism cuts, with this rank's part and the count."""
     group = _language_model(chunk).pg_collection.tp
     for module in chunk.modules():
         if is_a(module, _ROW_PARALLEL) and not getattr(module, "is_expert", False):
@@ -120,19 +165,29 @@ def row_parallel_weights(chunk: Any) -> Iterator[tuple[Tensor, int, int]]:
 
 
 def require_all_placed(weights: nn.Module, layout: Layout, rank: int, skip: Skip) -> None:
-    """Layers for multi-token prediction do not change what the model generates, and may stay."""
-    known, tensors = layout.shapes(rank).keys() | layout.aliases(rank), tensors_of(weights)
-    placed = {id(tensors[name]) for name in known if name in tensors}
-    strays = [
+    """Refuse a Megatron model that has other parameters, or other shapes, than its layout.
+
+    Layers for multi-token prediction do not change what the model generates, and may stay.
+    """
+    tensors = tensors_of(weights)
+    shapes = layout.shapes(rank)
+    layout_names = shapes.keys() | layout.aliases(rank)
+    placed_ids = {id(tensors[name]) for name in layout_names if name in tensors}
+    unplaced = [
         name
         for name, tensor in tensors.items()
-        if isinstance(tensor, nn.Parameter) and id(tensor) not in placed and tensor.numel()
-        if not is_prediction_layer(name) and not skip.matches(name)
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in placed_ids and tensor.numel()
     ]
+    strays = [name for name in unplaced if not is_prediction_layer(name) and not skip.matches(name)]
     if strays:
-        raise PydistError(f"the Megatron model has {some(strays)}, which its config lacks")
-    shapes = layout.shapes(rank)
-    if absent := [n for n, x in shapes.items() if n not in tensors or tensors[n].shape != x]:
+        raise PydistError(f"the Megatron model has {abbreviate(strays)}, which its config lacks")
+
+    absent = [
+        name
+        for name, shape in shapes.items()
+        if name not in tensors or tensors[name].shape != shape
+    ]
+    if absent:
         raise PydistError(
-            f"the Megatron model lacks {some(absent)} in the shape that its config gives"
+            f"the Megatron model lacks {abbreviate(absent)} in the shape that its config gives"
         )

@@ -1,1 +1,10 @@
-"""torch."""
+"""torch: the parts of it that pydist reads beyond plain tensors and modules.
+
+- `dtensor` turns a DTensor's placements into plain data, and gives its local tensor.
+- `fsdp` recognises FSDP1's flat shards, and finds the whole copies that FSDP2 has gathered.
+- `own_settings` gives one thread a default dtype and a random generator of its own.
+- `compat` lists torch's private names that any part of pydist uses.
+
+These modules import nothing of pydist but `core` and the smallest helpers, so every part that
+handles tensors may use them.
+"""

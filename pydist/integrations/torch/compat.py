@@ -14,6 +14,7 @@ __all__ = [
     "DTENSOR",
     "FSDP1",
     "FSDP2",
+    "FSDP2_STATE",
     "FSDP2_STATES",
     "OPTIMIZER_HOOKS",
     "PROCESS_GROUPS",
@@ -64,10 +65,10 @@ DTENSOR = (
 
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 FSDP2_STATES = "torch.distributed._composable_state:_module_state_mapping"
+FSDP2_STATE = f"{_FSDP2}._fsdp_state:FSDPState"
 FSDP2 = (
     FSDP2_STATES,
-    f"{_FSDP2}._fsdp_state:FSDPState._fsdp_param_groups"
-    f" | {_FSDP2}._fsdp_state:FSDPState._fsdp_param_group",
+    f"{FSDP2_STATE}._fsdp_param_groups | {FSDP2_STATE}._fsdp_param_group",
     f"{_FSDP2}._fsdp_param_group:FSDPParamGroup.fsdp_params",
     f"{_FSDP2}._fsdp_param:FSDPParam._unsharded_param",
     f"{_FSDP2}._fsdp_param:FSDPParam.sharded_param",

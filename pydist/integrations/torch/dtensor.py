@@ -1,46 +1,79 @@
 """Reads a DTensor's placements as plain data. Only this module knows their classes."""
 
+from typing import Any
+
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from pydist.core.errors import PydistError
-from pydist.core.geometry.placement import Cut, in_order_applied, placed_window
-from pydist.core.geometry.windows import Window
+from pydist.core.geometry.windows import ShardPlacement, Window, in_order_applied, placed_window
+from pydist.integrations.torch.compat import DTENSOR, STRIDED_SHARD, TORCH
+
+# From here on, hot code may read a DTensor's `_local_tensor` and `_spec` directly.
+TORCH.require(*DTENSOR)
+_StridedShard = TORCH.get(STRIDED_SHARD)
 
 
-def cuts_of(name: str, tensor: DTensor) -> tuple[tuple[Cut, ...], tuple[int, ...]] | None:
-    """The tensor's cuts and this rank's mesh coordinates, or None if it is not on the mesh."""
+def local_tensor(value: Any) -> Any:
+    """This rank's shard of a DTensor. Any other value is returned as it is."""
+    return value._local_tensor if isinstance(value, DTensor) else value
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The whole tensor. A DTensor is gathered, which is collective."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_like(values: Tensor, pattern: DTensor) -> Tensor:
+    """A whole tensor that every rank has, as a DTensor that is placed as `pattern` is."""
+    mesh = pattern.device_mesh
+    sharded = distribute_tensor(values, mesh, pattern.placements, src_data_rank=None)
+    # The shard may be a view, which would keep the whole tensor alive.
+    return sharded.clone()
+
+
+def placements_of(
+    name: str, tensor: DTensor
+) -> tuple[tuple[ShardPlacement, ...], tuple[int, ...]] | None:
+    """The placements that shard a DTensor, and this rank's coordinates in its mesh.
+
+    Returns None if this rank is not on the mesh. `name` is for errors.
+    """
     mesh = tensor.device_mesh
-    if (coordinates := mesh.get_coordinate()) is None:
+    coordinates = mesh.get_coordinate()
+    if coordinates is None:
         return None
-    order = getattr(tensor._spec, "shard_order", None) or ()
-    reordered = any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
-    if reordered and _StridedShard not in map(type, tensor.placements):
-        raise PydistError(f"{name} has the shard order {order}, which pydist cannot express")
-    cuts = []
+    _require_plain_shard_order(name, tensor)
+
+    shardings = []
     for axis, (placement, parts) in enumerate(zip(tensor.placements, mesh.shape, strict=True)):
-        # Exact types: a subclass may mean anything.
-        if type(placement) is Shard or type(placement) is _StridedShard:
-            sections = int(getattr(placement, "split_factor", 1))
-            cuts.append(Cut(placement.dim % tensor.ndim, axis, parts, sections))
-        elif type(placement) is not Replicate:
+        # Compare exact types, because a subclass may mean anything.
+        if type(placement) is Replicate:
+            continue
+        if type(placement) is not Shard and type(placement) is not _StridedShard:
             raise PydistError(
                 f"{name} has the placement {placement!r}, which pydist cannot express; "
                 "redistribute it to Shard or Replicate"
             )
+        sharding: Any = placement
+        sections = 1 if type(placement) is Shard else int(sharding.split_factor)
+        shardings.append(ShardPlacement(sharding.dim % tensor.ndim, axis, parts, sections))
     try:
-        return in_order_applied(cuts), tuple(coordinates)
+        return in_order_applied(shardings), tuple(coordinates)
     except PydistError as error:
         raise PydistError(f"{name}: {error}") from None
 
 
+def _require_plain_shard_order(name: str, tensor: DTensor) -> None:
+    """Refuse mesh axes that shard a dim out of order, unless a strided shard says as much."""
+    order = tensor._spec.shard_order or ()
+    is_reordered = any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
+    if is_reordered and _StridedShard not in map(type, tensor.placements):
+        raise PydistError(f"{name} has the shard order {order}, which pydist cannot express")
+
+
 def window_of(name: str, tensor: Tensor) -> Window:
-    """What this rank holds of a tensor of which it holds anything."""
-    cuts, coordinates = (isinstance(tensor, DTensor) and cuts_of(name, tensor)) or ((), ())
-    return placed_window(coordinates, cuts, tensor.shape)
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Collective for a DTensor."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """The part of a tensor that this rank holds. The rank must be on the mesh of a DTensor."""
+    placed = placements_of(name, tensor) if isinstance(tensor, DTensor) else None
+    placements, coordinates = placed or ((), ())
+    return placed_window(coordinates, placements, tensor.shape)

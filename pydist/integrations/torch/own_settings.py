@@ -13,21 +13,28 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pydist._patching import replaced_in_this_thread
+from pydist.integrations.torch.compat import TorchDispatchMode, tree_leaves
 
 _CASTS_BY_NAME = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.type)
+"""Methods whose result has the dtype that the caller asked for, with no dtype as an argument."""
 
 
 def _takes_generator(packet: Any) -> bool:
-    schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
-    return any(argument.name == "generator" for schema in schemas for argument in schema.arguments)
+    """Whether any overload of an operation has an argument called `generator`."""
+    for overload in packet.overloads():
+        arguments = getattr(packet, overload)._schema.arguments
+        if any(argument.name == "generator" for argument in arguments):
+            return True
+    return False
 
 
 class OwnGenerator(TorchDispatchMode):
-    """Random operations on the CPU draw what they would after `torch.manual_seed(seed)`."""
+    """A mode in which random operations on the CPU draw from a generator of their own.
+
+    They draw what they would after `torch.manual_seed(seed)`, and torch's generator does not move.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -41,7 +48,8 @@ class OwnGenerator(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if not is_random or kwargs.get("generator"):
             return func(*args, **kwargs)
         devices = [argument.device for argument in args if isinstance(argument, Tensor)]
         device = kwargs.get("device") or next(iter(devices), torch.device("cpu"))
@@ -52,6 +60,7 @@ class OwnGenerator(TorchDispatchMode):
 
 
 def _decides_dtype(argument: object) -> bool:
+    """Whether an argument gives the result its dtype, so that the default does not matter."""
     if isinstance(argument, Tensor):
         return argument.is_floating_point() or argument.is_complex()
     return isinstance(argument, torch.dtype | np.ndarray | np.generic)
@@ -88,9 +97,9 @@ class _OwnDefaultDtype(TorchFunctionMode):
 
 @contextmanager
 def own_default_dtype() -> Iterator[None]:
-    """Here, `torch.set_default_dtype` holds for this thread only.
+    """Make `torch.set_default_dtype` hold for this thread only.
 
-    It does not reach the old constructor `torch.Tensor(size)`, which no mode sees.
+    The setting does not reach the old constructor `torch.Tensor(size)`, which no mode sees.
     """
     mode = _OwnDefaultDtype()
     with (

@@ -53,11 +53,11 @@ def check_same_function(
     if our_text == their_text:
         # The usual case needs no import of transformers.
         return
-    found = differences(
+    different = differences(
         _completed(our_text), _completed(their_text), allow_different=allowed, max_length=max_length
     )
-    if found:
-        raise refusal(found, sides)
+    if different:
+        raise refusal(different, sides)
 
 
 def completed_config(config: Mapping[str, Any] | ConfigObject | str) -> dict[str, Any]:
@@ -70,10 +70,10 @@ def config_text(config: Mapping[str, Any] | ConfigObject | str) -> str:
     if isinstance(config, str):
         return config
     values = dict(config) if isinstance(config, Mapping) else config.to_dict()
-    return json.dumps(values, default=_plain)
+    return json.dumps(values, default=_as_json)
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if hasattr(value, "to_dict"):
         return value.to_dict()
     return str(value).removeprefix("torch.")
@@ -111,9 +111,10 @@ def _read_entries(config: Any) -> dict[str, Any]:
 
     entries: dict[str, Any] = dict(_OFF_UNLESS_STATED)
     for key, value in config.to_dict().items():
-        part = vars(config).get(key)
-        if hasattr(part, "to_dict") and hasattr(part, "model_type"):
-            entries[key] = _read_entries(part)
+        attribute = vars(config).get(key)
+        is_sub_config = hasattr(attribute, "to_dict") and hasattr(attribute, "model_type")
+        if is_sub_config:
+            entries[key] = _read_entries(attribute)
         elif key in declared or key == "per_layer_config" or shapes_the_output(key):
             entries[key] = value
     return entries

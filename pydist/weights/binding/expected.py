@@ -1,3 +1,3 @@
 """Moved."""
 
-from pydist.weights.binding.specs import local_tensor as local_tensor  # noqa: F401  # SHIM
+from pydist.integrations.torch.dtensor import local_tensor as local_tensor  # SHIM

@@ -1,106 +1,97 @@
-"""Refuses tensors whose values are older than their trainer's."""
+"""Refuses tensors that fit a layout, but are not the weights that the trainer now has.
+
+A *placeholder* stands in for a weight whose values are kept elsewhere, as under FSDP1 or ZeRO-3. A
+*stale* tensor had the weight's values once: a copy that FSDP2 gathered, a view that its parameter
+has left, or a Megatron buffer that still waits for the other ranks' part of the last step. All have
+a valid shape and dtype, so they would be saved or sent like any other tensor.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from inspect import getclosurevars
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.nn import Module, ModuleList, Parameter
 
 from pydist.copy.flat.params import left_behind, place_of
-from pydist.core.errors import PydistError, some
-from pydist.integrations.torch.dtensor import window_of
-from pydist.weights.binding.specs import local_tensor
+from pydist.core.errors import PydistError, abbreviate
+from pydist.integrations.deepspeed.zero import zero_3_placeholders
+from pydist.integrations.megatron.compat import GATHER_HOOK_MAKER, MEGATRON, WRAPPER_PACKAGE
+from pydist.integrations.torch.dtensor import local_tensor
+from pydist.integrations.torch.fsdp import flat_shards, gathered_parameters
 
-_MEGATRON_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
-
-
-def _gathered_by_fsdp2() -> Iterator[Any]:
-    """FSDP2's record of each parameter of which it keeps a whole copy from a forward pass."""
-    states = getattr(
-        sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}
-    )
-    # A weak dictionary iterates in Python, and would raise if another thread sharded a module.
-    for reference in list(getattr(states, "data", states).values()):
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None) or [
-            getattr(state, "_fsdp_param_group", None)
-        ]
-        for parameter in (p for group in groups for p in getattr(group, "fsdp_params", ())):
-            whole = getattr(parameter, "_unsharded_param", None)
-            if isinstance(whole, Parameter) and local_tensor(whole).untyped_storage().nbytes():
-                yield parameter
+_MEGATRON_WRAPPER = "DistributedDataParallel"
+_MEGATRON_HOOK_PREFIX = f"{_MEGATRON_WRAPPER}._make_forward_pre_hook.<locals>."
+"""How the qualified name of the hook begins by which Megatron waits for its parameters."""
 
 
-def _storage_of(tensor: Tensor) -> int:
-    return place_of(local_tensor(tensor))[0]
+def refuse_placeholders(entries: Mapping[str, Any]) -> None:
+    """Refuse a state dict that has placeholders. Its values other than tensors are ignored."""
+    tensors = {str(name): value for name, value in entries.items() if isinstance(value, Tensor)}
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise PydistError(f"{abbreviate(lazy, 3)} has no shape yet; run one forward pass first")
+    if flat := flat_shards(tensors):
+        raise PydistError(
+            f"{abbreviate(flat, 3)} is a flat shard of FSDP1; pass the outermost "
+            "FullyShardedDataParallel module, or use FSDP2's fully_shard"
+        )
+    if empty := zero_3_placeholders(tensors):
+        raise PydistError(
+            f"{abbreviate(empty, 3)} is an empty placeholder, as under DeepSpeed's ZeRO-3; make "
+            "this call, and each that reads the weights, inside "
+            "deepspeed.zero.GatheredParameters(model.parameters())"
+        )
 
 
-def _is_current(parameter: Any) -> bool:
-    """Whether FSDP2's whole copy still has the values of this rank's shard."""
-    whole, shard = parameter._unsharded_param, parameter.sharded_param
-    if isinstance(whole, DTensor):
-        return False  # Tensor parallelism cuts it too, and its rows are not compared.
-    part = whole.detach()
-    for dim, ranges in enumerate(window_of("a parameter", shard)):
-        rows = [part.narrow(dim, low, high - low) for low, high in ranges]
-        part = torch.cat(rows or [part.narrow(dim, 0, 0)], dim)
-    own = local_tensor(shard).detach()
-    return torch.equal(part.flatten(), own.to(part).flatten())
+def require_live(get_tensors: Callable[[], Mapping[str, Tensor]], side: str) -> None:
+    """Refuse a mapping whose tensors its module no longer uses. A module is always read afresh.
 
-
-def require_live(tensors: Callable[[], Mapping[str, Tensor]], side: str) -> None:
-    """Refuse a mapping whose tensors its module no longer uses. A module is always read afresh."""
-    gathered, old_views = list(_gathered_by_fsdp2()), left_behind()
-    if not gathered and not old_views:
+    `get_tensors` is called only if the process has any tensor that could be stale.
+    """
+    gathered = gathered_parameters()
+    abandoned_places = left_behind()
+    if not gathered and not abandoned_places:
         return
-    places = {name: place_of(tensor) for name, tensor in tensors().items() if tensor.numel()}
+    # A place is a storage and an offset in it.
+    places = {name: place_of(tensor) for name, tensor in get_tensors().items() if tensor.numel()}
+    storages = {name: storage for name, (storage, _) in places.items()}
     is_written = side == "destination"
 
     def refuse(names: list[str], what: str) -> None:
         if names:
-            raise PydistError(f"the {side}'s {some(names)} is {what}; pass the module")
+            raise PydistError(f"the {side}'s {abbreviate(names)} is {what}; pass the module")
 
-    copies = {_storage_of(parameter._unsharded_param): parameter for parameter in gathered}
+    # A gathered copy may be read while it has the shard's values, but a write to it is lost.
+    copies = {_storage_of(parameter.copy): parameter for parameter in gathered}
     stale = [
         name
-        for name, (storage, _) in places.items()
-        if storage in copies and (is_written or not _is_current(copies[storage]))
+        for name, storage in storages.items()
+        if storage in copies and (is_written or not copies[storage].is_current())
     ]
     refuse(stale, "a copy that FSDP2 gathered for one step, and not the weight itself")
-    left = [name for name, place in places.items() if place in old_views]
-    refuse(left, "a view that its parameter has since left")
+
+    abandoned = [name for name, place in places.items() if place in abandoned_places]
+    refuse(abandoned, "a view that its parameter has since left")
+
     if is_written:
-        shards = {_storage_of(parameter.sharded_param) for parameter in gathered}
-        hidden = [name for name, (storage, _) in places.items() if storage in shards]
+        shards = {_storage_of(parameter.shard) for parameter in gathered}
+        hidden = [name for name, storage in storages.items() if storage in shards]
         refuse(hidden, "hidden behind a copy that FSDP2 has gathered, which would keep its values")
 
 
-def _overlapped_buckets(weights: Module) -> Iterator[Any]:
-    """Those of Megatron's wrappers. An unwrapped chunk leads to its wrapper by a forward hook."""
-    for chunk in weights if isinstance(weights, ModuleList) else [weights]:
-        hooks = chunk._forward_pre_hooks.values()
-        its = (hook for hook in hooks if getattr(hook, "__qualname__", "") == _MEGATRON_HOOK)
-        wrapper: Any = next((getclosurevars(hook).nonlocals["self"] for hook in its), chunk)
-        if hasattr(wrapper, "bucket_groups") and wrapper.ddp_config.overlap_param_gather:
-            yield from (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups)
+def _storage_of(tensor: Tensor) -> int:
+    storage, _ = place_of(local_tensor(tensor))
+    return storage
 
 
-def require_gathered(weights: Module, side: str) -> None:
-    """After a step, Megatron may leave the other ranks' new weights to the next forward pass.
+def require_gathered(weights: nn.Module, side: str) -> None:
+    """Refuse a Megatron model that has not yet gathered the other ranks' part of its last step.
 
-    To gather them here could hang, since not every rank of its group need be in this call.
+    With `overlap_param_gather`, Megatron leaves that to the next forward pass. To gather here could
+    hang, since not every rank of Megatron's group need be in this call.
     """
-    for group in _overlapped_buckets(weights):
-        has_learnt = any(
-            x is not None for x in getattr(group, "cached_grad_buffer_shard_list", [0])
-        )
-        is_due = has_learnt and not group.param_gather_dispatched and side != "destination"
-        is_shared = getattr(group, "intra_distributed_optimizer_instance_size", 0) != 1
-        if is_shared and (is_due or group.param_gather_handle is not None):
+    for bucket_group in _overlapped_bucket_groups(weights):
+        if _awaits_gather(bucket_group, side):
             raise PydistError(
                 f"the {side} is partly a step old, because of Megatron's overlap_param_gather; "
                 "after optimizer.step(), call start_param_sync(force_sync=True) on each chunk's "
@@ -108,43 +99,47 @@ def require_gathered(weights: Module, side: str) -> None:
             )
 
 
-_FLATTENED = "_fsdp_flattened"
-"""FSDP1 sets this attribute on every parameter that it manages."""
+def _awaits_gather(bucket_group: Any, side: str) -> bool:
+    """Whether a gather is in flight for a group of Megatron's buckets, or is due before a read.
+
+    Two attributes may be absent. Without either, the answer errs towards a refusal.
+    """
+    # Only a group whose optimizer state is sharded knows among how many ranks.
+    if getattr(bucket_group, "intra_distributed_optimizer_instance_size", None) == 1:
+        return False
+    if MEGATRON.read(bucket_group, "param_gather_handle") is not None:
+        return True
+    if side == "destination" or MEGATRON.read(bucket_group, "param_gather_dispatched"):
+        return False
+    # The first reduction of gradients fills this cache. Before it, no step has been taken.
+    gradient_shards = getattr(bucket_group, "cached_grad_buffer_shard_list", None)
+    return gradient_shards is None or any(shard is not None for shard in gradient_shards)
 
 
-def _is_zero_3(name: str, tensor: Tensor) -> bool:
-    if "ds_numel" in vars(tensor):
-        return bool(vars(tensor)["ds_numel"] != tensor.numel())
-    # state_dict() detaches a parameter from DeepSpeed's attributes, and leaves only its shape.
-    return name.rpartition(".")[2] == "weight" and tensor.shape == (0,)
+def _overlapped_bucket_groups(weights: nn.Module) -> Iterator[Any]:
+    """The groups of buckets of each Megatron chunk that has `overlap_param_gather` set."""
+    if WRAPPER_PACKAGE not in sys.modules:
+        return
+    chunks = weights if isinstance(weights, nn.ModuleList) else [weights]
+    for chunk in chunks:
+        wrapper = _megatron_wrapper_of(chunk)
+        if wrapper is not None and MEGATRON.read(wrapper, "ddp_config").overlap_param_gather:
+            yield from MEGATRON.read(wrapper, "bucket_groups")
+            yield from MEGATRON.read(wrapper, "expert_parallel_bucket_groups")
 
 
-def _flat_shards(tensors: Mapping[str, Tensor]) -> list[str]:
-    """FSDP1's own flat parameters, or else the originals while those are views of its shards."""
-    flat = [name for name in tensors if name.endswith("_flat_param")]
-    originals = {name: x for name, x in tensors.items() if _FLATTENED in vars(x)}
-    is_gathered = any(tensor.ndim > 1 for tensor in originals.values())
-    return flat if flat or is_gathered else list(originals)
+def _megatron_wrapper_of(chunk: nn.Module) -> Any:
+    """The Megatron DistributedDataParallel that a chunk is or is wrapped in, or None."""
+    for kind in type(chunk).__mro__:
+        if kind.__name__ == _MEGATRON_WRAPPER and kind.__module__.startswith("megatron."):
+            return chunk
 
-
-def refuse_placeholders(entries: Mapping[str, Any]) -> None:
-    """`entries` is a state dict, in which values other than tensors are ignored."""
-    tensors = {str(name): value for name, value in entries.items() if isinstance(value, Tensor)}
-    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-        raise PydistError(f"{some(lazy, 3)} has no shape yet; run one forward pass first")
-    if flat := _flat_shards(tensors):
-        raise PydistError(
-            f"{some(flat, 3)} is a flat shard of FSDP1; pass the outermost "
-            "FullyShardedDataParallel module, or use FSDP2's fully_shard"
-        )
-    if empty := [name for name, tensor in tensors.items() if _is_zero_3(name, tensor)]:
-        raise PydistError(
-            f"{some(empty, 3)} is an empty placeholder, as under DeepSpeed's ZeRO-3; make this "
-            "call, and each that reads the weights, inside "
-            "deepspeed.zero.GatheredParameters(model.parameters())"
-        )
-
-
-def is_fsdp1(module: nn.Module) -> bool:
-    """Whether FSDP1 manages any of the module's parameters, and so gathers in `state_dict()`."""
-    return any(_FLATTENED in vars(parameter) for parameter in module.parameters())
+    # An unwrapped chunk leads to its wrapper only by the forward hook that the wrapper gave it.
+    for hook in chunk._forward_pre_hooks.values():
+        MEGATRON.require(GATHER_HOOK_MAKER)
+        if getattr(hook, "__qualname__", "").startswith(_MEGATRON_HOOK_PREFIX):
+            closure = getclosurevars(hook).nonlocals
+            if "self" not in closure:
+                raise MEGATRON.error_for(GATHER_HOOK_MAKER)
+            return closure["self"]
+    return None

@@ -1,13 +1,13 @@
-"""Sees through the wrappers around a module, and makes a copy of it that has no values."""
+"""Reads the structure of a user's model: its wrappers, its buffers, and a copy without values."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pydist.core.models.wrappers import HIDDEN, leading_wrappers, own_names, visible
+from pydist.core.models import wrappers
 from pydist.weights.binding.binding import Weights
 
 _WRAPPERS = {
@@ -19,78 +19,150 @@ _WRAPPERS = {
     "_BaseDataParallel",
 }
 """Classes that hold a model as `module`. They go by name, so that none is imported."""
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+"""The buffers of torch's normalisation layers."""
 
 
 def is_a(module: object, names: Collection[str]) -> bool:
+    """Like `isinstance`, but by the names of the classes, whose libraries need not be imported."""
     return any(kind.__name__ in names for kind in type(module).__mro__)
 
 
-def _wraps(module: nn.Module) -> bool:
-    """Also true of anything that holds a transformers model as `module`, and nothing else."""
-    if (inner := module._modules.get("module")) is None:
+def class_of(module: nn.Module) -> Any:
+    """The class that a module was made with. FSDP2 puts a class of its own in front of that."""
+    return type(module).__bases__[-1] if is_a(module, ["FSDPModule"]) else type(module)
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    """Whether a module only wraps its child called `module`.
+
+    That is so for the known wrappers, and for anything that holds a transformers model under that
+    name and nothing else.
+    """
+    inner = module._modules.get("module")
+    if inner is None:
         return False
-    is_bare = len(module._modules) == 1 and not module._parameters and not module._buffers
-    return is_a(module, _WRAPPERS) or (is_bare and pretrained_in(inner) is not None)
+    if is_a(module, _WRAPPERS):
+        return True
+    has_nothing_else = len(module._modules) == 1 and not module._parameters and not module._buffers
+    return has_nothing_else and pretrained_in(inner) is not None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    names = [name for name in module._modules if name in HIDDEN] or ["module"] * _wraps(module)
-    return unwrapped(module.get_submodule(names[0])) if names else module
+    """The model inside any wrappers, such as DistributedDataParallel or torch.compile's."""
+    for name in module._modules:
+        if name in wrappers.HIDDEN:
+            return unwrapped(module.get_submodule(name))
+    if _is_wrapper(module):
+        return unwrapped(module.get_submodule("module"))
+    return module
 
 
 def pretrained_in(weights: object) -> Any:
-    """The transformers model that `weights` is or wraps, if there is one."""
+    """The transformers model that `weights` is or wraps, or None."""
     inner = unwrapped(weights) if isinstance(weights, nn.Module) else None
     return inner if is_a(inner, ["PreTrainedModel"]) else None
 
 
 def has_adapters(weights: object) -> bool:
+    """Whether `weights` is or wraps a model to which peft has added adapters."""
     return isinstance(weights, nn.Module) and bool(getattr(unwrapped(weights), "peft_config", None))
 
 
 def names_without_wrappers(weights: Weights, names: Collection[str]) -> dict[str, str]:
+    """Map some of the names in `weights` to what they would be if the model had no wrappers."""
     if not isinstance(weights, nn.Module):
-        return own_names(names, leading_wrappers(names))
-    modules = weights.named_modules(remove_duplicate=False)
-    return own_names(names, {tuple(visible(path)) for path, child in modules if _wraps(child)})
+        return wrappers.own_names(names, wrappers.leading_wrappers(names))
+    wrapper_paths = {
+        tuple(wrappers.visible(path))
+        for path, module in weights.named_modules(remove_duplicate=False)
+        if _is_wrapper(module)
+    }
+    return wrappers.own_names(names, wrapper_paths)
 
 
-def class_of(module: nn.Module) -> Any:
-    """FSDP2 puts a class of its own in front of the module's."""
-    return type(module).__bases__[-1] if is_a(module, ["FSDPModule"]) else type(module)
+def buffer_names(weights: Weights | None, entries: Mapping[str, Any]) -> set[str]:
+    """The names in `entries`, which are some of those of `weights`, that are known to be buffers.
+
+    Unlike a parameter, a buffer may be infinite, and may differ between replicas.
+    """
+    plain_name = wrappers.unwrapped
+    if isinstance(weights, nn.Module):
+        buffers = {plain_name(name) for name, _ in weights.named_buffers(remove_duplicate=False)}
+    else:
+        mapping = weights or {}
+        has_parameters = any(isinstance(value, nn.Parameter) for value in mapping.values())
+        buffers = {
+            plain_name(str(name))
+            for name, value in mapping.items()
+            if _is_buffer(str(name), value, has_parameters)
+        }
+    return {name for name in entries if plain_name(str(name)) in buffers}
+
+
+def _is_buffer(name: str, value: object, has_parameters: bool) -> bool:
+    """Whether an entry of a mapping is a buffer.
+
+    In a mapping that has parameters, everything else is one. But `state_dict()` detaches its
+    parameters, and then only dtypes and names can tell.
+    """
+    if isinstance(value, nn.Parameter):
+        return False
+    is_counter = isinstance(value, Tensor) and value.dtype in (torch.int64, torch.bool)
+    return has_parameters or is_counter or name.endswith(_STATISTICS)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return nn.Parameter(meta, False) if isinstance(tensor, nn.Parameter) else meta
+    return nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
 
 
 def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_meta) -> Any:
-    """The same tree with no wrapper or hook, and by default with whole meta tensors.
+    """A copy of a module's tree that has no wrappers or hooks, and that may be changed freely.
 
-    No constructor runs, so it has whatever the user has added, removed or resized.
+    No constructor runs, so the copy has whatever the user has added, removed or resized. Modules
+    and tensors that are shared stay shared.
+
+    Args:
+        module: The model.
+        stand_in: Gives the copy's tensor for each of the model's. By default that is a whole
+            tensor on the meta device, even for a DTensor.
     """
-    made: dict[int, Any] = {}
+    copies_by_id: dict[int, Any] = {}
 
-    def blank(tensor: Tensor | None) -> Any:
-        if tensor is not None and id(tensor) not in made:
-            made[id(tensor)] = stand_in(tensor)
-        return None if tensor is None else made[id(tensor)]
+    def copy_tensor(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        if id(tensor) not in copies_by_id:
+            copies_by_id[id(tensor)] = stand_in(tensor)
+        return copies_by_id[id(tensor)]
 
-    def visit(real: nn.Module | None) -> nn.Module | None:
-        if real is None or id(real := unwrapped(real)) in made:
-            return None if real is None else made[id(real)]
-        twin: nn.Module = object.__new__(class_of(real))
-        made[id(real)] = twin
-        for name, value in vars(real).items():
-            if isinstance(value, dict | set | list):
-                value = type(value)() if name.endswith("_hooks") else copy.copy(value)
-            vars(twin)[name] = value
-        vars(twin).pop("_is_hf_initialized", None)
-        for tensors in (twin._parameters, twin._buffers):
-            tensors.update({name: blank(tensor) for name, tensor in tensors.items()})
-        twin._modules.update({name: visit(child) for name, child in real._modules.items()})
-        return twin
+    def copy_module(original: nn.Module | None) -> Any:
+        if original is None:
+            return None
+        original = unwrapped(original)
+        if id(original) in copies_by_id:
+            return copies_by_id[id(original)]
+        skeleton = _shallow_copy(original)
+        copies_by_id[id(original)] = skeleton
+        for tensors in (skeleton._parameters, skeleton._buffers):
+            tensors.update({name: copy_tensor(tensor) for name, tensor in tensors.items()})
+        for name, child in original._modules.items():
+            skeleton._modules[name] = copy_module(child)
+        return skeleton
 
     with torch.inference_mode(False):
-        return visit(module)
+        return copy_module(module)
+
+
+def _shallow_copy(original: nn.Module) -> nn.Module:
+    """A module with the same attributes, but with containers of its own and no hooks."""
+    module: nn.Module = object.__new__(class_of(original))
+    attributes = vars(module)
+    for name, value in vars(original).items():
+        if isinstance(value, dict | set | list):
+            value = type(value)() if name.endswith("_hooks") else copy.copy(value)
+        attributes[name] = value
+    # transformers would not initialise a module that has this mark.
+    attributes.pop("_is_hf_initialized", None)
+    return module

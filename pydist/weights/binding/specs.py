@@ -1,8 +1,9 @@
 """What a layout expects of a rank's tensors, and the check of them on every run.
 
-There may be tens of thousands. A repeated run only compares them with the tensors that were last
-found right: by their addresses, by the sizes of their storages, and by the guards with which
-torch.compile does the same.
+There may be tens of thousands of tensors, so all of this is hot. Only the first run checks them one
+by one. A repeated run compares them with the tensors that were last found right: by their
+addresses, by the sizes of their storages, and by the guards with which torch.compile does the same.
+A torch that lacks those guards gets the full check on every run.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,25 +16,22 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.distributed.tensor import DTensor
 
 from pydist.copy.memory import DTYPES, check_plain
 from pydist.copy.spans import Spans
 from pydist.core.errors import PydistError
-from pydist.core.geometry.placement import placed_window
-from pydist.core.planning.rank_work import End
-from pydist.integrations.torch.dtensor import cuts_of
+from pydist.core.geometry.windows import placed_window
+from pydist.core.planning.rank_work import LocalShard
+from pydist.integrations.torch.compat import TensorGuards
+from pydist.integrations.torch.dtensor import placements_of
 
-_ENTRIES = dict[str, Any]
-"""Its methods read an OrderedDict too, and look no key up."""
+_PLAIN_DICT = dict[str, Any]
+"""dict's own methods also read an OrderedDict, and unlike that class's they look no key up."""
 _BATCH_SIZE = 256
 """A batch stays in the processor's cache from one comparison to the next, which halves the time."""
-_window = lru_cache(maxsize=1024)(placed_window)
 
-
-def local_tensor(value: Any) -> Any:
-    return value._local_tensor if isinstance(value, DTensor) else value
+_cached_window = lru_cache(maxsize=1024)(placed_window)
 
 
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:
@@ -48,105 +46,175 @@ def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(len, map(Tensor.untyped_storage, tensors)))
 
 
-class _Batch(NamedTuple):
-    """What was found of some consecutive tensors."""
+def _in_batches(tensors: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    starts = range(0, len(tensors), _BATCH_SIZE)
+    return (tensors[start : start + _BATCH_SIZE] for start in starts)
 
-    guards: TensorGuards
-    """Of types, dtypes, devices, shapes and strides, and of whatever changes dispatch."""
+
+class _GuardedBatch(NamedTuple):
+    """What some consecutive tensors were like when they were found right."""
+
+    guards: Any
+    """torch's check of types, dtypes, devices, shapes, strides, and whatever changes dispatch."""
     storage_sizes: list[int]
     """In bytes. A storage that is freed and made again, smaller, often has the same address."""
     offsets: list[int]
     addresses: list[int]
 
 
-def _in_batches(tensors: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (tensors[at : at + _BATCH_SIZE] for at in range(0, len(tensors), _BATCH_SIZE))
-
-
-def _batch_of(tensors: Sequence[Tensor]) -> _Batch:
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return _Batch(guards, _storage_sizes(tensors), _offsets(tensors), _addresses(tensors))
+def _guarded_batches(tensors: Sequence[Tensor]) -> list[_GuardedBatch] | None:
+    """A record of the tensors as they are now, or None if this torch has no guards for it."""
+    if TensorGuards is None:
+        return None
+    batches = []
+    for batch in _in_batches(tensors):
+        try:
+            guards = TensorGuards(*batch, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        except TypeError:  # This torch's guards take other arguments.
+            return None
+        sizes = _storage_sizes(batch)
+        batches.append(_GuardedBatch(guards, sizes, _offsets(batch), _addresses(batch)))
+    return batches
 
 
 @dataclass(eq=False)
-class Checked:
-    """Tensors that were found right, and what has been learnt of them. It keeps none alive."""
+class CheckedTensors:
+    """A record of tensors that were found right, with what is known of them. It keeps none alive."""
 
     indices: Sequence[int]
+    """Which of the layout's local tensors they are."""
     has_dtensors: bool
-    batches: list[_Batch]
+    batches: list[_GuardedBatch] | None
     spans: Spans | None = None
-    owned: list[int] | None = None
-    """Their ids, when a module's own tensors were found to be these."""
+    """The ranges of memory that they cover, once a run has worked those out."""
+    owned_ids: list[int] | None = None
+    """The ids of the tensors, once they were found to be a module's own and not copies."""
 
-    def again(self, values: list[Any]) -> "Checked | None":
-        """This one or, if the tensors have only moved, another. Else they need a full check."""
-        batches, has_moved = [], False
+    def revalidate(self, values: list[Any]) -> "CheckedTensors | None":
+        """The record for `values`, if they are like the recorded tensors.
+
+        That is this record if nothing has changed, and a new one if they have only moved. None
+        means that they need a full check.
+        """
+        if self.batches is None:
+            return None
+        batches = []
+        has_moved = False
         for batch, tensors in zip(self.batches, _in_batches(values), strict=True):
             try:
                 is_alike = batch.guards.check(*tensors)
-            except TypeError:  # One of them is no tensor.
+            except TypeError:  # One of the values is no tensor.
                 return None
             if not is_alike or _storage_sizes(tensors) != batch.storage_sizes:
                 return None
             addresses = _addresses(tensors)
             if addresses != batch.addresses:
+                # At another offset, a tensor might reach past the end of its storage.
                 if _offsets(tensors) != batch.offsets:
                     return None
                 has_moved = True
                 batch = batch._replace(addresses=addresses)
             batches.append(batch)
-        return replace(self, batches=batches, spans=None, owned=None) if has_moved else self
+        if has_moved:
+            return replace(self, batches=batches, spans=None, owned_ids=None)
+        return self
 
 
-class Expected:
-    """Its lists are by local tensor. Get one with `expected_of`."""
+class TensorSpecs:
+    """The names, shapes, dtypes and placements that a layout expects of one rank's tensors.
 
-    def __init__(self, end: End) -> None:
-        self._locals = locals_ = end.shard.locals
-        self.names = [local.name for local in locals_]
-        self.aliases = [(alias, i) for i, local in enumerate(locals_) for alias in local.aliases]
+    Get one with `specs_of`, so that it remembers the previous run. An *index* is the position of a
+    local tensor in the rank's shard.
+
+    Attributes:
+        names: The name of each local tensor.
+        aliases: Each further name of a tied tensor, with that tensor's index.
+        every_name: `names`, and then the aliases.
+        names_in_order: The same names, with each tensor's aliases right after it.
+        knows: Says whether a name is among those.
+        used: The indices of the local tensors that the plan reads or writes.
+    """
+
+    def __init__(self, local_shard: LocalShard) -> None:
+        self._locals = local_shard.shard.locals
+        self.names = [local.name for local in self._locals]
+        self.aliases = [
+            (alias, index) for index, local in enumerate(self._locals) for alias in local.aliases
+        ]
         self.every_name = [*self.names, *(alias for alias, _ in self.aliases)]
-        self.in_order = tuple(name for local in locals_ for name in (local.name, *local.aliases))
+        self.names_in_order = tuple(
+            name for local in self._locals for name in (local.name, *local.aliases)
+        )
         self.knows = frozenset(self.every_name).__contains__
-        self.used: list[int] = np.flatnonzero(end.used).tolist()
-        self._dtypes = [DTYPES[code] for code in end.shard.dtypes.tolist()]
-        self._shapes = [local.shape for local in locals_]
-        self._last: Checked | None = None
-        self._keys: list[str] | None = None
-        self._specs: dict[int, tuple[object, object]] = {}
-        """The placements that have been found right."""
+        self.used: list[int] = np.flatnonzero(local_shard.used).tolist()
+        self._dtypes = [DTYPES[code] for code in local_shard.shard.dtypes.tolist()]
+        self._shapes = [local.shape for local in self._locals]
+
+        # What the previous run found.
+        self._last_checked: CheckedTensors | None = None
+        self._last_keys: list[str] | None = None
+        self._positions: list[int] = []
+        """Where each of `every_name` is in `_last_keys`. An absent name is one past the end."""
+        self._is_in_order = False
+        """Whether `_last_keys` are exactly `every_name`."""
+        self._checked_placements: dict[int, tuple[object, object]] = {}
+        """By index, the DTensor spec and the placements that were last found right."""
+
+    def names_at(self, indices: Sequence[int]) -> list[str]:
+        """The names of some local tensors, whose indices are in ascending order."""
+        if len(indices) == len(self.names):
+            return self.names
+        return [self.names[index] for index in indices]
 
     def values_in(self, entries: dict[str, Any]) -> list[Any]:
-        """For `every_name`, or None. Keys that come as they did last time are not looked up."""
-        if (keys := list(_ENTRIES.keys(entries))) != self._keys:
-            places = {key: place for place, key in enumerate(keys)}
-            self._places = [places.get(name, len(keys)) for name in self.every_name]
-            self._is_in_order = self._places == list(range(len(keys)))
-        self._keys, values = keys, list(_ENTRIES.values(entries))
-        return values if self._is_in_order else list(map([*values, None].__getitem__, self._places))
+        """The entry for each of `every_name`, or None where there is none.
 
-    def _check_placements(self, value: DTensor, index: int, label: str) -> None:
-        local, placed = self._locals[index], cuts_of(label, value)
-        window = placed and _window(placed[1], placed[0], value.shape)
-        if local.window not in (None, window) and 0 not in local.shape:
-            raise PydistError(
-                f"{label} is a DTensor whose placements {value.placements} give this rank "
-                f"{window}, but the layout says {local.window}; read the layout with layout_of"
-            )
-        self._specs[index] = value._spec, value.placements
+        Keys that come in the same order as last time are not looked up again.
+        """
+        keys = list(_PLAIN_DICT.keys(entries))
+        if keys != self._last_keys:
+            positions = {key: position for position, key in enumerate(keys)}
+            self._positions = [positions.get(name, len(keys)) for name in self.every_name]
+            self._is_in_order = self._positions == list(range(len(keys)))
+        # Keep even equal keys: the very same strings, if they come again, compare faster.
+        self._last_keys = keys
 
-    def _placed(self, value: Any, index: int, side: str, name: str) -> Any:
-        if not isinstance(value, DTensor):
-            return value
-        spec, placements = self._specs.get(index, (None, None))
-        if value._spec is not spec or value._spec.placements is not placements:
-            self._check_placements(value, index, f"the {side}'s {name}")
-        return value._local_tensor
+        values = list(_PLAIN_DICT.values(entries))
+        if self._is_in_order:
+            return values
+        values.append(None)  # This is what an absent name finds.
+        return list(map(values.__getitem__, self._positions))
+
+    def check(
+        self, values: list[Any], indices: Sequence[int], side: str
+    ) -> tuple[list[Tensor], CheckedTensors]:
+        """Check the values given for some local tensors, whose indices are in ascending order.
+
+        Returns their plain tensors, and a record of those. The record is the same object for as
+        long as the tensors stay as they are, and where they are.
+        """
+        names = self.names_at(indices)
+        last = self._last_checked
+        checked = None
+        tensors = values
+        if last is not None and last.indices == indices:
+            if last.has_dtensors:
+                tensors = list(map(self._local_tensor, values, indices, repeat(side), names))
+            checked = last.revalidate(tensors)
+        if checked is None:
+            tensors = list(map(self.check_one, values, indices, repeat(side), names))
+            has_dtensors = any(map(is_not, tensors, values))
+            checked = CheckedTensors(indices, has_dtensors, _guarded_batches(tensors))
+        self._last_checked = checked
+        return tensors, checked
 
     def check_one(self, value: object, index: int, side: str, name: str) -> Tensor:
-        label, shape, dtype = f"the {side}'s {name}", self._shapes[index], self._dtypes[index]
-        tensor = check_plain(self._placed(value, index, side, name), label)
+        """Check the value given for one local tensor in full, and return its plain tensor."""
+        label = f"the {side}'s {name}"
+        shape = self._shapes[index]
+        dtype = self._dtypes[index]
+        tensor = check_plain(self._local_tensor(value, index, side, name), label)
+        # Libraries disagree on the shape of an empty shard, so any empty tensor will do for one.
         if tensor.shape != shape and (tensor.numel() or 0 not in shape):
             raise PydistError(
                 f"{label} has shape {tuple(tensor.shape)}, but the layout says {shape}"
@@ -158,33 +226,36 @@ class Expected:
             )
         return tensor
 
-    def check(
-        self, values: list[Any], indices: Sequence[int], side: str
-    ) -> tuple[list[Tensor], Checked]:
-        """The plain tensors of those locals, which are in ascending order.
+    def _local_tensor(self, value: Any, index: int, side: str, name: str) -> Any:
+        """A DTensor's shard, once its placements are found right. Any other value as it is."""
+        if not isinstance(value, DTensor):
+            return value
+        spec, placements = self._checked_placements.get(index, (None, None))
+        if value._spec is not spec or value._spec.placements is not placements:
+            self._check_placements(value, index, f"the {side}'s {name}")
+        return value._local_tensor
 
-        The checked is the same object for as long as they stay as they are, and where they are.
-        """
-        names, last = self.named(indices), self._last
-        last = last if last and last.indices == indices else None
-        tensors = values
-        if last and last.has_dtensors:
-            tensors = list(map(self._placed, values, indices, repeat(side), names))
-        if not (checked := last and last.again(tensors)):
-            tensors = list(map(self.check_one, values, indices, repeat(side), names))
-            has_dtensors = any(map(is_not, tensors, values))
-            checked = Checked(indices, has_dtensors, list(map(_batch_of, _in_batches(tensors))))
-        self._last = checked
-        return tensors, checked
-
-    def named(self, indices: Sequence[int]) -> list[str]:
-        return self.names if len(indices) == len(self.names) else [self.names[i] for i in indices]
+    def _check_placements(self, value: DTensor, index: int, label: str) -> None:
+        """Refuse a DTensor of which this rank holds another part than the layout says."""
+        local = self._locals[index]
+        placed = placements_of(label, value)
+        window = None
+        if placed is not None:
+            placements, coordinates = placed
+            window = _cached_window(coordinates, placements, value.shape)
+        if local.window not in (None, window) and 0 not in local.shape:
+            raise PydistError(
+                f"{label} is a DTensor whose placements {value.placements} give this rank "
+                f"{window}, but the layout says {local.window}; read the layout with layout_of"
+            )
+        self._checked_placements[index] = value._spec, value.placements
 
 
-_known: WeakKeyDictionary[End, Expected] = WeakKeyDictionary()
+_specs_by_shard: WeakKeyDictionary[LocalShard, TensorSpecs] = WeakKeyDictionary()
 
 
-def expected_of(end: End) -> Expected:
-    if end not in _known:
-        _known[end] = Expected(end)
-    return _known[end]
+def specs_of(local_shard: LocalShard) -> TensorSpecs:
+    """The specs of a rank's part of a layout. They are kept for as long as that part is."""
+    if local_shard not in _specs_by_shard:
+        _specs_by_shard[local_shard] = TensorSpecs(local_shard)
+    return _specs_by_shard[local_shard]
