@@ -19,8 +19,8 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import ShardPlacement, placed_window, window_shape
 from pydist.core.layouts.kinds.live import LiveEntry, stored_model_of, with_live_form
 from pydist.core.layouts.naming import entries_named
-from pydist.core.models.block_fp8 import CONFIG_KEY
-from pydist.core.models.converted import Source
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY
+from pydist.core.models.converted import StoredPart
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.integrations.torch.dtensor import local_tensor, placements_of
@@ -195,7 +195,7 @@ def with_sources(
         sources = traced.sources.get(entry.name)
         if sources is None and complete and 0 not in entry.shape:
             sources = sources_by_tie.get(_tie_of(entry), ())
-        is_stored_as_it_is = sources == (Source.whole(entry.name, entry.shape),)
+        is_stored_as_it_is = sources == (StoredPart.whole(entry.name, entry.shape),)
         result.append(entry._replace(sources=None if is_stored_as_it_is else sources))
     return result
 
@@ -236,7 +236,7 @@ def model_for(values: Mapping[str, Any], like: Any = None) -> ModelSpec:
 
     The arguments are those of `module_for`.
     """
-    unquantized = {key: value for key, value in values.items() if key != CONFIG_KEY}
+    unquantized = {key: value for key, value in values.items() if key != QUANTIZATION_KEY}
     module = module_for(unquantized, like)
     entries = {entry.name: entry for entry in describe(module).entries}
 

@@ -23,12 +23,12 @@ from pydist.core.layouts.kinds.live import (
 )
 from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.models.names import SkipPatterns
 from pydist.core.models.quantized import quantized_like
-from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.layout import megatron_layout
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 from pydist.shell.connection import ranks_in_connections
 from pydist.shell.groups import Group
 from pydist.shell.identity import get_global_rank, get_world_size
@@ -68,14 +68,14 @@ def layout_of(
         {'weight': (2, 3), 'bias': (2,)}
     """
     with collective(group, "layout_of") as channel:
-        return discover_layout(channel, weights, model, Skip())
+        return discover_layout(channel, weights, model, SkipPatterns())
 
 
 def discover_layout(
     channel: Collective,
     weights: Weights | Sequence[nn.Module] | None,
     model: ModelSpec | None,
-    skip: Skip,
+    skip: SkipPatterns,
 ) -> Layout:
     """`layout_of`, within another call. `model` may lack the parameters that `skip` matches."""
     description = RankDescription()
@@ -108,7 +108,7 @@ def _layout_of_placements(
     ballot: Ballot,
     description: RankDescription,
     model: ModelSpec | None,
-    skip: Skip,
+    skip: SkipPatterns,
 ) -> Layout:
     """The layout of DTensors and plain tensors, once every rank has voted its description."""
     # Ranks of one pipeline stage have the same table of entries, and differ in their coordinates.
@@ -133,7 +133,7 @@ def _layout_of_placements(
     return live_layout(position_by_rank, tables, model)
 
 
-def _with_skipped_optional(table: Sequence[LiveEntry], skip: Skip) -> tuple[LiveEntry, ...]:
+def _with_skipped_optional(table: Sequence[LiveEntry], skip: SkipPatterns) -> tuple[LiveEntry, ...]:
     """Mark each skipped parameter as a buffer, which is dropped if the model lacks it."""
     return tuple(
         entry._replace(is_parameter=False) if skip.matches(entry.name) else entry for entry in table
@@ -183,7 +183,7 @@ def trace_layout(
                 raise PydistError(
                     f"model must be a ModelSpec, as from read_model, not {model!r:.60}"
                 )
-            skipped = list(filter(Skip(skip).matches, catalog_of(model).ids))
+            skipped = list(filter(SkipPatterns(skip).matches, catalog_of(model).ids))
             kept = model_without(model, skipped)
             ballot.vote("the model and skip", sha256(repr(kept.shapes).encode()).hexdigest()[:16])
             own_shard = _trace_and_vote(ballot, weights, load, model, kept)

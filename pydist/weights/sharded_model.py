@@ -30,7 +30,7 @@ from pydist.core.job.messages import Ballot
 from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
-from pydist.core.models.skipping import Skip, is_prediction_layer
+from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
 from pydist.core.planning.rank_work import LocalShard
@@ -39,7 +39,7 @@ from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.layout import can_describe
 from pydist.integrations.peft.merging import with_adapters_merged
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.finite import first_fault, looks_like_a_mask
 from pydist.weights.binding.liveness import refuse_placeholders
@@ -137,7 +137,7 @@ class ShardedModel:
         owner = first_module([weights])
 
         with channel.all_or_raise() as ballot:
-            self._skip = Skip(skip)
+            self._skip = SkipPatterns(skip)
             self.weights: Weights | None = megatron.as_one_module(weights)
             model = _model_of(layout, model)
             plain = self.plain(values=False)
@@ -291,9 +291,9 @@ class ShardedModel:
             strays = [name for name in strays if not is_prediction_layer(name)]
         if strays:
             raise PydistError(
-                f"the layout has no place for the parameters {abbreviate(strays)}, which would be lost; "
-                "take the model in again now that it has them, or name them in skip= if that is "
-                "meant"
+                f"the layout has no place for the parameters {abbreviate(strays)}, which would "
+                "be lost; take the model in again now that it has them, or name them in skip= if "
+                "that is meant"
             )
 
     def _vote_on_replicas(self, ballot: Ballot, tensors: BoundTensors) -> None:
@@ -329,10 +329,10 @@ class ShardedModel:
         if unequal:
             first, second = next(iter(unequal.values()))
             raise PydistError(
-                f"{abbreviate(unequal)} differs between ranks {first} and {second}, which the layout "
-                "calls replicas, so one of the two would be lost. Pipeline stages must give their "
-                "layers different names, and shards need DTensors or a layout=. If one rank's "
-                "model is meant, give a group= of that rank alone"
+                f"{abbreviate(unequal)} differs between ranks {first} and {second}, which the "
+                "layout calls replicas, so one of the two would be lost. Pipeline stages must give "
+                "their layers different names, and shards need DTensors or a layout=. If one "
+                "rank's model is meant, give a group= of that rank alone"
             )
         self._steps += 1
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from pydist._patching import replaced_in_this_thread
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.traced import ShardMetadata
-from pydist.core.models.block_fp8 import CONFIG_KEY
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY
 from pydist.core.models.config import with_real_floats
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import compat
@@ -62,7 +62,7 @@ def _auto_bridge(model: ModelSpec) -> tuple[Any, Any]:
     import transformers
     from megatron.bridge import AutoBridge
 
-    values.pop(CONFIG_KEY, None)
+    values.pop(QUANTIZATION_KEY, None)
     try:
         config = transformers.CONFIG_MAPPING[model_type].from_dict(with_real_floats(values))
         return AutoBridge.from_hf_config(config), config

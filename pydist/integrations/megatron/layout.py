@@ -11,11 +11,11 @@ from pydist.core.layouts.engines.megatron_settings import require_same_function
 from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.decoder import Decoder
-from pydist.core.models.skipping import Skip, is_prediction_layer
+from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec, catalog_of, model_without, stored_form
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.bridge import BridgeMappings, bridge_knows
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 
 def can_describe(model: ModelSpec) -> bool:
@@ -24,7 +24,7 @@ def can_describe(model: ModelSpec) -> bool:
 
 
 def megatron_layout(
-    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: Skip
+    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: SkipPatterns
 ) -> Layout:
     """The layout of a Megatron model. Collective. `weights` is None on a rank that holds none."""
     if isinstance(model.structure, Decoder):
@@ -33,7 +33,7 @@ def megatron_layout(
 
 
 def _by_table(
-    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: Skip
+    channel: Collective, weights: nn.Module | None, model: ModelSpec, skip: SkipPatterns
 ) -> Layout:
     """A `MegatronLayout`, from each rank's coordinates and the description of its stage."""
     with channel.all_or_raise() as ballot:

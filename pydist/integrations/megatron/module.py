@@ -10,7 +10,7 @@ from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.engines.megatron_live import Place, Stage
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.skipping import Skip, is_prediction_layer
+from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.weights.binding.binding import entries_of
 from pydist.weights.binding.modules import is_a, names_without_wrappers, unwrapped
@@ -164,7 +164,7 @@ def row_parallel_weights(chunk: Any) -> Iterator[tuple[Tensor, int, int]]:
             yield module.weight, group.rank(), group.size()
 
 
-def require_all_placed(weights: nn.Module, layout: Layout, rank: int, skip: Skip) -> None:
+def require_all_placed(weights: nn.Module, layout: Layout, rank: int, skip: SkipPatterns) -> None:
     """Refuse a Megatron model that has other parameters, or other shapes, than its layout.
 
     Layers for multi-token prediction do not change what the model generates, and may stay.

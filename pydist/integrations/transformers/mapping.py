@@ -13,7 +13,7 @@ from pydist._patching import replaced_in_this_thread
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import Headers
-from pydist.core.models.converted import Source
+from pydist.core.models.converted import StoredPart
 from pydist.integrations.torch.own_settings import OwnGenerator
 from pydist.integrations.transformers import compat
 from pydist.integrations.transformers.compat import TRANSFORMERS
@@ -30,7 +30,7 @@ _EXCEPTION_LINE = re.compile(r"[\w.]+(Error|Values): ")
 class TracedSources(NamedTuple):
     """What transformers makes a model's live tensors from."""
 
-    sources: dict[str, tuple[Source, ...]]
+    sources: dict[str, tuple[StoredPart, ...]]
     """The parts of each live tensor that the loader fills."""
     unsure: list[str]
     """The stored tensors that the loader would have transposed, had they not been square."""
@@ -96,7 +96,9 @@ def _require_loaded(report: Any) -> None:
         raise PydistError(f"transformers cannot make {name}: {reason}")
 
 
-def _sources_of(name: str, tensor: Tensor, tracer: Tracer, stored: Headers) -> tuple[Source, ...]:
+def _sources_of(
+    name: str, tensor: Tensor, tracer: Tracer, stored: Headers
+) -> tuple[StoredPart, ...]:
     """The parts of a live tensor that the loader has filled: stored values, or zeros."""
     sources = []
     for origin, strided in tracer.read(tensor):
@@ -108,14 +110,14 @@ def _sources_of(name: str, tensor: Tensor, tracer: Tracer, stored: Headers) -> t
         if origin.names:
             stored_name = origin.names[0]
             stored_shape, _ = stored[stored_name]
-            sources.append(Source(stored_name, stored_shape, strided))
+            sources.append(StoredPart(stored_name, stored_shape, strided))
         else:
-            sources.append(Source(None, (), strided))
+            sources.append(StoredPart(None, (), strided))
     return tuple(sources)
 
 
 def _maybe_transposed(
-    conversions: list[Any], sources: Mapping[str, tuple[Source, ...]]
+    conversions: list[Any], sources: Mapping[str, tuple[StoredPart, ...]]
 ) -> list[str]:
     """The square stored tensors whose conversion transposes only if the shape calls for it."""
     names = []

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from pydist.copy.memory import Memory, as_bytes, check_apart, identity
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.groups import ZERO_CENTERED
-from pydist.core.models.wrappers import plain_names, unwrapped
+from pydist.core.models.names import plain_names, unwrapped
 from pydist.core.planning.rank_work import LocalShard, RankWork
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.weights.binding.lease import Lease

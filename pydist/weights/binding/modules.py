@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydist.core.models import wrappers
+from pydist.core.models.names import (
+    WRAPPER_COMPONENTS,
+    leading_wrappers,
+    own_names,
+    path_components,
+)
+from pydist.core.models.names import unwrapped as plain_name
 from pydist.weights.binding.binding import Weights
 
 _WRAPPERS = {
@@ -51,7 +57,7 @@ def _is_wrapper(module: nn.Module) -> bool:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside any wrappers, such as DistributedDataParallel or torch.compile's."""
     for name in module._modules:
-        if name in wrappers.HIDDEN:
+        if name in WRAPPER_COMPONENTS:
             return unwrapped(module.get_submodule(name))
     if _is_wrapper(module):
         return unwrapped(module.get_submodule("module"))
@@ -72,13 +78,13 @@ def has_adapters(weights: object) -> bool:
 def names_without_wrappers(weights: Weights, names: Collection[str]) -> dict[str, str]:
     """Map some of the names in `weights` to what they would be if the model had no wrappers."""
     if not isinstance(weights, nn.Module):
-        return wrappers.own_names(names, wrappers.leading_wrappers(names))
+        return own_names(names, leading_wrappers(names))
     wrapper_paths = {
-        tuple(wrappers.visible(path))
+        tuple(path_components(path))
         for path, module in weights.named_modules(remove_duplicate=False)
         if _is_wrapper(module)
     }
-    return wrappers.own_names(names, wrapper_paths)
+    return own_names(names, wrapper_paths)
 
 
 def buffer_names(weights: Weights | None, entries: Mapping[str, Any]) -> set[str]:
@@ -86,7 +92,6 @@ def buffer_names(weights: Weights | None, entries: Mapping[str, Any]) -> set[str
 
     Unlike a parameter, a buffer may be infinite, and may differ between replicas.
     """
-    plain_name = wrappers.unwrapped
     if isinstance(weights, nn.Module):
         buffers = {plain_name(name) for name, _ in weights.named_buffers(remove_duplicate=False)}
     else:

@@ -79,7 +79,7 @@ def _guarded_batches(tensors: Sequence[Tensor]) -> list[_GuardedBatch] | None:
 
 @dataclass(eq=False)
 class CheckedTensors:
-    """A record of tensors that were found right, with what is known of them. It keeps none alive."""
+    """What is known of some tensors that were found right. The record keeps none alive."""
 
     indices: Sequence[int]
     """Which of the layout's local tensors they are."""
