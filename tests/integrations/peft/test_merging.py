@@ -125,3 +125,13 @@ def test_a_slow_route_is_told_once(peft, case, told, tmp_path, monkeypatch):
 def test_what_peft_cannot_merge_is_refused(peft, case, message):
     with pytest.raises(pydist.PydistError, match=message):
         with_adapters_merged(peft.adapted(case))
+
+
+@pytest.mark.parametrize("name", ["_did_swap_in_out_features", "num_experts", "parameter_name"])
+def test_experts_are_not_merged_by_a_guess(peft, name):
+    model = peft.adapted("LORA/experts")
+    for module in model.modules():
+        if type(module).__name__ == "ParamWrapper":
+            delattr(module, name)
+    with pytest.raises(pydist.PydistError, match=f"peft .* lacks ParamWrapper.{name}"):
+        with_adapters_merged(model)
