@@ -42,11 +42,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from pydist.cli import doctor, servers
+    from pydist.cli import doctor
 
-    is_well = (
-        servers.examine(arguments.urls, arguments.api_key) if arguments.urls else doctor.examine()
-    )
+    if arguments.urls:
+        is_well = doctor.examine_servers(arguments.urls, arguments.api_key)
+    else:
+        is_well = doctor.examine_machine()
     return 0 if is_well else 1
 
 

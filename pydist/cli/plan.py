@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pydist.checkpoint.formats.checkpoint import headers_in
 from pydist.checkpoint.readers.folder import CONFIG, read_folder, read_json
 from pydist.checkpoint.readers.hub import locate
@@ -122,8 +124,6 @@ def _plan(arguments: argparse.Namespace) -> int:
     changed, dtype = arguments.changed, index_of(dst).default_dtype
     delta = None if changed is None else _Delta.of(summary, changed, dtype)
     if arguments.plot:
-        from pydist.cli.plot import draw
-
         draw(summary, f"{arguments.src} to {arguments.dst}", Path(arguments.plot))
     if arguments.json:
         busiest = summary.busiest_link
@@ -143,3 +143,31 @@ def _plan(arguments: argparse.Namespace) -> int:
         if delta:
             print(f"{'with delta':<22}{delta}")
     return 0
+
+
+def draw(summary: PlanSummary, title: str, path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+    except ImportError:
+        raise PydistError("--plot needs matplotlib; install pydist's `plot` extra") from None
+    senders = [rank.rank for rank in summary.ranks if rank.src_bytes or rank.sent_bytes]
+    receivers = [rank.rank for rank in summary.ranks if rank.dst_bytes]
+    mebibytes = np.full((senders[-1] - senders[0] + 1, receivers[-1] - receivers[0] + 1), np.nan)
+    kept = [(rank.rank, rank.rank, rank.kept_bytes) for rank in summary.ranks if rank.kept_bytes]
+    for src, dst, nbytes in (*summary.links, *kept):
+        mebibytes[src - senders[0], dst - receivers[0]] = nbytes / 2**20
+
+    figure = Figure(figsize=(7.5, 6), layout="constrained")
+    axes = figure.subplots()
+    extent = (receivers[0] - 0.5, receivers[-1] + 0.5, senders[-1] + 0.5, senders[0] - 0.5)
+    image = axes.imshow(mebibytes, vmin=0, extent=extent, aspect="auto", interpolation="nearest")
+    totals = f"{in_units(summary.moved_bytes)} moved, {in_units(summary.kept_bytes)} kept in place"
+    axes.set(title=f"{title}\n{totals}", xlabel="receiving rank", ylabel="sending rank")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    figure.colorbar(image, label="MiB")
+    try:
+        figure.savefig(path, dpi=150)
+    except ValueError as error:
+        raise PydistError(f"cannot draw to {path}: {error}") from None
