@@ -9,6 +9,8 @@ import pytest
 
 from pydist import cli
 from pydist.cli.layout_string import layout_from_string
+from pydist.integrations import compat
+from pydist.integrations.torch.compat import TORCH
 from tests import ranks
 from tests.models import config, spec, transformers_model, weights, write_folder
 
@@ -56,9 +58,8 @@ def test_plan_predicts_a_delta(folder, capsys):
     for share in ("0.01", " 1% "):
         assert cli.main([*command, f"--changed={share}", "--json"]) == 0
         plan = json.loads(capsys.readouterr().out)
-        for name, value in plan[
-            "delta"
-        ].items():  # A change takes about one byte of a weight's two.
+        # A change takes about one byte of a weight's two.
+        for name, value in plan["delta"].items():
             assert value == pytest.approx(plan[name] / 200, rel=0.05)
     assert cli.main([*command, "--changed=100%"]) == 0
     assert "\nwith delta " in capsys.readouterr().out
@@ -102,12 +103,38 @@ def test_bad_arguments_get_one_line(folder, capsys, arguments, message):
 
 
 def test_doctor(monkeypatch, capsys):
+    monkeypatch.setattr(compat, "libraries", lambda: [TORCH])  # The others are slow to import.
     assert cli.main(["doctor"]) == 0
     labels = [line[:15].strip() for line in capsys.readouterr().out.splitlines()]
     assert {"launcher", "devices", "native module", "compiler"} <= set(labels)
     monkeypatch.setenv("RANK", "first")
     assert cli.main(["doctor"]) == 1
     assert "PROBLEM: RANK must be a number" in capsys.readouterr().out
+
+
+def test_doctor_shows_each_installed_library(monkeypatch, capsys):
+    def report_on(*libraries):
+        monkeypatch.setattr(compat, "libraries", lambda: libraries)
+        status = cli.main(["doctor"])
+        _, _, report = capsys.readouterr().out.partition("\nlibraries")
+        return status, [line.strip() for line in report.splitlines()]
+
+    absent = compat.Library("no-such-library", tested=("1", "2"))
+    untested = compat.Library("pytest", tested=("1", "2"), for_speed=["pytest:_quick"])
+    status, (torch_line, untested_line) = report_on(TORCH, absent, untested)
+    assert status == 0
+    assert re.fullmatch(r"torch \S+ \(tested with [0-9.]+ to [0-9.]+\)", torch_line)
+    assert untested_line == (
+        f"pytest {pytest.__version__} (untested; the tests cover 1 to 2); "
+        "is slower without pytest._quick"
+    )
+
+    changed = compat.Library("pytest", tested=("1", "99"), names=["pytest:raises", "pytest:_gone"])
+    status, (_, changed_line) = report_on(TORCH, changed)
+    assert status == 1
+    assert changed_line == (
+        f"PROBLEM: pytest {pytest.__version__} (tested with 1 to 99); lacks pytest._gone"
+    )
 
 
 @pytest.mark.parametrize("family", ["olmoe", "gemma2"])
@@ -175,6 +202,7 @@ def test_a_spelling_that_is_ambiguous_gets_the_right_one(typed, advice):
 
 
 def doctor_in_a_job(rank):
+    compat.libraries = lambda: [TORCH]
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert cli.main(["doctor"]) == 0
     return output.getvalue()

@@ -11,6 +11,7 @@ from pydist.core.errors import PydistError, RankError, explain
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of all subcommands. Each sets `run`, which returns the exit status."""
     parser = argparse.ArgumentParser(prog="pydist", description="Move weights between layouts.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -26,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser("follow", help="keep live engines on the newest published version")
     )
 
+    # These two modules import torch, so their options are here.
     doctor = commands.add_parser(
         "doctor", help="check this machine and its routes, or some servers"
     )
@@ -59,6 +61,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))

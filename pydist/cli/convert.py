@@ -7,6 +7,7 @@ from pydist.core.models.block_fp8 import BlockFp8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `pydist convert`."""
     parser.add_argument(
         "src", help="a folder, a safetensors file, a hub name or a Publisher's place"
     )
@@ -35,16 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="replace what DST holds, even if that loses it"
     )
-    kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
-    kind.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
-    for name, what in (
-        ("only", "the weights to quantise"),
-        ("skip", "weights to leave unquantised"),
-    ):
-        parser.add_argument(
-            f"--{name}", action="append", metavar="PATTERN", help=f"with --fp8: {what}"
-        )
+    output_format = parser.add_mutually_exclusive_group()
+    output_format.add_argument("--dtype", help="cast, or dequantise, every floating tensor to this")
+    output_format.add_argument("--fp8", action="store_true", help="quantise in blocks of 128 x 128")
+    parser.add_argument(
+        "--only", action="append", metavar="PATTERN", help="with --fp8: the weights to quantise"
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        metavar="PATTERN",
+        help="with --fp8: weights to leave unquantised",
+    )
     parser.set_defaults(run=_convert)
 
 
@@ -55,8 +58,8 @@ def _convert(arguments: argparse.Namespace) -> int:
     from pydist.shell.process import process_group
 
     scheme = BlockFp8(only=arguments.only, skip=arguments.skip or ()) if arguments.fp8 else None
-    with process_group("gloo") as here:
-        count = convert(
+    with process_group("gloo") as setting:
+        tensor_count = convert(
             arguments.src,
             arguments.dst,
             arguments.dtype,
@@ -68,6 +71,6 @@ def _convert(arguments: argparse.Namespace) -> int:
             allow_different=arguments.allow_different,
             overwrite=arguments.overwrite,
         )
-    if here.is_master:
-        print(f"wrote {count} tensors to {arguments.dst}")
+    if setting.is_master:
+        print(f"wrote {tensor_count} tensors to {arguments.dst}")
     return 0

@@ -10,19 +10,12 @@ from pydist.core.errors import PydistError
 from pydist.serving.protocol.orders import InFlight
 
 API_KEY_HELP = "the servers' key (default: PYDIST_API_KEY, which other users cannot see in ps)"
-_REPEATED_FLAGS = {
-    # The option of `connect_engines`, what the flag takes, and its help.
-    "--skip": ("skip", "PATTERN", "published tensors that no engine is to get"),
-    "--allow-different": (
-        "allow_different",
-        "NAME",
-        "a config setting in which the engines are meant to differ from the published model",
-    ),
-    "--allow-adapter": ("allow_adapters", "PATTERN", "adapters whose base is meant to change"),
-}
+_INTERRUPTED = 130
+"""The exit status that shells give to a process that Ctrl-C has ended."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `pydist follow`."""
     parser.add_argument("place", help="a Publisher's folder or URL")
     parser.add_argument("urls", nargs="+", metavar="URL", help="a server that is to be updated")
     parser.add_argument("--api-key", help=API_KEY_HELP)
@@ -38,10 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--poll", type=float, default=1.0, metavar="SECONDS", help="between looks (default: 1)"
     )
-    for flag, (option, metavar, meaning) in _REPEATED_FLAGS.items():
-        parser.add_argument(
-            flag, dest=option, action="append", default=[], metavar=metavar, help=meaning
-        )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="published tensors that no engine is to get",
+    )
+    parser.add_argument(
+        "--allow-different",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a config setting in which the engines are meant to differ from the published model",
+    )
+    parser.add_argument(
+        "--allow-adapter",
+        dest="allow_adapters",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="adapters whose base is meant to change",
+    )
     parser.set_defaults(run=_follow)
 
 
@@ -54,11 +65,17 @@ def _follow(arguments: argparse.Namespace) -> int:
     from pydist.shell.process import process_group
 
     urls = listed_engines(arguments.urls)
-    names = ["api_key", "address", "port", "skip", "allow_different", "allow_adapters"]
-    options = {name: getattr(arguments, name) for name in names}
-    with process_group("gloo") as here:
+    options = {
+        "api_key": arguments.api_key,
+        "address": arguments.address,
+        "port": arguments.port,
+        "skip": arguments.skip,
+        "allow_different": arguments.allow_different,
+        "allow_adapters": arguments.allow_adapters,
+    }
+    with process_group("gloo") as setting:
         logging.basicConfig(
-            format="pydist: %(message)s", level="WARNING" if here.is_master else "ERROR"
+            format="pydist: %(message)s", level="WARNING" if setting.is_master else "ERROR"
         )
         follower = Follower(
             store_at(arguments.place),
@@ -67,8 +84,8 @@ def _follow(arguments: argparse.Namespace) -> int:
         )
         try:
             for version in following(follower, arguments.poll):
-                if here.is_master:
+                if setting.is_master:
                     print(f"serving version {version}", flush=True)
         except KeyboardInterrupt:
-            return 130
+            return _INTERRUPTED
     return 0
