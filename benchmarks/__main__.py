@@ -1,3 +1,8 @@
+"""`python -m benchmarks [SUITE...]`: runs some suites, or all that need no GPU.
+
+A suite is a module of this package with a `main()`, which checks its results and reports them.
+"""
+
 import importlib
 import os
 import platform
@@ -25,7 +30,8 @@ SUITES = (
 
 def main() -> None:
     chosen = sys.argv[1:] or SUITES
-    if unknown := set(chosen) - {*SUITES, "gpu"}:
+    unknown = set(chosen) - {*SUITES, "gpu"}
+    if unknown:
         sys.exit(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}, gpu")
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     for suite in chosen:

@@ -10,28 +10,32 @@ from benchmarks.measure import check, in_ms, medians, report
 PACKED_BYTES = 1 << 30
 _MOST_SLICES = 20_000
 _GOALS = {128: (0.5, 0.3), 1024: (0.7, 0.6), 1 << 20: (0.85, 0.8)}
-"""For slice and set, by the bytes of a run."""
+"""The least share of a device copy's speed, for slice and for set, by the bytes of a run."""
 
 
 def _indices(pairs: Tensor) -> Tensor:
+    """The index of every element of the intervals, in order."""
     sizes = pairs[:, 1] - pairs[:, 0]
     shifts = (pairs[:, 1] - sizes.cumsum(0)).repeat_interleave(sizes)
     return shifts + torch.arange(len(shifts), device=pairs.device)
 
 
 def _case(device: torch.device, packed_bytes: int, run_bytes: int, dtype: torch.dtype) -> None:
+    # `irregular` counts 2 bytes to an element.
     pairs = irregular(
         2 * run_bytes // dtype.itemsize, 2 * packed_bytes // dtype.itemsize, shuffled=False
     )
-    index, table = (
-        _indices(torch.from_numpy(pairs).to(device)),
-        pydist.IntervalTable(pairs, device=device),
-    )
+    index = _indices(torch.from_numpy(pairs).to(device))
+    table = pydist.IntervalTable(pairs, device=device)
     size = max(int(pairs.max()), 2 * len(index))
     flat = torch.randint(1, 127, (size,), dtype=dtype, device=device)
-    packed, plain, back = torch.zeros_like(flat[: len(index)]), flat[: len(index)].clone(), 0 * flat
+    packed = torch.zeros_like(flat[: len(index)])
+    plain = flat[: len(index)].clone()
+    back = torch.zeros_like(flat)
+    # The strided copy moves as many bytes, in rows of one run's length with equal gaps.
     run = min(run_bytes // dtype.itemsize, len(index))
-    rows, listed = len(index) // run, pairs[: _MOST_SLICES + 1].tolist()
+    rows = len(index) // run
+    listed = pairs[: _MOST_SLICES + 1].tolist()
     contenders = {
         "device copy": lambda: plain.copy_(flat[: len(plain)]),
         "slice": lambda: pydist.slice_intervals(flat, table, out=packed),
@@ -41,7 +45,7 @@ def _case(device: torch.device, packed_bytes: int, run_bytes: int, dtype: torch.
         ),
     }
     if len(listed) <= _MOST_SLICES:
-        contenders["cat"] = lambda: torch.cat([flat[a:b] for a, b in listed], out=plain)
+        contenders["cat"] = lambda: torch.cat([flat[start:end] for start, end in listed], out=plain)
     times = medians(contenders, repeats=5, fence=pydist.synchronize)
     check(packed.equal(flat[index]) and back[index].equal(packed), "intervals")
     for name, goal in zip(("slice", "set"), _GOALS[run_bytes], strict=True):
@@ -51,6 +55,7 @@ def _case(device: torch.device, packed_bytes: int, run_bytes: int, dtype: torch.
 
 
 def compare(device: torch.device, packed_bytes: int = PACKED_BYTES) -> None:
+    """Report every case, for elements of three sizes."""
     for dtype in (torch.int16, torch.uint8, torch.int32):
         for run_bytes in _GOALS:
             _case(device, packed_bytes, run_bytes, dtype)

@@ -15,8 +15,12 @@ def _run(command: str) -> None:
 
 @contextmanager
 def on_a_switch(count: int, megabits: int | None = None) -> Iterator[list[str]]:
-    """From 192.0.2.1 on, each with a link called `wire`. `megabits` limits both its directions."""
-    switch, *hosts = (f"pydist-{os.getpid()}-{n}" for n in range(count + 1))
+    """Make `count` hosts that one switch joins, and yield the names of their namespaces.
+
+    Their addresses begin at 192.0.2.1, and each has a link called `wire`. `megabits` limits both
+    directions of each link.
+    """
+    switch, *hosts = (f"pydist-{os.getpid()}-{number}" for number in range(count + 1))
     with ExitStack() as cleanup:
         for name in (switch, *hosts):
             _run(f"ip netns add {name}")
@@ -36,5 +40,6 @@ def on_a_switch(count: int, megabits: int | None = None) -> Iterator[list[str]]:
 
 
 def enter(host: str) -> None:
+    """Move this thread into a host's namespace."""
     with open(f"/run/netns/{host}") as namespace:
         check(ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, "entering a namespace")

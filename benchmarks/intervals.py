@@ -16,30 +16,38 @@ PACKED_BYTES = 128 << 20
 
 def irregular(run_bytes: int, packed_bytes: int, *, shuffled: bool) -> Ints:
     """Intervals of 2-byte elements. Runs and gaps vary from half to 1.5 times `run_bytes`."""
-    rng, mean = np.random.default_rng(0), run_bytes // 2
+    rng = np.random.default_rng(0)
+    mean = run_bytes // 2
     steps = rng.integers(mean // 2, mean * 3 // 2 + 1, 2 * (packed_bytes // run_bytes))
     pairs: Ints = np.cumsum(steps).reshape(-1, 2)
     return rng.permutation(pairs) if shuffled else pairs
 
 
-def indices(pairs: Ints) -> Tensor:
+def _indices(pairs: Ints) -> Tensor:
+    """The index of every element of the intervals, in order."""
     sizes = pairs[:, 1] - pairs[:, 0]
-    return torch.from_numpy(
-        np.repeat(pairs[:, 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
-    )
+    shifts = np.repeat(pairs[:, 1] - np.cumsum(sizes), sizes)  # From packed to flat positions.
+    return torch.from_numpy(shifts + np.arange(sizes.sum()))
+
+
+def _memmove(dst: Tensor, src: Tensor) -> None:
+    ctypes.memmove(dst.data_ptr(), src.data_ptr(), dst.nbytes)
 
 
 def _memcpy(pool: ThreadPoolExecutor, src: Tensor, dst: Tensor) -> None:
+    """Fill `dst` from the start of `src`, on as many threads as torch uses."""
     threads = torch.get_num_threads()
-    shares = zip(dst.chunk(threads), src[: len(dst)].chunk(threads), strict=True)
-    list(pool.map(lambda s: ctypes.memmove(s[0].data_ptr(), s[1].data_ptr(), s[0].nbytes), shares))
+    list(pool.map(_memmove, dst.chunk(threads), src[: len(dst)].chunk(threads)))
 
 
 def _copies(pool: ThreadPoolExecutor, run_bytes: int, shuffled: bool, goal: float) -> None:
     pairs = irregular(run_bytes, PACKED_BYTES, shuffled=shuffled)
-    index, table = indices(pairs), pydist.IntervalTable(pairs)
+    index = _indices(pairs)
+    table = pydist.IntervalTable(pairs)
     flat = torch.randint(1, 2**15, (int(pairs.max()),), dtype=torch.int16)
-    packed, plain, back = torch.zeros_like(flat[: len(index)]), flat[: len(index)].clone(), 0 * flat
+    packed = torch.zeros_like(flat[: len(index)])
+    plain = flat[: len(index)].clone()
+    back = torch.zeros_like(flat)
     given = table if run_bytes < 1024 else pairs
     times = medians(
         {
@@ -58,18 +66,20 @@ def _copies(pool: ThreadPoolExecutor, run_bytes: int, shuffled: bool, goal: floa
 
 
 def _numpy_merge(pairs: Ints) -> Ints:
-    """Given every advantage: it neither validates nor drops empty intervals."""
-    starts, ends = pairs[:, 0], pairs[:, 1]
+    """Merge in numpy, given every advantage: it neither validates nor drops empty intervals."""
+    starts, ends = pairs.T
     breaks = np.flatnonzero(starts[1:] != ends[:-1])
     merged = np.empty((len(breaks) + 1, 2), np.int64)
-    merged[0, 0], merged[-1, 1] = starts[0], ends[-1]
-    merged[1:, 0], merged[:-1, 1] = starts[1:][breaks], ends[breaks]
+    merged[0, 0] = starts[0]
+    merged[1:, 0] = starts[1:][breaks]
+    merged[:-1, 1] = ends[breaks]
+    merged[-1, 1] = ends[-1]
     return merged
 
 
 def _merging() -> None:
     rng = np.random.default_rng(0)
-    steps = rng.integers((0, 1), (2, 99), (1_000_000, 2))
+    steps = rng.integers((0, 1), (2, 99), (1_000_000, 2))  # A gap of 0 or 1, then a length.
     pairs = np.cumsum(steps).reshape(-1, 2)
     check(np.array_equal(pydist.merge_intervals(pairs), _numpy_merge(pairs)), "merge")
     contenders = {
@@ -84,6 +94,7 @@ def _merging() -> None:
 def main() -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for run_bytes in (128, 1024, 8192, 1 << 20):
-            for shuffled, goal in enumerate((0.5, 0.25) if run_bytes < 1024 else (0.85, 0.6)):
-                _copies(pool, run_bytes, bool(shuffled), goal)
+            sorted_goal, shuffled_goal = (0.5, 0.25) if run_bytes < 1024 else (0.85, 0.6)
+            _copies(pool, run_bytes, shuffled=False, goal=sorted_goal)
+            _copies(pool, run_bytes, shuffled=True, goal=shuffled_goal)
     _merging()

@@ -19,11 +19,18 @@ from pydist.core.planning.plan import planner_of
 
 
 def _model(shapes: Sequence[tuple[int, ...]]) -> ModelSpec:
-    named = {f"t{n}": shape for n, shape in enumerate(shapes)}
+    """Tensors called t0, t1 and so on, whose columns tensor parallelism splits."""
+    named = {f"t{index}": shape for index, shape in enumerate(shapes)}
     return ModelSpec.from_shapes(named, split_dims=dict.fromkeys(named, 1))
 
 
+def _unlike_tensors(count: int, rows: int) -> ModelSpec:
+    """Each has a shape of its own, so that no two are planned together."""
+    return _model([(rows, columns) for columns in range(1, count + 1)])
+
+
 def _plan_command(src: str, dst: str, *flags: str, padding: int = 0) -> None:
+    """Run `pydist plan` on a config with `padding` spaces. Raises ValueError if it refuses."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B) + " " * padding)
         if command(["plan", folder, "--src", src, "--dst", dst, *flags]):
@@ -31,24 +38,30 @@ def _plan_command(src: str, dst: str, *flags: str, padding: int = 0) -> None:
 
 
 def _rows_into_columns(rows: int, columns: int, kinds: int = 1) -> pydist.ReshardPlan:
-    model = _model([(rows, columns * (n + 1)) for n in range(kinds)])
+    """A plan in which each of `rows` ranks overlaps each of `columns`, in `kinds` shapes."""
+    model = _model([(rows, columns * (kind + 1)) for kind in range(kinds)])
     src = TorchLayout(model=model, dp=rows, fsdp=True)
     return plan_reshard(src, TorchLayout(model=model, tp=columns))
 
 
 def _crossing_on_one_rank() -> None:
-    model, side = _model([(4096, 4096)]), range(4096)
-    rows = [Piece("t0", (n, 0), (1, 4096), "w", 4096 * n) for n in side]
-    columns = [Piece("t0", (0, n), (4096, 1), "w", 4096 * n) for n in side]
-    src, dst = (pydist.Layout.from_pieces(model, {0: each}) for each in (rows, columns))
+    """Plan one rank that has a tensor as single rows, and needs it as single columns."""
+    side = 4096
+    model = _model([(side, side)])
+    rows = [Piece("t0", (row, 0), (1, side), "w", side * row) for row in range(side)]
+    columns = [Piece("t0", (0, column), (side, 1), "w", side * column) for column in range(side)]
+    src = pydist.Layout.from_pieces(model, {0: rows})
+    dst = pydist.Layout.from_pieces(model, {0: columns})
     plan_reshard(src, dst).for_rank(0)
 
 
 def _gathering(model: ModelSpec, ranks: int) -> pydist.ReshardPlan:
+    """The plan that brings the shards of `ranks` ranks to one."""
     return plan_reshard(TorchLayout(model=model, dp=ranks, fsdp=True), TorchLayout(model=model))
 
 
 def _links() -> object:
+    """List the links of a plan in which every rank sends to every other."""
     model = _model([(8192, 8)])
     src = TorchLayout(model=model, dp=8192, fsdp=True)
     return plan_reshard(src, TorchLayout(model=model, dp=8192)).summary().links
@@ -63,12 +76,8 @@ CASES: dict[str, Callable[[], object]] = {
     ),
     "a config": lambda: _plan_command("torch", "torch", padding=101 * 10**6),
     "a traced copy": lambda: boxes(run_of(0, 0, [(1 << 24, 2, 1)]), (1 << 25,), 1),
-    "pieces, by kinds": lambda: _gathering(
-        _model([(8192, n + 1) for n in range(1100)]), 8192
-    ).summary(),
-    "pieces, by ranks": lambda: _gathering(
-        _model([(1 << 20, n + 1) for n in range(9)]), 1 << 20
-    ).summary(),
+    "pieces, by kinds": lambda: _gathering(_unlike_tensors(1100, rows=8192), 8192).summary(),
+    "pieces, by ranks": lambda: _gathering(_unlike_tensors(9, rows=1 << 20), 1 << 20).summary(),
     "overlaps of a plan": lambda: _rows_into_columns(4096, 4096).summary(),
     "overlaps of a plan, by kinds": lambda: _rows_into_columns(1024, 1024, 9).summary(),
     "overlaps of one rank": _crossing_on_one_rank,
@@ -81,6 +90,7 @@ CASES: dict[str, Callable[[], object]] = {
 
 
 def _refusal(name: str) -> tuple[float | None, int]:
+    """The seconds until a case is refused, or None if it is not, and the peak bytes."""
     began = time.perf_counter()
     try:
         CASES[name]()

@@ -68,6 +68,8 @@ KIMI_K2 = DEEPSEEK_V3 | {
 
 
 class Cost(NamedTuple):
+    """What one rank's plan takes, and then the summary of the whole plan."""
+
     seconds: float
     peak_bytes: int
     summary_seconds: float
@@ -78,7 +80,8 @@ def disjoint_plan(
 ) -> tuple[pydist.ReshardPlan, int]:
     """The plan with eight ranks to a node, and the first destination rank."""
     model = pydist.ModelSpec.from_hf_config(config)
-    trainer, engine = layout_from_string(src, model), layout_from_string(dst, model)
+    trainer = layout_from_string(src, model)
+    engine = layout_from_string(dst, model)
     first = len(trainer.ranks)
     engine = engine.with_ranks(first + rank for rank in engine.ranks)
     nodes = [rank // 8 for rank in range(first + len(engine.ranks))]
@@ -92,19 +95,21 @@ def _timed(call: Callable[[], object]) -> float:
 
 
 def _cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
-    """The worse of a sender and a receiver."""
+    """The cost to the slower of a sender and a receiver."""
 
     def own_part(receiving: bool) -> None:
         plan, first = disjoint_plan(config, src, dst)
-        plan.for_rank(first * receiving)
+        plan.for_rank(first if receiving else 0)
 
-    times = medians({str(side): partial(own_part, side) for side in (False, True)}, repeats=3)
-    peak_bytes, (plan, _) = status_bytes("VmHWM"), disjoint_plan(config, src, dst)
+    contenders = {"sender": partial(own_part, False), "receiver": partial(own_part, True)}
+    times = medians(contenders, repeats=3)
+    peak_bytes = status_bytes("VmHWM")
+    plan, _ = disjoint_plan(config, src, dst)
     return Cost(max(times.values()), peak_bytes, _timed(plan.summary))
 
 
 def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
-    """In a fresh process, so that the peak memory is this plan's."""
+    """Measure and print a plan's cost, in a fresh process so that the peak memory is its own."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         result = pool.apply(_cost, (config, src, dst))
     print(
@@ -115,12 +120,12 @@ def cost(config: Mapping[str, object], src: str, dst: str) -> Cost:
 
 
 def _predictions() -> None:
-    """Four engines, each with its experts spread over 32 GPUs."""
+    """The predicted time from 256 ranks to four engines, each with its experts over 32 GPUs."""
     trainer = "megatron:tp=2,pp=8,dp=16,ep=32,etp=1,stages=7/8/8/8/8/8/7/7"
     for label, config in (("DeepSeek-V3", DEEPSEEK_V3), ("Kimi-K2", KIMI_K2)):
         model = pydist.ModelSpec.from_hf_config(config)
         engine = layout_from_string("vllm:tp=8,dp=4,expert_parallel,fp8", model)
-        engines = [engine.with_ranks(range(at, at + 32)) for at in range(256, 384, 32)]
+        engines = [engine.with_ranks(range(first, first + 32)) for first in range(256, 384, 32)]
         nodes = [rank // 8 for rank in range(384)]
         plan = pydist.plan_reshard(layout_from_string(trainer, model), engines, nodes=nodes)
         summary = plan.summary(link_gbps=400)
@@ -132,57 +137,55 @@ def _predictions() -> None:
 
 def _colocated_summary() -> None:
     model = pydist.ModelSpec.from_hf_config(LLAMA_405B)
-    src, dst = (layout_from_string(x, model) for x in ("torch:dp=16384,fsdp", "vllm:tp=8,dp=2048"))
+    src = layout_from_string("torch:dp=16384,fsdp", model)
+    dst = layout_from_string("vllm:tp=8,dp=2048", model)
     plan = pydist.plan_reshard(src, dst, nodes=[rank // 8 for rank in range(16384)])
     report(
         "Llama-405B on 16,384 colocated ranks: summary's seconds", _timed(plan.summary), most=2.5
     )
 
 
-def main() -> None:
+def _more_replicas() -> None:
+    """A plan's time must hardly grow with the number of replicas."""
     small = cost(LLAMA_70B, "megatron:tp=8,pp=4", "vllm:tp=4,dp=8")
     large = cost(LLAMA_70B, "megatron:tp=8,pp=4,dp=16", "vllm:tp=4,dp=128")
     report(
         "Llama-70B Megatron: time at 512 + 512 over 32 + 32", large.seconds / small.seconds, most=2
     )
 
+
+def _wide_fsdp() -> None:
     for replicas in (1, 512):
         grid = cost(LLAMA_70B, "torch:dp=4096,fsdp", f"vllm:tp=8,dp={replicas}")
         label = f"Llama-70B FSDP2 at 4096 to {replicas} x tp=8"
         report(f"{label}: seconds", grid.seconds, most=1)
         report(f"{label}: peak MiB", grid.peak_bytes / 2**20, most=300)
         report(f"{label}: summary's seconds", grid.summary_seconds, most=10)
+
+
+def _growth(label: str, config: Mapping[str, object], layouts: list[tuple[str, str]]) -> None:
+    """`layouts` has a source and a destination, and then both on four times the ranks."""
+    small, large = (cost(config, src, dst) for src, dst in layouts)
+    report(f"{label}: seconds", large.seconds, most=3)
+    report(f"{label}: peak GiB", large.peak_bytes / 2**30, most=1)
+    report(f"{label}: time at 4x the ranks", large.seconds / small.seconds)
+
+
+def _qwen_layouts(engine_options: str = "") -> list[tuple[str, str]]:
+    stages = "pp=8,stages=11/12/12/12/12/12/12/11"
+    layouts = []
+    for dp in (2, 8):
+        trainer = f"megatron:tp=4,dp={dp},ep={4 * dp},etp=1,{stages}"
+        layouts.append((trainer, f"vllm:tp=8,dp={2 * dp}{engine_options}"))
+    return layouts
+
+
+def main() -> None:
+    _more_replicas()
+    _wide_fsdp()
     _colocated_summary()
     _predictions()
-
-    stages = "pp=8,stages=11/12/12/12/12/12/12/11"
-    for label, config, pairs in [
-        (
-            "Llama-70B FSDP2",
-            LLAMA_70B,
-            [(f"torch:dp={n},fsdp", f"vllm:tp=8,dp={n // 8}") for n in (128, 512)],
-        ),
-        (
-            "Qwen3-235B",
-            QWEN3_235B,
-            [
-                (f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}", f"vllm:tp=8,dp={2 * n}")
-                for n in (2, 8)
-            ],
-        ),
-        (
-            "Qwen3-235B with EP",
-            QWEN3_235B,
-            [
-                (
-                    f"megatron:tp=4,dp={n},ep={4 * n},etp=1,{stages}",
-                    f"vllm:tp=8,dp={2 * n},expert_parallel",
-                )
-                for n in (2, 8)
-            ],
-        ),
-    ]:
-        small, large = (cost(config, *pair) for pair in pairs)
-        report(f"{label}: seconds", large.seconds, most=3)
-        report(f"{label}: peak GiB", large.peak_bytes / 2**30, most=1)
-        report(f"{label}: time at 4x the ranks", large.seconds / small.seconds)
+    fsdp_layouts = [(f"torch:dp={dp},fsdp", f"vllm:tp=8,dp={dp // 8}") for dp in (128, 512)]
+    _growth("Llama-70B FSDP2", LLAMA_70B, fsdp_layouts)
+    _growth("Qwen3-235B", QWEN3_235B, _qwen_layouts())
+    _growth("Qwen3-235B with EP", QWEN3_235B, _qwen_layouts(",expert_parallel"))

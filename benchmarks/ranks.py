@@ -27,9 +27,11 @@ def free_port() -> int:
 
 
 def run(size: int, body: Callable[..., None], *arguments: object) -> None:
+    """Call `body(rank, *arguments)` in each of `size` new processes, which form a gloo group."""
     spawn(_main, (size, free_port(), body, *arguments), nprocs=size)
 
 
 def run_on_model(body: Callable[..., None]) -> None:
+    """Call `body(rank, folder)` on two ranks, with the folder of `MODEL`."""
     print(f"{MODEL}, 2 ranks", flush=True)
     run(2, body, locate(MODEL))
