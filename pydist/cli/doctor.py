@@ -20,7 +20,7 @@ from pydist.copy import compiler
 from pydist.copy.flat.intervals import slice_intervals
 from pydist.copy.flat.params import allocate
 from pydist.copy.kernels import kernels_for
-from pydist.core.errors import PydistError, RankError, some
+from pydist.core.errors import PydistError, RankError, abbreviate
 from pydist.core.job.devices import backend_for
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.models.spec import ModelSpec
@@ -236,7 +236,7 @@ def examine_servers(urls: Sequence[str], api_key: str | None) -> bool:
             harm = "serves nothing" if status.state in CHANGED else "is paused"
             remarks.append(f"it is {status.state}, and {harm} until an update succeeds")
         if status.adapters:
-            adapters = some(status.adapters)
+            adapters = abbreviate(status.adapters)
             remarks.append(f"it serves the adapters {adapters}, so an update needs allow_adapters")
         served_version = "none yet" if status.update is None else status.version
         profile = f"{status.profile.workers} workers in {status.profile.dtype}"

@@ -317,19 +317,35 @@ def collective(
             )
         if not outer_calls:
             session.call_count += 1
-        try:
-            session.open(call.timeout)
-        except RuntimeError as error:
-            ranks = error.ranks if isinstance(error, RankError) else ()
-            raise RankError(f"the ranks could not meet for {name}: {error}", ranks=ranks) from error
+        _open(session, call)
         yield call
     except PeerLost as lost:
         is_noted = session.give_up(lost.note)
         verdict = session.find_root_of_failure(lost.note, is_noted)
-        raise RankError(f"in {name}, {verdict.reason}", ranks=verdict.ranks) from lost.__cause__
+        raise _rank_error(
+            f"in {name}, {verdict.reason}",
+            verdict.ranks,
+            timed_out=verdict.timed_out or lost.note.timed_out,
+        ) from lost.__cause__
     finally:
         session.open_calls.pop()
         session.lock.release()
+
+
+def _open(session: Session, call: Collective) -> None:
+    """Open the session for a call. torch's errors become a RankError too."""
+    try:
+        session.open(call.timeout)
+    except RuntimeError as error:
+        message = f"the ranks could not meet for {call.name}: {error}"
+        if isinstance(error, RankError):
+            raise _rank_error(message, error.ranks, timed_out=error.timed_out) from error
+        raise RankError(message) from error
+
+
+def _rank_error(message: str, ranks: Iterable[int], *, timed_out: bool) -> RankError:
+    make_error = RankError.timeout if timed_out else RankError
+    return make_error(message, ranks=ranks)
 
 
 def _require_job_of_one(name: str) -> None:

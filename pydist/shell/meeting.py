@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from pydist.core.errors import PydistError, RankError, some
+from pydist.core.errors import PydistError, RankError, abbreviate
 from pydist.core.job.messages import PROTOCOL, decode, encode
 from pydist.shell.stores import PathEnds, ends_towards_store, is_loopback, peek
 from pydist.shell.stores import ends_towards as ends_towards  # SHIM
@@ -184,7 +184,7 @@ def _wait_for_answers(board: dist.Store, token: str, terms: MeetingTerms, deadli
 
     absent = [rank for rank in range(next_rank, terms.world_size) if not has_answered(rank)]
     if absent:
-        raise RankError(f"rank {some(absent)} did not answer in time", ranks=absent)
+        raise RankError.timeout(f"rank {abbreviate(absent)} did not answer in time", ranks=absent)
 
 
 def _answer_calls(
@@ -222,7 +222,9 @@ def _answer_calls(
 
     # If rank 0 has called, the fault may be that of any rank that it waits for.
     blamed = [] if last_answer else [0]
-    raise RankError("rank 0, or a rank that it waits for, did not answer in time", ranks=blamed)
+    raise RankError.timeout(
+        "rank 0, or a rank that it waits for, did not answer in time", ranks=blamed
+    )
 
 
 def _go_ahead_for(board: dist.Store, rank: int, nonce: str) -> _GoAhead | None:

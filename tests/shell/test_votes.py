@@ -75,8 +75,9 @@ def test_the_vote_of_a_rank_that_gave_up_does_not_count(rank):
     gather("")
     if rank:
         dist.barrier()
-    with pytest.raises(RankError, match="rank 1 did not answer in time"):
+    with pytest.raises(RankError, match="rank 1 did not answer in time") as caught:
         gather("", timeout=30 if rank else 0.2)
+    assert caught.value.timed_out
     if not rank:
         dist.barrier()
     assert gather(str(rank)) == ["0", "1"]
@@ -92,8 +93,20 @@ def die_after_voting(rank):
         time.sleep(0.2)
     with pytest.raises(RankError) as caught:
         gather("")
+    assert not caught.value.timed_out
     return caught.value.ranks
 
 
 def test_nor_does_that_of_one_that_died():
     assert ranks.run(2, die_after_voting, may_die=True) == [(1,), ranks.DIED]
+
+
+@pytest.mark.parametrize("early", [0, 1])
+@on_ranks(2)
+def test_a_meeting_that_nobody_joins_has_timed_out(rank, early):
+    if rank == early:
+        with pytest.raises(RankError, match="could not meet for gather") as caught:
+            gather("", timeout=0.2)
+        assert caught.value.timed_out
+        assert caught.value.ranks == (1 - rank,)
+    dist.barrier()
