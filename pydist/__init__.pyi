@@ -70,6 +70,7 @@ from .shell.helpers.collectives import average as average
 from .shell.helpers.collectives import barrier as barrier
 from .shell.helpers.collectives import is_shared_disk as is_shared_disk
 from .shell.helpers.collectives import share as share
+from .shell.helpers.data_parallel import DataParallelModule as DataParallelModule
 from .shell.helpers.data_parallel import loader as loader
 from .shell.helpers.data_parallel import wrap_ddp as wrap_ddp
 from .shell.helpers.epochs import EpochLoader as EpochLoader
