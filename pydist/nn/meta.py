@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pydist.copy import storage
 from pydist.core.errors import PydistError, abbreviate
 from pydist.integrations.torch.compat import RNN, TORCH
+from pydist.integrations.torch.fsdp import is_flattened
 from pydist.integrations.transformers.mapping import initial_values
 from pydist.nn import rope
 from pydist.weights.binding.modules import class_of, names_without_wrappers, pretrained_in
@@ -49,7 +50,7 @@ def materialize_meta(module: M, device: torch.device | str | int = "cpu") -> M:
             TORCH.require(*RNN)
             child._flat_weight_refs = []  # A tensor with a weak reference cannot be given storage.
         for tensor in _saved_tensors(child):
-            if tensor.is_meta and not getattr(tensor, "_fsdp_flattened", False):
+            if tensor.is_meta and not is_flattened(tensor):
                 storage.rehome(tensor, torch.empty_like(tensor.detach(), device=device))
         if isinstance(child, nn.RNNBase):
             child._init_flat_weights()
