@@ -3,9 +3,10 @@ VENV ?= .venv
 # Your own Python, if it has torch: it may have vLLM with its GPU libraries too.
 GPU_PYTHON ?= $(or $(shell $(PYTHON) -c 'import sys, torch; print(sys.executable)' 2>/dev/null),$(VENV)/bin/python)
 PACK_FOR ?= 3.12
-PACKED = pydantic safetensors filelock tqdm ninja pytest pytest-timeout hypothesis
+PACKED = pydantic safetensors filelock lazy-loader tqdm ninja pytest pytest-timeout hypothesis
 STACKS ?= $(basename $(notdir $(wildcard tests/stacks/requirements/*.txt)))
 USUAL_STACKS = deepspeed sglang verl vllm-0.24
+PYTEST = $(VENV)/bin/pytest -q --durations=15
 DEMO_RUN ?= runs/demo-rl
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -46,18 +47,18 @@ demo-rl: build
 
 test: build
 	cargo test --quiet
-	$(VENV)/bin/pytest -q
-	$(VENV)/bin/python -m tests.card -m pytest -q -m gpu tests/gpu
+	$(PYTEST)
+	$(VENV)/bin/python -m tests.card -m pytest -q --durations=5 -m gpu tests/gpu
 
 test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
-	$(VENV)/bin/pytest -q -m engines
-	STACKS="$(USUAL_STACKS)" $(VENV)/bin/pytest -q -m stacks
+	$(PYTEST) -m engines
+	STACKS="$(USUAL_STACKS)" $(PYTEST) -m stacks
 
 test-store: build $(VENV)/seaweedfs/bin/weed
-	$(VENV)/bin/pytest -q -m store tests/checkpoint/publishing
+	$(PYTEST) -m store tests/checkpoint/publishing
 
 test-stacks: build stacks $(VENV)/seaweedfs/bin/weed
-	STACKS="$(STACKS)" $(VENV)/bin/pytest -q -m "stacks or wide"
+	STACKS="$(STACKS)" $(PYTEST) -m "stacks or wide"
 
 gpu-pack: $(VENV)/.ready
 	rm -rf dist/gpu
@@ -72,7 +73,7 @@ test-gpu: gpu-pack
 	$(GPU_PYTHON) dist/gpu/run.py $(ONLY)
 
 quick: build
-	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(VENV)/bin/pytest -q -m "not slow"
+	HYPOTHESIS_PROFILE=quick SCHEDULES=300 $(PYTEST) -m "not slow"
 
 sweep: build $(addprefix $(VENV)/stacks/,sglang/.ready bridge/.ready torchao/.ready)
 	$(VENV)/bin/python -m tests.architectures.against_transformers

@@ -27,6 +27,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def shared_memory_files():
+    """Those in /dev/shm, but for what the engines of tests that run side by side put there."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith(("psm_", "sem.", "sgl"))}
+
+
 def _main(pipe, function, env, group, arguments):
     os.environ.pop(_KEY, None)
     os.environ.update(env)
