@@ -12,8 +12,8 @@ import pydist
 from benchmarks.measure import report, status_bytes
 from benchmarks.plans import KIMI_K2, LLAMA_70B
 from pydist.cli.layout_string import layout_from_string
-from pydist.core.planning.pace import STAGING_BYTES, pace_for
 from pydist.core.planning.plan import planner_of
+from pydist.core.planning.schedule import STAGING_BYTES, schedule_for
 from pydist.core.planning.streams import link_hashes
 
 SENDERS = 4096
@@ -27,9 +27,8 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
 
     from pydist.copy.memory import DTYPES
     from pydist.copy.scratch import Scratch
-    from pydist.reshard.codecs.codec import RunTensors
+    from pydist.reshard.codecs.builtin import bind_once
     from pydist.reshard.executor.program import private_program, private_routes
-    from pydist.weights.binding.binding import bind
 
     imported, began = status_bytes("VmRSS") - before, time.perf_counter()
     model = pydist.ModelSpec.from_hf_config(config)
@@ -38,7 +37,8 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
     engine = layout_from_string(dst, model)
     engine = engine.with_ranks(SENDERS + rank for rank in engine.ranks)
     nodes = [rank // 8 for rank in range(SENDERS + len(engine.ranks))]
-    work = planner_of(pydist.plan_reshard(trainer, engine, nodes=nodes)).work(SENDERS)
+    planner = planner_of(pydist.plan_reshard(trainer, engine, nodes=nodes))
+    work = planner.work(SENDERS)
     planned, shard, tensors = time.perf_counter(), work.dst.shard, {}
     for local, code, nbytes in zip(shard.locals, shard.dtypes, shard.nbytes, strict=True):
         space = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE)
@@ -46,8 +46,8 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
     both = private_routes(work)
     for each in both:
         link_hashes(each.streams)
-    run = RunTensors(work, *bind(work, None, tensors))
-    private_program(both, pace_for([both], STAGING_BYTES), Scratch(), run)
+    run = bind_once(planner, work, None, tensors)
+    private_program(both, schedule_for([both], STAGING_BYTES), Scratch(), run)
     transfers = sum(int(each.streams.flow.views.shape[:, 0].sum()) for each in both)
     return (
         planned - began,

@@ -136,8 +136,7 @@ class Connections:
         topology = self._find_topology(channel, run.work, run.transform, run.accelerators)
         self._direct = DirectRead(topology, run)
         self._stream_bytes = int(topology.streams[0].sizes_bytes.sum())
-        if run.work.scaling:
-            self.scratch = Scratch(self._scratch_bytes // 2)
+        self.scratch = Scratch(run.codec.scratch_bytes(self._scratch_bytes))
         self._topology_key = _topology_key(run)
 
     def _find_topology(

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from pydist._warnings import collecting_warnings, warn
 from pydist.core.layouts.index import LayoutIndex
 from pydist.reshard.codecs.codec import RunTensors
-from pydist.reshard.codecs.delta import DeltaCodec
 from pydist.reshard.connections import Connections
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.shell.channel import Collective
@@ -42,14 +41,14 @@ def _agree_on_outcome(
 
 
 def write_staged(
-    channel: Collective, delta: DeltaCodec, run: RunTensors, src: LayoutIndex, compare: bool
+    channel: Collective, run: RunTensors, src: LayoutIndex, compare: bool
 ) -> list[str] | None:
     """Collective. Write what is staged. Returns the faults, or None if a dense run must follow."""
-    staged = delta.write_staged(channel, run)
+    staged = run.codec.write_staged(channel, run)
     if staged is None:
         return None
     with channel.abort_on_error():
-        mismatches = compare_ends(channel, staged, src, delta.encoder) if compare else []
+        mismatches = compare_ends(channel, staged.run, src, staged.encoder) if compare else []
     changes, mismatches = _agree_on_outcome(channel, run, mismatches)
     if mismatches and not changes:
         warn(f"after a patch, {mismatches[0].text}, so all was sent again", RuntimeWarning)

@@ -2,24 +2,22 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 
 from pydist.core.errors import PydistError, RankError
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.groups import ZERO_CENTERED
-from pydist.core.models.quantized import quantized_names
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
-from pydist.core.planning.transforms import CAST, Blend, Transform
-from pydist.reshard.codecs.blend import check_blend, stall_of, transform_for
-from pydist.reshard.codecs.codec import RunTensors
-from pydist.reshard.codecs.delta import DeltaCodec
+from pydist.core.planning.transforms import CAST, Transform
+from pydist.reshard.codecs.builtin import CodecSet
+from pydist.reshard.codecs.codec import CodecRequest, RunTensors
 from pydist.reshard.connections import Connections
 from pydist.reshard.device_waits import wait_for_devices, wait_for_streams
 from pydist.reshard.identity import ResharderIdentity
@@ -27,7 +25,7 @@ from pydist.reshard.retry import write_dense, write_staged
 from pydist.shell.background import capture
 from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group, resolve
-from pydist.weights.binding.binding import BoundTensors, Weights, bind
+from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas
 
 _STEP = "Resharder.run"
@@ -67,8 +65,7 @@ class Runner:
         self._delta = delta
         self._identity = ResharderIdentity(self._plan, group, name) if is_public else None
         self._connections = Connections(self._plan, transport, staging_bytes, keep_mapped)
-        self._patching = DeltaCodec(staging_bytes) if delta else None
-        self._has_blended_coarsely = False
+        self._codecs = CodecSet(delta=delta, staging_bytes=staging_bytes)
         self._works: dict[bool, RankWork] = {}
         """This rank's work, by whether it may relay."""
         self._replicas: Replicas | None = None
@@ -112,19 +109,9 @@ class Runner:
                 f"the plan has rank {last_rank}, but the process group has {size} ranks"
             )
 
-        transform = transform_for(blend)
-        if verify and transform != CAST:
-            raise PydistError("verify cannot go with blend, which leaves the two ends unequal")
-        if self._delta and transform != CAST:
-            raise PydistError("blend cannot go with delta, which needs the two ends equal")
-        work = self._work(rank, transform)
-        run = RunTensors(work, *bind(work, src, dst), transform)
-        if isinstance(transform, Blend):
-            if work.scaling or quantized_names(self._plan.src.model):
-                raise PydistError("blend cannot go with quantised weights")
-            if not allow_rounding:
-                check_blend(transform, work, is_repeated=self._has_blended_coarsely)
-        return run
+        work_for = partial(self._work, rank)
+        request = CodecRequest(self._plan, work_for, verify, blend, allow_rounding, self._delta)
+        return self._codecs.bind(request, src, dst)
 
     def start_nccl(self, device: torch.device) -> None:
         """Collective, and optional. Spare the first run the wait for NCCL to start, or to fail.
@@ -144,9 +131,8 @@ class Runner:
         Any thread may make that call. The run must then be given `follows_first_half`.
         """
         self.require_open()
-        patching = self._patching
-        assert patching is not None
-        patching.reset()
+        for codec in self._codecs:
+            codec.reset()
         bound = capture(tensors).result
 
         def stage() -> None:
@@ -154,7 +140,7 @@ class Runner:
                 with collective(self._group, _STEP, self._timeout) as channel:
                     run, _ = self._check(channel, bound, verify=False, is_busy=True)
                     with torch.inference_mode():
-                        patching.stage(channel, run)
+                        run.codec.stage(channel, run)
             except BaseException as error:
                 vars(error)["destination"] = "untouched"
                 raise
@@ -163,8 +149,8 @@ class Runner:
 
     def invalidate(self) -> None:
         """Say that the destination is about to change or to go. What is staged is then not used."""
-        if self._patching:
-            self._patching.invalidate()
+        for codec in self._codecs:
+            codec.invalidate()
 
     def run(
         self,
@@ -187,16 +173,15 @@ class Runner:
         self.require_open()
         began = time.perf_counter()
         is_writing = False
-        patching = self._patching
         try:
             with collective(self._group, _STEP, self._timeout) as channel:
                 run, ballot = self._check(channel, tensors, verify)
                 after_meeting()
                 with torch.inference_mode():
-                    if patching and not follows_first_half:
-                        patching.reset()
-                        patching.stage(channel, replace(run))
-                    if not (patching and patching.is_staged):
+                    if not follows_first_half:
+                        run.codec.reset()
+                        run.codec.stage(channel, run)
+                    if not run.codec.is_staged:
                         self._prepare_dense(channel, run, ballot)
                     is_writing = True
                     with channel.abort_on_error():
@@ -211,10 +196,8 @@ class Runner:
             fault = PydistError(faults[0])
             fault.destination = "partial"
             raise fault
-        if isinstance(run.transform, Blend) and stall_of(run.transform, run.work):
-            self._has_blended_coarsely = True
         report = self._report(run, time.perf_counter() - began)
-        return patching.finish(report, was_staged=was_staged) if patching else report
+        return run.codec.finish(run, report, was_staged=was_staged)
 
     @torch.no_grad()
     def _check(
@@ -303,8 +286,8 @@ class Runner:
         compare = verify or any(runs_to_prove)
 
         faults = None
-        if self._patching and self._patching.is_staged:
-            faults = write_staged(channel, self._patching, run, self._plan.source, compare)
+        if run.codec.is_staged:
+            faults = write_staged(channel, run, self._plan.source, compare)
             if faults is None:
                 self._prepare_dense(channel, run, ballot)
         was_staged = faults is not None
@@ -368,5 +351,5 @@ class Runner:
         self._works.clear()
         self._replicas = None
         self._identity = None
-        self._patching = None
+        self._codecs = CodecSet()  # This frees what the old ones have kept.
         self._fate = fate

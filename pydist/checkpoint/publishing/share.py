@@ -1,6 +1,8 @@
 """The tensors that one rank publishes: their values, and how those differ from the newest version.
 
-The changes pile up until a version is confirmed, so a publish that fails loses none.
+A tensor's change is a list of *records*, one for each page that differs, with the page's patch or
+its new bytes. Records pile up until a version is confirmed, so a publish that fails loses none.
+Once they would be half as large as the tensor, it is published *whole* instead.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pydist import _native
 from pydist.checkpoint.bad_steps import Flaw, flaw_in_bytes
 from pydist.checkpoint.commit import shard_name
 from pydist.checkpoint.formats.checkpoint import Stored, file_header
@@ -21,16 +22,23 @@ from pydist.checkpoint.storage.local_copy import HostModel, tensor_digest
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
-from pydist.reshard.codecs.patches import Bytes
+from pydist.reshard.codecs.snapshot import Bytes
 
 
-class File(NamedTuple):
+class VersionFile(NamedTuple):
+    """One file of a version, ready to be written."""
+
     name: str
     chunks: list[memoryview]
+    """Its bytes, in order. They are views of the writer's own memory."""
     parts: tuple[Part, ...]
+    """Where each tensor lies in it, for the manifest."""
 
 
-class _Page(NamedTuple):
+File = VersionFile  # SHIM
+
+
+class _NewPage(NamedTuple):
     """A part of a tensor's new values."""
 
     name: str
@@ -39,46 +47,47 @@ class _Page(NamedTuple):
     data: Bytes
 
 
-class Share:
+def _pages_of(load: Load, values: Mapping[str, Tensor]) -> list[_NewPage]:
+    """Cut the slices of tensors that a load has brought into pages."""
+    pages = []
+    for name, tensor in values.items():
+        data = as_array(tensor)
+        dtype = load.slices[name].dtype
+        slice_begin_bytes = load.slices[name].begin * itemsize(dtype)
+        for offset in range(0, len(data), LARGEST_PAGE_BYTES):
+            page = data[offset : offset + LARGEST_PAGE_BYTES]
+            pages.append(_NewPage(name, dtype, slice_begin_bytes + offset, page))
+    return pages
+
+
+class WriterShard:
+    """The whole tensors that one rank writes to every version."""
+
     def __init__(self, copy: HostModel, files: Mapping[int, Mapping[str, Stored]]) -> None:
-        self._tensors, self._files = copy, files
-        self._data = {name: copy.data(name) for name in chain(*files.values())}
+        """`files` has the tensors of each of this rank's safetensors files, by file number."""
+        self._model = copy
+        self._files = files
+        self._data = {name: copy.data(name) for name in chain.from_iterable(files.values())}
         self._records: dict[str, bytearray] = {}
         self._whole = set(self._data)
         """The tensors for which a patch would not pay."""
 
     def start_from(self, manifest: Manifest) -> None:
-        self._tensors.bring(self._data, manifest)
+        """Read the values of a published version, so that the next one can be a patch."""
+        self._model.bring(self._data, manifest)
         self.confirm()
 
     def confirm(self) -> None:
-        """The newest version has these values."""
-        self._records, self._whole = {}, set()
-
-    def _record(self, name: str, begin: int, new: Bytes) -> bytes:
-        old = self._data[name][begin : begin + len(new)]
-        if name in self._whole:
-            old[:] = new
-            return b""
-        patch, *_ = _native.make_patch(old, new, form_of(CODES[self._tensors.headers[name][1]]))
-        if patch == b"":
-            return b""
-        return record_of(begin, len(old), old.tobytes() if patch is None else patch)
-
-    def _take_page(self, page: _Page) -> tuple[Flaw, bytes]:
-        # The scan brings the page into the cache for the comparison, and so costs little.
-        flaw = flaw_in_bytes(page.data, page.dtype)
-        return flaw, self._record(page.name, page.begin_bytes, page.data)
+        """Note that the newest version has the values that are held here."""
+        self._records = {}
+        self._whole = set()
 
     def take(self, load: Load, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
-        """Returns the flaws in `values`, which has the load's slices and is spoilt."""
-        pages = []
-        for name, tensor in values.items():
-            new = as_array(tensor)
-            dtype = load.slices[name].dtype
-            first = load.slices[name].begin * itemsize(dtype)
-            for at in range(0, len(new), LARGEST_PAGE_BYTES):
-                pages.append(_Page(name, dtype, first + at, new[at : at + LARGEST_PAGE_BYTES]))
+        """Take in the new values of a load's slices, and return the flaws found in them.
+
+        The tensors of `values` are used up.
+        """
+        pages = _pages_of(load, values)
 
         # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
         patched = values.keys() - self._whole
@@ -100,37 +109,57 @@ class Share:
                 del self._records[name]
         return flaws
 
+    def _take_page(self, page: _NewPage) -> tuple[Flaw, bytes]:
+        """Scan a page and store it. Returns its flaw, and its record if it needs one."""
+        # The scan brings the page into the cache for the comparison, and so costs little.
+        flaw = flaw_in_bytes(page.data, page.dtype)
+
+        name, _, begin_bytes, new = page
+        held = self._data[name][begin_bytes : begin_bytes + len(new)]
+        if name in self._whole:
+            held[:] = new
+            return flaw, b""
+        _, dtype = self._model.headers[name]
+        patch = self._model.snapshot.advance(name, begin_bytes, new, form_of(CODES[dtype])).patch
+        if patch == b"":
+            return flaw, b""
+        return flaw, record_of(begin_bytes, len(held), held.tobytes() if patch is None else patch)
+
     def _changes(self) -> Iterator[tuple[str, memoryview]]:
+        """Each tensor that has changed, with its whole bytes or its records."""
         for name, data in self._data.items():
-            if (
-                change := data.data
-                if name in self._whole
-                else memoryview(self._records.get(name, b""))
-            ):
+            change = data.data if name in self._whole else memoryview(self._records.get(name, b""))
+            if change:
                 yield name, change
 
     @property
     def patch_bytes(self) -> int:
+        """The size that this rank's patch file would have."""
         return sum(len(change) for _, change in self._changes())
 
-    def _file(self, name: str, header: bytes, contents: Mapping[str, memoryview]) -> File:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            digests = list(pool.map(tensor_digest, (self._data[tensor] for tensor in contents)))
-        parts, offset = [], len(header)
-        for (tensor, data), digest in zip(contents.items(), digests, strict=True):
-            parts.append(Part(self._tensors.numbers[tensor], offset, len(data), digest))
-            offset += len(data)
-        return File(name, [memoryview(header), *contents.values()], tuple(parts))
-
-    def patch(self, rank: int) -> list[File]:
+    def patch(self, rank: int) -> list[VersionFile]:
+        """This rank's patch file, unless nothing has changed."""
         changes = dict(self._changes())
         return [self._file(f"patch-{rank:05}.bin", b"", changes)] if changes else []
 
-    def anchor(self, count: int) -> list[File]:
+    def anchor(self, count: int) -> list[VersionFile]:
         """This rank's safetensors files, of `count` in all."""
-        return [
-            self._file(
-                shard_name(number, count), file_header(file), {x: self._data[x].data for x in file}
-            )
-            for number, file in self._files.items()
-        ]
+        files = []
+        for number, tensors in self._files.items():
+            contents = {name: self._data[name].data for name in tensors}
+            files.append(self._file(shard_name(number, count), file_header(tensors), contents))
+        return files
+
+    def _file(self, name: str, header: bytes, contents: Mapping[str, memoryview]) -> VersionFile:
+        """A part has the digest of its tensor's new values, whether it holds those or records."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            digests = list(pool.map(tensor_digest, (self._data[tensor] for tensor in contents)))
+        parts = []
+        offset = len(header)
+        for (tensor, data), digest in zip(contents.items(), digests, strict=True):
+            parts.append(Part(self._model.numbers[tensor], offset, len(data), digest))
+            offset += len(data)
+        return VersionFile(name, [memoryview(header), *contents.values()], tuple(parts))
+
+
+Share = WriterShard  # SHIM

@@ -1,5 +1,10 @@
-"""Whole tensors on the host, brought to a published version and checked against its digests."""
+"""Whole tensors on the host, brought to a published version and checked against its digests.
 
+A tensor gets to a version by a chain of steps: either the patches since the version that it holds,
+or an anchor and the patches after that.
+"""
+
+import math
 import mmap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,153 +15,198 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist import _native
 from pydist.checkpoint.formats.versions import Manifest, Part, Parts, bytes_in, records_in
 from pydist.checkpoint.storage.history import History
 from pydist.checkpoint.storage.store import Read
-from pydist.copy.memory import DTYPES, as_array
-from pydist.core.dtypes import CODES
+from pydist.copy.memory import DTYPES
+from pydist.core.dtypes import CODES, itemsize
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.planning.pages import form_of
-from pydist.reshard.codecs.patches import Bytes, digest_of
+from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch, digest_of
 
 _BATCH_BYTES = 256 << 20
-_MAP_NORESERVE = 0x4000
 
 
 def tensor_digest(data: Bytes) -> str:
+    """A tensor's digest, as a manifest has it."""
     return f"{digest_of(data):016x}"
 
 
 def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
-    """After an error the bytes mean nothing."""
-    for place, new in records_in(patch, len(data)):
-        if len(new) == len(page := data[place]):
-            page.data[:] = new
+    """Apply a tensor's records to its bytes. After an error the bytes mean nothing."""
+    for span, record in records_in(patch, len(data)):
+        page = data[span]
+        if len(record) == len(page):  # A record as long as its page is the page itself.
+            page.data[:] = record
         else:
-            _native.apply_patch(page, new, form_of(CODES[dtype]))
+            apply_patch(page, record, form_of(CODES[dtype]))
 
 
-class _Step(NamedTuple):
-    """One version's parts, each with its file, by tensor."""
+class _ChainStep(NamedTuple):
+    """What must be read for one version: its anchor, or its patch."""
 
     parts: Mapping[int, tuple[str, Part]]
+    """By the tensor's number, the key of a file and the tensor's part of it."""
     nbytes: int
 
-    @classmethod
-    def of(cls, manifest: Manifest, parts: Parts | None) -> "_Step":
-        files = ((f"{manifest.folder}/{name}", its) for name, its in (parts or {}).items())
-        return cls({x.tensor: (key, x) for key, its in files for x in its}, bytes_in(parts))
+
+def _step_of(manifest: Manifest, parts: Parts | None) -> _ChainStep:
+    by_tensor = {}
+    for file_name, file_parts in (parts or {}).items():
+        key = f"{manifest.folder}/{file_name}"
+        for part in file_parts:
+            by_tensor[part.tensor] = (key, part)
+    return _ChainStep(by_tensor, bytes_in(parts))
+
+
+def _patch_steps(manifests: Iterable[Manifest]) -> list[_ChainStep]:
+    return [_step_of(manifest, manifest.patch) for manifest in manifests]
+
+
+class _PartRead(NamedTuple):
+    """One tensor's part of a file, and the memory into which it is read."""
+
+    name: str
+    key: str
+    part: Part
+    into: memoryview
 
 
 class HostModel:
-    """It has addresses for all of a model, and takes memory only for the tensors in use."""
+    """A model on the host. It has addresses for all the tensors, and memory for those in use."""
 
     def __init__(self, history: History, headers: Headers) -> None:
-        self._history, self.headers = history, dict(sorted(headers.items()))
+        self._history = history
+        self.headers = dict(sorted(headers.items()))
         self.numbers = {name: number for number, name in enumerate(self.headers)}
-        self._at: dict[str, Manifest] = {}
+        """The number by which a manifest knows each tensor."""
+        self._sizes_bytes = {
+            name: math.prod(shape) * itemsize(dtype)
+            for name, (shape, dtype) in self.headers.items()
+        }
+        self.snapshot = Snapshot(self._sizes_bytes, is_sparse=True)
+        self._versions: dict[str, Manifest] = {}
         """The version that each tensor has been proven to hold."""
-        self._spans, end = dict[str, tuple[int, int]](), 0
-        for name, (shape, dtype) in self.headers.items():
-            self._spans[name] = end, torch.Size(shape).numel() * DTYPES[CODES[dtype]].itemsize
-            end = round_up(sum(self._spans[name]), mmap.PAGESIZE)
-        try:
-            self._map = mmap.mmap(-1, end or 1, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except (OSError, OverflowError) as error:
-            raise PydistError(f"there is no room for a model of {end} bytes: {error}") from None
-        self._bytes = torch.frombuffer(self._map, dtype=torch.uint8)
 
     def data(self, name: str) -> Bytes:
-        return as_array(self._bytes.narrow(0, *self._spans[name]))
+        return self.snapshot.data(name)
 
     def tensor(self, name: str) -> Tensor:
         shape, dtype = self.headers[name]
-        return self._bytes.narrow(0, *self._spans[name]).view(DTYPES[CODES[dtype]]).view(shape)
+        return self.snapshot.tensor(name).view(DTYPES[CODES[dtype]]).view(shape)
 
     def holds(self, name: str) -> bool:
-        return name in self._at
+        return name in self._versions
 
     def drop(self, name: str, but: range = range(0)) -> None:
-        """Give a tensor's memory back, except that of some rows."""
-        self._at.pop(name, None)
-        (begin, size), page = self._spans[name], mmap.PAGESIZE
-        row = size // max((*self.headers[name][0], 1)[0], 1)
-        kept = but.start * row // page * page, round_up(but.stop * row, page)
-        for low, high in ((0, kept[0]), (kept[1], size)):
-            if low < high:
-                self._map.madvise(mmap.MADV_DONTNEED, begin + low, high - low)
+        """Give a tensor's memory back, except that of the rows in `but`."""
+        self._versions.pop(name, None)
+        shape, _ = self.headers[name]
+        nbytes = self._sizes_bytes[name]
+        rows = max(shape[0], 1) if shape else 1
+        row_bytes = nbytes // rows
+        # Memory goes back in whole pages, so the kept rows are widened to those.
+        kept_begin = but.start * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        kept_end = round_up(but.stop * row_bytes, mmap.PAGESIZE)
+        self.snapshot.discard(name, 0, kept_begin)
+        self.snapshot.discard(name, kept_end, nbytes)
 
     def batches(self, names: Iterable[str]) -> Iterator[list[str]]:
-        batch, total = list[str](), 0
+        """Divide tensors into batches of a bounded size. A larger tensor is a batch by itself."""
+        batch: list[str] = []
+        batch_bytes = 0
         for name in names:
-            if batch and total + self._spans[name][1] > _BATCH_BYTES:
+            if batch and batch_bytes + self._sizes_bytes[name] > _BATCH_BYTES:
                 yield batch
-                batch, total = [], 0
+                batch = []
+                batch_bytes = 0
             batch.append(name)
-            total += self._spans[name][1]
+            batch_bytes += self._sizes_bytes[name]
         if batch:
             yield batch
 
-    def _steps(self, held: Manifest | None, wanted: Manifest) -> list[_Step]:
-        """By patches from what is held, unless one is gone or an anchor would be less to read."""
-        first, *rest = self._history.from_anchor(wanted)
-        assert first.anchor is not None
-        if first.anchor.headers != self.headers:
-            raise PydistError(f"version {wanted.version} has other tensors than the one before")
-        onward = [x for x in rest if not held or x.number > held.number]
-        if held and any(x.folder == held.folder for x in (first, *rest)):
-            return [_Step.of(x, x.patch) for x in onward]
-        whole, earlier = _Step.of(first, first.anchor.parts), list[_Step]()
-        with suppress(PydistError):
-            while held and first.number > held.number and first.patch is not None:
-                earlier.insert(0, _Step.of(first, first.patch))
-                if sum(step.nbytes for step in earlier) > whole.nbytes:
-                    break
-                if first.base == held.folder:
-                    return [*earlier, *(_Step.of(x, x.patch) for x in rest)]
-                first = self._history.base_of(first)
-        return [whole, *(_Step.of(x, x.patch) for x in rest)]
-
-    def _finish(self, name: str, key: str, part: Part, into: memoryview) -> None:
-        data = self.data(name)
-        with suppress(PydistError):
-            if part.nbytes < len(data):
-                patch_tensor(data, into, self.headers[name][1])
-            if tensor_digest(data) == part.digest:
-                return
-        path = self._history.store.path(key)
-        raise PydistError(f"{path} has been altered: it gives {name} the wrong digest")
-
-    def _take(self, step: _Step, names: Sequence[str]) -> None:
-        jobs = []
-        for name in names:
-            if found := step.parts.get(self.numbers[name]):
-                (key, part), data = found, self.data(name)
-                if part.nbytes > len(data):
-                    raise PydistError(f"{self._history.store.path(key)} has too much for {name}")
-                into = data if part.nbytes == len(data) else np.empty(part.nbytes, np.uint8)
-                jobs.append((name, key, part, into.data))
-        self._history.store.fill(Read(key, x.offset_bytes, into) for _, key, x, into in jobs)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(lambda job: self._finish(*job), jobs))
+    def bring(self, names: Collection[str], wanted: Manifest) -> None:
+        """Bring some tensors to a version."""
+        list(self.bringing(names, wanted))
 
     def bringing(self, names: Collection[str], wanted: Manifest) -> Iterator[list[str]]:
-        """Yields each batch once it is right. After an error, a next call reads only the rest."""
-        alike: dict[str | None, list[str]] = {}
+        """As `bring`, but yield each batch once it is right.
+
+        After an error, the next call reads only what is still missing.
+        """
+        names_by_version: dict[str | None, list[str]] = {}
         for name in names:
-            alike.setdefault(self._at[name].folder if name in self._at else None, []).append(name)
-        for its in alike.values():
-            steps = self._steps(self._at.get(its[0]), wanted)
-            for batch in self.batches(its):
+            held = self._versions.get(name)
+            names_by_version.setdefault(held.folder if held else None, []).append(name)
+
+        for alike in names_by_version.values():
+            chain = self._chain(self._versions.get(alike[0]), wanted)
+            for batch in self.batches(alike):
+                # Until the whole chain is done, these tensors hold no version.
                 for name in batch:
-                    self._at.pop(name, None)
-                for step in steps:
-                    self._take(step, batch)
-                self._at |= dict.fromkeys(batch, wanted)
+                    self._versions.pop(name, None)
+                for step in chain:
+                    self._take_step(step, batch)
+                self._versions |= dict.fromkeys(batch, wanted)
                 yield batch
 
-    def bring(self, names: Collection[str], wanted: Manifest) -> None:
-        list(self.bringing(names, wanted))
+    def _chain(self, held: Manifest | None, wanted: Manifest) -> list[_ChainStep]:
+        """The patches from what is held, unless one is gone or an anchor would be less to read."""
+        anchor, *later = self._history.from_anchor(wanted)
+        assert anchor.anchor is not None
+        if anchor.anchor.headers != self.headers:
+            raise PydistError(f"version {wanted.version} has other tensors than the one before")
+        if held and any(manifest.folder == held.folder for manifest in (anchor, *later)):
+            return _patch_steps(manifest for manifest in later if manifest.number > held.number)
+
+        whole = _step_of(anchor, anchor.anchor.parts)
+        earlier = self._patches_up_to(anchor, held, whole.nbytes) if held else None
+        return [*(earlier or [whole]), *_patch_steps(later)]
+
+    def _patches_up_to(
+        self, anchor: Manifest, held: Manifest, most_bytes: int
+    ) -> list[_ChainStep] | None:
+        """The patches from an older version to an anchor, if all exist and are small enough."""
+        steps: list[_ChainStep] = []
+        manifest = anchor
+        with suppress(PydistError):  # An older version may have been pruned.
+            while manifest.number > held.number and manifest.patch is not None:
+                steps.insert(0, _step_of(manifest, manifest.patch))
+                if sum(step.nbytes for step in steps) > most_bytes:
+                    break
+                if manifest.base == held.folder:
+                    return steps
+                manifest = self._history.base_of(manifest)
+        return None
+
+    def _take_step(self, step: _ChainStep, names: Sequence[str]) -> None:
+        """Read and apply one version's parts of some tensors. A tensor with none is unchanged."""
+        reads = []
+        for name in names:
+            if self.numbers[name] not in step.parts:
+                continue
+            key, part = step.parts[self.numbers[name]]
+            data = self.data(name)
+            if part.nbytes > len(data):
+                raise PydistError(f"{self._history.store.path(key)} has too much for {name}")
+            # A part as long as its tensor is the tensor itself, and is read into place.
+            into = data if part.nbytes == len(data) else np.empty(part.nbytes, np.uint8)
+            reads.append(_PartRead(name, key, part, into.data))
+        self._history.store.fill(
+            Read(read.key, read.part.offset_bytes, read.into) for read in reads
+        )
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(self._patch_and_check, reads))
+
+    def _patch_and_check(self, read: _PartRead) -> None:
+        data = self.data(read.name)
+        with suppress(PydistError):
+            if read.part.nbytes < len(data):
+                _, dtype = self.headers[read.name]
+                patch_tensor(data, read.into, dtype)
+            if tensor_digest(data) == read.part.digest:
+                return
+        path = self._history.store.path(read.key)
+        raise PydistError(f"{path} has been altered: it gives {read.name} the wrong digest")

@@ -1,6 +1,6 @@
-"""The tensors of one run, and the interface for what happens to their values on the way."""
+"""The `Codec` interface, with the types that its calls take and give."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -16,11 +16,102 @@ from pydist.copy.spans import Joined
 from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, SeriesMembers, Views
+from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import Flow, RankWork
+from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import BoundTensors
 from pydist.weights.binding.lease import first_change
+
+
+class CodecRequest(NamedTuple):
+    """What a run has been asked to do. The options are the user's, and have yet to be checked."""
+
+    plan: Planner
+    work_for: Callable[[Transform], RankWork]
+    """Gives this rank's work. That depends on the transform, since not every one can be relayed."""
+    verify: bool = False
+    blend: float | None = None
+    allow_rounding: bool = False
+    delta: bool = False
+
+
+class Codec:
+    """What happens to values on their way. This base class casts them to the destination's dtype.
+
+    For each run, a `Runner` makes these calls in this order:
+
+    1. `serves`, on each rank alone. The first codec that says yes gets the other calls.
+    2. `transform`, on each rank alone.
+    3. `check`, on each rank alone, once its tensors have been found.
+
+    An error in those reaches every rank before any writes. All ranks must choose the same codec.
+
+    4. `reset`, on each rank alone, in the thread of the destination's owner.
+    5. `stage`, on all ranks together. It may run long before the rest, and in another thread.
+    6. If `is_staged`: `write_staged`, on all ranks together.
+    7. Otherwise, or if that gave up, the run is dense. Each rank calls `encoder` unless it still
+       has one that fits, all ranks `prepare` theirs together, and the rounds copy through it.
+    8. `finish`, on each rank alone, if the run has succeeded.
+
+    `derive` is called when a run's source is first read, and `invalidate` at any time.
+    """
+
+    def serves(self, request: CodecRequest) -> bool:
+        """Whether this is the codec that a run asks for."""
+        return True
+
+    def transform(self, request: CodecRequest) -> Transform:
+        """The arithmetic where values land. Raises if the options do not go together."""
+        return CAST
+
+    def check(self, request: CodecRequest, run: "RunTensors") -> None:
+        """Raise or warn if the codec cannot do right by these tensors."""
+
+    def derive(self, run: "RunTensors") -> Tensor | None:
+        """Allocate the float32 tensor that the plan adds to the source. An encoder fills it."""
+        return None
+
+    def scratch_bytes(self, budget_bytes: int) -> int:
+        """The size of the scratch to give an encoder, so that all it uses stays within a budget."""
+        return budget_bytes
+
+    def encoder(self, run: "RunTensors", scratch: Scratch) -> "Encoder":
+        """Compile the codec for the tensors of a run, and of any other with the same signature."""
+        return Encoder(run, scratch)
+
+    def reset(self) -> None:
+        """Forget what was staged or invalidated, before a new run is staged."""
+
+    def stage(self, channel: Collective, run: "RunTensors") -> None:
+        """Collective. Do ahead whatever can replace a dense run. It must write no weight."""
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether `stage` has left something for `write_staged`. It is the same on all ranks."""
+        return False
+
+    def invalidate(self) -> None:
+        """The destination is about to change or to go. Once this returns, it must not be read."""
+
+    def write_staged(self, channel: Collective, run: "RunTensors") -> "StagedWrite | None":
+        """Collective. Write what is staged, or return None on all ranks to have a dense run."""
+        return None
+
+    def finish(self, run: "RunTensors", dense: ReshardReport, *, was_staged: bool) -> ReshardReport:
+        """Note that the run has succeeded, and return its report.
+
+        `dense` is the report of a dense run, and `was_staged` says that none took place.
+        """
+        return dense
+
+
+class StagedWrite(NamedTuple):
+    """What a staged run was written from. With these its two ends can be compared."""
+
+    run: "RunTensors"
+    encoder: "Encoder"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +121,8 @@ class RunTensors:
     work: RankWork
     src: BoundTensors
     dst: BoundTensors
-    transform: Transform = CAST
+    codec: Codec
+    transform: Transform
     """The arithmetic that the copy engine does where values land."""
 
     @property
@@ -46,15 +138,13 @@ class RunTensors:
     @property
     def signature(self) -> object:
         """Equal for runs that can use the same compiled copies."""
-        return self.src.memory.signature, self.dst.memory.signature, type(self.transform)
+        kinds = type(self.codec), type(self.transform)
+        return self.src.memory.signature, self.dst.memory.signature, kinds
 
     @cached_property
     def derived(self) -> Tensor | None:
         """One more source tensor, which the codec derives from the others for this run."""
-        if not self.work.scaling:
-            return None
-        device = device_for_derived(self.src.memory)
-        return torch.zeros(self.work.scaling.bins, dtype=torch.float32, device=device)
+        return self.codec.derive(self)
 
     @cached_property
     def source(self) -> Memory:

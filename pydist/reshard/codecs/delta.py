@@ -34,9 +34,15 @@ from pydist.core.planning.pages import (
 )
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import GLOO
-from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.builtin import encoder_for
-from pydist.reshard.codecs.codec import RunTensors, prepare_with_peers
+from pydist.core.planning.transforms import CAST, Transform
+from pydist.reshard.codecs.codec import (
+    Codec,
+    CodecRequest,
+    Encoder,
+    RunTensors,
+    StagedWrite,
+    prepare_with_peers,
+)
 from pydist.reshard.codecs.patches import CodecPool, PageKey, PatchApplier, PatchMaker
 from pydist.reshard.device_waits import wait_for_streams
 from pydist.shell.channel import Collective
@@ -91,10 +97,11 @@ class _PatchTraffic:
         self.peers.update(peer for peer, _ in sends)
 
 
-class DeltaCodec:
-    """One rank's part in runs that send patches. It is kept from run to run."""
+class DeltaCodec(Codec):
+    """Sends patches of the values that another codec would send whole."""
 
-    def __init__(self, staging_bytes: int) -> None:
+    def __init__(self, values: Codec, staging_bytes: int) -> None:
+        self._values = values
         self._staging_bytes = staging_bytes
         self._page_bytes = 0
         """The size of a page, or 0 until the pages have been laid out."""
@@ -104,6 +111,28 @@ class DeltaCodec:
         # Staging may run in the background while the destination's owner invalidates it.
         self._reading = threading.Lock()
         self._is_invalidated = False
+
+    # The other codec decides what the values are, and does the dense runs.
+
+    def serves(self, request: CodecRequest) -> bool:
+        return self._values.serves(request)
+
+    def transform(self, request: CodecRequest) -> Transform:
+        return self._values.transform(request)
+
+    def check(self, request: CodecRequest, run: RunTensors) -> None:
+        self._values.check(request, run)
+
+    def derive(self, run: RunTensors) -> Tensor | None:
+        return self._values.derive(run)
+
+    def scratch_bytes(self, budget_bytes: int) -> int:
+        return self._values.scratch_bytes(budget_bytes)
+
+    def encoder(self, run: RunTensors, scratch: Scratch) -> Encoder:
+        return self._values.encoder(run, scratch)
+
+    # The first half.
 
     @property
     def is_staged(self) -> bool:
@@ -118,12 +147,12 @@ class DeltaCodec:
         with self._reading:
             self._is_invalidated = True
 
-    # The first half.
-
     def stage(self, channel: Collective, run: RunTensors) -> None:
         """Make, pass on and check all the patches. Afterwards `is_staged` says if they pay."""
+        # Work on a copy, so that a dense run that follows derives its own tensor afresh.
+        run = replace(run, codec=self._values)
         self._set_up(channel, run)
-        self._traffic.sent_bytes += prepare_with_peers(channel, self.encoder, run)
+        self._traffic.sent_bytes += prepare_with_peers(channel, self._encoder, run)
         with channel.abort_on_error():
             self._maker.rewind()
             self._applier.forget()
@@ -175,8 +204,8 @@ class DeltaCodec:
 
     def _compile(self, run: RunTensors) -> None:
         scratch = Scratch(4 * self._page_bytes)
-        self.encoder = encoder_for(run, scratch)
-        self._maker.compile(self.encoder, run.source, self._pool)
+        self._encoder = self.encoder(run, scratch)
+        self._maker.compile(self._encoder, run.source, self._pool)
         self._applier = PatchApplier(_by_key(self._received_pages), run.target, self._pool, scratch)
 
         # What stays on this rank is copied whole, since no link is spared by a patch.
@@ -184,7 +213,7 @@ class DeltaCodec:
         views = [read.views, written.views]
         if read.places is not None:
             views.append(read.places)
-        self._local_copy = self.encoder.reader(views, (run.source, run.target), CAST)
+        self._local_copy = self._encoder.reader(views, (run.source, run.target), CAST)
         self._signature = run.signature
 
     def _take_turn(
@@ -265,8 +294,8 @@ class DeltaCodec:
 
     # The second half.
 
-    def write_staged(self, channel: Collective, run: RunTensors) -> RunTensors | None:
-        """Write the patches and return the staged run, unless any destination has changed."""
+    def write_staged(self, channel: Collective, run: RunTensors) -> StagedWrite | None:
+        """Write the patches, unless any rank's destination has changed since they were checked."""
         staged = self._staged
         assert staged is not None
         self._staged = None
@@ -285,7 +314,7 @@ class DeltaCodec:
             self._local_copy.run(run.source, run.target)
             run.end_writing()
             wait_for_streams(run.accelerators, channel.timeout)
-        return run
+        return StagedWrite(run, self._encoder)
 
     def _is_as_checked(self, destination: Memory, staged: _StagedRun) -> bool:
         """Whether the destination is still the one against which the patches were checked."""
@@ -298,7 +327,7 @@ class DeltaCodec:
 
     def _fetch_whole_pages(self, channel: Collective, staged: _StagedRun) -> None:
         """Pages with no usable patch go straight from their origin's snapshot, past any relay."""
-        sends = [(receiver, self._maker.held[key]) for receiver, key in staged.owed]
+        sends = [(receiver, self._maker.snapshot.tensor(key)) for receiver, key in staged.owed]
         self._traffic.add(sends)
         pending = channel.post(sends, send=True)
         buffer = self._pool.buffers[0]
@@ -308,13 +337,14 @@ class DeltaCodec:
             self._applier.write_page(key, buffer, staged.run.target)
         channel.wait(pending)
 
-    def finish(self, dense: ReshardReport, *, was_staged: bool) -> ReshardReport:
+    def finish(self, run: RunTensors, dense: ReshardReport, *, was_staged: bool) -> ReshardReport:
         """Every receiver now holds the snapshot's values, whether patches or a dense run did it."""
+        dense = self._values.finish(run, dense, was_staged=was_staged)
         maker = self._maker
         maker.confirm()
         report = replace(
             dense,
-            staging_bytes=dense.staging_bytes + self._pool.nbytes + self.encoder.scratch.nbytes,
+            staging_bytes=dense.staging_bytes + self._pool.nbytes + self._encoder.scratch.nbytes,
             changed_share=maker.changed_bytes / maker.nbytes if maker.nbytes else None,
         )
         traffic = self._traffic

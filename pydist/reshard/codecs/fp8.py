@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
@@ -22,7 +23,15 @@ from pydist.core.geometry.views import Ints, Views, cut_stream, indices_by_key, 
 from pydist.core.planning.rank_work import Flow
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.reshard.codecs.codec import CompiledCopy, Encoder, HostExchange, RunTensors
+from pydist.reshard.codecs.codec import (
+    Codec,
+    CodecRequest,
+    CompiledCopy,
+    Encoder,
+    HostExchange,
+    RunTensors,
+    device_for_derived,
+)
 
 _EXPONENT_MASK = 0x7F80_0000
 """Of a float32. A magnitude with these bits or more is an infinity or a NaN."""
@@ -32,6 +41,25 @@ _LARGEST_CODE = 448
 _LEAST_MAGNITUDE = 1e-12
 """Taken for a block of zeros, so that no scale is zero."""
 _LARGEST_ITEM_BYTES = 8
+
+
+class BlockFp8Codec(Codec):
+    """Serves the plans in which only one end is in block FP8."""
+
+    def serves(self, request: CodecRequest) -> bool:
+        return request.work_for(CAST).scaling is not None
+
+    def derive(self, run: RunTensors) -> Tensor:
+        assert run.work.scaling is not None
+        device = device_for_derived(run.src.memory)
+        return torch.zeros(run.work.scaling.bins, dtype=torch.float32, device=device)
+
+    def scratch_bytes(self, budget_bytes: int) -> int:
+        # The encoder also uses the scratch's spare, which is as large again.
+        return budget_bytes // 2
+
+    def encoder(self, run: RunTensors, scratch: Scratch) -> Encoder:
+        return BlockFp8Encoder(run, scratch)
 
 
 def scales_for(maxima: NDArray[np.int32], *, power_of_two: bool) -> NDArray[np.float32]:

@@ -19,20 +19,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pydist import _native
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, Memory, as_array
 from pydist.copy.scatter import Changes, scatter, target_of
 from pydist.copy.scratch import Scratch
-from pydist.copy.storage import empty
 from pydist.core.errors import PydistError
-from pydist.core.geometry.partition import round_up
 from pydist.core.planning.pages import Page, PagePatch
 from pydist.core.planning.transforms import CAST
 from pydist.reshard.codecs.codec import Encoder, device_for_derived
+from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch, digest_of
 
 T = TypeVar("T")
-Bytes: TypeAlias = NDArray[np.uint8]
 PageKey: TypeAlias = tuple[int, int]
 """This rank's number for a leg, and the number of a page in that leg."""
 _Fill: TypeAlias = Callable[[Memory], object]
@@ -43,14 +40,6 @@ _PageJob: TypeAlias = tuple[_Fill, Callable[[Bytes], T]]
 _MOST_PAGES_ON_GPU = 16
 _MOST_DIFFERING_SHARE = 1 / 8
 """A word that differs costs 16 bytes to fetch from a GPU, so above this the pages come whole."""
-
-
-def digest_of(data: Bytes) -> int:
-    """A 64-bit digest of some bytes, taken as words of four and then any that are left."""
-    whole_bytes = len(data) // 4 * 4
-    words = _native.digest(data[:whole_bytes], 4, 0)
-    tail = _native.digest(data[whole_bytes:], 1, whole_bytes)
-    return (words + tail) % (1 << 64)
 
 
 def _as_words(page: Bytes, word_bytes: int) -> NDArray[np.unsignedinteger]:
@@ -152,9 +141,7 @@ class PatchMaker:
 
     def __init__(self, pages: Mapping[PageKey, Page]) -> None:
         self._pages = pages
-        sizes = [round_up(page.nbytes, 64) for page in pages.values()]
-        parts = empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes) if sizes else ()
-        self.held = {key: part[: pages[key].nbytes] for key, part in zip(pages, parts, strict=True)}
+        self.snapshot = Snapshot({key: page.nbytes for key, page in pages.items()})
         self.nbytes = sum(page.nbytes for page in pages.values())
         self.changed_bytes = 0
         """The size of the values that have changed since the last `rewind`."""
@@ -187,18 +174,18 @@ class PatchMaker:
             return
         for first in range(0, len(keys), comparer.batch_size):
             batch = keys[first : first + comparer.batch_size]
-            differences = comparer.compare([(fills[key], self.held[key]) for key in batch])
-            for key, difference in zip(batch, differences, strict=True):
-                yield partial(difference.rebuild, self.held[key]), partial(self._encode, key)
+            old_pages = [self.snapshot.tensor(key) for key in batch]
+            pages = [(fills[key], old) for key, old in zip(batch, old_pages, strict=True)]
+            differences = comparer.compare(pages)
+            for key, old, difference in zip(batch, old_pages, differences, strict=True):
+                yield partial(difference.rebuild, old), partial(self._encode, key)
 
     def _encode(self, key: PageKey, buffer: Bytes) -> _EncodedPage:
         page = self._pages[key]
         word_bytes = page.form[0]
         new = buffer[: page.nbytes]
         digest = digest_of(new)
-        patch, changed_words, positions = _native.make_patch(
-            as_array(self.held[key]), new, page.form
-        )
+        patch, changed_words, positions = self.snapshot.advance(key, 0, new, page.form)
         # The buffer now has the old values at those positions.
         old_values = Changes(positions, _as_words(new, word_bytes)[positions])
         return _EncodedPage(PagePatch(digest, patch), changed_words * word_bytes, old_values)
@@ -206,7 +193,7 @@ class PatchMaker:
     def rewind(self) -> None:
         """Take the snapshot back to what the receivers last confirmed, as far as is remembered."""
         for key, (positions, values) in self._undo:
-            _as_words(as_array(self.held[key]), values.itemsize)[positions] = values
+            _as_words(self.snapshot.data(key), values.itemsize)[positions] = values
         self._undo = []
         self._undo_room_bytes = self._pool.spare_bytes
         self.changed_bytes = 0
@@ -264,7 +251,7 @@ class PatchApplier:
         values = buffer[: page.nbytes]
         patch = received.patch or b""
         with suppress(PydistError):  # A patch for other values may make no sense with these.
-            positions = _native.apply_patch(values, patch, page.form)
+            positions = apply_patch(values, patch, page.form)
             if digest_of(values) == received.digest:
                 new_words = _as_words(values, page.form[0])[positions]
                 return _CheckedPatch(patch, Changes(positions, new_words))
@@ -317,7 +304,7 @@ class PatchApplier:
             if changes is None:
                 page = self.pages[key]
                 self._readers[key].run(target, buffer)
-                _native.apply_patch(as_array(buffer.tensors[0])[: page.nbytes], patch, page.form)
+                apply_patch(as_array(buffer.tensors[0])[: page.nbytes], patch, page.form)
                 self.write_page(key, buffer, target)
 
     def forget(self) -> None:

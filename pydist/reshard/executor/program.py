@@ -25,7 +25,6 @@ from pydist.core.planning.schedule import (
 )
 from pydist.core.planning.streams import streams_of
 from pydist.core.planning.transforms import CAST
-from pydist.reshard.codecs.builtin import encoder_for
 from pydist.reshard.codecs.codec import RunTensors
 
 
@@ -97,7 +96,7 @@ class Program:
         """Outbound and inbound. Others with the same timetables and devices may replace them."""
         source = run.source
         target = run.target
-        self.encoder = encoder = encoder_for(run, scratch)
+        self.encoder = encoder = run.codec.encoder(run, scratch)
 
         sent = outbound.copies(source, may_skip_staging=True)
         # A message that landed in the destination would overwrite the values that a blend needs.

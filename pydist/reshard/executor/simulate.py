@@ -11,10 +11,11 @@ from pydist.copy.scratch import Scratch
 from pydist.core.errors import PydistError
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.core.planning.schedule import STAGING_BYTES, StagingBudget, schedule_for
-from pydist.reshard.codecs.codec import HostExchange, RunTensors, prepare_in_process
+from pydist.reshard.codecs.builtin import bind_once
+from pydist.reshard.codecs.codec import HostExchange, prepare_in_process
 from pydist.reshard.executor.program import private_program, private_routes
 from pydist.reshard.executor.rounds import Carrier, PeerMessages, Wait, drive, rounds
-from pydist.weights.binding.binding import Weights, bind
+from pydist.weights.binding.binding import Weights
 
 
 class SimulatedWire:
@@ -107,7 +108,7 @@ def simulate(
     wires: defaultdict[tuple[int, int], SimulatedWire] = defaultdict(SimulatedWire)
     for rank, work in works.items():
         try:
-            run = RunTensors(work, *bind(work, shards.get(rank), results.get(rank)))
+            run = bind_once(planner, work, shards.get(rank), results.get(rank))
             program = private_program(routes[rank], schedule, scratch, run)
             preparations[rank] = program.encoder.prepare(run)
         except PydistError as error:

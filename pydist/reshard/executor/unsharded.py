@@ -17,11 +17,12 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import SCALE
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Schedule
-from pydist.reshard.codecs.codec import RunTensors, prepare_in_process
+from pydist.reshard.codecs.builtin import bind_once
+from pydist.reshard.codecs.codec import prepare_in_process
 from pydist.reshard.executor.program import private_program, private_routes
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.executor.rounds import drive, rounds
-from pydist.weights.binding.binding import Weights, bind
+from pydist.weights.binding.binding import Weights
 
 WholeSource: TypeAlias = Callable[[Reading, Iterable[int]], tuple[Layout, dict[str, Tensor]]]
 """Gives a layout in which each of some ranks holds the whole model, and that layout's tensors."""
@@ -78,12 +79,13 @@ def prepare_fill(
 
     # Every rank of the layout holds the whole model, so each serves itself and nothing is sent.
     whole, tensors = source(reading, layout.ranks)
-    work = Planner(whole, [layout], None, only).work(rank)
+    planner = Planner(whole, [layout], None, only)
+    work = planner.work(rank)
     if into is None:
         device = next(iter(tensors.values())).device
         is_partly_written = not work.is_full or len(work.dst.shard.untouched) > 0
         into = allocate_shard(work.dst.shard, device, chosen=work.dst.used, zeros=is_partly_written)
-    run = RunTensors(work, *bind(work, tensors, into))
+    run = bind_once(planner, work, tensors, into)
 
     # With nothing to send, the rounds serve only as the steps of the progress bar.
     total_bytes, _, _ = work.traffic_bytes
