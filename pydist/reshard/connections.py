@@ -29,9 +29,9 @@ from pydist.reshard.codecs.codec import RunTensors, prepare_with_peers
 from pydist.reshard.device_waits import wait_for_streams
 from pydist.reshard.executor.program import Program
 from pydist.reshard.executor.rounds import drive, rounds
-from pydist.reshard.transports.direct_read import DirectRead
+from pydist.reshard.transports.builtin import LinkCourier, direct_transports
 from pydist.reshard.transports.topology import Topology, topology_of
-from pydist.reshard.transports.transport import StagedTransport
+from pydist.reshard.transports.transport import DirectTransport, Transport
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.reshard.wiring import Wiring, wire
 from pydist.shell.channel import Collective
@@ -57,8 +57,9 @@ class Connections:
         self._scratch_bytes = StagingBudget.of(staging_bytes).scratch_bytes
         self.scratch = Scratch(self._scratch_bytes)
 
+        self._topology: Topology | None = None
         self._topology_key: object = None
-        self._direct: DirectRead | None = None
+        self._direct: list[DirectTransport] = []
         self._wiring: Wiring | None = None
         self._program: Program | None = None
         self._wiring_signature: object = None
@@ -82,15 +83,29 @@ class Connections:
         ballot.vote("needs", sorted(self._needs(run)))
 
     def _needs(self, run: RunTensors) -> set[str]:
-        if self._direct is None or self._topology_key != _topology_key(run):
+        if self._topology is None or self._topology_key != _topology_key(run):
             return {"everything"}
-        needs = self._direct.needs(run)
+        needs: set[str] = set()
+        for direct in self._direct:
+            needs |= direct.needs(run)
         wiring = self._wiring
         if wiring is None or not all(transport.is_usable for transport in wiring.transports):
             needs.add("lanes")
         if self._program is None or self._program.signature != run.signature:
             needs.add("copies")
         return needs
+
+    @staticmethod
+    def needs_of_all(ballot: Ballot) -> set[str]:
+        """What any rank has voted that it needs."""
+        return set().union(*ballot.values("needs", set[str]))
+
+    def courier(self, needs: set[str]) -> LinkCourier:
+        """The way for a codec's host messages, given what any rank needs."""
+        # The two ends of a link choose alike only if both have the same topology.
+        if self._topology is None or "everything" in needs:
+            return LinkCourier({})
+        return LinkCourier(self._topology.choices)
 
     def prepare(self, channel: Collective, needs: set[str], run: RunTensors) -> None:
         """Collective. Set up what any rank needs, and prepare the run's encoder.
@@ -103,10 +118,10 @@ class Connections:
             self.drop()
             raise
         assert self._program is not None
-        assert self._direct is not None
         self.wire_bytes = prepare_with_peers(channel, self._program.encoder, run)
         with channel.abort_on_error():
-            self.wire_bytes += self._direct.share_derived(channel, run)
+            for direct in self._direct:
+                self.wire_bytes += direct.share_derived(channel, run)
         self.wire_bytes += self._stream_bytes
 
     def _set_up(self, channel: Collective, needs: set[str], run: RunTensors) -> None:
@@ -114,16 +129,15 @@ class Connections:
         if "everything" in needs:
             self._start_over(channel, run)
             needs = {"offers"}
-        assert self._direct is not None
 
         if "offers" in needs or "mappings" in needs:
-            have_links_changed = self._direct.claim(channel, run, renew="offers" in needs)
+            have_links_changed = self._claim_links(channel, run, renew="offers" in needs)
             if have_links_changed:
                 self._program = None
                 needs.add("lanes")
 
         if "lanes" in needs or self._wiring is None:
-            self._rewire(channel, self._direct.remaining())
+            self._rewire(channel, self._unclaimed())
             needs.add("copies")
 
         # The usual run needs only mappings, and is spared this ballot.
@@ -134,7 +148,7 @@ class Connections:
     def _start_over(self, channel: Collective, run: RunTensors) -> None:
         self.drop()
         topology = self._find_topology(channel, run.work, run.transform, run.accelerators)
-        self._direct = DirectRead(topology, run)
+        self._topology = topology
         self._stream_bytes = int(topology.streams[0].sizes_bytes.sum())
         self.scratch = Scratch(run.codec.scratch_bytes(self._scratch_bytes))
         self._topology_key = _topology_key(run)
@@ -152,6 +166,24 @@ class Connections:
             channel, work, transform, accelerators, node, self._option, self._avoided
         )
 
+    def _claim_links(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+        """Collective. Let each direct transport claim links. Returns whether any have changed."""
+        have_changed = False
+        for position, kind in enumerate(direct_transports()):
+            is_new = position == len(self._direct)
+            if is_new:
+                self._direct.append(kind(self._unclaimed(), run))
+            if self._direct[position].claim(channel, run, renew=renew or is_new):
+                have_changed = True
+                # Those after it were made for the links that it left before.
+                self._close_direct(first=position + 1)
+        return have_changed
+
+    def _unclaimed(self) -> Topology:
+        """The topology of the links that no direct transport has claimed."""
+        assert self._topology is not None
+        return self._direct[-1].remaining() if self._direct else self._topology
+
     def _rewire(self, channel: Collective, topology: Topology) -> None:
         """Collective. Open the staged links again, and keep the program if it fits them."""
         self._unwire()
@@ -164,12 +196,14 @@ class Connections:
 
     def _compile(self, run: RunTensors) -> None:
         assert self._wiring is not None
-        assert self._direct is not None
         if self._program is None or self._program.signature != run.signature:
             self._program = Program(run.work, self._wiring.staging, self.scratch, run)
-        self._direct.compile(run, self._program.encoder)
-        self._warn_once([*self._direct.setbacks, *self._wiring.setbacks])
-        self._direct.setbacks.clear()
+        setbacks = []
+        for direct in self._direct:
+            direct.compile(run, self._program.encoder)
+            setbacks += direct.setbacks
+            direct.setbacks.clear()
+        self._warn_once([*setbacks, *self._wiring.setbacks])
 
     def _warn_once(self, setbacks: Sequence[str]) -> None:
         if setbacks and not self._has_warned:
@@ -240,22 +274,24 @@ class Connections:
 
     def _route_to_give_up(self, peer: int, rank: int, *, is_inbound: bool) -> Route | None:
         """The route of one direction of a link, unless the copy is local or the route its last."""
-        assert self._direct is not None
         assert self._wiring is not None
-        if self._direct.carries(peer, is_inbound=is_inbound):
-            return self._direct.route
-        if peer == rank or peer in self._wiring.on_last_route:
+        if peer == rank:
             return None
-        transports = self._wiring.transports
-        return next(transport.route for transport in transports if peer in transport.peers)
+        route = next(
+            transport.route
+            for transport in self._transports
+            if transport.carries(peer, is_inbound=is_inbound)
+        )
+        is_last = route.has_lanes and peer in self._wiring.on_last_route
+        return None if is_last else route
 
     # Freeing. None of this is collective.
 
     def drop(self) -> None:
         """Free everything, so that the next run starts over."""
         self._unwire()
-        self.unmap()
-        self._direct = None
+        self._close_direct()
+        self._topology = None
         self._program = None
         self.scratch = Scratch(self._scratch_bytes)
 
@@ -266,13 +302,18 @@ class Connections:
         if self.scratch.nbytes:
             self.scratch = self.scratch.afresh()
             self._program = None
-            if self._direct:
-                self._direct.forget_copies()
+            for direct in self._direct:
+                direct.forget_copies()
 
     def unmap(self) -> None:
         """Close the mappings of peers' tensors."""
-        if self._direct:
-            self._direct.unmap()
+        for direct in self._direct:
+            direct.unmap()
+
+    def _close_direct(self, first: int = 0) -> None:
+        for direct in self._direct[first:]:
+            direct.close()
+        del self._direct[first:]
 
     def _unwire(self) -> None:
         if self._wiring:
@@ -284,10 +325,9 @@ class Connections:
     # For the report.
 
     @property
-    def _transports(self) -> list[DirectRead | StagedTransport]:
-        direct = [self._direct] if self._direct else []
+    def _transports(self) -> list[Transport]:
         staged = self._wiring.transports if self._wiring else ()
-        return [*direct, *staged]
+        return [*self._direct, *staged]
 
     @property
     def staging_bytes(self) -> int:

@@ -138,9 +138,10 @@ class Runner:
         def stage() -> None:
             try:
                 with collective(self._group, _STEP, self._timeout) as channel:
-                    run, _ = self._check(channel, bound, verify=False, is_busy=True)
+                    run, ballot = self._check(channel, bound, verify=False, is_busy=True)
+                    courier = self._connections.courier(Connections.needs_of_all(ballot))
                     with torch.inference_mode():
-                        run.codec.stage(channel, run)
+                        run.codec.stage(channel, run, courier)
             except BaseException as error:
                 vars(error)["destination"] = "untouched"
                 raise
@@ -177,12 +178,13 @@ class Runner:
             with collective(self._group, _STEP, self._timeout) as channel:
                 run, ballot = self._check(channel, tensors, verify)
                 after_meeting()
+                needs = Connections.needs_of_all(ballot)
                 with torch.inference_mode():
                     if not follows_first_half:
                         run.codec.reset()
-                        run.codec.stage(channel, run)
+                        run.codec.stage(channel, run, self._connections.courier(needs))
                     if not run.codec.is_staged:
-                        self._prepare_dense(channel, run, ballot)
+                        self._connections.prepare(channel, needs, run)
                     is_writing = True
                     with channel.abort_on_error():
                         before_writing()
@@ -274,10 +276,6 @@ class Runner:
                 "which the source layout calls replicas"
             )
 
-    def _prepare_dense(self, channel: Collective, run: RunTensors, ballot: Ballot) -> None:
-        needs = set[str]().union(*ballot.values("needs", set[str]))
-        self._connections.prepare(channel, needs, run)
-
     def _write(
         self, channel: Collective, run: RunTensors, ballot: Ballot, verify: bool
     ) -> tuple[list[str], bool]:
@@ -289,7 +287,7 @@ class Runner:
         if run.codec.is_staged:
             faults = write_staged(channel, run, self._plan.source, compare)
             if faults is None:
-                self._prepare_dense(channel, run, ballot)
+                self._connections.prepare(channel, Connections.needs_of_all(ballot), run)
         was_staged = faults is not None
         if faults is None:
             # Only ranks with an accelerator have voted. Without one, no way is in doubt.

@@ -25,7 +25,7 @@ from pydist.core.planning.schedule import (
 )
 from pydist.core.planning.streams import Streams
 from pydist.reshard.executor.program import StagingBuffers
-from pydist.reshard.transports.builtin import TRANSPORTS
+from pydist.reshard.transports.builtin import staged_transports
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import StagedLink, StagedLinks, StagedTransport
 from pydist.shell.channel import Collective
@@ -77,20 +77,21 @@ class _WiringAttempt(NamedTuple):
 
 def wire(channel: Collective, topology: Topology, option: str, staging_bytes: int) -> Wiring:
     """Collective. Open each link by the best of its routes that works."""
+    kinds = staged_transports()
     choices = dict(topology.choices)
     setbacks = topology.setbacks(channel.rank)
     failures: dict[int, str] = {}
     while True:
         attempt = _agree_on_attempt(channel, topology, choices, failures, option, staging_bytes)
         transports = [
-            TRANSPORTS[route].make(channel, _links_to(peers, attempt.tables), topology)
+            kinds[route].make(channel, _links_to(peers, attempt.tables), topology)
             for route, peers in attempt.peers_by_route.items()
         ]
         with ExitStack() as cleanup:
             for transport in transports:
                 cleanup.callback(transport.close)
             with channel.abort_on_error():
-                for route, kind in TRANSPORTS.items():
+                for route, kind in kinds.items():
                     if route.name in attempt.routes_in_use:
                         kind.start(channel, topology.device)
                 failures, has_any_failed = _open(channel, transports)
@@ -116,6 +117,7 @@ def _agree_on_attempt(
 ) -> _WiringAttempt:
     """Collective. Take each link's first remaining route, and agree on the rounds."""
     rank = channel.rank
+    kinds = staged_transports()
 
     def routed(streams: Streams) -> RoutedStreams:
         return RoutedStreams(rank, streams, [choices[peer][0] for peer in streams.peers])
@@ -126,7 +128,7 @@ def _agree_on_attempt(
         demand = StagingDemand.of((sent, received), staging_bytes)
         helpers = []
         for route in peers_by_route:
-            helper = TRANSPORTS[route].helper(rank, topology)
+            helper = kinds[route].helper(rank, topology)
             if helper is not None:
                 helpers.append((route.name, helper))
         ballot.vote("demand", demand)
@@ -134,7 +136,7 @@ def _agree_on_attempt(
         ballot.vote("helpers", helpers)
 
     all_helpers = set().union(*ballot.values("helpers", set[tuple[str, int]]))
-    for route in TRANSPORTS:
+    for route in kinds:
         if (route.name, rank) in all_helpers:
             peers_by_route.setdefault(route, set())
 

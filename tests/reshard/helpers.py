@@ -14,12 +14,14 @@ def sides(src, dst, rank, full):
     return source, spoiled(pydist.allocate(dst, rank)) if rank in dst.ranks else None
 
 
-def sync(rank, src, dst, *, nodes=None, verify=False, **options):
+def sync(rank, src, dst, *, nodes=None, verify=False, shared=False, **options):
     """Two runs with different values, each checked. Returns the second's report."""
     with Resharder(plan_reshard(src, dst, nodes=nodes), **options) as resharder:
         for first in (1, 6):
             full = weights(src.model, first)
             source, target = sides(src, dst, rank, full)
+            for tensor in source.values() if shared and source else ():
+                tensor.share_memory_()
             report = resharder.run(source, target, verify=verify)
             if target is not None:
                 assert_same(target, expected(full, dst, rank))

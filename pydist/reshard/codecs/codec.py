@@ -19,6 +19,7 @@ from pydist.core.geometry.views import Ints, SeriesMembers, Views
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.core.planning.report import ReshardReport
+from pydist.core.planning.routing import Route
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.shell.channel import Collective
 from pydist.weights.binding.binding import BoundTensors
@@ -35,6 +36,21 @@ class CodecRequest(NamedTuple):
     blend: float | None = None
     allow_rounding: bool = False
     delta: bool = False
+
+
+class Courier(Protocol):
+    """Takes a codec's messages in host memory to its peers, by the transports of their links."""
+
+    def route_to(self, peer: int) -> Route:
+        """The route that the messages to and from a peer take."""
+
+    def post(
+        self,
+        channel: Collective,
+        sends: Sequence[tuple[int, Tensor]],
+        receives: Sequence[tuple[int, Tensor]],
+    ) -> Callable[[], None]:
+        """Start messages, each a peer and contiguous bytes. Returns a call that waits for them."""
 
 
 class Codec:
@@ -84,7 +100,7 @@ class Codec:
     def reset(self) -> None:
         """Forget what was staged or invalidated, before a new run is staged."""
 
-    def stage(self, channel: Collective, run: "RunTensors") -> None:
+    def stage(self, channel: Collective, run: "RunTensors", courier: Courier) -> None:
         """Collective. Do ahead whatever can replace a dense run. It must write no weight."""
 
     @property

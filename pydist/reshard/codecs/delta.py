@@ -33,11 +33,11 @@ from pydist.core.planning.pages import (
     parcels_in,
 )
 from pydist.core.planning.report import ReshardReport
-from pydist.core.planning.routing import GLOO
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.reshard.codecs.codec import (
     Codec,
     CodecRequest,
+    Courier,
     Encoder,
     RunTensors,
     StagedWrite,
@@ -147,10 +147,11 @@ class DeltaCodec(Codec):
         with self._reading:
             self._is_invalidated = True
 
-    def stage(self, channel: Collective, run: RunTensors) -> None:
+    def stage(self, channel: Collective, run: RunTensors, courier: Courier) -> None:
         """Make, pass on and check all the patches. Afterwards `is_staged` says if they pay."""
         # Work on a copy, so that a dense run that follows derives its own tensor afresh.
         run = replace(run, codec=self._values)
+        self._courier = courier
         self._set_up(channel, run)
         self._traffic.sent_bytes += prepare_with_peers(channel, self._encoder, run)
         with channel.abort_on_error():
@@ -279,8 +280,7 @@ class DeltaCodec(Codec):
         """
         lengths = [(peer, torch.tensor([len(message)], device=CPU)) for peer, message in sends]
         announced = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in page_counts}
-        self._traffic.add(lengths)
-        channel.swap(lengths, announced.items())
+        self._swap(channel, lengths, list(announced.items()))
 
         messages = {}
         for peer, length in announced.items():
@@ -288,9 +288,18 @@ class DeltaCodec(Codec):
             if not 0 < nbytes <= most_parcel_bytes(sum(page_counts[peer]), self._page_bytes):
                 raise RankError(f"rank {peer} announced {nbytes} bytes of patches", ranks=[peer])
             messages[peer] = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
-        self._traffic.add(sends)
-        channel.swap(sends, messages.items())
+        self._swap(channel, sends, list(messages.items()))
         return messages
+
+    def _swap(
+        self,
+        channel: Collective,
+        sends: list[tuple[int, Tensor]],
+        receives: list[tuple[int, Tensor]],
+    ) -> None:
+        self._traffic.add(sends)
+        wait = self._courier.post(channel, sends, receives)
+        wait()
 
     # The second half.
 
@@ -329,13 +338,13 @@ class DeltaCodec(Codec):
         """Pages with no usable patch go straight from their origin's snapshot, past any relay."""
         sends = [(receiver, self._maker.snapshot.tensor(key)) for receiver, key in staged.owed]
         self._traffic.add(sends)
-        pending = channel.post(sends, send=True)
+        wait_for_sends = self._courier.post(channel, sends, [])
         buffer = self._pool.buffers[0]
         for key, (origin, _, _) in staged.wanted.items():
             nbytes = self._applier.pages[key].nbytes
-            channel.swap([], [(origin, buffer.tensors[0][:nbytes])])
+            self._swap(channel, [], [(origin, buffer.tensors[0][:nbytes])])
             self._applier.write_page(key, buffer, staged.run.target)
-        channel.wait(pending)
+        wait_for_sends()
 
     def finish(self, run: RunTensors, dense: ReshardReport, *, was_staged: bool) -> ReshardReport:
         """Every receiver now holds the snapshot's values, whether patches or a dense run did it."""
@@ -354,12 +363,12 @@ class DeltaCodec(Codec):
                 messages=traffic.messages + dense.messages,
                 wire_bytes=traffic.sent_bytes + dense.wire_bytes,
             )
-        routes = dict.fromkeys(sorted(traffic.peers), GLOO.name)
+        routes = {peer: self._courier.route_to(peer) for peer in sorted(traffic.peers)}
         return replace(
             report,
             messages=traffic.messages,
             wire_bytes=traffic.sent_bytes,
-            shared_peers=(),
-            p2p_peers=tuple(routes),
-            routes=routes,
+            shared_peers=tuple(peer for peer, route in routes.items() if route.is_shared),
+            p2p_peers=tuple(peer for peer, route in routes.items() if not route.is_shared),
+            routes={peer: route.name for peer, route in routes.items()},
         )

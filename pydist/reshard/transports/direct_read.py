@@ -30,10 +30,9 @@ from pydist.core.planning.routing import PULL, share_gpu_memory
 from pydist.core.planning.scaling import UNSCALED
 from pydist.core.planning.streams import without_peers
 from pydist.reshard.codecs.codec import CompiledCopy, Encoder, RunTensors, device_for_derived
-from pydist.reshard.executor.rounds import Carrier
 from pydist.reshard.transports.regions import Region, RegionKind, map_region, region_of
 from pydist.reshard.transports.topology import Topology
-from pydist.reshard.transports.transport import PROBE_BYTES, check_probe
+from pydist.reshard.transports.transport import PROBE_BYTES, DirectTransport, check_probe
 from pydist.shell.channel import Collective
 
 _DERIVED = -1
@@ -309,16 +308,15 @@ class _JoinedHandles:
         self.derived_numel += handle.own_numel
 
 
-class DirectRead(Carrier):
+class DirectRead(DirectTransport):
     """One rank's part in direct reads, both as a sender and as a receiver."""
 
     route = PULL
 
     def __init__(self, topology: Topology, run: RunTensors) -> None:
+        super().__init__(topology, run)
         self._topology = topology
         self._rank = run.work.rank
-        self.peers: set[int] = set()
-        self.setbacks: list[str] = []
 
         # The peers that may take this route, and with which it has not failed. A relayed stream
         # must wait for its step, so it needs rounds.

@@ -1,5 +1,8 @@
 """Messages over gloo, through host memory. This route serves any pair of ranks."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from pydist.copy.memory import CPU
@@ -13,11 +16,19 @@ class Gloo(StagedTransport):
     """Posts each round's messages on the gloo connections that pydist keeps for the group."""
 
     route = GLOO
+    carries_host_messages = True
 
     def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
         super().__init__(channel, links, CPU)
         self._pending: dict[int, Pending] = {}
         """The sends and receives that are under way, by round."""
+
+    @classmethod
+    def post_host_messages(
+        cls, channel: Collective, sends: PeerMessages, receives: PeerMessages
+    ) -> Callable[[], None]:
+        pending = channel.post(receives, send=False) + channel.post(sends, send=True)
+        return partial(channel.wait, pending)
 
     def expect(self, round_: int, receives: PeerMessages) -> None:
         self._pending[round_] = self.channel.post(receives, send=False)

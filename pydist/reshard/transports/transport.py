@@ -1,15 +1,17 @@
-"""The interface of a transport: a carrier between processes that sets up its own staging."""
+"""The `Transport` interface, and its two kinds: direct and staged."""
 
 import secrets
-from collections.abc import Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydist.core.planning.routing import Route
+from pydist.reshard.codecs.codec import Encoder, RunTensors
 from pydist.reshard.executor.program import new_staging_buffer
-from pydist.reshard.executor.rounds import Carrier
+from pydist.reshard.executor.rounds import Carrier, PeerMessages
 from pydist.reshard.transports.topology import Topology
 from pydist.shell.channel import Collective
 
@@ -30,6 +32,93 @@ def check_probe(buffer: Tensor, probe: list[int]) -> None:
         raise OSError("a few test bytes did not come through")
 
 
+class Transport(Carrier):
+    """One rank's part in one route. In a run it gets the calls of a `Carrier`.
+
+    How it is set up depends on its kind, so subclass `DirectTransport` or `StagedTransport`.
+    """
+
+    route: ClassVar[Route]
+    carries_host_messages: ClassVar[bool] = False
+    """Whether it has `post_host_messages`, and so carries its links' patches."""
+
+    peers: set[int]
+
+    def carries(self, peer: int, *, is_inbound: bool) -> bool:
+        """Whether this transport serves one direction of the link to a peer."""
+        return peer in self.peers
+
+    @classmethod
+    def post_host_messages(
+        cls, channel: Collective, sends: PeerMessages, receives: PeerMessages
+    ) -> Callable[[], None]:
+        """Start messages of any size in host memory, and return a call that waits for them.
+
+        Only the ranks concerned make this call, and a pair's messages must keep their order. It
+        comes while no staging is set up, and while the GPU may be busy with an engine's work.
+        """
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free all that this transport holds. Not collective."""
+
+
+class DirectTransport(Transport, ABC):
+    """A transport whose receivers read the senders' own tensors. Its route has no staging.
+
+    Every rank of the group has one, and it is given these calls:
+
+    1. The constructor, on each rank alone, whenever there is a new topology.
+    2. `needs`, on each rank alone, before each later run.
+    3. `claim`, on all ranks together, if it is new or any rank needs something.
+    4. `remaining`, on each rank alone, to find the links that other transports must serve.
+    5. `compile`, on each rank alone, if anything but the mappings has changed.
+    6. `share_derived`, on all ranks together, before each run.
+    7. `Carrier.begin`, in which a receiver copies all that it reads.
+    8. `unmap`, on each rank alone, after each run unless mappings are to be kept.
+    """
+
+    def __init__(self, topology: Topology, run: RunTensors) -> None:
+        self.peers = set()
+        self.setbacks: list[str] = []
+        """Why some links could not take this route. The caller reports these and clears them."""
+
+    @abstractmethod
+    def needs(self, run: RunTensors) -> set[str]:
+        """Has "offers" if this rank's source has moved, and "mappings" if it has any link."""
+
+    @abstractmethod
+    def claim(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+        """Collective. Take the links that can be read directly, and map what is to be read.
+
+        With `renew`, senders say afresh where their tensors are, and receivers try a few bytes.
+        Returns whether the links of any rank have changed.
+        """
+
+    @abstractmethod
+    def remaining(self) -> Topology:
+        """The topology without the streams that were claimed, and without this route."""
+
+    @abstractmethod
+    def compile(self, run: RunTensors, encoder: Encoder) -> None:
+        """Compile this rank's copy out of its senders, unless the last one still fits."""
+
+    @abstractmethod
+    def share_derived(self, channel: Collective, run: RunTensors) -> int:
+        """Collective. Give receivers their senders' derived tensors. Returns the bytes sent."""
+
+    @abstractmethod
+    def unmap(self) -> None:
+        """Let go of the senders' memory until the next `claim`."""
+
+    @abstractmethod
+    def forget_copies(self) -> None:
+        """Drop what `compile` made, since the encoder's scratch is being freed."""
+
+    def close(self) -> None:
+        self.unmap()
+
+
 class StagedLink(NamedTuple):
     """One direction between this rank and a peer."""
 
@@ -46,7 +135,7 @@ class StagedLinks(NamedTuple):
     inbound: Mapping[int, StagedLink]
 
 
-class StagedTransport(Carrier):
+class StagedTransport(Transport):
     """A transport that moves its links' streams through staging buffers, round by round.
 
     `wiring.wire` sets it up with these calls:
@@ -62,7 +151,6 @@ class StagedTransport(Carrier):
     concerned take their next route.
     """
 
-    route: ClassVar[Route]
     stages_all: ClassVar[bool] = False
     """Whether every byte must pass through staging. Otherwise a message may be a live tensor."""
 
@@ -70,7 +158,7 @@ class StagedTransport(Carrier):
         self.channel = channel
         self.links = links
         self.device = device
-        self.peers: set[int] = {*links.outbound, *links.inbound}
+        self.peers = {*links.outbound, *links.inbound}
         # The staging buffers, by peer. `offer` and `open` fill these in.
         self.outbound: dict[int, Tensor] = {}
         self.inbound: dict[int, Tensor] = {}
@@ -124,6 +212,5 @@ class StagedTransport(Carrier):
         return True
 
     def close(self) -> None:
-        """Free the staging buffers. Not collective."""
         self.outbound.clear()
         self.inbound.clear()

@@ -8,7 +8,8 @@ def before(step, round_, fault):
     for route, kind in TRANSPORTS.items():
 
         def method(self, now, *arguments, kind=kind):
-            if now == round_:
+            # Every rank has each direct transport, whether or not any link takes it.
+            if now == round_ and (kind.route.has_lanes or self.peers):
                 fault(self)
             return getattr(kind, step)(self, now, *arguments)
 

@@ -11,10 +11,10 @@ import pydist
 from pydist import ModelSpec, TorchLayout, VllmLayout
 from pydist.core.planning import routing
 from pydist.reshard.transports.builtin import TRANSPORTS
-from pydist.reshard.transports.direct_read import DirectRead
 from pydist.reshard.transports.nccl import post_batch
 from pydist.shell import segment
-from tests.models import spec
+from tests.delta import stepped
+from tests.models import assert_same, spec, weights
 from tests.ranks import on_ranks
 from tests.reshard.helpers import sync
 from tests.reshard.transports import faulty
@@ -30,7 +30,7 @@ def force(route):
 
 def test_every_route_has_a_transport():
     routes = {value for value in vars(routing).values() if isinstance(value, routing.Route)}
-    assert routes == {*TRANSPORTS, DirectRead.route}
+    assert routes == set(TRANSPORTS)
 
 
 @every_route
@@ -38,7 +38,8 @@ def test_every_route_has_a_transport():
 def test_all_to_all_in_many_rounds(rank, route):
     force(route)
     src, dst = TorchLayout(model=spec(), dp=3, fsdp=True), VllmLayout(model=spec(), tp=2)
-    report = sync(rank, src, dst, staging_bytes=3000)
+    report = sync(rank, src, dst, staging_bytes=3000, shared=not route.has_lanes)
+    assert set(report.routes.values()) == {route.name}
     assert (bool(report.shared_peers), report.messages > 1) == (
         route.is_shared,
         not route.is_shared,
@@ -55,8 +56,35 @@ def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, late, step):
     if rank == late:
         faulty.before(step, 1, lambda _: time.sleep(0.2))
     dst = TorchLayout(model=model, tp=2, ranks=[1, 2], dtype="float64")
-    report = sync(rank, TorchLayout(model=model), dst, staging_bytes=1 << 20)
-    assert 0 < report.staging_bytes <= 1 << 20
+    report = sync(
+        rank, TorchLayout(model=model), dst, staging_bytes=1 << 20, shared=not route.has_lanes
+    )
+    assert route.has_lanes <= report.staging_bytes <= 1 << 20
+
+
+@every_route
+@on_ranks(2)
+def test_patches_take_their_links_transport_if_it_carries_them(rank, route):
+    force(route)
+    src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
+    full, target = weights(spec()), pydist.allocate(dst, 1)
+    source = {name: tensor.clone().share_memory_() for name, tensor in full.items()}
+    resharder = pydist.Resharder(pydist.plan_reshard(src, dst), delta=True)
+
+    def step(seed):
+        new = stepped(full, seed)
+        for name, tensor in source.items():
+            tensor.copy_(new[name])
+        report = resharder.run(*((None, target) if rank else (source, None)))
+        if rank:
+            assert_same(target, new)
+        return report.routes[1 - rank]
+
+    assert (step(0), step(1)) == (route.name, "gloo")
+    post = mock.Mock(wraps=TRANSPORTS[routing.GLOO].post_host_messages)
+    calls = {"carries_host_messages": True, "post_host_messages": post}
+    TRANSPORTS[route] = type("Carrying", (TRANSPORTS[route],), calls)
+    assert (step(2), post.called) == (route.name, True)
 
 
 @on_ranks(4)
