@@ -31,8 +31,12 @@ def _extra_memory(rank: int, layers: int, transport: TransportOption) -> None:
     needed = sum(math.prod(piece.shape) for piece in dst.pieces(rank))
     held = {piece.tensor: piece for piece in src.pieces(rank)}
     for piece in dst.pieces(rank):
-        spans = zip(piece.start, piece.shape, *held[piece.tensor][1:3], strict=True)
-        needed -= math.prod(max(min(a + m, b + n) - max(a, b), 0) for a, m, b, n in spans)
+        own = held[piece.tensor]
+        spans = zip(piece.start, piece.shape, own.start, own.shape, strict=True)
+        needed -= math.prod(
+            max(min(start + size, own_start + own_size) - max(start, own_start), 0)
+            for start, size, own_start, own_size in spans
+        )
     if rank == 0:
         label = f"{model.numel * 4 >> 20} MiB model, {transport}"
         report(

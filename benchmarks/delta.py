@@ -24,7 +24,8 @@ from benchmarks.hosts import enter, on_a_switch
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
 from pydist.checkpoint.publishing.publisher import PublishReport
 
-MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS = 6
 _Versions = list[Tensor]
 
 
@@ -37,17 +38,17 @@ def _train(rate: float) -> _Versions:
     for weight in model.parameters():  # After a long run, masters lie anywhere between two values.
         noise = torch.randint(-32767, 32768, weight.shape, dtype=torch.int32)
         weight.data.view(torch.int32).add_(noise * (weight != 0))
-    optimizer, versions = (
-        torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True),
-        [],
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True)
+    versions = []
     for _ in range(STEPS):
-        batch = torch.stack([tokens[at : at + 48] for at in torch.randint(len(tokens) - 48, (4,))])
+        starts = torch.randint(len(tokens) - 48, (4,))
+        batch = torch.stack([tokens[start : start + 48] for start in starts])
         logprobs = model(batch).logits[:, :-1].log_softmax(-1).gather(-1, batch[:, 1:, None])
         (torch.randn(4, 1, 1) * logprobs).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        versions.append(torch.cat([x.detach().bfloat16().view(-1) for x in model.parameters()]))
+        flat_weights = [weight.detach().bfloat16().view(-1) for weight in model.parameters()]
+        versions.append(torch.cat(flat_weights))
         del versions[:-2]
     return versions
 
@@ -59,15 +60,15 @@ class _Link:
         layout = pydist.TorchLayout(
             model=pydist.ModelSpec.from_shapes({"w": (numel,)}, dtype="bfloat16")
         )
-        self.rank, self.plan, self.group = (
-            rank,
-            pydist.plan_reshard(layout, layout.with_ranks([1])),
-            group,
-        )
+        self.rank = rank
+        self.plan = pydist.plan_reshard(layout, layout.with_ranks([1]))
+        self.group = group
         self.target = pydist.allocate(layout, 0)["w"].zero_()
 
     def sender(self, versions: _Versions, *, delta: bool) -> Callable[[], pydist.ReshardReport]:
-        sync, turns = pydist.Resharder(self.plan, group=self.group, delta=delta), cycle(versions)
+        """A call that sends the next version. It has been warmed up, and checked."""
+        sync = pydist.Resharder(self.plan, group=self.group, delta=delta)
+        turns = cycle(versions)
         target = self.target.clone()
 
         def run() -> pydist.ReshardReport:
@@ -82,19 +83,22 @@ class _Link:
 
 def _sizes(rank: int, rate: float, versions: _Versions) -> None:
     old, new = (each.view(torch.int16) for each in versions)
-    link, changes = _Link(rank, len(old)), int((old != new).sum())
-    (run := link.sender(versions, delta=True))()
-    ours, same = run().wire_bytes / changes, link.sender(versions[:1], delta=True)().wire_bytes
+    link = _Link(rank, len(old))
+    changes = int((old != new).sum())
+    run = link.sender(versions, delta=True)
+    run()
+    bytes_per_change = run().wire_bytes / changes
+    same = link.sender(versions[:1], delta=True)().wire_bytes
     if rank == 0:
         xor = len(zstandard.compress((old ^ new).numpy().data, 1)) / changes
         label = f"rate {rate:g}, {changes / len(old):.2%} changed"
-        report(f"{label}: bytes for each change", ours, most=1.25)
-        report(f"{label}: over the best peer's", ours / min(xor, 6), most=0.5)
+        report(f"{label}: bytes for each change", bytes_per_change, most=1.25)
+        report(f"{label}: over the best peer's", bytes_per_change / min(xor, 6), most=0.5)
         print(f"    XOR with zstd {xor:.2f}, index and value 6; unchanged {same} bytes", flush=True)
 
 
 def _at_one_percent(versions: _Versions) -> _Versions:
-    """Only so many of a real step's changes."""
+    """A real step, with only enough of its changes to touch 1% of the values."""
     old, new = versions
     kept = torch.rand(len(old), generator=torch.Generator().manual_seed(0))
     return [old, torch.where(kept < 0.01 * len(old) / (old != new).sum(), new, old)]
@@ -102,8 +106,10 @@ def _at_one_percent(versions: _Versions) -> _Versions:
 
 def _speed(rank: int, versions: _Versions) -> None:
     versions = [each.clone() for each in versions]  # Shared ones would be mapped, and counted.
-    link, (old, new) = _Link(rank, len(versions[0])), versions
-    before, run = reset_peak(), link.sender(versions, delta=True)
+    old, new = versions
+    link = _Link(rank, len(old))
+    before = reset_peak()
+    run = link.sender(versions, delta=True)
     # Each rank has made a destination, and the sender a snapshot.
     extra = status_bytes("VmHWM") - before - old.nbytes * (2 - rank)
     extra = max(pydist.share(extra, each) for each in (0, 1))
@@ -131,10 +137,8 @@ def _over_a_link(rank: int, hosts: list[str], versions: _Versions) -> None:
     torch.set_num_threads(1)
     group = pydist.connect("192.0.2.1", 29600, rank=rank, world_size=2)
     versions = [each[: len(each) // 2] for each in versions]
-    link, others = (
-        _Link(rank, len(versions[0]), group),
-        [versions[0], (versions[0].view(torch.int16) + 1).view(torch.bfloat16)],
-    )
+    link = _Link(rank, len(versions[0]), group)
+    others = [versions[0], (versions[0].view(torch.int16) + 1).view(torch.bfloat16)]
     contenders = {
         "dense": link.sender(versions, delta=False),
         "1% changed": link.sender(versions, delta=True),
@@ -160,9 +164,11 @@ def _by_name(flat: Tensor) -> dict[str, Tensor]:
 
 
 def _publishing_memory(_: int, versions: _Versions) -> None:
-    """With less staging than the largest tensor takes."""
-    versions, staging_bytes = [each.clone() for each in versions], 32 << 20
-    weights = _by_name(live := versions[0].clone())
+    """A publisher's peak memory, with less staging than the largest tensor takes."""
+    versions = [each.clone() for each in versions]
+    staging_bytes = 32 << 20
+    live = versions[0].clone()
+    weights = _by_name(live)
     with tempfile.TemporaryDirectory() as warm, tempfile.TemporaryDirectory() as place:
         pydist.Publisher(warm, {"w": live[:8]}).publish(0)  # Loads the code.
         before = reset_peak()
@@ -175,9 +181,12 @@ def _publishing_memory(_: int, versions: _Versions) -> None:
 
 
 def _publishing(versions: _Versions) -> None:
-    """With the model's own tensors, since each has an entry in the manifest."""
-    weights = _by_name(live := versions[0].clone())
-    changes, spare, numbers = int((versions[0] != versions[1]).sum()), live.clone(), count()
+    """A publish's cost, with the model's own tensors, since each has an entry in the manifest."""
+    live = versions[0].clone()
+    weights = _by_name(live)
+    changes = int((versions[0] != versions[1]).sum())
+    spare = live.clone()
+    numbers = count()
     with tempfile.TemporaryDirectory() as place, pydist.Publisher(place, weights) as publisher:
         _, same = (publisher.publish(next(numbers)).nbytes for _ in range(2))
         published: list[PublishReport] = []
@@ -206,7 +215,8 @@ def _body(rank: int, steps: dict[float, _Versions], sparse: _Versions) -> None:
 
 def main() -> None:
     steps = {rate: _train(rate) for rate in (1e-6, 1e-5)}
-    ranks.run(2, _body, steps, sparse := _at_one_percent(steps[1e-5]))
+    sparse = _at_one_percent(steps[1e-5])
+    ranks.run(2, _body, steps, sparse)
     _publishing(sparse)
     ranks.run(1, _publishing_memory, sparse)
     if os.geteuid() or not shutil.which("tc"):

@@ -30,7 +30,8 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
     from pydist.reshard.codecs.builtin import bind_once
     from pydist.reshard.executor.program import private_program, private_routes
 
-    imported, began = status_bytes("VmRSS") - before, time.perf_counter()
+    imported = status_bytes("VmRSS") - before
+    began = time.perf_counter()
     model = pydist.ModelSpec.from_hf_config(config)
     apart = pydist.ModelSpec.from_shapes(model.shapes, dtype=model.dtype, dtypes=model.dtypes)
     trainer = pydist.TorchLayout(model=apart, dp=SENDERS, fsdp=True)  # No experts are stacked.
@@ -39,16 +40,19 @@ def _cost(config: Mapping[str, object], dst: str) -> tuple[float, float, int, in
     nodes = [rank // 8 for rank in range(SENDERS + len(engine.ranks))]
     planner = planner_of(pydist.plan_reshard(trainer, engine, nodes=nodes))
     work = planner.work(SENDERS)
-    planned, shard, tensors = time.perf_counter(), work.dst.shard, {}
+    planned = time.perf_counter()
+
+    shard = work.dst.shard
+    tensors = {}
     for local, code, nbytes in zip(shard.locals, shard.dtypes, shard.nbytes, strict=True):
         space = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE)
         tensors[local.name] = torch.frombuffer(space, dtype=DTYPES[code]).view(local.shape)
-    both = private_routes(work)
-    for each in both:
-        link_hashes(each.streams)
+    routes = private_routes(work)
+    for direction in routes:
+        link_hashes(direction.streams)
     run = bind_once(planner, work, None, tensors)
-    private_program(both, schedule_for([both], STAGING_BYTES), Scratch(), run)
-    transfers = sum(int(each.streams.flow.views.shape[:, 0].sum()) for each in both)
+    private_program(routes, schedule_for([routes], STAGING_BYTES), Scratch(), run)
+    transfers = sum(int(direction.streams.flow.views.shape[:, 0].sum()) for direction in routes)
     return (
         planned - began,
         time.perf_counter() - planned,

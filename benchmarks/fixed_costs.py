@@ -25,13 +25,13 @@ def _module(value: float) -> nn.Module:
 def _checks() -> None:
     modules = _module(1), _module(0)
     src, dst = (module.state_dict(keep_vars=True) for module in modules)
-    tensors, layout = [*src.values(), *dst.values()], pydist.layout_of(modules[0])
-    by_mapping, by_module = (pydist.Resharder(pydist.plan_reshard(layout, layout)) for _ in "ab")
+    tensors = [*src.values(), *dst.values()]
+    layout = pydist.layout_of(modules[0])
+    by_mapping = pydist.Resharder(pydist.plan_reshard(layout, layout))
+    by_module = pydist.Resharder(pydist.plan_reshard(layout, layout))
     coded = layout.quantized(pydist.BlockFp8(only="*.weight"))
-    into_fp8, codes = (
-        pydist.Resharder(pydist.plan_reshard(layout, coded)),
-        pydist.allocate(coded, 0),
-    )
+    into_fp8 = pydist.Resharder(pydist.plan_reshard(layout, coded))
+    codes = pydist.allocate(coded, 0)
     times = medians(
         {
             "data_ptr": lambda: [tensor.data_ptr() for tensor in tensors],
@@ -58,8 +58,9 @@ def _checks() -> None:
 def _votes(rank: int) -> None:
     tensors = {"w": torch.ones(4)}
     model = pydist.ModelSpec.from_shapes({"w": (4,)})
-    plan = pydist.plan_reshard(*(pydist.TorchLayout(model=model, ranks=[r]) for r in (0, 1)))
-    sync, sides = pydist.Resharder(plan), ((None, tensors) if rank else (tensors, None))
+    src = pydist.TorchLayout(model=model, ranks=[0])
+    sync = pydist.Resharder(pydist.plan_reshard(src, src.with_ranks([1])))
+    sides = (None, tensors) if rank else (tensors, None)
     times = medians(
         {
             "100 runs": lambda: [sync.run(*sides) for _ in range(100)],

@@ -43,35 +43,39 @@ def _quantize(whole: Tensor) -> tuple[Tensor, Tensor]:
 
 def _body(rank: int) -> None:
     model = pydist.ModelSpec.from_hf_config(_CONFIG)
-    src, plain = (
-        pydist.TorchLayout(model=model, dp=2, fsdp=True),
-        pydist.TorchLayout(model=model, tp=2),
-    )
-    coded, dims = plain.quantized(pydist.BlockFp8()), split_dims(plain)
-    source, mesh = pydist.allocate(src, rank), init_device_mesh("cpu", (2,))
+    src = pydist.TorchLayout(model=model, dp=2, fsdp=True)
+    plain = pydist.TorchLayout(model=model, tp=2)
+    coded = plain.quantized(pydist.BlockFp8())
+    dims = split_dims(plain)
+    mesh = init_device_mesh("cpu", (2,))
+    source = pydist.allocate(src, rank)
     source.buffers[torch.bfloat16].normal_(std=0.02, generator=torch.Generator().manual_seed(rank))
-    sharded = {name: DTensor.from_local(x, mesh, [Shard(0)]) for name, x in source.items()}
-    ours, theirs, wide = (pydist.allocate(layout, rank) for layout in (coded, coded, plain))
+    sharded = {name: DTensor.from_local(local, mesh, [Shard(0)]) for name, local in source.items()}
+    by_pydist = pydist.allocate(coded, rank)
+    by_torch = pydist.allocate(coded, rank)
+    wide = pydist.allocate(plain, rank)
 
     def gathered() -> None:
         for name, dim in dims.items():
             parts = {name: sharded[name].full_tensor()}
-            if (scales := f"{name}_scale_inv") in theirs:
+            scales = f"{name}_scale_inv"
+            if scales in by_torch:
                 parts[name], parts[scales] = _quantize(parts[name])
             for key, whole in parts.items():
-                theirs[key].copy_(whole if dim is None else whole.chunk(2, dim)[rank])
+                by_torch[key].copy_(whole if dim is None else whole.chunk(2, dim)[rank])
 
     shared = pydist.allocate(src, rank, shared=True)
     shared.buffers[torch.bfloat16].copy_(source.buffers[torch.bfloat16])
     contenders: dict[str, Callable[[], object]] = {
-        "FP8, pulled": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, shared, ours),
-        "FP8": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, source, ours),
+        "FP8, pulled": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, shared, by_pydist),
+        "FP8": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, source, by_pydist),
         "bf16": partial(pydist.Resharder(pydist.plan_reshard(src, plain)).run, source, wide),
         "gather, quantise and slice": gathered,
     }
     times = medians(contenders, repeats=7, fence=pydist.barrier)
-    pairs = ((ours.buffers[dtype], theirs.buffers[dtype]) for dtype in ours.buffers)
-    check(all(a.view(torch.uint8).equal(b.view(torch.uint8)) for a, b in pairs), "codes and scales")
+    for dtype, buffer in by_pydist.buffers.items():
+        expected = by_torch.buffers[dtype].view(torch.uint8)
+        check(buffer.view(torch.uint8).equal(expected), "codes and scales")
     if rank == 0:
         peer = times["gather, quantise and slice"]
         report("FSDP2 to FP8 tp=2: times gather, quantise and slice", peer / times["FP8"], least=5)
@@ -81,13 +85,14 @@ def _body(rank: int) -> None:
 
 
 def _error() -> None:
-    """Of the weights alone: both models compute in float32."""
+    """The error that FP8 makes in the weights alone. Both models compute in float32."""
     module = transformers.AutoModelForCausalLM.from_pretrained(ranks.MODEL, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(ranks.MODEL)(_TEXT, return_tensors="pt")
     plain = pydist.layout_of(module, model=pydist.read_model(ranks.MODEL))
     coded = plain.quantized(pydist.BlockFp8())
     with torch.no_grad():
-        before, codes = module(**tokens).logits[0], pydist.allocate(coded, 0)
+        before = module(**tokens).logits[0]
+        codes = pydist.allocate(coded, 0)
         pydist.Resharder(pydist.plan_reshard(plain, coded)).run(module, codes)
         pydist.Resharder(pydist.plan_reshard(coded, plain)).run(codes, module)
         after = module(**tokens).logits[0]

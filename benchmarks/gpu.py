@@ -38,31 +38,32 @@ def _flat(tensors: pydist.FlatParams) -> Tensor:
     return next(iter(tensors.buffers.values()))
 
 
-def _each(dst: Mapping[str, Tensor], src: Mapping[str, Tensor]) -> None:
+def _copy_each(dst: Mapping[str, Tensor], src: Mapping[str, Tensor]) -> None:
     for name, tensor in src.items():
         dst[name].copy_(tensor)
 
 
 def _within_a_process(device: torch.device, model: pydist.ModelSpec) -> None:
-    narrow, wide = (pydist.TorchLayout(model=model, dtype=x) for x in ("bfloat16", "float32"))
+    narrow = pydist.TorchLayout(model=model, dtype="bfloat16")
+    wide = pydist.TorchLayout(model=model, dtype="float32")
     masters, source, target = (_filled(layout, device) for layout in (wide, narrow, narrow))
     _flat(source).copy_(_flat(masters))
     cast, blend, plain = (
-        pydist.Resharder(pydist.plan_reshard(x, narrow)) for x in (wide, narrow, narrow)
+        pydist.Resharder(pydist.plan_reshard(src, narrow)) for src in (wide, narrow, narrow)
     )
     contenders: _Contenders = {
         "device copy": partial(_flat(target).copy_, _flat(source)),
         "fp32 to bf16": partial(cast.run, masters, target),
-        "copy_ of each": partial(_each, target, masters),
+        "copy_ of each": partial(_copy_each, target, masters),
         "blend": partial(blend.run, source, target, blend=0.25),
-        "lerp_ of each": lambda: [target[name].lerp_(x, 0.25) for name, x in source.items()],
+        "lerp_ of each": lambda: [target[name].lerp_(new, 0.25) for name, new in source.items()],
         "verify=True": partial(plain.run, source, target, verify=True),
     }
     for name, contender in contenders.items():
         _flat(target).zero_()
         contender()
         share = 0.25 if name in ("blend", "lerp_ of each") else 1
-        check(all(target[key].equal(x * share) for key, x in source.items()), name)
+        check(all(target[key].equal(new * share) for key, new in source.items()), name)
     times = medians(contenders, repeats=5, fence=pydist.synchronize)
     for name, goal in {"fp32 to bf16": 20, "blend": 20, "verify=True": 40}.items():
         report(f"{name}: ms", 1e3 * times[name], most=goal)
@@ -71,16 +72,22 @@ def _within_a_process(device: torch.device, model: pydist.ModelSpec) -> None:
 
 def _through_a_bucket(rank: int, tensors: Mapping[str, Tensor], bucket: Tensor) -> None:
     """The usual colocated sync: the trainer fills a shared bucket, and the engine empties it."""
-    batches, at = [list[tuple[Tensor, Tensor]]()], 0
+    batches: list[list[tuple[Tensor, Tensor]]] = [[]]
+    offset = 0
     for tensor in tensors.values():
-        if at + tensor.numel() > len(bucket):
+        if offset + tensor.numel() > len(bucket):
             batches.append([])
-            at = 0
-        batches[-1].append((tensor, bucket[at : (at := at + tensor.numel())].view(tensor.shape)))
+            offset = 0
+        batches[-1].append((tensor, bucket[offset : offset + tensor.numel()].view(tensor.shape)))
+        offset += tensor.numel()
     for batch in batches:
         for turn in (0, 1):
-            for tensor, slot in batch if rank == turn else ():
-                tensor.copy_(slot) if rank else slot.copy_(tensor)
+            if rank == turn == 0:
+                for tensor, slot in batch:
+                    slot.copy_(tensor)
+            elif rank == turn == 1:
+                for tensor, slot in batch:
+                    tensor.copy_(slot)
             pydist.synchronize()
             pydist.barrier()
 
@@ -89,8 +96,8 @@ def _two_processes(rank: int, device: torch.device, model: pydist.ModelSpec) -> 
     layout = pydist.TorchLayout(model=model)
     plan = pydist.plan_reshard(layout, layout.with_ranks([1]))
     tensors = {
-        name: torch.randn(x, dtype=torch.bfloat16, device=device)
-        for name, x in model.shapes.items()
+        name: torch.randn(shape, dtype=torch.bfloat16, device=device)
+        for name, shape in model.shapes.items()
     }
     sides = (None, tensors) if rank else (tensors, None)
     bucket = torch.empty(min(1 << 30, model.numel), dtype=torch.bfloat16, device=device)
@@ -101,7 +108,8 @@ def _two_processes(rank: int, device: torch.device, model: pydist.ModelSpec) -> 
     def total() -> list[float]:
         return [tensor.sum(dtype=torch.float64).item() for tensor in tensors.values()]
 
-    times, wanted = dict[str, float](), pydist.share(total())
+    times: dict[str, float] = {}
+    wanted = pydist.share(total())
     contenders: _Contenders = {
         "nothing kept": partial(fresh.run, *sides),
         "a 2 GiB bucket": partial(_through_a_bucket, rank, tensors, bucket),
@@ -109,8 +117,9 @@ def _two_processes(rank: int, device: torch.device, model: pydist.ModelSpec) -> 
     }
     # In turn, since a mapping that one keeps would speed up the other.
     for name, contender in contenders.items():
-        for tensor in tensors.values() if rank else ():
-            tensor.zero_()
+        if rank:
+            for tensor in tensors.values():
+                tensor.zero_()
         times |= medians({name: contender}, repeats=5, fence=pydist.barrier)
         check(total() == wanted, name)
     last = kept.run(*sides)
@@ -125,7 +134,8 @@ def _two_processes(rank: int, device: torch.device, model: pydist.ModelSpec) -> 
 
 def _from_the_host(device: torch.device, model: pydist.ModelSpec, folder: Path) -> None:
     layout = pydist.TorchLayout(model=model)
-    card, host = _filled(layout, device), pydist.allocate(layout, 0)
+    card = _filled(layout, device)
+    host = pydist.allocate(layout, 0)
     wanted = _flat(card).clone()
     pydist.save_checkpoint(folder, layout, card)
     down, up = (pydist.Resharder(pydist.plan_reshard(layout, layout)) for _ in range(2))
@@ -133,24 +143,24 @@ def _from_the_host(device: torch.device, model: pydist.ModelSpec, folder: Path) 
     def by_safetensors() -> None:
         for path in folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
-                _each(card, {name: file.get_tensor(name) for name in file.offset_keys()})
+                _copy_each(card, {name: file.get_tensor(name) for name in file.offset_keys()})
 
     contenders: _Contenders = {
         "the card to pageable memory": partial(down.run, card, host),
-        "copy_ down": partial(_each, host, card),
+        "copy_ down": partial(_copy_each, host, card),
         "pageable memory to the card": partial(up.run, host, card),
-        "copy_ up": partial(_each, card, host),
+        "copy_ up": partial(_copy_each, card, host),
         "a cached checkpoint to the card": partial(
             pydist.load_checkpoint, folder, layout, into=card
         ),
         "safetensors": by_safetensors,
     }
     for number, (name, contender) in enumerate(contenders.items()):
-        written = _flat(host if number < 2 else card)
-        for tensor in (host if number < 2 else card).values():
+        written = host if number < 2 else card
+        for tensor in written.values():
             tensor.zero_()
         contender()
-        check(written.to(device).equal(wanted), name)
+        check(_flat(written).to(device).equal(wanted), name)
     times = medians(contenders, repeats=3, fence=pydist.synchronize)
     for name in list(times)[::2]:
         report(f"{name}: GB/s", wanted.nbytes / times[name] / 1e9, least=20)
@@ -173,5 +183,6 @@ def main() -> None:
         raise SystemExit("this suite needs a CUDA device")
     os.environ["PYDIST_REQUIRE_KERNELS"] = "1"
     print(torch.cuda.get_device_name())
-    compare(device := torch.device("cuda", 0), _LLAMA)
+    device = torch.device("cuda", 0)
+    compare(device, _LLAMA)
     gpu_intervals.compare(device)

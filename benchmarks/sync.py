@@ -23,11 +23,12 @@ Tensors = Mapping[str, Tensor]
 
 def split_dims(layout: pydist.Layout) -> dict[str, int | None]:
     """The dim along which each logical tensor is cut, if any."""
-    shapes = layout.shapes(0)
-    return {
-        name: next((d for d, size in enumerate(whole) if shapes[name][d] != size), None)
-        for name, whole in layout.model.shapes.items()
-    }
+    local_shapes = layout.shapes(0)
+    dims: dict[str, int | None] = {}
+    for name, whole in layout.model.shapes.items():
+        cut = (dim for dim, size in enumerate(whole) if local_shapes[name][dim] != size)
+        dims[name] = next(cut, None)
+    return dims
 
 
 def _torch_ways(
@@ -38,8 +39,10 @@ def _torch_ways(
     target: Tensors,
     folder: str,
 ) -> dict[str, Callable[[], None]]:
-    """Each writes into `target`, and gathers into buffers that exist already where torch can."""
-    shapes, dims, mesh = src.model.shapes, split_dims(dst), init_device_mesh("cpu", (2,))
+    """torch's ways to write `target`. They gather into existing buffers wherever torch can."""
+    shapes = src.model.shapes
+    dims = split_dims(dst)
+    mesh = init_device_mesh("cpu", (2,))
     largest = max(torch.Size(shape).numel() for shape in shapes.values())
     room = next(iter(source.values())).new_zeros(largest)
     first_stage = src.shapes(0)
@@ -73,7 +76,7 @@ def _torch_ways(
     ways = {"broadcast and slice": broadcast_and_slice, "DCP through shared memory": by_dcp}
     if not src.fsdp:  # A DTensor cannot say that a tensor lives on one stage.
         return ways
-    sharded = {name: DTensor.from_local(x, mesh, [Shard(0)]) for name, x in sharded.items()}
+    sharded = {name: DTensor.from_local(local, mesh, [Shard(0)]) for name, local in sharded.items()}
 
     def redistribute() -> None:
         for name, dim in dims.items():
@@ -90,8 +93,10 @@ def _torch_ways(
 def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal: float) -> None:
     dst = pydist.TorchLayout(model=src.model, tp=2)
     source, wanted = (pydist.load_checkpoint(folder, layout) for layout in (src, dst))
-    target, plan = pydist.allocate(dst, rank), pydist.plan_reshard(src, dst)
-    (buffer,), (spare,) = target.buffers.values(), pydist.allocate(dst, rank).buffers.values()
+    target = pydist.allocate(dst, rank)
+    plan = pydist.plan_reshard(src, dst)
+    (buffer,) = target.buffers.values()
+    (spare,) = pydist.allocate(dst, rank).buffers.values()
     shared = pydist.load_checkpoint(folder, src, into=pydist.allocate(src, rank, shared=True))
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as scratch,
@@ -128,22 +133,27 @@ def _case(rank: int, folder: Path, label: str, src: pydist.TorchLayout, p2p_goal
 
 
 def _conversions(rank: int, folder: Path, model: pydist.ModelSpec) -> None:
-    """Within each rank, beside torch's own operation on one flat buffer."""
+    """Casts and blends within each rank, beside torch's own operation on one flat buffer."""
     narrow = pydist.TorchLayout(model=model, dp=2, fsdp=True)
     wide = narrow.model_copy(update={"dtype": "float32"})
-    masters, source, target = (pydist.load_checkpoint(folder, x) for x in (wide, narrow, narrow))
-    flat = [next(iter(vars(x)["buffers"].values())) for x in (masters, source, target)]
-    cast, blend = (pydist.Resharder(pydist.plan_reshard(x, narrow)) for x in (wide, narrow))
+    masters = pydist.load_checkpoint(folder, wide)
+    source = pydist.load_checkpoint(folder, narrow)
+    target = pydist.load_checkpoint(folder, narrow)
+    flat_masters, flat_source, flat_target = (
+        next(iter(vars(tensors)["buffers"].values())) for tensors in (masters, source, target)
+    )
+    cast = pydist.Resharder(pydist.plan_reshard(wide, narrow))
+    blend = pydist.Resharder(pydist.plan_reshard(narrow, narrow))
     contenders: dict[str, Callable[[], object]] = {
         "cast": partial(cast.run, masters, target),
-        "torch's cast": partial(flat[2].copy_, flat[0]),
+        "torch's cast": partial(flat_target.copy_, flat_masters),
         "blend": partial(blend.run, source, target, blend=0.25),
-        "torch's blend": partial(flat[2].lerp_, flat[1], 0.25),
+        "torch's blend": partial(flat_target.lerp_, flat_source, 0.25),
     }
     for name, contender in contenders.items():
-        flat[2].zero_()
+        flat_target.zero_()
         contender()
-        check(flat[2].equal(flat[1] * (0.25 if "blend" in name else 1)), name)
+        check(flat_target.equal(flat_source * (0.25 if "blend" in name else 1)), name)
     times = medians(contenders, repeats=9, fence=pydist.barrier)
     if rank == 0:
         for name in ("cast", "blend"):
@@ -152,24 +162,24 @@ def _conversions(rank: int, folder: Path, model: pydist.ModelSpec) -> None:
 
 
 def _transposes(rank: int) -> None:
-    """Within each rank, into tensors that lie the other way round."""
+    """Copies within each rank, into tensors that lie the other way round."""
     for before, after in (
         (torch.bfloat16,) * 2,
         (torch.float32,) * 2,
         (torch.float32, torch.bfloat16),
     ):
         src = {str(n): torch.randn(2560, 960 * n).to(before) for n in range(1, 7)}
-        dst = {name: torch.zeros(x.shape[::-1], dtype=after).T for name, x in src.items()}
+        dst = {name: torch.zeros(old.shape[::-1], dtype=after).T for name, old in src.items()}
         old, new = (pydist.layout_of(side) for side in (src, dst))
         contenders: dict[str, Callable[[], object]] = {
             "pydist": partial(pydist.Resharder(pydist.plan_reshard(old, new)).run, src, dst),
             # Only this way round does torch take its own path for transposes.
             "copy_": partial(
-                torch._foreach_copy_, [x.T for x in dst.values()], [x.T for x in src.values()]
+                torch._foreach_copy_, [tensor.T for tensor in dst.values()], [tensor.T for tensor in src.values()]
             ),
         }
         contenders["pydist"]()
-        check(all(dst[name].equal(x.to(after)) for name, x in src.items()), "the transposes")
+        check(all(dst[name].equal(src[name].to(after)) for name in src), "the transposes")
         times = medians(contenders, repeats=5, fence=pydist.barrier)
         if rank == 0:
             label = f"a transpose from {before} to {after}: time over torch's"
