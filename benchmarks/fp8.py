@@ -67,7 +67,9 @@ def _body(rank: int) -> None:
     shared = pydist.allocate(src, rank, shared=True)
     shared.buffers[torch.bfloat16].copy_(source.buffers[torch.bfloat16])
     contenders: dict[str, Callable[[], object]] = {
-        "FP8, pulled": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, shared, by_pydist),
+        "FP8, pulled": partial(
+            pydist.Resharder(pydist.plan_reshard(src, coded)).run, shared, by_pydist
+        ),
         "FP8": partial(pydist.Resharder(pydist.plan_reshard(src, coded)).run, source, by_pydist),
         "bf16": partial(pydist.Resharder(pydist.plan_reshard(src, plain)).run, source, wide),
         "gather, quantise and slice": gathered,

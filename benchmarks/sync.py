@@ -175,7 +175,9 @@ def _transposes(rank: int) -> None:
             "pydist": partial(pydist.Resharder(pydist.plan_reshard(old, new)).run, src, dst),
             # Only this way round does torch take its own path for transposes.
             "copy_": partial(
-                torch._foreach_copy_, [tensor.T for tensor in dst.values()], [tensor.T for tensor in src.values()]
+                torch._foreach_copy_,
+                [tensor.T for tensor in dst.values()],
+                [tensor.T for tensor in src.values()],
             ),
         }
         contenders["pydist"]()

@@ -34,7 +34,7 @@ from pydist.reshard.transports.topology import Topology, topology_of
 from pydist.reshard.transports.transport import DirectTransport, Transport
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.reshard.wiring import Wiring, wire
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 
 def _topology_key(run: RunTensors) -> object:
@@ -107,47 +107,47 @@ class Connections:
             return LinkCourier({})
         return LinkCourier(self._topology.choices)
 
-    def prepare(self, channel: Collective, needs: set[str], run: RunTensors) -> None:
+    def prepare(self, call: Collective, needs: set[str], run: RunTensors) -> None:
         """Collective. Set up what any rank needs, and prepare the run's encoder.
 
         This writes no weight, so a failure leaves the destination as it was.
         """
         try:
-            self._set_up(channel, needs, run)
+            self._set_up(call, needs, run)
         except BaseException:
             self.drop()
             raise
         assert self._program is not None
-        self.wire_bytes = prepare_with_peers(channel, self._program.encoder, run)
-        with channel.abort_on_error():
+        self.wire_bytes = prepare_with_peers(call, self._program.encoder, run)
+        with call.abort_on_error():
             for direct in self._direct:
-                self.wire_bytes += direct.share_derived(channel, run)
+                self.wire_bytes += direct.share_derived(call, run)
         self.wire_bytes += self._stream_bytes
 
-    def _set_up(self, channel: Collective, needs: set[str], run: RunTensors) -> None:
+    def _set_up(self, call: Collective, needs: set[str], run: RunTensors) -> None:
         """Each step may add to `needs` for the steps after it, and does so alike on all ranks."""
         if "everything" in needs:
-            self._start_over(channel, run)
+            self._start_over(call, run)
             needs = {"offers"}
 
         if "offers" in needs or "mappings" in needs:
-            have_links_changed = self._claim_links(channel, run, renew="offers" in needs)
+            have_links_changed = self._claim_links(call, run, renew="offers" in needs)
             if have_links_changed:
                 self._program = None
                 needs.add("lanes")
 
         if "lanes" in needs or self._wiring is None:
-            self._rewire(channel, self._unclaimed())
+            self._rewire(call, self._unclaimed())
             needs.add("copies")
 
         # The usual run needs only mappings, and is spared this ballot.
         if needs - {"mappings"}:
-            with channel.all_or_raise():
+            with call.all_or_raise():
                 self._compile(run)
 
-    def _start_over(self, channel: Collective, run: RunTensors) -> None:
+    def _start_over(self, call: Collective, run: RunTensors) -> None:
         self.drop()
-        topology = self._find_topology(channel, run.work, run.transform, run.accelerators)
+        topology = self._find_topology(call, run.work, run.transform, run.accelerators)
         self._topology = topology
         self._stream_bytes = int(topology.streams[0].sizes_bytes.sum())
         self.scratch = Scratch(run.codec.scratch_bytes(self._scratch_bytes))
@@ -155,25 +155,23 @@ class Connections:
 
     def _find_topology(
         self,
-        channel: Collective,
+        call: Collective,
         work: RankWork,
         transform: Transform,
         accelerators: Sequence[torch.device],
     ) -> Topology:
         nodes = self._plan.nodes
-        node = int(nodes[channel.rank]) if channel.rank < len(nodes) else 0
-        return topology_of(
-            channel, work, transform, accelerators, node, self._option, self._avoided
-        )
+        node = int(nodes[call.rank]) if call.rank < len(nodes) else 0
+        return topology_of(call, work, transform, accelerators, node, self._option, self._avoided)
 
-    def _claim_links(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+    def _claim_links(self, call: Collective, run: RunTensors, *, renew: bool) -> bool:
         """Collective. Let each direct transport claim links. Returns whether any have changed."""
         have_changed = False
         for position, kind in enumerate(direct_transports()):
             is_new = position == len(self._direct)
             if is_new:
                 self._direct.append(kind(self._unclaimed(), run))
-            if self._direct[position].claim(channel, run, renew=renew or is_new):
+            if self._direct[position].claim(call, run, renew=renew or is_new):
                 have_changed = True
                 # Those after it were made for the links that it left before.
                 self._close_direct(first=position + 1)
@@ -184,10 +182,10 @@ class Connections:
         assert self._topology is not None
         return self._direct[-1].remaining() if self._direct else self._topology
 
-    def _rewire(self, channel: Collective, topology: Topology) -> None:
+    def _rewire(self, call: Collective, topology: Topology) -> None:
         """Collective. Open the staged links again, and keep the program if it fits them."""
         self._unwire()
-        self._wiring = wire(channel, topology, self._option, self._staging_bytes)
+        self._wiring = wire(call, topology, self._option, self._staging_bytes)
         if self._program and self._wiring.signature == self._wiring_signature:
             self._program.staging = self._wiring.staging
         else:
@@ -211,21 +209,21 @@ class Connections:
             warn(f"{setbacks[0]}; some links take a slower route", RuntimeWarning)
 
     def start_nccl(
-        self, channel: Collective, work: RankWork, accelerators: Sequence[torch.device]
+        self, call: Collective, work: RankWork, accelerators: Sequence[torch.device]
     ) -> None:
         """Collective. Try the links that will take NCCL, and free their staging again.
 
         The session keeps the communicator, or remembers that it could not be started.
         """
-        topology = self._find_topology(channel, work, CAST, accelerators)
-        wiring = wire(channel, topology.only_by(NCCL), self._option, self._staging_bytes)
+        topology = self._find_topology(call, work, CAST, accelerators)
+        wiring = wire(call, topology.only_by(NCCL), self._option, self._staging_bytes)
         wiring.close()
-        with channel.all_or_raise():
+        with call.all_or_raise():
             self._warn_once(wiring.setbacks)
 
     # Running.
 
-    def move(self, channel: Collective, run: RunTensors) -> None:
+    def move(self, call: Collective, run: RunTensors) -> None:
         """Run the rounds, and return when this rank's copies have finished."""
         assert self._program is not None
         try:
@@ -233,15 +231,15 @@ class Connections:
         except BaseException:
             # Staging and mappings are about to be freed, and no copy may outlive them.
             with suppress(RankError):
-                wait_for_streams(run.accelerators, channel.timeout)
+                wait_for_streams(run.accelerators, call.timeout)
             raise
-        wait_for_streams(run.accelerators, channel.timeout)
+        wait_for_streams(run.accelerators, call.timeout)
         if not self._keep_mapped:
             self.unmap()
 
-    def compare_ends(self, channel: Collective, run: RunTensors) -> list[Mismatch]:
+    def compare_ends(self, call: Collective, run: RunTensors) -> list[Mismatch]:
         assert self._program is not None
-        return compare_ends(channel, run, self._plan.source, self._program.encoder)
+        return compare_ends(call, run, self._plan.source, self._program.encoder)
 
     def avoid(self, mismatches: Sequence[Mismatch], run: RunTensors, undo: ExitStack) -> bool:
         """Give up whatever brought this rank's wrong values. Returns whether a slower way is left.

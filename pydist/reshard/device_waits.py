@@ -9,12 +9,15 @@ import torch
 
 from pydist.core.errors import RankError
 from pydist.shell.background import run_in_thread
+from pydist.shell.timeouts import wait_until
 
 _PAUSE_SECONDS = 5e-5
 
 
 def _stuck(device: torch.device, timeout: timedelta) -> RankError:
-    return RankError(f"{device} did not finish its work within {timeout.total_seconds():g} s")
+    return RankError.timeout(
+        f"{device} did not finish its work within {timeout.total_seconds():g} s"
+    )
 
 
 def _synchronize(device: torch.device) -> None:
@@ -32,10 +35,8 @@ def wait_for_streams(devices: Iterable[torch.device], timeout: timedelta) -> Non
             wait_for_devices([device], timeout)
             continue
         event = torch.cuda.current_stream(device).record_event()
-        while not event.query():
-            if time.monotonic() > deadline:
-                raise _stuck(device, timeout)
-            time.sleep(_PAUSE_SECONDS)
+        if not wait_until(event.query, deadline, pause_seconds=_PAUSE_SECONDS):
+            raise _stuck(device, timeout)
 
 
 def wait_for_devices(devices: Iterable[torch.device], timeout: timedelta) -> None:

@@ -13,7 +13,7 @@ from pydist.core.layouts.index import LayoutIndex
 from pydist.reshard.codecs.codec import RunTensors
 from pydist.reshard.connections import Connections
 from pydist.reshard.verification import Mismatch, compare_ends
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 
 class _WriteOutcome(NamedTuple):
@@ -25,13 +25,13 @@ class _WriteOutcome(NamedTuple):
 
 
 def _agree_on_outcome(
-    channel: Collective, run: RunTensors, mismatches: list[Mismatch]
+    call: Collective, run: RunTensors, mismatches: list[Mismatch]
 ) -> _WriteOutcome:
     """Collective. This is also how each rank learns that all the others have finished."""
-    with channel.all_or_raise() as ballot:
+    with call.all_or_raise() as ballot:
         change = run.change()
         if change:
-            ballot.vote("change", f"on rank {channel.rank}, {change}")
+            ballot.vote("change", f"on rank {call.rank}, {change}")
         if mismatches:
             ballot.vote("mismatches", mismatches)
     all_mismatches = []
@@ -41,15 +41,15 @@ def _agree_on_outcome(
 
 
 def write_staged(
-    channel: Collective, run: RunTensors, src: LayoutIndex, compare: bool
+    call: Collective, run: RunTensors, src: LayoutIndex, compare: bool
 ) -> list[str] | None:
     """Collective. Write what is staged. Returns the faults, or None if a dense run must follow."""
-    staged = run.codec.write_staged(channel, run)
+    staged = run.codec.write_staged(call, run)
     if staged is None:
         return None
-    with channel.abort_on_error():
-        mismatches = compare_ends(channel, staged.run, src, staged.encoder) if compare else []
-    changes, mismatches = _agree_on_outcome(channel, run, mismatches)
+    with call.abort_on_error():
+        mismatches = compare_ends(call, staged.run, src, staged.encoder) if compare else []
+    changes, mismatches = _agree_on_outcome(call, run, mismatches)
     if mismatches and not changes:
         warn(f"after a patch, {mismatches[0].text}, so all was sent again", RuntimeWarning)
         return None
@@ -57,16 +57,16 @@ def write_staged(
 
 
 def _write_dense_once(
-    channel: Collective, connections: Connections, run: RunTensors, compare: bool
+    call: Collective, connections: Connections, run: RunTensors, compare: bool
 ) -> _WriteOutcome:
-    with channel.abort_on_error():
-        connections.move(channel, run)
-        mismatches = connections.compare_ends(channel, run) if compare else []
-    return _agree_on_outcome(channel, run, mismatches)
+    with call.abort_on_error():
+        connections.move(call, run)
+        mismatches = connections.compare_ends(call, run) if compare else []
+    return _agree_on_outcome(call, run, mismatches)
 
 
 def write_dense(
-    channel: Collective,
+    call: Collective,
     connections: Connections,
     run: RunTensors,
     compare: bool,
@@ -74,7 +74,7 @@ def write_dense(
     may_retry: bool,
 ) -> list[str]:
     """Collective. Send everything. Returns when all have finished, with the faults that remain."""
-    changes, mismatches = _write_dense_once(channel, connections, run, compare)
+    changes, mismatches = _write_dense_once(call, connections, run, compare)
     if changes or not mismatches:
         return changes
 
@@ -83,11 +83,11 @@ def write_dense(
     with collecting_warnings() as held_warnings, ExitStack() as undo:
         while mismatches and not changes:
             has_slower_way = may_retry and connections.avoid(mismatches, run, undo)
-            if not any(channel.gather(has_slower_way, bool)):
+            if not any(call.gather(has_slower_way, bool)):
                 return [f"verify: {mismatches[0].text}"]
             run = replace(run)  # Whatever the codec derived may be wrong too.
-            connections.prepare(channel, {"everything"}, run)
-            changes, mismatches = _write_dense_once(channel, connections, run, compare)
+            connections.prepare(call, {"everything"}, run)
+            changes, mismatches = _write_dense_once(call, connections, run, compare)
         undo.pop_all()
     for message, category in held_warnings.items():
         warn(message, category)

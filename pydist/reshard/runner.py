@@ -23,7 +23,7 @@ from pydist.reshard.device_waits import wait_for_devices, wait_for_streams
 from pydist.reshard.identity import ResharderIdentity
 from pydist.reshard.retry import write_dense, write_staged
 from pydist.shell.background import capture
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import Group, resolve
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas
@@ -120,10 +120,10 @@ class Runner:
         """
         self.require_open()
         accelerators = [] if device.type == "cpu" else [device]
-        with collective(self._group, _STEP, self._timeout) as channel, torch.inference_mode():
-            with channel.all_or_raise():
-                work = self._work(channel.rank, CAST)
-            self._connections.start_nccl(channel, work, accelerators)
+        with collective(self._group, _STEP, self._timeout) as call, torch.inference_mode():
+            with call.all_or_raise():
+                work = self._work(call.rank, CAST)
+            self._connections.start_nccl(call, work, accelerators)
 
     def prefetch(self, tensors: Callable[[], RunTensors]) -> Callable[[], None]:
         """Bind now, and return a collective call that stages the next run and writes nothing.
@@ -137,11 +137,11 @@ class Runner:
 
         def stage() -> None:
             try:
-                with collective(self._group, _STEP, self._timeout) as channel:
-                    run, ballot = self._check(channel, bound, verify=False, is_busy=True)
+                with collective(self._group, _STEP, self._timeout) as call:
+                    run, ballot = self._check(call, bound, verify=False, is_busy=True)
                     courier = self._connections.courier(Connections.needs_of_all(ballot))
                     with torch.inference_mode():
-                        run.codec.stage(channel, run, courier)
+                        run.codec.stage(call, run, courier)
             except BaseException as error:
                 vars(error)["destination"] = "untouched"
                 raise
@@ -175,20 +175,20 @@ class Runner:
         began = time.perf_counter()
         is_writing = False
         try:
-            with collective(self._group, _STEP, self._timeout) as channel:
-                run, ballot = self._check(channel, tensors, verify)
+            with collective(self._group, _STEP, self._timeout) as call:
+                run, ballot = self._check(call, tensors, verify)
                 after_meeting()
                 needs = Connections.needs_of_all(ballot)
                 with torch.inference_mode():
                     if not follows_first_half:
                         run.codec.reset()
-                        run.codec.stage(channel, run, self._connections.courier(needs))
+                        run.codec.stage(call, run, self._connections.courier(needs))
                     if not run.codec.is_staged:
-                        self._connections.prepare(channel, needs, run)
+                        self._connections.prepare(call, needs, run)
                     is_writing = True
-                    with channel.abort_on_error():
+                    with call.abort_on_error():
                         before_writing()
-                    faults, was_staged = self._write(channel, run, ballot, verify)
+                    faults, was_staged = self._write(call, run, ballot, verify)
                     run.dst.write_back()
         except BaseException as error:
             self._note_failure(error, is_writing=is_writing)
@@ -204,7 +204,7 @@ class Runner:
     @torch.no_grad()
     def _check(
         self,
-        channel: Collective,
+        call: Collective,
         tensors: Callable[[], RunTensors],
         verify: bool,
         *,
@@ -216,7 +216,7 @@ class Runner:
         """
         if self._identity:
             self._identity.is_tried = True
-        with channel.all_or_raise() as ballot:
+        with call.all_or_raise() as ballot:
             run = tensors()
             change = run.change()
             if change:
@@ -228,7 +228,7 @@ class Runner:
             else:
                 wait_for_devices(run.accelerators, self._timeout)
             self._vote(ballot, run, verify)
-        self._require_agreement(ballot, channel.call)
+        self._require_agreement(ballot, call.number)
         return run, ballot
 
     def _vote(self, ballot: Ballot, run: RunTensors, verify: bool) -> None:
@@ -252,11 +252,11 @@ class Runner:
                 )
             vote_on_replicas(ballot, self._replicas, run.src.memory, self._connections.scratch)
 
-    def _require_agreement(self, ballot: Ballot, call: int) -> None:
+    def _require_agreement(self, ballot: Ballot, call_number: int) -> None:
         """Raise on every rank alike, unless the votes allow the run."""
         ballot.require_same("the plan")
         if self._identity:
-            self._identity.confirm(ballot, call)
+            self._identity.confirm(ballot, call_number)
         ballot.require_same("the options")
         ballot.require_same("delta")
 
@@ -277,7 +277,7 @@ class Runner:
             )
 
     def _write(
-        self, channel: Collective, run: RunTensors, ballot: Ballot, verify: bool
+        self, call: Collective, run: RunTensors, ballot: Ballot, verify: bool
     ) -> tuple[list[str], bool]:
         """Collective. Returns what is wrong afterwards, and whether what was staged did it all."""
         runs_to_prove = ballot.values("runs to prove", int)
@@ -285,14 +285,14 @@ class Runner:
 
         faults = None
         if run.codec.is_staged:
-            faults = write_staged(channel, run, self._plan.source, compare)
+            faults = write_staged(call, run, self._plan.source, compare)
             if faults is None:
-                self._connections.prepare(channel, Connections.needs_of_all(ballot), run)
+                self._connections.prepare(call, Connections.needs_of_all(ballot), run)
         was_staged = faults is not None
         if faults is None:
             # Only ranks with an accelerator have voted. Without one, no way is in doubt.
             may_retry = bool(runs_to_prove)
-            faults = write_dense(channel, self._connections, run, compare, may_retry=may_retry)
+            faults = write_dense(call, self._connections, run, compare, may_retry=may_retry)
 
         if compare and not faults:
             self._runs_to_prove = max(self._runs_to_prove - 1, 0)

@@ -53,7 +53,7 @@ def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[
             stack.enter_context(putting_off(chores))
             return call()
 
-    queue = SerialQueue() if resolved_group is None else session_of(resolved_group).turns
+    queue = SerialQueue() if resolved_group is None else session_of(resolved_group).queue
     return Work(queue.start(call_on_own_streams), leases, chores)
 
 

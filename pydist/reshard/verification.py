@@ -20,7 +20,7 @@ from pydist.core.layouts.index import LayoutIndex
 from pydist.core.models.block_fp8 import SCALE
 from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.reshard.codecs.codec import Encoder, RunTensors
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 
 class Mismatch(NamedTuple):
@@ -32,21 +32,21 @@ class Mismatch(NamedTuple):
 
 
 def compare_ends(
-    channel: Collective, run: RunTensors, src: LayoutIndex, encoder: Encoder
+    call: Collective, run: RunTensors, src: LayoutIndex, encoder: Encoder
 ) -> list[Mismatch]:
     """Collective. Returns this rank's first wrong transfer from each sender."""
     rank = run.work.rank
     flows = run.work.flows
     sent = flows.kept[0] + flows.sent
     received = flows.kept[1] + flows.received
-    wrong = _first_differences(channel, run, encoder, sent, received)
+    wrong = _first_differences(call, run, encoder, sent, received)
 
     # Both ends list a link's transfers in the same order, so a position in the link names one.
     positions = {}
     for transfer in wrong:
         sender = int(received.peer[transfer])
         positions[sender] = int((received.peer[:transfer] == sender).sum())
-    with channel.all_or_raise() as ballot:
+    with call.all_or_raise() as ballot:
         if wrong:
             ballot.vote("wrong", (rank, positions))
     complaints = ballot.values("wrong", tuple[int, dict[int, int]])
@@ -65,13 +65,13 @@ def compare_ends(
     blamed = {}
     for transfer in reversed(range(len(received.peer))):
         blamed[int(received.peer[transfer])] = transfer
-    for transfer in _first_differences(channel, run, encoder, sent, received):
+    for transfer in _first_differences(call, run, encoder, sent, received):
         blamed[int(received.peer[transfer])] = transfer
     return [_describe(run.work, src, received, transfer) for transfer in blamed.values()]
 
 
 def _first_differences(
-    channel: Collective, run: RunTensors, encoder: Encoder, sent: Flow, received: Flow
+    call: Collective, run: RunTensors, encoder: Encoder, sent: Flow, received: Flow
 ) -> list[int]:
     """Swap checksums with the peers, and find each sender's first transfer that differs.
 
@@ -83,12 +83,12 @@ def _first_differences(
     receives = {
         peer: torch.from_numpy(np.zeros_like(transfers))
         for peer, transfers in transfers_from.items()
-        if peer != channel.rank
+        if peer != call.rank
     }
     expected = dict(receives)
-    if channel.rank in transfers_from:
-        expected[channel.rank] = sends.pop(channel.rank)
-    channel.swap(sends.items(), receives.items())
+    if call.rank in transfers_from:
+        expected[call.rank] = sends.pop(call.rank)
+    call.swap(sends.items(), receives.items())
 
     found = encoder.checksums(received, run.target)
     differences = []

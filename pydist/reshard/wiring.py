@@ -28,7 +28,7 @@ from pydist.reshard.executor.program import StagingBuffers
 from pydist.reshard.transports.builtin import staged_transports
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import StagedLink, StagedLinks, StagedTransport
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,26 +75,26 @@ class _WiringAttempt(NamedTuple):
     """Outbound, then inbound."""
 
 
-def wire(channel: Collective, topology: Topology, option: str, staging_bytes: int) -> Wiring:
+def wire(call: Collective, topology: Topology, option: str, staging_bytes: int) -> Wiring:
     """Collective. Open each link by the best of its routes that works."""
     kinds = staged_transports()
     choices = dict(topology.choices)
-    setbacks = topology.setbacks(channel.rank)
+    setbacks = topology.setbacks(call.rank)
     failures: dict[int, str] = {}
     while True:
-        attempt = _agree_on_attempt(channel, topology, choices, failures, option, staging_bytes)
+        attempt = _agree_on_attempt(call, topology, choices, failures, option, staging_bytes)
         transports = [
-            kinds[route].make(channel, _links_to(peers, attempt.tables), topology)
+            kinds[route].make(call, _links_to(peers, attempt.tables), topology)
             for route, peers in attempt.peers_by_route.items()
         ]
         with ExitStack() as cleanup:
             for transport in transports:
                 cleanup.callback(transport.close)
-            with channel.abort_on_error():
+            with call.abort_on_error():
                 for route, kind in kinds.items():
                     if route.name in attempt.routes_in_use:
-                        kind.start(channel, topology.device)
-                failures, has_any_failed = _open(channel, transports)
+                        kind.start(call, topology.device)
+                failures, has_any_failed = _open(call, transports)
             if not has_any_failed:
                 cleanup.pop_all()
                 outbound = _staging_of(transports, attempt.tables[0], is_outbound=True)
@@ -108,7 +108,7 @@ def wire(channel: Collective, topology: Topology, option: str, staging_bytes: in
 
 
 def _agree_on_attempt(
-    channel: Collective,
+    call: Collective,
     topology: Topology,
     choices: Mapping[int, Sequence[Route]],
     failures: Mapping[int, str],
@@ -116,13 +116,13 @@ def _agree_on_attempt(
     staging_bytes: int,
 ) -> _WiringAttempt:
     """Collective. Take each link's first remaining route, and agree on the rounds."""
-    rank = channel.rank
+    rank = call.rank
     kinds = staged_transports()
 
     def routed(streams: Streams) -> RoutedStreams:
         return RoutedStreams(rank, streams, [choices[peer][0] for peer in streams.peers])
 
-    with channel.all_or_raise() as ballot:
+    with call.all_or_raise() as ballot:
         peers_by_route = _first_routes(choices, failures, option, rank)
         sent, received = map(routed, topology.streams)
         demand = StagingDemand.of((sent, received), staging_bytes)
@@ -141,7 +141,7 @@ def _agree_on_attempt(
             peers_by_route.setdefault(route, set())
 
     all_demands = ballot.values("demand", StagingDemand)
-    schedule = _agree_on_schedule(channel, (sent, received), demand, all_demands)
+    schedule = _agree_on_schedule(call, (sent, received), demand, all_demands)
     tables = (Timetable(sent, schedule), Timetable(received, schedule))
     return _WiringAttempt(peers_by_route, set().union(*ballot.values("routes", set[str])), tables)
 
@@ -164,7 +164,7 @@ def _first_routes(
 
 
 def _agree_on_schedule(
-    channel: Collective,
+    call: Collective,
     streams: RankStreams,
     demand: StagingDemand,
     all_demands: list[StagingDemand],
@@ -175,7 +175,7 @@ def _agree_on_schedule(
         return schedules[0]
 
     def first_fits(least: int) -> list[int]:
-        with channel.all_or_raise() as ballot:
+        with call.all_or_raise() as ballot:
             ballot.vote("fit", first_fit(streams, demand, schedules, least))
         return ballot.values("fit", int)
 
@@ -196,9 +196,7 @@ def _links_to(peers: set[int], tables: tuple[Timetable, Timetable]) -> StagedLin
     return StagedLinks(*directions)
 
 
-def _open(
-    channel: Collective, transports: Sequence[StagedTransport]
-) -> tuple[dict[int, str], bool]:
+def _open(call: Collective, transports: Sequence[StagedTransport]) -> tuple[dict[int, str], bool]:
     """Collective. Have each transport offer, join and open.
 
     Returns why the links to some peers failed, at either end, and whether any rank's link failed.
@@ -210,10 +208,10 @@ def _open(
         try:
             own_offers[name] = transport.offer()
         except (OSError, RuntimeError) as error:
-            reason = f"rank {channel.rank} cannot set up {name}: {error}"
+            reason = f"rank {call.rank} cannot set up {name}: {error}"
             failures |= dict.fromkeys(transport.peers, reason)
 
-    all_offers = channel.gather(own_offers, dict[str, object])
+    all_offers = call.gather(own_offers, dict[str, object])
     for transport in transports:
         name = transport.route.name
         if name not in own_offers:
@@ -222,18 +220,18 @@ def _open(
         try:
             transport.join(offers)
         except OSError as error:
-            reason = f"{name} failed on rank {channel.rank}: {error}"
+            reason = f"{name} failed on rank {call.rank}: {error}"
             failures |= dict.fromkeys(transport.peers, reason)
         for peer in (transport.peers & offers.keys()) - failures.keys():
             try:
                 transport.open(peer, offers[peer])
             except (OSError, RuntimeError, ValueError) as error:
-                failures[peer] = f"rank {channel.rank} cannot open rank {peer}'s staging: {error}"
+                failures[peer] = f"rank {call.rank} cannot open rank {peer}'s staging: {error}"
 
-    all_failures = channel.gather(failures, dict[int, str])
+    all_failures = call.gather(failures, dict[int, str])
     for peer, peer_failures in enumerate(all_failures):
-        if peer_failures.get(channel.rank):
-            failures.setdefault(peer, peer_failures[channel.rank])
+        if peer_failures.get(call.rank):
+            failures.setdefault(peer, peer_failures[call.rank])
     return failures, any(all_failures)
 
 

@@ -21,7 +21,7 @@ from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import Route
 from pydist.core.planning.transforms import CAST, Transform
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors
 from pydist.weights.binding.lease import first_change
 
@@ -46,7 +46,7 @@ class Courier(Protocol):
 
     def post(
         self,
-        channel: Collective,
+        call: Collective,
         sends: Sequence[tuple[int, Tensor]],
         receives: Sequence[tuple[int, Tensor]],
     ) -> Callable[[], None]:
@@ -100,7 +100,7 @@ class Codec:
     def reset(self) -> None:
         """Forget what was staged or invalidated, before a new run is staged."""
 
-    def stage(self, channel: Collective, run: "RunTensors", courier: Courier) -> None:
+    def stage(self, call: Collective, run: "RunTensors", courier: Courier) -> None:
         """Collective. Do ahead whatever can replace a dense run. It must write no weight."""
 
     @property
@@ -111,7 +111,7 @@ class Codec:
     def invalidate(self) -> None:
         """The destination is about to change or to go. Once this returns, it must not be read."""
 
-    def write_staged(self, channel: Collective, run: "RunTensors") -> "StagedWrite | None":
+    def write_staged(self, call: Collective, run: "RunTensors") -> "StagedWrite | None":
         """Collective. Write what is staged, or return None on all ranks to have a dense run."""
         return None
 
@@ -265,17 +265,17 @@ class Encoder:
         return checksums(flow.views, memory, flow.origin, flow.wire, self.scratch)
 
 
-def prepare_with_peers(channel: Collective, encoder: Encoder, run: RunTensors) -> int:
+def prepare_with_peers(call: Collective, encoder: Encoder, run: RunTensors) -> int:
     """Collective. Carry out an encoder's `prepare`. Returns the bytes that this rank has sent."""
     preparation = encoder.prepare(run)
     sent_bytes = 0
     for _ in range(encoder.exchanges):
-        with channel.all_or_raise():
+        with call.all_or_raise():
             sends, receives = next(preparation)
-        with channel.abort_on_error():
-            channel.swap(sends.items(), receives.items())
+        with call.abort_on_error():
+            call.swap(sends.items(), receives.items())
         sent_bytes += sum(tensor.nbytes for tensor in sends.values())
-    with channel.abort_on_error():
+    with call.abort_on_error():
         next(preparation, None)
     return sent_bytes
 

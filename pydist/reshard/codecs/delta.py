@@ -45,7 +45,7 @@ from pydist.reshard.codecs.codec import (
 )
 from pydist.reshard.codecs.patches import CodecPool, PageKey, PatchApplier, PatchMaker
 from pydist.reshard.device_waits import wait_for_streams
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 _PageRequest: TypeAlias = tuple[int, int, int]
 """A page that must come whole: the rank that made its patch, and its leg and number there."""
@@ -147,42 +147,42 @@ class DeltaCodec(Codec):
         with self._reading:
             self._is_invalidated = True
 
-    def stage(self, channel: Collective, run: RunTensors, courier: Courier) -> None:
+    def stage(self, call: Collective, run: RunTensors, courier: Courier) -> None:
         """Make, pass on and check all the patches. Afterwards `is_staged` says if they pay."""
         # Work on a copy, so that a dense run that follows derives its own tensor afresh.
         run = replace(run, codec=self._values)
         self._courier = courier
-        self._set_up(channel, run)
-        self._traffic.sent_bytes += prepare_with_peers(channel, self._encoder, run)
-        with channel.abort_on_error():
+        self._set_up(call, run)
+        self._traffic.sent_bytes += prepare_with_peers(call, self._encoder, run)
+        with call.abort_on_error():
             self._maker.rewind()
             self._applier.forget()
             with self._reading:
                 samples = None if self._is_invalidated else Samples(run.dst.memory)
-                wait_for_streams(run.accelerators, channel.timeout)
+                wait_for_streams(run.accelerators, call.timeout)
             staged = _StagedRun(run, samples)
             for turn in range(TURNS):
-                staged.wanted |= self._take_turn(channel, run, turn)
+                staged.wanted |= self._take_turn(call, run, turn)
 
         wanted_bytes = sum(self._applier.pages[key].nbytes for key in staged.wanted)
-        sizes_by_rank = channel.gather((wanted_bytes, self._maker.nbytes), tuple[int, int])
+        sizes_by_rank = call.gather((wanted_bytes, self._maker.nbytes), tuple[int, int])
         all_wanted_bytes, all_bytes = np.sum(sizes_by_rank, axis=0)
         if 2 * all_wanted_bytes > all_bytes:
             self._applier.forget()
             return
         if all_wanted_bytes:
-            requests_by_rank = channel.gather(list(staged.wanted.values()), list[_PageRequest])
+            requests_by_rank = call.gather(list(staged.wanted.values()), list[_PageRequest])
             for receiver, requests in enumerate(requests_by_rank):
                 for origin, leg, number in requests:
-                    if origin == channel.rank:
+                    if origin == call.rank:
                         staged.owed.append((receiver, (leg, number)))
         self._staged = staged
 
-    def _set_up(self, channel: Collective, run: RunTensors) -> None:
+    def _set_up(self, call: Collective, run: RunTensors) -> None:
         """Collective. Agree on the size of a page, and make whatever is missing or out of date."""
-        with channel.all_or_raise() as ballot:
+        with call.all_or_raise() as ballot:
             ballot.vote("page", page_bytes_for(self._staging_bytes))
-        with channel.all_or_raise():
+        with call.all_or_raise():
             page_bytes = min(ballot.values("page", int))
             if page_bytes != self._page_bytes:
                 self._lay_out(run, page_bytes)
@@ -218,7 +218,7 @@ class DeltaCodec(Codec):
         self._signature = run.signature
 
     def _take_turn(
-        self, channel: Collective, run: RunTensors, turn: int
+        self, call: Collective, run: RunTensors, turn: int
     ) -> dict[PageKey, _PageRequest]:
         """Make, pass on and check one turn's patches. Returns the pages that must come whole."""
         keys_by_leg = {}
@@ -227,9 +227,9 @@ class DeltaCodec(Codec):
         made = self._maker.advance(list(chain.from_iterable(keys_by_leg.values())), run.source)
         parcels = {}
         for leg, keys in keys_by_leg.items():
-            parcels[leg] = Parcel(channel.rank, leg, [made[key] for key in keys])
+            parcels[leg] = Parcel(call.rank, leg, [made[key] for key in keys])
 
-        self._pass_on(channel, turn, parcels)
+        self._pass_on(call, turn, parcels)
 
         received = {}
         for leg, pages in self._received_pages.items():
@@ -246,7 +246,7 @@ class DeltaCodec(Codec):
             for leg, number in self._applier.check(received, read)
         }
 
-    def _pass_on(self, channel: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
+    def _pass_on(self, call: Collective, turn: int, parcels: dict[int, Parcel]) -> None:
         """Send and receive one turn's parcels. Those that arrive are added to `parcels`, by leg."""
         all_pages = self._own_pages | self._received_pages
         page_counts = {leg: len(in_turn(pages, turn)) for leg, pages in all_pages.items()}
@@ -263,14 +263,14 @@ class DeltaCodec(Codec):
             for peer, legs in incoming.items():
                 counts_by_peer[peer] = [page_counts[leg] for leg in legs]
 
-            for peer, message in self._swap_messages(channel, sends, counts_by_peer).items():
+            for peer, message in self._swap_messages(call, sends, counts_by_peer).items():
                 arrived = parcels_in(as_array(message).data, counts_by_peer[peer])
                 parcels.update(zip(incoming[peer], arrived, strict=True))
             self._traffic.peers.update(incoming)
 
     def _swap_messages(
         self,
-        channel: Collective,
+        call: Collective,
         sends: list[tuple[int, Tensor]],
         page_counts: Mapping[int, list[int]],
     ) -> dict[int, Tensor]:
@@ -280,7 +280,7 @@ class DeltaCodec(Codec):
         """
         lengths = [(peer, torch.tensor([len(message)], device=CPU)) for peer, message in sends]
         announced = {peer: torch.zeros(1, dtype=torch.int64, device=CPU) for peer in page_counts}
-        self._swap(channel, lengths, list(announced.items()))
+        self._swap(call, lengths, list(announced.items()))
 
         messages = {}
         for peer, length in announced.items():
@@ -288,27 +288,27 @@ class DeltaCodec(Codec):
             if not 0 < nbytes <= most_parcel_bytes(sum(page_counts[peer]), self._page_bytes):
                 raise RankError(f"rank {peer} announced {nbytes} bytes of patches", ranks=[peer])
             messages[peer] = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
-        self._swap(channel, sends, list(messages.items()))
+        self._swap(call, sends, list(messages.items()))
         return messages
 
     def _swap(
         self,
-        channel: Collective,
+        call: Collective,
         sends: list[tuple[int, Tensor]],
         receives: list[tuple[int, Tensor]],
     ) -> None:
         self._traffic.add(sends)
-        wait = self._courier.post(channel, sends, receives)
+        wait = self._courier.post(call, sends, receives)
         wait()
 
     # The second half.
 
-    def write_staged(self, channel: Collective, run: RunTensors) -> StagedWrite | None:
+    def write_staged(self, call: Collective, run: RunTensors) -> StagedWrite | None:
         """Write the patches, unless any rank's destination has changed since they were checked."""
         staged = self._staged
         assert staged is not None
         self._staged = None
-        with channel.all_or_raise() as ballot:
+        with call.all_or_raise() as ballot:
             if not self._is_as_checked(run.dst.memory, staged):
                 ballot.vote("spoilt", True)
         if ballot.values("spoilt", bool):
@@ -316,13 +316,13 @@ class DeltaCodec(Codec):
             return None
 
         run = staged.run
-        with channel.abort_on_error():
+        with call.abort_on_error():
             run.begin_writing()
             self._applier.apply(run.target)
-            self._fetch_whole_pages(channel, staged)
+            self._fetch_whole_pages(call, staged)
             self._local_copy.run(run.source, run.target)
             run.end_writing()
-            wait_for_streams(run.accelerators, channel.timeout)
+            wait_for_streams(run.accelerators, call.timeout)
         return StagedWrite(run, self._encoder)
 
     def _is_as_checked(self, destination: Memory, staged: _StagedRun) -> bool:
@@ -334,15 +334,15 @@ class DeltaCodec(Codec):
             return False
         return not staged.samples.changed()
 
-    def _fetch_whole_pages(self, channel: Collective, staged: _StagedRun) -> None:
+    def _fetch_whole_pages(self, call: Collective, staged: _StagedRun) -> None:
         """Pages with no usable patch go straight from their origin's snapshot, past any relay."""
         sends = [(receiver, self._maker.snapshot.tensor(key)) for receiver, key in staged.owed]
         self._traffic.add(sends)
-        wait_for_sends = self._courier.post(channel, sends, [])
+        wait_for_sends = self._courier.post(call, sends, [])
         buffer = self._pool.buffers[0]
         for key, (origin, _, _) in staged.wanted.items():
             nbytes = self._applier.pages[key].nbytes
-            self._swap(channel, [], [(origin, buffer.tensors[0][:nbytes])])
+            self._swap(call, [], [(origin, buffer.tensors[0][:nbytes])])
             self._applier.write_page(key, buffer, staged.run.target)
         wait_for_sends()
 

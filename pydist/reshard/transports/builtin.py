@@ -13,7 +13,7 @@ from pydist.reshard.transports.gloo import Gloo
 from pydist.reshard.transports.nccl import Nccl
 from pydist.reshard.transports.shared_memory import SharedMemory
 from pydist.reshard.transports.transport import DirectTransport, StagedTransport, Transport
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 _KINDS: tuple[type[Transport], ...] = (DirectRead, SharedMemory, CudaIpc, Gloo, Nccl)
 TRANSPORTS: dict[Route, type[Transport]] = {kind.route: kind for kind in _KINDS}
@@ -51,12 +51,12 @@ class LinkCourier:
         return by_route
 
     def post(
-        self, channel: Collective, sends: PeerMessages, receives: PeerMessages
+        self, call: Collective, sends: PeerMessages, receives: PeerMessages
     ) -> Callable[[], None]:
         sends_by_route = self._by_route(sends)
         receives_by_route = self._by_route(receives)
         waits = [
-            kind.post_host_messages(channel, sends_by_route[route], receives_by_route[route])
+            kind.post_host_messages(call, sends_by_route[route], receives_by_route[route])
             for route, kind in TRANSPORTS.items()
             if route in sends_by_route or route in receives_by_route
         ]

@@ -33,7 +33,7 @@ from pydist.reshard.codecs.codec import CompiledCopy, Encoder, RunTensors, devic
 from pydist.reshard.transports.regions import Region, RegionKind, map_region, region_of
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import PROBE_BYTES, DirectTransport, check_probe
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 _DERIVED = -1
 """In a handle's members, the buffer number of the tensor that the sender's codec has derived."""
@@ -362,15 +362,15 @@ class DirectRead(DirectTransport):
         }
         return self._topology._replace(streams=streams, choices=choices)
 
-    def claim(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+    def claim(self, call: Collective, run: RunTensors, *, renew: bool) -> bool:
         receivers_before = set(self._receivers)
         senders_before = set(self._handles)
-        with channel.abort_on_error():
+        with call.abort_on_error():
             if renew:
-                self._exchange_handles(channel, run)
+                self._exchange_handles(call, run)
                 self._unmap_unused()
 
-        with channel.all_or_raise() as ballot:
+        with call.all_or_raise() as ballot:
             failures = []
             for peer, handle in self._handles.items():
                 try:
@@ -390,7 +390,7 @@ class DirectRead(DirectTransport):
         self.peers = self._receivers | self._handles.keys()
         return any(ballot.values("changed", bool))
 
-    def _exchange_handles(self, channel: Collective, run: RunTensors) -> None:
+    def _exchange_handles(self, call: Collective, run: RunTensors) -> None:
         """Send each possible receiver a list with its handle, or an empty list."""
         outgoing: dict[int, list[MemoryHandle]] = {}
         for peer in self._possible_receivers:
@@ -398,7 +398,7 @@ class DirectRead(DirectTransport):
             outgoing[peer] = [outcome] if isinstance(outcome, MemoryHandle) else []
             if isinstance(outcome, str):
                 self.setbacks.append(f"on rank {self._rank}, {outcome}")
-        incoming = channel.exchange(outgoing, self._possible_senders, list[MemoryHandle])
+        incoming = call.exchange(outgoing, self._possible_senders, list[MemoryHandle])
         self._receivers = {peer for peer, handles in outgoing.items() if handles}
         self._handles = {peer: incoming[peer][-1] for peer in sorted(incoming) if incoming[peer]}
         self._exporter.is_stale = False
@@ -485,7 +485,7 @@ class DirectRead(DirectTransport):
         self._copy = encoder.reader(views, (self._source(), run.target), run.transform)
         self._copy_key = key
 
-    def share_derived(self, channel: Collective, run: RunTensors) -> int:
+    def share_derived(self, call: Collective, run: RunTensors) -> int:
         if run.derived is None:
             return 0
         outgoing = run.derived.to(CPU)
@@ -496,7 +496,7 @@ class DirectRead(DirectTransport):
         parts = zip(self._handles, incoming.split(sizes), strict=False)
         receives = [(peer, part) for peer, part in parts if len(part)]
 
-        channel.swap(sends, receives)
+        call.swap(sends, receives)
         if self._handles and self._derived is not None:
             self._derived.copy_(incoming)
         return outgoing.nbytes * len(self._receivers)

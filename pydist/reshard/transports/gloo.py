@@ -9,7 +9,7 @@ from pydist.copy.memory import CPU
 from pydist.core.planning.routing import GLOO
 from pydist.reshard.executor.rounds import PeerMessages, Wait
 from pydist.reshard.transports.transport import StagedLinks, StagedTransport
-from pydist.shell.channel import Collective, Pending
+from pydist.shell.collective import Collective, Pending
 
 
 class Gloo(StagedTransport):
@@ -18,27 +18,27 @@ class Gloo(StagedTransport):
     route = GLOO
     carries_host_messages = True
 
-    def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
-        super().__init__(channel, links, CPU)
+    def __init__(self, call: Collective, links: StagedLinks, device: torch.device) -> None:
+        super().__init__(call, links, CPU)
         self._pending: dict[int, Pending] = {}
         """The sends and receives that are under way, by round."""
 
     @classmethod
     def post_host_messages(
-        cls, channel: Collective, sends: PeerMessages, receives: PeerMessages
+        cls, call: Collective, sends: PeerMessages, receives: PeerMessages
     ) -> Callable[[], None]:
-        pending = channel.post(receives, send=False) + channel.post(sends, send=True)
-        return partial(channel.wait, pending)
+        pending = call.post(receives, send=False) + call.post(sends, send=True)
+        return partial(call.wait, pending)
 
     def expect(self, round_: int, receives: PeerMessages) -> None:
-        self._pending[round_] = self.channel.post(receives, send=False)
+        self._pending[round_] = self.call.post(receives, send=False)
 
     def send(self, round_: int, sends: PeerMessages) -> None:
-        self._pending[round_] += self.channel.post(sends, send=True)
+        self._pending[round_] += self.call.post(sends, send=True)
 
     def arrival(self, round_: int) -> Wait:
         def wait() -> bool:
-            self.channel.wait(self._pending.pop(round_))
+            self.call.wait(self._pending.pop(round_))
             return True
 
         return wait

@@ -26,10 +26,11 @@ from pydist.reshard.transports import cuda_driver
 from pydist.reshard.transports.proxy import AddressedMessage, Proxied, Proxy
 from pydist.reshard.transports.topology import Topology
 from pydist.reshard.transports.transport import StagedLinks, StagedTransport
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.communicator import Communicator, new_token
 from pydist.shell.groups import borrowed_group, session_of
 from pydist.shell.session import first_line
+from pydist.shell.timeouts import polling
 
 _STAMP = 0x5EED
 _PAUSE_SECONDS = 1e-4
@@ -72,18 +73,18 @@ class Nccl(StagedTransport):
 
     def __init__(
         self,
-        channel: Collective,
+        call: Collective,
         links: StagedLinks,
         device: torch.device,
         proxies: Mapping[int, int],
     ) -> None:
         """`proxies` gives the rank that posts each rank's messages."""
-        super().__init__(channel, links, device)
-        assert channel.group is not None
+        super().__init__(call, links, device)
+        assert call.group is not None
         self._proxies = proxies
         self._proxy: Proxy | None = None
-        self._session = session_of(channel.group)
-        self._borrowed_group = borrowed_group(channel.group, device)
+        self._session = session_of(call.group)
+        self._borrowed_group = borrowed_group(call.group, device)
         self._communicator: Communicator | None = None
         self._receives: PeerMessages = ()
         self._posted: dict[int, _PostedRound] = {}
@@ -96,16 +97,16 @@ class Nccl(StagedTransport):
         return None if proxy == rank else proxy
 
     @classmethod
-    def make(cls, channel: Collective, links: StagedLinks, topology: Topology) -> StagedTransport:
-        proxy = cls.helper(channel.rank, topology)
+    def make(cls, call: Collective, links: StagedLinks, topology: Topology) -> StagedTransport:
+        proxy = cls.helper(call.rank, topology)
         if proxy is not None:
-            return Proxied(channel, links, topology.device, proxy)
-        return cls(channel, links, topology.device, topology.proxies.by_rank)
+            return Proxied(call, links, topology.device, proxy)
+        return cls(call, links, topology.device, topology.proxies.by_rank)
 
     @classmethod
-    def start(cls, channel: Collective, device: torch.device) -> None:
+    def start(cls, call: Collective, device: torch.device) -> None:
         # A backend may want every rank in its first call, and ranks with no links make no other.
-        group = borrowed_group(channel.group, device) if channel.group else None
+        group = borrowed_group(call.group, device) if call.group else None
         if group:
             TORCH.require(*COALESCING)
             group.allreduce([torch.zeros(1, device=device)]).wait()
@@ -127,9 +128,9 @@ class Nccl(StagedTransport):
         return super()._new_buffer(slot_bytes)
 
     def join(self, offers: Mapping[int, object]) -> None:
-        rank = self.channel.rank
+        rank = self.call.rank
         proxied = [other for other in offers if other != rank and self._proxy_of(other) == rank]
-        self._proxy = Proxy(self.channel, proxied, self.device)
+        self._proxy = Proxy(self.call, proxied, self.device)
 
         # Only proxies are members of the communicator, so each peer is reached through its proxy.
         members = {other: offers[other] for other in offers if self._proxy_of(other) == other}
@@ -149,7 +150,7 @@ class Nccl(StagedTransport):
         if len(offers) < 2:
             raise OSError("no rank on another GPU can take it")
         held_tokens = [checked(tokens, list[str], rank) for rank, tokens in offers.items()]
-        seconds = min(self.channel.timeout.total_seconds() / 2, _LONGEST_START_SECONDS)
+        seconds = min(self.call.timeout.total_seconds() / 2, _LONGEST_START_SECONDS)
         deadline = time.monotonic() + seconds
         if self._borrowed_group is None:
             self._communicator = self._communicator_of(tuple(offers), held_tokens)
@@ -174,7 +175,7 @@ class Nccl(StagedTransport):
             return known[members]
         token = self._share_token(members)
         try:
-            known[members] = Communicator(token, members, self.channel.rank, self.device)
+            known[members] = Communicator(token, members, self.call.rank, self.device)
         except OSError as error:
             self._session.nccl_failure = str(error)
             raise
@@ -185,14 +186,14 @@ class Nccl(StagedTransport):
         first = members[0]
         token = ""
         failure = ""
-        if self.channel.rank == first:
+        if self.call.rank == first:
             try:
                 token = new_token()
             except OSError as error:
                 failure = str(error)
-            self.channel.exchange(dict.fromkeys(members[1:], (token, failure)), [], object)
+            self.call.exchange(dict.fromkeys(members[1:], (token, failure)), [], object)
         else:
-            token, failure = self.channel.exchange({}, [first], tuple[str, str])[first]
+            token, failure = self.call.exchange({}, [first], tuple[str, str])[first]
         if failure:
             raise OSError(failure)
         return token
@@ -216,7 +217,7 @@ class Nccl(StagedTransport):
 
     def send(self, round_: int, sends: PeerMessages) -> None:
         assert self._proxy is not None
-        rank = self.channel.rank
+        rank = self.call.rank
         outgoing, incoming = self._proxy.next_round()
         outgoing += [AddressedMessage(rank, peer, data) for peer, data in sends]
         incoming += [AddressedMessage(peer, rank, data) for peer, data in self._receives]
@@ -241,7 +242,7 @@ class Nccl(StagedTransport):
         return wait
 
     def _deadline(self) -> float:
-        return time.monotonic() + self.channel.timeout.total_seconds()
+        return time.monotonic() + self.call.timeout.total_seconds()
 
     def _post(
         self, sends: PeerMessages, receives: PeerMessages, peers: list[int], deadline: float
@@ -286,17 +287,16 @@ class Nccl(StagedTransport):
     def _comes_true(self, condition: Callable[[], bool], deadline: float) -> bool:
         """Poll a condition until a deadline. Raises `PeerLost` if another rank gives up."""
         next_look = time.monotonic() + _LOOK_SECONDS
-        while not condition():
+        for _ in polling(deadline, pause_seconds=_PAUSE_SECONDS):
+            if condition():
+                return True
             now = time.monotonic()
-            if now > deadline:
-                return False
             if now > next_look:
                 next_look = now + _LOOK_SECONDS
                 quitter = self._session.quitter()
                 if quitter is not None:
                     raise PeerLost(quitter, "it gave up", timed_out=False)
-            time.sleep(_PAUSE_SECONDS)
-        return True
+        return False
 
     def _unheard(self, peers: list[int], stamps: Tensor, deadline: float) -> list[int]:
         """The peers whose stamps have not arrived: all of them, if the stamps cannot be read."""
@@ -314,7 +314,7 @@ class Nccl(StagedTransport):
         with suppress(RuntimeError):
             suspects = self._unheard(peers, stamps, time.monotonic() + _LOOK_SECONDS / 2) or peers
         self._abort()
-        suspect = suspects[0] if suspects else self.channel.rank
+        suspect = suspects[0] if suspects else self.call.rank
         raise PeerLost(suspect, reason or "NCCL got no answer", timed_out=reason is None)
 
     def _abort(self) -> None:

@@ -25,7 +25,7 @@ from pydist.reshard.transports.transport import (
     check_probe,
     write_probe,
 )
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.segment import Address, Segment
 
 _LISTING_COLUMNS = 4
@@ -71,9 +71,9 @@ class Proxied(StagedTransport):
     stages_all = True
 
     def __init__(
-        self, channel: Collective, links: StagedLinks, device: torch.device, proxy: int
+        self, call: Collective, links: StagedLinks, device: torch.device, proxy: int
     ) -> None:
-        super().__init__(channel, links, device)
+        super().__init__(call, links, device)
         self._proxy = proxy
         self._rounds_listed = 0
         self._rounds_arrived = 0
@@ -102,8 +102,8 @@ class Proxied(StagedTransport):
         proxy = self._proxy
         if proxy not in offers:
             raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, could not start it")
-        self.channel.exchange({proxy: self._request}, [], object)
-        address, refusal = self.channel.exchange({}, [proxy], tuple[Address | None, str])[proxy]
+        self.call.exchange({proxy: self._request}, [], object)
+        address, refusal = self.call.exchange({}, [proxy], tuple[Address | None, str])[proxy]
         if address is None:
             raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, says: {refusal}")
         self._segments.append(Segment.open(address))
@@ -117,7 +117,7 @@ class Proxied(StagedTransport):
         self._receives = receives
 
     def send(self, round_: int, sends: PeerMessages) -> None:
-        rank = self.channel.rank
+        rank = self.call.rank
         base = self._base_address
         rows = [(len(sends) + len(self._receives), 0, 0, 0)]
         rows += [(rank, peer, data.data_ptr() - base, len(data)) for peer, data in sends]
@@ -132,7 +132,7 @@ class Proxied(StagedTransport):
         def wait() -> bool:
             self._rounds_arrived += 1
             proxy_segment = self._segments[1]
-            proxy_segment.wait("unpacked", self._rounds_arrived, self._proxy, self.channel.timeout)
+            proxy_segment.wait("unpacked", self._rounds_arrived, self._proxy, self.call.timeout)
             return True
 
         return wait
@@ -141,8 +141,8 @@ class Proxied(StagedTransport):
 class Proxy:
     """The proxy's view of the ranks that it posts for. Each gets an answer, whatever fails."""
 
-    def __init__(self, channel: Collective, ranks: Iterable[int], device: torch.device) -> None:
-        self._channel = channel
+    def __init__(self, call: Collective, ranks: Iterable[int], device: torch.device) -> None:
+        self._call = call
         self._rounds_listed = 0
         self._rounds_arrived = 0
         self._segment: Segment | None = None
@@ -150,7 +150,7 @@ class Proxy:
         """Each proxied rank's segment and staging memory."""
         self._refusals: dict[int, str] = {}
 
-        requests = channel.exchange({}, ranks, _ProxyRequest)
+        requests = call.exchange({}, ranks, _ProxyRequest)
         self.peers = {peer for request in requests.values() for peer in request.peers}
         """The peers of the proxied ranks."""
         for rank, request in requests.items():
@@ -169,14 +169,14 @@ class Proxy:
         answers: dict[int, object] = dict.fromkeys(self._mapped, (address, failure or ""))
         for rank, reason in self._refusals.items():
             answers[rank] = (None, reason)
-        self._channel.exchange(answers, [], object)
+        self._call.exchange(answers, [], object)
 
     def next_round(self) -> tuple[list[AddressedMessage], list[AddressedMessage]]:
         """Wait until the proxied ranks are ready for a round. Returns their sends and receives."""
         sends = []
         receives = []
         for rank, (segment, memory) in self._mapped.items():
-            segment.wait("packed", self._rounds_listed + 1, rank, self._channel.timeout)
+            segment.wait("packed", self._rounds_listed + 1, rank, self._call.timeout)
             listing = _listing(segment, self._rounds_listed)
             count = listing[0, 0]
             for sender, receiver, offset, nbytes in listing[1 : 1 + count].tolist():

@@ -23,7 +23,7 @@ from pydist.reshard.transports.transport import (
     check_probe,
     write_probe,
 )
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.segment import Address, Counter, Segment
 
 
@@ -42,8 +42,8 @@ class SharedBuffers(StagedTransport, ABC):
 
     stages_all = True
 
-    def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
-        super().__init__(channel, links, device)
+    def __init__(self, call: Collective, links: StagedLinks, device: torch.device) -> None:
+        super().__init__(call, links, device)
         self.segments: dict[int, Segment] = {}
         """The segments of this rank and of its peers, by rank."""
         self._rounds_done: dict[Counter, int] = {"packed": 0, "unpacked": 0}
@@ -59,7 +59,7 @@ class SharedBuffers(StagedTransport, ABC):
     def offer(self) -> object:
         links = self.links.outbound
         segment, memory, handle = self._export(sum(2 * link.slot_bytes for link in links.values()))
-        self.segments[self.channel.rank] = segment
+        self.segments[self.call.rank] = segment
         places = {}
         offset = 0
         for peer, link in links.items():
@@ -76,7 +76,7 @@ class SharedBuffers(StagedTransport, ABC):
         if link is None:
             return
         # If the peer has no buffer for this rank, `part_of` refuses the offset -1.
-        offset, probe = places.get(self.channel.rank, (-1, []))
+        offset, probe = places.get(self.call.rank, (-1, []))
         buffer = part_of(self._import(peer, handle), offset, 2 * link.slot_bytes)
         check_probe(buffer, probe)
         self.inbound[peer] = buffer
@@ -103,7 +103,7 @@ class SharedBuffers(StagedTransport, ABC):
 
     def _announce(self, counter: Counter) -> None:
         self._rounds_done[counter] += 1
-        self.segments[self.channel.rank].publish(counter, self._rounds_done[counter])
+        self.segments[self.call.rank].publish(counter, self._rounds_done[counter])
 
     def _until(
         self, links: Mapping[int, StagedLink], round_: int, counter: Counter, count: int
@@ -113,7 +113,7 @@ class SharedBuffers(StagedTransport, ABC):
         def wait() -> bool:
             for peer, link in links.items():
                 if round_ in link.rounds:
-                    self.segments[peer].wait(counter, count, peer, self.channel.timeout)
+                    self.segments[peer].wait(counter, count, peer, self.call.timeout)
             return True
 
         return wait

@@ -27,7 +27,7 @@ from pydist.core.planning.streams import (
     without_peers,
 )
 from pydist.core.planning.transforms import Transform
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.devices import device_identity, get_current_device, get_device
 from pydist.shell.groups import borrowed_group, device_backend
 from pydist.shell.identity import host_identity
@@ -71,12 +71,12 @@ class Topology(NamedTuple):
 
 
 def _own_location(
-    channel: Collective, accelerators: Sequence[torch.device], node: int
+    call: Collective, accelerators: Sequence[torch.device], node: int
 ) -> tuple[Location, torch.device]:
     """Where this rank runs, and the device for its staging."""
     backend = None
-    if channel.group is not None:
-        backend = device_backend(channel.group, accelerators[0] if accelerators else get_device(0))
+    if call.group is not None:
+        backend = device_backend(call.group, accelerators[0] if accelerators else get_device(0))
 
     # A rank whose tensors are on the host may still reach a GPU's rank through its own GPU.
     if accelerators:
@@ -93,22 +93,22 @@ def _own_location(
     return Location(host, os.getpid(), gpu, on_gpu, has_ipc, backend), device
 
 
-def _check_links(channel: Collective, streams: tuple[Streams, Streams]) -> None:
+def _check_links(call: Collective, streams: tuple[Streams, Streams]) -> None:
     """Refuse the run unless both ends of every link list the same boxes in the same order.
 
     Each end makes its list alone, and the two may have different builds of pydist.
     """
-    rank = channel.rank
+    rank = call.rank
     sent = [((rank, peer), digest) for peer, digest in link_hashes(streams[0]).items()]
     received = [((peer, rank), digest) for peer, digest in link_hashes(streams[1]).items()]
 
     # A sender adds a link's hash and its receiver subtracts it, so one number from each rank
     # covers all the links.
     balance = sum(link_number(*end) for end in sent) - sum(link_number(*end) for end in received)
-    if sum(channel.gather(balance, int)) == 0:
+    if sum(call.gather(balance, int)) == 0:
         return
 
-    ends_by_rank = channel.gather(sent + received, list[tuple[tuple[int, int], str]])
+    ends_by_rank = call.gather(sent + received, list[tuple[tuple[int, int], str]])
     counts = Counter(end for ends in ends_by_rank for end in ends)
     sender, receiver = min(pair for (pair, _), count in counts.items() if count == 1)
     raise PydistError(
@@ -118,13 +118,13 @@ def _check_links(channel: Collective, streams: tuple[Streams, Streams]) -> None:
 
 
 def _choose_proxies(
-    channel: Collective,
+    call: Collective,
     streams: tuple[Streams, Streams],
     locations: list[Location],
     device: torch.device,
 ) -> Proxies:
     """Collective. Decide which rank on each GPU posts NCCL's messages."""
-    host = locations[channel.rank].host
+    host = locations[call.rank].host
     far_bytes = 0
     for direction in streams:
         sizes = direction.sizes_bytes.tolist()
@@ -133,18 +133,18 @@ def _choose_proxies(
                 far_bytes += nbytes
 
     has_gpus = any(location.gpu for location in locations)
-    far_bytes_by_rank = channel.gather(far_bytes, int) if has_gpus else [0] * channel.size
+    far_bytes_by_rank = call.gather(far_bytes, int) if has_gpus else [0] * call.size
     proxies = proxies_of(locations, far_bytes_by_rank)
 
     # A borrowed group has all the ranks as members, so it serves only if each has its own device.
-    is_borrowed = channel.group and borrowed_group(channel.group, device)
-    if is_borrowed and len(set(proxies.by_rank.values())) < channel.size:
+    is_borrowed = call.group and borrowed_group(call.group, device)
+    if is_borrowed and len(set(proxies.by_rank.values())) < call.size:
         return proxies._replace(by_rank={})
     return proxies
 
 
 def topology_of(
-    channel: Collective,
+    call: Collective,
     work: RankWork,
     transform: Transform,
     accelerators: Sequence[torch.device],
@@ -157,12 +157,12 @@ def topology_of(
     `accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip.
     """
     streams = streams_of(work, transform)
-    _check_links(channel, streams)
-    with channel.all_or_raise() as ballot:
-        own_location, device = _own_location(channel, accelerators, node)
-        ballot.vote("location", (channel.rank, own_location))
+    _check_links(call, streams)
+    with call.all_or_raise() as ballot:
+        own_location, device = _own_location(call, accelerators, node)
+        ballot.vote("location", (call.rank, own_location))
     locations = [location for _, location in ballot.values("location", tuple[int, Location])]
-    proxies = _choose_proxies(channel, streams, locations, device)
+    proxies = _choose_proxies(call, streams, locations, device)
 
     choices = {}
     for peer in sorted({*streams[0].peers, *streams[1].peers}):
@@ -170,7 +170,7 @@ def topology_of(
             own_location,
             locations[peer],
             option,
-            have_nccl=proxies.connect(channel.rank, peer),
+            have_nccl=proxies.connect(call.rank, peer),
             is_encoded=bool(work.scaling),
         )
         choices[peer] = tuple(route for route in routes if (peer, route) not in avoided)

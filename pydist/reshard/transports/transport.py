@@ -13,7 +13,7 @@ from pydist.reshard.codecs.codec import Encoder, RunTensors
 from pydist.reshard.executor.program import new_staging_buffer
 from pydist.reshard.executor.rounds import Carrier, PeerMessages
 from pydist.reshard.transports.topology import Topology
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 
 PROBE_BYTES = 16
 """The size of the test bytes with which two ranks try a route. No staging buffer is smaller."""
@@ -50,7 +50,7 @@ class Transport(Carrier):
 
     @classmethod
     def post_host_messages(
-        cls, channel: Collective, sends: PeerMessages, receives: PeerMessages
+        cls, call: Collective, sends: PeerMessages, receives: PeerMessages
     ) -> Callable[[], None]:
         """Start messages of any size in host memory, and return a call that waits for them.
 
@@ -88,7 +88,7 @@ class DirectTransport(Transport, ABC):
         """Has "offers" if this rank's source has moved, and "mappings" if it has any link."""
 
     @abstractmethod
-    def claim(self, channel: Collective, run: RunTensors, *, renew: bool) -> bool:
+    def claim(self, call: Collective, run: RunTensors, *, renew: bool) -> bool:
         """Collective. Take the links that can be read directly, and map what is to be read.
 
         With `renew`, senders say afresh where their tensors are, and receivers try a few bytes.
@@ -104,7 +104,7 @@ class DirectTransport(Transport, ABC):
         """Compile this rank's copy out of its senders, unless the last one still fits."""
 
     @abstractmethod
-    def share_derived(self, channel: Collective, run: RunTensors) -> int:
+    def share_derived(self, call: Collective, run: RunTensors) -> int:
         """Collective. Give receivers their senders' derived tensors. Returns the bytes sent."""
 
     @abstractmethod
@@ -154,8 +154,8 @@ class StagedTransport(Transport):
     stages_all: ClassVar[bool] = False
     """Whether every byte must pass through staging. Otherwise a message may be a live tensor."""
 
-    def __init__(self, channel: Collective, links: StagedLinks, device: torch.device) -> None:
-        self.channel = channel
+    def __init__(self, call: Collective, links: StagedLinks, device: torch.device) -> None:
+        self.call = call
         self.links = links
         self.device = device
         self.peers = {*links.outbound, *links.inbound}
@@ -169,12 +169,12 @@ class StagedTransport(Transport):
         return None
 
     @classmethod
-    def make(cls, channel: Collective, links: StagedLinks, topology: Topology) -> "StagedTransport":
+    def make(cls, call: Collective, links: StagedLinks, topology: Topology) -> "StagedTransport":
         """This rank's transport. It allocates nothing yet."""
-        return cls(channel, links, topology.device)
+        return cls(call, links, topology.device)
 
     @classmethod
-    def start(cls, channel: Collective, device: torch.device) -> None:
+    def start(cls, call: Collective, device: torch.device) -> None:
         """Do whatever needs every rank of the group, including those with no link on this route."""
 
     def offer(self) -> object:
