@@ -26,7 +26,7 @@ from pydist.reshard.transports.transport import (
     write_probe,
 )
 from pydist.shell.collective import Collective
-from pydist.shell.segment import Address, Segment
+from pydist.shell.segment import Segment, SegmentAddress
 
 _LISTING_COLUMNS = 4
 _LISTING_ROW_BYTES = 8 * _LISTING_COLUMNS
@@ -45,7 +45,7 @@ class AddressedMessage(NamedTuple):
 class _ProxyRequest(NamedTuple):
     """What a proxied rank sends its proxy when they are set up."""
 
-    segment: Address
+    segment: SegmentAddress
     """Where its listings and its counter are."""
     handle: object
     """For `import_buffers`."""
@@ -103,7 +103,7 @@ class Proxied(StagedTransport):
         if proxy not in offers:
             raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, could not start it")
         self.call.exchange({proxy: self._request}, [], object)
-        address, refusal = self.call.exchange({}, [proxy], tuple[Address | None, str])[proxy]
+        address, refusal = self.call.exchange({}, [proxy], tuple[SegmentAddress | None, str])[proxy]
         if address is None:
             raise OSError(f"rank {proxy}, this GPU's proxy for NCCL, says: {refusal}")
         self._segments.append(Segment.open(address))

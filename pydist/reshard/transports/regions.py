@@ -16,7 +16,7 @@ from pydist.copy.memory import CPU
 from pydist.copy.storage import map_file
 from pydist.integrations.torch.compat import SHARED_MEMORY, TORCH
 from pydist.reshard.transports import cuda_driver
-from pydist.shell.segment import Address
+from pydist.shell.segment import SegmentAddress
 
 RegionKind: TypeAlias = Literal["file", "cuda", "local"]
 """Shared host memory; a GPU's memory; or any storage, for a peer in this very process."""
@@ -29,7 +29,7 @@ class Region(NamedTuple):
     """The name of one allocation."""
 
     kind: RegionKind
-    handle: str | Address
+    handle: str | SegmentAddress
     nbytes: int
 
 
@@ -51,14 +51,14 @@ def region_of(tensor: Tensor, kind: RegionKind) -> tuple[Region, int]:
         raise OSError("it is not in shared memory")
     TORCH.require(*SHARED_MEMORY)
     try:
-        address = Address.of(storage._get_shared_fd())  # type: ignore[attr-defined]
+        address = SegmentAddress.of(storage._get_shared_fd())  # type: ignore[attr-defined]
     except (OSError, RuntimeError):
         raise OSError("it is shared by name, and not by torch's file_descriptor strategy") from None
     return Region(kind, address, nbytes), base
 
 
 def _map(region: Region, device: torch.device) -> Tensor:
-    if isinstance(region.handle, Address):
+    if isinstance(region.handle, SegmentAddress):
         descriptor = region.handle.open(os.O_RDONLY)
         try:
             return map_file(descriptor, mmap.MAP_SHARED)

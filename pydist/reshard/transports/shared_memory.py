@@ -24,13 +24,13 @@ from pydist.reshard.transports.transport import (
     write_probe,
 )
 from pydist.shell.collective import Collective
-from pydist.shell.segment import Address, Counter, Segment
+from pydist.shell.segment import Counter, Segment, SegmentAddress
 
 
 class _BufferOffer(NamedTuple):
     """What leads a rank's peers to its counters and its outbound buffers."""
 
-    segment: Address
+    segment: SegmentAddress
     handle: object
     """The subclass's name for the memory that holds all the buffers."""
     places: dict[int, tuple[int, list[int]]]
