@@ -144,10 +144,10 @@ def fail_mid_transfer(rank, transport, fault, culprit):
     ],
 )
 def test_a_rank_fails_mid_transfer(transport, fault, culprit, outcome):
-    before = set(os.listdir("/dev/shm"))
+    before = ranks.shared_memory_files()
     results = ranks.run(3, fail_mid_transfer, transport, fault, culprit, may_die=True)
     assert results == [outcome if rank == culprit else RankError for rank in range(3)]
-    assert set(os.listdir("/dev/shm")) <= before
+    assert ranks.shared_memory_files() <= before
 
 
 @on_ranks(3)
