@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from pydist.serving.protocol.orders import Command, Status
+from pydist.serving.protocol.commands import Command, Status
 
 
 class EngineClient(ABC):

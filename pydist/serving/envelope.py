@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydist.core.errors import PydistError, explain
 from pydist.core.job.messages import PROTOCOL
 from pydist.serving.protocol.machine import EngineStateMachine
-from pydist.serving.protocol.orders import Command, Status
+from pydist.serving.protocol.commands import Command, Status
 
 
 def unequal(theirs: object) -> PydistError:

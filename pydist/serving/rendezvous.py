@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError
-from pydist.serving.protocol.orders import Invitation
+from pydist.serving.protocol.commands import Invitation
 from pydist.shell.background import run_in_thread
 from pydist.shell.connection import Connection
 from pydist.shell.keys import SharedKey

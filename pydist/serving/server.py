@@ -8,7 +8,7 @@ from pydantic import RootModel
 from pydist.core.errors import PydistError
 from pydist.serving.client import EngineClient
 from pydist.serving.http import Http, NoSuchEndpoint, Unauthorized
-from pydist.serving.protocol.orders import Command, Status
+from pydist.serving.protocol.commands import Command, Status
 
 _INFO_ENDPOINTS = ("pydist/server_info", "server_info?config_format=json")
 """Where a server describes itself: on pydist's route, or else on the engine's own."""

@@ -15,7 +15,7 @@ import pytest
 import pydist
 from pydist import PydistError, RankError
 from pydist.serving import rendezvous
-from pydist.serving.protocol.orders import Command
+from pydist.serving.protocol.commands import Command
 from pydist.serving.server import ServerClient
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks

@@ -15,7 +15,7 @@ import pydist
 from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
 from pydist.serving import rendezvous
-from pydist.serving.protocol.orders import Invitation
+from pydist.serving.protocol.commands import Invitation
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.test_refusals import CONFIG, SGLANG, answering

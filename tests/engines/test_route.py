@@ -17,7 +17,7 @@ import pytest
 import pydist
 from pydist import PydistError, cli
 from pydist.serving.envelope import text_of
-from pydist.serving.protocol.orders import Command
+from pydist.serving.protocol.commands import Command
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import assert_serves, become, build, call, environment, serving

@@ -12,7 +12,7 @@ import torch
 import pydist
 from pydist.serving.client import EngineClient
 from pydist.serving.protocol.machine import EngineStateMachine
-from pydist.serving.protocol.orders import Command, Profile, Status
+from pydist.serving.protocol.commands import Command, Profile, Status
 from pydist.serving.trainer import engines
 from pydist.serving.worker.worker import Worker
 from pydist.weights.tracing.loaders import trace

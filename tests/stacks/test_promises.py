@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from pydist import PydistError, RankError, cli
-from pydist.serving.protocol.orders import Command
+from pydist.serving.protocol.commands import Command
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import (

@@ -19,7 +19,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_parallel
 
 from pydist.integrations.sglang.receiver import SglangReceiver
-from pydist.serving.protocol.orders import Command, WorkerReport
+from pydist.serving.protocol.commands import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
 
 

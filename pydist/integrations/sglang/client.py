@@ -9,7 +9,7 @@ from pydist.core.errors import PydistError, RankError
 from pydist.integrations.sglang.settings import HANDLER, Settings
 from pydist.serving.envelope import status_of, text_of
 from pydist.serving.http import Http, checked
-from pydist.serving.protocol.orders import Command, Status
+from pydist.serving.protocol.commands import Command, Status
 from pydist.serving.server import Server
 
 

@@ -24,7 +24,7 @@ from pydist.core.dtypes import dtype_name
 from pydist.integrations.sglang.settings import HANDLER, Settings
 from pydist.serving.envelope import answer
 from pydist.serving.protocol.machine import FROZEN, EngineStateMachine
-from pydist.serving.protocol.orders import Command, InFlight, Profile, WorkerReport
+from pydist.serving.protocol.commands import Command, InFlight, Profile, WorkerReport
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.utils import nccl
 
 from pydist.integrations.vllm.receiver import VllmReceiver
-from pydist.serving.protocol.orders import Command, WorkerReport
+from pydist.serving.protocol.commands import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
 
 

@@ -12,7 +12,7 @@ from pydist.integrations.vllm.settings import ORDER_METHOD, ServerInfo, Settings
 from pydist.serving.client import EngineClient
 from pydist.serving.envelope import status_of, text_of, unequal
 from pydist.serving.http import Http, NoSuchEndpoint, checked
-from pydist.serving.protocol.orders import Command, Status
+from pydist.serving.protocol.commands import Command, Status
 from pydist.serving.protocol.states import CHANGED
 from pydist.serving.server import Server
 from pydist.shell.devices import get_current_device

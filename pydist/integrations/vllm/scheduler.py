@@ -18,7 +18,7 @@ from pydist.integrations.vllm.backend import obey
 from pydist.integrations.vllm.settings import Settings
 from pydist.serving.envelope import answer
 from pydist.serving.protocol.machine import FROZEN, EngineStateMachine
-from pydist.serving.protocol.orders import Command, InFlight, Lockstep, Profile, WorkerReport
+from pydist.serving.protocol.commands import Command, InFlight, Lockstep, Profile, WorkerReport
 
 _WHILE_DRAINING = ("schedule", "get_num_unfinished_requests")
 

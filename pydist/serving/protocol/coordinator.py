@@ -12,7 +12,7 @@ from itertools import count
 from typing import Literal, NamedTuple, TypeAlias
 
 from pydist.core.errors import some
-from pydist.serving.protocol.orders import UNHEARD, Command, CommandName, Status, Version
+from pydist.serving.protocol.commands import UNHEARD, Command, CommandName, Status, Version
 from pydist.serving.protocol.states import CHANGED
 from pydist.serving.protocol.steps import Fault, Outcome, Step, Steps, WorkerName
 

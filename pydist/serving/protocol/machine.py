@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from pydist.serving.protocol.labels import label_of
-from pydist.serving.protocol.orders import (
+from pydist.serving.protocol.commands import (
     UNHEARD,
     Command,
     InFlight,

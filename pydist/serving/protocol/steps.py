@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from pydist.core.errors import PydistError, RankError
-from pydist.serving.protocol.orders import Command, CommandName, Status
+from pydist.serving.protocol.commands import Command, CommandName, Status
 
 T = TypeVar("T")
 

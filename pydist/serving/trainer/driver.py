@@ -22,7 +22,7 @@ from pydist.core.planning.report import ReshardReport
 from pydist.serving import rendezvous
 from pydist.serving.client import EngineClient
 from pydist.serving.protocol.coordinator import Coordinator
-from pydist.serving.protocol.orders import Command, CommandName, Invitation, Status
+from pydist.serving.protocol.commands import Command, CommandName, Invitation, Status
 from pydist.serving.protocol.steps import (
     Fault,
     Outcome,

@@ -20,7 +20,7 @@ from pydist.reshard.started import (
 )
 from pydist.serving.protocol.coordinator import Failure
 from pydist.serving.protocol.labels import checked_version
-from pydist.serving.protocol.orders import Command, InFlight, Version
+from pydist.serving.protocol.commands import Command, InFlight, Version
 from pydist.serving.protocol.steps import Fault, UnfitError
 from pydist.serving.trainer.builtin import ApiKey, Engine, client_for, listed_engines
 from pydist.serving.trainer.driver import PHASES, Driver, Tally

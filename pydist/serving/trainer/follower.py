@@ -20,7 +20,7 @@ from pydist.core.layouts.kinds.unsharded import read_as, spread_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.spec import listed_model
-from pydist.serving.protocol.orders import InFlight
+from pydist.serving.protocol.commands import InFlight
 from pydist.serving.trainer.engines import Engines
 from pydist.serving.trainer.waiting import logger
 from pydist.shell.channel import Collective, collective

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydist.core.planning.report import ReshardReport
 from pydist.serving.protocol.coordinator import Standing
-from pydist.serving.protocol.orders import Version
+from pydist.serving.protocol.commands import Version
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
 from pydist.reshard.runner import Runner
 from pydist.serving.protocol.calibration import CALIBRATION, Limit, require_fit, watched
-from pydist.serving.protocol.orders import Invitation
+from pydist.serving.protocol.commands import Invitation
 from pydist.serving.protocol.unused import Untrained
 from pydist.serving.worker.coverage import (
     Terms,

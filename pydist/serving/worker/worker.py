@@ -11,7 +11,7 @@ import torch
 from pydist._warnings import collecting_warnings
 from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.serving import rendezvous
-from pydist.serving.protocol.orders import Command, Invitation, WorkerReport
+from pydist.serving.protocol.commands import Command, Invitation, WorkerReport
 from pydist.serving.worker.receiver import Receiver
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread

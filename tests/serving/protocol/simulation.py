@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.machine import EngineStateMachine
-from pydist.serving.protocol.orders import Command, Lockstep, Profile, WorkerReport
+from pydist.serving.protocol.commands import Command, Lockstep, Profile, WorkerReport
 from pydist.serving.protocol.steps import Fault, Outcome
 
 RANKS, WORKERS = 2, 2
