@@ -1,4 +1,8 @@
-"""Orders and statuses as text. A trainer and an engine are installed apart, and may not match."""
+"""Commands and statuses as JSON, with a check that both sides speak the same protocol.
+
+A trainer and an engine are installed apart, and their versions of pydist may differ. An engine that
+cannot take a command replies with its versions in place of a status.
+"""
 
 import json
 import secrets
@@ -10,48 +14,58 @@ from pydantic import ValidationError
 
 from pydist.core.errors import PydistError, explain
 from pydist.core.job.messages import PROTOCOL
-from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.commands import Command, Status
+from pydist.serving.protocol.machine import EngineStateMachine
 
 
-def unequal(theirs: object) -> PydistError:
+def version_mismatch(engine_version: object) -> PydistError:
+    """The error for an engine that has another version of pydist."""
     return PydistError(
-        f"it has pydist {theirs!s:.40}, and the trainer {version('pydist')}; "
+        f"it has pydist {engine_version!s:.40}, and the trainer {version('pydist')}; "
         "install the same pydist on both sides"
     )
 
 
-def text_of(order: Command) -> str:
-    """An engine takes its name from the first trainer that asks about it."""
-    changes = {"instance": secrets.token_hex(8)} if order.name == "status" else {}
-    return order.model_copy(update=changes).model_dump_json()
+def encode_command(command: Command) -> str:
+    """A command as JSON. A status command offers an instance id, for an engine that has none."""
+    if command.name == "status":
+        command = command.model_copy(update={"instance": secrets.token_hex(8)})
+    return command.model_dump_json()
 
 
-def status_of(reply: dict[str, Any], **profile: object) -> Status:
+def decode_status(reply: dict[str, Any], **profile_changes: object) -> Status:
+    """The status in an engine's reply, with any fields of its profile that the client knows."""
     if reply.get("protocol") != PROTOCOL:
-        raise unequal(reply.get("pydist", "of an unknown version"))
+        raise version_mismatch(reply.get("pydist", "of an unknown version"))
     if "unfit" in reply:
         raise PydistError(str(reply["unfit"]))
     try:
         status = Status.model_validate(reply)
     except ValidationError as error:
         raise PydistError(f"it did not answer as pydist does ({explain(error)})") from None
-    return status.model_copy(update={"profile": status.profile.model_copy(update=profile)})
+    profile = status.profile.model_copy(update=profile_changes)
+    return status.model_copy(update={"profile": profile})
 
 
-def answer(
+def handle_encoded(
     text: str,
-    machine_of: Callable[[str], EngineStateMachine],
+    get_machine: Callable[[str], EngineStateMachine],
     reply: Callable[[dict[str, Any]], None],
 ) -> None:
-    """The engine's side. `machine_of` is given a name for it, in case it has none yet."""
-    sender = {"protocol": PROTOCOL, "pydist": version("pydist")}
+    """The engine's side: decode a command, hand it to the state machine, and encode the reply.
+
+    `get_machine` is given an instance id, in case it has to make the machine first.
+    """
+    versions = {"protocol": PROTOCOL, "pydist": version("pydist")}
     if json.loads(text).get("protocol") != PROTOCOL:
-        return reply(sender)
-    order = Command.model_validate_json(text)
+        reply(versions)
+        return
+    command = Command.model_validate_json(text)
+    # With dp, a server has several machines. All get the same status command, and so the same id.
+    instance = command.instance if command.name == "status" else secrets.token_hex(8)
     try:
-        # With dp, a server has several machines. All get this order, and so take the same name.
-        machine = machine_of(order.instance if order.name == "status" else secrets.token_hex(8))
+        machine = get_machine(instance)
     except PydistError as error:
-        return reply(sender | {"unfit": str(error)})
-    return machine.handle(order, lambda status: reply(status.model_dump(mode="json")))
+        reply(versions | {"unfit": str(error)})
+        return
+    machine.handle(command, lambda status: reply(status.model_dump(mode="json")))

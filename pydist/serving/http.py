@@ -1,24 +1,31 @@
-"""Calls to a server, whose replies are checked against a type.
+"""HTTP calls to a server: its URL, its key, and replies that are checked against a type.
 
 A call carries a key, and may carry an invitation. So it goes straight to the server that the user
-named: `http.client` knows of no proxy variables, and follows no redirects.
+named: `http.client` knows of no proxy variables, and follows no redirects. No message here
+ever holds a key.
 """
 
 import json
+import os
 import re
+from collections.abc import Mapping
 from contextlib import closing
 from datetime import timedelta
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
 from pydist.core.errors import PydistError, RankError, explain
-from pydist.core.serving.steps import UnfitError
+from pydist.serving.protocol.steps import UnfitError
 
 Reply = TypeVar("Reply", bound=BaseModel)
+ApiKey: TypeAlias = str | Mapping[str, str] | None
+"""One key for all servers, or a mapping from URL to key. The default is PYDIST_API_KEY."""
+
+KEY_VARIABLE = "PYDIST_API_KEY"
 
 _MOST_REPLY_BYTES = 16 << 20
 _MOST_QUOTED_CHARACTERS = 1000
@@ -62,7 +69,35 @@ def url_of(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}{root_path}"
 
 
-def checked(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Reply:
+def key_for(url: str, api_key: ApiKey) -> str:
+    """The key of the server at `url`, which is spelt as `url_of` gives it. Empty if it has none."""
+    key = _keys_by_url(api_key).get(url) if isinstance(api_key, Mapping) else api_key
+    if key is None:
+        key = os.environ.get(KEY_VARIABLE, "")
+    if not isinstance(key, str):
+        raise PydistError(
+            f"api_key must be a str, or a mapping from URL to str, not {type(key).__name__}"
+        )
+    # A key that was read from a file ends in a newline.
+    return key.strip()
+
+
+def _keys_by_url(keys: Mapping[str, str]) -> dict[str, str]:
+    """The same mapping, with each URL in the one spelling that engines are known by."""
+    keys_by_url: dict[str, str] = {}
+    for given_url, key in keys.items():
+        try:
+            url = url_of(given_url)
+        except (PydistError, TypeError, AttributeError):
+            # The usual error quotes the text, which is a key if the mapping is the wrong way round.
+            raise PydistError("api_key must map URLs like http://host:8000 to keys") from None
+        if keys_by_url.setdefault(url, key) != key:
+            raise PydistError(f"api_key gives two keys for {url}; give one")
+    return keys_by_url
+
+
+def parse_reply(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Reply:
+    """What the route at `path` has answered, as a `kind`. Raises PydistError if it is not one."""
     try:
         if isinstance(reply, bytes):
             return kind.model_validate_json(reply)
@@ -72,7 +107,7 @@ def checked(kind: type[Reply], reply: bytes | dict[str, Any], path: str) -> Repl
 
 
 class Http:
-    """The way to one server. `key` is sent as a Bearer token, unless it is empty."""
+    """An HTTP client of one server. `key` is sent as a Bearer token, unless it is empty."""
 
     def __init__(self, url: str, key: str, timeout: timedelta) -> None:
         self.url = url
@@ -80,7 +115,7 @@ class Http:
         self._seconds = timeout.total_seconds()
 
     def call(self, endpoint: str, kind: type[Reply], body: object = None) -> Reply:
-        """A GET, unless there is a body."""
+        """GET an endpoint, or POST to it if there is a body, and return the reply as a `kind`."""
         path = "/" + endpoint.partition("?")[0]
         try:
             status, reply = self._exchange(endpoint, body)
@@ -88,7 +123,7 @@ class Http:
             raise RankError(f"{path} got no answer: {self._quoted(str(error))}") from None
 
         if HTTPStatus.OK <= status < HTTPStatus.MULTIPLE_CHOICES:
-            return checked(kind, reply, path)
+            return parse_reply(kind, reply, path)
         if status == HTTPStatus.NOT_FOUND:
             raise NoSuchEndpoint(f"it has no {path}")
         if status < HTTPStatus.BAD_REQUEST:
@@ -110,8 +145,8 @@ class Http:
         method = "GET" if body is None else "POST"
         data = None if body is None else json.dumps(body).encode()
         headers = self._headers()
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        with closing(kind(parts.netloc, timeout=self._seconds)) as connection:
+        connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        with closing(connect(parts.netloc, timeout=self._seconds)) as connection:
             connection.request(method, f"{parts.path}/{endpoint}", data, headers)
             with connection.getresponse() as reply:
                 return reply.status, reply.read(_MOST_REPLY_BYTES)

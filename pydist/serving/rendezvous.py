@@ -1,4 +1,11 @@
-"""Where an engine's workers meet the trainer: one port, and a part of its store for each time."""
+"""How an engine's workers and the trainer's ranks find one another, and open a connection.
+
+The trainer's rank 0 hosts a TCPStore on one port, and each connection uses a part of that store.
+
+1. Each invited worker calls `arrive`, which marks it as present, and waits.
+2. The trainer polls `have_arrived`, and then rank 0 calls `announce`.
+3. If all were present, the trainer's ranks and the workers call `enter` together.
+"""
 
 import hmac
 import socket
@@ -23,13 +30,15 @@ _MEET_SECONDS = 60.0
 
 
 def address_towards(hosts: Iterable[str]) -> str:
-    """This host's address as the first remote one sees it."""
-    ends = filter(None, map(ends_towards, hosts))
-    return next((ours for ours, theirs in ends if not is_loopback(theirs)), "127.0.0.1")
+    """This host's address as the first remote one of `hosts` sees it, or else loopback."""
+    for own_address, host_address in filter(None, map(ends_towards, hosts)):
+        if not is_loopback(host_address):
+            return own_address
+    return "127.0.0.1"
 
 
 def listen(address: str, port: int) -> dist.TCPStore:
-    """Given no socket, a store would listen on every interface."""
+    """Host a store on that address alone. Given no socket, it would use every interface."""
     if not address:  # To a socket, that too means every interface.
         raise PydistError("address is blank; give one of this host's, or leave it out")
     if port > 65535:
@@ -39,7 +48,8 @@ def listen(address: str, port: int) -> dist.TCPStore:
         listener = socket.create_server((address, port), family=family)
     except OSError as error:
         raise PydistError(f"rank 0 cannot listen on {address}:{port}: {error}") from error
-    port, descriptor = listener.getsockname()[1], listener.detach()
+    port = listener.getsockname()[1]
+    descriptor = listener.detach()
     timeout = timedelta(seconds=_REACH_SECONDS)
     return dist.TCPStore(
         address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=descriptor
@@ -47,7 +57,8 @@ def listen(address: str, port: int) -> dist.TCPStore:
 
 
 def reach(address: str, port: int, seconds: float = _REACH_SECONDS) -> dist.TCPStore:
-    """torch would try a closed port again and again, and well past its timeout."""
+    """Connect to the store that the trainer hosts."""
+    # torch would try a closed port again and again, and well past its timeout.
     try:
         socket.create_connection((address, port), seconds).close()
     except OSError as error:
@@ -59,19 +70,21 @@ def reach(address: str, port: int, seconds: float = _REACH_SECONDS) -> dist.TCPS
 
 
 def signed(token: str, claim: object) -> str:
+    """A name or a key for `claim` that only the holders of `token` can make."""
     return hmac.digest(token.encode(), str(claim).encode(), "sha256").hex()
 
 
 def meeting_store(store: dist.Store, invitation: Invitation) -> dist.Store:
-    """Anyone who reaches the store can list its keys, so the token is not among them."""
+    """The part of the trainer's store that is for one connection."""
+    # Anyone who reaches the store can list its keys, so the token is not among them.
     return dist.PrefixStore(signed(invitation.token, "meeting"), store)
 
 
 def arrive(invitation: Invitation, rank: int) -> dist.Store:
-    """For a worker. Returns when the trainer has seen all of them arrive."""
+    """Mark a worker as present. Returns the meeting's store once all the workers are."""
     seconds = min(invitation.seconds, _REACH_SECONDS)
 
-    def call() -> dist.Store:
+    def arrive_and_wait() -> dist.Store:
         store = meeting_store(reach(invitation.address, invitation.port, seconds), invitation)
         store.set(f"here/{rank}", "1")
         for _ in polling(time.monotonic() + invitation.seconds):
@@ -82,13 +95,13 @@ def arrive(invitation: Invitation, rank: int) -> dist.Store:
         return store
 
     try:
-        return run_in_thread(call).result(invitation.seconds)
+        return run_in_thread(arrive_and_wait).result(invitation.seconds)
     except TimeoutError:
         raise RankError("the trainer did not answer in time") from None
 
 
-def announce(store: dist.Store, are_all_here: bool) -> None:
-    """If not, those that have arrived go back to serving."""
+def announce(store: dist.Store, *, are_all_here: bool) -> None:
+    """Tell the workers whether all have arrived. If not, those that have go back to serving."""
     store.set("all here", str(are_all_here))
 
 
@@ -97,14 +110,14 @@ def have_arrived(store: dist.Store, ranks: Iterable[int]) -> bool:
 
 
 def enter(store: dist.Store, invitation: Invitation, rank: int) -> Connection:
-    """Collective, among the trainer's ranks and the invited workers.
+    """Open the connection. Collective, among the trainer's ranks and the invited workers.
 
     Anyone who reaches the port can write to the store. So the token is the session's key: it signs
     the addresses that ranks leave there, and every two ranks prove to each other that they have it.
     """
-    patience = timedelta(seconds=invitation.seconds)
+    connection_timeout = timedelta(seconds=invitation.seconds)
     key = SharedKey(invitation.token)
-    session = Session(store, rank, invitation.world_size, patience, host=0, key=key)
+    session = Session(store, rank, invitation.world_size, connection_timeout, host=0, key=key)
     timeout = timedelta(seconds=min(invitation.seconds, _MEET_SECONDS))
     try:
         # A store whose host has stalled answers nothing, for ever.

@@ -105,7 +105,7 @@ def update(module, config, model, full):
         layout, _ = trace_workers(channel, receiver, model, is_direct=is_direct)
     assert_same(snapshot(module), before)
     names = list(layout.shapes(channel.rank))
-    places = receiver.places(names)
+    places = receiver.weight_views(names)
     receiver.begin()
     source = pydist.TorchLayout(model=layout.model, dp=2)
     shard = pydist.shard_state_dict(full, source, channel.rank)

@@ -29,12 +29,12 @@ def form(value):
 
 def converse(rank):
     group = pydist.connect("127.0.0.1", int(os.environ["MASTER_PORT"]), rank=rank, world_size=2)
-    said, count, order = [], Collective._count, toy._Client.order
+    said, count, order = [], Collective._spread_votes, toy._Client.send
 
     def counted(channel, ballot):
         if channel.group not in (group, None):
             votes = {topic: json.loads(next(iter(x))) for topic, x in ballot.votes.items()}
-            said.append([channel.step, form(votes)])
+            said.append([channel.name, form(votes)])
         count(channel, ballot)
 
     def ordered(client, given):
@@ -44,8 +44,8 @@ def converse(rank):
 
     orders = []
     with (
-        mock.patch.object(Collective, "_count", counted),
-        mock.patch.object(toy._Client, "order", ordered),
+        mock.patch.object(Collective, "_spread_votes", counted),
+        mock.patch.object(toy._Client, "send", ordered),
     ):
         if rank:
             toy.Engine(toy.values(0)).serve(group)

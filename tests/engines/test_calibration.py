@@ -7,9 +7,9 @@ from torch import nn
 
 import pydist
 from pydist import PydistError
-from pydist.serving.protocol.calibration import require_fit, watched
+from pydist.serving.protocol.calibration import require_fit, watched_weights
 from pydist.serving.worker.quantized.checkpoint import OF_INPUTS, QuantizedCheckpoint
-from pydist.serving.worker.source import Source
+from pydist.serving.worker.source import TrainerModel
 from pydist.shell.channel import collective
 from pydist.weights.sharded_model import ShardedModel
 from tests.engines.servers import build
@@ -25,8 +25,8 @@ def judge(folder, trainer, *, cache_only=False):
     inputs = list(filter(OF_INPUTS.search, checkpoint.calibration(spec, torch.device("cpu"))))
     limits = checkpoint.limits(spec, *(([], CACHE_SCALES) if cache_only else (inputs, [])))
     assert limits
-    sets = watched(limits)
-    magnitudes = Source(model).magnitudes(model.bind(), sets)
+    sets = watched_weights(limits)
+    magnitudes = TrainerModel(model).magnitudes(model.bind(), sets)
     require_fit(limits, dict(zip(sets, magnitudes, strict=True)))
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from pydist import ModelSpec, PydistError
-from pydist.serving.worker.coverage import Terms, trace_workers
+from pydist.serving.worker.coverage import ProofOptions, trace_workers
 from pydist.shell.channel import collective
 from pydist.weights.tracing.loaders import trace
 from tests.engines.toy import Engine
 
-MEANT = Terms(allow_different=("tensors",))
+MEANT = ProofOptions(allow_different=("tensors",))
 WHOLE = {"q": (2,), "k": (2,)}
 
 
@@ -31,9 +31,9 @@ class Fusing(Engine):
         return trace(self.weights, load, model, kept)
 
 
-def prove(engine, shapes, *terms):
+def prove(engine, shapes, *options):
     with collective(None, "connect") as channel:
-        trace_workers(channel, engine, ModelSpec.from_shapes(shapes), *terms, is_direct=False)
+        trace_workers(channel, engine, ModelSpec.from_shapes(shapes), *options, is_direct=False)
 
 
 @pytest.mark.parametrize(

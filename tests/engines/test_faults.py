@@ -15,8 +15,8 @@ import pytest
 import pydist
 from pydist import PydistError, RankError
 from pydist.serving import rendezvous
+from pydist.serving.client import ServerClient
 from pydist.serving.protocol.commands import Command
-from pydist.serving.server import ServerClient
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
 from tests.engines.servers import (
@@ -50,25 +50,25 @@ def heal(url, seed):
 
 def suffer(rank, url, mishap):
     """The error of an update that it strikes."""
-    due, give = [mishap], ServerClient.order
+    due, give = [mishap], ServerClient.send
 
-    def strike(order, is_after):
+    def strike(command, is_after):
         is_due_after = mishap.is_after or mishap.kind == "reply is lost"
-        if due and (order.name, is_after) == (mishap.order, is_due_after):
+        if due and (command.name, is_after) == (mishap.command, is_due_after):
             due.clear()
             if mishap.kind == "trainer dies":
                 os._exit(1)
             raise RankError("/pydist/order gave 502")
 
-    def order(client, order):
-        strike(order, False)
-        status = give(client, order)
-        strike(order, True)
+    def send(client, command):
+        strike(command, False)
+        status = give(client, command)
+        strike(command, True)
         return status
 
     with pydist.connect_engines(url, build("llama", 21), timeout=8) as engines:
         try:
-            with mock.patch.object(ServerClient, "order", order):
+            with mock.patch.object(ServerClient, "send", send):
                 engines.update(version=21)
         except RankError as error:
             return str(error)
@@ -85,7 +85,7 @@ def suffer(rank, url, mishap):
         Mishap("commit", "order is lost"),
         Mishap("commit", "reply is lost"),
     ],
-    ids=lambda mishap: f"{mishap.order}: {mishap.kind}",
+    ids=lambda mishap: f"{mishap.command}: {mishap.kind}",
 )
 def test_a_server_fares_as_the_simulation_says(llamas, mishap):
     url, world = llamas[0].url, World({"a": "x"}, [mishap])
@@ -96,7 +96,7 @@ def test_a_server_fares_as_the_simulation_says(llamas, mishap):
         assert error.startswith(f"{url} was not updated, and {failures['a'].fate}: ")
     else:
         assert error == (ranks.DIED if failures is None else None)
-    state = client_for(url, None, timedelta(seconds=60)).order(Command(name="status")).state
+    state = client_for(url, None, timedelta(seconds=60)).send(Command(name="status")).state
     assert state == engine.machine.state
     if engine.serves:
         assert_serves(url, build("llama", 21 if engine.weights == [21, 21] else 20))

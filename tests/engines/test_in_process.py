@@ -42,7 +42,7 @@ def colocated(rank, folder):
 
     model, fault = sharded(build("qwen3", 0)), Path(os.environ["ENGINE_FAULT_FILE"])
     with (
-        mock.patch.object(receiver, "NEWEST_TESTED", (0, 23)),
+        mock.patch.object(receiver, "NEWEST_TESTED", "0.23"),
         pytest.warns(
             RuntimeWarning, match="newer than any tested, so its first update is verified"
         ),

@@ -13,7 +13,7 @@ import torch
 import pydist
 from pydist import PydistError, RankError, _native
 from pydist.copy.memory import as_array
-from pydist.integrations.vllm.settings import Settings
+from pydist.integrations.vllm.settings import VllmSettings
 from pydist.serving import rendezvous
 from pydist.serving.http import url_of
 from tests.ranks import free_port, on_ranks
@@ -126,7 +126,7 @@ def answering(*replies):
 def test_settings_that_a_cpu_engine_cannot_start_with(change, message):
     config = CONFIG | {part: CONFIG[part] | change for part in ("model_config", "parallel_config")}
     with pytest.raises(PydistError, match=message):
-        Settings.model_validate(config).examine()
+        VllmSettings.model_validate(config).examine()
 
 
 def test_the_trainer_listens_only_on_its_address():

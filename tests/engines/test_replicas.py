@@ -8,7 +8,7 @@ import torch
 
 import pydist
 from pydist import RankError
-from pydist.serving.server import ServerClient
+from pydist.serving.client import ServerClient
 from pydist.serving.trainer import driver
 from pydist.serving.worker import sync
 from tests import ranks
@@ -73,8 +73,8 @@ def test_the_set_changes(urls):
 def test_weights_that_change_under_a_start_are_never_served(urls):
     with pydist.connect_engines(urls[:2], model := build("qwen3", 5)) as engines:
         engines.update(version=5)
-        has_changed, hold = threading.Event(), ServerClient.order
-        with mock.patch.object(ServerClient, "order", lambda *x: has_changed.wait(60) and hold(*x)):
+        has_changed, hold = threading.Event(), ServerClient.send
+        with mock.patch.object(ServerClient, "send", lambda *x: has_changed.wait(60) and hold(*x)):
             started = engines.start(version=6)
             become(model, 6)
             has_changed.set()

@@ -16,7 +16,7 @@ import pytest
 
 import pydist
 from pydist import PydistError, cli
-from pydist.serving.envelope import text_of
+from pydist.serving.envelope import encode_command
 from pydist.serving.protocol.commands import Command
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
@@ -147,7 +147,7 @@ def test_development_mode_without_a_key_takes_weights(url, monkeypatch, capsys):
 
 
 def test_development_modes_own_routes_reach_neither_the_core_nor_the_backend(url):
-    order = text_of(Command(name="status"))
+    order = encode_command(Command(name="status"))
     calls = [
         ("collective_rpc", {"method": "pydist", "args": [order]}),
         ("collective_rpc", {"method": "pydist_order", "args": [order]}),

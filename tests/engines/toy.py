@@ -11,8 +11,8 @@ import torch
 
 import pydist
 from pydist.serving.client import EngineClient
-from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.commands import Command, Profile, Status
+from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.trainer import engines
 from pydist.serving.worker.worker import Worker
 from pydist.weights.tracing.loaders import trace
@@ -41,14 +41,14 @@ class Engine:
             reply = lambda status: pydist.share(status.model_dump_json(), 1, group=group)  # noqa: E731
             self.machine.handle(Command.model_validate_json(text), reply)
 
-    def pause(self, in_flight, then):
-        then(None)
+    def pause(self, in_flight, on_paused):
+        on_paused(None)
 
     def resume(self):
         self.served.append({name: x.to("cpu", copy=True) for name, x in self.weights.items()})
 
-    def on_workers(self, order):
-        report, self.has_slept = self._worker.handle(order, has_slept=self.has_slept), False
+    def run_on_workers(self, command):
+        report, self.has_slept = self._worker.handle(command, has_slept=self.has_slept), False
         return [report]
 
     def trace(self, model, kept):
@@ -58,13 +58,14 @@ class Engine:
 
         return trace(self.weights, load, model, kept)
 
-    def places(self, names):
+    def weight_views(self, names):
         return self.weights
 
     def _nothing(self, *arguments, **options):
         return None
 
-    bar = label = inspect = scheme = compressed = check = begin = finish = _nothing
+    reject_requests = set_label = _nothing
+    inspect = scheme = compressed = check = begin = finish = _nothing
 
 
 class _Client(EngineClient):
@@ -76,8 +77,8 @@ class _Client(EngineClient):
     def examine(self):
         return []
 
-    def order(self, order):
-        pydist.share(order.model_dump_json(), 0, group=self._group)
+    def send(self, command):
+        pydist.share(command.model_dump_json(), 0, group=self._group)
         return Status.model_validate_json(pydist.share(src=1, group=self._group))
 
 

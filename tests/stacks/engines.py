@@ -103,7 +103,7 @@ def train_for_fp8(rank, url, kind="llama"):
 
 def train_by_patches(url, *, can_sleep=True):
     """A few weights move far enough for the log-probabilities to show each."""
-    model, take = build("llama", 3), Driver._take
+    model, take = build("llama", 3), Driver._execute
 
     def step(before_pause=lambda: None):
         def taking(driver, channel, step, *more):
@@ -113,7 +113,7 @@ def train_by_patches(url, *, can_sleep=True):
 
         for weight in model.parameters():
             weight.data += 0.1 * (torch.rand_like(weight) < 0.005)
-        with mock.patch.object(Driver, "_take", taking):
+        with mock.patch.object(Driver, "_execute", taking):
             return engines.update().metrics()
 
     def still_serves():

@@ -138,7 +138,7 @@ def test_requests_that_a_user_has_frozen_do_not_mix_versions_unasked(dense):
 
 
 def state_of(url):
-    return client_for(url, API_KEY, timedelta(seconds=60)).order(Command(name="status")).state
+    return client_for(url, API_KEY, timedelta(seconds=60)).send(Command(name="status")).state
 
 
 def end_while_draining(rank, url, how):

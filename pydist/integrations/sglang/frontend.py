@@ -1,8 +1,10 @@
 """What runs in SGLang's `TokenizerManager`: the state machine, and a gate for requests.
 
-SGLang has no pause that waits. Every request holds a lock here until it has ended, so pydist
-shuts a gate of its own in front of that lock, and waits until the lock is free. The machine has a
-thread, since it blocks while the workers write.
+SGLang has no pause that waits. Every request holds a lock here until it has ended. So pydist shuts
+a *gate* of its own in front of that lock, waits until the lock is free, and pauses the workers.
+
+The state machine has a thread of its own, since it blocks while the workers write. The coroutines
+here run on SGLang's event loop, and the machine's thread waits for them with `_run`.
 """
 
 import asyncio
@@ -21,41 +23,53 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_parallel
 
 from pydist.core.dtypes import dtype_name
-from pydist.integrations.sglang.settings import HANDLER, Settings
-from pydist.serving.envelope import answer
-from pydist.serving.protocol.machine import FROZEN, EngineStateMachine
+from pydist.integrations.sglang.compat import FRONTEND, SGLANG, WEIGHT_REPLACERS
+from pydist.integrations.sglang.settings import HANDLER, SglangSettings
+from pydist.serving.envelope import handle_encoded
 from pydist.serving.protocol.commands import Command, InFlight, Profile, WorkerReport
+from pydist.serving.protocol.machine import REQUESTS_CANNOT_END, EngineStateMachine
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.005
-_REPLACING = ("begin_weight_update", "update_weights_from_disk", "update_weights_from_ipc")
-_THREAD = ThreadPoolExecutor(1, "pydist")
+_MACHINE_THREAD = ThreadPoolExecutor(1, "pydist")
 
 
 class SglangScheduler:
+    """The `Scheduler` of one SGLang server. It wraps the manager's ways to requests and weights."""
+
     def __init__(self, manager: Any, loop: asyncio.AbstractEventLoop, instance: str) -> None:
-        arguments, parallel = manager.server_args.resolved_dict(), get_parallel()
-        chosen = {"quantization": manager.model_config.quantization}
-        (settings := Settings.model_validate(arguments | chosen)).examine()
+        SGLANG.require(*FRONTEND)
+        arguments = manager.server_args.resolved_dict()
+        # The quantisation may come from the checkpoint, and not from an argument.
+        quantization = {"quantization": manager.model_config.quantization}
+        settings = SglangSettings.model_validate(arguments | quantization)
+        settings.examine()
+        parallel = get_parallel()
         profile = Profile(
             instance=instance,
             workers=parallel.tp_size * parallel.dp_size,
             dtype=dtype_name(manager.model_config.dtype),
             replica_key=settings.replica_key,
         )
-        self.machine, self._manager, self._loop = EngineStateMachine(profile, self), manager, loop
-        self._keeps_weights = arguments.get("enable_weights_cpu_backup", False)
+
+        self.machine = EngineStateMachine(profile, self)
+        self._manager = manager
+        self._loop = loop
+        self._sleep_keeps_weights = arguments.get("enable_weights_cpu_backup", False)
         self._gate: asyncio.Future[bool] | None = None
-        """New requests wait for it. It tells them whether they may go on."""
+        """What new requests wait for, and None while it is open. A result of False rejects them."""
         self._drain: object = None
+        """A token for the pause that is going on, by which a superseded one knows itself."""
         self._has_slept = False
+
         manager.generate_request = partial(self._gated, manager.generate_request)
-        manager.release_memory_occupation = partial(
-            self._user_releases, manager.release_memory_occupation
-        )
-        for name in _REPLACING:
+        release = manager.release_memory_occupation
+        manager.release_memory_occupation = partial(self._user_releases, release)
+        for name in WEIGHT_REPLACERS:
             setattr(manager, name, partial(self._user_replaces, getattr(manager, name)))
+
+    # What takes the place of the manager's own methods
 
     async def _gated(self, generate: Any, *arguments: Any, **options: Any) -> AsyncIterator[Any]:
         while gate := self._gate:
@@ -69,116 +83,147 @@ class SglangScheduler:
             await outputs.aclose()
 
     async def _user_releases(self, release: Any, request: Any, *more: Any) -> Any:
+        # A sleep with no tags releases everything.
         if not request.tags or "weights" in request.tags:
             self._has_slept = True
-            if not self._keeps_weights:
-                _THREAD.submit(self.machine.forget_version)
-            await self._ask("invalidate")
+            if not self._sleep_keeps_weights:
+                _MACHINE_THREAD.submit(self.machine.forget_version)
+            await self._call_workers("invalidate")
         return await release(request, *more)
 
     async def _user_replaces(self, replace: Any, *arguments: Any, **options: Any) -> Any:
-        _THREAD.submit(self.machine.forget_version)
-        await self._ask("invalidate")
+        _MACHINE_THREAD.submit(self.machine.forget_version)
+        await self._call_workers("invalidate")
         return await replace(*arguments, **options)
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+    # On the event loop
 
-    async def _ask(self, call: str, **arguments: object) -> list[Any]:
-        """What that method of `Backend` returns in each worker."""
+    async def _call_workers(self, method: str, **arguments: object) -> list[Any]:
+        """Call a method of `SglangBackend` in every worker, and return the results."""
         self._manager.auto_create_handle_loop()
-        request = PluginWeightUpdateReqInput(handler=HANDLER, payload={"call": call, **arguments})
+        request = PluginWeightUpdateReqInput(handler=HANDLER, payload={"call": method, **arguments})
         replies = await self._manager.plugin_weight_update_communicator(request)
-        for reply in (reply for reply in replies if not reply.success):
-            raise RuntimeError(reply.message)
-        return [result for reply in replies for result in json.loads(reply.message)]
-
-    def _open_gate(self, *, admits: bool) -> None:
-        if self._gate and not self._gate.done():
-            self._gate.set_result(admits)
-        self._gate = None if admits else self._gate
+        # There is a reply for each dp rank, with the results of all its workers.
+        results = []
+        for reply in replies:
+            if not reply.success:
+                raise RuntimeError(reply.message)
+            results += json.loads(reply.message)
+        return results
 
     async def _shut_gate(self, in_flight: InFlight) -> None:
         if not self._gate:
             self._gate = self._loop.create_future()
-        elif in_flight == "wait":  # An earlier pause may have stopped its requests.
-            await self._ask("go_on")
+        elif in_flight == "wait":
+            # An earlier pause may have stopped the requests that this one is to wait for.
+            await self._call_workers("resume")
+
+    def _answer_gate(self, *, admits: bool) -> None:
+        """Let the requests at the gate in, or else reject them and all that come later."""
+        if self._gate and not self._gate.done():
+            self._gate.set_result(admits)
+        if admits:
+            self._gate = None
 
     async def _is_draining(self) -> bool:
+        """Whether requests are running that will end by themselves."""
         manager = self._manager
-        if manager.is_pause:  # A pause that aborts holds this until all requests have ended.
+        if manager.is_pause:
+            # The user has paused. A pause that aborts holds this until all requests have ended.
             async with manager.is_pause_cond:
                 return False
-        is_locked: bool = await manager.model_update_lock.is_locked()
-        return is_locked and not any(await self._ask("is_asleep") if self._has_slept else ())
+        if not await manager.model_update_lock.is_locked():
+            return False
+        is_asleep = self._has_slept and any(await self._call_workers("is_asleep"))
+        return not is_asleep
 
-    async def _hold(self, in_flight: InFlight) -> str | None:
-        is_awaited = in_flight == "wait" and await self._manager.model_update_lock.is_locked()
-        results = await self._ask("hold")
+    async def _pause_workers(self, in_flight: InFlight) -> str | None:
+        """Stop the workers' schedulers. Returns why the engine is not fit to be written."""
+        has_requests = in_flight == "wait" and await self._manager.model_update_lock.is_locked()
+        results = await self._call_workers("pause")
         if in_flight == "abort":
             self._manager.abort_request(abort_all=True)
         if not all(is_flushed for is_flushed, _ in results):
             return "its cache could not be emptied; see its log"
-        return FROZEN if is_awaited and any(has_begun for _, has_begun in results) else None
+        if has_requests and any(has_begun for _, has_begun in results):
+            return REQUESTS_CANNOT_END
+        return None
 
-    def pause(self, in_flight: InFlight, then: Callable[[str | None], None]) -> None:
-        self._drain = drain = object()
+    # What the state machine calls, in its own thread
 
-        def go_on(*, is_first: bool = False) -> None:
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the event loop, and wait for its result."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def pause(self, in_flight: InFlight, on_paused: Callable[[str | None], None]) -> None:
+        drain = object()
+        self._drain = drain
+
+        def poll(*, is_first: bool = False) -> None:
             try:
                 if is_first:
                     self._run(self._shut_gate(in_flight))
                 if self._drain is not drain:
-                    refusal = None
+                    refusal = None  # The machine knows that this pause has been superseded.
                 elif in_flight == "wait" and self._run(self._is_draining()):
-                    later = partial(self._loop.call_later, _POLL_SECONDS, _THREAD.submit, go_on)
+                    # The thread is left free meanwhile, so that a release can get through.
+                    later = partial(
+                        self._loop.call_later, _POLL_SECONDS, _MACHINE_THREAD.submit, poll
+                    )
                     self._loop.call_soon_threadsafe(later)
                     return
                 else:
-                    refusal = self._run(self._hold(in_flight))
+                    refusal = self._run(self._pause_workers(in_flight))
             except Exception as error:
                 refusal = f"it could not pause: {error}"
-            then(refusal)
+            on_paused(refusal)
 
-        go_on(is_first=True)
+        poll(is_first=True)
 
     def resume(self) -> None:
-        async def resume() -> None:
-            await self._ask("go_on")
-            self._open_gate(admits=True)
+        async def resume_and_admit() -> None:
+            await self._call_workers("resume")
+            self._answer_gate(admits=True)
 
         self._drain = None
-        self._run(resume())
+        self._run(resume_and_admit())
 
-    def bar(self) -> None:
-        async def bar() -> None:
-            self._open_gate(admits=False)
+    def reject_requests(self) -> None:
+        async def reject_and_abort() -> None:
+            self._answer_gate(admits=False)
             self._manager.abort_request(abort_all=True)
 
-        self._run(bar())
+        self._run(reject_and_abort())
 
-    def label(self, version: int | str) -> None:
+    def set_label(self, version: int | str) -> None:
         request = UpdateWeightVersionReqInput(new_version=str(version))
         self._run(self._manager.update_weight_version(request))
 
-    def on_workers(self, order: Command) -> list[WorkerReport]:
-        text, has_slept = order.model_dump_json(), self._has_slept
-        self._has_slept &= order.name != "write"
-        found = self._run(self._ask("handle", text=text, has_slept=has_slept))
-        return [WorkerReport(*report) for report in found]
+    def run_on_workers(self, command: Command) -> list[WorkerReport]:
+        has_slept = self._has_slept
+        if command.name == "write":
+            self._has_slept = False
+        text = command.model_dump_json()
+        reports = self._run(self._call_workers("handle", text=text, has_slept=has_slept))
+        return [WorkerReport(*fields) for fields in reports]
 
 
-async def take_order(manager: Any, payload: dict[str, Any]) -> Any:
-    loop, reply = asyncio.get_running_loop(), Future[dict[str, Any]]()
-    reply.set_running_or_notify_cancel()  # A trainer that goes away does not call its order back.
+async def handle_in_frontend(manager: Any, payload: dict[str, Any]) -> Any:
+    """Handle the command that has come to /plugin_weight_update, and return the route's reply."""
+    loop = asyncio.get_running_loop()
+    reply = Future[dict[str, Any]]()
+    # A running future cannot be cancelled, so a trainer that hangs up does not undo its command.
+    reply.set_running_or_notify_cancel()
 
-    def machine_of(instance: str) -> EngineStateMachine:
+    def get_machine(instance: str) -> EngineStateMachine:
         if not hasattr(manager, "pydist_scheduler"):
             manager.pydist_scheduler = SglangScheduler(manager, loop, instance)
         machine: EngineStateMachine = manager.pydist_scheduler.machine
         return machine
 
-    await loop.run_in_executor(_THREAD, answer, payload["order"], machine_of, reply.set_result)
+    await loop.run_in_executor(
+        _MACHINE_THREAD, handle_encoded, payload["order"], get_machine, reply.set_result
+    )
     status = await asyncio.wrap_future(reply)
     adapters = sorted(manager.lora_registry.get_all_adapters())
     text = json.dumps(status | {"adapters": adapters})

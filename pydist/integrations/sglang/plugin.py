@@ -1,4 +1,7 @@
-"""The entry point that every SGLang process runs. It loads no more of pydist than it must."""
+"""The entry point that every SGLang process runs. It loads no more of pydist than it must.
+
+Each hook here runs around one of SGLang's functions, and gets that function as `original`.
+"""
 
 import os
 from collections.abc import Callable
@@ -6,37 +9,43 @@ from importlib.metadata import version
 from typing import Any
 
 
-def _in_frontend(plain: Callable[..., Any], manager: Any, obj: Any, *more: Any) -> Any:
+def _in_frontend(original: Callable[..., Any], manager: Any, obj: Any, *more: Any) -> Any:
+    """Take a trainer's command, and leave other plugins' requests to SGLang."""
     if obj.handler != "pydist":
-        return plain(manager, obj, *more)
-    from pydist.integrations.sglang.frontend import take_order
+        return original(manager, obj, *more)
+    from pydist.integrations.sglang.frontend import handle_in_frontend
 
-    return take_order(manager, obj.payload)
+    return handle_in_frontend(manager, obj.payload)
 
 
-def _in_worker(plain: Callable[..., Any], updater: Any, request: Any) -> Any:
+def _in_worker(original: Callable[..., Any], updater: Any, request: Any) -> Any:
+    """Take the frontend's call to a worker."""
     if request.handler != "pydist":
-        return plain(updater, request)
-    from pydist.integrations.sglang.backend import take_request
+        return original(updater, request)
+    from pydist.integrations.sglang.backend import handle_in_worker
 
-    return take_request(updater.scheduler, request.payload)
-
-
-def _marked(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    return plain(*arguments, **options) | {"pydist": version("pydist")}
+    return handle_in_worker(updater.scheduler, request.payload)
 
 
-def _building(plain: Callable[..., Any], model_config: Any, *more: Any, **options: Any) -> Any:
-    model = plain(model_config, *more, **options)
+def _with_version(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Add pydist's version to /server_info, by which a trainer knows of this plugin."""
+    return original(*arguments, **options) | {"pydist": version("pydist")}
+
+
+def _recording_layers(
+    original: Callable[..., Any], model_config: Any, *more: Any, **options: Any
+) -> Any:
+    """Record a quantised model's layers as they are built, before they are loaded."""
+    model = original(model_config, *more, **options)
     if model_config.quantization:
-        from pydist.integrations.sglang.rebuilding import record
+        from pydist.integrations.sglang.rebuilding import record_layers
 
-        record(model)
+        record_layers(model)
     return model
 
 
 def _with_admin_key(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """SGLang opens its weight routes only to its admin key, which by default is PYDIST_API_KEY."""
+    """Make PYDIST_API_KEY the default of the admin key, which alone opens the weight routes."""
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.arg_groups.overrides import declare_resolution
 
@@ -50,13 +59,13 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update": _in_frontend,
     "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
     ".plugin_weight_update": _in_worker,
-    "entrypoints.server_utils.build_server_info": _marked,
-    "model_loader.loader._initialize_model": _building,
+    "entrypoints.server_utils.build_server_info": _with_version,
+    "model_loader.loader._initialize_model": _recording_layers,
 }
 
 
 def register() -> None:
-    """Opens a way from /plugin_weight_update to the frontend, and from there to the workers."""
+    """Open a way from /plugin_weight_update to the frontend, and from there to the workers."""
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

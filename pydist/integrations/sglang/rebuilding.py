@@ -1,4 +1,4 @@
-"""SGLang cannot load into most quantised layers twice, so each is made anew, one at a time.
+"""Rebuilds quantised layers one at a time, since SGLang cannot load into most of them twice.
 
 A layer gets the parameters that it was built with, is loaded and processed as at the start, and the
 results are copied to the addresses that CUDA graphs have kept.
@@ -12,83 +12,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydist.core.errors import PydistError, some
-from pydist.serving.worker.module import restored
+from pydist.core.errors import PydistError, abbreviate
+from pydist.serving.worker.module import dressed_as, restored
 from pydist.serving.worker.quantized.checkpoint import OF_INPUTS
 
 _RECORD = "pydist_as_built"
-_MOST_KEPT = 1 << 12
-"""Scales this few may begin with values that their loaders look for."""
+"""The attribute in which a layer keeps its attributes and parameters as they were built."""
+_MOST_KEPT_ELEMENTS = 1 << 12
+"""A parameter this small is recorded with its values, which a scale's loader may look at."""
 
 
-def _like(tensor: Tensor, values: Tensor) -> Tensor:
-    values.__class__, values.__dict__ = type(tensor), dict(vars(tensor))
-    return values
+def _blank(parameter: Tensor | None) -> Tensor | None:
+    """A copy of a parameter that has not been loaded yet. A large one gets no memory."""
+    if parameter is None:
+        return None
+    is_small = parameter.numel() <= _MOST_KEPT_ELEMENTS
+    values = parameter.data.clone() if is_small else parameter.data.to("meta")
+    return dressed_as(values, parameter)
 
 
-def record(model: Any) -> None:
-    """Call it before the model is first loaded."""
+def _from_blank(blank: Tensor | None, device: torch.device | str) -> Tensor | None:
+    """A new parameter, as it was before the first load."""
+    if blank is None:
+        return None
+    if blank.is_meta:
+        return dressed_as(torch.zeros_like(blank.data, device=device), blank)
+    return dressed_as(blank.data.to(device, copy=True), blank)
+
+
+def record_layers(model: Any) -> None:
+    """Record each quantised layer as it was built. Call this before the model is first loaded."""
     for layer in model.modules():
-        method, own = getattr(layer, "quant_method", None), layer._parameters
-        is_plain = method is None or "Unquantized" in type(method).__name__
-        if not is_plain and any(x is not None and x.ndim > 1 for x in own.values()):
-            blanks = {
-                name: None
-                if x is None
-                else _like(x, x.data.clone() if x.numel() <= _MOST_KEPT else x.data.to("meta"))
-                for name, x in own.items()
-            }
+        method = getattr(layer, "quant_method", None)
+        if method is None or "Unquantized" in type(method).__name__:
+            continue
+        parameters = layer._parameters
+        if any(weight is not None and weight.ndim > 1 for weight in parameters.values()):
+            blanks = {name: _blank(weight) for name, weight in parameters.items()}
             vars(layer)[_RECORD] = dict(vars(layer)), blanks
 
 
 def _states(layer: Any) -> list[dict[str, Any]]:
+    """Every dict in which the steps after loading may leave something for a layer."""
     helpers = filter(None, (layer.quant_method, getattr(layer, "scheme", None)))
-    return [vars(layer), layer._parameters, layer._buffers, *(vars(each) for each in helpers)]
+    return [vars(layer), layer._parameters, layer._buffers, *(vars(helper) for helper in helpers)]
 
 
 @contextmanager
 def _as_built(layer: Any, device: torch.device | str) -> Iterator[None]:
+    """In this block, a layer is as it was built, with new parameters on the device."""
     attributes, blanks = vars(layer)[_RECORD]
     with restored(_states(layer)):
         vars(layer).clear()
         vars(layer).update(attributes)
         layer._parameters.clear()
-        for name, x in blanks.items():
-            if x is not None:
-                data = x.data
-                new = (
-                    torch.zeros_like(data, device=device)
-                    if x.is_meta
-                    else data.to(device, copy=True)
-                )
-                x = _like(x, new)
-            layer._parameters[name] = x
+        for name, blank in blanks.items():
+            layer._parameters[name] = _from_blank(blank, device)
         yield
 
 
 def _copy_back(states: Iterable[dict[str, Any]], results: Iterable[dict[str, Any]]) -> None:
+    """Copy a rebuilt layer's tensors and numbers into those of the layer that serves."""
     for state, result in zip(states, results, strict=True):
         for name, old in state.items():
-            if isinstance(old, Tensor) and (new := result.get(name, old)) is not old:
+            new = result.get(name, old)
+            if isinstance(old, Tensor) and new is not old:
                 old.data.copy_(new)
             elif isinstance(old, float):
-                state[name] = result.get(name, old)
+                state[name] = new
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 class Rebuilding:
+    """Rebuilds one model's recorded layers, each as soon as all its tensors have come.
+
+    Connecting calls `learn`. Each update calls `begin`, and then `load` for each batch.
+    """
+
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._layers = {path: x for path, x in model.named_modules() if _RECORD in vars(x)}
+        self._layers = {
+            path: layer for path, layer in model.named_modules() if _RECORD in vars(layer)
+        }
         self._device = device
         if not self._layers:
             raise PydistError("it is quantised, and pydist's plugin did not see its model built")
         self._sources: dict[str, set[str]] = {}
-        self._scales: dict[str, dict[str, Tensor]] = {}
-        """Of inputs, by their stored modules' names."""
-        self._waiting: dict[str, Tensor] = {}
+        """The names of the stored tensors that go into each layer, by the layer's path."""
         self._due: dict[str, set[str]] = {}
+        """The same, for the layers that this update has not rebuilt yet."""
+        self._waiting: dict[str, Tensor] = {}
+        """The tensors that have come for those layers."""
+        self._input_scales: dict[str, dict[str, Tensor]] = {}
+        """The static scales of inputs, by the name of their module in the checkpoint."""
 
     @contextmanager
     def on_meta(self) -> Iterator[None]:
+        """In this block, the layers are as they were built, with meta tensors, for a trace."""
         with ExitStack() as stack:
             for layer in self._layers.values():
                 stack.enter_context(_as_built(layer, "meta"))
@@ -96,43 +118,57 @@ class Rebuilding:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
-        """From SGLang's own steps before and after an update."""
+        """In this block, SGLang's own steps before and after an update pass the layers by."""
         with restored(map(vars, self._layers.values())):
             for layer in self._layers.values():
                 layer.quant_method = None
             yield
 
     def learn(self, loads: Iterable[tuple[str, str]]) -> None:
-        """From pairs of a stored tensor and a weight that it goes into."""
+        """Learn each layer's tensors, from pairs of a stored tensor and a weight that it fills."""
         self._sources = {path: set() for path in self._layers}
         for tensor, weight in loads:
-            self._sources.get(weight.rpartition(".")[0], set()).add(tensor)
-        if unfed := [path for path, names in self._sources.items() if not names]:
-            raise PydistError(f"the trainer has nothing that loads into {some(unfed)}")
+            if _module_of(weight) in self._sources:
+                self._sources[_module_of(weight)].add(tensor)
+        unfed = [path for path, names in self._sources.items() if not names]
+        if unfed:
+            raise PydistError(f"the trainer has nothing that loads into {abbreviate(unfed)}")
 
     def begin(self) -> None:
-        self._waiting, self._due = {}, dict(self._sources)
+        self._waiting = {}
+        self._due = dict(self._sources)
 
     @property
     def unfinished(self) -> list[str]:
         return list(self._due)
 
     def load(self, tensors: Mapping[str, Tensor], load: Callable[[Any], None]) -> None:
-        """A layer's tensors wait until they have all come."""
-        ours, others = set[str]().union(*self._due.values()), dict[str, Tensor]()
+        """Take a batch. A layer's tensors wait for one another, and others go to `load` at once."""
+        awaited = self._awaited_names()
+        others = {}
         for name, tensor in tensors.items():
             if OF_INPUTS.search(name):
-                self._scales.setdefault(name.rpartition(".")[0], {})[name] = tensor
+                self._input_scales.setdefault(_module_of(name), {})[name] = tensor
+            elif name in awaited:
+                self._waiting[name] = tensor
             else:
-                (self._waiting if name in ours else others)[name] = tensor
+                others[name] = tensor
         load(others.items())
-        for path in [path for path, names in self._due.items() if self._waiting.keys() >= names]:
-            given = {name: self._waiting[name] for name in sorted(self._due.pop(path))}
-            for name in list(given):
-                given |= self._scales.get(name.rpartition(".")[0], {})
-            self._rebuild(self._layers[path], partial(load, given.items()))
-        ours = set[str]().union(*self._due.values())
-        self._waiting = {name: x for name, x in self._waiting.items() if name in ours}
+
+        complete = [path for path, names in self._due.items() if self._waiting.keys() >= names]
+        for path in complete:
+            names = sorted(self._due.pop(path))
+            layer_tensors = {name: self._waiting[name] for name in names}
+            for name in names:
+                layer_tensors |= self._input_scales.get(_module_of(name), {})
+            self._rebuild(self._layers[path], partial(load, layer_tensors.items()))
+
+        # A tensor may go into several layers, so it is kept until the last of them is rebuilt.
+        awaited = self._awaited_names()
+        self._waiting = {name: tensor for name, tensor in self._waiting.items() if name in awaited}
+
+    def _awaited_names(self) -> set[str]:
+        return set[str]().union(*self._due.values())
 
     def _rebuild(self, layer: Any, load: Callable[[], None]) -> None:
         with _as_built(layer, self._device):

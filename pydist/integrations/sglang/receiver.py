@@ -1,8 +1,9 @@
 """A live SGLang worker's model: what it cannot take, and how it is written.
 
-SGLang's bracket unpacks what kernels have repacked, and packs it again afterwards. A loader may end
-with `post_load_weights`, which derives weights from others, as DeepSeek's does. That step is put
-off, and runs once when all is written, unless the layers are made anew.
+SGLang's `begin_weight_update` unpacks what kernels have repacked, and its `end_weight_update` packs
+it again. A loader may end with `post_load_weights`, which derives weights from others, as
+DeepSeek's does. That step is put off, and runs once when all is written, unless the layers are
+rebuilt.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,12 +13,14 @@ from itertools import product
 from typing import Any
 
 import torch
+from packaging.version import Version
 from sglang.srt.runtime_context import get_exec, get_model
 from torch import Tensor
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
+from pydist.integrations.sglang.compat import NEWEST_TESTED, SGLANG
 from pydist.integrations.sglang.rebuilding import Rebuilding
 from pydist.serving.worker.coverage import rejected_by, trace_with_skips, without
 from pydist.serving.worker.module import ModuleReceiver, views_restored
@@ -26,20 +29,30 @@ from pydist.weights.tracing.tracer import Tracer
 
 
 class SglangReceiver(ModuleReceiver):
+    """The `Receiver` of an SGLang worker.
+
+    Args:
+        runner: SGLang's `ModelRunner`.
+        sessions: The scheduler's object that tracks the updates which come by SGLang's own routes.
+    """
+
     memory_option = "--mem-fraction-static"
 
     def __init__(self, runner: Any, sessions: Any = None) -> None:
-        """`sessions` keeps track of updates that come by SGLang's own routes."""
-        device = torch.device(
-            "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
-        )
+        device_name = "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
+        device = torch.device(device_name)
         super().__init__(runner.model, runner.model_config, device)
         self._runner = runner
-        self._updater, self._sessions = runner.weight_updater, sessions
+        self._updater = runner.weight_updater
+        self._sessions = sessions
         self._deriving: dict[Any, bool] = {}
-        """The modules whose `post_load_weights` the loader calls, and whether it says for what."""
+        """The modules whose `post_load_weights` the loader calls, and whether it names weights."""
         is_rebuilt = self._model_config.quantization and not self._block
         self._rebuilding = Rebuilding(runner.model, device) if is_rebuilt else None
+
+        version = SGLANG.version
+        if version and Version(version).release[:2] > Version(NEWEST_TESTED).release:
+            self.doubt = f"SGLang {version} is newer than any tested"
 
     @property
     def _has_head(self) -> bool:
@@ -70,43 +83,53 @@ class SglangReceiver(ModuleReceiver):
             self._learn_sources(self._rebuilding, self.compressed(taken) or taken)
             method = self._model_config.quantization
             return f"its layers are made anew, because of its quantisation, {method}"
-        if any(x.device != self.device for x in self._module.parameters() if x.numel()):
+
+        weights = self._module.parameters()
+        if any(weight.device != self.device for weight in weights if weight.numel()):
             return "SGLang has offloaded some of its weights"
-        before = {name: key_of(x) for name, x in self._module.named_parameters()}
+        packed = self._storages()
         with self._as_loaded():
-            moved = [n for n, x in self._module.named_parameters() if key_of(x) != before.get(n)]
-        return f"SGLang unpacks {some(moved)} into other memory" if moved else None
+            unpacked = self._storages()
+        moved = [name for name, storage in unpacked.items() if storage != packed.get(name)]
+        return f"SGLang unpacks {abbreviate(moved)} into other memory" if moved else None
+
+    def _storages(self) -> dict[str, int]:
+        return {name: key_of(weight) for name, weight in self._module.named_parameters()}
 
     def _learn_sources(self, rebuilding: Rebuilding, stored: ModelSpec) -> None:
-        found = trace_with_skips(self, stored, skipped := set[str]())
-        computed = [x for x in skipped if len(stored.shapes[x]) > 1 or "_scale" in x]
+        """Trace which stored tensors go into each layer that is rebuilt."""
+        skipped: set[str] = set()
+        trace = trace_with_skips(self, stored, skipped)
+        # A computed vector, such as a norm's weight, goes into no quantised layer.
+        computed = [name for name in skipped if len(stored.shapes[name]) > 1 or "_scale" in name]
         if computed or not all(self._deriving.values()):
+            names = abbreviate(sorted(computed)) or "its weights"
             raise PydistError(
-                f"its loader computes with {some(sorted(computed)) or 'its weights'}, and pydist "
+                f"its loader computes with {names}, and pydist "
                 "follows that in no quantisation but block FP8"
             )
-        rebuilding.learn(found.loads())
+        rebuilding.learn(trace.loads())
 
     def scheme(self) -> BlockFp8 | None:
         if not self._block:
             return None
-        found = (getattr(x, "quant_config", None) for x in self._module.modules())
-        settings: Any = next(filter(None, found), None)
-        return BlockFp8(
-            block=self._block, power_of_two=getattr(settings, "scale_fmt", None) == "ue8m0"
-        )
+        configs = (getattr(layer, "quant_config", None) for layer in self._module.modules())
+        config: Any = next(filter(None, configs), None)
+        is_rounded = getattr(config, "scale_fmt", None) == "ue8m0"
+        return BlockFp8(block=self._block, power_of_two=is_rounded)
 
     @contextmanager
     def _as_loaded(self) -> Iterator[None]:
         weights = list(self._module.parameters())
         with views_restored(weights), self._updater.weight_scope():
-            with torch.no_grad(), Tracer(weights), self._others():  # It changes views alone.
+            # The tracer holds back all writes, so that unpacking changes only the views.
+            with torch.no_grad(), Tracer(weights), self._without_rebuilt_layers():
                 self._updater.begin_weight_update()
             with self._rebuilding.on_meta() if self._rebuilding else nullcontext():
                 yield
 
-    def _others(self) -> AbstractContextManager[None]:
-        """Only the layers that are not made anew."""
+    def _without_rebuilt_layers(self) -> AbstractContextManager[None]:
+        """In this block, SGLang's own steps see only the layers that are not rebuilt."""
         return self._rebuilding.hidden() if self._rebuilding else nullcontext()
 
     def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
@@ -116,15 +139,19 @@ class SglangReceiver(ModuleReceiver):
             self._load(tensors.items())
 
     def _load_and_derive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Only now is the layer in the form that `post_load_weights` reads."""
+        """Load with `post_load_weights`, which can read a layer only while that is rebuilt."""
         with self._updater.weight_scope():
             self._module.load_weights(tensors)
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Load, and only note the calls of `post_load_weights`."""
+
         def note(module: Any, *_: object, weight_names: object = None, **__: object) -> None:
             self._deriving[module] = weight_names is not None
 
-        modules = [x for x in self._module.modules() if hasattr(type(x), "post_load_weights")]
+        modules = [
+            layer for layer in self._module.modules() if hasattr(type(layer), "post_load_weights")
+        ]
         for module in modules:
             module.post_load_weights = partial(note, module)
         try:
@@ -135,31 +162,37 @@ class SglangReceiver(ModuleReceiver):
                 del module.post_load_weights
 
     def _required(self, *, is_proven: bool) -> Iterable[str]:
-        """Scales need not be loaded."""
-        return [n for n, x in self._module.named_parameters() if x.numel() > 1 and not is_proven]
+        if is_proven:
+            return []
+        # Scales need not be loaded.
+        return [name for name, weight in self._module.named_parameters() if weight.numel() > 1]
 
-    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
-        if getattr(self._sessions, "_session", None):
+    def weight_views(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        if self._sessions is not None and SGLANG.read(self._sessions, "_session"):
             raise PydistError("another update is open there; call /end_weight_update")
-        return super().places(names)
+        return super().weight_views(names)
 
     def _begin(self) -> None:
-        with self._others():
+        with self._without_rebuilt_layers():
             self._updater.begin_weight_update()
         if self._rebuilding:
             self._rebuilding.begin()
         for layer, name in product(self._module.modules(), ("k_scale", "v_scale")):
             # A sleep loses the KV cache's scales, but not their copies as numbers.
-            scale, number = layer._parameters.get(name), getattr(layer, f"{name}_float", None)
+            scale = layer._parameters.get(name)
+            number = getattr(layer, f"{name}_float", None)
             if scale is not None and number:
                 scale.data.fill_(number)
 
     def _finish(self, written: Sequence[str]) -> None:
         with torch.no_grad(), self._updater.weight_scope():
-            for module in () if self._rebuilding else self._deriving:
-                module.post_load_weights()
-        if self._rebuilding and (unfinished := self._rebuilding.unfinished):
-            raise PydistError(f"{some(unfinished)} did not get all of its tensors")
-        with self._others():
+            if not self._rebuilding:
+                for module in self._deriving:
+                    module.post_load_weights()
+        if self._rebuilding and self._rebuilding.unfinished:
+            raise PydistError(
+                f"{abbreviate(self._rebuilding.unfinished)} did not get all of its tensors"
+            )
+        with self._without_rebuilt_layers():
             if failure := self._updater.end_weight_update(run_post_load=False):
                 raise PydistError(failure)

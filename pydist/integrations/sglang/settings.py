@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from pydist.core.errors import PydistError
 
 HANDLER = "pydist"
-"""By this name, orders pass through /plugin_weight_update."""
+"""The name by which commands pass through /plugin_weight_update."""
 
 _OUTLIVES = "keeps a KV cache that would outlive the weights that made it"
 _MOVES_EXPERTS = "moves experts while it serves"
@@ -22,11 +22,11 @@ _UNFIT = {
     "enable_lmcache": _OUTLIVES,
     "enable_unified_cache_external_linker": _OUTLIVES,
 }
-"""What each does, unless it has its default."""
+"""The arguments that must have their defaults, each with what it does otherwise."""
 
 
-class Settings(BaseModel):
-    """They decide what a server's workers hold, and how it is written."""
+class SglangSettings(BaseModel):
+    """The settings that decide what a server's workers hold, and how it is written."""
 
     model_config = ConfigDict(protected_namespaces=())
 
@@ -44,6 +44,7 @@ class Settings(BaseModel):
     enable_lora: bool | None = None
     cpu_offload_gb: float = 0
 
+    # The rest are those of `_UNFIT`.
     pp_size: int = 1
     enable_dp_attention_local_control_broadcast: bool = False
     tokenizer_worker_num: int = 1
@@ -56,10 +57,11 @@ class Settings(BaseModel):
 
     @property
     def replica_key(self) -> str:
+        """A digest of the settings, which is equal for servers that hold a model alike."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     def examine(self) -> None:
         """Refuse an engine that cannot be updated."""
         for name, effect in _UNFIT.items():
-            if getattr(self, name) != Settings.model_fields[name].default:
+            if getattr(self, name) != SglangSettings.model_fields[name].default:
                 raise PydistError(f"--{name.replace('_', '-')} {effect}")

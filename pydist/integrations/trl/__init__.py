@@ -1,1 +1,6 @@
-"""trl."""
+"""`use_in_trl`: TRL's online trainers send their weights to vLLM through pydist.
+
+TRL keeps its link to vLLM in a `VLLMGeneration`, and has no place to register another weight sync.
+So `sync.py` replaces two methods of that class: the one that starts or reaches vLLM, and the one
+that sends the weights. All that pydist keeps on a generation has a name that begins with `pydist_`.
+"""

@@ -1,4 +1,4 @@
-"""TRL has no place to register a weight sync, so this replaces the methods that do its own."""
+"""`use_in_trl`, and the methods that it puts in place of those of TRL's `VLLMGeneration`."""
 
 import importlib
 import inspect
@@ -13,13 +13,14 @@ from typing import Any
 
 from pydist._patching import replaced_in_this_thread
 from pydist.core.errors import PydistError
+from pydist.integrations.trl.compat import GENERATION_MODULE, TRL, WEIGHTS_SLEEPING
 from pydist.integrations.vllm.client import sampling_settings
 from pydist.integrations.vllm.settings import BACKEND
-from pydist.serving.http import Http, url_of
-from pydist.serving.keys import key_for
+from pydist.serving.http import Http, key_for, url_of
 from pydist.serving.trainer.connect import connect_engines
 
 _DEFAULT_PORT = 51216
+"""TRL's default for `vllm_group_port`."""
 _INFO_TIMEOUT = timedelta(seconds=60)
 
 
@@ -35,7 +36,7 @@ def _server_info(url: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find_trainer() -> Any:
-    """A generation is made in a trainer's constructor, and is not told which."""
+    """The trainer whose constructor is running. It does not give itself to its generation."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         owner = frame.f_locals.get("self")
         if hasattr(owner, "state") and hasattr(owner, "log"):
@@ -44,7 +45,8 @@ def _find_trainer() -> Any:
 
 
 def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> None:
-    """Trainers with a sync of their own use the same client, so it is changed only meanwhile."""
+    """Run TRL's own `init`, with pydist's backend for an `LLM`, and without TRL's NCCL group."""
+    # Trainers with a sync of their own use the same client, so it is changed only meanwhile.
     make_llm = partial(module.LLM, weight_transfer_config={"backend": BACKEND})
     with (
         replaced_in_this_thread(module.VLLMClient, "init_communicator", lambda *_, **__: None),
@@ -53,19 +55,21 @@ def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> Non
         init(generation)
 
     # A later call of `use_in_trl` is for later trainers.
-    options = generation.pydist_options = type(generation).pydist_options
+    options = type(generation).pydist_options
+    generation.pydist_options = options
     # Only the main process has a client.
     if client := getattr(generation, "vllm_client", None):
         client.get_server_info = partial(_server_info, _server_url(generation), options)
     trainer = _find_trainer()
-    generation.pydist_trainer = trainer and weakref.ref(trainer)
+    generation.pydist_trainer = weakref.ref(trainer) if trainer else None
 
 
 def _port(wanted: int) -> int | None:
-    """Another job on this host may have TRL's default."""
+    """The port for the workers. Another job may have TRL's default, and then any will do."""
+    if wanted != _DEFAULT_PORT:
+        return wanted
     try:
-        if wanted == _DEFAULT_PORT:
-            socket.create_server(("127.0.0.1", wanted)).close()
+        socket.create_server(("127.0.0.1", wanted)).close()
     except OSError:
         return None
     return wanted
@@ -80,13 +84,16 @@ def _connect(generation: Any) -> Any:
 
 
 def _sync_weights(generation: Any) -> None:
-    """It connects on first use, by when the trainer has sharded its model."""
+    """Update the engines, and add the figures to the trainer's metrics."""
+    # Connecting waits until now, by when the trainer has sharded its model.
     if not hasattr(generation, "pydist_engines"):
         generation.pydist_engines = _connect(generation)
     trainer_reference = getattr(generation, "pydist_trainer", None)
-    trainer = trainer_reference and trainer_reference()
-    report = generation.pydist_engines.update(version=trainer and trainer.state.global_step)
-    vars(generation)["_llm_weights_sleeping"] = False
+    trainer = trainer_reference() if trainer_reference else None
+    step = trainer.state.global_step if trainer else None
+    report = generation.pydist_engines.update(version=step)
+    # An update wakes the weights.
+    generation._llm_weights_sleeping = False
 
     metrics = getattr(trainer, "_metrics", {})
     if "train" in metrics:
@@ -114,12 +121,15 @@ def use_in_trl(**options: Any) -> None:
     except TypeError as error:
         raise PydistError(f"use_in_trl takes the options of connect_engines: {error}") from None
     try:
-        module: Any = importlib.import_module("trl.generation.vllm_generation")
+        module: Any = importlib.import_module(GENERATION_MODULE)
         generation = module.VLLMGeneration
-        sync, init = generation.sync_weights, generation._init_vllm
+        sync = generation.sync_weights
+        init = generation._init_vllm
+        # The module has an `LLM` only if vLLM is installed.
         _ = module.LLM, module.VLLMClient.init_communicator
     except (ImportError, AttributeError) as error:
         raise PydistError(f"use_in_trl needs vLLM, and TRL as of 1.20: {error}") from error
+    TRL.require(WEIGHTS_SLEEPING)
     generation.pydist_options = options
     if sync is not _sync_weights:
         generation.sync_weights = _sync_weights

@@ -1,4 +1,4 @@
-"""verl's `checkpoint_engine.backend=pydist`.
+"""The backend "pydist" for verl, and the changes to verl that it needs.
 
 A backend of verl's is handed gathered tensors, and a colocated run uses none. So three methods are
 wrapped: the manager's and the worker's `update_weights`, and that which gives vLLM its arguments.
@@ -21,8 +21,9 @@ from pydist._patching import replaced_in_this_thread
 from pydist._warnings import warn
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
+from pydist.integrations.verl.compat import FEATURE_FLAGS, VERL
 from pydist.integrations.vllm.settings import BACKEND
-from pydist.serving.keys import KEY_VARIABLE
+from pydist.serving.http import KEY_VARIABLE
 from pydist.serving.trainer.connect import connect_engines
 from pydist.serving.trainer.engines import Engines
 
@@ -31,11 +32,16 @@ _unlogged: dict[str, float] = {}
 
 
 def _is_chosen(rollout_config: Any) -> bool:
-    return getattr(getattr(rollout_config, "checkpoint_engine", None), "backend", None) == BACKEND
+    """Whether a rollout's config names pydist's backend."""
+    checkpoint_engine = getattr(rollout_config, "checkpoint_engine", None)
+    return getattr(checkpoint_engine, "backend", None) == BACKEND
 
 
 def _connect(trainer: Any, urls: Sequence[str], options: dict[str, Any]) -> Engines:
-    """`trainer` is what verl calls an engine."""
+    """Connect the model of `trainer`, which is what verl calls an engine, to some replicas."""
+    # Not every kind of trainer has these flags. The kinds that should are checked for them.
+    for base in type(trainer).__mro__:
+        VERL.require(*FEATURE_FLAGS.get(base.__name__, ()))
     if getattr(trainer, "_qat_enabled", False) or getattr(trainer, "peft_cls", None):
         raise PydistError(
             "pydist does neither verl's QAT nor LoRA on Megatron; use another backend"
@@ -53,13 +59,14 @@ class _Fleet:
 
     def __init__(self, trainer: Any, keys: Mapping[str, Any], options: dict[str, Any]) -> None:
         self._keys = dict(keys)
-        """By URL, for the replicas that are connected. `Engines.add` reads this very mapping."""
+        """The keys of the connected replicas, by URL. `Engines.add` reads this very mapping."""
         if any(keys.values()):
             options = options | {"api_key": self._keys}
         self.engines = _connect(trainer, list(keys), options)
 
     def change_to(self, keys: Mapping[str, Any]) -> None:
-        """A replica that has another key at the same URL has been started anew."""
+        """Make these the connected replicas."""
+        # A replica that has another key at the same URL has been started anew.
         gone = [url for url, key in self._keys.items() if (url, key) not in keys.items()]
         if gone:
             self.engines.remove(gone)
@@ -77,8 +84,8 @@ class _Fleet:
                 raise
 
 
-class Backend:
-    """Each worker has one. Its `engine_kwargs` are options of `connect_engines`."""
+class VerlBackend:
+    """What verl makes in each worker. Its `engine_kwargs` are options of `connect_engines`."""
 
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
         self._options = options
@@ -88,7 +95,10 @@ class Backend:
     def update(
         self, trainer: Any, fleet: str, keys: Mapping[str, str | None], step: int | None
     ) -> dict[str, float]:
-        """`keys` has each replica's URL, with its key if verl has started that server."""
+        """Collective. Update a fleet, and return the metrics.
+
+        `keys` has each replica's URL, with its key if verl has started that server.
+        """
         from verl.utils.device import get_device_name
 
         def move(device: str) -> None:
@@ -106,7 +116,10 @@ class Backend:
 
 
 def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """verl dispatches by a method's attributes, which `wraps` keeps. Others may lack the method."""
+    """A decorator that puts a function in place of a method, if this verl has that method.
+
+    verl dispatches by a method's attributes, which `wraps` keeps.
+    """
 
     def replace(new: Callable[..., Any]) -> None:
         if hasattr(owner, name):
@@ -116,8 +129,9 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def change_worker(module: Any) -> None:
+    """Make a worker's `update_weights` send through pydist, when the manager gives it keys."""
     owner = getattr(module, "ActorRolloutRefWorker", None)
-    plain: Any = getattr(owner, "update_weights", None)
+    original: Any = getattr(owner, "update_weights", None)
 
     @_wrap(owner, "update_weights")
     async def update_weights(
@@ -125,8 +139,9 @@ def change_worker(module: Any) -> None:
     ) -> Any:
         keys = options.pop("pydist_keys", None)
         if keys is None:
-            return await plain(worker, global_steps, mode, **options)
-        trainer, metrics = worker.actor.engine, dict[str, float]()
+            return await original(worker, global_steps, mode, **options)
+        trainer = worker.actor.engine
+        metrics: dict[str, float] = {}
 
         async def send(*_: object, **__: object) -> None:
             metrics.update(worker.checkpoint_engine.update(trainer, mode, keys, global_steps))
@@ -137,33 +152,35 @@ def change_worker(module: Any) -> None:
         if mode == BACKEND:
             await send()
             return metrics
-        # verl goes on waking the weights before the update, and the KV cache after it.
+        # For colocated replicas, verl's own method still wakes the weights before the update and
+        # the KV cache after it. Only its gather and its send are replaced.
         with (
             replaced_in_this_thread(trainer, "get_per_tensor_param", gather_nothing),
             replaced_in_this_thread(worker.rollout, "update_weights", send),
         ):
-            await plain(worker, global_steps, mode)
+            await original(worker, global_steps, mode)
         return metrics
 
 
 def _report(metrics: dict[str, float]) -> None:
-    """Most of verl's trainers drop what `update_weights` returns."""
+    """Add metrics to verl's next log. Most of its trainers drop what `update_weights` returns."""
     from verl.utils.tracking import Tracking
 
     _unlogged.update(metrics)
-    if not hasattr(plain := Tracking.log, "reports_pydist"):
+    original = Tracking.log
+    if not hasattr(original, "reports_pydist"):
 
         def log(tracking: Any, data: dict[str, Any], *arguments: Any, **options: Any) -> None:
             data = _unlogged | data
             _unlogged.clear()
-            plain(tracking, data, *arguments, **options)
+            original(tracking, data, *arguments, **options)
 
         vars(log)["reports_pydist"] = True
         Tracking.log = log
 
 
 async def _key_of(replica: Any) -> str | None:
-    """None if its server is no actor of verl's own class, and so has a key from its user."""
+    """A replica's key. None if its server is not of verl's own class, and has its user's key."""
     method = getattr(replica.server_handle, "get_pydist_key", None)
     reply = method.remote() if method else None
     key = await reply if inspect.isawaitable(reply) else None
@@ -171,8 +188,10 @@ async def _key_of(replica: Any) -> str | None:
 
 
 async def _update_replicas(manager: Any, step: int | None) -> dict[str, float]:
+    """On the driver: have the workers update all of a manager's replicas."""
     replicas = manager.replicas
-    if others := {replica.config.name for replica in replicas} - {"vllm"}:
+    others = {replica.config.name for replica in replicas} - {"vllm"}
+    if others:
         raise PydistError(f"pydist's backend needs rollout.name=vllm, not {others.pop()}")
     is_colocated = any(replica.rollout_mode.value == "hybrid" for replica in replicas)
     urls = [replica.server_address for replica in replicas]
@@ -186,7 +205,8 @@ async def _update_replicas(manager: Any, step: int | None) -> dict[str, float]:
     )
     metrics: dict[str, float] = (await asyncio.gather(*updates))[0]
     if step is not None:
-        await asyncio.gather(*(x.server_handle.set_global_steps.remote(step) for x in replicas))
+        servers = [replica.server_handle for replica in replicas]
+        await asyncio.gather(*(server.set_global_steps.remote(step) for server in servers))
     if not is_colocated:
         await manager.resume_generation_replicas()
     _report(metrics)
@@ -194,10 +214,12 @@ async def _update_replicas(manager: Any, step: int | None) -> dict[str, float]:
 
 
 def change_manager(module: Any) -> None:
+    """Register the backend, and make the manager's `update_weights` use it where it is chosen."""
     owner = getattr(module, "CheckpointEngineManager", None)
-    if not (plain := getattr(owner, "update_weights", None)) or not hasattr(module, "auto_await"):
+    original: Any = getattr(owner, "update_weights", None)
+    if not original or not hasattr(module, "auto_await"):
         return
-    module.CheckpointEngineRegistry.register(BACKEND)(Backend)
+    module.CheckpointEngineRegistry.register(BACKEND)(VerlBackend)
 
     @_wrap(owner, "update_weights")
     @module.auto_await  # type: ignore[untyped-decorator]
@@ -205,26 +227,27 @@ def change_manager(module: Any) -> None:
         # For a colocated run, the manager's own backend has been set to "naive".
         if any(_is_chosen(getattr(replica, "config", None)) for replica in manager.replicas):
             return await _update_replicas(manager, global_steps)
-        return await plain(manager, global_steps, **options)
+        return await original(manager, global_steps, **options)
 
 
 def _get_key(server: Any) -> str:
-    """A method of verl's server, which is a process of its own. vLLM reads the variable there."""
+    """A server's key, made on first use. It is kept in the variable, where vLLM reads it."""
     if not os.environ.get(KEY_VARIABLE, "").strip():
         os.environ[KEY_VARIABLE] = secrets.token_urlsafe(32)
     return os.environ[KEY_VARIABLE]
 
 
 def change_server(module: Any) -> None:
+    """Make verl start vLLM with pydist's backend and a key, where that backend is chosen."""
     owner = getattr(module, "vLLMHttpServer", None)
-    plain: Any = getattr(owner, "_preprocess_engine_kwargs", None)
-    if owner is None or plain is None:
+    original: Any = getattr(owner, "_preprocess_engine_kwargs", None)
+    if owner is None or original is None:
         return
     owner.get_pydist_key = _get_key
 
     @_wrap(owner, "_preprocess_engine_kwargs")
     def preprocess(server: Any, engine_kwargs: dict[str, Any]) -> None:
-        plain(server, engine_kwargs)
+        original(server, engine_kwargs)
         if _is_chosen(server.config):
             engine_kwargs["weight_transfer_config"] = {"backend": BACKEND}
             server.get_pydist_key()

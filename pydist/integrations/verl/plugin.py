@@ -17,12 +17,13 @@ _CHANGES = {
     "verl.workers.engine_workers": "change_worker",
     "verl.workers.rollout.vllm_rollout.vllm_async_server": "change_server",
 }
+"""For each of verl's modules, the name of the function in `backend.py` that changes it."""
 
 
 def _change(module: ModuleType) -> None:
-    getattr(importlib.import_module("pydist.integrations.verl.backend"), _CHANGES[module.__name__])(
-        module
-    )
+    backend = importlib.import_module("pydist.integrations.verl.backend")
+    change = getattr(backend, _CHANGES[module.__name__])
+    change(module)
 
 
 def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
@@ -30,23 +31,27 @@ def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleTyp
     _change(module)
 
 
-class _Finder:
+class _ChangingFinder:
+    """An import hook that leaves finding to the others, and changes a module once it has run."""
+
     def __init__(self) -> None:
         self._finding: set[str] = set()
+        """The modules that this is asking the other finders for, and so must pass on itself."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name not in _CHANGES or name in self._finding:
             return None
         self._finding.add(name)
         try:
-            spec: Any = importlib.util.find_spec(name)
+            spec = importlib.util.find_spec(name)
         finally:
             self._finding.remove(name)
         if spec:
-            spec.loader.exec_module = partial(_execute_and_change, spec.loader.exec_module)
-        return spec or None
+            loader: Any = spec.loader
+            loader.exec_module = partial(_execute_and_change, loader.exec_module)
+        return spec
 
 
-sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _ChangingFinder())
 for _name in _CHANGES.keys() & sys.modules.keys():
     _change(sys.modules[_name])

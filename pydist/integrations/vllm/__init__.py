@@ -1,1 +1,13 @@
-"""vllm."""
+"""Makes vLLM an engine that pydist can update. `serving/` explains the terms and the protocol.
+
+A command passes through these files, each of which runs in another process:
+
+    the trainer     client.py      posts the command, or calls an `LLM` in its own process
+    the API server  route.py       checks the key, and passes the command to every core
+    each core       scheduler.py   runs the state machine, and pauses and resumes vLLM's scheduler
+    each worker     backend.py     joins the trainer's connection, and takes the weights
+
+In a worker, `receiver.py` is the `Receiver`, and `reloading.py` has the ways to write a model that
+kernels have repacked. vLLM imports `plugin.py` in every process, and that puts the others in place.
+`client.py`, `settings.py` and `compat.py` do not import vLLM, so a trainer need not have it.
+"""

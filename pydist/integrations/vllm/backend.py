@@ -5,6 +5,7 @@ call late.
 """
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -18,62 +19,85 @@ from pydist.serving.protocol.commands import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
 
 
-class Backend(WeightTransferEngine):  # type: ignore[misc]
-    """Orders come by `handle`, which can reply. vLLM's own calls cannot, and have nothing to do."""
+class VllmBackend(WeightTransferEngine):  # type: ignore[misc]
+    """What vLLM makes in each worker for the backend "pydist". It only keeps pydist's `Worker`.
+
+    vLLM's own calls of a backend cannot reply, so they do nothing here. Commands come by
+    `handle_in_worker`, which can.
+    """
 
     init_info_cls = update_info_cls = dict
     supports_draft_weight_update = False
     worker: Worker | None = None
 
-    def _nothing(self, *_: object) -> None:
+    def _do_nothing(self, *_: object) -> None:
         pass
 
-    init_transfer_engine = receive_weights = trainer_send_weights = _nothing
-    start_weight_update = finish_weight_update = _nothing
+    init_transfer_engine = receive_weights = trainer_send_weights = _do_nothing
+    start_weight_update = finish_weight_update = _do_nothing
 
     def shutdown(self) -> None:
         if self.worker:
             self.worker.leave()
 
 
-def _number(parallel: Any) -> int:
-    """Its place among the workers behind one URL."""
+def _worker_number(parallel: Any) -> int:
+    """A worker's index among those behind one URL, from vLLM's parallel config."""
     if parallel.distributed_executor_backend == "external_launcher":
         return 0
-    is_balanced_outside = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
-    core = (
-        parallel.data_parallel_rank_local if is_balanced_outside else parallel.data_parallel_index
-    )
+    if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
+        core = parallel.data_parallel_rank_local
+    else:
+        core = parallel.data_parallel_index
     return int(core * parallel.world_size + parallel.rank)
 
 
-def _start(worker: Any) -> None:
-    """In 0.24, that would by default begin a reload layer by layer."""
-    takes = inspect.signature(worker.start_weight_update).parameters
-    worker.start_weight_update(**{x: False for x in ["is_checkpoint_format"] if x in takes})
-
-
-def _spoiling(worker: Worker, method: Any, *arguments: Any, **options: Any) -> Any:
+def _invalidate_and_call(
+    worker: Worker, method: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
     worker.invalidate()
     return method(*arguments, **options)
 
 
-def obey(worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
-    """`worker` is vLLM's. A write runs between its start and its finish of an update."""
-    backend, config, report = worker.weight_transfer_engine, worker.vllm_config, WorkerReport()
+def _make_worker(vllm_worker: Any) -> Worker:
+    """Make pydist's worker, and have it told before vLLM frees or replaces the weights."""
+    config = vllm_worker.vllm_config
+    receiver = VllmReceiver(vllm_worker.weight_transfer_engine.model, config, vllm_worker.device)
+    worker = Worker(receiver, _worker_number(config.parallel_config))
+    for name in ("sleep", "reload_weights"):
+        method = getattr(vllm_worker, name)
+        setattr(vllm_worker, name, partial(_invalidate_and_call, worker, method))
+    return worker
+
+
+def _start_weight_update(vllm_worker: Any) -> None:
+    start = vllm_worker.start_weight_update
+    if "is_checkpoint_format" in inspect.signature(start).parameters:
+        # vLLM 0.24 would by default begin a reload layer by layer.
+        start(is_checkpoint_format=False)
+    else:
+        start()
+
+
+def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
+    """Handle a command's JSON, and return the fields of a `WorkerReport`.
+
+    The core has every worker run this, by `collective_rpc`.
+    """
+    backend = vllm_worker.weight_transfer_engine
+    report = WorkerReport()
     try:
-        order = Command.model_validate_json(text)
+        command = Command.model_validate_json(text)
         if not backend.worker:
-            receiver = VllmReceiver(backend.model, config, worker.device)
-            backend.worker = Worker(receiver, _number(config.parallel_config))
-            for name in ("sleep", "reload_weights"):
-                setattr(worker, name, partial(_spoiling, backend.worker, getattr(worker, name)))
+            backend.worker = _make_worker(vllm_worker)
         with ExitStack() as stack:
-            if order.name == "write":
-                _start(worker)
-                stack.callback(worker.finish_weight_update)
-            with set_current_vllm_config(config), getattr(nccl, "unpinned_nccl_env", nullcontext)():
-                report = backend.worker.handle(order, has_slept=has_slept)
+            if command.name == "write":
+                _start_weight_update(vllm_worker)
+                stack.callback(vllm_worker.finish_weight_update)
+            # Newer versions pin NCCL's variables for their own groups, and ours is not one.
+            unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", nullcontext)
+            with set_current_vllm_config(vllm_worker.vllm_config), unpinned_nccl_env():
+                report = backend.worker.handle(command, has_slept=has_slept)
     except Exception as error:
         backend.shutdown()
         report = report._replace(failure=f"{type(error).__name__}: {error}")

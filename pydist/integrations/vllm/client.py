@@ -1,20 +1,19 @@
-"""Gives orders to vLLM, by `route.py` or in this process. `scheduler.py` takes them."""
+"""Sends commands to vLLM: to a server by `route.py`, or to an `LLM` in this process."""
 
 import threading
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 
 from pydist.core.errors import PydistError
-from pydist.integrations.vllm.settings import ORDER_METHOD, ServerInfo, Settings
-from pydist.serving.client import EngineClient
-from pydist.serving.envelope import status_of, text_of, unequal
-from pydist.serving.http import Http, NoSuchEndpoint, checked
+from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
+from pydist.serving.client import EngineClient, JsonObject, KnownServer
+from pydist.serving.envelope import decode_status, encode_command, version_mismatch
+from pydist.serving.http import Http, NoSuchEndpoint, parse_reply
 from pydist.serving.protocol.commands import Command, Status
-from pydist.serving.protocol.states import CHANGED
-from pydist.serving.server import Server
+from pydist.serving.protocol.machine import WEIGHTS_CHANGED
 from pydist.shell.devices import get_current_device
 
 ADVICE = (
@@ -22,7 +21,6 @@ ADVICE = (
     "the server with a key in PYDIST_API_KEY"
 )
 _OPEN_REMARK = "it has no key, so whoever reaches it can replace its weights"
-_Reply = RootModel[dict[str, Any]]
 
 
 class _DevelopmentInfo(BaseModel):
@@ -32,7 +30,9 @@ class _DevelopmentInfo(BaseModel):
     vllm_env: dict[str, Any] = {}
 
 
-class _Server:
+class _VllmServer:
+    """A vLLM server that has pydist's route."""
+
     def __init__(self, http: Http, info: ServerInfo) -> None:
         self._http = http
         self._workers = info.workers
@@ -40,23 +40,24 @@ class _Server:
         if info.is_open:
             self.remarks.insert(0, _OPEN_REMARK)
 
-    def order(self, order: Command) -> Status:
-        reply = self._http.call("pydist/order", _Reply, {"order": text_of(order)})
+    def send(self, command: Command) -> Status:
+        reply = self._http.call("pydist/order", JsonObject, {"order": encode_command(command)})
         # The reply is that of the first core, which does not know how many share its URL.
-        return status_of(reply.root, workers=self._workers)
+        return decode_status(reply.root, workers=self._workers)
 
 
-def recognise(http: Http, info: dict[str, Any] | None) -> Server | None:
+def recognise(http: Http, info: dict[str, Any] | None) -> KnownServer | None:
+    """The `Recogniser` of vLLM."""
     if not info or "vllm_config" not in info:
         return None
     if "pydist" in info:
-        return _Server(http, checked(ServerInfo, info, "/pydist/server_info"))
+        return _VllmServer(http, parse_reply(ServerInfo, info, "/pydist/server_info"))
 
     # Development mode has answered, and pydist's route has not.
-    variables = checked(_DevelopmentInfo, info, "/server_info").vllm_env
-    its_version = variables.get("VLLM_PYDIST_VERSION")
-    if its_version not in (None, version("pydist")):
-        raise unequal(its_version)
+    variables = parse_reply(_DevelopmentInfo, info, "/server_info").vllm_env
+    server_version = variables.get("VLLM_PYDIST_VERSION")
+    if server_version not in (None, version("pydist")):
+        raise version_mismatch(server_version)
     raise PydistError(f"it has no route for pydist; {ADVICE}")
 
 
@@ -68,53 +69,57 @@ def sampling_settings(http: Http) -> dict[str, Any]:
         raise PydistError(f"{http.url} has no route for pydist; {ADVICE}") from None
 
 
-def _give_order(core_client: Any, text: str) -> dict[str, Any]:
+def _call_core(core_client: Any, text: str) -> dict[str, Any]:
     """Call the core of an `LLM`, which runs in a process of its own or in this one."""
     if hasattr(core_client, "call_utility"):
-        return dict(core_client.call_utility(ORDER_METHOD, text))
-    return dict(getattr(core_client.engine_core, ORDER_METHOD)(text))
+        return dict(core_client.call_utility(COMMAND_METHOD, text))
+    return dict(getattr(core_client.engine_core, COMMAND_METHOD)(text))
 
 
-def _barred(*_: object, **__: object) -> None:
+def _reject_request(*_: object, **__: object) -> None:
     raise PydistError("an update failed midway, so this LLM serves nothing until one succeeds")
 
 
 class LlmClient(EngineClient):
-    name, is_local = "the LLM", True
+    """The client of a `vllm.LLM`. Each rank of the trainer has its own, or its part of one."""
+
+    name = "the LLM"
+    is_local = True
 
     def __init__(self, llm: Any) -> None:
-        self._engine, self._device = llm.llm_engine, get_current_device()
-        self._one_at_a_time, self._is_known = threading.Lock(), False
+        self._engine = llm.llm_engine
+        self._device = get_current_device()
+        self._lock = threading.Lock()
+        self._is_examined = False
 
     def examine(self) -> list[str]:
         advice = 'make it with weight_transfer_config={"backend": "pydist"}'
-        remarks = Settings.model_validate(self._engine.vllm_config).examine(advice)
-        self._is_known = True
+        remarks = VllmSettings.model_validate(self._engine.vllm_config).examine(advice)
+        self._is_examined = True
         return remarks
 
-    def order(self, order: Command) -> Status:
+    def send(self, command: Command) -> Status:
+        # This runs in a new thread, which begins on device 0.
         if self._device.index:
             torch.accelerator.set_device_index(self._device)
-        with self._one_at_a_time:
-            if not self._is_known:
+        with self._lock:
+            if not self._is_examined:
                 self.examine()
-            if (
-                order.name == "pause"
-                and order.in_flight != "keep"
-                and self._engine.has_unfinished_requests()
-            ):
+            # An `LLM` runs only when its user calls it, so a pause cannot end its requests.
+            must_end_requests = command.name == "pause" and command.in_flight != "keep"
+            if must_end_requests and self._engine.has_unfinished_requests():
                 raise PydistError(
                     "it has unfinished requests; finish them, or pass in_flight='keep'"
                 )
-            reply = _give_order(self._engine.engine_core, text_of(order))
+            reply = _call_core(self._engine.engine_core, encode_command(command))
             if self._engine.vllm_config.lora_config:
                 numbers = sorted(self._engine.list_loras())
                 reply["adapters"] = [f"number {number}" for number in numbers]
         # Its workers may be threads of the trainer, so it shares a connection with no other engine.
-        status = status_of(reply, replica_key=None)
+        status = decode_status(reply, replica_key=None)
         # While it is paused, `generate` would wait for ever.
-        if status.state in CHANGED:
-            vars(self._engine)["add_request"] = _barred
-        elif vars(self._engine).get("add_request") is _barred:
+        if status.state in WEIGHTS_CHANGED:
+            vars(self._engine)["add_request"] = _reject_request
+        elif vars(self._engine).get("add_request") is _reject_request:
             del self._engine.add_request
         return status

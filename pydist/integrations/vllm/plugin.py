@@ -4,8 +4,8 @@ Three things in vLLM are changed:
 
 1. A server that has PYDIST_API_KEY gets pydist's weight-transfer backend, unless it names another.
 2. A server that has that key or that backend gets pydist's route, which checks the key.
-3. The core gets a method that takes orders. The route calls it, and so does a trainer that holds an
-   `LLM`. None of vLLM's own routes can: `/collective_rpc` only names methods of the workers.
+3. The core gets a method that takes commands. The route calls it, and so does a trainer that holds
+   an `LLM`. None of vLLM's own routes can: `/collective_rpc` only names methods of the workers.
 """
 
 import os
@@ -25,7 +25,7 @@ _FOREIGN_METHODS = (
     "pydist",
     "pydist_order",
 )
-"""Only another kind of trainer asks the workers for these, or one with an older pydist."""
+"""The workers' methods that only another kind of trainer calls, or one with pydist 0.3.0."""
 
 
 def _has_key() -> bool:
@@ -41,6 +41,8 @@ def _backend_of(owner: Any) -> object:
 
 
 def _choosing_backend(create_engine_config: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `EngineArgs.create_engine_config`, to make the first change."""
+
     @wraps(create_engine_config)
     def create(arguments: Any, usage_context: Any = None, *more: Any, **options: Any) -> Any:
         from vllm.config import WeightTransferConfig
@@ -56,6 +58,8 @@ def _choosing_backend(create_engine_config: Callable[..., Any]) -> Callable[...,
 
 
 def _adding_route(register_routers: Callable[..., None]) -> Callable[..., None]:
+    """Wrap the function that adds vLLM's routes, to make the second change."""
+
     @wraps(register_routers)
     def register_with_ours(app: Any, *more: Any, **options: Any) -> None:
         register_routers(app, *more, **options)
@@ -67,14 +71,18 @@ def _adding_route(register_routers: Callable[..., None]) -> Callable[..., None]:
     return register_with_ours
 
 
-def _take_order(core: Any, text: str) -> Any:
-    from pydist.integrations.vllm.scheduler import take_order
+def _handle_command(core: Any, text: str) -> Any:
+    """The core's method that takes commands, which is the third change."""
+    from pydist.integrations.vllm.scheduler import handle_in_core
 
-    return take_order(core, text)
+    return handle_in_core(core, text)
 
 
 def _shielding_backend(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
-    """Development mode's routes want no key, and all that lead to a backend pass through here."""
+    """Wrap the core's `collective_rpc`, so that no other caller reaches pydist's backend.
+
+    Development mode's routes want no key, and all that lead to a backend pass through here.
+    """
 
     @wraps(collective_rpc)
     def call(
@@ -87,7 +95,8 @@ def _shielding_backend(collective_rpc: Callable[..., Any]) -> Callable[..., Any]
                     "same pydist on both sides, or start it with another weight-transfer backend"
                 )
             if method == "shutdown_weight_transfer_engine":
-                return []  # The caller cannot have connected, and pydist's connection is not its.
+                # The caller cannot have connected, and must not close pydist's connection.
+                return []
         if method == "reload_weights" and hasattr(core, "pydist_scheduler"):
             core.pydist_scheduler.machine.forget_version()
         return collective_rpc(core, method, timeout, args, kwargs)
@@ -96,7 +105,7 @@ def _shielding_backend(collective_rpc: Callable[..., Any]) -> Callable[..., Any]
 
 
 def register() -> None:
-    """Names the backend, which vLLM imports if it is chosen, and makes the three changes."""
+    """Name the backend, which vLLM imports only if it is chosen, and make the three changes."""
     # An older vLLM has no such registry, and any raises if this runs a second time.
     with suppress(ImportError, ValueError):
         from vllm import envs
@@ -106,10 +115,10 @@ def register() -> None:
         from vllm.v1.engine.core import EngineCore
 
         WeightTransferEngineFactory.register_engine(
-            _BACKEND, "pydist.integrations.vllm.backend", "Backend"
+            _BACKEND, "pydist.integrations.vllm.backend", "VllmBackend"
         )
         EngineArgs.create_engine_config = _choosing_backend(EngineArgs.create_engine_config)
-        EngineCore.pydist_order = _take_order
+        EngineCore.pydist_order = _handle_command
         EngineCore.collective_rpc = _shielding_backend(EngineCore.collective_rpc)
         envs.environment_variables["VLLM_PYDIST_VERSION"] = lambda: version("pydist")
         if register_routers := getattr(serve, "register_vllm_serve_api_routers", None):

@@ -13,63 +13,95 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.model_loader import reload
 
 from pydist._warnings import warn
-from pydist.core.errors import some
+from pydist.core.errors import abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.summary import in_units
-from pydist.integrations.vllm.reloading import ByLayers, Directly, InPlace, Reloading
-from pydist.integrations.vllm.settings import Settings
+from pydist.integrations.vllm.compat import (
+    CHECKPOINT_PARAMETERS,
+    NEWEST_TESTED,
+    REQUIRED_PARAMETERS,
+)
+from pydist.integrations.vllm.reloading import (
+    DirectReloading,
+    InPlaceReloading,
+    LayerwiseReloading,
+    Reloading,
+)
+from pydist.integrations.vllm.settings import VllmSettings
 from pydist.serving.worker.module import ModuleReceiver, restored
 
-NEWEST_TESTED = (0, 36)
 _PLAIN_CACHES = {"auto", "float16", "bfloat16", "float32"}
 
 
 def _as_published(module: Any, name: str) -> str:
-    """transformers 5 has dropped a level of vision towers that vLLM and published files keep."""
+    """A tensor's name, with the level that transformers 5 has dropped from vision towers.
+
+    vLLM and published files keep that level, "vision_model".
+    """
     mapper = getattr(module, "hf_to_vllm_mapper", None)
-    path = ((mapper and mapper._map_name(name)) or name).split(".")
-    while path[0] in getattr(module, "_modules", ()) and len(path) > 1:
+    mapped_name = mapper._map_name(name) if mapper else None
+    path = (mapped_name or name).split(".")
+
+    # Follow the name down vLLM's modules, as far as it leads.
+    while len(path) > 1 and path[0] in _children(module):
         module = module._modules[path.pop(0)]
-    if list(getattr(module, "_modules", ())) == ["vision_model"] and name.endswith(
-        rest := ".".join(path)
-    ):
+    rest = ".".join(path)
+    if list(_children(module)) == ["vision_model"] and name.endswith(rest):
         return f"{name.removesuffix(rest)}vision_model.{rest}"
     return name
 
 
+def _children(module: Any) -> Mapping[str, Any]:
+    """A module's submodules. A submodule may be None."""
+    return {} if module is None else module._modules
+
+
 @contextmanager
 def _without_lora_layers(module: Any) -> Iterator[None]:
-    """Older loaders do not find the weights inside them."""
-    families = [layer._modules for layer in module.modules()]
-    with restored(families):
-        for children in families:
-            children.update({n: getattr(x, "base_layer", x) for n, x in children.items()})
+    """Put each LoRA layer's base in its place, since older loaders do not look inside one."""
+    child_tables = [layer._modules for layer in module.modules()]
+    with restored(child_tables):
+        for children in child_tables:
+            for name, child in children.items():
+                children[name] = getattr(child, "base_layer", child)
         yield
 
 
 def _why_by_layers(module: Any, config: Any) -> str | None:
-    for cause in Settings.model_validate(config).slow_causes:
-        return cause
+    """The setting because of which vLLM can reload this model only layer by layer, or None."""
+    causes = VllmSettings.model_validate(config).slow_causes
+    if causes:
+        return causes[0]
     if hasattr(reload, "direct") and not reload.direct.reloads_directly(module):
         return reload.direct.direct_reload_refusal(config) or "VLLM_RELOAD_MODE"
     return None
 
 
 class VllmReceiver(ModuleReceiver):
+    """The `Receiver` of a vLLM worker. `config` is its `VllmConfig`."""
+
     memory_option = "--gpu-memory-utilization"
     # vLLM sets Llama 4's by the length that it serves, whatever the config says.
     _own_settings = ("attn_temperature_tuning",)
 
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
         super().__init__(module, config.model_config, device)
-        self._config, self._cause = config, _why_by_layers(module, config)
+        self._config = config
+        self._slow_cause = _why_by_layers(module, config)
         if self._model_config.quantization and not self.scheme():
-            self._cause = f"its quantisation, {self._model_config.quantization}"
-        way = ByLayers if self._cause else Directly if hasattr(reload, "direct") else InPlace
-        self._reloading: Reloading = way(module, config, device)
-        is_new = Version(vllm.__version__).release[:2] > NEWEST_TESTED
-        self.doubt = f"vLLM {vllm.__version__} is newer than any tested" if is_new else None
+            self._slow_cause = f"its quantisation, {self._model_config.quantization}"
+
+        self._reloading: Reloading
+        if self._slow_cause:
+            self._reloading = LayerwiseReloading(module, config, device)
+        elif hasattr(reload, "direct"):
+            self._reloading = DirectReloading(module, config, device)
+        else:
+            self._reloading = InPlaceReloading(module, config, device)
+
+        if Version(vllm.__version__).release[:2] > Version(NEWEST_TESTED).release:
+            self.doubt = f"vLLM {vllm.__version__} is newer than any tested"
 
     @property
     def _has_head(self) -> bool:
@@ -104,18 +136,22 @@ class VllmReceiver(ModuleReceiver):
         return config
 
     def _inspect(self, model: ModelSpec) -> str | None:
-        if isinstance(self._reloading, InPlace):
-            self._tell_of_staging()
+        self._reloading.require_private_names()
+        if isinstance(self._reloading, InPlaceReloading):
+            self._warn_of_staging()
         self._study_checkpoint(model, self._model_config.model)
-        return self._cause and f"vLLM reloads layer by layer, because of {self._cause}"
+        if self._slow_cause:
+            return f"vLLM reloads layer by layer, because of {self._slow_cause}"
+        return None
 
-    def _tell_of_staging(self) -> None:
+    def _warn_of_staging(self) -> None:
         with self._as_loaded():
-            staged = {name: x.nbytes for name, x in self._module.named_parameters() if x.is_meta}
+            parameters = self._module.named_parameters()
+            staged = {name: weight.nbytes for name, weight in parameters if weight.is_meta}
         if staged:
             message = (
-                f"vLLM {vllm.__version__} cannot repack {some(staged)} in place, so an update "
-                f"holds and copies {in_units(sum(staged.values()))} more"
+                f"vLLM {vllm.__version__} cannot repack {abbreviate(staged)} in place, so an "
+                f"update holds and copies {in_units(sum(staged.values()))} more"
             )
             warn(message, RuntimeWarning)
 
@@ -134,28 +170,31 @@ class VllmReceiver(ModuleReceiver):
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with _without_lora_layers(self._module) if self._config.lora_config else nullcontext():
-            self._module.load_weights((_as_published(self._module, name), x) for name, x in tensors)
+            renamed = ((_as_published(self._module, name), tensor) for name, tensor in tensors)
+            self._module.load_weights(renamed)
 
     def _required(self, *, is_proven: bool) -> Iterable[str]:
-        """After a start with no checkpoint there is no record.
+        # Where vLLM reloads directly, it knows what its first load filled, if it had a checkpoint.
+        attributes = vars(self._module)
+        first_loaded: Iterable[str] | None = attributes.get(REQUIRED_PARAMETERS)
+        if first_loaded:
+            return first_loaded
+        if is_proven:
+            return []
 
-        Scales need not be loaded, and nor what the steps after loading derive.
-        """
-        known = vars(self._module)
-        is_in_place = isinstance(self._reloading, InPlace)
-        return known.get("_required_params") or [
-            name
-            for name, parameter in self._module.named_parameters()
-            if not is_proven and parameter.numel() > 1
-            if is_in_place or name in known.get("_ckpt_param_names", ())
-        ]
+        # Scales need not be loaded, and nor what the steps after loading derive.
+        names = [name for name, weight in self._module.named_parameters() if weight.numel() > 1]
+        if isinstance(self._reloading, InPlaceReloading):
+            return names
+        return [name for name in names if name in attributes.get(CHECKPOINT_PARAMETERS, ())]
 
     def _writable(self) -> AbstractContextManager[None]:
         return self._reloading.writable(is_calibrated=bool(self._calibration))
 
-    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
-        if not isinstance(self._reloading, InPlace):
-            return super().places(names)
+    def weight_views(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        if not isinstance(self._reloading, InPlaceReloading):
+            return super().weight_views(names)
+        # These views are not kept, since a staged weight has new memory in each update.
         with self._writable():
             return {name: attrgetter(name)(self._module).detach() for name in names}
 
@@ -168,5 +207,5 @@ class VllmReceiver(ModuleReceiver):
             super().load(tensors)
 
     def _finish(self, written: Sequence[str]) -> None:
-        with self._writable() if isinstance(self._reloading, ByLayers) else nullcontext():
+        with self._writable() if isinstance(self._reloading, LayerwiseReloading) else nullcontext():
             self._reloading.finish(written)

@@ -1,7 +1,7 @@
-"""pydist's route in vLLM's API server: the only way by which orders reach it over the network.
+"""pydist's route in vLLM's API server: the only way by which commands reach it over the network.
 
     GET  /pydist/server_info   the few settings that a trainer needs, and no secret
-    POST /pydist/order         {"order": TEXT}, which every core obeys; the reply is a status
+    POST /pydist/order         {"order": TEXT}, a command for every core; the reply is a status
 
 Both demand PYDIST_API_KEY, or else the server's --api-key. With neither key they are closed,
 unless the user has turned vLLM's development mode on. vLLM's own check of --api-key covers only
@@ -23,14 +23,14 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import State
 from vllm import envs
 
-from pydist.integrations.vllm.settings import ORDER_METHOD, ServerInfo, Settings
-from pydist.serving.keys import KEY_VARIABLE
+from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
+from pydist.serving.http import KEY_VARIABLE
 
 _TRL_SETTINGS = ("logprobs_mode", "return_sampling_mask")
 """What TRL's trainers read of the model's config."""
 
 
-class _OrderBody(BaseModel):
+class _CommandBody(BaseModel):
     order: str
 
 
@@ -46,11 +46,11 @@ def _keys_of(arguments: Namespace) -> list[str]:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared in place of keys, so that not even a key's length shows in the time."""
+    """What is compared in place of a key, so that not even its length shows in the time taken."""
     return hashlib.sha256(key).digest()
 
 
-class _Guard:
+class _KeyGuard:
     """Lets a request through, or raises the reply that turns it away."""
 
     def __init__(self, keys: list[str], *, is_dev_mode: bool) -> None:
@@ -89,13 +89,13 @@ async def _adapters_of(state: State) -> list[str]:
 
 def attach(app: FastAPI) -> None:
     """Add the route to vLLM's app, which has its arguments by now, and no engine yet."""
-    guard = _Guard(_keys_of(app.state.args), is_dev_mode=envs.VLLM_SERVER_DEV_MODE)
+    guard = _KeyGuard(_keys_of(app.state.args), is_dev_mode=envs.VLLM_SERVER_DEV_MODE)
     router = APIRouter(prefix="/pydist", dependencies=[Depends(guard.check)])
 
     @router.get("/server_info")
     async def server_info(request: Request) -> JSONResponse:
         config = request.app.state.vllm_config
-        settings = Settings.model_validate(config)
+        settings = VllmSettings.model_validate(config)
         assert settings.parallel is not None
         info = ServerInfo(
             pydist=version("pydist"),
@@ -108,14 +108,14 @@ def attach(app: FastAPI) -> None:
 
     # FastAPI would read a declared body before it ran the guard, so this reads its own.
     @router.post("/order")
-    async def order(request: Request) -> JSONResponse:
+    async def command(request: Request) -> JSONResponse:
         try:
-            body = _OrderBody.model_validate_json(await request.body())
+            body = _CommandBody.model_validate_json(await request.body())
         except ValidationError:
             raise HTTPException(HTTPStatus.BAD_REQUEST, 'send {"order": TEXT}') from None
-        # With dp, all of this server's cores get the order, and the first one's reply comes back.
+        # With dp, all of this server's cores get the command, and the first one's reply returns.
         cores = request.app.state.engine_client.engine_core
-        reply = await cores.call_utility_async(ORDER_METHOD, body.order)
+        reply = await cores.call_utility_async(COMMAND_METHOD, body.order)
         return JSONResponse(reply | {"adapters": await _adapters_of(request.app.state)})
 
     app.include_router(router, include_in_schema=False)

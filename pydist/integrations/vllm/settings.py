@@ -1,7 +1,6 @@
 """The parts of vLLM's config that matter to pydist, read from the object or from its JSON."""
 
 import hashlib
-import math
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -10,23 +9,25 @@ from pydist.core.errors import PydistError
 from pydist.core.values import Degree
 
 BACKEND = "pydist"
-ORDER_METHOD = "pydist_order"
-"""The method that pydist's plugin gives to vLLM's core."""
+COMMAND_METHOD = "pydist_order"
+"""The method that takes commands, which pydist's plugin gives to vLLM's core."""
 _BACKEND_ADVICE = (
     "start it with PYDIST_API_KEY on every host, and with no --weight-transfer-config or with "
     """--weight-transfer-config '{"backend": "pydist"}'"""
 )
 
 
-class _Part(BaseModel):
+class _ConfigSection(BaseModel):
+    """A section of vLLM's config. The fields of its subclasses have vLLM's own names."""
+
     model_config = ConfigDict(from_attributes=True, protected_namespaces=())
 
 
-class _Transfer(_Part):
+class _TransferConfig(_ConfigSection):
     backend: str
 
 
-class _Model(_Part):
+class _ModelConfig(_ConfigSection):
     dtype: Annotated[str, BeforeValidator(lambda dtype: str(dtype).removeprefix("torch."))]
     quantization: str | None = None
     model_impl: str = ""
@@ -34,7 +35,7 @@ class _Model(_Part):
     convert: str = ""
 
 
-class _Parallel(_Part):
+class _ParallelConfig(_ConfigSection):
     tensor_parallel_size: Degree
     pipeline_parallel_size: Degree
     enable_expert_parallel: bool = False
@@ -53,50 +54,59 @@ class _Parallel(_Part):
 
     @property
     def workers_behind_url(self) -> int:
-        sizes = (self.tensor_parallel_size, self.pipeline_parallel_size)
-        cores = (
-            self.data_parallel_size_local if self.is_balanced_outside else self.data_parallel_size
+        workers_per_core = (
+            self.tensor_parallel_size
+            * self.pipeline_parallel_size
+            * self.prefill_context_parallel_size
         )
-        return math.prod(sizes) * self.prefill_context_parallel_size * cores
+        if self.is_balanced_outside:
+            return workers_per_core * self.data_parallel_size_local
+        return workers_per_core * self.data_parallel_size
 
 
-class _Lora(_Part):
+class _LoraConfig(_ConfigSection):
     max_lora_rank: int
 
 
-class _Uva(_Part):
+class _UvaConfig(_ConfigSection):
     cpu_offload_gb: float = 0
 
 
-class _Prefetch(_Part):
+class _PrefetchConfig(_ConfigSection):
     offload_group_size: int = 0
 
 
-class _Offload(_Part):
+class _OffloadConfig(_ConfigSection):
     offload_backend: str = "auto"
-    uva: _Uva = _Uva()
-    prefetch: _Prefetch = _Prefetch()
+    uva: _UvaConfig = _UvaConfig()
+    prefetch: _PrefetchConfig = _PrefetchConfig()
 
 
-class Settings(_Part):
-    """They decide what a server's workers hold, and how it is written."""
+class VllmSettings(_ConfigSection):
+    """The settings that decide what a server's workers hold, and how it is written."""
 
-    transfer: _Transfer | None = Field(None, alias="weight_transfer_config")
-    model: _Model | None = Field(None, alias="model_config")
-    parallel: _Parallel | None = Field(None, alias="parallel_config")
-    lora: _Lora | None = Field(None, alias="lora_config")
-    offload: _Offload = Field(_Offload(), alias="offload_config")
+    transfer: _TransferConfig | None = Field(None, alias="weight_transfer_config")
+    model: _ModelConfig | None = Field(None, alias="model_config")
+    parallel: _ParallelConfig | None = Field(None, alias="parallel_config")
+    lora: _LoraConfig | None = Field(None, alias="lora_config")
+    offload: _OffloadConfig = Field(_OffloadConfig(), alias="offload_config")
 
     @property
     def replica_key(self) -> str:
+        """A digest of the settings, which is equal for servers that hold a model alike."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
     def slow_causes(self) -> list[str]:
-        causes = {"--enable-lora": self.lora, "weight offloading": self.offload != _Offload()}
-        method = self.model and self.model.quantization
-        causes[f"its quantisation, {method}"] = method not in (None, "fp8")
-        return [cause for cause, is_on in causes.items() if is_on]
+        """The settings because of which every tensor must go whole through vLLM's loader."""
+        causes = []
+        if self.lora:
+            causes.append("--enable-lora")
+        if self.offload != _OffloadConfig():
+            causes.append("weight offloading")
+        if self.model and self.model.quantization not in (None, "fp8"):
+            causes.append(f"its quantisation, {self.model.quantization}")
+        return causes
 
     def examine(self, advice: str = _BACKEND_ADVICE) -> list[str]:
         """Refuse an engine that cannot be updated. Returns what will make its updates slow."""
@@ -107,7 +117,8 @@ class Settings(_Part):
             raise PydistError("its config has no model or no parallel sizes, as vLLM's has")
         if self.parallel.enable_eplb:
             raise PydistError("expert load balancing (--enable-eplb) moves experts while it serves")
-        if (placement := self.parallel.expert_placement_strategy) != "linear":
+        placement = self.parallel.expert_placement_strategy
+        if placement != "linear":
             raise PydistError(f"--expert-placement-strategy must be linear, not {placement}")
         return [f"because of {cause}, every tensor is sent whole" for cause in self.slow_causes]
 
@@ -117,7 +128,7 @@ class ServerInfo(BaseModel):
 
     pydist: str
     """The version of pydist that the server has."""
-    vllm_config: Settings
+    vllm_config: VllmSettings
     workers: Degree
     """How many workers the cores behind this URL have."""
     is_open: bool = False

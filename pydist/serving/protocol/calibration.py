@@ -14,56 +14,57 @@ is held to them.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from pydist.core.errors import some
+from pydist.core.errors import abbreviate
 from pydist.serving.protocol.steps import UnfitError
 
 CALIBRATION = "calibration"
 """The name by which `allow_different` lifts the limits."""
 
-Names: TypeAlias = tuple[str, ...]
+WeightNames: TypeAlias = tuple[str, ...]
 
 
-class Factor(NamedTuple):
-    """Some weights, of which only the one largest magnitude counts."""
+class MagnitudeFactor(NamedTuple):
+    """One factor of a limited product: the largest magnitude in a set of weights."""
 
-    names: Names
+    names: WeightNames
     calibrated: float
     """That magnitude in the engine's checkpoint."""
     offset: float = 0.0
     """What the layer adds to its weights: 1 for a norm that is centred on zero."""
 
 
-class Limit(NamedTuple):
+class ScaleLimit(NamedTuple):
     """Bounds on a product of factors, as multiples of what it was in the checkpoint."""
 
     scale: str
-    """A scale that depends on the product."""
-    factors: tuple[Factor, ...]
+    """The name of a scale that depends on the product."""
+    factors: tuple[MagnitudeFactor, ...]
     least: float = 0.0
     most: float | None = None
 
 
-def watched(limits: Iterable[Limit]) -> list[Names]:
+def watched_weights(limits: Iterable[ScaleLimit]) -> list[WeightNames]:
     """The sets of weights whose magnitudes the limits need, each set once."""
     return list(dict.fromkeys(factor.names for limit in limits for factor in limit.factors))
 
 
-def require_fit(limits: Iterable[Limit], magnitudes: Mapping[Names, float]) -> None:
-    """Refuse weights that break a limit. `magnitudes` has the trainer's, for all of `watched`."""
+def require_fit(limits: Iterable[ScaleLimit], magnitudes: Mapping[WeightNames, float]) -> None:
+    """Refuse weights that break a limit. `magnitudes` has the trainer's, for each watched set."""
     clauses = []
     for limit in limits:
         ratio = 1.0
         for factor in limit.factors:
-            ratio *= (factor.offset + magnitudes[factor.names]) / (
-                factor.offset + factor.calibrated
-            )
-        if ratio < limit.least or (limit.most is not None and ratio > limit.most):
+            now = factor.offset + magnitudes[factor.names]
+            at_calibration = factor.offset + factor.calibrated
+            ratio *= now / at_calibration
+        is_too_large = limit.most is not None and ratio > limit.most
+        if ratio < limit.least or is_too_large:
             weights = " times ".join(factor.names[0] for factor in limit.factors)
             clauses.append(f"{weights} is {ratio:.2g} times as large (for {limit.scale})")
     if clauses:
         raise UnfitError(
             "its checkpoint's static scales were calibrated on other weights than the trainer's, "
-            f"as when it was smoothed, and would no longer fit: {some(clauses, 3)}. Serve a "
-            "checkpoint with dynamic scales, or one that was calibrated on these weights without "
+            f"as when it was smoothed, and would no longer fit: {abbreviate(clauses, 3)}. Serve "
+            "a checkpoint with dynamic scales, or one that was calibrated on these weights without "
             f"smoothing. If the old scales are meant, pass allow_different=['{CALIBRATION}']"
         )

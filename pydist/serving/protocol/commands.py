@@ -1,22 +1,97 @@
-"""What a trainer and an engine say to each other. They are installed apart, so tests pin it."""
+"""The messages between a trainer and an engine: commands, and the statuses that answer them.
 
-from typing import Literal, NamedTuple, TypeAlias
+The two sides are installed apart, so `PROTOCOL` must be raised with any change to a field here.
 
-from pydantic import Field
+An engine stamps each sample with the version of its weights, and trainers tell by that how old a
+sample is. So an engine's label must change whenever its weights do, and must be something that the
+engine can carry.
+"""
 
+import operator
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from pydist.core.errors import PydistError
 from pydist.core.job.messages import PROTOCOL
 from pydist.core.values import Degree, Frozen
-from pydist.serving.protocol.labels import SentVersion
-from pydist.serving.protocol.states import State
 
-InFlight: TypeAlias = Literal["wait", "abort", "keep"]
-Version: TypeAlias = int | str | None
 CommandName: TypeAlias = Literal[
-    "status", "join", "stage", "pause", "write", "commit", "release", "leave"
+    "status",  # Only reply.
+    "join",  # The workers connect to the trainer.
+    "stage",  # With `delta`, the workers take in patches while the engine serves.
+    "pause",  # Stop serving, and empty the caches.
+    "write",  # The workers take the weights.
+    "commit",  # Serve the new weights.
+    "release",  # Give the update up. Serve the old weights, if they are still whole.
+    "leave",  # The workers close their connection.
 ]
+EngineState: TypeAlias = Literal[
+    "serving",  # pydist is not holding it.
+    "draining",  # It starts no new request, and waits for those that are running.
+    "paused",  # It runs nothing, and has its old weights.
+    "written",  # It runs nothing, and has all the new weights.
+    "torn",  # Its weights may be a mixture, and it rejects requests.
+]
+InFlight: TypeAlias = Literal["wait", "abort", "keep"]
+"""What a pause does with running requests."""
+WeightVersion: TypeAlias = int | str | None
 
-UNHEARD = "it could not command its workers"
-"""How a refusal begins whose cause no worker can have told the trainer."""
+_MOST_VERSION_CHARACTERS = 256
+"""Engines copy the label into every batch of outputs."""
+_DIGITS = "digits"
+
+
+def checked_version(version: Any) -> WeightVersion:
+    """A user's version as a plain int or str. A version that an engine cannot carry is refused."""
+    if version is None:
+        return None
+    if not isinstance(version, bool):
+        # A step counter may be a numpy integer, or a tensor of one.
+        with suppress(TypeError):
+            version = int(operator.index(version))
+
+    limit = _MOST_VERSION_CHARACTERS
+    if type(version) is int:
+        # The text is not made first, since Python refuses to print a huge integer.
+        if abs(version) >= 10**limit:
+            raise PydistError(f"version has over {limit} digits; give a shorter one")
+        return version
+
+    # The slice makes a plain string of an instance of a subclass.
+    text = str(version)[:]
+    if not 0 < len(text) <= limit:
+        raise PydistError(
+            f"version must have from 1 to {limit} characters, not {len(text)}; "
+            "give a step's number or a short name"
+        )
+    if not text.isprintable():
+        raise PydistError(f"version must be printable text on one line, not {text!a}")
+    return text
+
+
+def label_of(version: WeightVersion, update: str) -> int | str:
+    """The version that an engine reports after an update. An unversioned update gets a new one."""
+    return f"unversioned-{update}" if version is None else version
+
+
+def _encode_version(version: WeightVersion) -> object:
+    """vLLM passes replies between its processes as msgpack, and dies of an integer over 64 bits."""
+    if isinstance(version, int) and not -(2**63) <= version < 2**63:
+        return {_DIGITS: str(version)}
+    return version
+
+
+def _decode_version(value: object) -> WeightVersion:
+    if isinstance(value, dict) and list(value) == [_DIGITS]:
+        value = int(str(value[_DIGITS]))
+    return checked_version(value)
+
+
+_WireVersion: TypeAlias = Annotated[
+    WeightVersion, BeforeValidator(_decode_version), PlainSerializer(_encode_version)
+]
 
 
 class Invitation(Frozen):
@@ -25,30 +100,38 @@ class Invitation(Frozen):
     address: str
     port: int
     token: str = Field(repr=False)
+    """The connection's key."""
     world_size: int
+    """The number of the trainer's ranks and of all invited workers."""
     seconds: float
+    """The timeout of each wait on the connection."""
     staging_bytes: int
     keep_mapped: bool = False
     delta: bool = False
     allow_different: tuple[str, ...] = ()
     """What the user has said may differ between the trainer and the engine."""
     first: int = 0
-    """The rank of the engine's first worker."""
+    """The rank of the engine's first worker on the connection."""
 
 
 class Command(Frozen):
+    """What a trainer tells an engine to do."""
+
     name: CommandName
     protocol: int = PROTOCOL
     update: str = ""
-    """Tells one call of `Engines.update` from every other, of any trainer."""
+    """An id that tells one call of `Engines.update` from every other, of any trainer."""
     instance: str = ""
     epoch: int = 0
-    """Both as the engine last gave them. So an order that was delayed cannot undo a later one."""
+    """`instance` and `epoch` repeat the engine's last status, so that a command that was delayed
+    cannot undo a later one."""
     connection: str = ""
+    """The id of the connection that a join opens, or that a stage, a write or a leave is for."""
     in_flight: InFlight = "wait"
     verify: bool = False
-    version: SentVersion = None
+    version: _WireVersion = None
     invitation: Invitation | None = None
+    """Only a join has one."""
 
 
 class Lockstep(Frozen):
@@ -56,14 +139,14 @@ class Lockstep(Frozen):
 
     name: str
     workers: Degree
-    """Of all of them."""
+    """The number of workers in all these engines."""
 
 
 class Profile(Frozen):
-    """What does not change while an engine runs."""
+    """The facts about an engine that do not change while it runs."""
 
     instance: str
-    """No other engine has it, nor this one after a restart."""
+    """An id that no other engine has, nor this engine after a restart."""
     workers: Degree
     dtype: str
     replica_key: str | None
@@ -72,27 +155,31 @@ class Profile(Frozen):
 
 
 class Status(Frozen):
-    """The reply to every order."""
+    """An engine's reply to every command."""
 
     profile: Profile
-    state: State
+    state: EngineState
     epoch: int
+    """It grows with each join, pause, commit and release."""
     update: str | None
-    """The one whose weights it has, whole."""
-    version: SentVersion
+    """The id of the update whose weights the engine has, whole."""
+    version: _WireVersion
     connection: str | None
     refusal: str | None = None
-    """Why the order was not carried out."""
+    """Why the command was not carried out."""
+    workers_unreached: bool = False
+    """Whether the engine could not pass the command on. No worker has then told the trainer why."""
     notes: tuple[str, ...] = ()
-    """What its workers would warn of."""
+    """The warnings of the engine's workers."""
     adapters: tuple[str, ...] = ()
-    """The LoRA adapters that it serves. Only its frontend knows them, and adds them to a reply."""
+    """The LoRA adapters that the engine serves. Only its frontend knows them, and adds them."""
     protocol: int = PROTOCOL
 
 
 class WorkerReport(NamedTuple):
-    """Of a join, a stage or a write."""
+    """What one worker tells its engine after a join, a stage, a write or a leave."""
 
     failure: str | None = None
     has_written: bool = False
+    """Whether any of the worker's weights may have changed."""
     notes: tuple[str, ...] = ()

@@ -1,142 +1,232 @@
-"""The engine's side of an update. It runs inside the engine, and so outlives any trainer."""
+"""The engine's side of an update: the table of its states, and the machine that follows the table.
+
+The machine runs inside the engine, and so outlives any trainer. No event but a commit leads from
+changed weights back to serving. The manual draws its picture from the table.
+
+A pause or a sleep of the user's own is not a state. The `Scheduler` sets it aside during pydist's
+pause, and applies it again on `resume`.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol, TypeAlias
 
-from pydist.serving.protocol.labels import label_of
 from pydist.serving.protocol.commands import (
-    UNHEARD,
     Command,
+    EngineState,
     InFlight,
     Profile,
     Status,
-    Version,
+    WeightVersion,
     WorkerReport,
+    label_of,
 )
-from pydist.serving.protocol.states import CHANGED, TRANSITIONS, Event, State
 
-FROZEN = (
+EngineEvent: TypeAlias = Literal[
+    "pause", "drained", "wrote nothing", "wrote part", "wrote all", "commit", "release"
+]
+SchedulerAction: TypeAlias = Literal["pause", "resume", "reject requests"]
+
+TRANSITIONS: dict[EngineState, dict[EngineEvent, tuple[EngineState, SchedulerAction | None]]] = {
+    # state: {event: (the next state, what the scheduler is told)}
+    "serving": {
+        "pause": ("draining", "pause"),
+        "release": ("serving", None),
+    },
+    "draining": {
+        "pause": ("draining", "pause"),
+        "drained": ("paused", None),
+        "release": ("serving", "resume"),
+    },
+    "paused": {
+        "pause": ("draining", "pause"),
+        "wrote nothing": ("paused", None),
+        "wrote part": ("torn", "reject requests"),
+        "wrote all": ("written", None),
+        "release": ("serving", "resume"),
+    },
+    "written": {
+        "pause": ("torn", "pause"),
+        "commit": ("serving", "resume"),
+        "release": ("torn", "reject requests"),
+    },
+    "torn": {
+        "pause": ("torn", "pause"),
+        "wrote nothing": ("torn", None),
+        "wrote part": ("torn", "reject requests"),
+        "wrote all": ("written", None),
+        "release": ("torn", "reject requests"),
+    },
+}
+
+WEIGHTS_CHANGED: frozenset[EngineState] = frozenset({"written", "torn"})
+"""The states in which an engine serves nothing until an update succeeds."""
+
+REQUESTS_CANNOT_END = (
     "it has begun requests that cannot end while it is paused or asleep, and they would go on with "
     "the new weights; let them end, or pass in_flight='keep' or 'abort'"
 )
-"""Why a scheduler may refuse a pause that waits."""
+"""The reason that a scheduler gives for refusing a pause that waits."""
 
 
 class Scheduler(Protocol):
-    """What an engine does for the machine. Between `pause` and `resume`, users cannot start it."""
+    """The controls of an engine that the state machine needs. Each kind of engine implements them.
 
-    def pause(self, in_flight: InFlight, then: Callable[[str | None], None]) -> None:
-        """Stop, and drop what was cached from the weights. `then` gets None, or why it cannot."""
+    Between `pause` and `resume`, the engine's user must not be able to make it serve.
+    """
+
+    def pause(self, in_flight: InFlight, on_paused: Callable[[str | None], None]) -> None:
+        """Stop serving, and drop what was cached from the weights.
+
+        `on_paused` is called once, now or later: with None, or with why the engine cannot pause.
+        """
 
     def resume(self) -> None:
-        """Go on as its user has left it."""
+        """End pydist's pause. An engine that its user has paused stays paused."""
 
-    def bar(self) -> None: ...
+    def reject_requests(self) -> None:
+        """End all requests, and refuse new ones until `resume`."""
 
-    def label(self, version: int | str) -> None:
-        """Stamp what it generates from now on with this version."""
+    def set_label(self, version: int | str) -> None:
+        """Stamp all that the engine generates from now on with this version."""
 
-    def on_workers(self, order: Command) -> Sequence[WorkerReport]:
-        """Have them join, write or leave, with their weights awake."""
+    def run_on_workers(self, command: Command) -> Sequence[WorkerReport]:
+        """Have every worker join, stage, write or leave, with its weights awake."""
 
 
 class EngineStateMachine:
+    """Handles the commands that reach one engine, from any number of trainers."""
+
     def __init__(self, profile: Profile, scheduler: Scheduler) -> None:
-        self._profile, self._scheduler = profile, scheduler
-        self.state: State = "serving"
-        self._epoch = self._joined_at = 0
-        self._owner: str | None = None
-        """The update for which it is paused."""
-        self._update: str | None = None
-        self._label: Version = None
+        self._profile = profile
+        self._scheduler = scheduler
+        self.state: EngineState = "serving"
+        self._epoch = 0
+        self._epoch_of_last_join = 0
+        self._paused_by: str | None = None
+        """The id of the update that has paused the engine. Only that one may write and commit."""
+        self._committed_update: str | None = None
+        self._version: WeightVersion = None
         self._connection: str | None = None
 
     def forget_version(self) -> None:
-        """Something other than pydist has replaced or discarded its weights."""
-        self._update = self._label = None
+        """Note that the weights of the last commit have been replaced or discarded."""
+        self._committed_update = None
+        self._version = None
 
-    def handle(self, order: Command, reply: Callable[[Status], None]) -> None:
-        """It replies once, and only to a pause later than it returns."""
-        if refusal := self._refusal(order):
-            reply(self._status(refusal))
-        elif order.name == "pause":
-            self._pause(order, reply)
-        elif order.name in ("join", "stage", "write", "leave"):
-            reply(self._on_workers(order))
-        else:
-            if order.name == "commit":
-                self._update, self._label = order.update, order.version
-                self._scheduler.label(label_of(order.version, order.update))
-            if order.name != "status":
-                self._epoch, self._owner = self._epoch + 1, None
-                self._step("commit" if order.name == "commit" else "release")
+    def handle(self, command: Command, reply: Callable[[Status], None]) -> None:
+        """Carry a command out, and call `reply` once. Only a pause may reply after this returns."""
+        if not self._allows(command):
+            reply(self._status("it has restarted, or another trainer is giving it orders"))
+        elif command.name == "status":
             reply(self._status())
+        elif command.name == "pause":
+            self._pause(command, reply)
+        elif command.name == "commit":
+            self._committed_update = command.update
+            self._version = command.version
+            self._scheduler.set_label(label_of(command.version, command.update))
+            self._end_pause("commit")
+            reply(self._status())
+        elif command.name == "release":
+            self._end_pause("release")
+            reply(self._status())
+        else:
+            reply(self._run_on_workers(command))
 
-    def _refusal(self, order: Command) -> str | None:
-        is_owner, events = order.update == self._owner, TRANSITIONS[self.state]
-        epoch = order.epoch if order.instance == self._profile.instance else -1
-        is_fresh, is_connected = epoch == self._epoch, order.connection == self._connection
-        is_allowed = {
+    def _allows(self, command: Command) -> bool:
+        """Whether a command is neither out of date, nor out of turn, nor another trainer's."""
+        # An epoch from before a restart is older than any since.
+        epoch = command.epoch if command.instance == self._profile.instance else -1
+        is_fresh = epoch == self._epoch
+        owns_pause = command.update == self._paused_by
+        is_connected = command.connection == self._connection
+        possible_events = TRANSITIONS[self.state]
+        return {
             "status": True,
-            "join": epoch >= self._joined_at,
+            "join": epoch >= self._epoch_of_last_join,
             "stage": is_connected,
             "leave": is_connected,
             "pause": is_fresh,
-            "write": is_owner and is_connected and "wrote all" in events,
-            "commit": is_owner and "commit" in events,
-            "release": is_owner or is_fresh,
-        }[order.name]
-        return None if is_allowed else "it has restarted, or another trainer is giving it orders"
+            "write": owns_pause and is_connected and "wrote all" in possible_events,
+            "commit": owns_pause and "commit" in possible_events,
+            "release": owns_pause or is_fresh,
+        }[command.name]
 
-    def _step(self, event: Event) -> None:
+    def _transition(self, event: EngineEvent) -> None:
+        """Follow the table. The action "pause" is left to `_pause`, which has its arguments."""
         self.state, action = TRANSITIONS[self.state][event]
         if action == "resume":
             self._scheduler.resume()
-        elif action == "bar":
-            self._scheduler.bar()
+        elif action == "reject requests":
+            self._scheduler.reject_requests()
 
-    def _pause(self, order: Command, reply: Callable[[Status], None]) -> None:
-        self._epoch, self._owner = (epoch := self._epoch + 1), order.update
-        self._step("pause")
+    def _pause(self, command: Command, reply: Callable[[Status], None]) -> None:
+        """Pause the engine for this command's update, which takes over any earlier pause."""
+        self._epoch += 1
+        epoch_of_pause = self._epoch
+        self._paused_by = command.update
+        self._transition("pause")
 
-        def paused(refusal: str | None) -> None:
-            if self._epoch != epoch:
+        def on_paused(refusal: str | None) -> None:
+            if self._epoch != epoch_of_pause:
                 refusal = "it was released before its requests had ended"
             elif self.state == "draining" and not refusal:
-                self._step("drained")
+                self._transition("drained")
             reply(self._status(refusal))
 
-        # The weights that its requests began on are gone.
-        is_too_late = self.state in CHANGED and order.in_flight == "wait"
-        self._scheduler.pause("abort" if is_too_late else order.in_flight, paused)
+        in_flight = command.in_flight
+        if in_flight == "wait" and self.state in WEIGHTS_CHANGED:
+            # The weights that its requests began on are gone.
+            in_flight = "abort"
+        self._scheduler.pause(in_flight, on_paused)
 
-    def _on_workers(self, order: Command) -> Status:
+    def _end_pause(self, event: Literal["commit", "release"]) -> None:
+        self._epoch += 1
+        self._paused_by = None
+        self._transition(event)
+
+    def _run_on_workers(self, command: Command) -> Status:
+        """Handle a join, a stage, a write or a leave."""
+        workers_unreached = False
         try:
-            reports = self._scheduler.on_workers(order)
+            reports = self._scheduler.run_on_workers(command)
         except Exception as error:
-            reports = [
-                WorkerReport(f"{UNHEARD}: {type(error).__name__}: {error}", has_written=True)
-            ]
+            workers_unreached = True
+            reason = f"it could not command its workers: {type(error).__name__}: {error}"
+            # Some may have got the command all the same.
+            reports = [WorkerReport(reason, has_written=True)]
         failure = next((report.failure for report in reports if report.failure), None)
-        self._connection = None if failure or order.name == "leave" else order.connection
-        if order.name == "join" and not failure:
-            self._epoch = self._joined_at = self._epoch + 1
-        if order.name == "write":
-            if has_written := any(report.has_written for report in reports):
-                self.forget_version()
-            self._step(
-                "wrote nothing" if not has_written else "wrote part" if failure else "wrote all"
-            )
-        return self._status(failure, [note for report in reports for note in report.notes])
 
-    def _status(self, refusal: str | None = None, notes: Sequence[str] = ()) -> Status:
+        is_disconnected = failure or command.name == "leave"
+        self._connection = None if is_disconnected else command.connection
+        if command.name == "join" and not failure:
+            self._epoch += 1
+            self._epoch_of_last_join = self._epoch
+        if command.name == "write":
+            if any(report.has_written for report in reports):
+                self.forget_version()
+                self._transition("wrote part" if failure else "wrote all")
+            else:
+                self._transition("wrote nothing")
+
+        notes = [note for report in reports for note in report.notes]
+        return self._status(failure, notes, workers_unreached=workers_unreached)
+
+    def _status(
+        self,
+        refusal: str | None = None,
+        notes: Sequence[str] = (),
+        *,
+        workers_unreached: bool = False,
+    ) -> Status:
         return Status(
             profile=self._profile,
             state=self.state,
             epoch=self._epoch,
-            update=self._update,
-            version=self._label,
+            update=self._committed_update,
+            version=self._version,
             connection=self._connection,
             refusal=refusal,
+            workers_unreached=workers_unreached,
             notes=tuple(dict.fromkeys(notes)),
         )

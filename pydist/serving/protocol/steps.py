@@ -1,4 +1,4 @@
-"""What the trainer's ranks do together, a step at a time, and what comes of each step."""
+"""What passes between the coordinator and the driver: steps to take, and their outcomes."""
 
 import re
 from collections.abc import Generator, Mapping, Sequence
@@ -18,57 +18,75 @@ class UnfitError(PydistError, RankError):
     """
 
 
-class WorkerName(NamedTuple):
+class WorkerId(NamedTuple):
+    """One worker of one engine."""
+
     engine: str
     number: int
     commander: int
-    """The trainer's rank that gives its engine orders."""
+    """The trainer's rank that sends commands to the worker's engine."""
 
 
-class Step(NamedTuple):
-    """Each rank gives the orders for its own engines. All take part in a join, stage or write."""
+class CommandStep(NamedTuple):
+    """One kind of command, sent to some engines at once.
+
+    Each of the trainer's ranks sends the commands for the engines that it has clients of. In a
+    join, a stage or a write, all ranks also take part on the connection.
+    """
 
     name: CommandName
-    orders: Mapping[str, Command]
+    commands: Mapping[str, Command]
+    """By engine."""
     connection: str = ""
-    workers: Sequence[WorkerName] = ()
-    """In a join: they follow the trainer's ranks on the connection, in this order."""
+    workers: Sequence[WorkerId] = ()
+    """In a join: the workers, in the order in which they follow the trainer's ranks."""
     in_haste: bool = False
-    """Whether the user's patience has been used up on these engines."""
+    """Whether the user's timeout is used up, so that replies are awaited only briefly."""
 
 
-class Fault(NamedTuple):
+class StepFault(NamedTuple):
+    """An error in a step, as plain data that can be sent to the other ranks."""
+
     text: str
     is_bad_input: bool = False
     timed_out: bool = False
     engines: tuple[str, ...] = ()
-    """Those that are known to be at the root of it."""
+    """The engines that are known to be at the root of the error."""
     is_the_trainers: bool = False
-    """Whether its weights were refused, as they would be for any engine."""
+    """Whether the trainer's weights were refused, as they would be for any engine."""
     is_unfit: bool = False
-    """Whether it is an `UnfitError`."""
+    """Whether the error was an `UnfitError`."""
 
 
-class Outcome(NamedTuple):
-    """One rank's. Every rank is given those of all, each by the lowest rank that had it."""
+class StepOutcome(NamedTuple):
+    """What one of the trainer's ranks saw of a step."""
 
-    replies: Mapping[str, Status | Fault]
-    fault: Fault | None = None
-    """Of this rank's own part in a join or a write."""
+    replies: Mapping[str, Status | StepFault]
+    """By engine: its status, or why it gave none."""
+    fault: StepFault | None = None
+    """The failure of this rank's own part on the connection."""
 
 
-Steps: TypeAlias = Generator[Step, Mapping[int, Outcome], T]
+Procedure: TypeAlias = Generator[CommandStep, Mapping[int, StepOutcome], T]
+"""A generator that yields steps, and is sent the outcomes of all ranks after each.
+
+Ranks with equal outcomes are listed once, under the lowest of them.
+"""
 
 _RANKS = re.compile(r"\branks? (\d+(?:(?:, | and )\d+(?! more))*)")
+"""As in "rank 2", "ranks 1 and 3", or the start of "rank 2, 4 and 9 more"."""
 
 
-def in_users_terms(text: str, trainer_size: int, workers: Sequence[WorkerName]) -> str:
-    """A message about the ranks of a connection, whose numbers no user knows."""
+def in_users_terms(text: str, trainer_size: int, workers: Sequence[WorkerId]) -> str:
+    """Replace a connection's rank numbers in a message, which no user knows, with names."""
 
-    def name(number: re.Match[str]) -> str:
-        if (rank := int(number[0])) < trainer_size:
+    def name_of(number: re.Match[str]) -> str:
+        rank = int(number[0])
+        if rank < trainer_size:
             return f"rank {rank} of the trainer"
-        found = workers[rank - trainer_size :][:1]
-        return f"worker {found[0].number} of {found[0].engine}" if found else f"rank {rank}"
+        if rank - trainer_size >= len(workers):
+            return f"rank {rank}"
+        worker = workers[rank - trainer_size]
+        return f"worker {worker.number} of {worker.engine}"
 
-    return _RANKS.sub(lambda ranks: re.sub(r"\d+", name, ranks[1]), text)
+    return _RANKS.sub(lambda ranks: re.sub(r"\d+", name_of, ranks[1]), text)

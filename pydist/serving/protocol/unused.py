@@ -17,6 +17,7 @@ from pydist.core.models.skipping import is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 
 _BLOCK = re.compile(r"(.*?\.(\d+))\.")
+"""Its groups are a numbered layer's path, and its number."""
 _TOWER = re.compile(
     r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)"
     r"|multi_?modal_projector|mm_projector|talker|code2wav|token2wav)\."
@@ -73,26 +74,30 @@ def missed(
             return True
         if name in untrained.frozen and not _is_further_block(name, used_blocks):
             return True
-        return _tower_of(name) is not None and _tower_of(name) not in used_towers
+        tower = _tower_of(name)
+        return tower is not None and tower not in used_towers
 
     return [name for name in worth_naming(unused) if not is_spare(name)]
 
 
 def _tower_of(name: str) -> str | None:
+    """The path of the vision or audio tower that a tensor is in, or None."""
     tower = _TOWER.search(name)
     return name[: tower.end()] if tower else None
 
 
 def _is_further_block(name: str, used_blocks: Set[str]) -> bool:
     """Whether a tensor is in a later layer of a stack whose first layer the engine runs."""
-    return f"{block_of(name).rpartition('.')[0]}.0" in used_blocks
+    stack = block_of(name).rpartition(".")[0]
+    return f"{stack}.0" in used_blocks
 
 
 def _drafting_layers(checkpoint: ModelSpec | None, model: ModelSpec) -> range:
     """The numbers of prediction layers that follow the ordinary layers, as DeepSeek's do."""
     for text in (model.config_json, checkpoint and checkpoint.config_json):
         config = language_config(json.loads(text or "{}"))
-        first, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+        first = config.get("num_hidden_layers")
+        count = config.get("num_nextn_predict_layers")
         if isinstance(first, int) and isinstance(count, int):
             return range(first, first + count)
     return range(0)

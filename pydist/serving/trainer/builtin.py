@@ -7,14 +7,13 @@ from typing import Protocol, TypeAlias
 from pydist.core.errors import PydistError
 from pydist.integrations.sglang import client as sglang
 from pydist.integrations.vllm import client as vllm
-from pydist.serving.client import EngineClient
-from pydist.serving.http import Http, url_of
-from pydist.serving.keys import ApiKey as ApiKey
-from pydist.serving.keys import key_for
-from pydist.serving.server import ServerClient
+from pydist.serving.client import EngineClient, ServerClient
+from pydist.serving.http import ApiKey, Http, key_for, url_of
 
 
 class _Llm(Protocol):
+    """A `vllm.LLM`, described without importing vLLM."""
+
     @property
     def llm_engine(self) -> object: ...
 
@@ -23,20 +22,20 @@ Engine: TypeAlias = str | _Llm
 
 
 def listed_engines(engines: Engine | Iterable[Engine]) -> list[Engine]:
-    """URLs in one spelling, and each engine once."""
+    """What a user gave as engines, as a list: each engine once, and URLs in one spelling."""
     given = [engines] if isinstance(engines, str) or not isinstance(engines, Iterable) else engines
-    found: list[Engine] = []
+    listed: list[Engine] = []
     for engine in given:
         if not isinstance(engine, str) and not hasattr(engine, "llm_engine"):
             # The repr of a URL that is bytes, or an object, may hold a password.
             shown = engine if isinstance(engine, int | None) else type(engine).__name__
             raise PydistError(f"an engine is a URL or a vllm.LLM, not {shown}")
-        found.append(url_of(engine) if isinstance(engine, str) else engine)
-    return list(dict.fromkeys(found))
+        listed.append(url_of(engine) if isinstance(engine, str) else engine)
+    return list(dict.fromkeys(listed))
 
 
 def client_for(engine: Engine, api_key: ApiKey, timeout: timedelta) -> EngineClient:
-    """`engine` is one of those that `listed_engines` gives."""
+    """The client of an engine that `listed_engines` gave. It makes no call to the engine yet."""
     if not isinstance(engine, str):
         return vllm.LlmClient(engine)
     http = Http(engine, key_for(engine, api_key), timeout)

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Literal
 from urllib.parse import urlsplit
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from pydist.copy.table import has_engine
@@ -17,11 +18,12 @@ from pydist.core.planning.pace import STAGING_BYTES
 from pydist.core.values import as_int
 from pydist.integrations.megatron import module as megatron
 from pydist.serving import rendezvous
-from pydist.serving.trainer.builtin import ApiKey, Engine, listed_engines
-from pydist.serving.trainer.driver import Driver, Trainer
+from pydist.serving.http import ApiKey
+from pydist.serving.trainer.builtin import Engine, listed_engines
+from pydist.serving.trainer.driver import Driver, TrainerOptions
 from pydist.serving.trainer.engines import Engines
-from pydist.serving.worker.source import Source
-from pydist.shell.channel import collective
+from pydist.serving.worker.source import TrainerModel
+from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group, session_of
 from pydist.shell.timeouts import Timeout, as_timedelta
 from pydist.weights.binding.binding import Weights, entries_of
@@ -29,19 +31,35 @@ from pydist.weights.sharded_model import ShardedModel
 
 
 def _build_kernels(weights: Weights | None) -> None:
-    """Now, and not while an engine is paused."""
+    """Build the copy kernels for the weights' GPUs now, and not while an engine is paused."""
     entries = () if weights is None else entries_of(weights).values()
-    for device in {x.device for x in entries if isinstance(x, Tensor) and x.is_cuda}:
+    gpus = {entry.device for entry in entries if isinstance(entry, Tensor) and entry.is_cuda}
+    for device in gpus:
         has_engine(device)
 
 
 def _adapter_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    """`allow_adapters` as a tuple of patterns."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     patterns = tuple(given) if is_many else (given,)
     names = tuple(pattern for pattern in patterns if isinstance(pattern, str))
     if names != patterns:
         raise PydistError(f'allow_adapters takes patterns of names, such as "*", not {given!r}')
     return names
+
+
+def _listen(
+    channel: Collective, engines: Sequence[Engine], address: str | None, port: int | None
+) -> tuple[str, dist.TCPStore]:
+    """On rank 0, host the store at which workers meet the trainer. Returns its address too."""
+    if not address:
+        # The trainer's other ranks must reach the store, and so must the engines.
+        meeting = session_of(channel.group).meeting if channel.group else None
+        hosts = [meeting.address] if meeting else []
+        engine_hosts = [urlsplit(url).hostname for url in engines if isinstance(url, str)]
+        address = rendezvous.address_towards(filter(None, [*hosts, *engine_hosts]))
+    address = address.strip()
+    return address, rendezvous.listen(address, as_int(port or 0, "port", least=0))
 
 
 def connect_engines(
@@ -104,7 +122,8 @@ def connect_engines(
                 raise PydistError(f"lora must be 'merge', not {lora!r}")
             staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
             listed = listed_engines(engines)
-            if megatron.chunks_of(megatron.as_one_module(weights)) and not (layout or model):
+            megatron_chunks = megatron.chunks_of(megatron.as_one_module(weights))
+            if megatron_chunks and not (layout or model):
                 raise PydistError(megatron.NEEDS_MODEL)
             different_settings = allowed_names(allow_different)
             adapters = _adapter_patterns(allow_adapters)
@@ -112,15 +131,12 @@ def connect_engines(
             ballot.vote("allow_different", sorted(different_settings))
             ballot.vote("allow_adapters", sorted(adapters))
             if channel.rank == 0:
-                meeting = session_of(channel.group).meeting if channel.group else None
-                hosts = [urlsplit(url).hostname for url in listed if isinstance(url, str)]
-                hosts = [(meeting and meeting.address) or None, *hosts]
-                address = (address or rendezvous.address_towards(filter(None, hosts))).strip()
-                store = rendezvous.listen(address, as_int(port or 0, "port", least=0))
+                address, store = _listen(channel, listed, address, port)
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
         for option in ("delta", "allow_different", "allow_adapters"):
             ballot.require_same(option)
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
+
         sharded = ShardedModel(
             channel,
             weights,
@@ -132,9 +148,9 @@ def connect_engines(
         )
         with channel.all_or_raise():
             _build_kernels(sharded.weights)
-            if channel.rank:
+            if channel.rank != 0:
                 store = rendezvous.reach(address, port)
-            trainer = Trainer(
+            options = TrainerOptions(
                 store=store,
                 secret=secret,
                 staging_bytes=staging_bytes,
@@ -144,11 +160,12 @@ def connect_engines(
                 allow_different=different_settings,
                 allow_adapters=adapters,
             )
-            driver = Driver(trainer, Source(sharded), channel.rank, channel.size)
-    result = Engines(driver, group, sharded, api_key)
+            driver = Driver(options, TrainerModel(sharded), channel.rank, channel.size)
+
+    connected = Engines(driver, group, sharded, api_key)
     try:
-        result.add(listed)
+        connected.add(listed)
     except BaseException:
-        result.close()
+        connected.close()
         raise
-    return result
+    return connected

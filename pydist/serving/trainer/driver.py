@@ -1,39 +1,40 @@
-"""Carries the coordinator's steps out on one of the trainer's ranks.
+"""Carries the coordinator's steps out, on one of the trainer's ranks.
 
 Whatever an engine does, or fails to do, becomes plain data that all ranks get. Only a failure of
 the trainer's own group is raised.
 """
 
+import logging
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
 from pydist._warnings import Warnings, collecting_warnings
-from pydist.core.errors import PydistError, RankError, some
+from pydist.core.errors import PydistError, RankError, abbreviate
 from pydist.core.planning.report import ReshardReport
 from pydist.serving import rendezvous
 from pydist.serving.client import EngineClient
-from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.commands import Command, CommandName, Invitation, Status
+from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.steps import (
-    Fault,
-    Outcome,
-    Step,
-    Steps,
+    CommandStep,
+    Procedure,
+    StepFault,
+    StepOutcome,
     UnfitError,
-    WorkerName,
+    WorkerId,
     in_users_terms,
 )
-from pydist.serving.trainer.waiting import logger, telling_of_waits
-from pydist.serving.worker.source import Source
+from pydist.serving.worker.source import TrainerModel
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
 from pydist.shell.channel import Collective
@@ -41,27 +42,63 @@ from pydist.shell.meeting import polling
 from pydist.weights.binding.binding import BoundTensors
 
 T = TypeVar("T")
-_Replies: TypeAlias = dict[str, Future[Status]]
+_PendingReplies: TypeAlias = dict[str, Future[Status]]
 
-PHASES: dict[CommandName, tuple[str, str]] = {
-    "status": ("status", "to answer"),
-    "join": ("connect", "to connect, and to trace its loader"),
-    "stage": ("stage", "to take in and check the patches"),
-    "pause": ("pause", "to end its running requests; in_flight='abort' would not wait for them"),
-    "write": ("transfer", "to take the weights"),
-    "commit": ("resume", "to serve again"),
-    "release": ("resume", "to serve again"),
-}
-"""What users call each step, and what it waits for an engine to do."""
+logger = logging.getLogger("pydist")
+
 _MOST_SPARE_SECONDS = 4.0
+_FIRST_LOG_SECONDS = 3.0
+_LONGEST_LOG_SECONDS = 60.0
+
+
+class UpdatePhase(NamedTuple):
+    """How logs, errors and metrics describe a step."""
+
+    name: str
+    purpose: str
+    """What the step waits for an engine to do."""
+
+
+PHASES: dict[CommandName, UpdatePhase] = {
+    "status": UpdatePhase("status", "to answer"),
+    "join": UpdatePhase("connect", "to connect, and to trace its loader"),
+    "stage": UpdatePhase("stage", "to take in and check the patches"),
+    "pause": UpdatePhase(
+        "pause", "to end its running requests; in_flight='abort' would not wait for them"
+    ),
+    "write": UpdatePhase("transfer", "to take the weights"),
+    "commit": UpdatePhase("resume", "to serve again"),
+    "release": UpdatePhase("resume", "to serve again"),
+}
+
+
+@contextmanager
+def logging_long_waits(describe: Callable[[], str], *, is_enabled: bool) -> Iterator[None]:
+    """While the block runs, log what it is waiting for, at growing intervals."""
+    began = time.monotonic()
+    has_ended = threading.Event()
+
+    def log() -> None:
+        interval = _FIRST_LOG_SECONDS
+        while not has_ended.wait(interval):
+            logger.warning("waiting for %.0f s now for %s", time.monotonic() - began, describe())
+            interval = min(2 * interval, _LONGEST_LOG_SECONDS)
+
+    if is_enabled:
+        threading.Thread(target=log, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TrainerOptions:
     """The options of `connect_engines`, and where workers meet it. All ranks have the same."""
 
     store: dist.TCPStore
     secret: str = field(repr=False)
+    """The key from which each connection's token is derived."""
     staging_bytes: int
     keep_mapped: bool
     delta: bool
@@ -75,27 +112,35 @@ class Trainer:
         return min(0.35 * self.timeout.total_seconds(), _MOST_SPARE_SECONDS)
 
     @property
-    def patience_seconds(self) -> float:
+    def connection_seconds(self) -> float:
+        """The rest of `timeout`, which is how long a wait on a connection may last."""
         return self.timeout.total_seconds() - self.spare_seconds
 
 
-class Tally:
-    """What the steps of one call did on this rank."""
+class CallRecord:
+    """What the steps of one call of `Engines` did on this rank."""
 
     def __init__(self) -> None:
         self.seconds = defaultdict[str, float](float)
+        """By the name of the phase."""
         self.reports: list[ReshardReport] = []
         self.warnings = Warnings()
-        self.paused_seconds, self.has_written = 0.0, False
+        self.has_written = False
+        self.paused_seconds = 0.0
+        """The longest time from an engine's pause to its commit."""
         self._paused_since: dict[str, float] = {}
 
-    def count(self, step: Step, outcomes: Mapping[int, Outcome], began: float) -> None:
+    def add_step(
+        self, step: CommandStep, outcomes: Mapping[int, StepOutcome], began: float
+    ) -> None:
+        """Record a step that has just ended."""
         now = time.perf_counter()
-        for reply in (reply for outcome in outcomes.values() for reply in outcome.replies.values()):
-            if isinstance(reply, Status):
-                self.warnings |= dict.fromkeys(reply.notes, RuntimeWarning)
-        self.seconds[PHASES[step.name][0]] += now - began
-        for engine in step.orders:
+        self.seconds[PHASES[step.name].name] += now - began
+        for outcome in outcomes.values():
+            for reply in outcome.replies.values():
+                if isinstance(reply, Status):
+                    self.warnings |= dict.fromkeys(reply.notes, RuntimeWarning)
+        for engine in step.commands:
             if step.name == "pause":
                 self._paused_since.setdefault(engine, began)
             elif step.name == "commit":
@@ -103,236 +148,309 @@ class Tally:
 
 
 class Driver:
-    def __init__(self, trainer: Trainer, source: Source, rank: int, size: int) -> None:
-        self.source = source
-        self.trainer, self._rank, self._size = trainer, rank, size
-        name = rendezvous.signed(trainer.secret, "name")[:16]
+    """Does the I/O for one rank's coordinator: it sends commands, and owns the connections."""
+
+    def __init__(self, options: TrainerOptions, model: TrainerModel, rank: int, size: int) -> None:
+        self.options = options
+        self.model = model
+        self._rank = rank
+        self._size = size
+        trainer_id = rendezvous.signed(options.secret, "name")[:16]
         self.coordinator = Coordinator(
-            name,
+            trainer_id,
             rank,
             logger.warning if rank == 0 else logger.info,
-            stages=trainer.delta,
-            allow_adapters=trainer.allow_adapters,
+            stages=options.delta,
+            allow_adapters=options.allow_adapters,
         )
         self.clients: dict[str, EngineClient] = {}
-        """Those of the engines that this rank gives orders."""
+        """The clients of the engines to which this rank sends commands, by engine."""
+        # These two are by the connection's id. A connection that has failed has no sync.
         self._syncs: dict[str, EngineSync] = {}
-        """By connection."""
-        self._workers: dict[str, Sequence[WorkerName]] = {}
+        self._workers: dict[str, Sequence[WorkerId]] = {}
 
     @property
     def is_settled(self) -> bool:
-        groups, known = (
-            self.coordinator.groups(self.coordinator.statuses),
-            self.coordinator.connections,
+        """Whether every engine is connected, and the next update has little to set up."""
+        connections = self.coordinator.connections
+        groups = self.coordinator.replica_groups(self.coordinator.statuses)
+        return all(
+            group in connections and self._syncs[connections[group]].is_settled for group in groups
         )
-        return all(group in known and self._syncs[known[group]].is_settled for group in groups)
 
     def run(
-        self, channel: Collective, steps: Steps[T], tally: Tally, source: BoundTensors | None = None
+        self,
+        channel: Collective,
+        procedure: Procedure[T],
+        record: CallRecord,
+        tensors: BoundTensors | None = None,
     ) -> T:
-        """Collective."""
+        """Collective. Run a procedure of the coordinator to its end, and return its result.
+
+        `tensors` are the weights to send, if the procedure is an update.
+        """
         try:
-            step = next(steps)
+            step = next(procedure)
             while True:
                 began = time.perf_counter()
                 with channel.abort_on_error():
-                    outcome = self._take(channel, step, tally, source)
-                outcomes = self._share(channel, outcome)
-                tally.count(step, outcomes, began)
-                step = steps.send(outcomes)
+                    outcome = self._execute(channel, step, record, tensors)
+                outcomes = self._gather_outcomes(channel, outcome)
+                record.add_step(step, outcomes, began)
+                step = procedure.send(outcomes)
         except StopIteration as end:
             result: T = end.value
             return result
         except BaseException:
             # After a Ctrl-C or a lost rank, no engine stays paused that could serve.
-            orders = self.coordinator.abandon()
-            self._close_unused()
-            wait(self._send(orders).values(), self.trainer.spare_seconds / 2)
+            releases = self.coordinator.abandon()
+            self._close_unused_connections()
+            wait(self._send(releases).values(), self.options.spare_seconds / 2)
             raise
         finally:
-            self._close_unused()
-
-    def _share(self, channel: Collective, outcome: Outcome) -> dict[int, Outcome]:
-        """Most ranks have nothing to say, or the same, so a ballot stays small at any size."""
-        with channel.all_or_raise() as ballot:
-            ballot.vote("outcome", (outcome, self._rank if outcome.replies else None))
-        return {
-            rank: its
-            for rank, (its, _) in ballot.tally("outcome", tuple[Outcome, int | None]).items()
-        }
-
-    def _close_unused(self) -> None:
-        for connection in self._workers.keys() - self.coordinator.connections.values():
-            del self._workers[connection]
-            if sync := self._syncs.pop(connection, None):
-                sync.close()
+            self._close_unused_connections()
 
     def remove(self, engines: Sequence[str]) -> None:
-        """Not collective. Their workers are told to free what they hold for this trainer."""
-        known = self.coordinator.connections
-        orders = {
-            x: Command(name="leave", connection=known[group]) for group in known for x in group
-        }
+        """Not collective. Forget engines, and have their workers free what they hold for us."""
+        leaves = {}
+        for group, connection in self.coordinator.connections.items():
+            for engine in group:
+                if engine in engines:
+                    leaves[engine] = Command(name="leave", connection=connection)
         self.coordinator.remove(engines)
-        self._close_unused()
-        replies = self._send({engine: orders[engine] for engine in engines if engine in orders})
-        wait(replies.values(), self.trainer.spare_seconds)
-        self.clients = {x: its for x, its in self.clients.items() if x not in engines}
-
-    def _send(self, orders: Mapping[str, Command]) -> _Replies:
-        ours = {engine: order for engine, order in orders.items() if engine in self.clients}
-        return {
-            x: run_in_thread(partial(self.clients[x].order, order)) for x, order in ours.items()
+        self._close_unused_connections()
+        wait(self._send(leaves).values(), self.options.spare_seconds)
+        self.clients = {
+            engine: client for engine, client in self.clients.items() if engine not in engines
         }
 
-    def _take(
-        self, channel: Collective, step: Step, tally: Tally, source: BoundTensors | None
-    ) -> Outcome:
-        replies, fault, (phase, purpose) = _Replies(), None, PHASES[step.name]
+    def _gather_outcomes(self, channel: Collective, outcome: StepOutcome) -> dict[int, StepOutcome]:
+        """Collective. The distinct outcomes of all ranks, each by the lowest rank that had it."""
+        # Equal votes are merged, and most ranks have nothing to say, so the ballot stays small at
+        # any size. Replies are kept apart by adding the rank to them.
+        with channel.all_or_raise() as ballot:
+            ballot.vote("outcome", (outcome, self._rank if outcome.replies else None))
+        votes = ballot.tally("outcome", tuple[StepOutcome, int | None])
+        return {rank: rank_outcome for rank, (rank_outcome, _) in votes.items()}
 
-        def awaited() -> str:
-            late = [engine for engine, reply in list(replies.items()) if not reply.done()]
-            return f"{some(late or step.orders)} {purpose} (phase: {phase})"
+    def _close_unused_connections(self) -> None:
+        for connection in self._workers.keys() - self.coordinator.connections.values():
+            del self._workers[connection]
+            self._close(connection)
 
-        with telling_of_waits(awaited, is_told=self._rank == 0):
+    def _close(self, connection: str) -> None:
+        if sync := self._syncs.pop(connection, None):
+            sync.close()
+
+    def _send(self, commands: Mapping[str, Command]) -> _PendingReplies:
+        """Start to send those of the commands that are this rank's to send, each in a thread."""
+        return {
+            engine: run_in_thread(partial(self.clients[engine].send, command))
+            for engine, command in commands.items()
+            if engine in self.clients
+        }
+
+    def _execute(
+        self,
+        channel: Collective,
+        step: CommandStep,
+        record: CallRecord,
+        tensors: BoundTensors | None,
+    ) -> StepOutcome:
+        """Send a step's commands, do this rank's part on the connection, and await the replies."""
+        pending: _PendingReplies = {}
+
+        def describe_wait() -> str:
+            # This runs in the logging thread, so it copies `pending`, which may be growing.
+            late = [engine for engine, reply in list(pending.items()) if not reply.done()]
+            phase = PHASES[step.name]
+            return f"{abbreviate(late or step.commands)} {phase.purpose} (phase: {phase.name})"
+
+        def stage() -> None:
+            prefetch = self._syncs[step.connection].prefetch(tensors)
+            prefetch()
+
+        def write() -> None:
+            verify = any(command.verify for command in step.commands.values())
+            record.reports.append(self._syncs[step.connection].run(tensors, verify))
+
+        with logging_long_waits(describe_wait, is_enabled=self._rank == 0):
+            fault = None
             if step.name == "join":
-                self._close_unused()
-                self._workers[step.connection] = step.workers
-                fault = self._join(channel, step, replies, tally)
+                fault = self._join(channel, step, pending, record)
             else:
-                replies |= self._send(step.orders)
+                pending.update(self._send(step.commands))
             if step.name == "stage":
-                fault = self._attempt(
-                    step, tally, lambda: self._syncs[step.connection].prefetch(source)()
-                )
-            if step.name == "write":
-                tally.has_written = True
-                sync, verify = (
-                    self._syncs[step.connection],
-                    any(x.verify for x in step.orders.values()),
-                )
-                fault = self._attempt(
-                    step, tally, lambda: tally.reports.append(sync.run(source, verify))
-                )
+                fault = self._attempt(step, record, stage)
+            elif step.name == "write":
+                record.has_written = True
+                fault = self._attempt(step, record, write)
+
             began = time.monotonic()
-            return Outcome(
-                {x: self._reply(step, x, its, fault, began) for x, its in replies.items()}, fault
-            )
+            replies = {}
+            for engine, reply in pending.items():
+                seconds = self._seconds_for_reply(step, engine, fault)
+                replies[engine] = self._await_reply(step, reply, began, seconds)
+            return StepOutcome(replies, fault)
 
-    def _reworded(self, text: str, step: Step) -> str:
-        workers = self._workers.get(step.connection)
-        return in_users_terms(text, self._size, workers) if workers else text
+    # Replies
 
-    def _reply(
-        self, step: Step, engine: str, reply: Future[Status], fault: Fault | None, began: float
-    ) -> Status | Fault:
-        trainer = self.trainer
-        seconds = trainer.timeout.total_seconds() - trainer.spare_seconds / 3
-        seconds = trainer.patience_seconds / 2 if fault else seconds
-        is_to_blame = (
-            fault and fault.timed_out and (engine in fault.engines or len(step.orders) == 1)
-        )
-        if step.in_haste or is_to_blame:
-            seconds = trainer.spare_seconds / 6
-        if not wait([reply], max(began + seconds - time.monotonic(), 0)).done:
-            return Fault(f"it took over {seconds:.3g} s {PHASES[step.name][1]}", timed_out=True)
+    def _seconds_for_reply(self, step: CommandStep, engine: str, fault: StepFault | None) -> float:
+        """How long to wait for an engine's reply, so that a stall is an error within `timeout`."""
+        options = self.options
+        has_stalled = False
+        if fault and fault.timed_out:
+            has_stalled = engine in fault.engines or len(step.commands) == 1
+        if step.in_haste or has_stalled:
+            # Only the spare time is left, and later steps need some of it.
+            return options.spare_seconds / 6
+        if fault:
+            return options.connection_seconds / 2
+        return options.timeout.total_seconds() - options.spare_seconds / 3
+
+    def _await_reply(
+        self, step: CommandStep, reply: Future[Status], began: float, seconds: float
+    ) -> Status | StepFault:
+        """An engine's status, or why there is none by `seconds` after `began`."""
+        seconds_left = max(began + seconds - time.monotonic(), 0)
+        if not wait([reply], seconds_left).done:
+            text = f"it took over {seconds:.3g} s {PHASES[step.name].purpose}"
+            return StepFault(text, timed_out=True)
         if error := reply.exception():
-            is_ours = isinstance(error, PydistError | RankError)
-            return Fault(
-                str(error) if is_ours else repr(error),
+            return StepFault(
+                _message_of(error),
                 is_bad_input=isinstance(error, PydistError),
                 is_unfit=isinstance(error, UnfitError),
             )
-        status, reworded = reply.result(), partial(self._reworded, step=step)
-        changes = {
-            "refusal": status.refusal and reworded(status.refusal),
-            "notes": tuple(map(reworded, status.notes)),
-        }
-        return status.model_copy(update=changes)
+        status = reply.result()
+        refusal = self._name_ranks(status.refusal, step) if status.refusal else status.refusal
+        notes = tuple(self._name_ranks(note, step) for note in status.notes)
+        return status.model_copy(update={"refusal": refusal, "notes": notes})
 
-    def _attempt(self, step: Step, tally: Tally, call: Callable[[], object]) -> Fault | None:
-        """This rank's part on the connection. After a failure, nobody is left waiting there."""
+    def _name_ranks(self, text: str, step: CommandStep) -> str:
+        """A message about a step's connection, with its ranks called what users call them."""
+        workers = self._workers.get(step.connection)
+        return in_users_terms(text, self._size, workers) if workers else text
+
+    # This rank's part on a connection
+
+    def _attempt(
+        self, step: CommandStep, record: CallRecord, action: Callable[[], None]
+    ) -> StepFault | None:
+        """Run an action on the step's connection. If it fails, close that, so that nobody waits."""
         began = time.monotonic()
         try:
-            with collecting_warnings() as told:
-                call()
+            with collecting_warnings() as warnings:
+                action()
         except Exception as error:
-            if sync := self._syncs.pop(step.connection, None):
-                sync.close()
+            self._close(step.connection)
             return self._fault_of(error, step, time.monotonic() - began)
-        names = some(step.orders)
-        tally.warnings |= {
-            f"{self._reworded(x, step)} (for {names})": its for x, its in told.items()
-        }
+        engines = abbreviate(step.commands)
+        for message, category in warnings.items():
+            record.warnings[f"{self._name_ranks(message, step)} (for {engines})"] = category
         return None
 
-    def _fault_of(self, error: Exception, step: Step, seconds: float) -> Fault:
-        """An error of this rank's part in a step, which had lasted so long, as plain data."""
-        is_bad_input = isinstance(error, PydistError)
-        text = str(error) if is_bad_input or isinstance(error, RankError) else repr(error)
+    def _fault_of(self, error: Exception, step: CommandStep, seconds: float) -> StepFault:
+        """An error of this rank's part on a connection, as plain data."""
         if isinstance(error, UnfitError):
             # It does not say which engine of a group is unfit, so each is then tried alone.
-            return Fault(text, is_bad_input=True, is_unfit=True)
+            return StepFault(str(error), is_bad_input=True, is_unfit=True)
 
         # On a connection, the workers' ranks follow the trainer's.
-        workers = self._workers[step.connection]
-        numbers = [rank - self._size for rank in getattr(error, "ranks", ())]
-        engines = tuple(workers[number].engine for number in numbers if 0 <= number < len(workers))
-        is_refused = is_bad_input or (bool(numbers) and not engines)
-        is_early = step.name != "join" and getattr(error, "destination", None) == "untouched"
-        return Fault(
-            self._reworded(text, step),
+        workers = dict(enumerate(self._workers[step.connection], self._size))
+        failed_ranks = error.ranks if isinstance(error, RankError) else ()
+        failed_engines = tuple(workers[rank].engine for rank in failed_ranks if rank in workers)
+
+        is_bad_input = isinstance(error, PydistError)
+        blames_trainer = is_bad_input or (bool(failed_ranks) and not failed_engines)
+        is_untouched = (
+            isinstance(error, PydistError | RankError) and error.destination == "untouched"
+        )
+        return StepFault(
+            self._name_ranks(_message_of(error), step),
             is_bad_input=is_bad_input,
-            timed_out=seconds > 0.9 * self.trainer.patience_seconds,
-            engines=engines,
-            is_the_trainers=is_refused and is_early,
+            timed_out=seconds > 0.9 * self.options.connection_seconds,
+            engines=failed_engines,
+            is_the_trainers=blames_trainer and is_untouched and step.name != "join",
         )
 
     def _join(
-        self, channel: Collective, step: Step, replies: _Replies, tally: Tally
-    ) -> Fault | None:
-        trainer = self.trainer
-        invitation = Invitation(
-            address=(address := trainer.store.host),
-            port=trainer.store.port,
-            token=rendezvous.signed(trainer.secret, step.connection),
-            world_size=self._size + len(step.workers),
-            seconds=trainer.patience_seconds,
-            staging_bytes=trainer.staging_bytes,
-            keep_mapped=trainer.keep_mapped,
-            delta=trainer.delta,
-            allow_different=trainer.allow_different,
-        )
-        store, ranks = rendezvous.meeting_store(trainer.store, invitation), dict[str, list[int]]()
+        self, channel: Collective, step: CommandStep, pending: _PendingReplies, record: CallRecord
+    ) -> StepFault | None:
+        """Collective. Invite the step's workers, and connect if all of them arrive.
+
+        The replies to the invitations are added to `pending`.
+        """
+        self._close_unused_connections()
+        self._workers[step.connection] = step.workers
+        invitation = self._invitation_for(step)
+        store = rendezvous.meeting_store(self.options.store, invitation)
+
+        worker_ranks: dict[str, list[int]] = {}
         for rank, worker in enumerate(step.workers, self._size):
             if worker.commander == self._rank:
-                ranks.setdefault(worker.engine, []).append(rank)
-        for engine, (first, *_) in ranks.items():
-            changes = {"invitation": invitation.model_copy(update={"first": first})}
-            replies |= self._send({engine: step.orders[engine].model_copy(update=changes)})
+                worker_ranks.setdefault(worker.engine, []).append(rank)
+        for engine, ranks in worker_ranks.items():
+            engine_invitation = invitation.model_copy(update={"first": ranks[0]})
+            command = step.commands[engine].model_copy(update={"invitation": engine_invitation})
+            pending.update(self._send({engine: command}))
 
-        def await_workers() -> None:
-            for _ in polling(time.monotonic() + invitation.seconds):
-                late = [x for x, its in ranks.items() if not rendezvous.have_arrived(store, its)]
-                if not late:
-                    return
-                if any(reply.done() for reply in replies.values()):
-                    break
-            raise RankError(
-                f"the workers of {some(late)} did not reach {address}:{invitation.port}; "
-                "see its log, and give an address= and port= that they can reach",
-                ranks=[ranks[engine][0] for engine in late],
-            )
-
-        def connect() -> None:
-            with ExitStack() as cleanup:
-                connection = cleanup.enter_context(rendezvous.enter(store, invitation, self._rank))
-                self._syncs[step.connection] = EngineSync(connection, invitation, self.source, None)
-                cleanup.pop_all()
-
-        outcomes = self._share(channel, Outcome({}, self._attempt(step, tally, await_workers)))
+        await_workers = partial(_await_workers, store, invitation, worker_ranks, pending)
+        own_absence = self._attempt(step, record, await_workers)
+        outcomes = self._gather_outcomes(channel, StepOutcome({}, own_absence))
         absence = next((outcome.fault for outcome in outcomes.values() if outcome.fault), None)
         if self._rank == 0:
-            rendezvous.announce(store, absence is None)
-        return absence or self._attempt(step, tally, connect)
+            rendezvous.announce(store, are_all_here=absence is None)
+        if absence:
+            return absence
+        return self._attempt(step, record, partial(self._connect, step, store, invitation))
+
+    def _invitation_for(self, step: CommandStep) -> Invitation:
+        options = self.options
+        return Invitation(
+            address=options.store.host,
+            port=options.store.port,
+            token=rendezvous.signed(options.secret, step.connection),
+            world_size=self._size + len(step.workers),
+            seconds=options.connection_seconds,
+            staging_bytes=options.staging_bytes,
+            keep_mapped=options.keep_mapped,
+            delta=options.delta,
+            allow_different=options.allow_different,
+        )
+
+    def _connect(self, step: CommandStep, store: dist.Store, invitation: Invitation) -> None:
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(rendezvous.enter(store, invitation, self._rank))
+            self._syncs[step.connection] = EngineSync(connection, invitation, self.model, None)
+            on_failure.pop_all()
+
+
+def _await_workers(
+    store: dist.Store,
+    invitation: Invitation,
+    worker_ranks: Mapping[str, Sequence[int]],
+    pending: _PendingReplies,
+) -> None:
+    """Wait until the workers that this rank has invited are at the rendezvous."""
+    for _ in polling(time.monotonic() + invitation.seconds):
+        late = [
+            engine
+            for engine, ranks in worker_ranks.items()
+            if not rendezvous.have_arrived(store, ranks)
+        ]
+        if not late:
+            return
+        # An engine replies to a join this early only if it has failed.
+        if any(reply.done() for reply in pending.values()):
+            break
+    raise RankError(
+        f"the workers of {abbreviate(late)} did not reach {invitation.address}:{invitation.port}; "
+        "see its log, and give an address= and port= that they can reach",
+        ranks=[worker_ranks[engine][0] for engine in late],
+    )
+
+
+def _message_of(error: BaseException) -> str:
+    """pydist's own errors explain themselves. Any other needs its type as well."""
+    return str(error) if isinstance(error, PydistError | RankError) else repr(error)

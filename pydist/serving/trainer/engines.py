@@ -1,14 +1,14 @@
-"""One call after each training step brings every engine to the trainer's weights."""
+"""`Engines`: one call after each training step brings every engine to the trainer's weights."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Self, get_args
+from typing import NamedTuple, Self, get_args
 
 from pydist._warnings import warn
-from pydist.core.errors import PydistError, RankError, some
-from pydist.core.planning.report import joined
+from pydist.core.errors import PydistError, RankError, abbreviate
+from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
 from pydist.reshard.started import (
     Work,
@@ -18,20 +18,36 @@ from pydist.reshard.started import (
     require_waited,
     wait_if_forgotten,
 )
-from pydist.serving.protocol.coordinator import Failure
-from pydist.serving.protocol.labels import checked_version
-from pydist.serving.protocol.commands import Command, InFlight, Version
-from pydist.serving.protocol.steps import Fault, UnfitError
-from pydist.serving.trainer.builtin import ApiKey, Engine, client_for, listed_engines
-from pydist.serving.trainer.driver import PHASES, Driver, Tally
+from pydist.serving.http import ApiKey
+from pydist.serving.protocol.commands import Command, InFlight, WeightVersion, checked_version
+from pydist.serving.protocol.coordinator import ConnectFailure, UpdateFailure
+from pydist.serving.protocol.steps import UnfitError
+from pydist.serving.trainer.builtin import Engine, client_for, listed_engines
+from pydist.serving.trainer.driver import PHASES, CallRecord, Driver, logger, logging_long_waits
 from pydist.serving.trainer.reports import EngineStatus, UpdateReport
-from pydist.serving.trainer.waiting import logger, telling_of_waits
 from pydist.shell.background import capture
 from pydist.shell.channel import Collective, collective
 from pydist.shell.groups import Group
 from pydist.weights.binding.binding import BoundTensors, lease
 from pydist.weights.binding.lease import Lease
 from pydist.weights.sharded_model import ShardedModel
+
+
+class _UpdateOptions(NamedTuple):
+    """The arguments of `update` and `start`, as the user gave them."""
+
+    version: WeightVersion
+    in_flight: InFlight
+    verify: bool
+
+
+class _UpdateTotals(NamedTuple):
+    """An update's figures for the whole trainer."""
+
+    sent_bytes: int
+    wire_bytes: int
+    changed_bytes: float
+    paused_seconds: float
 
 
 class Engines:
@@ -46,37 +62,45 @@ class Engines:
     ) -> None:
         self._driver: Driver | None = driver
         self._model: ShardedModel | None = model
-        self._group, self._api_key = group, api_key
+        self._group = group
+        self._api_key = api_key
         self._names: dict[Engine, str] = {}
-        """Two URLs of one server have one name."""
-        self._told: set[str] = set()
+        """The coordinator's name for each engine. Two URLs of one server have the same name."""
+        self._warned: set[str] = set()
         self._started: Work[UpdateReport] | None = None
 
-    def _open(self) -> Driver:
+    def _require_ready(self) -> Driver:
+        """The driver, unless these Engines are closed, or a start has not been waited for."""
         require_waited(self._started)
         if self._driver is None:
             raise PydistError("these Engines are closed")
         return self._driver
 
     @contextmanager
-    def _call(self, driver: Driver, name: str) -> Iterator[tuple[Collective, Tally]]:
-        """Warnings wait for its end, since one may be raised."""
-        tally = Tally()
+    def _collective_call(
+        self, driver: Driver, name: str
+    ) -> Iterator[tuple[Collective, CallRecord]]:
+        """One collective call. Its warnings are given at its end, since a filter may raise them."""
+        record = CallRecord()
         try:
-            with collective(self._group, name, driver.trainer.timeout) as channel:
-                yield channel, tally
+            with collective(self._group, name, driver.options.timeout) as channel:
+                yield channel, record
         except RankError as error:
-            if tally.has_written:  # The trainer has lost a rank, and no engine could be asked.
+            # The trainer has lost a rank, so no engine could be asked how far the write had got.
+            if record.has_written:
                 error.destination = "partial"
             raise
-        for group, reason in driver.coordinator.apart.items():
-            message = f"{some(group)} each get their own copy of the weights: {reason}"
-            tally.warnings[message] = RuntimeWarning
-        for message in [message for message in tally.warnings if message not in self._told]:
-            self._told.add(message)
+
+        for group, reason in driver.coordinator.unjoinable.items():
+            message = f"{abbreviate(group)} each get their own copy of the weights: {reason}"
+            record.warnings[message] = RuntimeWarning
+        for message, category in record.warnings.items():
+            if message in self._warned:
+                continue
+            self._warned.add(message)
             if channel.rank == 0:
                 logger.warning("%s (in %s)", message, name)
-            warn(message, tally.warnings[message])
+            warn(message, category)
 
     def update(
         self,
@@ -104,8 +128,8 @@ class Engines:
         Example:
             >>> engines.update(version=step)  # doctest: +SKIP
         """
-        driver = self._open()
-        return self._update(driver, self._bind, version, in_flight, verify)
+        driver = self._require_ready()
+        return self._update(driver, self._bind, _UpdateOptions(version, in_flight, verify))
 
     def start(
         self,
@@ -130,18 +154,25 @@ class Engines:
             >>> model(batch).loss.backward()  # doctest: +SKIP
             >>> started.wait()  # doctest: +SKIP
         """
-        driver, leases = self._open(), list[Lease]()
+        driver = self._require_ready()
+        leases: list[Lease] = []
 
-        def leased() -> BoundTensors:
-            leases.extend(lease(source := self._bind(), None))
-            return source
+        def bind_and_lease() -> BoundTensors:
+            tensors = self._bind()
+            leases.extend(lease(tensors, None))
+            return tensors
 
-        call = partial(self._update, driver, capture(leased).result, version, in_flight, verify)
-        is_local = any(client.is_local for client in driver.clients.values())
-        if is_local or (gpus_of(leases) and not driver.is_settled):
-            self._started = Work(capture(call), leases, [])
+        # The tensors are bound now. An error in that is raised inside the update, where the other
+        # ranks learn of it.
+        bound = capture(bind_and_lease)
+        options = _UpdateOptions(version, in_flight, verify)
+        update = partial(self._update, driver, bound.result, options)
+
+        has_local_engine = any(client.is_local for client in driver.clients.values())
+        if has_local_engine or (gpus_of(leases) and not driver.is_settled):
+            self._started = Work(capture(update), leases, [])
         else:
-            self._started = in_background(self._group, leases, call)
+            self._started = in_background(self._group, leases, update)
         return self._started
 
     def _bind(self) -> BoundTensors:
@@ -153,28 +184,31 @@ class Engines:
         channel: Collective,
         driver: Driver,
         bind: Callable[[], BoundTensors],
-        version: Version,
-        options: tuple[InFlight, bool],
+        options: _UpdateOptions,
     ) -> tuple[BoundTensors, Command]:
-        """All that can be refused before an engine is touched."""
+        """Collective. Refuse all that can be refused before an engine is touched.
+
+        Returns the tensors to send, and the template of the update's commands.
+        """
         model = self._model
         assert model is not None
-        in_flight, verify = options
+        version, in_flight, verify = options
         awaited = "the trainer's other ranks (phase: check)"
+        # Rank 1 logs too, since rank 0 may be the one that is late.
         with (
-            telling_of_waits(lambda: awaited, is_told=channel.rank < 2),
-            model.checking(channel, bind, is_served=True) as (ballot, source),
+            logging_long_waits(lambda: awaited, is_enabled=channel.rank < 2),
+            model.checking(channel, bind, is_served=True) as (ballot, tensors),
         ):
             modes = get_args(InFlight)
             if in_flight not in modes:
                 raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
-            label = checked_version(version)
-            ballot.vote("the version", None if label is None else str(label))
+            version = checked_version(version)
+            ballot.vote("the version", None if version is None else str(version))
             ballot.vote("the options", f"{in_flight=}, {verify=}")
-            ballot.vote("the Engines", driver.trainer.store.port)
+            ballot.vote("the Engines", driver.options.store.port)
             as_float16 = "float16" in driver.coordinator.dtypes
-            model.require_finite(source, "no engine was updated", as_float16=as_float16)
-            if driver.source.has_thawed():
+            model.require_finite(tensors, "no engine was updated", as_float16=as_float16)
+            if driver.model.has_thawed():
                 ballot.vote("thawed", True)
         for topic in ("the Engines", "the version", "the options"):
             ballot.require_same(topic)
@@ -182,49 +216,39 @@ class Engines:
         if ballot.values("thawed", bool):
             # An engine may go without a frozen parameter, and not without a trained one. So each
             # connection is made, and proven, again.
-            driver.source.forget_thawed()
+            driver.model.forget_thawed()
             driver.coordinator.connections.clear()
-        return source, Command(
-            name="status", version=label, in_flight=in_flight, verify=bool(verify)
-        )
+        template = Command(name="status", version=version, in_flight=in_flight, verify=bool(verify))
+        return tensors, template
 
     def _update(
-        self,
-        driver: Driver,
-        bind: Callable[[], BoundTensors],
-        version: Version,
-        in_flight: InFlight,
-        verify: bool,
+        self, driver: Driver, bind: Callable[[], BoundTensors], options: _UpdateOptions
     ) -> UpdateReport:
-        began, coordinator = time.perf_counter(), driver.coordinator
-        with self._call(driver, "Engines.update") as (channel, tally):
-            source, order = self._check(channel, driver, bind, version, (in_flight, verify))
-            tally.seconds["check"] = time.perf_counter() - began
-            failures = driver.run(channel, coordinator.update(order), tally, source)
-            transfer = joined(tally.reports)
-            changed = (transfer.changed_share or 0) * transfer.sent_bytes
-            own = transfer.sent_bytes, transfer.wire_bytes, changed, tally.paused_seconds
-            sent, wire, changes, pauses = zip(
-                *channel.gather(own, tuple[int, int, float, float]), strict=True
-            )
+        """Collective. The work of `update` and of `start`."""
+        began = time.perf_counter()
+        with self._collective_call(driver, "Engines.update") as (channel, record):
+            tensors, template = self._check(channel, driver, bind, options)
+            record.seconds["check"] = time.perf_counter() - began
+            failures = driver.run(channel, driver.coordinator.update(template), record, tensors)
+            transfer = joined(record.reports)
+            totals = _gather_totals(channel, transfer, record.paused_seconds)
         if failures:
-            raise _error(failures)
-        sent_bytes, seconds = sum(sent), time.perf_counter() - began
-        speed = sum(wire) / 1e9 / (tally.seconds["stage"] + tally.seconds["transfer"] or 1)
-        phases = ["check", *(phase for phase, _ in PHASES.values())]
-        figures = {"seconds": seconds} | {
-            f"{phase}_seconds": tally.seconds[phase] for phase in phases
-        }
-        figures |= {"sent_bytes": sent_bytes, "wire_bytes": sum(wire), "GB_per_second": speed}
-        if driver.trainer.delta:
-            figures["changed_share"] = sum(changes) / (sent_bytes or 1)
-        report = UpdateReport(version, max(pauses), transfer, tuple(figures.items()))
+            raise _update_error(failures)
+
+        seconds = time.perf_counter() - began
+        figures = _figures(seconds, record, totals, delta=driver.options.delta)
         logger.info(
             "updated %s to version %s in %.3f s, paused for %.3f s; sent %s at %.1f GB/s",
-            *(some(coordinator.statuses), version, seconds, report.paused_seconds),
-            *(in_units(sum(wire)), speed),
+            abbreviate(driver.coordinator.statuses),
+            options.version,
+            seconds,
+            totals.paused_seconds,
+            in_units(totals.wire_bytes),
+            figures["GB_per_second"],
         )
-        return report
+        return UpdateReport(
+            options.version, totals.paused_seconds, transfer, tuple(figures.items())
+        )
 
     def status(self) -> dict[str, EngineStatus]:
         """Each engine's `.state` and `.version`, by its URL. Collective.
@@ -237,16 +261,20 @@ class Engines:
             >>> engines.status()  # doctest: +SKIP
             {'http://host:8000': EngineStatus(state='current', version=7)}
         """
-        driver = self._open()
-        with self._call(driver, "Engines.status") as (channel, tally):
-            found = driver.run(channel, driver.coordinator.standings(), tally)
-        return {x: EngineStatus(*its) for x, its in found.items()}
+        driver = self._require_ready()
+        with self._collective_call(driver, "Engines.status") as (channel, record):
+            standings = driver.run(channel, driver.coordinator.standings(), record)
+        return {name: EngineStatus(state, version) for name, (state, version) in standings.items()}
 
     def _agree_on(self, channel: Collective, engines: Engine | Iterable[Engine]) -> list[Engine]:
+        """Collective. The given engines as a list, if all ranks have given the same."""
         with channel.all_or_raise() as ballot:
             listed = listed_engines(engines)
-            known = [(x if isinstance(x, str) else "an LLM", x in self._names) for x in listed]
-            ballot.vote("the engines", known)
+            descriptions = [
+                (engine if isinstance(engine, str) else "an LLM", engine in self._names)
+                for engine in listed
+            ]
+            ballot.vote("the engines", descriptions)
         ballot.require_same("the engines")
         return listed
 
@@ -262,21 +290,37 @@ class Engines:
         Example:
             >>> engines.add("http://spare:8000")  # doctest: +SKIP
         """
-        driver, new = self._open(), dict[Engine, str]()
-        with self._call(driver, "Engines.add") as (channel, tally), ExitStack() as undo:
-            undo.callback(setattr, driver, "clients", dict(driver.clients))
-            for engine in (x for x in self._agree_on(channel, engines) if x not in self._names):
-                client = client_for(engine, self._api_key, driver.trainer.timeout)
-                taken = [*self._names.values(), *new.values()]
-                name = client.name if client.name not in taken else f"{client.name} {len(taken)}"
-                new[engine] = name
-                if client.is_local or channel.rank == 0:
-                    driver.clients[name] = client
-            twins, failure = driver.run(channel, driver.coordinator.add([*new.values()]), tally)
-            if failure:
-                raise _connecting_error(*failure)
-            undo.pop_all()
-            self._names |= {engine: twins.get(name, name) for engine, name in new.items()}
+        driver = self._require_ready()
+        with self._collective_call(driver, "Engines.add") as (channel, record):
+            earlier_clients = dict(driver.clients)
+            try:
+                new_names = self._add_clients(driver, channel, self._agree_on(channel, engines))
+                adding = driver.coordinator.add(list(new_names.values()))
+                aliases, failure = driver.run(channel, adding, record)
+                if failure:
+                    raise _connect_error(failure)
+            except BaseException:
+                driver.clients = earlier_clients
+                raise
+            for engine, name in new_names.items():
+                self._names[engine] = aliases.get(name, name)
+
+    def _add_clients(
+        self, driver: Driver, channel: Collective, engines: Iterable[Engine]
+    ) -> dict[Engine, str]:
+        """Give the driver a client for each new engine that this rank calls. Returns all names."""
+        new_names: dict[Engine, str] = {}
+        for engine in engines:
+            if engine in self._names:
+                continue
+            client = client_for(engine, self._api_key, driver.options.timeout)
+            # Every `LLM` has the same name, so the later ones are numbered.
+            taken = [*self._names.values(), *new_names.values()]
+            name = f"{client.name} {len(taken)}" if client.name in taken else client.name
+            new_names[engine] = name
+            if client.is_local or channel.rank == 0:
+                driver.clients[name] = client
+        return new_names
 
     def remove(self, engines: Engine | Iterable[Engine]) -> None:
         """Stop updating some engines, which go on serving what they have. Collective.
@@ -290,10 +334,12 @@ class Engines:
         Example:
             >>> engines.remove("http://spare:8000")  # doctest: +SKIP
         """
-        with self._call(driver := self._open(), "Engines.remove") as (channel, _):
+        driver = self._require_ready()
+        with self._collective_call(driver, "Engines.remove") as (channel, _):
             listed = self._agree_on(channel, engines)
-        for engine in (engine for engine in listed if engine not in self._names):
-            raise PydistError(f"{engine} is not among these Engines")
+        for engine in listed:
+            if engine not in self._names:
+                raise PydistError(f"{engine} is not among these Engines")
         names = list(dict.fromkeys(self._names[engine] for engine in listed))
         self._names = {engine: name for engine, name in self._names.items() if name not in names}
         driver.remove(names)
@@ -307,7 +353,8 @@ class Engines:
             if self._driver:
                 self._driver.remove(list(self._driver.coordinator.statuses))
             self._names.clear()
-            self._driver = self._model = None
+            self._driver = None
+            self._model = None
 
     def __enter__(self) -> Self:
         return self
@@ -316,14 +363,45 @@ class Engines:
         self.close()
 
 
-def _connecting_error(engine: str, fault: Fault) -> PydistError | RankError:
-    message = f"cannot connect to {engine}: {fault.text}"
-    if fault.is_unfit:
+def _gather_totals(
+    channel: Collective, transfer: ReshardReport, paused_seconds: float
+) -> _UpdateTotals:
+    """Collective. Add up the bytes of all ranks, and find the longest pause."""
+    changed_bytes = (transfer.changed_share or 0) * transfer.sent_bytes
+    own = _UpdateTotals(transfer.sent_bytes, transfer.wire_bytes, changed_bytes, paused_seconds)
+    ranks = channel.gather(own, _UpdateTotals)
+    return _UpdateTotals(
+        sent_bytes=sum(rank.sent_bytes for rank in ranks),
+        wire_bytes=sum(rank.wire_bytes for rank in ranks),
+        changed_bytes=sum(rank.changed_bytes for rank in ranks),
+        paused_seconds=max(rank.paused_seconds for rank in ranks),
+    )
+
+
+def _figures(
+    seconds: float, record: CallRecord, totals: _UpdateTotals, *, delta: bool
+) -> dict[str, float]:
+    """The figures of `UpdateReport.metrics`, by name."""
+    figures = {"seconds": seconds, "check_seconds": record.seconds["check"]}
+    for phase in PHASES.values():
+        figures[f"{phase.name}_seconds"] = record.seconds[phase.name]
+    sending_seconds = record.seconds["stage"] + record.seconds["transfer"]
+    figures["sent_bytes"] = totals.sent_bytes
+    figures["wire_bytes"] = totals.wire_bytes
+    figures["GB_per_second"] = totals.wire_bytes / 1e9 / (sending_seconds or 1)
+    if delta:
+        figures["changed_share"] = totals.changed_bytes / (totals.sent_bytes or 1)
+    return figures
+
+
+def _connect_error(failure: ConnectFailure) -> PydistError | RankError:
+    message = f"cannot connect to {failure.engine}: {failure.fault.text}"
+    if failure.fault.is_unfit:
         return UnfitError(message)
-    return PydistError(message) if fault.is_bad_input else RankError(message)
+    return PydistError(message) if failure.fault.is_bad_input else RankError(message)
 
 
-def _error(failures: Mapping[str, Failure]) -> RankError:
+def _update_error(failures: Mapping[str, UpdateFailure]) -> RankError:
     """The error of an update that some engines have missed."""
     message = "\n".join(
         f"{engine} was not updated, and {failure.fate}: {failure.fault.text}"

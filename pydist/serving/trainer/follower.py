@@ -1,4 +1,8 @@
-"""Holds a published model, spread over its ranks, and feeds engines as a trainer would."""
+"""`pydist follow`: a job that keeps engines at the newest version that a trainer has published.
+
+The job holds the published model in host memory, spread over its ranks, and feeds the engines as a
+trainer would. It outlasts a store or an engine that is away, and tries again.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,55 +20,77 @@ from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError, RankError
 from pydist.core.geometry.partition import partition_balanced
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import read_as, spread_layout
+from pydist.core.layouts.kinds.unsharded import Headers, read_as, spread_layout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import scheme_in
-from pydist.core.models.spec import listed_model
+from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.serving.protocol.commands import InFlight
+from pydist.serving.trainer.driver import logger
 from pydist.serving.trainer.engines import Engines
-from pydist.serving.trainer.waiting import logger
 from pydist.shell.channel import Collective, collective
 
-_STEP = "pydist follow"
+_CALL_NAME = "pydist follow"
 _LONGEST_PAUSE_SECONDS = 10.0
 
 
+def _published_model(published: Published, headers: Headers) -> tuple[ModelSpec, dict[str, str]]:
+    """The model of a published version, and the stored name of each of its logical tensors."""
+    whole = TorchLayout(model=model_in(published, published.history.store.name))
+    scheme = scheme_in(published.config or {})
+    reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
+    model = reading.model
+    stored_names = dict(reading.names)
+
+    # A tensor that the config does not call for, such as a value head, is offered with the rest,
+    # so that connecting decides whether an engine may go without it.
+    strays = sorted(headers.keys() - stored_names.values() - model.tied.keys())
+    if strays:
+        tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
+        tensors |= {name: headers[name] for name in strays}
+        listed = listed_model(tensors, model.tied)
+        model = listed.model_copy(update={"config_json": model.config_json})
+        stored_names |= {name: name for name in strays}
+    return model, stored_names
+
+
 class _OwnTensors:
-    """This rank's tensors, each of them whole, and the model that they are of."""
+    """This rank's share of a published model. Each tensor is whole, and on one rank.
 
-    def __init__(self, contents: Published, copy: HostModel, rank: int, size: int) -> None:
-        self.config = contents.config
-        self.copy = copy
-        headers = contents.headers or {}
-        whole = TorchLayout(model=model_in(contents, contents.history.store.name))
-        scheme = scheme_in(contents.config or {})
-        reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
-        model, stored_names = reading.model, dict(reading.names)
+    Attributes:
+        config: The version's config.
+        host_model: The memory that holds the tensors.
+        layout: Which rank has which tensor.
+        stored_names: The names of this rank's tensors in the store.
+        weights: This rank's tensors, by their logical names.
+    """
 
-        # A tensor that the config does not call for, such as a value head, is offered with the
-        # rest, so that connecting decides whether an engine may go without it.
-        strays = sorted(headers.keys() - stored_names.values() - model.tied.keys())
-        if strays:
-            tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
-            tensors |= {name: headers[name] for name in strays}
-            listed = listed_model(tensors, model.tied)
-            model = listed.model_copy(update={"config_json": model.config_json})
-            stored_names |= {name: name for name in strays}
+    def __init__(self, published: Published, host_model: HostModel, rank: int, size: int) -> None:
+        self.config = published.config
+        self.host_model = host_model
+        headers = published.headers or {}
+        model, stored_names = _published_model(published, headers)
 
-        # Each rank takes a run of the tensors, and the runs have about the same bytes.
-        names = list(stored_names.items())
-        sizes = [len(copy.data(stored)) for _, stored in names]
-        bounds = partition_balanced(sizes, min(size, len(names)))
-        shares = [dict(names[begin:end]) for begin, end in pairwise(bounds)]
-        tables = [{name: headers[stored] for name, stored in share.items()} for share in shares]
-        self.layout = spread_layout(model, tables)
-        own = shares[rank] if rank < len(shares) else {}
-        self.stored = list(own.values())
-        self.weights = {name: copy.tensor(stored) for name, stored in own.items()}
+        # Each rank takes consecutive tensors, with about the same number of bytes.
+        name_pairs = list(stored_names.items())
+        sizes = [len(host_model.data(stored)) for _, stored in name_pairs]
+        bounds = partition_balanced(sizes, min(size, len(name_pairs)))
+        shares = [dict(name_pairs[begin:end]) for begin, end in pairwise(bounds)]
+        headers_by_rank = []
+        for share in shares:
+            headers_by_rank.append({name: headers[stored] for name, stored in share.items()})
+        self.layout = spread_layout(model, headers_by_rank)
+
+        own_share = shares[rank] if rank < len(shares) else {}
+        self.stored_names = list(own_share.values())
+        self.weights = {name: host_model.tensor(stored) for name, stored in own_share.items()}
 
 
 class Follower:
-    """Every call is collective. Only the loss of one of its own ranks is raised."""
+    """Reads the newest version in a store, and gives it to the engines that lack it.
+
+    Every call is collective. Once it has connected, only the loss of one of its own ranks is
+    raised. `connect` is `connect_engines` for some weights and their layout.
+    """
 
     def __init__(
         self,
@@ -72,12 +98,15 @@ class Follower:
         connect: Callable[[dict[str, Tensor], Layout], Engines],
         in_flight: InFlight,
     ) -> None:
-        self._history, self._connect, self._in_flight = History(store), connect, in_flight
+        self._history = History(store)
+        self._connect = connect
+        self._in_flight = in_flight
         self._held: _OwnTensors | None = None
         self._engines: Engines | None = None
         self._manifest: Manifest | None = None
-        """What all ranks hold. None while they are between two versions."""
+        """The version that all ranks hold. None while they are between two versions."""
         self._is_sent = False
+        """Whether an update with that version has been tried."""
         self._anchor: str | None = None
         """The folder of the last anchor whose config and tensors `_held` is known to have."""
         self._is_renewed = False
@@ -91,20 +120,22 @@ class Follower:
         if held and anchor == self._anchor:
             return held
 
-        contents = Published.of(self._history, manifest)
-        headers = contents.headers or {}
-        if held is None or held.copy.headers != headers:
-            copy = HostModel(self._history, headers)
+        published = Published.of(self._history, manifest)
+        headers = published.headers or {}
+        if held is None or held.host_model.headers != headers:
+            host_model = HostModel(self._history, headers)
         else:
-            copy = held.copy
-        if held is None or copy is not held.copy or held.config != contents.config:
-            held = _OwnTensors(contents, copy, channel.rank, channel.size)
+            host_model = held.host_model
+        if held is None or host_model is not held.host_model or held.config != published.config:
+            held = _OwnTensors(published, host_model, channel.rank, channel.size)
             self._is_renewed = True
-        self._held, self._anchor = held, anchor
+        self._held = held
+        self._anchor = anchor
         return held
 
-    def _read(self) -> None:
-        with collective(None, _STEP) as channel:
+    def _read_newest(self) -> None:
+        """Bring this rank's tensors to the newest version that rank 0 sees."""
+        with collective(None, _CALL_NAME) as channel:
             with channel.all_or_raise() as ballot:
                 if channel.rank == 0:
                     self._history.refresh()
@@ -113,41 +144,44 @@ class Follower:
             ((number, folder),) = ballot.values("newest", tuple[int, str])
             if self._manifest and self._manifest.folder == folder:
                 return
-            self._manifest, self._is_sent = None, False
+            self._manifest = None
+            self._is_sent = False
             with channel.all_or_raise() as ballot:
                 self._history.refresh()
                 newest = self._history[number]
                 if newest.folder != folder:
                     raise PydistError(f"{self._history.store.name} differs between the ranks")
                 held = self._tensors_for(newest, channel)
-                held.copy.bring(held.stored, newest)
+                held.host_model.bring(held.stored_names, newest)
                 ballot.vote("renewed", self._is_renewed)
         if any(ballot.values("renewed", bool)):
-            # Connecting again holds the engines against the new config.
+            # Connecting again checks the engines against the new config.
             self.close()
             self._is_renewed = False
         self._manifest = newest
 
     def _feed(self, held: _OwnTensors, version: Manifest) -> bool:
-        """Returns whether any engine needed it, as one does after a restart."""
+        """Update the engines if any lacks the version, as after a restart. Returns whether so."""
         self._engines = self._engines or self._connect(held.weights, held.layout)
         self._has_connected = True
-        states = {x.state for x in self._engines.status().values()} if self._is_sent else {"stale"}
-        if not states & {"stale", "torn"}:
-            return False
+        if self._is_sent:
+            states = {status.state for status in self._engines.status().values()}
+            if states.isdisjoint({"stale", "torn"}):
+                return False
         try:
             self._engines.update(version=version.version, in_flight=self._in_flight)
         except RankError:
-            self._is_sent = True  # To the others, which one that is away must not keep pausing.
+            # The other engines have it, and must not be paused again while one is away.
+            self._is_sent = True
             raise
         self._is_sent = True
         return True
 
     def step(self) -> int | str | None:
-        """The version that the engines were given, or what went wrong, or None for no news."""
+        """Poll once. Returns the version that was sent, or what went wrong, or None for no news."""
         trouble = ""
         try:
-            self._read()
+            self._read_newest()
         except (PydistError, RankError) as error:
             trouble = str(error)
         try:
@@ -159,27 +193,35 @@ class Follower:
             if not self._has_connected and isinstance(error, PydistError):
                 raise
             trouble = str(error)
-        with collective(None, _STEP) as channel:
+        with collective(None, _CALL_NAME) as channel:
             return next(filter(None, channel.gather(trouble, str)), None)
 
     def close(self) -> None:
         """Leave the engines. A later step would connect again."""
-        engines, self._engines = self._engines, None
+        engines = self._engines
+        self._engines = None
         if engines:
             engines.close()
 
 
 def following(follower: Follower, pause_seconds: float) -> Iterator[int]:
-    """Yields each version once the engines serve it. Trouble is logged, and it tries again."""
-    told, pause = None, pause_seconds
+    """Poll for ever, and yield each version once the engines serve it.
+
+    Trouble is logged once. While the same trouble lasts, the polls get further apart.
+    """
+    last_trouble = None
+    pause = pause_seconds
     with closing(follower):
         while True:
-            if isinstance(news := follower.step(), int):
+            news = follower.step()
+            if isinstance(news, int):
                 yield news
-            if isinstance(news, str) and news == told:
+            trouble = news if isinstance(news, str) else None
+            if trouble is not None and trouble == last_trouble:
                 pause = min(2 * pause, max(_LONGEST_PAUSE_SECONDS, pause_seconds))
             else:
-                told, pause = news if isinstance(news, str) else None, pause_seconds
-                if told:
-                    logger.warning("%s; trying again", told)
+                pause = pause_seconds
+                if trouble:
+                    logger.warning("%s; trying again", trouble)
+            last_trouble = trouble
             time.sleep(pause)

@@ -1,11 +1,11 @@
-"""What `Engines` tells of an update, and of an engine."""
+"""The values that `Engines` returns. They are apart from it, so that unpickling loads no torch."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pydist.core.planning.report import ReshardReport
+from pydist.serving.protocol.commands import WeightVersion
 from pydist.serving.protocol.coordinator import Standing
-from pydist.serving.protocol.commands import Version
 
 
 @dataclass(frozen=True)
@@ -13,12 +13,12 @@ class UpdateReport:
     """What `Engines.update` did.
 
     Attributes:
-        version: As it was given.
+        version: The version that `update` was given.
         paused_seconds: The longest that an engine was paused, with its wait for running requests.
-        transfer: This rank's, summed over the engines.
+        transfer: This rank's report of the transfers, summed over the engines.
     """
 
-    version: Version
+    version: WeightVersion
     paused_seconds: float
     transfer: ReshardReport
     _figures: tuple[tuple[str, float], ...] = field(default=(), repr=False, compare=False)
@@ -30,6 +30,8 @@ class UpdateReport:
 
 
 class EngineStatus(NamedTuple):
+    """What `Engines.status` has found out about one engine."""
+
     state: Standing
-    version: Version
-    """As `update` was given it. None where the engine has no whole version that pydist knows."""
+    version: WeightVersion
+    """The version that `update` was given, or None if pydist knows of no whole version there."""

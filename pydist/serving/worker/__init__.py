@@ -1,1 +1,16 @@
-"""worker."""
+"""What runs in an engine's workers, whichever engine it is.
+
+A `Worker` (`worker.py`) handles the commands that reach one process. It joins the trainer's
+connection, on which `EngineSync` (`sync.py`) moves the weights. The trainer's ranks run `sync.py`
+too, and `source.py` is what they bring to it.
+
+All that depends on the engine is behind a `Receiver` (`receiver.py`), and `module.py` has the part
+of one that vLLM and SGLang share. The engine's *loader* is its own function that puts a
+checkpoint's tensors into its weights. After loading, an engine's kernels may *repack* weights into
+another form, so an update unpacks them, writes them, and lets the kernels repack them.
+
+- `coverage.py` traces the loader, and proves that an update leaves nothing stale and loses nothing.
+- `addresses.py` keeps tensors where CUDA graphs expect them.
+- `mirrors.py` lets patches apply to weights that are repacked.
+- `quantized/` makes new weights into the form of a quantised checkpoint.
+"""

@@ -17,24 +17,28 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 
-_Tree: TypeAlias = dict[str, "_Tree | None"]
+_TensorTree: TypeAlias = dict[str, "_TensorTree | None"]
 """The attributes that lead to tensors. A tensor's own entry is None."""
-_Path: TypeAlias = tuple[str, ...]
+_TensorPath: TypeAlias = tuple[str, ...]
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a torch module keeps its attributes."""
 _MOST_HELPERS = 5
 """How far from a layer a tensor is looked for, as in `quant_method.moe_kernel.experts.scale`."""
 
 
 class _Noted(NamedTuple):
+    """A tensor as it was before an update."""
+
     tensor: Tensor
     memory: Tensor
-    """A view of it, which stays as it was if the tensor itself is given other memory."""
+    """A view of the tensor, which stays as it was if the tensor is given other memory."""
 
 
 def _entries(holder: Any) -> dict[str, Any]:
+    """A dict itself, or the attributes of any other object."""
     return holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
 
 
@@ -45,7 +49,7 @@ def _is_helper(value: object) -> bool:
 
 
 def _is_dense(value: object) -> bool:
-    """Whether it is a tensor with an address. A wrapper's own tensors are its attributes."""
+    """Whether a value is a tensor with an address. A wrapper keeps its tensors as attributes."""
     return (
         isinstance(value, Tensor)
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -53,13 +57,15 @@ def _is_dense(value: object) -> bool:
     )
 
 
-def _tree_of(model: nn.Module, device: torch.device) -> _Tree:
+def _tree_of(model: nn.Module, device: torch.device) -> _TensorTree:
     """Where the model keeps tensors on the device."""
     layers = {id(layer) for layer in model.modules()}
     seen = {id(model)}
 
-    def walk(holder: Any, depth: int, *, has_layers: bool = False) -> _Tree:
-        tree: _Tree = {}
+    # `depth` counts the helpers since the last layer. A layer is entered only from its parent's
+    # tables, where `has_layers` is set, and not through a helper's reference to it.
+    def walk(holder: Any, depth: int, *, has_layers: bool = False) -> _TensorTree:
+        tree: _TensorTree = {}
         for key, value in list(_entries(holder).items()):
             if _is_dense(value):
                 if value.device.type == device.type and value.numel():
@@ -84,13 +90,15 @@ def _tree_of(model: nn.Module, device: torch.device) -> _Tree:
     return walk(model, 0)
 
 
-def _slots(holder: Any, tree: _Tree, path: _Path = ()) -> Iterator[tuple[_Path, dict[str, Any]]]:
+def _tensor_paths(
+    holder: Any, tree: _TensorTree, path: _TensorPath = ()
+) -> Iterator[tuple[_TensorPath, dict[str, Any]]]:
     """Each path of the tree that leads to a tensor now, with the table that holds the tensor."""
     entries = _entries(holder)
     for key, branch in tree.items():
         value = entries.get(key)
         if branch is not None:
-            yield from _slots(value, branch, (*path, key))
+            yield from _tensor_paths(value, branch, (*path, key))
         elif isinstance(value, Tensor):
             yield (*path, key), entries
 
@@ -99,7 +107,8 @@ def _write(memory: Tensor, values: Tensor) -> None:
     """`copy_`, for a destination that may be expanded."""
     for dim, stride in enumerate(memory.stride()):
         if stride == 0:
-            memory, values = memory.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+            memory = memory.narrow(dim, 0, 1)
+            values = values.narrow(dim, 0, 1)
     shares_storage = values.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()
     memory.copy_(values.clone() if shares_storage else values)
 
@@ -110,17 +119,18 @@ class Addresses:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
         self._device = device
-        self._tree: _Tree | None = None
-        self._noted: dict[_Path, _Noted] = {}
+        self._tree: _TensorTree | None = None
+        self._noted: dict[_TensorPath, _Noted] = {}
 
     def note(self) -> None:
+        """Record where each tensor is, and keep that memory alive."""
         # After an update that failed, the addresses that count are still those from before it.
         if self._noted:
             return
         # Graphs are captured when the engine starts, so one search finds all that they can use.
         if self._tree is None:
             self._tree = _tree_of(self._model, self._device)
-        for path, table in _slots(self._model, self._tree):
+        for path, table in _tensor_paths(self._model, self._tree):
             tensor = table[path[-1]]
             self._noted[path] = _Noted(tensor, tensor.detach())
 
@@ -129,21 +139,27 @@ class Addresses:
         lost = dict(self._noted)
         # Only in this mode may both kinds of tensor be written: ordinary ones, and its own.
         with torch.inference_mode():
-            for path, table in _slots(self._model, self._tree or {}):
+            for path, table in _tensor_paths(self._model, self._tree or {}):
                 if path in lost and _put_back(table, path[-1], lost[path]):
                     del lost[path]
         if lost and has_graphs:
-            names = (".".join(key for key in path if key not in _TABLES) for path in lost)
+            names = abbreviate(map(_dotted_name, lost))
             raise PydistError(
-                f"its steps after loading have dropped or reshaped {some(names)}, so its CUDA "
+                f"its steps after loading have dropped or reshaped {names}, so its CUDA "
                 "graphs would read stale memory; start it without CUDA graphs"
             )
         self._noted = {}
 
 
+def _dotted_name(path: _TensorPath) -> str:
+    """A path as a user would write it."""
+    return ".".join(key for key in path if key not in _TABLES)
+
+
 def _put_back(table: dict[str, Any], key: str, noted: _Noted) -> bool:
-    """Returns whether `table[key]` now has its new values at its old address."""
-    current, memory = table[key], noted.memory
+    """Move the values of `table[key]` to its old address. Returns False if they do not fit."""
+    current = table[key]
+    memory = noted.memory
     if current.shape != memory.shape or current.dtype != memory.dtype:
         return False
     if current.data_ptr() == memory.data_ptr() and current.stride() == memory.stride():

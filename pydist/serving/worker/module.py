@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from pydist.checkpoint.readers.reading import model_of_config
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.traced import Holding
 from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.transformers.same_function import check_same_function
-from pydist.serving.protocol.calibration import Limit
+from pydist.serving.protocol.calibration import ScaleLimit
 from pydist.serving.worker.addresses import Addresses
+from pydist.serving.worker.coverage import partly_filled
 from pydist.serving.worker.quantized.checkpoint import (
     CALIBRATED,
     OF_CACHE,
@@ -29,7 +30,7 @@ from pydist.serving.worker.quantized.checkpoint import (
 from pydist.serving.worker.quantized.compression import Compression
 from pydist.weights.tracing.loaders import needing_values, trace
 
-_SHAPING = (
+_SIZE_SETTINGS = (
     "head_dim",
     "hidden_size",
     "intermediate_size",
@@ -42,7 +43,7 @@ _SHAPING = (
     "num_local_experts",
     "vocab_size",
 )
-"""Loaders cut their share out of a tensor, and so may take one that is too large."""
+"""Sizes that are compared apart: a loader cuts its share out, so it takes too large a tensor."""
 
 _SHOWN_BY_TENSORS = ("attention_bias", "mlp_bias", "qkv_bias", "num_hidden_layers")
 """Settings whose difference the trace finds, and names by the very tensors."""
@@ -52,6 +53,7 @@ _SET_FOR_POOLING = ("is_causal", "position_embedding_type")
 
 @contextmanager
 def restored(owners: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Give each of these dicts its present contents back when the block ends."""
     saved = [(attributes, dict(attributes)) for attributes in owners]
     try:
         yield
@@ -63,7 +65,7 @@ def restored(owners: Iterable[dict[str, Any]]) -> Iterator[None]:
 
 @contextmanager
 def views_restored(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Each tensor gets back its memory, its shape and its attributes."""
+    """Give each tensor its memory, its shape and its attributes back when the block ends."""
     data = [tensor.data for tensor in tensors]
     with restored(map(vars, tensors)):
         try:
@@ -73,15 +75,23 @@ def views_restored(tensors: Sequence[Tensor]) -> Iterator[None]:
                 tensor.data = before
 
 
+def dressed_as(values: Tensor, parameter: Tensor) -> Tensor:
+    """Give `values` the class and the attributes of a parameter, such as its loader."""
+    values.__class__ = type(parameter)
+    values.__dict__ = dict(vars(parameter))
+    return values
+
+
 def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: Set[str]) -> None:
-    """A loader that ties them skips the head, or writes it over the embedding."""
-    ties = {name for pair in checkpoint.tied.items() for name in pair} if checkpoint else set()
+    """Refuse a trainer that has a head of its own, for an engine that ties it to the embedding.
+
+    Such an engine's loader skips the head, or writes it over the embedding.
+    """
+    ties: Mapping[str, str] = checkpoint.tied if checkpoint else {}
     heads = [
-        x
-        for x in model.shapes
-        if f".{x}".endswith(".lm_head.weight") or (checkpoint and x in checkpoint.tied)
+        name for name in model.shapes if f".{name}".endswith(".lm_head.weight") or name in ties
     ]
-    if heads and not unused.isdisjoint([*heads, *ties]):
+    if heads and not unused.isdisjoint([*heads, *ties.keys(), *ties.values()]):
         raise PydistError(
             f"its head is its embedding, and the trainer has a {heads[0]} apart. After to_empty(), "
             "call tie_weights(); with an adapter on either, set peft's ensure_weight_tying"
@@ -89,29 +99,40 @@ def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: 
 
 
 class ModuleReceiver(ABC):
+    """A `Receiver` for a torch module. An engine's subclass fills in the abstract methods.
+
+    `model_config` is the engine's own object, with `hf_config`, `hf_text_config`, `dtype` and
+    `revision`. The public methods are described in `Receiver`.
+    """
+
     doubt: str | None = None
     _own_settings: tuple[str, ...] = ()
     """Settings that the engine chooses for itself, so that no config could make them agree."""
 
     def __init__(self, module: Any, model_config: Any, device: torch.device) -> None:
-        self._module, self._model_config, self.device = module, model_config, device
+        self._module = module
+        self._model_config = model_config
+        self.device = device
         self._untied: Mapping[str, str] = {}
         """Names that the trainer ties to another, and that are weights of their own here."""
-        self._places: dict[str, Tensor] = {}
-        self._placed: object = None
-        """Where the weights were when those views were taken."""
+        self._views: dict[str, Tensor] = {}
+        """The last result of `weight_views`."""
+        self._viewed_identities: object = None
+        """What and where the weights were when those views were taken."""
         self._compression: Compression | None = None
         self._calibration: dict[str, Tensor] = {}
-        self._limits: list[Limit] = []
+        """The checkpoint's static scales, which are loaded again in each update."""
+        self._limits: list[ScaleLimit] = []
         self._addresses = Addresses(module, device)
-        self._traces = lru_cache(8)(self._trace)
+        self._cached_trace = lru_cache(8)(self._trace)
 
     @abstractmethod
     def _as_loaded(self) -> AbstractContextManager[None]:
-        """Until it ends, the weights are as the loader knew them. Their values do not change."""
+        """In this block, the weights have the form that the loader knew. No value changes."""
 
     @abstractmethod
-    def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None: ...
+    def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Call the engine's loader."""
 
     @abstractmethod
     def _required(self, *, is_proven: bool) -> Iterable[str]:
@@ -119,7 +140,8 @@ class ModuleReceiver(ABC):
 
     @property
     @abstractmethod
-    def _has_head(self) -> bool: ...
+    def _has_head(self) -> bool:
+        """Whether the engine generates tokens, as opposed to pooling."""
 
     @property
     @abstractmethod
@@ -176,51 +198,58 @@ class ModuleReceiver(ABC):
         return self._inspect(model)
 
     def _refuse_other_sizes(self, model: ModelSpec, allow_different: Sequence[str]) -> None:
+        """Refuse a trainer whose config has other sizes than the engine's."""
         # As dicts, since a config whose layers differ raises when it is asked for one size.
-        trainers = json.loads(model.config_json or "{}")
-        trainers = trainers.get("text_config") or trainers
-        engines = self._model_config.hf_text_config.to_dict()
-        for key in _SHAPING:
+        trainer_config = json.loads(model.config_json or "{}")
+        trainer_config = trainer_config.get("text_config") or trainer_config
+        engine_config = self._model_config.hf_text_config.to_dict()
+        for key in _SIZE_SETTINGS:
             # An engine may run only the first layers. No other size can differ and be right.
             if key == "num_hidden_layers" and key in allow_different:
                 continue
-            ours, theirs = trainers.get(key), engines.get(key)
-            if ours is not None and theirs is not None and ours != theirs:
+            trainer_size = trainer_config.get(key)
+            engine_size = engine_config.get(key)
+            if None not in (trainer_size, engine_size) and trainer_size != engine_size:
                 raise PydistError(
-                    f"{key} is {theirs} there, and {ours} on the trainer; "
+                    f"{key} is {engine_size} there, and {trainer_size} on the trainer; "
                     "start the engine with the trainer's config"
                 )
 
     @property
     def _stored_quantization(self) -> dict[str, Any]:
-        configs = (self._model_config.hf_config, self._model_config.hf_text_config)
-        return next(filter(None, (getattr(config, CONFIG_KEY, None) for config in configs)), {})
+        """The `quantization_config` of the engine's checkpoint. Empty if that is plain."""
+        for config in (self._model_config.hf_config, self._model_config.hf_text_config):
+            quantization: dict[str, Any] | None = getattr(config, CONFIG_KEY, None)
+            if quantization:
+                return quantization
+        return {}
 
     @property
     def _block(self) -> Any:
+        """The shape of a block, if the engine's checkpoint is in block FP8."""
         return fp8_block(self._stored_quantization)
 
-    def _study_checkpoint(self, model: ModelSpec, place: str) -> None:
+    def _study_checkpoint(self, model: ModelSpec, model_path: str) -> None:
         """Learn from the engine's files how to quantise new weights, and which scales stay."""
         config = self._stored_quantization
         if not config and not self._has_cache_scales_apart:
             return
         with self._as_loaded():
-            own = QuantizedCheckpoint(self._module, place, self._model_config.revision)
+            files = QuantizedCheckpoint(self._module, model_path, self._model_config.revision)
         if config and not self._block:
-            self._compression = own.compression(config, model, self._model_config.dtype)
+            self._compression = files.compression(config, model, self._model_config.dtype)
         if config:
-            self._calibration = own.calibration(model, self.device)
+            self._calibration = files.calibration(model, self.device)
 
-        input_scales = [name for name in self._calibration if OF_INPUTS.search(name)]
-        cache_scales: list[str] | None = [x for x in self._calibration if OF_CACHE.search(x)]
+        input_scales = list(filter(OF_INPUTS.search, self._calibration))
+        cache_scales: list[str] | None = list(filter(OF_CACHE.search, self._calibration))
         if self._has_cache_scales_apart:
-            cache_scales = None
+            cache_scales = None  # Every layer has some.
         if cache_scales != [] and not self._quantizes_cache:
             cache_scales = []
-        self._limits = own.limits(model, input_scales, cache_scales)
+        self._limits = files.limits(model, input_scales, cache_scales)
 
-    def limits(self) -> Sequence[Limit]:
+    def limits(self) -> Sequence[ScaleLimit]:
         return self._limits
 
     def compressed(self, model: ModelSpec) -> ModelSpec | None:
@@ -230,19 +259,27 @@ class ModuleReceiver(ABC):
     def checkpoint(self) -> ModelSpec | None:
         with suppress(PydistError, TypeError, ValueError):
             values = json.loads(self._model_config.hf_config.to_json_string(use_diff=False))
-            return model_of_config({key: x for key, x in values.items() if key != CONFIG_KEY})
+            values.pop(CONFIG_KEY, None)
+            return model_of_config(values)
         return None
 
     def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
-        """A trainer that comes back gets what the last one got, while the module is as it was."""
-        tensors = self._module.state_dict(keep_vars=True).items()
-        form = tuple((name, x.shape, x.dtype) for name, x in tensors if isinstance(x, Tensor))
-        found = self._traces(model, kept, form)
-        if isinstance(found, PydistError):
-            raise found.with_traceback(None)
-        return found
+        # A trainer that comes back gets what the last one got, while the module has the same form.
+        form = tuple(
+            (name, weight.shape, weight.dtype)
+            for name, weight in self._module.state_dict(keep_vars=True).items()
+            if isinstance(weight, Tensor)
+        )
+        result = self._cached_trace(model, kept, form)
+        if isinstance(result, PydistError):
+            raise result.with_traceback(None)
+        return result
 
     def _trace(self, model: ModelSpec, kept: ModelSpec, form: object) -> Holding | PydistError:
+        """Trace the loader. `form` is only a key of the cache.
+
+        The error that names computed tensors is returned, so that it is cached too.
+        """
         try:
             with self._as_loaded():
                 return trace(self._module, self._load, model, kept)
@@ -264,40 +301,52 @@ class ModuleReceiver(ABC):
             _refuse_untied_head(model, self.checkpoint, unused)
         filled = {held.name for held in holding.tensors}
         self._untied = {alias: target for alias, target in model.tied.items() if alias in filled}
-        missing = sorted({*self._required(is_proven=is_proven)} & {*holding.others})
-        missing = [name for name in missing if not (self._calibration and CALIBRATED.search(name))]
+
+        # `holding.others` has the weights that the trace did not write at all.
+        missing = sorted(set(self._required(is_proven=is_proven)) & set(holding.others))
+        if self._calibration:
+            missing = [name for name in missing if not CALIBRATED.search(name)]
         if is_whole and missing:
-            raise PydistError(f"the trainer has nothing that loads into {some(missing)}")
-        if self._compression:
-            return
-        # Its loader would cast a plain tensor to FP8 with no scale.
-        partial = {holding.tensors[i].name for i in holding.untouched.rows[:, 1:2].ravel().tolist()}
-        left = {*holding.others, *(() if is_whole else partial)}
+            raise PydistError(f"the trainer has nothing that loads into {abbreviate(missing)}")
+        if not self._compression:
+            self._refuse_untraced_fp8(holding, is_whole=is_whole)
+
+    def _refuse_untraced_fp8(self, holding: Holding, *, is_whole: bool) -> None:
+        """Refuse FP8 weights that are left to the loader, which would cast with no scale."""
+        partly_traced = partly_filled(holding)
+        untraced = set(holding.others)
+        if not is_whole:
+            untraced |= partly_traced
         for name, weight in self._module.named_parameters():
-            if name in left and (
-                weight.dtype == torch.float8_e4m3fn
-                or (name.endswith(SCALE) and name not in partial)
-            ):
+            if name not in untraced:
+                continue
+            is_unwritten_scale = name.endswith(SCALE) and name not in partly_traced
+            if weight.dtype == torch.float8_e4m3fn or is_unwritten_scale:
                 raise PydistError(f"its {name} is block FP8, and pydist cannot trace its loading")
 
-    def _whereabouts(self, names: Sequence[str]) -> list[tuple[int, int]]:
-        tensors = (attrgetter(name)(self._module) for name in names)
-        return [(id(tensor), tensor.data_ptr()) for tensor in tensors]
+    def _identities(self, names: Sequence[str]) -> list[tuple[int, int]]:
+        """The object and the address of each of those weights."""
+        weights = (attrgetter(name)(self._module) for name in names)
+        return [(id(weight), weight.data_ptr()) for weight in weights]
 
-    def places(self, names: Sequence[str]) -> Mapping[str, Tensor]:
-        if (now := self._whereabouts(names)) != self._placed or list(self._places) != names:
+    def weight_views(self, names: Sequence[str]) -> Mapping[str, Tensor]:
+        identities = self._identities(names)
+        if identities != self._viewed_identities or list(self._views) != names:
             with self._as_loaded():
-                self._places = {name: attrgetter(name)(self._module).detach() for name in names}
-            self._placed = now
-        return self._places
+                self._views = {name: attrgetter(name)(self._module).detach() for name in names}
+            self._viewed_identities = identities
+        return self._views
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        twins = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
-        tensors = {**tensors, **twins}
+        aliases = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
+        tensors = {**tensors, **aliases}
         with torch.no_grad():
-            self._load_stored(self._compression.compress(tensors) if self._compression else tensors)
+            if self._compression:
+                tensors = self._compression.compress(tensors)
+            self._load_stored(tensors)
 
     def _load_stored(self, tensors: Mapping[str, Tensor]) -> None:
+        """Load tensors that are in the form in which the engine's checkpoint stores them."""
         self._load(tensors.items())
 
     def begin(self) -> None:
@@ -313,5 +362,5 @@ class ModuleReceiver(ABC):
         self._finish(written)
         self._addresses.restore(has_graphs=self._has_graphs)
         # Views would keep the memory that the weights have left.
-        if self._whereabouts(list(self._places)) != self._placed:
-            self._places = {}
+        if self._identities(list(self._views)) != self._viewed_identities:
+            self._views = {}

@@ -11,7 +11,7 @@ from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.layout import index_of
 from pydist.core.models.wrappers import unwrapped
 from pydist.integrations.transformers.same_function import config_text
-from pydist.serving.protocol.calibration import Names
+from pydist.serving.protocol.calibration import WeightNames
 from pydist.serving.protocol.unused import Untrained
 from pydist.weights.binding.binding import BoundTensors, entries_of
 from pydist.weights.binding.buffers import buffer_names
@@ -21,11 +21,11 @@ from pydist.weights.sharded_model import ShardedModel
 _is_trained = attrgetter("requires_grad")
 
 
-class Source:
+class TrainerModel:
     """The trainer's model, as a connection to engines needs it.
 
     Attributes:
-        layout: Of the trainer's weights.
+        layout: The layout of the trainer's weights.
         skipped: The logical tensors that no engine is to get.
         device: Where this rank's weights are: the first GPU among them, or else the CPU.
     """
@@ -64,30 +64,38 @@ class Source:
         return any(map(_is_trained, self._frozen.values()))
 
     def forget_thawed(self) -> None:
-        self._frozen = {name: x for name, x in self._frozen.items() if not x.requires_grad}
+        """Stop counting the parameters that are now trained as frozen."""
+        self._frozen = {
+            name: weight for name, weight in self._frozen.items() if not weight.requires_grad
+        }
 
     def _logical_names(self, local_names: Iterable[str]) -> frozenset[str]:
+        """The logical tensors that have pieces in these local tensors."""
         wanted = set(map(unwrapped, local_names))
         is_wanted = [unwrapped(local.name) in wanted for local in self._shard.locals]
-        names, pieces = index_of(self.layout).names, self._shard.pieces
+        names = index_of(self.layout).names
+        pieces = self._shard.pieces
         pairs = zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True)
         return frozenset(
             names[tensor] for tensor, local in pairs if is_wanted[local] and tensor != PADDING
         )
 
-    def magnitudes(self, tensors: BoundTensors, watched: Sequence[Names]) -> list[float]:
+    def magnitudes(self, tensors: BoundTensors, watched: Sequence[WeightNames]) -> list[float]:
         """The largest magnitude in this rank's part of each set of logical tensors."""
-        ids, pieces = index_of(self.layout).catalog.ids, self._shard.pieces
+        ids = index_of(self.layout).catalog.ids
+        pieces = self._shard.pieces
         wanted = {ids[name] for names in watched for name in names}
 
         # A local tensor may fuse several logical ones, so each piece is measured apart.
-        views, tensor_of = {}, {}
+        views = {}
+        tensor_of = {}
         for row, tensor in enumerate(pieces.tensor.tolist()):
             if tensor in wanted:
                 local = tensors.found[self._shard.locals[pieces.local[row]].name]
-                rest = local.detach().reshape(-1)[pieces.offset[row] :]
-                shape, strides = pieces.shape[row].tolist(), pieces.strides[row].tolist()
-                views[str(row)] = rest.as_strided(shape, strides)
+                from_offset = local.detach().reshape(-1)[pieces.offset[row] :]
+                shape = pieces.shape[row].tolist()
+                strides = pieces.strides[row].tolist()
+                views[str(row)] = from_offset.as_strided(shape, strides)
                 tensor_of[str(row)] = tensor
 
         largest = dict.fromkeys(wanted, 0.0)
@@ -107,6 +115,7 @@ def _pretrained_in(weights: object) -> Any:
 
 
 def _has_gradients(weights: object) -> bool:
+    """Whether any parameter of a module or a mapping requires a gradient."""
     if isinstance(weights, nn.Module):
         return any(map(_is_trained, weights.parameters()))
     values = weights.values() if isinstance(weights, dict) else ()

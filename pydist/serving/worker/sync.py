@@ -1,7 +1,8 @@
 """What the trainer's ranks and the engines' workers do together. Both sides run this same code.
 
-Most tensors go shard to shard, into the places that tracing found. The rest go whole to every
-worker, a batch at a time, and through its loader.
+On connecting, the workers judge the trainer's model and trace their loaders. In each update, most
+tensors then go shard to shard, straight into the memory that tracing found: the *direct* route. The
+rest go whole to every worker, a batch at a time, and through its loader.
 """
 
 import math
@@ -28,11 +29,16 @@ from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, joined
 from pydist.core.planning.summary import in_units
 from pydist.reshard.runner import Runner
-from pydist.serving.protocol.calibration import CALIBRATION, Limit, require_fit, watched
+from pydist.serving.protocol.calibration import (
+    CALIBRATION,
+    ScaleLimit,
+    require_fit,
+    watched_weights,
+)
 from pydist.serving.protocol.commands import Invitation
 from pydist.serving.protocol.unused import Untrained
 from pydist.serving.worker.coverage import (
-    Terms,
+    ProofOptions,
     agree_on_tensors,
     judging,
     prove_compressed,
@@ -41,7 +47,7 @@ from pydist.serving.worker.coverage import (
 )
 from pydist.serving.worker.mirrors import Mirrors
 from pydist.serving.worker.receiver import Calibrated, Receiver
-from pydist.serving.worker.source import Source
+from pydist.serving.worker.source import TrainerModel
 from pydist.shell import communicator
 from pydist.shell.channel import Collective, collective
 from pydist.shell.connection import Connection
@@ -52,13 +58,16 @@ from pydist.weights.binding.binding import BoundTensors
 _LEAST_STAGING_BYTES = 16 << 20
 
 
-def _batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterator[list[str]]:
-    batch, total = list[str](), 0
+def _in_batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterator[list[str]]:
+    """Divide tensors into batches of up to `most_bytes`. A larger tensor is a batch alone."""
+    batch: list[str] = []
+    total = 0
     for name in names:
         size = math.prod(model.shapes[name]) * itemsize(model.dtype_of(name))
         if batch and total + size > most_bytes:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
         batch.append(name)
         total += size
     if batch:
@@ -75,22 +84,28 @@ def _whole_layout(
     )
     layout = TorchLayout(model=part, dp=len(workers), ranks=workers)
     coded = sorted(set(names).intersection(scheme.only or ())) if scheme else []
-    return (
-        layout.quantized(scheme.model_copy(update={"only": coded})) if scheme and coded else layout
-    )
+    if scheme and coded:
+        return layout.quantized(scheme.model_copy(update={"only": coded}))
+    return layout
 
 
 def _free_bytes(device: torch.device, wanted: int) -> int:
-    """Staging and NCCL cannot use what torch has cached, so that is given back if need be."""
-    if (free := torch.cuda.mem_get_info(device)[0]) < wanted:
+    """A GPU's free memory. If that is under `wanted`, torch's cache is given back first.
+
+    Staging and NCCL cannot use what torch has cached.
+    """
+    free, _ = torch.cuda.mem_get_info(device)
+    if free < wanted:
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
+        free, _ = torch.cuda.mem_get_info(device)
     return free
 
 
 def _staging_that_fits(receiver: Receiver, wanted: int, nccl_bytes: int) -> int:
+    """How much staging a worker's GPU has room for. Warns of less, and refuses too little."""
     free = _free_bytes(receiver.device, wanted + nccl_bytes)
-    if (left := free - nccl_bytes) >= wanted:
+    left = free - nccl_bytes
+    if left >= wanted:
         return wanted
     fact = (
         f"its GPU has {in_units(free)} free, and an update wants {in_units(wanted + nccl_bytes)}; "
@@ -106,21 +121,26 @@ class _Meeting(NamedTuple):
     """What the trainer's ranks and the workers have told one another on connecting."""
 
     source: Layout
+    """The trainer's layout."""
     skipped: list[str]
     configs: list[str]
     """The JSON of each config by which the trainer computes."""
-    terms: Terms
+    proof_options: ProofOptions
     hosts: tuple[str, ...]
     devices: tuple[str, ...]
-    """Both by rank."""
+    """`hosts` and `devices` have an identity for each rank."""
     workers: dict[int, str]
     """Each worker's type of device, by its rank."""
 
+    @property
+    def spans_hosts(self) -> bool:
+        return len(set(self.hosts)) > 1
+
 
 def _meet(
-    channel: Collective, invitation: Invitation, source: Source | None, device: torch.device
+    channel: Collective, invitation: Invitation, source: TrainerModel | None, device: torch.device
 ) -> _Meeting:
-    """Collective. `source` is None on a worker."""
+    """Collective. Tell all ranks the trainer's model, and where each rank is."""
     with channel.all_or_raise() as ballot:
         ballot.vote("place", (channel.rank, host_identity(), device_identity(device)))
         if source is None:
@@ -149,7 +169,7 @@ def _meet(
         source=layout,
         skipped=ballot.tally("skipped", list[str])[0],
         configs=configs,
-        terms=Terms(untrained, invitation.allow_different),
+        proof_options=ProofOptions(untrained, invitation.allow_different),
         hosts=hosts,
         devices=devices,
         workers=dict(ballot.values("worker", tuple[int, str])),
@@ -163,7 +183,7 @@ class EngineSync:
         self,
         connection: Connection,
         invitation: Invitation,
-        source: Source | None,
+        source: TrainerModel | None,
         receiver: Receiver | None,
     ) -> None:
         """Collective. The trainer's ranks give `source`, and the workers `receiver`."""
@@ -181,60 +201,59 @@ class EngineSync:
             meeting = _meet(channel, invitation, source, device)
             answers = self._inspect(channel, meeting)
             staging_bytes = self._prepare_gpu(channel, meeting, invitation.staging_bytes)
-            model = agree_on_tensors(
-                channel, receiver, meeting.source.model, meeting.skipped, meeting.terms
-            )
-            slow_causes = answers.values("slow cause", str)
-            traced = scheme = None
-            if answers.values("compresses", bool):
-                prove_compressed(channel, receiver, model, meeting.terms)
-            else:
-                traced, scheme = trace_workers(
-                    channel, receiver, model, meeting.terms, is_direct=not slow_causes
-                )
+            model, traced, scheme = self._trace(channel, meeting, answers)
 
-        self._limits = [limit for each in answers.values("limits", list[Limit]) for limit in each]
+        self._limits: list[ScaleLimit] = []
+        for limits in answers.values("limits", list[ScaleLimit]):
+            self._limits += limits
         self._doubts = answers.values("doubt", str)
         self._has_gpus = set(meeting.workers.values()) != {"cpu"}
+        slow_causes = answers.values("slow cause", str)
         if source and slow_causes:
             spite = ", in spite of delta" if invitation.delta else ""
             warn(f"{slow_causes[0]}, so every tensor is sent whole{spite}", RuntimeWarning)
         if source and self._doubts:
             warn(f"{self._doubts[0]}, so its first update is verified", RuntimeWarning)
 
-        def runner(dst: Layout) -> Runner:
-            is_all = dst.model.shapes == meeting.source.model.shapes
-            only = None if is_all else list(dst.model.shapes)
+        def runner_into(destination: Layout, *, is_direct: bool) -> Runner:
+            has_all_tensors = destination.model.shapes == meeting.source.model.shapes
+            only = None if has_all_tensors else list(destination.model.shapes)
             return Runner(
-                ReshardPlan(meeting.source, [dst], meeting.hosts, only, meeting.devices),
+                ReshardPlan(meeting.source, [destination], meeting.hosts, only, meeting.devices),
                 group=connection,
                 staging_bytes=staging_bytes,
                 timeout=timedelta(seconds=invitation.seconds),
-                keep_mapped=invitation.keep_mapped and dst is traced,
-                delta=invitation.delta and dst is traced,
+                keep_mapped=invitation.keep_mapped and is_direct,
+                delta=invitation.delta and is_direct,
             )
 
-        self._direct = runner(traced) if traced else None
+        self._direct = runner_into(traced, is_direct=True) if traced else None
         self._mirrors = Mirrors() if invitation.delta and traced else None
-        self._names = list(traced.shapes(connection.rank())) if traced and receiver else []
-        self._whole: list[tuple[Layout, Runner]] = []
+        self._direct_names = list(traced.shapes(connection.rank())) if traced and receiver else []
+        """This worker's weights that the direct route writes."""
+
+        self._batches: list[tuple[Layout, Runner]] = []
+        """The tensors that are sent whole."""
         rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
-        for names in _batches(model, rest, invitation.staging_bytes):
+        for names in _in_batches(model, rest, invitation.staging_bytes):
             layout = _whole_layout(model, names, list(meeting.workers), scheme)
-            self._whole.append((layout, runner(layout)))
+            self._batches.append((layout, runner_into(layout, is_direct=False)))
 
         # NCCL may take minutes to start, or to fail, and no engine is to be paused meanwhile.
-        if self._has_gpus and len(set(meeting.hosts)) > 1:
-            for sync in self._runners():
-                sync.start_nccl(source.device if source else device)
+        if self._has_gpus and meeting.spans_hosts:
+            for runner in self._runners():
+                runner.start_nccl(source.device if source else device)
 
     def _runners(self) -> list[Runner]:
         direct = [self._direct] if self._direct else []
-        return direct + [sync for _, sync in self._whole]
+        return direct + [runner for _, runner in self._batches]
+
+    # Connecting
 
     def _inspect(self, channel: Collective, meeting: _Meeting) -> Ballot:
         """Collective. Each worker judges the trainer's model, and votes on how to be written."""
-        receiver, allow_different = self._receiver, meeting.terms.allow_different
+        receiver = self._receiver
+        allow_different = meeting.proof_options.allow_different
         with judging(channel) as answers:
             if receiver:
                 model = without(meeting.source.model, meeting.skipped)
@@ -253,110 +272,173 @@ class EngineSync:
         receiver = self._receiver
         with channel.all_or_raise():
             if receiver and receiver.device.type == "cuda":
-                has_engine(
-                    receiver.device
-                )  # It builds the kernels now, and not in the first pause.
-                nccl_bytes = communicator.MOST_BYTES if len(set(meeting.hosts)) > 1 else 0
+                # This builds the kernels now, and not in the first pause.
+                has_engine(receiver.device)
+                nccl_bytes = communicator.MOST_BYTES if meeting.spans_hosts else 0
                 staging_bytes = _staging_that_fits(receiver, staging_bytes, nccl_bytes)
                 self._wanted_bytes = staging_bytes + nccl_bytes
         return staging_bytes
 
-    def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
-        """Collective. Refuse weights that the workers' static scales were not calibrated for."""
-        sets = watched(self._limits)
-        with (
-            collective(self._connection, "Engines.update") as channel,
-            channel.all_or_raise() as ballot,
-        ):
-            if self._source and tensors:
-                ballot.vote("magnitudes", self._source.magnitudes(tensors, sets))
-        by_rank = ballot.values("magnitudes", list[float])
-        largest = [max(parts) for parts in zip(*by_rank, strict=True)]
-        require_fit(self._limits, dict(zip(sets, largest, strict=True)))
+    def _trace(
+        self, channel: Collective, meeting: _Meeting, answers: Ballot
+    ) -> tuple[ModelSpec, Layout | None, BlockFp8 | None]:
+        """Collective. Trace the workers' loaders, and prove that they match the trainer.
+
+        Returns the tensors to send, the layout of those that take the direct route, and the
+        workers' block FP8, if they have that.
+        """
+        receiver = self._receiver
+        options = meeting.proof_options
+        model = agree_on_tensors(channel, receiver, meeting.source.model, meeting.skipped, options)
+        if answers.values("compresses", bool):
+            prove_compressed(channel, receiver, model, options)
+            return model, None, None
+        is_direct = not answers.values("slow cause", str)
+        traced, scheme = trace_workers(channel, receiver, model, options, is_direct=is_direct)
+        return model, traced, scheme
+
+    # Updating
 
     @property
     def is_settled(self) -> bool:
         """Whether a run now sets little up, and frees its staging only once."""
-        return self._runs > 0 and len(self._whole) < 2
+        return self._runs > 0 and len(self._batches) < 2
 
-    @contextmanager
-    def _together(self) -> Iterator[None]:
-        with collective(self._connection, "Engines.update") as channel, channel.all_or_raise():
-            yield
+    def prefetch(self, tensors: BoundTensors | None) -> Callable[[], None]:
+        """With `delta`, the collective call that takes in the patches before `run`.
 
-    def _places(self) -> Mapping[str, Tensor] | None:
-        places = self._receiver.places(self._names) if self._receiver else None
-        return self._mirrors.in_place_of(places) if self._mirrors and places else places
-
-    def _allocate(self, layout: Layout, tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        if self._receiver:
-            tensors |= allocate(layout, self._connection.rank(), device=self._receiver.device)
-        return tensors
-
-    def _begin(self) -> None:
-        is_first, self.has_begun = not self.has_begun, True
-        if not (self._receiver and is_first):
-            return
-        if not self._mirrors:
-            self._receiver.begin()
-        elif self._mirrors.begin(self._receiver.begin):
-            self.invalidate()
-
-    def prefetch(self, source: BoundTensors | None) -> Callable[[], None]:
-        """With `delta`, the collective call that comes before `run`. Any thread may make it."""
-        if not (direct := self._direct):
+        It writes no weight, and any thread may make it.
+        """
+        direct = self._direct
+        if not direct:
             return lambda: None
-        return direct.prefetch(lambda: direct.bind(source, self._places()))
-
-    def invalidate(self) -> None:
-        """The weights are about to change or to go, and must not be read."""
-        if self._direct:
-            self._direct.invalidate()
+        return direct.prefetch(lambda: direct.bind(tensors, self._direct_targets()))
 
     def run(
-        self, source: BoundTensors | None, verify: bool, *, has_slept: bool = False
+        self, tensors: BoundTensors | None, verify: bool, *, has_slept: bool = False
     ) -> ReshardReport:
-        """Collective. Returns when every worker is ready to serve."""
-        receiver, reports, self.has_begun = self._receiver, list[ReshardReport](), False
-        verify |= bool(self._doubts) and not self._runs
+        """Collective. Send the trainer's `tensors`, and return when every worker can serve them.
 
-        def run(sync: Runner, target: Callable[[], Mapping[str, Tensor] | None]) -> ReshardReport:
-            return sync.run(
-                lambda: sync.bind(source, target(), verify),
-                verify,
-                before_writing=self._begin,
-                follows_first_half=True,
-            )
+        `has_slept` says that this worker's weights may have been lost since the last run.
+        """
+        receiver = self._receiver
+        self.has_begun = False
+        is_first_in_doubt = bool(self._doubts) and self._runs == 0
+        verify |= is_first_in_doubt
 
         if self._limits:
-            self._require_scales_to_fit(source)
+            self._require_scales_to_fit(tensors)
         if receiver and self._wanted_bytes:
             _free_bytes(receiver.device, self._wanted_bytes)
+
+        reports = []
         if self._direct:
             if has_slept:
                 self._direct.force_verify()
-            reports.append(run(self._direct, self._places))
-            if self._has_gpus:  # An engine wants all of its GPU while it serves.
-                self._direct.free_staging()
-            if self._mirrors:
-                with self._together():
-                    self._mirrors.write()
-        for layout, sync in self._whole:
-            batch = partial(self._allocate, layout, tensors := dict[str, Tensor]())
-            reports.append(run(sync, batch))
-            sync.free_staging()
-            with self._together():
-                if receiver:
-                    receiver.load(tensors)
-        with self._together():
+            reports.append(self._send_direct(self._direct, tensors, verify))
+        for layout, runner in self._batches:
+            reports.append(self._send_batch(layout, runner, tensors, verify))
+
+        with self._all_or_raise():
             if receiver and self._mirrors:
-                self._mirrors.finish(partial(receiver.finish, self._names))
+                self._mirrors.finish(partial(receiver.finish, self._direct_names))
             elif receiver:
-                receiver.finish(self._names)
+                receiver.finish(self._direct_names)
         self._runs += 1
         return joined(reports)
 
+    def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
+        """Collective. Refuse weights that the workers' static scales were not calibrated for."""
+        watched = watched_weights(self._limits)
+        with self._all_or_raise() as ballot:
+            if self._source and tensors:
+                ballot.vote("magnitudes", self._source.magnitudes(tensors, watched))
+        by_rank = ballot.values("magnitudes", list[float])
+        largest = [max(magnitudes) for magnitudes in zip(*by_rank, strict=True)]
+        require_fit(self._limits, dict(zip(watched, largest, strict=True)))
+
+    def _send_direct(
+        self, runner: Runner, tensors: BoundTensors | None, verify: bool
+    ) -> ReshardReport:
+        """Collective. Send tensors shard to shard, into the workers' weights."""
+        report = self._reshard(runner, tensors, self._direct_targets, verify)
+        # An engine wants all of its GPU while it serves.
+        if self._has_gpus:
+            runner.free_staging()
+        if self._mirrors:
+            with self._all_or_raise():
+                self._mirrors.write_back()
+        return report
+
+    def _send_batch(
+        self, layout: Layout, runner: Runner, tensors: BoundTensors | None, verify: bool
+    ) -> ReshardReport:
+        """Collective. Send some tensors whole, and pass them to each worker's loader."""
+        receiver = self._receiver
+        batch: dict[str, Tensor] = {}
+
+        def allocate_batch() -> Mapping[str, Tensor]:
+            if receiver:
+                batch.update(allocate(layout, self._connection.rank(), device=receiver.device))
+            return batch
+
+        report = self._reshard(runner, tensors, allocate_batch, verify)
+        runner.free_staging()
+        with self._all_or_raise():
+            if receiver:
+                receiver.load(batch)
+        return report
+
+    def _reshard(
+        self,
+        runner: Runner,
+        tensors: BoundTensors | None,
+        get_targets: Callable[[], Mapping[str, Tensor] | None],
+        verify: bool,
+    ) -> ReshardReport:
+        """Collective. `get_targets` is called inside the run, so that all ranks get its error."""
+        return runner.run(
+            lambda: runner.bind(tensors, get_targets(), verify),
+            verify,
+            before_writing=self._begin_writing,
+            follows_first_half=True,
+        )
+
+    def _direct_targets(self) -> Mapping[str, Tensor] | None:
+        """The memory into which the direct route writes on this worker."""
+        if not self._receiver:
+            return None
+        views = self._receiver.weight_views(self._direct_names)
+        return self._mirrors.in_place_of(views) if self._mirrors and views else views
+
+    def _begin_writing(self) -> None:
+        """Each runner calls this before its first write. The first call prepares the worker."""
+        if self.has_begun:
+            return
+        self.has_begun = True
+        if not self._receiver:
+            return
+        if not self._mirrors:
+            self._receiver.begin()
+            return
+        has_disturbed_weights = self._mirrors.begin(self._receiver.begin)
+        if has_disturbed_weights:
+            self.invalidate()
+
+    @contextmanager
+    def _all_or_raise(self) -> Iterator[Ballot]:
+        with (
+            collective(self._connection, "Engines.update") as channel,
+            channel.all_or_raise() as ballot,
+        ):
+            yield ballot
+
+    def invalidate(self) -> None:
+        """Note that the worker's weights are about to change or to go, and must not be read."""
+        if self._direct:
+            self._direct.invalidate()
+
     def close(self) -> None:
-        for sync in self._runners():
-            sync.close()
+        for runner in self._runners():
+            runner.close()
         self._connection.close()

@@ -20,72 +20,97 @@ _logger = logging.getLogger("pydist")
 
 
 class Worker:
+    """Handles the commands that reach one of an engine's worker processes.
+
+    Args:
+        receiver: The worker's model.
+        number: The worker's index among those that get the same commands.
+    """
+
     def __init__(self, receiver: Receiver, number: int) -> None:
-        """`number` is its place among those of its engine's workers that get the same orders."""
-        self._receiver, self._number = receiver, number
+        self._receiver = receiver
+        self._number = number
         self._sync: EngineSync | None = None
         self._rank = 0
-        self._first_half: Future[None] | None = None
+        """The worker's rank on its connection."""
+        self._prefetching: Future[None] | None = None
 
-    def handle(self, order: Command, *, has_slept: bool = False) -> WorkerReport:
-        """A join, a stage, a write or a leave. It never raises."""
-        failure, sync = None, self._sync if order.name in ("stage", "write") else None
-        with collecting_warnings() as told:
+    def handle(self, command: Command, *, has_slept: bool = False) -> WorkerReport:
+        """Carry out a join, a stage, a write or a leave. A failure is reported, and not raised.
+
+        `has_slept` says that the engine has been asleep since its last write.
+        """
+        # A failure drops `self._sync`, and the report must still say whether it had written.
+        sync = self._sync
+        failure = None
+        with collecting_warnings() as warnings:
             try:
-                if self._receiver.device.type != "cpu":  # This may be a new thread.
+                # This may be a new thread, which begins on device 0.
+                if self._receiver.device.type != "cpu":
                     torch.accelerator.set_device_index(self._receiver.device)
-                if order.name in ("join", "leave"):
+
+                if command.name in ("join", "leave"):
+                    # The old connection's memory must be free before a new one is made.
+                    sync = None
                     self.leave()
-                    if order.invitation:
-                        self._join(order.invitation)
-                elif sync and order.name == "stage":
-                    self._await_staging()
-                    self._first_half = run_in_thread(partial(self._stage, sync.prefetch(None)))
-                elif sync:
-                    self._await_staging()
-                    sync.run(None, order.verify, has_slept=has_slept)
-                else:
+                    if command.invitation:
+                        self._join(command.invitation)
+                elif sync is None:
                     failure = "its workers have lost the trainer's connection"
+                elif command.name == "stage":
+                    self._await_prefetch()
+                    self._prefetching = run_in_thread(partial(self._prefetch, sync.prefetch(None)))
+                else:
+                    self._await_prefetch()
+                    sync.run(None, command.verify, has_slept=has_slept)
             except Exception as error:
                 _logger.exception("worker %d has left the trainer's connection", self._number)
                 failure = f"rank {self._rank} failed: {type(error).__name__}: {error}"
                 self.leave()
-        notes = tuple(f"on rank {self._rank}, {message}" for message in told)
-        return WorkerReport(failure, bool(order.name == "write" and sync and sync.has_begun), notes)
 
-    def _stage(self, call: Callable[[], None]) -> None:
-        """In a thread and on a CUDA stream of its own, while the engine serves."""
-        if (device := self._receiver.device).type != "cpu":
-            torch.accelerator.set_device_index(device)
-        with on_stream(own_stream(device)) if device.type == "cuda" else nullcontext():
-            call()
-
-    def _await_staging(self) -> None:
-        """The trainer's half has ended by the time that another order comes."""
-        staging, self._first_half = self._first_half, None
-        if staging:
-            staging.result()
-
-    def invalidate(self) -> None:
-        """Call it before anything else frees or replaces the weights."""
-        if self._sync:
-            self._sync.invalidate()
+        has_written = command.name == "write" and sync is not None and sync.has_begun
+        notes = tuple(f"on rank {self._rank}, {message}" for message in warnings)
+        return WorkerReport(failure, has_written, notes)
 
     def _join(self, invitation: Invitation) -> None:
         self._rank = invitation.first + self._number
-        connection = rendezvous.enter(
-            rendezvous.arrive(invitation, self._rank), invitation, self._rank
-        )
+        store = rendezvous.arrive(invitation, self._rank)
+        connection = rendezvous.enter(store, invitation, self._rank)
         try:
             self._sync = EngineSync(connection, invitation, None, self._receiver)
         except BaseException:
             connection.close()
             raise
 
+    def _prefetch(self, take_in_patches: Callable[[], None]) -> None:
+        """Take in patches while the engine serves, in a thread and on a CUDA stream of its own."""
+        device = self._receiver.device
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
+        with on_stream(own_stream(device)) if device.type == "cuda" else nullcontext():
+            take_in_patches()
+
+    def _await_prefetch(self) -> None:
+        """Wait for a stage's thread. That is brief: the trainer has ended its part by now."""
+        prefetching = self._prefetching
+        self._prefetching = None
+        if prefetching:
+            prefetching.result()
+
+    def invalidate(self) -> None:
+        """Call this before anything other than pydist frees or replaces the weights."""
+        if self._sync:
+            self._sync.invalidate()
+
     def leave(self) -> None:
+        """Close the connection, if there is one."""
         self.invalidate()
-        sync, staging, self._sync, self._first_half = self._sync, self._first_half, None, None
-        if sync and staging:  # It may be waiting for a trainer that has stalled.
-            staging.add_done_callback(lambda _: sync.close())
+        sync = self._sync
+        prefetching = self._prefetching
+        self._sync = None
+        self._prefetching = None
+        if sync and prefetching:
+            # The thread may be waiting for a trainer that has stalled, so it is not waited for.
+            prefetching.add_done_callback(lambda _: sync.close())
         elif sync:
             sync.close()

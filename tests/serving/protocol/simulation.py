@@ -8,15 +8,15 @@ import random
 from itertools import count
 from typing import NamedTuple
 
+from pydist.serving.protocol.commands import Command, Lockstep, Profile, WorkerReport
 from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.machine import EngineStateMachine
-from pydist.serving.protocol.commands import Command, Lockstep, Profile, WorkerReport
-from pydist.serving.protocol.steps import Fault, Outcome
+from pydist.serving.protocol.steps import StepFault, StepOutcome
 
 RANKS, WORKERS = 2, 2
 LOCKSTEP = "lockstep"
 """The replica key of two engines that compute for one another."""
-ORDERS = ["status", "join", "stage", "pause", "write", "commit", "release"]
+COMMANDS = ["status", "join", "stage", "pause", "write", "commit", "release"]
 KINDS = [
     *("order is lost", "order is late", "reply is lost"),
     *("engine dies", "engine restarts", "engine forgets", "user pauses", "user resumes"),
@@ -26,9 +26,9 @@ _numbers = count()
 
 
 class Mishap(NamedTuple):
-    """It strikes once, at the first such order to that engine."""
+    """It strikes once, at the first such command to that engine."""
 
-    order: str
+    command: str
     kind: str
     is_after: bool = False
     engine: str = "a"
@@ -60,9 +60,9 @@ class Engine:
     def serves(self):
         return self.is_up and not self.is_paused and not self.user_pause
 
-    def pause(self, in_flight, then):
+    def pause(self, in_flight, on_paused):
         self.is_paused = True
-        self.drains.append(then)
+        self.drains.append(on_paused)
 
     def drain(self):
         while self.drains:
@@ -71,25 +71,25 @@ class Engine:
     def resume(self):
         self.is_paused = False
 
-    def bar(self):
+    def reject_requests(self):
         assert self.is_paused
 
-    def label(self, version):
+    def set_label(self, version):
         assert set(self.weights) == {version}
 
-    def on_workers(self, order):
+    def run_on_workers(self, command):
         """`fate` is how the step goes for all who take part in it."""
         fate, self.fate = self.fate, "lost"
-        self.is_joined = fate == "done" and order.name != "leave"
-        if order.name == "write" and fate != "lost":
-            self.was_written_running |= self.needs_staging and self.staged != order.update
+        self.is_joined = fate == "done" and command.name != "leave"
+        if command.name == "write" and fate != "lost":
+            self.was_written_running |= self.needs_staging and self.staged != command.update
             is_running = not self.is_paused or self.drains
             # Not asserted here, where the machine would take it for a worker's failure.
             self.was_written_running |= bool(is_running) or any(x.serves for x in self.partners)
-            self.weights = [order.version, order.version if fate == "done" else "half"]
-        self.staged = order.update if (order.name, fate) == ("stage", "done") else None
+            self.weights = [command.version, command.version if fate == "done" else "half"]
+        self.staged = command.update if (command.name, fate) == ("stage", "done") else None
         failure = None if fate == "done" else "a worker failed"
-        return [WorkerReport(failure, order.name == "write" and fate != "lost")] * WORKERS
+        return [WorkerReport(failure, command.name == "write" and fate != "lost")] * WORKERS
 
 
 class World:
@@ -101,7 +101,7 @@ class World:
         pair = [self.parts[name][0] for name, key in keys.items() if key == LOCKSTEP]
         for engine in pair:
             engine.partners = pair
-        self.stages = seed % 2 == 1 or any(mishap.order == "stage" for mishap in mishaps)
+        self.stages = seed % 2 == 1 or any(mishap.command == "stage" for mishap in mishaps)
         for engine in self.engines():
             engine.needs_staging = self.stages
         self.mishaps, self.late, self.random = list(mishaps), [], random.Random(seed)
@@ -125,8 +125,8 @@ class World:
 
     def _strike(self, step, is_after):
         """The kinds that strike each engine, once those that act at once have acted."""
-        due = [x for x in self.mishaps if x.order == step.name and x.engine in step.orders]
-        kinds = {name: set() for name in step.orders}
+        due = [x for x in self.mishaps if x.command == step.name and x.engine in step.commands]
+        kinds = {name: set() for name in step.commands}
         for mishap in (x for x in due if x.is_after == is_after):
             self.mishaps.remove(mishap)
             self.struck.append(mishap)
@@ -147,7 +147,7 @@ class World:
         for engine in kinds:
             for rank, part in enumerate(self.parts[engine]):
                 is_cut = kinds[engine] & {"order is lost", "order is late"} or not part.is_up
-                is_out = part.machine._refusal(steps[rank].orders[engine]) or not (
+                is_out = not part.machine._allows(steps[rank].commands[engine]) or not (
                     part.is_joined or name == "join"
                 )
                 absent += [engine] * bool(is_cut or is_out)
@@ -157,29 +157,29 @@ class World:
         is_late = any("worker stalls" in its for its in kinds.values())
         blamed = tuple(absent + failed) if self.random.random() < 0.8 else ()
         fate = "lost" if absent or name != "write" else "partly"
-        return Fault("the transfer failed", timed_out=is_late, engines=blamed), fate
+        return StepFault("the transfer failed", timed_out=is_late, engines=blamed), fate
 
-    def _ask(self, engine, order, kinds, fate):
+    def _ask(self, engine, command, kinds, fate):
         if "order is late" in kinds:
-            self.late.append((engine, order))
+            self.late.append((engine, command))
         if not engine.is_up or kinds & {"order is lost", "order is late"}:
-            return Fault("no answer")
+            return StepFault("no answer")
         replies, engine.fate = [], fate
-        engine.machine.handle(order, replies.append)
+        engine.machine.handle(command, replies.append)
         engine.fate = "lost"
         if "worker stalls" not in kinds:
             engine.drain()
         if not replies or kinds & {"reply is lost", "worker stalls"}:
-            return Fault("no answer", timed_out="worker stalls" in kinds)
+            return StepFault("no answer", timed_out="worker stalls" in kinds)
         return replies[0]
 
     def _take(self, steps):
         first = steps[0]
-        assert {(x.name, tuple(x.orders), x[2], x.in_haste) for x in steps} == {
-            (first.name, tuple(first.orders), first[2], first.in_haste)
+        assert {(x.name, tuple(x.commands), x.connection, x.in_haste) for x in steps} == {
+            (first.name, tuple(first.commands), first[2], first.in_haste)
         }, "the ranks part ways"
         self.deliver_late(0.3)
-        self.paused_now |= {*first.orders} if first.name == "pause" else set()
+        self.paused_now |= {*first.commands} if first.name == "pause" else set()
         kinds, end = self._strike(first, is_after=False)
         if not end:
             fault, fate = (
@@ -187,11 +187,11 @@ class World:
                 if first.name in ("join", "stage", "write")
                 else (None, "lost")
             )
-            outcomes = [Outcome({}, fault) for _ in steps]
-            for name in first.orders:
+            outcomes = [StepOutcome({}, fault) for _ in steps]
+            for name in first.commands:
                 for rank, part in enumerate(self.parts[name]):
                     outcomes[rank].replies[name] = self._ask(
-                        part, steps[rank].orders[name], kinds[name], fate
+                        part, steps[rank].commands[name], kinds[name], fate
                     )
                     self.check()
             _, end = self._strike(first, is_after=True)
@@ -202,9 +202,9 @@ class World:
 
     def _end_trainer(self, is_interrupted):
         for rank, coordinator in enumerate(self.trainer if is_interrupted else ()):
-            for name, order in coordinator.abandon().items():
+            for name, command in coordinator.abandon().items():
                 for part in self.parts[name][rank : rank + 1]:
-                    self._ask(part, order, set(), "lost")
+                    self._ask(part, command, set(), "lost")
         self.trainer = None
         self.check()
         raise TrainerEnded
@@ -241,8 +241,8 @@ class World:
             if self.trainer is None:
                 return None
             before, self.paused_now = {x: (x.machine, x.weights) for x in self.engines()}, set()
-            struck, order = len(self.struck), Command(name="status", version=version)
-            failures = self.run(lambda coordinator: coordinator.update(order))
+            struck, command = len(self.struck), Command(name="status", version=version)
+            failures = self.run(lambda coordinator: coordinator.update(command))
         except TrainerEnded:
             return None
         touched = {mishap.engine for mishap in self.struck[struck:]}
@@ -262,27 +262,27 @@ class World:
     def _check_claim(self, name, failure, version, before):
         parts = [part for part in self.parts[name] if part.is_up]
         has_new = [set(part.weights) == {version} for part in parts]
-        is_barred = [part.is_paused for part in parts]
+        is_stopped = [part.is_paused for part in parts]
         is_same = [part.weights == before[part][1] for part in parts]
         if failure is None:
-            assert (all(has_new), any(is_barred)) == (True, False), "it is not up to date"
+            assert (all(has_new), any(is_stopped)) == (True, False), "it is not up to date"
         elif failure.fate.startswith("its weights are as they were"):
             assert (all(is_same), failure.may_be_changed) == (True, False), failure
-            assert "paused" in failure.fate or name not in self.paused_now or not any(is_barred), (
+            assert "paused" in failure.fate or name not in self.paused_now or not any(is_stopped), (
                 failure
             )
         elif failure.fate.startswith("it serves nothing"):
-            assert not parts or any(is_barred), failure
+            assert not parts or any(is_stopped), failure
         elif failure.fate.startswith("if a write has reached it"):
-            assert all(same or barred for same, barred in zip(is_same, is_barred, strict=True)), (
-                failure
-            )
+            assert all(
+                same or stopped for same, stopped in zip(is_same, is_stopped, strict=True)
+            ), failure
         else:
             assert failure.fate.startswith("it has not confirmed the new weights"), failure
             assert all(has_new), failure
 
     def heal(self, version):
-        """With no more mishaps, one update brings every engine back, whatever orders come late."""
+        """With no more mishaps, one update heals every engine, whatever commands come late."""
         self.mishaps.clear()
         for engine in self.engines():
             engine.is_up = True

@@ -1,4 +1,4 @@
-"""A fault before and after every order, and thousands of seeded schedules of several."""
+"""A fault before and after every command, and thousands of seeded schedules of several."""
 
 import itertools
 import os
@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 
-from pydist.serving.protocol import states
+from pydist.serving.protocol import machine
 from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.machine import EngineStateMachine
-from pydist.serving.protocol.steps import WorkerName, in_users_terms
-from tests.serving.protocol.simulation import KINDS, LOCKSTEP, ORDERS, Mishap, World
+from pydist.serving.protocol.steps import WorkerId, in_users_terms
+from tests.serving.protocol.simulation import COMMANDS, KINDS, LOCKSTEP, Mishap, World
 
 FLEETS = [
     {"a": "x"},
@@ -33,22 +33,22 @@ def live_through(keys, mishaps, seed=0):
 
 
 def every_single_fault(keys):
-    for order, kind, is_after in itertools.product(ORDERS, KINDS, (False, True)):
+    for command, kind, is_after in itertools.product(COMMANDS, KINDS, (False, True)):
         # Only a failure leads to a release.
-        first = [Mishap("write", "worker stalls")] * (order == "release")
-        mishaps = [*first, Mishap(order, kind, is_after)]
+        first = [Mishap("write", "worker stalls")] * (command == "release")
+        mishaps = [*first, Mishap(command, kind, is_after)]
         assert live_through(keys, mishaps).struck == mishaps
 
 
 @pytest.mark.parametrize("keys", FLEETS, ids=str)
-def test_a_fault_before_and_after_every_order(keys):
+def test_a_fault_before_and_after_every_command(keys):
     every_single_fault(keys)
 
 
 def seeded_schedule(seed):
     draw = random.Random(seed)
     keys = draw.choice(FLEETS)
-    choices = ORDERS, KINDS, (False, True), list(keys)
+    choices = COMMANDS, KINDS, (False, True), list(keys)
     mishaps = [Mishap(*map(draw.choice, choices)) for _ in range(draw.randint(2, 7))]
     try:
         live_through(keys, mishaps, seed)
@@ -74,40 +74,44 @@ def test_seeded_schedules():
 )
 def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
     with (
-        mock.patch.dict(states.TRANSITIONS[state], {event: wrong}),
+        mock.patch.dict(machine.TRANSITIONS[state], {event: wrong}),
         pytest.raises(AssertionError, match=broken),
     ):
         every_single_fault(FLEETS[0])
 
 
-def test_the_simulation_notices_an_engine_that_obeys_late_orders():
-    def gullible(self, order, refusal=EngineStateMachine._refusal):
-        return None if order.name == "pause" else refusal(self, order)
+def test_the_simulation_notices_an_engine_that_handles_late_commands():
+    def gullible(self, command, allows=EngineStateMachine._allows):
+        return command.name == "pause" or allows(self, command)
 
-    with mock.patch.object(EngineStateMachine, "_refusal", gullible), pytest.raises(AssertionError):
+    with mock.patch.object(EngineStateMachine, "_allows", gullible), pytest.raises(AssertionError):
         list(map(seeded_schedule, range(SEEDS)))
 
 
 def test_the_simulation_notices_engines_in_lockstep_that_are_written_apart():
     with (
         mock.patch.object(Coordinator, "_unit_of", lambda _, engine: engine),
-        mock.patch.object(Coordinator, "_incomplete", return_value={}),
+        mock.patch.object(Coordinator, "_lacking_partners", return_value={}),
         pytest.raises(AssertionError, match="its partner ran"),
     ):
         live_through(FLEETS[-1], [Mishap("pause", "order is lost")])
 
 
 def test_only_a_commit_leads_from_changed_weights_to_serving():
-    for state, events in states.TRANSITIONS.items():
+    for state, events in machine.TRANSITIONS.items():
         for event, (after, action) in events.items():
-            assert (after in states.CHANGED) or state not in states.CHANGED or event == "commit"
+            assert (
+                (after in machine.WEIGHTS_CHANGED)
+                or state not in machine.WEIGHTS_CHANGED
+                or event == "commit"
+            )
             assert (action == "resume") == (after == "serving" != state)
 
 
 def picture():
     arrows = [
         f"    {state} --> {after}: {event}"
-        for state, events in states.TRANSITIONS.items()
+        for state, events in machine.TRANSITIONS.items()
         for event, (after, _) in events.items()
         if after != state
     ]
@@ -145,9 +149,9 @@ def test_replicas_come_together_again_after_a_failure():
 
 def test_no_message_has_a_connections_rank_numbers():
     workers = [
-        WorkerName("http://a", 0, 0),
-        WorkerName("http://a", 1, 0),
-        WorkerName("http://b", 0, 0),
+        WorkerId("http://a", 0, 0),
+        WorkerId("http://a", 1, 0),
+        WorkerId("http://b", 0, 0),
     ]
     text = "ranks 1 and 3 differ; rank 2, 4 and 9 more did not answer; max_lora_rank 2"
     assert in_users_terms(text, 2, workers) == (

@@ -1,7 +1,7 @@
-"""What an engine's own quantised checkpoint tells: which tensors are plain, and the calibration.
+"""Reads an engine's own quantised checkpoint: which tensors are plain, and the calibration.
 
-That is the scales of activations and of the KV cache, which no trainer has. They are read from the
-files, since kernels change them and a sleep loses them.
+The calibration is the scales of activations and of the KV cache, which no trainer has. They are
+read from the files, since kernels change them and a sleep loses them.
 """
 
 import re
@@ -17,79 +17,104 @@ from pydist.checkpoint.readers.folder import file_names, read_tensors, weights_f
 from pydist.checkpoint.readers.hub import local_path, locate
 from pydist.checkpoint.readers.mapping import mapped
 from pydist.core.dtypes import CASTABLE, dtype_name
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.spec import ModelSpec
-from pydist.serving.protocol.calibration import Limit
+from pydist.serving.protocol.calibration import ScaleLimit
 from pydist.serving.worker.quantized.compression import Compression
 from pydist.serving.worker.quantized.formats import format_of, method_of
 from pydist.serving.worker.quantized.limits import CalibratedWeights
 
 OF_INPUTS = re.compile(r"[._]input_(global_scale|scale|zero_point)$")
+"""The names of the static scales of a matrix's inputs."""
 CALIBRATED = re.compile(rf"{OF_INPUTS.pattern}|\.(q|k|v|kv|prob|output)_(scale|zero_point)$")
+"""The names of all the scales that were measured with data."""
 OF_CACHE = re.compile(r"\.(k|v|kv)_scale$")
+"""The names of the KV cache's scales."""
 _OF_SMOOTHING = re.compile(r"\.(pre_quant_scale|smooth_scale|smoother|act\.scales)$")
 """Factors that an engine applies to activations, and that the stored weights undo."""
 
 
 def fp8_block(config: Mapping[str, Any]) -> Any:
-    """None unless it is block FP8, which the trainer's ranks make themselves."""
+    """The block's shape if a quantisation is block FP8, which the trainer's ranks make, or None."""
     return config.get("weight_block_size") if method_of(config) == "fp8" else None
 
 
 def _plain_leaves(module: Any) -> set[str]:
-    """The last names of modules of which none is quantised, such as routers."""
-    plain, others = set[str](), set[str]()
+    """The last parts of the names of layers that are nowhere quantised, such as a router's."""
+    plain: set[str] = set()
+    others: set[str] = set()
     for path, layer in module.named_modules():
+        leaf = path.removesuffix(".base_layer").rpartition(".")[2]
         weight = layer._parameters.get("weight")
-        is_plain = weight is not None and dtype_name(weight.dtype) in CASTABLE
-        (plain if is_plain else others).add(path.removesuffix(".base_layer").rpartition(".")[2])
+        if weight is not None and dtype_name(weight.dtype) in CASTABLE:
+            plain.add(leaf)
+        else:
+            others.add(leaf)
     return plain - others
 
 
 class QuantizedCheckpoint:
-    """`module` is the engine's, as its loader knew it. Dummy weights may have no files."""
+    """The files from which an engine was started. An engine with dummy weights may have none.
 
-    def __init__(self, module: Any, place: str, revision: str | None) -> None:
-        self._place, self._stored = place, dict[str, Stored]()
+    Args:
+        module: The engine's model, in the form that its loader knew.
+        model_path: The checkpoint's folder, or its name on the hub.
+        revision: The checkpoint's revision on the hub.
+    """
+
+    def __init__(self, module: Any, model_path: str, revision: str | None) -> None:
+        self._model_path = model_path
         self._plain_leaves = _plain_leaves(module)
         self._fused = getattr(module, "packed_modules_mapping", {}).values()
-        self._needed = [name for name, _ in module.named_parameters() if OF_INPUTS.search(name)]
-        self._smoothing = [x for x, _ in module.named_parameters() if _OF_SMOOTHING.search(x)]
+        parameter_names = [name for name, _ in module.named_parameters()]
+        self._input_scales = list(filter(OF_INPUTS.search, parameter_names))
+        self._has_smoothing = any(map(_OF_SMOOTHING.search, parameter_names))
+
         # Gemma's norms, which other architectures borrow, multiply by one more than their weights.
-        is_centred = any(re.match("Gemma.*Norm", type(x).__name__) for x in module.modules())
+        class_names = (type(layer).__name__ for layer in module.modules())
+        is_centred = any(re.match("Gemma.*Norm", name) for name in class_names)
         self._norm_offset = 1.0 if is_centred else 0.0
+
+        self._stored: dict[str, Stored] = {}
         with suppress(PydistError):
-            folder = local_path(place) or locate(place, weights=False, revision=revision)
+            folder = local_path(model_path) or locate(model_path, weights=False, revision=revision)
             if file := weights_file(folder, file_names(folder), None):
                 self._stored = dict(read_tensors(file))
+
+    def _matching(self, pattern: re.Pattern[str]) -> dict[str, Stored]:
+        return {name: stored for name, stored in self._stored.items() if pattern.search(name)}
 
     def calibration(self, model: ModelSpec, device: torch.device) -> dict[str, Tensor]:
         """The checkpoint's scales of activations and of the KV cache, which the trainer lacks."""
         self._refuse_smoothing(model)
-        found = {name: x for name, x in self._stored.items() if CALIBRATED.search(name)}
-        if self._needed and not any(map(OF_INPUTS.search, found)):
+        stored = self._matching(CALIBRATED)
+        if self._input_scales and not any(map(OF_INPUTS.search, stored)):
             raise PydistError(
-                f"no trainer has its {some(self._needed)}, and {self._place} does not either"
+                f"no trainer has its {abbreviate(self._input_scales)}, "
+                f"and {self._model_path} does not either"
             )
-        kept = {name: x for name, x in mapped(found).items() if name not in model.shapes}
-        return {name: scale.to(device, copy=True) for name, scale in kept.items()}
+        return {
+            name: scale.to(device, copy=True)
+            for name, scale in mapped(stored).items()
+            if name not in model.shapes
+        }
 
     def _refuse_smoothing(self, model: ModelSpec) -> None:
-        """Such factors would stay, and be applied to weights that no longer undo them."""
-        if not self._smoothing:
+        """Refuse smoothing factors, which would be applied to weights that no longer undo them."""
+        if not self._has_smoothing:
             return
-        stored = {name: x for name, x in self._stored.items() if _OF_SMOOTHING.search(name)}
-        factors = {name: x for name, x in mapped(stored).items() if name not in model.shapes}
+        stored = mapped(self._matching(_OF_SMOOTHING))
+        factors = {name: factor for name, factor in stored.items() if name not in model.shapes}
         active = [name for name, factor in factors.items() if bool((factor != 1).any())]
         if active:
             raise PydistError(
-                f"it scales activations by {some(active)}, which only its checkpoint's weights "
-                "undo; serve a checkpoint that was quantised without smoothing"
+                f"it scales activations by {abbreviate(active)}, which only its checkpoint's "
+                "weights undo; serve a checkpoint that was quantised without smoothing"
             )
 
     def limits(
         self, model: ModelSpec, input_scales: list[str], cache_scales: list[str] | None
-    ) -> list[Limit]:
+    ) -> list[ScaleLimit]:
         """How far the trainer's weights may be from these, for those scales to fit.
 
         `cache_scales` is None if every layer has some, from another file than the checkpoint's.
@@ -102,6 +127,8 @@ class QuantizedCheckpoint:
     def compression(
         self, config: Mapping[str, Any], model: ModelSpec, dtype: torch.dtype
     ) -> Compression:
+        """What quantises the trainer's tensors as this checkpoint's were."""
+
         def is_plain(name: str) -> bool:
             if name in self._stored:
                 return self._stored[name].dtype in CASTABLE

@@ -1,7 +1,7 @@
 """Works out, from an engine's checkpoint, how far weights may move before its scales do not fit.
 
-`serving/protocol/calibration.py` says what a limit is for. Limits are made for each *block*, which is
-one numbered layer of the model, and go by the usual names of a block's weights.
+`protocol/calibration.py` says what a limit is for. Limits are made for each *block*, which is one
+numbered layer of the model, and go by the usual names of a block's weights.
 """
 
 import math
@@ -15,13 +15,13 @@ from pydist.checkpoint.formats.checkpoint import Stored
 from pydist.checkpoint.readers.mapping import mapped
 from pydist.core.dtypes import CASTABLE
 from pydist.core.models.spec import ModelSpec
-from pydist.serving.protocol.calibration import Factor, Limit
+from pydist.serving.protocol.calibration import MagnitudeFactor, ScaleLimit
 from pydist.serving.protocol.unused import block_of
 
 _NORM_RATIO = 1.5
-"""A norm's weight is stored exactly, and multiplies the next layer's input directly."""
+"""How far a norm may move. It is stored exactly, and multiplies the next input directly."""
 _MATRIX_RATIO = 2.0
-"""A matrix's magnitude is only known from its scales, and tells less about its output."""
+"""How far a matrix may move. Only scales tell its magnitude, which says less about its output."""
 
 _FP8_LARGEST = 448.0
 _NVFP4_LARGEST = 6 * _FP8_LARGEST
@@ -34,7 +34,7 @@ _MAKES_VALUES = re.compile(r"\.(v_proj|wv|qkv_proj|query_key_value|c_attn|W_pack
 _FEEDS_NO_MATRIX = re.compile(
     r"\.(q_proj|k_proj|q_[ab]_proj|o_proj|out_proj|down_proj|w2|fc2|c_proj|gate|router)\.weight$"
 )
-"""Their outputs pass through a softmax or a norm, which forgets how large they were."""
+"""The matrices whose outputs pass through a softmax or a norm, which forgets their size."""
 
 
 class CalibratedWeights:
@@ -56,7 +56,7 @@ class CalibratedWeights:
             if name.endswith(".weight") and model.dtype_of(name) in CASTABLE:
                 self._blocks.setdefault(block_of(name), []).append(name)
 
-    def limits_for_inputs(self, scales: Iterable[str]) -> Iterator[Limit]:
+    def limits_for_inputs(self, scales: Iterable[str]) -> Iterator[ScaleLimit]:
         """The limits that static scales of matrices' inputs call for."""
         by_block: dict[str, list[str]] = {}
         for scale in scales:
@@ -67,21 +67,21 @@ class CalibratedWeights:
             names = self._blocks.get(block, []) if block else []
             first_scale = block_scales[0]
             for norm in self._factors(filter(_NORM.search, names)):
-                yield Limit(first_scale, (norm,), 1 / _NORM_RATIO, _NORM_RATIO)
+                yield ScaleLimit(first_scale, (norm,), 1 / _NORM_RATIO, _NORM_RATIO)
 
             matrices = [name for name in names if len(self._model.shapes[name]) > 1]
             feeding = [name for name in matrices if not _FEEDS_NO_MATRIX.search(name)]
             for matrix in self._factors(feeding):
-                yield Limit(first_scale, (matrix,), most=_MATRIX_RATIO)
+                yield ScaleLimit(first_scale, (matrix,), most=_MATRIX_RATIO)
 
             # Smoothing divides an input's outliers, and multiplies the columns that read them. The
             # outliers need not show in what makes the input, but the large columns do.
             scale_of = {f"{scale.rpartition('.')[0]}.weight": scale for scale in block_scales}
             reading = self._factors(name for name in matrices if name in scale_of)
             for matrix in _joined_where_fused(reading):
-                yield Limit(scale_of[matrix.names[0]], (matrix,), least=1 / _MATRIX_RATIO)
+                yield ScaleLimit(scale_of[matrix.names[0]], (matrix,), least=1 / _MATRIX_RATIO)
 
-    def limits_for_cache(self, scales: Iterable[str] | None) -> Iterator[Limit]:
+    def limits_for_cache(self, scales: Iterable[str] | None) -> Iterator[ScaleLimit]:
         """The limits that static scales of the KV cache call for. None stands for every block's."""
         if scales is None:
             scale_of = dict.fromkeys(self._blocks, "the KV cache's scales")
@@ -92,7 +92,7 @@ class CalibratedWeights:
             names = self._blocks.get(block, [])
             key_norms = self._factors(filter(_KEY_NORM.search, names))
             for norm in key_norms:
-                yield Limit(scale, (norm,), most=_MATRIX_RATIO)
+                yield ScaleLimit(scale, (norm,), most=_MATRIX_RATIO)
 
             # Smoothing leaves keys and values as they were, and so it does this product.
             input_norms = self._factors(filter(_ATTENTION_NORM.search, names))
@@ -100,9 +100,9 @@ class CalibratedWeights:
             if not key_norms:
                 projections += filter(_MAKES_KEYS.search, names)
             for matrix in self._factors(projections):
-                yield Limit(scale, (matrix, *input_norms), most=_MATRIX_RATIO)
+                yield ScaleLimit(scale, (matrix, *input_norms), most=_MATRIX_RATIO)
 
-    def _factors(self, names: Iterable[str]) -> list[Factor]:
+    def _factors(self, names: Iterable[str]) -> list[MagnitudeFactor]:
         """A factor for each weight whose magnitude is known. A layer's experts share theirs."""
         kinds: dict[str, dict[str, float]] = {}
         for name in names:
@@ -116,12 +116,13 @@ class CalibratedWeights:
             offset = self._norm_offset if _NORM.search(kind) else 0.0
             largest = max(magnitudes.values())
             if largest + offset > 0:
-                factors.append(Factor(tuple(magnitudes), largest, offset))
+                factors.append(MagnitudeFactor(tuple(magnitudes), largest, offset))
         return factors
 
     def _magnitude(self, name: str) -> float | None:
         """A weight's largest magnitude. A quantised one's scales tell it, so no code is read."""
-        path, tensors = name.removesuffix("weight"), self._tensors
+        path = name.removesuffix("weight")
+        tensors = self._tensors
         if name in self._stored and self._stored[name].dtype in CASTABLE:
             return _largest(tensors[name])
         if f"{path}weight_global_scale" in tensors:
@@ -146,6 +147,7 @@ class CalibratedWeights:
 
 
 def _first(tensors: Mapping[str, Tensor], path: str, ends: Iterable[str]) -> Tensor | None:
+    """The first tensor that exists of those whose names are `path` and one of `ends`."""
     return next((tensors[path + end] for end in ends if path + end in tensors), None)
 
 
@@ -153,9 +155,12 @@ def _largest(tensor: Tensor) -> float:
     return tensor.float().abs().amax().item()
 
 
-def _joined_where_fused(factors: Iterable[Factor]) -> list[Factor]:
-    """Matrices that an engine fuses may share a scale, which only the largest of them reaches."""
+def _joined_where_fused(factors: Iterable[MagnitudeFactor]) -> list[MagnitudeFactor]:
+    """Join the factors of one block that have equal magnitudes.
+
+    Matrices that an engine fuses may share a scale, which only the largest of them reaches.
+    """
     names: dict[tuple[str, float], list[str]] = {}
     for factor in factors:
         names.setdefault((block_of(factor.names[0]), factor.calibrated), []).extend(factor.names)
-    return [Factor(tuple(joined), calibrated) for (_, calibrated), joined in names.items()]
+    return [MagnitudeFactor(tuple(joined), calibrated) for (_, calibrated), joined in names.items()]

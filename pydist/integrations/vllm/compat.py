@@ -1,0 +1,95 @@
+"""The private names that pydist uses of vLLM, and the versions tested.
+
+The core's names are checked when it gets its first command, and those of a way of reloading when a
+trainer connects. So an engine that lacks one is refused before it is paused.
+"""
+
+import importlib.util
+from collections.abc import Iterator
+from functools import cache
+from importlib.abc import InspectLoader
+from types import CodeType
+
+from pydist.integrations.compat import Library
+
+NEWEST_TESTED = "0.36"
+
+_CORE = "vllm.v1.engine.core"
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+LAYERWISE_MODULE = "vllm.model_executor.model_loader.reload.layerwise"
+DIRECT_MODULE = "vllm.model_executor.model_loader.reload.direct"
+
+CORE = (
+    f"{_CORE}:EngineCoreProc.input_queue",
+    f"{_CORE}:EngineCoreProc._send_abort_outputs",
+    "vllm.v1.core.sched.scheduler:Scheduler._pause_state",
+)
+CORE_THAT_CANNOT_REJECT = (
+    f"{_CORE}:EngineCoreProc._reject_add_in_shutdown",
+    f"{_CORE}:EngineCoreProc._send_error_outputs_to_client",
+)
+"""How pydist turns requests away where a core has no `reject_new_requests`."""
+CORE_IN_LOCKSTEP = (
+    f"{_CORE}:DPEngineCoreProc.pending_pause",
+    f"{_CORE}:DPEngineCoreProc.ignore_start_dp_wave",
+    f"{_CORE}:DPEngineCoreProc.engines_running",
+)
+SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
+"""Some older versions cannot label their outputs."""
+
+LAYERWISE = (
+    f"{LAYERWISE_MODULE}:_get_original_loader",
+    f"{LAYERWISE_MODULE}:get_layerwise_info",
+    f"{LAYERWISE_MODULE}:restore_layer_on_meta",
+)
+EXPERT_INPUT_SCALES = ("w13_input_scale", "w2_input_scale")
+BY_LAYERS = (
+    *LAYERWISE,
+    f"{LAYERWISE_MODULE}:materialize_layer",
+    *(f"{_QUANTIZATION}.fp8:Fp8MoEMethod.{name}" for name in EXPERT_INPUT_SCALES),
+)
+KV_CACHE_SCALE = f"{_QUANTIZATION}.kv_cache:KVCacheScaleParameter"
+DIRECT = (
+    f"{DIRECT_MODULE}:begin_direct_reload",
+    f"{DIRECT_MODULE}:loadable_tensors",
+    f"{DIRECT_MODULE}:mark_loaded",
+    KV_CACHE_SCALE,
+)
+
+# vLLM sets these flags on some objects and not on others, so a missing one proves nothing. They are
+# checked with `require_flags`.
+FILL_ON_RELOAD = "fill_on_reload"
+"""On a weight that a direct reload fills with zeros as it begins."""
+ALREADY_PROCESSED = "_already_called_process_weights_after_loading"
+"""On a layer whose kernel will not repack its weights a second time."""
+REQUIRED_PARAMETERS = "_required_params"
+"""On a model: the names of the parameters that its first load filled."""
+CHECKPOINT_PARAMETERS = "_ckpt_param_names"
+"""On a model: the names of the parameters that hold a checkpoint's tensors."""
+
+VLLM = Library(
+    "vllm",
+    tested=("0.24", NEWEST_TESTED),
+    names=(*CORE, *CORE_THAT_CANNOT_REJECT, *CORE_IN_LOCKSTEP, *BY_LAYERS),
+    since={"0.35": (SET_WEIGHT_VERSION, *DIRECT)},
+)
+
+
+@cache
+def require_flags(module: str, *flags: str) -> None:
+    """Raise `PydistError` unless a module's code uses these names, as attributes or as strings."""
+    spec = importlib.util.find_spec(module)
+    code = spec.loader.get_code(module) if spec and isinstance(spec.loader, InspectLoader) else None
+    used = set(_names_in(code)) if code else set()
+    for flag in flags:
+        if flag not in used:
+            raise VLLM.error_for(f"{module}:{flag}")
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, CodeType):
+            yield from _names_in(constant)
