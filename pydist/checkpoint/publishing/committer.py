@@ -21,8 +21,8 @@ from pydist.checkpoint.formats.versions import (
     number_of_folder,
 )
 from pydist.checkpoint.publishing.share import File
+from pydist.checkpoint.storage.base import Commit, Storage
 from pydist.checkpoint.storage.history import History
-from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.unsharded import Headers
 
@@ -65,6 +65,95 @@ def checksums_of(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
+def _rival_error(history: History) -> PydistError:
+    newest = history.newest()
+    deed = f"has published version {newest.version} in" if newest else "has emptied"
+    return PydistError(
+        f"another publisher {deed} {history.store.name}; give each run a place of its own, "
+        "or make a new Publisher to go on from there"
+    )
+
+
+class _FilesNotVisibleError(PydistError):
+    """Rank 0, and so a reader, does not see some of a version's files whole."""
+
+
+class ManifestCommit(Commit):
+    """Commits a version by creating its manifest, which fails if another version has its number.
+
+    Args:
+        history: The place's versions.
+        version: The caller's number for the new one.
+        folder: Where the writers have put its files.
+        base: The folder of the version before, if there is one.
+        contents: What makes it an anchor, if it is one.
+        patch: The files that lead from `base` to it, if it has any.
+
+    Attributes:
+        manifest: The version's manifest, once it is prepared.
+        nbytes: The size of all its files, once it is prepared.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        version: int,
+        folder: str,
+        base: str | None,
+        contents: AnchorContents | None,
+        patch: WrittenFiles | None,
+    ) -> None:
+        self._history = history
+        self._store = history.store
+        self._version = version
+        self._folder = folder
+        self._base = base
+        self._contents = contents
+        self._patch = patch
+
+    def prepare(self) -> None:
+        """Write an anchor's small files, make the manifest, and check that every file is there."""
+        contents = self._contents
+        written = dict(self._patch or {})
+        anchor = None
+        if contents is not None:
+            aux_files = [
+                File(name, [memoryview(data)], ()) for name, data in contents.aux_files.items()
+            ]
+            written |= contents.tensor_files
+            written |= write_files(self._store, self._folder, aux_files)
+            anchor = Anchor(
+                tensors=contents.headers,
+                companions=checksums_of(contents.aux_files),
+                parts=_parts_by_file(contents.tensor_files),
+            )
+        self.manifest = Manifest(
+            version=self._version,
+            folder=self._folder,
+            base=self._base,
+            time=time.time(),
+            anchor=anchor,
+            patch=None if self._patch is None else _parts_by_file(self._patch),
+        )
+        self._require_visible(written)
+        self._manifest_data = manifest_bytes(self.manifest)
+        self.nbytes = len(self._manifest_data) + sum(file.nbytes for file in written.values())
+
+    def _require_visible(self, written: WrittenFiles) -> None:
+        sizes_bytes = {name: info.nbytes for name, info in self._store.files(self._folder).items()}
+        missing = [name for name, file in written.items() if sizes_bytes.get(name) != file.nbytes]
+        if missing:
+            raise _FilesNotVisibleError(
+                f"rank 0 does not see {some(missing)} in {self._store.path(self._folder)}; "
+                "publish to a place that all ranks share"
+            )
+
+    def switch(self) -> None:
+        if not self._store.create(manifest_key(self.manifest.number), self._manifest_data):
+            self._history.refresh()
+            raise _rival_error(self._history)
+
+
 class Committer:
     """Adds versions to a place, one after another.
 
@@ -98,7 +187,7 @@ class Committer:
         newest = self._history.newest()
         is_unconfirmed = newest is not None and newest.folder == self._unconfirmed_folder
         if newest != self.newest and not is_unconfirmed:
-            raise self._rival_error()
+            raise _rival_error(self._history)
         self.newest = newest
         return newest
 
@@ -121,64 +210,24 @@ class Committer:
 
         It is an anchor if it has `contents`. It may have a `patch` as well, or only that.
         """
-        written = dict(patch or {})
-        anchor = None
-        if contents is not None:
-            aux_files = [
-                File(name, [memoryview(data)], ()) for name, data in contents.aux_files.items()
-            ]
-            written |= contents.tensor_files
-            written |= write_files(self._store, folder, aux_files)
-            anchor = Anchor(
-                tensors=contents.headers,
-                companions=checksums_of(contents.aux_files),
-                parts=_parts_by_file(contents.tensor_files),
-            )
-        manifest = Manifest(
-            version=version,
-            folder=folder,
-            base=self.newest.folder if self.newest else None,
-            time=time.time(),
-            anchor=anchor,
-            patch=None if patch is None else _parts_by_file(patch),
-        )
-        self._require_visible(folder, written)
-        manifest_nbytes = self._create_manifest(manifest)
-        return manifest_nbytes + sum(file.nbytes for file in written.values())
-
-    def _require_visible(self, folder: str, written: WrittenFiles) -> None:
-        """Refuse to commit files that rank 0, and so a reader, does not see whole."""
-        sizes_bytes = {name: listed.nbytes for name, listed in self._store.files(folder).items()}
-        missing = [name for name, file in written.items() if sizes_bytes.get(name) != file.nbytes]
-        if missing:
+        base = self.newest.folder if self.newest else None
+        commit = ManifestCommit(self._history, version, folder, base, contents, patch)
+        try:
+            commit.prepare()
+        except _FilesNotVisibleError as error:
             self.catch_up()  # Another publisher may have pruned them, which is the better message.
-            raise PydistError(
-                f"rank 0 does not see {some(missing)} in {self._store.path(folder)}; "
-                "publish to a place that all ranks share"
-            )
+            raise PydistError(str(error)) from None
 
-    def _create_manifest(self, manifest: Manifest) -> int:
-        """Make the version exist, unless another has its number. Returns the manifest's size."""
-        data = manifest_bytes(manifest)
-        self._unconfirmed_folder = manifest.folder
-        if not self._store.create(manifest_key(manifest.number), data):
-            self._history.refresh()
-            raise self._rival_error()
-        self.newest = manifest
-        return len(data)
-
-    def _rival_error(self) -> PydistError:
-        newest = self._history.newest()
-        deed = f"has published version {newest.version} in" if newest else "has emptied"
-        return PydistError(
-            f"another publisher {deed} {self._store.name}; give each run a place of its own, "
-            "or make a new Publisher to go on from there"
-        )
+        self._unconfirmed_folder = folder
+        commit.switch()
+        self.newest = commit.manifest
+        return commit.nbytes
 
     def prune(self) -> None:
         """Remove the versions that are no longer needed, and what killed publishers have left.
 
-        A failure here harms no version, and so is only a warning.
+        This is not the commit's `clean_up`, because the other ranks need not wait for it. A failure
+        here harms no version, and so is only a warning.
         """
         newest = self.newest
         assert newest is not None

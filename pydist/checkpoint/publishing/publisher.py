@@ -316,17 +316,17 @@ class Publisher:
         """
         flaws: dict[str, Flaw] = {}
         with channel.all_or_raise():
-            buffer = storage.empty(self._waves.load_bytes, torch.uint8, "cpu")
+            buffer = storage.empty(self._waves.batch_bytes, torch.uint8, "cpu")
         for wave in range(len(self._waves)):
             with channel.all_or_raise():
-                load = self._waves[wave].get(channel.rank)
-                slices = slices_in(buffer, load) if load else {}
+                batch = self._waves[wave].get(channel.rank)
+                slices = slices_in(buffer, batch) if batch else {}
                 runner = self._runner_for(wave)
             if runner is not None:
                 runner.run(partial(runner.bind, source, slices))
                 runner.free_staging()
             with channel.all_or_raise():
-                new_flaws = shard.take(load, slices) if load else {}
+                new_flaws = shard.take(batch, slices) if batch else {}
                 for name, flaw in new_flaws.items():
                     flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
         return flaws

@@ -28,7 +28,7 @@ from pydist.checkpoint.states import (
     read_listing,
     remember_state,
 )
-from pydist.checkpoint.storage.local import reading
+from pydist.checkpoint.storage.local import read_file
 from pydist.core.errors import PydistError, some
 from pydist.shell.packing import unpack_file, unpack_text
 
@@ -181,7 +181,7 @@ class NativeState(SavedState):
                 for parameter, (group_index, scalars_index) in module_parameters.items()
             }
 
-        scaler_states = self._read_file(entry.values, 0, {})
+        scaler_states = self._unpack_values(entry.values, 0, {})
         scaler = scaler_states[0] if scaler_states else None
         return SavedOptimizer(settings.algorithms, moments, params, scaler)
 
@@ -213,7 +213,7 @@ class NativeState(SavedState):
         return entry.arrangement if entry else None
 
     def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
-        by_folder_name = self._read_file(self._listing.padding, rank, {})
+        by_folder_name = self._unpack_values(self._listing.padding, rank, {})
         return {self._path_of(name): padding for name, padding in by_folder_name.items()}
 
     def mark_loaded(self) -> None:
@@ -231,15 +231,15 @@ class NativeState(SavedState):
 
     def _value_in(self, files: Sequence[str], sharded: Mapping[str, Tensor]) -> SavedValue:
         def read(rank: int) -> Any:
-            return self._read_file(files, rank, sharded)
+            return self._unpack_values(files, rank, sharded)
 
         return SavedValue(read, differs_by_rank=len(files) > 1)
 
-    def _read_file(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
+    def _unpack_values(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
         """Unpack a rank's file of values, after checking it against the digest in its name."""
         file = self._folder / files[rank % len(files)]
-        with self._reporting_replacement(), reading(file):
-            data = file.read_bytes()
+        with self._reporting_replacement():
+            data = read_file(file)
         if not hashlib.sha256(data).hexdigest().startswith(file.stem):
             raise PydistError(f"{file} has been altered or cut short")
         return unpack_file(data, sharded)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
 from pydist.checkpoint.bad_steps import require_no_worse
-from pydist.checkpoint.commit import commit, commit_state_alone, small_files
 from pydist.checkpoint.formats.training_state import (
     DIGEST_BYTES,
     LISTING,
@@ -46,10 +45,17 @@ from pydist.checkpoint.states import (
     remove_states,
     states_at_stake,
 )
-from pydist.checkpoint.storage.draft import Draft
-from pydist.checkpoint.storage.local import flush, write_file
+from pydist.checkpoint.storage.base import Storage
 from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
-from pydist.checkpoint.writing import Job, Shards, folder_to_save, shared_draft, write_shards
+from pydist.checkpoint.writers.commit import (
+    NewCheckpoint,
+    StateOnlyCommit,
+    model_commit,
+    small_files,
+)
+from pydist.checkpoint.writers.folder import folder_to_save, shared_temp_dir
+from pydist.checkpoint.writers.shards import WriteJob, WrittenShards, write_shards
+from pydist.checkpoint.writers.temp_dir import TempDir
 from pydist.core.errors import PydistError
 from pydist.core.job.ballot import Ballot
 from pydist.core.models.spec import ModelSpec
@@ -83,21 +89,21 @@ def _review_target(
 
 def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedState) -> None:
     """Collective. Write a collected state, and commit it."""
-    drafting = shared_draft(channel, target.folder, None, target.replacement)
-    with drafting as (draft, replaces_weights):
-        name = PREFIX + draft.token
-        state_folder = draft.shards / name
+    opening = shared_temp_dir(channel, target.folder, None, target.replacement)
+    with opening as (temp_dir, replaces_weights):
+        name = PREFIX + temp_dir.token
+        state_folder = temp_dir.files.within(name)
         # Noted now, because a save can fail after its state has become the folder's.
         remember_state(name, collected.listing)
 
         with channel.all_or_raise():
-            state_folder.mkdir(exist_ok=True)
+            temp_dir.files.make_folder(name)
             for folder_name in collected.folders:
-                (state_folder / folder_name).mkdir(exist_ok=True)
+                state_folder.make_folder(folder_name)
             for file_name, data in collected.value_files.items():
-                write_file(state_folder / file_name, [data])
+                state_folder.stage(file_name, [data])
 
-        written = _write_tensors(channel, draft, state_folder, collected, replaces_weights)
+        written = _write_tensors(channel, temp_dir.files, state_folder, collected, replaces_weights)
         with channel.all_or_raise() as ballot:
             if channel.rank == 0:
                 _write_indexes(state_folder, collected, written)
@@ -109,36 +115,36 @@ def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedS
                 if replaces_weights:
                     _require_no_bad_step(target.folder, collected.listing, written)
                 listing = collected.listing.model_copy(update={"digests": digests})
-                write_file(state_folder / LISTING, [listing_bytes(listing)])
-                flush(state_folder)
-                _commit(draft, name, collected, written, target.review)
+                state_folder.stage(LISTING, [listing_bytes(listing)])
+                state_folder.sync()
+                _commit(temp_dir, name, collected, written, target.review)
 
 
 def _write_tensors(
     channel: Collective,
-    draft: Draft,
-    state_folder: Path,
+    top_folder: Storage,
+    state_folder: Storage,
     collected: CollectedState,
     replaces_weights: bool,
-) -> dict[str, Shards]:
+) -> dict[str, WrittenShards]:
     """Collective. Write the tensor files of each folder. Returns what was written, by folder."""
     written = {}
     for name, folder in collected.folders.items():
         is_top = name == TOP_FOLDER
-        job = Job(
+        job = WriteJob(
             folder.model,
             is_partial=not is_top,
             replaces_weights=replaces_weights,
             masks=folder.masks,
             makes_digests=True,
         )
-        path = draft.shards if is_top else state_folder / name
-        written[name] = write_shards(channel, path, job, folder.layout, folder.tensors)
+        storage = top_folder if is_top else state_folder.within(name)
+        written[name] = write_shards(channel, storage, job, folder.layout, folder.tensors)
     return written
 
 
 def _write_indexes(
-    state_folder: Path, collected: CollectedState, written: Mapping[str, Shards]
+    state_folder: Storage, collected: CollectedState, written: Mapping[str, WrittenShards]
 ) -> None:
     """Write each folder's index and config. The top folder gets its own only at the commit."""
     for name, folder in collected.folders.items():
@@ -147,12 +153,12 @@ def _write_indexes(
         shards = written[name]
         files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
         for file_name, data in files.items():
-            write_file(state_folder / name / file_name, [data])
-        flush(state_folder / name)
+            state_folder.stage(f"{name}/{file_name}", [data])
+        state_folder.sync(name)
 
 
 def _write_digests(
-    ballot: Ballot, rank: int, state_folder: Path, written: Mapping[str, Shards]
+    ballot: Ballot, rank: int, state_folder: Storage, written: Mapping[str, WrittenShards]
 ) -> None:
     """Write the digests of all this rank's tensor files as one table, and vote where each is."""
     table_name = f"digests-{rank:05}.bin"
@@ -165,12 +171,12 @@ def _write_digests(
             locations.append((folder_name, file_number, digests))
             table += digester.table
     if table:
-        write_file(state_folder / table_name, [memoryview(table)])
+        state_folder.stage(table_name, [memoryview(table)])
     ballot.vote("digests", locations)
 
 
 def _agreed_digests(
-    ballot: Ballot, written: Mapping[str, Shards]
+    ballot: Ballot, written: Mapping[str, WrittenShards]
 ) -> dict[str, tuple[FileDigests, ...]]:
     """By folder, where the digests of each of its files are, whichever rank has written it."""
     by_folder: dict[str, dict[int, FileDigests]] = {name: {} for name in written}
@@ -185,7 +191,7 @@ def _agreed_digests(
 
 
 def _require_no_bad_step(
-    folder: Path, listing: StateListing, written: Mapping[str, Shards]
+    folder: Path, listing: StateListing, written: Mapping[str, WrittenShards]
 ) -> None:
     """Refuse to replace the folder's finite weights or moments by ones that are not."""
     flaws_by_folder = {name: shards.flaws for name, shards in written.items() if shards.flaws}
@@ -208,23 +214,25 @@ def _require_no_bad_step(
 
 
 def _commit(
-    draft: Draft,
+    temp_dir: TempDir,
     name: str,
     collected: CollectedState,
-    written: Mapping[str, Shards],
+    written: Mapping[str, WrittenShards],
     review: Review,
 ) -> None:
-    """Make the drafted state with that name the folder's, and remove the one before."""
-    folder = draft.path.parent
+    """Make the written state with that name the folder's, and remove the one before."""
     top = collected.folders.get(TOP_FOLDER)
     if top is None:
-        commit_state_alone(draft, name)
+        StateOnlyCommit(temp_dir, name).run()
     else:
         shards = written[TOP_FOLDER]
-        companions = review.companions_for(top.aux_files)
-        commit(draft, shards.homes, shards.total_bytes, companions, {}, top.model, name)
-        review.remove_stale_files(folder)
-    remove_states(folder, but=name, keeps_pointer=top is None)
+        aux_files = review.companions_for(top.aux_files)
+        checkpoint = NewCheckpoint(
+            shards.homes, shards.total_bytes, aux_files, top.model, state=name
+        )
+        model_commit(temp_dir, checkpoint).run()
+        review.remove_stale_files(temp_dir.folder)
+    remove_states(temp_dir.folder, but=name, keeps_pointer=top is None)
 
 
 def _start_background_save(

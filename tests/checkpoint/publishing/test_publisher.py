@@ -16,6 +16,7 @@ from pydist.checkpoint.storage.history import History, store_at
 from pydist.core.dtypes import IN_SAFETENSORS
 from tests import ranks
 from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
+from tests.delta import stepped
 from tests.fp8 import quantized, realistic
 from tests.models import (
     REFERENCE,
@@ -27,7 +28,6 @@ from tests.models import (
     transformers_model,
     weights,
 )
-from tests.reshard.test_delta import stepped
 
 
 def test_every_version_loads_in_any_layout(place):

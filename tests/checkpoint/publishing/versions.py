@@ -2,9 +2,9 @@
 
 import pydist
 from pydist import Publisher, TorchLayout
+from tests.delta import stepped
 from tests.fp8 import realistic
 from tests.models import spec, weights
-from tests.reshard.test_delta import stepped
 
 MODEL = spec(hidden_size=128, intermediate_size=256, head_dim=32, dtype="bfloat16")
 WHOLE = TorchLayout(model=MODEL)

@@ -17,9 +17,8 @@ from pydist.checkpoint.converting import convert
 from pydist.checkpoint.state import saving
 from pydist.checkpoint.storage.pending import BackgroundSave
 from tests import ranks
+from tests.checkpoint.helpers import save, stored
 from tests.checkpoint.state.small_runs import assert_is, loaded, trained
-from tests.checkpoint.test_checkpoints import stored
-from tests.checkpoint.test_saving import save
 from tests.models import assert_same
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")

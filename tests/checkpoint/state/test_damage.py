@@ -15,9 +15,9 @@ from torch.distributed.fsdp import fully_shard
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
-from pydist.checkpoint import digests
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES
+from pydist.checkpoint.readers import digests
 from pydist.checkpoint.state import saved
 from tests import ranks
 from tests.checkpoint.state.small_runs import assert_is, trained

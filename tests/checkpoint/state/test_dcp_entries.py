@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 import pydist
 from pydist import PydistError, cli, load_state
-from tests.checkpoint.test_fp8_folders import stored
+from tests.checkpoint.helpers import all_tensors_in
 from tests.models import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -61,7 +61,7 @@ def test_an_actor_and_a_critic(tmp_path):
     assert_same(pydist.load_checkpoint(folder, layout, entry="critic.model"), critic["model"])
     assert cli.main(["convert", str(folder), str(tmp_path / "out")]) == 2
     assert cli.main(["convert", str(folder), str(tmp_path / "out"), "--entry=critic.model"]) == 0
-    assert_same(stored(tmp_path / "out"), critic["model"])
+    assert_same(all_tensors_in(tmp_path / "out"), critic["model"])
 
 
 def test_a_lone_optimizer_is_not_given_to_any_module(tmp_path):

@@ -12,10 +12,9 @@ import pydist
 from pydist import PydistError, cli, load_state, save_state
 from pydist.checkpoint.converting import convert
 from tests import ranks
+from tests.checkpoint.helpers import save, stored
 from tests.checkpoint.state.small_runs import assert_is, loaded, trained
 from tests.checkpoint.state.trainers import DENSE, Fsdp
-from tests.checkpoint.test_checkpoints import stored
-from tests.checkpoint.test_saving import save
 from tests.models import REFERENCE, assert_same
 
 FOREIGN = "neither loaded nor written.*overwrite=True"

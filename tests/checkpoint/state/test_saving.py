@@ -20,8 +20,8 @@ from torch import nn
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
-from pydist.checkpoint import states
 from pydist.checkpoint.state import saving
+from pydist.checkpoint.writers import states
 from tests import ranks
 from tests.checkpoint.state.small_runs import assert_is, loaded, small, trained
 from tests.checkpoint.state.trainers import DENSE, Fsdp

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 from pydist.checkpoint.state.entries.kinds import objects_within
+from pydist.integrations.torch.compat import TORCHDATA
 from pydist.weights.binding.modules import is_a
 
 _SAMPLE_COUNT_KEYS = {"_num_yielded", "num_yielded", "samples_yielded", "examples_iterable"}
@@ -57,6 +58,13 @@ def _data_share(loader: DataLoader[Any]) -> dict[str, int] | None:
     return {"samples": len(dataset), "replicas": replicas, "batch_size": loader.batch_size}
 
 
+def _batches_yielded(state: Mapping[str, int]) -> int:
+    """How far a StatefulDataLoader that has no workers is in its pass."""
+    if "_num_yielded" not in state:
+        raise TORCHDATA.error_for("_num_yielded")
+    return state["_num_yielded"]
+
+
 def loader_details(value: object, state: Any) -> dict[str, Any]:
     """What is saved beside a loader's own state. It is empty for any other object.
 
@@ -73,7 +81,7 @@ def loader_details(value: object, state: Any) -> dict[str, Any]:
     loader: Any = value
     if is_a(loader, ["StatefulDataLoader"]) and is_a(loader.sampler, ["Epochs"]):
         # This is `pydist.loader(klass=...)`, whose script never calls `set_epoch`.
-        has_drawn = loader.num_workers > 0 or state["_num_yielded"] > 0
+        has_drawn = loader.num_workers > 0 or _batches_yielded(state) > 0
         sampler = loader.sampler
         details["epoch"] = sampler.began.epoch if has_drawn else sampler.state()["epoch"]
     return details
@@ -87,6 +95,8 @@ class _FirstPass:
     """
 
     def __init__(self, loader: Any) -> None:
+        # Under another name, the loader would never call this, and would draw a seed too many.
+        TORCHDATA.read(loader, "_get_iterator")
         self._loader = loader
 
     def __call__(self) -> Any:

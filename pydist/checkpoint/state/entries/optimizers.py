@@ -22,6 +22,8 @@ from torch.optim import Optimizer
 from pydist.checkpoint.formats.param_groups import POSITION
 from pydist.checkpoint.formats.training_state import MASTERS
 from pydist.core.errors import PydistError
+from pydist.integrations.megatron.compat import MEGATRON
+from pydist.integrations.torch.compat import TORCH
 from pydist.weights.binding.expected import local_tensor
 from pydist.weights.binding.modules import is_a
 
@@ -229,7 +231,7 @@ def _is_customised(optimizer: Any, base: type) -> bool:
             return True
         if getattr(type(optimizer), method) is not getattr(base, method):
             return True
-    return any(getattr(optimizer, hooks) for hooks in _HOOKS)
+    return any(TORCH.read(optimizer, hooks) for hooks in _HOOKS)
 
 
 def _inner_optimizer(outer: Any) -> Any:
@@ -287,6 +289,7 @@ def _megatron_params(optimizer: Any) -> Iterator[SteppedParam]:
 def _megatron_distributed_params(optimizer: Any) -> Iterator[SteppedParam]:
     """Each replica steps a flat range of the parameters."""
     inner = optimizer.optimizer
+    ranges_of = MEGATRON.read(optimizer, "_get_model_param_range_map")
     groups = zip(
         inner.param_groups, optimizer.model_fp32_groups, optimizer.model_float16_groups, strict=True
     )
@@ -294,7 +297,7 @@ def _megatron_distributed_params(optimizer: Any) -> Iterator[SteppedParam]:
         # In each group, float32 parameters come before the others.
         parameters = [*float32_parameters, *float16_parameters]
         for parameter, stepped in zip(parameters, group["params"], strict=True):
-            flat_offset = optimizer._get_model_param_range_map(parameter)["param"].start
+            flat_offset = ranges_of(parameter)["param"].start
             yield SteppedParam(parameter, stepped, flat_offset, group, inner)
 
 
@@ -302,9 +305,10 @@ def _megatron_replicated_params(optimizer: Any) -> Iterator[SteppedParam]:
     """Each replica steps every parameter, or its float32 master."""
     inner = optimizer.optimizer
     parameters_by_master = {}
-    for parameters in getattr(optimizer, "float16_groups", ()):
-        for parameter in parameters:
-            parameters_by_master[id(parameter.main_param)] = parameter
+    if is_a(optimizer, ["Float16OptimizerWithFloat16Params"]):
+        for parameters in MEGATRON.read(optimizer, "float16_groups"):
+            for parameter in parameters:
+                parameters_by_master[id(parameter.main_param)] = parameter
 
     for group in inner.param_groups:
         for stepped in group["params"]:
