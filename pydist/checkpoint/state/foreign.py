@@ -13,18 +13,18 @@ from typing import Any
 from torch import Tensor
 
 from pydist.checkpoint.formats.param_groups import SavedParam
-from pydist.checkpoint.formats.pickles import Inert
+from pydist.checkpoint.formats.pickles import PickledObject
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL, EntryKind
 from pydist.checkpoint.readers.archives import parsing
-from pydist.checkpoint.readers.chunks import Chunked
+from pydist.checkpoint.readers.chunks import ChunkedTensor
 from pydist.checkpoint.readers.contents import CheckpointReader
 from pydist.checkpoint.readers.foreign import ChunkedReader
 from pydist.checkpoint.readers.torch_dist import MOMENT, TorchDist, unstacked
 from pydist.checkpoint.readers.trees import (
     EXTRA_STATE,
-    Keys,
-    Later,
-    Tree,
+    LazyValue,
+    StateTree,
+    TreePath,
     dotted,
     find,
     fitting,
@@ -46,7 +46,7 @@ _TRANSIENT_FLAGS = ("_is_initial", "_get_lr_called_within_step")
 
 def _resolved(node: Any) -> Any:
     """A node's value, which is read now if that was put off."""
-    return node.read() if isinstance(node, Later) else node
+    return node.read() if isinstance(node, LazyValue) else node
 
 
 def _step_scalars(step: float | None) -> dict[str, Tensor]:
@@ -128,7 +128,7 @@ def _is_wrapper(node: object) -> bool:
     return any(is_optimizer(child) or tensors_in(child) or _is_wrapper(child) for child in children)
 
 
-def _entries_in(tree: Tree, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def _entries_in(tree: StateTree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """A tree's outermost nodes that are not wrappers, each with its path."""
     for key, node in tree.items():
         if _is_wrapper(node):
@@ -137,7 +137,7 @@ def _entries_in(tree: Tree, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield (*path, key), node
 
 
-def _is_within(keys: Keys, scope: Keys) -> bool:
+def _is_within(keys: TreePath, scope: TreePath) -> bool:
     return keys[: len(scope)] == scope
 
 
@@ -149,11 +149,11 @@ class ForeignState(SavedState):
         self.size = reader.size
         self._reader = reader
         self._tree = reader.tree(0)
-        self._nodes: dict[Keys, Any] = {(): self._tree, **dict(nodes_of(self._tree))}
+        self._nodes: dict[TreePath, Any] = {(): self._tree, **dict(nodes_of(self._tree))}
         # By path, the name of the live entry that each saved entry has been given to.
-        self._taken_by: dict[Keys, str] = {}
+        self._taken_by: dict[TreePath, str] = {}
 
-    def _take(self, keys: Keys, name: str) -> None:
+    def _take(self, keys: TreePath, name: str) -> None:
         """Give a saved entry to a live one, unless another has it."""
         taker = self._taken_by.setdefault(keys, name)
         if taker != name:
@@ -165,9 +165,9 @@ class ForeignState(SavedState):
     def _read_plain(self, node: Any, name: str) -> Any:
         """Read a node and all under it as a plain value, with whole tensors."""
         node = _resolved(node)
-        if isinstance(node, Chunked):
+        if isinstance(node, ChunkedTensor):
             return self._reader.maps.whole(node, name)
-        if isinstance(node, Inert | type):
+        if isinstance(node, PickledObject | type):
             raise PydistError(f"{name} in {self.path} has an object that is no plain value")
         if isinstance(node, dict):
             items = {key: self._read_plain(child, f"{name}.{key}") for key, child in node.items()}
@@ -196,7 +196,7 @@ class ForeignState(SavedState):
         node = self._take_optimizer(name, order)
         groups = self._read_plain(node["param_groups"], name)
         saved_state = _resolved(node.get("state", {}))
-        moments: dict[str, Tree] = {}
+        moments: dict[str, StateTree] = {}
         params = {}
         with parsing(self.path):
             states = {str(key): state for key, state in saved_state.items()}
@@ -209,7 +209,7 @@ class ForeignState(SavedState):
                     param_name = names[param_key]
                     scalars: dict[str, Any] = _step_scalars(group_step)
                     for key, value in states.get(param_key, {}).items():
-                        if isinstance(value, Chunked) and value.shape and key != "step":
+                        if isinstance(value, ChunkedTensor) and value.shape and key != "step":
                             moments.setdefault(key, {})[param_name] = value
                         else:
                             scalars[key] = self._read_plain(value, param_name)
@@ -217,7 +217,7 @@ class ForeignState(SavedState):
         readers = {key: self._reader.having(tensors) for key, tensors in moments.items()}
         return SavedOptimizer((), {order.module: readers}, {order.module: params})
 
-    def _take_optimizer(self, name: str, order: ParamOrder) -> Tree:
+    def _take_optimizer(self, name: str, order: ParamOrder) -> StateTree:
         """Find the node of an optimizer, and check that it belongs to the live one's module."""
         optimizers = [keys for keys, node in self._nodes.items() if keys and is_optimizer(node)]
         modules = modules_of(self._tree)
@@ -241,7 +241,7 @@ class ForeignState(SavedState):
         return dict(self._nodes[keys])
 
     def _param_names(
-        self, groups: Sequence[Tree], states: Tree, order: ParamOrder
+        self, groups: Sequence[StateTree], states: StateTree, order: ParamOrder
     ) -> dict[str, str]:
         """Each saved parameter's name, by its key in the optimizer's state, as text.
 
@@ -265,7 +265,7 @@ class ForeignState(SavedState):
             "with the same parameters in the same groups; FSDP1's flat ones cannot be read"
         )
 
-    def _moments_fit(self, states: Tree, names: Mapping[str, str], module: str) -> bool:
+    def _moments_fit(self, states: StateTree, names: Mapping[str, str], module: str) -> bool:
         """Whether each saved moment has the shape of the weight that `names` gives it to."""
         headers = self.module(module, has_adapters=False).headers or {}
         for key, state in states.items():
@@ -316,7 +316,7 @@ class ForeignState(SavedState):
         differs_by_rank = name in _VERL_GENERATORS and self.size > 1 and not is_flattened
         return SavedValue(read, differs_by_rank)
 
-    def _path_of(self, name: str) -> Keys | None:
+    def _path_of(self, name: str) -> TreePath | None:
         """Where a value or an object is. A scheduler may have been saved by another usual name."""
         # What lies inside a module or a scheduler counts only if no entry has the name.
         entry_paths = [keys for keys, _ in _entries_in(self._tree)]
@@ -364,13 +364,13 @@ class ForeignState(SavedState):
             kinds[name] = "value" if isinstance(_resolved(node), int | float | str) else "object"
         return kinds
 
-    def _is_taken(self, keys: Keys, node: Any) -> bool:
+    def _is_taken(self, keys: TreePath, node: Any) -> bool:
         """Whether an entry has been asked for: itself, as a part of another, or part by part."""
         if any(_is_within(keys, taken) for taken in self._taken_by if taken):
             return True
 
         # If the tree's root was taken as the model, only the model's own items went with it.
-        is_module_item = isinstance(node, Chunked) or str(keys[-1]).endswith(EXTRA_STATE)
+        is_module_item = isinstance(node, ChunkedTensor) or str(keys[-1]).endswith(EXTRA_STATE)
         if is_module_item and len(keys) == 1 and () in self._taken_by:
             return True
 
@@ -381,8 +381,8 @@ class ForeignState(SavedState):
 
 
 def _megatron_groups_of(
-    groups: Sequence[Tree], name: str, ndim: int, options: Mapping[str, Any]
-) -> Sequence[Tree]:
+    groups: Sequence[StateTree], name: str, ndim: int, options: Mapping[str, Any]
+) -> Sequence[StateTree]:
     """The saved groups that a parameter may have been in, given the run's `options`.
 
     Megatron's files do not list a group's parameters. This follows only the options that move a
@@ -410,7 +410,7 @@ def _megatron_groups_of(
     return matching or groups
 
 
-def _megatron_step(parts: Sequence[Tree], groups: Sequence[Tree]) -> int | None:
+def _megatron_step(parts: Sequence[StateTree], groups: Sequence[StateTree]) -> int | None:
     """The step count of Megatron's optimizer, which its groups or its chained `parts` keep."""
     steps = [group.get("step") for group in groups]
     steps += [part.get("state", {}).get("common_step") for part in parts]
@@ -459,7 +459,7 @@ class MegatronState(ForeignState):
 
     def _moments(self) -> dict[str, CheckpointReader]:
         """The reader of each moment, by its key."""
-        moments: dict[str, dict[str, Chunked]] = {}
+        moments: dict[str, dict[str, ChunkedTensor]] = {}
         for name, node in self._tree.items():
             match = MOMENT.fullmatch(str(name))
             if match is None:

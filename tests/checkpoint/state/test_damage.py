@@ -132,7 +132,7 @@ def test_a_file_may_come_to_its_digester_in_any_pieces():
     random = np.random.default_rng(0)
     data = random.integers(256, size=5 * DIGEST_BLOCK_BYTES + 7, dtype=np.uint8)
     for count in (0, 1, 3, 40):
-        whole, in_pieces = digests.Digester(), digests.Digester()
+        whole, in_pieces = digests.FileDigester(), digests.FileDigester()
         in_pieces.seed = whole.seed
         whole.add(data, is_last=True)
         pieces = np.split(data, np.sort(random.choice(len(data), count, replace=False)))
