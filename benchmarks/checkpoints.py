@@ -21,11 +21,10 @@ from benchmarks.sync import Tensors, split_dims
 
 
 def _loading(rank: int, folder: Path, layout: pydist.Layout) -> Tensors:
-    dims, target, mesh = (
-        split_dims(layout),
-        pydist.allocate(layout, rank),
-        init_device_mesh("cpu", (2,)),
-    )
+    """Time three ways to load this rank's shard into the same tensors. Returns the shard."""
+    dims = split_dims(layout)
+    target = pydist.allocate(layout, rank)
+    mesh = init_device_mesh("cpu", (2,))
     sharded = {
         name: DTensor.from_local(target[name], mesh, [Replicate() if dim is None else Shard(dim)])
         for name, dim in dims.items()
@@ -36,7 +35,8 @@ def _loading(rank: int, folder: Path, layout: pydist.Layout) -> Tensors:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():
                     box = [slice(None)] * target[name].ndim
-                    if (dim := dims[name]) is not None:
+                    dim = dims[name]
+                    if dim is not None:
                         size = target[name].shape[dim]
                         box[dim] = slice(rank * size, (rank + 1) * size)
                     target[name].copy_(file.get_slice(name)[tuple(box)])
@@ -61,9 +61,12 @@ def _loading(rank: int, folder: Path, layout: pydist.Layout) -> Tensors:
 
 
 def _saving(rank: int, layout: pydist.Layout, shard: Tensors, scratch: Path) -> None:
+    """Time a save against gathering each tensor on rank 0 and writing one file there."""
     dims = split_dims(layout)
     full = {name: shard[name].new_zeros(shape) for name, shape in layout.model.shapes.items()}
-    room = next(iter(full.values())).new_zeros(max(tensor.numel() for tensor in full.values()))
+    # Halves that are cut along a later dim are gathered here, and then joined.
+    largest_numel = max(tensor.numel() for tensor in full.values())
+    room = next(iter(full.values())).new_zeros(largest_numel)
     saves = iter(range(1000))
 
     def gather_and_save() -> None:
@@ -88,18 +91,15 @@ def _saving(rank: int, layout: pydist.Layout, shard: Tensors, scratch: Path) -> 
     contenders = {"gather and save_file": gather_and_save, "ours": ours}
     times = medians(contenders, repeats=5, fence=pydist.barrier)
     if rank == 0:
-        saved = {
-            n: t for path in scratch.glob("1/*.safetensors") for n, t in load_file(path).items()
-        }
-        theirs = load_file(scratch / "0.safetensors")
-        check(
-            saved.keys() == theirs.keys() and all(saved[n].equal(theirs[n]) for n in saved), "save"
-        )
-        report(
-            "save: times gather with save_file",
-            times["gather and save_file"] / times["ours"],
-            least=2,
-        )
+        # The contenders take turns, so save 0 is the gathered one and save 1 is pydist's.
+        gathered = load_file(scratch / "0.safetensors")
+        saved = {}
+        for path in scratch.glob("1/*.safetensors"):
+            saved.update(load_file(path))
+        has_same_names = saved.keys() == gathered.keys()
+        check(has_same_names and all(saved[name].equal(gathered[name]) for name in saved), "save")
+        speedup = times["gather and save_file"] / times["ours"]
+        report("save: times gather with save_file", speedup, least=2)
         print(f"    {in_ms(times)}", flush=True)
 
 

@@ -22,8 +22,10 @@ import torch.distributed as dist
 
 from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
 from pydist.checkpoint.readers.published import PublishedReader
+from pydist.checkpoint.storage.local import open_to_read
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
+from pydist.integrations.torch.compat import CHECKPOINT_STORE, TORCH
 from pydist.shell.background import run_in_thread
 from pydist.shell.identity import get_world_size, host_identity
 from pydist.shell.timeouts import TIMEOUT
@@ -43,7 +45,7 @@ def _sample(files: list[Path]) -> list[bytes]:
     samples = []
     step = max(len(files) // _SAMPLED_FILES, 1)
     for path in files[::step]:
-        with suppress(OSError), path.open("rb", buffering=0) as file:
+        with suppress(PydistError), open_to_read(path) as file:
             stride = os.fstat(file.fileno()).st_size // _SAMPLES_PER_FILE
             for number in range(1, _SAMPLES_PER_FILE + 1):
                 offset = max(number * stride - _SAMPLE_BYTES, 0)
@@ -57,43 +59,53 @@ class CheckpointVersion(NamedTuple):
     revision: str | None
     """What `revision=` calls it. A folder has none."""
     contents: str
+    """A name or a digest of the files' contents."""
     host: str = ""
+    """A digest of the host on which a folder was read."""
     times: str = ""
     """A digest of when a folder's files were written."""
 
     @classmethod
     def of(cls, opened: OpenedCheckpoint) -> "CheckpointVersion":
+        """The version of an open checkpoint. A folder has no name for it, so it is sampled."""
+        reader = opened.contents
         if opened.revision is not None:
-            return cls(opened.revision, opened.contents.revision() or opened.revision)
-        stamps = {file: stamp for file, stamp in sorted(opened.contents.stamps.items()) if stamp}
+            return cls(opened.revision, reader.revision() or opened.revision)
+        stamps = {file: stamp for file, stamp in sorted(reader.stamps.items()) if stamp}
         sizes = [(file.name, stamp.nbytes) for file, stamp in stamps.items()]
         times = [stamp.modified_ns for stamp in stamps.values()]
         contents = _digest((sizes, _sample(list(stamps))))
         return cls(None, contents, _digest(host_identity()), _digest(times))
 
     def is_same(self, other: "CheckpointVersion") -> bool:
-        """Each host may have a copy of a folder, so its times count only within one host."""
+        """Whether two ranks have found the same version.
+
+        Each host may have its own copy of a folder, so the files' times count only within one host.
+        """
         if self.contents != other.contents:
             return False
         return self.host != other.host or self.times == other.times
 
 
-class _Progress:
+class _ShardLoads:
     """This process's loads of one shard."""
 
     def __init__(self) -> None:
         self.count = 0
+        """The number of the ledger's entry that the next load is compared with."""
         self.last: CheckpointVersion | None = None
+        """The version that the last load found."""
 
 
-_progress: dict[tuple[str, int], _Progress] = {}
-"""By ledger key and by the layout's rank."""
+_loads: dict[tuple[str, int], _ShardLoads] = {}
+"""This process's loads, by ledger key and by the layout's rank."""
 _own_ledger: dict[str, str] = {}
+"""The ledger of a process that loads several ranks' shards itself, or that has no store."""
 
 
 def _enter_in_store(key: str, text: str) -> str:
     """Enter a version unless the key has one, and return the key's."""
-    store = dist.distributed_c10d._get_default_store()
+    store = TORCH.get(*CHECKPOINT_STORE)()
     # The store's host may have stalled, and a load must not wait for another rank.
     entered = run_in_thread(partial(store.compare_set, key, "", text))
     return entered.result(_STORE_SECONDS).decode()
@@ -102,37 +114,52 @@ def _enter_in_store(key: str, text: str) -> str:
 def _conflict(
     enter: Callable[[str, str], str], key: str, rank: int, version: CheckpointVersion
 ) -> CheckpointVersion | None:
-    """Enter this load. Returns the version that another rank has, if this one cannot join it."""
-    progress = _progress.setdefault((key, rank), _Progress())
+    """Enter this load. Returns the version that another rank has, if this one cannot join it.
+
+    `enter` puts a text in the ledger unless the key is taken, and returns the key's text.
+    """
+    loads = _loads.setdefault((key, rank), _ShardLoads())
+    own_entry = json.dumps([rank, version])
     missed = []
     while True:
         # Passing over the entries of other versions brings this rank in step with the others
         # again, so that a refused load can be repeated.
-        entry = json.dumps([rank, version])
-        owner, fields = json.loads(enter(f"{key}/{progress.count}", entry))
-        if version.is_same(entered := CheckpointVersion(*fields)):
+        owner, fields = json.loads(enter(f"{key}/{loads.count}", own_entry))
+        entered = CheckpointVersion(*fields)
+        if version.is_same(entered):
             break
         missed.append(entered)
-        progress.count += 1
+        loads.count += 1
 
-    is_joining = owner != rank
     conflicts = missed
-    if is_joining:
+    if owner != rank:
         # Another rank has gone on to this version too. Its earlier loads were then its own affair
-        # if they only repeated what this rank has had, or if this process made them.
-        if any(its.last == version for (other, _), its in _progress.items() if other == key):
+        # if this process made them, or if they only repeated what this rank has had.
+        if _was_last_loaded_here(key, version):
             conflicts = []
-        elif progress.last is not None:
-            conflicts = [entered for entered in missed if not entered.is_same(progress.last)]
+        elif loads.last is not None:
+            conflicts = [entered for entered in missed if not entered.is_same(loads.last)]
 
-    progress.last = version
-    if not conflicts:
-        progress.count += 1
-    return conflicts[-1] if conflicts else None
+    loads.last = version
+    if conflicts:
+        return conflicts[-1]
+    loads.count += 1
+    return None
+
+
+def _was_last_loaded_here(key: str, version: CheckpointVersion) -> bool:
+    """Whether this process's last load of any rank's shard found that version."""
+    for (other_key, _), loads in _loads.items():
+        if other_key == key and loads.last == version:
+            return True
+    return False
 
 
 def _refuse_if_still_publishing(contents: PublishedReader, path: object) -> None:
-    """Ranks with no ledger can only tell that a place is in use, and so may change under them."""
+    """Refuse the newest version of a place that is in use, for ranks that share no ledger.
+
+    Such ranks cannot compare their versions, and the newest may change between their loads.
+    """
     manifest = contents.manifest
     if manifest.number > 0 and time.time() - manifest.time < TIMEOUT.total_seconds():
         raise PydistError(
@@ -146,15 +173,17 @@ def require_one_version(
     opened: OpenedCheckpoint, path: object, revision: int | str | None, layout: Layout, rank: int
 ) -> None:
     """Refuse a load if another rank of the layout has loaded another version. It never waits."""
-    if len(layout.ranks) == 1 or (opened.revision and str(revision) == opened.revision):
+    is_pinned = bool(opened.revision) and str(revision) == opened.revision
+    if len(layout.ranks) == 1 or is_pinned:
         return
 
     # A store may outlive the job's processes, which then begin to count again.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    kind = type(layout).__name__, tuple(layout.ranks), len(layout.model.shapes)
-    key = f"pydist/loads/{_digest((attempt, opened.place, revision, kind))}"
+    layout_summary = type(layout).__name__, tuple(layout.ranks), len(layout.model.shapes)
+    key = f"pydist/loads/{_digest((attempt, opened.place, revision, layout_summary))}"
 
-    conflict, is_compared = None, False
+    conflict = None
+    is_compared = False
     if dist.is_initialized() and dist.get_world_size() > 1:
         with suppress(RuntimeError, TimeoutError):  # The store's host has left.
             conflict = _conflict(_enter_in_store, key, rank, CheckpointVersion.of(opened))

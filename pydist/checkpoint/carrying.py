@@ -8,12 +8,23 @@ from pathlib import Path
 from pydist._warnings import warn
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
 from pydist.checkpoint.formats.training_state import PREFIX
+from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
 from pydist.core.errors import PydistError, some
 
 OTHER_COPIES = (
-    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf"),
-    *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
+    "pytorch_model*",
+    "tf_model*",
+    "flax_model*",
+    "rust_model*",
+    "consolidated*",
+    "*.gguf",
+    "original/*",
+    "onnx/*",
+    "openvino/*",
+    "coreml/*",
+    "metal/*",
+    "checkpoint-*/*",
     "training-state-*/*",
 )
 """The same weights in other formats, or of other steps. Some readers would prefer them."""
@@ -27,38 +38,50 @@ _OTHER_READERS = {
     "open_clip": "OpenCLIP",
 }
 """Libraries that find their weights only under a name of their own, by how that name begins."""
-_PEFT_STEPS = {"lora_A", "lora_B", "lora_embedding_A", "base_layer", "modules_to_save"}
+_PEFT_MODULES = {"lora_A", "lora_B", "lora_embedding_A", "base_layer", "modules_to_save"}
 
 
 def refuse_other_readers(opened: OpenedCheckpoint, name: object, *, changes_dtype: bool) -> None:
     """Refuse a source that would no longer open as it did, once it is a transformers folder."""
-    contents = opened.contents
-    file_names = [file.name for file in contents.files]
-    steps = {step for tensor in contents.headers or () for step in tensor.split(".")}
-    has_pefts_names = bool(contents.config and steps & _PEFT_STEPS)
-    if has_pefts_names or any(file.startswith("adapter_model") for file in file_names):
+    _refuse_peft_adapter(opened.contents, name)
+    if opened.folder is None:
+        return
+    if not opened.is_lone:
+        _refuse_other_library(opened.contents, name)
+    if changes_dtype:
+        _refuse_other_quantiser(opened.contents, opened.folder, name)
+
+
+def _refuse_peft_adapter(reader: CheckpointReader, name: object) -> None:
+    module_names: set[str] = set()
+    for tensor_name in reader.headers or ():
+        module_names.update(tensor_name.split("."))
+    has_pefts_names = bool(reader.config and module_names & _PEFT_MODULES)
+    if has_pefts_names or any(file.name.startswith("adapter_model") for file in reader.files):
         raise PydistError(
             f"{name} holds a peft adapter, which neither peft nor transformers could open once it "
             "is converted; copy the folder as it is, or load it with peft and convert what "
             "merge_and_unload() saves"
         )
-    if opened.path is None:
-        return
 
-    library = "timm" if "pretrained_cfg" in (contents.config or {}) else None
-    for prefix, reader in _OTHER_READERS.items():
-        if any(file.startswith(prefix) and file.endswith(".safetensors") for file in file_names):
-            library = reader
-    if library and not opened.is_lone:
+
+def _refuse_other_library(reader: CheckpointReader, name: object) -> None:
+    names = [file.name for file in reader.files]
+    library = "timm" if "pretrained_cfg" in (reader.config or {}) else None
+    for prefix, owner in _OTHER_READERS.items():
+        if any(file.startswith(prefix) and file.endswith(".safetensors") for file in names):
+            library = owner
+    if library:
         raise PydistError(
             f"{name} is a folder for {library}, which would not find the files that pydist writes; "
-            f"for the bare tensors, give the path of {min(file_names)} or of its index"
+            f"for the bare tensors, give the path of {min(names)} or of its index"
         )
 
-    folder = opened.path.parent if opened.path.is_file() else opened.path
+
+def _refuse_other_quantiser(reader: CheckpointReader, folder: Path, name: object) -> None:
     quantisers = [file for file in QUANTISERS_FILES if (folder / file).exists()]
-    is_block_fp8 = "quantization_config" in (contents.config or {})
-    if changes_dtype and quantisers and not is_block_fp8:
+    is_block_fp8 = "quantization_config" in (reader.config or {})
+    if quantisers and not is_block_fp8:
         raise PydistError(
             f"{name} is quantised as its {quantisers[0]} says, and a cast would round the scales "
             "and leave the codes; convert it without --dtype and --fp8, or convert the plain model"
@@ -83,14 +106,15 @@ def _files_in(folder: Path, but: Path) -> Iterator[str]:
 
 def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
     """Every file but the weights and their config, by its path in the folder."""
-    assert opened.path is not None
-    folder = opened.path if opened.path.is_dir() else opened.path.parent
+    folder = opened.folder
+    assert folder is not None
     rewritten = {*opened.contents.files, opened.path, folder / CONFIG, folder / INDEX}
     unwanted = [*OTHER_COPIES, *_STALE_SHARDS]
     if opened.is_lone:
         unwanted += _BESIDE_A_LONE_FILE
 
-    carried, left = {}, []
+    carried = {}
+    left_behind = []
     for name in _files_in(folder, target):
         is_index = "/" not in name and name.endswith(".safetensors.index.json")
         # A training state is no part of the model that was asked for.
@@ -98,9 +122,9 @@ def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
         if folder / name in rewritten or is_index or is_state:
             continue
         if any(fnmatchcase(name, pattern) for pattern in unwanted):
-            left.append(name)
+            left_behind.append(name)
         else:
             carried[name] = folder / name
-    if left:
-        warn(f"{some(left)} will not be carried over, as other weights than those converted")
+    if left_behind:
+        warn(f"{some(left_behind)} will not be carried over, as other weights than those converted")
     return carried

@@ -73,8 +73,10 @@ def load_checkpoint(
         tensor([2., 3.])
     """
     patterns = None
-    if only is not None:
-        patterns = [only] if isinstance(only, str) else list(only)
+    if isinstance(only, str):
+        patterns = [only]
+    elif only is not None:
+        patterns = list(only)
     skipped = Skip(skip).patterns
     allowed = allowed_names(allow_different)
     if patterns is not None or skipped:
@@ -86,21 +88,22 @@ def load_checkpoint(
         opened = open_checkpoint(
             path, layout.model, revision=revision, entry=entry, allow_different=allowed
         )
-        contents = opened.contents
+        reader = opened.contents
         _refuse_adapter(opened, path, skipped)
         try:
             fill = prepare_load(
-                contents, path, layout, rank, into, patterns, skip=skipped, progress=progress
+                reader, path, layout, rank, into, patterns, skip=skipped, progress=progress
             )
             break
         except PydistError:
             # If a save has landed meanwhile, its checkpoint is the one to load.
             attempts_left -= 1
-            if not attempts_left or not changed_files(contents.stamps):
+            if not attempts_left or not changed_files(reader.stamps):
                 raise
 
-    check_loaded_function(contents, layout, into, allowed, is_lone=opened.is_lone)
-    require_one_version(opened, path, revision, layout, own_rank(layout) if rank is None else rank)
+    check_loaded_function(reader, layout, into, allowed, is_lone=opened.is_lone)
+    loaded_rank = own_rank(layout) if rank is None else rank
+    require_one_version(opened, path, revision, layout, loaded_rank)
     return fill()
 
 
@@ -118,7 +121,7 @@ def _refuse_adapter(opened: OpenedCheckpoint, path: PathLike, skip: Sequence[str
 
 
 def check_loaded_function(
-    contents: CheckpointReader,
+    reader: CheckpointReader,
     layout: Layout,
     into: Weights | None,
     allow_different: Collection[str],
@@ -127,32 +130,32 @@ def check_loaded_function(
 ) -> None:
     """Refuse a model whose config makes another function of these weights than the checkpoint's."""
     module = pretrained_in(into)
-    text = layout.model.config_json if module is None else config_text(module.config)
-    if not text or not contents.config:
+    model_config_json = layout.model.config_json if module is None else config_text(module.config)
+    if not model_config_json or not reader.config:
         return
-    ours = json.loads(text)
-    theirs: Mapping[str, Any] = contents.config
+    model_config = json.loads(model_config_json)
+    saved_config: Mapping[str, Any] = reader.config
 
-    if ours.get("model_type") != theirs.get("model_type"):
-        # The model may be one tower of the checkpoint's.
-        parts = [part for part in theirs.values() if isinstance(part, Mapping)]
-        towers = [part for part in parts if part.get("model_type", "") == ours.get("model_type")]
+    model_type = model_config.get("model_type")
+    if model_type != saved_config.get("model_type"):
+        # The model may be one tower of the checkpoint's, whose config is then nested in that one.
+        parts = [part for part in saved_config.values() if isinstance(part, Mapping)]
+        towers = [part for part in parts if part.get("model_type", "") == model_type]
         if len(towers) == 1:
-            theirs = towers[0]
+            saved_config = towers[0]
         elif is_lone:
             return  # The config beside the file is another model's.
 
     # Configs that state the same need no defaults, and so no import of transformers.
-    if settings_of(ours) != settings_of(theirs):
-        # An encoder's class turns this off by itself.
+    if settings_of(model_config) != settings_of(saved_config):
+        # An encoder's class turns this setting off by itself.
         allowed = (*allow_different, "is_encoder_decoder")
-        check_same_function(
-            text, theirs, sides=("the model", "the checkpoint"), allow_different=allowed
-        )
+        sides = ("the model", "the checkpoint")
+        check_same_function(model_config_json, saved_config, sides=sides, allow_different=allowed)
 
 
 def prepare_load(
-    contents: CheckpointReader,
+    reader: CheckpointReader,
     path: PathLike,
     layout: Layout,
     rank: int | None,
@@ -162,34 +165,44 @@ def prepare_load(
     skip: Sequence[str] = (),
     progress: bool = False,
 ) -> Callable[[], Mapping[str, Tensor]]:
-    """All of a load that can be refused. The result writes the tensors."""
-    stored = contents.required_headers(path)
-    model, patterns = layout.model, only
+    """Do all of a load that can be refused. Returns the function that then writes the tensors.
+
+    `path` names the checkpoint in messages. The other arguments are as for `load_checkpoint`.
+    """
+    stored = reader.required_headers(path)
+    model = layout.model
     try:
         rank = own_rank(layout) if rank is None else rank
-        source: Source = contents.source
-        scheme = scheme_in(contents.config or {})
-        reading = read_as(layout, stored, patterns, prefer_live=False, scheme=scheme)
+        scheme = scheme_in(reader.config or {})
+        reading = read_as(layout, stored, only, prefer_live=False, scheme=scheme)
+        source: Source = reader.source
         used: Collection[str] = reading.names.values()
+        patterns = only
+
         if not reading.faults:
-            contents.hold(rows_read(reading, layout, rank, patterns))
-        elif (module := module_behind(layout, into)) is not None:
+            reader.hold(rows_read(reading, layout, rank, only))
+        else:
             # The files have other names or forms, which transformers' loader may know.
-            layout, full, used = as_transformers_loads(
-                module, contents.whole(), layout, rank, into, patterns
-            )
-            reading = read_as(layout, headers_of(full), None, prefer_live=False)
-            source, patterns = partial(source_of, full), None
+            module = module_behind(layout, into)
+            if module is not None:
+                layout, tensors, used = as_transformers_loads(
+                    module, reader.whole(), layout, rank, into, only
+                )
+                reading = read_as(layout, headers_of(tensors), None, prefer_live=False)
+                source = partial(source_of, tensors)
+                patterns = None  # The new layout has only the tensors that `only` selects.
+
         if only is None and not reading.faults:
-            refuse_strays(stored, used, contents.config, model, into, skip)
+            refuse_strays(stored, used, reader.config, model, into, skip)
+        # This raises any faults that remain.
         copy = prepare_fill(source, reading, layout, rank, into, only=patterns, progress=progress)
-        contents.require_unchanged()
+        reader.require_unchanged()
     except PydistError as error:
         raise PydistError(f"loading {path}: {error}") from None
 
     def fill() -> Mapping[str, Tensor]:
-        tensors = copy()
-        contents.require_not_rewritten()
-        return tensors
+        loaded = copy()
+        reader.require_not_rewritten()
+        return loaded
 
     return fill

@@ -1,9 +1,9 @@
 """Loads files whose names or forms are not the layout's, as `from_pretrained` would."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,7 @@ from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.traced import Held, Holding, traced_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.converted import Source
+from pydist.core.models.spec import ModelSpec
 from pydist.core.models.wrappers import likely_cause
 from pydist.core.planning.planner import Planner
 from pydist.integrations.transformers.config import module_for
@@ -41,18 +42,33 @@ def module_behind(layout: Layout, weights: Weights | None) -> Any:
     return module
 
 
-def _chosen(layout: Layout, shard: Shard, only: Sequence[str] | None) -> list[int]:
-    """The local tensors that `only` selects. Each must be selected whole."""
+def _selected_locals(layout: Layout, shard: Shard, only: Sequence[str] | None) -> list[int]:
+    """The numbers of the local tensors that `only` selects. Each must be selected whole."""
     if only is None:
         return list(range(len(shard.locals)))
     catalog = index_of(layout).catalog
-    numbers = [catalog.ids[name] for pattern in only for name in catalog.matching(pattern, "only")]
+    selected: set[int] = set()
+    for pattern in only:
+        selected.update(catalog.ids[name] for name in catalog.matching(pattern, "only"))
+
     pieces = shard.pieces[shard.pieces.tensor != PADDING]
-    inside = np.isin(pieces.tensor, numbers)
-    for split in np.intersect1d(pieces.local[inside], pieces.local[~inside]):
-        name = shard.locals[split].name
+    is_selected = np.isin(pieces.tensor, list(selected))
+    split_locals = np.intersect1d(pieces.local[is_selected], pieces.local[~is_selected])
+    if len(split_locals):
+        name = shard.locals[split_locals[0]].name
         raise PydistError(f"only= selects a part of {name}, which these files hold in another form")
-    return [index for index, local in enumerate(shard.locals) if local.tensor in set(numbers)]
+    return [number for number, local in enumerate(shard.locals) if local.tensor in selected]
+
+
+class TracedLoad(NamedTuple):
+    """A load, restated in terms of the files' own tensors."""
+
+    layout: Layout
+    """The rank's same local tensors, as a layout of a model whose tensors are `tensors`."""
+    tensors: dict[str, Tensor]
+    """The files' tensors, and any that transformers makes up because the files lack them."""
+    used: set[str]
+    """The stored names that the module has a place for."""
 
 
 def as_transformers_loads(
@@ -62,27 +78,26 @@ def as_transformers_loads(
     rank: int,
     into: Weights | None,
     only: Sequence[str] | None,
-) -> tuple[Layout, dict[str, Tensor], set[str]]:
-    """The rank's same local tensors as a layout of the files' tensors; those tensors, with any
-    that transformers makes up; and the stored names that the module has a place for.
-    """
-    shard, full = index_of(layout).shard(rank), dict(files)
+) -> TracedLoad:
+    """Trace how transformers would load `files` into `module`, and restate a rank's load so."""
+    shard = index_of(layout).shard(rank)
     if into is not None:
-        # Only the first layout knows where a DTensor's shard must lie.
-        BoundTensors(into, Planner(layout, [layout], None, only).ends(rank)[1], "destination")
-    chosen = _chosen(layout, shard, only)
-    naming = trace_loading(module, headers_of(files))
-    used = {source.name for each in naming.sources.values() for source in each if source.name}
-    found = with_sources(placed_entries(skeleton_of(module))[0], naming, complete=True)
-    entries = {entry.name: entry for entry in found}
+        # Binding checks `into` now, as only this layout knows where a DTensor's shard must lie.
+        _, destination = Planner(layout, [layout], None, only).ends(rank)
+        BoundTensors(into, destination, "destination")
+    selected = _selected_locals(layout, shard, only)
 
-    names = [shard.locals[index].name for index in chosen]
+    naming = trace_loading(module, headers_of(files))
+    used: set[str] = set()
+    for sources in naming.sources.values():
+        used.update(source.name for source in sources if source.name)
+    module_entries = placed_entries(skeleton_of(module))[0]
+    entries = {entry.name: entry for entry in with_sources(module_entries, naming, complete=True)}
+
+    names = [shard.locals[number].name for number in selected]
     absent = [name for name in names if name not in entries or entries[name].sources == ()]
-    optional = [name for name in absent if name in entries and may_be_absent(module, name)]
-    for name, value in initial_values(module, optional).items() if optional else ():
-        full[made_up := f"{name} as initialised"] = value
-        entries[name] = entries[name]._replace(sources=(Source.whole(made_up, value.shape),))
-        absent.remove(name)
+    made_up = _make_up_optional(module, absent, entries)
+    absent = [name for name in absent if name not in entries or entries[name].sources == ()]
     if absent:
         unknown = some(sorted(files.keys() - used), 3)
         instead = f"; it has {unknown}, which the model lacks" if unknown else ""
@@ -93,15 +108,45 @@ def as_transformers_loads(
 
     # Aliases are listed too, so that files which hold a tie twice are checked to agree.
     owners = {entries[name].tied_to or name for name in names}
-    entries = {n: e for n, e in entries.items() if (e.tied_to or n) in owners and e.sources != ()}
-    model = with_live_form(stored_model_of(entries), entries, always=True)
-    locals_ = [shard.locals[index] for index in chosen]
-    tensors = LiveTensors(model, ((local.name, local) for local in locals_))
-    pieces = tensors.group([0], lambda local, _: local.window or ()).pieces()
+    needed = {}
+    for name, entry in entries.items():
+        if (entry.tied_to or name) in owners and entry.sources != ():
+            needed[name] = entry
+    model = with_live_form(stored_model_of(needed), needed, always=True)
+    return TracedLoad(_layout_over(model, shard, selected, rank), {**files, **made_up}, used)
+
+
+def _make_up_optional(
+    module: Any, absent: Iterable[str], entries: dict[str, Any]
+) -> dict[str, Tensor]:
+    """Initialise the absent tensors that transformers allows a checkpoint to lack.
+
+    Returns them under names of their own, and points their `entries` at those names.
+    """
+    optional = [name for name in absent if name in entries and may_be_absent(module, name)]
+    if not optional:
+        return {}
+    made_up = {}
+    for name, value in initial_values(module, optional).items():
+        source_name = f"{name} as initialised"
+        made_up[source_name] = value
+        entries[name] = entries[name]._replace(sources=(Source.whole(source_name, value.shape),))
+    return made_up
+
+
+def _layout_over(model: ModelSpec, shard: Shard, selected: Sequence[int], rank: int) -> Layout:
+    """A layout of `model` in which one rank holds the selected local tensors of `shard`."""
+    local_tensors = [shard.locals[number] for number in selected]
+    live = LiveTensors(model, ((local.name, local) for local in local_tensors))
+    pieces = live.group([0], lambda local, _: local.window or ()).pieces()
     held = [
-        Held(local.name, local.shape, NAMES[shard.dtypes[index]], local.aliases)
-        for index, local in zip(chosen, locals_, strict=True)
+        Held(local.name, local.shape, NAMES[shard.dtypes[number]], local.aliases)
+        for number, local in zip(selected, local_tensors, strict=True)
     ]
-    others = tuple(name for local in shard.locals for name in (local.name, *local.aliases))
-    holding = Holding(tensors=tuple(held), pieces=FrozenMatrix(pieces.rows), others=others)
-    return traced_layout(model, [holding], {rank: 0}), full, used
+    all_names: list[str] = []
+    for local in shard.locals:
+        all_names += [local.name, *local.aliases]
+    holding = Holding(
+        tensors=tuple(held), pieces=FrozenMatrix(pieces.rows), others=tuple(all_names)
+    )
+    return traced_layout(model, [holding], {rank: 0})

@@ -6,18 +6,19 @@ something else. Other strays change nothing that the model computes.
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from pydist.checkpoint.formats.checkpoint import without_quantization
 from pydist.core.errors import PydistError, some
 from pydist.core.layouts.kinds.unsharded import worth_naming
-from pydist.core.models.block_fp8 import CONFIG_KEY
 from pydist.core.models.config import language_part
 from pydist.core.models.skipping import Skip
 from pydist.core.models.spec import ModelSpec
 from pydist.core.models.wrappers import unwrapped
+from pydist.integrations.transformers.compat import TRANSFORMERS
 from pydist.integrations.transformers.config import module_for
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import class_of, pretrained_in
@@ -30,7 +31,10 @@ _PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hid
 
 
 def _is_prediction_layer(name: str, config: Mapping[str, Any]) -> bool:
-    """Layers for multi-token prediction only make drafts, which the model itself then verifies."""
+    """Whether a tensor is in a layer for multi-token prediction.
+
+    Such layers only make drafts, which the model itself then verifies.
+    """
     if any(re.fullmatch(r"mtp(_\w+)?", step) for step in name.split(".")):
         return True
     # DeepSeek's and GLM's are numbered on from the model's own layers.
@@ -42,17 +46,19 @@ def _is_prediction_layer(name: str, config: Mapping[str, Any]) -> bool:
     return layers <= int(number[1]) < layers + max(counts, default=0)
 
 
-def meaningful(
+def meaningful_strays(
     names: Collection[str], config: Mapping[str, Any] | None, skip: Sequence[str]
 ) -> list[str]:
     """The strays that may be a part of the saved model's function, less those in `skip`."""
-    language, skipped = language_part(config or {}), Skip(skip)
-    return [
-        name
-        for name in worth_naming(names)
-        if not skipped.matches(name)
-        if not _NOT_WEIGHTS.search(name) and not _is_prediction_layer(name, language)
-    ]
+    language_config = language_part(config or {})
+    skipped = Skip(skip)
+    strays = []
+    for name in worth_naming(names):
+        if skipped.matches(name) or _NOT_WEIGHTS.search(name):
+            continue
+        if not _is_prediction_layer(name, language_config):
+            strays.append(name)
+    return strays
 
 
 def _part_of(name: str) -> tuple[str, ...]:
@@ -62,14 +68,26 @@ def _part_of(name: str) -> tuple[str, ...]:
 
 
 def _transformers_module(model: ModelSpec, into: Weights | None) -> Any:
-    if (module := pretrained_in(into)) is not None:
+    """The transformers model that is loaded into, or else an empty one of the model's config."""
+    module = pretrained_in(into)
+    if module is not None:
         return module
-    config = json.loads(model.config_json or "{}")
-    config.pop(CONFIG_KEY, None)
+    config = without_quantization(json.loads(model.config_json or "{}"))
     if config.get("model_type"):
         with suppress(PydistError):  # transformers may be absent, or not know the architecture.
             return module_for(config)
     return None
+
+
+def _not_ignored_by(module: Any, strays: Iterable[str]) -> list[str]:
+    """The strays that a transformers model's class does not expect to find in its checkpoints."""
+    own_patterns = TRANSFORMERS.read(module, "_keys_to_ignore_on_load_unexpected") or ()
+    patterns = (*own_patterns, _PRETRAINING_HEADS)
+    unexpected = []
+    for name in strays:
+        if not any(re.search(pattern, name) for pattern in patterns):
+            unexpected.append(name)
+    return unexpected
 
 
 def refuse_strays(
@@ -80,13 +98,20 @@ def refuse_strays(
     into: Weights | None,
     skip: Sequence[str],
 ) -> None:
-    """Refuse a load that would leave out a part of the saved model, whose config is `config`."""
-    strays = meaningful(set(stored).difference(used), config, skip)
+    """Refuse a load that would leave out a part of the saved model.
+
+    Args:
+        stored: The names of the checkpoint's tensors.
+        used: Those of them that the load reads.
+        config: The checkpoint's config.
+        model: The model that is loaded.
+        into: The module or mapping that is loaded into, if any.
+        skip: Patterns of the stored tensors that the user means to leave out.
+    """
+    strays = meaningful_strays(set(stored).difference(used), config, skip)
     module = _transformers_module(model, into) if strays else None
     if module is not None:
-        ignored = module._keys_to_ignore_on_load_unexpected or ()
-        ignored = (*ignored, _PRETRAINING_HEADS)
-        strays = [name for name in strays if not any(re.search(x, name) for x in ignored)]
+        strays = _not_ignored_by(module, strays)
 
         # Whoever asks for a base model, or for another class than was saved, means to do without
         # the heads and towers that it lacks.

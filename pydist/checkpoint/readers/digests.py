@@ -26,7 +26,12 @@ from torch import Tensor
 from pydist import _native
 from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in
 from pydist.checkpoint.formats.file_names import INDEX
-from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES, DIGEST_BYTES, FileDigests
+from pydist.checkpoint.formats.training_state import (
+    DIGEST_BLOCK_BYTES,
+    DIGEST_BYTES,
+    TOP_FOLDER,
+    FileDigests,
+)
 from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
 from pydist.checkpoint.readers.huggingface import current_state, read_folder, read_listing
 from pydist.checkpoint.readers.mapping import mapped_file, view_of_stored
@@ -269,13 +274,12 @@ def with_states_digests(reader: CheckpointReader, path: Path) -> CheckpointReade
     with suppress(PydistError):  # The model is of use even where the state is broken or removed.
         state = current_state(path) if path.is_dir() else None
         all_digests = read_listing(state).digests if state else None
-    # The digests are by subfolder, and the model at the top has the empty name.
-    if state is None or all_digests is None or "" not in all_digests:
+    if state is None or all_digests is None or TOP_FOLDER not in all_digests:
         return reader
 
     # If a save lands meanwhile, the caller learns that from the stamps of `reader`.
     try:
-        checking_reader = checked_tensors(path, all_digests[""], state)
+        checking_reader = checked_tensors(path, all_digests[TOP_FOLDER], state)
     except PydistError:
         if changed_files(reader.stamps):
             return reader

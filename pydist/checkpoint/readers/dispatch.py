@@ -62,6 +62,13 @@ class OpenedCheckpoint(NamedTuple):
     """The published version or the hub's commit, which gives these very contents again."""
 
     @property
+    def folder(self) -> Path | None:
+        """The folder that it is, or that its file is in."""
+        if self.path is None or self.path.is_dir():
+            return self.path
+        return self.path.parent
+
+    @property
     def is_lone(self) -> bool:
         """Whether one file was named, so that its neighbours may belong to another model."""
         return self.path is not None and not self.path.is_dir() and self.path.name != CONFIG

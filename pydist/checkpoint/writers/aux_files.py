@@ -15,6 +15,7 @@ from pydist.core.models.config import plain_config, stated_dtype, with_dtype
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.quantized import quantized_names
 from pydist.core.models.spec import ModelSpec
+from pydist.integrations.transformers.compat import SAVE_CUSTOM_CODE, TRANSFORMERS
 from pydist.integrations.transformers.config import config_to_save
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in, skeleton_of
@@ -60,7 +61,7 @@ def aux_files_of(layout: Layout, weights: Weights | None, dtype: str | None) -> 
     module = pretrained_in(weights)
     if module is not None:
         config, files = _files_of_pretrained(module)
-        unsaved = module._keys_to_ignore_on_save or ()
+        unsaved = TRANSFORMERS.read(module, "_keys_to_ignore_on_save") or ()
         return AuxFiles.of(_stating_dtype(config, dtype), files, unsaved)
 
     config = json.loads(layout.model.config_json or "{}")
@@ -91,14 +92,13 @@ def _corrected_dtype(config: dict[str, Any], layout: Layout) -> str | None:
 
 def _files_of_pretrained(module: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config and the other files that a transformers model's `save_pretrained` would write."""
-    from transformers.dynamic_module_utils import custom_object_save
-
+    custom_object_save = TRANSFORMERS.get(SAVE_CUSTOM_CODE)
     config = config_to_save(module)
     # A model or a config that has code of its own copies that code, and names it in the config.
     with tempfile.TemporaryDirectory() as folder:
-        if getattr(module, "_auto_class", None):
+        if TRANSFORMERS.read(module, "_auto_class"):
             custom_object_save(skeleton_of(module), folder, config)
-        if getattr(config, "_auto_class", None):
+        if TRANSFORMERS.read(config, "_auto_class"):
             custom_object_save(config, folder, config)
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,6 +11,7 @@ from pydist.checkpoint.formats.checkpoint import has_table, without_quantization
 from pydist.core.errors import PydistError
 from pydist.core.models.config import with_dtype
 from pydist.core.models.spec import ModelSpec, catalog_of
+from pydist.integrations.transformers.compat import TRANSFORMERS
 from pydist.integrations.transformers.config import module_for
 from pydist.weights.any_model import model_for
 
@@ -26,15 +26,19 @@ def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype
     if has_table(cast_config):
         for pattern in ModelSpec.from_hf_config(cast_config).dtypes:
             wide.update(name for name in names if fnmatchcase(name, pattern))
-    with suppress(PydistError):  # transformers may be absent, or not know the architecture.
-        wide |= _wide_in_transformers(cast_config, names, dtype)
+    wide |= _wide_in_transformers(cast_config, names, dtype)
     return [name for name in names if name in wide]
 
 
 def _wide_in_transformers(config: dict[str, Any], names: Collection[str], dtype: str) -> set[str]:
     """The tensors that the model's class builds in float32, or keeps so when it is loaded."""
-    model = model_for(config)
-    kept_patterns = module_for(config)._get_dtype_plan(getattr(torch, dtype))
+    try:
+        model = model_for(config)
+        module = module_for(config)
+    except PydistError:  # transformers may be absent, or not know the architecture.
+        return set()
+    get_dtype_plan = TRANSFORMERS.read(module, "_get_dtype_plan")
+    kept_patterns = get_dtype_plan(getattr(torch, dtype))
     catalog = catalog_of(model)
     wide = {name for name in model.shapes if model.dtype_of(name) == "float32"}
     for name in (*catalog.live, *names):

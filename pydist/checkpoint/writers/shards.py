@@ -30,7 +30,7 @@ from pydist.copy.memory import as_array
 from pydist.copy.storage import empty
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.planner import Planner
+from pydist.core.planning.planner import local_shard_of
 from pydist.reshard.executor.progress import progress_bar
 from pydist.shell.background import SerialQueue
 from pydist.shell.channel import Collective
@@ -131,8 +131,7 @@ def _bind_source(
     if isinstance(weights, BoundTensors):
         return weights
     only = list(job.model.shapes) if job.is_partial else None
-    source_end = Planner(layout, [layout], None, only).ends(rank)[0]
-    return BoundTensors(weights, source_end, "source")
+    return BoundTensors(weights, local_shard_of(layout, rank, only), "source")
 
 
 class _BatchWriter:
