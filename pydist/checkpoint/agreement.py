@@ -105,7 +105,7 @@ _own_ledger: dict[str, str] = {}
 
 def _enter_in_store(key: str, text: str) -> str:
     """Enter a version unless the key has one, and return the key's."""
-    store = TORCH.get(*CHECKPOINT_STORE)()
+    store: dist.Store = TORCH.get(*CHECKPOINT_STORE)()
     # The store's host may have stalled, and a load must not wait for another rank.
     entered = run_in_thread(partial(store.compare_set, key, "", text))
     return entered.result(_STORE_SECONDS).decode()

@@ -87,7 +87,7 @@ def find(name: str, paths: Collection[TreePath], folder: Path) -> TreePath | Non
 
 def _with_tensors(tree: StateTree) -> dict[TreePath, ChunkedTensors]:
     """The nodes that have tensors of their own, which may be the tree itself."""
-    tensors_by_path = {}
+    tensors_by_path: dict[TreePath, ChunkedTensors] = {}
     for keys, node in [((), tree), *nodes_of(tree)]:
         tensors = tensors_in(node)
         if tensors:
