@@ -86,8 +86,6 @@ class Collective:
         """The call's number, which is the same on all ranks, and on no other call of the group."""
         return self._session.call_count if self._session else 0
 
-    call = number
-
     @contextmanager
     def all_or_raise(self) -> Iterator[Ballot]:
         """Collective. Run the body on every rank, and then give each rank the votes of all.

@@ -72,7 +72,6 @@ class Session:
 
         self.queue = SerialQueue()
         """The calls that were started on the group, and that run in the background."""
-        self.turns = self.queue
         self.lock = threading.RLock()
         """Held by the one thread that is in a collective call."""
         self.open_calls: list[str] = []
