@@ -158,7 +158,7 @@ class Jobs:
 def test_random_kills_stalls_and_restarts(transport):
     dice = random.Random(f"{os.environ.get('FAULT_SEED', 0)} {transport}")
     jobs, steps, seen = Jobs(transport), itertools.count(1), set()
-    before = set(os.listdir("/dev/shm"))
+    before = ranks.shared_memory_files()
     try:
         for rank in range(4):
             jobs.start(rank)
@@ -181,4 +181,4 @@ def test_random_kills_stalls_and_restarts(transport):
         for rank in list(jobs.processes):
             jobs.end(rank)
     assert seen >= {"untouched", "partial", ranks.DIED}
-    assert set(os.listdir("/dev/shm")) <= before
+    assert ranks.shared_memory_files() <= before
