@@ -13,16 +13,16 @@ import time
 from collections.abc import Iterable
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from pydist.core.errors import PydistError, RankError
 from pydist.serving.protocol.commands import Invitation
 from pydist.shell.background import run_in_thread
-from pydist.shell.connection import Connection
+from pydist.shell.connection import Connection, has_nccl
 from pydist.shell.keys import SharedKey
-from pydist.shell.meeting import ends_towards, is_loopback, peek, polling
 from pydist.shell.session import Session
+from pydist.shell.stores import dial_store, ends_towards, is_loopback, peek, serve_store
+from pydist.shell.timeouts import wait_until
 
 _REACH_SECONDS = 20.0
 _MEET_SECONDS = 60.0
@@ -38,22 +38,15 @@ def address_towards(hosts: Iterable[str]) -> str:
 
 
 def listen(address: str, port: int) -> dist.TCPStore:
-    """Host a store on that address alone. Given no socket, it would use every interface."""
-    if not address:  # To a socket, that too means every interface.
+    """Host the trainer's store on that address alone. Port 0 takes a free one."""
+    if not address:  # To a socket, that means every interface.
         raise PydistError("address is blank; give one of this host's, or leave it out")
     if port > 65535:
         raise PydistError(f"port must be from 1 to 65535, not {port}")
     try:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family)
+        return serve_store(address, port, timedelta(seconds=_REACH_SECONDS))
     except OSError as error:
         raise PydistError(f"rank 0 cannot listen on {address}:{port}: {error}") from error
-    port = listener.getsockname()[1]
-    descriptor = listener.detach()
-    timeout = timedelta(seconds=_REACH_SECONDS)
-    return dist.TCPStore(
-        address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=descriptor
-    )
 
 
 def reach(address: str, port: int, seconds: float = _REACH_SECONDS) -> dist.TCPStore:
@@ -65,8 +58,7 @@ def reach(address: str, port: int, seconds: float = _REACH_SECONDS) -> dist.TCPS
         raise RankError(
             f"{address}:{port} cannot be reached ({error}); give an address= and port= that can"
         ) from None
-    timeout = timedelta(seconds=seconds)
-    return dist.TCPStore(address, port, None, False, timeout, wait_for_workers=False)
+    return dial_store(address, port, timedelta(seconds=seconds))
 
 
 def signed(token: str, claim: object) -> str:
@@ -87,17 +79,15 @@ def arrive(invitation: Invitation, rank: int) -> dist.Store:
     def arrive_and_wait() -> dist.Store:
         store = meeting_store(reach(invitation.address, invitation.port, seconds), invitation)
         store.set(f"here/{rank}", "1")
-        for _ in polling(time.monotonic() + invitation.seconds):
-            if verdict := peek(store, "all here"):
-                break
-        if verdict != "True":
+        wait_until(lambda: peek(store, "all here"), time.monotonic() + invitation.seconds)
+        if peek(store, "all here") != "True":
             raise RankError("the trainer called the meeting off")
         return store
 
     try:
         return run_in_thread(arrive_and_wait).result(invitation.seconds)
     except TimeoutError:
-        raise RankError("the trainer did not answer in time") from None
+        raise RankError.timeout("the trainer did not answer in time") from None
 
 
 def announce(store: dist.Store, *, are_all_here: bool) -> None:
@@ -123,6 +113,5 @@ def enter(store: dist.Store, invitation: Invitation, rank: int) -> Connection:
         # A store whose host has stalled answers nothing, for ever.
         run_in_thread(lambda: session.open(timeout)).result(1.1 * timeout.total_seconds())
     except TimeoutError:
-        raise RankError("the trainer and the workers did not meet in time") from None
-    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    return Connection(session, has_nccl)
+        raise RankError.timeout("the trainer and the workers did not meet in time") from None
+    return Connection(session, has_nccl())

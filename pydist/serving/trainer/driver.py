@@ -38,7 +38,7 @@ from pydist.serving.worker.source import TrainerModel
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
 from pydist.shell.channel import Collective
-from pydist.shell.meeting import polling
+from pydist.shell.timeouts import polling
 from pydist.weights.binding.binding import BoundTensors
 
 T = TypeVar("T")
@@ -338,19 +338,18 @@ class Driver:
         self, step: CommandStep, record: CallRecord, action: Callable[[], None]
     ) -> StepFault | None:
         """Run an action on the step's connection. If it fails, close that, so that nobody waits."""
-        began = time.monotonic()
         try:
             with collecting_warnings() as warnings:
                 action()
         except Exception as error:
             self._close(step.connection)
-            return self._fault_of(error, step, time.monotonic() - began)
+            return self._fault_of(error, step)
         engines = abbreviate(step.commands)
         for message, category in warnings.items():
             record.warnings[f"{self._name_ranks(message, step)} (for {engines})"] = category
         return None
 
-    def _fault_of(self, error: Exception, step: CommandStep, seconds: float) -> StepFault:
+    def _fault_of(self, error: Exception, step: CommandStep) -> StepFault:
         """An error of this rank's part on a connection, as plain data."""
         if isinstance(error, UnfitError):
             # It does not say which engine of a group is unfit, so each is then tried alone.
@@ -369,7 +368,7 @@ class Driver:
         return StepFault(
             self._name_ranks(_message_of(error), step),
             is_bad_input=is_bad_input,
-            timed_out=seconds > 0.9 * self.options.connection_seconds,
+            timed_out=isinstance(error, RankError) and error.timed_out,
             engines=failed_engines,
             is_the_trainers=blames_trainer and is_untouched and step.name != "join",
         )
@@ -433,6 +432,7 @@ def _await_workers(
     pending: _PendingReplies,
 ) -> None:
     """Wait until the workers that this rank has invited are at the rendezvous."""
+    make_error: Callable[..., RankError] = RankError.timeout
     for _ in polling(time.monotonic() + invitation.seconds):
         late = [
             engine
@@ -443,8 +443,9 @@ def _await_workers(
             return
         # An engine replies to a join this early only if it has failed.
         if any(reply.done() for reply in pending.values()):
+            make_error = RankError
             break
-    raise RankError(
+    raise make_error(
         f"the workers of {abbreviate(late)} did not reach {invitation.address}:{invitation.port}; "
         "see its log, and give an address= and port= that they can reach",
         ranks=[worker_ranks[engine][0] for engine in late],
