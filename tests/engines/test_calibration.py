@@ -12,8 +12,8 @@ from pydist.serving.worker.quantized.checkpoint import OF_INPUTS, QuantizedCheck
 from pydist.serving.worker.source import TrainerModel
 from pydist.shell.channel import collective
 from pydist.weights.sharded_model import ShardedModel
+from tests.engines.requantizing import compressed, smooth
 from tests.engines.servers import build
-from tests.engines.test_quantized import compressed, smooth
 
 CACHE_SCALES = ["model.layers.0.self_attn.k_scale"]
 

@@ -18,7 +18,7 @@ from pydist.serving import rendezvous
 from pydist.serving.protocol.commands import Invitation
 from pydist.serving.trainer.builtin import client_for
 from tests import ranks
-from tests.engines.test_refusals import CONFIG, SGLANG, answering
+from tests.engines.canned import CONFIG, SGLANG, answering
 
 SECRET = "hunter2"
 WEIGHTS = {"w": torch.ones(2)}

@@ -1,11 +1,7 @@
 """What `connect_engines` refuses before it needs a running vLLM."""
 
-import json
 import math
 import socket
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -16,6 +12,7 @@ from pydist.copy.memory import as_array
 from pydist.integrations.vllm.settings import VllmSettings
 from pydist.serving import rendezvous
 from pydist.serving.http import url_of
+from tests.engines.canned import CONFIG, SGLANG, answering
 from tests.ranks import free_port, on_ranks
 
 WEIGHTS = {"w": torch.ones(2)}
@@ -82,38 +79,6 @@ def test_bad_calls():
             engines.update()
     with pytest.raises(PydistError, match="closed"):
         engines.update()
-
-
-CONFIG = {
-    "weight_transfer_config": {"backend": "pydist"},
-    "model_config": {"dtype": "torch.float32"},
-    "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1},
-}
-SGLANG = {"internal_states": [], "version": "1.0.1", "tp_size": 1, "pydist": "9.9"}
-
-
-@contextmanager
-def answering(*replies):
-    """A server that gives these in turn: a status, bytes, or JSON. Also yields the keys it got."""
-    left, keys = list(replies), []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.rfile.read(int(self.headers["Content-Length"] or 0))
-            keys.append(self.headers["Authorization"])
-            reply = left.pop(0)
-            self.send_response(reply if isinstance(reply, int) else 200)
-            self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-        do_POST, log_message = do_GET, lambda *_: None
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", keys
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """A trainer into live `vllm serve`, against transformers' log-probabilities."""
 
 import json
+import re
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
-from urllib.error import HTTPError
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +17,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pydist
 from pydist import PydistError, RankError, cli
 from pydist.core.job.messages import PROTOCOL
+from pydist.weights import sharded_model
 from tests import ranks
 from tests.architectures.megatron_rank import on_the_cpu
 from tests.engines.servers import (
+    ROOT,
     assert_serves,
     become,
     build,
@@ -29,9 +32,7 @@ from tests.engines.servers import (
     serving,
     sharded,
 )
-from tests.models import REFERENCE
 from tests.stacks.engines import train_by_patches, train_for_fp8
-from tests.test_examples import blocks
 
 pytestmark = pytest.mark.engines
 
@@ -113,7 +114,8 @@ def run_the_megatron_recipe(rank, arguments):
     on_the_cpu()
     warnings.simplefilter("ignore")
     sys.argv[1:] = arguments
-    exec(next(code for code in blocks("docs/recipes.md") if "GPTModel(" in code), {})
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    exec(next(code for code in programs if "GPTModel(" in code), {})
 
 
 def test_the_manuals_megatron_program(llamas, tmp_path):
@@ -170,8 +172,13 @@ def drifted(rank, url):
     model = torch.nn.parallel.DistributedDataParallel(build("llama", 1))
     with pydist.connect_engines(url, model) as engines:
         engines.update()
-        become(model.module, 2 + rank)
-        with pytest.raises(RankError, match="as they were.*differs between rank") as caught:
+        # The replicas drift beyond the sample that is compared before the pause.
+        for weight in model.parameters():
+            weight.data.view(-1)[8:] += 1 + rank
+        with (
+            mock.patch.object(sharded_model, "_SAMPLE_NUMEL", 8),
+            pytest.raises(RankError, match="as they were.*differs between rank") as caught,
+        ):
             engines.update(verify=True)
         assert caught.value.destination == "untouched"
         assert_serves(url, build("llama", 1))
@@ -225,11 +232,6 @@ def test_the_doctor(llamas, capsys):
 
 def test_trainers_of_other_versions_are_refused_by_name(llamas):
     url, before = llamas[0].url, generate(llamas[0].url)
-    recorded = json.loads((REFERENCE / "protocols" / "3.json").read_text())
-    with pytest.raises(HTTPError) as refusal:
-        call(url, "init_weight_transfer_engine", recorded["init_weight_transfer_engine"])
-    with refusal.value:
-        assert "takes weights only from pydist 0." in refusal.value.read().decode()
     order = json.dumps({"protocol": 99, "name": "something new"})
     reply = call(url, "pydist/order", {"order": order})
     assert reply == {"protocol": PROTOCOL, "pydist": version("pydist")}

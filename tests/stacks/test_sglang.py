@@ -8,6 +8,7 @@ import pytest
 import pydist
 from pydist import RankError
 from tests import ranks
+from tests.engines.requantizing import compressed, plain, serve_and_update
 from tests.engines.servers import (
     API_KEY,
     assert_serves,
@@ -16,7 +17,6 @@ from tests.engines.servers import (
     generate,
     serving,
 )
-from tests.engines.test_quantized import compressed, plain, serve_and_update
 from tests.stacks.engines import STACKS, connect, sleep, train, train_for_fp8, wake_kv_cache
 
 pytestmark = [

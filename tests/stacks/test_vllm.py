@@ -8,7 +8,7 @@ import pytest
 from pydist import PydistError
 from tests import ranks
 from tests.engines.servers import assert_serves, become, build, serving
-from tests.engines.test_route import try_every_start
+from tests.engines.starts import try_every_start
 from tests.ranks import free_port
 from tests.stacks.engines import ENGINES, connect, train, train_for_fp8
 
