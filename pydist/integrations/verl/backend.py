@@ -21,7 +21,7 @@ from pydist._patching import replaced_in_this_thread
 from pydist._warnings import warn
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
-from pydist.integrations.verl.compat import FEATURE_FLAGS, VERL
+from pydist.integrations.verl.compat import FEATURE_FLAGS, NEWEST_TESTED, VERL
 from pydist.integrations.vllm.settings import BACKEND
 from pydist.serving.http import KEY_VARIABLE
 from pydist.serving.trainer.connect import connect_engines
@@ -159,6 +159,12 @@ def change_worker(module: Any) -> None:
             replaced_in_this_thread(worker.rollout, "update_weights", send),
         ):
             await original(worker, global_steps, mode)
+        # An update always gives metrics. Without one, the replicas would serve stale weights.
+        if not metrics:
+            raise PydistError(
+                f"verl {VERL.version} did not call rollout.update_weights, so no weights were "
+                f"sent; pydist is tested with verl up to {NEWEST_TESTED}"
+            )
         return metrics
 
 

@@ -6,6 +6,8 @@ any verl. If a method that it wraps is missing, a job that has chosen pydist fai
 
 from pydist.integrations.compat import Library
 
+NEWEST_TESTED = "0.9"
+
 _ENGINES = "verl.workers.engine"
 
 FEATURE_FLAGS = {
@@ -19,7 +21,7 @@ FEATURE_FLAGS = {
 
 VERL = Library(
     "verl",
-    tested=("0.9", "0.9"),
+    tested=("0.9", NEWEST_TESTED),
     # Megatron's flags are left out, since verl is often installed without Megatron.
     names=(
         "verl.checkpoint_engine.base:CheckpointEngineManager.update_weights",
