@@ -117,6 +117,3 @@ def test_plan_takes_fp8(tmp_path, capsys):
         )
         moved.append(json.loads(capsys.readouterr().out)["moved_bytes"])
     assert 0.5 < moved[1] / moved[0] < 0.52
-
-
-from tests.checkpoint.helpers import all_tensors_in as stored  # noqa: E402, F401  # SHIM

@@ -286,13 +286,3 @@ def _copy_file(source: Path, storage: Storage, key: str) -> None:
 
 def _json_bytes(value: Mapping[str, object]) -> bytes:
     return json.dumps(in_strict_json(dict(value)), indent=2, sort_keys=True).encode() + b"\n"
-
-
-def commit_state_alone(draft: TempDir, state: str) -> None:  # TRANSITIONAL
-    StateOnlyCommit(draft, state).run()
-
-
-def commit(
-    d: TempDir, f: Any, t: int, a: AuxFiles, c: Any, m: ModelSpec, s: str
-) -> None:  # TRANSITIONAL
-    model_commit(d, NewCheckpoint(f, t, a, m, s, c)).run()

@@ -74,7 +74,6 @@ class WriteSchedule:
         for position, writer in enumerate(writers):
             self.shares[writer] = dict(numbered_files[position :: len(writers)])
             self.batches[writer] = list(batches_of(self.shares[writer], self.batch_bytes))
-        self.loads, self.load_bytes = self.batches, self.batch_bytes  # TRANSITIONAL
 
     def __len__(self) -> int:
         """The number of waves."""

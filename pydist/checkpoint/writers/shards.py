@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from pydist.checkpoint.formats.batches import BLOCK_BYTES, WriteBatch
 from pydist.checkpoint.formats.file_names import shard_name, weight_map_of
 from pydist.checkpoint.readers.digests import FileDigester
 from pydist.checkpoint.storage.base import FileStream, Storage
-from pydist.checkpoint.storage.local import LocalStorage
 from pydist.checkpoint.writers.flaws import (
     Flaw,
     flaw_in,
@@ -75,14 +73,12 @@ class WrittenShards(NamedTuple):
 
 def write_shards(
     channel: Collective,
-    storage: Storage | Path,
+    storage: Storage,
     job: WriteJob,
     layout: Layout,
     weights: Weights | BoundTensors | None,
 ) -> WrittenShards:
     """Write the tensors of `job.model` as shards. Collective. On return, every file is durable."""
-    if isinstance(storage, Path):  # TRANSITIONAL
-        storage = LocalStorage(storage)  # TRANSITIONAL
     rank = channel.rank
     with ExitStack() as cleanup:
         with channel.all_or_raise():

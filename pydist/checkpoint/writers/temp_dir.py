@@ -40,10 +40,6 @@ class TempDir(NamedTuple):
         """The storage in which the ranks write the new checkpoint's files."""
         return LocalStorage(self.folder if self.in_place else self.path)
 
-    @property
-    def shards(self) -> Path:  # TRANSITIONAL
-        return self.files.root
-
 
 @contextmanager
 def open_temp_dir(folder: Path) -> Iterator[TempDir]:
