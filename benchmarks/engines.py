@@ -25,7 +25,7 @@ from pydist.shell.channel import collective
 
 
 def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Resharder]:
-    """The trainer is ranks 0 and 1, and the engine 2 and 3."""
+    """A bare Resharder from the trainer, ranks 0 and 1, to the engine, which gives `load`."""
     group = pydist.connect("127.0.0.1", port, rank=rank, world_size=4)
     src = pydist.layout_of(None if load else weights, group=group)
     dst = pydist.trace_layout(weights if load else None, load, model=src.model, group=group)
@@ -33,7 +33,7 @@ def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Re
 
 
 def _broadcast(group: pydist.Connection, tensors: Any) -> Iterator[tuple[str, Tensor]]:
-    """Over gloo, from the trainer's rank 0 to both workers at once."""
+    """Send tensors over gloo, from the trainer's rank 0 to both workers at once."""
     with collective(group, "broadcast") as channel:
         for name, tensor in tensors:
             if channel.rank == 0:
@@ -56,28 +56,30 @@ class Extension:
         self.sync.run(None, self.get_model())
 
     def gathered(self: Any) -> None:
-        room = torch.empty(max(s.numel() for s in self.shapes.values()), dtype=torch.bfloat16)
-        empty = ((name, room[: s.numel()].view(s)) for name, s in self.shapes.items())
+        most_numel = max(shape.numel() for shape in self.shapes.values())
+        room = torch.empty(most_numel, dtype=torch.bfloat16)
+        empty = ((name, room[: shape.numel()].view(shape)) for name, shape in self.shapes.items())
         self.get_model().load_weights(_broadcast(self.group, empty))
 
     def reloaded(self: Any) -> None:
-        """As vLLM's own weight transfer does."""
+        """`gathered`, inside the reload that vLLM's own weight transfer begins and ends."""
         from vllm.model_executor.model_loader.reload import lifecycle
 
-        lifecycle.start_reload(module := self.get_model())
+        module = self.get_model()
+        lifecycle.start_reload(module)
         self.gathered()
         lifecycle.finish_reload(module, self.model_config, torch.device("cpu"))
 
-    def spoil(self: Any) -> None:
+    def overwrite(self: Any) -> None:
         for parameter in self.get_model().parameters():
             parameter.data.fill_(1)
 
     def total(self: Any) -> float:
-        return sum(p.double().sum().item() for p in self.get_model().parameters())
+        return sum(weight.double().sum().item() for weight in self.get_model().parameters())
 
 
 def poster(url: str, rank: int, api_key: str = "") -> Callable[..., Any]:
-    """Only rank 0 calls the server."""
+    """A function that posts to one of the server's routes on rank 0, and does nothing elsewhere."""
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
 
     def post(route: str, **body: object) -> Any:
@@ -112,14 +114,18 @@ def _trl(model: Any, rank: int, client: object) -> Any:
 
 
 def _pauses(url: str, rank: int, model: Any) -> None:
-    """A patch with nothing in it shows what a pause costs whatever is sent."""
+    """Compare the pauses of dense and delta updates.
+
+    A patch with nothing in it shows what a pause costs whatever is sent.
+    """
     words = [parameter.to_local().view(torch.int16).view(-1) for parameter in model.parameters()]
 
     def paused(engines: pydist.Engines, *, changes: bool) -> float:
         seconds = []
         for _ in range(16):
-            for each in words * changes:
-                each[torch.randint(len(each), (len(each) // 100,))] ^= 1
+            if changes:
+                for weight in words:
+                    weight[torch.randint(len(weight), (len(weight) // 100,))] ^= 1
             seconds.append(engines.update().paused_seconds)
         return median(seconds[1:])
 
@@ -137,33 +143,41 @@ def _pauses(url: str, rank: int, model: Any) -> None:
 
 
 def _compare(url: str, rank: int, model: Any) -> None:
-    pool, seconds, post = ThreadPoolExecutor(1), list[float](), poster(url, rank)
+    """Time an update beside each contender, once all are seen to give equal weights."""
+    pool = ThreadPoolExecutor(1)
+    post = poster(url, rank)
+    seconds: list[float] = []
 
-    def with_workers(method: str, ours: Callable[[], Any], *arguments: str) -> Any:
-        theirs = pool.submit(post, "collective_rpc", method=method, args=arguments)
-        return ours(), theirs.result()
+    def with_workers(method: str, trainer_side: Callable[[], Any], *arguments: str) -> Any:
+        """Call a method of `Extension` in the workers, while the trainer does its own side."""
+        engine_side = pool.submit(post, "collective_rpc", method=method, args=arguments)
+        return trainer_side(), engine_side.result()
 
     def join() -> tuple[Any, pydist.Resharder]:
         group, sync = _join(port, rank, model, None)
-        pydist.share({name: p.shape for name, p in model.named_parameters()}, group=group)
+        pydist.share({name: weight.shape for name, weight in model.named_parameters()}, group=group)
         return group, sync
 
     def bare() -> None:
         pydist.barrier(group=group)
         seconds.append(sync.run(model, None).seconds)
 
+    def broadcast_all(whole: Any) -> None:
+        for _ in _broadcast(group, whole):
+            pass
+
     def gathered() -> None:
         post("pause?mode=wait")
         whole = ((name, parameter.full_tensor()) for name, parameter in model.named_parameters())
-        with_workers("gathered", lambda: all(name for name, _ in _broadcast(group, whole)))
+        with_workers("gathered", partial(broadcast_all, whole))
         post("resume")
 
     def send(_: object, whole: Any) -> None:
-        with_workers("reloaded", lambda: all(name for name, _ in _broadcast(group, whole)))
+        with_workers("reloaded", partial(broadcast_all, whole))
 
     def by_trl() -> None:
         if rank:  # The connection counts its calls on every rank.
-            all(_broadcast(group, ()))
+            broadcast_all(())
         trl.sync_weights()
 
     def compare(label: str, engines: pydist.Engines) -> None:
@@ -176,7 +190,7 @@ def _compare(url: str, rank: int, model: Any) -> None:
         }
         totals = []
         for contender in contenders.values():
-            post("collective_rpc", method="spoil")
+            post("collective_rpc", method="overwrite")
             contender()
             totals.append(post("collective_rpc", method="total"))
         check(totals == totals[:1] * 4, "the engine's weights")
@@ -187,11 +201,15 @@ def _compare(url: str, rank: int, model: Any) -> None:
                 report(f"{label}: times {peer}", times[peer] / times["update"], least=15)
             extra = 1e3 * (times["update"] - times["bare run"])
             report(f"{label}: ms above a bare Resharder.run", extra, most=50)
-            keys = [key for key in phases[0] if key.endswith("_seconds")]
-            parts = {key[7:-8]: median(each[key] for each in phases) for key in keys}
+            parts = {}
+            for key in phases[0]:
+                if key.endswith("_seconds"):
+                    phase = key.removeprefix("pydist/").removesuffix("_seconds")
+                    parts[phase] = median(metrics[key] for metrics in phases)
             print(f"    {in_ms(times)}\n    {in_ms(parts)}", flush=True)
 
-    flush, port = partial(post, "reset_prefix_cache"), pydist.share(free_port())
+    flush = partial(post, "reset_prefix_cache")
+    port = pydist.share(free_port())
     trl = _trl(model, rank, SimpleNamespace(update_named_params=send, reset_prefix_cache=flush))
     (group, sync), _ = with_workers("join", join, str(port))
     with pydist.connect_engines(url, model) as engines:

@@ -21,39 +21,42 @@ from benchmarks.ranks import MODEL, free_port
 
 def _join(post: Callable[..., Any], pool: ThreadPoolExecutor) -> Any:
     """The group that SGLang's `init_custom_process_group` makes, on the trainer's rank 0."""
-    where = {"master_address": "127.0.0.1", "master_port": (port := free_port())}
-    theirs = pool.submit(
+    port = free_port()
+    where = {"master_address": "127.0.0.1", "master_port": port}
+    engine_side = pool.submit(
         post, "init_weights_update_group", **where, rank_offset=1, world_size=2, backend="gloo"
     )
     store: dist.Store = dist.TCPStore("127.0.0.1", port, 2, True)
     for prefix in ("weight_update_group", "weight_update_group/", "cpu/"):
         store = dist.PrefixStore(prefix, store)
     group = dist.ProcessGroupGloo(store, 0, 2)
-    theirs.result()
+    engine_side.result()
     return group
 
 
 def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
-    pool, post = ThreadPoolExecutor(1), poster(url, rank, os.environ["PYDIST_API_KEY"])
+    """Time an update and both of SGLang's ways, once all three are seen to give equal weights."""
+    pool = ThreadPoolExecutor(1)
+    post = poster(url, rank, os.environ["PYDIST_API_KEY"])
     group = _join(post, pool) if rank == 0 else None
     torch.multiprocessing.set_sharing_strategy("file_system")
     # As with a GPU's IPC handles, the memory is shared already, and no copy is made for sharing.
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    room = torch.empty(sum(x.numel() for x in shapes.values()) * (rank == 0), dtype=torch.bfloat16)
-    parts = room.share_memory_().split([x.numel() * (rank == 0) for x in shapes.values()])
+    sizes = [shape.numel() if rank == 0 else 0 for shape in shapes.values()]
+    parts = torch.empty(sum(sizes), dtype=torch.bfloat16).share_memory_().split(sizes)
 
     def from_distributed(whole: dict[str, Tensor]) -> None:
         header = {"names": list(whole), "shapes": list(shapes.values())}
         dtypes = ["bfloat16"] * len(whole)
-        theirs = pool.submit(post, "update_weights_from_distributed", **header, dtypes=dtypes)
+        engine_side = pool.submit(post, "update_weights_from_distributed", **header, dtypes=dtypes)
         for work in [group.broadcast(tensor, 0) for tensor in whole.values()]:  # type: ignore[union-attr]
             work.wait()
-        theirs.result()
+        engine_side.result()
 
     def from_tensor(whole: dict[str, Tensor]) -> None:
         shared = [
-            (n, part.view(x.shape).copy_(x))
-            for part, (n, x) in zip(parts, whole.items(), strict=True)
+            (name, part.view(tensor.shape).copy_(tensor))
+            for part, (name, tensor) in zip(parts, whole.items(), strict=True)
         ]
         text = b64encode(ForkingPickler.dumps(shared)).decode()
         post("update_weights_from_tensor", serialized_named_tensors=[text])
@@ -71,7 +74,8 @@ def _compare(url: str, rank: int, model: Any, engines: pydist.Engines) -> None:
         "from_distributed": lambda: gathered(from_distributed),
         "from_tensor": lambda: gathered(from_tensor),
     }
-    contenders, sums = {"update": engines.update, **peers}, []
+    contenders = {"update": engines.update, **peers}
+    sums = []
     for contender in contenders.values():
         post("weights_checker", action="reset_tensors")
         contender()

@@ -21,6 +21,8 @@ FAST = "shard to shard"
 
 
 def _trainers(plain: Any) -> dict[str, Any]:
+    """The plain model, and one for each slow route that lies on the trainer's side."""
+
     def adapted(model: Any, **options: Any) -> Any:
         return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
 
@@ -39,9 +41,9 @@ def main() -> None:
     print(f"{MODEL}, from one process into servers with one worker each", flush=True)
     warnings.simplefilter("ignore")
     logging.getLogger("pydist").setLevel(logging.ERROR)
-    servers, compressed = (
-        importlib.import_module(f"tests.engines.{x}") for x in ("servers", "compressed")
-    )
+    # The tests are not typed, so mypy is kept from following these.
+    servers = importlib.import_module("tests.engines.servers")
+    compressed = importlib.import_module("tests.engines.compressed")
     plain: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -60,9 +62,12 @@ def main() -> None:
             started[name] = servers.Server(root / name, model, *flags).start()
             stack.callback(started[name].end)
         urls = {name: server.wait().url for name, server in started.items()}
+
+        # Each slow trainer meets the fast engine, and each slow engine the plain trainer.
         pairs = {name: (urls[FAST], trainer) for name, trainer in _trainers(plain).items()}
+        pairs |= {name: (url, plain) for name, url in urls.items()}
         times: dict[str, float] = {}
-        for name, (url, trainer) in (pairs | {x: (url, plain) for x, url in urls.items()}).items():
+        for name, (url, trainer) in pairs.items():
             with pydist.connect_engines(url, trainer, api_key=servers.API_KEY) as connected:
                 times |= medians({name: connected.update}, repeats=5)
     for name in list(times)[1:]:

@@ -23,16 +23,24 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import pydist
 
 QUESTIONS = ["What is the capital of France?", "What colour is grass?", "What is two plus two?"]
-ANSWERS, MOST_TOKENS = 6, 16
+ANSWERS = 6
+MOST_TOKENS = 16
 WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list[float]]]:
     """Each answer's tokens, and the engine's log-probabilities of them."""
-    body = {"prompt": prompt, "n": ANSWERS, "max_tokens": MOST_TOKENS, "seed": seed, "logprobs": 0}
-    data = json.dumps(
-        body | {"temperature": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
-    ).encode()
+    body = {
+        "prompt": prompt,
+        "n": ANSWERS,
+        "max_tokens": MOST_TOKENS,
+        "seed": seed,
+        "temperature": 1,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+    data = json.dumps(body).encode()
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", data, headers)
     with WITHOUT_PROXY.open(request) as reply:
@@ -42,23 +50,34 @@ def sample(url: str, prompt: list[int], seed: int) -> list[tuple[list[int], list
 
 def learn(model: Any, url: str, prompt: list[int], seed: int) -> dict[str, float]:
     """The gradient from one group of answers. They are on policy, so no ratio needs clipping."""
-    answers, device = sample(url, prompt, seed), pydist.get_current_device()
-    lengths = torch.tensor([len(tokens) for tokens, _ in answers], device=device)
-    mask = torch.arange(MOST_TOKENS, device=device) < lengths[:, None]
-    tokens, theirs = torch.zeros_like(mask, dtype=torch.int64), torch.zeros_like(mask).float()
-    tokens[mask] = torch.tensor([token for each, _ in answers for token in each], device=device)
-    theirs[mask] = torch.tensor([value for _, each in answers for value in each], device=device)
+    answers = sample(url, prompt, seed)
+    device = pydist.get_current_device()
 
-    inputs = torch.cat([tokens.new_tensor(prompt).expand(ANSWERS, -1), tokens[:, :-1]], 1)
+    # Each answer is a row, padded to MOST_TOKENS.
+    tokens = torch.zeros(ANSWERS, MOST_TOKENS, dtype=torch.int64, device=device)
+    engine_logprobs = torch.zeros(ANSWERS, MOST_TOKENS, device=device)
+    for row, (answer, answer_logprobs) in enumerate(answers):
+        tokens[row, : len(answer)] = torch.tensor(answer)
+        engine_logprobs[row, : len(answer)] = torch.tensor(answer_logprobs)
+    lengths = torch.tensor([len(answer) for answer, _ in answers], device=device)
+    mask = torch.arange(MOST_TOKENS, device=device) < lengths[:, None]
+
+    prompts = tokens.new_tensor(prompt).expand(ANSWERS, -1)
+    inputs = torch.cat([prompts, tokens[:, :-1]], 1)
     logits = model(inputs, logits_to_keep=MOST_TOKENS).logits
-    ours = logits.float().log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+    logprobs = logits.float().log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+
     rewards = 1 - lengths / MOST_TOKENS
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    (-(advantages[:, None] * ours * mask).sum() / mask.sum()).backward()
-    return {"reward": rewards.mean().item(), "gap": (ours - theirs)[mask].abs().max().item()}
+    loss = -(advantages[:, None] * logprobs * mask).sum() / mask.sum()
+    loss.backward()
+
+    # The gap is small only if the engine has the trainer's weights.
+    gap = (logprobs - engine_logprobs)[mask].abs().max()
+    return {"reward": rewards.mean().item(), "gap": gap.item()}
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -68,7 +87,11 @@ def main() -> None:
     parser.add_argument(
         "--save", type=Path, help="a folder to save each step to, and to resume from"
     )
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
     with pydist.process_group() as here:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(

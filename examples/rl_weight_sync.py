@@ -26,7 +26,7 @@ PROMPT = torch.tensor([list(b"Weights move shard to shard.")])
 
 
 def build(name: str, mesh: DeviceMesh, *, for_training: bool) -> nn.Module:
-    """Built on meta and sharded there, so that no rank ever holds the whole model."""
+    """Build a model on meta and shard it there, so that no rank ever holds all of it."""
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(name)
         module: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -70,14 +70,18 @@ def main() -> None:
         if first_engine_rank < 1:
             parser.error(f"start this with torchrun and at least {TP + 1} processes")
         is_trainer = setting.rank < first_engine_rank
-        spans = [range(first_engine_rank), range(first_engine_rank, setting.world_size)]
-        meshes = [DeviceMesh("cpu", list(span)) for span in spans]
+        # Every rank takes part in making both meshes.
+        trainer_mesh = DeviceMesh("cpu", list(range(first_engine_rank)))
+        engine_mesh = DeviceMesh("cpu", list(range(first_engine_rank, setting.world_size)))
+        mesh = trainer_mesh if is_trainer else engine_mesh
         with pydist.main_first():
             model = pydist.read_model(arguments.model)
-        module = build(arguments.model, meshes[not is_trainer], for_training=is_trainer)
-        trainer, engine = (module, None) if is_trainer else (None, module)
+        module = build(arguments.model, mesh, for_training=is_trainer)
+        trainer = module if is_trainer else None
+        engine = None if is_trainer else module
 
-        src, dst = pydist.layout_of(trainer, model=model), pydist.layout_of(engine, model=model)
+        src = pydist.layout_of(trainer, model=model)
+        dst = pydist.layout_of(engine, model=model)
         resharder = cleanup.enter_context(pydist.Resharder(pydist.plan_reshard(src, dst)))
         if is_trainer:
             pydist.load_checkpoint(arguments.model, src, into=module)
@@ -91,8 +95,10 @@ def main() -> None:
                 optimizer.zero_grad()
             report = resharder.run(trainer, engine)
             logits = logits_of(module)
-            gap = float((logits - pydist.share(logits)).abs().max())
-            if not (gap := pydist.share(gap, src=first_engine_rank)) < 1e-3:
+            trainer_logits = pydist.share(logits)
+            own_gap = float((logits - trainer_logits).abs().max())
+            gap = pydist.share(own_gap, src=first_engine_rank)
+            if not gap < 1e-3:  # A NaN fails too.
                 raise SystemExit(f"step {step}: the copy's logits are off by {gap}")
             if setting.is_master:
                 print(

@@ -25,8 +25,13 @@ def spirals(samples: int, seed: int) -> TensorDataset:
 
 @torch.no_grad()
 def evaluate(model: nn.Module, data: TensorDataset) -> dict[str, float]:
-    """Takes the bare model: ranks run unequal numbers of batches, which DDP cannot."""
-    loss, correct, seen = 0.0, 0, 0
+    """The loss and accuracy over all ranks.
+
+    It takes the bare model, since ranks run unequal numbers of batches, which DDP cannot.
+    """
+    loss = 0.0
+    correct = 0
+    seen = 0
     for batch in pydist.loader(data, batch_size=32):
         points, labels = to_device(batch, pydist.get_device())
         logits = model(points)
@@ -49,7 +54,8 @@ def main() -> None:
         if arguments.load:
             weights = torch.load(arguments.load, weights_only=True) if setting.is_master else None
             model.load_state_dict(pydist.share(weights))
-        trained, optimizer = pydist.wrap_ddp(model), torch.optim.Adam(model.parameters(), lr=0.03)
+        trained = pydist.wrap_ddp(model)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
         batches = pydist.loader(spirals(1000, seed=1), shuffle=True, batch_size=32)
         for _ in range(arguments.epochs):
             for batch in batches:
