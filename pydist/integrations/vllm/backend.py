@@ -94,7 +94,7 @@ def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[obje
             if command.name == "write":
                 _start_weight_update(vllm_worker)
                 stack.callback(vllm_worker.finish_weight_update)
-            # Newer versions pin NCCL's variables for their own groups, and ours is not one.
+            # Newer versions pin NCCL's variables, and the trainer would not have the same.
             unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", nullcontext)
             with set_current_vllm_config(vllm_worker.vllm_config), unpinned_nccl_env():
                 report = backend.worker.handle(command, has_slept=has_slept)

@@ -1,4 +1,4 @@
 """Moved to commands.py."""
 
-from pydist.serving.protocol.commands import Command as Command  # SHIM
-from pydist.serving.protocol.commands import InFlight as InFlight  # SHIM
+from pydist.serving.protocol.commands import Command as Command  # noqa: F401  # SHIM
+from pydist.serving.protocol.commands import InFlight as InFlight  # noqa: F401  # SHIM

@@ -1,5 +1,3 @@
 """Moved to machine.py."""
 
-from pydist.serving.protocol.machine import WEIGHTS_CHANGED as CHANGED  # SHIM
-
-__all__ = ["CHANGED"]  # SHIM
+from pydist.serving.protocol.machine import WEIGHTS_CHANGED as CHANGED  # noqa: F401  # SHIM
