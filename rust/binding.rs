@@ -1,14 +1,20 @@
-//! Convert, release the GIL, call, map the error. Memory arrives as arrays, never as addresses.
+//! The Python binding. `pydist/_native.pyi` has its types, and says what each call does.
+//!
+//! Each function converts its arguments, releases the GIL with `detach` unless its work is short,
+//! calls the algorithm, and converts the result. An `Error` becomes a `PydistError`. Memory arrives
+//! as arrays and never as addresses, so its size is always known.
 
 use numpy::prelude::*;
-use numpy::{PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
+use numpy::{
+    PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray1, PyReadwriteArray2,
+};
 use pyo3::prelude::*;
 
 use crate::copy::convert::Weights;
-use crate::copy::engine::{Buffer, Manner};
+use crate::copy::engine::{Buffer, CopyOptions};
 use crate::error::{Error, Result, ensure};
 use crate::matrix::Matrix;
-use crate::plan::shipments::Job;
+use crate::plan::shipments::{BoxTable, Job};
 
 pyo3::import_exception!(pydist.core.errors, PydistError);
 
@@ -18,35 +24,28 @@ impl From<Error> for PyErr {
     }
 }
 
-type Rows<'py> = PyReadonlyArray2<'py, i64>;
+type InputTable<'py> = PyReadonlyArray2<'py, i64>;
+type OutputTable<'py> = Bound<'py, PyArray2<i64>>;
+type InputPositions<'py> = PyReadonlyArray1<'py, u32>;
+type OutputPositions<'py> = Bound<'py, PyArray1<u32>>;
 type Sizes<'py> = PyReadonlyArray1<'py, usize>;
-type BoxTable<'py> = (Vec<Vec<usize>>, Rows<'py>);
+/// Memory that becomes a `Buffer`. It is not borrowed, since several arrays may share it.
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
-type Array<'py> = Bound<'py, PyArray2<i64>>;
-type Output<'py> = PyResult<Array<'py>>;
+type Page<'py> = PyReadwriteArray1<'py, u8>;
 
-fn matrix<'a>(rows: &'a Rows) -> Result<Matrix<'a>> {
-    ensure!(rows.is_c_contiguous(), "a table must be C-contiguous");
-    Matrix::new(rows.as_slice().map_err(|error| Error(error.to_string()))?, rows.shape()[1])
+fn matrix<'a>(table: &'a InputTable) -> Result<Matrix<'a>> {
+    ensure!(table.is_c_contiguous(), "a table must be C-contiguous");
+    let numbers = table.as_slice().map_err(|error| Error(error.to_string()))?;
+    Matrix::new(numbers, table.shape()[1])
 }
 
-/// A `Job`'s fields in order, with its nodes and any devices as the rows of one table.
-#[derive(FromPyObject)]
-struct Arguments<'py>(BoxTable<'py>, BoxTable<'py>, Rows<'py>, Vec<String>, Rows<'py>, u64);
-
-impl Arguments<'_> {
-    fn borrow(&self) -> Result<Job<'_>> {
-        let Self(src, dst, wants, names, places, wave_bytes) = self;
-        let (src, dst) = ((src.0.clone(), matrix(&src.1)?), (dst.0.clone(), matrix(&dst.1)?));
-        let (wants, mut places) = (matrix(wants)?, matrix(places)?.rows());
-        let (nodes, devices) = (places.next().unwrap_or_default(), places.next());
-        Ok(Job { src, dst, wants, names, nodes, devices, wave_bytes: *wave_bytes })
-    }
+fn output_table(py: Python<'_>, numbers: Vec<i64>, width: usize) -> PyResult<OutputTable<'_>> {
+    let rows = numbers.len() / width;
+    PyArray1::from_vec(py, numbers).reshape([rows, width])
 }
 
-fn output(py: Python<'_>, (data, width): (Vec<i64>, usize)) -> Output<'_> {
-    let rows = data.len() / width;
-    PyArray1::from_vec(py, data).reshape([rows, width])
+fn output_rows<const N: usize>(py: Python<'_>, rows: Vec<[i64; N]>) -> PyResult<OutputTable<'_>> {
+    output_table(py, rows.into_flattened(), N)
 }
 
 /// The caller keeps `array` alive for as long as it uses the buffer.
@@ -54,40 +53,66 @@ fn buffer(array: &Bytes) -> Result<Buffer> {
     ensure!(array.is_c_contiguous(), "a buffer must be contiguous");
     // SAFETY: the array is alive and contiguous, so its flags and its `len` bytes are valid.
     unsafe {
-        let writable =
-            (*array.as_array_ptr()).fields.flags & numpy::npyffi::NPY_ARRAY_WRITEABLE != 0;
+        let flags = (*array.as_array_ptr()).fields.flags;
+        let writable = flags & numpy::npyffi::NPY_ARRAY_WRITEABLE != 0;
         Ok(Buffer::new(array.data(), array.len(), writable))
+    }
+}
+
+/// A `BoxTable`'s fields in order.
+type PyBoxTable<'py> = (Vec<Vec<usize>>, InputTable<'py>);
+
+fn box_table<'a>((groups, pieces): &'a PyBoxTable) -> Result<BoxTable<'a>> {
+    Ok(BoxTable { groups: groups.clone(), pieces: matrix(pieces)? })
+}
+
+/// A `Job`'s fields in order, with its nodes and any devices as the rows of one table.
+#[derive(FromPyObject)]
+struct PyJob<'py>(
+    PyBoxTable<'py>,
+    PyBoxTable<'py>,
+    InputTable<'py>,
+    Vec<String>,
+    InputTable<'py>,
+    u64,
+);
+
+impl PyJob<'_> {
+    fn borrow(&self) -> Result<Job<'_>> {
+        let Self(src, dst, wants, names, locations, wave_bytes) = self;
+        let src = box_table(src)?;
+        let dst = box_table(dst)?;
+        let wants = matrix(wants)?;
+        let mut locations = matrix(locations)?.rows();
+        let nodes = locations.next().unwrap_or_default();
+        let devices = locations.next();
+        Ok(Job { src, dst, wants, names, nodes, devices, wave_bytes: *wave_bytes })
     }
 }
 
 #[pymodule]
 mod _native {
     use super::*;
-    use crate::blocks;
     use crate::copy::{fp8, intervals, table};
-    use crate::counter;
-    use crate::delta::codec::{self, Form};
-    use crate::plan::legs::Legs;
+    use crate::delta::codec::{self, WordFormat};
+    use crate::plan::legs::{Hop, Legs};
     use crate::plan::traffic::Traffic;
     use crate::plan::{boxes, proof};
+    use crate::{blocks, counter, delta};
+
+    // Planning.
 
     #[pyfunction]
-    fn merge(py: Python, pairs: Rows, out: Bound<PyArray2<i64>>) -> PyResult<usize> {
-        let mut out: PyReadwriteArray2<i64> = out.try_readwrite()?;
-        let (pairs, out) = (matrix(&pairs)?.pairs()?, out.as_slice_mut()?.as_chunks_mut().0);
-        Ok(py.detach(|| intervals::merge(pairs, out))?)
-    }
-
-    #[pyfunction]
-    fn cut_ranges<'py>(py: Python<'py>, ranges: Rows) -> Output<'py> {
+    fn cut_ranges<'py>(py: Python<'py>, ranges: InputTable) -> PyResult<OutputTable<'py>> {
         let ranges = matrix(&ranges)?;
-        output(py, py.detach(|| boxes::cut(ranges))?)
+        let (boxes, width) = py.detach(|| boxes::cut(ranges))?;
+        output_table(py, boxes, width)
     }
 
     #[pyfunction]
     fn first_fault(
         py: Python,
-        writes: Rows,
+        writes: InputTable,
         sizes: Option<Vec<i64>>,
     ) -> PyResult<Option<proof::Fault>> {
         let writes = matrix(&writes)?;
@@ -95,23 +120,28 @@ mod _native {
     }
 
     #[pyfunction]
-    fn legs<'py>(py: Python<'py>, job: Arguments, rank: usize) -> PyResult<[Array<'py>; 2]> {
+    fn legs<'py>(py: Python<'py>, job: PyJob, rank: usize) -> PyResult<[OutputTable<'py>; 2]> {
         let job = job.borrow()?;
         let legs = py.detach(|| Legs::new(&job, rank))?;
-        Ok([output(py, (legs.boxes, legs.width))?, output(py, (legs.hops.into_flattened(), 6))?])
+        let boxes = output_table(py, legs.boxes, legs.width)?;
+        let hops = output_rows(py, legs.hops.into_iter().map(Hop::row).collect())?;
+        Ok([boxes, hops])
     }
 
     #[pyfunction]
     fn traffic<'py>(
         py: Python<'py>,
-        job: Arguments,
+        job: PyJob,
         most_links: usize,
-    ) -> PyResult<(Array<'py>, Array<'py>, usize, Option<[i64; 3]>)> {
+    ) -> PyResult<(OutputTable<'py>, OutputTable<'py>, usize, Option<[i64; 3]>)> {
         let job = job.borrow()?;
-        let all = py.detach(|| Traffic::new(&job, most_links))?;
-        let loads = output(py, (all.loads.into_flattened(), 5))?;
-        Ok((loads, output(py, (all.links.into_flattened(), 3))?, all.count, all.busiest))
+        let traffic = py.detach(|| Traffic::new(&job, most_links))?;
+        let loads = output_rows(py, traffic.loads)?;
+        let links = output_rows(py, traffic.links)?;
+        Ok((loads, links, traffic.link_count, traffic.busiest))
     }
+
+    // Checksums.
 
     #[pyfunction]
     fn digest(py: Python, words: PyReadonlyArray1<u8>, unit: usize, first: u64) -> PyResult<u64> {
@@ -127,30 +157,25 @@ mod _native {
         seed: u64,
         threads: usize,
     ) -> PyResult<Bound<'py, PyArray1<u64>>> {
-        let (py, file, numbers) = (file.py(), buffer(&file)?, numbers.as_slice()?);
+        let py = file.py();
+        let file = buffer(&file)?;
+        let numbers = numbers.as_slice()?;
         let digests =
             py.detach(|| blocks::block_digests(&file, block_bytes, numbers, seed, threads))?;
         Ok(PyArray1::from_vec(py, digests))
     }
 
-    #[pyfunction]
-    fn largest(py: Python, values: Bytes, dtype: &str, threads: usize) -> PyResult<f32> {
-        let values = buffer(&values)?;
-        Ok(py.detach(|| fp8::largest(&values, dtype, threads))?)
-    }
-
-    type Page<'py> = numpy::PyReadwriteArray1<'py, u8>;
-    type Listed<'py> = Bound<'py, PyArray1<u32>>;
-    type Positions<'py> = PyReadonlyArray1<'py, u32>;
+    // Patches.
 
     #[pyfunction]
     fn make_patch<'py>(
         py: Python<'py>,
         mut old: Page,
         mut new: Page,
-        form: Form,
-    ) -> PyResult<(Option<Vec<u8>>, usize, Listed<'py>)> {
-        let (old, new) = (old.as_slice_mut()?, new.as_slice_mut()?);
+        form: WordFormat,
+    ) -> PyResult<(Option<Vec<u8>>, usize, OutputPositions<'py>)> {
+        let old = old.as_slice_mut()?;
+        let new = new.as_slice_mut()?;
         let (patch, count, positions) = py.detach(|| codec::encode(old, new, form, usize::MAX))?;
         Ok((patch, count, PyArray1::from_vec(py, positions)))
     }
@@ -160,37 +185,43 @@ mod _native {
         py: Python<'py>,
         mut words: Page,
         patch: &[u8],
-        form: Form,
-    ) -> PyResult<Listed<'py>> {
+        form: WordFormat,
+    ) -> PyResult<OutputPositions<'py>> {
         let words = words.as_slice_mut()?;
-        Ok(PyArray1::from_vec(py, py.detach(|| codec::decode(words, patch, form, usize::MAX))?))
+        let positions = py.detach(|| codec::decode(words, patch, form, usize::MAX))?;
+        Ok(PyArray1::from_vec(py, positions))
     }
 
     #[pyfunction]
     fn locate<'py>(
         py: Python<'py>,
-        views: Rows,
-        positions: Positions,
+        views: InputTable,
+        positions: InputPositions,
         word: usize,
         sizes: Sizes,
-    ) -> Output<'py> {
-        let (views, positions, sizes) = (matrix(&views)?, positions.as_slice()?, sizes.as_slice()?);
-        let places = py.detach(|| crate::delta::scatter::locate(views, positions, word, sizes))?;
-        output(py, (places, 2))
+    ) -> PyResult<OutputTable<'py>> {
+        let views = matrix(&views)?;
+        let positions = positions.as_slice()?;
+        let sizes = sizes.as_slice()?;
+        let locations = py.detach(|| delta::scatter::locate(views, positions, word, sizes))?;
+        output_table(py, locations, 2)
     }
 
     #[pyfunction]
     fn scatter(
-        views: Rows,
-        positions: Positions,
+        views: InputTable,
+        positions: InputPositions,
         values: PyReadonlyArray1<u8>,
         to: PyRef<Buffers>,
     ) -> PyResult<()> {
-        let (views, positions, values) =
-            (matrix(&views)?, positions.as_slice()?, values.as_slice()?);
+        let views = matrix(&views)?;
+        let positions = positions.as_slice()?;
+        let values = values.as_slice()?;
         let buffers = &to.buffers[..];
-        Ok(to.py().detach(|| crate::delta::scatter::scatter(views, positions, values, buffers))?)
+        Ok(to.py().detach(|| delta::scatter::scatter(views, positions, values, buffers))?)
     }
+
+    // Counters in shared memory.
 
     #[pyfunction]
     fn publish(counter: Bytes, value: u64) -> PyResult<()> {
@@ -199,9 +230,19 @@ mod _native {
 
     #[pyfunction]
     fn reaches(py: Python, counter: Bytes, value: u64, milliseconds: u8) -> PyResult<bool> {
-        let patience = std::time::Duration::from_millis(milliseconds.into());
+        let timeout = std::time::Duration::from_millis(milliseconds.into());
         let counter = buffer(&counter)?;
-        Ok(py.detach(|| counter::reaches(&counter, value, patience))?)
+        Ok(py.detach(|| counter::reaches(&counter, value, timeout))?)
+    }
+
+    // Intervals.
+
+    #[pyfunction]
+    fn merge(py: Python, pairs: InputTable, out: Bound<PyArray2<i64>>) -> PyResult<usize> {
+        let mut out: PyReadwriteArray2<i64> = out.try_readwrite()?;
+        let pairs = matrix(&pairs)?.pairs()?;
+        let (out, _) = out.as_slice_mut()?.as_chunks_mut();
+        Ok(py.detach(|| intervals::merge(pairs, out))?)
     }
 
     #[pyclass(frozen)]
@@ -210,7 +251,7 @@ mod _native {
     #[pymethods]
     impl Intervals {
         #[new]
-        fn new(py: Python, pairs: Rows) -> PyResult<Self> {
+        fn new(py: Python, pairs: InputTable) -> PyResult<Self> {
             let pairs = matrix(&pairs)?.pairs()?;
             Ok(Self(py.detach(|| intervals::Intervals::new(pairs))?))
         }
@@ -220,8 +261,9 @@ mod _native {
             self.0.numel()
         }
 
-        fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
-            output(py, (self.0.rows.iter().flatten().map(|&n| n as i64).collect(), 2))
+        fn rows<'py>(&self, py: Python<'py>) -> PyResult<OutputTable<'py>> {
+            let numbers = self.0.rows.iter().flatten().map(|&number| number as i64);
+            output_table(py, numbers.collect(), 2)
         }
 
         fn check(&self, py: Python, flat: u64, packed: u64, scatter: bool) -> PyResult<()> {
@@ -234,16 +276,21 @@ mod _native {
             packed: Bytes,
             itemsize: usize,
             scatter: bool,
-            manner: Manner,
+            manner: CopyOptions,
         ) -> PyResult<()> {
-            let (py, flat, packed) = (flat.py(), buffer(&flat)?, buffer(&packed)?);
+            let py = flat.py();
+            let flat = buffer(&flat)?;
+            let packed = buffer(&packed)?;
             Ok(py.detach(|| self.0.copy(&flat, &packed, itemsize, scatter, manner))?)
         }
     }
 
+    // Strided copies.
+
     #[pyclass(frozen)]
     struct Buffers {
         buffers: Vec<Buffer>,
+        /// The objects that keep the buffers' memory alive.
         _owners: Vec<Py<PyAny>>,
     }
 
@@ -252,53 +299,33 @@ mod _native {
         #[new]
         fn new(arrays: Vec<Bytes>) -> PyResult<Self> {
             let buffers = arrays.iter().map(buffer).collect::<Result<_>>()?;
-            Ok(Self {
-                buffers,
-                _owners: arrays.into_iter().map(|x| x.into_any().unbind()).collect(),
-            })
+            let owners = arrays.into_iter().map(|array| array.into_any().unbind()).collect();
+            Ok(Self { buffers, _owners: owners })
         }
 
-        /// So many of each part's first buffers, then a tail of one for each (buffer, offset).
         #[staticmethod]
-        fn joined(parts: Vec<(Py<Self>, usize)>, tails: Rows) -> PyResult<Self> {
-            let firsts = parts.iter().flat_map(|(part, n)| part.get().buffers.iter().take(*n));
-            let mut buffers: Vec<_> = firsts.map(|buffer| buffer.tail(0)).collect();
-            for &[buffer, offset] in matrix(&tails)?.pairs()? {
-                let tail = buffers.get(buffer as usize).map(|whole| whole.tail(offset as usize));
-                buffers.push(tail.ok_or_else(|| Error(format!("there is no buffer {buffer}")))?);
+        fn joined(parts: Vec<(Py<Self>, usize)>, tails: InputTable) -> PyResult<Self> {
+            let mut buffers = vec![];
+            for (part, count) in &parts {
+                let taken = part.get().buffers.iter().take(*count);
+                buffers.extend(taken.map(|buffer| buffer.tail(0)));
             }
-            Ok(Self { buffers, _owners: parts.into_iter().map(|x| x.0.into_any()).collect() })
+            for &[number, offset] in matrix(&tails)?.pairs()? {
+                let Some(whole) = buffers.get(number as usize) else {
+                    return Err(Error(format!("there is no buffer {number}")).into());
+                };
+                buffers.push(whole.tail(offset as usize));
+            }
+            let owners = parts.into_iter().map(|(part, _)| part.into_any()).collect();
+            Ok(Self { buffers, _owners: owners })
         }
     }
 
+    /// The source's buffers and the destination's.
     type Sides<'py> = [PyRef<'py, Buffers>; 2];
 
-    #[pyclass(frozen)]
-    struct Sheets(fp8::Sheets);
-
-    #[pymethods]
-    impl Sheets {
-        #[new]
-        fn new(rows: Rows, block: [usize; 2]) -> PyResult<Self> {
-            Ok(Self(fp8::Sheets::new(matrix(&rows)?, block)?))
-        }
-
-        fn check(&self, sizes: [Sizes; 2], units: [u8; 2], bins: usize) -> PyResult<()> {
-            let len = |side: usize, buffer| sizes[side].get(buffer).copied().unwrap_or(0);
-            Ok(self.0.check(units.map(usize::from), bins, len)?)
-        }
-
-        fn run(
-            &self,
-            sides: Sides,
-            bins: Bytes,
-            dtypes: [String; 2],
-            threads: usize,
-        ) -> PyResult<()> {
-            let (py, sides) = (bins.py(), sides.each_ref().map(|side| &side.buffers[..]));
-            let (scales, dtypes) = (buffer(&bins)?, dtypes.each_ref().map(String::as_str));
-            Ok(py.detach(|| self.0.run(sides, &scales, dtypes, threads))?)
-        }
+    fn buffers_of<'a>(sides: &'a Sides) -> [&'a [Buffer]; 2] {
+        sides.each_ref().map(|side| &side.buffers[..])
     }
 
     #[pyclass(frozen)]
@@ -307,25 +334,24 @@ mod _native {
     #[pymethods]
     impl Table {
         #[new]
-        fn new(py: Python, src: Rows, dst: Rows, units: [u64; 2]) -> PyResult<Self> {
-            let (src, dst) = (matrix(&src)?, matrix(&dst)?);
+        fn new(py: Python, src: InputTable, dst: InputTable, units: [u64; 2]) -> PyResult<Self> {
+            let src = matrix(&src)?;
+            let dst = matrix(&dst)?;
             Ok(Self(py.detach(|| table::Table::new(src, dst, units))?))
         }
 
-        fn rows<'py>(&self, py: Python<'py>) -> Output<'py> {
-            let numbers = |row: &table::Row| {
-                let (sizes, last) = ([row.run, row.end, row.plane], [row.transposes.into()]);
-                [&row.first[..], &row.pitches, &sizes, &row.leaps, &last].concat()
-            };
-            output(py, (self.0.rows.iter().flat_map(numbers).map(|n| n as i64).collect(), 14))
+        fn rows<'py>(&self, py: Python<'py>) -> PyResult<OutputTable<'py>> {
+            let numbers = self.0.rows.iter().flat_map(table::Row::columns);
+            output_table(py, numbers.map(|number| number as i64).collect(), table::Row::WIDTH)
         }
 
         fn check(&self, src_sizes: Sizes, dst_sizes: Sizes) -> PyResult<()> {
             Ok(self.0.check(src_sizes.as_slice()?, dst_sizes.as_slice()?)?)
         }
 
-        fn copy(&self, sides: Sides, part: (u64, u64), manner: Manner) -> PyResult<()> {
-            let (py, sides) = (sides[0].py(), sides.each_ref().map(|side| &side.buffers[..]));
+        fn copy(&self, sides: Sides, part: (u64, u64), manner: CopyOptions) -> PyResult<()> {
+            let py = sides[0].py();
+            let sides = buffers_of(&sides);
             Ok(py.detach(|| self.0.copy(sides, part.0..part.1, manner))?)
         }
 
@@ -337,9 +363,48 @@ mod _native {
             weights: Option<Weights>,
             threads: usize,
         ) -> PyResult<()> {
-            let (py, sides) = (sides[0].py(), sides.each_ref().map(|side| &side.buffers[..]));
+            let py = sides[0].py();
+            let sides = buffers_of(&sides);
             let dtypes = dtypes.each_ref().map(String::as_str);
             Ok(py.detach(|| self.0.convert(sides, part.0..part.1, dtypes, weights, threads))?)
+        }
+    }
+
+    // Block FP8.
+
+    #[pyfunction]
+    fn largest(py: Python, values: Bytes, dtype: &str, threads: usize) -> PyResult<f32> {
+        let values = buffer(&values)?;
+        Ok(py.detach(|| fp8::largest(&values, dtype, threads))?)
+    }
+
+    #[pyclass(frozen)]
+    struct Sheets(fp8::Sheets);
+
+    #[pymethods]
+    impl Sheets {
+        #[new]
+        fn new(rows: InputTable, block: [usize; 2]) -> PyResult<Self> {
+            Ok(Self(fp8::Sheets::new(matrix(&rows)?, block)?))
+        }
+
+        fn check(&self, sizes: [Sizes; 2], units: [u8; 2], bins: usize) -> PyResult<()> {
+            let size_of = |side: usize, buffer| sizes[side].get(buffer).copied().unwrap_or(0);
+            Ok(self.0.check(units.map(usize::from), bins, size_of)?)
+        }
+
+        fn run(
+            &self,
+            sides: Sides,
+            bins: Bytes,
+            dtypes: [String; 2],
+            threads: usize,
+        ) -> PyResult<()> {
+            let py = bins.py();
+            let sides = buffers_of(&sides);
+            let bins = buffer(&bins)?;
+            let dtypes = dtypes.each_ref().map(String::as_str);
+            Ok(py.detach(|| self.0.run(sides, &bins, dtypes, threads))?)
         }
     }
 }

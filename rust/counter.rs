@@ -1,4 +1,8 @@
 //! Counters in memory that several processes share, which order their use of shared staging.
+//!
+//! One process raises a counter with `publish`, and others wait for a value with `reaches`. A
+//! waiter polls at first, and then sleeps on a futex. Where there are no futexes, it sleeps and
+//! polls.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -7,25 +11,40 @@ use crate::copy::engine::Buffer;
 use crate::error::{Result, ensure};
 
 /// How long to poll before sleeping. A peer's round usually ends sooner.
-const EAGER: Duration = Duration::from_millis(1);
+const POLL_TIME: Duration = Duration::from_millis(1);
 
-/// Sleeps while the counter's low half is `seen`, or with no `sleep`, wakes all who do.
+/// A futex is 32 bits, so it is the counter's low half, which must come first in memory.
 #[cfg(all(target_os = "linux", target_endian = "little"))]
-fn futex(counter: &AtomicU64, sleep: Option<(u64, Duration)>) {
-    let (operation, value, limit) = match sleep {
-        Some((seen, limit)) => (libc::FUTEX_WAIT, seen as u32, limit),
-        None => (libc::FUTEX_WAKE, i32::MAX as u32, Duration::ZERO),
-    };
-    let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ };
-    // SAFETY: the kernel only reads the counter and the limit, which both outlive the call.
-    unsafe { libc::syscall(libc::SYS_futex, counter.as_ptr(), operation, value, &raw const limit) };
+mod futex {
+    use super::{AtomicU64, Duration};
+
+    fn call(counter: &AtomicU64, operation: libc::c_int, value: u32, limit: Duration) {
+        let limit =
+            libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ };
+        let address = counter.as_ptr();
+        // SAFETY: the kernel only reads the counter and the limit, which both outlive the call.
+        unsafe { libc::syscall(libc::SYS_futex, address, operation, value, &raw const limit) };
+    }
+
+    /// Sleeps for at most `limit`, while the counter's low half is that of `seen`.
+    pub fn wait(counter: &AtomicU64, seen: u64, limit: Duration) {
+        call(counter, libc::FUTEX_WAIT, seen as u32, limit);
+    }
+
+    pub fn wake_all(counter: &AtomicU64) {
+        call(counter, libc::FUTEX_WAKE, i32::MAX as u32, Duration::ZERO);
+    }
 }
 
 #[cfg(not(all(target_os = "linux", target_endian = "little")))]
-fn futex(_: &AtomicU64, sleep: Option<(u64, Duration)>) {
-    if sleep.is_some() {
+mod futex {
+    use super::{AtomicU64, Duration};
+
+    pub fn wait(_counter: &AtomicU64, _seen: u64, _limit: Duration) {
         std::thread::sleep(Duration::from_micros(100));
     }
+
+    pub fn wake_all(_counter: &AtomicU64) {}
 }
 
 fn counter(buffer: &Buffer) -> Result<&AtomicU64> {
@@ -42,20 +61,27 @@ fn counter(buffer: &Buffer) -> Result<&AtomicU64> {
 pub fn publish(buffer: &Buffer, value: u64) -> Result<()> {
     let counter = counter(buffer)?;
     counter.store(value, Ordering::Release);
-    futex(counter, None);
+    futex::wake_all(counter);
     Ok(())
 }
 
-/// Whether the counter reached `value` within `patience`.
-pub fn reaches(buffer: &Buffer, value: u64, patience: Duration) -> Result<bool> {
-    let (counter, began) = (counter(buffer)?, Instant::now());
+/// Waits until the counter is at least `value`, and returns whether it was within `timeout`.
+pub fn reaches(buffer: &Buffer, value: u64, timeout: Duration) -> Result<bool> {
+    let counter = counter(buffer)?;
+    let began = Instant::now();
     loop {
         let seen = counter.load(Ordering::Acquire);
-        match began.elapsed() {
-            _ if seen >= value => return Ok(true),
-            waited if waited >= patience => return Ok(false),
-            waited if waited < EAGER => std::thread::yield_now(),
-            waited => futex(counter, Some((seen, patience - waited))),
+        let waited = began.elapsed();
+        if seen >= value {
+            return Ok(true);
+        }
+        if waited >= timeout {
+            return Ok(false);
+        }
+        if waited < POLL_TIME {
+            std::thread::yield_now();
+        } else {
+            futex::wait(counter, seen, timeout - waited);
         }
     }
 }
@@ -65,14 +91,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wait_ends_with_the_value_or_with_its_patience() {
+    fn a_wait_ends_with_the_value_or_with_its_timeout() {
         let mut word = 0u64;
         // SAFETY: `word` outlives the buffer.
         let buffer = unsafe { Buffer::new((&raw mut word).cast(), 8, true) };
         assert_eq!(reaches(&buffer, 1, Duration::from_millis(5)), Ok(false));
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                std::thread::sleep(10 * EAGER);
+                std::thread::sleep(10 * POLL_TIME);
                 publish(&buffer, 2)
             });
             assert_eq!(reaches(&buffer, 1, Duration::from_secs(60)), Ok(true));

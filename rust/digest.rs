@@ -6,21 +6,27 @@
 use crate::error::{Error, Result};
 use crate::masks::{Masks, Work, with_vectors};
 
+/// A hash of the position. It is odd, so that no change to a word can vanish in the product.
 #[inline(always)]
 fn key(position: u32) -> u64 {
     let spread = position.wrapping_add(1).wrapping_mul(0x9e37_79b1);
     u64::from((spread ^ (spread >> 15)).wrapping_mul(0x85eb_ca6b) | 1)
 }
 
-struct Sum<'a, const N: usize>(&'a [u8], u32);
+/// The work of `digest`, for words of `N` bytes.
+struct Sum<'a, const N: usize> {
+    bytes: &'a [u8],
+    first_position: u32,
+}
 
 impl<const N: usize> Work for Sum<'_, N> {
     type Output = u64;
 
     #[inline(always)]
     fn run(self, _: impl Masks) -> u64 {
-        let (Self(bytes, mut position), mut sum) = (self, 0u64);
-        for word in bytes.as_chunks::<N>().0 {
+        let mut position = self.first_position;
+        let mut sum = 0u64;
+        for word in self.bytes.as_chunks::<N>().0 {
             let mut value = [0; 4];
             value[..N].copy_from_slice(word);
             sum = sum.wrapping_add(u64::from(u32::from_le_bytes(value)) * key(position));
@@ -30,12 +36,14 @@ impl<const N: usize> Work for Sum<'_, N> {
     }
 }
 
-/// Of words of `unit` bytes, the first of which is at position `first`.
+/// The digest of words of `unit` bytes, the first of which is at position `first`.
 pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
+    // Positions wrap round at 2^32.
+    let first_position = first as u32;
     match unit {
-        1 => Ok(with_vectors(Sum::<1>(bytes, first as u32), usize::MAX)),
-        2 => Ok(with_vectors(Sum::<2>(bytes, first as u32), usize::MAX)),
-        4 => Ok(with_vectors(Sum::<4>(bytes, first as u32), usize::MAX)),
+        1 => Ok(with_vectors(Sum::<1> { bytes, first_position }, usize::MAX)),
+        2 => Ok(with_vectors(Sum::<2> { bytes, first_position }, usize::MAX)),
+        4 => Ok(with_vectors(Sum::<4> { bytes, first_position }, usize::MAX)),
         _ => Err(Error(format!("a word has 1, 2 or 4 bytes, not {unit}"))),
     }
 }

@@ -13,6 +13,7 @@ pub const MAX_ROWS: u64 = 1 << 25;
 /// The most dims of a box.
 pub const MAX_DIMS: usize = 16;
 
+/// Returns an `Error` with the formatted message unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
@@ -28,12 +29,16 @@ pub fn bounded(size: u64) -> Result<u64> {
     Ok(size)
 }
 
-/// An input number as a size.
+/// Converts an input number to a size. A negative one wraps round to a huge one, and is refused.
 pub fn size(value: i64) -> Result<u64> {
     bounded(value as u64)
 }
 
 /// The number of elements in a box.
 pub fn volume(shape: &[i64]) -> Result<u64> {
-    bounded(shape.iter().try_fold(1u64, |n, &dim| Ok(n.saturating_mul(size(dim)?)))?)
+    let mut numel = 1u64;
+    for &extent in shape {
+        numel = numel.saturating_mul(size(extent)?);
+    }
+    bounded(numel)
 }

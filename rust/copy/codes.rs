@@ -1,45 +1,54 @@
-//! `E4m3::narrow` of packed bfloat16 values times a factor, on x86-64, a vector of codes at a time.
+//! Quantises packed bfloat16 values to FP8 codes on x86-64, a vector of codes at a time.
 //!
-//! Each function returns how many of the `len` values it did. They write past the cache, and beat
-//! the compiler's loop by a fifth or more.
+//! Both functions compute `E4m3::narrow(value * factor)`, by that function's arithmetic. They write
+//! past the cache, and beat the compiler's loop by a fifth or more. Each returns how many of the
+//! `len` values it did, and leaves the rest to that loop.
+//!
+//! A 32-bit lane holds two bfloat16 values. The even and the odd one are widened and rounded apart,
+//! and then joined again. Their signs take a way of their own, and are put back last.
 
 use std::arch::x86_64::*;
 
-use crate::copy::e4m3::{BIAS, SMALLEST};
+use crate::copy::e4m3::{MIN_NORMAL, SUM_BIAS};
 
 /// # Safety
 /// Both sides must have `len` elements.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub unsafe fn avx2([src, dst]: [*mut u8; 2], len: usize, factor: f32) -> usize {
-    let all = |bits: u32| _mm256_set1_epi32(bits as i32);
-    let float = _mm256_castsi256_ps;
-    let low_byte = |size| {
-        let size = _mm256_mul_ps(float(size), _mm256_set1_ps(factor));
-        let size = _mm256_min_ps(size, _mm256_set1_ps(448.0));
-        let power = _mm256_and_si256(_mm256_castps_si256(size), all(0x7f80_0000));
-        let power = _mm256_add_epi32(_mm256_max_epu32(power, all(SMALLEST)), all(20 << 23));
-        let sum = _mm256_castps_si256(_mm256_add_ps(size, float(power)));
+    let splat = |bits: u32| _mm256_set1_epi32(bits as i32);
+    let as_floats = _mm256_castsi256_ps;
+    let biased_codes = |magnitudes| {
+        let magnitudes = _mm256_mul_ps(as_floats(magnitudes), _mm256_set1_ps(factor));
+        let magnitudes = _mm256_min_ps(magnitudes, _mm256_set1_ps(448.0));
+        let power = _mm256_and_si256(_mm256_castps_si256(magnitudes), splat(0x7f80_0000));
+        let power = _mm256_add_epi32(_mm256_max_epu32(power, splat(MIN_NORMAL)), splat(20 << 23));
+        let sum = _mm256_castps_si256(_mm256_add_ps(magnitudes, as_floats(power)));
         _mm256_add_epi32(sum, _mm256_srli_epi32::<20>(sum))
     };
-    let sixteen = |pairs| {
-        let even = low_byte(_mm256_slli_epi32::<16>(_mm256_and_si256(pairs, all(0x7fff))));
-        let odd = low_byte(_mm256_and_si256(pairs, all(0x7fff_0000)));
+    let unsigned_codes = |pairs| {
+        let even = biased_codes(_mm256_slli_epi32::<16>(_mm256_and_si256(pairs, splat(0x7fff))));
+        let odd = biased_codes(_mm256_and_si256(pairs, splat(0x7fff_0000)));
         let both = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-        _mm256_sub_epi16(both, _mm256_set1_epi16(BIAS as i16))
+        _mm256_sub_epi16(both, _mm256_set1_epi16(SUM_BIAS as i16))
     };
-    for at in (0..len / 32).map(|i| 32 * i) {
+    for index in (0..len / 32).map(|vector| 32 * vector) {
         // SAFETY: the run has 32 more elements on each side.
         unsafe {
-            let [a, b] = [0, 32].map(|skip| _mm256_loadu_si256(src.add(2 * at + skip).cast()));
-            let signs = _mm256_and_si256(_mm256_packs_epi16(a, b), all(0x8080_8080));
-            let codes = _mm256_or_si256(_mm256_packus_epi16(sixteen(a), sixteen(b)), signs);
-            let (to, codes) =
-                (dst.add(at).cast::<__m256i>(), _mm256_permute4x64_epi64::<0xd8>(codes));
-            if to.is_aligned() {
-                _mm256_stream_si256(to, codes)
+            let [first, second] =
+                [0, 32].map(|skip| _mm256_loadu_si256(src.add(2 * index + skip).cast()));
+            let signs = _mm256_and_si256(_mm256_packs_epi16(first, second), splat(0x8080_8080));
+            let codes = _mm256_or_si256(
+                _mm256_packus_epi16(unsigned_codes(first), unsigned_codes(second)),
+                signs,
+            );
+            let target = dst.add(index).cast::<__m256i>();
+            // Packing interleaves its inputs' 128-bit lanes, which this puts in order again.
+            let codes = _mm256_permute4x64_epi64::<0xd8>(codes);
+            if target.is_aligned() {
+                _mm256_stream_si256(target, codes)
             } else {
-                _mm256_storeu_si256(to, codes)
+                _mm256_storeu_si256(target, codes)
             }
         }
     }
@@ -51,33 +60,37 @@ pub unsafe fn avx2([src, dst]: [*mut u8; 2], len: usize, factor: f32) -> usize {
 #[inline]
 #[target_feature(enable = "avx512bw")]
 pub unsafe fn avx512([src, dst]: [*mut u8; 2], len: usize, factor: f32) -> usize {
-    let all = |bits: u32| _mm512_set1_epi32(bits as i32);
-    let float = _mm512_castsi512_ps;
-    let low_byte = |size| {
-        let size = _mm512_mul_ps(float(size), _mm512_set1_ps(factor));
-        let size = _mm512_min_ps(size, _mm512_set1_ps(448.0));
-        let power = _mm512_and_si512(_mm512_castps_si512(size), all(0x7f80_0000));
-        let power = _mm512_add_epi32(_mm512_max_epu32(power, all(SMALLEST)), all(20 << 23));
-        let sum = _mm512_castps_si512(_mm512_add_ps(size, float(power)));
+    let splat = |bits: u32| _mm512_set1_epi32(bits as i32);
+    let as_floats = _mm512_castsi512_ps;
+    let biased_codes = |magnitudes| {
+        let magnitudes = _mm512_mul_ps(as_floats(magnitudes), _mm512_set1_ps(factor));
+        let magnitudes = _mm512_min_ps(magnitudes, _mm512_set1_ps(448.0));
+        let power = _mm512_and_si512(_mm512_castps_si512(magnitudes), splat(0x7f80_0000));
+        let power = _mm512_add_epi32(_mm512_max_epu32(power, splat(MIN_NORMAL)), splat(20 << 23));
+        let sum = _mm512_castps_si512(_mm512_add_ps(magnitudes, as_floats(power)));
         _mm512_add_epi32(sum, _mm512_srli_epi32::<20>(sum))
     };
-    let half = |pairs| {
-        let sizes = _mm512_and_si512(pairs, all(0x7fff_7fff));
-        let even = low_byte(_mm512_slli_epi32::<16>(sizes));
-        let odd = low_byte(_mm512_and_si512(pairs, all(0x7fff_0000)));
+    let unsigned_codes = |pairs| {
+        let unsigned = _mm512_and_si512(pairs, splat(0x7fff_7fff));
+        let even = biased_codes(_mm512_slli_epi32::<16>(unsigned));
+        let odd = biased_codes(_mm512_and_si512(pairs, splat(0x7fff_0000)));
         let both = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
-        _mm512_sub_epi16(both, _mm512_set1_epi16(BIAS as i16))
+        _mm512_sub_epi16(both, _mm512_set1_epi16(SUM_BIAS as i16))
     };
-    for at in (0..len / 64).map(|i| 64 * i) {
+    for index in (0..len / 64).map(|vector| 64 * vector) {
         // SAFETY: the run has 64 more elements on each side.
         unsafe {
-            let [a, b] = [0, 64].map(|skip| _mm512_loadu_si512(src.add(2 * at + skip).cast()));
-            let signs = _mm512_and_si512(_mm512_packs_epi16(a, b), all(0x8080_8080));
-            let codes = _mm512_or_si512(_mm512_packus_epi16(half(a), half(b)), signs);
+            let [first, second] =
+                [0, 64].map(|skip| _mm512_loadu_si512(src.add(2 * index + skip).cast()));
+            let signs = _mm512_and_si512(_mm512_packs_epi16(first, second), splat(0x8080_8080));
+            let codes = _mm512_or_si512(
+                _mm512_packus_epi16(unsigned_codes(first), unsigned_codes(second)),
+                signs,
+            );
             let codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), codes);
-            match dst.add(at).cast::<__m512i>() {
-                to if to.is_aligned() => _mm512_stream_si512(to, codes),
-                to => _mm512_storeu_si512(to, codes),
+            match dst.add(index).cast::<__m512i>() {
+                target if target.is_aligned() => _mm512_stream_si512(target, codes),
+                target => _mm512_storeu_si512(target, codes),
             }
         }
     }

@@ -1,16 +1,19 @@
 //! Casts and blends inside a copy. Values are worked on as `f32`, and rounded once, to even.
 //!
-//! `csrc/convert.cuh` gives the same bits. Every NaN becomes the one that a GPU makes.
+//! `csrc/floats.cuh` gives the same bits. Every NaN becomes the one that a GPU makes.
 //! Nothing here branches on a value, so the compiler vectorises each loop.
 
 use crate::copy::run::Run;
 use crate::error::{Error, Result};
 
+/// A floating-point format, whose values are handled as their bits.
 pub trait Float: 'static {
     type Bits: Copy + Default + Ord + std::ops::BitAnd<Output = Self::Bits>;
-    /// All but the sign. Magnitudes order as their bits do, with a NaN on top.
+    /// A mask of all bits but the sign. Magnitudes order as their bits do, with a NaN on top.
     const MAGNITUDE: Self::Bits;
+    /// The value as an `f32`, which is exact.
     fn widen(bits: Self::Bits) -> f32;
+    /// The nearest value of this format, with ties to even.
     fn narrow(value: f32) -> Self::Bits;
 }
 
@@ -54,6 +57,7 @@ impl Float for Bf16 {
     }
 }
 
+/// IEEE half precision. The magnitude 0x7c00 is infinity, and those below 0x400 are subnormal.
 pub struct F16;
 
 /// The difference between the exponent biases, in an `f32`'s exponent field.
@@ -65,19 +69,22 @@ impl Float for F16 {
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
-        let (sign, size) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
-        let normal = (size << 13) + if size >= 0x7c00 { 2 * REBIAS } else { REBIAS };
-        let tiny = size as i32 as f32 / (1 << 24) as f32;
-        f32::from_bits(sign | if size < 0x400 { tiny.to_bits() } else { normal })
+        let sign = u32::from(bits & 0x8000) << 16;
+        let magnitude = u32::from(bits & 0x7fff);
+        // Rebiasing twice turns an exponent of all ones into an `f32`'s, for infinities and NaNs.
+        let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+        let subnormal = magnitude as i32 as f32 / (1 << 24) as f32;
+        f32::from_bits(sign | if magnitude < 0x400 { subnormal.to_bits() } else { normal })
     }
 
     #[inline(always)]
     fn narrow(value: f32) -> u16 {
-        let (sign, size) = ((value.to_bits() >> 16) & 0x8000, value.abs().to_bits());
-        // The last bit of 0.5 is worth the smallest half, so adding rounds a subnormal.
-        let tiny = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
-        let normal = rounded(size.wrapping_sub(REBIAS), 13).min(0x7c00);
-        let bits = sign | if size < REBIAS + (1 << 23) { tiny } else { normal };
+        let sign = (value.to_bits() >> 16) & 0x8000;
+        let magnitude = value.abs().to_bits();
+        // The last bit of 0.5 is worth the smallest float16, so adding rounds a subnormal.
+        let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let normal = rounded(magnitude.wrapping_sub(REBIAS), 13).min(0x7c00);
+        let bits = sign | if magnitude < REBIAS + (1 << 23) { subnormal } else { normal };
         (if value.is_nan() { 0x7fff } else { bits }) as u16
     }
 }
@@ -88,15 +95,17 @@ pub type Weights = (f32, f32);
 /// Steps from the nearer end, as `torch.lerp` does, which keeps equal ends exact.
 /// That makes a NaN of an infinity, so the plain sum serves there.
 #[inline(always)]
-fn blend(old: f32, new: f32, (weight, rest): Weights) -> f32 {
+fn blend(old: f32, new: f32, (weight, old_weight): Weights) -> f32 {
     let (step, base) = if weight < 0.5 { (weight, old) } else { (weight - 1.0, new) };
-    let near = step.mul_add(new - old, base);
-    if near.is_nan() { weight.mul_add(new, old * rest) } else { near }
+    let lerped = step.mul_add(new - old, base);
+    if lerped.is_nan() { weight.mul_add(new, old * old_weight) } else { lerped }
 }
 
+/// Casts a run from format `S` to format `D`, or with `weights`, blends it into what is there.
 #[inline(always)]
 unsafe fn convert<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
-    let (src, dst) = (run.src.cast::<S::Bits>(), run.dst.cast::<D::Bits>());
+    let src = run.src.cast::<S::Bits>();
+    let dst = run.dst.cast::<D::Bits>();
     // SAFETY: the caller gives `run.len` elements on each side.
     unsafe {
         let new = |i| S::widen(src.add(i).read_unaligned());
@@ -119,37 +128,38 @@ unsafe fn convert<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
 /// As for `engine::copy`.
 pub type Converter = unsafe fn(Run, Option<Weights>);
 
+/// `convert`, compiled for the best instructions that this processor has, and the elements' sizes.
 fn fastest<S: Float, D: Float>() -> (Converter, [u64; 2]) {
     let units = [size_of::<S::Bits>() as u64, size_of::<D::Bits>() as u64];
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
-        unsafe fn wide<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
+        unsafe fn with_avx2<S: Float, D: Float>(run: Run, weights: Option<Weights>) {
             // SAFETY: the caller's promise.
             unsafe { convert::<S, D>(run, weights) }
         }
-        return (wide::<S, D>, units);
+        return (with_avx2::<S, D>, units);
     }
     (convert::<S, D>, units)
 }
 
 /// The converter between two dtypes, and the size of each one's elements.
-pub fn converter(before: &str, after: &str) -> Result<(Converter, [u64; 2])> {
-    fn from<S: Float>(after: &str) -> Option<(Converter, [u64; 2])> {
-        match after {
+pub fn converter(src_dtype: &str, dst_dtype: &str) -> Result<(Converter, [u64; 2])> {
+    fn from_format<S: Float>(dst_dtype: &str) -> Option<(Converter, [u64; 2])> {
+        match dst_dtype {
             "float16" => Some(fastest::<S, F16>()),
             "bfloat16" => Some(fastest::<S, Bf16>()),
             "float32" => Some(fastest::<S, F32>()),
             _ => None,
         }
     }
-    let found = match before {
-        "float16" => from::<F16>(after),
-        "bfloat16" => from::<Bf16>(after),
-        "float32" => from::<F32>(after),
+    let found = match src_dtype {
+        "float16" => from_format::<F16>(dst_dtype),
+        "bfloat16" => from_format::<Bf16>(dst_dtype),
+        "float32" => from_format::<F32>(dst_dtype),
         _ => None,
     };
-    found.ok_or_else(|| Error(format!("a copy cannot convert {before} to {after}")))
+    found.ok_or_else(|| Error(format!("a copy cannot convert {src_dtype} to {dst_dtype}")))
 }
 
 #[cfg(test)]

@@ -1,15 +1,15 @@
-//! The copy engine: moves runs of bytes on several threads. Callers check the bounds.
+//! Buffers, threads, and the entry to the loops that copy runs. Callers check the bounds.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::copy::run::{AHEAD, LINE, Run};
+use crate::copy::run::{LINE, PREFETCH_BYTES, Run};
 
-/// What a thread takes at a time. It pays for its start only with two of these.
+/// What a thread takes at a time. A thread is only worth starting for two of these.
 const SHARE_BYTES: u64 = 1 << 20;
 
 /// The most threads to use, and whether to write past the cache.
-pub type Manner = (usize, bool);
+pub type CopyOptions = (usize, bool);
 
 /// Memory that someone else owns and keeps alive.
 pub struct Buffer {
@@ -43,11 +43,17 @@ impl Buffer {
         self.writable
     }
 
+    /// The bytes that may be written, which are none in a read-only buffer.
+    pub(crate) fn writable_len(&self) -> usize {
+        if self.writable { self.len } else { 0 }
+    }
+
+    /// The address at an offset, which is not checked.
     pub fn at(&self, offset: usize) -> *mut u8 {
         self.start.wrapping_add(offset)
     }
 
-    /// All from `offset` on.
+    /// The part of the buffer from `offset` on, which may be empty.
     pub fn tail(&self, offset: usize) -> Self {
         let offset = offset.min(self.len);
         Self { start: self.at(offset), len: self.len - offset, writable: self.writable }
@@ -58,54 +64,61 @@ impl Buffer {
     }
 }
 
-/// Works through `0..units`, which stand for `bytes` of copying, on at most `threads`.
-/// Threads take shares as they come free, so one that starts late or never holds up nobody.
+/// Calls `work` with ranges that make up `0..units`, on at most `threads` threads.
+///
+/// `bytes` is how much copying all the units stand for. Threads take shares as they come free, so
+/// one that starts late, or never, holds up nobody.
 pub fn in_shares(units: u64, bytes: u64, threads: usize, work: impl Fn(Range<u64>) + Sync) {
     let shares = bytes / SHARE_BYTES;
     let threads = (shares / 2).min(threads as u64);
     if threads < 2 {
         return work(0..units);
     }
-    let bound = |i: u64| (u128::from(units) * u128::from(i) / u128::from(shares)) as u64;
-    let next = AtomicU64::new(0);
-    let take = || {
-        while let Some(i) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&i| i < shares) {
-            work(bound(i)..bound(i + 1));
+    let start_of = |share: u64| (u128::from(units) * u128::from(share) / u128::from(shares)) as u64;
+    let next_share = AtomicU64::new(0);
+    let take_shares = || loop {
+        let share = next_share.fetch_add(1, Ordering::Relaxed);
+        if share >= shares {
+            break;
         }
+        work(start_of(share)..start_of(share + 1));
     };
     std::thread::scope(|scope| {
         for _ in 1..threads {
-            let _ = std::thread::Builder::new().spawn_scoped(scope, take);
+            // If the system refuses a thread, the others take its shares.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, take_shares);
         }
-        take();
+        take_shares();
     });
 }
 
-/// Asks for some bytes that will soon be read. They may lie anywhere.
+/// Prefetches bytes that will soon be read. They need not lie in any buffer.
 #[inline(always)]
 pub fn prefetch(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for at in (0..len).step_by(LINE) {
+    for offset in (0..len).step_by(LINE) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch is a hint, and never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) }
     }
+    // Other processors do not use the arguments.
     let _ = (start, len);
 }
 
-/// Copies each run. `mean` is their usual length, which sets how far ahead to prefetch.
+/// Copies each run. `mean_len` is their usual length, which sets how far ahead to prefetch.
 /// With `stream`, long runs bypass the cache, which saves reading the destination first.
 ///
 /// # Safety
 /// Every run must lie in live memory, with its destination writable.
-pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, mean: usize, stream: bool) {
+pub unsafe fn copy(runs: impl Iterator<Item = Run> + Clone, mean_len: usize, stream: bool) {
     // The hardware cannot guess where the coming runs start, so each is paired with a later one.
-    let mut scout = runs.clone().skip((AHEAD / mean.max(1)).clamp(1, 24));
-    let pairs = runs.map(|run| (run, scout.next().unwrap_or(Run { len: 0, ..run })));
+    let runs_ahead = (PREFETCH_BYTES / mean_len.max(1)).clamp(1, 24);
+    let mut later_runs = runs.clone().skip(runs_ahead);
+    let pairs = runs.map(|run| (run, later_runs.next().unwrap_or(Run { len: 0, ..run })));
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the caller's promise, on a processor that has the instructions.
     unsafe {
-        let stream = stream && mean >= 4 * LINE;
+        let stream = stream && mean_len >= 4 * LINE;
         if is_x86_feature_detected!("avx512bw") {
             return crate::copy::lines::copy_avx512(pairs, stream);
         } else if is_x86_feature_detected!("avx2") {

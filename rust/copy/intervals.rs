@@ -1,42 +1,51 @@
-//! Half-open interval lists: merging, checking, and copying to and from their packed form.
+//! Lists of half-open intervals: merging, checking, and copying to and from their packed form.
+//!
+//! The intervals lie in a *flat* buffer. Their contents, laid end to end in the list's order, are
+//! the *packed* data. A gather copies from flat to packed, and a scatter copies back.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::copy::engine::{self, Buffer, Manner};
+use crate::copy::engine::{self, Buffer, CopyOptions};
 use crate::copy::run::Run;
 use crate::error::{Error, MAX_SIZE, Result, bounded, ensure};
 
+/// The error for the first interval that is negative or reversed. The caller has seen one.
 fn first_invalid(pairs: &[[i64; 2]]) -> Error {
-    let describe = |(i, &[start, end]): (usize, &[i64; 2])| {
-        let fault = match () {
-            () if start < 0 || end < 0 => "is negative",
-            () if end < start => "is reversed: it ends before it starts",
-            () => return None,
+    for (index, &[start, end]) in pairs.iter().enumerate() {
+        let fault = if start < 0 || end < 0 {
+            "is negative"
+        } else if end < start {
+            "is reversed: it ends before it starts"
+        } else {
+            continue;
         };
-        Some(format!("interval {i}, [{start}, {end}), {fault}"))
-    };
-    let message = pairs.iter().enumerate().find_map(describe);
-    Error(message.unwrap_or_else(|| "the intervals changed while they were read".into()))
+        return Error(format!("interval {index}, [{start}, {end}), {fault}"));
+    }
+    // The GIL is released, so another thread can write to the array.
+    Error("the intervals changed while they were read".into())
 }
 
 /// Joins each interval to the one before it where they touch, and drops empty ones.
 /// Returns how many rows of `out` it filled.
 pub fn merge(pairs: &[[i64; 2]], out: &mut [[i64; 2]]) -> Result<usize> {
     ensure!(out.len() >= pairs.len(), "the output is shorter than the input");
-    // Whether neighbours touch is unpredictable, so that choice is made without a branch.
-    let (mut count, mut open, mut signs) = (0usize, [-1, -1], 0);
+    let mut count = 0usize;
+    let mut current = [-1, -1];
+    // Negative once any start, end or length has been.
+    let mut signs = 0;
+    // This is hot. Whether neighbours touch is unpredictable, so that is decided without a branch.
     for &[start, end] in pairs {
         signs |= start | end | end.wrapping_sub(start);
         if start == end {
             continue;
         }
-        let fresh = start != open[1];
-        open = [std::hint::select_unpredictable(fresh, start, open[0]), end];
-        count += usize::from(fresh);
+        let is_apart = start != current[1];
+        current = [std::hint::select_unpredictable(is_apart, start, current[0]), end];
+        count += usize::from(is_apart);
         // Only a first interval that starts at -1 opens no row, and `signs` has seen it.
         let Some(row) = out.get_mut(count.wrapping_sub(1)) else { break };
-        *row = open;
+        *row = current;
     }
     if signs < 0 { Err(first_invalid(pairs)) } else { Ok(count) }
 }
@@ -45,74 +54,78 @@ pub fn merge(pairs: &[[i64; 2]], out: &mut [[i64; 2]]) -> Result<usize> {
 pub struct Intervals {
     /// Each non-empty interval's start, and its end in the packed data.
     pub rows: Vec<[u64; 2]>,
-    /// The largest end.
-    pub reach: u64,
+    /// The largest end, which is the fewest elements that the flat buffer may have.
+    reach: u64,
+    /// An element that two intervals share. Finding one takes a sort, which only a scatter needs.
     overlap: OnceLock<Option<u64>>,
 }
 
 impl Intervals {
     pub fn new(pairs: &[[i64; 2]]) -> Result<Self> {
         let mut rows = Vec::with_capacity(pairs.len());
-        let (mut packed, mut reach, mut ascending) = (0u64, 0, true);
+        let mut packed_end = 0u64;
+        let mut reach = 0;
+        let mut is_ascending = true;
         for &[start, end] in pairs {
             if start < 0 || end < start {
                 return Err(first_invalid(pairs));
             }
             let (start, end) = (start as u64, end as u64);
-            ascending &= start >= reach;
+            is_ascending &= start >= reach;
             reach = reach.max(end);
             if start < end {
-                packed = packed.saturating_add(end - start);
-                rows.push([start, packed]);
+                packed_end = packed_end.saturating_add(end - start);
+                rows.push([start, packed_end]);
             }
         }
         ensure!(reach <= MAX_SIZE, "an interval ends at {reach}, out of range of any tensor");
-        bounded(packed)?;
-        let overlap = if ascending { OnceLock::from(None) } else { OnceLock::new() };
+        bounded(packed_end)?;
+        let overlap = if is_ascending { OnceLock::from(None) } else { OnceLock::new() };
         Ok(Self { rows, reach, overlap })
     }
 
+    /// The number of packed elements.
     pub fn numel(&self) -> u64 {
-        self.rows.last().map_or(0, |row| row[1])
+        self.rows.last().map_or(0, |&[_, packed_end]| packed_end)
     }
 
     fn packed_start(&self, row: usize) -> u64 {
         row.checked_sub(1).map_or(0, |before| self.rows[before][1])
     }
 
-    /// An element that two intervals share.
-    fn overlap(&self) -> Option<u64> {
-        *self.overlap.get_or_init(|| {
-            let span = |(i, &[start, packed]): (usize, &[u64; 2])| {
-                (start, start + packed - self.packed_start(i))
-            };
-            let mut spans: Vec<_> = self.rows.iter().enumerate().map(span).collect();
-            spans.sort_unstable_by_key(|span| span.0);
-            spans.windows(2).find(|pair| pair[1].0 < pair[0].1).map(|pair| pair[1].0)
-        })
+    fn find_overlap(&self) -> Option<u64> {
+        let flat_range = |(row, &[start, packed_end]): (usize, &[u64; 2])| {
+            start..start + packed_end - self.packed_start(row)
+        };
+        let mut ranges: Vec<_> = self.rows.iter().enumerate().map(flat_range).collect();
+        ranges.sort_unstable_by_key(|range| range.start);
+        let pair = ranges.windows(2).find(|pair| pair[1].start < pair[0].end)?;
+        Some(pair[1].start)
     }
 
     /// Checks a copy between tensors of these element counts. `scatter` writes the flat one.
     pub fn check(&self, flat: u64, packed: u64, scatter: bool) -> Result<()> {
-        let (reach, numel) = (self.reach, self.numel());
+        let reach = self.reach;
         ensure!(reach <= flat, "an interval ends at {reach}, out of range of {flat} elements");
+        let numel = self.numel();
         ensure!(
             numel == packed,
             "wrong size: the intervals cover {numel} elements, but the packed tensor has {packed}"
         );
-        match scatter.then(|| self.overlap()).flatten() {
-            Some(at) => Err(Error(format!("intervals overlap: element {at} is written twice"))),
-            None => Ok(()),
+        if scatter && let Some(element) = self.overlap.get_or_init(|| self.find_overlap()) {
+            return Err(Error(format!("intervals overlap: element {element} is written twice")));
         }
+        Ok(())
     }
 
+    /// Gathers the intervals of `flat` into `packed`, or with `scatter`, copies the other way.
     pub fn copy(
         &self,
         flat: &Buffer,
         packed: &Buffer,
         itemsize: usize,
         scatter: bool,
-        (threads, stream): Manner,
+        (threads, stream): CopyOptions,
     ) -> Result<()> {
         ensure!(
             itemsize > 0 && packed.len().is_multiple_of(itemsize),
@@ -120,24 +133,28 @@ impl Intervals {
         );
         self.check((flat.len() / itemsize) as u64, (packed.len() / itemsize) as u64, scatter)?;
         ensure!(!flat.overlaps(packed), "source and destination overlap in memory");
-        ensure!(if scatter { flat } else { packed }.writable(), "the destination is read-only");
-        let runs = |share: Range<u64>| {
-            let first = self.rows.partition_point(|row| row[1] <= share.start);
-            let mut at = share.start;
-            let mut skip = at - self.packed_start(first);
-            self.rows[first..].iter().map_while(move |&[start, end]| {
-                let len = (end.min(share.end) - at) as usize * itemsize;
-                let here = flat.at((start + skip) as usize * itemsize);
-                let there = packed.at(at as usize * itemsize);
-                (at, skip) = (end.min(share.end), 0);
-                let (src, dst) = if scatter { (there, here) } else { (here, there) };
+        let destination = if scatter { flat } else { packed };
+        ensure!(destination.writable(), "the destination is read-only");
+
+        // The runs of a share of the packed elements, which may begin and end within an interval.
+        let runs_of = |share: Range<u64>| {
+            let first_row = self.rows.partition_point(|&[_, packed_end]| packed_end <= share.start);
+            let mut position = share.start;
+            let mut skip = position - self.packed_start(first_row);
+            self.rows[first_row..].iter().map_while(move |&[start, packed_end]| {
+                let len = (packed_end.min(share.end) - position) as usize * itemsize;
+                let in_flat = flat.at((start + skip) as usize * itemsize);
+                let in_packed = packed.at(position as usize * itemsize);
+                position = packed_end.min(share.end);
+                skip = 0;
+                let (src, dst) = if scatter { (in_packed, in_flat) } else { (in_flat, in_packed) };
                 (len > 0).then_some(Run { src, dst, len })
             })
         };
-        let mean = packed.len() / self.rows.len().max(1);
+        let mean_len = packed.len() / self.rows.len().max(1);
         engine::in_shares(self.numel(), packed.len() as u64, threads, |share| {
             // SAFETY: `check` put every run inside both buffers, and the writes are disjoint.
-            unsafe { engine::copy(runs(share), mean, stream) }
+            unsafe { engine::copy(runs_of(share), mean_len, stream) }
         });
         Ok(())
     }

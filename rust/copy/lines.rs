@@ -1,38 +1,47 @@
 //! The engine's inner loop on x86-64: a cache line at a time, with a prefetch for each line.
+//!
+//! A run is copied as a ragged head, whole lines that are aligned in the destination, and a ragged
+//! tail. Prefetching stays a fixed distance ahead. Near the end of one run it moves on to the start
+//! of a later one, which the hardware could not have guessed.
 
 use std::arch::x86_64::*;
 
-use crate::copy::run::{AHEAD, LINE, Run};
+use crate::copy::run::{LINE, PREFETCH_BYTES, Run};
 
 /// The moves that differ between instruction sets.
 trait Moves {
     /// How far prefetching runs ahead within a long run.
-    const LEAD: usize;
+    const LEAD_BYTES: usize;
     /// Copies a line to a destination that is aligned to one.
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8);
     /// Copies less than a line.
-    unsafe fn edge(src: *const u8, dst: *mut u8, len: usize);
+    unsafe fn partial_line(src: *const u8, dst: *mut u8, len: usize);
 }
 
 struct Avx2;
 
 impl Moves for Avx2 {
     // Measured on AMD's Zen 3, where a longer lead only slows the copy.
-    const LEAD: usize = 1024;
+    const LEAD_BYTES: usize = 1024;
 
     #[inline(always)]
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8) {
-        for at in [0, 32] {
+        for offset in [0, 32] {
             // SAFETY: the caller gives a whole line on each side.
             unsafe {
-                let (half, to) = (_mm256_loadu_si256(src.add(at).cast()), dst.add(at).cast());
-                if STREAM { _mm256_stream_si256(to, half) } else { _mm256_store_si256(to, half) }
+                let half = _mm256_loadu_si256(src.add(offset).cast());
+                let target = dst.add(offset).cast();
+                if STREAM {
+                    _mm256_stream_si256(target, half)
+                } else {
+                    _mm256_store_si256(target, half)
+                }
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn edge(src: *const u8, dst: *mut u8, len: usize) {
+    unsafe fn partial_line(src: *const u8, dst: *mut u8, len: usize) {
         // SAFETY: the caller gives `len` bytes on each side.
         unsafe { std::ptr::copy(src, dst, len) }
     }
@@ -41,19 +50,24 @@ impl Moves for Avx2 {
 struct Avx512;
 
 impl Moves for Avx512 {
-    const LEAD: usize = AHEAD;
+    const LEAD_BYTES: usize = PREFETCH_BYTES;
 
     #[inline(always)]
     unsafe fn line<const STREAM: bool>(src: *const u8, dst: *mut u8) {
         // SAFETY: the caller gives a whole line on each side.
         unsafe {
-            let (line, to) = (_mm512_loadu_si512(src.cast()), dst.cast());
-            if STREAM { _mm512_stream_si512(to, line) } else { _mm512_store_si512(to, line) }
+            let line = _mm512_loadu_si512(src.cast());
+            let target = dst.cast();
+            if STREAM {
+                _mm512_stream_si512(target, line)
+            } else {
+                _mm512_store_si512(target, line)
+            }
         }
     }
 
     #[inline(always)]
-    unsafe fn edge(src: *const u8, dst: *mut u8, len: usize) {
+    unsafe fn partial_line(src: *const u8, dst: *mut u8, len: usize) {
         let mask = (1 << len) - 1;
         // SAFETY: the mask keeps both accesses within the caller's `len` bytes.
         unsafe {
@@ -63,18 +77,18 @@ impl Moves for Avx512 {
 }
 
 #[inline(always)]
-fn prefetch(base: *mut u8, at: usize) {
+fn prefetch(base: *mut u8, offset: usize) {
     // SAFETY: a prefetch is a hint, and never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(base.wrapping_add(at).cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(base.wrapping_add(offset).cast()) }
 }
 
 /// Copies `run`, while prefetching its own rest and then the start of `later`.
 #[inline(always)]
 unsafe fn copy_run<M: Moves, const STREAM: bool>(run: Run, later: Run) {
-    let fetch = |from: Run, at: usize| {
-        prefetch(from.src, at);
+    let fetch = |ahead: Run, offset: usize| {
+        prefetch(ahead.src, offset);
         if !STREAM {
-            prefetch(from.dst, at);
+            prefetch(ahead.dst, offset);
         }
     };
     // Ragged ends go through the cache even when streaming.
@@ -85,29 +99,34 @@ unsafe fn copy_run<M: Moves, const STREAM: bool>(run: Run, later: Run) {
     }
     prefetch(later.src, last);
 
-    let (wanted, mut fetched) = (last.min(M::LEAD), 0);
-    let mut at = run.len.min(run.dst.addr().wrapping_neg() % LINE);
-    // SAFETY: every access lies within the run, and `at` aligns the destination.
+    // How much of `later` to prefetch, and how much has been.
+    let wanted = last.min(M::LEAD_BYTES);
+    let mut fetched = 0;
+    let mut offset = run.len.min(run.dst.addr().wrapping_neg() % LINE);
+    // SAFETY: every access lies within the run, and `offset` aligns the destination.
     unsafe {
-        M::edge(run.src, run.dst, at);
-        while at + M::LEAD < run.len {
-            fetch(run, at + M::LEAD);
-            M::line::<STREAM>(run.src.add(at), run.dst.add(at));
-            at += LINE;
+        M::partial_line(run.src, run.dst, offset);
+        while offset + M::LEAD_BYTES < run.len {
+            fetch(run, offset + M::LEAD_BYTES);
+            M::line::<STREAM>(run.src.add(offset), run.dst.add(offset));
+            offset += LINE;
         }
-        while at + LINE <= run.len {
+        while offset + LINE <= run.len {
             fetch(later, fetched.min(wanted));
-            M::line::<STREAM>(run.src.add(at), run.dst.add(at));
-            (at, fetched) = (at + LINE, fetched + LINE);
+            M::line::<STREAM>(run.src.add(offset), run.dst.add(offset));
+            offset += LINE;
+            fetched += LINE;
         }
-        M::edge(run.src.add(at), run.dst.add(at), run.len - at);
+        M::partial_line(run.src.add(offset), run.dst.add(offset), run.len - offset);
     }
+    // A short run has had too few lines to prefetch all that is wanted.
     while fetched < wanted {
         fetch(later, fetched);
         fetched += LINE;
     }
 }
 
+/// Copies the first run of each pair. The second is a later one, to prefetch.
 #[inline(always)]
 unsafe fn copy<M: Moves>(pairs: impl Iterator<Item = (Run, Run)>, stream: bool) {
     // SAFETY: the caller's promise. The fence orders the streamed stores before all that follows.

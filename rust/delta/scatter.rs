@@ -1,101 +1,143 @@
-//! Where some of a page's words lie. A page is views laid end to end, each in row-major order.
+//! Finds and writes a page's changed words in the tensors that the page came from.
+//!
+//! A page is some views laid end to end, each in row-major order. Their shapes count words, and
+//! their offsets and strides bytes. A position in the page thus gives a buffer and an offset.
 
 use crate::copy::engine::{Buffer, prefetch};
 use crate::error::{Result, ensure};
 use crate::matrix::Matrix;
-use crate::view::{View, views};
+use crate::view::{Loop, View, join_continuations, views};
 
-/// How many writes are asked for before the first is made.
-const AHEAD: usize = 32;
+/// How many words are prefetched before the first is written. Nearly every write misses the cache.
+const PREFETCHED_WORDS: usize = 32;
 
-/// A view's dims from the last, each with its size and step. Those that continue another join it.
-fn dims_of(view: &View) -> Vec<(u64, [u64; 2])> {
-    let all = (0..view.shape.len()).rev().map(|dim| (view.shape[dim] as u64, view.step(dim)));
-    let mut dims = Vec::from_iter(all.filter(|&(size, _)| size > 1));
-    dims.dedup_by(|outer, inner| {
-        let continues = outer.1 == inner.1.map(|step| step.saturating_mul(inner.0));
-        if continues {
-            inner.0 *= outer.0;
-        }
-        continues
-    });
-    dims
-}
-
-/// Gives `visit` the buffer and the offset of each position, if all lie in buffers of those sizes.
-fn visit_places(
-    table: Matrix,
-    mut positions: &[u32],
-    word: usize,
-    len: impl Fn(usize) -> usize,
-    mut visit: impl FnMut(usize, usize),
-) -> Result<()> {
-    let views = views(table)?.collect::<Result<Vec<_>>>()?;
-    let words = views.iter().fold(0, |sum: u64, view| sum.saturating_add(view.bytes));
-    ensure!(positions.is_sorted(), "a patch's positions must ascend");
-    let last = positions.last();
-    ensure!(last.is_none_or(|&i| u64::from(i) < words), "a patch goes past the end of its page");
-    for view in views.iter().filter(|view| view.bytes > 0) {
-        for buffer in view.buffer..view.buffer + view.buffers {
-            let fits = view.end - 1 + word as u64 <= len(buffer as usize) as u64;
-            ensure!(fits, "a patch would write outside buffer {buffer}");
+/// A view's dims from the last, with strides of [buffers, bytes]. Their order is kept.
+fn loops_of(view: &View) -> Vec<Loop<2>> {
+    let mut loops = vec![];
+    for (dim, &extent) in view.shape.iter().enumerate().rev() {
+        if extent > 1 {
+            loops.push(Loop { count: extent as u64, strides: view.step(dim) });
         }
     }
-    let mut begin = 0;
-    for view in &views {
-        let (dims, end) = (dims_of(view), view.bytes.saturating_add(begin));
-        let (length, [hop, stride]) = dims.first().copied().unwrap_or((1, [0, 0]));
-        // Only a row's first position costs divisions.
-        while let Some(first) = positions.first().map(|&i| u64::from(i)).filter(|&i| i < end) {
-            let (mut left, mut at) = ((first - begin) / length, [view.buffer, view.offset]);
-            let row = begin + left * length;
-            for &(size, step) in dims.iter().skip(1) {
-                at = [at[0] + left % size * step[0], at[1] + left % size * step[1]];
-                left /= size;
-            }
-            while let [position, rest @ ..] = positions
-                && let along = u64::from(*position) - row
-                && along < length
-            {
-                visit((at[0] + along * hop) as usize, (at[1] + along * stride) as usize);
-                positions = rest;
-            }
+    join_continuations(&mut loops);
+    loops
+}
+
+/// Checks that the positions ascend and lie in the page, and that the page lies in its buffers.
+fn check(
+    views: &[View],
+    positions: &[u32],
+    word_bytes: usize,
+    size_of: impl Fn(usize) -> usize,
+) -> Result<()> {
+    ensure!(positions.is_sorted(), "a patch's positions must ascend");
+    let words = views.iter().fold(0, |sum: u64, view| sum.saturating_add(view.volume));
+    let is_in_page = positions.last().is_none_or(|&last| u64::from(last) < words);
+    ensure!(is_in_page, "a patch goes past the end of its page");
+    for view in views.iter().filter(|view| view.volume > 0) {
+        let end = view.end - 1 + word_bytes as u64;
+        for buffer in view.buffer..view.buffer + view.buffer_count {
+            let fits = end <= size_of(buffer as usize) as u64;
+            ensure!(fits, "a patch would write outside buffer {buffer}");
         }
-        begin = end;
     }
     Ok(())
 }
 
-/// The buffer and the offset of each position, one after the other.
-pub fn locate(table: Matrix, positions: &[u32], word: usize, sizes: &[usize]) -> Result<Vec<i64>> {
-    let mut found = Vec::with_capacity(2 * positions.len());
-    let len = |buffer| sizes.get(buffer).copied().unwrap_or(0);
-    visit_places(table, positions, word, len, |i, at| found.extend([i as i64, at as i64]))?;
-    Ok(found)
+/// Calls `visit` with the buffer and the offset of each position, once all have been checked.
+fn for_each_location(
+    table: Matrix,
+    mut positions: &[u32],
+    word_bytes: usize,
+    size_of: impl Fn(usize) -> usize,
+    mut visit: impl FnMut(usize, usize),
+) -> Result<()> {
+    let views = views(table)?.collect::<Result<Vec<_>>>()?;
+    check(&views, positions, word_bytes, size_of)?;
+
+    let mut view_begin = 0;
+    for view in &views {
+        let view_end = view.volume.saturating_add(view_begin);
+        let loops = loops_of(view);
+        let innermost = loops.first().copied().unwrap_or(Loop { count: 1, strides: [0, 0] });
+        let Loop { count: row_words, strides: [buffer_stride, byte_stride] } = innermost;
+        // This is hot, so only the first position of each row costs divisions.
+        while let Some(&first) = positions.first()
+            && u64::from(first) < view_end
+        {
+            let mut row = (u64::from(first) - view_begin) / row_words;
+            let row_begin = view_begin + row * row_words;
+            let mut buffer = view.buffer;
+            let mut offset = view.offset;
+            for &Loop { count, strides } in loops.iter().skip(1) {
+                buffer += row % count * strides[0];
+                offset += row % count * strides[1];
+                row /= count;
+            }
+            while let [position, later @ ..] = positions
+                && let column = u64::from(*position) - row_begin
+                && column < row_words
+            {
+                let word_buffer = buffer + column * buffer_stride;
+                let word_offset = offset + column * byte_stride;
+                visit(word_buffer as usize, word_offset as usize);
+                positions = later;
+            }
+        }
+        view_begin = view_end;
+    }
+    Ok(())
 }
 
-/// Writes a word of `values` at each position, or none at all.
+/// Rows of (buffer, offset) for each position, in buffers of these sizes. A GPU scatters by them.
+pub fn locate(
+    table: Matrix,
+    positions: &[u32],
+    word_bytes: usize,
+    sizes: &[usize],
+) -> Result<Vec<i64>> {
+    let mut locations = Vec::with_capacity(2 * positions.len());
+    let size_of = |buffer| sizes.get(buffer).copied().unwrap_or(0);
+    for_each_location(table, positions, word_bytes, size_of, |buffer, offset| {
+        locations.extend([buffer as i64, offset as i64])
+    })?;
+    Ok(locations)
+}
+
+/// Writes a word of `values` at each position. After an error, none has been written.
 pub fn scatter(table: Matrix, positions: &[u32], values: &[u8], buffers: &[Buffer]) -> Result<()> {
-    let Some(word) = values.len().checked_div(positions.len()) else { return Ok(()) };
-    ensure!(word > 0 && word * positions.len() == values.len(), "each position needs one word");
-    let len = |i: usize| buffers.get(i).filter(|buffer| buffer.writable()).map_or(0, Buffer::len);
-    // SAFETY: `visit_places` has checked the address.
-    let write = |i: usize, address: *mut u8| unsafe {
-        match values[i * word..][..word] {
-            [a, b] => address.cast::<[u8; 2]>().write([a, b]),
-            ref value => std::ptr::copy_nonoverlapping(value.as_ptr(), address, word),
+    if positions.is_empty() {
+        return Ok(());
+    }
+    let word_bytes = values.len() / positions.len();
+    ensure!(
+        word_bytes > 0 && word_bytes * positions.len() == values.len(),
+        "each position needs one word"
+    );
+    let size_of = |buffer: usize| buffers.get(buffer).map_or(0, Buffer::writable_len);
+    // SAFETY: `for_each_location` has checked the address.
+    let write = |index: usize, address: *mut u8| unsafe {
+        match values[index * word_bytes..][..word_bytes] {
+            // The usual size is spared a call to memcpy.
+            [low, high] => address.cast::<[u8; 2]>().write([low, high]),
+            ref value => std::ptr::copy_nonoverlapping(value.as_ptr(), address, word_bytes),
         }
     };
-    let (mut waiting, mut count) = ([std::ptr::null_mut(); AHEAD], 0);
-    visit_places(table, positions, word, len, |buffer, offset| {
+
+    // A ring of the addresses that have been prefetched, and not yet written.
+    let mut pending = [std::ptr::null_mut(); PREFETCHED_WORDS];
+    let mut count = 0;
+    for_each_location(table, positions, word_bytes, size_of, |buffer, offset| {
         let address = buffers[buffer].at(offset);
         prefetch(address, 1);
-        let earlier = std::mem::replace(&mut waiting[count % AHEAD], address);
-        if count >= AHEAD {
-            write(count - AHEAD, earlier);
+        let oldest = std::mem::replace(&mut pending[count % PREFETCHED_WORDS], address);
+        if count >= PREFETCHED_WORDS {
+            write(count - PREFETCHED_WORDS, oldest);
         }
         count += 1;
     })?;
-    (count.saturating_sub(AHEAD)..count).for_each(|i| write(i, waiting[i % AHEAD]));
+    for index in count.saturating_sub(PREFETCHED_WORDS)..count {
+        write(index, pending[index % PREFETCHED_WORDS]);
+    }
     Ok(())
 }

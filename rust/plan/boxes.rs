@@ -1,38 +1,48 @@
 //! Cuts a range of a box's elements, counted in row-major order, into smaller boxes.
+//!
+//! In a matrix, a range is the rest of one row, some whole rows, and the start of another. In
+//! general a range of a box of `n` dims takes at most `2n - 1` boxes.
 
 use crate::error::{MAX_DIMS, Result, ensure, volume};
 use crate::matrix::Matrix;
 
-/// For input rows of (begin, end, shape), gives rows of (input row, start, shape), in order.
-/// A range of a box of `n` dims takes at most `2n - 1` boxes.
+/// Cuts each row of (begin, end, shape) into rows of (input row, start, shape), in order.
+///
+/// Returns the new table's numbers and its width.
 pub fn cut(ranges: Matrix) -> Result<(Vec<i64>, usize)> {
     let dims = ranges.dims(2, 1)?;
-    let mut out = vec![];
+    let mut boxes = vec![];
     for (index, row) in (0..).zip(ranges.rows()) {
-        let (mut at, end, whole) = (row[0], row[1], &row[2..]);
+        let mut begin = row[0];
+        let end = row[1];
+        let whole = &row[2..];
         let numel = volume(whole)? as i64;
         ensure!(
-            0 <= at && at <= end && end <= numel,
-            "[{at}, {end}) is not a range of the {numel} elements of shape {whole:?}"
+            0 <= begin && begin <= end && end <= numel,
+            "[{begin}, {end}) is not a range of the {numel} elements of shape {whole:?}"
         );
-        while at < end {
+        while begin < end {
             // Take the largest box that starts here: whole inner dims, then part of one more.
-            let (mut start, mut shape) = ([0; MAX_DIMS], [1; MAX_DIMS]);
-            let (mut stride, mut taken) = (1, 1);
-            for d in (0..dims).rev() {
-                start[d] = at / stride % whole[d];
-                if taken == stride {
-                    shape[d] = (whole[d] - start[d]).min((end - at) / stride);
-                    taken *= shape[d];
+            let mut start = [0; MAX_DIMS];
+            let mut shape = [1; MAX_DIMS];
+            let mut stride = 1;
+            let mut taken = 1;
+            for dim in (0..dims).rev() {
+                start[dim] = begin / stride % whole[dim];
+                let inner_dims_are_whole = taken == stride;
+                if inner_dims_are_whole {
+                    shape[dim] = (whole[dim] - start[dim]).min((end - begin) / stride);
+                    taken *= shape[dim];
                 }
-                stride *= whole[d];
+                stride *= whole[dim];
             }
-            out.push(index);
-            out.extend(start[..dims].iter().chain(&shape[..dims]));
-            at += taken;
+            boxes.push(index);
+            boxes.extend(&start[..dims]);
+            boxes.extend(&shape[..dims]);
+            begin += taken;
         }
     }
-    Ok((out, 1 + 2 * dims))
+    Ok((boxes, 1 + 2 * dims))
 }
 
 #[cfg(test)]

@@ -1,16 +1,29 @@
-//! Divides a logical tensor into cells: disjoint boxes, each wholly inside the pieces that hold it.
+//! Divides a logical tensor into *cells*: disjoint boxes, each wholly inside the pieces that have
+//! it.
 //!
-//! Cuts go across the first dim, then within each slab across the next. The tree of cuts is also
-//! the search index.
+//! The first dim is cut wherever a piece begins or ends, which gives *slabs*. Each slab is then cut
+//! along the next dim by the pieces that reach into it, and so on. The tree of cuts is also the
+//! search index.
+//!
+//! A box that is held in one slice is called an *area*: its start, followed by its shape.
 
 use crate::error::{MAX_ROWS, Result, ensure};
 
-/// A box of a logical tensor that one group of ranks holds.
+/// Identifies one of the planning rank's pieces.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct OwnPiece {
+    /// The want that the piece serves. It means nothing in the source.
+    pub want: i64,
+    /// The piece's position among the rank's pieces of the tensor.
+    pub index: i64,
+}
+
+/// A box of a logical tensor that one group of ranks has.
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
     pub group: usize,
-    /// If the planning rank is in the group: the want, and which of the rank's pieces this is.
-    pub own: Option<[i64; 2]>,
+    /// Set if the planning rank is in the group.
+    pub own: Option<OwnPiece>,
     pub start: &'a [i64],
     pub shape: &'a [i64],
 }
@@ -21,70 +34,90 @@ impl Piece<'_> {
     }
 }
 
+/// A tree of cuts, with a label of type `T` for each cell.
 pub enum Cells<T> {
-    /// `slabs[i]` spans `bounds[i]..bounds[i + 1]`.
-    Cut {
-        bounds: Vec<i64>,
-        slabs: Vec<Cells<T>>,
-    },
+    /// Cuts along one dim. `slabs[i]` spans `bounds[i]..bounds[i + 1]`.
+    Cut { bounds: Vec<i64>, slabs: Vec<Cells<T>> },
+    /// A cell, with its label.
     Held(T),
+    /// A box that lies in no piece.
     Gap,
 }
 
 impl<T> Cells<T> {
+    /// Cuts by `pieces` along `dim` and all later dims.
+    ///
     /// `label` says what to store for a cell, given its pieces in their original order.
-    /// `work` counts the steps taken over all tensors, to stop at a limit.
+    /// `splits` counts how often a cut has split a piece, over all tensors, to stop at a limit.
     pub fn new(
         pieces: &[&Piece],
         dim: usize,
-        work: &mut u64,
+        splits: &mut u64,
         label: &mut impl FnMut(&[&Piece]) -> T,
     ) -> Result<Self> {
         let Some(first) = pieces.first() else { return Ok(Self::Gap) };
         if dim == first.start.len() {
             return Ok(Self::Held(label(pieces)));
         }
-        let mut bounds: Vec<_> = pieces.iter().flat_map(|p| [p.start[dim], p.end(dim)]).collect();
+
+        let mut bounds: Vec<_> =
+            pieces.iter().flat_map(|piece| [piece.start[dim], piece.end(dim)]).collect();
         bounds.sort_unstable();
         bounds.dedup();
-        let mut inside = vec![vec![]; bounds.len() - 1];
+
+        let slab_at = |position| bounds.partition_point(|&bound| bound < position);
+        let mut pieces_by_slab = vec![vec![]; bounds.len() - 1];
         for &piece in pieces {
-            let index = |at| bounds.partition_point(|&bound| bound < at);
-            let slabs = &mut inside[index(piece.start[dim])..index(piece.end(dim))];
-            *work += slabs.len().saturating_sub(1) as u64;
-            ensure!(*work <= MAX_ROWS, "a layout's pieces cross in over {MAX_ROWS} places");
-            slabs.iter_mut().for_each(|slab| slab.push(piece));
+            let reached = &mut pieces_by_slab[slab_at(piece.start[dim])..slab_at(piece.end(dim))];
+            *splits += reached.len().saturating_sub(1) as u64;
+            ensure!(*splits <= MAX_ROWS, "a layout's pieces cross in over {MAX_ROWS} places");
+            for slab in reached {
+                slab.push(piece);
+            }
         }
-        let slabs = inside.iter().map(|pieces| Self::new(pieces, dim + 1, work, label));
-        Ok(Self::Cut { slabs: slabs.collect::<Result<_>>()?, bounds })
+
+        let slabs = pieces_by_slab
+            .iter()
+            .map(|pieces| Self::new(pieces, dim + 1, splits, label))
+            .collect::<Result<_>>()?;
+        Ok(Self::Cut { bounds, slabs })
     }
 
-    /// Calls `found` for each part of a box, with its cell's label or with none in a gap.
-    /// `area` is the box's start, then its shape.
+    /// Calls `visit` with each part of `area` and the label of its cell, or `None` in a gap.
+    ///
+    /// `area` is narrowed in place from `dim` on, to spare allocations, and is then restored.
     pub fn search<'a>(
         &'a self,
         area: &mut [i64],
         dim: usize,
-        found: &mut impl FnMut(&[i64], Option<&'a T>) -> Result<()>,
+        visit: &mut impl FnMut(&[i64], Option<&'a T>) -> Result<()>,
     ) -> Result<()> {
         let (bounds, slabs) = match self {
-            Self::Gap => return found(area, None),
-            Self::Held(label) => return found(area, Some(label)),
+            Self::Gap => return visit(area, None),
+            Self::Held(label) => return visit(area, Some(label)),
             Self::Cut { bounds, slabs } => (bounds, slabs),
         };
-        let extent = area.len() / 2 + dim;
-        let (begin, end) = (area[dim], area[dim] + area[extent]);
-        let (mut at, mut next) = (begin, bounds.partition_point(|&bound| bound <= begin));
-        while at < end {
-            let stop = bounds.get(next).map_or(end, |&bound| bound.min(end));
-            (area[dim], area[extent]) = (at, stop - at);
-            match next.checked_sub(1).and_then(|slab| slabs.get(slab)) {
-                Some(slab) => slab.search(area, dim + 1, found)?,
-                None => found(area, None)?,
+        let extent_index = area.len() / 2 + dim;
+        let begin = area[dim];
+        let end = begin + area[extent_index];
+
+        let mut part_begin = begin;
+        let mut next_bound = bounds.partition_point(|&bound| bound <= begin);
+        while part_begin < end {
+            let part_end = bounds.get(next_bound).map_or(end, |&bound| bound.min(end));
+            area[dim] = part_begin;
+            area[extent_index] = part_end - part_begin;
+            // There is no slab before the first bound or after the last.
+            match next_bound.checked_sub(1).and_then(|index| slabs.get(index)) {
+                Some(slab) => slab.search(area, dim + 1, visit)?,
+                None => visit(area, None)?,
             }
-            (at, next) = (stop, next + 1);
+            part_begin = part_end;
+            next_bound += 1;
         }
-        (area[dim], area[extent]) = (begin, end - begin);
+
+        area[dim] = begin;
+        area[extent_index] = end - begin;
         Ok(())
     }
 }

@@ -1,175 +1,273 @@
-//! One rank's part of a plan. A leg is a stretch of a shipment, and a hop takes it to another rank.
+//! One rank's part of a plan. A *leg* is a range of a shipment, and a *hop* takes it to another
+//! rank.
+//!
+//! A leg has the same boxes on every hop of a relay, so it is listed once however often the rank
+//! passes it on. Each relayed hop has a *step*, which orders it in time: its wave, plus two for
+//! every hop before it. Before the legs are returned, they are checked to fill the rank exactly.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use crate::error::{MAX_ROWS, Result, ensure};
-use crate::plan::balance::Crowd;
-use crate::plan::cells::{Cells, Piece};
-use crate::plan::relay::Fan;
-use crate::plan::shipments::{Job, Shipment, Shipments};
+use crate::plan::balance::RankSet;
+use crate::plan::cells::{Cells, OwnPiece, Piece};
+use crate::plan::relay::{RelayHop, RelayTrees};
+use crate::plan::shipments::{Job, Need, Overlap, Rows, Shipment, Shipments};
 
 /// The step of a hop that may take the whole run, since nothing waits for it.
 const ANY_TIME: i64 = -1;
-/// A step is under way until the next one has been sent.
-const STEPS_A_HOP: u64 = 2;
-const MOST_ROWS: usize = MAX_ROWS as usize / 4;
-const FIXED: usize = 6;
+/// A step is under way until the next one has been sent, so its bytes can leave again two later.
+const STEPS_PER_HOP: u64 = 2;
+/// The most rows of either table.
+const MAX_TABLE_ROWS: usize = MAX_ROWS as usize / 4;
 
+// Columns of `Legs::boxes`.
+const LEG: usize = 0;
+const WANT: usize = 1;
+const DST_PIECE: usize = 3;
+const FIRST_TENSOR: usize = 4;
+const TENSORS: usize = 5;
+const AREA: usize = 6;
+
+/// A leg's way from one rank to another, or to the same rank for a local copy.
+#[derive(Clone, Copy)]
+pub struct Hop {
+    leg: usize,
+    from: usize,
+    to: usize,
+    step: i64,
+    /// Whether the sender passes the leg on from its destination, and does not hold it.
+    is_forwarded: bool,
+    bytes: u64,
+}
+
+impl Hop {
+    /// The hop as Python reads it: the fields in order.
+    pub fn row(self) -> [i64; 6] {
+        let Self { leg, from, to, step, is_forwarded, bytes } = self;
+        [leg as i64, from as i64, to as i64, step, is_forwarded.into(), bytes as i64]
+    }
+}
+
+/// All that one rank sends, receives or keeps.
 #[derive(Default)]
 pub struct Legs {
     /// Rows of (leg, want, source piece, destination piece, first tensor, tensors, start, shape).
+    /// A row stands for the same box in consecutive tensors of a batch.
     pub boxes: Vec<i64>,
+    /// The number of columns of `boxes`.
     pub width: usize,
-    /// Rows of (leg, from, to, step, whether it is passed on from a destination, bytes).
-    pub hops: Vec<[i64; 6]>,
-    count: i64,
-    /// The last leg's, while the shipment is the same.
-    bounds: Option<(u64, u64)>,
+    pub hops: Vec<Hop>,
+    leg_count: usize,
+    /// The bytes of the last leg, while the shipment is the same. Further hops of it add no boxes.
+    last_leg: Option<Range<u64>>,
 }
 
 impl Legs {
-    fn add(&mut self, shipment: &Shipment, (begin, end): (u64, u64)) {
-        for overlap in shipment.from(begin).iter().take_while(|overlap| overlap.span.0 < end) {
-            let (dim, rows, grain) = overlap.grain();
-            let row = |at: u64| (at.clamp(overlap.span.0, overlap.span.1) - overlap.span.0) / grain;
-            let (mut at, stop) = (row(begin), row(end));
-            while at < stop {
-                let (skipped, taken) = (at % rows, (rows - at % rows).min(stop - at));
-                let tensors = if taken == rows { (stop - at) / rows } else { 1 };
-                self.boxes.extend([self.count, overlap.want, overlap.pieces[0], overlap.pieces[1]]);
-                self.boxes.extend([(at / rows) as i64, tensors as i64]);
-                let area = self.boxes.len();
-                self.boxes.extend(&overlap.area);
-                self.boxes[area + dim] += skipped as i64;
-                self.boxes[area + overlap.area.len() / 2 + dim] = taken as i64;
-                at += tensors * taken;
-            }
-        }
-        (self.count, self.bounds) = (self.count + 1, Some((begin, end)));
-    }
-
-    fn is_full(&self) -> bool {
-        self.hops.len().max(self.boxes.len() / self.width) > MOST_ROWS
-    }
-
-    fn hop(
-        &mut self,
-        shipment: &Shipment,
-        bounds: (u64, u64),
-        [from, to, step, relayed]: [i64; 4],
-    ) {
-        if bounds.0 < bounds.1 && !self.is_full() {
-            if self.bounds != Some(bounds) {
-                self.add(shipment, bounds);
-            }
-            self.hops.push([self.count - 1, from, to, step, relayed, (bounds.1 - bounds.0) as i64]);
-        }
-    }
-
-    fn relay(
-        &mut self,
-        shipment: &Shipment,
-        holders: &[usize],
-        fan: &Fan,
-        waves: u64,
-        rank: usize,
-    ) {
-        let holder = holders.binary_search(&rank).ok();
-        let node = fan.nodes().iter().position(|ranks| ranks.binary_search(&rank).is_ok());
-        if holder.or(node).is_none() {
-            return;
-        }
-        for segment in fan.segments(holders, holder, shipment.total) {
-            let mut hops = vec![(segment.holder, fan.root(segment.stripe), 0)];
-            for node in node.iter().flat_map(|&n| fan.children(segment.stripe, n).chain([n])) {
-                fan.hops_into(segment.stripe, node, &mut |a, b, before| hops.push((a, b, before)));
-            }
-            hops.retain(|&(from, to, _)| rank == from || rank == to);
-            for [begin, end, wave] in fan.parts(&segment, waves) {
-                let bounds = (shipment.snap(begin), shipment.snap(end));
-                for &(from, to, before) in &hops {
-                    let step = (wave + STEPS_A_HOP * before) as i64;
-                    self.hop(
-                        shipment,
-                        bounds,
-                        [from as i64, to as i64, step, i64::from(before > 0)],
-                    );
-                }
-            }
-        }
-    }
-
     pub fn new(job: &Job, rank: usize) -> Result<Self> {
         let shipments = Shipments::new(job, Some(rank))?;
-        let waves = job.dst.0.iter().zip(&shipments.group_bytes).map(|(ranks, &bytes)| {
-            let crowd = Crowd::new(ranks.clone(), job.nodes);
-            let nodes = crowd.nodes.iter().map(|node| &node.1[..]);
-            Fan::new(nodes.collect(), job.wave_bytes).waves_for(bytes)
-        });
-        let waves = waves.max().unwrap_or(1);
-        let mut legs = Self { width: FIXED + 2 * shipments.dims, ..Self::default() };
+        let waves = wave_count(&shipments);
+        let mut legs = Self { width: AREA + 2 * shipments.dims, ..Self::default() };
         for shipment in &shipments.all {
-            legs.bounds = None;
-            shipments.shares(shipment, rank, &mut |share| {
-                let hop = [share.src as i64, share.dst as i64, ANY_TIME, 0];
-                legs.hop(shipment, shipment.locate(&share), hop)
+            legs.last_leg = None;
+            shipments.direct_shares(shipment, rank, &mut |share| {
+                let hop = RelayHop { from: share.src, to: share.dst, depth: 0 };
+                legs.add_hop(shipment, shipment.bytes_of(&share), hop, ANY_TIME);
             });
-            if let Some(fan) = shipments.fan(shipment) {
-                legs.relay(shipment, &shipments.crowds[shipment.holders].ranks, &fan, waves, rank);
+            if let Some(trees) = shipments.relay_trees(shipment) {
+                let holders = &shipments.holders(shipment).ranks;
+                legs.add_relayed_hops(shipment, holders, &trees, waves, rank);
             }
             ensure!(!legs.is_full(), "rank {rank} has over 2^23 distinct transfers");
         }
         ensure!(
-            legs.is_sound(&shipments.needs, rank as i64)?,
+            legs.is_sound(&shipments.needs, rank)?,
             "the plan would not fill rank {rank} exactly once; this is a fault in pydist"
         );
         Ok(legs)
     }
 
-    /// Whether what arrives tiles each piece, and is there before it is passed on.
-    fn is_sound(&self, needs: &[(Piece, u64)], rank: i64) -> Result<bool> {
-        let mut arrivals = vec![None; self.count as usize];
-        for hop in self.hops.iter().filter(|hop| hop[2] == rank) {
-            if arrivals[hop[0] as usize].replace(hop[3]).is_some() {
-                return Ok(false);
+    fn is_full(&self) -> bool {
+        self.hops.len().max(self.boxes.len() / self.width) > MAX_TABLE_ROWS
+    }
+
+    /// Adds the hops of a relayed shipment that begin or end at `rank`.
+    fn add_relayed_hops(
+        &mut self,
+        shipment: &Shipment,
+        holders: &[usize],
+        trees: &RelayTrees,
+        waves: u64,
+        rank: usize,
+    ) {
+        let holder_index = holders.binary_search(&rank).ok();
+        let own_node = trees.nodes().iter().position(|ranks| ranks.binary_search(&rank).is_ok());
+        if holder_index.is_none() && own_node.is_none() {
+            return;
+        }
+        for segment in trees.segments(holders, holder_index, shipment.total_bytes) {
+            let stripe = segment.stripe;
+            let mut hops =
+                vec![RelayHop { from: segment.holder, to: trees.root(stripe), depth: 0 }];
+            if let Some(node) = own_node {
+                for child in trees.children(stripe, node) {
+                    trees.hops_into(stripe, child, &mut hops);
+                }
+                trees.hops_into(stripe, node, &mut hops);
+            }
+            hops.retain(|hop| hop.from == rank || hop.to == rank);
+
+            for part in trees.wave_parts(&segment, waves) {
+                let bytes = shipment.snap_to_row(part.begin)..shipment.snap_to_row(part.end);
+                for &hop in &hops {
+                    let step = part.wave + STEPS_PER_HOP * hop.depth;
+                    self.add_hop(shipment, bytes.clone(), hop, step as i64);
+                }
             }
         }
-        let mut passed = self.hops.iter().filter(|hop| hop[1] == rank && hop[4] == 1);
-        let is_timely = |hop: &[i64; 6]| {
-            arrivals[hop[0] as usize].is_some_and(|step| (0..hop[3] - 1).contains(&step))
+    }
+
+    /// Adds a hop of some of a shipment's bytes, and their leg unless it is the last one again.
+    fn add_hop(&mut self, shipment: &Shipment, bytes: Range<u64>, hop: RelayHop, step: i64) {
+        // The caller reports full tables. Until then they must not grow.
+        if bytes.is_empty() || self.is_full() {
+            return;
+        }
+        if self.last_leg.as_ref() != Some(&bytes) {
+            self.add_leg(shipment, &bytes);
+        }
+        self.hops.push(Hop {
+            leg: self.leg_count - 1,
+            from: hop.from,
+            to: hop.to,
+            step,
+            is_forwarded: hop.depth > 0,
+            bytes: bytes.end - bytes.start,
+        });
+    }
+
+    fn add_leg(&mut self, shipment: &Shipment, bytes: &Range<u64>) {
+        for overlap in shipment.overlaps_from(bytes.start) {
+            if overlap.bytes.start >= bytes.end {
+                break;
+            }
+            self.add_boxes(overlap, bytes);
+        }
+        self.leg_count += 1;
+        self.last_leg = Some(bytes.clone());
+    }
+
+    /// Adds the part of an overlap that lies within `bytes` of its shipment.
+    ///
+    /// That is up to three rows: the rest of one tensor, some whole tensors, and the start of
+    /// another.
+    fn add_boxes(&mut self, overlap: &Overlap, bytes: &Range<u64>) {
+        let Rows { dim, per_tensor, row_bytes } = overlap.rows();
+        let Range { start: first_byte, end: end_byte } = overlap.bytes;
+        // Rows are counted through all tensors of the batch.
+        let row_at = |offset: u64| (offset.clamp(first_byte, end_byte) - first_byte) / row_bytes;
+        let mut row = row_at(bytes.start);
+        let end_row = row_at(bytes.end);
+        while row < end_row {
+            let first_tensor = row / per_tensor;
+            let skipped = row % per_tensor;
+            let taken = (per_tensor - skipped).min(end_row - row);
+            let tensors = if taken == per_tensor { (end_row - row) / per_tensor } else { 1 };
+
+            let leg = self.leg_count as i64;
+            self.boxes.extend([leg, overlap.want, overlap.src_piece, overlap.dst_piece]);
+            self.boxes.extend([first_tensor as i64, tensors as i64]);
+            let start_index = self.boxes.len();
+            let shape_index = start_index + overlap.area.len() / 2;
+            self.boxes.extend(&overlap.area);
+            self.boxes[start_index + dim] += skipped as i64;
+            self.boxes[shape_index + dim] = taken as i64;
+            row += tensors * taken;
+        }
+    }
+
+    /// Whether what arrives at `rank` tiles each of its pieces, and is there before it is passed
+    /// on.
+    fn is_sound(&self, needs: &[Need], rank: usize) -> Result<bool> {
+        let mut arrival_steps = vec![None; self.leg_count];
+        for hop in self.hops.iter().filter(|hop| hop.to == rank) {
+            if arrival_steps[hop.leg].is_some() {
+                return Ok(false);
+            }
+            arrival_steps[hop.leg] = Some(hop.step);
+        }
+        if !self.arrivals_tile(needs, &arrival_steps)? {
+            return Ok(false);
+        }
+
+        // A leg must arrive at a definite step, at least two before it leaves.
+        let has_arrived = |hop: &Hop| {
+            arrival_steps[hop.leg].is_some_and(|step| (0..hop.step - 1).contains(&step))
         };
-        // The tensors of a batch count as one more dim.
-        let mut areas = HashMap::<_, Vec<_>>::new();
-        for row in self.boxes.chunks(self.width).filter(|row| arrivals[row[0] as usize].is_some()) {
-            let (start, shape) = row[FIXED..].split_at((self.width - FIXED) / 2);
-            let area = [&row[4..5], start, &row[5..6], shape];
-            areas.entry([row[1], row[3]]).or_default().extend(area.into_iter().flatten());
+        Ok(self.hops.iter().filter(|hop| hop.from == rank && hop.is_forwarded).all(has_arrived))
+    }
+
+    /// Whether the boxes of the legs that arrive cover each needed piece once, and nothing else.
+    fn arrivals_tile(&self, needs: &[Need], arrival_steps: &[Option<i64>]) -> Result<bool> {
+        // The tensors of a batch count as one more dim, in front of the others.
+        let dims = (self.width - AREA) / 2;
+        let mut areas_by_piece = HashMap::<_, Vec<i64>>::new();
+        for row in self.boxes.chunks(self.width) {
+            if arrival_steps[row[LEG] as usize].is_none() {
+                continue;
+            }
+            let (start, shape) = row[AREA..].split_at(dims);
+            let piece = OwnPiece { want: row[WANT], index: row[DST_PIECE] };
+            let areas = areas_by_piece.entry(piece).or_default();
+            areas.push(row[FIRST_TENSOR]);
+            areas.extend(start);
+            areas.push(row[TENSORS]);
+            areas.extend(shape);
         }
-        for (piece, count) in needs {
-            let mut whole = [&[0], piece.start, &[*count as i64], piece.shape].concat();
-            let found = piece.own.and_then(|own| areas.remove(&own)).unwrap_or_default();
-            if !tiles(&found, &mut whole)? {
+
+        for Need { piece, tensors } in needs {
+            let mut whole = [&[0], piece.start, &[*tensors as i64], piece.shape].concat();
+            let areas = piece.own.and_then(|own| areas_by_piece.remove(&own)).unwrap_or_default();
+            if !tiles(&areas, &mut whole)? {
                 return Ok(false);
             }
         }
-        Ok(areas.is_empty() && passed.all(is_timely))
+        Ok(areas_by_piece.is_empty())
     }
 }
 
+/// The number of waves, on which all ranks agree: the most that any group of the destination can
+/// use.
+fn wave_count(shipments: &Shipments) -> u64 {
+    let job = shipments.job;
+    let mut waves = 1;
+    for (ranks, &bytes) in job.dst.groups.iter().zip(&shipments.group_bytes) {
+        let group = RankSet::new(ranks.clone(), job.nodes);
+        let nodes = group.by_node.iter().map(|(_, ranks)| &ranks[..]).collect();
+        waves = waves.max(RelayTrees::new(nodes, job.wave_bytes).waves_for(bytes));
+    }
+    waves
+}
+
 /// Whether the boxes in `areas` cover `whole` once, and nothing else.
+///
+/// They do if they leave no gap in it, and their volumes add up to its own.
 fn tiles(areas: &[i64], whole: &mut [i64]) -> Result<bool> {
     let dims = whole.len() / 2;
     let volume = |area: &[i64]| area[dims..].iter().product::<i64>();
-    let boxes = areas.chunks(2 * dims);
-    let mut is_tiled = boxes.clone().map(volume).sum::<i64>() == volume(whole);
-    let pieces = boxes.map(|a| Piece { group: 0, own: None, start: &a[..dims], shape: &a[dims..] });
-    let pieces: Vec<_> = pieces.collect();
+    let volumes_match = areas.chunks(2 * dims).map(volume).sum::<i64>() == volume(whole);
+
+    let pieces: Vec<_> = areas
+        .chunks(2 * dims)
+        .map(|area| Piece { group: 0, own: None, start: &area[..dims], shape: &area[dims..] })
+        .collect();
     let cells = Cells::new(&Vec::from_iter(&pieces), 0, &mut 0, &mut |_| ())?;
+    let mut has_gap = false;
     cells.search(whole, 0, &mut |_, cell| {
-        is_tiled &= cell.is_some();
+        has_gap |= cell.is_none();
         Ok(())
     })?;
-    Ok(is_tiled)
+    Ok(volumes_match && !has_gap)
 }
 
 #[cfg(test)]
@@ -184,7 +282,8 @@ mod tests {
         let half = |leg, src, dst| {
             [[leg, 0, src, dst, 1, 1, 3, 1, 3, 3], [leg, 0, src, dst, 2, 1, 0, 1, 6, 3]].concat()
         };
-        assert_eq!((sender.boxes, sender.hops), (half(0, 0, -1), vec![[0, 1, 2, -1, 0, 54]]));
+        let hops = Vec::from_iter(sender.hops.into_iter().map(Hop::row));
+        assert_eq!((sender.boxes, hops), (half(0, 0, -1), vec![[0, 1, 2, -1, 0, 54]]));
         assert_eq!(receiver.boxes[20..], half(1, -1, 0));
     }
 
@@ -199,8 +298,8 @@ mod tests {
             legs.is_sound(&needs, 1).unwrap()
         };
         assert!(is_sound(|_| ()));
-        assert!(!is_sound(|legs| legs.boxes[FIXED] += 1));
+        assert!(!is_sound(|legs| legs.boxes[AREA] += 1));
         assert!(!is_sound(|legs| legs.hops.extend_from_within(..)));
-        assert!(!is_sound(|legs| legs.hops.iter_mut().for_each(|hop| hop[3] /= 2)));
+        assert!(!is_sound(|legs| legs.hops.iter_mut().for_each(|hop| hop.step /= 2)));
     }
 }
