@@ -73,7 +73,13 @@ def _restored(records: list[Any], buffers: list[Tensor], order: list[str]) -> Fl
     return FlatParams(specs, {b.dtype: b for b in buffers}, {name: views[name] for name in order})
 
 
-torch.serialization.add_safe_globals([_restored])
+# torch.load knows a function only by its name in the file. 0.2.0 and 0.3.0 wrote the second.
+torch.serialization.add_safe_globals(
+    [
+        (_restored, "pydist._restore_flat_params"),
+        (_restored, "pydist.tensors.buffers.params._restored"),
+    ]
+)
 
 
 def place_of(tensor: Tensor) -> tuple[int, int]:
