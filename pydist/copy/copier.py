@@ -1,20 +1,119 @@
 """Copies between two sets of buffers, compiled once and replayed on any addresses."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, singledispatch
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.copy.convert import convert, working_dtype
-from pydist.copy.crossing import Crossing, is_sound
+from pydist.copy.cuda_streams import on_stream
 from pydist.copy.kernels import do_without
 from pydist.copy.memory import CPU, DTYPES, Memory
 from pydist.copy.scratch import Scratch
 from pydist.copy.table import Table, can_convert, has_engine
+from pydist.core.dtypes import CODES, ITEMSIZES
 from pydist.core.geometry.views import Views, cut_stream, groups
-from pydist.core.planning.transforms import CAST, Transform
+from pydist.core.planning.transforms import CAST, Blend, Cast, Transform
+
+
+def working_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """Holds every value of two floating dtypes."""
+    return torch.float64 if torch.float64 in (a, b) else torch.float32
+
+
+@singledispatch
+def convert(transform: Transform, new: Tensor, out: Tensor, spare: Tensor) -> None:
+    """Write `out` from `new`, which may have another dtype and device. Nothing is allocated.
+
+    `out` holds the old values if the transform reads them. `spare` has a row for each of its
+    spare values, in the working dtype and on the device of `out`.
+    """
+    raise NotImplementedError(f"{transform} has no arithmetic")
+
+
+@convert.register
+def _cast(transform: Cast, new: Tensor, out: Tensor, spare: Tensor) -> None:
+    out.copy_(new)
+
+
+@convert.register
+def _blend(transform: Blend, new: Tensor, out: Tensor, spare: Tensor) -> None:
+    source, blended, summed = spare[0].copy_(new), spare[1].copy_(out), spare[2]
+    # lerp keeps equal ends exact, but makes a NaN of an infinity. The plain sum serves there.
+    torch.mul(blended, 1 - transform.weight, out=summed).add_(source, alpha=transform.weight)
+    blended.lerp_(source, transform.weight)
+    is_number = torch.eq(blended, blended, out=source.view(torch.bool)[: len(out)])
+    out.copy_(torch.where(is_number, blended, summed, out=blended))
+
+
+class Crossing:
+    """Each side has one dtype. A value is converted on the side that lets fewer bytes cross."""
+
+    def __init__(
+        self,
+        views: tuple[Views, Views],
+        devices: tuple[torch.device, torch.device],
+        scratch: Scratch,
+        transform: Transform,
+    ) -> None:
+        src, dst = views
+        self._gpu, self._is_upward = devices[devices[0] == CPU], devices[0] == CPU
+        self._ring = scratch.ring(self._gpu)
+        changes = bool(transform.changes(src.dtype[:1], dst.dtype[:1]).any())
+        before, after = ITEMSIZES[[src.dtype[0], dst.dtype[0]]].tolist()
+        is_early = after < before and not transform.reads_destination
+        self._itemsize = after if is_early else before
+        self._step, self._numel = scratch.slot_bytes // self._itemsize, int(src.numel.sum())
+        chunk, (src, dst) = cut_stream(np.cumsum(src.numel) - src.numel, self._step, src, dst)
+        offset = (np.cumsum(src.numel) - src.numel) % self._step * self._itemsize
+        wire = (dst if is_early else src).dtype
+        slots = Views.packed(chunk % scratch.slots, wire, offset, src.shape)
+        self._converts = is_early, changes and not is_early
+        self._gather = Table(src, slots, devices[0], converts=self._converts[0])
+        self._scatter = Table(slots, dst, devices[1], converts=self._converts[1])
+
+    def _carry(self, slot: int, src: Memory, dst: Memory, transform: Transform) -> None:
+        host, device, streams = self._ring
+        near, far = (host, device) if self._is_upward else (device, host)
+        wait = streams[slot].synchronize
+        with on_stream(streams[slot]), torch.inference_mode():
+            for low in range(slot * self._step, self._numel, len(streams) * self._step):
+                high = min(low + self._step, self._numel)
+                in_bytes = low * self._itemsize, high * self._itemsize
+                first, second = ((low, high) if each else in_bytes for each in self._converts)
+                self._gather.run(src, near, CAST, first)
+                size = in_bytes[1] - in_bytes[0]
+                far.tensors[slot][:size].copy_(near.tensors[slot][:size], non_blocking=True)
+                if not self._is_upward:
+                    wait()
+                self._scatter.run(far, dst, transform, second)
+                wait()
+
+    def run(self, src: Memory, dst: Memory, transform: Transform) -> None:
+        for memory in (dst if self._is_upward else src, self._ring.device):
+            memory.addresses_on(self._gpu)
+        torch.cuda.current_stream(self._gpu).synchronize()
+        busy = min(len(self._ring.streams), -(-self._numel // self._step))
+        with ThreadPoolExecutor(busy) as pool:
+            others = [pool.submit(self._carry, n, src, dst, transform) for n in range(1, busy)]
+            self._carry(0, src, dst, transform)
+            for other in others:
+                other.result()
+
+
+@cache
+def is_sound(device: torch.device) -> bool:
+    """Whether many small chunks go there and back as `Tensor.to` moves them."""
+    values, scratch = torch.arange(9999, dtype=torch.int64, device=CPU), Scratch(1 << 15)
+    there, back = torch.zeros_like(values, device=device), torch.zeros_like(values)
+    views = Views.packed(0, np.array([CODES["int64"]]), 0, np.array([values.shape]))
+    for src, dst, devices in ((values, there, (CPU, device)), (there, back, (device, CPU))):
+        Crossing((views, views), devices, scratch, CAST).run(Memory([src]), Memory([dst]), CAST)
+    return there.to(CPU).equal(values) and back.equal(values)
+
 
 _Devices: TypeAlias = tuple[torch.device, torch.device]
 

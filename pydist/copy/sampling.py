@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.copy.memory import Memory
-from pydist.copy.spans import Spans, Strided
+from pydist.copy.memory import Memory, Spans, Strided
 from pydist.copy.table import Table, has_engine
 from pydist.core.dtypes import CODES
 from pydist.core.geometry.views import Ints, Views

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pydist
-from pydist.copy.convert import convert
+from pydist.copy.copier import convert
 from pydist.core.planning.transforms import Blend
 from tests.models import bits
 
