@@ -1,4 +1,4 @@
-// What all kernels share: loads, stores and the search of a table.
+// What all kernels share: loads, stores and the search of a table. copy.cu has the overview.
 // Kernel bodies are plain C++, so that they also run on the host.
 #pragma once
 
@@ -24,9 +24,9 @@ struct alignas(16) uint4 {
 
 namespace pydist {
 
-constexpr int kWord = 16;
+constexpr int kWord = 16;  // The bytes of the widest load or store.
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;
+constexpr int kThreads = 256;  // In every thread block.
 
 PYDIST_FN int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 PYDIST_FN int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -36,6 +36,7 @@ PYDIST_FN int64_t quotient(int64_t a, int64_t b) {
   return a < b ? 0 : a >> 32 ? a / b : uint32_t(a) / uint32_t(b);
 }
 
+// Reads through the read-only cache, so the kernel must not write there.
 template <class T>
 PYDIST_FN T load(const void* address) {
 #ifdef __CUDA_ARCH__
@@ -55,12 +56,12 @@ PYDIST_FN void store(char* address, T value) {
 #endif
 }
 
-// The first row in [low, high] that ends after `at`.
+// A binary search for the first row in [low, high] that ends after `position`.
 template <class Rows>
-PYDIST_FN int64_t search(const Rows& table, int64_t low, int64_t high, int64_t at) {
+PYDIST_FN int64_t search(const Rows& table, int64_t low, int64_t high, int64_t position) {
   while (low < high) {
     int64_t middle = low + (high - low) / 2;
-    if (table.end(middle) <= at) {
+    if (table.end(middle) <= position) {
       low = middle + 1;
     } else {
       high = middle;
@@ -69,22 +70,36 @@ PYDIST_FN int64_t search(const Rows& table, int64_t low, int64_t high, int64_t a
   return low;
 }
 
-// The rows of rust/copy/table.rs: planes a leap apart, each of runs a pitch apart. Pairs are source
-// first. A row's end counts in whatever its kernel divides among threads, and its size in units.
+// The rows of rust/copy/table.rs: planes a leap apart, each of runs a pitch apart.
 struct Table {
-  enum { kBuffer, kOffset = 2, kPitch = 4, kRun = 6, kEnd, kPlane, kHop, kLeap = 11, kSize = 13 };
+  // A row's columns. Those marked as pairs have the source's value, and then the destination's.
+  enum {
+    kBuffer = 0,  // Pair: the buffer of the first run.
+    kOffset = 2,  // Pair: that run's offset, in bytes.
+    kPitch = 4,   // Pair: the bytes from one run to the next.
+    kRun = 6,     // The units of a run.
+    kEnd = 7,     // The work of this row and all before it: bytes, tiles or squares, by kernel.
+    kPlane = 8,   // The units of a plane.
+    kHop = 9,     // Pair: the buffers from one plane to the next.
+    kLeap = 11,   // Pair: the bytes from one plane to the next.
+    kSize = 13,   // The units of the whole row.
+    kWidth = 14,
+  };
   const int64_t* rows;
   int64_t count;
-  const int64_t *src_bases, *dst_bases;  // A digest has no `dst_bases`.
+  const int64_t *src_bases, *dst_bases;  // Each buffer's address. A digest has no `dst_bases`.
 
-  PYDIST_FN int64_t field(int64_t row, int i) const { return load<int64_t>(rows + 14 * row + i); }
+  PYDIST_FN int64_t field(int64_t row, int column) const {
+    return load<int64_t>(rows + kWidth * row + column);
+  }
   PYDIST_FN int64_t end(int64_t row) const { return field(row, kEnd); }
   PYDIST_FN int64_t begin(int64_t row) const { return row ? end(row - 1) : 0; }
-  PYDIST_FN int64_t row_of(int64_t at) const { return search(*this, 0, count - 1, at); }
+  PYDIST_FN int64_t row_of(int64_t position) const { return search(*this, 0, count - 1, position); }
 
-  // The address of a plane's first run.
+  // The address of a plane's first run, in the source for side 0 and in the destination for 1.
   PYDIST_FN int64_t start(int64_t row, int side, int64_t plane) const {
-    int64_t buffer = field(row, kBuffer + side), offset = field(row, kOffset + side);
+    int64_t buffer = field(row, kBuffer + side);
+    int64_t offset = field(row, kOffset + side);
     if (plane) {
       buffer += plane * field(row, kHop + side);
       offset += plane * field(row, kLeap + side);
@@ -93,16 +108,21 @@ struct Table {
     return (bases ? load<int64_t>(bases + buffer) : 0) + offset;
   }
 
-  // The run in which a row's `at`-th unit lies.
+  // A run's addresses and length, and how many units into it some position lies.
   struct Run {
     int64_t src, dst, length, into;
   };
 
-  PYDIST_FN Run locate(int64_t row, int64_t at) const {
-    int64_t size = field(row, kPlane), plane = quotient(at, size), run = field(row, kRun);
-    int64_t index = quotient(at -= plane * size, run);
-    return {start(row, 0, plane) + index * field(row, kPitch),
-            start(row, 1, plane) + index * field(row, kPitch + 1), run, at - index * run};
+  // The run that has a row's unit number `position`.
+  PYDIST_FN Run locate(int64_t row, int64_t position) const {
+    int64_t plane_units = field(row, kPlane);
+    int64_t plane = quotient(position, plane_units);
+    int64_t run_units = field(row, kRun);
+    int64_t in_plane = position - plane * plane_units;
+    int64_t run = quotient(in_plane, run_units);
+    int64_t src = start(row, 0, plane) + run * field(row, kPitch);
+    int64_t dst = start(row, 1, plane) + run * field(row, kPitch + 1);
+    return {src, dst, run_units, in_plane - run * run_units};
   }
 };
 
@@ -115,6 +135,7 @@ PYDIST_FN uint32_t load_quarter(const char* src) {
          uint32_t(load<uint8_t>(src + 3)) << 24;
 }
 
+// A word from any address, in the widest loads that it allows. It reads no byte beyond.
 PYDIST_FN uint4 load_word(const char* src) {
   auto address = reinterpret_cast<uintptr_t>(src);
   if (address % 16 == 0) return load<uint4>(src);

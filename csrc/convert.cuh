@@ -2,6 +2,9 @@
 //
 // A block takes one tile of one box, and a thread takes cells of eight elements. A cell that lies
 // aligned within one run moves in whole words, and any other an element at a time.
+//
+// What is done to the elements is an *op*: `Convert` or `Digest`. An op has `element` for a single
+// one, `cell` for a whole cell, and `fetch` to load the destination's old cell if it needs that.
 #pragma once
 
 #include "floats.cuh"
@@ -9,19 +12,24 @@
 namespace pydist {
 
 constexpr int kCell = 8;
-constexpr int kDepth = 2;  // Cells that a thread loads before it stores any.
-constexpr int kTile = 8 * kThreads * kCell;
+constexpr int kCellsInFlight = 2;  // Cells that a thread loads before it stores any.
+constexpr int kTile = 8 * kThreads * kCell;  // The elements of one thread block.
 
+// Eight elements, packed into 32-bit parts so that they stay in registers.
 template <class Bits>
 struct Cell {
-  static constexpr int kBytes = kCell * sizeof(Bits), kPer = 4 / sizeof(Bits);
-  uint32_t words[kBytes / 4];
+  static constexpr int kBytes = kCell * sizeof(Bits);
+  static constexpr int kPerPart = 4 / sizeof(Bits);
+  uint32_t parts[kBytes / 4];
 
-  PYDIST_FN Bits operator[](int i) const { return Bits(words[i / kPer] >> i % kPer * (32 / kPer)); }
+  PYDIST_FN Bits operator[](int i) const {
+    return Bits(parts[i / kPerPart] >> i % kPerPart * (32 / kPerPart));
+  }
 
-  // In ascending order.
+  // Sets an element. They must be set in ascending order, since a part's first clears the rest.
   PYDIST_FN void put(int i, uint32_t bits) {
-    words[i / kPer] = i % kPer ? words[i / kPer] | bits << i % kPer * (32 / kPer) : bits;
+    int part = i / kPerPart;
+    parts[part] = i % kPerPart ? parts[part] | bits << i % kPerPart * (32 / kPerPart) : bits;
   }
 
   // What the kernel also writes must not come through the read-only cache.
@@ -29,12 +37,13 @@ struct Cell {
     auto from = reinterpret_cast<const uint4*>(address);
     if constexpr (kBytes < kWord) {
       uint64_t both = load<uint64_t>(from);
-      words[0] = uint32_t(both), words[1] = uint32_t(both >> 32);
+      parts[0] = uint32_t(both);
+      parts[1] = uint32_t(both >> 32);
     } else {
       PYDIST_UNROLL
       for (int i = 0; i < kBytes / 4; i += 4) {
         uint4 word = is_written ? from[i / 4] : load<uint4>(from + i / 4);
-        words[i] = word.x, words[i + 1] = word.y, words[i + 2] = word.z, words[i + 3] = word.w;
+        parts[i] = word.x, parts[i + 1] = word.y, parts[i + 2] = word.z, parts[i + 3] = word.w;
       }
     }
   }
@@ -42,16 +51,17 @@ struct Cell {
   PYDIST_FN void write(int64_t address) const {
     auto to = reinterpret_cast<char*>(address);
     if constexpr (kBytes < kWord) {
-      store(to, uint64_t(words[1]) << 32 | words[0]);
+      store(to, uint64_t(parts[1]) << 32 | parts[0]);
     } else {
       PYDIST_UNROLL
       for (int i = 0; i < kBytes / 4; i += 4) {
-        store(to + 4 * i, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+        store(to + 4 * i, uint4{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]});
       }
     }
   }
 };
 
+// Casts from format S to format D, or blends into the values that are there.
 template <class S, class D, bool kBlends>
 struct Convert {
   using Src = typename S::Bits;
@@ -59,29 +69,29 @@ struct Convert {
   static constexpr int kDstAlign = kWord;
   Weights weights;
 
-  PYDIST_FN Dst value(Src fresh, Dst old) const {
-    if constexpr (kBlends) return D::narrow(weights.blend(D::widen(old), S::widen(fresh)));
-    return D::narrow(S::widen(fresh));
+  PYDIST_FN Dst value(Src source, Dst old) const {
+    if constexpr (kBlends) return D::narrow(weights.blend(D::widen(old), S::widen(source)));
+    return D::narrow(S::widen(source));
   }
 
-  PYDIST_FN void element(Src fresh, int64_t dst) {
+  PYDIST_FN void element(Src source, int64_t dst) {
     auto to = reinterpret_cast<Dst*>(dst);
-    store(reinterpret_cast<char*>(to), value(fresh, kBlends ? *to : 0));
+    store(reinterpret_cast<char*>(to), value(source, kBlends ? *to : 0));
   }
 
   PYDIST_FN void fetch(Cell<Dst>& old, int64_t dst) const {
     if (kBlends) old.read(dst, true);
   }
 
-  PYDIST_FN void cell(const Cell<Src>& fresh, const Cell<Dst>& old, int64_t dst) {
+  PYDIST_FN void cell(const Cell<Src>& source, const Cell<Dst>& old, int64_t dst) {
     Cell<Dst> out;
     PYDIST_UNROLL
-    for (int i = 0; i < kCell; ++i) out.put(i, value(fresh[i], old[i]));
+    for (int i = 0; i < kCell; ++i) out.put(i, value(source[i], old[i]));
     out.write(dst);
   }
 };
 
-// Words that are moved or digested as they are.
+// In place of a format: elements that are moved or digested as they are.
 template <class Word>
 struct Raw {
   using Bits = Word;
@@ -105,12 +115,13 @@ struct Digest {
   PYDIST_FN void element(Src bits, int64_t dst) { add(bits, uint32_t(dst / sizeof(Dst))); }
   PYDIST_FN void fetch(Cell<Dst>&, int64_t) const {}
 
-  PYDIST_FN void cell(const Cell<Src>& fresh, const Cell<Dst>&, int64_t dst) {
+  PYDIST_FN void cell(const Cell<Src>& source, const Cell<Dst>&, int64_t dst) {
     PYDIST_UNROLL
-    for (int i = 0; i < kCell; ++i) add(fresh[i], uint32_t(dst / sizeof(Dst)) + i);
+    for (int i = 0; i < kCell; ++i) add(source[i], uint32_t(dst / sizeof(Dst)) + i);
   }
 };
 
+// One thread's part of a tile, which lies in `row`.
 template <class Op>
 PYDIST_FN void tile_thread(const Table& table, int64_t row, Op& op, int64_t tile, int thread) {
   using Src = typename Op::Src;
@@ -118,37 +129,40 @@ PYDIST_FN void tile_thread(const Table& table, int64_t row, Op& op, int64_t tile
   int64_t begin = (tile - table.begin(row)) * kTile;
   int64_t stop = least(begin + kTile, table.field(row, Table::kSize));
   PYDIST_ROLLED
-  for (int64_t pass = begin + thread * kCell; pass < stop; pass += kDepth * kThreads * kCell) {
-    Cell<Src> fresh[kDepth] = {};
-    Cell<Dst> old[kDepth] = {};
-    int64_t targets[kDepth];
+  for (int64_t pass = begin + thread * kCell; pass < stop;
+       pass += kCellsInFlight * kThreads * kCell) {
+    Cell<Src> source[kCellsInFlight] = {};
+    Cell<Dst> old[kCellsInFlight] = {};
+    int64_t targets[kCellsInFlight];  // Where each loaded cell goes, or -1.
     PYDIST_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
-      int64_t at = pass + i * kThreads * kCell;
+    for (int i = 0; i < kCellsInFlight; ++i) {
+      int64_t position = pass + i * kThreads * kCell;
       targets[i] = -1;
-      if (at >= stop) continue;
-      Table::Run run = table.locate(row, at);
+      if (position >= stop) continue;
+      Table::Run run = table.locate(row, position);
       auto from = [&] { return run.src + run.into * int64_t(sizeof(Src)); };
       auto to = [&] { return run.dst + run.into * int64_t(sizeof(Dst)); };
       bool is_aligned = from() % least(kWord, Cell<Src>::kBytes) == 0 && to() % Op::kDstAlign == 0;
       if (is_aligned && run.into + kCell <= run.length) {
-        fresh[i].read(from());
-        op.fetch(old[i], targets[i] = to());
+        source[i].read(from());
+        targets[i] = to();
+        op.fetch(old[i], targets[i]);
         continue;
       }
       PYDIST_ROLLED
-      for (int64_t end = least(at + kCell, stop); at < end; ++at, ++run.into) {
-        if (run.into == run.length) run = table.locate(row, at);
+      for (int64_t end = least(position + kCell, stop); position < end; ++position, ++run.into) {
+        if (run.into == run.length) run = table.locate(row, position);
         op.element(load<Src>(reinterpret_cast<const void*>(from())), to());
       }
     }
     PYDIST_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
-      if (targets[i] >= 0) op.cell(fresh[i], old[i], targets[i]);
+    for (int i = 0; i < kCellsInFlight; ++i) {
+      if (targets[i] >= 0) op.cell(source[i], old[i], targets[i]);
     }
   }
 }
 
+// Adds the threads' sums to `total`, by warp and then with one atomic for the block.
 // Every thread of a block calls this once, with the same `total`.
 PYDIST_FN void add_up(uint64_t* total, uint64_t sum) {
 #ifdef __CUDA_ARCH__

@@ -1,5 +1,21 @@
-// C launchers for ctypes. With no torch header, this compiles in seconds.
-// Each runs on the current device, returns a cudaError_t and never waits for the stream.
+// pydist's CUDA kernels, and the C launchers that pydist/copy/launchers.py calls through ctypes.
+//
+// Each job is one launch, however many tensors it has. A table on the device describes it with
+// buffer numbers and offsets, and each row records where its work ends. So a thread finds its row
+// by a search, and the work is even whatever the tensors' sizes. Callers have checked every bound.
+//
+//   copy.cuh       strided copies of bytes
+//   convert.cuh    casts, blends and digests, in the formats of floats.cuh
+//   transpose.cuh  copies that transpose
+//   intervals.cuh  gathers and scatters of a flat tensor's intervals
+//   fp8.cuh        block FP8
+//
+// Those headers have the body of one thread, which gives the same bits as its twin in rust/. The
+// tests also build them with g++, and run every thread in a loop. A *word* is 16 bytes, and a
+// *unit* is a byte in a plain copy and an element otherwise.
+//
+// A launcher runs on the current device, returns a cudaError_t and never waits for the stream.
+// With no torch header, this file compiles in seconds.
 #include <cuda_runtime.h>
 
 #include <type_traits>
@@ -48,12 +64,13 @@ __global__ void __launch_bounds__(kThreads, 3) sheet_kernel(Sheets sheets) {
 template <class Word>
 __global__ void __launch_bounds__(kThreads)
     scatter_kernel(const int64_t* addresses, const char* values, int64_t count) {
-  int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (at >= count) return;
-  auto to = reinterpret_cast<char*>(load<int64_t>(addresses + at));
-  store(to, load<Word>(values + at * sizeof(Word)));
+  int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (index >= count) return;
+  auto target = reinterpret_cast<char*>(load<int64_t>(addresses + index));
+  store(target, load<Word>(values + index * sizeof(Word)));
 }
 
+// Launches a kernel, unless it has nothing to do.
 template <class... Arguments>
 int start(void (*kernel)(Arguments...), int64_t blocks, cudaStream_t stream, Arguments... given) {
   if (blocks == 0) return cudaSuccess;
@@ -62,16 +79,17 @@ int start(void (*kernel)(Arguments...), int64_t blocks, cudaStream_t stream, Arg
   return cudaLaunchKernel(kernel, blocks, kThreads, arguments, 0, stream);
 }
 
+// Calls `call` with a value of each format's type.
 // Formats are numbered as in `FORMATS` of launchers.py.
 template <class Call>
 int with_formats(int64_t before, int64_t after, Call call) {
-  auto from = [&](auto src) {
+  auto with_src = [&](auto src) {
     return after == 0 ? call(src, F16()) : after == 1 ? call(src, Bf16()) : call(src, F32());
   };
-  return before == 0 ? from(F16()) : before == 1 ? from(Bf16()) : from(F32());
+  return before == 0 ? with_src(F16()) : before == 1 ? with_src(Bf16()) : with_src(F32());
 }
 
-// A negative `before` asks for raw words of that many bytes.
+// As `with_formats`, but a negative `before` asks for raw elements of that many bytes.
 template <class Call>
 int with_words(int64_t before, int64_t after, Call call) {
   auto raw = [&](auto words) { return call(words, words); };
@@ -87,6 +105,7 @@ using namespace pydist;
 
 extern "C" {
 
+// The arguments are the fields of `Intervals`, and how many threads copy a run together.
 int pydist_intervals(const int64_t* rows, const int32_t* firsts, int64_t step, int64_t span,
                      int64_t total, int64_t itemsize, const char* src, char* dst, int64_t src_bytes,
                      int64_t scatter, int64_t lanes, cudaStream_t stream) {
@@ -96,6 +115,7 @@ int pydist_intervals(const int64_t* rows, const int32_t* firsts, int64_t step, i
   return start(lanes == 8 ? few : many, ceil_div(total, span * (kThreads / lanes)), stream, job);
 }
 
+// Copies the bytes from `begin` to `end` of a `Table` that has `count` rows.
 int pydist_strided(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
                    const int64_t* src_bases, const int64_t* dst_bases, cudaStream_t stream) {
   Launch launch = plan_launch(begin, end);
@@ -103,10 +123,11 @@ int pydist_strided(const int64_t* rows, int64_t count, int64_t begin, int64_t en
   return start(copy_kernel, launch.blocks, stream, table, launch);
 }
 
+// Converts a `Table`'s tiles from `begin` to `end`, or with `transposes`, its squares.
 // `weights` has the bits of two floats, or is 0 for a cast.
 int pydist_convert(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
-                   const int64_t* src_bases, const int64_t* dst_bases, int64_t before, int64_t after,
-                   int64_t weights, int64_t transposes, cudaStream_t stream) {
+                   const int64_t* src_bases, const int64_t* dst_bases, int64_t before,
+                   int64_t after, int64_t weights, int64_t transposes, cudaStream_t stream) {
   auto run = [&](auto op) {
     op.weights = same_bits<Weights>(weights);
     Table table{rows, count, src_bases, dst_bases};
@@ -123,15 +144,18 @@ int pydist_convert(const int64_t* rows, int64_t count, int64_t begin, int64_t en
   });
 }
 
-int pydist_digest(const int64_t* rows, int64_t count, int64_t, int64_t end, const int64_t* src_bases,
-                  uint64_t* sums, int64_t before, int64_t after, cudaStream_t stream) {
+// Adds each row's digest to the entry of `sums` that its destination buffer numbers.
+int pydist_digest(const int64_t* rows, int64_t count, int64_t, int64_t end,
+                  const int64_t* src_bases, uint64_t* sums, int64_t before, int64_t after,
+                  cudaStream_t stream) {
   return with_words(before, after, [&](auto src, auto dst) {
     using Op = Digest<decltype(src), decltype(dst)>;
     return start(digest_kernel<Op>, end, stream, Table{rows, count, src_bases, nullptr}, sums);
   });
 }
 
-// `pass` is 0 to measure values of the format `plain`, 1 to quantise them, and 2 to make them.
+// `pass` is 0 to measure values of the format `plain`, 1 to quantise them, and 2 to dequantise
+// into that format.
 int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
                   const int64_t* src_bases, const int64_t* dst_bases, uint32_t* bins,
                   int64_t block_rows, int64_t block_columns, int64_t plain, int64_t pass,
@@ -146,6 +170,7 @@ int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end
   });
 }
 
+// Writes `count` values of `size` bytes, each to its own address.
 int pydist_scatter(const int64_t* addresses, const char* values, int64_t count, int64_t size,
                    cudaStream_t stream) {
   auto kernel = size == 1   ? scatter_kernel<uint8_t>
@@ -155,6 +180,7 @@ int pydist_scatter(const int64_t* addresses, const char* values, int64_t count, 
   return start(kernel, ceil_div(count, kThreads), stream, addresses, values, count);
 }
 
+// Python needs these two to count a table's tiles and squares.
 int pydist_tile_numel() { return kTile; }
 
 int pydist_square_side() { return kSide; }
