@@ -1,4 +1,8 @@
-"""Checksums of live tensors: rust/digest.rs, of each view's values in row-major order.
+"""Checksums of live tensors: rust/digest.rs's sum of each view's values in row-major order.
+
+That sum can be taken in parts, given each part's position. So views may be cut freely, as long as
+a second table, `packed`, is cut along with them. It says where each part would lie if the values
+were packed in the summed dtype: its buffer is the number of the sum, and its offset the position.
 
 On a GPU a kernel reads the values where they lie. Elsewhere torch reads and casts them.
 """
@@ -29,60 +33,74 @@ _LARGEST_WORD_BYTES = 4
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _view(tensor: Tensor, views: Views, row: int) -> Tensor:
+def _tensor_of(tensor: Tensor, views: Views, row: int) -> Tensor:
+    """One row of `views` as a torch view of `tensor`."""
     size = tensor.element_size()
     offset = tensor.storage_offset() + int(views.offset[row]) // size
-    return tensor.as_strided(
-        views.shape[row].tolist(), (views.strides[row] // size).tolist(), offset
-    )
+    strides = (views.strides[row] // size).tolist()
+    return tensor.as_strided(views.shape[row].tolist(), strides, offset)
 
 
-def _packed(box: Views, memory: Memory, scratch: Scratch) -> Tensor:
+def _flat_values(box: Views, memory: Memory, scratch: Scratch) -> Tensor:
     """One box's values in row-major order, copied only if they do not lie that way."""
     tensor = memory.tensors[box.buffer[0]].detach()
-    if box.buffer[0] not in memory.strided and (values := _view(tensor, box, 0)).is_contiguous():
-        return values.view(-1)
+    if box.buffer[0] not in memory.strided:
+        values = _tensor_of(tensor, box, 0)
+        if values.is_contiguous():
+            return values.view(-1)
     area = scratch.on(tensor.device).tensors[0].view(tensor.dtype)[: int(box.numel[0])]
     live, packed = memory.locate(box, Views.packed(0, box.dtype, 0, box.shape))
     for row in range(len(live)):
-        _view(area, packed, row).copy_(_view(tensor, live, row))
+        _tensor_of(area, packed, row).copy_(_tensor_of(tensor, live, row))
     return area
 
 
-def _in_torch(
-    views: Views, places: Views, is_cast: bool, memory: Memory, scratch: Scratch
+def _cast(values: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
+    """Cast flat values into scratch, with the bits that the copy engines would give."""
+    _, area, mask = scratch.on(values.device).tensors
+    cast = area.view(dtype)[: len(values)].copy_(values)
+    # torch keeps a NaN a NaN, but its bits vary. The engines set all of them but the sign.
+    is_nan = torch.ne(cast, cast, out=mask.view(torch.bool)[: len(cast)])
+    integer = _INTEGERS[dtype.itemsize]
+    cast.view(integer).masked_fill_(is_nan, torch.iinfo(integer).max)
+    return cast
+
+
+def _terms_by_torch(
+    views: Views, packed: Views, is_cast: bool, memory: Memory, scratch: Scratch
 ) -> Iterator[tuple[int, int]]:
-    """Yields the number of a sum, and what to add to it."""
-    after = DTYPES[places.dtype[0]]
-    unit = min(after.itemsize, _LARGEST_WORD_BYTES)
-    step = scratch.area_bytes // max(DTYPES[views.dtype[0]].itemsize, after.itemsize)
-    _, (views, places) = cut_stream(0 * views.numel, step, views, places)
-    views, places = memory.apart(views, places)
-    for row, (number, _, offset) in enumerate(places.rows[:, :3].tolist()):
-        values = _packed(views[row : row + 1], memory, scratch)
+    """Yield the number of a sum and what to add to it, for each part that fits in scratch."""
+    summed_dtype = DTYPES[packed.dtype[0]]
+    word_bytes = min(summed_dtype.itemsize, _LARGEST_WORD_BYTES)
+    part_numel = scratch.area_bytes // max(DTYPES[views.dtype[0]].itemsize, summed_dtype.itemsize)
+    _, (views, packed) = cut_stream(np.zeros_like(views.numel), part_numel, views, packed)
+    views, packed = memory.apart(views, packed)
+    for row, (number, offset) in enumerate(
+        zip(packed.buffer.tolist(), packed.offset.tolist(), strict=True)
+    ):
+        values = _flat_values(views[row : row + 1], memory, scratch)
         if is_cast:
-            _, area, mask = scratch.on(values.device).tensors
-            values = area.view(after)[: len(values)].copy_(values)
-            # A cast keeps a NaN a NaN, but its bits vary. These are the copy engines'.
-            is_nan = torch.ne(values, values, out=mask.view(torch.bool)[: len(values)])
-            integer = _INTEGERS[after.itemsize]
-            values.view(integer).masked_fill_(is_nan, torch.iinfo(integer).max)
-        yield number, _native.digest(as_array(values.cpu()), unit, offset // unit)
+            values = _cast(values, summed_dtype, scratch)
+        yield number, _native.digest(as_array(values.cpu()), word_bytes, offset // word_bytes)
 
 
-def _in_kernel(
-    views: Views, places: Views, is_cast: bool, memory: Memory, kernels: Kernels
+def _terms_by_kernel(
+    views: Views, packed: Views, is_cast: bool, memory: Memory, kernels: Kernels
 ) -> Iterable[tuple[int, int]]:
-    devices, on = memory.device_numbers
-    device, count = devices[on[views.buffer[0]]], int(places.buffer.max()) + 1
-    dtypes = NAMES[views.dtype[0]], NAMES[places.dtype[0]]
-    before, after = (min(itemsize(dtype), _LARGEST_WORD_BYTES) for dtype in dtypes)
-    views, places = memory.locate(views, places)
-    table = _native.Table(views.as_bytes(before), places.as_bytes(after), (before, after))
-    table.check(memory.sizes, np.full(count, np.iinfo(np.uintp).max, np.uintp))
-    sums = torch.zeros(count, dtype=torch.int64, device=device)
-    rows = kernels.upload(table.rows(), device, tiled=True)
-    kernels.digest(rows, memory, sums, dtypes if is_cast else before)
+    """The number of each sum and what to add to it, from one launch."""
+    devices, device_of = memory.device_numbers
+    device = devices[device_of[views.buffer[0]]]
+    sum_count = int(packed.buffer.max()) + 1
+    dtypes = NAMES[views.dtype[0]], NAMES[packed.dtype[0]]
+    src_unit, dst_unit = (min(itemsize(dtype), _LARGEST_WORD_BYTES) for dtype in dtypes)
+
+    # The kernel runs a copy into `packed`, but adds where it would write, so that has no bounds.
+    views, packed = memory.locate(views, packed)
+    table = _native.Table(views.as_bytes(src_unit), packed.as_bytes(dst_unit), (src_unit, dst_unit))
+    table.check(memory.sizes, np.full(sum_count, np.iinfo(np.uintp).max, np.uintp))
+    sums = torch.zeros(sum_count, dtype=torch.int64, device=device)
+    uploaded = kernels.upload(table.rows(), device, tiled=True)
+    kernels.digest(uploaded, memory, sums, dtypes if is_cast else src_unit)
     return enumerate(sums.tolist())
 
 
@@ -95,28 +113,39 @@ def checksums(
     most_numel: int | None = None,
     firsts: Ints | int = 0,
 ) -> Ints:
-    """Of each view's values in the dtype `after`, to which they go from `before`.
+    """The checksum of each view's values, as they are in the destination's dtype.
 
-    With `most_numel`, only that many of a view's first elements count. `firsts` makes each view
-    a part of some larger one, from that byte on.
+    Args:
+        views: What to sum, in `memory`.
+        memory: The buffers.
+        before: The code of each view's own dtype.
+        after: The code of the dtype in which each view is summed. Where it differs, they are cast.
+        scratch: For views that torch must pack or cast.
+        most_numel: If given, only that many of each view's first elements count.
+        firsts: Makes each view a part of some larger one, from that byte on.
     """
     sums = [0] * len(views)
     numel = views.numel if most_numel is None else np.minimum(views.numel, most_numel)
-    parts = boxes_of_ranges(views.shape, 0 * numel, numel)
-    places = Views.packed(np.arange(len(views)), after, firsts, views.shape).narrow(*parts)
-    views, places = memory.uniform(views.narrow(*parts), places)
-    is_cast = (before != after)[places.buffer]
-    devices, on = memory.device_numbers
-    keys = (on[views.buffer], views.dtype, places.dtype, is_cast)
-    for _, index in groups(np.ravel_multi_index(keys, (len(devices) or 1, *[len(NAMES)] * 2, 2))):
-        device = devices[on[views.buffer[index[0]]]]
-        alike = views[index], places[index], bool(is_cast[index[0]]), memory
+    counted = boxes_of_ranges(views.shape, np.zeros_like(numel), numel)
+    packed = Views.packed(np.arange(len(views)), after, firsts, views.shape).narrow(*counted)
+    views, packed = memory.uniform(views.narrow(*counted), packed)
+
+    is_cast = (before != after)[packed.buffer]
+    devices, device_of = memory.device_numbers
+    keys = np.ravel_multi_index(
+        (device_of[views.buffer], views.dtype, packed.dtype, is_cast),
+        (len(devices) or 1, len(NAMES), len(NAMES), 2),
+    )
+    for _, index in groups(keys):
+        alike, alike_packed = views[index], packed[index]
+        casts = bool(is_cast[index[0]])
+        device = devices[device_of[alike.buffer[0]]]
         kernels = None if device == CPU else kernels_for(device)
         with torch.inference_mode():
-            if kernels and (not alike[2] or can_convert(*alike[:2], CAST)):
-                terms = _in_kernel(*alike, kernels)
+            if kernels and (not casts or can_convert(alike, alike_packed, CAST)):
+                terms = _terms_by_kernel(alike, alike_packed, casts, memory, kernels)
             else:
-                terms = _in_torch(*alike, scratch)
+                terms = _terms_by_torch(alike, alike_packed, casts, memory, scratch)
             for number, term in terms:
                 sums[number] = (sums[number] + term) % (1 << 64)
     return np.array(sums, np.uint64).view(np.int64)

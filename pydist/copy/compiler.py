@@ -1,4 +1,8 @@
-"""Builds csrc/ with `torch.utils.cpp_extension`, once per machine however many ranks ask."""
+"""Builds csrc/ with `torch.utils.cpp_extension`, once per machine however many ranks ask.
+
+The library is kept in torch's cache of extensions. Its folder is named by the sources, the flags
+and torch's version, and its file by the CUDA toolkit.
+"""
 
 import hashlib
 import os
@@ -16,6 +20,7 @@ from filelock import FileLock
 SOURCES = Path(__file__).parents[1] / "csrc"
 _LOCK_SECONDS = 600
 _LONGEST_COMPLAINT = 2000
+"""How many characters of the end of a compiler's output an error quotes."""
 _BUILDER = """
 import sys
 from torch.utils import cpp_extension
@@ -33,37 +38,46 @@ cpp_extension.load(
 
 
 def find_toolkit() -> Path | None:
-    """CUDA_HOME, else the toolkit of the `cuda` extra, else one on PATH or in /usr/local/cuda."""
+    """The CUDA toolkit: CUDA_HOME, else the `cuda` extra's, else on PATH or in /usr/local/cuda."""
     major = (torch.version.cuda or "").partition(".")[0]
     homes = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     homes += [Path(folder, "nvidia", f"cu{major}") for folder in sys.path]
-    if nvcc := shutil.which("nvcc"):
+    nvcc = shutil.which("nvcc")
+    if nvcc:
         homes.append(Path(nvcc).resolve().parent.parent)
     homes.append(Path("/usr/local/cuda"))
     return next((home for home in homes if (home / "bin" / "nvcc").is_file()), None)
 
 
 def find_ninja() -> str | None:
-    """Also where pip puts it, since a virtual environment need not be on PATH."""
+    """ninja on PATH, or else where pip puts it, since a virtual environment need not be on PATH."""
     return shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
 
 
 def _library_in(folder: Path) -> Path:
-    """Each toolkit has its own. A host with none takes what another has built in a shared cache."""
-    if (toolkit := find_toolkit()) is None:
+    """The path of this toolkit's library, whether or not it has been built."""
+    toolkit = find_toolkit()
+    if toolkit is None:
+        # A host with no toolkit takes what another has built in a shared cache.
         return max(folder.glob("kernels-*.so"), key=os.path.getmtime, default=folder / "none")
     version = subprocess.check_output([toolkit / "bin" / "nvcc", "--version"])
-    return folder / f"kernels-{hashlib.sha256(bytes(toolkit) + version).hexdigest()[:16]}.so"
+    key = hashlib.sha256(bytes(toolkit) + version)
+    return folder / f"kernels-{key.hexdigest()[:16]}.so"
 
 
-def build(architectures: Sequence[int]) -> Path:
-    """The kernels' shared library for compute capabilities such as 90, built if need be."""
-    flags = ["-O3", *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures)]
+def _cache_folder(flags: list[str]) -> Path:
+    """The folder for builds of today's sources with these flags."""
     key = hashlib.sha256(repr((flags, torch.__version__, sysconfig.get_platform())).encode())
     for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
-    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, f"pydist-{key.hexdigest()[:16]}")
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache, f"pydist-{key.hexdigest()[:16]}")
+
+
+def build(architectures: Sequence[int]) -> Path:
+    """The kernels' shared library for compute capabilities such as 90, built if need be."""
+    flags = ["-O3", *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in architectures)]
+    folder = _cache_folder(flags)
     library = _library_in(folder)
     if library.exists():
         return library
@@ -80,7 +94,9 @@ def build(architectures: Sequence[int]) -> Path:
 
 
 def _compile(folder: Path, flags: list[str]) -> Path:
-    toolkit, ninja = find_toolkit(), find_ninja()
+    """Build the library in an empty folder, and return its path."""
+    toolkit = find_toolkit()
+    ninja = find_ninja()
     if toolkit is None or ninja is None:
         raise FileNotFoundError(f"{'ninja' if toolkit else 'nvcc'} was not found")
     # pip's toolkit has the runtime only under its versioned name.

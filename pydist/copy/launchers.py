@@ -1,4 +1,9 @@
-"""The launchers of csrc/copy.cu, and their tables. Callers have checked every bound."""
+"""The launchers of csrc/copy.cu, and their tables. Callers have checked every bound.
+
+A native table's rows count *units*: bytes for a plain copy, and elements for a conversion. A kernel
+divides its work among threads by bytes, by *tiles* of elements or, for a transposition, by
+*squares*. So a table is uploaded with each row's end counted in that way (csrc/access.cuh).
+"""
 
 import ctypes
 import struct
@@ -15,165 +20,231 @@ from pydist.core.models.block_fp8 import CODE
 
 FORMATS = ("float16", "bfloat16", "float32")
 """The dtypes that the copy engines convert. The kernels know them by position."""
-Part: TypeAlias = tuple[int, int]
+UnitRange: TypeAlias = tuple[int, int]
 """A range of a table's units. Its bounds are bounds of rows, or past the end."""
-WHOLE: Part = 0, 1 << 62
-Weights: TypeAlias = tuple[float, float] | None
+WHOLE: UnitRange = 0, 1 << 62
+BlendWeights: TypeAlias = tuple[float, float] | None
 """A blend's shares of the new value and of the old."""
-RUN, END, PLANE, TRANSPOSES = 6, 7, 8, 13
-"""Columns of a native table's rows."""
+
+# The columns of a native table, which are the fields of `Row` in rust/copy/table.rs.
+SRC_BUFFER, DST_BUFFER, SRC_OFFSET, DST_OFFSET, SRC_PITCH, DST_PITCH = range(6)
+RUN, END, PLANE = 6, 7, 8
+LEAPS = slice(9, 13)
+"""What the next plane adds to each of the first four columns."""
+TRANSPOSES = 13
+
+# Two pairs of columns of a table of sheets, which are fields of `Sheet` in rust/copy/fp8.rs.
+_SHEET_SHAPE = slice(8, 10)
+_SHEET_CORNER = slice(10, 12)
+_MEASURE, _QUANTIZE, _DEQUANTIZE = range(3)
+"""The passes of `pydist_sheets`."""
+_LARGEST_TRANSPOSED_ITEM = 4
 
 
 class LaunchError(RuntimeError):
-    pass
+    """A kernel did not start."""
 
 
-class Rows(NamedTuple):
+class DeviceTable(NamedTuple):
     """A native table on a device."""
 
     tensor: Tensor
     ends: Ints
-    """Of each row, in units."""
+    """The end of each row, in units."""
     bounds: Ints
-    """Of the rows, as the kernel counts: in bytes or in tiles."""
+    """0 and then the end of each row, as the kernel counts its work."""
     item_bytes: int = 0
-    """Where the rows transpose: a run's units, which in a plain copy are an item's bytes."""
+    """If the rows transpose, a run's units, which in a plain copy are an item's bytes. Else 0."""
 
-    def arguments(self, part: Part) -> tuple[int, int, int, int]:
+    def arguments(self, part: UnitRange) -> tuple[int, int, int, int]:
+        """A launcher's first arguments: the table's address and rows, and the range of its work."""
         begin, end = self.bounds[self.ends.searchsorted(part, "right")].tolist()
         return self.tensor.data_ptr(), len(self.ends), begin, end
 
 
 class DeviceIntervals(NamedTuple):
-    """Native intervals on a device, and the one in which every `grain`-th packed element lies."""
+    """Native intervals on a device, with an index that spares the kernel a search."""
 
     rows: Tensor
     firsts: Tensor
+    """The row in which every `grain`-th packed element lies."""
     grain: int
 
     @classmethod
     def of(cls, rows: Ints, device: torch.device) -> Self:
-        numel = int(rows[-1:, 1].sum())
-        grain = 1 << min(max(numel // max(len(rows), 1), 64), 1024).bit_length() - 1
-        firsts = rows[:, 1].searchsorted(np.arange(0, numel, grain), "right").astype(np.int32)
+        packed_ends = rows[:, 1]
+        numel = int(packed_ends[-1]) if len(rows) else 0
+        # The grain is a power of two near the mean length, from 64 to 1024.
+        mean_numel = numel // max(len(rows), 1)
+        grain = 1 << (min(max(mean_numel, 64), 1024).bit_length() - 1)
+        firsts = packed_ends.searchsorted(np.arange(0, numel, grain), "right").astype(np.int32)
         return cls(torch.from_numpy(rows).to(device), torch.from_numpy(firsts).to(device), grain)
 
 
-def _walk(mean_bytes: int) -> tuple[int, int]:
-    """The lanes that copy a run together, and the bytes that they take. Timed on an H200."""
-    return (8, 512) if mean_bytes < 512 else (32, 2048 if mean_bytes < 4096 else 4096)
+def _lanes_and_span(mean_bytes: int) -> tuple[int, int]:
+    """How many threads copy intervals together, and the bytes that they take. Timed on an H200."""
+    if mean_bytes < 512:
+        return 8, 512
+    return 32, 2048 if mean_bytes < 4096 else 4096
+
+
+def _ceil_div(numbers: Ints, divisor: int | Ints | tuple[int, int]) -> Ints:
+    return -(-numbers // divisor)
 
 
 class Kernels:
+    """The compiled library. Each launch goes on the current stream of its table's device."""
+
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
         self._library.pydist_error_text.restype = ctypes.c_char_p
 
     def launch(self, name: str, *arguments: int) -> None:
-        """Every argument, address or number, is 64 bits wide. The last is the stream."""
+        """Call a launcher. Every argument is 64 bits wide, and the last is the stream."""
         launcher = getattr(self._library, f"pydist_{name}")
-        if code := launcher(*map(ctypes.c_int64, arguments)):
+        code = launcher(*map(ctypes.c_int64, arguments))
+        if code:
             text = self._library.pydist_error_text(code).decode()
             raise LaunchError(f"pydist's {name} kernel did not start: CUDA error {code}, {text}")
 
     def _run(self, name: str, tables: list[Tensor], *arguments: int) -> None:
+        """Launch on the current stream, and keep the tables' memory from reuse until it is done."""
         with torch.cuda.device(tables[0].device):
             stream = torch.cuda.current_stream()
             for table in tables:
                 table.record_stream(stream)
             self.launch(name, *arguments, stream.cuda_stream)
 
-    def _upload(self, rows: Ints, sizes: Ints, work: Ints, device: torch.device) -> Rows:
-        """`work` is each row's, as its kernel counts."""
+    def _run_table(
+        self, name: str, table: DeviceTable, part: UnitRange, sides: list[Memory], *more: int
+    ) -> None:
+        """Launch a kernel that takes a table, then each side's addresses, and then `more`."""
+        bases = [side.addresses_on(table.tensor.device) for side in sides]
+        self._run(name, [table.tensor], *table.arguments(part), *map(Tensor.data_ptr, bases), *more)
+
+    def _upload(self, rows: Ints, sizes: Ints, work: Ints, device: torch.device) -> DeviceTable:
+        """Upload native rows, given the units of each, and its work as its kernel counts that."""
         table = np.column_stack([rows[:, :END], np.cumsum(work), rows[:, PLANE:TRANSPOSES], sizes])
         tensor = torch.from_numpy(np.ascontiguousarray(table)).to(device)
-        return Rows(tensor, rows[:, END].copy(), np.append(0, table[:, END]))
+        return DeviceTable(tensor, rows[:, END].copy(), np.append(0, table[:, END]))
 
-    def upload(self, rows: Ints, device: torch.device, *, tiled: bool) -> Rows:
-        """For `digest` they are tiled."""
-        return self._plain(rows, np.diff(rows[:, END], prepend=0), device, tiled)
-
-    def _plain(self, rows: Ints, sizes: Ints, device: torch.device, tiled: bool) -> Rows:
-        work = -(-sizes // self._library.pydist_tile_numel()) if tiled else sizes
+    def _upload_plain(
+        self, rows: Ints, sizes: Ints, device: torch.device, tiled: bool
+    ) -> DeviceTable:
+        work = _ceil_div(sizes, self._library.pydist_tile_numel()) if tiled else sizes
         return self._upload(rows, sizes, work, device)
 
-    def upload_by_kernel(self, rows: Ints, device: torch.device, *, tiled: bool) -> list[Rows]:
-        """Rows that transpose have a kernel of their own. For `convert` the others are tiled."""
-        sizes, side = np.diff(rows[:, END], prepend=0), self._library.pydist_square_side()
-        found = []
-        for item, index in groups(rows[:, TRANSPOSES] * rows[:, RUN] * (rows[:, RUN] <= 4)):
-            its, size = rows[index], sizes[index]
-            if item:
-                squares = -(-its[:, PLANE] // item // side) * -(-size // its[:, PLANE] // side)
-                found.append(self._upload(its, size, squares, device)._replace(item_bytes=item))
+    def _upload_transposing(
+        self, rows: Ints, sizes: Ints, device: torch.device, item_bytes: int
+    ) -> DeviceTable:
+        side = self._library.pydist_square_side()
+        height = _ceil_div(rows[:, PLANE], item_bytes)
+        width = _ceil_div(sizes, rows[:, PLANE])
+        squares = _ceil_div(height, side) * _ceil_div(width, side)
+        return self._upload(rows, sizes, squares, device)._replace(item_bytes=item_bytes)
+
+    def upload(self, rows: Ints, device: torch.device, *, tiled: bool) -> DeviceTable:
+        """Upload a native table for a single kernel. `digest` needs it `tiled`."""
+        return self._upload_plain(rows, np.diff(rows[:, END], prepend=0), device, tiled)
+
+    def upload_by_kernel(
+        self, rows: Ints, device: torch.device, *, tiled: bool
+    ) -> list[DeviceTable]:
+        """Upload a native table in parts, since rows that transpose have kernels of their own.
+
+        `convert` needs the other rows `tiled`, and `copy` does not.
+        """
+        sizes = np.diff(rows[:, END], prepend=0)
+        transposes = rows[:, TRANSPOSES] * (rows[:, RUN] <= _LARGEST_TRANSPOSED_ITEM)
+        tables = []
+        for item_bytes, index in groups(transposes * rows[:, RUN]):
+            if item_bytes:
+                table = self._upload_transposing(rows[index], sizes[index], device, item_bytes)
             else:
-                found.append(self._plain(its, size, device, tiled))
-        return found
+                table = self._upload_plain(rows[index], sizes[index], device, tiled)
+            tables.append(table)
+        return tables
+
+    def upload_sheets(
+        self, rows: Ints, block: tuple[int, int], device: torch.device
+    ) -> DeviceTable:
+        """Upload a table of sheets, whose work is counted in the FP8 blocks that they touch."""
+        blocks = _ceil_div(rows[:, _SHEET_SHAPE] + rows[:, _SHEET_CORNER], block).prod(axis=1)
+        ends = np.cumsum(blocks)
+        tensor = torch.from_numpy(np.ascontiguousarray(np.column_stack([rows, ends]))).to(device)
+        return DeviceTable(tensor, ends, np.append(0, ends))
 
     def intervals(
-        self, spans: DeviceIntervals, flat: Tensor, packed: Tensor, scatter: bool
+        self, intervals: DeviceIntervals, flat: Tensor, packed: Tensor, scatter: bool
     ) -> None:
-        lanes, span_bytes = _walk(packed.nbytes // len(spans.rows))
-        step = max(span_bytes // flat.itemsize // spans.grain, 1)
+        """Gather intervals of `flat` into `packed`, or with `scatter`, copy the other way."""
+        rows, firsts, grain = intervals
+        lanes, wanted_span_bytes = _lanes_and_span(packed.nbytes // len(rows))
+        grains_per_span = max(wanted_span_bytes // flat.itemsize // grain, 1)
+        span_bytes = grains_per_span * grain * flat.itemsize
         src, dst = (packed, flat) if scatter else (flat, packed)
         self._run(
             "intervals",
-            [spans.rows, spans.firsts],
-            *(spans.rows.data_ptr(), spans.firsts.data_ptr()),
-            *(step, step * spans.grain * flat.itemsize, packed.nbytes, flat.itemsize),
+            [rows, firsts],
+            *(rows.data_ptr(), firsts.data_ptr()),
+            *(grains_per_span, span_bytes, packed.nbytes, flat.itemsize),
             *(src.data_ptr(), dst.data_ptr(), src.nbytes, scatter, lanes),
         )
 
-    def _move(self, name: str, rows: Rows, part: Part, sides: list[Memory], *more: int) -> None:
-        bases = [side.addresses_on(rows.tensor.device) for side in sides]
-        self._run(name, [rows.tensor], *rows.arguments(part), *map(Tensor.data_ptr, bases), *more)
-
-    def copy(self, tables: list[Rows], part: Part, src: Memory, dst: Memory) -> None:
-        for rows in tables:
-            if rows.item_bytes:
-                self._move("convert", rows, part, [src, dst], -rows.item_bytes, 0, 0, True)
+    def copy(self, tables: list[DeviceTable], part: UnitRange, src: Memory, dst: Memory) -> None:
+        """Copy bytes by tables from `upload_by_kernel`."""
+        for table in tables:
+            if table.item_bytes:
+                # A transposition is a conversion of raw items, which a negative format asks for.
+                self._run_table("convert", table, part, [src, dst], -table.item_bytes, 0, 0, True)
             else:
-                self._move("strided", rows, part, [src, dst])
+                self._run_table("strided", table, part, [src, dst])
 
     def convert(
         self,
-        tables: list[Rows],
-        part: Part,
+        tables: list[DeviceTable],
+        part: UnitRange,
         sides: list[Memory],
         dtypes: tuple[str, str],
-        weights: Weights,
+        weights: BlendWeights,
     ) -> None:
-        (bits,) = struct.unpack("q", struct.pack("ff", *weights or (0, 0)))
+        """Cast between two of `FORMATS`, or with `weights`, blend into the destination."""
+        (weight_bits,) = struct.unpack("q", struct.pack("ff", *(weights or (0, 0))))
         formats = list(map(FORMATS.index, dtypes))
-        for rows in tables:
-            self._move("convert", rows, part, sides, *formats, bits, rows.item_bytes)
+        for table in tables:
+            self._run_table("convert", table, part, sides, *formats, weight_bits, table.item_bytes)
 
-    def digest(self, rows: Rows, src: Memory, sums: Tensor, words: tuple[str, str] | int) -> None:
-        """Adds to `sums`, by the destination's buffers. Words are cast, or of so many bytes."""
+    def digest(
+        self, table: DeviceTable, src: Memory, sums: Tensor, words: tuple[str, str] | int
+    ) -> None:
+        """Add each row's checksum to the entry of `sums` that its destination buffer numbers.
+
+        `words` is a pair of dtypes to cast between, or the bytes of words that are not cast.
+        """
         formats = [-words, 0] if isinstance(words, int) else map(FORMATS.index, words)
-        self._move("digest", rows, WHOLE, [src], sums.data_ptr(), *formats)
+        self._run_table("digest", table, WHOLE, [src], sums.data_ptr(), *formats)
 
     def scatter(self, addresses: Tensor, values: Tensor) -> None:
-        """`values` has the bytes of a word for each."""
-        tables, count = [addresses, values], len(addresses)
-        self._run("scatter", tables, *map(Tensor.data_ptr, tables), count, len(values) // count)
-
-    def upload_sheets(self, rows: Ints, block: tuple[int, int], device: torch.device) -> Rows:
-        tiles = np.cumsum((-(-(rows[:, 8:10] + rows[:, 10:12]) // block)).prod(axis=1))
-        tensor = torch.from_numpy(np.ascontiguousarray(np.column_stack([rows, tiles]))).to(device)
-        return Rows(tensor, tiles, np.append(0, tiles))
+        """Write a word to each address. `values` has their bytes, end to end."""
+        count = len(addresses)
+        pointers = addresses.data_ptr(), values.data_ptr()
+        self._run("scatter", [addresses, values], *pointers, count, len(values) // count)
 
     def sheets(
         self,
-        rows: Rows,
+        table: DeviceTable,
         sides: list[Memory],
         bins: Tensor,
         block: tuple[int, int],
         dtypes: tuple[str, str],
     ) -> None:
-        """As `Sheets.run` of the native module."""
-        before, after = dtypes
-        plain, number = (after, 2) if before == CODE else (before, int(after == CODE))
-        self._move(
-            "sheets", rows, WHOLE, sides, bins.data_ptr(), *block, FORMATS.index(plain), number
-        )
+        """Measure, quantise or dequantise, as `Sheets.run` of the native module does."""
+        src_dtype, dst_dtype = dtypes
+        if src_dtype == CODE:
+            plain_dtype, fp8_pass = dst_dtype, _DEQUANTIZE
+        elif dst_dtype == CODE:
+            plain_dtype, fp8_pass = src_dtype, _QUANTIZE
+        else:
+            plain_dtype, fp8_pass = src_dtype, _MEASURE
+        plain = FORMATS.index(plain_dtype)
+        self._run_table("sheets", table, WHOLE, sides, bins.data_ptr(), *block, plain, fp8_pass)

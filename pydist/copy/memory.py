@@ -1,4 +1,12 @@
-"""Tensors as raw bytes. Every address that the copy engines see is taken and checked here."""
+"""Tensors as raw bytes. Every address that the copy engines see is taken and checked here.
+
+A tensor's *span* is its bytes from the first to the last, with any gaps that its strides leave.
+`Spans` says where some buffers lie and keeps none alive, so it may be remembered between runs.
+A `Memory` adds the tensors themselves, for one run.
+
+A view may be a *series*, whose outermost dim goes across buffers. Its *members* are extra buffer
+numbers after the real ones, each of which stands for a real buffer from some offset on.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +24,14 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.series import Members, buffers_spanned, one_by_one
 from pydist.core.geometry.views import Ints, Views, groups, restride, widen
 
-T = TypeVar("T", np.uintp, np.int64)
+_Integer = TypeVar("_Integer", np.uintp, np.int64)
 
 _NO_MEMBERS = Members.join()
 
 
-class _Span:
+class _ArrayInterface:
+    """Shows numpy the bytes at an address, and keeps their owner alive."""
+
     def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.owner = owner
         self.__array_interface__ = {
@@ -33,22 +43,27 @@ class _Span:
 
 
 def array_at(address: int, nbytes: int, owner: object = None) -> NDArray[np.uint8]:
-    return np.asarray(_Span(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
+    """An array of the bytes at an address in host memory, which keeps `owner` alive."""
+    return np.asarray(_ArrayInterface(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
 
 
 @lru_cache(maxsize=8)
 def _host_buffers(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> _native.Buffers:
-    """Owns nothing, so it is right for any live tensors that have exactly these spans."""
+    """Buffers for Rust. They own nothing, so they suit any live tensors with these spans."""
     return _native.Buffers(list(map(array_at, addresses, sizes)))
 
 
 class Strided(NamedTuple):
+    """The geometry of a tensor that is not contiguous."""
+
     shape: tuple[int, ...]
     strides_bytes: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Spans:
+    """Where numbered buffers lie: a device, an address and a size for each."""
+
     devices: tuple[torch.device, ...]
     addresses: tuple[int, ...]
     sizes_bytes: tuple[int, ...]
@@ -57,7 +72,7 @@ class Spans:
 
     @property
     def members(self) -> Members:
-        """More buffers, which are numbered after these. The arrays below have them too."""
+        """The members of series, numbered after the real buffers. The arrays below include them."""
         return _NO_MEMBERS
 
     @cached_property
@@ -76,41 +91,55 @@ class Spans:
 
     @cached_property
     def on_host(self) -> _native.Buffers:
-        """The CPU's buffers. The others appear as empty."""
+        """The buffers as Rust takes them. Those on other devices appear as empty."""
         devices, numbers = self.device_numbers
-        is_here = np.array([device == CPU for device in devices], bool)[numbers]
-        return _host_buffers(self.addresses, tuple((self.sizes * is_here).tolist()))
+        is_on_host = np.array([device == CPU for device in devices], bool)[numbers]
+        return _host_buffers(self.addresses, tuple((self.sizes * is_on_host).tolist()))
 
     @cached_property
     def is_strided(self) -> NDArray[np.bool_]:
-        own = np.zeros(len(self.devices), bool)
-        own[list(self.strided)] = True
-        return np.append(own, own[self.members.buffer])
+        is_strided = np.zeros(len(self.devices), bool)
+        is_strided[list(self.strided)] = True
+        return np.append(is_strided, is_strided[self.members.buffer])
 
 
 class Joined(Spans):
-    """So many of the first buffers of each part, and then members. It is cheap to make."""
+    """The first `count` buffers of each (part, count), one after another, and then members.
+
+    It is cheap to make, since its arrays are joined from those that the parts have cached.
+    """
 
     def __init__(self, parts: Sequence[tuple[Spans, int]], members: Members) -> None:
-        devices, addresses, sizes = list[torch.device](), list[int](), list[int]()
+        devices: list[torch.device] = []
+        addresses: list[int] = []
+        sizes: list[int] = []
         strided: dict[int, Strided] = {}
         for part, count in parts:
-            strided |= {len(sizes) + i: x for i, x in part.strided.items() if i < count}
+            for index, geometry in part.strided.items():
+                if index < count:
+                    strided[len(sizes) + index] = geometry
             devices += part.devices[:count]
             addresses += part.addresses[:count]
             sizes += part.sizes_bytes[:count]
         super().__init__(tuple(devices), tuple(addresses), tuple(sizes), strided)
-        self._parts, self._members = parts, members
+        self._parts = parts
+        self._members = members
 
     @property
     def members(self) -> Members:
         return self._members
 
-    def _with_members(self, arrays: Sequence[NDArray[T]], step: int) -> NDArray[T]:
-        """`step` is what a byte of a member's offset adds."""
-        own = np.concatenate([x[:count] for x, (_, count) in zip(arrays, self._parts, strict=True)])
-        more = own[self.members.buffer].astype(np.int64) + step * self.members.offset
-        return np.append(own, np.maximum(more, 0).astype(own.dtype))
+    def _with_members(
+        self, arrays: Sequence[NDArray[_Integer]], per_offset_byte: int
+    ) -> NDArray[_Integer]:
+        """Join an array of each part, and append an entry for each member.
+
+        A member has its buffer's entry, plus `per_offset_byte` for each byte of its offset.
+        """
+        taken = [array[:count] for array, (_, count) in zip(arrays, self._parts, strict=True)]
+        real = np.concatenate(taken)
+        members = real[self.members.buffer].astype(np.int64) + per_offset_byte * self.members.offset
+        return np.append(real, np.maximum(members, 0).astype(real.dtype))
 
     @cached_property
     def begins(self) -> NDArray[np.uintp]:
@@ -122,9 +151,12 @@ class Joined(Spans):
 
     @cached_property
     def device_numbers(self) -> tuple[list[torch.device], Ints]:
-        each = [part.device_numbers for part, _ in self._parts]
-        distinct = list(dict.fromkeys(device for devices, _ in each for device in devices))
-        numbers = [np.array([*map(distinct.index, its)], np.int64)[on] for its, on in each]
+        by_part = [part.device_numbers for part, _ in self._parts]
+        distinct = list(dict.fromkeys(device for devices, _ in by_part for device in devices))
+        numbers = []
+        for part_devices, part_numbers in by_part:
+            renumbered = np.array(list(map(distinct.index, part_devices)), np.int64)
+            numbers.append(renumbered[part_numbers])
         return distinct, self._with_members(numbers, 0)
 
     @cached_property
@@ -134,7 +166,7 @@ class Joined(Spans):
 
 
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in dtypes.NAMES)
-"""By dtype code."""
+"""torch's dtype for each of pydist's dtype codes."""
 CPU = torch.device("cpu")
 STREAM_BYTES = 16 << 20
 """A destination this large will not stay in the cache, and is faster written past it."""
@@ -152,14 +184,14 @@ def span_bytes(tensor: Tensor) -> int:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """False on meta, and once a storage has been resized to nothing, as offloading does."""
+    """Whether a tensor's bytes exist. They do not on meta, or once offloading has freed them."""
     span = span_bytes(tensor)
-    end = span and span + tensor.storage_offset() * tensor.itemsize
+    end = span + tensor.storage_offset() * tensor.itemsize if span else 0
     return not tensor.is_meta and bool(end <= tensor.untyped_storage().nbytes())
 
 
 def identity(tensor: Tensor) -> object:
-    """Equal for tensors that are the same elements or, where they have none, the same object."""
+    """A key that is equal for tensors with the same elements in memory, or else the same object."""
     if not tensor.numel() or not has_storage(tensor):
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -202,17 +234,22 @@ def as_array(tensor: Tensor) -> NDArray[np.uint8]:
 
 
 def spans_of(tensors: Sequence[Tensor]) -> Spans:
+    """Where these tensors lie now. This is hot: it runs over every tensor of a model."""
     strided = {
-        index: Strided(tuple(t.shape), tuple(step * t.itemsize for step in t.stride()))
-        for index, t in enumerate(tensors)
-        if not t.is_contiguous()
+        index: Strided(
+            tuple(tensor.shape), tuple(step * tensor.itemsize for step in tensor.stride())
+        )
+        for index, tensor in enumerate(tensors)
+        if not tensor.is_contiguous()
     }
     sizes = [tensor.nbytes for tensor in tensors]
     for index in strided:
         sizes[index] = span_bytes(tensors[index])
-    known: dict[torch.device, torch.device] = {}  # Tuples of the same objects compare at once.
-    devices = [known.setdefault(device := tensor.device, device) for tensor in tensors]
-    return Spans(tuple(devices), tuple(map(Tensor.data_ptr, tensors)), tuple(sizes), strided)
+    # Equal devices become one object, since tuples of the same objects compare at once.
+    devices = [tensor.device for tensor in tensors]
+    interned: dict[torch.device, torch.device] = {}
+    shared_devices = tuple(map(interned.setdefault, devices, devices))
+    return Spans(shared_devices, tuple(map(Tensor.data_ptr, tensors)), tuple(sizes), strided)
 
 
 class Memory:
@@ -227,15 +264,25 @@ class Memory:
         own: Tensor | None = None,
         storages: Sequence[UntypedStorage | None] = (),
     ) -> None:
-        """`spans` are the tensors', if known. Another process's buffers have only those."""
+        """Number the tensors as buffers.
+
+        Args:
+            tensors: Have passed `check_plain`. There are none for another process's buffers.
+            streamed: Whether writes bypass the cache. By default they do if the buffers are large.
+            spans: Where the buffers lie, if that is already known.
+            own: In a source, the tensor that its codec has made for this run, such as FP8 scales.
+            storages: If given, the buffers stay in these, whatever storage their tensors get later.
+        """
         self.tensors = tuple(tensors)
         self.storages = storages
-        """If given, the buffers stay in these, whatever other storage their tensors get."""
         self.own = own
-        """In a source, what its encoding has made for this run."""
-        self.spans = spans = spans or spans_of(tensors)
-        self.devices, self.addresses, self.strided = spans.devices, spans.addresses, spans.strided
-        self.sizes_bytes, self._is_streamed = spans.sizes_bytes, streamed
+        spans = spans or spans_of(tensors)
+        self.spans = spans
+        self.devices = spans.devices
+        self.addresses = spans.addresses
+        self.strided = spans.strided
+        self.sizes_bytes = spans.sizes_bytes
+        self._is_streamed = streamed
         self._bytes: dict[int, Tensor] = {}
         self._uploads: dict[torch.device, Tensor] = {}
 
@@ -264,14 +311,16 @@ class Memory:
         return self.spans.device_numbers
 
     def bytes(self, index: int) -> Tensor:
-        if (member := index - len(self.devices)) >= 0:
+        """A buffer, or a member of a series, as a flat uint8 tensor."""
+        member = index - len(self.devices)
+        if member >= 0:
             buffer, offset = self.spans.members.rows[member, :2].tolist()
             return self.bytes(buffer)[offset:]
         if index not in self._bytes:
             storage = self.storages[index] if self.storages else None
             if storage is not None and self.sizes_bytes[index]:
-                offset, size = self.addresses[index] - storage.data_ptr(), self.sizes_bytes[index]
-                self._bytes[index] = _bytes_in(storage, offset, size)
+                offset = self.addresses[index] - storage.data_ptr()
+                self._bytes[index] = _bytes_in(storage, offset, self.sizes_bytes[index])
             else:
                 self._bytes[index] = as_bytes(self.tensors[index])
         return self._bytes[index]
@@ -284,48 +333,60 @@ class Memory:
         return self._uploads[device]
 
     def apart(self, views: Views, *others: Views) -> list[Views]:
-        """With no series, and so on the tensors themselves. `others` are cut to match."""
+        """Split each series into views of the real buffers, and cut `others` to match."""
         views, *rest = one_by_one(views, *others)
         return [self.spans.members.resolved(views, len(self.devices)), *rest]
 
     def uniform(self, views: Views, others: Views) -> tuple[Views, Views]:
-        """Takes apart each series that has a strided member, or lies on several devices."""
-        devices, on = self.device_numbers
+        """Split each series that has a strided member or spans devices; cut `others` to match."""
+        devices, device_of = self.device_numbers
         if not len(self.spans.members) or not (self.strided or len(devices) > 1):
             return views, others
-        is_strided, last = self.spans.is_strided, views.buffer + buffers_spanned(views) - 1
-        breaks = np.cumsum(is_strided | (np.diff(on, prepend=0) != 0))
-        is_odd = np.asarray(is_strided[views.buffer] | (breaks[last] != breaks[views.buffer]))
-        ours, theirs = self.apart(views[is_odd], others[is_odd])
-        return Views.join([views[~is_odd], ours]), Views.join([others[~is_odd], theirs])
+        # A series is uniform if no buffer after its first is strided or begins another device.
+        is_strided = self.spans.is_strided
+        breaks_so_far = np.cumsum(is_strided | (np.diff(device_of, prepend=0) != 0))
+        last_buffer = views.buffer + buffers_spanned(views) - 1
+        has_break = breaks_so_far[last_buffer] != breaks_so_far[views.buffer]
+        is_mixed = np.asarray(is_strided[views.buffer] | has_break)
+        split_views, split_others = self.apart(views[is_mixed], others[is_mixed])
+        return (
+            Views.join([views[~is_mixed], split_views]),
+            Views.join([others[~is_mixed], split_others]),
+        )
 
     def locate(self, views: Views, others: Views) -> tuple[Views, Views]:
         """Apply the tensors' real strides to `views`, and cut `others` to match."""
         views, others = self.uniform(views, others)
         if not self.strided or not len(views):
             return views, others
-        pairs = []
-        strided = np.where(np.isin(views.buffer, list(self.strided)), views.buffer, -1)
-        for buffer, index in groups(strided):
+        # All views of contiguous buffers make one group, under -1.
+        strided_buffer = np.where(np.isin(views.buffer, list(self.strided)), views.buffer, -1)
+        located, matched = [], []
+        for buffer, index in groups(strided_buffer):
             pair = views[index], others[index]
             if buffer >= 0:
                 pair = restride(*pair, *self.strided[buffer])
-            pairs.append(pair)
-        return Views.join(pair[0] for pair in pairs), Views.join(pair[1] for pair in pairs)
+            located.append(pair[0])
+            matched.append(pair[1])
+        return Views.join(located), Views.join(matched)
 
 
 def _share_a_byte(*tensors: Tensor) -> bool:
-    ndim, base = max(t.ndim for t in tensors) + 1, min(t.data_ptr() for t in tensors)
+    """Whether any byte belongs to two of the tensors' elements. The planner's proof decides it."""
+    ndim = max(tensor.ndim for tensor in tensors) + 1
+    base = min(tensor.data_ptr() for tensor in tensors)
     rows = []
     for tensor in tensors:
-        size = tensor.element_size()
-        shape, strides = (*tensor.shape, size), (*(step * size for step in tensor.stride()), 1)
+        # An element's bytes are one more dim.
+        itemsize = tensor.element_size()
+        shape = (*tensor.shape, itemsize)
+        strides = (*(step * itemsize for step in tensor.stride()), 1)
         rows.append([0, tensor.data_ptr() - base, *widen(shape, ndim, 1), *widen(strides, ndim, 0)])
     return _native.first_fault(np.array(rows, np.int64), None) is not None
 
 
-def _may_repeat(tensor: Tensor) -> bool:
-    """False where each dim steps clear over the smaller ones, as slices and transposes do."""
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """A quick test, false where each dim steps clear over the smaller ones, as a slice's do."""
     reach = 0
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and step <= reach:
@@ -335,30 +396,42 @@ def _may_repeat(tensor: Tensor) -> bool:
 
 
 def check_apart(written: Memory, read: Memory, labels: tuple[_Label, _Label]) -> None:
-    """Refuse a written byte that is also read, or written twice."""
-    tensors, count = written.tensors + read.tensors, len(written.tensors)
+    """Refuse a written byte that is also read, or written twice.
+
+    `labels` name a written and a read buffer from its number, for the error.
+    """
+    tensors = written.tensors + read.tensors
+    written_count = len(written.tensors)
 
     def name(index: int) -> str:
-        return labels[0](index) if index < count else labels[1](index - count)
+        return labels[0](index) if index < written_count else labels[1](index - written_count)
 
     for index in written.strided:
-        if _may_repeat(tensors[index]) and _share_a_byte(tensors[index]):
+        if _may_overlap_itself(tensors[index]) and _share_a_byte(tensors[index]):
             raise PydistError(f"{name(index)} overlaps itself, as an expanded tensor does")
-    addresses, sizes = written.addresses + read.addresses, written.sizes_bytes + read.sizes_bytes
+
+    # Usually no two spans touch, which numpy sees at once.
     begins = np.concatenate([written.spans.begins, read.spans.begins])
     ends = begins + np.concatenate([written.sizes, read.sizes])
     if (np.sort(ends)[:-1] <= np.sort(begins)[1:]).all():
         return
-    earlier: list[int] = []
+
+    # Spans that do overlap may still interleave, so sweep by address and compare their elements.
+    addresses = written.addresses + read.addresses
+    sizes = written.sizes_bytes + read.sizes_bytes
+    open_spans: list[int] = []
     reach = 0
     for index in sorted(range(len(tensors)), key=addresses.__getitem__):
         if addresses[index] >= reach:
-            earlier.clear()
-        for other in earlier:
+            open_spans.clear()
+        for other in open_spans:
             first, second = sorted((index, other))
-            a, b = tensors[first], tensors[second]
-            touch = addresses[other] + sizes[other] > addresses[index] and a.device == b.device
-            if touch and first < count and _share_a_byte(a, b):
+            spans_overlap = (
+                addresses[other] + sizes[other] > addresses[index]
+                and tensors[first].device == tensors[second].device
+            )
+            is_written = first < written_count
+            if spans_overlap and is_written and _share_a_byte(tensors[first], tensors[second]):
                 raise PydistError(f"{name(first)} and {name(second)} overlap in memory")
-        earlier.append(index)
+        open_spans.append(index)
         reach = max(reach, addresses[index] + sizes[index])

@@ -45,6 +45,7 @@ class _Resized(UntypedStorage):
 
 
 def _held_bytes(storage: UntypedStorage) -> int:
+    """The size of a storage's memory, whatever size it reports."""
     return UntypedStorage.nbytes(storage)
 
 
@@ -53,6 +54,7 @@ def _is_pinned(storage: UntypedStorage) -> bool:
 
 
 def _put_off_resize(storage: Any, nbytes: int) -> None:
+    """Make a pinned storage report a new size, while it keeps its memory. It cannot grow."""
     if nbytes > _held_bytes(storage):
         raise PydistError(_REFUSAL)
     if id(storage) not in _resized and nbytes == _held_bytes(storage):
@@ -63,6 +65,7 @@ def _put_off_resize(storage: Any, nbytes: int) -> None:
 
 
 def _resize_now(storage: Any) -> None:
+    """Carry out a resize that was put off."""
     wanted_bytes = storage.wanted_bytes
     storage.__class__ = UntypedStorage
     del storage.wanted_bytes
@@ -83,8 +86,11 @@ def _make_room(tensor: Tensor, numel: int) -> None:
 
 
 def _wrap() -> None:
-    resize_storage, share_storage = UntypedStorage.resize_, UntypedStorage.share_memory_
-    resize_tensor, resize_tensor_as = Tensor.resize_, Tensor.resize_as_
+    """Replace the methods of tensors and storages that can move a storage's memory."""
+    resize_storage = UntypedStorage.resize_
+    share_storage = UntypedStorage.share_memory_
+    resize_tensor = Tensor.resize_
+    resize_tensor_as = Tensor.resize_as_
 
     def storage_resize_(storage: UntypedStorage, nbytes: int) -> object:
         with _lock:
@@ -100,6 +106,7 @@ def _wrap() -> None:
             return share_storage(storage)
 
     def tensor_resize_(tensor: Tensor, *size: Any, **options: Any) -> Tensor:
+        # Resizing a meta tensor lets torch read the arguments, in whichever form they are.
         resized = resize_tensor(torch.empty(0, device="meta"), *size, **options)
         with _lock:
             _make_room(tensor, resized.numel())
@@ -131,6 +138,8 @@ def _unwrap() -> None:
 
 
 class Pin:
+    """Keeps some storages' memory in place, until `release` is called."""
+
     def __init__(self, storages: Sequence[UntypedStorage]) -> None:
         self.storages = storages
         with _lock:
@@ -150,6 +159,7 @@ class Pin:
             return sorted(self.places[key] for key in list(_resized) if key in self.places)
 
     def release(self) -> None:
+        """Let the storages go, and resize those that were waiting for their last pin."""
         with _lock:
             _pins.remove(self)
             if not _pins:

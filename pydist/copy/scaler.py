@@ -1,10 +1,17 @@
-"""Block FP8 on the way: measures, quantises or dequantises boxes, given their places."""
+"""Block FP8 inside a copy: measures, quantises or dequantises boxes of weights.
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+A *bin* holds one block's largest magnitude, and later its scale. All bins are in one tensor, the
+source's `Memory.own`. A box's *place* is a view into its weight's grid of blocks, which is cut
+along with the box: its buffer is the grid's first bin, and its offset and strides count elements.
+The engines take each matrix of a box as one *sheet* (rust/copy/fp8.rs).
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pydist import _native
 from pydist.copy.copier import Copier
@@ -16,8 +23,7 @@ from pydist.core.dtypes import CODES, ITEMSIZES, NAMES
 from pydist.core.geometry.views import Ints, Views, cut_stream, elements_of, groups
 from pydist.core.models.block_fp8 import CODE
 
-_KNOWN = [CODES[name] for name in (*FORMATS, CODE)]
-_Step: TypeAlias = Callable[[Memory, Memory], None]
+_ENGINE_DTYPES = [CODES[name] for name in (*FORMATS, CODE)]
 
 
 class Workspace(NamedTuple):
@@ -31,29 +37,40 @@ class Workspace(NamedTuple):
 
 
 def _sheet_rows(src: Views, dst: Views, places: Views, block: tuple[int, int]) -> Ints:
-    """One for each matrix of each box, as rust/copy/fp8.rs has them."""
-    box, at = elements_of(0 * src.shape[:, :-2], src.shape[:, :-2])
-    start, shape = np.pad(at, ((0, 0), (0, 2))), src.shape[box]
-    src, dst, places = (side.narrow(box, start, shape) for side in (src, dst, places))
-    width = places.strides[:, -2]
-    first, corner = np.divmod(np.column_stack(np.divmod(places.offset, width)), block)
-    pitch = width // block[1]
-    sides = [x for side in (src, dst) for x in (side.buffer, side.offset, side.strides[:, -2:])]
-    bin = places.buffer + first[:, 0] * pitch + first[:, 1]
-    return np.ascontiguousarray(np.column_stack([*sides, shape[:, -2:], corner, bin, pitch]))
+    """A row for each matrix of each box, with the fields of `Sheet` in rust/copy/fp8.rs."""
+    outer_shape = src.shape[:, :-2]
+    box, outer_index = elements_of(np.zeros_like(outer_shape), outer_shape)
+    start = np.pad(outer_index, ((0, 0), (0, 2)))
+    shape = src.shape[box]
+    src, dst, places = (views.narrow(box, start, shape) for views in (src, dst, places))
+
+    grid_width = places.strides[:, -2]
+    row_and_column = np.column_stack(np.divmod(places.offset, grid_width))
+    first_block, corner = np.divmod(row_and_column, block)
+    bin_pitch = grid_width // block[1]
+    first_bin = places.buffer + first_block[:, 0] * bin_pitch + first_block[:, 1]
+    columns = [
+        *(src.buffer, src.offset, src.strides[:, -2:]),
+        *(dst.buffer, dst.offset, dst.strides[:, -2:]),
+        *(shape[:, -2:], corner, first_bin, bin_pitch),
+    ]
+    return np.ascontiguousarray(np.column_stack(columns))
 
 
 class _Sheets:
     """Boxes of one pair of dtypes, on the workspace's device. With no `dst`, it measures them."""
 
     def __init__(self, src: Views, dst: Views | None, places: Views, workspace: Workspace) -> None:
-        self._dtypes = NAMES[src.dtype[0]], "" if dst is None else NAMES[dst.dtype[0]]
-        self._units = (
-            int(ITEMSIZES[src.dtype[0]]),
-            0 if dst is None else int(ITEMSIZES[dst.dtype[0]]),
-        )
+        src_code = src.dtype[0]
+        if dst is None:
+            self._dtypes = NAMES[src_code], ""
+            self._units = int(ITEMSIZES[src_code]), 0
+        else:
+            self._dtypes = NAMES[src_code], NAMES[dst.dtype[0]]
+            self._units = int(ITEMSIZES[src_code]), int(ITEMSIZES[dst.dtype[0]])
         rows = _sheet_rows(src, src if dst is None else dst, places, workspace.block)
-        self._native, self._block = _native.Sheets(rows, workspace.block), workspace.block
+        self._native = _native.Sheets(rows, workspace.block)
+        self._block = workspace.block
         self._kernels = None if workspace.device == CPU else kernels_for(workspace.device)
         if self._kernels:
             self._rows = self._kernels.upload_sheets(rows, workspace.block, workspace.device)
@@ -68,58 +85,83 @@ class _Sheets:
             self._native.run(sides, as_array(bins), self._dtypes, torch.get_num_threads())
 
 
-def _is_at_hand(views: Views, memory: Memory, workspace: Workspace) -> Ints:
-    devices, numbers = memory.device_numbers
-    is_here = np.array([device == workspace.device for device in devices], bool)[
-        numbers[views.buffer]
+class _StagedSheets(NamedTuple):
+    """Sheets whose source is first gathered into scratch, or whose result is scattered from it."""
+
+    gather: Copier | None
+    sheets: _Sheets
+    scatter: Copier | None
+    spare: Memory
+
+    def run(self, src: Memory, dst: Memory, bins: torch.Tensor | None) -> None:
+        if self.gather:
+            self.gather.run(src, self.spare)
+        self.sheets.run(
+            self.spare if self.gather else src, self.spare if self.scatter else dst, bins
+        )
+        if self.scatter:
+            self.scatter.run(self.spare, dst)
+
+
+def _is_direct(views: Views, memory: Memory, workspace: Workspace) -> NDArray[np.bool_]:
+    """For each view, whether the engine can work on it where it lies."""
+    devices, device_of = memory.device_numbers
+    is_workspace = np.array([device == workspace.device for device in devices], bool)
+    return np.asarray(is_workspace[device_of[views.buffer]] & np.isin(views.dtype, _ENGINE_DTYPES))
+
+
+def _in_area(area: int, views: Views, starts: Ints) -> Views:
+    """Where views lie in an area of scratch. A dtype that the engines lack becomes float32."""
+    dtype = np.where(np.isin(views.dtype, _ENGINE_DTYPES), views.dtype, CODES["float32"])
+    return Views.packed(area, dtype, starts * ITEMSIZES[dtype], views.shape)
+
+
+def _staged_steps(
+    ends: list[Views],
+    places: Views,
+    is_direct: list[bool],
+    memories: tuple[Memory, Memory],
+    workspace: Workspace,
+) -> Iterator[_StagedSheets]:
+    """Cut boxes into parts that fit in scratch. `ends` has the source, and any destination."""
+    spare = workspace.spare.on(workspace.device)
+    part_numel = workspace.spare.area_bytes // torch.float32.itemsize
+    starts = np.cumsum(places.numel) - places.numel
+    part, (places, *ends) = cut_stream(starts, part_numel, places, *ends)
+    for _, index in groups(part):
+        part_places = places[index]
+        starts = np.cumsum(part_places.numel) - part_places.numel
+        src = ends[0][index]
+        dst = ends[1][index] if len(ends) > 1 else None
+        gather = scatter = None
+        if not is_direct[0]:
+            staged = _in_area(0, src, starts)
+            gather = Copier((src, staged), (memories[0], spare), workspace.scratch)
+            src = staged
+        if dst is not None and not is_direct[1]:
+            staged = _in_area(1, dst, starts)
+            scatter = Copier((staged, dst), (spare, memories[1]), workspace.scratch)
+            dst = staged
+        yield _StagedSheets(gather, _Sheets(src, dst, part_places, workspace), scatter, spare)
+
+
+def _apply_strides(
+    side: int, memory: Memory, ends: list[Views], places: Views
+) -> tuple[list[Views], Views]:
+    """Apply the tensors' real strides to one of `ends`, and cut the rest to match."""
+    located, places = memory.locate(ends[side], places)
+    ends = [
+        located if index == side else memory.locate(ends[side], end)[1]
+        for index, end in enumerate(ends)
     ]
-    return np.asarray(is_here & np.isin(views.dtype, _KNOWN), np.int64)
-
-
-def _through_scratch(
-    sides: list[Views], memories: tuple[Memory, Memory], at_hand: list[bool], workspace: Workspace
-) -> Iterator[_Step]:
-    """`sides` are the places, the source, and the destination if there is one."""
-    spare, numel = workspace.spare.on(workspace.device), sides[0].numel
-    number, sides = cut_stream(np.cumsum(numel) - numel, workspace.spare.area_bytes // 4, *sides)
-
-    def step(places: Views, *ends: Views) -> _Step:
-        begins, near = np.cumsum(places.numel) - places.numel, list(ends)
-        for area, end in enumerate(ends):
-            if not at_hand[area]:
-                dtype = np.where(np.isin(end.dtype, _KNOWN), end.dtype, CODES["float32"])
-                near[area] = Views.packed(area, dtype, begins * ITEMSIZES[dtype], end.shape)
-        sheets = _Sheets(near[0], near[1] if len(near) > 1 else None, places, workspace)
-        gather = (
-            None
-            if at_hand[0]
-            else Copier((ends[0], near[0]), (memories[0], spare), workspace.scratch)
-        )
-        scatter = (
-            None
-            if at_hand[1]
-            else Copier((near[1], ends[1]), (spare, memories[1]), workspace.scratch)
-        )
-
-        def run(src: Memory, dst: Memory) -> None:
-            if gather:
-                gather.run(src, spare)
-            sheets.run(spare if gather else src, spare if scatter else dst, src.own)
-            if scatter:
-                scatter.run(spare, dst)
-
-        return run
-
-    return (step(*(side[index] for side in sides)) for _, index in groups(number))
-
-
-def _in_place(src: Views, dst: Views | None, places: Views, workspace: Workspace) -> _Step:
-    sheets = _Sheets(src, dst, places, workspace)
-    return lambda src, dst: sheets.run(src, dst, src.own)
+    return ends, places
 
 
 class Scaler:
-    """Like a `Copier`, for views that are no series. With no `dst`, it measures."""
+    """Like a `Copier`, but scales each block on the way. With no `dst`, it measures the blocks.
+
+    None of its views may be a series.
+    """
 
     def __init__(
         self,
@@ -129,33 +171,41 @@ class Scaler:
         memories: tuple[Memory, Memory],
         workspace: Workspace,
     ) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[_Sheets | _StagedSheets] = []
         if not len(src):
             return
-        other = src if dst is None else dst
-        at_hand = [_is_at_hand(src, memories[0], workspace), np.ones(len(src), np.int64)]
-        if dst is not None:
-            at_hand[1] = _is_at_hand(dst, memories[1], workspace)
-        kinds = np.ravel_multi_index(
-            (src.dtype, other.dtype, *at_hand), (len(NAMES), len(NAMES), 2, 2)
+        src_is_direct = _is_direct(src, memories[0], workspace)
+        if dst is None:
+            dst_dtype, dst_is_direct = src.dtype, np.ones(len(src), bool)
+        else:
+            dst_dtype, dst_is_direct = dst.dtype, _is_direct(dst, memories[1], workspace)
+        keys = np.ravel_multi_index(
+            (src.dtype, dst_dtype, src_is_direct, dst_is_direct), (len(NAMES), len(NAMES), 2, 2)
         )
-        for _, index in groups(kinds):
-            ends, its = [src[index], other[index]][: 1 + (dst is not None)], places[index]
-            is_near = [bool(each[index[0]]) for each in at_hand]
-            # Real strides apply here to what the arithmetic touches, and to the rest in its Copier.
-            for side in (side for side in range(len(ends)) if is_near[side]):
-                located, its = memories[side].locate(ends[side], its)
-                ends = [
-                    located if i == side else memories[side].locate(ends[side], end)[1]
-                    for i, end in enumerate(ends)
-                ]
-            if all(is_near):
-                self._steps.append(
-                    _in_place(ends[0], None if dst is None else ends[1], its, workspace)
-                )
-            else:
-                self._steps += _through_scratch([its, *ends], memories, is_near, workspace)
+        for _, index in groups(keys):
+            ends = [src[index]] if dst is None else [src[index], dst[index]]
+            is_direct = [bool(src_is_direct[index[0]]), bool(dst_is_direct[index[0]])]
+            self._add_steps(ends, places[index], is_direct, memories, workspace)
+
+    def _add_steps(
+        self,
+        ends: list[Views],
+        places: Views,
+        is_direct: list[bool],
+        memories: tuple[Memory, Memory],
+        workspace: Workspace,
+    ) -> None:
+        """Compile boxes that have the same dtypes, and are direct on the same sides."""
+        # A staged side gets its real strides in its `Copier`.
+        for side in range(len(ends)):
+            if is_direct[side]:
+                ends, places = _apply_strides(side, memories[side], ends, places)
+        if all(is_direct):
+            dst = ends[1] if len(ends) > 1 else None
+            self._steps.append(_Sheets(ends[0], dst, places, workspace))
+        else:
+            self._steps += _staged_steps(ends, places, is_direct, memories, workspace)
 
     def run(self, src: Memory, dst: Memory) -> None:
         for step in self._steps:
-            step(src, dst)
+            step.run(src, dst, src.own)

@@ -1,7 +1,11 @@
-"""Writes single words into live tensors, where they lie."""
+"""Writes single words into live tensors, where they lie.
+
+This is how a patch reaches the weights. Rust writes the words on the CPU. For a GPU, Rust only
+finds their addresses, and a kernel writes many patches' words in one launch.
+"""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,10 +18,14 @@ from pydist.copy.table import has_engine
 from pydist.core.geometry.series import one_by_one
 from pydist.core.geometry.views import Ints, Views
 
-_WORDS_A_LAUNCH = 1 << 18
+_WORDS_PER_LAUNCH = 1 << 18
+_AddressedWords: TypeAlias = tuple[Ints, NDArray[Any]]
+"""Addresses on a GPU, and the word to write at each."""
 
 
 class Changes(NamedTuple):
+    """New values for some of the words of a `ScatterTarget`."""
+
     positions: NDArray[np.uint32]
     """Ascending, among the words of some views laid end to end."""
     values: NDArray[Any]
@@ -27,40 +35,47 @@ class Changes(NamedTuple):
         return self.positions.nbytes + self.values.nbytes
 
 
-class Target(NamedTuple):
+class ScatterTarget(NamedTuple):
     """Views that single words can be written into."""
 
     rows: Ints
     device: torch.device
 
 
-def target_of(views: Views, word_bytes: int, memory: Memory) -> Target | None:
-    buffers, (devices, on) = one_by_one(views)[0].buffer, memory.device_numbers
-    is_plain = not memory.spans.is_strided[buffers].any() and np.ptp(on[buffers]) == 0
-    if is_plain and has_engine(device := devices[on[buffers[0]]]):
-        return Target(views.as_bytes(word_bytes), device)
-    return None
+def target_of(views: Views, word_bytes: int, memory: Memory) -> ScatterTarget | None:
+    """The views as a target, or None unless their tensors are contiguous and on one engine."""
+    buffers = one_by_one(views)[0].buffer
+    devices, device_of = memory.device_numbers
+    if memory.spans.is_strided[buffers].any() or np.ptp(device_of[buffers]) != 0:
+        return None
+    device = devices[device_of[buffers[0]]]
+    if not has_engine(device):
+        return None
+    return ScatterTarget(views.as_bytes(word_bytes), device)
 
 
-def _launch(device: torch.device, parts: list[tuple[Ints, NDArray[Any]]]) -> None:
-    if (kernels := kernels_for(device)) is None:
+def _launch(device: torch.device, parts: list[_AddressedWords]) -> None:
+    kernels = kernels_for(device)
+    if kernels is None:
         raise RuntimeError(f"pydist's kernels have been given up on {device}")
-    addresses, values = (np.concatenate(each) for each in zip(*parts, strict=True))
-    there = (torch.from_numpy(x).to(device) for x in (addresses, values.view(np.uint8)))
-    kernels.scatter(*there)
+    addresses = np.concatenate([addresses for addresses, _ in parts])
+    values = np.concatenate([values for _, values in parts]).view(np.uint8)
+    kernels.scatter(torch.from_numpy(addresses).to(device), torch.from_numpy(values).to(device))
 
 
-def scatter(work: Iterable[tuple[Target, Changes]], memory: Memory) -> None:
-    waiting: dict[tuple[torch.device, int], list[tuple[Ints, NDArray[Any]]]] = {}
+def scatter(work: Iterable[tuple[ScatterTarget, Changes]], memory: Memory) -> None:
+    """Write each set of changes into its target's views of `memory`."""
+    # The words that wait for a launch, by device and size.
+    waiting: dict[tuple[torch.device, int], list[_AddressedWords]] = {}
     for (rows, device), (positions, values) in work:
-        size = values.itemsize
         if device == CPU:
             _native.scatter(rows, positions, values.view(np.uint8), memory.on_host)
             continue
-        buffer, offset = _native.locate(rows, positions, size, memory.sizes).T
-        parts = waiting.setdefault((device, size), [])
+        word_bytes = values.itemsize
+        buffer, offset = _native.locate(rows, positions, word_bytes, memory.sizes).T
+        parts = waiting.setdefault((device, word_bytes), [])
         parts.append((memory.spans.begins[buffer].astype(np.int64) + offset, values))
-        if sum(len(addresses) for addresses, _ in parts) >= _WORDS_A_LAUNCH:
-            _launch(device, waiting.pop((device, size)))
+        if sum(len(addresses) for addresses, _ in parts) >= _WORDS_PER_LAUNCH:
+            _launch(device, waiting.pop((device, word_bytes)))
     for (device, _), parts in waiting.items():
         _launch(device, parts)

@@ -13,9 +13,10 @@ from pydist.core.planning.streams import ALIGN_BYTES
 _LARGEST_AREA_BYTES = 8 << 20
 _LARGEST_SLOT_BYTES = 4 << 20
 _MOST_SLOTS = 8
+_AREAS = 3
 
 
-class Ring(NamedTuple):
+class PinnedRing(NamedTuple):
     """Pairs of slots, one pinned on the host and one on a GPU, and a stream for each pair."""
 
     host: Memory
@@ -24,46 +25,53 @@ class Ring(NamedTuple):
 
 
 class Scratch:
+    """Areas and rings for each device, of which each takes about `nbytes` at most."""
+
     def __init__(self, nbytes: int = 2 * _MOST_SLOTS * _LARGEST_SLOT_BYTES) -> None:
         def aligned(size: int) -> int:
             return max(size // ALIGN_BYTES, 2) * ALIGN_BYTES
 
-        self.area_bytes = aligned(min(nbytes // 3, _LARGEST_AREA_BYTES))
+        self.area_bytes = aligned(min(nbytes // _AREAS, _LARGEST_AREA_BYTES))
         self.slots = min(_MOST_SLOTS, max(os.cpu_count() or 0, 2))
         self.slot_bytes = aligned(min(nbytes // (2 * self.slots), _LARGEST_SLOT_BYTES))
         self._nbytes = nbytes
         self._areas: dict[torch.device, Memory] = {}
-        self._rings: dict[torch.device, Ring] = {}
+        self._rings: dict[torch.device, PinnedRing] = {}
 
     def on(self, device: torch.device) -> Memory:
-        """Three areas, for what only torch can do."""
+        """Three buffers of `area_bytes` on a device, for the work that only torch can do."""
         if device not in self._areas:
-            areas = torch.empty((3, self.area_bytes), dtype=torch.uint8, device=device)
+            areas = torch.empty((_AREAS, self.area_bytes), dtype=torch.uint8, device=device)
             self._areas[device] = Memory(areas.unbind(), streamed=False)
         return self._areas[device]
 
-    def ring(self, device: torch.device) -> Ring:
+    def ring(self, device: torch.device) -> PinnedRing:
+        """The slots through which copies cross between the host and this GPU."""
         if device not in self._rings:
             shape = self.slots, self.slot_bytes
             host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
-            there = torch.empty_like(host, device=device)
-            self._rings[device] = Ring(
+            on_gpu = torch.empty_like(host, device=device)
+            self._rings[device] = PinnedRing(
                 Memory(host.unbind(), streamed=False),
-                Memory(there.unbind(), streamed=False),
+                Memory(on_gpu.unbind(), streamed=False),
                 [own_stream(device) for _ in range(self.slots)],
             )
         return self._rings[device]
 
     def afresh(self) -> "Scratch":
+        """Another scratch of the same size, which shares no memory with this one."""
         return Scratch(self._nbytes)
 
     @cached_property
     def spare(self) -> "Scratch":
-        """As much again, for work whose own copies need this one."""
+        """A second scratch, to hold data whose own copies need the first."""
         return self.afresh()
 
     @property
     def nbytes(self) -> int:
+        """How much has been allocated so far."""
         ring_bytes = 2 * self.slots * self.slot_bytes
-        own = 3 * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)
-        return own + (self.spare.nbytes if "spare" in vars(self) else 0)
+        total = _AREAS * self.area_bytes * len(self._areas) + ring_bytes * len(self._rings)
+        if "spare" in vars(self):
+            total += self.spare.nbytes
+        return total

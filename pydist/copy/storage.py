@@ -15,9 +15,13 @@ from torch.distributed.tensor import DTensor
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
+from pydist.integrations.torch.compat import SHARED_MEMORY, STORAGE_AT_ADDRESS, TORCH
 
 _HUGE_PAGE_BYTES = 2 << 20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+# Python's mmap module lacks these two.
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -29,12 +33,10 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device | str | int) -> T
     """`torch.empty`, on huge pages where Linux offers them: small ones cost more than a copy."""
     tensor = torch.empty(numel, dtype=dtype, device=device)
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        # madvise takes only whole pages.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = (
-            tensor.data_ptr() + skip,
-            (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE,
-        )
-        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+        size = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(tensor.data_ptr() + skip, size, mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -45,7 +47,7 @@ def _aligned_gap(nbytes: int) -> Iterator[None]:
     Linux puts a mapping at the top of the highest gap that fits, so the top of one is plugged.
     """
     size = round_up(nbytes, mmap.PAGESIZE)
-    gap = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    gap = _reserve(size + _HUGE_PAGE_BYTES)
     plug = round_up(gap, _HUGE_PAGE_BYTES) + size
     _libc.munmap(gap, plug - gap)
     try:
@@ -55,9 +57,11 @@ def _aligned_gap(nbytes: int) -> Iterator[None]:
 
 
 def shared(numel: int, dtype: torch.dtype) -> Tensor:
-    """As after `share_memory_()`, but with no copy, and whatever torch's sharing strategy is."""
+    """A tensor in shared memory, made with no copy and whatever torch's sharing strategy is."""
+    TORCH.require(*SHARED_MEMORY)
+    nbytes = max(numel * dtype.itemsize, 1)
     try:
-        with _aligned_gap(nbytes := max(numel * dtype.itemsize, 1)):
+        with _aligned_gap(nbytes):
             memory = torch.UntypedStorage._new_using_fd_cpu(nbytes)
     except (OSError, RuntimeError) as error:
         raise PydistError(f"there is no shared memory for {numel} x {dtype}: {error}") from error
@@ -69,26 +73,33 @@ def shared(numel: int, dtype: torch.dtype) -> Tensor:
 
 
 def adopt(address: int, nbytes: int, device: torch.device, end: Callable[[], object]) -> Tensor:
-    """Bytes that torch did not allocate. `end` is called once the last view of them has gone."""
+    """Wrap bytes that torch did not allocate. `end` is called once its last view has gone."""
+    TORCH.require(*STORAGE_AT_ADDRESS)
     memory = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
     weakref.finalize(memory, end).atexit = False
     return torch.empty(0, dtype=torch.uint8, device=device).set_(memory, 0, (nbytes,), (1,))
 
 
 def _mmap(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
-    if (found := _libc.mmap(address, size, protection, flags, descriptor, 0)) == -1:
+    mapped = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(found)
+    return int(mapped)
+
+
+def _reserve(size: int) -> int:
+    """Take a range of addresses with no memory behind it, and return its start."""
+    return _mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
 
 
 def map_file(descriptor: int, flags: int) -> Tensor:
-    """A whole file, from the start of a huge page. Writing to it kills the process.
+    """Map a whole file as bytes, from the start of a huge page. Writing to it kills the process.
 
     Python's `mmap` would keep a descriptor for each file. torch takes only a map that may be
     written, and the kernel refuses one of those that is larger than memory.
     """
     size = os.fstat(descriptor).st_size
-    gap = _mmap(None, size + _HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    gap = _reserve(size + _HUGE_PAGE_BYTES)
     address = round_up(gap, _HUGE_PAGE_BYTES)
     unmap = partial(_libc.munmap, gap, size + _HUGE_PAGE_BYTES)
     mapping = adopt(address, size, torch.device("cpu"), unmap)

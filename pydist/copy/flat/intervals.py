@@ -42,8 +42,10 @@ class IntervalTable:
     def __init__(self, intervals: Intervals, *, device: torch.device | str | int = "cpu") -> None:
         self._native = _native.Intervals(as_pairs(intervals))
         self._uploads: dict[torch.device, DeviceIntervals] = {}
-        if (where := torch.empty(0, device=device).device).type == "cuda" and kernels_for(where):
-            self._spans_on(where)
+        # Making a tensor turns "cuda" into the current GPU, with its index.
+        resolved = torch.empty(0, device=device).device
+        if resolved.type == "cuda" and kernels_for(resolved):
+            self._uploaded_to(resolved)
 
     @property
     def numel(self) -> int:
@@ -55,10 +57,10 @@ class IntervalTable:
 
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Ints:
         """The non-empty intervals, with shape (N, 2)."""
-        starts, ends = self._native.rows().T
-        return np.stack([starts, starts + np.diff(ends, prepend=0)], axis=1)
+        starts, packed_ends = self._native.rows().T
+        return np.stack([starts, starts + np.diff(packed_ends, prepend=0)], axis=1)
 
-    def _spans_on(self, device: torch.device) -> DeviceIntervals:
+    def _uploaded_to(self, device: torch.device) -> DeviceIntervals:
         if device not in self._uploads:
             self._uploads[device] = DeviceIntervals.of(self._native.rows(), device)
         return self._uploads[device]
@@ -112,6 +114,7 @@ def _table(intervals: Intervals) -> IntervalTable:
 
 
 def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) -> None:
+    """Check a gather, or with `scatter` a scatter, and run it by the fastest way."""
     src, dst = (packed, flat) if scatter else (flat, packed)
     if src.dtype != dst.dtype or src.device != dst.device:
         raise PydistError(
@@ -127,24 +130,33 @@ def _copy(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) 
         if not (flat.is_contiguous() and packed.is_contiguous()):
             _copy_strided(table, flat, packed, scatter=scatter)
         elif flat.is_cpu:
-            manner = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
-            table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, manner)
+            options = torch.get_num_threads(), packed.nbytes >= STREAM_BYTES
+            table._native.copy(as_array(flat), as_array(packed), itemsize, scatter, options)
         elif kernels := kernels_for(flat.device):
-            kernels.intervals(table._spans_on(flat.device), flat, packed, scatter)
+            kernels.intervals(table._uploaded_to(flat.device), flat, packed, scatter)
         else:
             rows = table._native.rows()
             fallback.copy_intervals(rows, as_bytes(flat), as_bytes(packed), itemsize, scatter)
+    # The engines write behind autograd's back.
     torch.autograd.graph.increment_version(dst)
 
 
 def _copy_strided(table: IntervalTable, flat: Tensor, packed: Tensor, *, scatter: bool) -> None:
+    """Copy intervals of tensors that are not contiguous, by cutting them into boxes."""
     begin, end = np.asarray(table).T
     whole = flat.shape or (1,)
     _, start, shape = boxes_of_ranges(np.tile(whole, (len(begin), 1)), begin, end)
-    itemsize, numel = flat.element_size(), shape.prod(axis=1)
+    itemsize = flat.element_size()
+    numel = shape.prod(axis=1)
+    # Only bytes move, so any dtype of this size serves.
     dtype = np.full(len(shape), dtypes.ITEMSIZES.tolist().index(itemsize))
     strides = np.array(row_major(whole)) * itemsize
-    here = Views.of(0, dtype, start @ strides, shape, strides), Memory([flat])
-    there = Views.packed(0, dtype, (np.cumsum(numel) - numel) * itemsize, shape), Memory([packed])
-    src, dst = (there, here) if scatter else (here, there)
-    Copier((src[0], dst[0]), (src[1], dst[1]), Scratch()).run(src[1], dst[1])
+    flat_views = Views.of(0, dtype, start @ strides, shape, strides)
+    packed_views = Views.packed(0, dtype, (np.cumsum(numel) - numel) * itemsize, shape)
+    if scatter:
+        views = packed_views, flat_views
+        memories = Memory([packed]), Memory([flat])
+    else:
+        views = flat_views, packed_views
+        memories = Memory([flat]), Memory([packed])
+    Copier(views, memories, Scratch()).run(*memories)

@@ -59,6 +59,7 @@ class FlatParams(Mapping[str, Tensor]):
 
 
 def _views(spec: BufferSpec, buffer: Tensor) -> dict[str, Tensor]:
+    """The tensors in one buffer, by name. A tied name gets the same object as its target."""
     views = {
         name: buffer[param.start_idx : param.end_idx].view(param.shape)
         for name, param in spec.params.items()
@@ -68,9 +69,14 @@ def _views(spec: BufferSpec, buffer: Tensor) -> dict[str, Tensor]:
 
 
 def _restored(records: list[Any], buffers: list[Tensor], order: list[str]) -> FlatParams:
-    specs = {b.dtype: BufferSpec.model_validate(r) for r, b in zip(records, buffers, strict=True)}
-    views = {n: view for b in buffers for n, view in _views(specs[b.dtype], b).items()}
-    return FlatParams(specs, {b.dtype: b for b in buffers}, {name: views[name] for name in order})
+    """Rebuild a pickled `FlatParams`. Saved files name this function."""
+    specs = {}
+    views: dict[str, Tensor] = {}
+    for record, buffer in zip(records, buffers, strict=True):
+        specs[buffer.dtype] = BufferSpec.model_validate(record)
+        views |= _views(specs[buffer.dtype], buffer)
+    by_dtype = {buffer.dtype: buffer for buffer in buffers}
+    return FlatParams(specs, by_dtype, {name: views[name] for name in order})
 
 
 # torch.load knows a function only by its name in the file. 0.2.0 and 0.3.0 wrote the second.
@@ -83,6 +89,7 @@ torch.serialization.add_safe_globals(
 
 
 def place_of(tensor: Tensor) -> tuple[int, int]:
+    """A number for a tensor's storage, and the tensor's offset in it."""
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
 
@@ -100,12 +107,27 @@ def left_behind() -> set[tuple[int, int]]:
         if module is None:
             continue
         _, places = _flattened[module]
-        now = dict(module.named_parameters(remove_duplicate=False))
+        params = dict(module.named_parameters(remove_duplicate=False))
         for name, place in places.items():
-            is_plain = name in now and type(now[name].data) is Tensor
-            if name in now and (not is_plain or place_of(now[name]) != place):
+            if name not in params:
+                continue
+            is_plain = type(params[name].data) is Tensor
+            if not is_plain or place_of(params[name]) != place:
                 found.add(place)
     return found
+
+
+def _clear(buffer: Tensor, spec: BufferSpec, *, only_gaps: bool) -> None:
+    """Zero a buffer, or only the padding between its tensors."""
+    # A spec lists its tensors from the end of the buffer to its start.
+    end = spec.numel
+    for name, param in spec.params.items():
+        if name in spec.tied:
+            continue
+        begin = param.end_idx if only_gaps else param.start_idx
+        if begin < end:
+            buffer[begin:end].view(torch.uint8).zero_()
+        end = param.start_idx
 
 
 def _lay_flat(
@@ -116,17 +138,14 @@ def _lay_flat(
     zeros: bool,
     shared: bool = False,
 ) -> FlatParams:
-    """Without `zeros`, only the gaps between the tensors are cleared."""
-    buffers, views = {}, dict[str, Tensor]()
+    """Allocate a buffer for each spec. Without `zeros`, only the gaps in it are cleared."""
+    buffers = {}
+    views: dict[str, Tensor] = {}
     make = storage.shared if shared else partial(storage.empty, device=device)
     for dtype, spec in specs.items():
-        buffer = buffers[dtype] = make(spec.numel, dtype)
-        cleared = spec.numel
-        for name, param in spec.params.items():
-            if name not in spec.tied:
-                if (begin := param.start_idx if zeros else param.end_idx) < cleared:
-                    buffer[begin:cleared].view(torch.uint8).zero_()
-                cleared = param.start_idx
+        buffer = make(spec.numel, dtype)
+        _clear(buffer, spec, only_gaps=not zeros)
+        buffers[dtype] = buffer
         views |= _views(spec, buffer)
     return FlatParams(specs, buffers, {name: views[name] for name in order})
 
@@ -139,6 +158,7 @@ def allocate_shard(
     zeros: bool = True,
     shared: bool = False,
 ) -> FlatParams:
+    """A shard's local tensors in flat buffers, or only those that the mask `chosen` marks."""
     held = [
         (local, DTYPES[code])
         for index, (local, code) in enumerate(zip(shard.locals, shard.dtypes, strict=True))
@@ -146,7 +166,7 @@ def allocate_shard(
     ]
     specs = {}
     for dtype in dict.fromkeys(dtype for _, dtype in held):
-        alike = [local for local, its_dtype in held if its_dtype == dtype]
+        alike = [local for local, local_dtype in held if local_dtype == dtype]
         specs[dtype] = build_param_spec(
             {local.name: local.shape for local in alike},
             tied={alias: local.name for local in alike for alias in local.aliases},
@@ -187,6 +207,29 @@ def _only_device(params: Iterable[Tensor]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
+def _check_params(params: Mapping[str, Tensor], *, allocate_only: bool) -> None:
+    """Refuse parameters that are not plain, and those with no values unless none are needed."""
+    for name, param in params.items():
+        if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or has_storage(param):
+            check_plain(param, name)
+        elif not allocate_only:
+            raise PydistError(f"{name} is on meta or emptied, and needs allocate_only=True")
+
+
+def _move_into(
+    flat: FlatParams, params: Mapping[str, Tensor], owners: Mapping[str, str], *, keep_values: bool
+) -> None:
+    """Make each parameter a view of the flat buffers. A gradient follows, if it still fits."""
+    with torch.no_grad():
+        for name, param in params.items():
+            view = flat[name]
+            if keep_values and owners[name] == name:
+                view.copy_(param)
+            storage.rehome(param, view)
+            if param.grad is not None:
+                param.grad = param.grad.to(view.device) if param.grad.shape == view.shape else None
+
+
 def flatten_module(
     module: nn.Module,
     *,
@@ -218,17 +261,16 @@ def flatten_module(
         torch.Size([8])
     """
     params = dict(module.named_parameters(remove_duplicate=False))
-    own_bucket, shapes = list(own_bucket), shapes or {}
-    if unknown := [name for name in (*own_bucket, *shapes) if name not in params]:
+    own_bucket = list(own_bucket)
+    shapes = shapes or {}
+    unknown = [name for name in (*own_bucket, *shapes) if name not in params]
+    if unknown:
         raise PydistError(f"the module has no parameter {some(unknown)}")
     if shapes and not allocate_only:
         raise PydistError("shapes= discards the parameters' values, so it needs allocate_only=True")
-    for name, param in params.items():
-        if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ or has_storage(param):
-            check_plain(param, name)
-        elif not allocate_only:
-            raise PydistError(f"{name} is on meta or emptied, and needs allocate_only=True")
+    _check_params(params, allocate_only=allocate_only)
 
+    # Tied parameters are stored once, under the first of their names, which is their owner.
     firsts: dict[object, str] = {}
     owners = {name: firsts.setdefault(identity(param), name) for name, param in params.items()}
     specs = {}
@@ -243,18 +285,14 @@ def flatten_module(
             param_align=param_align,
             bucket_align=bucket_align,
         )
-    where = _only_device(params.values()) if device is None else device
-    flat = _lay_flat(specs, params, where, zeros=allocate_only)
-    with torch.no_grad():
-        for name, param in params.items():
-            view = flat[name]
-            if not allocate_only and owners[name] == name:
-                view.copy_(param)
-            storage.rehome(param, view)
-            if param.grad is not None:
-                param.grad = param.grad.to(view.device) if param.grad.shape == view.shape else None
-    pins = [StorageWeakRef(buffer.untyped_storage()) for buffer in flat.buffers.values()]
-    _flattened[module] = pins, {name: place_of(view) for name, view in flat.items() if view.numel()}
+    if device is None:
+        device = _only_device(params.values())
+    flat = _lay_flat(specs, params, device, zeros=allocate_only)
+    _move_into(flat, params, owners, keep_values=not allocate_only)
+
+    storage_refs = [StorageWeakRef(buffer.untyped_storage()) for buffer in flat.buffers.values()]
+    places = {name: place_of(view) for name, view in flat.items() if view.numel()}
+    _flattened[module] = storage_refs, places
     # A detached parameter shares its version counter, so autograd notices writes through it.
     detached = {name: params[name].detach() for name in firsts.values()}
     return FlatParams(specs, flat.buffers, {name: detached[owners[name]] for name in params})
