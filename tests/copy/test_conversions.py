@@ -1,27 +1,13 @@
 """Casts and blends inside the Rust copy, against torch's own."""
 
-import itertools
-
 import pytest
 import torch
 
 import pydist
 from pydist.copy.copier import convert
 from pydist.core.planning.transforms import Blend
+from tests.copy.helpers import PAIRS, every_kind
 from tests.models import bits
-
-PAIRS = list(itertools.product([torch.float16, torch.bfloat16, torch.float32], repeat=2))
-
-
-def every_kind(dtype):
-    """All 16-bit values. For float32, each of those ties and its two neighbours, and noise."""
-    codes = torch.arange(-(2**15), 2**15, dtype=torch.int32)
-    if dtype.itemsize == 2:
-        return codes.short().view(dtype).repeat(8)
-    halves = codes.short().view(torch.float16).float().view(torch.int32)
-    ties = [(codes << 16) + 0x8000, halves + 0x1000]
-    noise = torch.randint(-(2**31), 2**31, (2**17,), dtype=torch.int32)
-    return torch.cat([*(tie + step for tie in ties for step in (-1, 0, 1)), noise]).view(dtype)
 
 
 def synced(new, old, **options):

@@ -21,7 +21,7 @@ from pydist.copy import compiler, fallback, kernels
 from pydist.copy.launchers import Kernels
 from pydist.copy.memory import as_bytes
 from tests import card, ranks
-from tests.copy.flat.test_intervals import DTYPES, bits, disjoint, noise
+from tests.copy.helpers import DTYPES, bits, disjoint, noise
 
 pytestmark = pytest.mark.slow
 

@@ -17,9 +17,8 @@ from pydist.copy.launchers import Kernels
 from pydist.nn import to_device
 from pydist.reshard.executor.program import Program
 from tests import card
-from tests.copy import test_shapes
-from tests.copy.flat.test_intervals import DTYPES, disjoint, noise, round_trip
-from tests.copy.test_conversions import PAIRS, every_kind
+from tests.copy import helpers
+from tests.copy.helpers import DTYPES, PAIRS, disjoint, every_kind, noise, round_trip
 from tests.fp8 import dequantized, quantized, realistic
 from tests.gpu.cards import gpu, real, simulated
 from tests.models import assert_same, expected, spec, weights
@@ -59,16 +58,16 @@ def test_intervals(device, dtype, numel, count):
 
 @every_direction
 @settings(max_examples=30)
-@test_shapes.transposes
+@helpers.transposes
 def test_transposes(places, rows, columns, dtypes, skew, at_source):
-    test_shapes.transpose(rows, columns, dtypes, skew, at_source, devices(places))
+    helpers.transpose(rows, columns, dtypes, skew, at_source, devices(places))
 
 
 def test_a_series_may_lie_on_several_devices(device):
-    src, dst = test_shapes.alike(1, device), test_shapes.alike(0, device)
+    src, dst = helpers.alike(1, device), helpers.alike(0, device)
     src["w3"], dst["w40"] = src["w3"].cpu(), dst["w40"].cpu()
-    test_shapes.sync(src, dst)
-    assert_same(to_device(dst, "cpu"), test_shapes.alike(1))
+    helpers.sync(src, dst)
+    assert_same(to_device(dst, "cpu"), helpers.alike(1))
 
 
 @real

@@ -5,48 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pydist import IntervalTable, PydistError, merge_intervals, set_intervals, slice_intervals
-
-DTYPES = [
-    torch.bool,
-    torch.bfloat16,
-    torch.float8_e4m3fn,
-    torch.float32,
-    torch.int64,
-    torch.complex128,
-]
-
-
-def noise(numel, dtype, device="cpu"):
-    size = torch.empty(0, dtype=dtype).element_size()
-    return (
-        torch.randint(2 if dtype == torch.bool else 256, (numel * size,), dtype=torch.uint8)
-        .to(device)
-        .view(dtype)
-    )
-
-
-def bits(tensor):
-    """A row of bytes for each element."""
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
-    return flat.view(torch.uint8).view(len(flat), flat.element_size())
-
-
-def disjoint(numel, count, seed):
-    rng = np.random.default_rng(seed)
-    return rng.permutation(np.sort(rng.integers(0, numel + 1, 2 * count)).reshape(-1, 2))
-
-
-def round_trip(src, dst, intervals, convert=np.asarray):
-    index = torch.from_numpy(
-        np.concatenate([np.arange(0), *(np.arange(*pair) for pair in intervals)])
-    )
-    wanted = bits(dst)
-    wanted[index] = bits(src)[index]
-    packed = slice_intervals(src, convert(intervals))
-    assert bits(packed).equal(bits(src)[index])
-    set_intervals(packed, dst, convert(intervals))
-    assert bits(dst).equal(wanted)
-
+from tests.copy.helpers import DTYPES, disjoint, noise, round_trip
 
 SHAPINGS = [lambda t: t[:60], lambda t: t[1::2], lambda t: t[:60].view(3, 4, 5).permute(2, 0, 1)]
 
