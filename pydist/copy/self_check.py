@@ -37,7 +37,7 @@ def _table(units: tuple[int, int]) -> _native.Table:
     transposed = [0, 16512, 1, 139, 70, 0, 1, 144]
 
     def in_bytes(rows: list[list[int]], unit: int) -> Ints:
-        return np.array(rows) * np.array([1, unit, 1, 1, 1, unit, unit, unit])
+        return np.array(rows, np.int64) * np.array([1, unit, 1, 1, 1, unit, unit, unit], np.int64)
 
     src = in_bytes([aligned, ragged, matrix], units[0])
     dst = in_bytes([aligned, ragged, transposed], units[1])
