@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from benchmarks.measure import check, in_ms, medians, report
 from benchmarks.ranks import MODEL, free_port
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 
 
 def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Resharder]:

@@ -14,7 +14,7 @@ from benchmarks.measure import check, report, status_bytes
 from benchmarks.plans import KIMI_K2, LLAMA_70B
 from pydist import ModelSpec, Piece, TorchLayout, plan_reshard
 from pydist.cli.command import main as command
-from pydist.core.geometry.runs import boxes, run_of
+from pydist.core.geometry.strided_copy import boxes_of_copy, strided_copy
 from pydist.core.planning.plan import planner_of
 
 
@@ -75,7 +75,7 @@ CASES: dict[str, Callable[[], object]] = {
         "torch:dp=1048576", "torch:dp=1048576", "--disjoint"
     ),
     "a config": lambda: _plan_command("torch", "torch", padding=101 * 10**6),
-    "a traced copy": lambda: boxes(run_of(0, 0, [(1 << 24, 2, 1)]), (1 << 25,), 1),
+    "a traced copy": lambda: boxes_of_copy(strided_copy(0, 0, [(1 << 24, 2, 1)]), (1 << 25,), 1),
     "pieces, by kinds": lambda: _gathering(_unlike_tensors(1100, rows=8192), 8192).summary(),
     "pieces, by ranks": lambda: _gathering(_unlike_tensors(9, rows=1 << 20), 1 << 20).summary(),
     "overlaps of a plan": lambda: _rows_into_columns(4096, 4096).summary(),

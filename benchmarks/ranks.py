@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.spawn import spawn
 
 import pydist
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.storage.lookup import locate
 
 MODEL = os.environ.get("MODEL") or "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -25,7 +25,7 @@ import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
 from pydist.checkpoint.converting import convert
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.storage.lookup import locate
 
 _Save: TypeAlias = Callable[[], Callable[[], object] | None]
 """A save. One that goes on in the background returns what waits for its end."""

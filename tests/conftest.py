@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pydist import PydistError
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.storage.lookup import locate
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

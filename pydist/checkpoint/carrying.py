@@ -10,7 +10,7 @@ from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX, 
 from pydist.checkpoint.formats.training_state import PREFIX
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 
 OTHER_COPIES = (
     "pytorch_model*",
@@ -126,5 +126,8 @@ def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
         else:
             carried[name] = folder / name
     if left_behind:
-        warn(f"{some(left_behind)} will not be carried over, as other weights than those converted")
+        warn(
+            f"{abbreviate(left_behind)} will not be carried over, as other weights than those "
+            "converted"
+        )
     return carried

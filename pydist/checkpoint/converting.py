@@ -39,18 +39,18 @@ from pydist.checkpoint.writers.casting import wide_tensors
 from pydist.checkpoint.writers.folder import folder_to_save, write_folder
 from pydist.checkpoint.writers.shards import WriteJob
 from pydist.core.dtypes import CASTABLE, dtype_name, usual_dtype
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, worth_naming
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE, BlockFp8, scheme_in
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8, scheme_in
 from pydist.core.models.config import with_dtype
 from pydist.core.models.function import allowed_names
-from pydist.core.models.quantized import plain_model, quantized_model, selection
-from pydist.core.models.skipping import Skip
+from pydist.core.models.names import SkipPatterns
+from pydist.core.models.quantized import plain_model, quantized_model, weights_to_quantize
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
 from pydist.integrations.transformers.same_function import check_same_function
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 
 
 def convert(
@@ -253,7 +253,9 @@ def _examine_source(
     reading = reading._replace(widens_scales=changes_dtype)
 
     unused = headers.keys() - reading.names.values()
-    extras = _extras_to_keep(reader, src, unused, Skip(leave_out), trusts_config=trusts_config)
+    extras = _extras_to_keep(
+        reader, src, unused, SkipPatterns(leave_out), trusts_config=trusts_config
+    )
     return opened, _SourceModel(known, extras, _reading_with(extras, reading, reader, headers))
 
 
@@ -272,8 +274,8 @@ def _with_given_config(
 
     # The dtype and the quantisation are facts about the files, so they stay the source's.
     config = with_dtype(given.config, usual_dtype((reader.headers or {}).values()))
-    if reader.config and CONFIG_KEY in reader.config:
-        config[CONFIG_KEY] = reader.config[CONFIG_KEY]
+    if reader.config and QUANTIZATION_KEY in reader.config:
+        config[QUANTIZATION_KEY] = reader.config[QUANTIZATION_KEY]
     return opened._replace(contents=replace(reader, config=config))
 
 
@@ -291,7 +293,7 @@ def _extras_to_keep(
     reader: CheckpointReader,
     src: PathLike,
     unused: Collection[str],
-    left_out: Skip,
+    left_out: SkipPatterns,
     *,
     trusts_config: bool,
 ) -> list[str]:
@@ -299,16 +301,17 @@ def _extras_to_keep(
     lost = [name for name in reader.unread() if not left_out.matches(name)]
     if lost:
         raise PydistError(
-            f"{src} holds {some(lost)}, for which pydist knows no Hugging Face name; if they are "
-            "meant to be lost, name them with --leave-out, as in --leave-out 'mtp.*'"
+            f"{src} holds {abbreviate(lost)}, for which pydist knows no Hugging Face name; if "
+            "they are meant to be lost, name them with --leave-out, as in --leave-out 'mtp.*'"
         )
     extras = [name for name in worth_naming(unused) if not left_out.matches(name)]
     strays = meaningful_strays(extras, reader.config, ())
     in_layers = [name for name in strays if re.search(r"\.\d+\.", name)]
     if in_layers and not trusts_config:
         raise PydistError(
-            f"{src} holds {some(in_layers)}, which the config lacks, so the folder would open as "
-            "another model; give the config that was trained, or name them with --leave-out"
+            f"{src} holds {abbreviate(in_layers)}, which the config lacks, so the folder would "
+            "open as another model; give the config that was trained, or name them with "
+            "--leave-out"
         )
     return extras
 
@@ -363,7 +366,7 @@ def _model_to_write(
 def _quantized(model: ModelSpec, source: _SourceModel, scheme: BlockFp8) -> ModelSpec:
     """The model with block FP8 for those of the scheme's weights that engines can read so."""
     require_readers(json.loads(source.known.config_json or "{}").get("model_type"))
-    chosen = selection(source.known, scheme)
+    chosen = weights_to_quantize(source.known, scheme)
     chosen += like_other_layers(source.extras, chosen, scheme)
     names, remark = safely_quantizable(model, chosen, scheme)
     if remark:
@@ -387,10 +390,10 @@ def _holding_wave(
     A tensor that is stored in another form than it is written in has no one wave, and is held in
     all of them.
     """
-    weights = {name.removesuffix(SCALE) for name in names}
+    weights = {name.removesuffix(SCALE_SUFFIX) for name in names}
     wanted = []
     for name, stored_name in reading.names.items():
-        weight = name.removesuffix(SCALE)
+        weight = name.removesuffix(SCALE_SUFFIX)
         if weight in weights or weight not in model.shapes:
             wanted.append(stored_name)
     reader.hold(dict.fromkeys(wanted))

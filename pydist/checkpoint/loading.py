@@ -20,12 +20,12 @@ from pydist.core.layouts.kinds.unsharded import read_as, rows_read
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.function import allowed_names, settings_of
-from pydist.core.models.skipping import Skip
+from pydist.core.models.names import SkipPatterns
 from pydist.integrations.transformers.same_function import check_same_function, config_text
-from pydist.reshard.executor.unsharded import Source, headers_of, prepare_fill, source_of
+from pydist.reshard.executor.unsharded import WholeSource, headers_of, prepare_fill, source_of
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
-from pydist.weights.own_rank import own_rank
+from pydist.weights.discovery import own_rank
 
 
 def load_checkpoint(
@@ -77,7 +77,7 @@ def load_checkpoint(
         patterns = [only]
     elif only is not None:
         patterns = list(only)
-    skipped = Skip(skip).patterns
+    skipped = SkipPatterns(skip).patterns
     allowed = allowed_names(allow_different)
     if patterns is not None or skipped:
         # The caller has said which tensors to leave out, and those may be whole layers.
@@ -112,7 +112,7 @@ def _refuse_adapter(opened: OpenedCheckpoint, path: PathLike, skip: Sequence[str
     if opened.path is None or opened.is_lone or not (opened.path / ADAPTER_CONFIG).is_file():
         return
     is_the_adapter = all(file.name.startswith("adapter_") for file in opened.contents.files)
-    if not is_the_adapter and not Skip(skip).matches(ADAPTER_CONFIG):
+    if not is_the_adapter and not SkipPatterns(skip).matches(ADAPTER_CONFIG):
         raise PydistError(
             f"{path} has a peft adapter beside its model, which from_pretrained would apply and "
             "pydist would not; save the model after merge_and_unload(), or pass "
@@ -175,7 +175,7 @@ def prepare_load(
         rank = own_rank(layout) if rank is None else rank
         scheme = scheme_in(reader.config or {})
         reading = read_as(layout, stored, only, prefer_live=False, scheme=scheme)
-        source: Source = reader.source
+        source: WholeSource = reader.source
         used: Collection[str] = reading.names.values()
         patterns = only
 

@@ -9,20 +9,19 @@ import numpy as np
 from torch import Tensor
 
 from pydist.core.dtypes import NAMES
-from pydist.core.errors import PydistError, some
-from pydist.core.geometry.matrix import FrozenMatrix
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.layouts.assembly import LiveTensors
+from pydist.core.layouts.fusion import LiveTensors
 from pydist.core.layouts.groups import Shard
-from pydist.core.layouts.kinds.live import LiveLayout
-from pydist.core.layouts.kinds.live_model import stored_model_of, with_live_form
+from pydist.core.layouts.kinds.live import LiveLayout, stored_model_of, with_live_form
 from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.traced import Held, Holding, traced_layout
+from pydist.core.layouts.kinds.traced import Held, ShardMetadata, traced_layout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.converted import Source
+from pydist.core.models.converted import StoredPart
+from pydist.core.models.names import likely_cause
 from pydist.core.models.spec import ModelSpec
-from pydist.core.models.wrappers import likely_cause
 from pydist.core.planning.planner import Planner
+from pydist.core.values import FrozenMatrix
 from pydist.integrations.transformers.config import module_for
 from pydist.integrations.transformers.mapping import initial_values, may_be_absent, trace_loading
 from pydist.reshard.executor.unsharded import headers_of
@@ -99,10 +98,10 @@ def as_transformers_loads(
     made_up = _make_up_optional(module, absent, entries)
     absent = [name for name in absent if name not in entries or entries[name].sources == ()]
     if absent:
-        unknown = some(sorted(files.keys() - used), 3)
+        unknown = abbreviate(sorted(files.keys() - used), 3)
         instead = f"; it has {unknown}, which the model lacks" if unknown else ""
         raise PydistError(
-            f"the source lacks {some(absent)}{instead}; only= loads the others alone"
+            f"the source lacks {abbreviate(absent)}{instead}; only= loads the others alone"
             f"{likely_cause(absent, files)}"
         )
 
@@ -130,7 +129,9 @@ def _make_up_optional(
     for name, value in initial_values(module, optional).items():
         source_name = f"{name} as initialised"
         made_up[source_name] = value
-        entries[name] = entries[name]._replace(sources=(Source.whole(source_name, value.shape),))
+        entries[name] = entries[name]._replace(
+            sources=(StoredPart.whole(source_name, value.shape),)
+        )
     return made_up
 
 
@@ -146,7 +147,7 @@ def _layout_over(model: ModelSpec, shard: Shard, selected: Sequence[int], rank: 
     all_names: list[str] = []
     for local in shard.locals:
         all_names += [local.name, *local.aliases]
-    holding = Holding(
+    holding = ShardMetadata(
         tensors=tuple(held), pieces=FrozenMatrix(pieces.rows), others=tuple(all_names)
     )
     return traced_layout(model, [holding], {rank: 0})

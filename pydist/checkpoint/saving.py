@@ -13,12 +13,12 @@ from pydist.checkpoint.writers.casting import wide_tensors
 from pydist.checkpoint.writers.folder import write_folder
 from pydist.checkpoint.writers.shards import MAX_FILE_BYTES, WriteJob
 from pydist.core.dtypes import CASTABLE, dtype_name
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.binding.modules import has_adapters
@@ -36,7 +36,7 @@ def save_checkpoint(
     layout: Layout,
     weights: Weights | Sequence[nn.Module] | None,
     *,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
     progress: bool = False,
     timeout: Timeout = TIMEOUT,
@@ -109,8 +109,8 @@ def describe_save(
         left_out = sharded.left_out(tensors)
         if left_out:
             raise PydistError(
-                f"the layout has no place for {some(left_out, 12)}, which would be lost; name "
-                "them in skip= if that is meant, or save a whole run with save_state"
+                f"the layout has no place for {abbreviate(left_out, 12)}, which would be lost; "
+                "name them in skip= if that is meant, or save a whole run with save_state"
             )
         if channel.rank == describer:
             ballot.vote("companions", aux_files_of(layout, tensors.weights, cast_dtype))

@@ -12,12 +12,11 @@ from itertools import takewhile
 from typing import Any
 
 from pydist.checkpoint.formats.checkpoint import without_quantization
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.models.config import language_part
-from pydist.core.models.skipping import Skip
+from pydist.core.models.names import SkipPatterns, unwrapped
 from pydist.core.models.spec import ModelSpec
-from pydist.core.models.wrappers import unwrapped
 from pydist.integrations.transformers.compat import TRANSFORMERS
 from pydist.integrations.transformers.config import module_for
 from pydist.weights.binding.binding import Weights
@@ -51,7 +50,7 @@ def meaningful_strays(
 ) -> list[str]:
     """The strays that may be a part of the saved model's function, less those in `skip`."""
     language_config = language_part(config or {})
-    skipped = Skip(skip)
+    skipped = SkipPatterns(skip)
     strays = []
     for name in worth_naming(names):
         if skipped.matches(name) or _NOT_WEIGHTS.search(name):
@@ -123,7 +122,8 @@ def refuse_strays(
 
     if strays:
         raise PydistError(
-            f"it holds {some(strays)}, which the model has no place for, so the model is not the "
-            f"one that was saved; if leaving them out is meant, name them with skip=, as in "
+            f"it holds {abbreviate(strays)}, which the model has no place for, so the model is "
+            "not the one that was saved; if leaving them out is meant, name them with skip=, as "
+            "in "
             f"skip={strays[0]!r}"
         )

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
 from pydist.checkpoint.loading import load_checkpoint
-from pydist.checkpoint.readers.folder import read_folder
-from pydist.checkpoint.readers.hub import locate
-from pydist.checkpoint.readers.mapping import mapped
+from pydist.checkpoint.readers.huggingface import read_folder
+from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.checkpoint.readers.reading import read_model
 from pydist.checkpoint.saving import save_checkpoint
+from pydist.checkpoint.storage.lookup import locate
 from pydist.copy.flat.params import FlatParams, allocate
 from pydist.core.errors import PydistError
 from pydist.core.layouts.engines.vllm import VllmLayout
@@ -66,7 +66,7 @@ def _widest_engine(model: ModelSpec) -> VllmLayout:
 
 def _check(folder: Path, layout: Layout, rank: int, weights: FlatParams) -> int:
     """Compare a rank's weights with plain slices of the checkpoint. Returns the element count."""
-    stored = mapped(read_folder(folder)[1] or {})
+    stored = map_tensors(read_folder(folder)[1] or {})
     whole_tensors = {}
     for name, stored_name in recognise(layout.model, stored).items():
         whole_tensors[layout.model.tied.get(name, name)] = stored[stored_name]

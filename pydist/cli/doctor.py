@@ -29,8 +29,8 @@ from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.summary import in_units
 from pydist.integrations.compat import library_reports
 from pydist.reshard.resharder import Resharder
-from pydist.serving.protocol.orders import Command
-from pydist.serving.protocol.states import CHANGED
+from pydist.serving.protocol.commands import Command
+from pydist.serving.protocol.machine import WEIGHTS_CHANGED
 from pydist.serving.trainer.builtin import client_for, listed_engines
 from pydist.shell import devices
 from pydist.shell.collective import collective
@@ -233,7 +233,7 @@ def examine_servers(urls: Sequence[str], api_key: str | None) -> bool:
             are_ready = False
             continue
         if status.state != "serving":
-            harm = "serves nothing" if status.state in CHANGED else "is paused"
+            harm = "serves nothing" if status.state in WEIGHTS_CHANGED else "is paused"
             remarks.append(f"it is {status.state}, and {harm} until an update succeeds")
         if status.adapters:
             adapters = abbreviate(status.adapters)

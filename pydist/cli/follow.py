@@ -5,9 +5,9 @@ import logging
 import math
 from typing import get_args
 
-from pydist.checkpoint.storage.history import store_at
+from pydist.checkpoint.storage.lookup import open_storage
 from pydist.core.errors import PydistError
-from pydist.serving.protocol.orders import InFlight
+from pydist.serving.protocol.commands import InFlight
 
 API_KEY_HELP = "the servers' key (default: PYDIST_API_KEY, which other users cannot see in ps)"
 _INTERRUPTED = 130
@@ -78,7 +78,7 @@ def _follow(arguments: argparse.Namespace) -> int:
             format="pydist: %(message)s", level="WARNING" if setting.is_master else "ERROR"
         )
         follower = Follower(
-            store_at(arguments.place),
+            open_storage(arguments.place),
             lambda weights, layout: connect_engines(urls, weights, layout=layout, **options),
             arguments.in_flight,
         )

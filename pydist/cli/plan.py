@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pydist.checkpoint.formats.checkpoint import headers_in
-from pydist.checkpoint.readers.folder import CONFIG, read_folder, read_json
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.formats.file_names import CONFIG
+from pydist.checkpoint.readers.huggingface import read_folder, read_json
 from pydist.checkpoint.readers.reading import model_of_config, read_model
+from pydist.checkpoint.storage.lookup import locate
 from pydist.cli.layout_string import layout_from_string
 from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError

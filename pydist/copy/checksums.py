@@ -20,13 +20,7 @@ from pydist.copy.memory import CPU, DTYPES, Memory, as_array
 from pydist.copy.scratch import Scratch
 from pydist.copy.table import can_convert
 from pydist.core.dtypes import NAMES, itemsize
-from pydist.core.geometry.views import (
-    Ints,
-    Views,
-    boxes_of_ranges,
-    cut_stream,
-    groups,
-)
+from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, cut_stream, indices_by_key
 from pydist.core.planning.transforms import CAST
 
 _LARGEST_WORD_BYTES = 4
@@ -136,7 +130,7 @@ def checksums(
         (device_of[views.buffer], views.dtype, packed.dtype, is_cast),
         (len(devices) or 1, len(NAMES), len(NAMES), 2),
     )
-    for _, index in groups(keys):
+    for _, index in indices_by_key(keys):
         alike, alike_packed = views[index], packed[index]
         casts = bool(is_cast[index[0]])
         device = devices[device_of[alike.buffer[0]]]

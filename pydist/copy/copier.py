@@ -22,7 +22,7 @@ from pydist.copy.memory import CPU, DTYPES, Memory
 from pydist.copy.scratch import Scratch
 from pydist.copy.table import CopyTable, can_convert, has_engine
 from pydist.core.dtypes import CODES, ITEMSIZES
-from pydist.core.geometry.views import Ints, Views, cut_stream, groups
+from pydist.core.geometry.views import Ints, Views, cut_stream, indices_by_key
 from pydist.core.planning.transforms import CAST, Blend, Cast, Transform
 
 _Devices: TypeAlias = tuple[torch.device, torch.device]
@@ -195,7 +195,7 @@ def _torch_conversions(
     widest_bytes = max(src_dtype.itemsize, dst_dtype.itemsize, spare_rows * working.itemsize)
 
     part, (src, dst) = cut_stream(_packed_starts(src), scratch.area_bytes // widest_bytes, src, dst)
-    for _, index in groups(part):
+    for _, index in indices_by_key(part):
         src_part, dst_part = src[index], dst[index]
         starts = _packed_starts(src_part)
         numel = int(src_part.numel.sum())
@@ -241,7 +241,7 @@ def _steps_between(
     """The steps for all copies between one pair of devices."""
     # Plain moves of bytes share one table, under the key -1. The rest go by their pair of dtypes.
     is_plain = ~transform.changes(src.dtype, dst.dtype) & (devices[0] == devices[1])
-    for key, index in groups(np.where(is_plain, -1, src.dtype * len(DTYPES) + dst.dtype)):
+    for key, index in indices_by_key(np.where(is_plain, -1, src.dtype * len(DTYPES) + dst.dtype)):
         if key < 0:
             yield CopyTable(src[index], dst[index], devices[0])
         else:
@@ -273,7 +273,7 @@ class Copier:
         src_devices, src_device_of = src_memory.device_numbers
         dst_devices, dst_device_of = dst_memory.device_numbers
         device_pairs = src_device_of[src.buffer] * len(dst_devices) + dst_device_of[dst.buffer]
-        for pair, index in groups(device_pairs):
+        for pair, index in indices_by_key(device_pairs):
             src_number, dst_number = divmod(pair, len(dst_devices))
             devices = src_devices[src_number], dst_devices[dst_number]
             self._steps += _steps_between(src[index], dst[index], devices, scratch, transform)

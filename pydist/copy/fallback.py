@@ -21,7 +21,7 @@ from pydist.copy.launchers import (
     SRC_PITCH,
 )
 from pydist.copy.memory import Memory
-from pydist.core.geometry.views import Ints, counting, groups
+from pydist.core.geometry.views import Ints, indices_by_key, repeat_with_index
 
 _INDICES_AT_ONCE = 1 << 18
 _OWN_COPY_BYTES = 1 << 16
@@ -35,11 +35,11 @@ and the destination's offset, the two pitches, and a run's length."""
 def copy_table(rows: Ints, src: Memory, dst: Memory) -> None:
     """Run the rows of a native table."""
     planes_per_row = np.diff(rows[:, END], prepend=0) // rows[:, PLANE]
-    row, nth_plane = counting(planes_per_row)
+    row, nth_plane = repeat_with_index(planes_per_row)
     planes = rows[row]
     planes[:, :SRC_PITCH] += nth_plane[:, None] * planes[:, LEAPS]
     copies = planes[:, [SRC_OFFSET, DST_OFFSET, SRC_PITCH, DST_PITCH, RUN, PLANE]]
-    for _, index in groups(planes[:, SRC_BUFFER] * len(dst.sizes) + planes[:, DST_BUFFER]):
+    for _, index in indices_by_key(planes[:, SRC_BUFFER] * len(dst.sizes) + planes[:, DST_BUFFER]):
         src_buffer, dst_buffer = planes[index[0], :SRC_OFFSET].tolist()
         _copy(copies[index], src.bytes(src_buffer), dst.bytes(dst_buffer))
 

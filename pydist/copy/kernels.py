@@ -75,6 +75,3 @@ def kernels_for(device: torch.device) -> Kernels | None:
         do_without(found)
         return None
     return found
-
-
-distrust = disable_kernels  # SHIM

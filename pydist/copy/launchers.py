@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from pydist.copy.memory import Memory
-from pydist.core.geometry.views import Ints, groups
-from pydist.core.models.block_fp8 import CODE
+from pydist.core.geometry.views import Ints, indices_by_key
+from pydist.core.models.block_fp8 import CODE_DTYPE
 
 FORMATS = ("float16", "bfloat16", "float32")
 """The dtypes that the copy engines convert. The kernels know them by position."""
@@ -157,7 +157,7 @@ class Kernels:
         sizes = np.diff(rows[:, END], prepend=0)
         transposes = rows[:, TRANSPOSES] * (rows[:, RUN] <= _LARGEST_TRANSPOSED_ITEM)
         tables = []
-        for item_bytes, index in groups(transposes * rows[:, RUN]):
+        for item_bytes, index in indices_by_key(transposes * rows[:, RUN]):
             if item_bytes:
                 table = self._upload_transposing(rows[index], sizes[index], device, item_bytes)
             else:
@@ -240,9 +240,9 @@ class Kernels:
     ) -> None:
         """Measure, quantise or dequantise, as `Sheets.run` of the native module does."""
         src_dtype, dst_dtype = dtypes
-        if src_dtype == CODE:
+        if src_dtype == CODE_DTYPE:
             plain_dtype, fp8_pass = dst_dtype, _DEQUANTIZE
-        elif dst_dtype == CODE:
+        elif dst_dtype == CODE_DTYPE:
             plain_dtype, fp8_pass = src_dtype, _QUANTIZE
         else:
             plain_dtype, fp8_pass = src_dtype, _MEASURE

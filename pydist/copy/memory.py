@@ -21,12 +21,20 @@ from torch import Tensor, UntypedStorage
 from pydist import _native
 from pydist.core import dtypes
 from pydist.core.errors import PydistError
-from pydist.core.geometry.series import Members, buffers_spanned, one_by_one
-from pydist.core.geometry.views import Ints, Views, groups, restride, widen
+from pydist.core.geometry.views import (
+    Ints,
+    SeriesMembers,
+    Views,
+    buffers_spanned,
+    indices_by_key,
+    restride,
+    split_series,
+    widen,
+)
 
 _Integer = TypeVar("_Integer", np.uintp, np.int64)
 
-_NO_MEMBERS = Members.join()
+_NO_MEMBERS = SeriesMembers.join()
 
 
 class _ArrayInterface:
@@ -71,7 +79,7 @@ class Spans:
     """The buffers that are not contiguous."""
 
     @property
-    def members(self) -> Members:
+    def members(self) -> SeriesMembers:
         """The members of series, numbered after the real buffers. The arrays below include them."""
         return _NO_MEMBERS
 
@@ -109,7 +117,7 @@ class Joined(Spans):
     It is cheap to make, since its arrays are joined from those that the parts have cached.
     """
 
-    def __init__(self, parts: Sequence[tuple[Spans, int]], members: Members) -> None:
+    def __init__(self, parts: Sequence[tuple[Spans, int]], members: SeriesMembers) -> None:
         devices: list[torch.device] = []
         addresses: list[int] = []
         sizes: list[int] = []
@@ -126,7 +134,7 @@ class Joined(Spans):
         self._members = members
 
     @property
-    def members(self) -> Members:
+    def members(self) -> SeriesMembers:
         return self._members
 
     def _with_members(
@@ -334,7 +342,7 @@ class Memory:
 
     def apart(self, views: Views, *others: Views) -> list[Views]:
         """Split each series into views of the real buffers, and cut `others` to match."""
-        views, *rest = one_by_one(views, *others)
+        views, *rest = split_series(views, *others)
         return [self.spans.members.resolved(views, len(self.devices)), *rest]
 
     def uniform(self, views: Views, others: Views) -> tuple[Views, Views]:
@@ -362,7 +370,7 @@ class Memory:
         # All views of contiguous buffers make one group, under -1.
         strided_buffer = np.where(np.isin(views.buffer, list(self.strided)), views.buffer, -1)
         located, matched = [], []
-        for buffer, index in groups(strided_buffer):
+        for buffer, index in indices_by_key(strided_buffer):
             pair = views[index], others[index]
             if buffer >= 0:
                 pair = restride(*pair, *self.strided[buffer])

@@ -20,10 +20,10 @@ from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import CPU, Memory, as_array
 from pydist.copy.scratch import Scratch
 from pydist.core.dtypes import CODES, ITEMSIZES, NAMES
-from pydist.core.geometry.views import Ints, Views, cut_stream, elements_of, groups
-from pydist.core.models.block_fp8 import CODE
+from pydist.core.geometry.views import Ints, Views, cut_stream, elements_of, indices_by_key
+from pydist.core.models.block_fp8 import CODE_DTYPE
 
-_ENGINE_DTYPES = [CODES[name] for name in (*FORMATS, CODE)]
+_ENGINE_DTYPES = [CODES[name] for name in (*FORMATS, CODE_DTYPE)]
 
 
 class Workspace(NamedTuple):
@@ -128,7 +128,7 @@ def _staged_steps(
     part_numel = workspace.spare.area_bytes // torch.float32.itemsize
     starts = np.cumsum(places.numel) - places.numel
     part, (places, *ends) = cut_stream(starts, part_numel, places, *ends)
-    for _, index in groups(part):
+    for _, index in indices_by_key(part):
         part_places = places[index]
         starts = np.cumsum(part_places.numel) - part_places.numel
         src = ends[0][index]
@@ -182,7 +182,7 @@ class Scaler:
         keys = np.ravel_multi_index(
             (src.dtype, dst_dtype, src_is_direct, dst_is_direct), (len(NAMES), len(NAMES), 2, 2)
         )
-        for _, index in groups(keys):
+        for _, index in indices_by_key(keys):
             ends = [src[index]] if dst is None else [src[index], dst[index]]
             is_direct = [bool(src_is_direct[index[0]]), bool(dst_is_direct[index[0]])]
             self._add_steps(ends, places[index], is_direct, memories, workspace)

@@ -15,8 +15,7 @@ from pydist import _native
 from pydist.copy.kernels import kernels_for
 from pydist.copy.memory import CPU, Memory
 from pydist.copy.table import has_engine
-from pydist.core.geometry.series import one_by_one
-from pydist.core.geometry.views import Ints, Views
+from pydist.core.geometry.views import Ints, Views, split_series
 
 _WORDS_PER_LAUNCH = 1 << 18
 _AddressedWords: TypeAlias = tuple[Ints, NDArray[Any]]
@@ -44,7 +43,7 @@ class ScatterTarget(NamedTuple):
 
 def target_of(views: Views, word_bytes: int, memory: Memory) -> ScatterTarget | None:
     """The views as a target, or None unless their tensors are contiguous and on one engine."""
-    buffers = one_by_one(views)[0].buffer
+    buffers = split_series(views)[0].buffer
     devices, device_of = memory.device_numbers
     if memory.spans.is_strided[buffers].any() or np.ptp(device_of[buffers]) != 0:
         return None

@@ -17,7 +17,7 @@ from pydist.copy.launchers import FORMATS, WHOLE, DeviceIntervals, Kernels
 from pydist.copy.memory import CPU, Memory, as_array
 from pydist.core.dtypes import itemsize
 from pydist.core.geometry.views import Ints
-from pydist.core.models.block_fp8 import CODE
+from pydist.core.models.block_fp8 import CODE_DTYPE
 
 _BYTES = 1 << 17
 
@@ -157,8 +157,8 @@ def _fp8_trials(kernels: Kernels, device: torch.device) -> Iterator[_Trial]:
         }
         on_gpu = {key: tensor.to(device, copy=True) for key, tensor in on_cpu.items()}
         measure = (name, ""), "values", "values"
-        quantize = (name, CODE), "values", "codes"
-        dequantize = (CODE, name), "codes", "values"
+        quantize = (name, CODE_DTYPE), "values", "codes"
+        dequantize = (CODE_DTYPE, name), "codes", "values"
         for dtypes, src, dst in (measure, quantize, dequantize):
             rows = _sheet_rows(on_cpu[src].itemsize, on_cpu[dst].itemsize)
             uploaded = kernels.upload_sheets(rows, block, device)

@@ -63,6 +63,3 @@ class CopyTable:
             self._kernels.convert(self._rows, part, [src, dst], self._dtypes, weights)
         else:
             self._kernels.copy(self._rows, part, src, dst)
-
-
-Table = CopyTable  # SHIM

@@ -64,9 +64,6 @@ def abbreviate(items: Iterable[object], most: int = 6) -> str:
     return listed
 
 
-some = abbreviate  # SHIM
-
-
 def repeated(items: Iterable[object]) -> list[object]:
     """The items that occur more than once."""
     return [item for item, count in Counter(items).items() if count > 1]

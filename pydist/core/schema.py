@@ -176,11 +176,3 @@ class ListCodec(JsonCodec):
         if not isinstance(stored, list):
             raise position.fault("must be a list")
         return [self.record.read(item, position.within(index)) for index, item in enumerate(stored)]
-
-
-Place = ReadPosition  # SHIM
-Codec = JsonCodec  # SHIM
-Record = RecordCodec  # SHIM
-OneOf = OneOfCodec  # SHIM
-Rows = MatrixCodec  # SHIM
-Each = ListCodec  # SHIM

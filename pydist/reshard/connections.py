@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from pydist._warnings import warn
-from pydist.copy.kernels import distrust
+from pydist.copy.kernels import disable_kernels
 from pydist.copy.scratch import Scratch
 from pydist.core.errors import RankError
 from pydist.core.job.messages import Ballot
@@ -263,7 +263,7 @@ class Connections:
                 continue
             # With no route to blame, only the copies themselves are left.
             for device in run.accelerators:
-                restore = distrust(device)
+                restore = disable_kernels(device)
                 if restore:
                     undo.callback(restore)
                     warn(f"{text}, so it was copied again without pydist's kernels", RuntimeWarning)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pydist.core.errors import PydistError
 from pydist.core.job.messages import Ballot
 from pydist.core.planning.planner import Planner
-from pydist.shell.groups import Group
+from pydist.shell.groups import GroupLike
 
 _FIX = (
     "run them in the same order everywhere, close those that are not in use, or give each a name="
@@ -43,7 +43,7 @@ class _IdentityClaim(NamedTuple):
 class ResharderIdentity:
     """One Resharder's entry among this process's. It counts while the Resharder holds it."""
 
-    def __init__(self, plan: Planner, group: Group | None, name: str | None) -> None:
+    def __init__(self, plan: Planner, group: GroupLike | None, name: str | None) -> None:
         self._plan = plan
         self._group = group
         self._name = name

@@ -22,7 +22,7 @@ from pydist.reshard.started import (
     wait_if_forgotten,
 )
 from pydist.shell.background import capture
-from pydist.shell.groups import Group
+from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import Timeout, as_timedelta
 from pydist.weights.binding.binding import Weights, lease
 from pydist.weights.binding.lease import Lease
@@ -62,7 +62,7 @@ class Resharder:
         self,
         plan: ReshardPlan,
         *,
-        group: Group | None = None,
+        group: GroupLike | None = None,
         transport: TransportOption = "auto",
         staging_bytes: int = STAGING_BYTES,
         timeout: Timeout = timedelta(minutes=10),

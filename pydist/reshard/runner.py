@@ -24,7 +24,7 @@ from pydist.reshard.identity import ResharderIdentity
 from pydist.reshard.retry import write_dense, write_staged
 from pydist.shell.background import capture
 from pydist.shell.collective import Collective, collective
-from pydist.shell.groups import Group, resolve
+from pydist.shell.groups import GroupLike, resolve
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas
 
@@ -45,7 +45,7 @@ class Runner:
         self,
         plan: ReshardPlan,
         *,
-        group: Group | None,
+        group: GroupLike | None,
         staging_bytes: int,
         timeout: timedelta,
         transport: TransportOption = "auto",

@@ -9,9 +9,9 @@ import torch
 
 from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.core.errors import PydistError
-from pydist.shell.background import Chores, SerialQueue, capture, putting_off
+from pydist.shell.background import DeferredCalls, SerialQueue, capture, deferring
 from pydist.shell.devices import get_current_device
-from pydist.shell.groups import Group, resolve, session_of
+from pydist.shell.groups import GroupLike, resolve, session_of
 from pydist.weights.binding.lease import Lease, first_change
 
 T = TypeVar("T")
@@ -25,7 +25,9 @@ def gpus_of(leases: Sequence[Lease]) -> set[torch.device]:
     return {device for device in devices if device.type != "cpu"}
 
 
-def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[], T]) -> "Work[T]":
+def in_background(
+    group: GroupLike | None, leases: Sequence[Lease], call: Callable[[], T]
+) -> "Work[T]":
     """Start `call` in a thread, after any that was started on the group before.
 
     The call sees the results of all that the caller has queued on its current streams.
@@ -33,7 +35,7 @@ def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[
     resolved_group = resolve(group)
     current = get_current_device()
     devices = gpus_of(leases)
-    chores = Chores()
+    chores = DeferredCalls()
 
     streams = [own_stream(device) for device in devices if device.type == "cuda"]
     for stream in streams:
@@ -50,7 +52,7 @@ def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[
             for stream in streams:
                 stack.enter_context(on_stream(stream))
             # Freeing a GPU's memory waits for the whole device, so leave that to the caller.
-            stack.enter_context(putting_off(chores))
+            stack.enter_context(deferring(chores))
             return call()
 
     queue = SerialQueue() if resolved_group is None else session_of(resolved_group).queue
@@ -60,7 +62,7 @@ def in_background(group: Group | None, leases: Sequence[Lease], call: Callable[[
 class Work(Generic[T]):
     """A sync that is under way. Get one from `Resharder.start` or `Engines.start`."""
 
-    def __init__(self, future: Future[T], leases: Sequence[Lease], chores: Chores) -> None:
+    def __init__(self, future: Future[T], leases: Sequence[Lease], chores: DeferredCalls) -> None:
         self._future = future
         self._chores = chores
         self._leases: Sequence[Lease] | None = leases

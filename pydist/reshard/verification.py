@@ -17,7 +17,7 @@ from pydist.core.geometry.views import (
     split_series,
 )
 from pydist.core.layouts.index import LayoutIndex
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.reshard.codecs.codec import Encoder, RunTensors
 from pydist.shell.collective import Collective
@@ -123,7 +123,7 @@ def _describe(work: RankWork, src: LayoutIndex, received: Flow, transfer: int) -
 
     source_name = src.names[logical % len(src.names)]
     if logical >= len(src.names):  # Scales that the sender made are numbered after its tensors.
-        source_name += SCALE
+        source_name += SCALE_SUFFIX
     sender = int(received.peer[transfer])
     text = (
         f"{local_tensors[local].name} on rank {work.rank} differs from "

@@ -103,8 +103,3 @@ class SerialQueue:
         """Wait until every started call has ended. Within one of those calls, return at once."""
         if self._last_done and not hasattr(self._thread_state, "is_queued_call"):
             self._last_done.wait()
-
-
-Chores = DeferredCalls  # SHIM
-putting_off = deferring  # SHIM
-in_callers_thread = run_or_defer  # SHIM

@@ -357,6 +357,3 @@ def _require_job_of_one(name: str) -> None:
             "others; call pydist.init_process_group first, or pass group='alone' if this process "
             "is meant to act by itself"
         )
-
-
-Pending = PendingMessages  # SHIM

@@ -116,6 +116,3 @@ def borrowed_group(group: ProcessGroup | Connection, device: torch.device) -> Pr
     if isinstance(group, Connection) or backend_name(group, device) == "nccl":
         return None
     return group
-
-
-Group = GroupLike  # SHIM

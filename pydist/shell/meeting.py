@@ -26,7 +26,6 @@ import torch.distributed as dist
 from pydist.core.errors import PydistError, RankError, abbreviate
 from pydist.core.job.messages import PROTOCOL, decode, encode
 from pydist.shell.stores import PathEnds, ends_towards_store, is_loopback, peek
-from pydist.shell.stores import ends_towards as ends_towards  # SHIM
 from pydist.shell.timeouts import polling, wait_until
 
 _REFUSAL_SECONDS = 2.0
@@ -265,8 +264,3 @@ def _other_key(own: MeetingTerms, called: MeetingTerms) -> str:
     else:
         fact = "this rank has another key than rank 0"
     return f"{fact}; give every rank the same api_key, or the same PYDIST_API_KEY"
-
-
-from pydist.shell.stores import is_loopback as is_loopback  # noqa: E402, F811  # SHIM
-from pydist.shell.stores import peek as peek  # noqa: E402, F811  # SHIM
-from pydist.shell.timeouts import polling as polling  # noqa: E402, F811  # SHIM

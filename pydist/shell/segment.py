@@ -133,7 +133,3 @@ class Segment:
         if self._close_descriptor.alive:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             self._close_descriptor()
-
-
-Address = SegmentAddress  # SHIM
-Counter = CounterName  # SHIM

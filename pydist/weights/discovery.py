@@ -30,7 +30,7 @@ from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.layout import megatron_layout
 from pydist.shell.collective import Collective, collective
 from pydist.shell.connection import ranks_in_connections
-from pydist.shell.groups import Group
+from pydist.shell.groups import GroupLike
 from pydist.shell.identity import get_global_rank, get_world_size
 from pydist.weights.binding.binding import Weights
 from pydist.weights.describing import RankDescription, describe
@@ -44,7 +44,7 @@ def layout_of(
     weights: Weights | Sequence[nn.Module] | None,
     *,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
 ) -> Layout:
     """The layout of live weights, read off their DTensor placements. Collective.
 
@@ -145,7 +145,7 @@ def trace_layout(
     load: Loader | None,
     *,
     model: ModelSpec,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     skip: str | Iterable[str] = (),
 ) -> Layout:
     """The layout that a model's own loader would give its weights. Collective.

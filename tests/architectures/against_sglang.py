@@ -17,10 +17,10 @@ import torch
 import transformers
 
 import pydist
-from pydist.checkpoint.readers.folder import read_json
+from pydist.checkpoint.readers.huggingface import read_json
 from pydist.integrations.sglang.receiver import SglangReceiver
 from pydist.serving.worker.coverage import trace_workers
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.models import assert_same

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import pydist
-from pydist.checkpoint.formats.files_layout import partly_held
+from pydist.checkpoint.formats.batches import partly_held
 from pydist.nn import materialize_buffers, materialize_meta
 from tests.architectures import tiny
 from tests.architectures.sweep import by_the_library, sweep

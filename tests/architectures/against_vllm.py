@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import pydist
 from pydist.checkpoint.formats.checkpoint import has_table
-from pydist.checkpoint.readers.folder import read_json
+from pydist.checkpoint.readers.huggingface import read_json
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint
 from tests.architectures.vllm_rank import vllm_model

@@ -55,7 +55,7 @@ def check(folder, preset, kind="qwen3_moe"):
     """`preset` is one of compressed-tensors', or else another format."""
     from pydist.integrations.vllm.receiver import VllmReceiver
     from pydist.serving.worker.coverage import prove_compressed
-    from pydist.shell.channel import collective
+    from pydist.shell.collective import collective
 
     quantized.install()
     experts_without_kernels()

@@ -13,7 +13,7 @@ import transformers
 import pydist
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.serving.worker.coverage import trace_workers
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 from tests.architectures import tiny
 from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import by_the_library, sweep

@@ -17,7 +17,7 @@ import pydist
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.formats import fp8_readers
 from pydist.checkpoint.formats.checkpoint import has_table
-from pydist.checkpoint.readers.folder import read_json
+from pydist.checkpoint.readers.huggingface import read_json
 from tests.architectures.against_vllm import architectures
 from tests.architectures.sweep import NotBuilt, by_the_library, sweep
 from tests.architectures.tiny import write_checkpoint

@@ -12,7 +12,7 @@ import pytest
 
 import pydist
 from pydist.core.job.messages import PROTOCOL
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from tests import ranks
 from tests.engines import toy
 from tests.models import REFERENCE

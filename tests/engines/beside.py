@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.storage.lookup import locate
 from tests.engines.servers import Server
 from tests.ranks import free_port
 

@@ -10,7 +10,7 @@ from pydist import PydistError
 from pydist.serving.protocol.calibration import require_fit, watched_weights
 from pydist.serving.worker.quantized.checkpoint import OF_INPUTS, QuantizedCheckpoint
 from pydist.serving.worker.source import TrainerModel
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 from pydist.weights.sharded_model import ShardedModel
 from tests.engines.requantizing import compressed, smooth
 from tests.engines.servers import build

@@ -5,7 +5,7 @@ import torch
 
 from pydist import ModelSpec, PydistError
 from pydist.serving.worker.coverage import ProofOptions, trace_workers
-from pydist.shell.channel import collective
+from pydist.shell.collective import collective
 from pydist.weights.tracing.loaders import trace
 from tests.engines.toy import Engine
 

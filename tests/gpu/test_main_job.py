@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import pydist
-from pydist.checkpoint.readers.hub import locate
+from pydist.checkpoint.storage.lookup import locate
 from pydist.cli.demo import DEFAULT_MODEL
 from tests import ranks
 from tests.gpu.cards import run_on_gpus

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, file_header
 from pydist.core.dtypes import itemsize
-from pydist.core.geometry.matrix import FrozenMatrix
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.runs import Run, chain, piece_rows, run_of, without
-from pydist.core.layouts.kinds.traced import Held, Holding, TracedLayout
+from pydist.core.geometry.strided_copy import StridedCopy, chain, piece_rows, strided_copy, without
+from pydist.core.layouts.kinds.traced import Held, ShardMetadata, TracedLayout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.converted import Converted
 from pydist.core.models.spec import ModelSpec, catalog_of, model_with
+from pydist.core.values import FrozenMatrix
 
 BLOCK_BYTES = 4096
 """Extents begin at a multiple of this, in a file and in memory, as direct writes need."""
@@ -117,19 +117,19 @@ def _take_slices(
     return slices
 
 
-def partly_held(model: ModelSpec) -> dict[str, list[Run]]:
+def partly_held(model: ModelSpec) -> dict[str, list[StridedCopy]]:
     """The stored tensors that the live model holds only in part, each with the parts that it holds.
 
     A save fills the rest of such a tensor with zeros.
     """
     if not isinstance(model.structure, Converted):
         return {}
-    held: dict[int, set[Run]] = {}
+    held: dict[int, set[StridedCopy]] = {}
     for members in model.structure.members.values():
         for number, run in members:
             # Keep the stored tensor's side of the copy, without the dims that only repeat it.
             dims = [(size, step, step) for size, step, _ in run.dims if step]
-            held.setdefault(number, set()).add(run_of(run.src, run.src, dims))
+            held.setdefault(number, set()).add(strided_copy(run.src, run.src, dims))
 
     parts = {}
     for number, (name, shape) in enumerate(model.shapes.items()):
@@ -142,7 +142,7 @@ def partly_held(model: ModelSpec) -> dict[str, list[Run]]:
 def layout_of_batches(
     model: ModelSpec,
     slices_by_rank: Mapping[int, Mapping[str, TensorSlice]],
-    held_parts: Mapping[str, list[Run]],
+    held_parts: Mapping[str, list[StridedCopy]],
 ) -> Layout:
     """The layout in which each writer holds its batch's slices, as flat tensors.
 
@@ -162,15 +162,15 @@ def layout_of_batches(
 
 
 def _holding_of(
-    model: ModelSpec, slices: Mapping[str, TensorSlice], held_parts: Mapping[str, list[Run]]
-) -> Holding:
+    model: ModelSpec, slices: Mapping[str, TensorSlice], held_parts: Mapping[str, list[StridedCopy]]
+) -> ShardMetadata:
     """One writer's local tensors, and the pieces of the model that fill them."""
     catalog = catalog_of(model)
     tensors = []
     tables = []
     for local, (name, (begin, end, dtype, _)) in enumerate(slices.items()):
         tensors.append(Held(name, (end - begin,), dtype, ()))
-        whole_slice = run_of(begin, 0, [(end - begin, 1, 1)])
+        whole_slice = strided_copy(begin, 0, [(end - begin, 1, 1)])
         if name in held_parts:
             filled, padding = _split_off_padding(whole_slice, held_parts[name])
         else:
@@ -181,18 +181,20 @@ def _holding_of(
         for run in padding:
             tables.append(piece_rows(PADDING, local, run, (), catalog.ndim))
     rows = Pieces.join(tables, catalog.ndim).rows
-    return Holding(tensors=tuple(tensors), pieces=FrozenMatrix(rows))
+    return ShardMetadata(tensors=tuple(tensors), pieces=FrozenMatrix(rows))
 
 
-def _split_off_padding(whole_slice: Run, held: list[Run]) -> tuple[list[Run], list[Run]]:
+def _split_off_padding(
+    whole_slice: StridedCopy, held: list[StridedCopy]
+) -> tuple[list[StridedCopy], list[StridedCopy]]:
     """The parts of a slice that lie in the `held` parts of its tensor, and the other parts."""
-    filled: list[Run] = []
+    filled: list[StridedCopy] = []
     for part in held:
         filled += chain(part, whole_slice)
 
     padding = [whole_slice]
     for run in filled:
-        remaining: list[Run] = []
+        remaining: list[StridedCopy] = []
         for part in padding:
             remaining += without(part, run)
         padding = remaining

@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pydist.core import dtypes
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.partition import ceil_div, partition_balanced
 from pydist.core.layouts.kinds.unsharded import Headers, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
-from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
-from pydist.core.models.decoder_config import head_kind
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX
+from pydist.core.models.decoder import head_kind
 from pydist.core.models.families.builtin import BUILTIN
 from pydist.core.models.family import Family
 from pydist.core.models.quantized import quantized_names
@@ -51,7 +51,7 @@ def headers_in(stored: Mapping[str, StoredTensor]) -> Headers:
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a config that says nothing of quantisation."""
-    return {key: value for key, value in config.items() if key != CONFIG_KEY}
+    return {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
 
 
 def has_table(config: Mapping[str, object]) -> bool:
@@ -115,7 +115,7 @@ def stored_model(
     stored_names = recognise(model, stored)
     absent = absent_tensors(model, stored_names)
     if absent:
-        raise PydistError(f"the files lack {some(absent)}, which config.json calls for")
+        raise PydistError(f"the files lack {abbreviate(absent)}, which config.json calls for")
     headers = {name: stored[stored_name] for name, stored_name in stored_names.items()}
     return whole_layout(model, headers, [0]).model
 
@@ -131,7 +131,7 @@ def saved_model(
     codes = zip(index.names, index.dtypes, strict=False)
     saved_dtypes = {name: dtypes.NAMES[code] for name, code in codes}
     if dtype is not None:
-        uncast = {*wide, *(name + SCALE for name in quantized_names(layout.model))}
+        uncast = {*wide, *(name + SCALE_SUFFIX for name in quantized_names(layout.model))}
         for name, own_dtype in saved_dtypes.items():
             if own_dtype in dtypes.CASTABLE and name not in uncast:
                 saved_dtypes[name] = dtype
@@ -152,7 +152,9 @@ def contradictions(claimed: ModelSpec, saved: ModelSpec) -> str:
     as_stored = _differences(stored_form(claimed), stored_form(saved))
     as_live = _differences(live_form(claimed), live_form(saved))
     nearest = min(as_stored, as_live, key=lambda found: sum(map(len, found.values())))
-    phrases = [f"it {template.format(some(items))}" for template, items in nearest.items() if items]
+    phrases = [
+        f"it {template.format(abbreviate(items))}" for template, items in nearest.items() if items
+    ]
     return "; ".join(phrases)
 
 
@@ -241,6 +243,3 @@ def file_header(tensors: Mapping[str, StoredTensor]) -> bytes:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-Stored = StoredTensor  # SHIM

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.families.roles import FUSED_MODULES
 from pydist.core.models.spec import ModelSpec
@@ -93,8 +93,10 @@ def safely_quantizable(
         "only in a language model's decoder"
     )
     if not quantizable:
-        raise PydistError(f"no weight can be quantised, such as {some(left_plain, 2)}: {reason}")
-    warning = f"{some(left_plain)} will not be quantised: {reason}" if left_plain else ""
+        raise PydistError(
+            f"no weight can be quantised, such as {abbreviate(left_plain, 2)}: {reason}"
+        )
+    warning = f"{abbreviate(left_plain)} will not be quantised: {reason}" if left_plain else ""
     return quantizable, warning
 
 

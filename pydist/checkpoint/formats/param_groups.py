@@ -14,8 +14,8 @@ Settings may be tensors, which this module cannot compare, so the caller gives a
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pydist.core.errors import PydistError, some
-from pydist.core.models.skipping import Skip
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.models.names import SkipPatterns
 
 Fingerprint: TypeAlias = Callable[[Any, str], Hashable]
 """Takes a value and its name for errors. The results are equal if the values are."""
@@ -94,7 +94,7 @@ def group_origin(
     name: str,
     live_group: Mapping[str, Any],
     members: Sequence[GroupMember],
-    skip: Skip,
+    skip: SkipPatterns,
     fingerprint: Fingerprint,
     *,
     names_algorithm: bool,
@@ -120,7 +120,9 @@ def group_origin(
 
     one_sided = [key for key in _ALGORITHM_KEYS if (key in saved_keys) != (key in live_group)]
     if one_sided and not names_algorithm:
-        raise PydistError(f"{name} is not the kind that was saved: only one has {some(one_sided)}")
+        raise PydistError(
+            f"{name} is not the kind that was saved: only one has {abbreviate(one_sided)}"
+        )
 
     involves_megatron = "wd_mult" in saved_keys or "wd_mult" in live_group
     settings = {}

@@ -128,6 +128,3 @@ def plain_value(value: Any, make_tensor: Callable[..., Any]) -> Any:
         case "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_from_type_v2", _:
             return make_tensor(value)
     return value
-
-
-Inert = PickledObject  # SHIM

@@ -35,7 +35,6 @@ POINTER = "training_state.json"
 """The file that has that metadata if the state has no model, and so no index."""
 
 EntryKind: TypeAlias = Literal["module", "optimizer", "generator", "object", "value"]
-Kind = EntryKind  # SHIM
 _ChildName: TypeAlias = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 """The name of a file or a folder within the state's folder. It cannot lead outside."""
 _ValueFiles: TypeAlias = Annotated[tuple[_ChildName, ...], Field(min_length=1)]
@@ -165,9 +164,6 @@ def folder_roles(listing: StateListing) -> dict[str, str]:
     return roles
 
 
-roles_in = folder_roles  # SHIM
-
-
 def _closing(body: bytes) -> bytes:
     """The end of a listing's JSON: a last key, with the digest of all the bytes before it."""
     return f', "sha256": "{hashlib.sha256(body).hexdigest()}"}}\n'.encode()
@@ -203,6 +199,3 @@ def parse_listing(text: bytes, what: str) -> StateListing:
         return StateListing.model_validate(record)
     except ValidationError as error:
         raise PydistError(f"{what} is damaged: {explain(error)}") from None
-
-
-listing_in = parse_listing  # SHIM

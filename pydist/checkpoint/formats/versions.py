@@ -70,9 +70,7 @@ class FilePart(NamedTuple):
     """The digest of the whole tensor in this version."""
 
 
-Part = FilePart  # SHIM
 PartsByFile: TypeAlias = Map[tuple[FilePart, ...]]
-Parts = PartsByFile  # SHIM
 
 
 class Anchor(Frozen):
@@ -172,9 +170,6 @@ def parse_manifest(text: bytes, what: str) -> Manifest:
         raise PydistError(f"{what} is no manifest: {explain(error)}") from None
 
 
-manifest_in = parse_manifest  # SHIM
-
-
 def parts_nbytes(parts: PartsByFile | None) -> int:
     """The size of all the parts of an anchor or a patch."""
     if parts is None:
@@ -182,15 +177,9 @@ def parts_nbytes(parts: PartsByFile | None) -> int:
     return sum(part.nbytes for file_parts in parts.values() for part in file_parts)
 
 
-bytes_in = parts_nbytes  # SHIM
-
-
 def page_record(begin_bytes: int, page_bytes: int, data: bytes) -> bytes:
     """The record of one changed page. `data` is the new page if it is as long, or else a patch."""
     return _RECORD_HEADER.pack(begin_bytes, page_bytes, len(data)) + data
-
-
-record_of = page_record  # SHIM
 
 
 def parse_records(patch: memoryview, tensor_bytes: int) -> Iterator[tuple[slice, bytes]]:
@@ -213,18 +202,12 @@ def parse_records(patch: memoryview, tensor_bytes: int) -> Iterator[tuple[slice,
         patch = patch[data_bytes:]
 
 
-records_in = parse_records  # SHIM
-
-
 class VersionSummary(NamedTuple):
     """What pruning needs to know of a version."""
 
     number: int
     time: float
     is_anchor: bool
-
-
-Stamp = VersionSummary  # SHIM
 
 
 def first_needed(versions: Sequence[VersionSummary], keep: int, before: float) -> int:

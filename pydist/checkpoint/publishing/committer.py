@@ -20,10 +20,10 @@ from pydist.checkpoint.formats.versions import (
     manifest_key,
     number_of_folder,
 )
-from pydist.checkpoint.publishing.share import File
+from pydist.checkpoint.publishing.share import VersionFile
 from pydist.checkpoint.storage.base import Commit, Storage
-from pydist.checkpoint.storage.history import History
-from pydist.core.errors import PydistError, some
+from pydist.checkpoint.storage.history import VersionHistory
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import Headers
 
 
@@ -47,7 +47,7 @@ class AnchorContents(NamedTuple):
     tensor_files: WrittenFiles
 
 
-def write_files(store: Storage, folder: str, files: Sequence[File]) -> WrittenFiles:
+def write_files(store: Storage, folder: str, files: Sequence[VersionFile]) -> WrittenFiles:
     """Write files into a version's folder. No reader looks there until the manifest exists."""
     written = {}
     for file in files:
@@ -65,7 +65,7 @@ def checksums_of(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
-def _rival_error(history: History) -> PydistError:
+def _rival_error(history: VersionHistory) -> PydistError:
     newest = history.newest()
     deed = f"has published version {newest.version} in" if newest else "has emptied"
     return PydistError(
@@ -96,7 +96,7 @@ class ManifestCommit(Commit):
 
     def __init__(
         self,
-        history: History,
+        history: VersionHistory,
         version: int,
         folder: str,
         base: str | None,
@@ -118,7 +118,8 @@ class ManifestCommit(Commit):
         anchor = None
         if contents is not None:
             aux_files = [
-                File(name, [memoryview(data)], ()) for name, data in contents.aux_files.items()
+                VersionFile(name, [memoryview(data)], ())
+                for name, data in contents.aux_files.items()
             ]
             written |= contents.tensor_files
             written |= write_files(self._store, self._folder, aux_files)
@@ -144,7 +145,7 @@ class ManifestCommit(Commit):
         missing = [name for name, file in written.items() if sizes_bytes.get(name) != file.nbytes]
         if missing:
             raise _FilesNotVisibleError(
-                f"rank 0 does not see {some(missing)} in {self._store.path(self._folder)}; "
+                f"rank 0 does not see {abbreviate(missing)} in {self._store.path(self._folder)}; "
                 "publish to a place that all ranks share"
             )
 
@@ -168,7 +169,7 @@ class Committer:
         newest: The version that the next one will follow, or None in an empty place.
     """
 
-    def __init__(self, history: History, keep: int | None, grace: timedelta) -> None:
+    def __init__(self, history: VersionHistory, keep: int | None, grace: timedelta) -> None:
         self._history = history
         self._store = history.store
         self._keep = keep

@@ -12,9 +12,7 @@ import torch
 from torch import nn
 
 from pydist._warnings import warn
-from pydist.checkpoint.bad_steps import Flaw, flaws_in_weights, vote_on_flaws
-from pydist.checkpoint.commit import homes_of, small_files
-from pydist.checkpoint.companions import AuxFiles
+from pydist.checkpoint.formats.file_names import INDEX, weight_map_of
 from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.publishing.committer import (
     AnchorContents,
@@ -23,27 +21,31 @@ from pydist.checkpoint.publishing.committer import (
     checksums_of,
     write_files,
 )
-from pydist.checkpoint.publishing.share import Share
+from pydist.checkpoint.publishing.share import WriterShard
 from pydist.checkpoint.readers.dispatch import holds_checkpoint
-from pydist.checkpoint.readers.folder import INDEX, PathLike
 from pydist.checkpoint.saving import describe_save
-from pydist.checkpoint.storage.history import History, store_at
+from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.storage.history import VersionHistory
 from pydist.checkpoint.storage.local_copy import HostModel
+from pydist.checkpoint.storage.lookup import open_storage
 from pydist.checkpoint.storage.pending import wait_before_reading
-from pydist.checkpoint.waves import Waves, slices_in
-from pydist.checkpoint.writing import MAX_FILE_BYTES
+from pydist.checkpoint.writers.aux_files import AuxFiles
+from pydist.checkpoint.writers.commit import small_files
+from pydist.checkpoint.writers.flaws import Flaw, flaws_in_weights, vote_on_flaws
+from pydist.checkpoint.writers.schedule import WriteSchedule, slices_in
+from pydist.checkpoint.writers.shards import MAX_FILE_BYTES
 from pydist.copy import storage
-from pydist.core.errors import PydistError, some
-from pydist.core.job.ballot import Ballot
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.pace import STAGING_BYTES
+from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
 from pydist.reshard.runner import Runner
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.sharded_model import ShardedModel
@@ -115,7 +117,7 @@ class Publisher:
         model: ModelSpec | None = None,
         layout: Layout | None = None,
         dtype: str | torch.dtype | None = None,
-        group: Group | None = None,
+        group: GroupLike | None = None,
         anchor_every: int = 50,
         keep: int | None = None,
         grace: Timeout = timedelta(hours=1),
@@ -135,8 +137,8 @@ class Publisher:
                 grace = as_timedelta(grace) if grace else timedelta(0)
 
                 wait_before_reading(place)
-                self._store = store_at(place, self._timeout)
-                history = History(self._store)
+                self._store = open_storage(place, self._timeout)
+                history = VersionHistory(self._store)
                 if channel.rank == 0 and holds_checkpoint(self._store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
                 self._committer = Committer(history, keep, grace)
@@ -164,7 +166,7 @@ class Publisher:
     def _assign_writers(
         self,
         channel: Collective,
-        history: History,
+        history: VersionHistory,
         layout: Layout,
         model: ModelSpec,
         aux_files: AuxFiles,
@@ -172,16 +174,18 @@ class Publisher:
         """Collective. Divide the model among the writers, who start from the newest version."""
         newest = self._committer.newest
         with channel.all_or_raise() as ballot:
-            waves = Waves(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._wave_bytes)
+            waves = WriteSchedule(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._wave_bytes)
             self._waves = waves
             self._saved_model = model
-            homes = homes_of(waves.files)
+            homes = weight_map_of(waves.files)
             self._aux_files = small_files(homes, waves.total_bytes, aux_files, model)
             self._headers = {
                 name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()
             }
-            shard = Share(HostModel(history, self._headers), waves.shares.get(channel.rank, {}))
-            self._shard: Share | None = shard
+            shard = WriterShard(
+                HostModel(history, self._headers), waves.shares.get(channel.rank, {})
+            )
+            self._shard: WriterShard | None = shard
 
             patch_count = None if newest is None else self._resume(history, newest, shard)
             if patch_count is None:
@@ -193,7 +197,7 @@ class Publisher:
         self._patch_count = None if ballot.values("no base", bool) else patch_count
         self.version = newest.version if newest else None
 
-    def _resume(self, history: History, newest: Manifest, shard: Share) -> int | None:
+    def _resume(self, history: VersionHistory, newest: Manifest, shard: WriterShard) -> int | None:
         """Read the newest version into this rank's shard.
 
         Returns how many patches count as following its anchor, or None if it cannot be read.
@@ -221,8 +225,9 @@ class Publisher:
         differing = sorted({name for name, _ in published.items() ^ self._headers.items()})
         name = differing[0]
         return PydistError(
-            f"{self._store.name} holds a model that differs in {some(differing, 3)}: {name} is "
-            f"{published.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} here"
+            f"{self._store.name} holds a model that differs in {abbreviate(differing, 3)}: {name} "
+            f"is {published.get(name, 'absent')} there, and {self._headers.get(name, 'absent')} "
+            "here"
         )
 
     def publish(self, version: int) -> PublishReport:
@@ -266,7 +271,7 @@ class Publisher:
         return report
 
     def _publish(
-        self, channel: Collective, model: ShardedModel, shard: Share, version: int
+        self, channel: Collective, model: ShardedModel, shard: WriterShard, version: int
     ) -> tuple[int, bool]:
         """Collective. Returns the version's size, and whether it is an anchor."""
         self._catch_up(channel, shard, version)
@@ -292,7 +297,7 @@ class Publisher:
         self._confirm(shard, int(version), is_anchor=is_anchor)
         return nbytes, is_anchor
 
-    def _catch_up(self, channel: Collective, shard: Share, version: int) -> None:
+    def _catch_up(self, channel: Collective, shard: WriterShard, version: int) -> None:
         """Collective. Check `version`, and confirm the last publish if it only seemed to fail."""
         with channel.all_or_raise() as ballot:
             ballot.vote("the version", as_int(version, "version", least=0))
@@ -308,7 +313,7 @@ class Publisher:
         ballot.require_same("the version")
 
     def _update_shard(
-        self, channel: Collective, shard: Share, source: BoundTensors
+        self, channel: Collective, shard: WriterShard, source: BoundTensors
     ) -> dict[str, Flaw]:
         """Collective. Bring the writers their tensors, wave by wave, to note what has changed.
 
@@ -343,7 +348,7 @@ class Publisher:
     def _write_version(
         self,
         channel: Collective,
-        shard: Share,
+        shard: WriterShard,
         version: int,
         folder: str,
         *,
@@ -371,7 +376,7 @@ class Publisher:
                 ballot.vote("bytes", nbytes)
         return ballot.values("bytes", int)[0]
 
-    def _confirm(self, shard: Share, version: int, *, is_anchor: bool) -> None:
+    def _confirm(self, shard: WriterShard, version: int, *, is_anchor: bool) -> None:
         """Note that a version exists, and has the values that the writers hold."""
         shard.confirm()
         self.version = version
@@ -402,7 +407,7 @@ def _require_finite(flaws: Mapping[str, Flaw]) -> None:
         return
     worst = max(flaws.values())
     names = [name for name, flaw in flaws.items() if flaw is worst]
-    raise PydistError(f"{some(names)} has {worst.words}, so nothing was published")
+    raise PydistError(f"{abbreviate(names)} has {worst.words}, so nothing was published")
 
 
 def _files_of_all_writers(ballot: Ballot, topic: str) -> WrittenFiles:

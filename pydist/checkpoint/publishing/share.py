@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.bad_steps import Flaw, flaw_in_bytes
-from pydist.checkpoint.commit import shard_name
-from pydist.checkpoint.formats.checkpoint import Stored, file_header
-from pydist.checkpoint.formats.loads import Load
-from pydist.checkpoint.formats.versions import Manifest, Part, record_of
+from pydist.checkpoint.formats.batches import WriteBatch
+from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
+from pydist.checkpoint.formats.file_names import shard_name
+from pydist.checkpoint.formats.versions import FilePart, Manifest, page_record
 from pydist.checkpoint.storage.local_copy import HostModel, tensor_digest
+from pydist.checkpoint.writers.flaws import Flaw, flaw_in_bytes
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
@@ -31,11 +31,8 @@ class VersionFile(NamedTuple):
     name: str
     chunks: list[memoryview]
     """Its bytes, in order. They are views of the writer's own memory."""
-    parts: tuple[Part, ...]
+    parts: tuple[FilePart, ...]
     """Where each tensor lies in it, for the manifest."""
-
-
-File = VersionFile  # SHIM
 
 
 class _NewPage(NamedTuple):
@@ -47,7 +44,7 @@ class _NewPage(NamedTuple):
     data: Bytes
 
 
-def _pages_of(load: Load, values: Mapping[str, Tensor]) -> list[_NewPage]:
+def _pages_of(load: WriteBatch, values: Mapping[str, Tensor]) -> list[_NewPage]:
     """Cut the slices of tensors that a load has brought into pages."""
     pages = []
     for name, tensor in values.items():
@@ -63,7 +60,7 @@ def _pages_of(load: Load, values: Mapping[str, Tensor]) -> list[_NewPage]:
 class WriterShard:
     """The whole tensors that one rank writes to every version."""
 
-    def __init__(self, copy: HostModel, files: Mapping[int, Mapping[str, Stored]]) -> None:
+    def __init__(self, copy: HostModel, files: Mapping[int, Mapping[str, StoredTensor]]) -> None:
         """`files` has the tensors of each of this rank's safetensors files, by file number."""
         self._model = copy
         self._files = files
@@ -82,7 +79,7 @@ class WriterShard:
         self._records = {}
         self._whole = set()
 
-    def take(self, load: Load, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
+    def take(self, load: WriteBatch, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
         """Take in the new values of a load's slices, and return the flaws found in them.
 
         The tensors of `values` are used up.
@@ -123,7 +120,7 @@ class WriterShard:
         patch = self._model.snapshot.advance(name, begin_bytes, new, form_of(CODES[dtype])).patch
         if patch == b"":
             return flaw, b""
-        return flaw, record_of(begin_bytes, len(held), held.tobytes() if patch is None else patch)
+        return flaw, page_record(begin_bytes, len(held), held.tobytes() if patch is None else patch)
 
     def _changes(self) -> Iterator[tuple[str, memoryview]]:
         """Each tensor that has changed, with its whole bytes or its records."""
@@ -157,9 +154,6 @@ class WriterShard:
         parts = []
         offset = len(header)
         for (tensor, data), digest in zip(contents.items(), digests, strict=True):
-            parts.append(Part(self._model.numbers[tensor], offset, len(data), digest))
+            parts.append(FilePart(self._model.numbers[tensor], offset, len(data), digest))
             offset += len(data)
         return VersionFile(name, [memoryview(header), *contents.values()], tuple(parts))
-
-
-Share = WriterShard  # SHIM

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from pydist.checkpoint.storage.stamps import FileStamps, changed_files, rewritten_files
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout
 
@@ -87,8 +87,8 @@ class CheckpointReader(ABC):
         changed = changed_files(self.stamps)
         if changed:
             raise PydistError(
-                f"{some(changed, 3)} changed while it was read, as another process saved there; "
-                "try again, or save each step to a folder of its own"
+                f"{abbreviate(changed, 3)} changed while it was read, as another process saved "
+                "there; try again, or save each step to a folder of its own"
             )
 
     def done_with(self, tensors: "Mapping[str, Tensor]") -> None:  # noqa: B027
@@ -99,7 +99,7 @@ class CheckpointReader(ABC):
         rewritten = rewritten_files(self.stamps)
         if rewritten:
             error = PydistError(
-                f"another process wrote into {some(rewritten, 3)} while it was read, so the "
+                f"another process wrote into {abbreviate(rewritten, 3)} while it was read, so the "
                 "tensors may be a mixture of two saves; try again once that save has ended"
             )
             error.destination = "partial"

@@ -14,10 +14,9 @@ from pydist.checkpoint.readers.huggingface import read_json, small_files_in, wit
 from pydist.checkpoint.readers.trees import ChunkedTensors, StateTree, module_in
 from pydist.core.dtypes import usual_dtype
 from pydist.core.errors import PydistError
-from pydist.core.geometry.runs import window_runs
+from pydist.core.geometry.strided_copy import window_copies
 from pydist.core.geometry.windows import Window
-from pydist.core.layouts.kinds.recut import Cutting, recut
-from pydist.core.layouts.kinds.traced import Held, traced_layout
+from pydist.core.layouts.kinds.traced import Held, SubTensor, recut, traced_layout
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.config import with_dtype
@@ -119,7 +118,7 @@ class ChunkedReader(CheckpointReader):
                 chunk_name = f"{name}[{len(chunks)}]"
                 chunks[chunk_name] = self.maps.tensor(view)
                 held = Held(chunk_name, view.shape, view.dtype, ())
-                cuttings.append(Cutting(held, number, window_runs(local.shape, window)))
+                cuttings.append(SubTensor(held, number, window_copies(local.shape, window)))
         holding = recut(unchunked, 0, cuttings)
         return traced_layout(unchunked.model, [holding], dict.fromkeys(ranks, 0)), chunks
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
-from pydist.core.geometry.runs import window_runs
-from pydist.core.geometry.windows import Window, everything, window_shape
+from pydist.core.geometry.strided_copy import window_copies
+from pydist.core.geometry.windows import Window, whole_window, window_shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ class ChunkedTensor(NamedTuple):
     @classmethod
     def of(cls, tensor: ArchivedTensor) -> "ChunkedTensor":
         """A tensor that is stored in one piece."""
-        chunk = TensorChunk.located(everything(tensor.shape), tensor)
+        chunk = TensorChunk.located(whole_window(tensor.shape), tensor)
         return cls(tensor.shape, tensor.dtype, [chunk])
 
     def rows(self) -> "list[ChunkedTensor]":
@@ -126,7 +126,7 @@ class MappedFiles:
         for window, view in views.items():
             aligned = self.data(view).clone().view(whole.dtype)
             chunk = aligned.as_strided(view.shape, view.strides).contiguous()
-            for whole_offset, chunk_offset, dims in window_runs(stored.shape, window):
+            for whole_offset, chunk_offset, dims in window_copies(stored.shape, window):
                 sizes = [size for size, _, _ in dims]
                 whole_strides = [stride for _, stride, _ in dims]
                 chunk_strides = [stride for _, _, stride in dims]
@@ -140,6 +140,3 @@ class MappedFiles:
 
         for mapping in self._maps.values():
             forget(mapping)
-
-
-Chunked = ChunkedTensor  # SHIM

@@ -42,7 +42,7 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.reshard.executor.unsharded import source_of
 
 _DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
@@ -227,7 +227,9 @@ class _DigestCheckingReader(CheckpointReader):
 
     def done_with(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if not name.endswith(SCALE):  # A scale may have been widened, into memory of our own.
+            if not name.endswith(
+                SCALE_SUFFIX
+            ):  # A scale may have been widened, into memory of our own.
                 forget(tensor)
 
     def require_unchanged(self) -> None:

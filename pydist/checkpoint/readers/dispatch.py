@@ -182,6 +182,3 @@ def _read_any_format(path: Path, model: ModelSpec | None) -> CheckpointReader:
     # This leaves one named file, a bare config, or safetensors under unusual names. Those count
     # only now, since beside another library's checkpoint they are just side files.
     return SafetensorsReader.of(*read_folder(path))
-
-
-contents_of = read_checkpoint  # SHIM

@@ -31,7 +31,7 @@ from pydist.checkpoint.formats.training_state import (
     LISTING,
     POINTER,
     StateListing,
-    listing_in,
+    parse_listing,
 )
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.storage.hub import HubStorage
@@ -43,11 +43,11 @@ from pydist.checkpoint.storage.local import (
     translating_os_errors,
 )
 from pydist.core import dtypes
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
 from pydist.core.limits import MAX_JSON_BYTES
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.models.config import plain_config
 from pydist.core.models.spec import ModelSpec
 from pydist.core.schema import json_object
@@ -96,7 +96,9 @@ class SafetensorsReader(CheckpointReader):
         from pydist.copy.storage import forget
 
         for name, tensor in tensors.items():
-            if not name.endswith(SCALE):  # A scale may have been widened, into memory of our own.
+            if not name.endswith(
+                SCALE_SUFFIX
+            ):  # A scale may have been widened, into memory of our own.
                 forget(tensor)
 
 
@@ -219,18 +221,18 @@ def weights_file(
         pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
         if pickles:
             raise PydistError(
-                f"{folder} has {some(pickles)} but no safetensors file. {_NEVER_UNPICKLES}"
+                f"{folder} has {abbreviate(pickles)} but no safetensors file. {_NEVER_UNPICKLES}"
             )
         return None
 
     pickles = pickled_models(names)
     if pickles:
         raise PydistError(
-            f"the model in {folder} is {some(pickles)}. {_NEVER_UNPICKLES}, "
-            f"or give the path of {some(candidates)} if that is meant"
+            f"the model in {folder} is {abbreviate(pickles)}. {_NEVER_UNPICKLES}, "
+            f"or give the path of {abbreviate(candidates)} if that is meant"
         )
     if len(candidates) > 1 or re.search(r"-\d+-of-\d+", candidates[0]):
-        raise PydistError(f"{folder} has {some(candidates)} but no {INDEX}")
+        raise PydistError(f"{folder} has {abbreviate(candidates)} but no {INDEX}")
     return folder / candidates[0]
 
 
@@ -352,4 +354,4 @@ def current_state(folder: Path) -> Path | None:
 def read_listing(state: Path) -> StateListing:
     """The list of entries and digests in a training state's folder."""
     path = state / LISTING
-    return listing_in(read_file(path), str(path))
+    return parse_listing(read_file(path), str(path))

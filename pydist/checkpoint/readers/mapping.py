@@ -37,6 +37,3 @@ def map_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     files = {tensor.file for tensor in stored.values()}
     maps = {file: as_array(mapped_file(Path(file))) for file in files}
     return {name: view_of_stored(maps[tensor.file], tensor) for name, tensor in stored.items()}
-
-
-mapped = map_tensors  # SHIM

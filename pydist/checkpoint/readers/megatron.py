@@ -15,10 +15,10 @@ from pydist.checkpoint.readers.huggingface import read_json
 from pydist.checkpoint.readers.megatron_options import MegatronOptions, options_in
 from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree
 from pydist.checkpoint.storage.local import LocalStorage
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
-from pydist.core.layouts.engines.megatron_live import require_same_function
+from pydist.core.layouts.engines.megatron_settings import require_same_function
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.decoder import Decoder
@@ -221,5 +221,5 @@ def _layout_of_tensors(path: Path, tensors: ChunkedTensors, model: ModelSpec) ->
     strays = sorted(tensors.keys() - layout.shapes(0).keys())
     unknown = [name for name in strays if "mtp" not in name.split(".")]
     if unknown:
-        raise PydistError(f"{path} has {some(unknown)}, which the model's config lacks")
+        raise PydistError(f"{path} has {abbreviate(unknown)}, which the model's config lacks")
     return layout

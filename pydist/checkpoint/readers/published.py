@@ -12,7 +12,7 @@ from pydist.checkpoint.readers.huggingface import without_file_name
 from pydist.checkpoint.storage.history import VersionHistory
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.schema import json_object
 
 if TYPE_CHECKING:
@@ -70,13 +70,10 @@ class PublishedReader(CheckpointReader):
 
         names = reading.names.values()
         if reading.widens_scales:  # `source_of` then reads the scales at once.
-            scales = [name for name in names if name.endswith(SCALE)]
+            scales = [name for name in names if name.endswith(SCALE_SUFFIX)]
             self._host_model.bring(scales, self.manifest)
         return source_of({name: self._host_model.tensor(name) for name in names}, reading, ranks)
 
     def whole(self) -> "Mapping[str, Tensor]":
         self.hold(dict.fromkeys(self._host_model.headers))
         return {name: self._host_model.tensor(name) for name in self._host_model.headers}
-
-
-Published = PublishedReader  # SHIM

@@ -26,7 +26,7 @@ def model_of_config(config: Mapping[str, Any], like: object = None) -> ModelSpec
     """
     if has_table(config) or not config.get("model_type"):
         return ModelSpec.from_hf_config(config)
-    from pydist.weights.any_model import model_for
+    from pydist.weights.describing import model_for
 
     # transformers builds a model in the dtype at the top of its config, whatever the parts say.
     if not (config.get("dtype") or config.get("torch_dtype")):

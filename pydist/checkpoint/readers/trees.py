@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from pydist.checkpoint.readers.chunks import ChunkedTensor
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 
 StateTree: TypeAlias = dict[Any, Any]
 """A saved state. Its leaves are `ChunkedTensor`s, `LazyValue`s and plain values."""
@@ -78,8 +78,9 @@ def find(name: str, paths: Collection[TreePath], folder: Path) -> TreePath | Non
     matches = fitting(name, paths)
     if len(matches) > 1:
         raise PydistError(
-            f"{folder} has several entries called {name!r}: {some(map(dotted, matches))}. Give the "
-            f"one that is meant by its path, such as {dotted(matches[-1])!r}: as the name in "
+            f"{folder} has several entries called {name!r}: {abbreviate(map(dotted, matches))}. "
+            f"Give the one that is meant by its path, such as {dotted(matches[-1])!r}: as the "
+            "name in "
             "load_state's state, or else with entry= (--entry on the command line)"
         )
     return matches[0] if matches else None
@@ -124,14 +125,7 @@ def module_in(tree: StateTree, name: str, folder: Path) -> tuple[TreePath, Chunk
     message = f"{folder} has no module called {name!r}"
     if modules:
         message += (
-            f"; it has {some(map(dotted, modules))}. Give one of those as the name in load_state's "
-            "state, or else with entry= (--entry on the command line)"
+            f"; it has {abbreviate(map(dotted, modules))}. Give one of those as the name in "
+            "load_state's state, or else with entry= (--entry on the command line)"
         )
     raise PydistError(message)
-
-
-Keys = TreePath  # SHIM
-
-Later = LazyValue  # SHIM
-
-Tree = StateTree  # SHIM

@@ -16,8 +16,8 @@ from pydist.checkpoint.readers.chunked_reader import ChunkedReader, chunked_read
 from pydist.checkpoint.readers.chunks import ChunkedTensor, TensorChunk
 from pydist.checkpoint.readers.trees import LazyValue, StateTree, tensors_in
 from pydist.checkpoint.storage.local import LocalStorage
-from pydist.core.errors import PydistError, some
-from pydist.core.geometry.placement import Cut, in_order_applied, placed_window
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.windows import ShardPlacement, in_order_applied, placed_window
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_shape
 
@@ -63,7 +63,7 @@ def _world_size(path: Path, names: Iterable[str]) -> int | None:
     matches = map(_MODEL_FILE.fullmatch, names)
     sizes = sorted({int(match[1]) for match in matches if match})
     if len(sizes) > 1:
-        raise PydistError(f"{path} has files of runs on {some(sizes)} ranks; keep one run's")
+        raise PydistError(f"{path} has files of runs on {abbreviate(sizes)} ranks; keep one run's")
     return sizes[0] if sizes else None
 
 
@@ -109,7 +109,9 @@ def _join_shards(shards: Sequence[_RanksTensor]) -> ChunkedTensor:
     for axis, placement in enumerate(spec["placements"]):
         if placement.kind in ("Shard", "_StridedShard"):
             axis_size = 1 + max(coordinate[axis] for coordinate in coordinates)
-            cuts.append(Cut(placement["dim"], axis, axis_size, placement["split_factor"] or 1))
+            cuts.append(
+                ShardPlacement(placement["dim"], axis, axis_size, placement["split_factor"] or 1)
+            )
         elif placement.kind != "Replicate":
             raise PydistError(f"a tensor has the placement {placement.kind}")
 

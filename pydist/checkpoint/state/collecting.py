@@ -17,8 +17,6 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from pydist.checkpoint.bad_steps import masks_in
-from pydist.checkpoint.companions import AuxFiles, companions_of
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.formats.training_state import (
     MODEL,
@@ -47,19 +45,20 @@ from pydist.checkpoint.state.moments import (
     undivided_layout,
 )
 from pydist.checkpoint.state.padding import ModuleTensors, trained_padding
+from pydist.checkpoint.writers.aux_files import AuxFiles, aux_files_of
+from pydist.checkpoint.writers.flaws import masks_in
 from pydist.copy.memory import as_array, as_bytes, identity
-from pydist.core.errors import PydistError, some
-from pydist.core.job.ballot import Ballot
-from pydist.core.layouts.kinds.traced import Holding
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.job.messages import Ballot
+from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.integrations.peft.merging import with_adapters_merged
-from pydist.shell.channel import Collective
+from pydist.integrations.torch.dtensor import local_tensor
+from pydist.shell.collective import Collective
 from pydist.shell.packing import pack_file, pack_text, state_accessors
 from pydist.weights.binding.binding import Weights
-from pydist.weights.binding.buffers import buffer_names
-from pydist.weights.binding.expected import local_tensor
-from pydist.weights.binding.modules import has_adapters
+from pydist.weights.binding.modules import buffer_names, has_adapters
 
 _MomentKey: TypeAlias = tuple[str, str]
 """A module's name, and the key of a moment in the optimizer's state, such as "exp_avg"."""
@@ -121,8 +120,8 @@ def _pack_unsharded(value: object, name: str) -> bytes:
     data, sharded = pack_file(value, name)
     if sharded:
         raise PydistError(
-            f"{some(sharded)} is a DTensor that belongs to no parameter, so pydist cannot tell "
-            "where to put it back; list it as an entry of its own"
+            f"{abbreviate(sharded)} is a DTensor that belongs to no parameter, so pydist cannot "
+            "tell where to put it back; list it as an entry of its own"
         )
     return data
 
@@ -375,7 +374,7 @@ class _StateCollector:
         weights = bound.found if has_adapters(module.weights) else module.weights
         with module.sharded.checking(self._channel, lambda: bound) as (ballot, _):
             if self._channel.rank == first_rank:
-                ballot.vote("companions", companions_of(layout, weights, None))
+                ballot.vote("companions", aux_files_of(layout, weights, None))
         folder = TensorFolder(
             layout=layout,
             aux_files=ballot.tally("companions", AuxFiles)[first_rank],
@@ -393,7 +392,9 @@ class _StateCollector:
             with self._channel.all_or_raise() as ballot:
                 if moment:
                     ballot.vote("pieces", (self._channel.rank, divided_pieces(module, moment)))
-            layout = divided_layout(module, dict(ballot.values("pieces", tuple[int, Holding])))
+            layout = divided_layout(
+                module, dict(ballot.values("pieces", tuple[int, ShardMetadata]))
+            )
         else:
             layout = undivided_layout(module.layout, facts.dtypes)
 

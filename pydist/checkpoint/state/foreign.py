@@ -16,10 +16,10 @@ from pydist.checkpoint.formats.param_groups import SavedParam
 from pydist.checkpoint.formats.pickles import PickledObject
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL, EntryKind
 from pydist.checkpoint.readers.archives import parsing
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.chunked_reader import ChunkedReader
 from pydist.checkpoint.readers.chunks import ChunkedTensor
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.readers.foreign import ChunkedReader
-from pydist.checkpoint.readers.torch_dist import MOMENT, TorchDist, unstacked
+from pydist.checkpoint.readers.megatron import MOMENT, MegatronReader, unstacked
 from pydist.checkpoint.readers.trees import (
     EXTRA_STATE,
     LazyValue,
@@ -36,7 +36,7 @@ from pydist.checkpoint.readers.trees import (
 )
 from pydist.checkpoint.state.entries.optimizers import group_settings, step_tensor
 from pydist.checkpoint.state.saved import ParamOrder, SavedOptimizer, SavedState, SavedValue
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 
 _SCHEDULER_NAMES = ("scheduler", "lr_scheduler", "opt_param_scheduler")
 _VERL_GENERATORS = frozenset(["rng.cpu", "rng.cuda", "rng.numpy", "rng.random"])
@@ -92,8 +92,8 @@ def _unflatten_list(saved: list[Any] | dict[Any, Any], live: list[Any]) -> Any:
 def _unflatten_dict(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:
     if not live and saved and all(str(name).isdecimal() for name in saved):
         raise PydistError(
-            f"DCP has saved the keys {some(saved)} as text, and the mapping that is to take them "
-            "is empty, so nothing says whether they were numbers; put one key in it first"
+            f"DCP has saved the keys {abbreviate(saved)} as text, and the mapping that is to take "
+            "them is empty, so nothing says whether they were numbers; put one key in it first"
         )
     live_keys_by_text = {str(key): key for key in live}
     has_number_keys = any(isinstance(key, int) for key in live)
@@ -225,7 +225,7 @@ class ForeignState(SavedState):
         if keys is None and len(optimizers) == 1 and len(modules) <= 1:
             keys = optimizers[0]  # A lone model's lone optimizer may have any name.
         if keys is None:
-            others = f"; it has {some(map(dotted, optimizers))}" if optimizers else ""
+            others = f"; it has {abbreviate(map(dotted, optimizers))}" if optimizers else ""
             raise PydistError(f"{self.path} has no optimizer called {name!r}{others}")
 
         # An optimizer that was saved beside some modules steps one of those.
@@ -235,7 +235,7 @@ class ForeignState(SavedState):
         if neighbours and not _is_within(module_keys, scope):
             raise PydistError(
                 f"{name!r} steps {order.module!r}, but {dotted(keys)} in {self.path} was saved "
-                f"with {some(map(dotted, neighbours))}; give both by their paths"
+                f"with {abbreviate(map(dotted, neighbours))}; give both by their paths"
             )
         self._take(keys, name)
         return dict(self._nodes[keys])
@@ -298,7 +298,9 @@ class ForeignState(SavedState):
         if keys is None and is_flattened and _is_dropped_by_dcp(live):
             return SavedValue(lambda rank: live)  # As of a gradient scaler that is turned off.
         if keys is None:
-            raise PydistError(f"{self.path} has no {name!r}; it has {some(self.entries(), 12)}")
+            raise PydistError(
+                f"{self.path} has no {name!r}; it has {abbreviate(self.entries(), 12)}"
+            )
         self._take(keys, name)
 
         def read(rank: int) -> Any:
@@ -340,8 +342,8 @@ class ForeignState(SavedState):
         missing = [key for key in live if key not in saved and key not in _TRANSIENT_FLAGS]
         if missing:
             raise PydistError(
-                f"the {name} in {self.path} lacks {some(missing)}, so it was saved from another "
-                "kind of object; give the kind that was saved, or leave it out"
+                f"the {name} in {self.path} lacks {abbreviate(missing)}, so it was saved from "
+                "another kind of object; give the kind that was saved, or leave it out"
             )
 
     def entries(self) -> dict[str, EntryKind]:
@@ -416,7 +418,7 @@ def _megatron_step(parts: Sequence[StateTree], groups: Sequence[StateTree]) -> i
     steps += [part.get("state", {}).get("common_step") for part in parts]
     distinct = {int(step) for step in steps if step is not None}
     if len(distinct) > 1:
-        raise PydistError(f"its groups are at different steps: {some(sorted(distinct))}")
+        raise PydistError(f"its groups are at different steps: {abbreviate(sorted(distinct))}")
     return distinct.pop() if distinct else None
 
 
@@ -426,7 +428,7 @@ class MegatronState(ForeignState):
     Its moments lie beside the weights, at the top of the tree, and its groups under "optimizer".
     """
 
-    def __init__(self, reader: TorchDist) -> None:
+    def __init__(self, reader: MegatronReader) -> None:
         super().__init__(reader)
         self._megatron_reader = reader
 
@@ -477,6 +479,6 @@ class MegatronState(ForeignState):
 
 def open_foreign_state(reader: ChunkedReader) -> SavedState:
     """The training state in another library's checkpoint."""
-    if isinstance(reader, TorchDist):
+    if isinstance(reader, MegatronReader):
         return MegatronState(reader)
     return ForeignState(reader)

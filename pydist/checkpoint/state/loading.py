@@ -14,9 +14,8 @@ from torch import nn
 from pydist._warnings import warn
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.formats.urls import without_secrets
-from pydist.checkpoint.readers.dispatch import contents_of
-from pydist.checkpoint.readers.folder import PathLike
-from pydist.checkpoint.readers.foreign import ChunkedReader
+from pydist.checkpoint.readers.chunked_reader import ChunkedReader
+from pydist.checkpoint.readers.dispatch import read_checkpoint
 from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.state.entries.optimizers import torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
@@ -35,14 +34,15 @@ from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.restoring_objects import ObjectRestorer
 from pydist.checkpoint.state.restoring_optimizers import add_optimizer
 from pydist.checkpoint.state.saved import SavedState, open_native_state
+from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.storage.pending import wait_before_reading
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.function import allowed_names
-from pydist.core.models.skipping import Skip
+from pydist.core.models.names import SkipPatterns
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
@@ -55,7 +55,7 @@ def _open_state(
     native = open_native_state(path)
     if native is not None:
         return native
-    reader = contents_of(path, model, allow_different=allow_different)
+    reader = read_checkpoint(path, model, allow_different=allow_different)
     if isinstance(reader, ChunkedReader):
         return open_foreign_state(reader)
     raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
@@ -90,7 +90,7 @@ class _LoadPlanner:
         saved: SavedState,
         state: Mapping[str, object],
         kinds: Mapping[str, EntryKind],
-        skip: Skip,
+        skip: SkipPatterns,
     ) -> None:
         self._channel = channel
         self._saved = saved
@@ -128,7 +128,7 @@ class _LoadPlanner:
                 is_same_layout = is_unchanged[module.name]
                 self.plan.add_module(module, allow_different, is_same_layout=is_same_layout)
 
-    def add_other_entries(self, any_size: Skip, generators: bool | None) -> None:
+    def add_other_entries(self, any_size: SkipPatterns, generators: bool | None) -> None:
         """Add all but the modules. The arguments are those of `load_state`."""
         objects = ObjectRestorer(
             self._channel, self.plan, any_size, is_same_layout=self._is_same_layout
@@ -217,7 +217,10 @@ class _LoadPlanner:
                 else:
                     unused.append(name)
             if unused:
-                warn(f"{saved.path} also has {some(unused, 12)}, which the state has no place for")
+                warn(
+                    f"{saved.path} also has {abbreviate(unused, 12)}, which the state has no "
+                    "place for"
+                )
 
         for name in returned:
             self.values[name] = objects.add_value(name, None)
@@ -241,7 +244,7 @@ def load_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     timeout: Timeout = TIMEOUT,
     skip: str | Iterable[str] = (),
     any_size: str | Iterable[str] = (),
@@ -286,8 +289,8 @@ def load_state(
         require_same_entries(ballot)
 
         with channel.all_or_raise() as ballot:
-            skipped = Skip(skip)
-            fits_any_size = Skip(any_size)
+            skipped = SkipPatterns(skip)
+            fits_any_size = SkipPatterns(any_size)
             allowed = allowed_names(allow_different)
             if not isinstance(generators, bool | None):
                 raise PydistError(f"generators must be True, False or None, not {generators!r:.60}")

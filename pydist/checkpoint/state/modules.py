@@ -15,18 +15,18 @@ from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.state.entries.kinds import entry_kind
 from pydist.checkpoint.state.entries.optimizers import finish_param_gathers
 from pydist.copy.memory import identity
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.torch.dtensor import local_tensor
+from pydist.integrations.torch.fsdp import is_fsdp1
 from pydist.integrations.transformers.same_function import config_text
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import PLUS_ONE, Weights
-from pydist.weights.binding.expected import local_tensor
 from pydist.weights.binding.modules import has_adapters, pretrained_in, unwrapped
-from pydist.weights.binding.placeholders import is_fsdp1
 from pydist.weights.sharded_model import ShardedModel
 
 Layouts: TypeAlias = Layout | Mapping[str, Layout]
@@ -63,7 +63,7 @@ def vote_on_entries(
         must_be_modules[MODEL] = None
     not_modules = [name for name in must_be_modules if kinds.get(name) != "module"]
     if not_modules:
-        raise PydistError(f"the state's {some(not_modules)} must be a module")
+        raise PydistError(f"the state's {abbreviate(not_modules)} must be a module")
 
     ballot.vote("the state's entries", kinds)
     ballot.vote("which have a layout", names_with_layout)
@@ -108,7 +108,9 @@ class ModuleEntry:
 
         shifted = [local.name for local in self.shard.locals if local.name.endswith(PLUS_ONE)]
         if shifted:
-            raise PydistError(f"{some(shifted)} would be rounded, since it is stored plus one")
+            raise PydistError(
+                f"{abbreviate(shifted)} would be rounded, since it is stored plus one"
+            )
 
     @cached_property
     def logical_names(self) -> list[list[str]]:

@@ -18,12 +18,11 @@ from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.copy.memory import identity
 from pydist.core.dtypes import NAMES, dtype_name
 from pydist.core.errors import PydistError, explain
-from pydist.core.geometry.runs import run_of
-from pydist.core.layouts.kinds.recut import Cutting, recut
-from pydist.core.layouts.kinds.traced import Held, Holding, traced_layout
+from pydist.core.geometry.strided_copy import strided_copy
+from pydist.core.layouts.kinds.traced import Held, ShardMetadata, SubTensor, recut, traced_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import stored_form
-from pydist.weights.binding.expected import local_tensor
+from pydist.integrations.torch.dtensor import local_tensor
 
 
 class LocatedParam(NamedTuple):
@@ -119,7 +118,7 @@ def undivided_layout(layout: Layout, dtypes: Mapping[str, str]) -> Layout:
         ) from None
 
 
-def divided_pieces(module: ModuleEntry, moment: Moment) -> Holding:
+def divided_pieces(module: ModuleEntry, moment: Moment) -> ShardMetadata:
     """This rank's pieces of a moment that replicas divide among them."""
     cuttings = []
     for located, tensor in moment:
@@ -128,13 +127,13 @@ def divided_pieces(module: ModuleEntry, moment: Moment) -> Holding:
         if local.numel():
             # The tensor is one contiguous range of its flat parameter.
             flat_offset = located.param.flat_offset or 0
-            runs.append(run_of(flat_offset, 0, [(local.numel(), 1, 1)]))
+            runs.append(strided_copy(flat_offset, 0, [(local.numel(), 1, 1)]))
         held = Held(located.name, tuple(local.shape), dtype_name(local.dtype), ())
-        cuttings.append(Cutting(held, located.local_index, runs))
+        cuttings.append(SubTensor(held, located.local_index, runs))
     return recut(module.layout, module.rank, cuttings)
 
 
-def divided_layout(module: ModuleEntry, pieces_by_rank: Mapping[int, Holding]) -> Layout:
+def divided_layout(module: ModuleEntry, pieces_by_rank: Mapping[int, ShardMetadata]) -> Layout:
     """The layout of a divided moment, from the `divided_pieces` of the ranks that hold any."""
     indices = {rank: index for index, rank in enumerate(pieces_by_rank)}
     return traced_layout(stored_form(module.layout.model), list(pieces_by_rank.values()), indices)

@@ -24,7 +24,7 @@ from pydist.checkpoint.state.saved import SavedState
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.weights.binding.expected import local_tensor
+from pydist.integrations.torch.dtensor import local_tensor
 
 _RANGE_SEPARATOR = " from "
 """In a range's key, it comes between the logical tensor's name and the range's first element."""

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import prepare_load
-from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.padding import ModuleTensors, SavedPadding
 from pydist.checkpoint.state.saved import SavedState
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.function import Difference, refusal
-from pydist.core.models.skipping import Skip
+from pydist.core.models.function import ConfigDifference, refusal
+from pydist.core.models.names import SkipPatterns
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import has_adapters
@@ -47,7 +47,7 @@ class LoadPlan:
         writes: To be run in order, once every rank has found that everything fits.
     """
 
-    def __init__(self, saved: SavedState, rank: int, skip: Skip) -> None:
+    def __init__(self, saved: SavedState, rank: int, skip: SkipPatterns) -> None:
         self.saved = saved
         self.rank = rank
         self.skip = skip
@@ -148,16 +148,16 @@ class LoadPlan:
         }
         if extras and saved_extras.differs_by_rank and not is_same_layout:
             raise PydistError(
-                f"{name}'s {some(extras)} differed between the ranks that saved it, and so fits "
-                "no other layout; name it in skip= to keep what the module has"
+                f"{name}'s {abbreviate(extras)} differed between the ranks that saved it, and so "
+                "fits no other layout; name it in skip= to keep what the module has"
             )
 
         live_keys = module.bound.extras if isinstance(module.weights, nn.Module) else {}
         unexpected = [key for key in extras if key not in live_keys]
         if unexpected:
             raise PydistError(
-                f"{name} has no place for the saved {some(unexpected)}; give the module that was "
-                "saved, or name it in skip= if that is meant"
+                f"{name} has no place for the saved {abbreviate(unexpected)}; give the module "
+                "that was saved, or name it in skip= if that is meant"
             )
         if self.saved.is_native:
             unsaved = [
@@ -165,8 +165,8 @@ class LoadPlan:
             ]
             if unsaved:
                 raise PydistError(
-                    f"{name}'s {some(unsaved)} was not saved; name it in skip= to keep what the "
-                    "module has"
+                    f"{name}'s {abbreviate(unsaved)} was not saved; name it in skip= to keep what "
+                    "the module has"
                 )
 
         if extras and isinstance(module.weights, nn.Module):
@@ -193,6 +193,6 @@ def _require_same_function(
         saved_settings = details.get("adapters", {}).get(adapter, {})
         for key in sorted(settings.keys() & saved_settings.keys()):
             if settings[key] != saved_settings[key] and key not in allowed:
-                differences.append(Difference(key, settings[key], saved_settings[key]))
+                differences.append(ConfigDifference(key, settings[key], saved_settings[key]))
     if differences:
         raise refusal(differences, sides)

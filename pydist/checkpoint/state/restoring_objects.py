@@ -30,9 +30,9 @@ from pydist.checkpoint.state.modules import take_module
 from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.saved import SavedValue
 from pydist.core.errors import PydistError
-from pydist.core.job.random_streams import stream_sources
-from pydist.core.models.skipping import Skip
-from pydist.shell.channel import Collective
+from pydist.core.job.sampling import stream_sources
+from pydist.core.models.names import SkipPatterns
+from pydist.shell.collective import Collective
 from pydist.shell.packing import packed_bytes, state_accessors, tensors_by_path
 
 _StreamDigests: TypeAlias = dict[str, str]
@@ -55,7 +55,7 @@ class ObjectRestorer:
     """
 
     def __init__(
-        self, channel: Collective, plan: LoadPlan, any_size: Skip, *, is_same_layout: bool
+        self, channel: Collective, plan: LoadPlan, any_size: SkipPatterns, *, is_same_layout: bool
     ) -> None:
         self._channel = channel
         self._plan = plan

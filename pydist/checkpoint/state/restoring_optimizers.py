@@ -23,7 +23,7 @@ from pydist.checkpoint.formats.param_groups import (
     group_origin,
 )
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL
-from pydist.checkpoint.readers.contents import CheckpointReader
+from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.state.entries import optimizers
 from pydist.checkpoint.state.entries.optimizers import (
     RestoredGroup,
@@ -46,11 +46,11 @@ from pydist.checkpoint.state.moments import (
 from pydist.checkpoint.state.padding import ModuleTensors
 from pydist.checkpoint.state.restoring import LoadPlan, MatchedModule
 from pydist.checkpoint.state.saved import ParamOrder
-from pydist.core.errors import PydistError, some
-from pydist.core.job.ballot import Ballot
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.naming import entries_named, recognise
 from pydist.core.models.spec import ModelSpec, catalog_of, stored_form
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.packing import pack_text
 
 _ParamName: TypeAlias = tuple[str, str]
@@ -154,7 +154,8 @@ class _OptimizerRestorer:
         extras = self._restore_extras(details)
         if extras and saved_details and saved_details.differs_by_rank and not is_same_layout:
             raise PydistError(
-                f"{self._name}'s {some(extras)} may have differed between the ranks that saved it, "
+                f"{self._name}'s {abbreviate(extras)} may have differed between the ranks that "
+                "saved it, "
                 f'and so fits no other layout; pass skip="{self._name}.KEY" to leave a key out'
             )
 
@@ -197,8 +198,8 @@ class _OptimizerRestorer:
         for algorithm in {located.param.algorithm for located in self._params}:
             if saved_algorithms and algorithm not in saved_algorithms:
                 raise PydistError(
-                    f"{self._name} is {algorithm}, and was saved as {some(saved_algorithms)}; "
-                    "leave it out of the state to start it afresh"
+                    f"{self._name} is {algorithm}, and was saved as "
+                    f"{abbreviate(saved_algorithms)}; leave it out of the state to start it afresh"
                 )
 
     def _restore_module_params(self, matched: MatchedModule) -> list[RestoredParam]:
@@ -287,8 +288,8 @@ class _OptimizerRestorer:
                 refused.append(f"{module_name}.{located.name}")
         if refused:
             raise PydistError(
-                f"{self._name} has no saved state for {some(refused)}, which the saved optimizer "
-                "did not have; name them in skip= to start their state afresh"
+                f"{self._name} has no saved state for {abbreviate(refused)}, which the saved "
+                "optimizer did not have; name them in skip= to start their state afresh"
             )
 
     def _add_read(self, reader: CheckpointReader, module: ModuleEntry, moment: Moment) -> None:
@@ -362,7 +363,8 @@ class _OptimizerRestorer:
         ]
         if rounded and not self._plan.skips(self._name, MASTERS):
             raise PydistError(
-                f"{some(rounded)} has no float32 master here, so the saved one would be rounded "
+                f"{abbreviate(rounded)} has no float32 master here, so the saved one would be "
+                "rounded "
                 f'away; make the parameters float32, or pass skip="{MASTERS}" if that is meant'
             )
 
@@ -431,21 +433,22 @@ class _OptimizerRestorer:
             return extras
         if optimizers.torch_optimizer(self._optimizer) is None:
             raise PydistError(
-                f'{name} has no place for the saved {some(extras)}; pass skip="{name}.KEY" to '
+                f'{name} has no place for the saved {abbreviate(extras)}; pass skip="{name}.KEY" to '
                 "leave a key out"
             )
         if details["order"] != order_digest(self._params):
             numbered = [key for key, value in extras.items() if _may_be_numbered(value)]
             if numbered:
                 raise PydistError(
-                    f"{name}'s {some(numbered)} may go by the order of its parameters or groups, "
-                    "which is not the saved one; give it the same groups in the same order"
+                    f"{name}'s {abbreviate(numbered)} may go by the order of its parameters or "
+                    "groups, which is not the saved one; give it the same groups in the same "
+                    "order"
                 )
         return extras
 
 
 def _listed(param_names: Iterable[_ParamName]) -> str:
-    return some(sorted(f"{module_name}.{name}" for module_name, name in param_names))
+    return abbreviate(sorted(f"{module_name}.{name}" for module_name, name in param_names))
 
 
 def _move_step_counts(

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pydist.checkpoint.digests import checked_tensors
 from pydist.checkpoint.formats.param_groups import SavedParam
 from pydist.checkpoint.formats.training_state import (
     LISTING,
@@ -21,15 +20,12 @@ from pydist.checkpoint.formats.training_state import (
     EntryKind,
     ListedEntry,
 )
-from pydist.checkpoint.readers.contents import CheckpointReader
-from pydist.checkpoint.states import (
-    current_state,
-    kinds_listed,
-    read_listing,
-    remember_state,
-)
+from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.digests import checked_tensors
+from pydist.checkpoint.readers.huggingface import current_state, read_listing
 from pydist.checkpoint.storage.local import read_file
-from pydist.core.errors import PydistError, some
+from pydist.checkpoint.writers.states import kinds_listed, remember_state
+from pydist.core.errors import PydistError, abbreviate
 from pydist.shell.packing import unpack_file, unpack_text
 
 
@@ -223,7 +219,7 @@ class NativeState(SavedState):
         entry = self._listing.entries.get(name)
         if entry is None:
             raise PydistError(
-                f"{self.path} has no {name!r}; it has {some(self._listing.entries, 12)}"
+                f"{self.path} has no {name!r}; it has {abbreviate(self._listing.entries, 12)}"
             )
         if entry.kind != kind:
             raise PydistError(f"{name!r} is a saved {entry.kind} in {self.path}, and no {kind}")

@@ -11,7 +11,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
-from pydist.checkpoint.bad_steps import require_no_worse
 from pydist.checkpoint.formats.training_state import (
     DIGEST_BYTES,
     LISTING,
@@ -22,14 +21,7 @@ from pydist.checkpoint.formats.training_state import (
     folder_roles,
     listing_bytes,
 )
-from pydist.checkpoint.readers.folder import PathLike
-from pydist.checkpoint.review import (
-    NewModel,
-    Replacement,
-    Review,
-    refusing_together,
-    review_folder,
-)
+from pydist.checkpoint.readers.huggingface import read_listing
 from pydist.checkpoint.state.collecting import CollectedState, collect_state
 from pydist.checkpoint.state.modules import (
     Layouts,
@@ -38,14 +30,7 @@ from pydist.checkpoint.state.modules import (
     vote_on_entries,
 )
 from pydist.checkpoint.state.staging import Stager, idle_stagers
-from pydist.checkpoint.states import (
-    kinds_listed,
-    read_listing,
-    remember_state,
-    remove_states,
-    states_at_stake,
-)
-from pydist.checkpoint.storage.base import Storage
+from pydist.checkpoint.storage.base import PathLike, Storage
 from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
 from pydist.checkpoint.writers.commit import (
     NewCheckpoint,
@@ -53,15 +38,29 @@ from pydist.checkpoint.writers.commit import (
     model_commit,
     small_files,
 )
+from pydist.checkpoint.writers.flaws import require_no_worse
 from pydist.checkpoint.writers.folder import folder_to_save, shared_temp_dir
+from pydist.checkpoint.writers.review import (
+    NewModel,
+    Replacement,
+    ReviewOutcome,
+    refusing_together,
+    review_folder,
+)
 from pydist.checkpoint.writers.shards import WriteJob, WrittenShards, write_shards
+from pydist.checkpoint.writers.states import (
+    kinds_listed,
+    remember_state,
+    remove_states,
+    states_at_stake,
+)
 from pydist.checkpoint.writers.temp_dir import TempDir
 from pydist.core.errors import PydistError
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.models.spec import ModelSpec
 from pydist.reshard.started import Work
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group, side_group
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike, side_group
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.weights.sharded_model import first_module
 
@@ -73,7 +72,7 @@ class _SaveTarget(NamedTuple):
 
     folder: Path
     replacement: Replacement
-    review: Review
+    review: ReviewOutcome
 
 
 def _review_target(
@@ -218,7 +217,7 @@ def _commit(
     name: str,
     collected: CollectedState,
     written: Mapping[str, WrittenShards],
-    review: Review,
+    review: ReviewOutcome,
 ) -> None:
     """Make the written state with that name the folder's, and remove the one before."""
     top = collected.folders.get(TOP_FOLDER)
@@ -282,7 +281,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     background: Literal[False] = False,
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
@@ -294,7 +293,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     background: Literal[True],
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
@@ -306,7 +305,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     background: bool,
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,
@@ -317,7 +316,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     background: bool = False,
     overwrite: bool = False,
     timeout: Timeout = TIMEOUT,

@@ -6,12 +6,11 @@ from bisect import bisect_left
 from pydist.checkpoint.formats.versions import (
     MANIFESTS,
     Manifest,
-    manifest_in,
     manifest_key,
     number_of_manifest,
+    parse_manifest,
 )
 from pydist.checkpoint.storage.base import FileInfo, Storage
-from pydist.checkpoint.storage.lookup import open_storage as store_at  # noqa: F401  # SHIM
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.values import as_int
@@ -62,7 +61,7 @@ class VersionHistory:
         # Taking an entry out and putting it back keeps the least recently used one first.
         manifest = self._cache.pop((number, info), None)
         if manifest is None:
-            manifest = manifest_in(self._read_small_file(key, info.nbytes), path)
+            manifest = parse_manifest(self._read_small_file(key, info.nbytes), path)
             if manifest.number != number:
                 raise PydistError(f"{path} is a copy of {manifest_key(manifest.number)}")
         if len(self._cache) >= _MOST_CACHED_MANIFESTS:
@@ -124,6 +123,3 @@ class VersionHistory:
             if hashlib.sha256(files[name]).hexdigest() != checksum:
                 raise PydistError(f"{self.store.path(key)} has been altered")
         return files
-
-
-History = VersionHistory  # SHIM

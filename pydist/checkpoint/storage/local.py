@@ -257,8 +257,3 @@ class LocalStorage(Storage):
             finally:
                 with suppress(OSError):
                     path.unlink()
-
-
-Local = LocalStorage  # SHIM
-
-reading = translating_os_errors  # SHIM

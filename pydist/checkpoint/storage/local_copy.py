@@ -15,9 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.versions import Manifest, Part, Parts, bytes_in, records_in
-from pydist.checkpoint.storage.history import History
-from pydist.checkpoint.storage.store import Read
+from pydist.checkpoint.formats.versions import (
+    FilePart,
+    Manifest,
+    PartsByFile,
+    parse_records,
+    parts_nbytes,
+)
+from pydist.checkpoint.storage.base import RangeRead
+from pydist.checkpoint.storage.history import VersionHistory
 from pydist.copy.memory import DTYPES
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.errors import PydistError
@@ -36,7 +42,7 @@ def tensor_digest(data: Bytes) -> str:
 
 def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
     """Apply a tensor's records to its bytes. After an error the bytes mean nothing."""
-    for span, record in records_in(patch, len(data)):
+    for span, record in parse_records(patch, len(data)):
         page = data[span]
         if len(record) == len(page):  # A record as long as its page is the page itself.
             page.data[:] = record
@@ -47,18 +53,18 @@ def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
 class _ChainStep(NamedTuple):
     """What must be read for one version: its anchor, or its patch."""
 
-    parts: Mapping[int, tuple[str, Part]]
+    parts: Mapping[int, tuple[str, FilePart]]
     """By the tensor's number, the key of a file and the tensor's part of it."""
     nbytes: int
 
 
-def _step_of(manifest: Manifest, parts: Parts | None) -> _ChainStep:
+def _step_of(manifest: Manifest, parts: PartsByFile | None) -> _ChainStep:
     by_tensor = {}
     for file_name, file_parts in (parts or {}).items():
         key = f"{manifest.folder}/{file_name}"
         for part in file_parts:
             by_tensor[part.tensor] = (key, part)
-    return _ChainStep(by_tensor, bytes_in(parts))
+    return _ChainStep(by_tensor, parts_nbytes(parts))
 
 
 def _patch_steps(manifests: Iterable[Manifest]) -> list[_ChainStep]:
@@ -70,14 +76,14 @@ class _PartRead(NamedTuple):
 
     name: str
     key: str
-    part: Part
+    part: FilePart
     into: memoryview
 
 
 class HostModel:
     """A model on the host. It has addresses for all the tensors, and memory for those in use."""
 
-    def __init__(self, history: History, headers: Headers) -> None:
+    def __init__(self, history: VersionHistory, headers: Headers) -> None:
         self._history = history
         self.headers = dict(sorted(headers.items()))
         self.numbers = {name: number for number, name in enumerate(self.headers)}
@@ -195,7 +201,7 @@ class HostModel:
             into = data if part.nbytes == len(data) else np.empty(part.nbytes, np.uint8)
             reads.append(_PartRead(name, key, part, into.data))
         self._history.store.fill(
-            Read(read.key, read.part.offset_bytes, read.into) for read in reads
+            RangeRead(read.key, read.part.offset_bytes, read.into) for read in reads
         )
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(self._patch_and_check, reads))

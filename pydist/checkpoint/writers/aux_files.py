@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pydist.checkpoint.formats.checkpoint import without_quantization
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.block_fp8 import CODE, CONFIG_KEY
+from pydist.core.models.block_fp8 import CODE_DTYPE, QUANTIZATION_KEY
 from pydist.core.models.config import plain_config, stated_dtype, with_dtype
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.quantized import quantized_names
@@ -65,7 +65,7 @@ def aux_files_of(layout: Layout, weights: Weights | None, dtype: str | None) -> 
         return AuxFiles.of(_stating_dtype(config, dtype), files, unsaved)
 
     config = json.loads(layout.model.config_json or "{}")
-    if config.keys() - {CONFIG_KEY}:
+    if config.keys() - {QUANTIZATION_KEY}:
         dtype = dtype or _corrected_dtype(config, layout)
         return AuxFiles.of(_stating_dtype(config, dtype), {})
 
@@ -113,9 +113,9 @@ def _files_of_pretrained(module: Any) -> tuple[dict[str, Any], dict[str, bytes]]
 def with_quantization_of(config: dict[str, Any] | None, model: ModelSpec) -> dict[str, Any] | None:
     """The config, changed to say how the saved `model` is quantised, or that it is not."""
     if quantized_names(model):
-        quantization = json.loads(model.config_json or "{}")[CONFIG_KEY]
-        return (config or {}) | {CONFIG_KEY: quantization}
-    if config is None or CODE in model.dtypes.values():
+        quantization = json.loads(model.config_json or "{}")[QUANTIZATION_KEY]
+        return (config or {}) | {QUANTIZATION_KEY: quantization}
+    if config is None or CODE_DTYPE in model.dtypes.values():
         # FP8 codes that are copied as they are still need the config's account of them.
         return config
     return without_quantization(config)

@@ -13,7 +13,7 @@ from pydist.core.models.config import with_dtype
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.integrations.transformers.compat import TRANSFORMERS
 from pydist.integrations.transformers.config import module_for
-from pydist.weights.any_model import model_for
+from pydist.weights.describing import model_for
 
 
 def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype: str) -> list[str]:

@@ -22,15 +22,16 @@ from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import as_array, identity
 from pydist.core import dtypes
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
-from pydist.shell.channel import Collective
+from pydist.integrations.torch.dtensor import local_tensor
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors
-from pydist.weights.binding.buffers import buffer_names, looks_like_a_mask
-from pydist.weights.binding.expected import local_tensor
+from pydist.weights.binding.finite import looks_like_a_mask
+from pydist.weights.binding.modules import buffer_names
 
 _CHUNK_NUMEL = 1 << 20
 _MASKS_INFINITY = 1e8
@@ -178,7 +179,7 @@ def flaws_in_weights(
     overflowed = cast_to_infinity.difference(*causes.values("infinite at the source", list[str]))
     if overflowed:
         raise PydistError(
-            f"{some(sorted(overflowed))} has a value too large for "
+            f"{abbreviate(sorted(overflowed))} has a value too large for "
             f"{model.dtype_of(min(overflowed))}, in which it would be infinite, so nothing was "
             "written; choose a wider dtype"
         )

@@ -27,8 +27,8 @@ from pydist.checkpoint.writers.temp_dir import TempDir, open_temp_dir
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.core.values import EMPTY
-from pydist.shell.channel import Collective
-from pydist.shell.collectives import appears
+from pydist.shell.collective import Collective
+from pydist.shell.helpers.collectives import appears
 from pydist.weights.binding.binding import BoundTensors, Weights
 
 

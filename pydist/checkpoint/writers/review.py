@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, pickled_models
-from pydist.checkpoint.formats.training_state import MODEL, Kind
+from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.pretrained import module_behind
 from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
 from pydist.checkpoint.readers.reading import model_of_config
 from pydist.checkpoint.storage.local import LocalStorage, file_names
 from pydist.checkpoint.writers.aux_files import AuxFiles, FileName
 from pydist.checkpoint.writers.states import require_replaceable, states_at_stake
-from pydist.core.errors import PydistError, some
-from pydist.core.job.ballot import Ballot
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import recognise
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.models.quantized import plain_model
 from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form
 from pydist.integrations.transformers.mapping import trace_loading
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
 
@@ -38,7 +38,7 @@ class Replacement(NamedTuple):
     """What a save puts in the place of what its folder holds."""
 
     overwrite: bool
-    state_entries: Mapping[str, Kind] | None = None
+    state_entries: Mapping[str, EntryKind] | None = None
     """The kind of each entry of the new training state. None for a plain checkpoint."""
 
     def require_allowed(self, folder: Path) -> None:
@@ -104,7 +104,7 @@ def holds_weights(folder: Path) -> bool:
 
 def _not_replaced(old: Headers, new: NewModel) -> list[str]:
     """The folder's tensors of which the new model has no counterpart, in any spelling."""
-    unmatched = {name for name in old if not name.endswith(SCALE)}
+    unmatched = {name for name in old if not name.endswith(SCALE_SUFFIX)}
     for model in (stored_form(new.layout.model), new.layout.model):
         with suppress(PydistError):
             unmatched -= set(recognise(model, unmatched).values())
@@ -197,7 +197,7 @@ def _stale_copies(folder: Path, names: Collection[str], *, overwrite: bool) -> l
     copies = _other_formats(names)
     if copies and not overwrite:
         raise PydistError(
-            f"{folder} also has {some(copies)}, whose old weights some readers would take in "
+            f"{folder} also has {abbreviate(copies)}, whose old weights some readers would take in "
             f"place of the new ones; {_OR_OVERWRITE} to delete them"
         )
     if copies and _PICKLES_INDEX in names:
@@ -228,8 +228,8 @@ def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> ReviewOutc
     lost = [] if overwrite else _not_replaced(old, new)
     if lost:
         raise PydistError(
-            f"this save would delete {some(lost)} from {folder}, and the new model has no such "
-            f"tensor; {_OR_OVERWRITE}"
+            f"this save would delete {abbreviate(lost)} from {folder}, and the new model has no "
+            f"such tensor; {_OR_OVERWRITE}"
         )
 
     keeps_old_config = omits_config or not has_config

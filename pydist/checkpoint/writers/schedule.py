@@ -20,7 +20,7 @@ from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
 from pydist.reshard.runner import Runner
-from pydist.shell.groups import Group
+from pydist.shell.groups import GroupLike
 
 _LEAST_BATCH_BYTES = 2 << 20
 
@@ -95,7 +95,7 @@ class WriteSchedule:
         return list(dict.fromkeys(names))
 
     def runner(
-        self, number: int, group: Group | None, staging_bytes: int, timeout: timedelta
+        self, number: int, group: GroupLike | None, staging_bytes: int, timeout: timedelta
     ) -> Runner | None:
         """The reshard that fills a wave's batches, or None if they hold nothing but headers."""
         slices = {writer: batch.slices for writer, batch in self[number].items() if batch.slices}

@@ -31,7 +31,7 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
 from pydist.reshard.executor.progress import progress_bar
 from pydist.shell.background import SerialQueue
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights
 
 MAX_FILE_BYTES = 2 << 30

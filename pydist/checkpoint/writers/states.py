@@ -9,24 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from pydist.checkpoint.formats.file_names import INDEX
-from pydist.checkpoint.formats.training_state import (
-    POINTER,
-    PREFIX,
-    Kind,
-    StateListing,
-)
+from pydist.checkpoint.formats.training_state import POINTER, PREFIX, EntryKind, StateListing
 from pydist.checkpoint.readers.huggingface import current_state
 from pydist.checkpoint.storage.local import LocalStorage
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 
 TEMP_DIR_PREFIX = ".pydist-draft-"
 """A save's hidden folder has this name, followed by the same token as its state's folder."""
 
-_known_states: dict[str, Mapping[str, Kind]] = {}
+_known_states: dict[str, Mapping[str, EntryKind]] = {}
 """The entries of each state that this process has loaded or written, by its folder's name."""
 
 
-def kinds_listed(listing: StateListing) -> dict[str, Kind]:
+def kinds_listed(listing: StateListing) -> dict[str, EntryKind]:
     """The kind of each of a state's entries, by name."""
     return {name: entry.kind for name, entry in listing.entries.items()}
 
@@ -74,7 +69,7 @@ def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
     return _orphans(folder) if is_state else []
 
 
-def require_replaceable(states: Iterable[Path], entries: Mapping[str, Kind]) -> None:
+def require_replaceable(states: Iterable[Path], entries: Mapping[str, EntryKind]) -> None:
     """Refuse to replace other work, or a state of our own by one with fewer `entries`."""
     for state in states:
         if state.name not in _known_states:
@@ -90,7 +85,7 @@ def require_replaceable(states: Iterable[Path], entries: Mapping[str, Kind]) -> 
                 lost.append(repr(name))
         if lost:
             raise PydistError(
-                f"the training state in {state.parent} has {some(lost, 12)}, which this save "
+                f"the training state in {state.parent} has {abbreviate(lost, 12)}, which this save "
                 "would lose; save all its entries with save_state, save to another folder, or "
                 "replace it with overwrite=True (--overwrite)"
             )

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from pydist.copy import storage
 from pydist.copy.memory import DTYPES, check_plain, has_storage, identity
 from pydist.core.buffers.buckets import BufferSpec, build_param_spec
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.groups import Shard
 from pydist.core.layouts.layout import Layout, index_of
 
@@ -203,7 +203,7 @@ def allocate(
 def _only_device(params: Iterable[Tensor]) -> torch.device:
     devices = {param.device for param in params if not param.is_meta}
     if len(devices) > 1:
-        raise PydistError(f"the parameters are on {some(devices)}; choose one with device=")
+        raise PydistError(f"the parameters are on {abbreviate(devices)}; choose one with device=")
     return devices.pop() if devices else torch.device("cpu")
 
 
@@ -265,7 +265,7 @@ def flatten_module(
     shapes = shapes or {}
     unknown = [name for name in (*own_bucket, *shapes) if name not in params]
     if unknown:
-        raise PydistError(f"the module has no parameter {some(unknown)}")
+        raise PydistError(f"the module has no parameter {abbreviate(unknown)}")
     if shapes and not allocate_only:
         raise PydistError("shapes= discards the parameters' values, so it needs allocate_only=True")
     _check_params(params, allocate_only=allocate_only)

@@ -337,7 +337,3 @@ def split_series(views: Views, *others: Views) -> list[Views]:
     start = np.zeros_like(shape)
     start[:, 0] = nth_member
     return [side.narrow(index, start, shape) for side in (views, *others)]
-
-
-groups = indices_by_key  # SHIM
-counting = repeat_with_index  # SHIM

@@ -126,11 +126,3 @@ def placed_window(
             kept += slice_ranges(window[dim], section_begin + begin, section_begin + end)
         window = with_ranges(window, dim, merge_ranges(kept))
     return window
-
-
-everything = whole_window  # SHIM
-along = with_ranges  # SHIM
-take = slice_ranges  # SHIM
-tidy = merge_ranges  # SHIM
-padded = pad_ranges  # SHIM
-placed = ranges_with_offsets  # SHIM

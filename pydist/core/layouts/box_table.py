@@ -19,9 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydist.core.errors import PydistError
-from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.stack import UNCUT, Slabs, Stack, narrow
-from pydist.core.geometry.views import Ints, counting, cut_at_multiples
+from pydist.core.geometry.pieces import PADDING, UNCUT, ChunkedPieces, Pieces, Slabs, narrow_boxes
+from pydist.core.geometry.views import Ints, cut_at_multiples, repeat_with_index
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.limits import MAX_BOXES
 
@@ -107,7 +106,7 @@ def box_table_of(groups: Sequence[RankGroup], tensor_count: int, ndim: int) -> B
 
     # A draft begins like a row of the table, with its first holder in place of the group.
     table = BoxTable(kinds, drafts[draft, : 2 + 2 * ndim])
-    narrow(table.start, table.shape, slabs.dim[draft], low, high)
+    narrow_boxes(table.start, table.shape, slabs.dim[draft], low, high)
     table.group[:] = np.array(holders, np.int64)[table.group + chunk]
     order = np.lexsort((table.group, table.kind))
     is_held = table.group[order] != _NO_HOLDER
@@ -116,7 +115,7 @@ def box_table_of(groups: Sequence[RankGroup], tensor_count: int, ndim: int) -> B
 
 def _unchunked_pieces(groups: Sequence[RankGroup]) -> Iterator[tuple[Pieces, Slabs, list[int]]]:
     """Lists of pieces, each with how it is chunked, and the group that holds each chunk."""
-    holders_by_stack: dict[Stack, list[int]] = {}
+    holders_by_stack: dict[ChunkedPieces, list[int]] = {}
     for number, group in enumerate(groups):
         if group.chunk and group.chunk.stack.slabs:
             stack = group.chunk.stack
@@ -202,7 +201,7 @@ def _distinct_drafts(batches: Iterable[Ints], tensor_count: int, width: int) -> 
         ends = np.searchsorted(drafts[:, _KEY], batch_kinds[samples], "right")
         draft_count += int((ends - begins).sum())
         check_piece_count(draft_count)
-        kind, nth = counting(ends - begins)
+        kind, nth = repeat_with_index(ends - begins)
         table = drafts[begins[kind] + nth]
         table[:, _KEY] = kind
         tables.append(table)

@@ -21,14 +21,20 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.placement import Cut, placed_window
-from pydist.core.geometry.runs import Run, chain, piece_rows, window_runs
-from pydist.core.geometry.stack import Stack
+from pydist.core.geometry.pieces import PADDING, ChunkedPieces, Pieces
+from pydist.core.geometry.strided_copy import StridedCopy, chain, piece_rows, window_copies
 from pydist.core.geometry.views import Ints, row_major, widen
-from pydist.core.geometry.windows import Ranges, Window, placed, tidy, window_shape
+from pydist.core.geometry.windows import (
+    Ranges,
+    ShardPlacement,
+    Window,
+    merge_ranges,
+    placed_window,
+    ranges_with_offsets,
+    window_shape,
+)
 from pydist.core.layouts.groups import LocalTensor, RankGroup, StackChunk
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.converted import Converted
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.core.values import as_shape
@@ -71,7 +77,7 @@ class Fused(NamedTuple):
 def fuse(
     model: ModelSpec,
     name: str,
-    members: Sequence[Logical],
+    members: Sequence[LogicalTensor],
     *,
     stack: bool = False,
     transpose: bool = False,
@@ -91,7 +97,7 @@ def fuse(
     return Fused(name, tensors, FusedForm(shapes, experts, transposed))
 
 
-def _fusing_order(member: Logical) -> tuple[int, int]:
+def _fusing_order(member: LogicalTensor) -> tuple[int, int]:
     return member.expert or 0, _POSITION_OF_ROLE.get(member.role or "", 0)
 
 
@@ -102,7 +108,7 @@ def _sections(ranges: Ranges, bounds: Sequence[int]) -> Iterator[tuple[int, int,
     the window.
     """
     member_count = len(bounds) - 1
-    for low, high, window_start in placed(ranges):
+    for low, high, window_start in ranges_with_offsets(ranges):
         for member, (member_begin, member_end) in enumerate(pairwise([*bounds, high])):
             begin = max(low, member_begin)
             end = min(high, member_end)
@@ -163,7 +169,8 @@ class StageTensors(Generic[Rule]):
 
     def _windows(self, cutter: Cutter[Rule]) -> dict[tuple[FusedForm, Rule], Window]:
         windows = {
-            (form, rule): tuple(map(tidy, cutter(rule, form.shape))) for form, rule in self._alike
+            (form, rule): tuple(map(merge_ranges, cutter(rule, form.shape)))
+            for form, rule in self._alike
         }
         for window in windows.values():
             # Padding can take a tensor past the limit on sizes.
@@ -212,7 +219,10 @@ class _Recipe(Generic[Rule]):
     """
 
     def __init__(
-        self, shape: tuple[int, ...], rule: Rule, runs: Sequence[tuple[tuple[int, ...] | None, Run]]
+        self,
+        shape: tuple[int, ...],
+        rule: Rule,
+        runs: Sequence[tuple[tuple[int, ...] | None, StridedCopy]],
     ) -> None:
         self.shape = shape
         self.rule = rule
@@ -225,7 +235,7 @@ class _Recipe(Generic[Rule]):
     def pieces(self, window: Window, ndim: int) -> Iterable[Ints]:
         """Blocks of rows of `Pieces`, for that window of each of the users."""
         users = np.array(self.users, np.int64)
-        for to_local in window_runs(self.shape, window):
+        for to_local in window_copies(self.shape, window):
             read_end = to_local.reversed.dst_end
             may_overlap = (self._run_begins < read_end) & (to_local.src < self._run_ends)
             for number in np.flatnonzero(may_overlap).tolist():
@@ -294,7 +304,7 @@ class LiveTensors(Generic[Rule]):
         return local_tensors
 
 
-Cuts: TypeAlias = tuple[Cut, ...]
+Cuts: TypeAlias = tuple[ShardPlacement, ...]
 """The rule of a DTensor: its placements, in the order in which they are applied."""
 PlacedTensors: TypeAlias = StageTensors[Cuts] | LiveTensors[Cuts]
 
@@ -304,11 +314,11 @@ def placed_groups(
 ) -> Iterator[RankGroup]:
     """The groups of a mesh. `members_at` has the members at each of the mesh's coordinates.
 
-    FSDP may cut rows over thousands of ranks. So the groups along its axis share one `Stack`, from
+    FSDP may cut rows over thousands of ranks. So the groups along its axis share one `ChunkedPieces`, from
     which each one's pieces follow by arithmetic.
     """
     row_cut = _fsdp_cut(tensors.rules)
-    stacks: dict[tuple[int, ...], Stack] = {}
+    stacks: dict[tuple[int, ...], ChunkedPieces] = {}
     for coordinates, members in members_at.items():
         group = tensors.group(members, partial(placed_window, coordinates))
         if row_cut:
@@ -321,7 +331,7 @@ def placed_groups(
         yield group
 
 
-def _fsdp_cut(rules: Sequence[Cuts]) -> Cut | None:
+def _fsdp_cut(rules: Sequence[Cuts]) -> ShardPlacement | None:
     """The plain cut of dim 0 that comes last wherever its axis is used. The most parts win."""
     uses_of_axis = Counter(cut.axis for cuts in rules for cut in cuts)
     times_last = Counter(cuts[-1] for cuts in rules if cuts)
@@ -333,7 +343,9 @@ def _fsdp_cut(rules: Sequence[Cuts]) -> Cut | None:
     return max(candidates, key=lambda cut: cut.parts, default=None)
 
 
-def _stack_before(row_cut: Cut, tensors: PlacedTensors, coordinates: tuple[int, ...]) -> Stack:
+def _stack_before(
+    row_cut: ShardPlacement, tensors: PlacedTensors, coordinates: tuple[int, ...]
+) -> ChunkedPieces:
     """What the ranks along the axis of `row_cut` hold between them, after all the other cuts."""
 
     def window_before(cuts: Cuts, shape: tuple[int, ...]) -> Window:
@@ -344,7 +356,7 @@ def _stack_before(row_cut: Cut, tensors: PlacedTensors, coordinates: tuple[int, 
 
     whole = tensors.group((), window_before)
     is_cut = [row_cut in cuts for cuts in tensors.rules]
-    return Stack(whole.pieces, shapes, is_cut, row_cut.parts)
+    return ChunkedPieces(whole.pieces, shapes, is_cut, row_cut.parts)
 
 
 def _chunk_pieces(chunk: StackChunk, group: RankGroup) -> Pieces:

@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from pydist.core.dtypes import ITEMSIZES
-from pydist.core.geometry.pieces import Pieces
-from pydist.core.geometry.stack import Stack
+from pydist.core.geometry.pieces import ChunkedPieces, Pieces
 from pydist.core.geometry.views import Ints
 from pydist.core.geometry.windows import Window
 
@@ -42,7 +41,7 @@ class LocalTensor(NamedTuple):
 class StackChunk(NamedTuple):
     """One rank's chunk of tensors whose rows are divided among many ranks, as FSDP divides them."""
 
-    stack: Stack
+    stack: ChunkedPieces
     number: int
 
 

@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from pydist.core.dtypes import CASTABLE, CODES, ITEMSIZES, NAMES, check_cast, usual_dtype
-from pydist.core.errors import PydistError, repeated, some
-from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.stack import Stack
+from pydist.core.errors import PydistError, abbreviate, repeated
+from pydist.core.geometry.pieces import PADDING, ChunkedPieces, Pieces
 from pydist.core.geometry.views import Ints
 from pydist.core.layouts.box_table import BoxTable, box_table_of, check_piece_count
 from pydist.core.layouts.groups import EngineSettings, LocalTensor, RankGroup, Shard
@@ -124,7 +123,9 @@ class LayoutIndex:
 
     def check_rank(self, rank: int) -> None:
         if not self.holds(rank):
-            raise PydistError(f"rank {rank} is not among the layout's ranks {some(self.ranks)}")
+            raise PydistError(
+                f"rank {rank} is not among the layout's ranks {abbreviate(self.ranks)}"
+            )
 
     def shard(self, rank: int) -> Shard:
         """A rank's shard. The last is kept, as a process asks for its own again and again."""
@@ -160,7 +161,7 @@ class LayoutIndex:
 
         clashes = repeated(name for local in local_tensors for name in (local.name, *local.aliases))
         if clashes:
-            raise PydistError(f"rank {rank} has several tensors named {some(clashes)}")
+            raise PydistError(f"rank {rank} has several tensors named {abbreviate(clashes)}")
         shard = Shard(
             locals=tuple(local_tensors),
             dtypes=self.dtypes_of(local_tensors),
@@ -197,7 +198,7 @@ class LayoutIndex:
     def nbytes(self) -> dict[int, int]:
         """For each rank, the size of all its local tensors."""
         totals = dict.fromkeys(self.ranks, 0)
-        chunk_bytes: dict[Stack, list[int]] = {}
+        chunk_bytes: dict[ChunkedPieces, list[int]] = {}
         for group, members in zip(self.groups, self.members, strict=True):
             if group.chunk:
                 stack = group.chunk.stack

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from pydist.core import dtypes
 from pydist.core.dtypes import Dtype, DtypeLike
-from pydist.core.errors import PydistError, repeated, some
+from pydist.core.errors import PydistError, abbreviate, repeated
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts import records
 from pydist.core.layouts.groups import EngineSettings, RankGroup
@@ -95,7 +95,7 @@ class Layout(Frozen, _Normalised):
         if len(self.ranks) != self._size:
             raise PydistError(f"the layout needs {self._size} ranks, but got {len(self.ranks)}")
         if len(set(self.ranks)) != self._size:
-            raise PydistError(f"ranks lists {some(repeated(self.ranks))} more than once")
+            raise PydistError(f"ranks lists {abbreviate(repeated(self.ranks))} more than once")
         self._validate()
         if self.dtype or self.dtypes:
             for name, code in zip(self._index.names, self._index.dtypes.tolist(), strict=False):
@@ -285,13 +285,15 @@ class Layout(Frozen, _Normalised):
         if isinstance(names, Mapping):
             unknown = set(names).difference(current.values())
             if unknown:
-                raise PydistError(f"cannot rename {some(sorted(unknown))}: no rank has that name")
+                raise PydistError(
+                    f"cannot rename {abbreviate(sorted(unknown))}: no rank has that name"
+                )
             new = {original: names.get(name, name) for original, name in current.items()}
         else:
             new = {original: names(name) for original, name in current.items()}
         clashes = repeated(new.values())
         if clashes:
-            raise PydistError(f"renaming gives several tensors the name {some(clashes)}")
+            raise PydistError(f"renaming gives several tensors the name {abbreviate(clashes)}")
         renames = {original: name for original, name in new.items() if name != original}
         return self.model_copy(update={"renames": renames})
 

@@ -12,24 +12,26 @@ from typing import NamedTuple
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.fusion import Fused, LiveTensors, Rule, StageTensors, fuse
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.listing import Listing
+from pydist.core.models.names import plain_names
 from pydist.core.models.spec import ModelSpec, catalog_of
-from pydist.core.models.wrappers import plain_names
 
 
-def experts_module(tensor: Logical) -> str:
+def experts_module(tensor: LogicalTensor) -> str:
     """The name of the module that holds an expert's tensor and its siblings."""
     return tensor.name.rpartition(f".{tensor.expert}.")[0]
 
 
-def live_entries(model: ModelSpec, tensors: Iterable[Logical]) -> list[tuple[Fused, Logical]]:
+def live_entries(
+    model: ModelSpec, tensors: Iterable[LogicalTensor]
+) -> list[tuple[Fused, LogicalTensor]]:
     """The entries as transformers 5 keeps them in memory, each with one of its logical tensors."""
     structure = model.structure
     live_names = dict(structure.family.live_names) if isinstance(structure, Decoder) else {}
-    members_by_name: dict[str, list[Logical]] = {}
+    members_by_name: dict[str, list[LogicalTensor]] = {}
     for tensor in tensors:
         name = tensor.name
         if tensor.expert is not None:

@@ -1,6 +1,6 @@
 """Layout JSON. Each kind of layout registers its name and its own keys with `stored_as`.
 
-In each `Record`, the key on the left of a colon is the stored one, which never changes. The name on
+In each `RecordCodec`, the key on the left of a colon is the stored one, which never changes. The name on
 the right is that of the field in the code.
 """
 
@@ -14,14 +14,23 @@ from pydist.core.models.decoder import Decoder
 from pydist.core.models.family import Family
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec
-from pydist.core.schema import Codec, Key, OneOf, Place, Record, Rows, json_object, pairs
+from pydist.core.schema import (
+    JsonCodec,
+    Key,
+    MatrixCodec,
+    OneOfCodec,
+    ReadPosition,
+    RecordCodec,
+    json_object,
+    pairs,
+)
 from pydist.core.values import Frozen
 
 Kind = TypeVar("Kind", bound=type[Frozen])
 
 VERSION = 2
 
-_FAMILY = Record(
+_FAMILY = RecordCodec(
     Family,
     {
         "name": Key("name"),
@@ -39,7 +48,7 @@ _FAMILY = Record(
         "vllm_gathers_gate_up": Key("vllm_gathers_gate_up"),
     },
 )
-_DECODER = Record(
+_DECODER = RecordCodec(
     Decoder,
     {
         "family": Key("family", _FAMILY),
@@ -65,7 +74,7 @@ _DECODER = Record(
         "absent": Key("absent"),
     },
 )
-_LISTING = Record(
+_LISTING = RecordCodec(
     Listing,
     {
         "shapes": pairs("shapes"),
@@ -74,19 +83,19 @@ _LISTING = Record(
         "layer_of": pairs("layer_of"),
     },
 )
-_CONVERTED = Record(
+_CONVERTED = RecordCodec(
     Converted,
     {
         **_LISTING.keys,
         "live": Key("live", _LISTING),
-        "runs": Key("runs", Rows()),
+        "runs": Key("runs", MatrixCodec()),
         "unsure": Key("unsure"),
     },
 )
-_MODEL = Record(
+_MODEL = RecordCodec(
     ModelSpec,
     {
-        "structure": Key("structure", OneOf(_LISTING, _CONVERTED, _DECODER)),
+        "structure": Key("structure", OneOfCodec(_LISTING, _CONVERTED, _DECODER)),
         "dtype": Key("dtype"),
         "dtypes": pairs("dtypes"),
         "config_json": Key("config_json"),
@@ -100,7 +109,7 @@ _LAYOUT_KEYS = {
     "renames": pairs("renames"),
 }
 
-KINDS: dict[str, Record] = {}
+KINDS: dict[str, RecordCodec] = {}
 """Each kind of layout, by its stored name. It is filled as the kinds are imported."""
 
 
@@ -108,7 +117,7 @@ def stored_as(name: str, keys: Mapping[str, Key]) -> Callable[[Kind], Kind]:
     """Register a kind of layout, with the keys that it has beyond those of every layout."""
 
     def register(kind: Kind) -> Kind:
-        KINDS[name] = Record(kind, {**_LAYOUT_KEYS, **keys})
+        KINDS[name] = RecordCodec(kind, {**_LAYOUT_KEYS, **keys})
         return kind
 
     return register
@@ -125,13 +134,13 @@ def to_record(layout: Frozen) -> dict[str, Any]:
     return {"version": VERSION, "kind": name, **KINDS[name].write(layout)}
 
 
-class NestedLayout(Codec):
+class NestedLayout(JsonCodec):
     """Stores a layout that is a field of another. It may not have such a field itself."""
 
     def write(self, value: Frozen) -> Any:
         return to_record(value)
 
-    def read(self, stored: Any, place: Place) -> Any:
+    def read(self, stored: Any, place: ReadPosition) -> Any:
         if not isinstance(stored, dict) or "base" in stored:
             raise place.fault("must be a plain layout")
         return from_json(json.dumps(stored))
@@ -160,6 +169,6 @@ def from_json(text: str | bytes) -> Any:
     if not isinstance(name, str) or name not in KINDS:
         raise PydistError(f"unknown kind of layout {name!r}; there are {', '.join(KINDS)}")
     try:
-        return KINDS[name].read(stored, Place(version))
+        return KINDS[name].read(stored, ReadPosition(version))
     except PydistError as error:
         raise PydistError(f"{name} layout: {error}") from None

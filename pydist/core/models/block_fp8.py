@@ -109,8 +109,3 @@ def scales_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
     """The shape of a tensor's scales. Blocks tile its last two dims, and may be cut at the edge."""
     blocks = [ceil_div(size, side) for size, side in zip(shape[-2:], block, strict=True)]
     return (*shape[:-2], *blocks)
-
-
-CONFIG_KEY = QUANTIZATION_KEY  # SHIM
-CODE = CODE_DTYPE  # SHIM
-SCALE = SCALE_SUFFIX  # SHIM

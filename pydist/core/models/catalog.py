@@ -109,6 +109,3 @@ class Catalog:
             for pattern, dtype in patterns.items()
             for name in self.matching(pattern, "dtypes")
         }
-
-
-Logical = LogicalTensor  # SHIM

@@ -114,7 +114,3 @@ def _is_valid_row(
     if stored != PADDING and backwards.dst_end > stored_numels[stored]:
         return False
     return copy.dst_end <= live_numels[live] and backwards.reads_once
-
-
-Source = StoredPart  # SHIM
-run_table = copy_table  # SHIM

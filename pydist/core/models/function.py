@@ -385,6 +385,3 @@ def _short_name(name: str) -> str:
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
-
-
-Difference = ConfigDifference  # SHIM

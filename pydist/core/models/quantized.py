@@ -152,6 +152,3 @@ def plain_model(model: ModelSpec, dtype: str = "bfloat16") -> ModelSpec:
     tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
     plain = listed_model(plain_tensors(tensors, dtype), model.tied)
     return plain.model_copy(update={"config_json": model.config_json})
-
-
-selection = weights_to_quantize  # SHIM

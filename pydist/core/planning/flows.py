@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydist.core.dtypes import CODES
-from pydist.core.geometry.series import Members
-from pydist.core.geometry.views import ACROSS, Ints, Views
+from pydist.core.geometry.views import ACROSS, Ints, SeriesMembers, Views
 from pydist.core.layouts.groups import Shard
-from pydist.core.models.block_fp8 import CODE
+from pydist.core.models.block_fp8 import CODE_DTYPE
 from pydist.core.planning.rank_work import Flow, Flows, prove
 from pydist.core.planning.scaling import UNSCALED, Rescaling
 from pydist.core.planning.tables import DESTINATION, SOURCE, Legs, Transfers
@@ -29,7 +28,7 @@ class _MemberNumbers:
     blocks: list[Ints] = field(default_factory=list)
 
     def add(self, rows: Ints) -> int:
-        """Take rows of `Members`, and return the buffer number of the first."""
+        """Take rows of `SeriesMembers`, and return the buffer number of the first."""
         first_buffer = self.next_buffer
         self.blocks.append(rows)
         self.next_buffer += len(rows)
@@ -68,13 +67,13 @@ class FlowBuilder:
         kept_dst = self._write_flow(kept_transfers, write_numbers)
         received = self._write_flow(received_transfers, write_numbers)
 
-        written_members = Members.join(write_numbers.blocks)
+        written_members = SeriesMembers.join(write_numbers.blocks)
         self._prove([(kept_transfers, kept_dst), (received_transfers, received)], written_members)
         return Flows(
             kept=(_sorted(kept_src), _sorted(kept_dst)),
             sent=_sorted(own + relayed),
             received=_sorted(received),
-            members=(Members.join(read_numbers.blocks), written_members),
+            members=(SeriesMembers.join(read_numbers.blocks), written_members),
         )
 
     def _transfers(self, is_chosen: NDArray[np.bool_], side: int) -> Transfers:
@@ -107,8 +106,8 @@ class FlowBuilder:
 
     def _is_scaled(self, transfers: Transfers) -> NDArray[np.bool_]:
         """Which transfers have FP8 codes at exactly one of their two ends."""
-        src_is_code = self.src_dtypes[transfers.tensor] == CODES[CODE]
-        dst_is_code = transfers.dtype == CODES[CODE]
+        src_is_code = self.src_dtypes[transfers.tensor] == CODES[CODE_DTYPE]
+        dst_is_code = transfers.dtype == CODES[CODE_DTYPE]
         return np.asarray(src_is_code != dst_is_code)
 
     def _views(
@@ -162,7 +161,7 @@ class FlowBuilder:
             places=places,
         )
 
-    def _prove(self, writes: Sequence[tuple[Transfers, Flow]], members: Members) -> None:
+    def _prove(self, writes: Sequence[tuple[Transfers, Flow]], members: SeriesMembers) -> None:
         """Prove, on the very views that will be written, that they cover the destination once.
 
         The first tensor of a list of members stands for the others. They have the same strides,

@@ -14,7 +14,7 @@ import numpy as np
 
 from pydist.core.dtypes import ITEMSIZES, NAMES, itemsize
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Ints, Views, cut_stream, groups
+from pydist.core.geometry.views import Ints, Views, cut_stream, indices_by_key
 from pydist.core.planning.rank_work import Flow
 
 LARGEST_PAGE_BYTES = 1 << 20
@@ -119,7 +119,7 @@ def pages_of(flow: Flow, page_bytes: int) -> dict[int, list[Page]]:
 
     pages: dict[int, list[Page]] = {}
     leg_of_page = flow.leg[starts].repeat(page_counts).tolist()
-    for leg, (_, boxes) in zip(leg_of_page, groups(page_of_box), strict=True):
+    for leg, (_, boxes) in zip(leg_of_page, indices_by_key(page_of_box), strict=True):
         live, packed, *places = (side[boxes] for side in sides)
         page = Page(live, packed, places, form_of(int(packed.dtype[0])), int(packed.nbytes.sum()))
         pages.setdefault(leg, []).append(page)

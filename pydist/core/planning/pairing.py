@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from pydist.core import dtypes
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.views import Ints
 from pydist.core.layouts.index import LayoutIndex
-from pydist.core.models.block_fp8 import CODE, SCALE
-from pydist.core.models.wrappers import likely_cause, plain_names
+from pydist.core.models.block_fp8 import CODE_DTYPE, SCALE_SUFFIX
+from pydist.core.models.names import likely_cause, plain_names
 
 UNMOVED = -1
 """In place of a source tensor's number: the plan leaves this tensor alone."""
-_CODE = dtypes.CODES[CODE]
+_CODE = dtypes.CODES[CODE_DTYPE]
 _HINT = "select what both have with only="
 
 
@@ -31,21 +31,22 @@ def pair_tensors(src: LayoutIndex, dst: LayoutIndex, only: Sequence[str] | None)
     rescaled, used_scales = _find_rescaled(src, dst, sources)
     for weight in rescaled:
         if dst.dtypes[weight] == _CODE:
-            sources[dst_ids[dst.names[weight] + SCALE]] = len(src.names) + sources[weight]
+            sources[dst_ids[dst.names[weight] + SCALE_SUFFIX]] = len(src.names) + sources[weight]
 
     # A tensor that no rank loads, such as a prediction layer, need not be in the source.
     unmatched = [name for name in selected if sources[dst_ids[name]] == UNMOVED]
     absent = [name for name in unmatched if dst_ids[name] in dst.held]
     if absent:
         raise PydistError(
-            f"the source's model lacks {some(absent)}; {_HINT}{likely_cause(absent, src_ids)}"
+            f"the source's model lacks {abbreviate(absent)}; {_HINT}{likely_cause(absent, src_ids)}"
         )
     if only is None:
         unused = set(src_ids.values()).difference(sources, used_scales)
         if unused:
             names = (src.names[tensor] for tensor in sorted(unused))
             raise PydistError(
-                f"the destination's model lacks {some(names)}; {_HINT}{likely_cause((), src_ids)}"
+                f"the destination's model lacks {abbreviate(names)}; "
+                f"{_HINT}{likely_cause((), src_ids)}"
             )
     _check_shapes_and_casts(src, dst, sources, rescaled)
     return np.array(sources, np.int64)
@@ -73,8 +74,8 @@ def _selected_names(dst: LayoutIndex, only: Sequence[str] | None) -> list[str]:
     else:
         names = [name for pattern in only for name in dst.catalog.matching(pattern, "only")]
     if dst.scheme:
-        names += [name + SCALE for name in names if name + SCALE in dst_ids]
-        weights = [name.removesuffix(SCALE) for name in names]
+        names += [name + SCALE_SUFFIX for name in names if name + SCALE_SUFFIX in dst_ids]
+        weights = [name.removesuffix(SCALE_SUFFIX) for name in names]
         names += [name for name in weights if name in dst_ids]
     return names
 
@@ -100,7 +101,7 @@ def _match_names(
 
 def _has_scales(layout: LayoutIndex, tensor: int) -> bool:
     """Whether a tensor is block FP8 codes with scales beside them."""
-    has_named_scales = layout.names[tensor] + SCALE in layout.catalog.ids
+    has_named_scales = layout.names[tensor] + SCALE_SUFFIX in layout.catalog.ids
     return bool(layout.scheme) and has_named_scales and bool(layout.dtypes[tensor] == _CODE)
 
 
@@ -121,7 +122,7 @@ def _find_rescaled(
             _check_schemes_agree(src, dst, tensor)
         elif src_has_scales and dtypes.NAMES[dst.dtypes[tensor]] in dtypes.CASTABLE:
             rescaled.add(tensor)
-            used_scales.add(src.catalog.ids[src.names[source] + SCALE])
+            used_scales.add(src.catalog.ids[src.names[source] + SCALE_SUFFIX])
         elif dst_has_scales and dtypes.NAMES[src.dtypes[source]] in dtypes.CASTABLE:
             rescaled.add(tensor)
     return rescaled, used_scales

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pydist import _native
 from pydist.core.dtypes import CODES
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.box_table import BoxTable
@@ -298,7 +298,9 @@ def _number_labels(labels: Nodes | None, ranks: Sequence[int], what: str) -> Int
         labels = dict(enumerate(islice(labels, len(numbers))))
     absent = [rank for rank in ranks if rank not in labels]
     if absent:
-        raise PydistError(f"{what}s must give every rank's {what}, but lacks rank {some(absent)}")
+        raise PydistError(
+            f"{what}s must give every rank's {what}, but lacks rank {abbreviate(absent)}"
+        )
     known: dict[Hashable, int] = {}
     numbers[list(ranks)] = [known.setdefault(labels[rank], len(known)) for rank in ranks]
     return numbers

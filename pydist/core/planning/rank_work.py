@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from pydist import _native
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
-from pydist.core.geometry.series import Members
-from pydist.core.geometry.views import Ints, Views
+from pydist.core.geometry.views import Ints, SeriesMembers, Views
 from pydist.core.layouts.groups import Shard
 from pydist.core.planning.scaling import Scaling
 
@@ -82,7 +81,7 @@ class Flows(NamedTuple):
     sent: Flow
     """Its buffers are the source's, then any bins, and then the destination's, for relaying."""
     received: Flow
-    members: tuple[Members, Members]
+    members: tuple[SeriesMembers, SeriesMembers]
     """The members of the series that are read, and of those that are written."""
 
 
@@ -93,9 +92,6 @@ class LocalShard:
     shard: Shard
     used: NDArray[np.bool_]
     """Which of the shard's local tensors the plan reads or writes."""
-
-
-End = LocalShard  # SHIM
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydist.core.geometry.pieces import Pieces
-from pydist.core.geometry.views import Ints, Views, counting
+from pydist.core.geometry.views import Ints, Views, repeat_with_index
 from pydist.core.layouts.groups import Shard
 from pydist.core.layouts.index import LayoutIndex
 
@@ -32,7 +32,7 @@ def overlaps(left: Pieces, right: Pieces) -> Overlaps:
     sorted_tensors = right.tensor[by_tensor]
     begin = np.searchsorted(sorted_tensors, left.tensor, "left")
     end = np.searchsorted(sorted_tensors, left.tensor, "right")
-    left_row, nth = counting(end - begin)
+    left_row, nth = repeat_with_index(end - begin)
     right_row = by_tensor[begin[left_row] + nth]
 
     start = np.maximum(left.start[left_row], right.start[right_row])

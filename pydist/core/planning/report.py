@@ -63,6 +63,3 @@ def join_reports(reports: Sequence[ReshardReport]) -> ReshardReport:
         wire_bytes=sum(report.wire_bytes for report in reports),
         changed_share=reports[0].changed_share if reports else None,
     )
-
-
-joined = join_reports  # SHIM

@@ -25,7 +25,7 @@ from pydist.core.geometry.views import Ints, Views, elements_of, packed_strides,
 from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import LocalTensor, Shard
 from pydist.core.layouts.index import LayoutIndex
-from pydist.core.models.block_fp8 import CODE, SCALE, BlockFp8
+from pydist.core.models.block_fp8 import CODE_DTYPE, SCALE_SUFFIX, BlockFp8
 from pydist.core.planning.replicas import overlaps
 
 UNSCALED = -1
@@ -86,11 +86,11 @@ class Rescaling:
 
         # These three are by logical tensor, and PADDING finds their last item.
         self._is_rescaled = np.isin(np.arange(count + 1), rescaled)
-        self._is_code = source.dtypes == CODES[CODE]
+        self._is_code = source.dtypes == CODES[CODE_DTYPE]
         self._weight_of_scale = np.full(count + 1, count)
         """For stored scales that dequantising uses up, their weight. Else no tensor's number."""
         for weight in np.flatnonzero(self._is_rescaled & self._is_code):
-            self._weight_of_scale[source.catalog.ids[source.names[weight] + SCALE]] = weight
+            self._weight_of_scale[source.catalog.ids[source.names[weight] + SCALE_SUFFIX]] = weight
 
         # The model's blocks are numbered tensor after tensor, so that ranks can name them alike.
         shapes = np.array([widen(shape, ndim, 1) for shape in source.catalog.shapes.values()])
@@ -110,8 +110,8 @@ class Rescaling:
             moved = np.flatnonzero((source_ids >= 0) & (source_ids < len(source.names)))
             src_dtypes = source.dtypes[source_ids[moved]]
             dst_dtypes = layout.dtypes[moved]
-            is_quantised = np.isin(src_dtypes, floats) & (dst_dtypes == CODES[CODE])
-            is_dequantised = np.isin(dst_dtypes, floats) & (src_dtypes == CODES[CODE])
+            is_quantised = np.isin(src_dtypes, floats) & (dst_dtypes == CODES[CODE_DTYPE])
+            is_dequantised = np.isin(dst_dtypes, floats) & (src_dtypes == CODES[CODE_DTYPE])
             for changes, scheme in ((is_quantised, layout.scheme), (is_dequantised, source.scheme)):
                 if scheme and changes.any():
                     rescaled.append(source_ids[moved[changes]])

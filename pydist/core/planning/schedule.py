@@ -23,10 +23,10 @@ from pydist.core.geometry.views import (
     Ints,
     Views,
     boxes_of_ranges,
-    counting,
     cut_at_multiples,
     cut_stream,
-    groups,
+    indices_by_key,
+    repeat_with_index,
 )
 from pydist.core.planning.rank_work import ANY_TIME, RankWork
 from pydist.core.planning.routing import Route
@@ -234,7 +234,7 @@ class Timetable:
 
         # Space the parts evenly over the span, and shift each link's by an amount that both of its
         # ends know, so that links take turns.
-        stream, nth_part = counting(self.part_counts)
+        stream, nth_part = repeat_with_index(self.part_counts)
         link_phase = (routed.rank + np.array(streams.peers, np.int64)) * _TURN % 1
         shift = (link_phase[streams.link] * span).astype(np.int64)
         round_in_span = (nth_part * span[stream] + shift[stream]) // self.part_counts[stream]
@@ -250,8 +250,6 @@ class Timetable:
     @property
     def schedule(self) -> Schedule:
         return self._schedule
-
-    pace = schedule  # SHIM
 
     def _part_sizes(self, span: Ints) -> Ints:
         """Each stream's part size: as small as its span allows, except that messages stay large."""
@@ -441,10 +439,6 @@ def _split_by_round(round_of_box: Ints, rounds: int, sides: list[Views]) -> list
     """For each round, the boxes that it has of each side."""
     idle = [side[:0] for side in sides]
     by_round = [idle] * rounds
-    for number, boxes in groups(round_of_box):
+    for number, boxes in indices_by_key(round_of_box):
         by_round[number] = [side[boxes] for side in sides]
     return by_round
-
-
-Batch = RoundCopies  # SHIM
-batches = copies_by_round  # SHIM

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydist.core.geometry.views import Ints, groups
+from pydist.core.geometry.views import Ints, indices_by_key
 from pydist.core.planning.rank_work import ANY_TIME, Flow, RankWork
 from pydist.core.planning.tables import OWN_MESSAGE_BYTES
 from pydist.core.planning.transforms import CAST, Transform
@@ -82,9 +82,6 @@ def without_peers(streams: Streams, peers: Collection[int]) -> Streams:
     return _lay_out(streams.flow[is_kept], CAST)
 
 
-without = without_peers  # SHIM
-
-
 def link_hashes(streams: Streams) -> dict[int, str]:
     """For each peer, a hash of the boxes in its streams, in their order and with their dtypes."""
     flow = streams.flow
@@ -93,7 +90,7 @@ def link_hashes(streams: Streams) -> dict[int, str]:
     )
     return {
         peer: hashlib.sha256(rows[transfers].astype("<i8").tobytes()).hexdigest()[:16]
-        for peer, transfers in groups(flow.peer)
+        for peer, transfers in indices_by_key(flow.peer)
     }
 
 

@@ -10,7 +10,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
-from pydist.core.geometry.views import Ints, groups
+from pydist.core.geometry.views import Ints, indices_by_key
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.limits import MAX_TRANSFERS
 from pydist.core.planning.pairing import UNMOVED
@@ -286,7 +286,7 @@ def _rank_summaries(
 def _cross_node_traffic(location: Ints, ranks: Ints, loads: _RankLoads) -> tuple[NodeSummary, ...]:
     """What the ranks at each location, which is a node or a GPU, exchange with other nodes."""
     summaries = []
-    for _, positions in groups(location[ranks]):
+    for _, positions in indices_by_key(location[ranks]):
         members = ranks[positions]
         sent_bytes = _total(loads.sent_to_other_nodes[members])
         received_bytes = _total(loads.received_from_other_nodes[members])

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import Pieces
-from pydist.core.geometry.views import Ints, counting
+from pydist.core.geometry.views import Ints, repeat_with_index
 from pydist.core.layouts.index import LayoutIndex
 from pydist.core.limits import MAX_TRANSFERS
 from pydist.core.planning.pairing import UNMOVED
@@ -260,12 +260,12 @@ class Legs:
         # One row for each box of each hop.
         legs = self.hops.leg[hops]
         first_box = self._leg_bounds[legs]
-        hop, nth_box = counting(self._leg_bounds[legs + 1] - first_box)
+        hop, nth_box = repeat_with_index(self._leg_bounds[legs + 1] - first_box)
         box = first_box[hop] + nth_box
         is_apart = self._is_large[box] | apart
 
         # One row for each transfer.
-        parent, nth_tensor = counting(np.where(is_apart, boxes.tensor_count[box], 1))
+        parent, nth_tensor = repeat_with_index(np.where(is_apart, boxes.tensor_count[box], 1))
         box = box[parent]
         want = boxes.want[box]
         nth_piece = boxes.nth_piece[box, side]
@@ -308,7 +308,7 @@ class Legs:
         lengths = batches.wants.tensor_count[list_want]
         list_starts = lengths.cumsum() - lengths
 
-        list_of_member, nth_tensor = counting(lengths)
+        list_of_member, nth_tensor = repeat_with_index(lengths)
         tensor_pairs = batches.tensors[batches.first_tensor[list_want][list_of_member] + nth_tensor]
         piece = finder.rows(tensor_pairs, list_piece[list_of_member])
         members = MemberLists(piece, tensor_pairs[:, SOURCE], list_starts)

@@ -6,7 +6,11 @@ from torch import nn
 
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import Pieces
-from pydist.core.layouts.engines.megatron_live import Place, Stage, layout_of_stages
+from pydist.core.layouts.engines.megatron_live import (
+    MegatronCoordinates,
+    MegatronStage,
+    layout_of_stages,
+)
 from pydist.core.layouts.engines.megatron_settings import require_same_function
 from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout
 from pydist.core.layouts.layout import Layout
@@ -44,10 +48,12 @@ def _by_table(
             ballot.vote("stage", stage)
 
     # Equal votes travel once, so a rank names its stage by its index among the distinct ones.
-    stages = ballot.values("stage", Stage)
+    stages = ballot.values("stage", MegatronStage)
     own_part = [(coordinates, stages.index(stage))] if weights else []
     parts = {}
-    for rank, rank_parts in enumerate(channel.gather(own_part, list[tuple[Place, int]])):
+    for rank, rank_parts in enumerate(
+        channel.gather(own_part, list[tuple[MegatronCoordinates, int]])
+    ):
         if rank_parts:
             rank_coordinates, stage_index = rank_parts[0]
             parts[rank] = (rank_coordinates, stages[stage_index])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, abbreviate
-from pydist.core.layouts.engines.megatron_live import Place, Stage
+from pydist.core.layouts.engines.megatron_live import MegatronCoordinates, MegatronStage
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
@@ -118,22 +118,22 @@ def tensors_of(weights: nn.Module) -> dict[str, Tensor]:
     return {name: tensors[key] for key, name in names_without_wrappers(weights, tensors).items()}
 
 
-def part_of(weights: nn.Module) -> tuple[Place, Stage]:
+def part_of(weights: nn.Module) -> tuple[MegatronCoordinates, MegatronStage]:
     """This rank's coordinates in a Megatron model, and a description of its pipeline stage."""
     chunks = chunks_of(weights)
     tensors = tensors_of(weights)
     config = chunks[0].config
 
     groups = _parallel_groups(chunks[0])
-    absent_axes = len(Place._fields) - len(groups)
+    absent_axes = len(MegatronCoordinates._fields) - len(groups)
     coordinates = [group.rank() for group in groups] + [0] * absent_axes
     group_sizes = [group.size() for group in groups] + [1] * absent_axes
-    sizes = Place(*group_sizes)
+    sizes = MegatronCoordinates(*group_sizes)
 
     embeddings = [
         tensor for name, tensor in tensors.items() if name.endswith("word_embeddings.weight")
     ]
-    stage = Stage(
+    stage = MegatronStage(
         sizes=sizes,
         layers=tuple(len(chunk.decoder.layers) for chunk in chunks),
         padded_vocab=len(embeddings[0]) * sizes.tp if embeddings else None,
@@ -143,7 +143,7 @@ def part_of(weights: nn.Module) -> tuple[Place, Stage]:
         glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None),
         dtypes=_stage_dtypes(tensors, config),
     )
-    return Place(*coordinates), stage
+    return MegatronCoordinates(*coordinates), stage
 
 
 def _stage_dtypes(tensors: Mapping[str, Tensor], config: Any) -> tuple[tuple[str, str], ...]:

@@ -10,9 +10,8 @@ from torch import Tensor, UntypedStorage
 
 from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
-from pydist.copy.memory import CPU, Memory
+from pydist.copy.memory import CPU, Joined, Memory
 from pydist.copy.scratch import Scratch
-from pydist.copy.spans import Joined
 from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, SeriesMembers, Views

@@ -14,7 +14,7 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Schedule
 from pydist.reshard.codecs.builtin import bind_once
@@ -26,7 +26,6 @@ from pydist.weights.binding.binding import Weights
 
 WholeSource: TypeAlias = Callable[[Reading, Iterable[int]], tuple[Layout, dict[str, Tensor]]]
 """Gives a layout in which each of some ranks holds the whole model, and that layout's tensors."""
-Source = WholeSource  # SHIM
 
 _PROGRESS_STEP_BYTES = 256 << 20
 
@@ -44,7 +43,7 @@ def with_float_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Widen block scales that are powers of two and were stored as exponents, a byte each."""
     widened = dict(tensors)
     for name, tensor in tensors.items():
-        if name.endswith(SCALE) and tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        if name.endswith(SCALE_SUFFIX) and tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
             widened[name] = tensor.view(torch.float8_e8m0fnu).float()
     return widened
 

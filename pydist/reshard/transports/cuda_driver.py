@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pydist.copy.storage import adopt
 from pydist.core.geometry.partition import round_up
-from pydist.shell.background import in_callers_thread
+from pydist.shell.background import run_or_defer
 
 _HANDLE_BYTES = 64
 _BLOCK_BYTES = 2 << 20
@@ -69,7 +69,7 @@ def _give_back(function: str, address: int, device: torch.device) -> None:
         with suppress(OSError), _context_of(device):
             _call(function, address)
 
-    in_callers_thread(call)
+    run_or_defer(call)
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from pydist.core.planning.routing import CUDA_IPC
 from pydist.reshard.transports import cuda_driver
 from pydist.reshard.transports.regions import Region, map_region, region_of
 from pydist.reshard.transports.shared_memory import SharedBuffers
-from pydist.shell.segment import Counter, Segment
+from pydist.shell.segment import CounterName, Segment
 
 
 def export_buffers(nbytes: int, device: torch.device) -> tuple[Tensor, object]:
@@ -46,6 +46,6 @@ class CudaIpc(SharedBuffers):
     def _import(self, peer: int, handle: object) -> Tensor:
         return import_buffers(handle, peer, self.device)
 
-    def _announce(self, counter: Counter) -> None:
+    def _announce(self, counter: CounterName) -> None:
         finish_copies(self.device)
         super()._announce(counter)

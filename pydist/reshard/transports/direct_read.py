@@ -19,9 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.copy.memory import CPU, Memory, spans_of
-from pydist.copy.spans import Joined, Spans, Strided
-from pydist.copy.table import Table, has_engine
+from pydist.copy.memory import CPU, Joined, Memory, Spans, Strided, spans_of
+from pydist.copy.table import CopyTable, has_engine
 from pydist.core.dtypes import CODES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Ints, SeriesMembers, Views, buffers_spanned, indices_by_key
@@ -438,7 +437,7 @@ class DirectRead(DirectTransport):
         device = memory.devices[0]
         arrived = ~torch.tensor(handle.probe, dtype=torch.uint8, device=device)
         views = Views.packed(0, np.array([CODES["uint8"]]), 0, np.array([arrived.shape]))
-        Table(views, views, device).run(memory, Memory([arrived]))
+        CopyTable(views, views, device).run(memory, Memory([arrived]))
         check_probe(arrived, handle.probe)
 
     def _mapped_memory(self, handles: list[MemoryHandle]) -> Memory:

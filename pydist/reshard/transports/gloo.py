@@ -9,7 +9,7 @@ from pydist.copy.memory import CPU
 from pydist.core.planning.routing import GLOO
 from pydist.reshard.executor.rounds import PeerMessages, Wait
 from pydist.reshard.transports.transport import StagedLinks, StagedTransport
-from pydist.shell.collective import Collective, Pending
+from pydist.shell.collective import Collective, PendingMessages
 
 
 class Gloo(StagedTransport):
@@ -20,7 +20,7 @@ class Gloo(StagedTransport):
 
     def __init__(self, call: Collective, links: StagedLinks, device: torch.device) -> None:
         super().__init__(call, links, CPU)
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, PendingMessages] = {}
         """The sends and receives that are under way, by round."""
 
     @classmethod

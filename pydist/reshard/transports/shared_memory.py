@@ -24,7 +24,7 @@ from pydist.reshard.transports.transport import (
     write_probe,
 )
 from pydist.shell.collective import Collective
-from pydist.shell.segment import Counter, Segment, SegmentAddress
+from pydist.shell.segment import CounterName, Segment, SegmentAddress
 
 
 class _BufferOffer(NamedTuple):
@@ -46,7 +46,7 @@ class SharedBuffers(StagedTransport, ABC):
         super().__init__(call, links, device)
         self.segments: dict[int, Segment] = {}
         """The segments of this rank and of its peers, by rank."""
-        self._rounds_done: dict[Counter, int] = {"packed": 0, "unpacked": 0}
+        self._rounds_done: dict[CounterName, int] = {"packed": 0, "unpacked": 0}
 
     @abstractmethod
     def _export(self, nbytes: int) -> tuple[Segment, Tensor, object]:
@@ -101,12 +101,12 @@ class SharedBuffers(StagedTransport, ABC):
     def release(self, round_: int) -> None:
         self._announce("unpacked")
 
-    def _announce(self, counter: Counter) -> None:
+    def _announce(self, counter: CounterName) -> None:
         self._rounds_done[counter] += 1
         self.segments[self.call.rank].publish(counter, self._rounds_done[counter])
 
     def _until(
-        self, links: Mapping[int, StagedLink], round_: int, counter: Counter, count: int
+        self, links: Mapping[int, StagedLink], round_: int, counter: CounterName, count: int
     ) -> Wait:
         """A wait for `counter` to reach `count` at each peer whose link has data in the round."""
 

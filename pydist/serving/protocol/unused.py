@@ -11,9 +11,9 @@ from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from pydist.core.layouts.kinds.unsharded import worth_naming
-from pydist.core.models.block_fp8 import SCALE
+from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.models.function import language_config
-from pydist.core.models.skipping import is_prediction_layer
+from pydist.core.models.names import is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 
 _BLOCK = re.compile(r"(.*?\.(\d+))\.")
@@ -58,7 +58,7 @@ def missed(
     drafting_layers = _drafting_layers(checkpoint, model)
 
     def is_spare(name: str) -> bool:
-        weight = name.removesuffix(SCALE)
+        weight = name.removesuffix(SCALE_SUFFIX)
         if checkpoint is not None and (weight in checkpoint.shapes or weight in checkpoint.tied):
             # The engine leaves it out of its own checkpoint too.
             return True

@@ -14,7 +14,7 @@ from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.function import allowed_names
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.pace import STAGING_BYTES
+from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.values import as_int
 from pydist.integrations.megatron import module as megatron
 from pydist.serving import rendezvous
@@ -23,8 +23,8 @@ from pydist.serving.trainer.builtin import Engine, listed_engines
 from pydist.serving.trainer.driver import Driver, TrainerOptions
 from pydist.serving.trainer.engines import Engines
 from pydist.serving.worker.source import TrainerModel
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group, session_of
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike, session_of
 from pydist.shell.timeouts import Timeout, as_timedelta
 from pydist.weights.binding.binding import Weights, entries_of
 from pydist.weights.sharded_model import ShardedModel
@@ -69,7 +69,7 @@ def connect_engines(
     model: ModelSpec | None = None,
     layout: Layout | None = None,
     lora: Literal["merge"] = "merge",
-    group: Group | None = None,
+    group: GroupLike | None = None,
     address: str | None = None,
     port: int | None = None,
     api_key: ApiKey = None,

@@ -37,7 +37,7 @@ from pydist.serving.protocol.steps import (
 from pydist.serving.worker.source import TrainerModel
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.shell.timeouts import polling
 from pydist.weights.binding.binding import BoundTensors
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, get_args
 
 from pydist._warnings import warn
 from pydist.core.errors import PydistError, RankError, abbreviate
-from pydist.core.planning.report import ReshardReport, joined
+from pydist.core.planning.report import ReshardReport, join_reports
 from pydist.core.planning.summary import in_units
 from pydist.reshard.started import (
     Work,
@@ -26,8 +26,8 @@ from pydist.serving.trainer.builtin import Engine, client_for, listed_engines
 from pydist.serving.trainer.driver import PHASES, CallRecord, Driver, logger, logging_long_waits
 from pydist.serving.trainer.reports import EngineStatus, UpdateReport
 from pydist.shell.background import capture
-from pydist.shell.channel import Collective, collective
-from pydist.shell.groups import Group
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike
 from pydist.weights.binding.binding import BoundTensors, lease
 from pydist.weights.binding.lease import Lease
 from pydist.weights.sharded_model import ShardedModel
@@ -56,7 +56,7 @@ class Engines:
     def __init__(
         self,
         driver: Driver,
-        group: Group | None,
+        group: GroupLike | None,
         model: ShardedModel,
         api_key: ApiKey,
     ) -> None:
@@ -230,7 +230,7 @@ class Engines:
             tensors, template = self._check(channel, driver, bind, options)
             record.seconds["check"] = time.perf_counter() - began
             failures = driver.run(channel, driver.coordinator.update(template), record, tensors)
-            transfer = joined(record.reports)
+            transfer = join_reports(record.reports)
             totals = _gather_totals(channel, transfer, record.paused_seconds)
         if failures:
             raise _update_error(failures)

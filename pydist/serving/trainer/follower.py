@@ -12,11 +12,11 @@ from itertools import pairwise
 from torch import Tensor
 
 from pydist.checkpoint.formats.versions import Manifest
-from pydist.checkpoint.readers.published import Published
+from pydist.checkpoint.readers.published import PublishedReader
 from pydist.checkpoint.readers.reading import model_in
-from pydist.checkpoint.storage.history import History
+from pydist.checkpoint.storage.base import Storage
+from pydist.checkpoint.storage.history import VersionHistory
 from pydist.checkpoint.storage.local_copy import HostModel
-from pydist.checkpoint.storage.store import Storage
 from pydist.core.errors import PydistError, RankError
 from pydist.core.geometry.partition import partition_balanced
 from pydist.core.layouts.kinds.pytorch import TorchLayout
@@ -27,13 +27,15 @@ from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.serving.protocol.commands import InFlight
 from pydist.serving.trainer.driver import logger
 from pydist.serving.trainer.engines import Engines
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 
 _CALL_NAME = "pydist follow"
 _LONGEST_PAUSE_SECONDS = 10.0
 
 
-def _published_model(published: Published, headers: Headers) -> tuple[ModelSpec, dict[str, str]]:
+def _published_model(
+    published: PublishedReader, headers: Headers
+) -> tuple[ModelSpec, dict[str, str]]:
     """The model of a published version, and the stored name of each of its logical tensors."""
     whole = TorchLayout(model=model_in(published, published.history.store.name))
     scheme = scheme_in(published.config or {})
@@ -64,7 +66,9 @@ class _OwnTensors:
         weights: This rank's tensors, by their logical names.
     """
 
-    def __init__(self, published: Published, host_model: HostModel, rank: int, size: int) -> None:
+    def __init__(
+        self, published: PublishedReader, host_model: HostModel, rank: int, size: int
+    ) -> None:
         self.config = published.config
         self.host_model = host_model
         headers = published.headers or {}
@@ -98,7 +102,7 @@ class Follower:
         connect: Callable[[dict[str, Tensor], Layout], Engines],
         in_flight: InFlight,
     ) -> None:
-        self._history = History(store)
+        self._history = VersionHistory(store)
         self._connect = connect
         self._in_flight = in_flight
         self._held: _OwnTensors | None = None
@@ -120,7 +124,7 @@ class Follower:
         if held and anchor == self._anchor:
             return held
 
-        published = Published.of(self._history, manifest)
+        published = PublishedReader.of(self._history, manifest)
         headers = published.headers or {}
         if held is None or held.host_model.headers != headers:
             host_model = HostModel(self._history, headers)

@@ -22,18 +22,18 @@ from typing import NamedTuple
 from pydist.core.dtypes import CASTABLE, itemsize
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.job.ballot import Ballot
-from pydist.core.layouts.kinds.traced import Holding, traced_layout, with_codes
+from pydist.core.job.messages import Ballot
+from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout, with_codes
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.names import is_prediction_layer
 from pydist.core.models.quantized import quantized_like, quantized_names
-from pydist.core.models.skipping import is_prediction_layer
 from pydist.core.models.spec import ModelSpec, catalog_of, model_with, model_without
 from pydist.core.values import EMPTY
 from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.protocol.unused import Untrained, missed
 from pydist.serving.worker.receiver import Receiver
-from pydist.shell.channel import Collective
+from pydist.shell.collective import Collective
 from pydist.weights.tracing.loaders import needing_values
 
 _TENSORS = "tensors"
@@ -56,7 +56,7 @@ class LoaderTrace(NamedTuple):
 
     kept: ModelSpec
     """The tensors that the loader only moves."""
-    holding: Holding
+    holding: ShardMetadata
     """The worker's weights, and the pieces of `kept` in them."""
 
     @property
@@ -96,7 +96,7 @@ class LoaderTrace(NamedTuple):
         return {tensor for tensor, weight in self.loads() if weights is None or weight in weights}
 
 
-def partly_filled(holding: Holding) -> set[str]:
+def partly_filled(holding: ShardMetadata) -> set[str]:
     """The weights of which the loader leaves some elements as they were."""
     # Column 1 has the weight's number. A slice, unlike an index, also suits an empty matrix.
     numbers = holding.untouched.rows[:, 1:2].ravel().tolist()
@@ -435,7 +435,7 @@ def trace_workers(
         if len(computed_votes) > 1:
             continue
 
-        holdings = ballot.values("holding", Holding)
+        holdings = ballot.values("holding", ShardMetadata)
         kept = model_without(model, [name for name in model.shapes if name in computed])
         schemes = ballot.values("scheme", BlockFp8 | None)  # type: ignore[arg-type]
         if len(schemes) > 1:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from pydist.checkpoint.readers.reading import model_of_config
 from pydist.core.errors import PydistError, abbreviate
-from pydist.core.layouts.kinds.traced import Holding
-from pydist.core.models.block_fp8 import CONFIG_KEY, SCALE
+from pydist.core.layouts.kinds.traced import ShardMetadata
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.serving.protocol.calibration import ScaleLimit
@@ -219,7 +219,7 @@ class ModuleReceiver(ABC):
     def _stored_quantization(self) -> dict[str, Any]:
         """The `quantization_config` of the engine's checkpoint. Empty if that is plain."""
         for config in (self._model_config.hf_config, self._model_config.hf_text_config):
-            quantization: dict[str, Any] | None = getattr(config, CONFIG_KEY, None)
+            quantization: dict[str, Any] | None = getattr(config, QUANTIZATION_KEY, None)
             if quantization:
                 return quantization
         return {}
@@ -259,11 +259,11 @@ class ModuleReceiver(ABC):
     def checkpoint(self) -> ModelSpec | None:
         with suppress(PydistError, TypeError, ValueError):
             values = json.loads(self._model_config.hf_config.to_json_string(use_diff=False))
-            values.pop(CONFIG_KEY, None)
+            values.pop(QUANTIZATION_KEY, None)
             return model_of_config(values)
         return None
 
-    def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
+    def trace(self, model: ModelSpec, kept: ModelSpec) -> ShardMetadata:
         # A trainer that comes back gets what the last one got, while the module has the same form.
         form = tuple(
             (name, weight.shape, weight.dtype)
@@ -275,7 +275,9 @@ class ModuleReceiver(ABC):
             raise result.with_traceback(None)
         return result
 
-    def _trace(self, model: ModelSpec, kept: ModelSpec, form: object) -> Holding | PydistError:
+    def _trace(
+        self, model: ModelSpec, kept: ModelSpec, form: object
+    ) -> ShardMetadata | PydistError:
         """Trace the loader. `form` is only a key of the cache.
 
         The error that names computed tensors is returned, so that it is cached too.
@@ -291,7 +293,7 @@ class ModuleReceiver(ABC):
     def check(
         self,
         model: ModelSpec,
-        holding: Holding,
+        holding: ShardMetadata,
         unused: Set[str],
         *,
         is_whole: bool,
@@ -311,7 +313,7 @@ class ModuleReceiver(ABC):
         if not self._compression:
             self._refuse_untraced_fp8(holding, is_whole=is_whole)
 
-    def _refuse_untraced_fp8(self, holding: Holding, *, is_whole: bool) -> None:
+    def _refuse_untraced_fp8(self, holding: ShardMetadata, *, is_whole: bool) -> None:
         """Refuse FP8 weights that are left to the loader, which would cast with no scale."""
         partly_traced = partly_filled(holding)
         untraced = set(holding.others)
@@ -320,7 +322,7 @@ class ModuleReceiver(ABC):
         for name, weight in self._module.named_parameters():
             if name not in untraced:
                 continue
-            is_unwritten_scale = name.endswith(SCALE) and name not in partly_traced
+            is_unwritten_scale = name.endswith(SCALE_SUFFIX) and name not in partly_traced
             if weight.dtype == torch.float8_e4m3fn or is_unwritten_scale:
                 raise PydistError(f"its {name} is block FP8, and pydist cannot trace its loading")
 

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from pydist.core.layouts.kinds.traced import Holding
+from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.serving.protocol.calibration import ScaleLimit
@@ -53,13 +53,13 @@ class Receiver(Protocol):
     def checkpoint(self) -> ModelSpec | None:
         """The tensors of a checkpoint of the engine's own config, if they can be told."""
 
-    def trace(self, model: ModelSpec, kept: ModelSpec) -> Holding:
+    def trace(self, model: ModelSpec, kept: ModelSpec) -> ShardMetadata:
         """Find out where the loader puts `kept`, which is some of the tensors of `model`."""
 
     def check(
         self,
         model: ModelSpec,
-        holding: Holding,
+        holding: ShardMetadata,
         unused: Set[str],
         *,
         is_whole: bool,

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from pydist.copy.memory import CPU
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.layout import index_of
-from pydist.core.models.wrappers import unwrapped
+from pydist.core.models.names import unwrapped
 from pydist.integrations.transformers.same_function import config_text
 from pydist.serving.protocol.calibration import WeightNames
 from pydist.serving.protocol.unused import Untrained
 from pydist.weights.binding.binding import BoundTensors, entries_of
-from pydist.weights.binding.buffers import buffer_names
 from pydist.weights.binding.finite import largest_magnitudes
+from pydist.weights.binding.modules import buffer_names
 from pydist.weights.sharded_model import ShardedModel
 
 _is_trained = attrgetter("requires_grad")

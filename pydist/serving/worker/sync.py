@@ -20,13 +20,13 @@ from pydist.copy.flat.params import allocate
 from pydist.copy.table import has_engine
 from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
-from pydist.core.job.ballot import Ballot
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
-from pydist.core.planning.report import ReshardReport, joined
+from pydist.core.planning.report import ReshardReport, join_reports
 from pydist.core.planning.summary import in_units
 from pydist.reshard.runner import Runner
 from pydist.serving.protocol.calibration import (
@@ -49,7 +49,7 @@ from pydist.serving.worker.mirrors import Mirrors
 from pydist.serving.worker.receiver import Calibrated, Receiver
 from pydist.serving.worker.source import TrainerModel
 from pydist.shell import communicator
-from pydist.shell.channel import Collective, collective
+from pydist.shell.collective import Collective, collective
 from pydist.shell.connection import Connection
 from pydist.shell.devices import device_identity, get_current_device
 from pydist.shell.identity import host_identity
@@ -345,7 +345,7 @@ class EngineSync:
             elif receiver:
                 receiver.finish(self._direct_names)
         self._runs += 1
-        return joined(reports)
+        return join_reports(reports)
 
     def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
         """Collective. Refuse weights that the workers' static scales were not calibrated for."""

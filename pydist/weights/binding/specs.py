@@ -18,8 +18,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from pydist.copy.memory import DTYPES, check_plain
-from pydist.copy.spans import Spans
+from pydist.copy.memory import DTYPES, Spans, check_plain
 from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import placed_window
 from pydist.core.planning.rank_work import LocalShard

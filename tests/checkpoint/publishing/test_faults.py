@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 
 import pydist
 from pydist import Publisher, PydistError, RankError
-from pydist.checkpoint.formats.versions import record_of
+from pydist.checkpoint.formats.versions import page_record
 from pydist.checkpoint.storage import bucket as buckets
-from pydist.checkpoint.storage.history import store_at
-from pydist.checkpoint.storage.local import Local
+from pydist.checkpoint.storage.local import LocalStorage
 from pydist.checkpoint.storage.local_copy import patch_tensor
+from pydist.checkpoint.storage.lookup import open_storage
 from tests import ranks
 from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
 from tests.models import assert_same, expected, spoiled
@@ -33,7 +33,7 @@ VERSIONS = steps(4)
 @pytest.mark.parametrize("damage", ["missing", "cut", "altered"])
 def test_a_damaged_file_is_named_and_nothing_is_written(place, damage):
     publish(place, VERSIONS[:3])
-    store, into = store_at(place), spoiled(pydist.allocate(WHOLE, 0))
+    store, into = open_storage(place), spoiled(pydist.allocate(WHOLE, 0))
     keys = [
         key for key in keys_in(store) if (key, damage) != ("manifests/00000002.json", "missing")
     ]
@@ -85,7 +85,7 @@ def test_a_second_publisher_is_refused(place, is_race, monkeypatch):
         with pytest.raises(PydistError, match="another publisher has published version 1"):
             second.publish(2)
     assert_same(read(place), VERSIONS[1])
-    assert not [key for key in keys_in(store_at(place)) if "-v2-" in key]
+    assert not [key for key in keys_in(open_storage(place)) if "-v2-" in key]
 
 
 def die_while_publishing(rank, place, survive):
@@ -132,12 +132,12 @@ def test_after_a_failure_the_next_patch_has_both_steps(rank, tmp_path):
         raise PydistError("the disk is full")
 
     for number, (culprit, name, real) in enumerate(
-        [(1, "write", None), (0, "create", Local.create)]
+        [(1, "write", None), (0, "create", LocalStorage.create)]
     ):
         live |= expected(VERSIONS[number + 1], layout, rank)
         with pytest.MonkeyPatch.context() as patch:
             if rank == culprit:
-                patch.setattr(Local, name, lambda *x, real=real: fail(real, *x))
+                patch.setattr(LocalStorage, name, lambda *x, real=real: fail(real, *x))
             with pytest.raises((PydistError, RankError), match="the disk is full"):
                 publisher.publish(number + 1)
     live |= expected(VERSIONS[3], layout, rank)
@@ -199,7 +199,7 @@ def test_a_wrong_key_and_an_empty_place_are_named(bucket, monkeypatch):
 
 
 SIZES = st.integers(0, 80) | st.sampled_from([1 << 20, (1 << 32) - 1])
-RECORDS = st.builds(record_of, SIZES | st.just((1 << 64) - 1), SIZES, st.binary(max_size=20))
+RECORDS = st.builds(page_record, SIZES | st.just((1 << 64) - 1), SIZES, st.binary(max_size=20))
 
 
 @settings(max_examples=500)

@@ -15,7 +15,7 @@ import pydist
 from pydist import Publisher, PydistError, cli
 from pydist.checkpoint.formats.urls import without_secrets
 from pydist.checkpoint.storage import bucket as buckets
-from pydist.checkpoint.storage.history import store_at
+from pydist.checkpoint.storage.lookup import open_storage
 from tests.checkpoint.publishing import seaweed
 from tests.checkpoint.publishing.versions import WHOLE, publish, read, steps
 from tests.models import assert_same
@@ -51,7 +51,7 @@ def test_a_name_stays_text(place, request):
 @pytest.mark.parametrize("url", ["s3://bucket/a/../b", "s3://bucket/a//b", "s3://bucket#1/run"])
 def test_a_name_that_a_store_would_change_is_refused(url):
     with pytest.raises(PydistError, match="write the name out|names no bucket"):
-        store_at(url)
+        open_storage(url)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_store_is_probed_once_and_refused_if_it_ignores_the_condition(bucket, 
     proxy.fault = lambda *_: "ignore the condition"
     with pytest.raises(PydistError, match="replaced a file.*If-None-Match"):
         Publisher(bucket, steps(1)[0])
-    assert not store_at(bucket).files("manifests")
+    assert not open_storage(bucket).files("manifests")
 
     proxy.fault = lambda *_: None
     proxy.requests.clear()

@@ -12,7 +12,8 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from pydist import MegatronLayout, Publisher, PydistError, TorchLayout, VllmLayout, cli
 from pydist.checkpoint.storage import local_copy
-from pydist.checkpoint.storage.history import History, store_at
+from pydist.checkpoint.storage.history import VersionHistory
+from pydist.checkpoint.storage.lookup import open_storage
 from pydist.core.dtypes import IN_SAFETENSORS
 from tests import ranks
 from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
@@ -161,7 +162,7 @@ def test_converting_streams_and_quantises(place, tmp_path):
 def test_a_reader_that_keeps_up_never_reads_an_anchor(tmp_path, monkeypatch):
     versions, keys = steps(5), []
     publish(tmp_path, versions, anchor_every=2)
-    history = History(store := store_at(tmp_path))
+    history = VersionHistory(store := open_storage(tmp_path))
     monkeypatch.setattr(store, "read", lambda *x, real=store.read: (keys.append(x[0]), real(*x))[1])
     held = local_copy.HostModel(history, history[0].anchor.headers)
     for number in (0, 3, 4, 1):
@@ -176,7 +177,7 @@ def test_pruning_spares_kept_versions_and_their_readers(place):
     publish(place, versions[:7], anchor_every=3, keep=2)
     assert_same(read(place, 0), versions[0])
     publish(place, versions[7:], first=7, anchor_every=3, keep=3, grace=0)
-    folders = {key.partition("/")[0] for key in keys_in(store_at(place))} - {"manifests"}
+    folders = {key.partition("/")[0] for key in keys_in(open_storage(place))} - {"manifests"}
     assert [name.split("-")[1] for name in sorted(folders)] == [f"v{x}" for x in range(3, 8)]
     for number in range(3, 8):
         assert_same(read(place, number), versions[number])

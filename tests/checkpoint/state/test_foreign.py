@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import pydist
 from pydist import PydistError, cli, load_state
-from pydist.checkpoint.readers.dispatch import contents_of
+from pydist.checkpoint.readers.dispatch import read_checkpoint
 from tests import ranks
 from tests.checkpoint.state.small_runs import trained
 from tests.checkpoint.state.trainers import DENSE, SPARSE, Fsdp, Megatron, pretend_cuda, unbroken
@@ -161,7 +161,7 @@ def test_a_model_is_read_with_no_torch_and_quantised_from_any_offset(saved, tmp_
 
 
 def test_a_dcp_folder_tells_how_many_ranks_saved_it(saved):
-    assert contents_of(saved / "dcp-dense").size == 2
+    assert read_checkpoint(saved / "dcp-dense").size == 2
 
 
 def test_what_cannot_be_read_is_refused_by_name(saved):

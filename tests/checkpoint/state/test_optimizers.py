@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import pydist
 from pydist import PydistError, load_state, save_state
 from pydist.checkpoint.formats.param_groups import GroupMember, SavedParam, group_origin
-from pydist.core.models.skipping import Skip
+from pydist.core.models.names import SkipPatterns
 from pydist.shell.packing import pack_text
 from tests import ranks
 from tests.checkpoint.state.small_runs import learn, small
@@ -257,7 +257,7 @@ def test_megatrons_groups_are_told_apart_by_its_rule_of_decay():
 
     def settings(members, skip=()):
         return group_origin(
-            "optimizer", live, members, Skip(skip), pack_text, names_algorithm=False
+            "optimizer", live, members, SkipPatterns(skip), pack_text, names_algorithm=False
         ).settings
 
     assert [settings([member])["weight_decay"] for member in (matrix, norm)] == [0.1, 0]

@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
-from pydist.core.job.random_streams import stream_sources
+from pydist.core.job.sampling import stream_sources
 from tests import ranks
 from tests.checkpoint.state.small_runs import learn, small
 from tests.checkpoint.state.trainers import DENSE, sharded

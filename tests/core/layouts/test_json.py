@@ -4,7 +4,7 @@ import pytest
 
 from pydist import Layout, ModelSpec, PydistError, TorchLayout, VllmLayout
 from pydist.core.layouts.records import KINDS, VERSION
-from pydist.core.schema import OneOf, Record
+from pydist.core.schema import OneOfCodec, RecordCodec
 from tests.compatibility import samples
 from tests.models import REFERENCE, spec
 
@@ -53,10 +53,10 @@ def test_tools_may_rewrite_the_text(rewrite):
 
 
 def records(codec):
-    if isinstance(codec, Record):
+    if isinstance(codec, RecordCodec):
         yield codec
-    inner = [key.codec for key in codec.keys.values()] if isinstance(codec, Record) else []
-    for each in codec.records if isinstance(codec, OneOf) else inner:
+    inner = [key.codec for key in codec.keys.values()] if isinstance(codec, RecordCodec) else []
+    for each in codec.records if isinstance(codec, OneOfCodec) else inner:
         yield from records(each)
 
 

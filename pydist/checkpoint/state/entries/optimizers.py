@@ -24,7 +24,7 @@ from pydist.checkpoint.formats.training_state import MASTERS
 from pydist.core.errors import PydistError
 from pydist.integrations.megatron.compat import MEGATRON
 from pydist.integrations.torch.compat import TORCH
-from pydist.weights.binding.expected import local_tensor
+from pydist.integrations.torch.dtensor import local_tensor
 from pydist.weights.binding.modules import is_a
 
 _MEMBER_KEYS = {"params", "param_names"}

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.shell.packing import check_depth, packed_bytes, tensors_by_path
 
 DeferredWrite: TypeAlias = Callable[[], object]
@@ -138,10 +138,10 @@ def _writes_into_mapping(
         raise PydistError(f"{path} was saved as a {type(saved).__name__}; {advice}")
     unsaved = [key for key in live if key not in saved and tensors_by_path(live[key], path)]
     if unsaved:
-        raise PydistError(f"{path} has {some(unsaved)}, which was not saved; {advice}")
+        raise PydistError(f"{path} has {abbreviate(unsaved)}, which was not saved; {advice}")
     unexpected = [key for key in saved if key not in live and tensors_by_path(saved[key], path)]
     if unexpected:
-        raise PydistError(f"{path} has no place for the saved {some(unexpected)}; {advice}")
+        raise PydistError(f"{path} has no place for the saved {abbreviate(unexpected)}; {advice}")
 
     for key, saved_item in saved.items():
         item = live.get(key)

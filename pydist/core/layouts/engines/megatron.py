@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
-from pydist.core.geometry.windows import Ranges, Window, along, everything, take
+from pydist.core.geometry.windows import Ranges, Window, slice_ranges, whole_window, with_ranges
 from pydist.core.layouts.engines.tp_rules import (
     TpRule,
     attention_objection,
@@ -22,7 +22,7 @@ from pydist.core.layouts.fusion import Fused, StageTensors, fuse
 from pydist.core.layouts.groups import ZERO_CENTERED, EngineSettings, RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.families.roles import END_ROLES, MLP_IN_ROLES, QKV_ROLES
 from pydist.core.schema import Key
 from pydist.core.values import Degree, Size
@@ -220,7 +220,7 @@ class MegatronLayout(GridLayout):
         }
         require_degree("ep", self.ep, lambda ep: indivisible(ep, counts))
 
-    def _local_name(self, tensor: Logical, first_layer: int) -> str:
+    def _local_name(self, tensor: LogicalTensor, first_layer: int) -> str:
         """The name of the parameter that holds a logical tensor, within its model chunk.
 
         Each chunk counts its layers from 0, and each rank its experts.
@@ -246,7 +246,7 @@ class MegatronLayout(GridLayout):
             name = f"{module}.{leaf}"
         return f"decoder.layers.{tensor.layer - first_layer}.{name}"
 
-    def _is_fused_norm(self, tensor: Logical) -> bool:
+    def _is_fused_norm(self, tensor: LogicalTensor) -> bool:
         """Whether a tensor is a norm that lies inside the linear layer which follows it."""
         if self.layer_spec != "te" or tensor.role not in _FUSED_NORMS:
             return False
@@ -258,9 +258,11 @@ class MegatronLayout(GridLayout):
             return not decoder.experts or tensor.layer in decoder.dense_layers
         return True
 
-    def _entries(self, named: Iterable[tuple[str, Logical]]) -> Iterator[tuple[Fused, TpRule]]:
+    def _entries(
+        self, named: Iterable[tuple[str, LogicalTensor]]
+    ) -> Iterator[tuple[Fused, TpRule]]:
         """The parameters, each with its rule, for logical tensors that come with local names."""
-        members_by_name: dict[str, list[Logical]] = {}
+        members_by_name: dict[str, list[LogicalTensor]] = {}
         for name, tensor in named:
             # A tied head on the embedding's own stage has no parameter.
             if self.pp > 1 or tensor.name not in self.model.tied:
@@ -277,9 +279,11 @@ class MegatronLayout(GridLayout):
         """What a tensor-parallel rank keeps of a parameter that is no expert's."""
         if rule == "vocab":
             padded_vocab = self.padded_vocab or round_up(shape[0], _VOCAB_MULTIPLE * self.tp)
-            return along(everything(shape), 0, equal_parts([padded_vocab], self.tp, tp_rank))
+            return with_ranges(
+                whole_window(shape), 0, equal_parts([padded_vocab], self.tp, tp_rank)
+            )
         if rule == "qkv":
-            return along(everything(shape), 0, self._qkv_rows(tp_rank, shape[0]))
+            return with_ranges(whole_window(shape), 0, self._qkv_rows(tp_rank, shape[0]))
         return split_window(self.tp, tp_rank, rule, shape)
 
     def _qkv_rows(self, tp_rank: int, row_count: int) -> Ranges:
@@ -295,7 +299,7 @@ class MegatronLayout(GridLayout):
         for kv_group in range(kv_groups):
             interleaved += equal_parts(sections, kv_groups, kv_group)
         begin, end = equal_parts([row_count], self.tp, tp_rank)[0]
-        return take(tuple(interleaved), begin, end)
+        return slice_ranges(tuple(interleaved), begin, end)
 
     def _expert_window(self, etp_rank: int, rule: TpRule, shape: tuple[int, ...]) -> Window:
         """What an expert-tensor-parallel rank keeps of one expert's parameter."""
@@ -309,14 +313,14 @@ class MegatronLayout(GridLayout):
         for row in range(0, gate_end - gate_begin, block_rows):
             blocks.append((gate_begin + row, gate_begin + row + block_rows))
             blocks.append((up_begin + row, up_begin + row + block_rows))
-        return along(window, 0, blocks)
+        return with_ranges(window, 0, blocks)
 
     def _stage_tensors(
-        self, stage: int, chunk_sizes: Sequence[int], chunks: Sequence[Sequence[Logical]]
+        self, stage: int, chunk_sizes: Sequence[int], chunks: Sequence[Sequence[LogicalTensor]]
     ) -> dict[int | None, StageTensors[TpRule]]:
         """A stage's uncut parameters, by expert-parallel rank, and under None if no expert's."""
         experts_per_rank = self._decoder.experts // self.ep
-        named: dict[int | None, list[tuple[str, Logical]]] = {None: []}
+        named: dict[int | None, list[tuple[str, LogicalTensor]]] = {None: []}
         for chunk in range(self.vpp):
             virtual_stage = chunk * self.pp + stage
             prefix = f"{chunk}." if self.vpp > 1 else ""

@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from pydantic import ValidationError
 
-from pydist.core.errors import PydistError, explain, some
+from pydist.core.errors import PydistError, abbreviate, explain
 from pydist.core.geometry.views import row_major
 from pydist.core.layouts.engines.megatron import MegatronLayout
-from pydist.core.layouts.engines.megatron_settings import require_same_function  # noqa: F401  # SHIM
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
@@ -44,9 +43,6 @@ class MegatronStage(NamedTuple):
     dtypes: tuple[tuple[str, str], ...]
     """Pairs of name and dtype. The name "" has the commonest dtype, and others the exceptions."""
 
-
-Place = MegatronCoordinates  # SHIM
-Stage = MegatronStage  # SHIM
 
 _RankParts: TypeAlias = Mapping[int, tuple[MegatronCoordinates, MegatronStage]]
 
@@ -157,6 +153,6 @@ def require_same_places(given: Layout, live: Layout, rank: int) -> None:
             contradicted.add(piece.local)
     if contradicted:
         raise PydistError(
-            f"layout= contradicts the Megatron model, whose {some(sorted(contradicted), 3)} on "
-            f"rank {rank} lie otherwise; leave it out, and give model="
+            f"layout= contradicts the Megatron model, whose {abbreviate(sorted(contradicted), 3)} "
+            f"on rank {rank} lie otherwise; leave it out, and give model="
         )

@@ -7,10 +7,10 @@ An *objection* to a degree of parallelism says why the engine would refuse it, i
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from pydist.core.errors import PydistError, some
-from pydist.core.geometry.windows import Window, along, everything
+from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.windows import Window, whole_window, with_ranges
 from pydist.core.limits import MAX_HEADS
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.families.roles import QKV_ROLES
 
@@ -24,7 +24,7 @@ and pads "vocab" in its own way.
 _GATE_ROLES = ("gate", "gate_up", "expert_gate", "shared_gate")
 
 
-def rule_of(members: Sequence[Logical]) -> TpRule:
+def rule_of(members: Sequence[LogicalTensor]) -> TpRule:
     """How the tensor that fuses `members` is cut."""
     first = members[0]
     if first.split_dim is None:
@@ -42,10 +42,10 @@ def rule_of(members: Sequence[Logical]) -> TpRule:
 def split_window(parts: int, index: int, rule: TpRule, shape: tuple[int, ...]) -> Window:
     """The window of part `index` of `parts`, under the rules that mean the same in both engines."""
     if rule == "whole":
-        return everything(shape)
+        return whole_window(shape)
     dim = 1 if rule == "columns" else 0
     sections = [shape[0] // 2] * 2 if rule == "gated" else [shape[dim]]
-    return along(everything(shape), dim, equal_parts(sections, parts, index))
+    return with_ranges(whole_window(shape), dim, equal_parts(sections, parts, index))
 
 
 def require_degree(name: str, value: int, objection: Callable[[int], str | None]) -> None:
@@ -54,7 +54,7 @@ def require_degree(name: str, value: int, objection: Callable[[int], str | None]
     if not reason:
         return
     working = [degree for degree in range(1, MAX_HEADS + 1) if not objection(degree)]
-    fix = f"use {name}={some(working, 12)}" if working else f"no {name} fits the other sizes"
+    fix = f"use {name}={abbreviate(working, 12)}" if working else f"no {name} fits the other sizes"
     raise PydistError(f"{name}={value} {reason}; {fix}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pydist.core.geometry.partition import even_sizes, round_up
-from pydist.core.geometry.windows import Window, along, everything, padded
+from pydist.core.geometry.windows import Window, pad_ranges, whole_window, with_ranges
 from pydist.core.layouts.engines.tp_rules import (
     TpRule,
     attention_objection,
@@ -20,7 +20,7 @@ from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import experts_module
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.families.roles import END_ROLES, EXPERT_ROLES
 from pydist.core.models.spec import catalog_of
 from pydist.core.schema import Key
@@ -103,7 +103,7 @@ class VllmLayout(GridLayout):
             return f"leaves a rank none of {decoder.experts} experts"
         return None
 
-    def _local_name(self, tensor: Logical) -> str:
+    def _local_name(self, tensor: LogicalTensor) -> str:
         """The name of the parameter into which vLLM loads a logical tensor."""
         if tensor.role in EXPERT_ROLES:
             leaf = "w2_weight" if tensor.role == "expert_down" else "w13_weight"
@@ -120,10 +120,10 @@ class VllmLayout(GridLayout):
             return f"{parent}.fused_qkv_a_proj.{leaf}"
         return tensor.name
 
-    def _entries(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, TpRule]]:
+    def _entries(self, tensors: Iterable[LogicalTensor]) -> Iterator[tuple[Fused, TpRule]]:
         """The parameters that vLLM makes of some logical tensors, each with its rule."""
         family = self._decoder.family
-        members_by_name: dict[str, list[Logical]] = {}
+        members_by_name: dict[str, list[LogicalTensor]] = {}
         for tensor in tensors:
             members_by_name.setdefault(self._local_name(tensor), []).append(tensor)
         for name, members in members_by_name.items():
@@ -143,9 +143,9 @@ class VllmLayout(GridLayout):
         """What a tensor-parallel rank keeps of a parameter that is no expert's."""
         if rule == "vocab":
             rows = equal_parts([round_up(shape[0], _VOCAB_MULTIPLE)], self.tp, tp_rank)
-            return along(everything(shape), 0, rows)
+            return with_ranges(whole_window(shape), 0, rows)
         if rule == "qkv":
-            return along(everything(shape), 0, self._qkv_rows(tp_rank))
+            return with_ranges(whole_window(shape), 0, self._qkv_rows(tp_rank))
         return split_window(self.tp, tp_rank, rule, shape)
 
     def _qkv_rows(self, tp_rank: int) -> list[tuple[int, int]]:
@@ -178,9 +178,12 @@ class VllmLayout(GridLayout):
         if rule == "columns":  # The down projection is (hidden, intermediate).
             multiples.reverse()
         dims = zip(window, expert_shape, multiples, strict=True)
-        return ((experts,), *(padded(ranges, size, multiple) for ranges, size, multiple in dims))
+        return (
+            (experts,),
+            *(pad_ranges(ranges, size, multiple) for ranges, size, multiple in dims),
+        )
 
-    def _stage_tensors(self) -> list[list[Logical]]:
+    def _stage_tensors(self) -> list[list[LogicalTensor]]:
         """The logical tensors of each pipeline stage. Some outside the layers are on several."""
         stages = self._by_stage(self._stage_sizes())
         ends = [tensor for tensor in catalog_of(self.model).tensors if tensor.role in END_ROLES]

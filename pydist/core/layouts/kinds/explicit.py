@@ -7,10 +7,10 @@ from functools import cached_property, partial
 import numpy as np
 from pydantic import Field
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import row_major, widen
-from pydist.core.geometry.windows import tidy
+from pydist.core.geometry.windows import merge_ranges
 from pydist.core.layouts.groups import LocalTensor, RankGroup
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.piece import Piece
@@ -64,7 +64,7 @@ class ExplicitLayout(Layout):
         names = {local.name for group in self._index.groups for local in group.locals()}
         unknown = set(self.alias_of.values()) - names
         if unknown:
-            raise PydistError(f"aliases point to {some(sorted(unknown))}, which no rank has")
+            raise PydistError(f"aliases point to {abbreviate(sorted(unknown))}, which no rank has")
 
     def _fault(self, piece: Piece) -> str | None:
         """Why a piece is no box of the model, as the end of a sentence, or None if it is one."""
@@ -122,7 +122,9 @@ class ExplicitLayout(Layout):
         end = max(map(_end, pieces))
         stated_shapes = {piece.local_shape for piece in pieces if piece.local_shape is not None}
         if len(stated_shapes) > 1:
-            raise PydistError(f"pieces give {name} several shapes: {some(sorted(stated_shapes))}")
+            raise PydistError(
+                f"pieces give {name} several shapes: {abbreviate(sorted(stated_shapes))}"
+            )
         if stated_shapes:
             shape = stated_shapes.pop()
         elif is_lone and first.strides is None:
@@ -136,6 +138,6 @@ class ExplicitLayout(Layout):
         window = None
         if is_lone and shape == first.shape and _strides(first) == row_major(shape):
             dims = zip(first.start, shape, strict=True)
-            window = tuple(tidy([(low, low + size)]) for low, size in dims)
+            window = tuple(merge_ranges([(low, low + size)]) for low, size in dims)
         tensor = max(map(self._tensor_number, pieces))
         return LocalTensor(name, shape, tensor, window, tuple(self._aliases.get(name, ())))

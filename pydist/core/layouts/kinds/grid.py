@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.spec import catalog_of, live_form
 from pydist.core.schema import Key
@@ -48,10 +48,10 @@ class GridLayout(Layout):
             )
         return self.stages
 
-    def _by_stage(self, sizes: Sequence[int]) -> list[list[Logical]]:
+    def _by_stage(self, sizes: Sequence[int]) -> list[list[LogicalTensor]]:
         """Each stage's tensors. Those outside the layers go to the first stage or the last."""
         stage_ends = list(accumulate(sizes[:-1]))
-        stages: list[list[Logical]] = [[] for _ in sizes]
+        stages: list[list[LogicalTensor]] = [[] for _ in sizes]
         for tensor in catalog_of(live_form(self.model)).tensors:
             stages[bisect_right(stage_ends, tensor.layer)].append(tensor)
         return stages

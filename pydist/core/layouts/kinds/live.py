@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
-from pydist.core.geometry.placement import Cut
+from pydist.core.geometry.windows import ShardPlacement
 from pydist.core.layouts.fusion import placed_groups
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import Spelling, entries_named, tensors_named
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.converted import Converted, Source, run_table
+from pydist.core.models.converted import Converted, StoredPart, copy_table
 from pydist.core.models.listing import Listing
+from pydist.core.models.names import likely_cause, plain_names
 from pydist.core.models.spec import ModelSpec, catalog_of, listed_model
-from pydist.core.models.wrappers import likely_cause, plain_names
 from pydist.core.schema import Key
 from pydist.core.values import Count
 
@@ -35,23 +35,20 @@ class LiveEntry(NamedTuple):
     shape: tuple[int, ...]
     """The global shape."""
     dtype: str
-    cuts: tuple[Cut, ...]
+    cuts: tuple[ShardPlacement, ...]
     """Its placements. A plain tensor has none."""
     is_parameter: bool
     tied_to: str | None
     """The entry whose storage it shares."""
-    sources: tuple[Source, ...] | None = None
+    sources: tuple[StoredPart, ...] | None = None
     """What transformers makes it from. None: it is stored as it is, or nobody knows."""
-
-
-Entry = LiveEntry  # SHIM
 
 
 @stored_as("live", {"tables": Key("tables"), "seats": Key("seats")})
 class LiveLayout(Layout):
     """The layout of a running model, from its tensors' placements."""
 
-    tables: tuple[tuple[tuple[str, tuple[Cut, ...]], ...], ...] = Field(repr=False)
+    tables: tuple[tuple[tuple[str, tuple[ShardPlacement, ...]], ...], ...] = Field(repr=False)
     """The distinct lists of names and cuts: one, or one for each pipeline stage."""
     seats: tuple[tuple[Count, tuple[Count, ...]], ...] = Field(repr=False)
     """For each rank, the number of its table, and its coordinates on the mesh."""
@@ -62,7 +59,7 @@ class LiveLayout(Layout):
 
     def _validate(self) -> None:
         known = entries_named(self.model, {name for table in self.tables for name, _ in table})
-        cuts_by_table: list[set[Cut]] = []
+        cuts_by_table: list[set[ShardPlacement]] = []
         for table in self.tables:
             for name, cuts in table:
                 if name not in known or any(cut.dim >= len(known[name].shape) for cut in cuts):
@@ -80,7 +77,7 @@ class LiveLayout(Layout):
             yield from placed_groups(tensors_named(self.model, table), members_at)
 
 
-def _is_on_mesh(coordinates: Sequence[int], cuts: Iterable[Cut]) -> bool:
+def _is_on_mesh(coordinates: Sequence[int], cuts: Iterable[ShardPlacement]) -> bool:
     """Whether the coordinates pick one of the parts of every cut."""
     return all(cut.axis < len(coordinates) and coordinates[cut.axis] < cut.parts for cut in cuts)
 
@@ -102,9 +99,6 @@ def merge_entries(tables: Iterable[Sequence[LiveEntry]]) -> dict[str, LiveEntry]
                 )
             entries[entry.name] = seen._replace(tied_to=seen.tied_to or entry.tied_to)
     return entries
-
-
-agreed = merge_entries  # SHIM
 
 
 def live_layout(
@@ -168,7 +162,7 @@ def _model_names(
             strays.append(name)
     if strays:
         raise PydistError(
-            f"the model has no place for the parameters {some(strays)}; "
+            f"the model has no place for the parameters {abbreviate(strays)}; "
             f"leave out model= to take the tensors as they are{likely_cause(strays, model.shapes)}"
         )
     if not model_names:
@@ -176,10 +170,10 @@ def _model_names(
     return model_names, known
 
 
-def _sources(entry: LiveEntry) -> Sequence[Source]:
+def _sources(entry: LiveEntry) -> Sequence[StoredPart]:
     """The stored tensors that an entry is made from, which by default is the one of its name."""
     if entry.sources is None:
-        return (Source.whole(entry.name, entry.shape),)
+        return (StoredPart.whole(entry.name, entry.shape),)
     return entry.sources
 
 
@@ -250,7 +244,7 @@ def with_live_form(
         shapes=model.shapes,
         tied=model.tied,
         live=live,
-        runs=run_table(members),
+        runs=copy_table(members),
         unsure=tuple(sorted(unsure)),
     )
     return model.model_copy(update={"structure": structure})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from pydist.core.geometry.partition import ceil_div, even_sizes
-from pydist.core.geometry.placement import Cut
+from pydist.core.geometry.windows import ShardPlacement
 from pydist.core.layouts.fusion import (
     Cuts,
     Fused,
@@ -17,7 +17,7 @@ from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.kinds.grid import GRID_KEYS, GridLayout
 from pydist.core.layouts.naming import live_entries
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.catalog import Logical
+from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.converted import Converted
 from pydist.core.models.spec import live_form
 from pydist.core.schema import Key
@@ -71,12 +71,12 @@ class TorchLayout(GridLayout):
         """A tensor's placements. TP cuts it first, and FSDP then cuts the rows of each shard."""
         cuts = []
         if split_dim is not None:
-            cuts.append(Cut(split_dim, _TP_AXIS, self.tp, sections))
+            cuts.append(ShardPlacement(split_dim, _TP_AXIS, self.tp, sections))
         if self.fsdp and ndim:
-            cuts.append(Cut(0, _DP_AXIS, self.dp))
+            cuts.append(ShardPlacement(0, _DP_AXIS, self.dp))
         return tuple(cuts)
 
-    def _fused(self, tensors: Iterable[Logical]) -> Iterator[tuple[Fused, Cuts]]:
+    def _fused(self, tensors: Iterable[LogicalTensor]) -> Iterator[tuple[Fused, Cuts]]:
         """The entries that transformers makes of some logical tensors, with their placements."""
         for fused, member in live_entries(self.model, tensors):
             form = fused.form
@@ -88,7 +88,7 @@ class TorchLayout(GridLayout):
             # Fused experts keep a rank's share of the gate beside its share of the up projection.
             yield fused, self._cuts(split_dim, len(form.shape), sections=len(form.shapes))
 
-    def _uncut_tensors(self, tensors: Iterable[Logical]) -> PlacedTensors:
+    def _uncut_tensors(self, tensors: Iterable[LogicalTensor]) -> PlacedTensors:
         if not isinstance(self.model.structure, Converted):
             return StageTensors(self.model, self._fused(tensors))
         entries = [(live.name, self._cuts(live.split_dim, len(live.shape))) for live in tensors]

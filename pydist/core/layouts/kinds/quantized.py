@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from pydist.core.dtypes import NAMES
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.views import Ints, row_major, widen
 from pydist.core.layouts import records
 from pydist.core.layouts.groups import EngineSettings, LocalTensor, RankGroup
 from pydist.core.layouts.kinds.grid import GridLayout
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.block_fp8 import SCALE, BlockFp8
-from pydist.core.models.quantized import quantized_model, quantized_names, selection
+from pydist.core.models.block_fp8 import SCALE_SUFFIX, BlockFp8
+from pydist.core.models.quantized import quantized_model, quantized_names, weights_to_quantize
 from pydist.core.models.spec import ModelSpec, catalog_of
-from pydist.core.schema import Key, Record, pairs
+from pydist.core.schema import Key, RecordCodec, pairs
 
 _LARGEST_SUGGESTED_DEGREE = 64
 
@@ -43,7 +43,7 @@ class _GroupQuantizer:
         # These three are by the plain model's numbers, and PADDING finds their last item.
         self._new_number = np.array([*(ids[name] for name in names), PADDING])
         """Each tensor's number in the quantised model."""
-        scales = [ids[name + SCALE] if name in quantized else PADDING for name in names]
+        scales = [ids[name + SCALE_SUFFIX] if name in quantized else PADDING for name in names]
         self._scale_number = np.array([*scales, PADDING])
         """The number of each tensor's scales in the quantised model, or PADDING if it has none."""
         shapes = [*self._base.catalog.shapes.values(), ()]
@@ -74,8 +74,8 @@ class _GroupQuantizer:
             shape, scale_pieces = self._scales_of(local, local_pieces)
             scale_pieces.local[:] = len(new_locals)
             row_blocks.append(scale_pieces.rows)
-            aliases = tuple(alias + SCALE for alias in local.aliases)
-            new_locals.append(LocalTensor(local.name + SCALE, shape, scale, None, aliases))
+            aliases = tuple(alias + SCALE_SUFFIX for alias in local.aliases)
+            new_locals.append(LocalTensor(local.name + SCALE_SUFFIX, shape, scale, None, aliases))
         return new_locals, Pieces.join(row_blocks, pieces.ndim)
 
     def _check_all_quantized(self, name: str, weight: int, pieces: Pieces) -> None:
@@ -183,14 +183,14 @@ def _working_degrees(base: Layout, model: ModelSpec, block: tuple[int, int]) -> 
                     quantizer.convert(group)
                 working.append(degree)
         if working:
-            yield f"{axis}={some(working, 12)}"
+            yield f"{axis}={abbreviate(working, 12)}"
 
 
 def _model_of(base: Layout, scheme: BlockFp8) -> ModelSpec:
     """The quantised model. Tensors that stay plain have the dtypes that `base` gives them."""
     index = index_of(base)
     dtypes = {name: NAMES[code] for name, code in zip(index.names, index.dtypes, strict=False)}
-    return quantized_model(base.model, selection(base.model, scheme), scheme, dtypes)
+    return quantized_model(base.model, weights_to_quantize(base.model, scheme), scheme, dtypes)
 
 
 class QuantizedLayout(Layout):
@@ -244,9 +244,11 @@ class QuantizedLayout(Layout):
             yield _quantized_group(quantizer, group)
 
 
-_SCHEME = Record(BlockFp8, {key: Key(key) for key in ("block", "only", "skip", "power_of_two")})
+_SCHEME = RecordCodec(
+    BlockFp8, {key: Key(key) for key in ("block", "only", "skip", "power_of_two")}
+)
 # Its model and dtypes follow from its base, so it lacks keys that `stored_as` would give it.
-records.KINDS["quantized"] = Record(
+records.KINDS["quantized"] = RecordCodec(
     QuantizedLayout,
     {
         "ranks": Key("ranks"),

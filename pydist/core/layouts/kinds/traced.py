@@ -13,19 +13,18 @@ from pydantic import Field
 
 from pydist.core.dtypes import CODES, NAMES, Dtype
 from pydist.core.errors import PydistError
-from pydist.core.geometry.matrix import FrozenMatrix, Matrix
 from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.runs import Run, chain, piece_rows, run_of
-from pydist.core.geometry.views import Ints, groups, row_major, widen
+from pydist.core.geometry.strided_copy import StridedCopy, chain, piece_rows, strided_copy
+from pydist.core.geometry.views import Ints, indices_by_key, row_major, widen
 from pydist.core.layouts.groups import LocalTensor, RankGroup
 from pydist.core.layouts.index import dtype_options
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.records import stored_as
-from pydist.core.models.block_fp8 import CODE, SCALE, BlockFp8
+from pydist.core.models.block_fp8 import CODE_DTYPE, SCALE_SUFFIX, BlockFp8
 from pydist.core.models.quantized import quantized_model, quantized_names
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of
-from pydist.core.schema import Each, Key, Record, Rows
-from pydist.core.values import Count, Frozen, Shape
+from pydist.core.schema import Key, ListCodec, MatrixCodec, RecordCodec
+from pydist.core.values import Count, Frozen, FrozenMatrix, Matrix, Shape
 
 
 class Held(NamedTuple):
@@ -49,8 +48,6 @@ class ShardMetadata(Frozen):
     """The weights that the loader does not load."""
 
 
-Holding = ShardMetadata  # SHIM
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
@@ -60,12 +57,12 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_SHARD_METADATA = Record(
+_SHARD_METADATA = RecordCodec(
     ShardMetadata,
     {
         "tensors": Key("tensors"),
-        "pieces": Key("pieces", Rows()),
-        "untouched": Key("untouched", Rows()),
+        "pieces": Key("pieces", MatrixCodec()),
+        "untouched": Key("untouched", MatrixCodec()),
         "others": Key("others"),
     },
 )
@@ -76,7 +73,9 @@ def _as_pieces(model: ModelSpec, matrix: FrozenMatrix) -> Pieces:
     return Pieces(matrix.of_width(3 + 3 * catalog_of(model).ndim))
 
 
-@stored_as("traced", {"holdings": Key("holdings", Each(_SHARD_METADATA)), "seats": Key("seats")})
+@stored_as(
+    "traced", {"holdings": Key("holdings", ListCodec(_SHARD_METADATA)), "seats": Key("seats")}
+)
 class TracedLayout(Layout):
     """What `trace_layout` returns."""
 
@@ -135,10 +134,10 @@ def with_codes(
     names: set[str] = set()
     for shard in shards:
         pieces = _as_pieces(model, shard.pieces)
-        is_code = np.array([held.dtype == CODE for held in shard.tensors], bool)
+        is_code = np.array([held.dtype == CODE_DTYPE for held in shard.tensors], bool)
         tensors = set(pieces.tensor[is_code[pieces.local]].tolist()) - {PADDING}
         names.update(catalog.names[tensor] for tensor in tensors)
-    if all(model.dtype_of(name) == CODE for name in names):
+    if all(model.dtype_of(name) == CODE_DTYPE for name in names):
         return model
     return quantized_model(model, names, scheme or scheme_of(model) or BlockFp8())
 
@@ -166,7 +165,7 @@ def _check_scales(model: ModelSpec, pieces: Pieces) -> None:
         return
     ids = catalog_of(model).ids
     codes = [ids[name] for name in names]
-    scales = [ids[name + SCALE] for name in names]
+    scales = [ids[name + SCALE_SUFFIX] for name in names]
     block = np.array(widen(scheme.block, pieces.ndim, 1))
     low, high = bounding_boxes(pieces, len(model.shapes))
 
@@ -221,7 +220,7 @@ class SubTensor(NamedTuple):
     held: Held
     local: int
     """The local tensor that it is a part of."""
-    runs: Sequence[Run]
+    runs: Sequence[StridedCopy]
     """The copies from that local tensor into this one."""
 
 
@@ -231,7 +230,7 @@ def recut(layout: Layout, rank: int, sub_tensors: Iterable[SubTensor]) -> ShardM
     pieces = index.shard(rank).pieces
     ndim = pieces.ndim
     logical_shapes = list(index.catalog.shapes.values())
-    rows_by_local = dict(groups(pieces.local))
+    rows_by_local = dict(indices_by_key(pieces.local))
     last_element = pieces.offset + ((pieces.shape - 1) * pieces.strides).sum(axis=1)
 
     tensors = []
@@ -253,7 +252,9 @@ def recut(layout: Layout, rank: int, sub_tensors: Iterable[SubTensor]) -> ShardM
     return ShardMetadata(tensors=tuple(tensors), pieces=FrozenMatrix(new_pieces.rows))
 
 
-def _run_of_piece(logical_shape: Sequence[int] | None, offset: int, geometry: list[int]) -> Run:
+def _run_of_piece(
+    logical_shape: Sequence[int] | None, offset: int, geometry: list[int]
+) -> StridedCopy:
     """A piece as a copy from its logical tensor into its local one. Padding has no shape.
 
     `geometry` has the piece's start, shape and strides in one row.
@@ -262,4 +263,4 @@ def _run_of_piece(logical_shape: Sequence[int] | None, offset: int, geometry: li
     start, shape, dst_strides = geometry[:ndim], geometry[ndim : 2 * ndim], geometry[2 * ndim :]
     src_strides = dst_strides if logical_shape is None else widen(row_major(logical_shape), ndim, 0)
     src_offset = sum(index * stride for index, stride in zip(start, src_strides, strict=True))
-    return run_of(src_offset, offset, zip(shape, src_strides, dst_strides, strict=True))
+    return strided_copy(src_offset, offset, zip(shape, src_strides, dst_strides, strict=True))

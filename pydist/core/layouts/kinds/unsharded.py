@@ -7,16 +7,16 @@ Their names may be spelled as the model is saved or as it is in memory, and they
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pydist.core.errors import PydistError, some
+from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.live import LiveEntry, live_layout
 from pydist.core.layouts.kinds.quantized import QuantizedLayout
 from pydist.core.layouts.kinds.traced import bounding_boxes
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
-from pydist.core.models.block_fp8 import CODE, BlockFp8
+from pydist.core.models.block_fp8 import CODE_DTYPE, BlockFp8
+from pydist.core.models.names import likely_cause
 from pydist.core.models.quantized import plain_model, plain_tensors, quantized_model
 from pydist.core.models.spec import ModelSpec, catalog_of, scheme_of, stored_form, with_dtypes
-from pydist.core.models.wrappers import likely_cause
 
 Headers: TypeAlias = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape and dtype of each of some tensors, by name."""
@@ -92,8 +92,8 @@ def _read(model: ModelSpec, given: Headers, needed: Collection[str], layout: Lay
         ids = catalog_of(layout.model).ids
         absent = [name for name in absent if ids[name] in held]
     if absent:
-        fault = f"the source lacks {some(absent)}"
-        unknown = some(sorted(given.keys() - names.values()), 3)
+        fault = f"the source lacks {abbreviate(absent)}"
+        unknown = abbreviate(sorted(given.keys() - names.values()), 3)
         if unknown:
             fault += f"; it has {unknown}, which the model lacks, so the names may differ"
         fault += likely_cause(absent, given)
@@ -107,7 +107,7 @@ def _possible_forms(layout: Layout, given: Headers, scheme: BlockFp8 | None) -> 
     if scheme:
         model = plain_model(model)
         names = recognise(stored_form(model), given)
-        codes = [name for name, given_name in names.items() if given[given_name][1] == CODE]
+        codes = [name for name, given_name in names.items() if given[given_name][1] == CODE_DTYPE]
         if codes:
             plain_tensors(given, model.dtype)  # It refuses codes that have no scales.
             return [quantized_model(model, codes, scheme)]

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.checkpoint import Stored
-from pydist.checkpoint.readers.folder import file_names, read_tensors, weights_file
-from pydist.checkpoint.readers.hub import local_path, locate
-from pydist.checkpoint.readers.mapping import mapped
+from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.readers.huggingface import read_tensors, weights_file
+from pydist.checkpoint.readers.mapping import map_tensors
+from pydist.checkpoint.storage.local import file_names
+from pydist.checkpoint.storage.lookup import local_path, locate
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.spec import ModelSpec
@@ -75,13 +76,13 @@ class QuantizedCheckpoint:
         is_centred = any(re.match("Gemma.*Norm", name) for name in class_names)
         self._norm_offset = 1.0 if is_centred else 0.0
 
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StoredTensor] = {}
         with suppress(PydistError):
             folder = local_path(model_path) or locate(model_path, weights=False, revision=revision)
             if file := weights_file(folder, file_names(folder), None):
                 self._stored = dict(read_tensors(file))
 
-    def _matching(self, pattern: re.Pattern[str]) -> dict[str, Stored]:
+    def _matching(self, pattern: re.Pattern[str]) -> dict[str, StoredTensor]:
         return {name: stored for name, stored in self._stored.items() if pattern.search(name)}
 
     def calibration(self, model: ModelSpec, device: torch.device) -> dict[str, Tensor]:
@@ -95,7 +96,7 @@ class QuantizedCheckpoint:
             )
         return {
             name: scale.to(device, copy=True)
-            for name, scale in mapped(stored).items()
+            for name, scale in map_tensors(stored).items()
             if name not in model.shapes
         }
 
@@ -103,7 +104,7 @@ class QuantizedCheckpoint:
         """Refuse smoothing factors, which would be applied to weights that no longer undo them."""
         if not self._has_smoothing:
             return
-        stored = mapped(self._matching(_OF_SMOOTHING))
+        stored = map_tensors(self._matching(_OF_SMOOTHING))
         factors = {name: factor for name, factor in stored.items() if name not in model.shapes}
         active = [name for name, factor in factors.items() if bool((factor != 1).any())]
         if active:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.checkpoint import Stored
-from pydist.checkpoint.readers.mapping import mapped
+from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.core.dtypes import CASTABLE
 from pydist.core.models.spec import ModelSpec
 from pydist.serving.protocol.calibration import MagnitudeFactor, ScaleLimit
@@ -46,11 +46,13 @@ class CalibratedWeights:
         norm_offset: What the engine's norms add to their weights.
     """
 
-    def __init__(self, stored: Mapping[str, Stored], model: ModelSpec, norm_offset: float) -> None:
+    def __init__(
+        self, stored: Mapping[str, StoredTensor], model: ModelSpec, norm_offset: float
+    ) -> None:
         self._stored = stored
         self._model = model
         self._norm_offset = norm_offset
-        self._tensors = mapped(stored)
+        self._tensors = map_tensors(stored)
         self._blocks: dict[str, list[str]] = {}
         for name in model.shapes:
             if name.endswith(".weight") and model.dtype_of(name) in CASTABLE:

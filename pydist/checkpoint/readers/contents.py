@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pydist.checkpoint.readers.base import CheckpointReader  # noqa: F401  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pydist.core.layouts.fusion import LiveTensors as LiveTensors  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pydist.weights.discovery import own_rank as own_rank  # SHIM
