@@ -100,3 +100,13 @@ def layout_pairs(draw):
     is_decoder = draw(st.integers(0, 3)) > 0
     model = draw(decoders() if is_decoder else listings())
     return draw(layouts(model, is_decoder)), draw(layouts(model, is_decoder))
+
+
+EDGES = st.sampled_from([-(2**63), -1, 2**31, 2**59, 2**60, 2**62, 2**63 - 1])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | EDGES | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
+    ),
+    max_leaves=4,
+)

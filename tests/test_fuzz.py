@@ -16,19 +16,11 @@ from pydist import PydistError, _native
 from pydist.cli.layout_string import layout_from_string
 from tests.core.job.launchers import MPI, STEP
 from tests.models import REFERENCE, config, spec
-from tests.strategies import FAMILIES
+from tests.strategies import EDGES, FAMILIES, JSON
 
 pytestmark = pytest.mark.slow
 
 often = settings(max_examples=4 * settings.default.max_examples)
-EDGES = st.sampled_from([-(2**63), -1, 2**31, 2**59, 2**60, 2**62, 2**63 - 1])
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 9) | EDGES | st.floats() | st.text(max_size=4),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
 GUARD = 64
 
 

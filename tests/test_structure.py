@@ -4,6 +4,7 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,38 +22,56 @@ FOLDERS = [
     "core.layouts.kinds",
     "core.layouts.engines",
     "core.planning",
-    "core.formats",
     "core.job",
-    "core.serving",
-    "tensors",
-    "tensors.copying",
-    "tensors.buffers",
-    "tensors.weights",
-    "tensors.adapters",
-    "tensors.training",
-    "tensors.encodings",
-    "tensors.running",
-    "tensors.nn",
-    "shell",
-    "shell.group",
-    "shell.helpers",
-    "shell.transports",
-    "shell.sync",
-    "shell.stores",
-    "shell.checkpoints",
-    "shell.publishing",
-    "shell.state",
-    "engines.quantized",
-    "engines",
-    "engines.vllm",
-    "engines.sglang",
-    "engines.trainer",
-    "trainers",
-    "cli",
+    "checkpoint.formats",
+    "serving.protocol",
     "",
+    "integrations",
+    "integrations.torch",
+    "integrations.deepspeed",
+    "copy",
+    "copy.flat",
+    "shell",
+    "shell.helpers",
+    "weights.binding",
+    "weights.tracing",
+    "integrations.transformers",
+    "integrations.peft",
+    "integrations.megatron",
+    "nn",
+    "weights",
+    "reshard.codecs",
+    "reshard.executor",
+    "reshard.transports",
+    "reshard",
+    "checkpoint.storage",
+    "checkpoint.readers",
+    "checkpoint.writers",
+    "checkpoint",
+    "checkpoint.publishing",
+    "checkpoint.state.entries",
+    "checkpoint.state",
+    "serving",
+    "serving.worker.quantized",
+    "serving.worker",
+    "integrations.vllm",
+    "integrations.sglang",
+    "serving.trainer",
+    "integrations.trl",
+    "integrations.verl",
+    "cli",
 ]
-"""A folder imports only those before it."""
-ALSO_TORCHS = {"_buffers", "_devices", "_modules", "_timeout"}
+"""A folder imports only those before it, and any library's compat module. "" is the top."""
+PURE = ("pydist.core", "pydist.checkpoint.formats", "pydist.serving.protocol")
+ALSO_TORCHS = {
+    "_buffers",
+    "_devices",
+    "_local_tensor",
+    "_modules",
+    "_parameters",
+    "_timeout",
+    "_version",
+}
 IMPURE = {"torch", "os", "pathlib", "socket", "time", "subprocess", "warnings"}
 
 
@@ -78,12 +97,19 @@ def imports(tree):
                 yield name if name in TREES or name == "pydist._native" else node.module
 
 
+def is_compat(module):
+    return module.endswith(".compat")
+
+
 GRAPH = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items()}
 
 
 def test_a_folder_imports_only_those_before_it():
     assert {folder(module) for module in TREES} == set(FOLDERS)
     place = {module: FOLDERS.index(folder(module)) for module in TREES}
+    place |= {module: FOLDERS.index("integrations.torch") for module in TREES if is_compat(module)}
+    place |= {"pydist.integrations.compat": FOLDERS.index("integrations")}
+    place |= {"pydist.__main__": len(FOLDERS)}
     assert [(a, b) for a in GRAPH for b in GRAPH[a] if place[b] > place[a]] == []
 
 
@@ -91,8 +117,8 @@ def test_there_is_no_import_circle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(GRAPH)
 
 
-def test_core_is_pure():
-    core = {name: tree for name, tree in TREES.items() if name.startswith("pydist.core")}
+def test_the_pure_parts_are_pure():
+    core = {name: tree for name, tree in TREES.items() if name.startswith(PURE)}
     used = {(name, other.partition(".")[0]) for name in core for other in imports(core[name])}
     assert {pair for pair in used if pair[1] in IMPURE} == set()
 
@@ -133,12 +159,36 @@ def test_reaching_in_is_noticed(code):
     assert [module for module, _ in trespasses(TREES | {"new": ast.parse(code)})] == ["new"]
 
 
+def test_no_type_name_is_defined_twice():
+    classes = Counter(
+        node.name
+        for tree in TREES.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in classes.items() if count > 1] == []
+
+
+def test_shipped_code_uses_no_mock():
+    assert [name for name, tree in TREES.items() if "unittest" in str(list(imports(tree)))] == []
+
+
+def test_no_test_imports_another():
+    importers = []
+    for path in Path(__file__).parent.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+                importers += [path.name for name in names if name.startswith("test_")]
+    assert importers == []
+
+
 def test_every_file_says_what_it_is_for():
     assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
 
 
-def test_importing_pydist_and_all_of_core_loads_no_torch():
-    core = ", ".join(name for name in TREES if name.startswith("pydist.core"))
+def test_importing_pydist_and_the_pure_parts_loads_no_torch():
+    core = ", ".join(name for name in TREES if name.startswith(PURE))
     script = f"import sys, pydist.cli, {core}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -16,8 +16,8 @@ The calls that a user makes are at the top:
 
     saving.py      `save_checkpoint`
     loading.py     `load_checkpoint`. It uses agreement.py to keep the ranks on one version,
-                   strays.py to judge unused tensors, and pretrained.py for names that only
-                   transformers knows.
+                   strays.py to judge unused tensors, and readers/pretrained.py for names that
+                   only transformers knows.
     converting.py  `pydist convert`. carrying.py chooses the files that it copies as they are.
     state/         `save_state` and `load_state`
     publishing/    `Publisher`

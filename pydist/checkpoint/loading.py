@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pydist.checkpoint.agreement import require_one_version
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG
-from pydist.checkpoint.pretrained import as_transformers_loads, module_behind
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dispatch import ATTEMPTS, OpenedCheckpoint, open_checkpoint
+from pydist.checkpoint.readers.pretrained import as_transformers_loads, module_behind
 from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.storage.stamps import changed_files
 from pydist.checkpoint.strays import refuse_strays

@@ -227,7 +227,7 @@ def examine_servers(urls: Sequence[str], api_key: str | None) -> bool:
         client = client_for(url, api_key, _SERVER_TIMEOUT)
         try:
             remarks = client.examine()
-            status = client.order(Command(name="status"))
+            status = client.send(Command(name="status"))
         except (PydistError, RankError) as error:
             print(f"{url}: {_PROBLEM}{error}")
             are_ready = False

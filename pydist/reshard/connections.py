@@ -26,7 +26,6 @@ from pydist.core.planning.routing import NCCL, Route, TransportOption
 from pydist.core.planning.schedule import StagingBudget
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.reshard.codecs.codec import RunTensors, prepare_with_peers
-from pydist.reshard.device_waits import wait_for_streams
 from pydist.reshard.executor.program import Program
 from pydist.reshard.executor.rounds import drive, rounds
 from pydist.reshard.transports.builtin import LinkCourier, direct_transports
@@ -35,6 +34,7 @@ from pydist.reshard.transports.transport import DirectTransport, Transport
 from pydist.reshard.verification import Mismatch, compare_ends
 from pydist.reshard.wiring import Wiring, wire
 from pydist.shell.collective import Collective
+from pydist.shell.device_waits import wait_for_streams
 
 
 def _topology_key(run: RunTensors) -> object:

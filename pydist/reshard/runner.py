@@ -19,11 +19,11 @@ from pydist.core.planning.transforms import CAST, Transform
 from pydist.reshard.codecs.builtin import CodecSet
 from pydist.reshard.codecs.codec import CodecRequest, RunTensors
 from pydist.reshard.connections import Connections
-from pydist.reshard.device_waits import wait_for_devices, wait_for_streams
 from pydist.reshard.identity import ResharderIdentity
 from pydist.reshard.retry import write_dense, write_staged
 from pydist.shell.background import capture
 from pydist.shell.collective import Collective, collective
+from pydist.shell.device_waits import wait_for_devices, wait_for_streams
 from pydist.shell.groups import GroupLike, resolve
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas

@@ -35,9 +35,6 @@ class EngineClient(ABC):
     def send(self, command: Command) -> Status:
         """Deliver a command to the `EngineStateMachine`. It runs in a thread, and may hang."""
 
-    def order(self, command: Command) -> Status:
-        return self.send(command)
-
 
 class KnownServer(Protocol):
     """A server whose kind is known, and with that the route by which it takes commands."""

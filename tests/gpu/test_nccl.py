@@ -11,9 +11,9 @@ import torch
 
 import pydist
 from pydist import ModelSpec, RankError, TorchLayout, VllmLayout
-from pydist.reshard.device_waits import wait_for_streams
 from pydist.reshard.transports import nccl, proxy
 from pydist.shell import communicator
+from pydist.shell.device_waits import wait_for_streams
 from pydist.shell.groups import session_of
 from tests import card, ranks
 from tests.core.planning.helpers import scale_down

@@ -433,8 +433,8 @@ class _OptimizerRestorer:
             return extras
         if optimizers.torch_optimizer(self._optimizer) is None:
             raise PydistError(
-                f'{name} has no place for the saved {abbreviate(extras)}; pass skip="{name}.KEY" to '
-                "leave a key out"
+                f"{name} has no place for the saved {abbreviate(extras)}; "
+                f'pass skip="{name}.KEY" to leave a key out'
             )
         if details["order"] != order_digest(self._params):
             numbered = [key for key, value in extras.items() if _may_be_numbered(value)]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, pickled_models
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
-from pydist.checkpoint.pretrained import module_behind
 from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
+from pydist.checkpoint.readers.pretrained import module_behind
 from pydist.checkpoint.readers.reading import model_of_config
 from pydist.checkpoint.storage.local import LocalStorage, file_names
 from pydist.checkpoint.writers.aux_files import AuxFiles, FileName

@@ -314,8 +314,8 @@ def placed_groups(
 ) -> Iterator[RankGroup]:
     """The groups of a mesh. `members_at` has the members at each of the mesh's coordinates.
 
-    FSDP may cut rows over thousands of ranks. So the groups along its axis share one `ChunkedPieces`, from
-    which each one's pieces follow by arithmetic.
+    FSDP may cut rows over thousands of ranks. So the groups along its axis share one
+    `ChunkedPieces`, from which each one's pieces follow by arithmetic.
     """
     row_cut = _fsdp_cut(tensors.rules)
     stacks: dict[tuple[int, ...], ChunkedPieces] = {}

@@ -1,7 +1,7 @@
 """Layout JSON. Each kind of layout registers its name and its own keys with `stored_as`.
 
-In each `RecordCodec`, the key on the left of a colon is the stored one, which never changes. The name on
-the right is that of the field in the code.
+In each `RecordCodec`, the key on the left of a colon is the stored one, which never changes. The
+name on the right is that of the field in the code.
 """
 
 import json

@@ -44,8 +44,8 @@ from pydist.reshard.codecs.codec import (
     prepare_with_peers,
 )
 from pydist.reshard.codecs.patches import CodecPool, PageKey, PatchApplier, PatchMaker
-from pydist.reshard.device_waits import wait_for_streams
 from pydist.shell.collective import Collective
+from pydist.shell.device_waits import wait_for_streams
 
 _PageRequest: TypeAlias = tuple[int, int, int]
 """A page that must come whole: the rank that made its patch, and its leg and number there."""

@@ -25,7 +25,7 @@ from pydist.checkpoint.storage.lookup import open_storage
 from tests import ranks
 from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
 from tests.models import assert_same, expected, spoiled
-from tests.test_fuzz import JSON
+from tests.strategies import JSON
 
 VERSIONS = steps(4)
 
