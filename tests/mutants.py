@@ -12,17 +12,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-PLANS, SYNC = "tests/core/planning", "tests/reshard/test_blend.py tests/reshard/transports"
-COPIES = f"tests/copy/flat {PLANS}"
 
+PLANS = "tests/core/planning"
+SYNC = "tests/reshard/test_blend.py tests/reshard/transports"
+COPIES = "tests/copy/flat tests/core/planning"
 
-KERNELS, HOST, NCCL, STARTED = (
-    f"-m gpu tests/gpu/test_{name}.py" for name in ("kernels", "one_host", "nccl", "started")
-)
-COPYING, SHELL = "pydist/tensors/copying/", "pydist/shell/"
+# Tests that are selected with `-m gpu` run on the simulated card.
+KERNELS = "-m gpu tests/gpu/test_kernels.py"
+HOST = "-m gpu tests/gpu/test_one_host.py"
+NCCL = "-m gpu tests/gpu/test_nccl.py"
+STARTED = "-m gpu tests/gpu/test_started.py"
+UPDATES = "-m gpu tests/gpu/test_updates.py"
 
 
 class Mutant(NamedTuple):
+    """A fault: `wrong` replaces `right`, which occurs once in `file`. One of `tests` must fail."""
+
     file: str
     right: str
     wrong: str
@@ -31,225 +36,259 @@ class Mutant(NamedTuple):
 
 MUTANTS = {
     "a copy forgets where its share begins": Mutant(
-        "rust/copy/table.rs", " + skip * self.units[side]", "", COPIES
+        file="rust/copy/table.rs",
+        right=" + skip * self.units[side]",
+        wrong="",
+        tests=COPIES,
     ),
     "a copy of single items drops its last item": Mutant(
-        "rust/copy/engine.rs", "for i in 0..count {", "for i in 0..count.max(2) - 1 {", COPIES
+        file="rust/copy/engine.rs",
+        right="for i in 0..count {",
+        wrong="for i in 0..count.max(2) - 1 {",
+        tests=COPIES,
     ),
     "a tile drops its ragged edge": Mutant(
-        "rust/copy/transpose.rs", "shape => items::<N>(from, pitch, to, shape)", "_ => ()", COPIES
+        file="rust/copy/transpose.rs",
+        right="shape => items::<N>(from, pitch, to, shape)",
+        wrong="_ => ()",
+        tests=COPIES,
     ),
     "a series ignores where its members begin": Mutant(
-        "pydist/core/planning/flows.py", "pieces.offset[rows], tensors", "0 * rows, tensors", PLANS
+        file="pydist/core/planning/flows.py",
+        right="pieces.offset[rows], tensors",
+        wrong="0 * rows, tensors",
+        tests=PLANS,
     ),
     "a cast truncates": Mutant(
-        "rust/copy/convert.rs",
-        "rounded(value.to_bits(), 16)",
-        "value.to_bits() >> 16",
-        PLANS,
+        file="rust/copy/convert.rs",
+        right="rounded(value.to_bits(), 16)",
+        wrong="value.to_bits() >> 16",
+        tests=PLANS,
     ),
     "a blend travels rounded": Mutant(
-        "pydist/core/planning/transforms.py", "        return src\n", "        return dst\n", SYNC
+        file="pydist/core/planning/transforms.py",
+        right="        return src\n",
+        wrong="        return dst\n",
+        tests=SYNC,
     ),
     "the planner forgets where a replica's share begins": Mutant(
-        "rust/plan/legs.rs", "+= skipped as i64", "+= 0", PLANS
+        file="rust/plan/legs.rs",
+        right="+= skipped as i64",
+        wrong="+= 0",
+        tests=PLANS,
     ),
     "the two ends order their transfers differently": Mutant(
-        "pydist/core/planning/flows.py",
-        "flow.step, flow.tensor,",
-        "flow.step, flow.views.buffer,",
-        PLANS,
+        file="pydist/core/planning/flows.py",
+        right="flow.step, flow.tensor,",
+        wrong="flow.step, flow.views.buffer,",
+        tests=PLANS,
     ),
     "a relay passes on what has not arrived": Mutant(
-        "pydist/core/planning/flows.py",
-        "hops.step[hop], hops",
-        "hops.step[hop].clip(max=0), hops",
-        PLANS,
+        file="pydist/core/planning/flows.py",
+        right="step=hops.step[transfers.hop],",
+        wrong="step=hops.step[transfers.hop].clip(max=0),",
+        tests=PLANS,
     ),
     "a run trusts the addresses of the one before": Mutant(
-        "pydist/weights/binding/expected.py",
-        "if addresses != batch.addresses:",
-        "if False:",
-        "tests/reshard/test_resharder.py",
+        file="pydist/weights/binding/specs.py",
+        right="if addresses != batch.addresses:",
+        wrong="if False:",
+        tests="tests/reshard/test_resharder.py",
     ),
     "a run trusts the storages of the one before": Mutant(
-        "pydist/weights/binding/expected.py",
-        " or _storage_sizes(tensors) != batch.storage_sizes",
-        "",
-        "tests/reshard/test_memory.py",
+        file="pydist/weights/binding/specs.py",
+        right=" or _storage_sizes(tensors) != batch.storage_sizes",
+        wrong="",
+        tests="tests/reshard/test_memory.py",
     ),
     "padding is not written": Mutant(
-        "pydist/reshard/executor/program.py", "geometry[half:]).zero_()", "geometry[half:])", SYNC
+        file="pydist/reshard/codecs/codec.py",
+        right="geometry[ndim:]).zero_()",
+        wrong="geometry[ndim:])",
+        tests=SYNC,
     ),
     "a round is unpacked before it arrives": Mutant(
-        "pydist/reshard/executor/rounds.py",
-        "program.unpack(now - 1, run)",
-        "program.unpack(min(now, program.rounds - 1), run)",
-        PLANS,
+        file="pydist/reshard/executor/rounds.py",
+        right="program.unpack(now - 1, run)",
+        wrong="program.unpack(min(now, program.rounds - 1), run)",
+        tests=PLANS,
     ),
     "a sender does not wait for its slot": Mutant(
-        "pydist/reshard/transports/shared_lanes.py", "if round_ < 2:", "if round_ >= 0:", SYNC
+        file="pydist/reshard/transports/shared_memory.py",
+        right="if round_ < 2:",
+        wrong="if round_ >= 0:",
+        tests=SYNC,
     ),
     "the proof misses overlaps": Mutant(
-        "rust/plan/proof.rs", "if start < next || (start", "if (start", PLANS
+        file="rust/plan/proof.rs",
+        right="if start < next || (start",
+        wrong="if (start",
+        tests=PLANS,
     ),
     "the proof misses a gap at the end": Mutant(
-        "rust/plan/proof.rs", "*end != **size as u64", "*end > **size as u64", PLANS
+        file="rust/plan/proof.rs",
+        right="covered != size as u64",
+        wrong="covered > size as u64",
+        tests=PLANS,
     ),
     "the proof is not run": Mutant(
-        "pydist/core/planning/planner.py", "        prove(rank,", "        (rank,", PLANS
+        file="pydist/core/planning/planner.py",
+        right="        prove(rank,",
+        wrong="        (rank,",
+        tests=PLANS,
+    ),
+    # Waits and device guards.
+    "the ring reads a slot before it has crossed": Mutant(
+        file="pydist/copy/copier.py",
+        right="_is_upward:\n                    wait()",
+        wrong="_is_upward:\n                    pass",
+        tests=KERNELS,
+    ),
+    "the ring reuses a slot at once": Mutant(
+        file="pydist/copy/copier.py",
+        right="scattered)\n                wait()",
+        wrong="scattered)",
+        tests=KERNELS,
+    ),
+    "the ring ignores the caller's stream": Mutant(
+        file="pydist/copy/copier.py",
+        right="torch.cuda.current_stream(self._gpu).synchronize()",
+        wrong="pass",
+        tests=KERNELS,
+    ),
+    "a thread enters a stream from device 0": Mutant(
+        file="pydist/copy/cuda_streams.py",
+        right="torch.cuda.device(stream.device), torch",
+        wrong="torch",
+        tests=KERNELS,
+    ),
+    "a stream is made on the current device": Mutant(
+        file="pydist/copy/cuda_streams.py",
+        right="with torch.cuda.device(device):",
+        wrong="if True:",
+        tests=NCCL,
+    ),
+    "a kernel is launched on the current device": Mutant(
+        file="pydist/copy/launchers.py",
+        right="with torch.cuda.device(tables[0].device):",
+        wrong="if True:",
+        tests=NCCL,
+    ),
+    "a table is freed under its launch": Mutant(
+        file="pydist/copy/launchers.py",
+        right="table.record_stream(stream)",
+        wrong="pass",
+        tests=KERNELS,
+    ),
+    "the driver is called in the current context": Mutant(
+        file="pydist/reshard/transports/cuda_driver.py",
+        right="_context(device.index or 0)",
+        wrong="_context(0)",
+        tests=HOST,
+    ),
+    "a lane is announced before it is filled": Mutant(
+        file="pydist/reshard/transports/cuda_ipc.py",
+        right="        finish_copies(self.device)\n",
+        wrong="",
+        tests=HOST,
+    ),
+    "a proxy posts what has not been packed": Mutant(
+        file="pydist/reshard/transports/proxy.py",
+        right="finish_copies(self.device)\n        self._rounds_listed",
+        wrong="self._rounds_listed",
+        tests=NCCL,
+    ),
+    "NCCL starts on the current device": Mutant(
+        file="pydist/shell/communicator.py",
+        right="with torch.cuda.device(device):",
+        wrong="if True:",
+        tests=NCCL,
+    ),
+    "NCCL is posted from the current device": Mutant(
+        file="pydist/shell/communicator.py",
+        right="with on_stream(self.stream):",
+        wrong="if True:",
+        tests=NCCL,
+    ),
+    "NCCL sends what has not been packed": Mutant(
+        file="pydist/shell/communicator.py",
+        right="self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))",
+        wrong="pass",
+        tests=NCCL,
+    ),
+    "NCCL's launch is not waited for": Mutant(
+        file="pydist/reshard/transports/nccl.py",
+        right="is_launched = self._comes_true(communicator.is_ready, deadline)",
+        wrong="is_launched = True",
+        tests=NCCL,
+    ),
+    "NCCL's kernel is not waited for": Mutant(
+        file="pydist/reshard/transports/nccl.py",
+        right=" and end.query()",
+        wrong="",
+        tests=NCCL,
+    ),
+    "stamps are read before they are copied": Mutant(
+        file="pydist/reshard/transports/nccl.py",
+        right="if not self._comes_true(copied.query, deadline):",
+        wrong="if False:",
+        tests=NCCL,
+    ),
+    "a run begins before its sources are written": Mutant(
+        file="pydist/shell/device_waits.py",
+        right="    torch.accelerator.synchronize(device)\n",
+        wrong="",
+        tests=HOST,
+    ),
+    "a wait for a stream does not wait": Mutant(
+        file="pydist/shell/device_waits.py",
+        right="if not wait_until(event.query, deadline, pause_seconds=_PAUSE_SECONDS):",
+        wrong="if False:",
+        tests=HOST,
+    ),
+    "a run ends before its copies": Mutant(
+        file="pydist/reshard/connections.py",
+        right="raise\n        wait_for_streams(run.accelerators, call.timeout)",
+        wrong="raise",
+        tests=HOST,
+    ),
+    "a failed run unmaps under its copies": Mutant(
+        file="pydist/reshard/connections.py",
+        right="                wait_for_streams(run.accelerators, call.timeout)",
+        wrong="                pass",
+        tests=HOST,
+    ),
+    "a start ignores the caller's stream": Mutant(
+        file="pydist/reshard/started.py",
+        right="stream.wait_stream(torch.cuda.current_stream(stream.device))",
+        wrong="pass",
+        tests=STARTED,
+    ),
+    "a start runs on the default stream": Mutant(
+        file="pydist/reshard/started.py",
+        right="stack.enter_context(on_stream(stream))",
+        wrong="pass",
+        tests=STARTED,
+    ),
+    "a start's thread stays on device 0": Mutant(
+        file="pydist/reshard/started.py",
+        right="if current.index:",
+        wrong="if False:",
+        tests=STARTED,
+    ),
+    "a start frees memory from its thread": Mutant(
+        file="pydist/reshard/started.py",
+        right="stack.enter_context(deferring(chores))",
+        wrong="pass",
+        tests=STARTED,
+    ),
+    "a worker's thread stays on device 0": Mutant(
+        file="pydist/serving/worker/worker.py",
+        right="torch.accelerator.set_device_index(self._receiver.device)",
+        wrong="pass",
+        tests=UPDATES,
     ),
 }
-
-WAITS_AND_GUARDS = {
-    "the ring reads a slot before it has crossed": (
-        f"{COPYING}crossing.py",
-        "_is_upward:\n                    wait()",
-        "_is_upward:\n                    pass",
-        KERNELS,
-    ),
-    "the ring reuses a slot at once": (
-        f"{COPYING}crossing.py",
-        "second)\n                wait()",
-        "second)",
-        KERNELS,
-    ),
-    "the ring ignores the caller's stream": (
-        f"{COPYING}crossing.py",
-        "torch.cuda.current_stream(self._gpu).synchronize()",
-        "pass",
-        KERNELS,
-    ),
-    "a thread enters a stream from device 0": (
-        f"{COPYING}cuda_streams.py",
-        "torch.cuda.device(stream.device), torch",
-        "torch",
-        KERNELS,
-    ),
-    "a stream is made on the current device": (
-        f"{COPYING}cuda_streams.py",
-        "with torch.cuda.device(device):",
-        "if True:",
-        NCCL,
-    ),
-    "a kernel is launched on the current device": (
-        f"{COPYING}launchers.py",
-        "with torch.cuda.device(tables[0].device):",
-        "if True:",
-        NCCL,
-    ),
-    "a table is freed under its launch": (
-        f"{COPYING}launchers.py",
-        "table.record_stream(stream)",
-        "pass",
-        KERNELS,
-    ),
-    "the driver is called in the current context": (
-        f"{SHELL}transports/cuda_driver.py",
-        "_context(device.index or 0)",
-        "_context(0)",
-        HOST,
-    ),
-    "a lane is announced before it is filled": (
-        f"{SHELL}transports/cuda_ipc.py",
-        "        finish_copies(self.device)\n",
-        "",
-        HOST,
-    ),
-    "a proxy posts what has not been packed": (
-        f"{SHELL}transports/proxy.py",
-        "finish_copies(self.device)\n        self._listed",
-        "self._listed",
-        NCCL,
-    ),
-    "NCCL starts on the current device": (
-        f"{SHELL}group/communicator.py",
-        "with torch.cuda.device(device):",
-        "if True:",
-        NCCL,
-    ),
-    "NCCL is posted from the current device": (
-        f"{SHELL}group/communicator.py",
-        "with on_stream(self.stream):",
-        "if True:",
-        NCCL,
-    ),
-    "NCCL sends what has not been packed": (
-        f"{SHELL}group/communicator.py",
-        "self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))",
-        "pass",
-        NCCL,
-    ),
-    "NCCL's launch is not waited for": (
-        f"{SHELL}transports/nccl.py",
-        "is_launched = self._comes_true(own.is_ready, deadline)",
-        "is_launched = True",
-        NCCL,
-    ),
-    "NCCL's kernel is not waited for": (f"{SHELL}transports/nccl.py", " and end.query()", "", NCCL),
-    "stamps are read before they are copied": (
-        f"{SHELL}transports/nccl.py",
-        "if not self._comes_true(copied.query, deadline):",
-        "if False:",
-        NCCL,
-    ),
-    "a run begins before its sources are written": (
-        f"{SHELL}sync/device_waits.py",
-        "    torch.accelerator.synchronize(device)\n",
-        "",
-        HOST,
-    ),
-    "a wait for a stream does not wait": (
-        f"{SHELL}sync/device_waits.py",
-        "while not event.query():",
-        "while False:",
-        HOST,
-    ),
-    "a run ends before its copies": (
-        f"{SHELL}sync/paths.py",
-        "raise\n        wait_for_streams(run.accelerators, channel.timeout)",
-        "raise",
-        HOST,
-    ),
-    "a failed run unmaps under its copies": (
-        f"{SHELL}sync/paths.py",
-        "                wait_for_streams(run.accelerators, channel.timeout)",
-        "                pass",
-        HOST,
-    ),
-    "a start ignores the caller's stream": (
-        f"{SHELL}sync/started.py",
-        "stream.wait_stream(torch.cuda.current_stream(stream.device))",
-        "pass",
-        STARTED,
-    ),
-    "a start runs on the default stream": (
-        f"{SHELL}sync/started.py",
-        "stack.enter_context(on_stream(stream))",
-        "pass",
-        STARTED,
-    ),
-    "a start's thread stays on device 0": (
-        f"{SHELL}sync/started.py",
-        "if current.index:",
-        "if False:",
-        STARTED,
-    ),
-    "a start frees memory from its thread": (
-        f"{SHELL}sync/started.py",
-        "stack.enter_context(putting_off(chores))",
-        "pass",
-        STARTED,
-    ),
-    "a worker's thread stays on device 0": (
-        "pydist/serving/worker/worker.py",
-        "torch.accelerator.set_device_index(self._receiver.device)",
-        "pass",
-        "-m gpu tests/gpu/test_updates.py",
-    ),
-}
-"""These are tried on the simulated card."""
-MUTANTS |= {name: Mutant(*fields) for name, fields in WAITS_AND_GUARDS.items()}
 
 
 def build(copy):
