@@ -2,8 +2,12 @@
 
 Terms:
     headers: The shape and dtype of each whole tensor, by the name under which it is stored.
-    reading: Which stored tensor stands for each tensor of a model (`Reading`, from the core).
-    chunk: A window of a tensor that is stored on its own, as sharded trainers store theirs.
+    reading: Which stored tensor stands for each tensor of a model (`Reading`, in
+        core/layouts/kinds/unsharded.py). It is unrelated to reading.py.
+    chunk: A window of a tensor that is stored on its own, as sharded trainers store theirs. A
+        tensor that is stored whole is one chunk.
+    stamp: A file's inode, size and time of change, which tell whether it has been written since.
+    wave: One of the reshards in which a conversion writes its files, a part at a time.
     entry: One of the modules, optimizers or values in a checkpoint that holds several.
 
 dispatch.py alone decides what a name holds, and gives the reader:
@@ -23,6 +27,16 @@ The last three formats share `ChunkedReader` (chunked_reader.py), which needs on
 of chunked tensors (chunks.py). They are written by `torch.save`, whose archives are read by
 archives.py without running any code from them.
 
-To add a format, write one file with a function `read_x(folder, model)`, and add that function to
-`READERS` in dispatch.py. verl.py is the shortest example.
+To add a format:
+
+1. Write one file with a `FolderReader`, such as `read_verl`. It takes a `LocalStorage` and any
+   model that the caller knows, and returns None for a folder of another format.
+2. If the tensors' bytes lie uncompressed in the files, no new class is needed. Say where each lies
+   with an `ArchivedTensor`, which suits any file. Wrap that in `ChunkedTensor.of`, and return
+   `chunked_reader(...)`. Otherwise subclass `CheckpointReader`.
+3. Add the function to `READERS` in dispatch.py. The first row that gives a reader counts.
+4. Add the ending of the files' names to `_CHECKPOINT_FILES` in storage/stamps.py. Otherwise a save
+   that lands while their headers are read can go unnoticed.
+
+tests/checkpoint/test_readers.py has a whole small format.
 """

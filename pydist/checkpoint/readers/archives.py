@@ -62,7 +62,10 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 class ArchivedTensor(NamedTuple):
-    """Where a tensor lies in a file."""
+    """Where a tensor lies in a file of any format.
+
+    `strides` count elements, and `dtype` is torch's name without its prefix, such as "bfloat16".
+    """
 
     file: Path
     offset_bytes: int

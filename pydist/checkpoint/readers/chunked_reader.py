@@ -157,7 +157,11 @@ def chunked_reader(
     tree: Callable[[int], StateTree],
     size: int = 1,
 ) -> ChunkedReader:
-    """A reader for a model's `tensors`, with any config that was saved beside them."""
+    """A reader for a model's `tensors`, with any config that was saved beside them.
+
+    `files` are all that it reads, and `size` is the number of ranks that saved them. `tree` gives
+    all that a rank saved, which for a model alone is `{"model": tensors}`.
+    """
     empty = ChunkedReader(
         config=None,
         headers=None,

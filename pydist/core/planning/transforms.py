@@ -25,7 +25,12 @@ class Transform(ABC):
     """
 
     reads_destination: ClassVar[bool] = False
-    """Whether the result depends on the destination's old values."""
+    """Whether the result depends on the destination's old values.
+
+    Any transform that is more than a cast must set it. Where it is False, a message may land
+    straight in the destination with no transform, the destination may relay its values, and the
+    first runs on an accelerator check that the two ends are equal.
+    """
     spare_values: ClassVar[int] = 0
     """How many temporary values the arithmetic needs for each element."""
 

@@ -21,7 +21,19 @@ A `Runner` has one object of each codec for its whole life, asks for each run wh
 and then makes only the calls that `Codec` lists. Both a delta run and a `Publisher` make and apply
 their patches with `snapshot.py`.
 
-To add a codec, subclass `Codec` in a new file, override the calls that it needs, and list it in
-`builtin.py`. If it changes the dtypes or shapes that travel, the plan must say so. New arithmetic
-for the place where values land is a `Transform`, which `pydist.copy` must implement.
+To add a codec, with `blend.py` as the example:
+
+1. Subclass `Codec` in a new file, and override the calls that it needs.
+2. List it in `CODECS` in `builtin.py`, before the cast. Only the first codec that serves a run is
+   used, so it must refuse what it displaces, such as a blend or block FP8. If it leaves the two
+   ends unequal, it must also refuse `verify` and `delta`.
+3. If an option chooses it, add a field to `CodecRequest`, and pass the option from `Resharder.run`
+   and `Resharder.start` through `Runner.bind`. The ranks compare their transforms as text, so make
+   the option a field of the transform, or else vote on it in `Runner._vote`.
+4. For new arithmetic where values land, return a new `Transform` (`core/planning/transforms.py`)
+   from `transform`, and register its torch form with `convert` in `copy/copier.py`. It needs no
+   Rust or CUDA. If it is more than a cast, it must set `reads_destination`.
+
+If a codec changes the dtypes or shapes that travel, the plan must say so, as
+`core/planning/scaling.py` does for block FP8.
 """

@@ -132,7 +132,7 @@ class DeltaCodec(Codec):
     def encoder(self, run: RunTensors, scratch: Scratch) -> Encoder:
         return self._values.encoder(run, scratch)
 
-    # The first half.
+    # The first half of a run: staging, which writes no weight.
 
     @property
     def is_staged(self) -> bool:
