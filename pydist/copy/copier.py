@@ -89,7 +89,7 @@ class Crossing:
         self._ring = scratch.ring(self._gpu)
 
         src_itemsize, dst_itemsize = ITEMSIZES[[src.dtype[0], dst.dtype[0]]].tolist()
-        self._gather_converts = dst_itemsize < src_itemsize and not transform.reads_destination
+        self._gather_converts = dst_itemsize < src_itemsize and transform.is_cast
         self._scatter_converts = _changes_values(src, dst, transform) and not self._gather_converts
         self._itemsize = dst_itemsize if self._gather_converts else src_itemsize
         self._chunk_numel = scratch.slot_bytes // self._itemsize

@@ -83,7 +83,7 @@ class Runner:
 
     def _work(self, rank: int, transform: Transform) -> RankWork:
         # A blended destination does not have the source's values, and so cannot pass them on.
-        may_relay = not (transform.reads_destination and self._plan.nodes.any())
+        may_relay = transform.is_cast or not self._plan.nodes.any()
         if may_relay not in self._works:
             work = self._plan.work(rank, may_relay=may_relay)
             _ = work.flows  # Listing them can fail, and here that reaches every rank.
@@ -234,7 +234,7 @@ class Runner:
     def _vote(self, ballot: Ballot, run: RunTensors, verify: bool) -> None:
         transform = run.transform
         # Only a run that leaves the two ends equal can be verified.
-        if run.accelerators and not transform.reads_destination:
+        if run.accelerators and transform.is_cast:
             ballot.vote("runs to prove", self._runs_to_prove)
         if self._identity:
             self._identity.vote(ballot)

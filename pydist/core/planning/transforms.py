@@ -24,13 +24,14 @@ class Transform(ABC):
     All that is planned or compiled depends on a transform's type, and never on its fields.
     """
 
-    reads_destination: ClassVar[bool] = False
-    """Whether the result depends on the destination's old values.
+    is_cast: ClassVar[bool] = False
+    """Whether the destination ends with the source's values, in its own dtype.
 
-    Any transform that is more than a cast must set it. Where it is False, a message may land
-    straight in the destination with no transform, the destination may relay its values, and the
-    first runs on an accelerator check that the two ends are equal.
+    Only then may a message land straight in the destination, the destination relay its values, and
+    the first runs on an accelerator check that the two ends are equal.
     """
+    reads_destination: ClassVar[bool] = False
+    """Whether the result depends on the destination's old values."""
     spare_values: ClassVar[int] = 0
     """How many temporary values the arithmetic needs for each element."""
 
@@ -46,6 +47,8 @@ class Transform(ABC):
 @dataclass(frozen=True)
 class Cast(Transform):
     """Values take the destination's dtype, and arrive bit for bit where it is the source's."""
+
+    is_cast: ClassVar[bool] = True
 
     def wire_dtypes(self, src: Ints, dst: Ints) -> Ints:
         return dst

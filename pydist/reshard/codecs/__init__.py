@@ -32,7 +32,7 @@ To add a codec, with `blend.py` as the example:
    the option a field of the transform, or else vote on it in `Runner._vote`.
 4. For new arithmetic where values land, return a new `Transform` (`core/planning/transforms.py`)
    from `transform`, and register its torch form with `convert` in `copy/copier.py`. It needs no
-   Rust or CUDA. If it is more than a cast, it must set `reads_destination`.
+   Rust or CUDA.
 
 If a codec changes the dtypes or shapes that travel, the plan must say so, as
 `core/planning/scaling.py` does for block FP8.

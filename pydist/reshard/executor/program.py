@@ -99,8 +99,8 @@ class Program:
         self.encoder = encoder = run.codec.encoder(run, scratch)
 
         sent = outbound.copies(source, may_skip_staging=True)
-        # A message that landed in the destination would overwrite the values that a blend needs.
-        received = inbound.copies(target, may_skip_staging=not run.transform.reads_destination)
+        # A message that landed in the destination would go around any other transform.
+        received = inbound.copies(target, may_skip_staging=run.transform.is_cast)
         self._send_rows = outbound.message_rows(sent)
         self._receive_rows = inbound.message_rows(received)
 
