@@ -234,7 +234,7 @@ def test_trainers_of_other_versions_are_refused_by_name(llamas):
     url, before = llamas[0].url, generate(llamas[0].url)
     order = json.dumps({"protocol": 99, "name": "something new"})
     reply = call(url, "pydist/order", {"order": order})
-    assert reply == {"protocol": PROTOCOL, "pydist": version("pydist")}
+    assert reply == {"protocol": PROTOCOL, "pydist": version("pydist"), "adapters": []}
     assert generate(url)[0] == before[0]
 
 
