@@ -17,6 +17,7 @@ pytestmark = pytest.mark.gpu
 CONFIG = {"model_type": "llama", "num_hidden_layers": 30, "tie_word_embeddings": True}
 CONFIG |= {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
 CONFIG |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+CONFIG |= {"rope_theta": 100000, "rms_norm_eps": 1e-5}
 MODEL = pydist.ModelSpec.from_hf_config(CONFIG)
 WHOLE = pydist.TorchLayout(model=MODEL)
 ENGINE = pydist.TorchLayout(model=MODEL, tp=2, dtype="bfloat16", ranks=[2, 3])

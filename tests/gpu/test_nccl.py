@@ -248,7 +248,7 @@ def test_relays_between_ranks_that_share_gpus(rank, group, device):
     assert sum(pydist.share(len(communicators(group)), n, group=group) for n in range(6)) == 3
 
 
-@pytest.mark.parametrize("step", ["import_lanes", "export_lanes"])
+@pytest.mark.parametrize("step", ["import_buffers", "export_buffers"])
 @on_gpus("abab", "ABAB")
 def test_a_rank_that_its_gpus_proxy_cannot_serve_gives_way(rank, group, device, step):
     if rank % 2:

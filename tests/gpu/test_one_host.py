@@ -139,7 +139,7 @@ def routes_and_warnings(pair, device, steps):
 
 @on_gpus("aa", "AA")
 def test_a_pull_that_copies_nothing_does_not_pass_its_trial_on_zeros(rank, group, device):
-    mock.patch("pydist.reshard.transports.direct_read.Table").start()
+    mock.patch("pydist.reshard.transports.direct_read.CopyTable").start()
     pair, tensor = OneToOne(group), torch.zeros(1 << 18, device=device)
     with warnings.catch_warnings(action="ignore"):
         assert pair.resharder.run(*pair.sides(tensor)).routes == {1 - rank: IPC}
