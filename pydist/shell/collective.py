@@ -133,6 +133,18 @@ class Collective:
                 self._session.give_up(FailureNote(_reason(error)))
             raise
 
+    @contextmanager
+    def all_or_refuse(self, kind: type[Exception] = PydistError) -> Iterator[Ballot]:
+        """As `all_or_raise`, but a `PydistError` on any rank is raised as `kind` on all."""
+        with self.all_or_raise() as ballot:
+            try:
+                yield ballot
+            except PydistError as error:
+                ballot.vote("refusal", str(error))
+        refusals = ballot.values("refusal", str)
+        if refusals:
+            raise kind(refusals[0])
+
     def gather(self, value: object, kind: type[T]) -> list[T]:
         """Collective. Every rank's value, in rank order. It is plain data of type `kind`."""
         with self.all_or_raise() as ballot:

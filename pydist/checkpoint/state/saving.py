@@ -44,7 +44,6 @@ from pydist.checkpoint.writers.review import (
     NewModel,
     Replacement,
     ReviewOutcome,
-    refusing_together,
     review_folder,
 )
 from pydist.checkpoint.writers.shards import WriteJob, WrittenShards, write_shards
@@ -109,7 +108,7 @@ def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedS
             _write_digests(ballot, channel.rank, state_folder, written)
         digests = _agreed_digests(ballot, written)
 
-        with refusing_together(channel):
+        with channel.all_or_refuse():
             if channel.rank == 0:
                 if replaces_weights:
                     _require_no_bad_step(target.folder, collected.listing, written)

@@ -17,7 +17,6 @@ from pydist.checkpoint.writers.review import (
     NewModel,
     Replacement,
     holds_weights,
-    refusing_together,
     review_folder,
 )
 from pydist.checkpoint.writers.schedule import writers_of
@@ -69,7 +68,7 @@ def write_folder(
     with shared_temp_dir(channel, path, layout, replacement) as (temp_dir, replaces_weights):
         job = job._replace(replaces_weights=replaces_weights)
         shards = write_shards(channel, temp_dir.files, job, layout, weights)
-        with refusing_together(channel):
+        with channel.all_or_refuse():
             if channel.rank == 0:
                 if replaces_weights:
                     require_no_worse(shards.flaws, folder, "the model", folder)

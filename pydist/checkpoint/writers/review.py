@@ -2,8 +2,8 @@
 
 import fnmatch
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from pydist.checkpoint.storage.local import LocalStorage, file_names
 from pydist.checkpoint.writers.aux_files import AuxFiles, FileName
 from pydist.checkpoint.writers.states import require_replaceable, states_at_stake
 from pydist.core.errors import PydistError, abbreviate
-from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
 from pydist.core.layouts.layout import Layout
@@ -75,19 +74,6 @@ class ReviewOutcome(NamedTuple):
     def remove_stale_files(self, folder: Path) -> None:
         for name in self.stale_files:
             LocalStorage(folder).unlink(name)
-
-
-@contextmanager
-def refusing_together(channel: Collective) -> Iterator[Ballot]:
-    """As `channel.all_or_raise`, but a `PydistError` on one rank is the same error on all."""
-    with channel.all_or_raise() as ballot:
-        try:
-            yield ballot
-        except PydistError as error:
-            ballot.vote("refusal", str(error))
-    refusals = ballot.values("refusal", str)
-    if refusals:
-        raise PydistError(refusals[0])
 
 
 def _other_formats(names: Collection[str]) -> list[str]:
@@ -256,7 +242,7 @@ def review_folder(
     """
     # Rank 0 may be outside the layout, and then has no module to look at.
     reviewer = new.layout.ranks[0] if new else 0
-    with refusing_together(channel) as ballot:
+    with channel.all_or_refuse() as ballot:
         ballot.vote("overwrite", replacement.overwrite)
         if channel.rank == 0:
             if new is None and not replacement.overwrite:

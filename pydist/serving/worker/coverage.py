@@ -15,8 +15,7 @@ In the collective functions, `receiver` is None on the trainer's ranks.
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from pydist.core.dtypes import CASTABLE, itemsize
@@ -101,19 +100,6 @@ def partly_filled(holding: ShardMetadata) -> set[str]:
     # Column 1 has the weight's number. A slice, unlike an index, also suits an empty matrix.
     numbers = holding.untouched.rows[:, 1:2].ravel().tolist()
     return {holding.tensors[number].name for number in numbers}
-
-
-@contextmanager
-def judging(channel: Collective) -> Iterator[Ballot]:
-    """`all_or_raise`, in which a PydistError on any rank is raised as an UnfitError on all."""
-    with channel.all_or_raise() as ballot:
-        try:
-            yield ballot
-        except PydistError as error:
-            ballot.vote("refusal", str(error))
-    refusals = ballot.values("refusal", str)
-    if refusals:
-        raise UnfitError(refusals[0])
 
 
 def without(model: ModelSpec, names: Collection[str]) -> ModelSpec:
@@ -211,13 +197,13 @@ def agree_on_tensors(
 ) -> ModelSpec:
     """Collective. What is sent of the trainer's model: all but the skipped and the rejected."""
     wanted = without(model, skipped)
-    with judging(channel) as ballot:
+    with channel.all_or_refuse(UnfitError) as ballot:
         if receiver:
             _refuse_needed(receiver, model, skipped)
             ballot.vote("rejected", rejected_by(receiver, wanted))
     rejected = set[str]().union(*ballot.values("rejected", list[str]))
     if rejected:
-        with judging(channel):
+        with channel.all_or_refuse(UnfitError):
             if receiver:
                 _refuse_misplaced(wanted, sorted(rejected))
                 _refuse_missed(receiver, wanted, rejected, options)
@@ -357,7 +343,7 @@ def prove_compressed(
 ) -> None:
     """Collective. The proof for workers that quantise whole tensors before they load them."""
     computed: set[str] = set()
-    with judging(channel) as ballot:
+    with channel.all_or_refuse(UnfitError) as ballot:
         stored = receiver.compressed(model) if receiver else None
         if receiver and stored:
             own = trace_with_skips(receiver, stored, computed)
@@ -371,7 +357,7 @@ def prove_compressed(
 
     loaded = set[str]().union(*ballot.values("loaded", set[str]))
     unused = [name for name in model.shapes if name not in loaded]
-    with judging(channel):
+    with channel.all_or_refuse(UnfitError):
         _refuse_misplaced(model, unused)
         if receiver and stored:
             _refuse_stale(receiver, stored, own, computed, unused, options)
@@ -388,7 +374,7 @@ def _trace_once(
 ) -> tuple[LoaderTrace | None, Ballot]:
     """Collective. Each worker traces its loader. Returns this rank's trace, and all the votes."""
     own = None
-    with judging(channel) as ballot:
+    with channel.all_or_refuse(UnfitError) as ballot:
         try:
             if receiver:
                 own_computed = set(computed)
@@ -423,7 +409,7 @@ def trace_workers(
         own, ballot = _trace_once(channel, receiver, model, computed, is_direct=is_direct)
         reasons = ballot.values("untraceable", str)
         if reasons:
-            with judging(channel):
+            with channel.all_or_refuse(UnfitError):
                 if receiver:
                     _prove_by_names(receiver, plain, reasons[0], options)
             return None, None
@@ -451,7 +437,7 @@ def trace_workers(
     for holding in holdings:
         loaded |= LoaderTrace(kept, holding).sources()
     unused = [name for name in kept.shapes if name not in loaded]
-    with judging(channel) as ballot:
+    with channel.all_or_refuse(UnfitError) as ballot:
         _refuse_misplaced(kept, unused)
         if receiver and own:
             _refuse_stale(receiver, plain, own, computed, unused, options)

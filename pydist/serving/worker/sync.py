@@ -36,11 +36,11 @@ from pydist.serving.protocol.calibration import (
     watched_weights,
 )
 from pydist.serving.protocol.commands import Invitation
+from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.protocol.unused import Untrained
 from pydist.serving.worker.coverage import (
     ProofOptions,
     agree_on_tensors,
-    judging,
     prove_compressed,
     trace_workers,
     without,
@@ -254,7 +254,7 @@ class EngineSync:
         """Collective. Each worker judges the trainer's model, and votes on how to be written."""
         receiver = self._receiver
         allow_different = meeting.proof_options.allow_different
-        with judging(channel) as answers:
+        with channel.all_or_refuse(UnfitError) as answers:
             if receiver:
                 model = without(meeting.source.model, meeting.skipped)
                 if cause := receiver.inspect(model, meeting.configs, allow_different):
