@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from pydist.checkpoint.formats.adapters import adapter_files
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.writers.aux_files import AuxFiles, aux_files_of
@@ -112,7 +113,9 @@ def describe_save(
                 f"the layout has no place for {abbreviate(left_out, 12)}, which would be lost; "
                 "name them in skip= if that is meant, or save a whole run with save_state"
             )
-        if channel.rank == describer:
+        if channel.rank == describer and sharded.adapter:
+            ballot.vote("companions", AuxFiles.of(None, adapter_files(sharded.adapter)))
+        elif channel.rank == describer:
             ballot.vote("companions", aux_files_of(layout, tensors.weights, cast_dtype))
     ballot.require_same("dtype")
     aux_files = ballot.tally("companions", AuxFiles)[describer]

@@ -30,6 +30,7 @@ from pydist.core.job.messages import Ballot
 from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
+from pydist.core.models.adapter import AdaptedWeight, AdapterSpec, LoraMode, checked_lora_mode
 from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
@@ -38,8 +39,9 @@ from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.layout import can_describe
-from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.integrations.peft.adapter import LoraAdapter
 from pydist.shell.collective import Collective
+from pydist.weights.adapters import ScaleFolder, require_same_scales, view_of
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.finite import first_fault, looks_like_a_mask
 from pydist.weights.binding.liveness import refuse_placeholders
@@ -108,12 +110,15 @@ class ShardedModel:
         layout: That of `weights`. By default it is read off them.
         model: As for `layout_of`.
         skip: Patterns of the tensors that are meant to be left out.
-        merges_adapters: Whether a peft model stands for the plain model that computes the same.
+        lora: What a model that has a LoRA stands for: the plain model that computes the same
+            ("merge"), the adapter alone ("adapter"), or itself (None).
+        folds_scales: Whether `bind` gives each of an adapter's Bs times its scale.
         staging_bytes: The most memory that merging may take.
         side: What errors call the weights.
 
     Attributes:
         weights: As they were given, but with Megatron's chunks as one module.
+        adapter: With lora="adapter", what that is. It is the same on all ranks.
         skipped: The logical tensors that `skip` leaves out. They are the same on all ranks.
     """
 
@@ -125,12 +130,12 @@ class ShardedModel:
         layout: Layout | None = None,
         model: ModelSpec | None = None,
         skip: str | Iterable[str] = (),
-        merges_adapters: bool = False,
+        lora: LoraMode | None = None,
+        folds_scales: bool = False,
         staging_bytes: int = STAGING_BYTES,
         side: str = "source",
     ) -> None:
-        self._merges_adapters = merges_adapters
-        self._staging_bytes = staging_bytes
+        self._scale_folder = ScaleFolder() if folds_scales else None
         self._side = side
         self._steps = 0
         """How many steps have found the replicas equal."""
@@ -140,7 +145,14 @@ class ShardedModel:
             self._skip = SkipPatterns(skip)
             self.weights: Weights | None = megatron.as_one_module(weights)
             model = _model_of(layout, model)
+            lora = None if lora is None else checked_lora_mode(lora)
+            self._view = view_of(self.weights, lora, self._skip, staging_bytes)
             plain = self.plain(values=False)
+            ballot.vote("lora", lora)
+            if isinstance(plain, LoraAdapter):
+                ballot.vote("the adapter", plain.spec)
+                # These two describe the base, whose tensors are not the adapter's.
+                layout = model = None
             is_megatron = bool(megatron.chunks_of(plain))
             if layout and is_megatron and can_describe(layout.model):
                 ballot.vote("can be read", True)
@@ -152,6 +164,8 @@ class ShardedModel:
             ballot.vote("skip", self._skip.patterns)
         ballot.require_same("the layout")
         ballot.require_same("skip")
+        ballot.require_same("lora")
+        self.adapter = _agreed_adapter(ballot.values("the adapter", AdapterSpec))
 
         # What one rank remembers holds only if no other rank's part has changed either.
         if rank_layout is None or len(ballot.values("remembered", object)) > 1:
@@ -219,13 +233,11 @@ class ShardedModel:
         return set(numbers.tolist()) - {PADDING}
 
     def plain(self, *, values: bool = True) -> Weights | None:
-        """The weights, with any adapters merged. Collective if those are sharded.
+        """The weights as `lora` asks for them. Collective if sharded adapters are merged.
 
         Without `values`, merged weights have only their shapes and placements.
         """
-        if not self._merges_adapters:
-            return self.weights
-        return with_adapters_merged(self.weights, self._staging_bytes, values=values)
+        return self._view(values=values)
 
     def bind(self) -> BoundTensors:
         """This step's tensors, once they are found to fit the layout. Collective as `plain` is."""
@@ -238,7 +250,13 @@ class ShardedModel:
                 refuse_placeholders(entries_of(plain))
             raise
         tensors.check_settings()
-        return tensors
+        if not isinstance(plain, LoraAdapter):
+            return tensors
+        if self._scale_folder is None:
+            require_same_scales(plain)
+            return tensors
+        folded = self._scale_folder.fold(tensors.found, plain.scales)
+        return BoundTensors(folded, self.end, self._side)
 
     @contextmanager
     def checking(
@@ -369,6 +387,20 @@ class ShardedModel:
         )
         if fault:
             raise PydistError(f"{fault}, so {outcome}")
+
+
+def _agreed_adapter(parts: Sequence[AdapterSpec]) -> AdapterSpec | None:
+    """One adapter from the ranks' distinct descriptions. Pipeline stages each describe a part."""
+    if not parts:
+        return None
+    weights: dict[str, AdaptedWeight] = {}
+    for part in parts:
+        for weight in part.weights:
+            if weights.setdefault(weight.b, weight) != weight:
+                raise PydistError(f"the ranks give {weight.b} different ranks or scales")
+    beyond_lora = next((part.beyond_lora for part in parts if part.beyond_lora), None)
+    whole = {"weights": tuple(weights.values()), "beyond_lora": beyond_lora}
+    return parts[0].model_copy(update=whole)
 
 
 def _model_of(layout: Layout | None, model: ModelSpec | None) -> ModelSpec | None:

@@ -39,6 +39,7 @@ from pydist.core.errors import PydistError, abbreviate
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.adapter import LoraMode, checked_lora_mode
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.planning.summary import in_units
@@ -82,9 +83,10 @@ class Publisher:
 
     Args:
         place: A folder that all ranks see, or an object store's URL, such as `s3://bucket/run`.
-        weights: As for `connect_engines`. A peft model's adapters are merged.
+        weights: As for `connect_engines`.
         model: As for `layout_of`.
         layout: That of `weights`, where `layout_of` cannot tell it.
+        lora: Publish a LoRA merged into its base ("merge"), or by itself ("adapter").
         dtype: As for `save_checkpoint`. Give the engines' dtype, in which few values change.
         group: The trainer's ranks. By default the default process group.
         anchor_every: The most versions from one anchor, which has the whole model, to the next.
@@ -116,6 +118,7 @@ class Publisher:
         *,
         model: ModelSpec | None = None,
         layout: Layout | None = None,
+        lora: LoraMode = "merge",
         dtype: str | torch.dtype | None = None,
         group: GroupLike | None = None,
         anchor_every: int = 50,
@@ -133,6 +136,7 @@ class Publisher:
             with channel.all_or_raise() as ballot:
                 self._anchor_every = as_int(anchor_every, "anchor_every", least=1)
                 staging_limit_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+                lora = checked_lora_mode(lora)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
                 grace = as_timedelta(grace) if grace else timedelta(0)
 
@@ -154,7 +158,7 @@ class Publisher:
                 layout=layout,
                 model=model,
                 skip=skip,
-                merges_adapters=True,
+                lora=lora,
                 staging_bytes=staging_limit_bytes,
             )
             self._model: ShardedModel | None = sharded

@@ -1,4 +1,4 @@
-"""peft: sends a model that has adapters as the plain model that computes the same.
+"""peft: a model that has adapters, as the plain model that computes the same or as its LoRA.
 
 Terms:
 
@@ -12,4 +12,6 @@ adapted layer in the copy with its base, which gets new weights. Other tensors a
 A layer takes one of two ways. `lora` merges plain LoRA shard by shard, and gathers only the two
 thin factors. For any other method, peft itself merges a whole copy of the layer, which is slower
 and warns. Before either, `dequantizing` turns a quantised base into a plain one.
+
+`adapter` gives the other view, in which the base is left out and nothing is computed.
 """

@@ -6,7 +6,7 @@ and any other weight is treated as a stack of one.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,12 +36,44 @@ def _wraps_a_parameter(wrapper: Any) -> bool:
     return type(wrapper).__name__ == _PARAMETER_WRAPPER
 
 
+def adapted_key(wrapper: Any) -> str:
+    """The name that the adapted weight has in its own module."""
+    return str(PEFT.read(wrapper, "parameter_name")) if _wraps_a_parameter(wrapper) else "weight"
+
+
+class LiveFactors(NamedTuple):
+    """One adapter's factors in one layer. The last two fields are those of an `AdaptedWeight`."""
+
+    a: Tensor
+    b: Tensor
+    experts: int
+    is_transposed: bool
+
+
+def factors_of(wrapper: Any, adapter: str) -> LiveFactors:
+    """An adapter's factors in a plain layer, as peft holds them."""
+    if adapter in wrapper.lora_A:
+        a = wrapper.lora_A[adapter].weight
+        b = wrapper.lora_B[adapter].weight
+        is_transposed = wrapper.fan_in_fan_out
+    else:
+        a = wrapper.lora_embedding_A[adapter]
+        b = wrapper.lora_embedding_B[adapter]
+        is_transposed = True
+    experts = PEFT.read(wrapper, "num_experts") if _wraps_a_parameter(wrapper) else 1
+    if experts > 1:
+        # With square experts, a wrong guess here would still give the right shape.
+        is_transposed = not PEFT.read(wrapper, "_did_swap_in_out_features")
+    return LiveFactors(a, b, experts, is_transposed)
+
+
 def is_plain(layer: Any) -> bool:
     """Whether `merged` can merge a layer: it is peft's own LoRA, with no variant and no bias."""
-    return "base_layer" in layer._modules and all(map(_is_plain_wrapper, _wrappers(layer)))
+    return "base_layer" in layer._modules and all(map(is_plain_wrapper, _wrappers(layer)))
 
 
-def _is_plain_wrapper(wrapper: Any) -> bool:
+def is_plain_wrapper(wrapper: Any) -> bool:
+    """`is_plain`, for one of the layers around a base."""
     # Compare exact classes, because a subclass may compute anything.
     kind = type(wrapper)
     if f"{kind.__module__}.{kind.__name__}" not in _PLAIN_LAYERS:
@@ -72,7 +104,7 @@ def merged(layer: Any, path: str, staging_bytes: int, *, values: bool) -> Any:
         ]
         if wrapper.disable_adapters or not adapters:
             continue
-        key = PEFT.read(wrapper, "parameter_name") if _wraps_a_parameter(wrapper) else "weight"
+        key = adapted_key(wrapper)
         weight = getattr(base, key)
         if dtype_name(weight.dtype) not in CASTABLE:
             raise PydistError(f"peft cannot merge into {path}.{key}, which is {weight.dtype}")
@@ -129,18 +161,7 @@ def _factors(wrapper: Any, adapter: str, dtype: torch.dtype) -> tuple[Tensor, Te
 
     Collective if the adapter is sharded.
     """
-    if adapter in wrapper.lora_A:
-        a = wrapper.lora_A[adapter].weight
-        b = wrapper.lora_B[adapter].weight
-        is_transposed = wrapper.fan_in_fan_out
-    else:
-        a = wrapper.lora_embedding_A[adapter]
-        b = wrapper.lora_embedding_B[adapter]
-        is_transposed = True
-    experts = PEFT.read(wrapper, "num_experts") if _wraps_a_parameter(wrapper) else 1
-    if experts > 1:
-        # With square experts, a wrong guess here would still give the right shape.
-        is_transposed = not PEFT.read(wrapper, "_did_swap_in_out_features")
+    a, b, experts, is_transposed = factors_of(wrapper, adapter)
 
     # peft keeps B as (out, rank * experts), and A as (experts * rank, in).
     left = whole(b).unflatten(1, (-1, experts)).permute(2, 0, 1)

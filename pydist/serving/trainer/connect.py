@@ -143,7 +143,7 @@ def connect_engines(
             layout=layout,
             model=model,
             skip=skip,
-            merges_adapters=True,
+            lora=lora,
             staging_bytes=staging_bytes,
         )
         with channel.all_or_raise():
