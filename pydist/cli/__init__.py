@@ -13,7 +13,8 @@ subcommand has a file, which only reads its options, calls the library and print
 imports what needs torch only when it runs.
 
 To add a subcommand, write a file whose `add_arguments(parser)` sets `run` to a function from the
-parsed arguments to an exit status, and call it in `build_parser`.
+parsed arguments to an exit status, and call it in `build_parser`. It also calls `describe`
+(help.py), which gives `--help` a description and examples.
 """
 
 from pydist.cli.command import main  # The installed script calls `pydist.cli:main`.

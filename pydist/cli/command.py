@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from pydist.cli import convert, follow, plan
+from pydist.cli.help import describe
 from pydist.core.errors import PydistError, RankError, explain
 
 
@@ -31,6 +32,18 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser(
         "doctor", help="check this machine and its routes, or some servers"
     )
+    describe(
+        doctor,
+        "With no URL, check this machine: its libraries, its devices and each route between "
+        "processes. With URLs, check that those servers can be updated. The exit status is 1 if a "
+        "check fails.",
+        {
+            "This machine": "pydist doctor",
+            "Two servers, whose key is in PYDIST_API_KEY": (
+                "pydist doctor http://node1:8000 http://node2:8000"
+            ),
+        },
+    )
     doctor.add_argument(
         "urls", nargs="*", default=[], metavar="URL", help="a server that is to be updated"
     )
@@ -38,6 +51,15 @@ def build_parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     demo = commands.add_parser("demo", help="reshard a real model between local processes")
+    describe(
+        demo,
+        "Move a real model from a trainer's layout to an engine's, between processes on this "
+        "machine, and check the result. It needs no GPU.",
+        {
+            "A small model from the hub": "pydist demo",
+            "A model of your own": "pydist demo models/my-llama",
+        },
+    )
     demo.add_argument("model", nargs="?", help="a folder or a hub name (default: SmolLM2-135M)")
     demo.set_defaults(run=_demo)
     return parser

@@ -2,12 +2,25 @@
 
 import argparse
 
+from pydist.cli.help import describe
 from pydist.core.errors import PydistError
 from pydist.core.models.block_fp8 import BlockFp8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `pydist convert`."""
+    describe(
+        parser,
+        "Write a checkpoint as a Hugging Face folder, in bounded memory and with no GPU. It reads "
+        "Hugging Face models, published versions, and what DCP, torchtitan, accelerate, Lightning, "
+        "DeepSpeed, Megatron and verl save. Under torchrun, the ranks share the work.",
+        {
+            "A trainer's folder that has no config of its own": (
+                "pydist convert checkpoints/iter_0001000 exported --model Qwen/Qwen3-8B"
+            ),
+            "A hub model in block FP8": "pydist convert Qwen/Qwen3-8B qwen3-fp8 --fp8",
+        },
+    )
     parser.add_argument(
         "src", help="a folder, a safetensors file, a hub name or a Publisher's place"
     )

@@ -13,6 +13,7 @@ from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.huggingface import read_folder, read_json
 from pydist.checkpoint.readers.reading import model_of_config, read_model
 from pydist.checkpoint.storage.lookup import locate
+from pydist.cli.help import describe
 from pydist.cli.layout_string import layout_from_string
 from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError
@@ -47,6 +48,20 @@ def _share(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `pydist plan`."""
+    describe(
+        parser,
+        "Show what moving a model from one layout to another would take: each side's memory, the "
+        "bytes that move, and the busiest link. It needs only the model's config.json, and no GPU.",
+        {
+            "A Megatron trainer and vLLM on the same 8 GPUs": (
+                "pydist plan Qwen/Qwen3-8B --src megatron:tp=4,pp=2 --dst vllm:tp=2,dp=4"
+            ),
+            "The time of an update to another node": (
+                "pydist plan Qwen/Qwen3-8B --src torch:dp=8,fsdp --dst vllm:tp=8 \\\n"
+                "      --disjoint --ranks-per-node 8 --link-gbps 400"
+            ),
+        },
+    )
     parser.add_argument("model", help="a folder, a config.json, a safetensors file or a hub name")
     parser.add_argument(
         "--src", required=True, help="such as megatron:tp=8,pp=4 or torch:dp=8,fsdp"
