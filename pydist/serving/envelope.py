@@ -6,7 +6,7 @@ cannot take a command replies with its versions in place of a status.
 
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from pydist.core.errors import PydistError, explain
 from pydist.core.job.messages import PROTOCOL
-from pydist.serving.protocol.commands import Command, Status
+from pydist.serving.protocol.commands import Activity, Command, Status
 from pydist.serving.protocol.machine import EngineStateMachine
 
 
@@ -45,6 +45,32 @@ def decode_status(reply: dict[str, Any], **profile_changes: object) -> Status:
         raise PydistError(f"it did not answer as pydist does ({explain(error)})") from None
     profile = status.profile.model_copy(update=profile_changes)
     return status.model_copy(update={"profile": profile})
+
+
+def merge_replies(replies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One reply for a server that has several machines, as vLLM has one for each dp rank.
+
+    It is that of the machine which is worst off, since the server is only as ready as that one.
+    """
+    unanswered = [reply for reply in replies if "state" not in reply]
+    if unanswered or len(replies) == 1:
+        return (unanswered or replies)[0]
+
+    def trouble(reply: dict[str, Any]) -> tuple[bool, ...]:
+        state = reply["state"]
+        return bool(reply["refusal"]), reply["is_pausing"], state == "torn", state != "serving"
+
+    merged = dict(max(replies, key=trouble))
+    merged["profile"] = replies[0]["profile"]
+    merged["epoch"] = max(reply["epoch"] for reply in replies)
+    merged["notes"] = list(dict.fromkeys(note for reply in replies for note in reply["notes"]))
+    merged["activity"] = {
+        fact: any(reply["activity"][fact] for reply in replies) for fact in Activity.model_fields
+    }
+    for name in ("update", "version", "connection"):
+        if any(reply[name] != merged[name] for reply in replies):
+            merged[name] = None
+    return merged
 
 
 def handle_encoded(

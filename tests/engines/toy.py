@@ -11,7 +11,7 @@ import torch
 
 import pydist
 from pydist.serving.client import EngineClient
-from pydist.serving.protocol.commands import Command, Profile, Status
+from pydist.serving.protocol.commands import Activity, Command, Profile, Status
 from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.trainer import engines
 from pydist.serving.worker.worker import Worker
@@ -41,7 +41,13 @@ class Engine:
             reply = lambda status: pydist.share(status.model_dump_json(), 1, group=group)  # noqa: E731
             self.machine.handle(Command.model_validate_json(text), reply)
 
-    def pause(self, in_flight, on_paused):
+    def call_later(self, seconds, callback):
+        return self._nothing
+
+    def activity(self):
+        return Activity()
+
+    def pause(self, pause, on_paused):
         on_paused(None)
 
     def resume(self):

@@ -40,6 +40,9 @@ class SglangBackend:
     def is_asleep(self) -> bool:
         return "kv_cache" in self._updater.offload_tags
 
+    def sleeping_tags(self) -> list[str]:
+        return sorted(self._updater.offload_tags)
+
     def pause(self) -> tuple[bool, bool]:
         """Put the running requests back in the queue, stop, and empty the cache.
 

@@ -9,6 +9,7 @@ here run on SGLang's event loop, and the machine's thread waits for them with `_
 
 import asyncio
 import json
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -26,8 +27,9 @@ from pydist.core.dtypes import dtype_name
 from pydist.integrations.sglang.compat import FRONTEND, SGLANG, WEIGHT_REPLACERS
 from pydist.integrations.sglang.settings import HANDLER, SglangSettings
 from pydist.serving.envelope import handle_encoded
-from pydist.serving.protocol.commands import Command, InFlight, Profile, WorkerReport
-from pydist.serving.protocol.machine import REQUESTS_CANNOT_END, EngineStateMachine
+from pydist.serving.protocol.commands import Activity, Command, InFlight, Profile, WorkerReport
+from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
 
 T = TypeVar("T")
 
@@ -155,7 +157,23 @@ class SglangScheduler:
         """Run a coroutine on the event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    def pause(self, in_flight: InFlight, on_paused: Callable[[str | None], None]) -> None:
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], None]:
+        timer = threading.Timer(seconds, _MACHINE_THREAD.submit, [callback])
+        timer.daemon = True
+        timer.start()
+        return timer.cancel
+
+    def activity(self) -> Activity:
+        asleep = set[str]().union(*self._run(self._call_workers("sleeping_tags")))
+        return Activity(
+            is_busy=self._run(self._manager.model_update_lock.is_locked()),
+            is_paused_by_user=self._manager.is_pause,
+            is_asleep=bool(asleep),
+            are_weights_asleep="weights" in asleep,
+        )
+
+    def pause(self, pause: Pause, on_paused: Callable[[str | None], None]) -> None:
+        in_flight = pause.in_flight
         drain = object()
         self._drain = drain
 

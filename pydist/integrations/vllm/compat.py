@@ -22,6 +22,7 @@ DIRECT_MODULE = "vllm.model_executor.model_loader.reload.direct"
 CORE = (
     f"{_CORE}:EngineCoreProc.input_queue",
     f"{_CORE}:EngineCoreProc._send_abort_outputs",
+    f"{_CORE}:EngineCoreProc._handle_client_request",
     "vllm.v1.core.sched.scheduler:Scheduler._pause_state",
 )
 CORE_THAT_CANNOT_REJECT = (
@@ -34,6 +35,7 @@ CORE_IN_LOCKSTEP = (
     f"{_CORE}:DPEngineCoreProc.ignore_start_dp_wave",
     f"{_CORE}:DPEngineCoreProc.engines_running",
 )
+ASK_ONE_CORE = "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async"
 SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
 """Some older versions cannot label their outputs."""
 
@@ -70,7 +72,7 @@ CHECKPOINT_PARAMETERS = "_ckpt_param_names"
 VLLM = Library(
     "vllm",
     tested=("0.24", NEWEST_TESTED),
-    names=(*CORE, *CORE_THAT_CANNOT_REJECT, *CORE_IN_LOCKSTEP, *BY_LAYERS),
+    names=(*CORE, *CORE_THAT_CANNOT_REJECT, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *BY_LAYERS),
     since={"0.35": (SET_WEIGHT_VERSION, *DIRECT)},
 )
 

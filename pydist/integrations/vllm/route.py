@@ -10,12 +10,14 @@ unless the user has turned vLLM's development mode on. vLLM's own check of --api
 Each API-server process has the route, and it keeps no state: that lives in the cores.
 """
 
+import asyncio
 import hashlib
 import hmac
 import os
 from argparse import Namespace
 from http import HTTPStatus
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
@@ -23,7 +25,9 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import State
 from vllm import envs
 
+from pydist.integrations.vllm.compat import ASK_ONE_CORE, VLLM
 from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
+from pydist.serving.envelope import merge_replies
 from pydist.serving.http import KEY_VARIABLE
 
 _TRL_SETTINGS = ("logprobs_mode", "return_sampling_mask")
@@ -87,6 +91,16 @@ async def _adapters_of(state: State) -> list[str]:
     return [f"number {number}" for number in sorted(await state.engine_client.list_loras())]
 
 
+async def _ask_cores(client: Any, text: str) -> dict[str, Any]:
+    """Send a command to all of this server's cores. vLLM's own call returns only one's reply."""
+    VLLM.require(ASK_ONE_CORE)
+    calls = [
+        client._call_utility_async(COMMAND_METHOD, text, engine=core)
+        for core in client.core_engines
+    ]
+    return merge_replies(await asyncio.gather(*calls))
+
+
 def attach(app: FastAPI) -> None:
     """Add the route to vLLM's app, which has its arguments by now, and no engine yet."""
     guard = _KeyGuard(_keys_of(app.state.args), is_dev_mode=envs.VLLM_SERVER_DEV_MODE)
@@ -113,9 +127,7 @@ def attach(app: FastAPI) -> None:
             body = _CommandBody.model_validate_json(await request.body())
         except ValidationError:
             raise HTTPException(HTTPStatus.BAD_REQUEST, 'send {"order": TEXT}') from None
-        # With dp, all of this server's cores get the command, and the first one's reply returns.
-        cores = request.app.state.engine_client.engine_core
-        reply = await cores.call_utility_async(COMMAND_METHOD, body.order)
+        reply = await _ask_cores(request.app.state.engine_client.engine_core, body.order)
         return JSONResponse(reply | {"adapters": await _adapters_of(request.app.state)})
 
     app.include_router(router, include_in_schema=False)

@@ -22,9 +22,18 @@ from pydist.integrations.vllm import compat
 from pydist.integrations.vllm.backend import handle_in_worker
 from pydist.integrations.vllm.compat import VLLM
 from pydist.integrations.vllm.settings import VllmSettings
+from pydist.integrations.vllm.timers import CoreTimers
 from pydist.serving.envelope import handle_encoded
-from pydist.serving.protocol.commands import Command, InFlight, Lockstep, Profile, WorkerReport
-from pydist.serving.protocol.machine import REQUESTS_CANNOT_END, EngineStateMachine
+from pydist.serving.protocol.commands import (
+    Activity,
+    Command,
+    InFlight,
+    Lockstep,
+    Profile,
+    WorkerReport,
+)
+from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
 
 _METHODS_WRAPPED_IN_A_DRAIN = ("schedule", "get_num_unfinished_requests")
 
@@ -104,6 +113,7 @@ class VllmScheduler:
 
         self.machine = EngineStateMachine(profile, self)
         self._core = core
+        self._timers = CoreTimers(core) if self._has_loop else None
         self._scheduler = core.scheduler
         self._user_pause: _UserPause | None = None
         """What `resume` goes back to. It is None unless pydist has paused the engine."""
@@ -168,8 +178,25 @@ class VllmScheduler:
 
     # What the state machine calls
 
-    def pause(self, in_flight: InFlight, on_paused: Callable[[str | None], None]) -> None:
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], None]:
+        if self._timers is None:
+            # A core in the trainer's own process pauses at once, and cannot outlive the trainer.
+            return lambda: None
+        return self._timers.call_later(seconds, callback)
+
+    def activity(self) -> Activity:
+        executor = self._core.model_executor
+        user_state = self._user_pause.state if self._user_pause else self._scheduler.pause_state
+        return Activity(
+            is_busy=bool(self._scheduler.requests),
+            is_paused_by_user=user_state != PauseState.UNPAUSED,
+            is_asleep=executor.is_sleeping,
+            are_weights_asleep="weights" in executor.sleeping_tags,
+        )
+
+    def pause(self, pause: Pause, on_paused: Callable[[str | None], None]) -> None:
         core = self._core
+        in_flight = pause.in_flight
         if self._user_pause is None:
             rejects = self._can_reject and core.reject_new_requests
             self._user_pause = _UserPause(self._scheduler.pause_state, rejects)

@@ -21,10 +21,11 @@ CommandName: TypeAlias = Literal[
     "status",  # Only reply.
     "join",  # The workers connect to the trainer.
     "stage",  # With `delta`, the workers take in patches while the engine serves.
-    "pause",  # Stop serving, and empty the caches.
+    "pause",  # Stop serving. Said again, it waits on for that, and renews the lease.
     "write",  # The workers take the weights.
     "commit",  # Serve the new weights.
-    "release",  # Give the update up. Serve the old weights, if they are still whole.
+    "release",  # Give the update up. Serve again, if the weights are whole.
+    "verify",  # The workers compare their weights with the trainer's, and write nothing.
     "leave",  # The workers close their connection.
 ]
 EngineState: TypeAlias = Literal[
@@ -114,6 +115,15 @@ class Invitation(Frozen):
     """The rank of the engine's first worker on the connection."""
 
 
+class Owner(NamedTuple):
+    """A trainer's claim to an engine. Of two claims the greater wins, and that is the newer."""
+
+    since: int
+    """When the claim was made, in nanoseconds, or just after any that the engine had by then."""
+    name: str
+    """The trainer's host and process, for messages."""
+
+
 class Command(Frozen):
     """What a trainer tells an engine to do."""
 
@@ -121,13 +131,29 @@ class Command(Frozen):
     protocol: int = PROTOCOL
     update: str = ""
     """An id that tells one call of `Engines.update` from every other, of any trainer."""
+    weights_id: str = ""
+    """Equal for updates that bring the same weights. By default it is `update`."""
+    adapter: str = ""
+    """The name of the LoRA adapter that the command is about. "" is the base model."""
+    owner: Owner | None = None
     instance: str = ""
     epoch: int = 0
     """`instance` and `epoch` repeat the engine's last status, so that a command that was delayed
     cannot undo a later one."""
     connection: str = ""
-    """The id of the connection that a join opens, or that a stage, a write or a leave is for."""
+    """The id of the connection that a join opens, or that the workers are to use or leave."""
+    wakes: bool = True
+    """Whether weights that the engine's user has put to sleep may be woken."""
     in_flight: InFlight = "wait"
+    keep_kv_cache: bool = False
+    drain_seconds: float | None = None
+    """How long a pause waits for running requests."""
+    cuts_drain_short: bool = False
+    """Whether requests that outlast `drain_seconds` are aborted. If not, the pause is refused."""
+    reply_seconds: float | None = None
+    """A pause replies after this long at the latest, even if it is still waiting for requests."""
+    lease_seconds: float | None = None
+    """A pause ends by itself this long after it was last asked for."""
     verify: bool = False
     version: _WireVersion = None
     invitation: Invitation | None = None
@@ -152,6 +178,19 @@ class Profile(Frozen):
     replica_key: str | None
     """Equal for engines that hold a model alike, and so can pass its weights to one another."""
     lockstep: Lockstep | None = None
+    cannot_keep_kv: str | None = None
+    """Why `keep_kv_cache` is refused, as a sentence that names the setting and the way out."""
+
+
+class Activity(Frozen):
+    """What an engine is doing for its user, apart from any update."""
+
+    is_busy: bool = False
+    """Whether it has requests that a pause would have to wait for."""
+    is_paused_by_user: bool = False
+    is_asleep: bool = False
+    """Whether its user has freed any of its memory, such as the KV cache."""
+    are_weights_asleep: bool = False
 
 
 class Status(Frozen):
@@ -162,9 +201,14 @@ class Status(Frozen):
     epoch: int
     """It grows with each join, pause, commit and release."""
     update: str | None
-    """The id of the update whose weights the engine has, whole."""
+    """The `weights_id` of the weights that the engine has, whole."""
     version: _WireVersion
     connection: str | None
+    owner: Owner | None = None
+    activity: Activity = Activity()
+    """As it was at the last status command."""
+    is_pausing: bool = False
+    """Whether a pause has begun, and has neither stopped the engine nor failed yet."""
     refusal: str | None = None
     """Why the command was not carried out."""
     workers_unreached: bool = False
@@ -177,7 +221,7 @@ class Status(Frozen):
 
 
 class WorkerReport(NamedTuple):
-    """What one worker tells its engine after a join, a stage, a write or a leave."""
+    """What one worker tells its engine after a command that it took part in."""
 
     failure: str | None = None
     has_written: bool = False

@@ -97,6 +97,7 @@ class Coordinator:
         log: Gets a message whenever an update has to reconnect.
         stages: Whether engines take in patches before they are paused.
         allow_adapters: Patterns of the LoRA adapters whose base may change under them.
+        adapter: The name of the LoRA adapter that is updated, or "" for the base model.
 
     Attributes:
         statuses: Each engine's last status, by the rank that asked for it. A server has one. An
@@ -113,12 +114,14 @@ class Coordinator:
         *,
         stages: bool = False,
         allow_adapters: Sequence[str] = (),
+        adapter: str = "",
     ) -> None:
         self._ids = (f"{trainer_id}-{number}" for number in count())
         self._rank = rank
         self._log = log
         self._stages = stages
         self._allow_adapters = allow_adapters
+        self._adapter = adapter
 
         self.statuses: dict[str, dict[int, Status]] = {}
         self.connections: dict[EngineNames, str] = {}
@@ -147,6 +150,7 @@ class Coordinator:
         commands = {}
         for engine in engines:
             fields: dict[str, object] = {"name": name, "connection": connection}
+            fields["adapter"] = self._adapter
             last_status = self.statuses.get(engine, {}).get(self._rank)
             if last_status:
                 fields["instance"] = last_status.profile.instance
@@ -254,6 +258,9 @@ class Coordinator:
     def _serving_adapters(self, engines: Iterable[str]) -> dict[str, StepFault]:
         """The engines that, by their last statuses, serve adapters which an update would harm."""
         faults: dict[str, StepFault] = {}
+        if self._adapter:
+            # The base stays as it is.
+            return faults
         for engine in engines:
             loaded = {name for status in self._all_statuses(engine) for name in status.adapters}
             harmed = [name for name in sorted(loaded) if not self._may_change_base_of(name)]
@@ -514,6 +521,7 @@ class Coordinator:
         return {
             engine: self._failure(engine, fault, is_silent=engine in silent)
             for engine, fault in causes.items()
+            if not self._has_committed(engine)
         }
 
     def abandon(self) -> Mapping[str, Command]:

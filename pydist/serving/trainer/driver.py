@@ -105,6 +105,8 @@ class TrainerOptions:
     timeout: timedelta
     allow_different: tuple[str, ...]
     allow_adapters: tuple[str, ...]
+    adapter: str = ""
+    """The name under which engines serve the trainer's LoRA adapter, or "" for the base model."""
 
     @property
     def spare_seconds(self) -> float:
@@ -162,6 +164,7 @@ class Driver:
             logger.warning if rank == 0 else logger.info,
             stages=options.delta,
             allow_adapters=options.allow_adapters,
+            adapter=options.adapter,
         )
         self.clients: dict[str, EngineClient] = {}
         """The clients of the engines to which this rank sends commands, by engine."""
@@ -216,7 +219,9 @@ class Driver:
         for group, connection in self.coordinator.connections.items():
             for engine in group:
                 if engine in engines:
-                    leaves[engine] = Command(name="leave", connection=connection)
+                    leaves[engine] = Command(
+                        name="leave", connection=connection, adapter=self.options.adapter
+                    )
         self.coordinator.remove(engines)
         self._close_unused_connections()
         wait(self._send(leaves).values(), self.options.spare_seconds)

@@ -8,7 +8,7 @@ import random
 from itertools import count
 from typing import NamedTuple
 
-from pydist.serving.protocol.commands import Command, Lockstep, Profile, WorkerReport
+from pydist.serving.protocol.commands import Activity, Command, Lockstep, Profile, WorkerReport
 from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.steps import StepFault, StepOutcome
@@ -60,7 +60,10 @@ class Engine:
     def serves(self):
         return self.is_up and not self.is_paused and not self.user_pause
 
-    def pause(self, in_flight, on_paused):
+    def activity(self):
+        return Activity()
+
+    def pause(self, pause, on_paused):
         self.is_paused = True
         self.drains.append(on_paused)
 

@@ -97,14 +97,10 @@ def test_the_simulation_notices_engines_in_lockstep_that_are_written_apart():
         live_through(FLEETS[-1], [Mishap("pause", "order is lost")])
 
 
-def test_only_a_commit_leads_from_changed_weights_to_serving():
+def test_only_a_whole_write_mends_torn_weights():
     for state, events in machine.TRANSITIONS.items():
         for event, (after, action) in events.items():
-            assert (
-                (after in machine.WEIGHTS_CHANGED)
-                or state not in machine.WEIGHTS_CHANGED
-                or event == "commit"
-            )
+            assert state != "torn" or after == "torn" or event == "wrote all"
             assert (action == "resume") == (after == "serving" != state)
 
 
