@@ -1,5 +1,6 @@
 """The one quantisation that pydist knows, and how a Hugging Face config spells it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ SCALE_SUFFIX = "_scale_inv"
 
 _FORMAT = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 """The entries of a `quantization_config` that mean block FP8."""
+_E4M3 = re.compile(r"(torch\.)?((float|fp|f)8[_-]?)?e4m3(fn)?")
+"""The ways in which configs spell that format. "fnuz" and "e5m2" are other formats."""
 
 
 def _one_or_many(patterns: object) -> object:
@@ -83,7 +86,8 @@ def _first_mismatch(entries: Mapping[str, Any]) -> str | None:
         value = entries.get(key)
         if not value and key != "quant_method":  # Only the method must be stated.
             continue
-        if _normalized(value) != expected:
+        is_same = _E4M3.fullmatch(_normalized(value)) if key == "fmt" else None
+        if not is_same and _normalized(value) != expected:
             return f"{key} {_normalized(value)!r:.40}"
     for key in ("store_dtype", "expert_dtype"):
         if entries.get(key):
