@@ -44,8 +44,20 @@ def _recording_layers(
     return model
 
 
+def _noting_drafts(original: Callable[..., Any], updater: Any, request: Any) -> Any:
+    """Before a sleep, note what a draft may lose."""
+    if updater.draft_worker is not None:
+        from pydist.integrations.sglang.drafts import before_sleep
+
+        before_sleep(updater)
+    return original(updater, request)
+
+
 def _with_admin_key(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Make PYDIST_API_KEY the default of the admin key, which alone opens the weight routes."""
+    """Make PYDIST_API_KEY the default of the admin key, which alone opens the weight routes.
+
+    A server that has such a key also loads a real draft beside a dummy target.
+    """
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.arg_groups.overrides import declare_resolution
 
@@ -54,11 +66,23 @@ def _with_admin_key(server_args: Any, previous: Callable[[Any], None]) -> None:
     if key and not resolving_view(server_args).admin_api_key:
         declare_resolution(server_args, "pydist", admin_api_key=key)
 
+    # Only a server that has an admin key can be for pydist. Dummy weights are for its target alone.
+    arguments = resolving_view(server_args)
+    draft_path = arguments.speculative_draft_model_path
+    if arguments.admin_api_key and arguments.load_format == "dummy" and draft_path:
+        from pydist.serving.dummy_starts import has_weights_apart
+
+        is_apart = has_weights_apart(draft_path, arguments.model_path)
+        if is_apart and arguments.speculative_draft_load_format is None:
+            declare_resolution(server_args, "pydist", speculative_draft_load_format="auto")
+
 
 _HOOKS: dict[str, Callable[..., Any]] = {
     "managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update": _in_frontend,
     "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
     ".plugin_weight_update": _in_worker,
+    "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    ".release_memory_occupation": _noting_drafts,
     "entrypoints.server_utils.build_server_info": _with_version,
     "model_loader.loader._initialize_model": _recording_layers,
 }

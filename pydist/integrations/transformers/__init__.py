@@ -12,4 +12,5 @@ learns which elements of which stored tensors make up each live one.
 
 `config` builds a model on the meta device from its config.json, and gives the config that a model
 would save. `same_function` compares two configs once transformers has filled in their defaults.
+`prediction` names the tensors of an `MtpModel`, for which transformers has no way to save.
 """

@@ -17,6 +17,7 @@ from pydist.core.models.converted import StoredPart
 from pydist.integrations.torch.own_settings import OwnGenerator
 from pydist.integrations.transformers import compat
 from pydist.integrations.transformers.compat import TRANSFORMERS
+from pydist.integrations.transformers.prediction import detach_mtp_models, prediction_sources
 from pydist.weights.binding.modules import skeleton_of
 from pydist.weights.tracing.ledger import key_of
 from pydist.weights.tracing.tracer import Tracer
@@ -49,6 +50,7 @@ def trace_loading(
     TRANSFORMERS.require(*compat.CONVERSIONS)
     # This loader replaces parameters, so it is given a skeleton.
     skeleton = skeleton_of(module)
+    mtp_models = detach_mtp_models(skeleton)
     if conversions is None:
         conversions = list(TRANSFORMERS.get(compat.CONVERSION_MAPPING)(skeleton))
     else:
@@ -71,6 +73,9 @@ def trace_loading(
     for name, tensor in skeleton.state_dict().items():
         if isinstance(tensor, Tensor) and key_of(tensor) in tracer.ledgers and tensor.numel():
             sources[name] = _sources_of(name, tensor, tracer, stored)
+    for name, parts in prediction_sources(skeleton, mtp_models, sources).items():
+        if all(part.name is None or part.name in stored for part in parts):
+            sources[name] = parts
     return TracedSources(sources, _maybe_transposed(conversions, sources))
 
 
@@ -142,12 +147,13 @@ def trace_saving(module: Any) -> TracedSources:
     """
     revert_conversions = TRANSFORMERS.get(compat.REVERT_CONVERSION)
     skeleton = skeleton_of(module)
+    mtp_models = detach_mtp_models(skeleton)
     entries = skeleton.state_dict()
     live = {name: tensor for name, tensor in entries.items() if isinstance(tensor, Tensor)}
     with torch.no_grad():
         saved = revert_conversions(skeleton, live)
     if saved is live:
-        return TracedSources({}, [])
+        return TracedSources(prediction_sources(skeleton, mtp_models, {}), [])
 
     stored = {
         name: (tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in saved.items()
@@ -161,6 +167,7 @@ def trace_saving(module: Any) -> TracedSources:
     if lost := [name for name, tensor in live.items() if tensor.numel() and name not in loaded]:
         raise PydistError(f"transformers would not load {abbreviate(lost)} from what it saves")
     sources = {name: parts for name, parts in traced.sources.items() if name not in unconverted}
+    sources |= prediction_sources(skeleton, mtp_models, sources)
     return TracedSources(sources, traced.unsure)
 
 
@@ -168,6 +175,7 @@ def saved_of_ties(module: Any) -> Collection[str]:
     """The live names that `save_pretrained` keeps: one of each tied group."""
     remove_tied_weights = TRANSFORMERS.get(compat.REMOVE_TIED_WEIGHTS)
     skeleton = skeleton_of(module)
+    detach_mtp_models(skeleton)
     try:
         return set(remove_tied_weights(skeleton.state_dict(), skeleton))
     except RuntimeError:  # It refuses ties that the class does not declare.

@@ -14,6 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.utils import nccl
 
+from pydist.integrations.vllm.drafts import drafts_of
 from pydist.integrations.vllm.receiver import VllmReceiver
 from pydist.serving.protocol.commands import Command, WorkerReport
 from pydist.serving.worker.worker import Worker
@@ -63,14 +64,14 @@ def _make_worker(vllm_worker: Any) -> Worker:
     """Make pydist's worker, and have it told before vLLM frees or replaces the weights."""
     config = vllm_worker.vllm_config
     receiver = VllmReceiver(vllm_worker.weight_transfer_engine.model, config, vllm_worker.device)
-    worker = Worker(receiver, _worker_number(config.parallel_config))
+    worker = Worker(receiver, _worker_number(config.parallel_config), drafts_of(vllm_worker))
     for name in ("sleep", "reload_weights"):
         method = getattr(vllm_worker, name)
         setattr(vllm_worker, name, partial(_invalidate_and_call, worker, method))
     return worker
 
 
-def _start_weight_update(vllm_worker: Any) -> None:
+def start_weight_update(vllm_worker: Any) -> None:
     start = vllm_worker.start_weight_update
     if "is_checkpoint_format" in inspect.signature(start).parameters:
         # vLLM 0.24 would by default begin a reload layer by layer.
@@ -92,7 +93,7 @@ def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[obje
             backend.worker = _make_worker(vllm_worker)
         with ExitStack() as stack:
             if command.name == "write":
-                _start_weight_update(vllm_worker)
+                start_weight_update(vllm_worker)
                 stack.callback(vllm_worker.finish_weight_update)
             # Newer versions pin NCCL's variables, and the trainer would not have the same.
             unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", nullcontext)

@@ -5,19 +5,17 @@ But many a tensor reaches no engine and is not missed: a buffer, a head that is 
 the architecture that this server does not run.
 """
 
-import json
 import re
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.models.block_fp8 import SCALE_SUFFIX
-from pydist.core.models.function import language_config
-from pydist.core.models.names import is_prediction_layer
+from pydist.core.models.prediction import prediction_numbers_of, prediction_tensors
 from pydist.core.models.spec import ModelSpec
 
-_BLOCK = re.compile(r"(.*?\.(\d+))\.")
-"""Its groups are a numbered layer's path, and its number."""
+_BLOCK = re.compile(r"(.*?\.\d+)\.")
+"""Its group is a numbered layer's path."""
 _TOWER = re.compile(
     r"(^|\.)(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)"
     r"|multi_?modal_projector|mm_projector|talker|code2wav|token2wav)\."
@@ -55,7 +53,8 @@ def missed(
     used = model.shapes.keys() - unused
     used_blocks = {block_of(name) for name in used} - {""}
     used_towers = {_tower_of(name) for name in used}
-    drafting_layers = _drafting_layers(checkpoint, model)
+    numbers = prediction_numbers_of(model) or (checkpoint and prediction_numbers_of(checkpoint))
+    predicting = set(prediction_tensors(unused, numbers or range(0)))
 
     def is_spare(name: str) -> bool:
         weight = name.removesuffix(SCALE_SUFFIX)
@@ -69,8 +68,7 @@ def missed(
         if block_of(name) in used_blocks:
             # Frozen or not, it takes part in what a layer that the engine runs computes.
             return False
-        block = _BLOCK.match(name)
-        if is_prediction_layer(name) or (block and int(block[2]) in drafting_layers):
+        if name in predicting:
             return True
         if name in untrained.frozen and not _is_further_block(name, used_blocks):
             return True
@@ -90,14 +88,3 @@ def _is_further_block(name: str, used_blocks: Set[str]) -> bool:
     """Whether a tensor is in a later layer of a stack whose first layer the engine runs."""
     stack = block_of(name).rpartition(".")[0]
     return f"{stack}.0" in used_blocks
-
-
-def _drafting_layers(checkpoint: ModelSpec | None, model: ModelSpec) -> range:
-    """The numbers of prediction layers that follow the ordinary layers, as DeepSeek's do."""
-    for text in (model.config_json, checkpoint and checkpoint.config_json):
-        config = language_config(json.loads(text or "{}"))
-        first = config.get("num_hidden_layers")
-        count = config.get("num_nextn_predict_layers")
-        if isinstance(first, int) and isinstance(count, int):
-            return range(first, first + count)
-    return range(0)

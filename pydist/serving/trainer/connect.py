@@ -1,7 +1,7 @@
 """`connect_engines`: the trainer's ranks agree on its layout, and on where to meet workers."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Literal
 from urllib.parse import urlsplit
@@ -13,10 +13,12 @@ from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.function import allowed_names
+from pydist.core.models.names import SkipPatterns
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.values import as_int
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.transformers.prediction import is_mtp_model, with_mtp_model
 from pydist.serving import rendezvous
 from pydist.serving.http import ApiKey
 from pydist.serving.trainer.builtin import Engine, listed_engines
@@ -68,6 +70,7 @@ def connect_engines(
     *,
     model: ModelSpec | None = None,
     layout: Layout | None = None,
+    draft: Weights | None = None,
     lora: Literal["merge"] = "merge",
     group: GroupLike | None = None,
     address: str | None = None,
@@ -88,6 +91,9 @@ def connect_engines(
         weights: The trainer's module or mapping, as for `Resharder.run`; or Megatron's chunks.
         model: As for `layout_of`.
         layout: That of `weights`, where `layout_of` cannot tell it.
+        draft: A draft model that is trained apart, such as EAGLE's, for the engines' speculative
+            decoding. It has the names of its own checkpoint, and is None on a rank that holds none
+            of it. Prediction layers that are part of `weights` need no argument.
         lora: A peft model's active adapters are merged into what is sent.
         group: The trainer's ranks. By default the default process group.
         address, port: Where rank 0 listens for the engines' workers. By default, a free port on
@@ -100,6 +106,7 @@ def connect_engines(
         keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
         delta: As for `Resharder`. An engine serves on while it takes in and checks the patches.
         skip: Shell-style patterns of trained tensors that no engine is to get, as "v_head.*".
+            One that begins with "draft." is for `draft` alone.
         allow_different: Names of config settings, such as "rope_scaling", in which an engine is
             meant to differ from the trainer. "calibration" accepts static scales that were
             measured on other weights, and "tensors" a loader that pydist cannot check.
@@ -127,6 +134,20 @@ def connect_engines(
                 raise PydistError(megatron.NEEDS_MODEL)
             different_settings = allowed_names(allow_different)
             adapters = _adapter_patterns(allow_adapters)
+            patterns = SkipPatterns(skip).patterns
+            if is_mtp_model(draft):
+                # It is no draft apart, but prediction layers that transformers keeps apart.
+                weights = with_mtp_model(weights, draft)
+                draft = None
+            if not isinstance(draft, nn.Module | Mapping | None):
+                raise PydistError(f"draft must be a module or a mapping, not {draft!r:.60}")
+            if draft is not None:
+                if lora != "merge":
+                    raise PydistError(
+                        "an engine has one draft for all its adapters, so draft= cannot go with "
+                        'lora="adapter"; leave it out, or use lora="merge"'
+                    )
+                ballot.vote("draft", True)
             ballot.vote("delta", bool(delta))
             ballot.vote("allow_different", sorted(different_settings))
             ballot.vote("allow_adapters", sorted(adapters))
@@ -142,12 +163,23 @@ def connect_engines(
             weights,
             layout=layout,
             model=model,
-            skip=skip,
+            skip=patterns,
             lora=lora,
             staging_bytes=staging_bytes,
         )
+        sharded_draft = None
+        if ballot.values("draft", bool):
+            sharded_draft = ShardedModel(
+                channel,
+                draft,
+                skip=[pattern.removeprefix("draft.") for pattern in patterns],
+                lora="merge",
+                staging_bytes=staging_bytes,
+                side="draft",
+            )
         with channel.all_or_raise():
             _build_kernels(sharded.weights)
+            _build_kernels(draft)
             if channel.rank != 0:
                 store = rendezvous.reach(address, port)
             options = TrainerOptions(
@@ -160,7 +192,8 @@ def connect_engines(
                 allow_different=different_settings,
                 allow_adapters=adapters,
             )
-            driver = Driver(options, TrainerModel(sharded), channel.rank, channel.size)
+            trainer_model = TrainerModel(sharded, sharded_draft)
+            driver = Driver(options, trainer_model, channel.rank, channel.size)
 
     connected = Engines(driver, group, sharded, api_key)
     try:

@@ -130,11 +130,11 @@ def _group_by_kind(names: Iterable[str]) -> Iterable[list[str]]:
     return kinds.values()
 
 
-def _loads_any(receiver: Receiver, model: ModelSpec) -> bool:
-    """Whether this worker's loader takes any of the tensors. It raises if the loader does."""
+def loaded_by(receiver: Receiver, model: ModelSpec) -> set[str]:
+    """The tensors that this worker's loader takes. It raises if the loader does."""
     computed: set[str] = set()
     trace = trace_with_skips(receiver, receiver.compressed(model) or model, computed)
-    return bool(trace.sources() or computed)
+    return {_weight_of(part, model) for part in trace.sources() | computed}
 
 
 def _name_error_behind(error: BaseException) -> BaseException | None:
@@ -148,7 +148,7 @@ def _name_error_behind(error: BaseException) -> BaseException | None:
 def rejected_by(receiver: Receiver, model: ModelSpec) -> list[str]:
     """The tensors at whose names this worker's loader raises, as vLLM's does at a value head."""
     try:
-        _loads_any(receiver, model)
+        loaded_by(receiver, model)
     except PydistError as error:
         if not _name_error_behind(error):
             return []
@@ -161,7 +161,7 @@ def rejected_by(receiver: Receiver, model: ModelSpec) -> list[str]:
     rejected = []
     for names in _group_by_kind(name for name in model.shapes if name not in native):
         try:
-            _loads_any(receiver, model_with(model, names))
+            loaded_by(receiver, model_with(model, names))
         except PydistError as error:
             if _name_error_behind(error):
                 rejected += names
@@ -176,7 +176,7 @@ def _refuse_needed(receiver: Receiver, model: ModelSpec, skipped: Collection[str
     needed = []
     for names in _group_by_kind(skipped):
         try:
-            if _loads_any(receiver, model_with(model, names)):
+            if loaded_by(receiver, model_with(model, names)):
                 needed += names
         except PydistError:
             # A tensor that the loader will not take is just what `skip` is for.

@@ -1,8 +1,10 @@
 """What one of the trainer's ranks knows of its model, beyond the layout, and tells the engines."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from pydist.core.models.names import unwrapped
 from pydist.integrations.transformers.same_function import config_text
 from pydist.serving.protocol.calibration import WeightNames
 from pydist.serving.protocol.unused import Untrained
+from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, entries_of
 from pydist.weights.binding.finite import largest_magnitudes
 from pydist.weights.binding.modules import buffer_names
@@ -28,9 +31,11 @@ class TrainerModel:
         layout: The layout of the trainer's weights.
         skipped: The logical tensors that no engine is to get.
         device: Where this rank's weights are: the first GPU among them, or else the CPU.
+        draft: The draft that is trained apart, if there is one.
     """
 
-    def __init__(self, model: ShardedModel) -> None:
+    def __init__(self, model: ShardedModel, draft: ShardedModel | None = None) -> None:
+        self.draft = None if draft is None else TrainerDraft(draft)
         self.layout = model.layout
         self.skipped = model.skipped
         self._pretrained = _pretrained_in(model.weights)
@@ -50,6 +55,12 @@ class TrainerModel:
                 if isinstance(value, nn.Parameter) and not value.requires_grad:
                     self._frozen[unwrapped(name)] = value
 
+    def skipping(self, names: Iterable[str]) -> Self:
+        """The same model, with these logical tensors skipped too."""
+        narrowed = copy.copy(self)
+        narrowed.skipped = tuple(sorted({*self.skipped, *names}))
+        return narrowed
+
     def live_config(self) -> str | None:
         """The JSON of the module's own config, which outranks one that was given to describe it."""
         return None if self._pretrained is None else config_text(self._pretrained.config)
@@ -61,10 +72,14 @@ class TrainerModel:
 
     def has_thawed(self) -> bool:
         """Whether a parameter that was frozen is now trained."""
+        if self.draft and self.draft.model.has_thawed():
+            return True
         return any(map(_is_trained, self._frozen.values()))
 
     def forget_thawed(self) -> None:
         """Stop counting the parameters that are now trained as frozen."""
+        if self.draft:
+            self.draft.model.forget_thawed()
         self._frozen = {
             name: weight for name, weight in self._frozen.items() if not weight.requires_grad
         }
@@ -102,6 +117,34 @@ class TrainerModel:
         for key, magnitude in largest_magnitudes(views).items():
             largest[tensor_of[key]] = max(largest[tensor_of[key]], magnitude)
         return [max(largest[ids[name]] for name in names) for names in watched]
+
+
+class TrainerDraft:
+    """A draft that is trained apart from its target, and is sent with it in every update.
+
+    Attributes:
+        model: The draft, as a connection to engines needs it.
+    """
+
+    def __init__(self, sharded: ShardedModel) -> None:
+        self.model = TrainerModel(sharded)
+        self._sharded = sharded
+        self._tensors: WeakKeyDictionary[BoundTensors, BoundTensors] = WeakKeyDictionary()
+        """The draft's tensors by the target's of the same step, and for as long as those live."""
+
+    def bind_beside(self, target: BoundTensors) -> None:
+        """Find the draft's tensors, in the step in which the target has these."""
+        self._tensors[target] = self._sharded.bind()
+
+    def tensors_beside(self, target: BoundTensors) -> BoundTensors:
+        """What `bind_beside` has found."""
+        return self._tensors[target]
+
+    def check(self, channel: Collective, target: BoundTensors, *, as_float16: bool) -> None:
+        """Collective. Refuse in the draft's tensors what would be refused in the target's."""
+        with self._sharded.checking(channel, lambda: self.tensors_beside(target)) as (_, tensors):
+            outcome = "neither the draft nor its target was sent to any engine"
+            self._sharded.require_finite(tensors, outcome, as_float16=as_float16)
 
 
 def _pretrained_in(weights: object) -> Any:

@@ -203,6 +203,9 @@ class EngineSync:
             staging_bytes = self._prepare_gpu(channel, meeting, invitation.staging_bytes)
             model, traced, scheme = self._trace(channel, meeting, answers)
 
+        self.trainer_model = meeting.source.model
+        self.skipped = meeting.skipped
+        """The tensors of `trainer_model` that no engine is to get."""
         self._limits: list[ScaleLimit] = []
         for limits in answers.values("limits", list[ScaleLimit]):
             self._limits += limits
@@ -438,7 +441,11 @@ class EngineSync:
         if self._direct:
             self._direct.invalidate()
 
-    def close(self) -> None:
+    def close_runners(self) -> None:
+        """Free what this sync holds, and leave its connection open."""
         for runner in self._runners():
             runner.close()
+
+    def close(self) -> None:
+        self.close_runners()
         self._connection.close()

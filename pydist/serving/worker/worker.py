@@ -1,7 +1,7 @@
 """A worker's side of a connection, in any engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -12,6 +12,7 @@ from pydist._warnings import collecting_warnings
 from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.serving import rendezvous
 from pydist.serving.protocol.commands import Command, Invitation, WorkerReport
+from pydist.serving.worker.draft_receiver import DraftReceiver
 from pydist.serving.worker.receiver import Receiver
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
@@ -25,9 +26,13 @@ class Worker:
     Args:
         receiver: The worker's model.
         number: The worker's index among those that get the same commands.
+        drafts: The draft models that the worker runs beside it.
     """
 
-    def __init__(self, receiver: Receiver, number: int) -> None:
+    def __init__(
+        self, receiver: Receiver, number: int, drafts: Sequence[DraftReceiver] = ()
+    ) -> None:
+        self._drafts = drafts
         self._receiver = receiver
         self._number = number
         self._sync: EngineSync | None = None
