@@ -7,6 +7,10 @@ A command passes through these files, each of which runs in another process:
     each core       scheduler.py   runs the state machine, and pauses and resumes vLLM's scheduler
     each worker     backend.py     joins the trainer's connection, and takes the weights
 
+In a core, `requests.py` drains, aborts and refuses requests, `fence.py` keeps later requests from
+what older weights have cached, and `timers.py` wakes a paused core. In the trainer, `llm_gate.py`
+makes an `LLM`'s other callers wait for an update.
+
 In a worker, `receiver.py` is the `Receiver`, and `reloading.py` has the ways to write a model that
 kernels have repacked. vLLM imports `plugin.py` in every process, and that puts the others in place.
 `client.py`, `settings.py` and `compat.py` do not import vLLM, so a trainer need not have it.

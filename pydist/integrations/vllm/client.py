@@ -1,6 +1,5 @@
 """Sends commands to vLLM: to a server by `route.py`, or to an `LLM` in this process."""
 
-import threading
 from importlib.metadata import version
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 from pydantic import BaseModel
 
 from pydist.core.errors import PydistError
+from pydist.integrations.vllm.llm_gate import gate_of
 from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
 from pydist.serving.client import EngineClient, JsonObject, KnownServer
 from pydist.serving.envelope import decode_status, encode_command, version_mismatch
 from pydist.serving.http import Http, NoSuchEndpoint, parse_reply
 from pydist.serving.protocol.commands import Command, Status
-from pydist.serving.protocol.machine import WEIGHTS_CHANGED
 from pydist.shell.devices import get_current_device
 
 ADVICE = (
@@ -76,10 +75,6 @@ def _call_core(core_client: Any, text: str) -> dict[str, Any]:
     return dict(getattr(core_client.engine_core, COMMAND_METHOD)(text))
 
 
-def _reject_request(*_: object, **__: object) -> None:
-    raise PydistError("an update failed midway, so this LLM serves nothing until one succeeds")
-
-
 class LlmClient(EngineClient):
     """The client of a `vllm.LLM`. Each rank of the trainer has its own, or its part of one."""
 
@@ -89,7 +84,7 @@ class LlmClient(EngineClient):
     def __init__(self, llm: Any) -> None:
         self._engine = llm.llm_engine
         self._device = get_current_device()
-        self._lock = threading.Lock()
+        self._gate = gate_of(self._engine)
         self._is_examined = False
 
     def examine(self) -> list[str]:
@@ -102,7 +97,7 @@ class LlmClient(EngineClient):
         # This runs in a new thread, which begins on device 0.
         if self._device.index:
             torch.accelerator.set_device_index(self._device)
-        with self._lock:
+        with self._gate.turn_for_command():
             if not self._is_examined:
                 self.examine()
             # An `LLM` runs only when its user calls it, so a pause cannot end its requests.
@@ -115,11 +110,7 @@ class LlmClient(EngineClient):
             if self._engine.vllm_config.lora_config:
                 numbers = sorted(self._engine.list_loras())
                 reply["adapters"] = [f"number {number}" for number in numbers]
-        # Its workers may be threads of the trainer, so it shares a connection with no other engine.
-        status = decode_status(reply, replica_key=None)
-        # While it is paused, `generate` would wait for ever.
-        if status.state in WEIGHTS_CHANGED:
-            vars(self._engine)["add_request"] = _reject_request
-        elif vars(self._engine).get("add_request") is _reject_request:
-            del self._engine.add_request
+            # Its workers may be threads of the trainer, so it shares a connection with no other.
+            status = decode_status(reply, replica_key=None)
+            self._gate.note_reply(command, status.state)
         return status

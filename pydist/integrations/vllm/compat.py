@@ -15,6 +15,7 @@ from pydist.integrations.compat import Library
 NEWEST_TESTED = "0.36"
 
 _CORE = "vllm.v1.engine.core"
+_REQUEST = "vllm.v1.request:Request"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 LAYERWISE_MODULE = "vllm.model_executor.model_loader.reload.layerwise"
 DIRECT_MODULE = "vllm.model_executor.model_loader.reload.direct"
@@ -23,13 +24,20 @@ CORE = (
     f"{_CORE}:EngineCoreProc.input_queue",
     f"{_CORE}:EngineCoreProc._send_abort_outputs",
     f"{_CORE}:EngineCoreProc._handle_client_request",
-    "vllm.v1.core.sched.scheduler:Scheduler._pause_state",
-)
-CORE_THAT_CANNOT_REJECT = (
     f"{_CORE}:EngineCoreProc._reject_add_in_shutdown",
-    f"{_CORE}:EngineCoreProc._send_error_outputs_to_client",
+    f"{_CORE}:EngineCoreProc._send_finish_outputs_to_client",
+    "vllm.v1.core.sched.scheduler:Scheduler._pause_state",
+    f"{_REQUEST}.abort_immediately",
 )
-"""How pydist turns requests away where a core has no `reject_new_requests`."""
+REQUEST_ERROR = "vllm.outputs:RequestError"
+CORE_THAT_REJECTS = (f"{_CORE}:EngineCoreProc.reject_new_requests", REQUEST_ERROR)
+"""From 0.33, a user's pause may turn requests away, and an error can say to try again."""
+FENCE = (
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks",
+    f"{_REQUEST}.block_hashes",
+    f"{_REQUEST}.cache_salt",
+    f"{_REQUEST}.update_block_hashes",
+)
 CORE_IN_LOCKSTEP = (
     f"{_CORE}:DPEngineCoreProc.pending_pause",
     f"{_CORE}:DPEngineCoreProc.ignore_start_dp_wave",
@@ -38,6 +46,7 @@ CORE_IN_LOCKSTEP = (
 ASK_ONE_CORE = "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async"
 SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
 """Some older versions cannot label their outputs."""
+LEND_KV_CACHE = f"{_CORE}:EngineCore._set_kv_cache_reclaimable"
 
 LAYERWISE = (
     f"{LAYERWISE_MODULE}:_get_original_loader",
@@ -72,8 +81,8 @@ CHECKPOINT_PARAMETERS = "_ckpt_param_names"
 VLLM = Library(
     "vllm",
     tested=("0.24", NEWEST_TESTED),
-    names=(*CORE, *CORE_THAT_CANNOT_REJECT, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *BY_LAYERS),
-    since={"0.35": (SET_WEIGHT_VERSION, *DIRECT)},
+    names=(*CORE, *FENCE, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *BY_LAYERS),
+    since={"0.33": CORE_THAT_REJECTS, "0.35": (SET_WEIGHT_VERSION, LEND_KV_CACHE, *DIRECT)},
 )
 
 

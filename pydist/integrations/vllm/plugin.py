@@ -78,6 +78,11 @@ def _handle_command(core: Any, text: str) -> Any:
     return handle_in_core(core, text)
 
 
+def _is_rejecting(core: Any) -> bool:
+    """The core's method by which a server learns that its requests are being refused."""
+    return hasattr(core, "pydist_scheduler") and core.pydist_scheduler.is_rejecting
+
+
 def _shielding_backend(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the core's `collective_rpc`, so that no other caller reaches pydist's backend.
 
@@ -119,6 +124,7 @@ def register() -> None:
         )
         EngineArgs.create_engine_config = _choosing_backend(EngineArgs.create_engine_config)
         EngineCore.pydist_order = _handle_command
+        EngineCore.pydist_is_rejecting = _is_rejecting
         EngineCore.collective_rpc = _shielding_backend(EngineCore.collective_rpc)
         envs.environment_variables["VLLM_PYDIST_VERSION"] = lambda: version("pydist")
         if register_routers := getattr(serve, "register_vllm_serve_api_routers", None):

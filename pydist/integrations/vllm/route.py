@@ -7,7 +7,8 @@ Both demand PYDIST_API_KEY, or else the server's --api-key. With neither key the
 unless the user has turned vLLM's development mode on. vLLM's own check of --api-key covers only
 /v1 and its like, so the route checks for itself, before it reads a request's body.
 
-Each API-server process has the route, and it keeps no state: that lives in the cores.
+Each API-server process has the route, and the engine's state lives in the cores. Beside the route
+goes the middleware that words a torn engine's refusals.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import hashlib
 import hmac
 import os
 from argparse import Namespace
+from contextlib import suppress
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -29,6 +31,7 @@ from pydist.integrations.vllm.compat import ASK_ONE_CORE, VLLM
 from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
 from pydist.serving.envelope import merge_replies
 from pydist.serving.http import KEY_VARIABLE
+from pydist.serving.unavailable import UnavailableMiddleware
 
 _TRL_SETTINGS = ("logprobs_mode", "return_sampling_mask")
 """What TRL's trainers read of the model's config."""
@@ -101,10 +104,32 @@ async def _ask_cores(client: Any, text: str) -> dict[str, Any]:
     return merge_replies(await asyncio.gather(*calls))
 
 
+class _RejectionCheck:
+    """The `RejectionCheck` of one API-server process. A busy core answers only between steps."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.is_suspected = False
+        """Whether this process has had a sign that the engine is torn. Only then does it ask."""
+
+    async def __call__(self, *, has_failed: bool) -> bool:
+        if not has_failed and not self.is_suspected:
+            return False
+        is_rejecting = False
+        # A core that has died cannot say, and the request's own error is then the right one.
+        with suppress(Exception):
+            cores = self._state.engine_client.engine_core
+            is_rejecting = await cores.call_utility_async("pydist_is_rejecting")
+        self.is_suspected = is_rejecting
+        return is_rejecting
+
+
 def attach(app: FastAPI) -> None:
     """Add the route to vLLM's app, which has its arguments by now, and no engine yet."""
     guard = _KeyGuard(_keys_of(app.state.args), is_dev_mode=envs.VLLM_SERVER_DEV_MODE)
     router = APIRouter(prefix="/pydist", dependencies=[Depends(guard.check)])
+    rejection = _RejectionCheck(app.state)
+    app.add_middleware(UnavailableMiddleware, is_rejecting=rejection)
 
     @router.get("/server_info")
     async def server_info(request: Request) -> JSONResponse:
@@ -128,6 +153,8 @@ def attach(app: FastAPI) -> None:
         except ValidationError:
             raise HTTPException(HTTPStatus.BAD_REQUEST, 'send {"order": TEXT}') from None
         reply = await _ask_cores(request.app.state.engine_client.engine_core, body.order)
+        if reply.get("state") == "torn":
+            rejection.is_suspected = True
         return JSONResponse(reply | {"adapters": await _adapters_of(request.app.state)})
 
     app.include_router(router, include_in_schema=False)

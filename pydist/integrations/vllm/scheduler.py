@@ -3,72 +3,31 @@
 vLLM has one pause, and does not know whose it is. So while pydist has paused the engine, the user's
 pauses and resumes are only noted, and take effect when pydist resumes it.
 
-vLLM's scheduler is in one of three states. UNPAUSED runs everything, PAUSED_NEW runs only the
-requests that have begun, and PAUSED_ALL runs nothing. To *drain* is to stay in PAUSED_NEW until
-those requests have ended.
+pydist's pause has two parts. It first *stops* the core, which is then idle in PAUSED_ALL, and puts
+new requests in its queue. It then empties the caches, or puts a fence up in them. vLLM's own pause
+is asked only to stop: it cannot be called off, and would empty the caches whenever the core is next
+idle, which may be in a later pause that is to keep them.
 """
 
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.request import RequestStatus
 
-from pydist.core.errors import PydistError
-from pydist.integrations.vllm import compat
+from pydist.integrations.vllm import compat, requests
 from pydist.integrations.vllm.backend import handle_in_worker
 from pydist.integrations.vllm.compat import VLLM
+from pydist.integrations.vllm.fence import VllmFence, why_no_fence
 from pydist.integrations.vllm.settings import VllmSettings
 from pydist.integrations.vllm.timers import CoreTimers
 from pydist.serving.envelope import handle_encoded
-from pydist.serving.protocol.commands import (
-    Activity,
-    Command,
-    InFlight,
-    Lockstep,
-    Profile,
-    WorkerReport,
-)
+from pydist.serving.fence import keep_kv_refusal
+from pydist.serving.protocol.commands import Activity, Command, Lockstep, Profile, WorkerReport
 from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
-
-_METHODS_WRAPPED_IN_A_DRAIN = ("schedule", "get_num_unfinished_requests")
-
-
-class _UserPause(NamedTuple):
-    """How the user wants the engine: as pydist found it, or as they have set it since."""
-
-    state: Any
-    """A `PauseState`, which may be UNPAUSED."""
-    rejects: bool
-    """Whether new requests get 503. Otherwise they wait."""
-
-
-def _admitting_preempted(
-    scheduler: Any, method: Callable[..., Any], *args: Any, **options: Any
-) -> Any:
-    """Call a method of a draining scheduler so that it also counts and runs preempted requests.
-
-    vLLM drains only the requests that hold KV blocks. One that was preempted has tokens from the
-    old weights, and no blocks. So for this call the scheduler is unpaused, with only those waiting.
-    """
-    waiting = scheduler.waiting
-    is_draining = scheduler.pause_state == PauseState.PAUSED_NEW
-    if not is_draining or not any(request.num_output_tokens for request in waiting):
-        return method(*args, **options)
-
-    unstarted = [request for request in waiting if not request.num_output_tokens]
-    waiting.remove_requests(unstarted)
-    scheduler._pause_state = PauseState.UNPAUSED
-    try:
-        return method(*args, **options)
-    finally:
-        scheduler._pause_state = PauseState.PAUSED_NEW
-        for request in unstarted:
-            waiting.add_request(request)
+from pydist.serving.unavailable import TORN
 
 
 def _profile_of(vllm_config: Any, instance: str) -> Profile:
@@ -91,6 +50,7 @@ def _profile_of(vllm_config: Any, instance: str) -> Profile:
         dtype=settings.model.dtype,
         replica_key=settings.replica_key,
         lockstep=lockstep,
+        cannot_keep_kv=keep_kv_refusal(why_no_fence(vllm_config)),
     )
 
 
@@ -101,27 +61,31 @@ class VllmScheduler:
         profile = _profile_of(core.vllm_config, instance)
         # A core in the trainer's own process runs only when it is called, and rejects nothing.
         self._has_loop = hasattr(core, "input_queue")
-        # Before 0.33, a core has no switch for this, and requests wait out a pause.
-        self._can_reject = hasattr(core, "reject_new_requests")
-        VLLM.require(*compat.CORE)
-        if not self._can_reject and self._has_loop:
-            VLLM.require(*compat.CORE_THAT_CANNOT_REJECT)
+        VLLM.require(*compat.CORE, *compat.FENCE)
         if profile.lockstep:
             VLLM.require(*compat.CORE_IN_LOCKSTEP)
+        if not VLLM.is_older_than("0.33"):
+            VLLM.require(*compat.CORE_THAT_REJECTS)
         if not VLLM.is_older_than("0.35"):
-            VLLM.require(compat.SET_WEIGHT_VERSION)
+            VLLM.require(compat.SET_WEIGHT_VERSION, compat.LEND_KV_CACHE)
 
         self.machine = EngineStateMachine(profile, self)
+        self._fence = VllmFence(core)
+        self.is_rejecting = False
         self._core = core
         self._timers = CoreTimers(core) if self._has_loop else None
         self._scheduler = core.scheduler
-        self._user_pause: _UserPause | None = None
-        """What `resume` goes back to. It is None unless pydist has paused the engine."""
-        self._drain: object = None
-        """A token for the drain that is going on, by which a superseded pause knows itself."""
+        self._user_state: Any = None
+        """The `PauseState` that `resume` goes back to: as pydist found the engine, or as its user
+        has set it since. It is None unless pydist has paused the engine."""
+        self._attempt: object = None
+        """A token for the stop that is under way, by which a superseded one knows itself."""
+        self._is_draining = False
         self._pausing: Future[None] | None = None
+        """vLLM's own pause, which ends when the core is idle."""
+        self._is_resuming = False
+        """Whether `resume` is waiting for the cores in lockstep to come to rest."""
         self._has_slept = False
-        self._is_rejecting = False
 
         self._core_pause = core.pause_scheduler
         self._core_resume = core.resume_scheduler
@@ -129,44 +93,38 @@ class VllmScheduler:
         core.pause_scheduler = self._user_pauses
         core.resume_scheduler = self._user_resumes
         core.sleep = self._user_sleeps
-        if self._can_reject:
-            core.pause_generation = partial(self._user_pauses_generation, core.pause_generation)
-        elif self._has_loop:
+        if self._has_loop:
             core._reject_add_in_shutdown = partial(self._turns_away, core._reject_add_in_shutdown)
 
     # What takes the place of the core's own methods
 
     def _turns_away(self, core_turns_away: Callable[[Any], bool], request: Any) -> bool:
         """Whether a new request has been answered with an error, and is not to be added."""
-        if not self._is_rejecting:
+        if not self.is_rejecting or request.abort_immediately:
             return core_turns_away(request)
-        self._core._send_error_outputs_to_client([request.request_id], request.client_index)
+        requests.turn_away(self._core, request, TORN)
         return True
 
     def _user_pauses(self, mode: str = "abort", *args: Any, **options: Any) -> Any:
-        if self._user_pause:
-            state = PauseState.PAUSED_ALL if mode == "keep" else PauseState.PAUSED_NEW
-            self._user_pause = self._user_pause._replace(state=state)
-            # To wait would run requests, which is safe only while pydist is draining too.
-            if mode == "wait" and not self._drain:
-                mode = "keep"
-        return self._core_pause(mode, *args, **options)
-
-    def _user_pauses_generation(
-        self, pause_generation: Callable[..., Any], mode: str = "abort", clear_cache: bool = True
-    ) -> Any:
-        was_rejecting = self._core.reject_new_requests
-        result = pause_generation(mode, clear_cache)
-        if self._user_pause:
-            self._user_pause = self._user_pause._replace(rejects=self._core.reject_new_requests)
-            self._core.reject_new_requests = was_rejecting
-        return result
+        if self._user_state is None:
+            return self._core_pause(mode, *args, **options)
+        self._user_state = PauseState.PAUSED_ALL if mode == "keep" else PauseState.PAUSED_NEW
+        # To wait would run requests, which is safe only while pydist is draining too.
+        if mode == "wait" and not self._is_draining:
+            mode = "keep"
+        pausing = self._core_pause(mode, *args, **options)
+        # Cores in lockstep agree to this pause too, and cannot resume before they have.
+        self._pausing = self._pausing if self._attempt else pausing
+        return pausing
 
     def _user_resumes(self) -> None:
-        if self._user_pause:
-            self._user_pause = _UserPause(PauseState.UNPAUSED, rejects=False)
-        else:
+        if self._user_state is None:
             self._core_resume()
+            return
+        self._user_state = PauseState.UNPAUSED
+        if hasattr(self._core, "reject_new_requests"):
+            # The user's own pause has turned requests away. They now wait for the update instead.
+            self._core.reject_new_requests = False
 
     def _user_sleeps(self, level: int = 1, mode: str = "abort", *args: Any, **options: Any) -> Any:
         # Level 1 moves the weights to the host, and level 2 discards them.
@@ -186,7 +144,7 @@ class VllmScheduler:
 
     def activity(self) -> Activity:
         executor = self._core.model_executor
-        user_state = self._user_pause.state if self._user_pause else self._scheduler.pause_state
+        user_state = self._scheduler.pause_state if self._user_state is None else self._user_state
         return Activity(
             is_busy=bool(self._scheduler.requests),
             is_paused_by_user=user_state != PauseState.UNPAUSED,
@@ -195,120 +153,128 @@ class VllmScheduler:
         )
 
     def pause(self, pause: Pause, on_paused: Callable[[str | None], None]) -> None:
-        core = self._core
-        in_flight = pause.in_flight
-        if self._user_pause is None:
-            rejects = self._can_reject and core.reject_new_requests
-            self._user_pause = _UserPause(self._scheduler.pause_state, rejects)
-        user_state = self._user_pause.state
-        if self._can_reject and user_state == PauseState.UNPAUSED and in_flight != "keep":
-            core.reject_new_requests = True
+        # This update may heal a torn engine, so requests wait for it.
+        self.is_rejecting = False
+        if pause.in_flight == "abort" and self._has_loop:
+            begun = filter(requests.has_begun, requests.unfinished(self._core))
+            requests.abort(self._core, begun)
 
-        # Where nothing runs, a wait would never end. `_end_pausing` then refuses begun requests.
-        is_frozen = user_state == PauseState.PAUSED_ALL or core.model_executor.is_sleeping
-        mode = in_flight
-        if in_flight == "wait" and (is_frozen or not self._has_loop):
-            mode = "keep"
-        drain = object() if mode == "wait" else None
-        self._set_drain(drain)
+        def on_stopped(refusal: str | None) -> None:
+            on_paused(refusal or self._leave_old_weights(pause))
 
-        # The cache of processed images owes nothing to the weights, and has a twin in the server.
-        # If vLLM's pause cannot spare that one, it clears none, and the others are cleared here.
-        can_spare_images = "reset_mm_cache" in inspect.signature(self._core_pause).parameters
-        options = {"reset_mm_cache": False} if can_spare_images else {"clear_cache": False}
+        self._stop(on_stopped, drains=pause.in_flight == "wait")
+
+    def freeze(self, on_frozen: Callable[[str | None], None]) -> None:
+        """Stop the core until `resume`, and leave all its requests and caches as they are."""
+        self._stop(on_frozen, drains=False)
+
+    def put_up_fence(self, adapter: str) -> None:
+        """While the core is frozen, put a `CacheFence` up for the adapter with this name."""
+        self._fence.put_up(adapter)
+
+    def _stop(self, on_stopped: Callable[[str | None], None], *, drains: bool) -> None:
+        """Stop the core. `on_stopped` gets None once it is idle, or else why it has not stopped."""
+        if self._user_state is None:
+            self._user_state = self._scheduler.pause_state
+        self._is_resuming = False
+        attempt = object()
+        self._attempt = attempt
+
+        # Where nothing runs, a drain would never end.
+        is_asleep = self._core.model_executor.is_sleeping
+        can_run = self._has_loop and self._user_state != PauseState.PAUSED_ALL and not is_asleep
+        drains = drains and can_run
+        self._set_draining(is_draining=drains)
 
         def finish(future: Future[None] | None) -> None:
-            on_paused(
-                self._end_pausing(future, drain, in_flight, clears_caches=not can_spare_images)
-            )
+            if self._attempt is not attempt:
+                on_stopped("its pause was called off")
+                return
+            self._attempt = None
+            self._set_draining(is_draining=False)
+            self._scheduler.set_pause_state(PauseState.PAUSED_ALL)
+            error = future.exception() if future else None
+            on_stopped(f"it could not pause: {error}" if error else None)
 
-        self._pausing = self._core_pause(mode, **options)
+        if self._pausing and not self._pausing.done():
+            # Cores in lockstep must all begin a pause, and a drain's timer is each core's own.
+            state = PauseState.PAUSED_NEW if drains else PauseState.PAUSED_ALL
+            self._scheduler.set_pause_state(state)
+        else:
+            self._pausing = self._core_pause("wait" if drains else "keep", clear_cache=False)
         if self._pausing:
             self._pausing.add_done_callback(finish)
         else:
             finish(None)
 
-    def _end_pausing(
-        self,
-        future: Future[None] | None,
-        drain: object,
-        in_flight: InFlight,
-        *,
-        clears_caches: bool,
-    ) -> str | None:
-        """Once vLLM's own pause has ended, stop all requests. Returns why that has failed."""
-        # A release, or another pause, may have come during the drain.
-        is_still_wanted = self._user_pause is not None and self._drain is drain
-        if is_still_wanted:
-            self._set_drain(None)
-            self._scheduler.set_pause_state(PauseState.PAUSED_ALL)
-        try:
-            if future:
-                future.result()
-            if is_still_wanted and clears_caches:
-                self._clear_caches()
-        except Exception as error:
-            return f"it could not pause: {error}"
-        if in_flight == "wait" and self._has_begun_requests():
+    def _set_draining(self, *, is_draining: bool) -> None:
+        self._is_draining = is_draining
+        requests.set_draining(self._scheduler, is_draining=is_draining)
+
+    def _leave_old_weights(self, pause: Pause) -> str | None:
+        """In a core that has stopped, deal with what the weights have cached, or say why not."""
+        core = self._core
+        has_answers_begun = any(request.num_output_tokens for request in requests.unfinished(core))
+        if pause.in_flight == "wait" and has_answers_begun:
             return REQUESTS_CANNOT_END
+        try:
+            if pause.keep_kv_cache:
+                self._fence.put_up()
+            elif core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+                # The cache of processed images stays, since it owes nothing to the weights.
+                core.reset_encoder_cache()
+            else:
+                return "its prefix cache could not be emptied"
+            if not VLLM.is_older_than("0.35"):
+                # A reload may borrow the memory of a KV cache that holds nothing.
+                core._set_kv_cache_reclaimable(not pause.keep_kv_cache)
+        except Exception as error:
+            return f"it could not empty its caches: {error}"
         return None
 
-    def _has_begun_requests(self) -> bool:
-        requests = self._scheduler.requests.values()
-        return any(request.num_output_tokens and not request.is_finished() for request in requests)
-
-    def _set_drain(self, drain: object) -> None:
-        """Begin a drain, in which preempted requests run too, or with None, end it."""
-        self._drain = drain
-        scheduler = self._scheduler
-        for name in _METHODS_WRAPPED_IN_A_DRAIN:
-            vars(scheduler).pop(name, None)
-            if drain:
-                method = getattr(scheduler, name)
-                setattr(scheduler, name, partial(_admitting_preempted, scheduler, method))
-
-    def _clear_caches(self) -> None:
-        if not self._core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise PydistError("its prefix cache could not be emptied")
-        self._core.reset_encoder_cache()
-
     def resume(self) -> None:
-        user_pause = self._user_pause
-        assert user_pause is not None
-        self._set_drain(None)
-        self._user_pause = None
-        self._is_rejecting = False
-        if user_pause.state == PauseState.UNPAUSED:
-            self._unpause()
-        else:
-            self._scheduler.set_pause_state(user_pause.state)
-        if self._can_reject:
-            self._core.reject_new_requests = user_pause.rejects
+        assert self._user_state is not None
+        self._attempt = None
+        self._set_draining(is_draining=False)
+        self.is_rejecting = False
 
-    def _unpause(self, _: object = None) -> None:
-        """Make the core run, now or as soon as it can, unless pydist has paused it again."""
-        if self._user_pause:
-            return
         # Only cores in lockstep have these attributes. They first agree to pause, and once they
         # have, they can resume only when they are idle.
         core = self._core
         is_still_agreeing = getattr(core, "pending_pause", False)
         has_agreed = getattr(core, "ignore_start_dp_wave", False)
-        if is_still_agreeing:
+        if self._user_state != PauseState.UNPAUSED:
+            self._scheduler.set_pause_state(self._user_state)
+        elif has_agreed and self._pausing and not self._pausing.done():
+            self._resume_when_idle(self._pausing)
+            return
+        elif is_still_agreeing and not has_agreed:
             core.pending_pause = False
+            self._pausing = None
             self._scheduler.set_pause_state(PauseState.UNPAUSED)
-        elif has_agreed and core.engines_running and self._pausing:
-            self._pausing.add_done_callback(self._unpause)
         else:
             self._core_resume()
+        self._user_state = None
+        self._is_resuming = False
+
+    def _resume_when_idle(self, pausing: Future[None]) -> None:
+        """Freeze a drain of cores in lockstep, so that they are idle at once, and then resume."""
+        self._is_resuming = True
+        self._scheduler.set_pause_state(PauseState.PAUSED_ALL)
+
+        def resume_unless_paused_again() -> None:
+            if self._is_resuming:
+                self.resume()
+
+        # After the future's callbacks the core sleeps until its next input, so this must be one.
+        pausing.add_done_callback(lambda _: self.call_later(0, resume_unless_paused_again))
 
     def reject_requests(self) -> None:
-        self._is_rejecting = True
-        if self._can_reject:
-            self._core.reject_new_requests = True
+        self.is_rejecting = True
         if self._has_loop:
-            requests = self._scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-            self._core._send_abort_outputs(requests)
+            core = self._core
+            requests.abort(core, filter(requests.has_begun, requests.unfinished(core)))
+            requests.refuse(core, requests.unfinished(core), TORN)
 
     def set_label(self, version: int | str) -> None:
         if hasattr(self._core, "set_weight_version"):
