@@ -15,6 +15,7 @@ __all__ = [
     "Intervals",
     "Sheets",
     "Table",
+    "add_products",
     "apply_patch",
     "block_digests",
     "cut_ranges",
@@ -33,6 +34,7 @@ __all__ = [
 
 _Ints: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
+_Factor: TypeAlias = NDArray[np.float32]
 # The most threads to use, and whether to write past the cache.
 _CopyOptions: TypeAlias = tuple[int, bool]
 # A word's bytes, the lowest bit of its exponent, and the exponent's bits.
@@ -68,6 +70,11 @@ def block_digests(
 
 def largest(values: _Bytes, dtype: str, threads: int) -> float:
     """The largest magnitude among the values, or a NaN if there is one."""
+
+def add_products(
+    updates: Sequence[tuple[_Bytes, _Bytes, _Factor, _Factor]], dtype: str, threads: int
+) -> None:
+    """For each (old, new, left, right), set new to old + left @ right: copy/low_rank.rs."""
 
 def make_patch(old: _Bytes, new: _Bytes, form: _WordFormat) -> tuple[bytes | None, int, _Positions]:
     """A patch if one pays, the count of changes, and their positions. Both pages are changed."""

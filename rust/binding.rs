@@ -6,7 +6,8 @@
 
 use numpy::prelude::*;
 use numpy::{
-    PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray1, PyReadwriteArray2,
+    PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3, PyReadwriteArray1,
+    PyReadwriteArray2,
 };
 use pyo3::prelude::*;
 
@@ -31,6 +32,7 @@ type OutputPositions<'py> = Bound<'py, PyArray1<u32>>;
 type Sizes<'py> = PyReadonlyArray1<'py, usize>;
 /// Memory that becomes a `Buffer`. It is not borrowed, since several arrays may share it.
 type Bytes<'py> = Bound<'py, PyArray1<u8>>;
+type Factor<'py> = PyReadonlyArray3<'py, f32>;
 type Page<'py> = PyReadwriteArray1<'py, u8>;
 
 fn matrix<'a>(table: &'a InputTable) -> Result<Matrix<'a>> {
@@ -93,7 +95,7 @@ impl PyJob<'_> {
 #[pymodule]
 mod _native {
     use super::*;
-    use crate::copy::{fp8, intervals, table};
+    use crate::copy::{fp8, intervals, low_rank, table};
     use crate::delta::codec::{self, WordFormat};
     use crate::plan::legs::{Hop, Legs};
     use crate::plan::traffic::Traffic;
@@ -163,6 +165,31 @@ mod _native {
         let digests =
             py.detach(|| blocks::block_digests(&file, block_bytes, numbers, seed, threads))?;
         Ok(PyArray1::from_vec(py, digests))
+    }
+
+    // Adapters.
+
+    #[pyfunction]
+    fn add_products(
+        py: Python,
+        updates: Vec<(Bytes, Bytes, Factor, Factor)>,
+        dtype: &str,
+        threads: usize,
+    ) -> PyResult<()> {
+        let mut borrowed = Vec::new();
+        for (old, new, left, right) in &updates {
+            if !left.is_c_contiguous() || !right.is_c_contiguous() {
+                return Err(Error("a factor must be C-contiguous".into()).into());
+            }
+            borrowed.push(low_rank::Update {
+                old: buffer(old)?,
+                new: buffer(new)?,
+                left: left.as_slice()?,
+                right: right.as_slice()?,
+                sizes: [left.shape()[0], left.shape()[1], right.shape()[2], left.shape()[2]],
+            });
+        }
+        Ok(py.detach(|| low_rank::add_products(&borrowed, dtype, threads))?)
     }
 
     // Patches.

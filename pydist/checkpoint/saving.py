@@ -113,10 +113,11 @@ def describe_save(
                 f"the layout has no place for {abbreviate(left_out, 12)}, which would be lost; "
                 "name them in skip= if that is meant, or save a whole run with save_state"
             )
+        plain = sharded.plain(values=False)
         if channel.rank == describer and sharded.adapter:
             ballot.vote("companions", AuxFiles.of(None, adapter_files(sharded.adapter)))
         elif channel.rank == describer:
-            ballot.vote("companions", aux_files_of(layout, tensors.weights, cast_dtype))
+            ballot.vote("companions", aux_files_of(layout, plain, cast_dtype))
     ballot.require_same("dtype")
     aux_files = ballot.tally("companions", AuxFiles)[describer]
 

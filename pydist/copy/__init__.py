@@ -24,6 +24,7 @@ The kernels are built on first use (compiler.py), called through ctypes (launche
 compared with the CPU's engine on each device (self_check.py) before kernels.py hands them out.
 
 Other work on views uses the same engines: block FP8 (scaler.py), checksums (checksums.py), writing
-single words (scatter.py), and noticing that tensors were overwritten (sampling.py). storage.py
-allocates and maps memory, pinning.py keeps it in place, and flat/ has the public calls.
+single words (scatter.py), and noticing that tensors were overwritten (sampling.py). low_rank.py
+merges a LoRA. storage.py allocates and maps memory, pinning.py keeps it in place, and flat/ has
+the public calls.
 """

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.adapter import LoraMode
 from pydist.core.models.names import SkipPatterns
 from pydist.integrations.peft.adapter import LoraAdapter, PeftAdapterReader
-from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.integrations.peft.merging import MergedWeights, with_adapters_merged
 from pydist.weights.binding.binding import Weights
+from pydist.weights.binding.modules import has_adapters
 
 
 class WeightsView(Protocol):
@@ -24,12 +25,26 @@ class WeightsView(Protocol):
         """Without `values`, the result may have only shapes and placements."""
 
 
+class _MergedView:
+    """A module with any adapters merged. It may get its first one after it has come in."""
+
+    def __init__(self, model: nn.Module, staging_bytes: int) -> None:
+        self._model = model
+        self._staging_bytes = staging_bytes
+        self._merged = MergedWeights(model, staging_bytes)
+
+    def __call__(self, *, values: bool) -> Weights | None:
+        if values and has_adapters(self._model):
+            return self._merged.read()
+        return with_adapters_merged(self._model, self._staging_bytes, values=False)
+
+
 def view_of(
     weights: Weights | None, lora: LoraMode | None, skip: SkipPatterns, staging_bytes: int
 ) -> WeightsView:
     """The view that `lora` asks for. With None, a peft model is a module like any other."""
-    if lora == "merge":
-        return lambda *, values: with_adapters_merged(weights, staging_bytes, values=values)
+    if lora == "merge" and isinstance(weights, nn.Module):
+        return _MergedView(weights, staging_bytes)
     if lora == "adapter" and weights is not None and not isinstance(weights, LoraAdapter):
         reader = PeftAdapterReader(weights, skip)
         return lambda *, values: reader.read()

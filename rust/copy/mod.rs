@@ -19,6 +19,8 @@
 //! turns tiles, `convert` casts and blends, and `e4m3` and `codes` make FP8 codes. Each has a twin
 //! in `csrc/` that must give the same bits.
 //!
+//! `low_rank` is a copy of its own kind, which merges a LoRA. On a GPU, torch does that.
+//!
 //! The inner loops are hot, and vectorise only as they are written: generic over the instruction
 //! set, inlined into a `#[target_feature]` function, and with no branch on a value. Run
 //! `make bench` after any change to one.
@@ -32,6 +34,7 @@ pub mod fp8;
 pub mod intervals;
 #[cfg(target_arch = "x86_64")]
 mod lines;
+pub mod low_rank;
 pub mod run;
 pub mod table;
 mod transpose;

@@ -1,28 +1,30 @@
-"""Plain LoRA, merged shard by shard. Only a layer's two thin factors are ever gathered.
+"""Plain LoRA, merged shard by shard. Only the thin factors are ever gathered.
 
 LoRA changes a weight by `scaling * B @ A`. A rank needs only the rows of B and the columns of A
 that its shard of the weight has. A weight that stacks experts has such a product for each expert,
 and any other weight is treated as a stack of one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
+from pydist.copy.low_rank import LowRankUpdate, add_products
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
-from pydist.core.geometry.windows import Ranges
+from pydist.core.geometry.windows import Ranges, Window
 from pydist.integrations.peft.compat import LORA_LAYERS, PEFT
-from pydist.integrations.torch.dtensor import local_tensor, whole, window_of
+from pydist.integrations.torch.dtensor import local_tensor, window_of
+from pydist.integrations.torch.gathering import wholes
 
 _PARAMETER_WRAPPER = "ParamWrapper"
 """peft's layer for a bare parameter, such as a stack of experts."""
 _PLAIN_LAYERS = {f"{LORA_LAYERS}.{name}" for name in ("Linear", "Embedding", _PARAMETER_WRAPPER)}
-_CACHED_BYTES = 1 << 20
-"""On the CPU, rows are merged in chunks that stay in the processor's cache."""
+_ONLY_EXPERT = ((0, 1),)
+_BYTES_HELD_PER_FACTOR_VALUE = 16
+"""A value is held in up to four float32 copies: sent, gathered, scaled and rearranged."""
 
 
 def _wrappers(layer: Any) -> Iterator[Any]:
@@ -68,7 +70,7 @@ def factors_of(wrapper: Any, adapter: str) -> LiveFactors:
 
 
 def is_plain(layer: Any) -> bool:
-    """Whether `merged` can merge a layer: it is peft's own LoRA, with no variant and no bias."""
+    """Whether `merges_of` takes a layer: it is peft's own LoRA, with no variant and no bias."""
     return "base_layer" in layer._modules and all(map(is_plain_wrapper, _wrappers(layer)))
 
 
@@ -86,95 +88,111 @@ def is_plain_wrapper(wrapper: Any) -> bool:
     )
 
 
-def merged(layer: Any, path: str, staging_bytes: int, *, values: bool) -> Any:
-    """A plain LoRA layer's base, with new weights that have the active adapters in them.
+class LoraMerge(NamedTuple):
+    """One weight, with all the adapters that are to be added to it."""
 
-    Args:
-        layer: A copy of the layer, which this changes. Its tensors may be the user's own.
-        path: The layer's name in errors.
-        staging_bytes: The most memory that temporaries may take.
-        values: Whether to compute the new weights. Otherwise they are only allocated.
+    weight: Tensor
+    window: Window
+    """The experts, rows and columns of this rank's shard."""
+    adapters: list[tuple[LiveFactors, float]]
+    """Each adapter's factors, with its scale."""
+
+    def new_shard(self) -> Tensor:
+        """Memory for this rank's shard of the merged weight."""
+        shard = local_tensor(self.weight)
+        return torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+
+
+def merges_of(layer: Any, path: str) -> dict[str, LoraMerge]:
+    """What a plain layer's active adapters add to its base, by the weights' names there.
+
+    `path` is the layer's name in errors.
     """
-    base = layer.get_base_layer()
+    merges: dict[str, LoraMerge] = {}
     for wrapper in _wrappers(layer):
         adapters = [
-            adapter
+            (factors_of(wrapper, adapter), wrapper.scaling[adapter])
             for adapter in wrapper.active_adapters
             if adapter in wrapper.scaling and adapter not in wrapper.merged_adapters
         ]
         if wrapper.disable_adapters or not adapters:
             continue
         key = adapted_key(wrapper)
-        weight = getattr(base, key)
+        weight = getattr(layer.get_base_layer(), key)
         if dtype_name(weight.dtype) not in CASTABLE:
             raise PydistError(f"peft cannot merge into {path}.{key}, which is {weight.dtype}")
-
-        if values:
-            result = _merged_shard(wrapper, adapters, weight, f"{path}.{key}", staging_bytes)
-        else:
-            result = torch.empty_like(local_tensor(weight))
-        if isinstance(weight, DTensor):
-            result = DTensor.from_local(
-                result,
-                weight.device_mesh,
-                weight.placements,
-                shape=weight.shape,
-                stride=weight.stride(),
-            )
-        setattr(base, key, nn.Parameter(result, requires_grad=False))
-    return base
+        window = (_ONLY_EXPERT, *window_of(f"{path}.{key}", weight))[-3:]
+        merges.setdefault(key, LoraMerge(weight, window, [])).adapters.extend(adapters)
+    return merges
 
 
-def _merged_shard(
-    wrapper: Any, adapters: list[str], weight: Tensor, name: str, staging_bytes: int
-) -> Tensor:
-    """This rank's shard of a weight, plus the adapters' change. It is rounded only once."""
-    shard = local_tensor(weight)
-    wide_dtype = torch.promote_types(weight.dtype, torch.float32)
-    # This gathers, so a rank whose shard is empty must get here too.
-    factors = [_factors(wrapper, adapter, wide_dtype) for adapter in adapters]
-    result = torch.empty_like(shard, memory_format=torch.contiguous_format)
-    if not shard.numel():
-        return result
+@torch.no_grad()
+def merge_into(shards: Sequence[tuple[LoraMerge, Tensor]], staging_bytes: int) -> None:
+    """Fill each merge's new shard. Collective if the factors are sharded.
 
-    only_expert = ((0, 1),)
-    experts, rows, columns = [only_expert, *window_of(name, weight)][-3:]
-    lefts = [_select(_select(left, 0, experts), 1, rows) for left, _ in factors]
-    rights = [_select(_select(right, 0, experts), 2, columns) for _, right in factors]
-    # Joined along LoRA's rank, the factors of several adapters give the sum of their changes.
-    left = torch.cat(lefts, 2).to(shard.device)
-    right = torch.cat(rights, 1).to(shard.device)
-
-    chunk_bytes = staging_bytes // 2
-    if shard.is_cpu:
-        chunk_bytes = min(chunk_bytes, _CACHED_BYTES)
-    chunk_rows = max(chunk_bytes // (shard.shape[-1] * wide_dtype.itemsize), 1)
-    for new, old, b, a in zip(_as_stack(result), _as_stack(shard), left, right, strict=True):
-        for start in range(0, len(new), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
-            new[chunk] = old[chunk].to(wide_dtype, copy=True).addmm_(b[chunk], a)
-    return result
-
-
-def _factors(wrapper: Any, adapter: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Two stacks of matrices, one matrix for each expert, whose products are the weight's change.
-
-    Collective if the adapter is sharded.
+    Half of `staging_bytes` is for the factors of several layers, and half for their products.
     """
-    a, b, experts, is_transposed = factors_of(wrapper, adapter)
+    batch: list[tuple[LoraMerge, Tensor]] = []
+    batch_bytes = 0
+    for merge, shard in shards:
+        # These sizes are of whole tensors, so all ranks make the same batches.
+        numel = sum(factors.a.numel() + factors.b.numel() for factors, _ in merge.adapters)
+        nbytes = numel * _BYTES_HELD_PER_FACTOR_VALUE
+        if batch and batch_bytes + nbytes > staging_bytes // 2:
+            _merge_batch(batch, staging_bytes // 2)
+            batch = []
+            batch_bytes = 0
+        batch.append((merge, shard))
+        batch_bytes += nbytes
+    _merge_batch(batch, staging_bytes // 2)
 
-    # peft keeps B as (out, rank * experts), and A as (experts * rank, in).
-    left = whole(b).unflatten(1, (-1, experts)).permute(2, 0, 1)
-    left = left.to(dtype) * wrapper.scaling[adapter]
-    right = whole(a).unflatten(0, (experts, -1)).to(dtype)
-    return (right.mT, left.mT) if is_transposed else (left, right)
+
+def _merge_batch(shards: Sequence[tuple[LoraMerge, Tensor]], scratch_bytes: int) -> None:
+    # This gathers, so a rank whose shards are empty must get here too.
+    sharded_factors = []
+    for merge, _ in shards:
+        for factors, _ in merge.adapters:
+            sharded_factors += [factors.a, factors.b]
+    whole_factors = iter(wholes(sharded_factors))
+
+    updates = []
+    for merge, shard in shards:
+        adapters = [
+            (factors._replace(a=next(whole_factors), b=next(whole_factors)), scale)
+            for factors, scale in merge.adapters
+        ]
+        if shard.numel():
+            updates.append(_update_of(merge._replace(adapters=adapters), shard))
+    add_products(updates, scratch_bytes)
+
+
+def _update_of(merge: LoraMerge, shard: Tensor) -> LowRankUpdate:
+    """The arithmetic for this rank's shard, from a merge whose factors are whole."""
+    experts, rows, columns = merge.window
+    wide_dtype = torch.promote_types(shard.dtype, torch.float32)
+    lefts = []
+    rights = []
+    for factors, scale in merge.adapters:
+        # peft keeps B as (out, rank * experts), and A as (experts * rank, in).
+        a = factors.a.detach().to(shard.device, wide_dtype) * scale
+        b = factors.b.detach().to(shard.device, wide_dtype)
+        left = b.reshape(len(b), -1, factors.experts).permute(2, 0, 1)
+        right = a.reshape(factors.experts, -1, a.shape[1])
+        if factors.is_transposed:
+            left, right = right.mT, left.mT
+        lefts.append(_select(_select(left, 0, experts), 1, rows))
+        rights.append(_select(_select(right, 0, experts), 2, columns))
+    # Joined along LoRA's rank, the factors of several adapters give the sum of their changes.
+    return LowRankUpdate(local_tensor(merge.weight), shard, _joined(lefts, 2), _joined(rights, 1))
 
 
 def _select(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
-    """The given ranges of one dim, joined. One range needs no copy."""
-    parts = [tensor.narrow(dim, low, high - low) for low, high in ranges]
+    """The given ranges of one dim, joined."""
+    if ranges == ((0, tensor.shape[dim]),):
+        return tensor
+    return _joined([tensor.narrow(dim, low, high - low) for low, high in ranges], dim)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, with no copy of a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-def _as_stack(weight: Tensor) -> Tensor:
-    return weight if weight.ndim == 3 else weight[None]

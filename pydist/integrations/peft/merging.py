@@ -1,6 +1,8 @@
 """A peft model as the plain model that computes the same. The user's model is not changed."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -13,9 +15,10 @@ from pydist.core.errors import PydistError
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.peft import lora
 from pydist.integrations.peft.dequantizing import dequantized, forget_quantization, is_quantized
+from pydist.integrations.peft.lora import LoraMerge
 from pydist.integrations.torch.dtensor import local_tensor, sharded_like, whole
 from pydist.integrations.torch.fsdp import is_fsdp1
-from pydist.weights.binding.binding import Weights
+from pydist.weights.binding.binding import Weights, entries_of
 from pydist.weights.binding.liveness import refuse_placeholders
 from pydist.weights.binding.modules import has_adapters, skeleton_of
 
@@ -33,6 +36,113 @@ def with_adapters_merged(
     """
     if not isinstance(weights, nn.Module) or not has_adapters(weights):
         return weights
+    merger = _AdapterMerger(staging_bytes, values)
+    plain = _plain_copy(weights, merger)
+    merger.finish()
+    return plain
+
+
+class MergedWeights:
+    """A peft model's merged tensors, step after step.
+
+    To copy the model's tree takes longer than to merge it. So if it has only plain LoRA, the copy
+    is made once, and again only when a tensor has been replaced or an adapter's settings changed.
+    """
+
+    def __init__(self, model: nn.Module, staging_bytes: int) -> None:
+        self._model = model
+        self._staging_bytes = staging_bytes
+        self._recipe: _Recipe | None = None
+
+    def read(self) -> dict[str, Any]:
+        """The merged model's state dict. Collective if it is sharded."""
+        entries = entries_of(self._model)
+        recipe = self._recipe
+        if recipe is None or not recipe.fits(entries):
+            self._recipe = None
+            merger = _AdapterMerger(self._staging_bytes, values=True)
+            merged_entries = entries_of(_plain_copy(self._model, merger))
+            recipe = _Recipe(self._model, entries, merged_entries, merger.pending)
+            if merger.is_all_pending:
+                self._recipe = recipe
+        return recipe.merged_entries(self._staging_bytes)
+
+
+class _Recipe:
+    """How a peft model's merged state dict is made, for as long as the model `fits`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        entries: Mapping[str, Any],
+        merged_entries: Mapping[str, Any],
+        pending: Sequence[tuple[LoraMerge, Tensor]],
+    ) -> None:
+        self._entries = entries
+        self._layers = list(filter(_is_pefts, model.modules()))
+        self._settings = self._live_settings()
+
+        # A tied weight has several names.
+        names_by_id: dict[int, list[str]] = defaultdict(list)
+        for name, value in merged_entries.items():
+            names_by_id[id(value)].append(name)
+        self._merges = [(merge, names_by_id[id(weight)]) for merge, weight in pending]
+        self._others = dict(merged_entries)
+        """The merged model's entries, in order, with None for those that are computed."""
+        for _, names in self._merges:
+            self._others |= dict.fromkeys(names)
+        self._host_shards: dict[int, Tensor] = {}
+        """By merge, the shards in host memory, which costs more to get again than to fill.
+        A GPU's memory is given back after each step, since training needs it."""
+
+    def _live_settings(self) -> list[object]:
+        settings: list[object] = []
+        for layer in self._layers:
+            settings += [list(layer.active_adapters), layer.disable_adapters]
+            if "base_layer" in layer._modules:
+                settings += [list(layer.merged_adapters), dict(getattr(layer, "scaling", ()))]
+        return settings
+
+    def fits(self, entries: Mapping[str, Any]) -> bool:
+        """Whether the model, whose state dict this is, has the same tensors and settings."""
+        return (
+            len(entries) == len(self._entries)
+            and all(map(is_, entries.values(), self._entries.values()))
+            and self._live_settings() == self._settings
+        )
+
+    def merged_entries(self, staging_bytes: int) -> dict[str, Any]:
+        """Merge the adapters' present values. A merged tensor is this rank's plain shard."""
+        entries = dict(self._others)
+        shards = []
+        for number, (merge, names) in enumerate(self._merges):
+            shard = self._shard_for(number, merge)
+            shards.append((merge, shard))
+            entries |= dict.fromkeys(names, shard)
+        lora.merge_into(shards, staging_bytes)
+        return entries
+
+    def _shard_for(self, number: int, merge: LoraMerge) -> Tensor:
+        # `Module.to` moves or casts a parameter without replacing it.
+        weight = local_tensor(merge.weight)
+        shard = self._host_shards.pop(number, None)
+        is_usable = shard is not None and weight.is_cpu and shard.dtype == weight.dtype
+        if shard is None or not is_usable or shard.shape != weight.shape:
+            with torch.inference_mode(False):
+                # In a mapping, only this class tells a weight from a buffer.
+                shard = nn.Parameter(merge.new_shard(), requires_grad=False)
+        if shard.is_cpu:
+            self._host_shards[number] = shard
+        return shard
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    """Whether a module has adapters that can be switched on and off."""
+    return "base_layer" in module._modules or "modules_to_save" in module._modules
+
+
+def _plain_copy(weights: nn.Module, merger: "_AdapterMerger") -> nn.Module:
+    """A copy of a peft model's tree, in which `merger` has replaced each of peft's modules."""
     # state_dict() also makes FSDP2 put its shards back in place of what it had gathered.
     refuse_placeholders(weights.state_dict(keep_vars=True))
     if is_fsdp1(weights):
@@ -49,18 +159,33 @@ def with_adapters_merged(
     vars(model).pop("_hf_peft_config_loaded", None)
     forget_quantization(model)
     with torch.no_grad():
-        plain: nn.Module = _AdapterMerger(staging_bytes, values).plain(model, "")
+        plain: nn.Module = merger.plain(model, "")
     return plain
 
 
 class _AdapterMerger:
-    """Walks a copy of a peft model, and replaces each of peft's modules with a plain one."""
+    """Walks a copy of a peft model, and replaces each of peft's modules with a plain one.
+
+    Attributes:
+        pending: The plain LoRA merges, each with its new weight, which has no values yet. They
+            wait so that their factors can be gathered together.
+        is_all_pending: Whether nothing else in the copy has been computed from the model's values.
+    """
 
     def __init__(self, staging_bytes: int, values: bool) -> None:
         self._staging_bytes = staging_bytes
         self._values = values
         self._weights_by_tie: dict[Hashable, nn.Parameter] = {}
         """The merged weights so far, by the `_tie_key` of their layers."""
+        self.pending: list[tuple[LoraMerge, Tensor]] = []
+        self.is_all_pending = True
+
+    def finish(self) -> None:
+        """Give the pending weights their values, if those are wanted."""
+        if self._values:
+            shards = [(merge, local_tensor(weight)) for merge, weight in self.pending]
+            lora.merge_into(shards, self._staging_bytes)
+        self.pending.clear()
 
     def plain(self, module: Any, path: str) -> Any:
         """The plain module that takes the place of the one at `path`, with plain children."""
@@ -74,6 +199,10 @@ class _AdapterMerger:
         elif type(module).__module__.startswith("peft."):
             raise PydistError(f"peft cannot merge {path}, a {type(module).__name__}")
         module = dequantized(module, path)
+        if was_quantized:
+            # A pending merge would keep its layer's dequantised weight alive.
+            self.is_all_pending = False
+            self.finish()
         if was_quantized and not isinstance(module.weight, DTensor):
             # The GPU has no room for the whole model in a wider dtype.
             module.weight = nn.Parameter(module.weight.cpu(), requires_grad=False)
@@ -88,12 +217,28 @@ class _AdapterMerger:
         tie_key = _tie_key(layer)
         layer = dequantized(layer, path)
         if lora.is_plain(layer):
-            base = lora.merged(layer, path, self._staging_bytes, values=self._values)
+            base = layer.get_base_layer()
+            for key, merge in lora.merges_of(layer, path).items():
+                if key == "weight" and tie_key in self._weights_by_tie:
+                    continue
+                setattr(base, key, _parameter_like(merge.weight, merge.new_shard()))
+                self.pending.append((merge, getattr(base, key)))
         else:
+            self.is_all_pending = False
             base = _merged_by_peft(layer, path)
         if "weight" in base._parameters:
             base.weight = self._weights_by_tie.setdefault(tie_key, base.weight)
         return base
+
+
+def _parameter_like(weight: Tensor, shard: Tensor) -> nn.Parameter:
+    """A frozen parameter that is placed as `weight` is, and holds `shard` on this rank."""
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        shard = DTensor.from_local(
+            shard, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+        )
+    return nn.Parameter(shard, requires_grad=False)
 
 
 def _tie_key(layer: Any) -> Hashable:

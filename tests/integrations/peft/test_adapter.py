@@ -150,5 +150,24 @@ def test_an_adapter_is_published_from_its_shards(rank, tmp_path):
 
     wanted = {name: tensor.detach() for name, tensor in read(whole).items()}
     loaded = {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
-    pydist.load_checkpoint(tmp_path / "run", pydist.layout_of(loaded), dst=loaded)
+    pydist.load_checkpoint(tmp_path / "run", pydist.layout_of(loaded), into=loaded)
     torch.testing.assert_close(loaded, wanted, rtol=0, atol=0)
+
+
+@ranks.on_ranks(3)
+def test_shards_are_merged_and_folded_as_the_whole_is(rank):
+    warnings.simplefilter("ignore")
+    whole = adapted("patterns")
+    model = adapted("patterns")
+    fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+    for lora in ("merge", "adapter"):
+        with collective(None, "test") as channel:
+            sharded = ShardedModel(channel, model, lora=lora, folds_scales=True)
+            unsharded = ShardedModel(channel, whole, lora=lora, folds_scales=True)
+        for _ in range(2):
+            with torch.no_grad():
+                for parameter in (*model.parameters(), *whole.parameters()):
+                    parameter.mul_(2)
+            wanted = unsharded.bind().found
+            for name, shard in sharded.bind().found.items():
+                assert shard.equal(wanted[name].chunk(3)[rank]), name

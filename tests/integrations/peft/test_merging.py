@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pydist
 from pydist import _warnings as warning
-from pydist.integrations.peft.merging import with_adapters_merged
+from pydist.copy import low_rank
+from pydist.integrations.peft.merging import MergedWeights, with_adapters_merged
 from tests import ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -80,6 +81,56 @@ def test_layers_in_one_flat_buffer_are_not_taken_for_tied(peft):
     torch.testing.assert_close(peft.sent(model), wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("is_contiguous", [True, False])
+def test_a_sum_is_rounded_once(dtype, is_contiguous):
+    # Eighths of small integers have exact sums, so only the last rounding remains.
+    generator = torch.Generator().manual_seed(0)
+    old, left, right = (
+        torch.randint(-99, 99, shape, generator=generator) / 8
+        for shape in ((3, 7, 37), (3, 7, 5), (3, 5, 37))
+    )
+    weight = old.to(dtype) if is_contiguous else old.to(dtype).mT.contiguous().mT
+    wide = torch.promote_types(dtype, torch.float32)
+    new = torch.empty(old.shape, dtype=dtype)
+    for scratch_bytes in (1, 1000, 1 << 20):
+        update = low_rank.LowRankUpdate(weight, new.zero_(), left.to(wide), right.to(wide))
+        low_rank.add_products([update], scratch_bytes)
+        assert new.equal((old + left @ right).to(dtype))
+
+
+@pytest.mark.parametrize("case", ["LORA/tied-ends", "LORA/saved-head", "LORA/dora"])
+def test_later_steps_follow_every_change_to_the_model(peft, case):
+    model = peft.adapted(case)
+    merged = MergedWeights(model, 4096)
+    layer = next(module for module in model.modules() if "base_layer" in module._modules)
+
+    def step():
+        for parameter in model.parameters():
+            parameter.data.mul_(1.1)
+
+    def replace_a_weight():
+        layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.detach() + 1)
+
+    changes = [
+        step,
+        step,
+        lambda: layer.set_scale("default", 3),
+        model.base_model.disable_adapter_layers,
+        model.base_model.enable_adapter_layers,
+        model.merge_adapter,
+        model.unmerge_adapter,
+        replace_a_weight,
+        model.double,
+        lambda: model.add_adapter("other", model.peft_config["default"]),
+        lambda: model.set_adapter("other"),
+    ]
+    for change in changes:
+        change()
+        wanted = dict(with_adapters_merged(model, 4096).state_dict())
+        torch.testing.assert_close(merged.read(), wanted, rtol=0, atol=0)
+
+
 class Temporaries(TorchDispatchMode):
     """The sizes of the float32 tensors that are made."""
 
@@ -94,7 +145,9 @@ class Temporaries(TorchDispatchMode):
         return result
 
 
-def test_plain_lora_makes_no_wide_copy_of_a_weight(peft):
+@pytest.mark.parametrize("formats", [low_rank.FORMATS, ()], ids=["native", "torch"])
+def test_plain_lora_makes_no_wide_copy_of_a_weight(peft, formats, monkeypatch):
+    monkeypatch.setattr(low_rank, "FORMATS", formats)
     model = peft.adapted("LORA").bfloat16()
     with Temporaries() as made:
         with_adapters_merged(model, 8192)
