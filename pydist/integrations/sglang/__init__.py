@@ -7,6 +7,7 @@ A command passes through these files, each of which runs in another process:
     each worker           backend.py    pauses its own scheduler, and takes the weights
 
 In a worker, `receiver.py` is the `Receiver`, and `rebuilding.py` writes the quantised layers that
-SGLang cannot load twice. SGLang imports `plugin.py` in every process, and that hooks the others in.
+SGLang cannot load twice. `fence.py` keeps later requests from what older weights have cached.
+SGLang imports `plugin.py` in every process, and that hooks the others in.
 `client.py`, `settings.py` and `compat.py` do not import SGLang, so a trainer need not have it.
 """

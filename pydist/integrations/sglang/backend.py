@@ -6,6 +6,7 @@ user's pauses and resumes are only noted, and take effect when pydist resumes it
 
 import json
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,15 +19,24 @@ from sglang.srt.managers.io_struct import (
 )
 from sglang.srt.runtime_context import get_parallel
 
+from pydist.integrations.sglang.compat import SCHEDULER, SGLANG
+from pydist.integrations.sglang.fence import SglangFence
 from pydist.integrations.sglang.receiver import SglangReceiver
 from pydist.serving.protocol.commands import Command, WorkerReport
+from pydist.serving.unavailable import TORN
 from pydist.serving.worker.worker import Worker
+
+
+def has_begun(request: Any) -> bool:
+    """Whether a request in a scheduler's queue has run, and was put back there."""
+    return bool(request.output_ids or request.retracted_stain)
 
 
 class SglangBackend:
     """pydist's part of one worker. The frontend calls its public methods by their names."""
 
     def __init__(self, scheduler: Any) -> None:
+        SGLANG.require(*SCHEDULER)
         self._scheduler = scheduler
         self._updater = scheduler.weight_updater
         receiver = SglangReceiver(scheduler.tp_worker.model_runner, self._updater)
@@ -36,31 +46,83 @@ class SglangBackend:
         self._worker = Worker(receiver, replica * parallel.tp_size + parallel.tp_rank)
         self._is_paused_by_user: bool | None = None
         """What `resume` goes back to. It is None unless pydist has paused the scheduler."""
+        self._fence = SglangFence(scheduler)
+        self._is_rejecting = False
+        scheduler._add_request_to_queue = partial(self._enqueue, scheduler._add_request_to_queue)
 
-    def is_asleep(self) -> bool:
-        return "kv_cache" in self._updater.offload_tags
+    def _enqueue(
+        self, enqueue: Callable[..., None], request: Any, *more: Any, **options: Any
+    ) -> None:
+        """Takes the place of the scheduler's way into its queue, for new and retracted requests."""
+        if self._is_rejecting:
+            # This one had passed the frontend's gate before the engine tore.
+            self._scheduler._abort_unavailable(request, message=TORN)
+            return
+        self._fence.salt(request)
+        enqueue(request, *more, **options)
 
     def sleeping_tags(self) -> list[str]:
         return sorted(self._updater.offload_tags)
 
-    def pause(self) -> tuple[bool, bool]:
-        """Put the running requests back in the queue, stop, and empty the cache.
+    def freeze(self) -> None:
+        """Stop until `resume`, and leave all requests and caches as they are."""
+        self._stop("in_place")
 
-        Returns whether the cache is empty, and whether any request has tokens already.
+    def put_up_fence(self, adapter: str, salt: str) -> None:
+        self._fence.put_up(adapter, salt)
+
+    def pause_keeping_kv(self, salt: str) -> None:
+        """Stop, and keep later requests from what has been cached."""
+        self._is_rejecting = False
+        self.freeze()
+        self._fence.put_up(salt=salt)
+
+    def pause(self, aborts: bool, salt: str | None) -> tuple[bool, bool]:
+        """Stop, put the running requests back in the queue or abort them, and empty the cache.
+
+        SGLang will not empty it while a grammar compiles, or while KV is on its way to the host.
+        With a `salt`, a fence then does as well.
+
+        Returns whether the old KV is out of reach, and whether any request has tokens already.
         """
         scheduler = self._scheduler
-        state = scheduler.pause_state
+        self._is_rejecting = False
+        self._stop("retract")
+        if aborts:
+            self._abort_begun_requests()
+        has_answers_begun = any(request.output_ids for request in scheduler.waiting_queue)
+        is_flushed = scheduler.flush_cache(empty_cache=False)
+        if not is_flushed and salt:
+            self._fence.put_up(salt=salt)
+        return is_flushed or bool(salt), has_answers_begun
+
+    def reject_requests(self) -> None:
+        """Cut short the requests that have begun, and refuse the others and all that come."""
+        scheduler = self._scheduler
+        # A request in a running batch would end only with its next step.
+        self._stop("retract")
+        self._abort_begun_requests()
+        self._is_rejecting = True
+        for request in [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue]:
+            scheduler._abort_unavailable(request, message=TORN)
+
+    def _abort_begun_requests(self) -> None:
+        # SGLang's own abort by id would also end every request whose id begins with that one.
+        for request in list(filter(has_begun, self._scheduler.waiting_queue)):
+            self._scheduler.request_retirer.abort(request)
+
+    def _stop(self, mode: str) -> None:
+        """Pause the scheduler in one of SGLang's modes, and set the user's pause aside."""
+        state = self._scheduler.pause_state
         is_paused_by_user = self._is_paused_by_user
         if is_paused_by_user is None:
             is_paused_by_user = state.paused
-        scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+        self._scheduler.pause_generation(PauseGenerationReqInput(mode=mode))
         self._is_paused_by_user = is_paused_by_user
 
         # These hide the state's own methods, until `resume` deletes them.
         state.pause = partial(self._note_user_pause, True)
         state.resume = partial(self._note_user_pause, False)
-        has_begun_requests = any(request.output_ids for request in scheduler.waiting_queue)
-        return scheduler.flush_cache(empty_cache=False), has_begun_requests
 
     def _note_user_pause(self, is_paused: bool) -> None:
         self._is_paused_by_user = is_paused
@@ -71,11 +133,12 @@ class SglangBackend:
         if is_paused_by_user is None:
             return
         self._is_paused_by_user = None
+        self._is_rejecting = False
         scheduler = self._scheduler
         del scheduler.pause_state.pause, scheduler.pause_state.resume
 
         resumes = [] if is_paused_by_user else [ContinueGenerationReqInput(torch_empty_cache=False)]
-        if self.is_asleep() and scheduler.waiting_queue:
+        if "kv_cache" in self._updater.offload_tags and scheduler.waiting_queue:
             # The requests must wait for their KV cache, so the gate keeps the resume until then.
             resumes = list(scheduler.kv_release_gate.admit(resumes))
         for request in resumes:
@@ -85,7 +148,7 @@ class SglangBackend:
         self._worker.invalidate()
 
     def handle(self, text: str, has_slept: bool) -> WorkerReport:
-        """Handle the JSON of a join, a stage, a write or a leave, with the weights awake."""
+        """Handle the JSON of a command for the workers, with the weights awake."""
         command = Command.model_validate_json(text)
         if command.name != "leave" and "weights" in self._updater.offload_tags:
             request = ResumeMemoryOccupationReqInput(tags=["weights"])

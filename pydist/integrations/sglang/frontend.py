@@ -13,9 +13,12 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from fastapi import HTTPException
+from sglang.srt.configs.model_config import is_unlimited_ocr_v2
+from sglang.srt.entrypoints.http_server import app
 from sglang.srt.managers.io_struct import (
     PluginWeightUpdateReqInput,
     PluginWeightUpdateReqOutput,
@@ -27,14 +30,30 @@ from pydist.core.dtypes import dtype_name
 from pydist.integrations.sglang.compat import FRONTEND, SGLANG, WEIGHT_REPLACERS
 from pydist.integrations.sglang.settings import HANDLER, SglangSettings
 from pydist.serving.envelope import handle_encoded
+from pydist.serving.fence import keep_kv_refusal, new_salt
 from pydist.serving.protocol.commands import Activity, Command, InFlight, Profile, WorkerReport
 from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
+from pydist.serving.unavailable import TORN, UnavailableMiddleware
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.005
 _MACHINE_THREAD = ThreadPoolExecutor(1, "pydist")
+
+
+class _StreamRefusal(ValueError):
+    """A stream of /generate has said 200 before it reaches the gate. It sends this as an event."""
+
+    status_code = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+def refusal_for(body: Any, http_request: Any, reason: str) -> Exception:
+    """What `generate_request` raises to give a client 503. Its arguments are the first two."""
+    is_native = http_request is not None and http_request.url.path.endswith("/generate")
+    if is_native and getattr(body, "stream", False):
+        return _StreamRefusal(reason)
+    return HTTPException(HTTPStatus.SERVICE_UNAVAILABLE.value, reason)
 
 
 class SglangScheduler:
@@ -48,11 +67,15 @@ class SglangScheduler:
         settings = SglangSettings.model_validate(arguments | quantization)
         settings.examine()
         parallel = get_parallel()
+        why_no_fence = settings.why_no_fence
+        if is_unlimited_ocr_v2(manager.model_config.hf_config):
+            why_no_fence = "its model shares KV between the requests for one document"
         profile = Profile(
             instance=instance,
             workers=parallel.tp_size * parallel.dp_size,
             dtype=dtype_name(manager.model_config.dtype),
             replica_key=settings.replica_key,
+            cannot_keep_kv=keep_kv_refusal(why_no_fence),
         )
 
         self.machine = EngineStateMachine(profile, self)
@@ -63,21 +86,26 @@ class SglangScheduler:
         """What new requests wait for, and None while it is open. A result of False rejects them."""
         self._drain: object = None
         """A token for the pause that is going on, by which a superseded one knows itself."""
+        self._can_fence = why_no_fence is None
         self._has_slept = False
+        self._may_be_asleep = True
+        """Whether the workers must be asked what is asleep. They answer only between steps."""
 
         manager.generate_request = partial(self._gated, manager.generate_request)
         release = manager.release_memory_occupation
         manager.release_memory_occupation = partial(self._user_releases, release)
         for name in WEIGHT_REPLACERS:
             setattr(manager, name, partial(self._user_replaces, getattr(manager, name)))
+        # The app is running, so it is too late for `add_middleware`.
+        app.middleware_stack = UnavailableMiddleware(app.middleware_stack, self._is_rejecting)
 
     # What takes the place of the manager's own methods
 
-    async def _gated(self, generate: Any, *arguments: Any, **options: Any) -> AsyncIterator[Any]:
+    async def _gated(self, generate: Any, obj: Any, request: Any = None) -> AsyncIterator[Any]:
         while gate := self._gate:
             if not await asyncio.shield(gate):
-                raise HTTPException(503, "an update of its weights has failed midway")
-        outputs = generate(*arguments, **options)
+                raise refusal_for(obj, request, TORN)
+        outputs = generate(obj, request)
         try:
             async for output in outputs:
                 yield output
@@ -91,7 +119,10 @@ class SglangScheduler:
             if not self._sleep_keeps_weights:
                 _MACHINE_THREAD.submit(self.machine.forget_version)
             await self._call_workers("invalidate")
-        return await release(request, *more)
+        try:
+            return await release(request, *more)
+        finally:
+            self._may_be_asleep = True
 
     async def _user_replaces(self, replace: Any, *arguments: Any, **options: Any) -> Any:
         _MACHINE_THREAD.submit(self.machine.forget_version)
@@ -113,8 +144,23 @@ class SglangScheduler:
             results += json.loads(reply.message)
         return results
 
+    async def _is_rejecting(self, *, has_failed: bool) -> bool:
+        """The `RejectionCheck` of this server."""
+        return self._gate is not None and self._gate.done()
+
+    async def _sleeping_tags(self) -> set[str]:
+        """The names of the memories that the user has released."""
+        if not self._may_be_asleep:
+            return set()
+        # A release that ends during the call sets this again.
+        self._may_be_asleep = False
+        tags = set[str]().union(*await self._call_workers("sleeping_tags"))
+        self._may_be_asleep |= bool(tags)
+        return tags
+
     async def _shut_gate(self, in_flight: InFlight) -> None:
-        if not self._gate:
+        # This update may heal a torn engine, so requests wait for it there too.
+        if not self._gate or self._gate.done():
             self._gate = self._loop.create_future()
         elif in_flight == "wait":
             # An earlier pause may have stopped the requests that this one is to wait for.
@@ -136,16 +182,18 @@ class SglangScheduler:
                 return False
         if not await manager.model_update_lock.is_locked():
             return False
-        is_asleep = self._has_slept and any(await self._call_workers("is_asleep"))
-        return not is_asleep
+        return "kv_cache" not in await self._sleeping_tags()
 
-    async def _pause_workers(self, in_flight: InFlight) -> str | None:
+    async def _pause_workers(self, pause: Pause) -> str | None:
         """Stop the workers' schedulers. Returns why the engine is not fit to be written."""
-        has_requests = in_flight == "wait" and await self._manager.model_update_lock.is_locked()
-        results = await self._call_workers("pause")
-        if in_flight == "abort":
-            self._manager.abort_request(abort_all=True)
-        if not all(is_flushed for is_flushed, _ in results):
+        if pause.keep_kv_cache:
+            await self._call_workers("pause_keeping_kv", salt=new_salt())
+            return None
+        waits = pause.in_flight == "wait"
+        has_requests = waits and await self._manager.model_update_lock.is_locked()
+        salt = new_salt() if self._can_fence else None
+        results = await self._call_workers("pause", aborts=pause.in_flight == "abort", salt=salt)
+        if not all(is_out_of_reach for is_out_of_reach, _ in results):
             return "its cache could not be emptied; see its log"
         if has_requests and any(has_begun for _, has_begun in results):
             return REQUESTS_CANNOT_END
@@ -164,7 +212,7 @@ class SglangScheduler:
         return timer.cancel
 
     def activity(self) -> Activity:
-        asleep = set[str]().union(*self._run(self._call_workers("sleeping_tags")))
+        asleep = self._run(self._sleeping_tags())
         return Activity(
             is_busy=self._run(self._manager.model_update_lock.is_locked()),
             is_paused_by_user=self._manager.is_pause,
@@ -191,12 +239,25 @@ class SglangScheduler:
                     self._loop.call_soon_threadsafe(later)
                     return
                 else:
-                    refusal = self._run(self._pause_workers(in_flight))
+                    refusal = self._run(self._pause_workers(pause))
             except Exception as error:
                 refusal = f"it could not pause: {error}"
             on_paused(refusal)
 
         poll(is_first=True)
+
+    def freeze(self, on_frozen: Callable[[str | None], None]) -> None:
+        """Stop the workers until `resume`, and leave all their requests and caches as they are."""
+        refusal = None
+        try:
+            self._run(self._call_workers("freeze"))
+        except Exception as error:
+            refusal = f"it could not pause: {error}"
+        on_frozen(refusal)
+
+    def put_up_fence(self, adapter: str) -> None:
+        """While the workers are frozen, put a `CacheFence` up for the adapter with this id."""
+        self._run(self._call_workers("put_up_fence", adapter=adapter, salt=new_salt()))
 
     def resume(self) -> None:
         async def resume_and_admit() -> None:
@@ -207,11 +268,12 @@ class SglangScheduler:
         self._run(resume_and_admit())
 
     def reject_requests(self) -> None:
-        async def reject_and_abort() -> None:
+        async def reject_everywhere() -> None:
             self._answer_gate(admits=False)
-            self._manager.abort_request(abort_all=True)
+            await self._call_workers("reject_requests")
 
-        self._run(reject_and_abort())
+        self._drain = None
+        self._run(reject_everywhere())
 
     def set_label(self, version: int | str) -> None:
         request = UpdateWeightVersionReqInput(new_version=str(version))
