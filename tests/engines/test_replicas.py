@@ -87,7 +87,7 @@ def test_weights_that_change_under_a_start_are_never_served(urls):
 
 
 def test_servers_that_cannot_be_joined_together_say_so(urls):
-    def alone(connection, *arguments, real=sync.EngineSync):
+    def alone(connection, *arguments, real=driver.DraftingSync):
         made = real(connection, *arguments)
         if connection.size() > 2:
             raise RankError("no route")
@@ -95,7 +95,7 @@ def test_servers_that_cannot_be_joined_together_say_so(urls):
 
     model = build("qwen3", 7)
     with (
-        mock.patch.object(driver, "EngineSync", alone),
+        mock.patch.object(driver, "DraftingSync", alone),
         pytest.warns(match="their own copy.*no route"),
     ):
         engines = pydist.connect_engines(urls, model)

@@ -6,6 +6,8 @@ Three things in vLLM are changed:
 2. A server that has that key or that backend gets pydist's route, which checks the key.
 3. The core gets a method that takes commands. The route calls it, and so does a trainer that holds
    an `LLM`. None of vLLM's own routes can: `/collective_rpc` only names methods of the workers.
+
+`draft_hooks.py` has two more changes, for an engine that decodes speculatively.
 """
 
 import os
@@ -14,6 +16,8 @@ from contextlib import suppress
 from functools import wraps
 from importlib.metadata import version
 from typing import Any
+
+from pydist.integrations.vllm.draft_hooks import loading_real_drafts, noting_drafts
 
 _BACKEND = "pydist"
 _FOREIGN_METHODS = (
@@ -123,6 +127,8 @@ def register() -> None:
             _BACKEND, "pydist.integrations.vllm.backend", "VllmBackend"
         )
         EngineArgs.create_engine_config = _choosing_backend(EngineArgs.create_engine_config)
+        EngineArgs.create_engine_config = loading_real_drafts(EngineArgs.create_engine_config)
+        EngineCore.sleep = noting_drafts(EngineCore.sleep)
         EngineCore.pydist_order = _handle_command
         EngineCore.pydist_is_rejecting = _is_rejecting
         EngineCore.collective_rpc = _shielding_backend(EngineCore.collective_rpc)

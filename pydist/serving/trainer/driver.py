@@ -34,6 +34,7 @@ from pydist.serving.protocol.steps import (
     WorkerId,
     in_users_terms,
 )
+from pydist.serving.worker.drafts import DraftingSync
 from pydist.serving.worker.source import TrainerModel
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
@@ -426,7 +427,7 @@ class Driver:
     def _connect(self, step: CommandStep, store: dist.Store, invitation: Invitation) -> None:
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(rendezvous.enter(store, invitation, self._rank))
-            self._syncs[step.connection] = EngineSync(connection, invitation, self.model, None)
+            self._syncs[step.connection] = DraftingSync(connection, invitation, self.model, None)
             on_failure.pop_all()
 
 

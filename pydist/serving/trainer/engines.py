@@ -160,6 +160,8 @@ class Engines:
         def bind_and_lease() -> BoundTensors:
             tensors = self._bind()
             leases.extend(lease(tensors, None))
+            if driver.model.draft:
+                leases.extend(lease(driver.model.draft.tensors_beside(tensors), None))
             return tensors
 
         # The tensors are bound now. An error in that is raised inside the update, where the other
@@ -177,7 +179,11 @@ class Engines:
 
     def _bind(self) -> BoundTensors:
         assert self._model is not None
-        return self._model.bind()
+        assert self._driver is not None
+        tensors = self._model.bind()
+        if draft := self._driver.model.draft:
+            draft.bind_beside(tensors)
+        return tensors
 
     def _check(
         self,
@@ -212,6 +218,8 @@ class Engines:
                 ballot.vote("thawed", True)
         for topic in ("the Engines", "the version", "the options"):
             ballot.require_same(topic)
+        if driver.model.draft:
+            driver.model.draft.check(channel, tensors, as_float16=as_float16)
 
         if ballot.values("thawed", bool):
             # An engine may go without a frozen parameter, and not without a trained one. So each

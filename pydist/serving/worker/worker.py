@@ -13,6 +13,7 @@ from pydist.copy.cuda_streams import on_stream, own_stream
 from pydist.serving import rendezvous
 from pydist.serving.protocol.commands import Command, Invitation, WorkerReport
 from pydist.serving.worker.draft_receiver import DraftReceiver
+from pydist.serving.worker.drafts import DraftingSync
 from pydist.serving.worker.receiver import Receiver
 from pydist.serving.worker.sync import EngineSync
 from pydist.shell.background import run_in_thread
@@ -82,7 +83,7 @@ class Worker:
         store = rendezvous.arrive(invitation, self._rank)
         connection = rendezvous.enter(store, invitation, self._rank)
         try:
-            self._sync = EngineSync(connection, invitation, None, self._receiver)
+            self._sync = DraftingSync(connection, invitation, None, self._receiver, self._drafts)
         except BaseException:
             connection.close()
             raise

@@ -43,6 +43,8 @@ class PlainCpu(CpuPlatform):
             parallel.worker_cls = "tests.engines.cpu_platform.worker.Worker"
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = 128 << 20
+        if vllm_config.speculative_config:  # drafts.py gives that runner a draft.
+            type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda _: []
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False

@@ -12,7 +12,8 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers import activation, layernorm, linear
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
-from tests.engines.cpu_platform import kernels, quantized
+from tests.engines import draft_probe
+from tests.engines.cpu_platform import drafts, kernels, quantized
 from tests.engines.faults import fail_if_asked
 
 _ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
@@ -97,8 +98,14 @@ layernorm.GemmaRMSNorm.__init__ = build_norm
 class Worker(cpu_worker.CPUWorker):
     """Waking discards the weights, so whatever was written while it slept is lost."""
 
+    def load_model(self, *arguments, **options):
+        super().load_model(*arguments, **options)
+        self._draft = drafts.prepare(self)
+
     def wake_up(self, tags=None):
         fail_if_asked()
         if tags is None or "weights" in tags:
             for parameter in self.get_model().parameters():
                 parameter.data.fill_(torch.nan if parameter.is_floating_point() else 1)
+            if self._draft is not None:
+                draft_probe.discard(self._draft, self.get_model())
