@@ -15,14 +15,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
 from pydist.checkpoint.readers.published import PublishedReader
-from pydist.checkpoint.storage.local import open_to_read
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
 from pydist.integrations.torch.compat import CHECKPOINT_STORE, TORCH
@@ -40,16 +39,15 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _sample(files: list[Path]) -> list[bytes]:
+def _sample(files: list[StoredPath]) -> list[bytes]:
     """A few bytes from all over some of the files."""
     samples = []
     step = max(len(files) // _SAMPLED_FILES, 1)
     for path in files[::step]:
-        with suppress(PydistError), open_to_read(path) as file:
-            stride = os.fstat(file.fileno()).st_size // _SAMPLES_PER_FILE
+        with suppress(PydistError), path.open() as file:
+            stride = file.nbytes // _SAMPLES_PER_FILE
             for number in range(1, _SAMPLES_PER_FILE + 1):
-                offset = max(number * stride - _SAMPLE_BYTES, 0)
-                samples.append(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+                samples.append(file.read(max(number * stride - _SAMPLE_BYTES, 0), _SAMPLE_BYTES))
     return samples
 
 
@@ -72,6 +70,9 @@ class CheckpointVersion(NamedTuple):
         if opened.revision is not None:
             return cls(opened.revision, reader.revision() or opened.revision)
         stamps = {file: stamp for file, stamp in sorted(reader.stamps.items()) if stamp}
+        if reader.is_remote:
+            # A bucket's tags change with the contents, and are the same for every host.
+            return cls(None, _digest([(file.name, stamp) for file, stamp in stamps.items()]))
         sizes = [(file.name, stamp.nbytes) for file, stamp in stamps.items()]
         times = [stamp.modified_ns for stamp in stamps.values()]
         contents = _digest((sizes, _sample(list(stamps))))

@@ -1,15 +1,14 @@
 """What `pydist convert` copies beside the weights, and the folders whose readers it would break."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from pydist._warnings import warn
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX, QUANTISERS_FILES
 from pydist.checkpoint.formats.training_state import PREFIX
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dispatch import OpenedCheckpoint
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 
 OTHER_COPIES = (
@@ -78,7 +77,7 @@ def _refuse_other_library(reader: CheckpointReader, name: object) -> None:
         )
 
 
-def _refuse_other_quantiser(reader: CheckpointReader, folder: Path, name: object) -> None:
+def _refuse_other_quantiser(reader: CheckpointReader, folder: StoredPath, name: object) -> None:
     quantisers = [file for file in QUANTISERS_FILES if (folder / file).exists()]
     is_block_fp8 = "quantization_config" in (reader.config or {})
     if quantisers and not is_block_fp8:
@@ -88,23 +87,24 @@ def _refuse_other_quantiser(reader: CheckpointReader, folder: Path, name: object
         )
 
 
-def _files_in(folder: Path, but: Path) -> Iterator[str]:
-    """The paths of all files under a folder, but for hidden ones and those under `but`."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        # A link may lead back up the tree.
-        barred = {path.resolve() for path in (Path(parent), *Path(parent).parents, but)}
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith(".") and Path(parent, name).resolve() not in barred
-        ]
-        for name in sorted(names):
-            path = Path(parent, name)
-            if not name.startswith(".") and path.is_file():
-                yield str(path.relative_to(folder))
+def _files_in(folder: StoredPath, barred: Collection[str]) -> Iterator[StoredPath]:
+    """All files under a folder, but for hidden ones and those under the resolved paths `barred`."""
+    # A link may lead back up the tree.
+    barred = {*barred, folder.resolved()}
+    ancestor = folder
+    while ancestor != ancestor.parent:
+        ancestor = ancestor.parent
+        barred.add(ancestor.resolved())
+
+    for name in folder.names():
+        path = folder / name
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolved() not in barred:
+            yield from _files_in(path, barred)
 
 
-def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
+def carried_files(opened: OpenedCheckpoint, target: StoredPath) -> dict[str, StoredPath]:
     """Every file but the weights and their config, by its path in the folder."""
     folder = opened.folder
     assert folder is not None
@@ -115,16 +115,17 @@ def carried_files(opened: OpenedCheckpoint, target: Path) -> dict[str, Path]:
 
     carried = {}
     left_behind = []
-    for name in _files_in(folder, target):
+    for file in _files_in(folder, [target.resolved()]):
+        name = file.relative_to(folder)
         is_index = "/" not in name and name.endswith(".safetensors.index.json")
         # A training state is no part of the model that was asked for.
         is_state = name.startswith(PREFIX) and "/" in name
-        if folder / name in rewritten or is_index or is_state:
+        if file in rewritten or is_index or is_state:
             continue
         if any(fnmatchcase(name, pattern) for pattern in unwanted):
             left_behind.append(name)
         else:
-            carried[name] = folder / name
+            carried[name] = file
     if left_behind:
         warn(
             f"{abbreviate(left_behind)} will not be carried over, as other weights than those "

@@ -5,12 +5,12 @@ ordinary save from that layout, in which each rank reads only the bytes of the f
 """
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -32,11 +32,12 @@ from pydist.checkpoint.readers.dispatch import OpenedCheckpoint, open_checkpoint
 from pydist.checkpoint.readers.huggingface import read_json, small_files_in, without_file_name
 from pydist.checkpoint.readers.reading import model_in, model_of_config
 from pydist.checkpoint.storage.base import PathLike
-from pydist.checkpoint.storage.lookup import locate
+from pydist.checkpoint.storage.lookup import find_path, stored_path
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.strays import meaningful_strays
 from pydist.checkpoint.writers.aux_files import AuxFiles
 from pydist.checkpoint.writers.casting import wide_tensors
-from pydist.checkpoint.writers.folder import folder_to_save, write_folder
+from pydist.checkpoint.writers.folder import write_folder
 from pydist.checkpoint.writers.shards import WriteJob
 from pydist.core.dtypes import CASTABLE, dtype_name, usual_dtype
 from pydist.core.errors import PydistError, abbreviate
@@ -82,7 +83,7 @@ def convert(
         allow_different: Settings in which the source is meant to differ from its config.
         overwrite: Replace a training state, or a model that has tensors which this one lacks.
     """
-    target = folder_to_save(dst)
+    target = stored_path(dst)
     allowed = allowed_names(allow_different)
     with collective(None, "pydist convert") as channel:
         with channel.all_or_raise() as ballot:
@@ -145,7 +146,7 @@ class _GivenModel(NamedTuple):
     def read(cls, name: str | None) -> Self:
         if name is None:
             return cls(None, {})
-        path = locate(name, weights=False, also=SMALL_FILES)
+        path = find_path(name, weights=False, also=SMALL_FILES)
         config_path = path / CONFIG if path.is_dir() else path
         config = without_file_name(read_json(config_path)) or {}
         files = small_files_in(path) if path.is_dir() else {}
@@ -191,20 +192,23 @@ def _open_on_all_ranks(
     return opened
 
 
-def _refuse_own_folder(opened: OpenedCheckpoint, target: Path) -> None:
+def _refuse_own_folder(opened: OpenedCheckpoint, target: StoredPath) -> None:
     """Refuse to write over the source, whose files are read until the very end."""
     folder = opened.folder
     if folder is None:
         return
-    if folder.resolve() == target.resolve():
+    if folder.resolved() == target.resolved():
         raise PydistError(f"{target} is the source's own folder; convert into another")
 
     # Links and mounts can make one file a part of both folders.
-    target_files = [path for path in target.glob("*") if path.is_file()]
+    if folder.storage.is_remote or target.storage.is_remote or not target.is_dir():
+        return
+    target_files = [target / name for name in target.names(hidden=True)]
+    target_files = [path for path in target_files if path.is_file()]
     source_files = [path for path in {folder / CONFIG, *opened.contents.files} if path.exists()]
     for source_file in sorted(source_files):
         for target_file in target_files:
-            if source_file.samefile(target_file):
+            if os.path.samefile(source_file, target_file):
                 raise PydistError(
                     f"{source_file} and {target_file} are the same file; "
                     "convert into another folder"

@@ -12,8 +12,9 @@ from pydist.checkpoint.formats.checkpoint import headers_in
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.huggingface import read_folder, read_json
 from pydist.checkpoint.readers.reading import model_of_config, read_model
-from pydist.checkpoint.storage.lookup import locate
 from pydist.cli.help import describe
+from pydist.checkpoint.storage.lookup import find_path
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.cli.layout_string import layout_from_string
 from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError
@@ -163,7 +164,7 @@ def _needs_family(layout_text: str) -> bool:
 
 def _model_at(name: str, *, needs_family: bool) -> ModelSpec:
     """The model of a folder, a config, a weights file or a hub name. No weights are downloaded."""
-    path = locate(name, weights=False)
+    path = find_path(name, weights=False)
     is_folder = path.is_dir()
     if not is_folder and path.suffix.lower() in _WEIGHTS_SUFFIXES:
         return read_model(path)
@@ -173,7 +174,7 @@ def _model_at(name: str, *, needs_family: bool) -> ModelSpec:
     return ModelSpec.from_hf_config(config) if needs_family else model_of_config(config)
 
 
-def _with_stored_dtype(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _with_stored_dtype(config: dict[str, Any], folder: StoredPath) -> dict[str, Any]:
     """A config that names no dtype, with that of the weights beside it if there are any."""
     with suppress(PydistError):  # A plan needs only the config.
         _, stored = read_folder(folder)

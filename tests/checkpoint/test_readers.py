@@ -14,11 +14,10 @@ from tests.models import assert_same, expected, spec, weights
 
 class Halves(CheckpointReader):
     @classmethod
-    def read(cls, folder, model):
-        path = folder.root
+    def read(cls, path, request):
         if not (path / "halves.json").exists():
             return None
-        config, shapes = json.loads((path / "halves.json").read_text())
+        config, shapes = json.loads((path / "halves.json").read_bytes())
         headers = {name: (tuple(shape), "float32") for name, shape in shapes.items()}
         return cls(config, headers, frozenset([path / "halves.json", path / "halves.data"]))
 

@@ -34,7 +34,8 @@ _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel")
 class StoredTensor(NamedTuple):
     """A tensor in a safetensors file."""
 
-    file: str
+    file: Any
+    """A `StoredPath`, which this pure package only passes on."""
     offset_bytes: int
     shape: tuple[int, ...]
     dtype: str

@@ -19,16 +19,16 @@ QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_confi
 """In these files, some quantisers say what others say in config.json."""
 
 
-def shard_name(number: int, count: int) -> str:
+def shard_name(number: int, count: int, suffix: str = "") -> str:
     """The name of one of `count` shards. `number` counts from 0, and the name from 1."""
-    return f"model-{number + 1:05}-of-{count:05}.safetensors"
+    return f"model-{number + 1:05}-of-{count:05}{suffix}.safetensors"
 
 
-def weight_map_of(files: Sequence[Collection[str]]) -> dict[str, str]:
+def weight_map_of(files: Sequence[Collection[str]], suffix: str = "") -> dict[str, str]:
     """The name of each tensor's shard, given the tensors in each shard."""
     weight_map = {}
     for number, tensor_names in enumerate(files):
-        weight_map.update(dict.fromkeys(tensor_names, shard_name(number, len(files))))
+        weight_map.update(dict.fromkeys(tensor_names, shard_name(number, len(files), suffix)))
     return weight_map
 
 

@@ -27,16 +27,18 @@ The last three formats share `ChunkedReader` (chunked_reader.py), which needs on
 of chunked tensors (chunks.py). They are written by `torch.save`, whose archives are read by
 archives.py without running any code from them.
 
+Files are named by `StoredPath`s, so every reader serves a disk and a bucket alike. In a bucket a
+view has no contents until it is fetched (mapping.py). The loader fetches what it copies, and a reader
+that looks at values itself gets them from `MappedFiles.whole`, `data` or `tensor`.
+
 To add a format:
 
-1. Write one file with a `FolderReader`, such as `read_verl`. It takes a `LocalStorage` and any
-   model that the caller knows, and returns None for a folder of another format.
+1. Write one file with a `FolderReader`, such as `read_verl`. It takes a folder and a `ReadRequest`,
+   and returns None for a folder of another format.
 2. If the tensors' bytes lie uncompressed in the files, no new class is needed. Say where each lies
    with an `ArchivedTensor`, which suits any file. Wrap that in `ChunkedTensor.of`, and return
    `chunked_reader(...)`. Otherwise subclass `CheckpointReader`.
 3. Add the function to `READERS` in dispatch.py. The first row that gives a reader counts.
-4. Add the ending of the files' names to `_CHECKPOINT_FILES` in storage/stamps.py. Otherwise a save
-   that lands while their headers are read can go unnoticed.
 
 tests/checkpoint/test_readers.py has a whole small format.
 """

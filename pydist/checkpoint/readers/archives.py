@@ -12,11 +12,12 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from pydist.checkpoint.formats.pickles import PickledObject, plain_value, unpickle
+from pydist.checkpoint.storage.base import OpenFile, StoreError
 from pydist.checkpoint.storage.local import translating_os_errors
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import dtype_name, itemsize
 from pydist.core.errors import PydistError
 from pydist.core.values import as_int, as_shape
@@ -50,11 +51,13 @@ _ZIP_LENGTHS = struct.Struct("<HH")
 
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def parsing(path: StoredPath) -> Iterator[None]:
     """Blame the file for nearly any error, since a pickle may hold anything in any place."""
     with translating_os_errors(path):
         try:
             yield
+        except StoreError:
+            raise
         except PydistError as error:
             raise PydistError(f"cannot read {path}: {error}") from None
         except _PARSING_ERRORS as error:
@@ -67,7 +70,7 @@ class ArchivedTensor(NamedTuple):
     `strides` count elements, and `dtype` is torch's name without its prefix, such as "bfloat16".
     """
 
-    file: Path
+    file: StoredPath
     offset_bytes: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -92,7 +95,7 @@ TensorMaker: TypeAlias = Callable[[ArchivedTensor, PickledObject | None], Any]
 
 
 def load_archive(
-    path: Path,
+    path: StoredPath,
     span: tuple[int, int] | None = None,
     make_tensor: TensorMaker = lambda tensor, spec: tensor,
 ) -> Any:
@@ -100,19 +103,18 @@ def load_archive(
 
     `span` is the archive's offset and length, where it is only a part of the file.
     """
-    with parsing(path), path.open("rb", buffering=0) as file:
-        file_bytes = os.fstat(file.fileno()).st_size
-        begin, size = span or (0, file_bytes)
-        if begin < 0 or begin + size > file_bytes:
+    with path.open() as file, parsing(path):
+        begin, size = span or (0, file.nbytes)
+        if begin < 0 or begin + size > file.nbytes:
             raise PydistError("it is cut short")
-        return _Archive(path, file.fileno(), begin, size, make_tensor).load()
+        return _Archive(path, file, begin, size, make_tensor).load()
 
 
 class _FileRange(io.RawIOBase):
     """A part of a file that looks like a whole file, for zipfile."""
 
-    def __init__(self, descriptor: int, begin: int, size: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, file: OpenFile, begin: int, size: int) -> None:
+        self._file = file
         self._begin = begin
         self._size = size
         self._position = 0
@@ -128,7 +130,7 @@ class _FileRange(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         remaining = max(self._size - self._position, 0)
         nbytes = remaining if size < 0 else min(size, remaining)
-        data = os.pread(self._descriptor, nbytes, self._begin + self._position)
+        data = self._file.read(self._begin + self._position, nbytes)
         self._position += len(data)
         return data
 
@@ -137,14 +139,14 @@ class _Archive:
     """One archive in an open file."""
 
     def __init__(
-        self, path: Path, descriptor: int, begin: int, size: int, make_tensor: TensorMaker
+        self, path: StoredPath, file: OpenFile, begin: int, size: int, make_tensor: TensorMaker
     ) -> None:
         self._path = path
-        self._descriptor = descriptor
+        self._file = file
         self._begin = begin
         self._end = begin + size
         self._make_tensor = make_tensor
-        self._zip = zipfile.ZipFile(_FileRange(descriptor, begin, size))
+        self._zip = zipfile.ZipFile(_FileRange(file, begin, size))
         # All entries are in one folder, whose name varies.
         self._entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
 
@@ -195,6 +197,6 @@ class _Archive:
     def _data_offset(self, entry: zipfile.ZipInfo) -> int:
         """Where in the file a zip entry's data begins."""
         header_end = self._begin + entry.header_offset + _ZIP_HEADER_BYTES
-        lengths = os.pread(self._descriptor, _ZIP_LENGTHS.size, header_end - _ZIP_LENGTHS.size)
+        lengths = self._file.read(header_end - _ZIP_LENGTHS.size, _ZIP_LENGTHS.size)
         name_bytes, extra_bytes = _ZIP_LENGTHS.unpack(lengths)
         return int(header_end + name_bytes + extra_bytes)

@@ -3,19 +3,34 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
+from pydist.checkpoint.readers.mapping import MappedFiles
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.stamps import FileStamps, changed_files, rewritten_files
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.unsharded import Headers, Reading
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 RowRanges: TypeAlias = Mapping[str, range | None]
 """By stored name, a range along the first dim, or None for all of a tensor."""
+
+
+class ReadRequest(NamedTuple):
+    """What a caller knows and wants of a folder. Most formats need only the model, if that."""
+
+    model: ModelSpec | None = None
+    """The caller's model, for a format whose files do not describe theirs."""
+    revision: int | str | None = None
+    """The published version that is wanted."""
+    only_headers: bool = False
+    """Whether no tensor will be read."""
+    wants_state: bool = False
+    """Whether a whole training state is wanted, and not just its model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +59,17 @@ class CheckpointReader(ABC):
     """The model's config.json, if there is one."""
     headers: Headers | None
     """The shapes and dtypes of whole tensors, by stored name. None if there is only a config."""
-    files: frozenset[Path]
-    """The local files that hold the tensors."""
+    files: frozenset[StoredPath]
+    """The files that hold the tensors."""
     stamps: FileStamps = field(default_factory=dict, kw_only=True)
     """The stamps of the files, from before they were read. dispatch.py fills them in."""
+    maps: MappedFiles = field(default_factory=MappedFiles, kw_only=True, repr=False)
+    """The maps of the files. Through them the caller fetches what it reads of a bucket's."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the views that `source` and `whole` give must be fetched before they are read."""
+        return any(file.storage.is_remote for file in self.files)
 
     def checked(self, allow_different: Collection[str]) -> Self:
         """The reader, once the settings that its files record have been found to fit the config."""

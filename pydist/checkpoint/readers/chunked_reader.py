@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.checkpoint.readers.base import CheckpointReader
-from pydist.checkpoint.readers.chunks import MappedFiles
 from pydist.checkpoint.readers.huggingface import read_json, small_files_in, without_file_name
 from pydist.checkpoint.readers.trees import ChunkedTensors, StateTree, module_in
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.geometry.strided_copy import window_copies
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _config_folder(path: Path) -> Path | None:
+def _config_folder(path: StoredPath) -> StoredPath | None:
     """The folder that has a checkpoint's config. verl and Megatron-Bridge give it its own."""
     for folder in (path, path / "huggingface", path.parent / "huggingface"):
         if (folder / CONFIG).is_file():
@@ -33,7 +32,7 @@ def _config_folder(path: Path) -> Path | None:
     return None
 
 
-def config_in(path: Path) -> dict[str, object] | None:
+def config_in(path: StoredPath) -> dict[str, object] | None:
     """The config.json that a trainer has saved with the checkpoint at `path`, if any."""
     folder = _config_folder(path)
     if folder is None:
@@ -49,7 +48,7 @@ class ChunkedReader(CheckpointReader):
     readers for the checkpoint's other sets.
     """
 
-    path: Path
+    path: StoredPath
     """The checkpoint's folder."""
     tensors: ChunkedTensors
     """The tensors to read, by their names in a `state_dict()`."""
@@ -59,10 +58,6 @@ class ChunkedReader(CheckpointReader):
     """The number of ranks that saved the checkpoint."""
     is_flattened: bool = field(default=False, kw_only=True)
     """Whether the tree was saved leaf by leaf, as DCP saves, which loses what is empty."""
-
-    @cached_property
-    def maps(self) -> MappedFiles:
-        return MappedFiles()
 
     def required_headers(self, path: object) -> Headers:
         if self.headers:
@@ -105,20 +100,27 @@ class ChunkedReader(CheckpointReader):
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         """Cut the unchunked layout so that each chunk is a local tensor of its own."""
         unchunked, stored = self._unchunked(reading)
+        locals_ = index_of(unchunked).shard(0).locals
+        names = {}
+        for number, local in enumerate(locals_):
+            stored_names = [name for name in (local.name, *local.aliases) if name in stored]
+            if stored_names:
+                names[number], *aliases = stored_names
+                for alias in aliases:
+                    self._require_equal(stored, names[number], alias)
+
+        # In a bucket it takes requests to find a chunk, so many tensors are looked for at once.
+        searches = [partial(stored[name].views, name) for name in names.values()]
+        found = self.path.storage.run_all(searches)
         cuttings = []
         chunks: dict[str, Tensor] = {}
-        for number, local in enumerate(index_of(unchunked).shard(0).locals):
-            stored_names = [name for name in (local.name, *local.aliases) if name in stored]
-            if not stored_names:
-                continue
-            name, *aliases = stored_names
-            for alias in aliases:
-                self._require_equal(stored, name, alias)
-            for window, view in stored[name].views(name).items():
+        for (number, name), views in zip(names.items(), found, strict=True):
+            for window, view in views.items():
                 chunk_name = f"{name}[{len(chunks)}]"
-                chunks[chunk_name] = self.maps.tensor(view)
+                chunks[chunk_name] = self.maps.view(view)
                 held = Held(chunk_name, view.shape, view.dtype, ())
-                cuttings.append(SubTensor(held, number, window_copies(local.shape, window)))
+                copies = window_copies(locals_[number].shape, window)
+                cuttings.append(SubTensor(held, number, copies))
         holding = recut(unchunked, 0, cuttings)
         return traced_layout(unchunked.model, [holding], dict.fromkeys(ranks, 0)), chunks
 
@@ -129,7 +131,7 @@ class ChunkedReader(CheckpointReader):
         if _forms(views) == _forms(alias_views):
             # The chunks lie alike, so their bytes can be compared with no copy.
             is_equal = all(
-                self.maps.data(view).equal(self.maps.data(alias_views[window]))
+                self.maps.have_same_bytes(view, alias_views[window])
                 for window, view in views.items()
             )
         else:
@@ -151,8 +153,8 @@ def _forms(views: Mapping[Window, ArchivedTensor]) -> dict[Window, object]:
 
 
 def chunked_reader(
-    path: Path,
-    files: Iterable[Path],
+    path: StoredPath,
+    files: Iterable[StoredPath],
     tensors: ChunkedTensors,
     tree: Callable[[int], StateTree],
     size: int = 1,

@@ -3,17 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pydist.checkpoint.readers.archives import ArchivedTensor
-from pydist.core.dtypes import itemsize
 from pydist.core.errors import PydistError
-from pydist.core.geometry.strided_copy import window_copies
 from pydist.core.geometry.windows import Window, whole_window, window_shape
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class TensorChunk(NamedTuple):
@@ -87,56 +81,3 @@ class ChunkedTensor(NamedTuple):
 
 def _locate_row(chunk: TensorChunk, index: int) -> ArchivedTensor:
     return chunk.locate().row(index)
-
-
-class MappedFiles:
-    """Read-only maps of a checkpoint's files, each made when it is first needed."""
-
-    def __init__(self) -> None:
-        self._maps: dict[Path, Tensor] = {}
-
-    def tensor(self, view: ArchivedTensor) -> "Tensor":
-        """A view of the file. Writing to it kills the process, so it never reaches a user."""
-        import torch
-
-        from pydist.checkpoint.readers.mapping import mapped_file
-        from pydist.copy.memory import as_array
-
-        if view.file not in self._maps:
-            self._maps[view.file] = mapped_file(view.file)
-        file_bytes = as_array(self._maps[view.file])
-        dtype = getattr(torch, view.dtype)
-        flat = torch.frombuffer(file_bytes, dtype=dtype, count=view.span, offset=view.offset_bytes)
-        return flat.as_strided(view.shape, view.strides)
-
-    def data(self, view: ArchivedTensor) -> "Tensor":
-        """The bytes that a tensor spans.
-
-        A tensor may lie at any byte of its file, and torch's own kernels take only aligned ones.
-        """
-        nbytes = view.span * itemsize(view.dtype)
-        return self.tensor(ArchivedTensor(view.file, view.offset_bytes, (nbytes,), (1,), "uint8"))
-
-    def whole(self, stored: ChunkedTensor, name: str) -> "Tensor":
-        """Put a tensor together from its chunks, in new memory."""
-        import torch
-
-        views = stored.views(name)
-        whole = torch.zeros(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
-        for window, view in views.items():
-            aligned = self.data(view).clone().view(whole.dtype)
-            chunk = aligned.as_strided(view.shape, view.strides).contiguous()
-            for whole_offset, chunk_offset, dims in window_copies(stored.shape, window):
-                sizes = [size for size, _, _ in dims]
-                whole_strides = [stride for _, stride, _ in dims]
-                chunk_strides = [stride for _, _, stride in dims]
-                source = chunk.as_strided(sizes, chunk_strides, chunk_offset)
-                whole.as_strided(sizes, whole_strides, whole_offset).copy_(source)
-        return whole
-
-    def forget(self) -> None:
-        """Let the pages that have been read go. The maps stay valid."""
-        from pydist.copy.storage import forget
-
-        for mapping in self._maps.values():
-            forget(mapping)

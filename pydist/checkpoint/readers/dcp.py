@@ -9,27 +9,27 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from pydist.checkpoint.formats.pickles import PickledObject, unpickle
 from pydist.checkpoint.readers.archives import ArchivedTensor, load_archive, parsing
+from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader, chunked_reader
 from pydist.checkpoint.readers.chunks import ChunkedTensor, TensorChunk
 from pydist.checkpoint.readers.huggingface import path_inside
 from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree, module_in
-from pydist.checkpoint.storage.local import LocalStorage, file_names, translating_os_errors
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
-from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int, as_shape
 
 METADATA = ".metadata"
+_MOST_METADATA_BYTES = 2 << 30
 _RANKS_FILE = re.compile(r"__(\d{1,7})_\d+\.distcp")
 
 
 class _ArchiveLocation(NamedTuple):
-    file: Path
+    file: StoredPath
     span: tuple[int, int]
     """The archive's offset and length in the file."""
 
@@ -38,11 +38,10 @@ _Locations: TypeAlias = dict[tuple[str, tuple[int, ...] | None], _ArchiveLocatio
 """By flat key and by the chunk's first index. A value that is no tensor has None for an index."""
 
 
-def read_dcp(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | None:
+def read_dcp(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
     """The reader for a DCP folder."""
-    if not folder.has_file(METADATA):
+    if not (path / METADATA).is_file():
         return None
-    path = folder.root
     contents = DcpFolder(path)
     tree = _with_lists(contents.tree)
     tensors: ChunkedTensors = {}
@@ -56,17 +55,18 @@ def read_dcp(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | N
 class DcpFolder:
     """What a DCP folder's `.metadata` says that it holds. No other file is opened yet."""
 
-    files: set[Path]
+    files: set[StoredPath]
     """The metadata, and the files that it refers to."""
     items: dict[str, ChunkedTensor | LazyValue]
     """The leaves, by their flat keys."""
     tree: StateTree
     """The same leaves, nested as they were before DCP flattened them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: StoredPath) -> None:
         path = folder / METADATA
+        data = path.read_bytes(_MOST_METADATA_BYTES)
         with parsing(path):
-            metadata = unpickle(path.read_bytes())
+            metadata = unpickle(data)
             locations = _locations_in(metadata, path)
             self.files = {path, *(location.file for location in locations.values())}
             self.items = {}
@@ -80,7 +80,7 @@ def _sizes(size: PickledObject | None) -> tuple[int, ...] | None:
     return None if size is None else as_shape(size.arguments[0])
 
 
-def _locations_in(metadata: PickledObject, metadata_path: Path) -> _Locations:
+def _locations_in(metadata: PickledObject, metadata_path: StoredPath) -> _Locations:
     locations: _Locations = {}
     for index, stored in metadata["storage_data"].items():
         if stored["transform_descriptors"]:
@@ -109,7 +109,7 @@ def _leaf(key: str, description: PickledObject, locations: _Locations) -> Chunke
     return ChunkedTensor(_sizes(description["size"]) or (), dtype, chunks)
 
 
-def load_with_whole_tensors(file: Path, span: tuple[int, int] | None = None) -> Any:
+def load_with_whole_tensors(file: StoredPath, span: tuple[int, int] | None = None) -> Any:
     """The value in an archive, with each of its tensors as a `ChunkedTensor` of one chunk."""
     return load_archive(file, span, lambda tensor, spec: ChunkedTensor.of(tensor))
 
@@ -142,16 +142,15 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(item) for key, item in node.items()}
 
 
-def _count_writers(folder: Path, listed_files: Collection[Path]) -> int:
+def _count_writers(folder: StoredPath, listed_files: Collection[StoredPath]) -> int:
     """The number of ranks that saved the folder, each of which has files with its number."""
     ranks = [0]
-    for name in file_names(folder):
+    for name in folder.names():
         match = _RANKS_FILE.fullmatch(name)
         if match is None:
             continue
         file = folder / name
         # A rank with nothing to write leaves an empty file. Any other unlisted file is stale.
-        with translating_os_errors(file):
-            if file in listed_files or file.stat().st_size == 0:
-                ranks.append(int(match[1]))
+        if file in listed_files or file.size() == 0:
+            ranks.append(int(match[1]))
     return max(ranks) + 1

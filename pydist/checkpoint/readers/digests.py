@@ -6,16 +6,16 @@ state's listing knows. So a file from another place or another save does not pas
 with its digests.
 
 A check is one more pass over the bytes, since it must end before the first write. So a process that
-loads the same untouched file again within a few minutes does not repeat it.
+loads the same untouched file again within a few minutes does not repeat it. A bucket's blocks are
+checked as they arrive, every time.
 """
 
+import os
 import re
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -34,15 +34,15 @@ from pydist.checkpoint.formats.training_state import (
 )
 from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
 from pydist.checkpoint.readers.huggingface import current_state, read_folder, read_listing
-from pydist.checkpoint.readers.mapping import mapped_file, view_of_stored
-from pydist.checkpoint.storage.stamps import changed_files, stamp_of
-from pydist.copy.memory import as_array
-from pydist.copy.storage import forget
+from pydist.checkpoint.readers.mapping import MappedFiles
+from pydist.checkpoint.storage.base import ignoring_damage
+from pydist.checkpoint.storage.maps import RemoteMap, blocks_in, spans_of
+from pydist.checkpoint.storage.paths import StoredPath
+from pydist.checkpoint.storage.stamps import changed_files
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.reshard.executor.unsharded import source_of
 
 _DIGEST = np.dtype(f"<u{DIGEST_BYTES}")
@@ -103,7 +103,9 @@ class _RecentCheck(NamedTuple):
 _recent_checks: dict[object, _RecentCheck] = {}
 
 
-def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> NDArray[np.bool_]:
+def _blocks_checked(
+    paths: Sequence[StoredPath], listed: FileDigests, count: int
+) -> NDArray[np.bool_]:
     """The flags of which of a file's `count` blocks need no check. The caller updates them.
 
     `paths` are the file's and its digest table's. If either has changed, the flags start afresh.
@@ -116,59 +118,57 @@ def _blocks_checked(paths: Sequence[Path], listed: FileDigests, count: int) -> N
     fresh = _RecentCheck(now, np.zeros(count, bool))
     stamps = []
     for path in paths:
-        status = path.stat()
+        status = os.stat(path)
         if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
             return fresh.is_checked
         stamps.append((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
     return _recent_checks.setdefault((listed, count, *stamps), fresh).is_checked
 
 
-class _MappedFile:
-    """A file that has no digests. Its bytes stay the same, even if another save removes it."""
+class _FileChecker:
+    """Checks the blocks of one mapped file: a disk's when it is asked, a bucket's on arrival."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.data = as_array(mapped_file(path))
-
-    def check(self, spans: Iterable[range]) -> None:
-        """Check nothing, since states of format 1 have no digests."""
-
-
-class _DigestedFile(_MappedFile):
-    """A mapped file whose blocks are each checked before they are first read."""
-
-    def __init__(self, path: Path, listed: FileDigests, state_folder: Path) -> None:
-        super().__init__(path)
+    def __init__(
+        self, path: StoredPath, listed: FileDigests, state_folder: StoredPath, maps: MappedFiles
+    ) -> None:
+        self._path = path
+        self._file = maps[path]
         self._seed = listed.seed
         self._table_path = state_folder / listed.table
         self._way_out = _WAY_OUT
         if path.parent == state_folder.parent:
             self._way_out += f". If the change is meant, give load_checkpoint the path of {INDEX}"
 
-        count = ceil_div(len(self.data), DIGEST_BLOCK_BYTES)
-        table = as_array(mapped_file(self._table_path))
-        own_part = table[listed.first * DIGEST_BYTES :][: count * DIGEST_BYTES]
-        if len(own_part) < count * DIGEST_BYTES:
+        count = ceil_div(len(self._file.data), DIGEST_BLOCK_BYTES)
+        table = maps[self._table_path]
+        own_part = range(listed.first * DIGEST_BYTES, (listed.first + count) * DIGEST_BYTES)
+        if len(table.data) < own_part.stop:
             raise PydistError(f"{self._table_path} has been cut short; {_WAY_OUT}")
-        self._digests = own_part.view(_DIGEST)
-        self._is_checked = _blocks_checked([path, self._table_path], listed, count)
+        self._digests = table.data[own_part.start : own_part.stop].view(_DIGEST)
 
-    def check(self, spans: Iterable[range]) -> None:
-        """Refuse damage in the blocks that have those bytes."""
-        is_wanted = np.zeros_like(self._is_checked)
-        for span in filter(None, spans):
-            first = span.start // DIGEST_BLOCK_BYTES
-            is_wanted[first : ceil_div(span.stop, DIGEST_BLOCK_BYTES)] = True
-        numbers = np.flatnonzero(is_wanted & ~self._is_checked)
+        if isinstance(self._file, RemoteMap):
+            maps.fetch(spans_of([own_part]) + table.data.ctypes.data)
+            self._file.check_blocks(DIGEST_BLOCK_BYTES, self._check_blocks)
+        else:
+            self._is_checked = _blocks_checked([path, self._table_path], listed, count)
 
-        found = _digest_blocks(self.data, numbers, self._seed)
+    def check(self, spans: Sequence[range]) -> None:
+        """Refuse damage in the blocks that have those bytes, unless their arrival will."""
+        if self._file.is_remote:
+            return
+        numbers = blocks_in(spans_of(spans), DIGEST_BLOCK_BYTES)
+        numbers = numbers[~self._is_checked[numbers]]
+        self._check_blocks(numbers)
+        self._is_checked[numbers] = True
+
+    def _check_blocks(self, numbers: NDArray[np.int64]) -> None:
+        found = _digest_blocks(self._file.data, numbers, self._seed)
         damaged = numbers[found != self._digests[numbers]]
         if len(damaged):
             raise PydistError(
-                f"{self.path} is damaged: the block at byte {damaged[0] * DIGEST_BLOCK_BYTES} "
+                f"{self._path} is damaged: the block at byte {damaged[0] * DIGEST_BLOCK_BYTES} "
                 f"does not have the digest that {self._table_path.name} records; {self._way_out}"
             )
-        self._is_checked[numbers] = True
 
 
 def _span_of(tensor: StoredTensor, rows: range | None) -> range:
@@ -194,21 +194,18 @@ class _DigestCheckingReader(CheckpointReader):
     """Reads safetensors files, and checks each block's digest before it hands the block out."""
 
     stored: Mapping[str, StoredTensor]
-    mapped: Mapping[str, _MappedFile]
-    """The open files, by the path that `stored` gives."""
+    checkers: Mapping[StoredPath, _FileChecker]
+    """The checker of each file. A state of format 1 has no digests, and so none."""
     announcement: _Announcement = field(default_factory=_Announcement)
 
     def _check(self, wanted: RowRanges) -> None:
-        spans: dict[str, list[range]] = {}
+        spans: dict[StoredPath, list[range]] = {}
         for name, rows in wanted.items():
             tensor = self.stored[name]
             spans.setdefault(tensor.file, []).append(_span_of(tensor, rows))
         for file, file_spans in spans.items():
-            self.mapped[file].check(file_spans)
-
-    def _view(self, name: str) -> Tensor:
-        tensor = self.stored[name]
-        return view_of_stored(self.mapped[tensor.file].data, tensor)
+            if file in self.checkers:
+                self.checkers[file].check(file_spans)
 
     def hold(self, wanted: RowRanges) -> None:
         self._check(wanted)
@@ -219,37 +216,31 @@ class _DigestCheckingReader(CheckpointReader):
         if not self.announcement.is_made:
             self._check(dict.fromkeys(names))
         self.announcement.is_made = False
-        return source_of({name: self._view(name) for name in names}, reading, ranks)
+        return source_of(
+            self.maps.views({name: self.stored[name] for name in names}), reading, ranks
+        )
 
     def whole(self) -> Mapping[str, Tensor]:
         self._check(dict.fromkeys(self.stored))
-        return {name: self._view(name) for name in self.stored}
+        return self.maps.views(self.stored)
 
     def done_with(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if not name.endswith(
-                SCALE_SUFFIX
-            ):  # A scale may have been widened, into memory of our own.
-                forget(tensor)
+        self.maps.forget()
 
     def require_unchanged(self) -> None:
         """The files were mapped when they were opened, so no later save can change them."""
 
 
-def _open_file(
-    path: Path, digests: Sequence[FileDigests] | None, state_folder: Path
-) -> _MappedFile:
-    """Map a shard. The number in its name says which of `digests` are its own."""
-    if digests is None:
-        return _MappedFile(path)
+def _digests_of(path: StoredPath, digests: Sequence[FileDigests]) -> FileDigests:
+    """A shard's own digests, by the number in its name."""
     match = _SHARD_NUMBER.match(path.name)
     if match is None or not 1 <= int(match[1]) <= len(digests):
         raise PydistError(f"{path} was not saved with the training state; {_WAY_OUT}")
-    return _DigestedFile(path, digests[int(match[1]) - 1], state_folder)
+    return digests[int(match[1]) - 1]
 
 
 def checked_tensors(
-    folder: Path, digests: Sequence[FileDigests] | None, state_folder: Path
+    folder: StoredPath, digests: Sequence[FileDigests] | None, state_folder: StoredPath
 ) -> CheckpointReader:
     """One of a state's folders of tensors, whose bytes are checked before they are handed out."""
     config, stored = read_folder(folder)
@@ -257,23 +248,30 @@ def checked_tensors(
         raise PydistError(f"{folder} has no safetensors file; {_WAY_OUT}")
 
     # A file's header ends where its first tensor begins. It is checked now, as it is used now.
-    header_bytes: dict[str, int] = {}
+    header_bytes: dict[StoredPath, int] = {}
     for file, offset_bytes, _, _ in stored.values():
         header_bytes[file] = min(offset_bytes, header_bytes.get(file, offset_bytes))
-    stamps = {Path(file): stamp_of(Path(file)) for file in header_bytes}
-    mapped = {}
+    stamps = {file: file.stamp() for file in header_bytes}
+    maps = MappedFiles()
+    checkers = {}
+    addresses = []
     for file, nbytes in header_bytes.items():
-        mapped[file] = _open_file(Path(file), digests, state_folder)
-        mapped[file].check([range(nbytes)])
+        address = maps[file].data.ctypes.data
+        if digests is not None:
+            checkers[file] = _FileChecker(file, _digests_of(file, digests), state_folder, maps)
+            checkers[file].check([range(nbytes)])
+            addresses.append(range(address, address + nbytes))
+    maps.fetch(spans_of(addresses))
+    files = frozenset(stamps)
     headers = headers_in(stored)
-    return _DigestCheckingReader(config, headers, frozenset(stamps), stored, mapped, stamps=stamps)
+    return _DigestCheckingReader(config, headers, files, stored, checkers, stamps=stamps, maps=maps)
 
 
-def with_states_digests(reader: CheckpointReader, path: Path) -> CheckpointReader:
+def with_states_digests(reader: CheckpointReader, path: StoredPath) -> CheckpointReader:
     """The checkpoint at `path`, checked by its training state's digests if it has such a state."""
     state = None
     all_digests = None
-    with suppress(PydistError):  # The model is of use even where the state is broken or removed.
+    with ignoring_damage():  # The model is of use even where the state is broken or removed.
         state = current_state(path) if path.is_dir() else None
         all_digests = read_listing(state).digests if state else None
     if state is None or all_digests is None or TOP_FOLDER not in all_digests:

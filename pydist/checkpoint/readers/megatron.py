@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pydist.checkpoint.formats.checkpoint import without_quantization
+from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader, config_in
 from pydist.checkpoint.readers.chunks import ChunkedTensor
 from pydist.checkpoint.readers.dcp import METADATA, DcpFolder, load_with_whole_tensors
 from pydist.checkpoint.readers.huggingface import read_json
 from pydist.checkpoint.readers.megatron_options import MegatronOptions, options_in
 from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree
-from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
@@ -155,7 +155,7 @@ class MegatronReader(ChunkedReader):
         raise PydistError("the model is not the one that Megatron has saved; use pydist convert")
 
 
-def _model_for(path: Path, given: ModelSpec | None) -> ModelSpec:
+def _model_for(path: StoredPath, given: ModelSpec | None) -> ModelSpec:
     """The model of a Megatron folder: by the config that was saved there, or else the caller's."""
     config = config_in(path)
     if config is None and given and isinstance(given.structure, Decoder):
@@ -167,7 +167,7 @@ def _model_for(path: Path, given: ModelSpec | None) -> ModelSpec:
     return ModelSpec.from_hf_config(without_quantization(config))
 
 
-def _common_state(path: Path, contents: DcpFolder) -> StateTree:
+def _common_state(path: StoredPath, contents: DcpFolder) -> StateTree:
     """The values that all ranks shared. They are in the DCP files, or else in `common.pt`."""
     item = contents.items.get("common_state/shard_0_1")
     if isinstance(item, LazyValue):
@@ -177,15 +177,14 @@ def _common_state(path: Path, contents: DcpFolder) -> StateTree:
     return dict(state)
 
 
-def read_megatron(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | None:
-    """The reader for a torch_dist folder. `model` counts only if the folder has no config."""
-    path = folder.root
-    if not (folder.has_file(METADATA) and folder.has_file("metadata.json")):
+def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
+    """The reader for a torch_dist folder. The caller's model counts only if it has no config."""
+    if not ((path / METADATA).is_file() and (path / "metadata.json").is_file()):
         return None
     if read_json(path / "metadata.json").get("sharded_backend") != "torch_dist":
         return None
     contents = DcpFolder(path)
-    model = _model_for(path, model)
+    model = _model_for(path, request.model)
 
     tree = _common_state(path, contents)
     weights = {}
@@ -210,7 +209,9 @@ def read_megatron(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReade
     return empty.having(tensors).with_config(config)
 
 
-def _layout_of_tensors(path: Path, tensors: ChunkedTensors, model: ModelSpec) -> MegatronLayout:
+def _layout_of_tensors(
+    path: StoredPath, tensors: ChunkedTensors, model: ModelSpec
+) -> MegatronLayout:
     """The layout on one rank that the stored tensors form. It must have a place for each."""
     if _EMBEDDING not in tensors:
         raise PydistError(f"{path} has no {_EMBEDDING}, and so is no GPTModel's")

@@ -6,11 +6,10 @@ are brought to the names that a live model's settings have, so that one comparis
 
 from collections.abc import Collection, Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.pickles import PickledObject
-from pydist.checkpoint.storage.local import read_file
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
 
 RUN_CONFIG = "run_config.yaml"
@@ -96,7 +95,7 @@ class MegatronOptions(NamedTuple):
         size = values.get("expert_tensor_parallel_size") or values.get("tensor_model_parallel_size")
         return bool(size and size > 1)
 
-    def interleave_of_weights(self, folder: Path, allowed: Collection[str]) -> int | None:
+    def interleave_of_weights(self, folder: StoredPath, allowed: Collection[str]) -> int | None:
         """The interleave of the stored weights.
 
         Megatron-LM 0.18 to 0.20 store the rows as they hold them. 0.21 and Bridge put them in
@@ -120,7 +119,7 @@ class MegatronOptions(NamedTuple):
             "line)"
         )
 
-    def interleave_of_moments(self, folder: Path) -> int | None:
+    def interleave_of_moments(self, folder: StoredPath) -> int | None:
         """The interleave of the optimizer's state, which every version stores as it holds it."""
         shared = self.values.get("moe_shared_expert_glu_interleave_size")
         has_shared = shared and self.values.get("use_grouped_gemm_for_shared_expert")
@@ -132,13 +131,13 @@ class MegatronOptions(NamedTuple):
         return self.interleave
 
 
-def _run_config(file: Path) -> Mapping[str, Any]:
+def _run_config(file: StoredPath) -> Mapping[str, Any]:
     """The options of the model and of the optimizer in Megatron-Bridge's YAML file."""
     try:
         yaml = import_module("yaml")
     except ImportError:
         raise PydistError(f"install PyYAML, with which pydist checks {file}") from None
-    text = read_file(file)
+    text = file.read_bytes()
     try:
         values = yaml.safe_load(text)
         return {**values.get("optimizer", {}), **values["model"]}
@@ -146,7 +145,7 @@ def _run_config(file: Path) -> Mapping[str, Any]:
         raise PydistError(f"{file} is damaged or in an unknown form: {error!r}") from error
 
 
-def options_in(folder: Path, arguments: object) -> MegatronOptions:
+def options_in(folder: StoredPath, arguments: object) -> MegatronOptions:
     """The options of a checkpoint, whose common state has `arguments` as its `args`."""
     if isinstance(arguments, PickledObject) and isinstance(arguments.state, dict):
         return MegatronOptions(arguments.state)

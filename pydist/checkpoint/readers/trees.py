@@ -5,10 +5,10 @@ An entry is asked for by the end of its path: "model" finds `app.model`, and "cr
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from pydist.checkpoint.readers.chunks import ChunkedTensor
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 
 StateTree: TypeAlias = dict[Any, Any]
@@ -73,7 +73,7 @@ def fitting(name: str, paths: Collection[TreePath]) -> list[TreePath]:
     return matches
 
 
-def find(name: str, paths: Collection[TreePath], folder: Path) -> TreePath | None:
+def find(name: str, paths: Collection[TreePath], folder: StoredPath) -> TreePath | None:
     """The one path that a name stands for, or None if it fits none."""
     matches = fitting(name, paths)
     if len(matches) > 1:
@@ -112,7 +112,7 @@ def modules_of(tree: StateTree) -> list[TreePath]:
     return [keys for keys in candidates if not dotted(keys).endswith(EXTRA_STATE)]
 
 
-def module_in(tree: StateTree, name: str, folder: Path) -> tuple[TreePath, ChunkedTensors]:
+def module_in(tree: StateTree, name: str, folder: StoredPath) -> tuple[TreePath, ChunkedTensors]:
     """The module of that name. A lone module is also "model", whatever it was saved as."""
     candidates = _with_tensors(tree)
     keys = find(name, candidates, folder)

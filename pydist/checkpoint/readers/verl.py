@@ -7,32 +7,30 @@ and `extra_state`.
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.pickles import PickledObject
 from pydist.checkpoint.readers.archives import ArchivedTensor, load_archive, parsing
+from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader, chunked_reader
 from pydist.checkpoint.readers.chunks import ChunkedTensor, TensorChunk
 from pydist.checkpoint.readers.trees import LazyValue, StateTree, tensors_in
-from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.windows import ShardPlacement, in_order_applied, placed_window
-from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_shape
 
 _MODEL_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
 
 
-def read_verl(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | None:
+def read_verl(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
     """The reader for one of verl's folders."""
-    path = folder.root
-    names = folder.names()
+    names = path.names()
     size = _world_size(path, names)
     if size is None:
         return None
 
-    def files_of(kind: str) -> list[Path]:
+    def files_of(kind: str) -> list[StoredPath]:
         return [path / f"{kind}_world_size_{size}_rank_{rank}.pt" for rank in range(size)]
 
     model_files = files_of("model")
@@ -58,7 +56,7 @@ def read_verl(folder: LocalStorage, model: ModelSpec | None) -> ChunkedReader | 
     return chunked_reader(path, files, tensors, tree_of, size)
 
 
-def _world_size(path: Path, names: Iterable[str]) -> int | None:
+def _world_size(path: StoredPath, names: Iterable[str]) -> int | None:
     """The number of ranks that saved a folder, or None if it has none of verl's files."""
     matches = map(_MODEL_FILE.fullmatch, names)
     sizes = sorted({int(match[1]) for match in matches if match})
@@ -75,9 +73,10 @@ class _RanksTensor(NamedTuple):
     """A DTensor's mesh, placements and whole shape. None for a plain tensor."""
 
 
-def _read_merged(files: Sequence[Path]) -> Any:
+def _read_merged(files: Sequence[StoredPath]) -> Any:
     """The value of which each rank's file has a part."""
-    trees = [load_archive(file, None, _RanksTensor) for file in files]
+    loads = [partial(load_archive, file, None, _RanksTensor) for file in files]
+    trees = files[0].storage.run_all(loads)
     with parsing(files[0]):
         return _merge_trees(trees)
 

@@ -35,7 +35,13 @@ from pydist.checkpoint.readers.trees import (
     tensors_in,
 )
 from pydist.checkpoint.state.entries.optimizers import group_settings, step_tensor
-from pydist.checkpoint.state.saved import ParamOrder, SavedOptimizer, SavedState, SavedValue
+from pydist.checkpoint.state.saved import (
+    ParamOrder,
+    SavedOptimizer,
+    SavedState,
+    SavedValue,
+    state_in,
+)
 from pydist.core.errors import PydistError, abbreviate
 
 _SCHEDULER_NAMES = ("scheduler", "lr_scheduler", "opt_param_scheduler")
@@ -477,8 +483,5 @@ class MegatronState(ForeignState):
         return {key: self._megatron_reader.moment(tensors) for key, tensors in moments.items()}
 
 
-def open_foreign_state(reader: ChunkedReader) -> SavedState:
-    """The training state in another library's checkpoint."""
-    if isinstance(reader, MegatronReader):
-        return MegatronState(reader)
-    return ForeignState(reader)
+state_in.register(ChunkedReader, ForeignState)
+state_in.register(MegatronReader, MegatronState)

@@ -5,7 +5,6 @@ writes that would restore it. Whatever can be refused is refused there. The seco
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +12,11 @@ from torch import nn
 
 from pydist._warnings import warn
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
-from pydist.checkpoint.formats.urls import without_secrets
-from pydist.checkpoint.readers.chunked_reader import ChunkedReader
 from pydist.checkpoint.readers.dispatch import read_checkpoint
 from pydist.checkpoint.readers.reading import model_in
+from pydist.checkpoint.state import foreign  # noqa: F401  It registers its states with `state_in`.
 from pydist.checkpoint.state.entries.optimizers import torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
-from pydist.checkpoint.state.foreign import open_foreign_state
 from pydist.checkpoint.state.modules import (
     Layouts,
     ModuleEntry,
@@ -33,8 +30,10 @@ from pydist.checkpoint.state.modules import (
 from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.restoring_objects import ObjectRestorer
 from pydist.checkpoint.state.restoring_optimizers import add_optimizer
-from pydist.checkpoint.state.saved import SavedState, open_native_state
+from pydist.checkpoint.state.saved import SavedState, state_in
 from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.storage.lookup import stored_path
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.pending import wait_before_reading
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.function import allowed_names
@@ -47,21 +46,21 @@ from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 
 
 def _open_state(
-    path: Path, model: ModelSpec | None, allow_different: Collection[str]
+    path: StoredPath, model: ModelSpec | None, allow_different: Collection[str]
 ) -> SavedState:
     """The training state in a folder, whichever library saved it."""
     if not path.is_dir():
-        raise PydistError(f"{without_secrets(path)} is no folder")
-    native = open_native_state(path)
-    if native is not None:
-        return native
-    reader = read_checkpoint(path, model, allow_different=allow_different)
-    if isinstance(reader, ChunkedReader):
-        return open_foreign_state(reader)
-    raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
+        raise PydistError(f"{path} is no folder")
+    reader = read_checkpoint(path, model, allow_different=allow_different, wants_state=True)
+    state = state_in(reader)
+    if state is None:
+        raise PydistError(f"{path} has no training state; load_checkpoint reads a model alone")
+    return state
 
 
-def _saved_model(path: Path, module: object, allow_different: Collection[str]) -> ModelSpec | None:
+def _saved_model(
+    path: StoredPath, module: object, allow_different: Collection[str]
+) -> ModelSpec | None:
     """The model of the saved config, if the module is Megatron's and so cannot tell its own."""
     if not megatron.chunks_of(megatron.as_one_module(module)):
         return None
@@ -297,7 +296,7 @@ def load_state(
             options = (skipped.patterns, fits_any_size.patterns, generators)
             ballot.vote("skip, any_size and generators", options)
             wait_before_reading(path)
-            folder = Path(path).expanduser()
+            folder = stored_path(path, channel.timeout)
             if model is None and given_layout(MODEL, layout) is None:
                 model = _saved_model(folder, state.get(MODEL), allowed)
         ballot.require_same("skip, any_size and generators")

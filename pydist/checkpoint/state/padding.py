@@ -13,7 +13,6 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,6 +20,7 @@ from torch import Tensor
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.saved import SavedState
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
@@ -100,15 +100,15 @@ class SavedPadding:
 
     def __init__(self, saved: SavedState) -> None:
         self._saved = saved
-        self._by_rank: dict[int, Mapping[Path, Mapping[str, Tensor]]] = {}
+        self._by_rank: dict[int, Mapping[StoredPath, Mapping[str, Tensor]]] = {}
 
-    def _saved_by(self, rank: int, folder: Path) -> Mapping[str, Tensor]:
+    def _saved_by(self, rank: int, folder: StoredPath) -> Mapping[str, Tensor]:
         if rank not in self._by_rank:
             self._by_rank[rank] = self._saved.padding(rank)
         return self._by_rank[rank].get(folder, {})
 
     def writes(
-        self, folder: Path, padded: ModuleTensors, *, is_same_layout: bool
+        self, folder: StoredPath, padded: ModuleTensors, *, is_same_layout: bool
     ) -> Iterator[DeferredWrite]:
         """The writes that restore the padding of tensors that are loaded from `folder`.
 

@@ -6,7 +6,6 @@ leaves the run as it was.
 
 from collections.abc import Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.padding import ModuleTensors, SavedPadding
 from pydist.checkpoint.state.saved import SavedState
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
@@ -59,7 +59,7 @@ class LoadPlan:
         """Whether a pattern matches a name within an entry, with or without the entry's name."""
         return self.skip.matches(name) or self.skip.matches(f"{entry_name}.{name}")
 
-    def _folder_of(self, reader: CheckpointReader) -> Path:
+    def _folder_of(self, reader: CheckpointReader) -> StoredPath:
         return min(reader.files).parent if reader.files else self.saved.path
 
     def add_tensors(

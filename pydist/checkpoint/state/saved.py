@@ -1,13 +1,14 @@
 """`SavedState`, which is all that `load_state` sees of a folder, and the reader of pydist's own.
 
-To resume from another library's files, implement `SavedState`, as `foreign` does.
+To resume from another library's files, implement `SavedState`, and register it for the class of their
+reader with `state_in`, as `foreign` does.
 """
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,8 +23,8 @@ from pydist.checkpoint.formats.training_state import (
 )
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.digests import checked_tensors
-from pydist.checkpoint.readers.huggingface import current_state, read_listing
-from pydist.checkpoint.storage.local import read_file
+from pydist.checkpoint.readers.huggingface import TrainingStateReader, current_state, read_listing
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.states import kinds_listed, remember_state
 from pydist.core.errors import PydistError, abbreviate
 from pydist.shell.packing import unpack_file, unpack_text
@@ -76,7 +77,7 @@ class SavedState(ABC):
             does `entries` give the kinds that they really had.
     """
 
-    path: Path
+    path: StoredPath
     token = ""
     size = 1
     arrangement: str | None = None
@@ -120,7 +121,7 @@ class SavedState(ABC):
         """A digest of which part of one module each rank had, if the files say."""
         return None
 
-    def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
+    def padding(self, rank: int) -> Mapping[StoredPath, Mapping[str, Tensor]]:
         """The trained padding that a rank saved, by the folder of the tensors that it pads."""
         return {}
 
@@ -141,7 +142,7 @@ class NativeState(SavedState):
 
     is_native = True
 
-    def __init__(self, path: Path, folder: Path) -> None:
+    def __init__(self, path: StoredPath, folder: StoredPath) -> None:
         self.path = path
         self.token = folder.name
         self._folder = folder
@@ -208,7 +209,7 @@ class NativeState(SavedState):
         entry = self._listing.entries.get(name)
         return entry.arrangement if entry else None
 
-    def padding(self, rank: int) -> Mapping[Path, Mapping[str, Tensor]]:
+    def padding(self, rank: int) -> Mapping[StoredPath, Mapping[str, Tensor]]:
         by_folder_name = self._unpack_values(self._listing.padding, rank, {})
         return {self._path_of(name): padding for name, padding in by_folder_name.items()}
 
@@ -235,12 +236,12 @@ class NativeState(SavedState):
         """Unpack a rank's file of values, after checking it against the digest in its name."""
         file = self._folder / files[rank % len(files)]
         with self._reporting_replacement():
-            data = read_file(file)
+            data = file.read_bytes(file.size())
         if not hashlib.sha256(data).hexdigest().startswith(file.stem):
             raise PydistError(f"{file} has been altered or cut short")
         return unpack_file(data, sharded)
 
-    def _path_of(self, folder_name: str) -> Path:
+    def _path_of(self, folder_name: str) -> StoredPath:
         return self.path if folder_name == TOP_FOLDER else self._folder / folder_name
 
     def _tensors(self, folder_name: str) -> CheckpointReader:
@@ -263,6 +264,7 @@ class NativeState(SavedState):
         return reader
 
     def _is_replaced(self) -> bool:
+        self.path.refresh()
         return current_state(self.path) != self._folder
 
     @contextmanager
@@ -276,14 +278,19 @@ class NativeState(SavedState):
             raise
 
 
-def _replaced_error(path: Path) -> PydistError:
+def _replaced_error(path: StoredPath) -> PydistError:
     return PydistError(
         f"another save replaced the training state in {path} while it was being loaded; "
         "nothing has been written, so load it again"
     )
 
 
-def open_native_state(path: Path) -> NativeState | None:
-    """The state that `save_state` last committed to a folder, if there is one."""
-    folder = current_state(path)
-    return None if folder is None else NativeState(path, folder)
+@singledispatch
+def state_in(reader: CheckpointReader) -> SavedState | None:
+    """The training state that a reader's files hold, or None if they hold only a model."""
+    return None
+
+
+@state_in.register
+def _native_state_in(reader: TrainingStateReader) -> SavedState:
+    return NativeState(reader.path, reader.folder)

@@ -6,9 +6,8 @@ writing in a thread, from copies of the tensors, and over a process group of its
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from typing import Literal, NamedTuple, overload
 
 from pydist.checkpoint.formats.training_state import (
@@ -30,16 +29,17 @@ from pydist.checkpoint.state.modules import (
     vote_on_entries,
 )
 from pydist.checkpoint.state.staging import Stager, idle_stagers
-from pydist.checkpoint.storage.base import PathLike, Storage
+from pydist.checkpoint.storage.base import PathLike, ignoring_damage
+from pydist.checkpoint.storage.lookup import absolute_path
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
 from pydist.checkpoint.writers.commit import (
     NewCheckpoint,
-    StateOnlyCommit,
-    model_commit,
+    Obsolete,
     small_files,
 )
 from pydist.checkpoint.writers.flaws import require_no_worse
-from pydist.checkpoint.writers.folder import folder_to_save, shared_temp_dir
+from pydist.checkpoint.writers.folder import SharedSave, shared_save
 from pydist.checkpoint.writers.review import (
     NewModel,
     Replacement,
@@ -50,11 +50,8 @@ from pydist.checkpoint.writers.shards import WriteJob, WrittenShards, write_shar
 from pydist.checkpoint.writers.states import (
     kinds_listed,
     remember_state,
-    remove_states,
     states_at_stake,
 )
-from pydist.checkpoint.writers.temp_dir import TempDir
-from pydist.core.errors import PydistError
 from pydist.core.job.messages import Ballot
 from pydist.core.models.spec import ModelSpec
 from pydist.reshard.started import Work
@@ -69,13 +66,13 @@ _STEP = "save_state"
 class _SaveTarget(NamedTuple):
     """The folder of a save, and what its review has decided."""
 
-    folder: Path
+    folder: StoredPath
     replacement: Replacement
     review: ReviewOutcome
 
 
 def _review_target(
-    channel: Collective, folder: Path, collected: CollectedState, *, overwrite: bool
+    channel: Collective, folder: StoredPath, collected: CollectedState, *, overwrite: bool
 ) -> _SaveTarget:
     """Collective. Refuse a save that would lose what the folder holds."""
     replacement = Replacement(overwrite, kinds_listed(collected.listing))
@@ -87,21 +84,20 @@ def _review_target(
 
 def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedState) -> None:
     """Collective. Write a collected state, and commit it."""
-    opening = shared_temp_dir(channel, target.folder, None, target.replacement)
-    with opening as (temp_dir, replaces_weights):
+    with shared_save(channel, target.folder, None, target.replacement) as save:
+        temp_dir = save.temp_dir
         name = PREFIX + temp_dir.token
-        state_folder = temp_dir.files.within(name)
+        state_folder = temp_dir.files / name
         # Noted now, because a save can fail after its state has become the folder's.
         remember_state(name, collected.listing)
 
         with channel.all_or_raise():
-            temp_dir.files.make_folder(name)
+            state_folder.make_folder()
             for folder_name in collected.folders:
-                state_folder.make_folder(folder_name)
-            for file_name, data in collected.value_files.items():
-                state_folder.stage(file_name, [data])
+                (state_folder / folder_name).make_folder()
+            _stage_files(state_folder, collected.value_files)
 
-        written = _write_tensors(channel, temp_dir.files, state_folder, collected, replaces_weights)
+        written = _write_tensors(channel, save, state_folder, collected)
         with channel.all_or_raise() as ballot:
             if channel.rank == 0:
                 _write_indexes(state_folder, collected, written)
@@ -110,20 +106,20 @@ def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedS
 
         with channel.all_or_refuse():
             if channel.rank == 0:
-                if replaces_weights:
+                if save.replaces_weights:
                     _require_no_bad_step(target.folder, collected.listing, written)
                 listing = collected.listing.model_copy(update={"digests": digests})
-                state_folder.stage(LISTING, [listing_bytes(listing)])
+                (state_folder / LISTING).stage([listing_bytes(listing)])
                 state_folder.sync()
-                _commit(temp_dir, name, collected, written, target.review)
+                _commit(save, name, collected, written, target.review)
+
+
+def _stage_files(folder: StoredPath, files: Mapping[str, bytes]) -> None:
+    folder.storage.run_all([partial((folder / key).stage, [data]) for key, data in files.items()])
 
 
 def _write_tensors(
-    channel: Collective,
-    top_folder: Storage,
-    state_folder: Storage,
-    collected: CollectedState,
-    replaces_weights: bool,
+    channel: Collective, save: SharedSave, state_folder: StoredPath, collected: CollectedState
 ) -> dict[str, WrittenShards]:
     """Collective. Write the tensor files of each folder. Returns what was written, by folder."""
     written = {}
@@ -132,17 +128,18 @@ def _write_tensors(
         job = WriteJob(
             folder.model,
             is_partial=not is_top,
-            replaces_weights=replaces_weights,
+            replaces_weights=save.replaces_weights,
             masks=folder.masks,
             makes_digests=True,
+            suffix=save.temp_dir.shard_suffix if is_top else "",
         )
-        storage = top_folder if is_top else state_folder.within(name)
-        written[name] = write_shards(channel, storage, job, folder.layout, folder.tensors)
+        target = save.temp_dir.files if is_top else state_folder / name
+        written[name] = write_shards(channel, target, job, folder.layout, folder.tensors)
     return written
 
 
 def _write_indexes(
-    state_folder: Storage, collected: CollectedState, written: Mapping[str, WrittenShards]
+    state_folder: StoredPath, collected: CollectedState, written: Mapping[str, WrittenShards]
 ) -> None:
     """Write each folder's index and config. The top folder gets its own only at the commit."""
     for name, folder in collected.folders.items():
@@ -150,13 +147,12 @@ def _write_indexes(
             continue
         shards = written[name]
         files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
-        for file_name, data in files.items():
-            state_folder.stage(f"{name}/{file_name}", [data])
-        state_folder.sync(name)
+        _stage_files(state_folder / name, files)
+        (state_folder / name).sync()
 
 
 def _write_digests(
-    ballot: Ballot, rank: int, state_folder: Storage, written: Mapping[str, WrittenShards]
+    ballot: Ballot, rank: int, state_folder: StoredPath, written: Mapping[str, WrittenShards]
 ) -> None:
     """Write the digests of all this rank's tensor files as one table, and vote where each is."""
     table_name = f"digests-{rank:05}.bin"
@@ -169,7 +165,7 @@ def _write_digests(
             locations.append((folder_name, file_number, digests))
             table += digester.table
     if table:
-        state_folder.stage(table_name, [memoryview(table)])
+        (state_folder / table_name).stage([memoryview(table)])
     ballot.vote("digests", locations)
 
 
@@ -189,7 +185,7 @@ def _agreed_digests(
 
 
 def _require_no_bad_step(
-    folder: Path, listing: StateListing, written: Mapping[str, WrittenShards]
+    folder: StoredPath, listing: StateListing, written: Mapping[str, WrittenShards]
 ) -> None:
     """Refuse to replace the folder's finite weights or moments by ones that are not."""
     flaws_by_folder = {name: shards.flaws for name, shards in written.items() if shards.flaws}
@@ -199,7 +195,7 @@ def _require_no_bad_step(
     # Folders are numbered anew by each save, so old and new are matched by what they hold.
     old_folders_by_role = {}
     for old_state in states_at_stake(folder, is_state=True):
-        with suppress(PydistError):
+        with ignoring_damage():
             for name, role in folder_roles(read_listing(old_state)).items():
                 old_folders_by_role[role] = old_state / name
 
@@ -212,7 +208,7 @@ def _require_no_bad_step(
 
 
 def _commit(
-    temp_dir: TempDir,
+    save: SharedSave,
     name: str,
     collected: CollectedState,
     written: Mapping[str, WrittenShards],
@@ -221,16 +217,14 @@ def _commit(
     """Make the written state with that name the folder's, and remove the one before."""
     top = collected.folders.get(TOP_FOLDER)
     if top is None:
-        StateOnlyCommit(temp_dir, name).run()
+        save.commit(name, Obsolete(states=True))
     else:
         shards = written[TOP_FOLDER]
         aux_files = review.companions_for(top.aux_files)
         checkpoint = NewCheckpoint(
             shards.homes, shards.total_bytes, aux_files, top.model, state=name
         )
-        model_commit(temp_dir, checkpoint).run()
-        review.remove_stale_files(temp_dir.folder)
-    remove_states(temp_dir.folder, but=name, keeps_pointer=top is None)
+        save.commit(checkpoint, Obsolete(review.stale_files, states=True))
 
 
 def _start_background_save(
@@ -352,7 +346,7 @@ def save_state(
     time_limit = as_timedelta(timeout)
     with collective(group, _STEP, time_limit) as channel:
         with channel.all_or_raise() as ballot:
-            folder = folder_to_save(path).absolute()
+            folder = absolute_path(path, time_limit)
             wait_before_saving()
             ballot.vote("background", bool(background))
             kinds = vote_on_entries(ballot, state, layout)

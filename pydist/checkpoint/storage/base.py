@@ -2,19 +2,92 @@
 
 import os
 import secrets
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from pydist.checkpoint.formats.versions import MANIFESTS
 from pydist.core.errors import PydistError
+
+if TYPE_CHECKING:
+    from pydist.checkpoint.storage.maps import FileMap
+
+_Result = TypeVar("_Result")
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 REQUEST_BYTES = 8 << 20
 REQUESTS_AT_ONCE = 8
+
+
+class StoreError(PydistError):
+    """A store has not answered a request. That says nothing of what its files hold."""
+
+
+@contextmanager
+def ignoring_damage() -> Iterator[None]:
+    """Suppress the error of a file that is missing or broken, but never that of an outage.
+
+    A save that took an outage for an empty folder would destroy what the folder holds.
+    """
+    try:
+        yield
+    except StoreError:
+        raise
+    except PydistError:
+        pass
+
+
+def in_parallel(calls: Sequence[Callable[[], _Result]]) -> list[_Result]:
+    """Make a few requests at a time, and return their results. After a failure none is begun."""
+    if len(calls) < 2:
+        return [call() for call in calls]
+    waiting = iter(range(len(calls)))
+    results: dict[int, _Result] = {}
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            for number in waiting:
+                if not failures:
+                    results[number] = calls[number]()
+        except BaseException as error:
+            failures.append(error)
+
+    # Not an executor, which takes no work once a script has ended before its background save.
+    count = min(len(calls), REQUESTS_AT_ONCE)
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [results[number] for number in range(len(calls))]
+
+
+class FileStamp(NamedTuple):
+    """What changes when a file is written or replaced."""
+
+    identity: int | str
+    """The file's inode, or its tag in a bucket."""
+    nbytes: int
+    modified_ns: int
+    """0 in a bucket, whose tags change with the contents."""
+
+
+class OpenFile(ABC):
+    """One file, of which a parser reads a little here and there."""
+
+    nbytes: int
+
+    @abstractmethod
+    def read(self, offset_bytes: int, nbytes: int) -> bytes:
+        """A range of the file's bytes. The result is shorter if the file ends first."""
 
 
 class FileInfo(NamedTuple):
@@ -52,8 +125,14 @@ class FileStream(ABC):
 class Storage(ABC):
     """A folder, a bucket or a hub model, whose files are named by keys.
 
-    To read, any rank calls these, with no regard to the others:
-        1. `folders` and `files`, to see what is there.
+    To read a checkpoint, any rank calls these through a `StoredPath`, with no regard to the others:
+        1. `names`, `is_folder`, `exists` and `stamp`, to see what is there. A bucket answers from
+           listings that it keeps until `refresh`, or until it is written to.
+        2. `open`, for small files and for headers.
+        3. `map`, for the tensors.
+
+    To read a published version:
+        1. `folders` and `files`, which always ask anew.
         2. `read` for a small file, or `fill` for many ranges at once.
 
     To publish a version:
@@ -68,20 +147,60 @@ class Storage(ABC):
         3. Rank 0, once all ranks have agreed that they are done: `sync`, and then a `Commit`.
 
     The calls for reading and publishing raise a `PydistError` that names the file and the cause.
-    The calls for saving raise the system's own `OSError`, so that a caller can tell a full disk.
+    On a disk, the calls for saving raise the system's own `OSError`, so that a caller can tell a
+    full one. A bucket that does not answer raises a `StoreError`.
     """
 
     EXCLUSIVE_WRITES: ClassVar[str]
     """The feature that `create` relies on, for messages."""
+    is_remote: ClassVar[bool] = False
+    """Whether every read is a request, so that reads are best few, large and made together."""
 
     def __init__(self, name: str) -> None:
         self.name = name.rstrip("/")
 
     def path(self, key: str) -> str:
         """A file's full name, for messages."""
-        return f"{self.name}/{key}"
+        return f"{self.name}/{key}" if key else self.name
 
-    # Reading.
+    @abstractmethod
+    def within(self, folder: str) -> "Storage":
+        """One of this storage's folders, as a storage of its own."""
+
+    def run_all(self, calls: Sequence[Callable[[], _Result]]) -> list[_Result]:
+        """The results of calls that each make a few small requests of this storage."""
+        return in_parallel(calls) if self.is_remote else [call() for call in calls]
+
+    # Reading a checkpoint.
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The names of the files and folders directly in a folder, in any order."""
+
+    @abstractmethod
+    def is_folder(self, key: str) -> bool:
+        """Whether a folder has that key. In a bucket, a folder exists once a file lies in it."""
+
+    @abstractmethod
+    def exists(self, key: str) -> bool:
+        """Whether anything has that key."""
+
+    @abstractmethod
+    def stamp(self, key: str) -> FileStamp | None:
+        """A file's stamp, or None if no file has that key."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Forget what has been listed, so that the next answers show other processes' writes."""
+
+    @abstractmethod
+    def open(self, key: str) -> AbstractContextManager[OpenFile]:
+        """Open a file to read. All that is read comes from one version of the file."""
+
+    @abstractmethod
+    def map(self, key: str) -> "FileMap":
+        """Give a whole file addresses. This imports torch."""
+
+    # Reading a published version.
 
     @abstractmethod
     def files(self, folder: str) -> dict[str, FileInfo]:
@@ -95,10 +214,17 @@ class Storage(ABC):
     def read(self, key: str, offset_bytes: int, nbytes: int) -> memoryview:
         """A range of a file's bytes. The result is shorter if the file ends first."""
 
+    def files_from(self, folder: str, names: Iterable[str]) -> dict[str, FileInfo]:
+        """The files of a series, at a cost that does not grow with the files before it.
+
+        `names` rise in sorted order, and may be endless. The result has them up to the first that
+        is missing, and may have any other file of the folder too.
+        """
+        return self.files(folder)
+
     def fill(self, reads: Iterable[RangeRead]) -> None:
         """Carry out many reads, in a few parallel requests of a size that suits a bucket."""
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            list(pool.map(self._fill_adjacent, _group_into_requests(reads)))
+        in_parallel([partial(self._fill_adjacent, group) for group in _group_into_requests(reads)])
 
     def _fill_adjacent(self, reads: list[RangeRead]) -> None:
         """Carry out reads that follow one another in one file, with one request."""
@@ -147,20 +273,23 @@ class Storage(ABC):
                 f"would destroy each other's versions; {advice}"
             )
 
-    # Saving. The defaults suit an object store, which has no folders to make or to flush. To take
-    # saves, a storage must add `within` and `open_stream`.
+    # Saving. The defaults suit an object store, which has no folders to make or to flush.
 
-    def within(self, folder: str) -> "Storage":
-        """One of this storage's folders, as a storage of its own."""
-        raise NotImplementedError(f"{type(self).__name__} takes no saves")
-
+    @abstractmethod
     def open_stream(self, key: str) -> FileStream:
         """Begin a large file, which must not exist yet."""
-        raise NotImplementedError(f"{type(self).__name__} takes no saves")
 
+    @abstractmethod
     def stage(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Write a whole file. Its contents are durable at once, and its name after `sync`."""
-        self.write(key, map(memoryview, chunks))
+
+    @abstractmethod
+    def unlink(self, key: str) -> None:
+        """Remove one file, if it exists."""
+
+    @abstractmethod
+    def discard_folder(self, key: str) -> None:
+        """Remove as much of a folder as can be removed. This never raises."""
 
     def make_folder(self, key: str, *, parents: bool = False) -> None:  # noqa: B027
         """Make a folder unless it exists. With `parents`, also make the folders above it."""
@@ -180,11 +309,12 @@ class Commit(ABC):
 
     If the process is killed at any point, readers find the old checkpoint or the new one, whole.
 
-    There are four ways to commit. The first three are in writers/commit.py, and the last is in
-    publishing/committer.py.
+    There are five ways to commit. The first three are in writers/commit.py, the fourth is in
+    writers/bucket.py, and the last is in publishing/committer.py.
         `RenameCommit`: A model replaces a folder's old one, by renaming config.json.
         `InPlaceCommit`: A model goes into an empty folder that has no rename, with its index last.
         `StateOnlyCommit`: A training state that has no model is named by a pointer file.
+        `_BucketCommit`: Either goes into a bucket, by a conditional write of one of those files.
         `ManifestCommit`: A version is published by creating its manifest, exclusively.
     """
 

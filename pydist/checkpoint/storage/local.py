@@ -2,23 +2,29 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydist.checkpoint.formats.batches import BLOCK_BYTES
-from pydist.checkpoint.storage.base import FileInfo, FileStream, Storage
+from pydist.checkpoint.storage.base import FileInfo, FileStamp, FileStream, OpenFile, Storage
 from pydist.core.errors import PydistError
 
-_LOCK_FILE = ".pydist-lock"
+if TYPE_CHECKING:
+    from pydist.checkpoint.storage.maps import FileMap
+
+LOCK_FILE = ".pydist-lock"
 
 
 @contextmanager
-def translating_os_errors(path: Path, verb: str = "read") -> Iterator[None]:
+def translating_os_errors(path: object, verb: str = "read") -> Iterator[None]:
     """Raise an `OSError` as a `PydistError` that names the path and the system's reason.
 
     Libraries between here and the user tend to lose both.
@@ -48,16 +54,23 @@ def open_to_read(path: Path) -> Iterator[FileIO]:
         yield file
 
 
-def read_file(path: Path) -> bytes:
-    """All the bytes of a small file."""
-    with translating_os_errors(path):
-        return path.read_bytes()
+class _DiskFile(OpenFile):
+    """An open file on a disk."""
 
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.nbytes = os.fstat(descriptor).st_size
 
-def file_names(folder: Path) -> list[str]:
-    """The sorted names in a folder, without hidden ones such as the `._x` that macOS adds."""
-    with translating_os_errors(folder):
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    def read(self, offset_bytes: int, nbytes: int) -> bytes:
+        # The system gives at most 2 GiB at a time.
+        parts = []
+        end = min(offset_bytes + nbytes, self.nbytes)
+        while offset_bytes < end:
+            parts.append(os.pread(self._descriptor, end - offset_bytes, offset_bytes))
+            if not parts[-1]:
+                break
+            offset_bytes += len(parts[-1])
+        return b"".join(parts)
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
@@ -129,8 +142,8 @@ def _write_directly(descriptor: int, blocks: memoryview, offset: int) -> int:
 class LocalStorage(Storage):
     """A folder that this machine has mounted.
 
-    Beyond what every storage does, its files have paths by which they can be mapped, and it has
-    the rename and the lock with which a save replaces an old checkpoint.
+    Beyond what every storage does, it has the rename and the lock with which a save replaces an old
+    checkpoint.
     """
 
     EXCLUSIVE_WRITES = "hard links"
@@ -139,7 +152,62 @@ class LocalStorage(Storage):
         super().__init__(str(root))
         self.root = root
 
-    # Reading.
+    def path(self, key: str) -> str:
+        return str(self.root / key)
+
+    def within(self, folder: str) -> "LocalStorage":
+        return LocalStorage(self.root / folder)
+
+    # Reading a checkpoint.
+
+    def names(self, folder: str) -> list[str]:
+        path = self.root / folder
+        with translating_os_errors(path):
+            return os.listdir(path)
+
+    def is_folder(self, key: str) -> bool:
+        path = self.root / key
+        with translating_os_errors(path):
+            return path.is_dir()
+
+    def exists(self, key: str) -> bool:
+        path = self.root / key
+        with translating_os_errors(path):
+            return path.exists()
+
+    def stamp(self, key: str) -> FileStamp | None:
+        try:
+            status = os.stat(os.path.join(self.root, key))
+        except (OSError, ValueError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def _open_regular(self, key: str) -> Iterator[FileIO]:
+        """Open what must be a file. Opening a pipe would wait for its writer."""
+        path = self.root / key
+        with translating_os_errors(path):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise PydistError(f"{path} is missing: something other than a file has its name")
+        with open_to_read(path) as file:
+            yield file
+
+    @contextmanager
+    def open(self, key: str) -> Iterator[OpenFile]:
+        with self._open_regular(key) as file:
+            yield _DiskFile(file.fileno())
+
+    def map(self, key: str) -> "FileMap":
+        from pydist.checkpoint.storage.maps import FileMap
+        from pydist.copy.memory import as_array
+        from pydist.copy.storage import map_file
+
+        with self._open_regular(key) as file:
+            return FileMap(as_array(map_file(file.fileno(), mmap.MAP_PRIVATE)))
+
+    # Reading a published version.
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         path = self.root / folder
@@ -157,23 +225,26 @@ class LocalStorage(Storage):
                     files[entry.name] = FileInfo(status.st_size, status.st_mtime_ns)
         return files
 
+    def files_from(self, folder: str, names: Iterable[str]) -> dict[str, FileInfo]:
+        path = self.root / folder
+        files = {}
+        with translating_os_errors(path), suppress(FileNotFoundError):
+            # Opening the folder makes NFS ask its server again about names that were missing.
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                for name in names:
+                    status = os.stat(name, dir_fd=descriptor)
+                    files[name] = FileInfo(status.st_size, status.st_mtime_ns)
+            finally:
+                os.close(descriptor)
+        return files
+
     def folders(self) -> list[str]:
         return [entry.name for entry in self._entries("") if entry.is_dir()]
-
-    def names(self) -> list[str]:
-        """The sorted names at the top of the folder, without hidden ones. The folder must exist."""
-        return file_names(self.root)
-
-    def has_file(self, key: str) -> bool:
-        return (self.root / key).is_file()
 
     def read(self, key: str, offset_bytes: int, nbytes: int) -> memoryview:
         with open_to_read(self.root / key) as file:
             return memoryview(os.pread(file.fileno(), nbytes, offset_bytes))
-
-    def read_bytes(self, key: str) -> bytes:
-        """All the bytes of a small file."""
-        return read_file(self.root / key)
 
     # Publishing.
 
@@ -209,9 +280,6 @@ class LocalStorage(Storage):
 
     # Saving.
 
-    def within(self, folder: str) -> "LocalStorage":
-        return LocalStorage(self.root / folder)
-
     def open_stream(self, key: str) -> FileStream:
         return _DirectStream(self.root / key)
 
@@ -225,21 +293,32 @@ class LocalStorage(Storage):
         flush(self.root / folder)
 
     def rename(self, old_key: str, new_key: str) -> None:
-        """Atomically move a file or a folder, over any file that has the new key."""
+        """Atomically move a file, over any file that has the new key."""
         (self.root / old_key).replace(self.root / new_key)
 
+    def move_folder(self, old_key: str, new_key: str) -> None:
+        """Give a folder a key that is free. Some mounts rename only files, so it is not atomic."""
+        old = self.root / old_key
+        new = self.root / new_key
+        with suppress(OSError):
+            old.replace(new)
+            return
+        new.mkdir(exist_ok=True)
+        for name in os.listdir(old):
+            move = self.move_folder if (old / name).is_dir() else self.rename
+            move(f"{old_key}/{name}", f"{new_key}/{name}")
+        flush(new)
+
     def unlink(self, key: str) -> None:
-        """Remove one file, if it exists."""
         (self.root / key).unlink(missing_ok=True)
 
     def discard_folder(self, key: str) -> None:
-        """Remove as much of a folder as can be removed. This never raises."""
         shutil.rmtree(self.root / key, ignore_errors=True)
 
     @contextmanager
     def lock(self) -> Iterator[bool]:
         """Keep other saves out of the folder. Yields False if the file system has no locks."""
-        path = self.root / _LOCK_FILE
+        path = self.root / LOCK_FILE
         # Over NFS, only a file that is open for writing can be locked.
         with path.open("ab") as file:
             try:

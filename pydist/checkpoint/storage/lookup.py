@@ -11,7 +11,8 @@ from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX
 from pydist.checkpoint.formats.urls import StoreUrl, without_secrets
 from pydist.checkpoint.storage.base import PathLike, Storage
 from pydist.checkpoint.storage.hub import HubStorage
-from pydist.checkpoint.storage.local import LocalStorage, translating_os_errors
+from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -21,11 +22,15 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def is_url(place: PathLike) -> bool:
+    if isinstance(place, StoredPath):
+        return place.storage.is_remote
     return bool(_URL_START.match(os.fspath(place)))
 
 
 def open_storage(place: PathLike, timeout: timedelta = _DEFAULT_TIMEOUT) -> Storage:
     """The storage at a path or a URL. It need not exist yet."""
+    if isinstance(place, StoredPath):
+        return place.as_storage()
     text = os.fspath(place)
     if not text.strip():
         raise PydistError("the place is empty; give a folder or an object store's URL")
@@ -46,49 +51,66 @@ def open_storage(place: PathLike, timeout: timedelta = _DEFAULT_TIMEOUT) -> Stor
     return BucketStorage(url, timeout)
 
 
-def local_path(path: PathLike, revision: int | str | None = None) -> Path | None:
-    """The file or folder that a name stands for, or None if it can only be a hub name."""
-    local = Path(path).expanduser()
-    with translating_os_errors(local):
-        exists = local.exists()
-    if exists:
-        if revision is not None:
-            raise PydistError(
-                f"{path} is on this machine, and revision= is for hub names and published versions"
-            )
-        return local
-    if isinstance(path, str) and _HUB_NAME.fullmatch(path):
-        return None
-    raise PydistError(f"{without_secrets(path)} does not exist")
+def stored_path(place: PathLike, timeout: timedelta = _DEFAULT_TIMEOUT) -> StoredPath:
+    """The file or folder at a path or a URL. It need not exist yet."""
+    if isinstance(place, StoredPath):
+        return place
+    storage = open_storage(place, timeout)
+    # The path is given the whole of its storage, so that it has a name and a parent.
+    if isinstance(storage, LocalStorage):
+        return StoredPath(LocalStorage(Path()), str(storage.root))
+    from pydist.checkpoint.storage.bucket import BucketStorage
+
+    assert isinstance(storage, BucketStorage)
+    return StoredPath(storage.whole_bucket(), storage.prefix)
 
 
-def open_hub_model(
-    name: str,
+def absolute_path(place: PathLike, timeout: timedelta = _DEFAULT_TIMEOUT) -> StoredPath:
+    """As `stored_path`, but it stays the same place if the working directory changes."""
+    path = stored_path(place, timeout)
+    return path if path.on_disk is None else stored_path(path.on_disk.absolute())
+
+
+def find_path(
+    name: PathLike,
     *,
     weights: bool = True,
     revision: int | str | None = None,
     also: Sequence[str] = (),
     but: Sequence[str] = (),
-) -> HubStorage:
-    """Download a hub model's config and index, and with `weights` its shards.
+) -> StoredPath:
+    """The file or folder that a name stands for, which must exist. A hub model is downloaded.
 
-    `also` has the patterns of further files to fetch, and `but` the patterns of exceptions.
+    Args:
+        name: A path, a URL or a hub name.
+        weights: Whether to download a hub model's shards, besides its config and its index.
+        revision: A hub model's branch, tag or commit.
+        also: Patterns of further files to download.
+        but: Patterns of files not to download.
     """
-    patterns = [CONFIG, INDEX, ADAPTER_CONFIG]
+    path = stored_path(name)
+    if path.exists():
+        return path
+    if path.storage.is_remote:
+        raise PydistError(
+            f"{path} does not exist: nothing has been saved there, and no version has been "
+            "published in it"
+        )
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
+        raise PydistError(f"{without_secrets(name)} does not exist")
+
+    patterns = [CONFIG, INDEX, ADAPTER_CONFIG, *also]
     if weights:
         patterns.append("model*.safetensors")
-    return HubStorage.download(name, revision, [*patterns, *also], but)
+    return StoredPath(HubStorage.download(name, revision, patterns, but))
 
 
 def locate(
-    path: PathLike,
+    name: PathLike,
     *,
     weights: bool = True,
     revision: int | str | None = None,
     also: Sequence[str] = (),
 ) -> Path:
-    """A local path as it is, or the folder to which `open_hub_model` has downloaded a hub name."""
-    local = local_path(path, revision)
-    if local is not None:
-        return local
-    return open_hub_model(str(path), weights=weights, revision=revision, also=also).root
+    """As `find_path`, for a caller that needs the files on this machine."""
+    return Path(find_path(name, weights=weights, revision=revision, also=also))

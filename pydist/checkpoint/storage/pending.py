@@ -16,9 +16,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePosixPath
 
 from pydist.checkpoint.storage.base import PathLike
+from pydist.checkpoint.storage.lookup import stored_path
 from pydist.core.errors import PydistError
 
 _AFTER_OTHER_FINALIZERS = -1000
@@ -27,9 +28,9 @@ _AFTER_OTHER_FINALIZERS = -1000
 class BackgroundSave(Future[None]):
     """The outcome of a save that runs in a thread of its own."""
 
-    def __init__(self, folder: Path, write: Callable[[], None]) -> None:
+    def __init__(self, folder: PathLike, write: Callable[[], None]) -> None:
         super().__init__()
-        self.folder = folder
+        self.folder = stored_path(folder)
         self.is_reported = False
         """Whether a caller has been given its outcome."""
         # The thread is not a daemon, so the process waits for it before exiting.
@@ -124,7 +125,7 @@ def wait_before_reading(path: PathLike) -> None:
     expects that save, and would get the one before.
     """
     for save in _saves.wait():
-        if Path(path).expanduser().resolve().is_relative_to(save.folder.resolve()):
+        if PurePosixPath(stored_path(path).resolved()).is_relative_to(save.folder.resolved()):
             save.is_reported = True
             error = save.exception()
             raise PydistError(

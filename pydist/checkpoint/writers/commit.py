@@ -1,22 +1,21 @@
-"""The three ways in which a save becomes its folder's checkpoint. Each is a `Commit`."""
+"""How a save becomes its folder's checkpoint: the files that say so, and the commits on a disk."""
 
 import json
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydist.checkpoint.formats.file_names import CONFIG, EXPLICIT_WEIGHTS, INDEX, SINGLE
 from pydist.checkpoint.formats.training_state import INDEX_KEY, POINTER
 from pydist.checkpoint.readers.huggingface import read_json, read_tensors, shard_files, weights_file
-from pydist.checkpoint.storage.base import Commit, Storage
-from pydist.checkpoint.storage.local import LocalStorage, file_names
+from pydist.checkpoint.storage.base import Commit, ignoring_damage
+from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.aux_files import AuxFiles, with_quantization_of
+from pydist.checkpoint.writers.states import remove_states
 from pydist.checkpoint.writers.temp_dir import TempDir
-from pydist.core.errors import PydistError
 from pydist.core.models.config import in_strict_json, stated_dtype, with_dtype
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import EMPTY
@@ -25,7 +24,7 @@ _OWN_FILE_NAME = re.compile(
     r"model-\d+-of-\d+(-\w{8})?\.safetensors|model-\w{8}\.safetensors\.index\.json"
 )
 """The names that pydist gives to shards and to private indexes, with or without a save's token."""
-_COPY_CHUNK_BYTES = 1 << 20
+_COPY_CHUNK_BYTES = 8 << 20
 
 
 class NewCheckpoint(NamedTuple):
@@ -39,15 +38,56 @@ class NewCheckpoint(NamedTuple):
     """What the shards hold."""
     state: str | None = None
     """The name of a folder beside the shards, which becomes the checkpoint's training state."""
-    carried: Mapping[str, Path] = EMPTY
+    carried: Mapping[str, StoredPath] = EMPTY
     """Files to copy in from elsewhere, by their keys in the checkpoint."""
 
 
-def model_commit(temp_dir: TempDir, checkpoint: NewCheckpoint) -> Commit:
-    """The way to commit a model that the folder's file system allows."""
-    if temp_dir.in_place:
-        return InPlaceCommit(temp_dir.files, checkpoint)
-    return RenameCommit(temp_dir, checkpoint)
+class Obsolete(NamedTuple):
+    """What goes with the old checkpoint, besides its weights."""
+
+    files: Collection[str] = ()
+    states: bool = False
+    """Whether the folder's training states go."""
+
+
+class OpenSave(NamedTuple):
+    """A save that rank 0 has begun, and that keeps other saves out of its folder."""
+
+    temp_dir: TempDir
+    commit: Callable[[NewCheckpoint | str, Obsolete], None]
+    """Commits a model, or given only a name, a training state that has no model."""
+
+
+def commit_on_disk(temp_dir: TempDir, new: NewCheckpoint | str, obsolete: Obsolete) -> None:
+    """Commit in the way that the folder's file system allows."""
+    if isinstance(new, str):
+        StateOnlyCommit(temp_dir, new).run()
+    elif temp_dir.in_place:
+        InPlaceCommit(temp_dir.files, new).run()
+    else:
+        RenameCommit(temp_dir, new).run()
+
+    for name in obsolete.files:
+        (temp_dir.folder / name).unlink()
+    if obsolete.states:
+        state = new if isinstance(new, str) else new.state
+        remove_states(temp_dir.folder, but=state, keeps_pointer=isinstance(new, str))
+
+
+class SwitchingConfig(NamedTuple):
+    """A new config in its two forms. `RenameCommit` explains why there are two."""
+
+    private_index: str
+    """The name of the copy of the new index that the first form names."""
+    switching: bytes
+    final: bytes
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], token: str) -> Self:
+        final = {key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS}
+        private_index = f"model-{token}.safetensors.index.json"
+        switching = {**final, EXPLICIT_WEIGHTS: private_index}
+        return cls(private_index, _json_bytes(switching), _json_bytes(final))
 
 
 class InPlaceCommit(Commit):
@@ -56,14 +96,14 @@ class InPlaceCommit(Commit):
     Readers take a folder of shards for a checkpoint only once it has an index, so that comes last.
     """
 
-    def __init__(self, storage: Storage, checkpoint: NewCheckpoint) -> None:
-        self._storage = storage
+    def __init__(self, folder: StoredPath, checkpoint: NewCheckpoint) -> None:
+        self._folder = folder
         self._checkpoint = checkpoint
 
     def prepare(self) -> None:
         checkpoint = self._checkpoint
         for key, source in checkpoint.carried.items():
-            _copy_file(source, self._storage, key)
+            copy_file(source, self._folder / key)
         files = small_files(
             checkpoint.weight_map,
             checkpoint.total_bytes,
@@ -73,10 +113,10 @@ class InPlaceCommit(Commit):
         )
         self._index = files.pop(INDEX)
         for name, data in files.items():
-            self._storage.stage(name, [data])
+            (self._folder / name).stage([data])
 
     def switch(self) -> None:
-        self._storage.stage(INDEX, [self._index])
+        (self._folder / INDEX).stage([self._index])
 
 
 class _Rename(NamedTuple):
@@ -101,7 +141,7 @@ class RenameCommit(Commit):
         self._temp_dir = temp_dir
         self._checkpoint = checkpoint
         self._temp = temp_dir.files
-        self._folder = LocalStorage(temp_dir.folder)
+        self._folder = LocalStorage(Path(temp_dir.folder))
         self._renames: list[_Rename] = []
         self._has_config = False
         self._obsolete_keys: set[str] = set()
@@ -109,29 +149,30 @@ class RenameCommit(Commit):
     def prepare(self) -> None:
         """Write every file first, so that a full disk cannot stop the renames half-way."""
         checkpoint = self._checkpoint
-        old_keys = _old_weight_files(self._folder.root)
-        config = self._final_config()
+        old_keys = old_weight_files(self._temp_dir.folder)
+        config = final_config(self._temp_dir.folder, checkpoint)
         shard_names = self._final_shard_names()
         weight_map = {tensor: shard_names[name] for tensor, name in checkpoint.weight_map.items()}
-        index = _index(weight_map, checkpoint.total_bytes, checkpoint.state)
+        index = index_bytes(weight_map, checkpoint.total_bytes, checkpoint.state)
 
-        if checkpoint.state:
-            self._renames.append(_Rename(checkpoint.state, checkpoint.state))
         # With no index, vLLM reads every safetensors file, and would mix old ones with new. So an
         # old model that has no index gets one before the new shards appear beside it.
-        old_index = _index_of_lone_file(self._folder.root)
+        old_index = index_of_lone_file(self._temp_dir.folder)
         if old_index:
-            self._stage("guard", INDEX, _json_bytes(old_index))
+            self._stage("guard", INDEX, old_index)
         for name, final_name in shard_names.items():
             self._renames.append(_Rename(name, final_name))
         self._stage_aux_files()
         if config is not None:
             old_keys.add(self._stage_config(config, index))
-        self._stage(INDEX, INDEX, _json_bytes(index))
+        self._stage(INDEX, INDEX, index)
 
         self._obsolete_keys = old_keys - {*shard_names.values(), *checkpoint.carried}
 
     def switch(self) -> None:
+        state = self._checkpoint.state
+        if state:
+            self._folder.move_folder(f"{self._temp_dir.path.name}/{state}", state)
         for rename in self._renames:
             # A config or an index must not reach the disk before the files that it names.
             if rename.final_key in (CONFIG, INDEX):
@@ -149,17 +190,6 @@ class RenameCommit(Commit):
         for key in self._obsolete_keys:
             self._folder.unlink(key)
 
-    def _final_config(self) -> dict[str, Any] | None:
-        """The new config. If the model brings none, the folder's own stays, with the new dtype."""
-        model = self._checkpoint.model
-        config = json.loads(self._checkpoint.aux_files.config_json or "null")
-        old_config_path = self._folder.root / CONFIG
-        if config is None and old_config_path.exists():
-            config = read_json(old_config_path)
-            if stated_dtype(config):
-                config = with_dtype(config, model.dtype)
-        return with_quantization_of(config, model)
-
     def _final_shard_names(self) -> dict[str, str]:
         """Each written shard's final name. If any name is taken, all get this save's token."""
         names = dict.fromkeys(self._checkpoint.weight_map.values())
@@ -170,7 +200,7 @@ class RenameCommit(Commit):
 
     def _stage(self, temp_key: str, final_key: str, data: bytes) -> None:
         """Write a file in the hidden folder, and add its move to those of the switch."""
-        self._temp.stage(temp_key, [data])
+        (self._temp / temp_key).stage([data])
         self._renames.append(_Rename(temp_key, final_key))
 
     def _stage_aux_files(self) -> None:
@@ -178,20 +208,18 @@ class RenameCommit(Commit):
             self._stage(name, name, data)
         for key, source in self._checkpoint.carried.items():
             temp_key = f"carried/{key}"
-            _copy_file(source, self._temp, temp_key)
+            copy_file(source, self._temp / temp_key)
             self._renames.append(_Rename(temp_key, key))
             self._folder.make_folder(os.path.dirname(key), parents=True)
 
-    def _stage_config(self, config: Mapping[str, Any], index: Mapping[str, object]) -> str:
+    def _stage_config(self, config: Mapping[str, Any], index: bytes) -> str:
         """Write the config that switches, and the final one. Returns the private index's name."""
-        final_config = {key: value for key, value in config.items() if key != EXPLICIT_WEIGHTS}
-        private_index = f"model-{self._temp_dir.token}.safetensors.index.json"
-        switching_config = {**final_config, EXPLICIT_WEIGHTS: private_index}
-        self._stage(private_index, private_index, _json_bytes(index))
-        self._stage("switch", CONFIG, _json_bytes(switching_config))
-        self._temp.stage(CONFIG, [_json_bytes(final_config)])
+        forms = SwitchingConfig.of(config, self._temp_dir.token)
+        self._stage(forms.private_index, forms.private_index, index)
+        self._stage("switch", CONFIG, forms.switching)
+        (self._temp / CONFIG).stage([forms.final])
         self._has_config = True
-        return private_index
+        return forms.private_index
 
     def _move(self, rename: _Rename) -> None:
         self._folder.rename(f"{self._temp_dir.path.name}/{rename.temp_key}", rename.final_key)
@@ -207,11 +235,10 @@ class StateOnlyCommit(Commit):
     def __init__(self, temp_dir: TempDir, state: str) -> None:
         self._temp_dir = temp_dir
         self._state = state
-        self._folder = LocalStorage(temp_dir.folder)
+        self._folder = LocalStorage(Path(temp_dir.folder))
 
     def _write_pointer(self) -> None:
-        pointer = {"metadata": {INDEX_KEY: self._state}}
-        self._temp_dir.files.stage(POINTER, [_json_bytes(pointer)])
+        (self._temp_dir.files / POINTER).stage([pointer_bytes(self._state)])
 
     def prepare(self) -> None:
         if not self._temp_dir.in_place:
@@ -221,14 +248,16 @@ class StateOnlyCommit(Commit):
         if self._temp_dir.in_place:
             self._write_pointer()
             return
-        for name in (self._state, POINTER):
-            self._folder.rename(f"{self._temp_dir.path.name}/{name}", name)
-            self._folder.sync()
+        hidden = self._temp_dir.path.name
+        self._folder.move_folder(f"{hidden}/{self._state}", self._state)
+        self._folder.sync()
+        self._folder.rename(f"{hidden}/{POINTER}", POINTER)
+        self._folder.sync()
 
     def clean_up(self) -> None:
         if self._temp_dir.in_place:  # The folder held no checkpoint.
             return
-        for key in (INDEX, SINGLE, *_old_weight_files(self._folder.root)):
+        for key in (INDEX, SINGLE, *old_weight_files(self._temp_dir.folder)):
             self._folder.unlink(key)
 
 
@@ -244,44 +273,66 @@ def small_files(
     config = with_quantization_of(json.loads(aux_files.config_json or "null"), model)
     if config:
         files[CONFIG] = _json_bytes(config)
-    files[INDEX] = _json_bytes(_index(weight_map, total_bytes, state))
+    files[INDEX] = index_bytes(weight_map, total_bytes, state)
     return files
 
 
-def _index(weight_map: Mapping[str, str], total_bytes: int, state: str | None) -> dict[str, object]:
+def final_config(folder: StoredPath, checkpoint: NewCheckpoint) -> dict[str, Any] | None:
+    """The new config. If the model brings none, the folder's own stays, with the new dtype."""
+    config = json.loads(checkpoint.aux_files.config_json or "null")
+    if config is None and (folder / CONFIG).exists():
+        config = read_json(folder / CONFIG)
+        if stated_dtype(config):
+            config = with_dtype(config, checkpoint.model.dtype)
+    return with_quantization_of(config, checkpoint.model)
+
+
+def index_bytes(weight_map: Mapping[str, str], total_bytes: int, state: str | None) -> bytes:
     """The contents of an index file, which also names the folder of any training state."""
     metadata: dict[str, object] = {"total_size": total_bytes}
     if state:
         metadata[INDEX_KEY] = state
-    return {"metadata": metadata, "weight_map": dict(weight_map)}
+    return _json_bytes({"metadata": metadata, "weight_map": dict(weight_map)})
 
 
-def _index_of_lone_file(folder: Path) -> dict[str, object] | None:
+def pointer_bytes(state: str) -> bytes:
+    """The contents of the file that names the folder of a training state with no model."""
+    return _json_bytes({"metadata": {INDEX_KEY: state}})
+
+
+def index_of_lone_file(folder: StoredPath) -> bytes | None:
     """An index for the model in a folder that has none. None if it needs none, or is unreadable."""
-    with suppress(PydistError):
-        names = file_names(folder)
+    with ignoring_damage():
+        names = folder.names()
         file = None if INDEX in names else weights_file(folder, names, None)
         if file is not None:
             tensors = read_tensors(file)
-            weight_map = {name: Path(tensor.file).name for name, tensor in tensors.items()}
-            return {"metadata": {}, "weight_map": weight_map}
+            weight_map = {name: tensor.file.name for name, tensor in tensors.items()}
+            return _json_bytes({"metadata": {}, "weight_map": weight_map})
     return None
 
 
-def _old_weight_files(folder: Path) -> set[str]:
+def old_weight_files(folder: StoredPath) -> set[str]:
     """The keys of the shards that a folder's index lists, and of files that killed saves left."""
-    keys = {path.name for path in folder.iterdir() if _OWN_FILE_NAME.fullmatch(path.name)}
-    with suppress(PydistError):
+    keys = {name for name in folder.names() if _OWN_FILE_NAME.fullmatch(name)}
+    with ignoring_damage():
         for path in set(shard_files(folder / INDEX).values()):
             if path.suffix == ".safetensors":
-                keys.add(str(path.relative_to(folder)))
+                keys.add(path.relative_to(folder))
     return keys
 
 
-def _copy_file(source: Path, storage: Storage, key: str) -> None:
-    storage.make_folder(os.path.dirname(key), parents=True)
-    with source.open("rb") as file:
-        storage.stage(key, iter(partial(file.read, _COPY_CHUNK_BYTES), b""))
+def copy_file(source: StoredPath, target: StoredPath) -> None:
+    """Copy a file of any size, from any storage to any."""
+    target.parent.make_folder(parents=True)
+    target.stage(_chunks_of(source))
+
+
+def _chunks_of(path: StoredPath) -> Iterator[bytes]:
+    """A file's bytes. As this is a generator, an error of its consumer is not blamed on the file."""
+    with path.open() as file:
+        for offset in range(0, file.nbytes, _COPY_CHUNK_BYTES):
+            yield file.read(offset, _COPY_CHUNK_BYTES)
 
 
 def _json_bytes(value: Mapping[str, object]) -> bytes:

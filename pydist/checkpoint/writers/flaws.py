@@ -7,9 +7,8 @@ files, since a tensor that was already as bad loses nothing.
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,8 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
+from pydist.checkpoint.formats.checkpoint import StoredTensor
 from pydist.checkpoint.readers.huggingface import read_folder
-from pydist.checkpoint.readers.mapping import map_tensors
+from pydist.checkpoint.readers.mapping import MappedFiles
+from pydist.checkpoint.storage.base import ignoring_damage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import as_array, identity
 from pydist.core import dtypes
@@ -34,6 +36,7 @@ from pydist.weights.binding.finite import looks_like_a_mask
 from pydist.weights.binding.modules import buffer_names
 
 _CHUNK_NUMEL = 1 << 20
+_READ_NUMEL = 32 << 20
 _MASKS_INFINITY = 1e8
 """Masks often write -1e9, or their dtype's least value, for infinity. Such a value may overflow."""
 
@@ -221,23 +224,36 @@ def _trace_infinities(
     return found_masks, already_infinite
 
 
-def _old_tensors(folder: Path | None) -> Mapping[str, Tensor]:
-    """The tensors in a folder, mapped. There are none if it cannot be read."""
+def _old_tensors(folder: StoredPath | None) -> Mapping[str, StoredTensor]:
+    """The tensors in a folder. There are none if it cannot be read."""
     if folder is not None:
-        with suppress(PydistError):
+        with ignoring_damage():
             _, stored = read_folder(folder)
-            return map_tensors(stored or {})
+            return stored or {}
     return {}
 
 
-def require_no_worse(flaws: Mapping[str, Flaw], old: Path | None, role: str, folder: Path) -> None:
+def _stored_flaw(maps: MappedFiles, stored: StoredTensor) -> Flaw:
+    """The worst value of a tensor in a file, which is read a part at a time."""
+    (tensor,) = maps.views({"": stored}).values()
+    worst = Flaw.NONE
+    for part in tensor.view(-1).split(_READ_NUMEL):
+        with maps.holding([part]):
+            worst = max(worst, flaw_in(part))
+    return worst
+
+
+def require_no_worse(
+    flaws: Mapping[str, Flaw], old: StoredPath | None, role: str, folder: StoredPath
+) -> None:
     """Refuse tensors that are worse than their namesakes in `old`, or that have none there.
 
     `role` says whose tensors they are, and `folder` is the one that is saved to.
     """
     old_tensors = _old_tensors(old) if flaws else {}
+    maps = MappedFiles()
     for name, flaw in flaws.items():
-        if name in old_tensors and flaw_in(old_tensors[name]) >= flaw:
+        if name in old_tensors and _stored_flaw(maps, old_tensors[name]) >= flaw:
             continue
         raise PydistError(
             f"{name} has {flaw.words} in {role}, and finite values are never replaced by such; "

@@ -2,9 +2,9 @@
 
 import fnmatch
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
@@ -13,7 +13,8 @@ from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
 from pydist.checkpoint.readers.pretrained import module_behind
 from pydist.checkpoint.readers.reading import model_of_config
-from pydist.checkpoint.storage.local import LocalStorage, file_names
+from pydist.checkpoint.storage.base import ignoring_damage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.aux_files import AuxFiles, FileName
 from pydist.checkpoint.writers.states import require_replaceable, states_at_stake
 from pydist.core.errors import PydistError, abbreviate
@@ -30,6 +31,7 @@ from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
 
 _PICKLES_INDEX = "pytorch_model.bin.index.json"
+_SHARD_WITH_TOKEN = re.compile(r"model-\d+-of-\d+-[0-9a-f]{8}\.safetensors")
 _OR_OVERWRITE = "save to another folder, or pass overwrite=True (--overwrite)"
 
 
@@ -40,7 +42,7 @@ class Replacement(NamedTuple):
     state_entries: Mapping[str, EntryKind] | None = None
     """The kind of each entry of the new training state. None for a plain checkpoint."""
 
-    def require_allowed(self, folder: Path) -> None:
+    def require_allowed(self, folder: StoredPath) -> None:
         """Refuse to replace a training state that is not this process's to replace."""
         if self.overwrite:
             return
@@ -71,20 +73,24 @@ class ReviewOutcome(NamedTuple):
         """The small files to save, which are those given, less a config that does not fit."""
         return companions._replace(config_json=None) if self.omits_config else companions
 
-    def remove_stale_files(self, folder: Path) -> None:
-        for name in self.stale_files:
-            LocalStorage(folder).unlink(name)
-
 
 def _other_formats(names: Collection[str]) -> list[str]:
     """Weights that some readers take in place of those that the index lists."""
     return [*pickled_models(names), *fnmatch.filter(names, "consolidated*.safetensors")]
 
 
-def holds_weights(folder: Path) -> bool:
+def _has_safetensors(folder: StoredPath) -> bool:
+    """Whether a folder has any weights, apart from those that a bucket's first save has left."""
+    names = folder.names()
+    files = [name for name in names if name.endswith(".safetensors")]
+    if folder.storage.is_remote and not any(name.endswith(".index.json") for name in names):
+        return not all(map(_SHARD_WITH_TOKEN.fullmatch, files))
+    return bool(files)
+
+
+def holds_weights(folder: StoredPath) -> bool:
     """Whether a save to the folder replaces any weights, be they a model's or a state's."""
-    names = file_names(folder)
-    has_model = any(name.endswith(".safetensors") for name in names) or pickled_models(names)
+    has_model = _has_safetensors(folder) or pickled_models(folder.names())
     return bool(has_model or states_at_stake(folder, is_state=True))
 
 
@@ -145,11 +151,13 @@ def _own_config_fits(new: NewModel) -> bool:
     return not faults
 
 
-def _is_kept_config_stale(folder: Path, old: Headers, new: NewModel, *, overwrite: bool) -> bool:
+def _is_kept_config_stale(
+    folder: StoredPath, old: Headers, new: NewModel, *, overwrite: bool
+) -> bool:
     """Whether the folder's config must go, where the new model brings none."""
     config = None
-    with suppress(PydistError):
-        config = without_file_name(read_config(folder, file_names(folder)))
+    with ignoring_damage():
+        config = without_file_name(read_config(folder, folder.names()))
     if not config:
         return False
 
@@ -167,7 +175,7 @@ def _is_kept_config_stale(folder: Path, old: Headers, new: NewModel, *, overwrit
     return bool(faults and claimed)
 
 
-def _require_no_adapter(folder: Path, names: Collection[str], new: NewModel) -> None:
+def _require_no_adapter(folder: StoredPath, names: Collection[str], new: NewModel) -> None:
     """Refuse to save a model beside an adapter that was trained for other weights."""
     # Tensors that keep peft's own names are opened only by pydist, which applies no adapter.
     has_peft_names = any(".base_layer." in name for name in new.layout.model.shapes)
@@ -178,7 +186,7 @@ def _require_no_adapter(folder: Path, names: Collection[str], new: NewModel) -> 
         )
 
 
-def _stale_copies(folder: Path, names: Collection[str], *, overwrite: bool) -> list[str]:
+def _stale_copies(folder: StoredPath, names: Collection[str], *, overwrite: bool) -> list[str]:
     """The old model's copies in other formats, which only `overwrite` allows a save to delete."""
     copies = _other_formats(names)
     if copies and not overwrite:
@@ -191,22 +199,22 @@ def _stale_copies(folder: Path, names: Collection[str], *, overwrite: bool) -> l
     return copies
 
 
-def _old_headers(folder: Path) -> Headers:
+def _old_headers(folder: StoredPath) -> Headers:
     """The shapes and dtypes of the tensors that a folder holds."""
-    with suppress(PydistError):  # What cannot be read is what a killed save has left.
+    with ignoring_damage():  # What cannot be read is what a killed save has left.
         _, stored = read_folder(folder)
         return headers_in(stored or {})
     return {}
 
 
-def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> ReviewOutcome:
+def _review_model(folder: StoredPath, new: NewModel, *, overwrite: bool) -> ReviewOutcome:
     """Check a new model against its own config, and then against what the folder holds."""
     has_config = new.companions.config_json is not None
     omits_config = has_config and not _own_config_fits(new)
     if not folder.is_dir():
         return ReviewOutcome(omits_config)
 
-    names = file_names(folder)
+    names = folder.names()
     _require_no_adapter(folder, names, new)
     stale_files = _stale_copies(folder, names, overwrite=overwrite)
 
@@ -224,9 +232,9 @@ def _review_model(folder: Path, new: NewModel, *, overwrite: bool) -> ReviewOutc
     return ReviewOutcome(omits_config, tuple(stale_files))
 
 
-def _require_no_model(folder: Path) -> None:
+def _require_no_model(folder: StoredPath) -> None:
     """Refuse to replace a model by a training state that has none."""
-    if folder.is_dir() and any(name.endswith(".safetensors") for name in file_names(folder)):
+    if folder.is_dir() and _has_safetensors(folder):
         raise PydistError(
             f'{folder} holds a model, and this state has no "model" to replace it; '
             f"{_OR_OVERWRITE} to delete the model"
@@ -234,7 +242,7 @@ def _require_no_model(folder: Path) -> None:
 
 
 def review_folder(
-    channel: Collective, folder: Path, replacement: Replacement, new: NewModel | None
+    channel: Collective, folder: StoredPath, replacement: Replacement, new: NewModel | None
 ) -> ReviewOutcome:
     """Refuse a save before it writes anything, or say what it must do. Collective.
 

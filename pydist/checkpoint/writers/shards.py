@@ -1,7 +1,7 @@
 """Writes a model's shards: the ranks reshard into one batch while the disk takes the last."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
@@ -15,7 +15,8 @@ from torch import Tensor
 from pydist.checkpoint.formats.batches import BLOCK_BYTES, WriteBatch
 from pydist.checkpoint.formats.file_names import shard_name, weight_map_of
 from pydist.checkpoint.readers.digests import FileDigester
-from pydist.checkpoint.storage.base import FileStream, Storage
+from pydist.checkpoint.storage.base import FileStream
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.flaws import (
     Flaw,
     flaw_in,
@@ -57,6 +58,8 @@ class WriteJob(NamedTuple):
     """The local tensors that may be infinite. By default the weights tell which."""
     makes_digests: bool = False
     """Whether each file is digested, as a training state's files are."""
+    suffix: str = ""
+    """What each shard's name has before its ending."""
 
 
 class WrittenShards(NamedTuple):
@@ -73,7 +76,7 @@ class WrittenShards(NamedTuple):
 
 def write_shards(
     channel: Collective,
-    storage: Storage,
+    folder: StoredPath,
     job: WriteJob,
     layout: Layout,
     weights: Weights | BoundTensors | None,
@@ -88,7 +91,10 @@ def write_shards(
                 layout, job.model, MOST_WRITERS, job.max_file_bytes, batch_bytes
             )
             source = _bind_source(weights, layout, job, rank)
-            writer = _BatchWriter(storage, schedule, rank)
+            names = [
+                shard_name(n, len(schedule.files), job.suffix) for n in range(len(schedule.files))
+            ]
+            writer = _BatchWriter([folder / name for name in names], schedule, rank)
             cleanup.callback(writer.close)
             inspector = _BatchInspector(job, layout)
 
@@ -116,7 +122,7 @@ def write_shards(
             vote_on_flaws(ballot, inspector.flaws)
 
     flaws = flaws_in_weights(channel, ballot, layout, job.model, source, job.masks, job.each_wave)
-    weight_map = weight_map_of(schedule.files)
+    weight_map = weight_map_of(schedule.files, job.suffix)
     return WrittenShards(weight_map, schedule.total_bytes, flaws, dict(inspector.digesters))
 
 
@@ -137,9 +143,8 @@ class _BatchWriter:
     `start_writing`.
     """
 
-    def __init__(self, storage: Storage, schedule: WriteSchedule, rank: int) -> None:
-        self._storage = storage
-        self._shard_count = len(schedule.files)
+    def __init__(self, shards: Sequence[StoredPath], schedule: WriteSchedule, rank: int) -> None:
+        self._shards = shards
         buffer_count = min(len(schedule.batches.get(rank, ())), 2)
         self._buffers = deque(_aligned_buffer(schedule.batch_bytes) for _ in range(buffer_count))
         # Not an executor, which takes no work once a script has ended before its save.
@@ -180,7 +185,7 @@ class _BatchWriter:
         self._has_failed = True
         for extent in batch.extents:
             if self._stream is None:
-                self._stream = self._storage.open_stream(shard_name(extent.file, self._shard_count))
+                self._stream = self._shards[extent.file].open_stream()
             self._stream.append(buffer.data[extent.in_batch])
             if extent.is_last:
                 self._stream.finish()

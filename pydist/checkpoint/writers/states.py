@@ -4,18 +4,27 @@ Each save gives its state's folder a random name, which no other state ever has.
 a process recognises the states that it has loaded or written.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from pydist.checkpoint.formats.file_names import INDEX
-from pydist.checkpoint.formats.training_state import POINTER, PREFIX, EntryKind, StateListing
+from pydist.checkpoint.formats.training_state import (
+    LISTING,
+    POINTER,
+    PREFIX,
+    EntryKind,
+    StateListing,
+)
 from pydist.checkpoint.readers.huggingface import current_state
-from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.base import StoreError, ignoring_damage
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 
 TEMP_DIR_PREFIX = ".pydist-draft-"
 """A save's hidden folder has this name, followed by the same token as its state's folder."""
+
+_STATE_NAME = re.compile(PREFIX + "[0-9a-f]{8}")
 
 _known_states: dict[str, Mapping[str, EntryKind]] = {}
 """The entries of each state that this process has loaded or written, by its folder's name."""
@@ -31,27 +40,39 @@ def remember_state(name: str, listing: StateListing) -> None:
     _known_states[name] = kinds_listed(listing)
 
 
-def _state_folders(folder: Path) -> list[Path]:
+def state_folders(folder: StoredPath) -> list[StoredPath]:
     """The folders of all states in a checkpoint's folder, committed or not."""
-    return sorted(folder.glob(PREFIX + "[0-9a-f]" * 8))
+    return [folder / name for name in folder.names() if _STATE_NAME.fullmatch(name)]
 
 
-def _is_uncommitted(temp_dir: Path) -> bool:
+def _is_uncommitted(temp_dir: StoredPath) -> bool:
     """Whether a save's hidden folder still has its index, which is moved out at the commit."""
     return (temp_dir / INDEX).exists() or (temp_dir / POINTER).exists()
 
 
-def _orphans(folder: Path) -> list[Path]:
+def _was_stopped(state: StoredPath) -> bool:
+    """Whether a state's save has not come to its end."""
+    temp_dir = state.parent / (TEMP_DIR_PREFIX + state.name.removeprefix(PREFIX))
+    if temp_dir.is_dir() and _is_uncommitted(temp_dir):
+        return True
+    # An upload may land after its save has failed and tidied up.
+    return state.storage.is_remote and not (state / LISTING).is_file()
+
+
+def _orphans(folder: StoredPath) -> list[StoredPath]:
     """The states in a folder whose index names none, but for those of saves that were stopped."""
-    orphans = []
-    for state in _state_folders(folder):
-        temp_dir = folder / (TEMP_DIR_PREFIX + state.name.removeprefix(PREFIX))
-        if not _is_uncommitted(temp_dir):
-            orphans.append(state)
-    return orphans
+    return [state for state in state_folders(folder) if not _was_stopped(state)]
 
 
-def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
+def uncommitted_states(folder: StoredPath) -> list[StoredPath]:
+    """The states whose saves are under way, or were stopped before their switch."""
+    current = None
+    with ignoring_damage():
+        current = current_state(folder)
+    return [state for state in state_folders(folder) if state != current and _was_stopped(state)]
+
+
+def states_at_stake(folder: StoredPath, *, is_state: bool) -> list[StoredPath]:
     """The training states that a save to `folder` would replace.
 
     `is_state` says whether that save is itself of a training state, or of a plain checkpoint.
@@ -60,6 +81,8 @@ def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
         return []
     try:
         current = current_state(folder)
+    except StoreError:
+        raise
     except PydistError:
         return _orphans(folder)  # The index is damaged, so any of them may be the one.
     if current is not None and current.is_dir():
@@ -69,7 +92,7 @@ def states_at_stake(folder: Path, *, is_state: bool) -> list[Path]:
     return _orphans(folder) if is_state else []
 
 
-def require_replaceable(states: Iterable[Path], entries: Mapping[str, EntryKind]) -> None:
+def require_replaceable(states: Iterable[StoredPath], entries: Mapping[str, EntryKind]) -> None:
     """Refuse to replace other work, or a state of our own by one with fewer `entries`."""
     for state in states:
         if state.name not in _known_states:
@@ -91,18 +114,19 @@ def require_replaceable(states: Iterable[Path], entries: Mapping[str, EntryKind]
             )
 
 
-def remove_states(folder: Path, *, but: str | None = None, keeps_pointer: bool = False) -> None:
+def remove_states(
+    folder: StoredPath, *, but: str | None = None, keeps_pointer: bool = False
+) -> None:
     """Remove the states that a commit has replaced, which are all but the one named `but`."""
-    storage = LocalStorage(folder)
     if not keeps_pointer and (folder / POINTER).exists():
-        storage.unlink(POINTER)
-        storage.sync()
-    for state in _state_folders(folder):
+        (folder / POINTER).unlink()
+        folder.sync()
+    for state in state_folders(folder):
         if state.name != but:
-            storage.discard_folder(state.name)
+            state.discard_folder()
 
 
-def remove_uncommitted_state(temp_dir: Path) -> None:
+def remove_uncommitted_state(temp_dir: StoredPath) -> None:
     """Remove the state that a save has moved out of its hidden folder, if it never committed."""
     if not _is_uncommitted(temp_dir):
         return
@@ -112,4 +136,4 @@ def remove_uncommitted_state(temp_dir: Path) -> None:
         # The switch comes a moment before the index is moved.
         if current_state(folder) == folder / name:
             return
-    LocalStorage(folder).discard_folder(name)
+    (folder / name).discard_folder()

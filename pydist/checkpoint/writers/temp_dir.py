@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.formats.training_state import POINTER
+from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.storage.local import LocalStorage
+from pydist.checkpoint.storage.lookup import stored_path
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.states import TEMP_DIR_PREFIX, remove_uncommitted_state
 from pydist.core.errors import PydistError
 
@@ -21,9 +24,9 @@ _ABANDONED_SECONDS = 24 * 3600
 class TempDir(NamedTuple):
     """A save's hidden folder. It lies inside the checkpoint's, so that files can be renamed out."""
 
-    path: Path
+    path: StoredPath
     in_place: bool
-    """Whether files go straight into the checkpoint's own, empty folder, for lack of a rename."""
+    """Whether files go straight into the checkpoint's own folder, for lack of a rename."""
 
     @property
     def token(self) -> str:
@@ -31,29 +34,43 @@ class TempDir(NamedTuple):
         return self.path.name.removeprefix(TEMP_DIR_PREFIX)
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> StoredPath:
         """The checkpoint's own folder."""
         return self.path.parent
 
     @property
-    def files(self) -> LocalStorage:
-        """The storage in which the ranks write the new checkpoint's files."""
-        return LocalStorage(self.folder if self.in_place else self.path)
+    def files(self) -> StoredPath:
+        """The folder in which the ranks write the new checkpoint's files."""
+        return self.folder if self.in_place else self.path
+
+    @property
+    def shard_suffix(self) -> str:
+        """What the ranks add to the names of the model's shards.
+
+        In a bucket they write beside the old checkpoint, and beside any save that has stalled.
+        """
+        return f"-{self.token}" if self.path.storage.is_remote else ""
+
+
+def new_hidden_folder(folder: StoredPath) -> StoredPath:
+    """A name for a save's hidden folder, with a new token."""
+    return folder / f"{TEMP_DIR_PREFIX}{uuid.uuid4().hex[:8]}"
 
 
 @contextmanager
-def open_temp_dir(folder: Path) -> Iterator[TempDir]:
-    """Lock a checkpoint's folder, and make a hidden folder in it. Only rank 0 calls this.
+def open_temp_dir(place: PathLike) -> Iterator[TempDir]:
+    """Lock a checkpoint's folder on a disk, and make a hidden folder in it. Only rank 0 calls this.
 
     The hidden folder is removed at the end, and those of killed saves at the start. A save that
     fails leaves nothing behind, not even the checkpoint's folder if that was new.
     """
+    folder = Path(place)
     is_new = not folder.exists()
     if not is_new and not folder.is_dir():
         raise PydistError(f"{folder} is a file, and a checkpoint is a folder")
     storage = LocalStorage(folder)
     storage.make_folder("", parents=True)
-    path = folder / f"{TEMP_DIR_PREFIX}{uuid.uuid4().hex[:8]}"
+    path = Path(new_hidden_folder(stored_path(place)))
     in_place = False
     try:
         with storage.lock() as is_locked:
@@ -61,14 +78,14 @@ def open_temp_dir(folder: Path) -> Iterator[TempDir]:
                 if is_locked or _is_abandoned(leftover):
                     _discard(leftover)
             path.mkdir()
-            names_before = set(storage.names())
+            names_before = set(stored_path(place).names())
             if not _can_rename(path):
                 _require_no_checkpoint(folder, names_before)
                 in_place = True
-            yield TempDir(path, in_place)
+            yield TempDir(stored_path(path), in_place)
     except BaseException:
         if in_place:
-            for name in set(storage.names()) - names_before:
+            for name in set(stored_path(place).names()) - names_before:
                 storage.remove(name)
         raise
     finally:
@@ -107,5 +124,5 @@ def _require_no_checkpoint(folder: Path, names: Collection[str]) -> None:
 
 def _discard(temp_dir: Path) -> None:
     """Remove a hidden folder, and its training state if that was moved out but never committed."""
-    remove_uncommitted_state(temp_dir)
+    remove_uncommitted_state(stored_path(temp_dir))
     LocalStorage(temp_dir.parent).discard_folder(temp_dir.name)

@@ -17,7 +17,7 @@ import pydist
 from pydist import PydistError, RankError, load_state, save_state
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES
-from pydist.checkpoint.readers import digests
+from pydist.checkpoint.readers import digests, mapping
 from pydist.checkpoint.state import saved
 from tests import ranks
 from tests.checkpoint.state.small_runs import assert_is, trained
@@ -192,7 +192,7 @@ def test_a_save_that_lands_during_a_load_mixes_nothing(tmp_path, has_digests):
         with (
             mock.patch.object(saved, "read_listing", landing(saved.read_listing)),
             mock.patch.object(digests, "read_folder", landing(digests.read_folder)),
-            mock.patch.object(digests, "mapped_file", landing(digests.mapped_file)),
+            mock.patch.object(mapping, "mapped_file", landing(mapping.mapped_file)),
         ):
             try:
                 outcomes.append(load_state(folder, live)["step"])

@@ -15,8 +15,7 @@ from torch import Tensor
 from pydist.checkpoint.formats.checkpoint import StoredTensor
 from pydist.checkpoint.readers.huggingface import read_tensors, weights_file
 from pydist.checkpoint.readers.mapping import map_tensors
-from pydist.checkpoint.storage.local import file_names
-from pydist.checkpoint.storage.lookup import local_path, locate
+from pydist.checkpoint.storage.lookup import find_path
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.spec import ModelSpec
@@ -78,8 +77,8 @@ class QuantizedCheckpoint:
 
         self._stored: dict[str, StoredTensor] = {}
         with suppress(PydistError):
-            folder = local_path(model_path) or locate(model_path, weights=False, revision=revision)
-            if file := weights_file(folder, file_names(folder), None):
+            folder = find_path(model_path, weights=False, revision=revision)
+            if file := weights_file(folder, folder.names(), None):
                 self._stored = dict(read_tensors(file))
 
     def _matching(self, pattern: re.Pattern[str]) -> dict[str, StoredTensor]:
