@@ -15,6 +15,14 @@ settings.register_profile(
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# An S3 client that has no keys asks a cloud's metadata address for some. With these, a URL in a
+# test that has no server of its own reaches only a port of this machine that is never open.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="made-up",
+    AWS_SECRET_ACCESS_KEY="also-made-up",
+    AWS_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:0",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -174,7 +174,9 @@ def require_one_version(
     opened: OpenedCheckpoint, path: object, revision: int | str | None, layout: Layout, rank: int
 ) -> None:
     """Refuse a load if another rank of the layout has loaded another version. It never waits."""
-    is_pinned = bool(opened.revision) and str(revision) == opened.revision
+    # A resumed run may publish a version again, so only its folder's name pins a published one.
+    exact_revision = opened.contents.revision() or opened.revision
+    is_pinned = bool(exact_revision) and str(revision) == exact_revision
     if len(layout.ranks) == 1 or is_pinned:
         return
 
@@ -190,7 +192,11 @@ def require_one_version(
             conflict = _conflict(_enter_in_store, key, rank, CheckpointVersion.of(opened))
             is_compared = True
     if not is_compared and opened.revision is not None:
-        if isinstance(opened.contents, PublishedReader) and get_world_size() > 1:
+        if (
+            isinstance(opened.contents, PublishedReader)
+            and get_world_size() > 1
+            and revision is None
+        ):
             _refuse_if_still_publishing(opened.contents, path)
         conflict = _conflict(_own_ledger.setdefault, key, rank, CheckpointVersion.of(opened))
 
@@ -201,6 +207,11 @@ def require_one_version(
             f"{path} has been saved to since another rank of the layout loaded it, so the ranks "
             "would hold different weights; load it again on all of them, or save each step to a "
             "folder of its own"
+        )
+    if conflict.revision == opened.revision:
+        raise PydistError(
+            f"another rank of the layout has loaded version {conflict.revision} of {path}, which a "
+            "resumed run has since published again; load it again on all ranks"
         )
     raise PydistError(
         f"another rank of the layout has loaded version {conflict.revision} of {path}, which is "

@@ -73,7 +73,7 @@ def convert(
 
     Args:
         src: Anything that `load_checkpoint` takes.
-        dst: The folder to write.
+        dst: The folder or the bucket's URL to write.
         dtype: Cast floating tensors to this.
         scheme: Quantise to block FP8 in this way.
         revision: A published version, or a hub name's branch, tag or commit.
@@ -126,7 +126,9 @@ def convert(
         aux_files = AuxFiles.of(config or None, files)
 
         each_wave = partial(_holding_wave, channel, reader, source.reading, tensors, model)
-        job = WriteJob(model, progress="convert", each_wave=each_wave)
+        job = WriteJob(
+            model, progress=True, label="convert", each_wave=each_wave, pager=reader.pager
+        )
         write_folder(channel, dst, job, layout, tensors, aux_files, carried, overwrite=overwrite)
     return len(model.shapes)
 

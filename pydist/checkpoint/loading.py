@@ -1,7 +1,7 @@
 """Loads a rank's share of a checkpoint. The files are mapped, so only its own bytes are read."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,19 @@ from pydist.core.models.block_fp8 import scheme_in
 from pydist.core.models.function import allowed_names, settings_of
 from pydist.core.models.names import SkipPatterns
 from pydist.integrations.transformers.same_function import check_same_function, config_text
-from pydist.reshard.executor.unsharded import WholeSource, headers_of, prepare_fill, source_of
+from pydist.reshard.executor.unsharded import (
+    PreparedFill,
+    WholeSource,
+    headers_of,
+    prepare_fill,
+    source_of,
+)
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
 from pydist.weights.discovery import own_rank
+
+FETCHED_AHEAD_BYTES = 64 << 20
+"""So much of a bucket's files may be held, in order to find damage before the first write."""
 
 
 def load_checkpoint(
@@ -36,7 +45,7 @@ def load_checkpoint(
     into: Weights | None = None,
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
-    progress: bool = False,
+    progress: bool | None = None,
     revision: int | str | None = None,
     entry: str | None = None,
     allow_different: str | Iterable[str] = (),
@@ -47,15 +56,15 @@ def load_checkpoint(
     rank is refused if the checkpoint has changed since another rank of the layout loaded it.
 
     Args:
-        path: A Hugging Face, DCP, Megatron or verl folder; one safetensors file; a hub name; or a
-            `Publisher`'s place.
+        path: A Hugging Face, DCP, Megatron or verl folder; one safetensors file; a `Publisher`'s
+            place; the URL of any of those in a bucket; or a hub name.
         layout: Says how to cut, fuse and cast the stored tensors.
         rank: By default the layout's only rank, or else this process's where that is certain.
         into: A module or mapping to write in place. By default, new flat buffers on the CPU.
         only: Shell-style patterns of the tensors to load.
         skip: Patterns of stored tensors that the model has no place for, and is meant to lack.
             Prediction layers, and a head beside a base model, need none.
-        progress: Show a bar.
+        progress: Whether to show a bar. By default rank 0's terminal gets one after a few seconds.
         revision: A published version, by default the newest; or a hub name's branch, tag or commit.
         entry: Which module, where a DCP folder has several, such as "critic.model".
         allow_different: Settings, such as "rope_theta", in which the model is meant to differ from
@@ -163,11 +172,13 @@ def prepare_load(
     only: Sequence[str] | None,
     *,
     skip: Sequence[str] = (),
-    progress: bool = False,
-) -> Callable[[], Mapping[str, Tensor]]:
+    progress: bool | None = False,
+    spare_bytes: int = FETCHED_AHEAD_BYTES,
+) -> PreparedFill:
     """Do all of a load that can be refused. Returns the function that then writes the tensors.
 
-    `path` names the checkpoint in messages. The other arguments are as for `load_checkpoint`.
+    `path` names the checkpoint in messages. A load from a bucket is fetched now, if it takes no
+    more than `spare_bytes`. The other arguments are as for `load_checkpoint`.
     """
     stored = reader.required_headers(path)
     model = layout.model
@@ -189,20 +200,34 @@ def prepare_load(
                     module, reader.whole(), layout, rank, into, only
                 )
                 reading = read_as(layout, headers_of(tensors), None, prefer_live=False)
-                source = partial(source_of, tensors)
+                source = partial(source_of, tensors, pager=reader.pager)
                 patterns = None  # The new layout has only the tensors that `only` selects.
 
         if only is None and not reading.faults:
             refuse_strays(stored, used, reader.config, model, into, skip)
         # This raises any faults that remain.
-        copy = prepare_fill(source, reading, layout, rank, into, only=patterns, progress=progress)
+        copy = prepare_fill(
+            source,
+            reading,
+            layout,
+            rank,
+            into,
+            only=patterns,
+            progress=progress,
+            pager=reader.pager,
+            spare_bytes=spare_bytes,
+        )
         reader.require_unchanged()
     except PydistError as error:
         raise PydistError(f"loading {path}: {error}") from None
 
     def fill() -> Mapping[str, Tensor]:
-        loaded = copy()
+        try:
+            loaded = copy()
+        except PydistError as error:  # Only a bucket's files can fail while they are copied.
+            error.destination = "partial"
+            raise
         reader.require_not_rewritten()
         return loaded
 
-    return fill
+    return copy._replace(write=fill)

@@ -12,9 +12,9 @@ from pydist.checkpoint.formats.checkpoint import headers_in
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.huggingface import read_folder, read_json
 from pydist.checkpoint.readers.reading import model_of_config, read_model
-from pydist.cli.help import describe
 from pydist.checkpoint.storage.lookup import find_path
 from pydist.checkpoint.storage.paths import StoredPath
+from pydist.cli.help import describe
 from pydist.cli.layout_string import layout_from_string
 from pydist.core.dtypes import itemsize, usual_dtype
 from pydist.core.errors import PydistError

@@ -17,7 +17,7 @@ from pydist.core.dtypes import ITEMSIZES
 from pydist.core.geometry.views import Ints, Views, repeat_with_index, split_series
 
 _LEAST_SKIPPED_BYTES = 64 << 10
-"""A view's rows are fetched one by one only if so much lies between them. Else the gaps come too."""
+"""A view's rows are fetched one by one if so much lies between them, and else with the gaps."""
 
 
 class Pager(Protocol):

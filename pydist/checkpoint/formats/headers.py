@@ -1,4 +1,4 @@
-"""The header of a safetensors file: 8 bytes of its length, and then JSON that places each tensor."""
+"""The header of a safetensors file: its length in 8 bytes, and JSON that places each tensor."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,10 @@ def _damaged(file: object, reason: object) -> PydistError:
 def header_length(file: object, start: bytes, file_bytes: int) -> int:
     """The number of bytes of JSON, given the first bytes of a file and its size."""
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
+    if length > MAX_JSON_BYTES:
+        raise _damaged(file, f"its header is too large, with over {MAX_JSON_BYTES} bytes")
     if LENGTH_BYTES + length > file_bytes:
         raise _damaged(file, "it ends within its header")
-    if length > MAX_JSON_BYTES:
-        raise _damaged(file, f"its header is over the limit of {MAX_JSON_BYTES} bytes")
     return length
 
 

@@ -28,8 +28,8 @@ of chunked tensors (chunks.py). They are written by `torch.save`, whose archives
 archives.py without running any code from them.
 
 Files are named by `StoredPath`s, so every reader serves a disk and a bucket alike. In a bucket a
-view has no contents until it is fetched (mapping.py). The loader fetches what it copies, and a reader
-that looks at values itself gets them from `MappedFiles.whole`, `data` or `tensor`.
+view has no contents until it is fetched (mapping.py). The loader fetches what it copies, and a
+reader that looks at values itself gets them from `MappedFiles.whole`, `data` or `tensor`.
 
 To add a format:
 

@@ -71,6 +71,11 @@ class CheckpointReader(ABC):
         """Whether the views that `source` and `whole` give must be fetched before they are read."""
         return any(file.storage.is_remote for file in self.files)
 
+    @property
+    def pager(self) -> MappedFiles | None:
+        """What fetches those views, if they need that."""
+        return self.maps if self.is_remote else None
+
     def checked(self, allow_different: Collection[str]) -> Self:
         """The reader, once the settings that its files record have been found to fit the config."""
         return self

@@ -216,9 +216,8 @@ class _DigestCheckingReader(CheckpointReader):
         if not self.announcement.is_made:
             self._check(dict.fromkeys(names))
         self.announcement.is_made = False
-        return source_of(
-            self.maps.views({name: self.stored[name] for name in names}), reading, ranks
-        )
+        views = self.maps.views({name: self.stored[name] for name in names})
+        return source_of(views, reading, ranks, self.pager)
 
     def whole(self) -> Mapping[str, Tensor]:
         self._check(dict.fromkeys(self.stored))

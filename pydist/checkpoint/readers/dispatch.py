@@ -1,7 +1,7 @@
 """The one place that decides what a name holds, and gives its `CheckpointReader`.
 
-`open_checkpoint` first finds the name's storage: a disk, a bucket, or else the hub. Then the rows of
-`READERS` are tried on the folder, in order.
+`open_checkpoint` first finds the name's storage: a disk, a bucket, or else the hub. Then the rows
+of `READERS` are tried on the folder, in order.
 """
 
 import os

@@ -77,7 +77,7 @@ class SafetensorsReader(CheckpointReader):
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         from pydist.reshard.executor.unsharded import source_of
 
-        return source_of(self.whole(), reading, ranks)
+        return source_of(self.whole(), reading, ranks, self.pager)
 
     def whole(self) -> "Mapping[str, Tensor]":
         return self.maps.views(self.stored)

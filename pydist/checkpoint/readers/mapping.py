@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
     from pydist.checkpoint.readers.chunks import ChunkedTensor
 
-_COMPARED_BYTES = 64 << 20
-
 
 def mapped_file(path: StoredPath) -> FileMap:
     """A whole file as a read-only map."""
@@ -159,13 +157,10 @@ class MappedFiles:
         return view
 
     def have_same_bytes(self, first: ArchivedTensor, second: ArchivedTensor) -> bool:
-        """Compare two tensors that lie alike, a part at a time."""
-        parts = (self._bytes_view(stored).split(_COMPARED_BYTES) for stored in (first, second))
-        for first_part, second_part in zip(*parts, strict=True):
-            with self.holding([first_part, second_part]):
-                if not first_part.equal(second_part):
-                    return False
-        return True
+        """Compare two tensors that lie alike."""
+        from pydist.reshard.executor.unsharded import have_same_bytes
+
+        return have_same_bytes(self._bytes_view(first), self._bytes_view(second), self)
 
     def whole(self, stored: "ChunkedTensor", name: str) -> "Tensor":
         """Put a tensor together from its chunks, in new memory."""

@@ -40,6 +40,7 @@ from pydist.core.models.function import allowed_names
 from pydist.core.models.names import SkipPatterns
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
+from pydist.reshard.executor.progress import progress_bar
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
@@ -229,7 +230,7 @@ class _LoadPlanner:
 def _run_writes(channel: Collective, plan: LoadPlan) -> None:
     """Collective. The second half of a load. Its errors say that the objects are partly written."""
     try:
-        with channel.all_or_raise(), torch.no_grad():
+        with channel.all_or_raise(), torch.no_grad(), progress_bar("load", plan.nbytes):
             for write in plan.writes:
                 write()
     except BaseException as error:
@@ -256,7 +257,8 @@ def load_state(
     entries that are not listed.
 
     Args:
-        path: A folder from `save_state`, or one of DCP's, Megatron's or verl's.
+        path: A folder from `save_state`, or one of DCP's, Megatron's or verl's. It may be a
+            bucket's URL.
         state: As for `save_state`. Plain values may be left out, and optimizers need no first step.
             The tensors of a state dict are filled in place.
         layout: As for `save_state`.
@@ -274,7 +276,7 @@ def load_state(
 
     Raises:
         PydistError: The files are broken, or do not fit an entry. Nothing has been written, unless
-            an object's own `load_state_dict` has failed.
+            an object's own `load_state_dict` has failed, or a bucket has failed part-way.
         RankError: Another rank failed.
 
     Example:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL
-from pydist.checkpoint.loading import prepare_load
+from pydist.checkpoint.loading import FETCHED_AHEAD_BYTES, prepare_load
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
@@ -45,6 +45,7 @@ class LoadPlan:
         skip: What the caller means not to load.
         modules: The modules that have been added, by name.
         writes: To be run in order, once every rank has found that everything fits.
+        nbytes: The size of the tensors that they fill.
     """
 
     def __init__(self, saved: SavedState, rank: int, skip: SkipPatterns) -> None:
@@ -53,6 +54,8 @@ class LoadPlan:
         self.skip = skip
         self.modules: dict[str, MatchedModule] = {}
         self.writes: list[DeferredWrite] = []
+        self.nbytes = 0
+        self._spare_bytes = FETCHED_AHEAD_BYTES
         self._padding = SavedPadding(saved)
 
     def skips(self, entry_name: str, name: str) -> bool:
@@ -85,8 +88,19 @@ class LoadPlan:
         skip = list(self.skip.patterns)
         skip += [pattern.removeprefix(f"{entry_name}.") for pattern in self.skip.patterns]
         folder = self._folder_of(reader)
-        write = prepare_load(reader, folder, layout, self.rank, destination, only, skip=skip)
+        write = prepare_load(
+            reader,
+            folder,
+            layout,
+            self.rank,
+            destination,
+            only,
+            skip=skip,
+            spare_bytes=self._spare_bytes,
+        )
         self.writes.append(write)
+        self.nbytes += write.nbytes
+        self._spare_bytes -= write.fetched_bytes
 
     def add_padding(self, reader: CheckpointReader, padded: ModuleTensors) -> None:
         """Add the writes that restore the tensors' padding. It must follow their `add_tensors`."""

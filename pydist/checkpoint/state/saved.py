@@ -1,7 +1,7 @@
 """`SavedState`, which is all that `load_state` sees of a folder, and the reader of pydist's own.
 
-To resume from another library's files, implement `SavedState`, and register it for the class of their
-reader with `state_in`, as `foreign` does.
+To resume from another library's files, implement `SavedState`, and register it for the class of
+their reader with `state_in`, as `foreign` does.
 """
 
 import hashlib

@@ -5,6 +5,7 @@ write into a temporary folder, and rank 0 adds the listing and commits. A backgr
 writing in a thread, from copies of the tensors, and over a process group of its own.
 """
 
+import math
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
@@ -52,8 +53,10 @@ from pydist.checkpoint.writers.states import (
     remember_state,
     states_at_stake,
 )
+from pydist.core.dtypes import itemsize
 from pydist.core.job.messages import Ballot
 from pydist.core.models.spec import ModelSpec
+from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.started import Work
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike, side_group
@@ -80,6 +83,14 @@ def _review_target(
     new_model = None if top is None else NewModel(top.layout, top.weights, top.aux_files)
     review = review_folder(channel, folder, replacement, new_model)
     return _SaveTarget(folder, replacement, review)
+
+
+def _tensor_bytes(collected: CollectedState) -> int:
+    total_bytes = 0
+    for folder in collected.folders.values():
+        for name, shape in folder.model.shapes.items():
+            total_bytes += math.prod(shape) * itemsize(folder.model.dtype_of(name))
+    return total_bytes
 
 
 def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedState) -> None:
@@ -130,6 +141,7 @@ def _write_tensors(
             is_partial=not is_top,
             replaces_weights=save.replaces_weights,
             masks=folder.masks,
+            progress=False,
             makes_digests=True,
             suffix=save.temp_dir.shard_suffix if is_top else "",
         )
@@ -321,7 +333,7 @@ def save_state(
     one has all its entries. No rank gathers a tensor, and nothing is pickled.
 
     Args:
-        path: A folder that all ranks see.
+        path: A folder that all ranks see, or a bucket's URL.
         state: Modules, optimizers, random generators, anything with `state_dict` and
             `load_state_dict`, and plain values, by name.
         layout: That of "model", or a mapping by name, where `layout_of` cannot tell it.
@@ -359,5 +371,6 @@ def save_state(
         if background:
             stagers = idle_stagers(first_module(state.values()))
             return _start_background_save(channel, target, collected, stagers, time_limit)
-        _write_state(channel, target, collected)
+        with progress_bar("save", _tensor_bytes(collected)):
+            _write_state(channel, target, collected)
         return None

@@ -7,7 +7,7 @@ listing gave, so that all of a file's ranges come from one version of it.
 
 import copy
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -345,7 +345,7 @@ class _Upload(FileStream):
     """A file that goes up in several parts at once, and appears only when it is finished."""
 
     def __init__(
-        self, writer: obstore.WritableFile, writing: "partial[AbstractContextManager[None]]"
+        self, writer: "obstore.WritableFile", writing: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self._writer = writer
         self._writing = writing

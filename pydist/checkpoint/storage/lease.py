@@ -1,8 +1,8 @@
 """Keeps two saves out of one folder of a bucket, which has no locks.
 
 A *lease* is a small file that its holder writes again every few seconds, each time on the condition
-that nobody else has. A second save watches the file. If it changes, the holder lives, and the second
-save is refused. If it stays the same, the holder has been killed, and the second save takes it over.
+that nobody else has. A second save watches the file. If it changes, the holder lives, and the
+second save is refused. If it stays the same, the holder was killed, and the second takes it over.
 
 A holder that only stalled finds that out when it next renews, and it renews just before it commits.
 So the clocks and the waits here decide who saves, and never whether a save is whole.
@@ -26,8 +26,8 @@ _SURELY_DEAD = timedelta(minutes=2)
 """A lease that the store says is this old is not even watched."""
 _LOOK_SECONDS = 0.25
 
-_proven_stores: set[object] = set()
-"""The clients whose stores have been seen to honour a write's condition."""
+_proven_stores: set[int] = set()
+"""The ids of the clients whose stores honour a write's condition. No client is ever freed."""
 
 
 class Lease:
@@ -74,7 +74,7 @@ class Lease:
 
     def require_conditions(self) -> None:
         """Prove, once for each store, that a write whose condition is false has no effect."""
-        if self._storage.client in _proven_stores:
+        if id(self._storage.client) in _proven_stores:
             return
         outdated = self._version
         self.renew()
@@ -84,7 +84,7 @@ class Lease:
                 "there would destroy each other; save to a store with working conditional writes "
                 "(If-None-Match and If-Match), or to a folder"
             )
-        _proven_stores.add(self._storage.client)
+        _proven_stores.add(id(self._storage.client))
 
     def renew(self) -> None:
         """Show that the holder lives. This raises if another save has taken the lease over."""

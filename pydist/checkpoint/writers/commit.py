@@ -329,7 +329,7 @@ def copy_file(source: StoredPath, target: StoredPath) -> None:
 
 
 def _chunks_of(path: StoredPath) -> Iterator[bytes]:
-    """A file's bytes. As this is a generator, an error of its consumer is not blamed on the file."""
+    """A file's bytes, from a generator, so that a failed write is not blamed on this file."""
     with path.open() as file:
         for offset in range(0, file.nbytes, _COPY_CHUNK_BYTES):
             yield file.read(offset, _COPY_CHUNK_BYTES)

@@ -23,6 +23,7 @@ from pydist.checkpoint.storage.base import ignoring_damage
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import as_array, identity
+from pydist.copy.paging import Pager
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
@@ -150,6 +151,7 @@ def flaws_in_weights(
     source: BoundTensors,
     masks: Collection[str] | None = None,
     reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
+    pager: Pager | None = None,
 ) -> dict[str, Flaw]:
     """All writers' flaws but the infinities of masks. An overflow is refused. Collective.
 
@@ -161,6 +163,7 @@ def flaws_in_weights(
         source: The tensors as they were before any cast.
         masks: The local tensors that may be infinite. By default `source` tells which.
         reading: Gives a context that is entered while the logical tensors it is given are read.
+        pager: Fetches `source`, if that has no contents until it is fetched.
     """
     flaws = {}
     # A tensor has one writer, so no two votes name the same one.
@@ -173,7 +176,7 @@ def flaws_in_weights(
 
     with channel.all_or_raise() as causes:
         own_masks, own_infinite = _trace_infinities(
-            infinite, layout, channel.rank, source, masks, reading
+            infinite, layout, channel.rank, source, masks, reading, pager
         )
         causes.vote("masks", sorted(own_masks))
         causes.vote("infinite at the source", sorted(own_infinite))
@@ -198,6 +201,7 @@ def _trace_infinities(
     source: BoundTensors,
     masks: Collection[str] | None,
     reading: Callable[[list[str]], AbstractContextManager[object]],
+    pager: Pager | None,
 ) -> tuple[set[str], set[str]]:
     """Look at this rank's parts of the logical tensors that were written with an infinity.
 
@@ -212,7 +216,7 @@ def _trace_infinities(
         tensor = source.found.get(local_name)
         if tensor is None:
             continue
-        with reading(names):
+        with reading(names), pager.holding([tensor]) if pager else nullcontext():
             is_mask = local_name in local_masks
             if may_guess and not is_mask:
                 is_mask = looks_like_a_mask(local_name, tensor)

@@ -1,7 +1,7 @@
 """Writes a model's shards: the ranks reshard into one batch while the disk takes the last."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
@@ -26,11 +26,15 @@ from pydist.checkpoint.writers.flaws import (
 )
 from pydist.checkpoint.writers.schedule import WriteSchedule, slices_in
 from pydist.copy.memory import as_array
+from pydist.copy.paging import Pager, holding_views
 from pydist.copy.storage import empty
+from pydist.core.geometry.views import Views
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
+from pydist.reshard.codecs.codec import RunTensors
 from pydist.reshard.executor.progress import progress_bar
+from pydist.reshard.runner import Runner
 from pydist.shell.background import SerialQueue
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights
@@ -46,8 +50,10 @@ class WriteJob(NamedTuple):
     model: ModelSpec
     """What the files hold. Values are cast, quantised or dequantised to fit it."""
     max_file_bytes: int = MAX_FILE_BYTES
-    progress: str | None = None
-    """The label of a progress bar, if one is wanted."""
+    progress: bool | None = None
+    """Whether rank 0 shows a bar. By default it does on a terminal, after a few seconds."""
+    label: str = "save"
+    """What the bar says."""
     each_wave: Callable[[list[str]], AbstractContextManager[object]] = nullcontext
     """Gives a context that is entered while the tensors with those names are read."""
     is_partial: bool = False
@@ -60,6 +66,8 @@ class WriteJob(NamedTuple):
     """Whether each file is digested, as a training state's files are."""
     suffix: str = ""
     """What each shard's name has before its ending."""
+    pager: Pager | None = None
+    """Given if the weights are views of a bucket's files, which each wave must fetch."""
 
 
 class WrittenShards(NamedTuple):
@@ -98,8 +106,7 @@ def write_shards(
             cleanup.callback(writer.close)
             inspector = _BatchInspector(job, layout)
 
-        shows_bar = bool(job.progress) and rank == 0
-        bar = progress_bar(str(job.progress), schedule.total_bytes, shown=shows_bar)
+        bar = progress_bar(job.label, schedule.total_bytes, shown=rank == 0 and job.progress)
         advance = cleanup.enter_context(bar)
         for number in range(len(schedule)):
             batches = schedule[number]
@@ -110,8 +117,18 @@ def write_shards(
                     reading.enter_context(job.each_wave(schedule.names(number)))
                 runner = schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
                 if runner is not None:
+
+                    def bind(
+                        runner: Runner = runner, slices: dict[str, Tensor] = slices
+                    ) -> RunTensors:
+                        run = runner.bind(source, slices)
+                        reading.enter_context(
+                            holding_views(job.pager, _views_read(run), run.source)
+                        )
+                        return run
+
                     with closing(runner):
-                        runner.run(partial(runner.bind, source, slices))
+                        runner.run(bind)
             if own_batch is not None:
                 buffer = writer.start_writing(own_batch)
                 inspector.inspect(own_batch, buffer, slices)
@@ -121,9 +138,21 @@ def write_shards(
             writer.wait()
             vote_on_flaws(ballot, inspector.flaws)
 
-    flaws = flaws_in_weights(channel, ballot, layout, job.model, source, job.masks, job.each_wave)
+    flaws = flaws_in_weights(
+        channel, ballot, layout, job.model, source, job.masks, job.each_wave, job.pager
+    )
     weight_map = weight_map_of(schedule.files, job.suffix)
     return WrittenShards(weight_map, schedule.total_bytes, flaws, dict(inspector.digesters))
+
+
+def _views_read(run: RunTensors) -> Iterator[Views]:
+    """All that a run reads of this rank's source."""
+    work = run.work
+    yield work.flows.kept[0].views
+    yield work.flows.sent.views
+    if work.scaling is not None:
+        yield work.scaling.measured[0]
+        yield work.scaling.stored[0]
 
 
 def _bind_source(

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, Joined, Memory
+from pydist.copy.paging import Pager
 from pydist.copy.scratch import Scratch
 from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
@@ -139,6 +140,8 @@ class RunTensors:
     codec: Codec
     transform: Transform
     """The arithmetic that the copy engine does where values land."""
+    pager: Pager | None = None
+    """Given if the source must be fetched as it is read. An encoder's `prepare` then does so."""
 
     @property
     def accelerators(self) -> list[torch.device]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, DTYPES, Memory
+from pydist.copy.paging import holding_views
 from pydist.copy.scaler import Scaler, Workspace
 from pydist.copy.scratch import Scratch
 from pydist.core.errors import PydistError, abbreviate
@@ -41,6 +42,7 @@ _LARGEST_CODE = 448
 _LEAST_MAGNITUDE = 1e-12
 """Taken for a block of zeros, so that no scale is zero."""
 _LARGEST_ITEM_BYTES = 8
+_PAGED_NUMEL = 16 << 20
 
 
 class BlockFp8Codec(Codec):
@@ -136,7 +138,7 @@ class BlockFp8Encoder(Encoder):
     def prepare(self, run: RunTensors) -> Iterator[HostExchange]:
         assert run.derived is not None
         scaling = self._scaling
-        self._measure.run(run.source, run.source)
+        self._measure_source(run)
         # Magnitudes are compared by their bits, which are in the same order and put a NaN last.
         maxima = run.derived.to(CPU, copy=True).view(torch.int32).numpy()
         self._require_finite(maxima)
@@ -157,7 +159,24 @@ class BlockFp8Encoder(Encoder):
 
         scales = scales_for(maxima, power_of_two=scaling.scheme.power_of_two)
         run.derived.copy_(torch.from_numpy(scales))
-        self._fetch_stored_scales.run(run.source, run.source)
+        with holding_views(run.pager, scaling.stored[:1], run.source):
+            self._fetch_stored_scales.run(run.source, run.source)
+
+    def _measure_source(self, run: RunTensors) -> None:
+        """Raise each bin to its block's largest magnitude. A paged source is read in parts."""
+        source = run.source
+        if run.pager is None:
+            self._measure.run(source, source)
+            return
+        views, places = self._scaling.measured
+        begins = np.cumsum(views.numel) - views.numel
+        part, (views, places) = cut_stream(begins, _PAGED_NUMEL, views, places)
+        for _, rows in indices_by_key(part):
+            measure = Scaler(
+                views[rows], None, places[rows], (source, source), self._workspace(source)
+            )
+            with holding_views(run.pager, [views[rows]], source):
+                measure.run(source, source)
 
     def _require_finite(self, maxima: NDArray[np.int32]) -> None:
         bad_bins = np.flatnonzero(maxima >= _EXPONENT_MASK)

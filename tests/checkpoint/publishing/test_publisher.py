@@ -208,8 +208,6 @@ def test_bad_uses_are_refused(tmp_path):
         Publisher(place, live, layout=WHOLE, dtype="float16")
     with pytest.raises(PydistError, match="has published versions; save to another"):
         pydist.save_checkpoint(place, WHOLE, live)
-    with pytest.raises(PydistError, match="is a URL; a save needs a folder"):
-        pydist.save_checkpoint("s3://bucket/run", WHOLE, live)
     pydist.save_checkpoint(tmp_path / "plain", WHOLE, live)
     for bad, message in [
         (tmp_path / "plain", "holds a checkpoint"),

@@ -18,6 +18,7 @@ from pydist import PydistError, RankError, load_state, save_state
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.formats.training_state import DIGEST_BLOCK_BYTES
 from pydist.checkpoint.readers import digests, mapping
+from pydist.checkpoint.readers.dispatch import read_checkpoint
 from pydist.checkpoint.state import saved
 from tests import ranks
 from tests.checkpoint.state.small_runs import assert_is, trained
@@ -108,7 +109,7 @@ def test_no_flipped_bit_of_the_listing_passes(tmp_path):
     for at in range(len(whole)):
         listing.write_bytes(flipped(whole, at, at % 8))
         with pytest.raises(PydistError, match="state.json"):
-            saved.open_native_state(tmp_path)
+            saved.state_in(read_checkpoint(tmp_path, wants_state=True))
 
 
 def test_a_flipped_bit_in_any_file_is_refused_or_changes_nothing(tmp_path):
