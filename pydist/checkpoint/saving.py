@@ -39,7 +39,7 @@ def save_checkpoint(
     *,
     group: GroupLike | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
-    progress: bool = False,
+    progress: bool | None = None,
     timeout: Timeout = TIMEOUT,
     dtype: str | torch.dtype | None = None,
     skip: str | Iterable[str] = (),
@@ -51,13 +51,13 @@ def save_checkpoint(
     stays whole until the new one is. Finite weights are never replaced by a NaN or an infinity.
 
     Args:
-        path: A folder that all ranks see.
+        path: A folder that all ranks see, or a bucket's URL.
         layout: How the weights lie.
         weights: A module or a mapping of tensors, or None on a rank outside the layout.
         group: By default the default process group.
         max_file_bytes: The size of a file, unless it has only one tensor. A writer holds no
             more than this at a time, or than 4 MiB.
-        progress: Show a bar on rank 0.
+        progress: Whether rank 0 shows a bar. By default a terminal gets one after a few seconds.
         timeout: The longest wait for another rank, in seconds or as a timedelta.
         dtype: Cast floating tensors to this, and say so in the config. Those that transformers
             keeps in float32 stay as they are. A cast that overflows is refused.
@@ -83,7 +83,7 @@ def save_checkpoint(
         sharded = ShardedModel(channel, weights, layout=layout, skip=skip)
         tensors = sharded.checked(channel)
         model, aux_files = describe_save(channel, sharded, tensors, dtype)
-        job = WriteJob(model, max_file_bytes, "save" if progress else None)
+        job = WriteJob(model, max_file_bytes, progress)
         write_folder(
             channel, path, job, layout, tensors, aux_files, overwrite=overwrite, is_copy=False
         )

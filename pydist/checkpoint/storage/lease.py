@@ -30,7 +30,7 @@ _proven_stores: set[int] = set()
 """The ids of the clients whose stores honour a write's condition. No client is ever freed."""
 
 
-class Lease:
+class SaveLease:
     """The right to save to one folder of a bucket."""
 
     def __init__(self, storage: BucketStorage) -> None:
@@ -117,9 +117,9 @@ class Lease:
 
 
 @contextmanager
-def leasing(storage: BucketStorage) -> Iterator[Lease]:
+def leasing(storage: BucketStorage) -> Iterator[SaveLease]:
     """Keep other saves out of a bucket's folder for as long as the block runs."""
-    lease = Lease(storage)
+    lease = SaveLease(storage)
     lease.acquire()
     is_over = threading.Event()
     has_failed = True

@@ -15,7 +15,7 @@ from pydist.checkpoint.formats.file_names import CONFIG, INDEX, SINGLE
 from pydist.checkpoint.formats.training_state import POINTER, PREFIX
 from pydist.checkpoint.storage.base import Commit
 from pydist.checkpoint.storage.bucket import BucketStorage, VersionedFile
-from pydist.checkpoint.storage.lease import Lease, leasing
+from pydist.checkpoint.storage.lease import SaveLease, leasing
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.commit import (
     NewCheckpoint,
@@ -37,7 +37,7 @@ from pydist.core.errors import PydistError, abbreviate
 class BucketSave:
     """What rank 0 keeps of a save to a bucket, from its beginning to its commit."""
 
-    def __init__(self, temp_dir: TempDir, storage: BucketStorage, lease: Lease) -> None:
+    def __init__(self, temp_dir: TempDir, storage: BucketStorage, lease: SaveLease) -> None:
         self.temp_dir = temp_dir
         self.storage = storage
         self.lease = lease
