@@ -20,6 +20,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_parallel
 
 from pydist.integrations.sglang.compat import SCHEDULER, SGLANG
+from pydist.integrations.sglang.drafts import drafts_of
 from pydist.integrations.sglang.fence import SglangFence
 from pydist.integrations.sglang.receiver import SglangReceiver
 from pydist.serving.protocol.commands import Command, WorkerReport
@@ -43,7 +44,8 @@ class SglangBackend:
         parallel = get_parallel()
         # With dp attention, the dp ranks lie within one tp group.
         replica = 0 if parallel.attn_dp_enabled else parallel.dp_rank or 0
-        self._worker = Worker(receiver, replica * parallel.tp_size + parallel.tp_rank)
+        number = replica * parallel.tp_size + parallel.tp_rank
+        self._worker = Worker(receiver, number, drafts_of(self._updater))
         self._is_paused_by_user: bool | None = None
         """What `resume` goes back to. It is None unless pydist has paused the scheduler."""
         self._fence = SglangFence(scheduler)

@@ -43,5 +43,6 @@ SGLANG = Library(
         f"{_UPDATER}._session",
         f"{_UPDATER}.offload_tags",
         "sglang.srt.model_loader.loader:_initialize_model",
+        "sglang.srt.model_loader.loader:DefaultModelLoader._get_all_weights",
     ),
 )

@@ -5,12 +5,15 @@ import sys
 from functools import partial
 
 import torch
+from sglang.kernels.ops.kvcache import cache_move
 from sglang.srt.layers import linear
 from sglang.srt.layers.quantization import fp8, unquant, utils
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
+from tests.engines import draft_probe
 from tests.engines.faults import fail_if_asked
 from tests.fp8 import spread
 
@@ -78,7 +81,29 @@ def release(self, request):
     if "weights" in self.offload_tags:
         for parameter in self.tp_worker.model_runner.model.parameters():
             parameter.data.fill_(torch.nan if parameter.is_floating_point() else 1)
+        for draft in drafts_of(self):
+            draft_probe.discard(draft, self.tp_worker.model_runner.model)
     return result
+
+
+def drafts_of(updater):
+    runners = updater.draft_worker.weight_update_runners() if updater.draft_worker else ()
+    return [runner.model for _, runner in runners]
+
+
+def with_drafts():
+    """A draft is built and loaded. There are no stand-ins for the kernels that would verify it."""
+    made = SchedulerWeightUpdaterManager.__post_init__
+
+    def watch(self):
+        made(self)
+        for draft in drafts_of(self):
+            draft_probe.watch(draft, torch.distributed.get_rank())
+
+    SchedulerWeightUpdaterManager.__post_init__ = watch
+    DraftBackendFactory.create_draft_extend_backend = lambda _: None
+    cache_move.copy_all_layer_kv_cache_cpu = lambda *_: None  # Only its warm-up comes here.
+    torch.cuda.synchronize = lambda *_: None
 
 
 def resume(self, request):
@@ -102,6 +127,7 @@ def install():
         without_pinning()
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
     as_on_a_gpu()
+    with_drafts()
     fp8._is_cpu = False
     fp8.Fp8LinearMethod.process_weights_after_loading_block_quant = lambda self, layer: None
     fp8.Fp8LinearMethod.apply = apply_fp8
