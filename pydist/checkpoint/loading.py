@@ -95,7 +95,12 @@ def load_checkpoint(
     attempts_left = ATTEMPTS
     while True:
         opened = open_checkpoint(
-            path, layout.model, revision=revision, entry=entry, allow_different=allowed
+            path,
+            layout.model,
+            revision=revision,
+            entry=entry,
+            allow_different=allowed,
+            progress=progress,
         )
         reader = opened.contents
         _refuse_adapter(opened, path, skipped)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from pydist.cli import convert, follow, plan
+from pydist.cli import convert, follow, plan, versions
 from pydist.cli.help import describe
 from pydist.core.errors import PydistError, RankError, explain
 
@@ -26,6 +26,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     follow.add_arguments(
         commands.add_parser("follow", help="keep live engines on the newest published version")
+    )
+
+    versions.add_arguments(
+        commands.add_parser("versions", help="list what has been published in a place")
     )
 
     # These two modules import torch, so their options are here.

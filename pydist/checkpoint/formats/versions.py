@@ -1,8 +1,12 @@
-"""Published versions as data: manifests, the patches that they point to, and what may be pruned.
+"""Published versions as data: manifests, and the patches that they point to.
 
 A version has two numbers. Its *version* is the caller's, and may leave gaps. Its *number* counts
 the manifests in the place from 0, and names its files. The field names of `Manifest` and `Anchor`
 are the stored keys. docs/publishing.md defines the format.
+
+Manifests are only ever added. A resumed run takes back a dead run's versions by listing their
+numbers as *dropped* in each of its own manifests. What a manifest has not dropped, up to and with
+itself, is its *line*, along which the versions rise.
 """
 
 import hashlib
@@ -10,7 +14,8 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Annotated, NamedTuple, Self, TypeAlias
 
@@ -19,23 +24,42 @@ from pydantic import Field, ValidationError, model_validator
 from pydist.core.dtypes import Dtype, itemsize
 from pydist.core.errors import PydistError, explain
 from pydist.core.layouts.kinds.unsharded import Headers
+from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES
 from pydist.core.schema import json_object
 from pydist.core.values import Count, Frozen, Map, Shape, Whole
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. A manifest that drops nothing is written in format 1, which all can read."""
 MANIFESTS = "manifests"
-_FOLDER_PATTERN = r"(\d{8,})-v\d+-[0-9a-f]{8}"
+MAX_MANIFEST_VALUES = 1 << 23
+"""A tensor takes up to 16. A parsed value takes far more memory than its few bytes of JSON."""
+MAX_VERSION = 10**200 - 1
+"""A version is a part of its folder's name, which may have 255 bytes."""
+_LAST_TIME = 250e9
+"""Shortly before the year 10,000, where Python's dates end."""
+_FOLDER_PATTERN = r"([0-9]{8,18})-v([0-9]{1,255})-[0-9a-f]{8}"
 """A version's folder is named after its number, its version and a random token."""
 _RECORD_HEADER = struct.Struct("<QII")
 """A page's first byte within its tensor, the page's size, and the length of the data after it."""
 
 _VersionFolder: TypeAlias = Annotated[str, Field(pattern=f"^{_FOLDER_PATTERN}$")]
+NumberRanges: TypeAlias = tuple[tuple[Count, Count], ...]
+"""Half-open ranges of manifests' numbers, in rising order."""
+
+
+class NewerFormatError(PydistError):
+    """A manifest is whole, and a later pydist has written it."""
+
+
+def manifest_name(number: int) -> str:
+    """The name of a manifest's file."""
+    return f"{number:08}.json"
 
 
 def manifest_key(number: int) -> str:
     """The path of a manifest within its place."""
-    return f"{MANIFESTS}/{number:08}.json"
+    return f"{MANIFESTS}/{manifest_name(number)}"
 
 
 def number_of_manifest(name: str) -> int | None:
@@ -54,6 +78,12 @@ def number_of_folder(name: str) -> int | None:
     """The number in the name of a version's folder, or None for any other folder."""
     match = re.fullmatch(_FOLDER_PATTERN, name)
     return int(match[1]) if match else None
+
+
+def version_of_folder(name: str) -> int | None:
+    """The version in the name of a version's folder, or None for any other folder."""
+    match = re.fullmatch(_FOLDER_PATTERN, name)
+    return int(match[2]) if match else None
 
 
 class FilePart(NamedTuple):
@@ -111,16 +141,24 @@ class Manifest(Frozen):
     folder: _VersionFolder
     base: _VersionFolder | None
     """The folder of the version before."""
-    time: float
+    time: Annotated[float, Field(ge=0, le=_LAST_TIME)]
     """When it was published, in seconds since 1970."""
     anchor: Anchor | None
     patch: PartsByFile | None
     """What leads from `base` to this version. A tensor that has no part here is unchanged."""
+    dropped: NumberRanges = ()
+    """The earlier manifests that are not of this version's line."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.anchor is None and (self.patch is None or self.base is None):
             raise PydistError("a version needs an anchor, or a base and a patch")
+
+        bounds = [bound for numbers in self.dropped for bound in numbers]
+        if bounds != sorted(bounds) or (bounds and bounds[-1] > self.number):
+            raise PydistError("a version can drop only earlier ones, in rising order")
+        if bounds and bounds[-1] == self.number and self.patch is not None:
+            raise PydistError("a version cannot be a patch of one that it drops")
 
         file_names: list[str] = []
         if self.anchor is not None:
@@ -138,30 +176,69 @@ class Manifest(Frozen):
         """Its position among the manifests of its place."""
         return int(self.folder.partition("-")[0])
 
+    def line(self, numbers: list[int]) -> list[int]:
+        """Those of a place's rising `numbers` that are this version's or lead up to it."""
+        line = numbers[: bisect_right(numbers, self.number)]
+        for begin, end in self.dropped:
+            del line[bisect_left(line, begin) : bisect_left(line, end)]
+        return line
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> NumberRanges:
+    """Half-open ranges in rising order, with the empty ones left out and the touching joined."""
+    joined: list[tuple[int, int]] = []
+    for begin, end in sorted(ranges):
+        if joined and begin <= joined[-1][1]:
+            earlier_begin, earlier_end = joined[-1]
+            joined[-1] = (earlier_begin, max(end, earlier_end))
+        elif begin < end:
+            joined.append((begin, end))
+    return tuple(joined)
+
 
 def _checksum(record: object) -> str:
     text = json.dumps(record, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _require_within_limits(text: bytes, what: str) -> None:
+    """Refuse a manifest that would take too much memory to parse, without parsing it."""
+    if len(text) > MAX_JSON_BYTES:
+        raise PydistError(f"{what} is over the limit of {MAX_JSON_BYTES} bytes")
+    # Every value but the first follows one of these marks.
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_MANIFEST_VALUES:
+        raise PydistError(f"{what} is over the limit of {MAX_MANIFEST_VALUES} values")
+
+
 def manifest_bytes(manifest: Manifest) -> bytes:
-    """The contents of a manifest's file."""
+    """The contents of a manifest's file. One that readers would refuse is refused here."""
     record = {"format": FORMAT, **manifest.model_dump(mode="json")}
+    if not manifest.dropped:
+        record["format"] = 1
+        del record["dropped"]
     record["checksum"] = _checksum(record)
-    return json.dumps(record, separators=(",", ":")).encode()
+    text = json.dumps(record, separators=(",", ":")).encode()
+    _require_within_limits(text, "the model has too many tensors to publish: its manifest")
+    return text
 
 
 def parse_manifest(text: bytes, what: str) -> Manifest:
     """Check and read the contents of a manifest's file. `what` is the file's name in errors."""
+    _require_within_limits(text, what)
     record = json_object(text, what)
-    stored_format = record.get("format")
-    if stored_format != FORMAT:
-        raise PydistError(
-            f"{what} has format {stored_format!r}, and this pydist reads {FORMAT}; update it"
-        )
     stored_checksum = record.pop("checksum", None)
-    if stored_checksum != _checksum(record):
+    try:
+        is_whole = stored_checksum == _checksum(record)
+    except RecursionError:
+        is_whole = False
+    if not is_whole:
         raise PydistError(f"{what} has been altered: its checksum is wrong")
+    stored_format = record.get("format")
+    if stored_format not in range(1, FORMAT + 1):
+        raise NewerFormatError(
+            f"{what} has format {stored_format!r:.20}, and this pydist reads up to {FORMAT}; "
+            "update it"
+        )
 
     del record["format"]
     try:
@@ -175,6 +252,15 @@ def parts_nbytes(parts: PartsByFile | None) -> int:
     if parts is None:
         return 0
     return sum(part.nbytes for file_parts in parts.values() for part in file_parts)
+
+
+def least_sizes_bytes(parts: PartsByFile | None) -> dict[str, int]:
+    """The size that each file of an anchor or a patch needs in order to hold its parts."""
+    sizes_bytes = {}
+    for name, file_parts in (parts or {}).items():
+        ends = (part.offset_bytes + part.nbytes for part in file_parts)
+        sizes_bytes[name] = max(ends, default=0)
+    return sizes_bytes
 
 
 def page_record(begin_bytes: int, page_bytes: int, data: bytes) -> bytes:
@@ -200,29 +286,3 @@ def parse_records(patch: memoryview, tensor_bytes: int) -> Iterator[tuple[slice,
             raise PydistError("a record goes past the end of its patch or of its tensor")
         yield slice(begin_bytes, begin_bytes + page_bytes), bytes(patch[:data_bytes])
         patch = patch[data_bytes:]
-
-
-class VersionSummary(NamedTuple):
-    """What pruning needs to know of a version."""
-
-    number: int
-    time: float
-    is_anchor: bool
-
-
-def first_needed(versions: Sequence[VersionSummary], keep: int, before: float) -> int:
-    """The number of the oldest version that pruning must leave.
-
-    A reader may still be on any of the `keep` versions that were the newest at the time `before`.
-    The oldest of those needs the last anchor up to it, and every patch since.
-    """
-    published = [version for version in versions if version.time <= before]
-    if not published:
-        return 0
-    oldest_kept = published[-keep:][0]
-    anchor_numbers = (
-        version.number
-        for version in versions
-        if version.is_anchor and version.number <= oldest_kept.number
-    )
-    return max(anchor_numbers, default=0)

@@ -1,261 +1,247 @@
-"""A publisher's rank 0: it names the next version in a place, makes it exist, and prunes."""
+"""A publisher's rank 0: it names the next version in a place, and makes it exist.
 
-import hashlib
+It takes nothing for granted from one version to the next. A manifest whose upload seemed to fail
+may have landed since, a file may have been lost, and another publisher may have written. So each
+version begins with a look at the end of the place, and is an anchor unless all is as it was left.
+"""
+
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from datetime import timedelta
-from typing import NamedTuple, TypeAlias
+from contextlib import suppress
+from typing import NamedTuple
 
-from pydist._warnings import warn
 from pydist.checkpoint.formats.versions import (
-    Anchor,
-    FilePart,
+    MAX_VERSION,
     Manifest,
-    PartsByFile,
-    VersionSummary,
-    first_needed,
+    NumberRanges,
     folder_name,
-    manifest_bytes,
-    manifest_key,
-    number_of_folder,
+    merged,
 )
-from pydist.checkpoint.publishing.share import VersionFile
-from pydist.checkpoint.storage.base import Commit, Storage
-from pydist.checkpoint.storage.history import VersionHistory
-from pydist.core.errors import PydistError, abbreviate
-from pydist.core.layouts.kinds.unsharded import Headers
+from pydist.checkpoint.publishing.commit import (
+    AnchorContents,
+    FilesNotVisibleError,
+    ManifestCommit,
+    NextVersion,
+    NumberTakenError,
+    WrittenFiles,
+)
+from pydist.checkpoint.publishing.pruning import Pruner
+from pydist.checkpoint.publishing.watch import ChainWatch
+from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
+from pydist.core.errors import PydistError
 
 
-class WrittenFile(NamedTuple):
-    """What a writer tells rank 0 of a file that it has written."""
+class PlaceStanding(NamedTuple):
+    """What rank 0 has found at the end of the place, as the other ranks need it."""
 
-    nbytes: int
-    parts: tuple[FilePart, ...]
-
-
-WrittenFiles: TypeAlias = dict[str, WrittenFile]
-"""By the files' names."""
-
-
-class AnchorContents(NamedTuple):
-    """All that rank 0 needs in order to make a version an anchor."""
-
-    headers: Headers
-    aux_files: Mapping[str, bytes]
-    """The files that have no tensors, such as config.json. They are still to be written."""
-    tensor_files: WrittenFiles
-
-
-def write_files(store: Storage, folder: str, files: Sequence[VersionFile]) -> WrittenFiles:
-    """Write files into a version's folder. No reader looks there until the manifest exists."""
-    written = {}
-    for file in files:
-        store.write(f"{folder}/{file.name}", file.chunks)
-        written[file.name] = WrittenFile(sum(map(len, file.chunks)), file.parts)
-    return written
-
-
-def _parts_by_file(written: WrittenFiles) -> PartsByFile:
-    return {name: file.parts for name, file in written.items()}
-
-
-def checksums_of(files: Mapping[str, bytes]) -> dict[str, str]:
-    """The SHA-256 of each file, as an anchor lists it."""
-    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-
-
-def _rival_error(history: VersionHistory) -> PydistError:
-    newest = history.newest()
-    deed = f"has published version {newest.version} in" if newest else "has emptied"
-    return PydistError(
-        f"another publisher {deed} {history.store.name}; give each run a place of its own, "
-        "or make a new Publisher to go on from there"
-    )
-
-
-class _FilesNotVisibleError(PydistError):
-    """Rank 0, and so a reader, does not see some of a version's files whole."""
-
-
-class ManifestCommit(Commit):
-    """Commits a version by creating its manifest, which fails if another version has its number.
-
-    Args:
-        history: The place's versions.
-        version: The caller's number for the new one.
-        folder: Where the writers have put its files.
-        base: The folder of the version before, if there is one.
-        contents: What makes it an anchor, if it is one.
-        patch: The files that lead from `base` to it, if it has any.
-
-    Attributes:
-        manifest: The version's manifest, once it is prepared.
-        nbytes: The size of all its files, once it is prepared.
-    """
-
-    def __init__(
-        self,
-        history: VersionHistory,
-        version: int,
-        folder: str,
-        base: str | None,
-        contents: AnchorContents | None,
-        patch: WrittenFiles | None,
-    ) -> None:
-        self._history = history
-        self._store = history.store
-        self._version = version
-        self._folder = folder
-        self._base = base
-        self._contents = contents
-        self._patch = patch
-
-    def prepare(self) -> None:
-        """Write an anchor's small files, make the manifest, and check that every file is there."""
-        contents = self._contents
-        written = dict(self._patch or {})
-        anchor = None
-        if contents is not None:
-            aux_files = [
-                VersionFile(name, [memoryview(data)], ())
-                for name, data in contents.aux_files.items()
-            ]
-            written |= contents.tensor_files
-            written |= write_files(self._store, self._folder, aux_files)
-            anchor = Anchor(
-                tensors=contents.headers,
-                companions=checksums_of(contents.aux_files),
-                parts=_parts_by_file(contents.tensor_files),
-            )
-        self.manifest = Manifest(
-            version=self._version,
-            folder=self._folder,
-            base=self._base,
-            time=time.time(),
-            anchor=anchor,
-            patch=None if self._patch is None else _parts_by_file(self._patch),
-        )
-        self._require_visible(written)
-        self._manifest_data = manifest_bytes(self.manifest)
-        self.nbytes = len(self._manifest_data) + sum(file.nbytes for file in written.values())
-
-    def _require_visible(self, written: WrittenFiles) -> None:
-        sizes_bytes = {name: info.nbytes for name, info in self._store.files(self._folder).items()}
-        missing = [name for name, file in written.items() if sizes_bytes.get(name) != file.nbytes]
-        if missing:
-            raise _FilesNotVisibleError(
-                f"rank 0 does not see {abbreviate(missing)} in {self._store.path(self._folder)}; "
-                "publish to a place that all ranks share"
-            )
-
-    def switch(self) -> None:
-        if not self._store.create(manifest_key(self.manifest.number), self._manifest_data):
-            self._history.refresh()
-            raise _rival_error(self._history)
+    version: int | None
+    """The newest version that stays."""
+    base: str | None
+    """The folder of the last version that is known to be the writers' own, and whole."""
+    damage: str | None
+    """Why the newest version can no longer be read, if that is so."""
 
 
 class Committer:
     """Adds versions to a place, one after another.
 
-    For each version rank 0 calls `catch_up`, `next_folder`, `commit` and `prune`, in that order.
+    For each version rank 0 calls `catch_up`, `plan` and `commit`, in that order.
 
     Args:
         history: The place's versions.
-        keep: How many of the newest versions to keep, or None for all.
-        grace: How long a version stays for its readers, once it is no longer kept.
+        pruner: It is told of each folder, which it removes if no version comes of it.
+        resume_from: The first version of a dead run, which the next commit takes back.
 
     Attributes:
-        newest: The version that the next one will follow, or None in an empty place.
+        tip: The last manifest that can be read, or None in an empty place.
+        version: The newest version that stays, or None.
     """
 
-    def __init__(self, history: VersionHistory, keep: int | None, grace: timedelta) -> None:
+    def __init__(self, history: VersionHistory, pruner: Pruner, resume_from: int | None) -> None:
         self._history = history
         self._store = history.store
-        self._keep = keep
-        self._grace = grace
-        self.newest = history.newest()
-        # The folder of a version that may exist, though the store has not said so.
-        self._unconfirmed_folder: str | None = None
-        self._summaries: dict[int, VersionSummary] = {}
+        self._pruner = pruner
+        self._resume_from = resume_from
+        self._began = time.time()
 
-    def catch_up(self) -> Manifest | None:
-        """Look up the newest version, which must be this publisher's.
+        self.tip = history.before()
+        self.version = self._last_version_kept()
+        self._promised_version = self.version
+        """What later versions must exceed. One whose publish has failed does not count."""
+        self._last_known = self.tip
+        """The last manifest that this publisher has made or accepted. It may since be lost."""
+        self._has_committed = False
+        self._chain: ChainWatch | None = None
+        """The chain of the version from which the writers' changes count."""
+        self._uncommitted: str | None = None
+        """The folder of this publish, while no manifest of it can exist."""
+        self._unanswered: set[str] = set()
+        """The folders of versions that may yet appear, since the store has not said."""
+        self._last_attempt: Manifest | None = None
+        """The one of those that has the very values which the writers hold."""
 
-        It may be one whose commit seemed to fail, because only the store's reply was lost.
-        """
-        self._history.refresh()
-        newest = self._history.newest()
-        is_unconfirmed = newest is not None and newest.folder == self._unconfirmed_folder
-        if newest != self.newest and not is_unconfirmed:
-            raise _rival_error(self._history)
-        self.newest = newest
-        return newest
+    def _last_version_kept(self) -> int | None:
+        kept = self.tip
+        if kept is not None and self._resume_from is not None:
+            kept, _ = self._history.split(kept, self._resume_from)
+        return None if kept is None else kept.version
 
-    def next_folder(self, version: int) -> str:
-        """Name the folder of the next version."""
-        # If that version still appears, it is not what the writers will then hold.
-        self._unconfirmed_folder = None
-        if self.newest and version <= self.newest.version:
+    @property
+    def can_patch(self) -> bool:
+        """Whether the next version will follow `tip` directly, so that it pays to read that."""
+        tip = self.tip
+        if tip is None or tip.number != self._history.numbers[-1]:
+            return False
+        return tip.version == self.version
+
+    def start_from(self, chain: list[Manifest]) -> None:
+        """Note that the writers have read the last version of this chain."""
+        self._chain = ChainWatch(self._history, chain)
+
+    def _note(self, manifest: Manifest) -> None:
+        """Note that one of this publisher's own manifests exists."""
+        self._last_known = manifest
+        self._has_committed = True
+        self._resume_from = None
+        self._unanswered.remove(manifest.folder)
+
+        attempt = self._last_attempt
+        self._last_attempt = None
+        if attempt is None or attempt.folder != manifest.folder:
+            # It has landed so late that the writers have gone on to other values.
+            self._chain = None
+        elif manifest.anchor is not None:
+            self.start_from([manifest])
+        elif self._chain is not None:
+            self._chain.append(manifest)
+
+    def _is_known(self, manifest: Manifest) -> bool:
+        """Whether a manifest is the last that is known, or is before that."""
+        known = self._last_known
+        return known is not None and manifest.number <= known.number and manifest.time <= known.time
+
+    def catch_up(self) -> PlaceStanding:
+        """Look at the end of the place, which no other publisher may have written."""
+        self._history.refresh(self._chain.first_watched if self._chain else None)
+        tip = self._history.before()
+        is_straggler = False
+        if tip is not None and tip.folder in self._unanswered:
+            self._note(tip)
+        elif tip is not None and not self._is_known(tip):
+            # The last upload of the publisher before may land after this one has begun.
+            is_straggler = tip.time < self._began and not self._has_committed
+            if not is_straggler:
+                raise PydistError(
+                    f"another publisher has published version {tip.version} in "
+                    f"{self._store.name}; give each run a place of its own, or make a new "
+                    "Publisher to go on from there"
+                )
+        self.tip = tip
+        self.version = self._last_version_kept()
+        if is_straggler:
+            self._last_known = tip
+            self._promised_version = self.version
+
+        damage = None
+        try:
+            if self._chain is not None:
+                self._chain.check()
+        except DamagedVersionError as error:
+            damage = str(error)
+            self._chain = None
+        self._pruner.make_room(self._unanswered)
+        base = self._chain.last.folder if self._chain else None
+        return PlaceStanding(self.version, base, damage)
+
+    def plan(self, version: int) -> NextVersion:
+        """Name the folder of the next version, and find what it follows and what it drops."""
+        promised = self._promised_version
+        if promised is not None and version <= promised:
             raise PydistError(
-                f"{self._store.name} has version {self.newest.version} already, "
-                f"and versions must rise; {version} does not"
+                f"{self._store.name} has version {promised} already, and versions must rise; "
+                f"{version} does not. If this run has resumed from an earlier step, make the "
+                f"Publisher with resume_from={version}"
             )
-        number = self.newest.number + 1 if self.newest else 0
-        return folder_name(number, version, secrets.token_hex(4))
+        if version > MAX_VERSION:
+            raise PydistError("version has over 200 digits; give a shorter one")
+        # If that version still appears, it is not what the writers will then hold.
+        self._last_attempt = None
+
+        numbers = self._history.numbers
+        number = numbers[-1] + 1 if numbers else 0
+        first_dropped = self._first_dropped(version)
+        folder = folder_name(number, version, secrets.token_hex(4))
+        self._pruner.note_attempt(folder)
+        self._uncommitted = folder
+
+        base = None
+        if self._chain is not None and self._chain.last.number + 1 == first_dropped == number:
+            base = self._chain.last.folder
+        return NextVersion(version, folder, base, self._all_dropped(first_dropped, number))
+
+    def _first_dropped(self, version: int) -> int:
+        """The number from which the next version drops all manifests.
+
+        Those are a dead run's, and any damaged ones at the end, whose versions nobody knows.
+        """
+        first_version = version if self._resume_from is None else min(version, self._resume_from)
+        kept = self.tip
+        if kept is not None and kept.version >= first_version:
+            kept, _ = self._history.split(kept, first_version)
+        return 0 if kept is None else kept.number + 1
+
+    def _all_dropped(self, first_dropped: int, number: int) -> NumberRanges:
+        """What the next manifest lists as dropped: the new range, and the earlier ones."""
+        ranges = [(first_dropped, number)]
+        for manifest in (self.tip, self._last_known):
+            if manifest is not None:
+                ranges += [(begin, min(end, number)) for begin, end in manifest.dropped]
+        # A range whose manifests have all been pruned need not be carried on.
+        oldest = self._history.numbers[0] if self._history.numbers else 0
+        return merged((begin, end) for begin, end in ranges if end > oldest)
 
     def commit(
-        self, version: int, folder: str, contents: AnchorContents | None, patch: WrittenFiles | None
-    ) -> int:
-        """Make a version of the files that the writers have put in `folder`. Returns its size.
+        self, planned: NextVersion, contents: AnchorContents | None, patch: WrittenFiles | None
+    ) -> int | None:
+        """Make a version of the files that the writers have put in its folder.
 
         It is an anchor if it has `contents`. It may have a `patch` as well, or only that.
+
+        Returns its size. None means that an earlier manifest, which is no rival's, has landed
+        meanwhile and taken its number. It must then be planned and written again.
         """
-        base = self.newest.folder if self.newest else None
-        commit = ManifestCommit(self._history, version, folder, base, contents, patch)
+        commit = ManifestCommit(self._store, planned, contents, patch)
         try:
             commit.prepare()
-        except _FilesNotVisibleError as error:
+        except FilesNotVisibleError as error:
             self.catch_up()  # Another publisher may have pruned them, which is the better message.
             raise PydistError(str(error)) from None
 
-        self._unconfirmed_folder = folder
-        commit.switch()
-        self.newest = commit.manifest
-        return commit.nbytes
+        self._uncommitted = None
+        self._unanswered.add(planned.folder)
+        self._last_attempt = commit.manifest
+        with suppress(NumberTakenError):
+            commit.switch()
+            self._note(commit.manifest)
+            self.tip = commit.manifest
+            self.version = planned.version
+            self._promised_version = planned.version
+            return commit.nbytes
 
-    def prune(self) -> None:
-        """Remove the versions that are no longer needed, and what killed publishers have left.
+        self._unanswered.remove(planned.folder)
+        self._uncommitted = planned.folder
+        self._last_attempt = None
+        self.catch_up()
+        if commit.manifest.number not in self._history.numbers:
+            raise PydistError(
+                f"{self._store.name} refuses manifest number {commit.manifest.number} as taken, "
+                "and does not list it; try again"
+            )
+        return None
 
-        This is not the commit's `clean_up`, because the other ranks need not wait for it. A failure
-        here harms no version, and so is only a warning.
-        """
-        newest = self.newest
-        assert newest is not None
-        try:
-            first_number = self._first_needed()
-            # The newest go first, so that every version that is still listed is whole.
-            for number in sorted(self._history.numbers, reverse=True):
-                if number < first_number:
-                    self._store.remove(manifest_key(number))
-            for name in self._store.folders():
-                folder_number = number_of_folder(name)
-                if folder_number is None or name == newest.folder:
-                    continue
-                is_failed_attempt = folder_number == newest.number
-                if folder_number < first_number or is_failed_attempt:
-                    self._store.remove(name)
-        except PydistError as error:
-            warn(f"version {newest.version} is published, but old files remain: {error}")
-
-    def _first_needed(self) -> int:
-        """The number of the oldest version that must stay."""
-        if self._keep is None:
-            return 0
-        self._history.refresh()
-        for number in self._history.numbers - self._summaries.keys():
-            manifest = self._history[number]
-            is_anchor = manifest.anchor is not None
-            self._summaries[number] = VersionSummary(number, manifest.time, is_anchor)
-        versions = [self._summaries[number] for number in self._history.numbers]
-        return first_needed(versions, self._keep, time.time() - self._grace.total_seconds())
+    def give_up(self) -> None:
+        """After a failed publish, remove its files, unless its manifest may still land."""
+        folder = self._uncommitted
+        self._uncommitted = None
+        if folder is not None or self._last_attempt is not None:
+            self._pruner.remove_failed(folder)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import nn
@@ -14,13 +14,15 @@ from torch import nn
 from pydist._warnings import warn
 from pydist.checkpoint.formats.file_names import INDEX, weight_map_of
 from pydist.checkpoint.formats.versions import Manifest
-from pydist.checkpoint.publishing.committer import (
+from pydist.checkpoint.publishing.commit import (
     AnchorContents,
-    Committer,
+    NextVersion,
     WrittenFiles,
     checksums_of,
     write_files,
 )
+from pydist.checkpoint.publishing.committer import Committer, PlaceStanding
+from pydist.checkpoint.publishing.pruning import Pruner
 from pydist.checkpoint.publishing.share import WriterShard
 from pydist.checkpoint.readers.dispatch import holds_checkpoint
 from pydist.checkpoint.saving import describe_save
@@ -44,12 +46,15 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.core.planning.summary import in_units
 from pydist.core.values import as_int
+from pydist.reshard.executor.progress import Advance, progress_bar
 from pydist.reshard.runner import Runner
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.sharded_model import ShardedModel
+
+_logger = logging.getLogger("pydist")
 
 _MOST_WRITERS = 512
 _STAGING_USES = 4
@@ -74,6 +79,11 @@ class PublishReport:
     seconds: float
 
 
+class _WrittenVersion(NamedTuple):
+    folder: str
+    is_anchor: bool
+
+
 class Publisher:
     """Publishes a trainer's weights as versions, most of them as small patches. Collective.
 
@@ -89,6 +99,8 @@ class Publisher:
         lora: Publish a LoRA merged into its base ("merge"), or by itself ("adapter").
         dtype: As for `save_checkpoint`. Give the engines' dtype, in which few values change.
         group: The trainer's ranks. By default the default process group.
+        resume_from: The first version that this run will publish, if it resumes a dead one. That
+            run's versions from this one on are taken back, once `publish` first succeeds.
         anchor_every: The most versions from one anchor, which has the whole model, to the next.
         keep: How many of the newest versions to keep. By default none is ever deleted.
         grace: How long a version stays for its readers, once it is no longer kept.
@@ -97,7 +109,7 @@ class Publisher:
         skip: Shell-style patterns of trained tensors that are not to be published.
 
     Attributes:
-        version: The newest in the place, or None if it has none.
+        version: The newest in the place that is not to be taken back, or None if it has none.
 
     Raises:
         PydistError: An argument is bad, or the place is out of reach or has another model.
@@ -121,6 +133,7 @@ class Publisher:
         lora: LoraMode = "merge",
         dtype: str | torch.dtype | None = None,
         group: GroupLike | None = None,
+        resume_from: int | None = None,
         anchor_every: int = 50,
         keep: int | None = None,
         grace: Timeout = timedelta(hours=1),
@@ -132,12 +145,16 @@ class Publisher:
         self._timeout = as_timedelta(timeout)
         # By wave, what brings its tensors to the writers. None if the wave has none.
         self._runners: dict[int, Runner | None] = {}
+        # The version that has the values which the writers hold, until it is known to exist.
+        self._unconfirmed: _WrittenVersion | None = None
         with collective(group, "Publisher", self._timeout) as channel:
             with channel.all_or_raise() as ballot:
                 self._anchor_every = as_int(anchor_every, "anchor_every", least=1)
                 staging_limit_bytes = as_int(staging_bytes, "staging_bytes", least=1)
                 lora = checked_lora_mode(lora)
                 keep = None if keep is None else as_int(keep, "keep", least=1)
+                if resume_from is not None:
+                    resume_from = as_int(resume_from, "resume_from", least=0)
                 grace = as_timedelta(grace) if grace else timedelta(0)
 
                 wait_before_reading(place)
@@ -145,11 +162,14 @@ class Publisher:
                 history = VersionHistory(self._store)
                 if channel.rank == 0 and holds_checkpoint(self._store):
                     raise PydistError(f"{place} holds a checkpoint; publish to a place of its own")
-                self._committer = Committer(history, keep, grace)
+                self._pruner = Pruner(history, keep, grace)
+                self._committer = Committer(history, self._pruner, resume_from)
                 ballot.vote("the place", (self._store.name, history.numbers[-1:]))
                 ballot.vote("the options", (anchor_every, staging_bytes))
+                ballot.vote("resume_from", resume_from)
             ballot.require_same("the place")
             ballot.require_same("the options")
+            ballot.require_same("resume_from")
             self._wave_bytes = staging_limit_bytes // _STAGING_USES
 
             sharded = ShardedModel(
@@ -176,7 +196,7 @@ class Publisher:
         aux_files: AuxFiles,
     ) -> None:
         """Collective. Divide the model among the writers, who start from the newest version."""
-        newest = self._committer.newest
+        newest = self._committer.tip
         with channel.all_or_raise() as ballot:
             waves = WriteSchedule(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._wave_bytes)
             self._waves = waves
@@ -199,21 +219,25 @@ class Publisher:
 
         # How many patches follow the last anchor. None if some writer has no base for another.
         self._patch_count = None if ballot.values("no base", bool) else patch_count
-        self.version = newest.version if newest else None
+        self.version = self._committer.version
 
     def _resume(self, history: VersionHistory, newest: Manifest, shard: WriterShard) -> int | None:
         """Read the newest version into this rank's shard.
 
-        Returns how many patches count as following its anchor, or None if it cannot be read.
+        Returns how many patches count as following its anchor, or None if no patch can follow it.
         """
         try:
-            anchored, *patches = history.from_anchor(newest)
+            chain = history.from_anchor(newest)
+            anchored, *patches = chain
             assert anchored.anchor is not None
             published_headers = dict(anchored.anchor.tensors)
             is_same_model = published_headers == self._headers
+            if is_same_model and not self._committer.can_patch:
+                return None
             if is_same_model:
                 history.companions(anchored)  # Readers need those too, so they must be whole.
                 shard.start_from(newest)
+                self._committer.start_from(chain)
         except PydistError as error:
             warn(f"the next version will be an anchor, as the newest cannot be read: {error}")
             return None
@@ -237,10 +261,11 @@ class Publisher:
     def publish(self, version: int) -> PublishReport:
         """Publish the weights as they are now. Collective.
 
-        Readers see all of a version or none of it. After an error, call this again or go on.
+        Readers see all of a version or none of it. After an error, call this again or go on. If
+        a file of the versions before has been lost or cut, this one is an anchor.
 
         Args:
-            version: The same on all ranks, and above the newest.
+            version: The same on all ranks, and above `self.version`.
 
         Raises:
             PydistError: The version or the weights are bad, as with a NaN or an infinity; the
@@ -259,12 +284,14 @@ class Publisher:
                 nbytes, is_anchor = self._publish(channel, self._model, self._shard, version)
         except BaseException:
             self._close_runners()  # A runner that has failed part-way runs no more.
+            self._committer.give_up()
             raise
         report = PublishReport(int(version), nbytes, is_anchor, time.perf_counter() - began)
 
         if channel.rank == 0:
-            self._committer.prune()
-            logging.getLogger("pydist").info(
+            assert self._committer.tip is not None
+            self._pruner.prune(self._committer.tip)
+            _logger.info(
                 "published version %d in %s, as %s of %s, in %.3f s",
                 version,
                 self._store.name,
@@ -281,10 +308,12 @@ class Publisher:
         self._catch_up(channel, shard, version)
         with model.checking(channel) as (ballot, source):
             if channel.rank == 0:
-                ballot.vote("folder", self._committer.next_folder(version))
-        (folder,) = ballot.values("folder", str)
+                ballot.vote("plan", self._committer.plan(int(version)))
+        (planned,) = ballot.values("plan", NextVersion)
 
-        own_flaws = self._update_shard(channel, shard, source)
+        self._unconfirmed = None
+        with progress_bar("publish: compare", shard.nbytes) as advance:
+            own_flaws = self._update_shard(channel, shard, source, advance)
         with channel.all_or_raise() as ballot:
             ballot.vote("patch bytes", (channel.rank, shard.patch_bytes))
             vote_on_flaws(ballot, own_flaws)
@@ -292,13 +321,25 @@ class Publisher:
         patch_bytes = sum(nbytes for _, nbytes in ballot.values("patch bytes", tuple[int, int]))
 
         # A patch of more than half the model saves a reader too little.
-        has_patch = self._patch_count is not None and 2 * patch_bytes <= self._waves.total_bytes
+        is_patch_small = 2 * patch_bytes <= self._waves.total_bytes
         is_anchor_due = (self._patch_count or 0) + 1 >= self._anchor_every
-        is_anchor = is_anchor_due or not has_patch
-        nbytes = self._write_version(
-            channel, shard, int(version), folder, is_anchor=is_anchor, has_patch=has_patch
-        )
-        self._confirm(shard, int(version), is_anchor=is_anchor)
+        while True:
+            has_base = self._patch_count is not None and planned.base is not None
+            has_patch = has_base and is_patch_small
+            is_anchor = is_anchor_due or not has_patch
+            self._unconfirmed = _WrittenVersion(planned.folder, is_anchor)
+            nbytes = self._write_version(
+                channel, shard, planned, is_anchor=is_anchor, has_patch=has_patch
+            )
+            if nbytes is not None:
+                break
+            # An earlier manifest, whose upload had seemed to fail, has taken this one's number.
+            with channel.all_or_raise() as ballot:
+                if channel.rank == 0:
+                    ballot.vote("plan", self._committer.plan(planned.version))
+            (planned,) = ballot.values("plan", NextVersion)
+        self._confirm(shard, is_anchor=is_anchor)
+        self.version = planned.version
         return nbytes, is_anchor
 
     def _catch_up(self, channel: Collective, shard: WriterShard, version: int) -> None:
@@ -306,18 +347,17 @@ class Publisher:
         with channel.all_or_raise() as ballot:
             ballot.vote("the version", as_int(version, "version", least=0))
             if channel.rank == 0:
-                newest = self._committer.catch_up()
-                if newest is not None:
-                    ballot.vote("newest", (newest.version, newest.anchor is not None))
-
-        # Only rank 0 has voted, and not even it if the place is empty.
-        for newest_version, is_anchor in ballot.values("newest", tuple[int, bool]):
-            if newest_version != self.version:
-                self._confirm(shard, newest_version, is_anchor=is_anchor)
+                ballot.vote("standing", self._committer.catch_up())
+        (standing,) = ballot.values("standing", PlaceStanding)
+        self.version = standing.version
+        if self._unconfirmed and self._unconfirmed.folder == standing.base:
+            self._confirm(shard, is_anchor=self._unconfirmed.is_anchor)
+        if standing.damage and channel.rank == 0:
+            _logger.warning("version %d will be an anchor, since %s", version, standing.damage)
         ballot.require_same("the version")
 
     def _update_shard(
-        self, channel: Collective, shard: WriterShard, source: BoundTensors
+        self, channel: Collective, shard: WriterShard, source: BoundTensors, advance: Advance
     ) -> dict[str, Flaw]:
         """Collective. Bring the writers their tensors, wave by wave, to note what has changed.
 
@@ -338,6 +378,7 @@ class Publisher:
                 new_flaws = shard.take(batch, slices) if batch else {}
                 for name, flaw in new_flaws.items():
                     flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
+            advance(sum(tensor.nbytes for tensor in slices.values()))
         return flaws
 
     def _runner_for(self, wave: int) -> Runner | None:
@@ -353,18 +394,20 @@ class Publisher:
         self,
         channel: Collective,
         shard: WriterShard,
-        version: int,
-        folder: str,
+        planned: NextVersion,
         *,
         is_anchor: bool,
         has_patch: bool,
-    ) -> int:
-        """Collective. The writers write their files, and rank 0 commits them. Returns the size."""
+    ) -> int | None:
+        """Collective. The writers write their files, and rank 0 commits them.
+
+        Returns the version's size, or None as `Committer.commit` does.
+        """
         with channel.all_or_raise() as ballot:
             files = shard.anchor(len(self._waves.files)) if is_anchor else []
-            ballot.vote("anchor", write_files(self._store, folder, files))
+            ballot.vote("anchor", write_files(self._store, planned.folder, files))
             files = shard.patch(channel.rank) if has_patch else []
-            ballot.vote("patch", write_files(self._store, folder, files))
+            ballot.vote("patch", write_files(self._store, planned.folder, files))
         anchor_files = _files_of_all_writers(ballot, "anchor")
         contents = AnchorContents(self._headers, self._aux_files, anchor_files)
         patch_files = _files_of_all_writers(ballot, "patch")
@@ -372,18 +415,18 @@ class Publisher:
         with channel.all_or_raise() as ballot:
             if channel.rank == 0:
                 nbytes = self._committer.commit(
-                    version,
-                    folder,
+                    planned,
                     contents if is_anchor else None,
                     patch_files if has_patch else None,
                 )
-                ballot.vote("bytes", nbytes)
-        return ballot.values("bytes", int)[0]
+                if nbytes is not None:
+                    ballot.vote("bytes", nbytes)
+        return next(iter(ballot.values("bytes", int)), None)
 
-    def _confirm(self, shard: WriterShard, version: int, *, is_anchor: bool) -> None:
-        """Note that a version exists, and has the values that the writers hold."""
+    def _confirm(self, shard: WriterShard, *, is_anchor: bool) -> None:
+        """Note that the version last written exists, and has the values that the writers hold."""
         shard.confirm()
-        self.version = version
+        self._unconfirmed = None
         self._patch_count = 0 if is_anchor else (self._patch_count or 0) + 1
 
     def _close_runners(self) -> None:

@@ -3,25 +3,31 @@
 A tensor's change is a list of *records*, one for each page that differs, with the page's patch or
 its new bytes. Records pile up until a version is confirmed, so a publish that fails loses none.
 Once they would be half as large as the tensor, it is published *whole* instead.
+
+No page goes across two of a tensor's blocks, and the records are kept by block. So a reader can
+fetch just those of its own rows.
 """
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pydist.checkpoint.formats.batches import WriteBatch
+from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over, table_name
 from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
 from pydist.checkpoint.formats.file_names import shard_name
 from pydist.checkpoint.formats.versions import FilePart, Manifest, page_record
-from pydist.checkpoint.storage.local_copy import HostModel, tensor_digest
+from pydist.checkpoint.storage.local_copy import HostModel, block_digests, joined_digest
 from pydist.checkpoint.writers.flaws import Flaw, flaw_in_bytes
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
-from pydist.core.planning.pages import LARGEST_PAGE_BYTES, form_of
+from pydist.core.planning.pages import form_of
 from pydist.reshard.codecs.snapshot import Bytes
 
 
@@ -32,7 +38,7 @@ class VersionFile(NamedTuple):
     chunks: list[memoryview]
     """Its bytes, in order. They are views of the writer's own memory."""
     parts: tuple[FilePart, ...]
-    """Where each tensor lies in it, for the manifest."""
+    """Where each tensor lies in it, for the manifest. Only tensors and patches have parts."""
 
 
 class _NewPage(NamedTuple):
@@ -40,21 +46,9 @@ class _NewPage(NamedTuple):
 
     name: str
     dtype: str
+    block: int
     begin_bytes: int
     data: Bytes
-
-
-def _pages_of(load: WriteBatch, values: Mapping[str, Tensor]) -> list[_NewPage]:
-    """Cut the slices of tensors that a load has brought into pages."""
-    pages = []
-    for name, tensor in values.items():
-        data = as_array(tensor)
-        dtype = load.slices[name].dtype
-        slice_begin_bytes = load.slices[name].begin * itemsize(dtype)
-        for offset in range(0, len(data), LARGEST_PAGE_BYTES):
-            page = data[offset : offset + LARGEST_PAGE_BYTES]
-            pages.append(_NewPage(name, dtype, slice_begin_bytes + offset, page))
-    return pages
 
 
 class WriterShard:
@@ -65,13 +59,15 @@ class WriterShard:
         self._model = copy
         self._files = files
         self._data = {name: copy.data(name) for name in chain.from_iterable(files.values())}
-        self._records: dict[str, bytearray] = {}
+        self.nbytes = sum(map(len, self._data.values()))
+        self._records: dict[str, list[bytes]] = {}
+        """For each tensor, the records of each of its blocks."""
         self._whole = set(self._data)
         """The tensors for which a patch would not pay."""
 
     def start_from(self, manifest: Manifest) -> None:
         """Read the values of a published version, so that the next one can be a patch."""
-        self._model.bring(self._data, manifest)
+        self._model.hold(dict.fromkeys(self._data), manifest, progress=None)
         self.confirm()
 
     def confirm(self) -> None:
@@ -79,12 +75,27 @@ class WriterShard:
         self._records = {}
         self._whole = set()
 
+    def _pages_of(self, load: WriteBatch, values: Mapping[str, Tensor]) -> list[_NewPage]:
+        """Cut the slices of tensors that a load has brought into pages."""
+        pages = []
+        for name, tensor in values.items():
+            data = as_array(tensor)
+            dtype = load.slices[name].dtype
+            first = load.slices[name].begin * itemsize(dtype)
+            span = range(first, first + len(data))
+            bounds = block_bounds(len(self._data[name]), of_patch=True)
+            for block in blocks_over(bounds, span):
+                begin = max(bounds[block], first)
+                page = data[begin - first : bounds[block + 1] - first]
+                pages.append(_NewPage(name, dtype, block, begin, page))
+        return pages
+
     def take(self, load: WriteBatch, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
         """Take in the new values of a load's slices, and return the flaws found in them.
 
         The tensors of `values` are used up.
         """
-        pages = _pages_of(load, values)
+        pages = self._pages_of(load, values)
 
         # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
         patched = values.keys() - self._whole
@@ -94,13 +105,16 @@ class WriterShard:
         finally:
             self._whole |= patched
 
+        for name in values.keys() - self._records.keys():
+            bounds = block_bounds(len(self._data[name]), of_patch=True)
+            self._records[name] = [b""] * (len(bounds) - 1)
         flaws: dict[str, Flaw] = {}
         for page, (flaw, record) in zip(pages, outcomes, strict=True):
-            self._records.setdefault(page.name, bytearray()).extend(record)
+            self._records[page.name][page.block] += record
             if flaw > flaws.get(page.name, Flaw.NONE):
                 flaws[page.name] = flaw
         for name in values:
-            if name in patched and 2 * len(self._records[name]) < len(self._data[name]):
+            if name in patched and 2 * self._records_bytes(name) < len(self._data[name]):
                 self._whole.remove(name)
             else:
                 del self._records[name]
@@ -111,7 +125,7 @@ class WriterShard:
         # The scan brings the page into the cache for the comparison, and so costs little.
         flaw = flaw_in_bytes(page.data, page.dtype)
 
-        name, _, begin_bytes, new = page
+        name, _, _, begin_bytes, new = page
         held = self._data[name][begin_bytes : begin_bytes + len(new)]
         if name in self._whole:
             held[:] = new
@@ -122,38 +136,66 @@ class WriterShard:
             return flaw, b""
         return flaw, page_record(begin_bytes, len(held), held.tobytes() if patch is None else patch)
 
-    def _changes(self) -> Iterator[tuple[str, memoryview]]:
-        """Each tensor that has changed, with its whole bytes or its records."""
+    def _records_bytes(self, name: str) -> int:
+        return sum(map(len, self._records.get(name, ())))
+
+    def _changes(self) -> Iterator[tuple[str, int]]:
+        """Each tensor that has changed, with the size of its whole bytes or of its records."""
         for name, data in self._data.items():
-            change = data.data if name in self._whole else memoryview(self._records.get(name, b""))
-            if change:
-                yield name, change
+            nbytes = len(data) if name in self._whole else self._records_bytes(name)
+            if nbytes:
+                yield name, nbytes
 
     @property
     def patch_bytes(self) -> int:
         """The size that this rank's patch file would have."""
-        return sum(len(change) for _, change in self._changes())
+        return sum(nbytes for _, nbytes in self._changes())
 
     def patch(self, rank: int) -> list[VersionFile]:
-        """This rank's patch file, unless nothing has changed."""
-        changes = dict(self._changes())
-        return [self._file(f"patch-{rank:05}.bin", b"", changes)] if changes else []
+        """This rank's patch file and its block table, unless nothing has changed."""
+        names = [name for name, _ in self._changes()]
+        return self._file(f"patch-{rank:05}.bin", b"", names, is_patch=True) if names else []
 
     def anchor(self, count: int) -> list[VersionFile]:
-        """This rank's safetensors files, of `count` in all."""
+        """This rank's safetensors files, of `count` in all, and their block tables."""
         files = []
         for number, tensors in self._files.items():
-            contents = {name: self._data[name].data for name in tensors}
-            files.append(self._file(shard_name(number, count), file_header(tensors), contents))
+            file_name = shard_name(number, count)
+            files += self._file(file_name, file_header(tensors), list(tensors), is_patch=False)
         return files
 
-    def _file(self, name: str, header: bytes, contents: Mapping[str, memoryview]) -> VersionFile:
-        """A part has the digest of its tensor's new values, whether it holds those or records."""
+    def _file(
+        self, file_name: str, header: bytes, names: list[str], *, is_patch: bool
+    ) -> list[VersionFile]:
+        """A file with a part for each of those tensors, and its block table if it needs one.
+
+        The digests are those of the tensors' new values, whether a part holds those or records.
+        """
+        digest = partial(block_digests, of_patch=is_patch)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            digests = list(pool.map(tensor_digest, (self._data[tensor] for tensor in contents)))
+            digests_by_tensor = list(pool.map(digest, (self._data[name] for name in names)))
+
+        chunks = [memoryview(header)]
         parts = []
+        entries: list[tuple[int, int]] = []
         offset = len(header)
-        for (tensor, data), digest in zip(contents.items(), digests, strict=True):
-            parts.append(FilePart(self._model.numbers[tensor], offset, len(data), digest))
-            offset += len(data)
-        return VersionFile(name, [memoryview(header), *contents.values()], tuple(parts))
+        for name, digests in zip(names, digests_by_tensor, strict=True):
+            data = self._data[name]
+            if is_patch and name not in self._whole:
+                chunks.append(memoryview(b"".join(self._records[name])))
+                ends = list(accumulate(map(len, self._records[name])))
+            else:
+                chunks.append(data.data)
+                ends = list(block_bounds(len(data), of_patch=is_patch)[1:])
+            if len(digests) > 1:
+                entries += zip(digests, ends, strict=True)
+            parts.append(
+                FilePart(self._model.numbers[name], offset, ends[-1], joined_digest(digests))
+            )
+            offset += ends[-1]
+
+        files = [VersionFile(file_name, chunks, tuple(parts))]
+        if entries:
+            table = np.array(entries, BLOCK_ENTRY).tobytes()
+            files.append(VersionFile(table_name(file_name), [memoryview(table)], ()))
+        return files

@@ -31,6 +31,8 @@ class ReadRequest(NamedTuple):
     """Whether no tensor will be read."""
     wants_state: bool = False
     """Whether a whole training state is wanted, and not just its model."""
+    progress: bool | None = False
+    """Whether a reader that fetches its tensors in `hold` shows a bar, as for `load_checkpoint`."""
 
 
 @dataclass(frozen=True, eq=False)

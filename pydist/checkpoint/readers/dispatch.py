@@ -55,7 +55,7 @@ def read_published(folder: StoredPath, request: ReadRequest) -> PublishedReader 
         if history.numbers:
             raise PydistError(f"{folder} has both published versions and a checkpoint; move one")
         return None
-    return PublishedReader.of(history, history.find(request.revision))
+    return PublishedReader.of(history, history.find(request.revision), request.progress)
 
 
 READERS: list[FolderReader] = [
@@ -106,6 +106,7 @@ def open_checkpoint(
     also: Sequence[str] = (),
     but: Sequence[str] = (),
     only_headers: bool = False,
+    progress: bool | None = False,
 ) -> OpenedCheckpoint:
     """Open a folder, a file, a hub model or a published version.
 
@@ -119,10 +120,11 @@ def open_checkpoint(
         but: Patterns of files not to download.
         only_headers: Says that no tensor will be read. Then no weights are downloaded, and torch
             is not imported.
+        progress: As for `ReadRequest`.
     """
     wait_before_reading(name)
     path = find_path(name, weights=not only_headers, revision=revision, also=also, but=but)
-    reader = _read_one_save(path, ReadRequest(model, revision, only_headers))
+    reader = _read_one_save(path, ReadRequest(model, revision, only_headers, progress=progress))
     reader = reader.checked(allow_different)
 
     if isinstance(path.storage, HubStorage):

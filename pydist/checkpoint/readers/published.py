@@ -29,16 +29,19 @@ class PublishedReader(CheckpointReader):
     manifest: Manifest
     aux_files: Mapping[str, bytes]
     """The anchor's small files, other than its config and its index."""
+    progress: bool | None
 
     @classmethod
-    def of(cls, history: VersionHistory, manifest: Manifest) -> Self:
+    def of(cls, history: VersionHistory, manifest: Manifest, progress: bool | None = False) -> Self:
         """Open a version. Its config and its headers are those of its anchor."""
         first = history.from_anchor(manifest)[0]
         assert first.anchor is not None
         files = history.companions(first)
         config = without_file_name(json_object(files[CONFIG], CONFIG)) if CONFIG in files else None
         aux_files = {name: data for name, data in files.items() if name not in (CONFIG, INDEX)}
-        return cls(config, first.anchor.tensors, frozenset(), history, manifest, aux_files)
+        return cls(
+            config, first.anchor.tensors, frozenset(), history, manifest, aux_files, progress
+        )
 
     @cached_property
     def _host_model(self) -> "HostModel":
@@ -54,16 +57,8 @@ class PublishedReader(CheckpointReader):
         return self.aux_files
 
     def hold(self, wanted: RowRanges) -> None:
-        """Fetch the wanted tensors, and free all other tensors and rows."""
-        host_model = self._host_model
-        for name in host_model.headers.keys() - wanted.keys():
-            if host_model.holds(name):
-                host_model.drop(name)
-        for batch in host_model.bringing(wanted, self.manifest):
-            for name in batch:
-                rows = wanted[name]
-                if rows is not None:
-                    host_model.drop(name, but=rows)
+        """Fetch the wanted tensors and rows, and free all others."""
+        self._host_model.hold(wanted, self.manifest, self.progress)
 
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         from pydist.reshard.executor.unsharded import source_of

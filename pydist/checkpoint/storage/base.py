@@ -310,7 +310,7 @@ class Commit(ABC):
     If the process is killed at any point, readers find the old checkpoint or the new one, whole.
 
     There are five ways to commit. The first three are in writers/commit.py, the fourth is in
-    writers/bucket.py, and the last is in publishing/committer.py.
+    writers/bucket.py, and the last is in publishing/commit.py.
         `RenameCommit`: A model replaces a folder's old one, by renaming config.json.
         `InPlaceCommit`: A model goes into an empty folder that has no rename, with its index last.
         `StateOnlyCommit`: A training state that has no model is named by a pointer file.

@@ -1,43 +1,59 @@
-"""Whole tensors on the host, brought to a published version and checked against its digests.
+"""Tensors on the host, brought to a published version and checked against its digests.
 
-A tensor gets to a version by a chain of steps: either the patches since the version that it holds,
-or an anchor and the patches after that.
+Tensors take the steps of their chain a batch at a time. Most are read whole. A tensor of which only
+some rows are wanted is read by the blocks that those rows touch, if its steps have block tables.
 """
 
+import itertools
 import math
 import mmap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.versions import (
-    FilePart,
-    Manifest,
-    PartsByFile,
-    parse_records,
-    parts_nbytes,
-)
+from pydist import _native
+from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over
+from pydist.checkpoint.formats.versions import Manifest, parse_records
 from pydist.checkpoint.storage.base import RangeRead
-from pydist.checkpoint.storage.history import VersionHistory
+from pydist.checkpoint.storage.chains import ChainStep, TableRows, chain_to
+from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
 from pydist.copy.memory import DTYPES
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.planning.pages import form_of
-from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch, digest_of
+from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch
+from pydist.reshard.executor.progress import progress_bar
 
 _BATCH_BYTES = 256 << 20
+_DIGEST_MODULUS = 1 << 64
 
 
-def tensor_digest(data: Bytes) -> str:
-    """A tensor's digest, as a manifest has it."""
-    return f"{digest_of(data):016x}"
+def digest_within(data: Bytes, begin_bytes: int, end_bytes: int) -> int:
+    """What some bytes of a tensor add to its digest. They begin on a word of four."""
+    words_end = end_bytes // 4 * 4
+    digest = _native.digest(data[begin_bytes:words_end], 4, begin_bytes // 4)
+    if words_end < end_bytes:
+        digest += _native.digest(data[words_end:end_bytes], 1, words_end)
+    return digest % _DIGEST_MODULUS
+
+
+def block_digests(data: Bytes, *, of_patch: bool) -> list[int]:
+    """The digest of each of a tensor's blocks."""
+    bounds = block_bounds(len(data), of_patch=of_patch)
+    return [digest_within(data, begin, end) for begin, end in itertools.pairwise(bounds)]
+
+
+def joined_digest(digests: Iterable[int]) -> str:
+    """The digest of some blocks together, as a manifest writes it."""
+    return f"{sum(digests) % _DIGEST_MODULUS:016x}"
 
 
 def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
@@ -50,34 +66,17 @@ def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
             apply_patch(page, record, form_of(CODES[dtype]))
 
 
-class _ChainStep(NamedTuple):
-    """What must be read for one version: its anchor, or its patch."""
-
-    parts: Mapping[int, tuple[str, FilePart]]
-    """By the tensor's number, the key of a file and the tensor's part of it."""
-    nbytes: int
-
-
-def _step_of(manifest: Manifest, parts: PartsByFile | None) -> _ChainStep:
-    by_tensor = {}
-    for file_name, file_parts in (parts or {}).items():
-        key = f"{manifest.folder}/{file_name}"
-        for part in file_parts:
-            by_tensor[part.tensor] = (key, part)
-    return _ChainStep(by_tensor, parts_nbytes(parts))
-
-
-def _patch_steps(manifests: Iterable[Manifest]) -> list[_ChainStep]:
-    return [_step_of(manifest, manifest.patch) for manifest in manifests]
-
-
 class _PartRead(NamedTuple):
-    """One tensor's part of a file, and the memory into which it is read."""
+    """What one step reads for one tensor, and how the result is checked."""
 
     name: str
-    key: str
-    part: FilePart
-    into: memoryview
+    stored: RangeRead
+    is_records: bool
+    """Whether the read brings records. Otherwise it brings the tensor's bytes, into place."""
+    span: range
+    """The bytes of the tensor that the read gives new values."""
+    digest: str
+    """The digest of that span afterwards."""
 
 
 class HostModel:
@@ -95,6 +94,11 @@ class HostModel:
         self.snapshot = Snapshot(self._sizes_bytes, is_sparse=True)
         self._versions: dict[str, Manifest] = {}
         """The version that each tensor has been proven to hold."""
+        self._in_memory: set[str] = set()
+        """The tensors that may take memory, whatever they hold."""
+        self._from_anchor: list[ChainStep] = []
+        self.read_bytes = 0
+        """How much of anchors and patches has been read so far."""
 
     def data(self, name: str) -> Bytes:
         return self.snapshot.data(name)
@@ -103,21 +107,20 @@ class HostModel:
         shape, dtype = self.headers[name]
         return self.snapshot.tensor(name).view(DTYPES[CODES[dtype]]).view(shape)
 
-    def holds(self, name: str) -> bool:
-        return name in self._versions
+    def _span_of(self, name: str, rows: range) -> range:
+        """The bytes of some rows of a tensor."""
+        shape, _ = self.headers[name]
+        row_count = max(shape[0], 1) if shape else 1
+        row_bytes = self._sizes_bytes[name] // row_count
+        return range(rows.start * row_bytes, rows.stop * row_bytes)
 
     def drop(self, name: str, but: range = range(0)) -> None:
         """Give a tensor's memory back, except that of the rows in `but`."""
         self._versions.pop(name, None)
-        shape, _ = self.headers[name]
-        nbytes = self._sizes_bytes[name]
-        rows = max(shape[0], 1) if shape else 1
-        row_bytes = nbytes // rows
+        kept = self._span_of(name, but)
         # Memory goes back in whole pages, so the kept rows are widened to those.
-        kept_begin = but.start * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-        kept_end = round_up(but.stop * row_bytes, mmap.PAGESIZE)
-        self.snapshot.discard(name, 0, kept_begin)
-        self.snapshot.discard(name, kept_end, nbytes)
+        self.snapshot.discard(name, 0, kept.start // mmap.PAGESIZE * mmap.PAGESIZE)
+        self.snapshot.discard(name, round_up(kept.stop, mmap.PAGESIZE), self._sizes_bytes[name])
 
     def batches(self, names: Iterable[str]) -> Iterator[list[str]]:
         """Divide tensors into batches of a bounded size. A larger tensor is a batch by itself."""
@@ -133,15 +136,44 @@ class HostModel:
         if batch:
             yield batch
 
+    def hold(
+        self, wanted: Mapping[str, range | None], manifest: Manifest, progress: bool | None = False
+    ) -> None:
+        """Bring some rows of some tensors to a version, and free all others. None is all rows.
+
+        `progress` is as `shown` is for `progress_bar`.
+        """
+        for name in self._in_memory - wanted.keys():
+            self.drop(name)
+        self._in_memory = set(wanted)
+        partial_rows = {name: rows for name, rows in wanted.items() if rows is not None}
+        whole = [name for name in wanted if name not in partial_rows]
+        sizes_bytes = {name: self._sizes_bytes[name] for name in whole}
+        sizes_bytes |= {name: len(self._span_of(name, rows)) for name, rows in partial_rows.items()}
+
+        batches = itertools.chain(
+            self._bringing(whole, manifest), self._bringing_rows(partial_rows, manifest)
+        )
+        if progress is False:
+            # Even a hidden bar would advance one that the caller has open.
+            list(batches)
+            return
+        with progress_bar("fetch", sum(sizes_bytes.values()), shown=progress) as advance:
+            for batch in batches:
+                advance(sum(sizes_bytes[name] for name in batch))
+
+    # Whole tensors
+
     def bring(self, names: Collection[str], wanted: Manifest) -> None:
         """Bring some tensors to a version."""
-        list(self.bringing(names, wanted))
+        list(self._bringing(names, wanted))
 
-    def bringing(self, names: Collection[str], wanted: Manifest) -> Iterator[list[str]]:
+    def _bringing(self, names: Collection[str], wanted: Manifest) -> Iterator[list[str]]:
         """As `bring`, but yield each batch once it is right.
 
         After an error, the next call reads only what is still missing.
         """
+        self._in_memory.update(names)
         names_by_version: dict[str | None, list[str]] = {}
         for name in names:
             held = self._versions.get(name)
@@ -150,69 +182,165 @@ class HostModel:
         for alike in names_by_version.values():
             chain = self._chain(self._versions.get(alike[0]), wanted)
             for batch in self.batches(alike):
-                # Until the whole chain is done, these tensors hold no version.
-                for name in batch:
-                    self._versions.pop(name, None)
-                for step in chain:
-                    self._take_step(step, batch)
-                self._versions |= dict.fromkeys(batch, wanted)
+                try:
+                    self._take_chain(chain, batch)
+                except DamagedVersionError as error:
+                    # An anchor after the damage does without the patch that has it.
+                    anchor = self._history.from_anchor(wanted)[0]
+                    if not chain[0].is_patch or error.number > anchor.number:
+                        raise
+                    chain = self._chain(None, wanted)
+                    self._take_chain(chain, batch)
                 yield batch
 
-    def _chain(self, held: Manifest | None, wanted: Manifest) -> list[_ChainStep]:
-        """The patches from what is held, unless one is gone or an anchor would be less to read."""
-        anchor, *later = self._history.from_anchor(wanted)
-        assert anchor.anchor is not None
-        if anchor.anchor.headers != self.headers:
-            raise PydistError(f"version {wanted.version} has other tensors than the one before")
-        if held and any(manifest.folder == held.folder for manifest in (anchor, *later)):
-            return _patch_steps(manifest for manifest in later if manifest.number > held.number)
+    def _chain(self, held: Manifest | None, wanted: Manifest) -> list[ChainStep]:
+        """The steps to a version. Those from an anchor are kept, as a caller may read in turns."""
+        if held is not None:
+            return chain_to(self._history, self.headers, held, wanted)
+        if not self._from_anchor or self._from_anchor[-1].manifest.folder != wanted.folder:
+            self._from_anchor = chain_to(self._history, self.headers, None, wanted)
+        return self._from_anchor
 
-        whole = _step_of(anchor, anchor.anchor.parts)
-        earlier = self._patches_up_to(anchor, held, whole.nbytes) if held else None
-        return [*(earlier or [whole]), *_patch_steps(later)]
+    def _take_chain(self, chain: list[ChainStep], names: list[str]) -> None:
+        for step in chain:
+            self._take_step(step, self._whole_reads(step, names))
+            self._versions |= dict.fromkeys(names, step.manifest)
 
-    def _patches_up_to(
-        self, anchor: Manifest, held: Manifest, most_bytes: int
-    ) -> list[_ChainStep] | None:
-        """The patches from an older version to an anchor, if all exist and are small enough."""
-        steps: list[_ChainStep] = []
-        manifest = anchor
-        with suppress(PydistError):  # An older version may have been pruned.
-            while manifest.number > held.number and manifest.patch is not None:
-                steps.insert(0, _step_of(manifest, manifest.patch))
-                if sum(step.nbytes for step in steps) > most_bytes:
-                    break
-                if manifest.base == held.folder:
-                    return steps
-                manifest = self._history.base_of(manifest)
-        return None
-
-    def _take_step(self, step: _ChainStep, names: Sequence[str]) -> None:
-        """Read and apply one version's parts of some tensors. A tensor with none is unchanged."""
+    def _whole_reads(self, step: ChainStep, names: Iterable[str]) -> list[_PartRead]:
+        """The reads of one step for whole tensors. A tensor that it leaves unchanged has none."""
         reads = []
         for name in names:
-            if self.numbers[name] not in step.parts:
-                continue
-            key, part = step.parts[self.numbers[name]]
-            data = self.data(name)
-            if part.nbytes > len(data):
-                raise PydistError(f"{self._history.store.path(key)} has too much for {name}")
-            # A part as long as its tensor is the tensor itself, and is read into place.
-            into = data if part.nbytes == len(data) else np.empty(part.nbytes, np.uint8)
-            reads.append(_PartRead(name, key, part, into.data))
-        self._history.store.fill(
-            RangeRead(read.key, read.part.offset_bytes, read.into) for read in reads
-        )
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(self._patch_and_check, reads))
+            if self.numbers[name] in step.parts:
+                _, part = step.parts[self.numbers[name]]
+                span = range(self._sizes_bytes[name])
+                reads.append(self._part_read(step, name, range(part.nbytes), span, part.digest))
+        return reads
 
-    def _patch_and_check(self, read: _PartRead) -> None:
+    # Rows of tensors
+
+    def _bringing_rows(self, rows: Mapping[str, range], wanted: Manifest) -> Iterator[list[str]]:
+        """Bring some rows of some tensors to a version, and yield each batch once it is right.
+
+        The tensors' other rows are dropped, and so the tensors count as holding no version.
+        """
+        if not rows:
+            return
+        chain = self._chain(None, wanted)
+        sizes_bytes = list(self._sizes_bytes.values())
+        tables = {step: step.table_rows(sizes_bytes) for step in chain}
+        for batch in self.batches(rows):
+            spans = {}
+            for name in batch:
+                self._versions.pop(name, None)
+                span = self._blocks_span(tables, name, rows[name])
+                if span is not None:
+                    spans[name] = span
+            try:
+                for step in chain:
+                    self._take_step(step, self._block_reads(step, tables[step], spans))
+            except DamagedVersionError:
+                # Only a table may be at fault. The manifest's own digests decide.
+                spans = {}
+            self._take_chain(chain, [name for name in batch if name not in spans])
+            for name in batch:
+                self.drop(name, but=rows[name])
+            yield batch
+
+    def _blocks_span(
+        self, tables: Mapping[ChainStep, Mapping[int, TableRows]], name: str, rows: range
+    ) -> range | None:
+        """The bytes of the blocks that some rows touch, or None if the tensor is read whole."""
+        number = self.numbers[name]
+        steps = [step for step in tables if number in step.parts]
+        if not rows or any(number not in tables[step] for step in steps):
+            return None
+        nbytes = self._sizes_bytes[name]
+        bounds = block_bounds(nbytes, of_patch=steps[-1].is_patch)
+        blocks = blocks_over(bounds, self._span_of(name, rows))
+        span = range(bounds[blocks.start], bounds[blocks.stop])
+        return span if len(span) < nbytes else None
+
+    def _block_reads(
+        self, step: ChainStep, tables: Mapping[int, TableRows], spans: Mapping[str, range]
+    ) -> list[_PartRead]:
+        """Fetch one step's block tables, and return its reads for those spans of the tensors."""
+        entries = {}
+        table_reads = []
+        for name in spans:
+            if self.numbers[name] in step.parts:
+                key, offset_bytes, rows = tables[self.numbers[name]]
+                entries[name] = np.empty(rows, BLOCK_ENTRY)
+                table_reads.append(RangeRead(key, offset_bytes, entries[name].view(np.uint8).data))
+        self._fill(step, table_reads)
+
+        reads = []
+        for (name, table), table_read in zip(entries.items(), table_reads, strict=True):
+            _, part = step.parts[self.numbers[name]]
+            digests = table["digest"].tolist()
+            ends = [0, *table["end_bytes"].tolist()]
+            is_in_order = ends == sorted(ends) and ends[-1] == part.nbytes
+            if not is_in_order or joined_digest(digests) != part.digest:
+                raise step.damage(table_read.key, "has been altered")
+            bounds = block_bounds(self._sizes_bytes[name], of_patch=step.is_patch)
+            blocks = blocks_over(bounds, spans[name])
+            stored = range(ends[blocks.start], ends[blocks.stop])
+            digest = joined_digest(digests[blocks.start : blocks.stop])
+            reads.append(self._part_read(step, name, stored, spans[name], digest))
+        return reads
+
+    # One step
+
+    def _part_read(
+        self, step: ChainStep, name: str, stored: range, span: range, digest: str
+    ) -> _PartRead:
+        """The read of the bytes `stored` of a tensor's part, which give its `span` new values."""
+        key, part = step.parts[self.numbers[name]]
+        data = self.data(name)
+        if part.nbytes > len(data):
+            raise step.damage(key, f"has too much for {name}")
+        # A part as long as its tensor is the tensor itself, and is read into place.
+        is_records = part.nbytes < len(data)
+        if not is_records:
+            stored = span
+        into = np.empty(len(stored), np.uint8) if is_records else data[span.start : span.stop]
+        read = RangeRead(key, part.offset_bytes + stored.start, into.data)
+        return _PartRead(name, read, is_records, span, digest)
+
+    def _fill(self, step: ChainStep, reads: Sequence[RangeRead]) -> None:
+        try:
+            self._history.store.fill(reads)
+        except PydistError:
+            # The listing tells a damaged version from a store that is only away.
+            step.require_files()
+            raise
+        self.read_bytes += sum(len(read.into) for read in reads)
+
+    def _take_step(self, step: ChainStep, reads: Sequence[_PartRead]) -> None:
+        """Carry out one step's reads, apply the records among them, and check the results.
+
+        Records are all fetched first. So if a patch is out of reach, as the newest most often is,
+        the tensors still hold the version before.
+        """
+        if not reads:
+            return
+        if not step.is_patch:
+            # A manifest may claim any size, and no memory is to be touched on its word alone.
+            _ = step.listing
+        self._fill(step, [read.stored for read in reads if read.is_records])
+        for read in reads:
+            self._versions.pop(read.name, None)
+        self._fill(step, [read.stored for read in reads if not read.is_records])
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(partial(self._patch_and_check, step), reads))
+
+    def _patch_and_check(self, step: ChainStep, read: _PartRead) -> None:
         data = self.data(read.name)
         with suppress(PydistError):
-            if read.part.nbytes < len(data):
+            if read.is_records:
                 _, dtype = self.headers[read.name]
-                patch_tensor(data, read.into, dtype)
-            if tensor_digest(data) == read.part.digest:
+                patch_tensor(data, read.stored.into, dtype)
+            digest = digest_within(data, read.span.start, read.span.stop)
+            if joined_digest([digest]) == read.digest:
                 return
-        path = self._history.store.path(read.key)
-        raise PydistError(f"{path} has been altered: it gives {read.name} the wrong digest")
+        fault = f"has been altered: it gives {read.name} the wrong digest"
+        raise step.damage(read.stored.key, fault)

@@ -1,7 +1,6 @@
 """Whatever befalls a publisher or its files, a reader gets a whole version or an error."""
 
 import functools
-import hashlib
 import itertools
 import json
 import os
@@ -23,7 +22,7 @@ from pydist.checkpoint.storage.local import LocalStorage
 from pydist.checkpoint.storage.local_copy import patch_tensor
 from pydist.checkpoint.storage.lookup import open_storage
 from tests import ranks
-from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, steps
+from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, signed, steps
 from tests.models import assert_same, expected, spoiled
 from tests.strategies import JSON
 
@@ -67,8 +66,8 @@ def test_a_manifest_may_be_saved_again_as_tools_do(tmp_path):
         text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert_same(read(tmp_path), VERSIONS[1])
-    path.write_text(text.replace('"format": 1', '"format": 2'))
-    with pytest.raises(PydistError, match="has format 2, and this pydist reads 1"):
+    path.write_text(signed(json.loads(text) | {"format": 3}))
+    with pytest.raises(PydistError, match="has format 3, and this pydist reads up to 2"):
         read(tmp_path)
 
 
@@ -232,10 +231,7 @@ def test_a_forged_manifest_gives_an_error_or_tensors_that_were_published(tmp_pat
         del record["checksum"]
         holder, key = (found := list(leaves(record)))[data.draw(st.integers(0, len(found) - 1))]
         holder[key] = data.draw(JSON)
-        text = json.dumps(record, sort_keys=True, separators=(",", ":"))
-        path.write_text(
-            json.dumps(record | {"checksum": hashlib.sha256(text.encode()).hexdigest()})
-        )
+        path.write_text(signed(record))
         try:
             got = read(tmp_path)
         except PydistError:

@@ -1,7 +1,18 @@
 """A small model's weights over several steps, and how tests publish them and read them back."""
 
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pydist
 from pydist import Publisher, TorchLayout
+from pydist.checkpoint.formats.versions import (
+    folder_name,
+    manifest_bytes,
+    manifest_key,
+)
+from pydist.checkpoint.storage.history import VersionHistory
+from pydist.checkpoint.storage.lookup import open_storage
 from tests.delta import stepped
 from tests.fp8 import realistic
 from tests.models import spec, weights
@@ -36,3 +47,31 @@ def keys_in(store):
 def read(place, revision=None):
     layout = TorchLayout(model=pydist.read_model(place, revision=revision))
     return dict(pydist.load_checkpoint(place, layout, revision=revision))
+
+
+def signed(record):
+    """A manifest's text with the right checksum, whatever it says."""
+    record = {key: value for key, value in record.items() if key != "checksum"}
+    text = json.dumps(record, sort_keys=True, separators=(",", ":"))
+    return json.dumps(record | {"checksum": hashlib.sha256(text.encode()).hexdigest()})
+
+
+def lengthen(place, count):
+    """Add versions in which nothing changes, quickly, until the place has `count`."""
+    history = VersionHistory(store := open_storage(place))
+    manifests = [history.find(None)]
+    while (last := manifests[-1]).number + 1 < count:
+        folder = folder_name(last.number + 1, last.version + 1, "0" * 8)
+        fields = {"folder": folder, "base": last.folder, "anchor": None, "patch": {}}
+        manifests.append(last.model_copy(update=fields | {"version": last.version + 1}))
+
+    def write(manifest):
+        key, data = manifest_key(manifest.number), manifest_bytes(manifest)
+        if "://" in str(place):
+            store.write(key, [memoryview(data)])
+        else:  # With no wait for the disk.
+            (store.root / key).write_bytes(data)
+            (store.root / manifest.folder).mkdir()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, manifests[1:]))

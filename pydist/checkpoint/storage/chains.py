@@ -1,0 +1,142 @@
+"""What must be read to bring tensors to a published version. No weights are read here.
+
+A tensor gets to a version by a *chain* of steps: either the patches since the version that it
+holds, or an anchor and the patches after that.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, entry_count, table_name
+from pydist.checkpoint.formats.versions import (
+    FilePart,
+    Manifest,
+    PartsByFile,
+    least_sizes_bytes,
+    parts_nbytes,
+)
+from pydist.checkpoint.storage.base import FileInfo
+from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
+from pydist.core.errors import PydistError
+from pydist.core.layouts.kinds.unsharded import Headers
+
+
+class StoredPart(NamedTuple):
+    """One tensor's part of a file, and that file's key."""
+
+    key: str
+    part: FilePart
+
+
+class TableRows(NamedTuple):
+    """Where a tensor's rows are in a block table."""
+
+    key: str
+    offset_bytes: int
+    rows: int
+
+
+class ChainStep:
+    """What must be read for one version: its anchor, or its patch.
+
+    Attributes:
+        parts: Each tensor's part, by the tensor's number. A tensor that has none is unchanged.
+    """
+
+    def __init__(self, history: VersionHistory, manifest: Manifest, *, is_patch: bool) -> None:
+        self._history = history
+        self.manifest = manifest
+        self.is_patch = is_patch
+        anchor_parts = manifest.anchor.parts if manifest.anchor else None
+        self._files: PartsByFile = (manifest.patch if is_patch else anchor_parts) or {}
+        self.nbytes = parts_nbytes(self._files)
+        self._table_rows: dict[int, TableRows] | None = None
+
+        self.parts: dict[int, StoredPart] = {}
+        for file_name, file_parts in self._files.items():
+            key = f"{manifest.folder}/{file_name}"
+            for part in file_parts:
+                self.parts[part.tensor] = StoredPart(key, part)
+
+    def require_files(self) -> dict[str, FileInfo]:
+        """List the version's folder, and refuse it if one of this step's files is gone or cut."""
+        return self._history.require_files(self.manifest, least_sizes_bytes(self._files))
+
+    @cached_property
+    def listing(self) -> dict[str, FileInfo]:
+        """The result of `require_files`, which is asked for once."""
+        return self.require_files()
+
+    def damage(self, key: str, fault: str) -> DamagedVersionError:
+        """The error about one of this step's files."""
+        path = self._history.store.path(key)
+        return DamagedVersionError.of(self.manifest.number, f"{path} {fault}")
+
+    def table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
+        """Where each tensor's blocks are listed, of those that have a table of the right size.
+
+        `sizes_bytes` has each tensor's size, by its number.
+        """
+        if self._table_rows is None:
+            self._table_rows = self._find_table_rows(sizes_bytes)
+        return self._table_rows
+
+    def _find_table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
+        found = {}
+        for file_name, file_parts in self._files.items():
+            table = self.listing.get(table_name(file_name))
+            if table is None or any(part.tensor >= len(sizes_bytes) for part in file_parts):
+                continue
+            key = f"{self.manifest.folder}/{table_name(file_name)}"
+            in_file = {}
+            offset_bytes = 0
+            for part in file_parts:
+                rows = entry_count(sizes_bytes[part.tensor], of_patch=self.is_patch)
+                if rows:
+                    in_file[part.tensor] = TableRows(key, offset_bytes, rows)
+                offset_bytes += rows * BLOCK_ENTRY.itemsize
+            if offset_bytes == table.nbytes:
+                found |= in_file
+        return found
+
+
+def _patch_steps(history: VersionHistory, manifests: Iterable[Manifest]) -> list[ChainStep]:
+    return [ChainStep(history, manifest, is_patch=True) for manifest in manifests]
+
+
+def chain_to(
+    history: VersionHistory, headers: Headers, held: Manifest | None, wanted: Manifest
+) -> list[ChainStep]:
+    """The patches from what is held, unless one is gone or an anchor would be less to read."""
+    first, *later = history.from_anchor(wanted, held)
+    patches = _patch_steps(history, later)
+    if held and first.folder == held.folder:
+        return patches
+
+    assert first.anchor is not None
+    if first.anchor.headers != headers:
+        raise PydistError(f"version {wanted.version} has other tensors than the one before")
+    whole = ChainStep(history, first, is_patch=False)
+    earlier = _patches_up_to(history, first, held, whole.nbytes) if held else None
+    return [*(earlier or [whole]), *patches]
+
+
+def _patches_up_to(
+    history: VersionHistory, anchor: Manifest, held: Manifest, most_bytes: int
+) -> list[ChainStep] | None:
+    """The patches from an older version to an anchor, if all exist and are small enough."""
+    steps: list[ChainStep] = []
+    total_bytes = 0
+    manifest = anchor
+    with suppress(DamagedVersionError):  # An older version may have been pruned.
+        while manifest.number > held.number and manifest.patch is not None:
+            steps.append(ChainStep(history, manifest, is_patch=True))
+            total_bytes += steps[-1].nbytes
+            if total_bytes > most_bytes:
+                break
+            if manifest.base == held.folder:
+                return steps[::-1]
+            manifest = history.base_of(manifest)
+    return None
