@@ -35,6 +35,7 @@ INNER = {
     "_EpochSampler": ("shell.helpers.epochs", "Epochs"),
     "_EpochPosition": ("shell.helpers.epochs", "Position"),
     "_ExplicitLayout": ("core.layouts.kinds.explicit", "ExplicitLayout"),
+    "_FlatCut": ("core.geometry.flat_cuts", "FlatCut"),
     "_FrozenMap": ("core.values", "FrozenMap"),
     "_FrozenMatrix": ("core.values", "FrozenMatrix"),
     "_Listing": ("core.models.listing", "Listing"),

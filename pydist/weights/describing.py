@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from pydist.copy.memory import identity
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
+from pydist.core.geometry.flat_cuts import FlatCut
 from pydist.core.geometry.windows import ShardPlacement, placed_window, window_shape
 from pydist.core.layouts.kinds.live import LiveEntry, stored_model_of, with_live_form
 from pydist.core.layouts.naming import entries_named
@@ -23,7 +24,8 @@ from pydist.core.models.block_fp8 import QUANTIZATION_KEY
 from pydist.core.models.converted import StoredPart
 from pydist.core.models.listing import Listing
 from pydist.core.models.spec import ModelSpec, catalog_of
-from pydist.integrations.torch.dtensor import local_tensor, placements_of
+from pydist.integrations.torch.dtensor import local_tensor, placements_of, whole_shape
+from pydist.integrations.torch.shard_views import flat_place
 from pydist.integrations.transformers.compat import converts_weights
 from pydist.integrations.transformers.config import module_for, saved_config_of
 from pydist.integrations.transformers.mapping import (
@@ -113,6 +115,16 @@ class _MeshAxes:
             renumbered.append(placement._replace(axis=number))
         return tuple(renumbered)
 
+    def flat_cut_of(self, tensor: Tensor) -> FlatCut | None:
+        """How a flat shard is cut, with its process group as an axis. Other tensors have none."""
+        place = flat_place(tensor)
+        if place is None:
+            return None
+        number = self._numbers.setdefault((place.group, 0), len(self._numbers))
+        if number == len(self.coordinates):
+            self.coordinates.append(place.position)
+        return FlatCut(number, place.parts, place.shard_numel, place.start)
+
 
 def placed_entries(weights: Weights) -> tuple[tuple[LiveEntry, ...], tuple[int, ...]]:
     """This rank's entries, which equal its peers', and its coordinates, which do not."""
@@ -136,9 +148,8 @@ def placed_entries(weights: Weights) -> tuple[tuple[LiveEntry, ...], tuple[int, 
         tied_to = None if first_name == name else first_name
         is_parameter = isinstance(tensor, nn.Parameter)
         dtype = dtype_name(tensor.dtype)
-        entries.append(
-            LiveEntry(name, tuple(tensor.shape), dtype, placements, is_parameter, tied_to)
-        )
+        entry = LiveEntry(name, whole_shape(tensor), dtype, placements, is_parameter, tied_to)
+        entries.append(entry._replace(flat_cut=axes.flat_cut_of(tensor)))
     return tuple(entries), tuple(axes.coordinates)
 
 

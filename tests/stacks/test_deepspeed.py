@@ -1,17 +1,19 @@
-"""DeepSpeed's real ZeRO on two CPU ranks, into every entry."""
+"""DeepSpeed's real ZeRO on CPU ranks, with its own gather as the oracle."""
 
-import os
-import sys
-import warnings
+from functools import partial
 
 import pytest
-import torch
 
 import pydist
-from tests import stacks
 from tests.entries import assert_refused, assert_taken
-from tests.models import fitting_config as config
-from tests.models import transformers_model
+from tests.flat_trainers import (
+    DENSE,
+    SPARSE,
+    Zero,
+    assert_a_load_is_a_fresh_start,
+    assert_every_entry_reads,
+)
+from tests.models import assert_same, transformers_model
 from tests.ranks import on_ranks
 from tests.stacks.engines import STACKS
 
@@ -19,40 +21,42 @@ pytestmark = [
     pytest.mark.stacks,
     pytest.mark.skipif("deepspeed" not in STACKS, reason="not asked for"),
 ]
-PLACEHOLDER = "empty placeholder.*GatheredParameters"
 
 
-def import_deepspeed():
-    sys.path[:0] = stacks.site("deepspeed")
-    os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"]}
-    warnings.simplefilter("ignore")
-    vars(torch.jit).setdefault("script", lambda function: function)
-    import deepspeed
-
-    # Plain gloo, so that nothing is compiled.
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    return deepspeed
+@on_ranks(3, seconds=280)
+def test_every_entry(rank, tmp_path):
+    cases = {"tied": (DENSE, {}), "experts": (SPARSE, {"bf16": False})}
+    for name, (values, options) in cases.items():
+        make = partial(Zero, **options)
+        assert_every_entry_reads(make(transformers_model(values)), tmp_path / name)
+        assert_a_load_is_a_fresh_start(make, values, tmp_path / f"{name}-loaded")
+    assert_a_load_is_a_fresh_start(partial(Zero, stage=2), DENSE, tmp_path / "stage-2")
 
 
-@on_ranks(2)
-def test_zero_3_is_refused_unless_it_is_gathered(rank, tmp_path):
-    deepspeed = import_deepspeed()
-    torch.manual_seed(0)
-    module = transformers_model(config())
-    wanted = {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
+@on_ranks(2, seconds=280)
+def test_placeholders_and_gathered_copies(rank, tmp_path):
+    module = transformers_model(DENSE)
     early = pydist.Publisher(tmp_path / "early", module)
-    settings = {
-        "train_micro_batch_size_per_gpu": 1,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
-    }
-    optimizer = torch.optim.AdamW(module.parameters())
-    engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
-
-    for weights in (engine, module, module.state_dict()):
-        assert_refused(tmp_path / "bad", PLACEHOLDER, weights)
-    with pytest.raises(pydist.PydistError, match=PLACEHOLDER):
+    trainer = Zero(module, bf16=False)
+    wanted = trainer.gathered()
+    with pytest.raises(pydist.PydistError, match="after it has been sharded"):
         early.publish(1)
-    with deepspeed.zero.GatheredParameters(list(module.parameters())):
-        assert_taken(tmp_path / "gathered", engine, wanted)
+    assert_refused(tmp_path / "bad", "empty placeholder.*pass the module", module.state_dict())
+    assert_taken(tmp_path / "inner", module, wanted)
+    untied = {name: tensor for name, tensor in wanted.items() if name != "lm_head.weight"}
+    assert_taken(tmp_path / "mapping", module.state_dict(keep_vars=True), untied)
+
+    # Inside a gather the user may change the copies, so those are the weights.
+    flat_layout = pydist.layout_of(module)
+    gather = partial(trainer.deepspeed.zero.GatheredParameters, list(module.parameters()))
+    with gather():
+        for parameter in module.parameters():
+            parameter.data *= 2
+        doubled = {name: 2 * tensor for name, tensor in wanted.items()}
+        assert_taken(tmp_path / "doubled", trainer.model, doubled)
+        assert_refused(tmp_path / "bad", "outside GatheredParameters", module, layout=flat_layout)
+    assert_same(trainer.gathered(), wanted)
+    with gather():
+        folder = tmp_path / "doubled" / "checkpoint"
+        pydist.load_checkpoint(folder, pydist.layout_of(module), into=module)
+    assert_same(trainer.gathered(), doubled)

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
@@ -189,23 +188,3 @@ def test_megatron_with_a_layout_whose_ranks_are_swapped(rank, tmp_path):
     assert_refused(tmp_path / "bad", "give model=read_model", module)
     other = ModelSpec.from_hf_config(json.loads(model.config_json) | {"rms_norm_eps": 1e-3})
     assert_refused(tmp_path / "bad", "rms_norm_eps", module, model=other)
-
-
-@on_ranks(2)
-def test_fsdp1(rank, tmp_path):
-    mesh, kind = dist.init_device_mesh("cpu", (2,)), fsdp.FullyShardedDataParallel
-    for name, use_orig_params in {"flat": False, "original": True}.items():
-        torch.manual_seed(0)
-        wanted = parameters(inner := transformers_model(config()))
-        module = kind(
-            inner,
-            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([type(inner.model.layers[0])]),
-            device_id=torch.device("cpu"),
-            device_mesh=mesh,
-            use_orig_params=use_orig_params,
-        )
-        assert_taken(tmp_path / name, module, wanted, SKIPPING, timeout=30)
-        assert_refused(tmp_path / "bad", "under FSDP1", module, [entries.state], timeout=30)
-        assert_refused(tmp_path / "bad", "flat shard of FSDP1", inner, timeout=30)
-        flat = dict(module.named_parameters())
-        assert_refused(tmp_path / "bad", "flat shard of FSDP1", flat, timeout=30)

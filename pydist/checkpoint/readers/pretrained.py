@@ -1,6 +1,7 @@
 """Loads files whose names or forms are not the layout's, as `from_pretrained` would."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from pydist.core.dtypes import NAMES
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.flat_cuts import pieces_in_ranges
 from pydist.core.geometry.pieces import PADDING
+from pydist.core.geometry.windows import whole_window
 from pydist.core.layouts.fusion import LiveTensors
 from pydist.core.layouts.groups import Shard
 from pydist.core.layouts.kinds.live import LiveLayout, stored_model_of, with_live_form
@@ -139,7 +142,11 @@ def _layout_over(model: ModelSpec, shard: Shard, selected: Sequence[int], rank: 
     """A layout of `model` in which one rank holds the selected local tensors of `shard`."""
     local_tensors = [shard.locals[number] for number in selected]
     live = LiveTensors(model, ((local.name, local) for local in local_tensors))
-    pieces = live.group([0], lambda local, _: local.window or ()).pieces()
+    pieces = live.group([0], lambda local, shape: local.window or whole_window(shape)).pieces()
+    if any(local.flat_range for local in local_tensors):
+        ranges = [local.flat_range or (0, math.prod(local.shape)) for local in live.rules]
+        begins, ends = np.array(ranges, np.int64).T
+        pieces = pieces_in_ranges(pieces, begins, ends)
     held = [
         Held(local.name, local.shape, NAMES[shard.dtypes[number]], local.aliases)
         for number, local in zip(selected, local_tensors, strict=True)

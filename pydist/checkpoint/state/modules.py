@@ -22,10 +22,10 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.torch.dtensor import local_tensor
-from pydist.integrations.torch.fsdp import is_fsdp1
 from pydist.integrations.transformers.same_function import config_text
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import PLUS_ONE, Weights
+from pydist.weights.binding.entries import why_gathered
 from pydist.weights.binding.modules import has_adapters, pretrained_in, unwrapped
 from pydist.weights.sharded_model import ShardedModel
 
@@ -219,10 +219,10 @@ def take_module(
         side=f"state's {name}",
     )
     with channel.all_or_raise():
-        if isinstance(weights, nn.Module) and is_fsdp1(weights):
+        if isinstance(weights, nn.Module) and (reason := why_gathered(weights)):
             raise PydistError(
-                f"the state's {name} is under FSDP1, whose flat shards cannot be resumed; use "
-                "FSDP2's fully_shard, or save_checkpoint for the weights alone"
+                f"the state's {name} is under FSDP1 and has {reason}, so its shards cannot be "
+                "resumed; use FSDP2's fully_shard, or save_checkpoint for the weights alone"
             )
         return ModuleEntry(name, sharded, channel.rank)
 

@@ -36,6 +36,8 @@ class LocalTensor(NamedTuple):
     """Its other names, as tied weights have."""
     dtype: int | None = None
     """Its own dtype code, where it holds no logical tensor and so cannot take one's."""
+    flat_range: tuple[int, int] | None = None
+    """Which elements of its global tensor it has, if it is a flat shard. It then has no window."""
 
 
 class StackChunk(NamedTuple):

@@ -1,6 +1,9 @@
-"""DeepSpeed: recognises the placeholders that ZeRO stage 3 leaves in a model.
+"""DeepSpeed: reads and writes ZeRO's partitions in place. DeepSpeed is never imported.
 
-ZeRO-3 keeps each parameter's values in flat partitions, and leaves an empty tensor in the module.
-pydist cannot read those partitions, so it refuses such a model and tells the user how to gather it.
-Stages 1 and 2 keep whole parameters, and need nothing from here. DeepSpeed is never imported.
+Stage 3 flattens each parameter, keeps this rank's *partition* of it, and leaves an empty
+placeholder in the module. Stages 1 and 2 keep whole parameters. In every stage the optimizer steps
+flat float32 *masters*, and overwrites the weights with those after each step.
+
+- `zero` makes shard views of the partitions, and carries a write on to the masters.
+- `optimizer` says where each parameter lies in the tensors that the optimizer steps.
 """

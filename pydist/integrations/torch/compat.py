@@ -1,4 +1,4 @@
-"""The private names that pydist uses of torch and torchdata, and the versions tested.
+"""The private names that pydist uses of torch, torchdata and torchao, and the versions tested.
 
 Importing this module checks the names that nearly every call needs, so those may be read directly.
 Each other group is checked by the feature that needs it, with `TORCH.require(*GROUP)`.
@@ -13,10 +13,12 @@ __all__ = [
     "COALESCING",
     "DTENSOR",
     "FSDP1",
+    "FSDP1_SHARDS",
     "FSDP2",
     "FSDP2_STATE",
     "FSDP2_STATES",
     "OPTIMIZER_HOOKS",
+    "PRECOMPUTED_SCALE",
     "PROCESS_GROUPS",
     "RNN",
     "SHARED_MEMORY",
@@ -24,7 +26,9 @@ __all__ = [
     "STORAGE_AT_ADDRESS",
     "STRIDED_SHARD",
     "TORCH",
+    "TORCHAO",
     "TORCHDATA",
+    "WEIGHT_WRAPPERS",
     "TensorGuards",
     "TorchDispatchMode",
     "foreach_norm",
@@ -52,6 +56,10 @@ _BASICS = (
     "torch.nn:Module._modules",
     "torch.nn:Module._non_persistent_buffers_set",
     "torch.nn:Module._parameters",
+    "torch.nn:Module._save_to_state_dict",
+    "torch.nn:Module._state_dict_hooks",
+    "torch.nn:Module._state_dict_pre_hooks",
+    "torch.nn:Module._version",
 )
 
 STRIDED_SHARD = "torch.distributed.tensor.placement_types:_StridedShard"
@@ -74,6 +82,30 @@ FSDP2 = (
     f"{_FSDP2}._fsdp_param:FSDPParam.sharded_param",
 )
 FSDP1 = ("torch.distributed.fsdp._common_utils:FSDP_FLATTENED",)
+_FLAT_PARAMETER = "torch.distributed.fsdp._flat_param:FlatParameter"
+_FLAT_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
+FSDP1_SHARDS = (
+    "torch.distributed.fsdp._common_utils:_FSDPState._handle",
+    "torch.distributed.fsdp._init_utils:_init_buffer_state._buffer_name_to_orig_dtype",
+    "torch.distributed.fsdp._state_dict_utils:_post_state_dict_hook",
+    "torch.distributed.fsdp._state_dict_utils:_pre_state_dict_hook",
+    f"{_FLAT_HANDLE}._prefetched",
+    f"{_FLAT_HANDLE}._skipped_use_sharded_views",
+    f"{_FLAT_PARAMETER}._contiguities",
+    f"{_FLAT_PARAMETER}._full_param_padded",
+    f"{_FLAT_PARAMETER}._full_prec_full_param_padded",
+    f"{_FLAT_PARAMETER}._is_padding_mask",
+    f"{_FLAT_PARAMETER}._local_shard",
+    f"{_FLAT_PARAMETER}._modules",
+    f"{_FLAT_PARAMETER}._numels_with_padding",
+    f"{_FLAT_PARAMETER}._param_extensions",
+    f"{_FLAT_PARAMETER}._param_infos",
+    f"{_FLAT_PARAMETER}._params",
+    f"{_FLAT_PARAMETER}._shapes",
+    f"{_FLAT_PARAMETER}._shard_param_infos",
+    f"{_FLAT_PARAMETER}._sharded_size",
+    f"{_FLAT_PARAMETER}._shared_param_infos",
+)
 
 SHARED_MEMORY = ("torch:UntypedStorage._get_shared_fd", "torch:UntypedStorage._new_using_fd_cpu")
 STORAGE_AT_ADDRESS = ("torch._C:_construct_storage_from_data_pointer",)
@@ -118,6 +150,7 @@ TORCH = Library(
         *DTENSOR,
         *FSDP2,
         *FSDP1,
+        *FSDP1_SHARDS,
         *SHARED_MEMORY,
         *STORAGE_AT_ADDRESS,
         *PROCESS_GROUPS,
@@ -132,6 +165,20 @@ TORCH = Library(
 
 STATEFUL_LOADER = ("torchdata.stateful_dataloader:StatefulDataLoader._get_iterator",)
 TORCHDATA = Library("torchdata", tested=("0.11", "0.11"), names=STATEFUL_LOADER)
+
+_FLOAT8_WRAPPER = "torchao.float8.fsdp_utils:WeightWithDynamicFloat8CastTensor"
+_QUANTIZED_TRAINING = "torchao.prototype.quantized_training"
+WEIGHT_WRAPPERS = {
+    _FLOAT8_WRAPPER: "_tensor",
+    "torchao.prototype.moe_training.tensor:TrainingWeightWrapperBaseTensor": "_data",
+    f"{_QUANTIZED_TRAINING}.int8_mixed_precision:Int8MixedPrecisionTrainingLinearWeight": "_data",
+}
+"""The classes that wrap a weight which is being trained, each with the attribute that has it."""
+PRECOMPUTED_SCALE = f"{_FLOAT8_WRAPPER}._precomputed_scale"
+# A prototype's names are not listed: an installation need not be able to import it.
+TORCHAO = Library(
+    "torchao", tested=("0.18", "0.18"), names=(f"{_FLOAT8_WRAPPER}._tensor", PRECOMPUTED_SCALE)
+)
 
 TORCH.require(*_BASICS)
 

@@ -1,13 +1,18 @@
-"""Reads a DTensor's placements as plain data. Only this module knows their classes."""
+"""Reads a DTensor's placements as plain data. Only this module knows their classes.
+
+The functions that take any tensor also know flat shards, and weights that torchao has wrapped.
+"""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import ShardPlacement, Window, in_order_applied, placed_window
 from pydist.integrations.torch.compat import DTENSOR, STRIDED_SHARD, TORCH
+from pydist.integrations.torch.shard_views import flat_place, gather_flat, shard_view
+from pydist.integrations.torch.wrapped import inner_weight
 
 # From here on, hot code may read a DTensor's `_local_tensor` and `_spec` directly.
 TORCH.require(*DTENSOR)
@@ -15,21 +20,54 @@ _StridedShard = TORCH.get(STRIDED_SHARD)
 
 
 def local_tensor(value: Any) -> Any:
-    """This rank's shard of a DTensor. Any other value is returned as it is."""
-    return value._local_tensor if isinstance(value, DTensor) else value
+    """This rank's shard of a DTensor, without any wrapper. Any other value is returned as it is."""
+    return inner_weight(value._local_tensor if isinstance(value, DTensor) else value)
+
+
+def whole_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape of the whole tensor of which this rank may have only a shard."""
+    place = flat_place(tensor)
+    return tuple(tensor.shape) if place is None else place.shape
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether a tensor is a DTensor or a flat shard."""
+    return isinstance(tensor, DTensor) or flat_place(tensor) is not None
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The whole tensor. A DTensor is gathered, which is collective."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """The whole tensor. A DTensor or a flat shard is gathered, which is collective."""
+    if flat_place(tensor):
+        return gather_flat([tensor])[0]
+    gathered: Tensor = inner_weight(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+    return gathered
 
 
-def sharded_like(values: Tensor, pattern: DTensor) -> Tensor:
-    """A whole tensor that every rank has, as a DTensor that is placed as `pattern` is."""
-    mesh = pattern.device_mesh
-    sharded = distribute_tensor(values, mesh, pattern.placements, src_data_rank=None)
-    # The shard may be a view, which would keep the whole tensor alive.
-    return sharded.clone()
+def placed_like(local: Tensor, pattern: Tensor) -> nn.Parameter:
+    """A frozen parameter of which this rank holds `local`, where it holds its part of `pattern`."""
+    place = flat_place(pattern)
+    if place is not None:
+        return shard_view(local, place)
+    if isinstance(pattern, DTensor):
+        mesh = pattern.device_mesh
+        shape = pattern.shape
+        local = DTensor.from_local(
+            local, mesh, pattern.placements, shape=shape, stride=pattern.stride()
+        )
+    return nn.Parameter(local, requires_grad=False)
+
+
+def sharded_like(values: Tensor, pattern: Tensor) -> nn.Parameter:
+    """A whole tensor that every rank has, as a frozen parameter that is cut as `pattern` is."""
+    place = flat_place(pattern)
+    # A shard is cloned, since as a view it would keep the whole tensor alive.
+    if place is not None:
+        begin, end = place.range
+        return shard_view(values.flatten()[begin:end].clone(), place)
+    if isinstance(pattern, DTensor):
+        mesh = pattern.device_mesh
+        values = distribute_tensor(values, mesh, pattern.placements, src_data_rank=None).clone()
+    return nn.Parameter(values, requires_grad=False)
 
 
 def placements_of(

@@ -3,7 +3,8 @@
 Terms:
 
 - *Weights* are what the user passes in: a module, or a mapping from names to tensors. An *entry* is
-  an item of that mapping, or of the module's `state_dict()`.
+  an item of that mapping, or of the module's `state_dict()`. `entries` lists them, with views in
+  place of the weights that ZeRO-3 and FSDP1 keep as flat shards.
 - To *bind* is to look up the entry for each local tensor of a layout, and to check it.
 - A *side* is "source" or "destination". It is what errors call the weights.
 - An *alias* is a second name of a tied tensor. A *twin* is an alias that has storage of its own,

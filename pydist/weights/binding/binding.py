@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from itertools import filterfalse, repeat
 from operator import is_
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,31 +20,19 @@ from pydist.core.layouts.groups import ZERO_CENTERED
 from pydist.core.models.names import plain_names, unwrapped
 from pydist.core.planning.rank_work import LocalShard, RankWork
 from pydist.integrations.torch.dtensor import local_tensor
+from pydist.integrations.torch.shard_views import view_origin
+from pydist.weights.binding.entries import Weights as Weights
+from pydist.weights.binding.entries import entries_of as entries_of
+from pydist.weights.binding.entries import finish_write, require_writable
 from pydist.weights.binding.lease import Lease
 from pydist.weights.binding.liveness import require_gathered, require_live
 from pydist.weights.binding.specs import specs_of
-
-Weights: TypeAlias = nn.Module | Mapping[str, Any]
-"""A module, read afresh on each use, or a mapping from names to tensors, used as given."""
 
 PLUS_ONE = "_plus_one"
 """Follows a weight's name in a layout, if its module keeps it as one less than it is stored."""
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
 """The buffer of a local tensor that the weights lack, or that the plan does not use."""
-
-
-def entries_of(weights: Weights) -> Mapping[str, Any]:
-    """The live entries of a module's state dict, or a mapping as it is."""
-    # Not named_parameters(): after a forward pass, FSDP2's root shows unsharded copies there.
-    if isinstance(weights, nn.Module):
-        return weights.state_dict(keep_vars=True)
-    if not isinstance(weights, Mapping):
-        raise PydistError(
-            f"weights must be a module or a mapping of tensors, not {type(weights).__name__}; "
-            "wrap a list of model chunks in nn.ModuleList"
-        )
-    return weights
 
 
 class BoundTensors:
@@ -69,14 +57,15 @@ class BoundTensors:
     """
 
     def __init__(self, weights: Weights | None, end: LocalShard, side: str) -> None:
-        entries = {} if weights is None else entries_of(weights)
+        self._specs = specs_of(end)
+        entries = {} if weights is None else entries_of(weights, self._specs.knows)
+        self._entries = entries
         self.weights = weights
         self.side = side
         self.extras: dict[str, Any] = {}
         self.twins: list[tuple[int, int]] = []
         self.lease: Lease | None = None
         self.conventions = _conventions(weights, end.shard.settings)
-        self._specs = specs_of(end)
         self._settings = end.shard.settings
         self._unloaded_names = end.shard.others
         """The weights that the layout knows its loader never fills."""
@@ -262,10 +251,14 @@ class BoundTensors:
                 )
 
     def write_back(self) -> None:
-        """After a run has written a destination, carry each copy plus one back to its weight."""
+        """After a run has written a destination, carry that on to the other forms of each weight.
+
+        Those are the weight behind a copy plus one, and whatever its trainer derives from it.
+        """
         for weight, shifted in self._shifted:
             if any(shifted is written for written in self.given):
                 torch.sub(shifted, 1, out=weight)
+        finish_write(self._entries, self.given)
 
     def unplaced(self) -> dict[str, Any]:
         """The extras that have a value of their own: not None, and no alias of a bound tensor."""
@@ -316,6 +309,7 @@ def bind(
         )
     if isinstance(dst, nn.Module):
         _require_own_tensors(dst, target)
+    require_writable(target._entries)
     check_apart(target.memory, source.memory, (target.label, source.label))
     return source, target
 
@@ -374,7 +368,7 @@ def _require_equal_twins(source: BoundTensors) -> None:
 
 
 def _require_own_tensors(module: nn.Module, dst: BoundTensors) -> None:
-    """Refuse the copies that a state_dict hook may hand out, as FSDP1's does: writes are lost."""
+    """Refuse the copies that a state_dict hook may hand out, since writes are lost."""
     given_ids = list(map(id, dst.given))
     if given_ids == dst._checked.owned_ids:
         return
@@ -390,6 +384,6 @@ def _require_own_tensors(module: nn.Module, dst: BoundTensors) -> None:
         # A view of one of the module's own tensors is as good as that tensor.
         own_storages = {tensor.untyped_storage()._cdata for tensor in own}
         for name, tensor in others.items():
-            if tensor.untyped_storage()._cdata not in own_storages:
+            if view_origin(tensor) is None and tensor.untyped_storage()._cdata not in own_storages:
                 raise PydistError(f"state_dict()'s {name} is a copy; pass the live tensors instead")
     dst._checked.owned_ids = given_ids

@@ -1,7 +1,7 @@
 """Refuses tensors that fit a layout, but are not the weights that the trainer now has.
 
-A *placeholder* stands in for a weight whose values are kept elsewhere, as under FSDP1 or ZeRO-3. A
-*stale* tensor had the weight's values once: a copy that FSDP2 gathered, a view that its parameter
+A *placeholder* stands in for a weight whose values are kept elsewhere, where `entries` has not found them.
+A *stale* tensor had the weight's values once: a copy that FSDP2 gathered, a view that its parameter
 has left, or a Megatron buffer that still waits for the other ranks' part of the last step. All have
 a valid shape and dtype, so they would be saved or sent like any other tensor.
 """
@@ -33,12 +33,13 @@ def refuse_placeholders(entries: Mapping[str, Any]) -> None:
     if flat := flat_shards(tensors):
         raise PydistError(
             f"{abbreviate(flat, 3)} is a flat shard of FSDP1; pass the outermost "
-            "FullyShardedDataParallel module, or use FSDP2's fully_shard"
+            "FullyShardedDataParallel module"
         )
     if empty := zero_3_placeholders(tensors):
         raise PydistError(
-            f"{abbreviate(empty, 3)} is an empty placeholder, as under DeepSpeed's ZeRO-3; make "
-            "this call, and each that reads the weights, inside "
+            f"{abbreviate(empty, 3)} is an empty placeholder, as under DeepSpeed's ZeRO-3; pass "
+            "the module, and not its state_dict(). If its partitions are on NVMe or quantised, "
+            "make this call, and each that reads the weights, inside "
             "deepspeed.zero.GatheredParameters(model.parameters())"
         )
 

@@ -14,7 +14,10 @@ from pydist.core.models.names import (
     path_components,
 )
 from pydist.core.models.names import unwrapped as plain_name
-from pydist.weights.binding.binding import Weights
+from pydist.integrations.deepspeed import zero
+from pydist.integrations.torch import fsdp1
+from pydist.integrations.torch.dtensor import whole_shape
+from pydist.weights.binding.entries import Weights, modules_in
 
 _WRAPPERS = {
     "DataParallel",
@@ -118,7 +121,7 @@ def _is_buffer(name: str, value: object, has_parameters: bool) -> bool:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    meta = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
     return nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
 
 
@@ -130,16 +133,19 @@ def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_me
 
     Args:
         module: The model.
-        stand_in: Gives the copy's tensor for each of the model's. By default that is a whole
-            tensor on the meta device, even for a DTensor.
+        stand_in: Gives the copy's tensor for each of the model's, or for the shard view that
+            stands for it. By default that is a whole tensor on the meta device.
     """
     copies_by_id: dict[int, Any] = {}
+    units = fsdp1.units_among(modules_in(module))
+    views = {} if fsdp1.why_unreadable(units) else fsdp1.views_by_module(units)
+    live_tensor = zero.partition_view if zero.is_in_use() else lambda tensor: tensor
 
     def copy_tensor(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
         if id(tensor) not in copies_by_id:
-            copies_by_id[id(tensor)] = stand_in(tensor)
+            copies_by_id[id(tensor)] = stand_in(live_tensor(tensor))
         return copies_by_id[id(tensor)]
 
     def copy_module(original: nn.Module | None) -> Any:
@@ -150,6 +156,8 @@ def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_me
             return copies_by_id[id(original)]
         skeleton = _shallow_copy(original)
         copies_by_id[id(original)] = skeleton
+        if views:
+            _put_views(skeleton, views.get(original, {}))
         for tensors in (skeleton._parameters, skeleton._buffers):
             tensors.update({name: copy_tensor(tensor) for name, tensor in tensors.items()})
         for name, child in original._modules.items():
@@ -160,12 +168,24 @@ def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_me
         return copy_module(module)
 
 
+def _put_views(skeleton: nn.Module, views: Mapping[str, nn.Parameter]) -> None:
+    """Give the copy of a module under FSDP1 these views as parameters, and no flat parameter."""
+    skeleton._parameters.pop(fsdp1.FLAT_PARAMETER, None)
+    for name, view in views.items():
+        # FSDP1 leaves a plain attribute of this name, which would hide the parameter.
+        vars(skeleton).pop(name, None)
+        skeleton._parameters[name] = view
+
+
 def _shallow_copy(original: nn.Module) -> nn.Module:
     """A module with the same attributes, but with containers of its own and no hooks."""
     module: nn.Module = object.__new__(class_of(original))
     attributes = vars(module)
     for name, value in vars(original).items():
-        if isinstance(value, dict | set | list):
+        if name == "_parameters":
+            # ZeRO-3's class of dict gathers a parameter that is looked up in it.
+            value = dict(value.items())
+        elif isinstance(value, dict | set | list):
             value = type(value)() if name.endswith("_hooks") else copy.copy(value)
         attributes[name] = value
     # transformers would not initialise a module that has this mark.

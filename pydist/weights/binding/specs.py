@@ -24,6 +24,8 @@ from pydist.core.geometry.windows import placed_window
 from pydist.core.planning.rank_work import LocalShard
 from pydist.integrations.torch.compat import TensorGuards
 from pydist.integrations.torch.dtensor import placements_of
+from pydist.integrations.torch.shard_views import flat_place
+from pydist.integrations.torch.wrapped import inner_weight
 
 _PLAIN_DICT = dict[str, Any]
 """dict's own methods also read an OrderedDict, and unlike that class's they look no key up."""
@@ -213,6 +215,7 @@ class TensorSpecs:
         shape = self._shapes[index]
         dtype = self._dtypes[index]
         tensor = check_plain(self._local_tensor(value, index, side, name), label)
+        self._check_flat_range(value, tensor, index, label)
         # Libraries disagree on the shape of an empty shard, so any empty tensor will do for one.
         if tensor.shape != shape and (tensor.numel() or 0 not in shape):
             raise PydistError(
@@ -225,14 +228,35 @@ class TensorSpecs:
             )
         return tensor
 
+    def _check_flat_range(self, value: object, tensor: Tensor, index: int, label: str) -> None:
+        """Refuse a flat shard that is another range than the layout says, or that it has whole."""
+        local = self._locals[index]
+        place = flat_place(value)
+        if place is None:
+            if local.flat_range and tensor.shape != local.shape and tensor.numel():
+                raise PydistError(
+                    f"{label} has shape {tuple(tensor.shape)}, but the layout has a flat shard of "
+                    "it; make this call outside GatheredParameters, as pydist needs no gather"
+                )
+        elif local.flat_range not in (None, place.range):
+            raise PydistError(
+                f"{label} is the range {place.range} of its tensor, but the layout says "
+                f"{local.flat_range}; read the layout with layout_of"
+            )
+        elif local.window is not None and tensor.shape != local.shape:
+            raise PydistError(
+                f"{label} is a flat shard of ZeRO-3 or FSDP1, and the layout is of the model as it "
+                "was before; take the model in, or call layout_of, after it has been sharded"
+            )
+
     def _local_tensor(self, value: Any, index: int, side: str, name: str) -> Any:
         """A DTensor's shard, once its placements are found right. Any other value as it is."""
         if not isinstance(value, DTensor):
-            return value
+            return inner_weight(value)
         spec, placements = self._checked_placements.get(index, (None, None))
         if value._spec is not spec or value._spec.placements is not placements:
             self._check_placements(value, index, f"the {side}'s {name}")
-        return value._local_tensor
+        return inner_weight(value._local_tensor)
 
     def _check_placements(self, value: DTensor, index: int, label: str) -> None:
         """Refuse a DTensor of which this rank holds another part than the layout says."""

@@ -6,14 +6,17 @@ tables. If no model is given, `stored_model_of` makes one, under the names and i
 it is saved, and `with_live_form` records how the live tensors are made from it.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
 
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.flat_cuts import FlatCut
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.geometry.windows import ShardPlacement
+from pydist.core.layouts.flat import flat_groups
 from pydist.core.layouts.fusion import placed_groups
 from pydist.core.layouts.groups import RankGroup
 from pydist.core.layouts.index import dtype_options
@@ -42,9 +45,18 @@ class LiveEntry(NamedTuple):
     """The entry whose storage it shares."""
     sources: tuple[StoredPart, ...] | None = None
     """What transformers makes it from. None: it is stored as it is, or nobody knows."""
+    flat_cut: FlatCut | None = None
+    """How it is cut, if ranks hold flat shards of it. It then has no placements."""
 
 
-@stored_as("live", {"tables": Key("tables"), "seats": Key("seats")})
+@stored_as(
+    "live",
+    {
+        "tables": Key("tables"),
+        "seats": Key("seats"),
+        "flat_tables": Key("flat_tables", unless=()),
+    },
+)
 class LiveLayout(Layout):
     """The layout of a running model, from its tensors' placements."""
 
@@ -52,19 +64,29 @@ class LiveLayout(Layout):
     """The distinct lists of names and cuts: one, or one for each pipeline stage."""
     seats: tuple[tuple[Count, tuple[Count, ...]], ...] = Field(repr=False)
     """For each rank, the number of its table, and its coordinates on the mesh."""
+    flat_tables: tuple[tuple[tuple[str, FlatCut], ...], ...] = Field((), repr=False)
+    """For each table, the further names of which ranks hold flat shards. Empty if none has any."""
 
     @property
     def _size(self) -> int:
         return len(self.seats)
 
     def _validate(self) -> None:
-        known = entries_named(self.model, {name for table in self.tables for name, _ in table})
-        cuts_by_table: list[set[ShardPlacement]] = []
+        if self.flat_tables and len(self.flat_tables) != len(self.tables):
+            raise PydistError("there must be as many flat tables as tables, or none")
+        names = {name for table in (*self.tables, *self.flat_tables) for name, _ in table}
+        known = entries_named(self.model, names)
+        cuts_by_table: list[set[ShardPlacement | FlatCut]] = []
         for table in self.tables:
             for name, cuts in table:
                 if name not in known or any(cut.dim >= len(known[name].shape) for cut in cuts):
                     raise PydistError(f"the model has no tensor {name} with the dims that are cut")
             cuts_by_table.append({cut for _, cuts in table for cut in cuts})
+        for table_cuts, flat_table in zip(cuts_by_table, self.flat_tables, strict=False):
+            for name, flat_cut in flat_table:
+                if name not in known or not _is_within(known[name].shape, flat_cut):
+                    raise PydistError(f"the model has no tensor {name} that fits its flat buffer")
+                table_cuts.add(flat_cut._replace(shard_numel=0, start=0))
         for number, coordinates in self.seats:
             if number >= len(self.tables) or not _is_on_mesh(coordinates, cuts_by_table[number]):
                 raise PydistError(f"the coordinates {coordinates} do not fit table {number}")
@@ -75,9 +97,17 @@ class LiveLayout(Layout):
             meshes[number].setdefault(coordinates, []).append(position)
         for table, members_at in zip(self.tables, meshes, strict=True):
             yield from placed_groups(tensors_named(self.model, table), members_at)
+        for flat_table, members_at in zip(self.flat_tables, meshes, strict=False):
+            if flat_table:
+                yield from flat_groups(self.model, flat_table, members_at)
 
 
-def _is_on_mesh(coordinates: Sequence[int], cuts: Iterable[ShardPlacement]) -> bool:
+def _is_within(shape: Sequence[int], cut: FlatCut) -> bool:
+    """Whether a tensor ends within the flat buffer that it lies in, which has a size in 64 bits."""
+    return cut.start + math.prod(shape) <= cut.parts * cut.shard_numel < 1 << 62
+
+
+def _is_on_mesh(coordinates: Sequence[int], cuts: Iterable[ShardPlacement | FlatCut]) -> bool:
     """Whether the coordinates pick one of the parts of every cut."""
     return all(cut.axis < len(coordinates) and coordinates[cut.axis] < cut.parts for cut in cuts)
 
@@ -127,9 +157,11 @@ def live_layout(
     dtype, dtypes = dtype_options(model, wanted_dtypes)
 
     layout_tables = []
+    flat_tables = []
     for table in tables:
-        kept = [entry for entry in table if entry.name in model_names]
-        layout_tables.append(tuple((model_names[entry.name], entry.cuts) for entry in kept))
+        kept = [(model_names[entry.name], entry) for entry in table if entry.name in model_names]
+        layout_tables.append(tuple((name, each.cuts) for name, each in kept if not each.flat_cut))
+        flat_tables.append(tuple((name, each.flat_cut) for name, each in kept if each.flat_cut))
     return LiveLayout(
         model=model,
         ranks=tuple(ranks),
@@ -137,6 +169,7 @@ def live_layout(
         dtypes=dtypes,
         tables=tuple(layout_tables),
         seats=tuple(ranks.values()),
+        flat_tables=tuple(flat_tables) if any(flat_tables) else (),
     )
 
 
