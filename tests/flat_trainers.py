@@ -29,6 +29,7 @@ def adamw(parameters):
 def with_lora(model, **options):
     import peft
 
+    warnings.filterwarnings("ignore", "pydist has no way to merge")
     torch.manual_seed(5)
     options = {"r": 3, "target_modules": ["q_proj", "down_proj"]} | options
     return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options))
@@ -39,6 +40,9 @@ class FlatTrainer:
         for step in steps:
             self.step((TOKENS * (step + 1) + dist.get_rank()) % 50)
         return self
+
+    def move_shards(self):
+        pass
 
     def logits(self):
         with torch.no_grad():
@@ -73,6 +77,16 @@ class Fsdp1(FlatTrainer):
 
     def gathered(self):
         return self.model.state_dict()
+
+    def move_shards(self):
+        """Give the shards other memory, as verl does when it offloads them, and spoil the old."""
+        for unit in Unit.fsdp_modules(self.model):
+            if unit._handle is not None:
+                flat = unit._handle.flat_param
+                old, flat.data = flat.data, flat.data.clone()
+                unit._handle.flat_param_to("cpu")
+                flat._local_shard = flat.data
+                old.zero_()
 
 
 def import_deepspeed():
@@ -172,3 +186,30 @@ def assert_a_load_is_a_fresh_start(make, values, folder):
         pydist.load_checkpoint(folder, pydist.layout_of(loaded.model), into=loaded.model)
     assert loaded.logits().equal(fresh.logits())
     assert_same(loaded.train(range(2)).gathered(), fresh.train(range(2)).gathered())
+
+
+def assert_adapters_are_sent(make, values, folder, **lora):
+    """Merged and alone, an adapter on flat shards is what peft makes of the gathered model."""
+    import safetensors.torch
+    import transformers
+
+    trainer = make(with_lora(transformers_model(values), **lora))
+    with no_gather():
+        merged = pydist.Publisher(folder / "merged", trainer.model)
+        adapter = pydist.Publisher(folder / "adapter", trainer.model, lora="adapter")
+    for step in range(2):
+        trainer.train([step])
+        trainer.move_shards()
+        with no_gather():
+            merged.publish(step)
+            adapter.publish(step)
+    with no_gather():
+        pydist.save_state(folder / "state", {"model": trainer.model})
+
+    plain = trainer.plain()
+    plain.save_pretrained(own := folder / f"peft-{dist.get_rank()}", save_embedding_layers=False)
+    wanted = safetensors.torch.load_file(own / "adapter_model.safetensors")
+    assert_same(stored(folder / "adapter"), wanted)
+    reopened = transformers.AutoModelForCausalLM.from_pretrained(folder / "state")
+    torch.testing.assert_close(reopened.state_dict(), plain.merge_and_unload().state_dict())
+    assert_same(stored(folder / "merged"), stored(folder / "state"))

@@ -66,8 +66,11 @@ PURE = ("pydist.core", "pydist.checkpoint.formats", "pydist.serving.protocol")
 ALSO_TORCHS = {
     "_buffers",
     "_devices",
+    "_handle",
     "_local_tensor",
     "_modules",
+    "_params",
+    "_shapes",
     "_parameters",
     "_timeout",
     "_version",

@@ -11,6 +11,7 @@ from tests.flat_trainers import (
     SPARSE,
     Zero,
     assert_a_load_is_a_fresh_start,
+    assert_adapters_are_sent,
     assert_every_entry_reads,
 )
 from tests.models import assert_same, transformers_model
@@ -31,6 +32,7 @@ def test_every_entry(rank, tmp_path):
         assert_every_entry_reads(make(transformers_model(values)), tmp_path / name)
         assert_a_load_is_a_fresh_start(make, values, tmp_path / f"{name}-loaded")
     assert_a_load_is_a_fresh_start(partial(Zero, stage=2), DENSE, tmp_path / "stage-2")
+    assert_adapters_are_sent(partial(Zero, bf16=False), DENSE, tmp_path / "lora")
 
 
 @on_ranks(2, seconds=280)

@@ -19,6 +19,7 @@ from tests.flat_trainers import (
     Fsdp1,
     Unit,
     assert_a_load_is_a_fresh_start,
+    assert_adapters_are_sent,
     assert_every_entry_reads,
 )
 from tests.models import assert_same, transformers_model
@@ -38,6 +39,32 @@ def check(folder, values, **options):
 def test_every_entry(rank, tmp_path):
     check(tmp_path / "flat", SPARSE, mixed_precision=MIXED)
     check(tmp_path / "original", DENSE, use_orig_params=True)
+
+
+def by_leaf(module, recurse, **_):
+    """verl's policy for LoRA: each factor is a unit of its own, and so is each layer."""
+    is_leaf = not any(module.children()) and any(x.requires_grad for x in module.parameters())
+    return recurse or is_leaf or "DecoderLayer" in type(module).__name__
+
+
+class Untrained(Fsdp1):
+    """peft's LoRA on experts has no backward pass under FSDP1, so a step only scales it."""
+
+    def step(self, tokens):
+        for parameter in self.optimizer.param_groups[0]["params"]:
+            parameter.data *= 1.5
+
+
+@on_ranks(3)
+def test_adapters(rank, tmp_path):
+    by_factor = partial(Fsdp1, auto_wrap_policy=by_leaf)
+    assert_adapters_are_sent(by_factor, DENSE, tmp_path / "dense", use_rslora=True)
+    original = partial(Fsdp1, use_orig_params=True)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    options = {"target_modules": ["o_proj", "embed_tokens"], "target_parameters": experts}
+    untrained = partial(Untrained, use_orig_params=True)
+    assert_adapters_are_sent(untrained, SPARSE, tmp_path / "experts", **options)
+    assert_adapters_are_sent(original, DENSE, tmp_path / "dora", use_dora=True)
 
 
 @pytest.mark.wide

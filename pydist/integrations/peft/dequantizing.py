@@ -9,12 +9,11 @@ import sys
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from pydist._warnings import warn
 from pydist.core.errors import PydistError
 from pydist.integrations.peft.compat import BITSANDBYTES, DEQUANTIZE, PARAMS_4BIT, PEFT
-from pydist.integrations.torch.dtensor import sharded_like, whole
+from pydist.integrations.torch.dtensor import is_sharded, sharded_like, whole
 
 _QUANTIZED_IN_CLASS_NAME = "^TorchaoLora|4bit|8bitLt"
 """What peft adds to the name of a plain layer's class, as in Linear4bit, for a quantised base."""
@@ -69,9 +68,7 @@ def _plain_linear(module: Any, path: str) -> nn.Module:
     linear = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
     # peft changes the layer that it reads, so it gets a copy.
     values: Tensor = dequantize_module_weight(copy.deepcopy(_gathered(module, path)))
-    if isinstance(module.weight, DTensor):
-        values = sharded_like(values, module.weight)
-    linear.weight = nn.Parameter(values, requires_grad=False)
+    linear.weight = sharded_like(values, module.weight)
     linear.bias = module.bias
     return linear
 
@@ -79,9 +76,9 @@ def _plain_linear(module: Any, path: str) -> nn.Module:
 def _gathered(module: Any, path: str) -> Any:
     """A quantised layer with its whole weight. Collective if that is sharded.
 
-    FSDP2 shards a 4-bit layer's codes as if they were floats. The layer keeps the scales.
+    FSDP and ZeRO shard a 4-bit layer's codes as if they were floats. The layer keeps the scales.
     """
-    if not isinstance(module.weight, DTensor):
+    if not is_sharded(module.weight):
         return module
     quant_state = getattr(module, "quant_state", None)
     if quant_state is None:

@@ -2,22 +2,26 @@
 
 LoRA changes a weight by `scaling * B @ A`. A rank needs only the rows of B and the columns of A
 that its shard of the weight has. A weight that stacks experts has such a product for each expert,
-and any other weight is treated as a stack of one.
+and any other weight is treated as a stack of one. A flat shard is a few windows, end to end.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pydist.copy.low_rank import LowRankUpdate, add_products
 from pydist.core.dtypes import CASTABLE, dtype_name
 from pydist.core.errors import PydistError
-from pydist.core.geometry.windows import Ranges, Window
+from pydist.core.geometry.views import boxes_of_ranges
+from pydist.core.geometry.windows import Ranges, Window, window_shape
 from pydist.integrations.peft.compat import LORA_LAYERS, PEFT
-from pydist.integrations.torch.dtensor import local_tensor, window_of
+from pydist.integrations.torch.dtensor import local_tensor, whole_shape, window_of
 from pydist.integrations.torch.gathering import wholes
+from pydist.integrations.torch.shard_views import flat_place
 
 _PARAMETER_WRAPPER = "ParamWrapper"
 """peft's layer for a bare parameter, such as a stack of experts."""
@@ -92,8 +96,8 @@ class LoraMerge(NamedTuple):
     """One weight, with all the adapters that are to be added to it."""
 
     weight: Tensor
-    window: Window
-    """The experts, rows and columns of this rank's shard."""
+    windows: Sequence[Window]
+    """The experts, rows and columns of each part of this rank's shard."""
     adapters: list[tuple[LiveFactors, float]]
     """Each adapter's factors, with its scale."""
 
@@ -101,6 +105,30 @@ class LoraMerge(NamedTuple):
         """Memory for this rank's shard of the merged weight."""
         shard = local_tensor(self.weight)
         return torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+
+    def map_tensors(self, change: Callable[[Any], Any]) -> "LoraMerge":
+        """The same merge, with `change` of its weight and of each factor in their places."""
+        adapters = [
+            (factors._replace(a=change(factors.a), b=change(factors.b)), scale)
+            for factors, scale in self.adapters
+        ]
+        return LoraMerge(change(self.weight), self.windows, adapters)
+
+
+def _windows_of(name: str, weight: Tensor) -> list[Window]:
+    """The parts of a weight, taken as a stack, that lie end to end in this rank's shard."""
+    place = flat_place(weight)
+    if place is None:
+        return [(_ONLY_EXPERT, *window_of(name, weight))[-3:]]
+    begin, end = place.range
+    if begin == end:
+        return []
+    stack_shape = (1, *place.shape)[-3:]
+    _, starts, shapes = boxes_of_ranges(np.array([stack_shape]), np.array([begin]), np.array([end]))
+    windows = []
+    for start, stop in zip(starts.tolist(), (starts + shapes).tolist(), strict=True):
+        windows.append(tuple(((low, high),) for low, high in zip(start, stop, strict=True)))
+    return windows
 
 
 def merges_of(layer: Any, path: str) -> dict[str, LoraMerge]:
@@ -121,8 +149,8 @@ def merges_of(layer: Any, path: str) -> dict[str, LoraMerge]:
         weight = getattr(layer.get_base_layer(), key)
         if dtype_name(weight.dtype) not in CASTABLE:
             raise PydistError(f"peft cannot merge into {path}.{key}, which is {weight.dtype}")
-        window = (_ONLY_EXPERT, *window_of(f"{path}.{key}", weight))[-3:]
-        merges.setdefault(key, LoraMerge(weight, window, [])).adapters.extend(adapters)
+        windows = _windows_of(f"{path}.{key}", weight)
+        merges.setdefault(key, LoraMerge(weight, windows, [])).adapters.extend(adapters)
     return merges
 
 
@@ -136,7 +164,9 @@ def merge_into(shards: Sequence[tuple[LoraMerge, Tensor]], staging_bytes: int) -
     batch_bytes = 0
     for merge, shard in shards:
         # These sizes are of whole tensors, so all ranks make the same batches.
-        numel = sum(factors.a.numel() + factors.b.numel() for factors, _ in merge.adapters)
+        numel = 0
+        for factors, _ in merge.adapters:
+            numel += math.prod(whole_shape(factors.a)) + math.prod(whole_shape(factors.b))
         nbytes = numel * _BYTES_HELD_PER_FACTOR_VALUE
         if batch and batch_bytes + nbytes > staging_bytes // 2:
             _merge_batch(batch, staging_bytes // 2)
@@ -162,28 +192,33 @@ def _merge_batch(shards: Sequence[tuple[LoraMerge, Tensor]], scratch_bytes: int)
             for factors, scale in merge.adapters
         ]
         if shard.numel():
-            updates.append(_update_of(merge._replace(adapters=adapters), shard))
+            updates += _updates_of(merge._replace(adapters=adapters), shard)
     add_products(updates, scratch_bytes)
 
 
-def _update_of(merge: LoraMerge, shard: Tensor) -> LowRankUpdate:
+def _updates_of(merge: LoraMerge, shard: Tensor) -> Iterator[LowRankUpdate]:
     """The arithmetic for this rank's shard, from a merge whose factors are whole."""
-    experts, rows, columns = merge.window
     wide_dtype = torch.promote_types(shard.dtype, torch.float32)
-    lefts = []
-    rights = []
+    stacks = []
     for factors, scale in merge.adapters:
         # peft keeps B as (out, rank * experts), and A as (experts * rank, in).
         a = factors.a.detach().to(shard.device, wide_dtype) * scale
         b = factors.b.detach().to(shard.device, wide_dtype)
         left = b.reshape(len(b), -1, factors.experts).permute(2, 0, 1)
         right = a.reshape(factors.experts, -1, a.shape[1])
-        if factors.is_transposed:
-            left, right = right.mT, left.mT
-        lefts.append(_select(_select(left, 0, experts), 1, rows))
-        rights.append(_select(_select(right, 0, experts), 2, columns))
-    # Joined along LoRA's rank, the factors of several adapters give the sum of their changes.
-    return LowRankUpdate(local_tensor(merge.weight), shard, _joined(lefts, 2), _joined(rights, 1))
+        stacks.append((right.mT, left.mT) if factors.is_transposed else (left, right))
+
+    olds = [local_tensor(merge.weight)]
+    news = [shard]
+    if len(merge.windows) > 1:
+        sizes = [math.prod(window_shape(window)) for window in merge.windows]
+        olds = olds[0].split(sizes)
+        news = list(shard.split_with_sizes(sizes))
+    for (experts, rows, columns), old, new in zip(merge.windows, olds, news, strict=True):
+        lefts = [_select(_select(left, 0, experts), 1, rows) for left, _ in stacks]
+        rights = [_select(_select(right, 0, experts), 2, columns) for _, right in stacks]
+        # Joined along LoRA's rank, the factors of several adapters give the sum of their changes.
+        yield LowRankUpdate(old, new, _joined(lefts, 2), _joined(rights, 1))
 
 
 def _select(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:

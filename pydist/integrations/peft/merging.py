@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from pydist._warnings import warn
 from pydist.copy.flat.params import place_of
@@ -16,9 +15,16 @@ from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.peft import lora
 from pydist.integrations.peft.dequantizing import dequantized, forget_quantization, is_quantized
 from pydist.integrations.peft.lora import LoraMerge
-from pydist.integrations.torch.dtensor import local_tensor, sharded_like, whole
-from pydist.integrations.torch.fsdp import is_fsdp1
+from pydist.integrations.torch.dtensor import (
+    is_sharded,
+    local_tensor,
+    placed_like,
+    sharded_like,
+    whole,
+)
+from pydist.integrations.torch.shard_views import trainers_own, view_origin, weight_key
 from pydist.weights.binding.binding import Weights, entries_of
+from pydist.weights.binding.entries import why_gathered
 from pydist.weights.binding.liveness import refuse_placeholders
 from pydist.weights.binding.modules import has_adapters, skeleton_of
 
@@ -65,11 +71,15 @@ class MergedWeights:
             recipe = _Recipe(self._model, entries, merged_entries, merger.pending)
             if merger.is_all_pending:
                 self._recipe = recipe
-        return recipe.merged_entries(self._staging_bytes)
+        return recipe.merged_entries(entries, self._staging_bytes)
 
 
 class _Recipe:
-    """How a peft model's merged state dict is made, for as long as the model `fits`."""
+    """How a peft model's merged state dict is made, for as long as the model `fits`.
+
+    It refers to a tensor by its *position* among the model's entries. A shard view that it kept
+    would go on showing memory that the trainer has left, as when that offloads its weights.
+    """
 
     def __init__(
         self,
@@ -78,19 +88,32 @@ class _Recipe:
         merged_entries: Mapping[str, Any],
         pending: Sequence[tuple[LoraMerge, Tensor]],
     ) -> None:
-        self._entries = entries
+        self._owners = list(map(trainers_own, entries.values()))
         self._layers = list(filter(_is_pefts, model.modules()))
         self._settings = self._live_settings()
+        self._further_values: list[Any] = []
+        """What is no entry, such as a dequantised weight. These have the next positions."""
+        positions = {weight_key(value): index for index, value in enumerate(entries.values())}
+
+        def position_of(value: object) -> int:
+            if weight_key(value) in positions:
+                return positions[weight_key(value)]
+            self._further_values.append(value)
+            return len(entries) + len(self._further_values) - 1
 
         # A tied weight has several names.
         names_by_id: dict[int, list[str]] = defaultdict(list)
         for name, value in merged_entries.items():
             names_by_id[id(value)].append(name)
-        self._merges = [(merge, names_by_id[id(weight)]) for merge, weight in pending]
-        self._others = dict(merged_entries)
-        """The merged model's entries, in order, with None for those that are computed."""
-        for _, names in self._merges:
-            self._others |= dict.fromkeys(names)
+        self._merges = [
+            (merge.map_tensors(position_of), names_by_id[id(weight)]) for merge, weight in pending
+        ]
+        computed_ids = {id(weight) for _, weight in pending}
+        self._positions = {
+            name: 0 if id(value) in computed_ids else position_of(value)
+            for name, value in merged_entries.items()
+        }
+        """Those of the merged model's entries, in order. A merge replaces what it computes."""
         self._host_shards: dict[int, Tensor] = {}
         """By merge, the shards in host memory, which costs more to get again than to fill.
         A GPU's memory is given back after each step, since training needs it."""
@@ -105,22 +128,25 @@ class _Recipe:
 
     def fits(self, entries: Mapping[str, Any]) -> bool:
         """Whether the model, whose state dict this is, has the same tensors and settings."""
-        return (
-            len(entries) == len(self._entries)
-            and all(map(is_, entries.values(), self._entries.values()))
-            and self._live_settings() == self._settings
-        )
+        if len(entries) != len(self._owners):
+            return False
+        values = entries.values()
+        is_same = all(map(is_, values, self._owners))
+        is_same = is_same or all(map(is_, map(trainers_own, values), self._owners))
+        return is_same and self._live_settings() == self._settings
 
-    def merged_entries(self, staging_bytes: int) -> dict[str, Any]:
-        """Merge the adapters' present values. A merged tensor is this rank's plain shard."""
-        entries = dict(self._others)
+    def merged_entries(self, entries: Mapping[str, Any], staging_bytes: int) -> dict[str, Any]:
+        """Merge the adapters in a state dict. A merged tensor is this rank's plain shard."""
+        value_at = [*entries.values(), *self._further_values].__getitem__
+        merged = dict(zip(self._positions, map(value_at, self._positions.values()), strict=True))
         shards = []
-        for number, (merge, names) in enumerate(self._merges):
+        for number, (by_position, names) in enumerate(self._merges):
+            merge = by_position.map_tensors(value_at)
             shard = self._shard_for(number, merge)
             shards.append((merge, shard))
-            entries |= dict.fromkeys(names, shard)
+            merged |= dict.fromkeys(names, shard)
         lora.merge_into(shards, staging_bytes)
-        return entries
+        return merged
 
     def _shard_for(self, number: int, merge: LoraMerge) -> Tensor:
         # `Module.to` moves or casts a parameter without replacing it.
@@ -143,10 +169,12 @@ def _is_pefts(module: nn.Module) -> bool:
 
 def _plain_copy(weights: nn.Module, merger: "_AdapterMerger") -> nn.Module:
     """A copy of a peft model's tree, in which `merger` has replaced each of peft's modules."""
-    # state_dict() also makes FSDP2 put its shards back in place of what it had gathered.
-    refuse_placeholders(weights.state_dict(keep_vars=True))
-    if is_fsdp1(weights):
-        raise PydistError("pydist cannot merge adapters under FSDP1; use FSDP2's fully_shard")
+    if reason := why_gathered(weights):
+        raise PydistError(
+            f"pydist cannot merge adapters under FSDP1 with {reason}; use FSDP2's fully_shard"
+        )
+    # Listing the entries also makes FSDP2 put its shards back in place of what it had gathered.
+    refuse_placeholders(entries_of(weights))
 
     model = skeleton_of(weights, lambda tensor: tensor)
     for config in model.peft_config.values():
@@ -203,7 +231,7 @@ class _AdapterMerger:
             # A pending merge would keep its layer's dequantised weight alive.
             self.is_all_pending = False
             self.finish()
-        if was_quantized and not isinstance(module.weight, DTensor):
+        if was_quantized and not is_sharded(module.weight):
             # The GPU has no room for the whole model in a wider dtype.
             module.weight = nn.Parameter(module.weight.cpu(), requires_grad=False)
 
@@ -221,7 +249,7 @@ class _AdapterMerger:
             for key, merge in lora.merges_of(layer, path).items():
                 if key == "weight" and tie_key in self._weights_by_tie:
                     continue
-                setattr(base, key, _parameter_like(merge.weight, merge.new_shard()))
+                setattr(base, key, placed_like(merge.new_shard(), merge.weight))
                 self.pending.append((merge, getattr(base, key)))
         else:
             self.is_all_pending = False
@@ -231,20 +259,14 @@ class _AdapterMerger:
         return base
 
 
-def _parameter_like(weight: Tensor, shard: Tensor) -> nn.Parameter:
-    """A frozen parameter that is placed as `weight` is, and holds `shard` on this rank."""
-    if isinstance(weight, DTensor):
-        mesh = weight.device_mesh
-        shard = DTensor.from_local(
-            shard, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-        )
-    return nn.Parameter(shard, requires_grad=False)
-
-
 def _tie_key(layer: Any) -> Hashable:
     """A key that is equal for tied layers whose adapters are tied too, and which so stay tied."""
-    tensors = map(local_tensor, layer.parameters())
-    return frozenset((*place_of(tensor), tensor.numel()) for tensor in tensors)
+    keys: list[Hashable] = []
+    for tensor in map(local_tensor, layer.parameters()):
+        # Many flat shards are empty, and their memory tells nothing.
+        has_origin = view_origin(tensor) is not None
+        keys.append(weight_key(tensor) if has_origin else (*place_of(tensor), tensor.numel()))
+    return frozenset(keys)
 
 
 def _active_copy(wrapper: Any) -> Any:
@@ -276,10 +298,9 @@ def _merged_by_peft(layer: Any, path: str) -> Any:
     originals = tuner.get_base_layer().state_dict(keep_vars=True)
     for name, tensor in list(base.named_parameters()):
         original = originals.get(name)
-        if isinstance(original, DTensor):
+        if original is not None and is_sharded(original):
             owner_path, _, key = name.rpartition(".")
-            sharded = nn.Parameter(sharded_like(tensor.data, original), requires_grad=False)
-            setattr(base.get_submodule(owner_path), key, sharded)
+            setattr(base.get_submodule(owner_path), key, sharded_like(tensor.data, original))
     return base
 
 

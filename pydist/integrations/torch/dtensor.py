@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from pydist.core.errors import PydistError
+from pydist.core.geometry.partition import ceil_div
 from pydist.core.geometry.windows import ShardPlacement, Window, in_order_applied, placed_window
 from pydist.integrations.torch.compat import DTENSOR, STRIDED_SHARD, TORCH
 from pydist.integrations.torch.shard_views import flat_place, gather_flat, shard_view
@@ -62,6 +63,9 @@ def sharded_like(values: Tensor, pattern: Tensor) -> nn.Parameter:
     place = flat_place(pattern)
     # A shard is cloned, since as a view it would keep the whole tensor alive.
     if place is not None:
+        if place.shape != values.shape:  # `pattern` has the codes of these values.
+            shard_numel = ceil_div(values.numel(), place.parts)
+            place = place._replace(shape=tuple(values.shape), start=0, shard_numel=shard_numel)
         begin, end = place.range
         return shard_view(values.flatten()[begin:end].clone(), place)
     if isinstance(pattern, DTensor):

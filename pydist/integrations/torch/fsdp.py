@@ -41,12 +41,6 @@ def is_flattened(tensor: Tensor) -> bool:
     return _FLATTENED in vars(tensor)
 
 
-def is_fsdp1(module: nn.Module) -> bool:
-    """Whether FSDP1 manages any of the module's parameters, and so gathers in `state_dict()`."""
-    _require_fsdp1_mark()
-    return any(_FLATTENED in vars(parameter) for parameter in module.parameters())
-
-
 def flat_shards(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of FSDP1's flat parameters, or else of the originals while those are its views."""
     flat_parameters = [name for name in tensors if name.endswith("_flat_param")]

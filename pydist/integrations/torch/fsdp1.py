@@ -11,6 +11,7 @@ shard. `finish_write` frees it.
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -131,7 +132,7 @@ def _views_of(unit: Any) -> Iterator[nn.Parameter]:
 
 
 def _starts(flat: Any) -> list[int]:
-    """Where each parameter begins in the whole flat parameter, which may have gaps for alignment."""
+    """Where each parameter begins in the whole flat parameter. That may have gaps to align them."""
     starts = []
     start = 0
     for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
@@ -150,17 +151,21 @@ def _newest_values(in_shard: Tensor, original: Tensor) -> Tensor:
     return original.data.view(-1) if has_left else in_shard
 
 
-def uncast_buffers(unit: Any, entries: dict[str, Any], prefix: str) -> None:
-    """Among a unit's entries, replace each buffer that mixed precision has cast with a copy.
+def uncast_buffers(units: Iterable[Any]) -> dict[int, Tensor]:
+    """A copy of each buffer that mixed precision has cast, by the buffer's id.
 
     The copy has the buffer's own dtype, so the layout is the same before and after the first pass.
     """
-    for name, dtype in unit._buffer_name_to_orig_dtype.items():
-        buffer = entries.get(prefix + name)
-        if buffer is None or buffer.dtype == dtype or view_origin(buffer):
-            continue
-        if buffer.dtype == unit.mixed_precision.buffer_dtype:
-            entries[prefix + name] = mark_origin(buffer.to(dtype), ViewOrigin(buffer, unit=unit))
+    copies = {}
+    for unit in units:
+        cast_dtype = unit.mixed_precision.buffer_dtype
+        for name, dtype in unit._buffer_name_to_orig_dtype.items():
+            if cast_dtype in (None, dtype):
+                continue
+            buffer = attrgetter(name)(unit)
+            if buffer is not None and buffer.dtype == cast_dtype and id(buffer) not in copies:
+                copies[id(buffer)] = mark_origin(buffer.to(dtype), ViewOrigin(buffer, unit=unit))
+    return copies
 
 
 def finish_write(tensors: Iterable[object]) -> None:

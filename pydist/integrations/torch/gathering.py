@@ -1,4 +1,4 @@
-"""Gathers many small DTensors at once. A collective for each costs far more than its bytes."""
+"""Gathers many small shards at once. A collective for each costs far more than its bytes."""
 
 import math
 from collections import defaultdict
@@ -12,11 +12,17 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pydist.core.geometry.partition import ceil_div
 from pydist.integrations.torch.dtensor import local_tensor, whole
+from pydist.integrations.torch.shard_views import flat_place, gather_flat
 
 
 def wholes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`whole` of each tensor. Collective over the meshes of those that are DTensors."""
+    """`whole` of each tensor. Collective over the ranks that have their other shards."""
     gathered = list(tensors)
+    flat_indices = [index for index, tensor in enumerate(tensors) if flat_place(tensor)]
+    flat_shards = [tensors[index] for index in flat_indices]
+    for index, tensor in zip(flat_indices, gather_flat(flat_shards), strict=True):
+        gathered[index] = tensor
+
     indices_by_kind: dict[tuple[DeviceMesh, int, torch.dtype], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, DTensor):

@@ -84,10 +84,19 @@ def view_origin(value: object) -> ViewOrigin | None:
     return origin
 
 
-def trainers_own(tensor: Tensor) -> Tensor:
-    """The tensor that the trainer has for a shard view, or else the tensor itself."""
-    origin = view_origin(tensor)
-    return tensor if origin is None else origin.owner
+def trainers_own(value: Any) -> Any:
+    """The tensor that the trainer has for a shard view. Any other value is returned as it is."""
+    origin = view_origin(value)
+    return value if origin is None else origin.owner
+
+
+def weight_key(value: object) -> tuple[int, int]:
+    """A key that is equal for all shard views of one weight, and for the trainer's own tensor.
+
+    It holds for as long as `trainers_own` of the value is alive.
+    """
+    origin = view_origin(value)
+    return (id(value), 0) if origin is None else (id(origin.owner), origin.number)
 
 
 def gather_flat(shards: list[Tensor]) -> list[Tensor]:

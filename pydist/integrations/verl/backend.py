@@ -18,7 +18,6 @@ from functools import wraps
 from typing import Any
 
 from pydist._patching import replaced_in_this_thread
-from pydist._warnings import warn
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.verl.compat import FEATURE_FLAGS, NEWEST_TESTED, VERL
@@ -46,9 +45,6 @@ def _connect(trainer: Any, urls: Sequence[str], options: dict[str, Any]) -> Engi
         raise PydistError(
             "pydist does neither verl's QAT nor LoRA on Megatron; use another backend"
         )
-    if type(trainer.module).__name__ == "FullyShardedDataParallel":
-        message = "FSDP1 gathers each layer to tell its shards; strategy=fsdp2 does not"
-        warn(message, RuntimeWarning)
     is_megatron = isinstance(trainer.module, list)
     model = ModelSpec.from_hf_config(trainer.model_config.hf_config) if is_megatron else None
     return connect_engines(urls, trainer.module, model=model, **options)

@@ -152,7 +152,7 @@ class _Walk:
     """Does what `Module.state_dict` does, without some hooks and with views of FSDP1's shards."""
 
     def __init__(self, units: Sequence[Any], passed_over: Collection[nn.Module]) -> None:
-        self._units = set(units)
+        self._uncast = fsdp1.uncast_buffers(units)
         self._views = fsdp1.views_by_module(units)
         self._passed_over = passed_over
 
@@ -170,14 +170,15 @@ class _Walk:
         flat = module._parameters.get(fsdp1.FLAT_PARAMETER)
         if flat is not None and fsdp1.is_viewed(flat, self._views):
             del entries[prefix + fsdp1.FLAT_PARAMETER]
+        for name, buffer in module._buffers.items():
+            if id(buffer) in self._uncast and prefix + name in entries:
+                entries[prefix + name] = self._uncast[id(buffer)]
 
         for name, child in module._modules.items():
             if child is not None:
                 self.add(
                     child, prefix if name in WRAPPER_COMPONENTS else f"{prefix}{name}.", entries
                 )
-        if module in self._units:
-            fsdp1.uncast_buffers(module, entries, prefix)
         if module._state_dict_hooks and module not in self._passed_over:
             run_hooks(own_hooks(module).values(), module, entries, prefix)
 

@@ -1,7 +1,7 @@
 """Refuses tensors that fit a layout, but are not the weights that the trainer now has.
 
-A *placeholder* stands in for a weight whose values are kept elsewhere, where `entries` has not found them.
-A *stale* tensor had the weight's values once: a copy that FSDP2 gathered, a view that its parameter
+A *placeholder* stands in for a weight whose values are kept where `entries` has not found them. A
+*stale* tensor had the weight's values once: a copy that FSDP2 gathered, a view that its parameter
 has left, or a Megatron buffer that still waits for the other ranks' part of the last step. All have
 a valid shape and dtype, so they would be saved or sent like any other tensor.
 """

@@ -139,13 +139,14 @@ def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_me
     copies_by_id: dict[int, Any] = {}
     units = fsdp1.units_among(modules_in(module))
     views = {} if fsdp1.why_unreadable(units) else fsdp1.views_by_module(units)
-    live_tensor = zero.partition_view if zero.is_in_use() else lambda tensor: tensor
+    uncast = fsdp1.uncast_buffers(units)
 
     def copy_tensor(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
         if id(tensor) not in copies_by_id:
-            copies_by_id[id(tensor)] = stand_in(live_tensor(tensor))
+            live = uncast.get(id(tensor), tensor)
+            copies_by_id[id(tensor)] = stand_in(zero.partition_view(live))
         return copies_by_id[id(tensor)]
 
     def copy_module(original: nn.Module | None) -> Any:
