@@ -50,7 +50,9 @@ sys.meta_path.append(_Kernels())
 for _name in (
     "gemma_qkv_rmsnorm_cpu",
     "gemma_rmsnorm_residual_scalar_cpu",
+    "fused_gdn_gating_cpu",
     "fused_moe_router_cpu",
+    "fused_sigmoid_gating_delta_rule_update_cpu",
     "fused_sigmoid_mul_cpu",
 ):
     setattr(torch.ops.sgl_kernel, _name, _kernel(_name))

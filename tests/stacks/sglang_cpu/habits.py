@@ -7,13 +7,16 @@ from functools import partial
 import torch
 from sglang.kernels.ops.kvcache import cache_move
 from sglang.srt.layers import linear
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.quantization import fp8, unquant, utils
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.models import lfm2
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
 from tests.engines import draft_probe
+from tests.engines.cpu_platform import convolutions
 from tests.engines.faults import fail_if_asked
 from tests.fp8 import spread
 
@@ -126,6 +129,9 @@ def install():
     if os.environ.get("ENGINE_PINS_NOTHING"):
         without_pinning()
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
+    lfm2.causal_conv1d_fn, lfm2.causal_conv1d_update = convolutions.prefill, convolutions.step
+    # With DP attention, a rank pads its batch with requests of this length.
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     as_on_a_gpu()
     with_drafts()
     fp8._is_cpu = False
