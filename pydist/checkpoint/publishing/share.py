@@ -9,13 +9,11 @@ fetch just those of its own rows.
 """
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pydist.checkpoint.formats.batches import WriteBatch
@@ -24,6 +22,7 @@ from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
 from pydist.checkpoint.formats.file_names import shard_name
 from pydist.checkpoint.formats.versions import FilePart, Manifest, page_record
 from pydist.checkpoint.storage.local_copy import HostModel, block_digests, joined_digest
+from pydist.checkpoint.storage.threads import map_in_threads
 from pydist.checkpoint.writers.flaws import Flaw, flaw_in_bytes
 from pydist.copy.memory import as_array
 from pydist.core.dtypes import CODES, itemsize
@@ -100,8 +99,7 @@ class WriterShard:
         # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
         patched = values.keys() - self._whole
         try:
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                outcomes = list(pool.map(self._take_page, pages))
+            outcomes = map_in_threads(self._take_page, pages, lambda page: len(page.data))
         finally:
             self._whole |= patched
 
@@ -172,8 +170,7 @@ class WriterShard:
         The digests are those of the tensors' new values, whether a part holds those or records.
         """
         digest = partial(block_digests, of_patch=is_patch)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            digests_by_tensor = list(pool.map(digest, (self._data[name] for name in names)))
+        digests_by_tensor = map_in_threads(digest, [self._data[name] for name in names], len)
 
         chunks = [memoryview(header)]
         parts = []

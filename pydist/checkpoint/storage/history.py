@@ -26,7 +26,8 @@ from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.values import as_int
 
-_MOST_CACHED_MANIFESTS = 256
+_MOST_CACHED_MANIFESTS = 80
+"""A little more than a usual chain has. A parsed manifest takes some 250 bytes for each tensor."""
 
 
 class DamagedVersionError(PydistError):

@@ -8,13 +8,11 @@ import itertools
 import math
 import mmap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pydist import _native
@@ -23,6 +21,7 @@ from pydist.checkpoint.formats.versions import Manifest, parse_records
 from pydist.checkpoint.storage.base import RangeRead
 from pydist.checkpoint.storage.chains import ChainStep, TableRows, chain_to
 from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
+from pydist.checkpoint.storage.threads import in_runs, map_in_threads
 from pydist.copy.memory import DTYPES
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.errors import PydistError
@@ -124,17 +123,7 @@ class HostModel:
 
     def batches(self, names: Iterable[str]) -> Iterator[list[str]]:
         """Divide tensors into batches of a bounded size. A larger tensor is a batch by itself."""
-        batch: list[str] = []
-        batch_bytes = 0
-        for name in names:
-            if batch and batch_bytes + self._sizes_bytes[name] > _BATCH_BYTES:
-                yield batch
-                batch = []
-                batch_bytes = 0
-            batch.append(name)
-            batch_bytes += self._sizes_bytes[name]
-        if batch:
-            yield batch
+        return in_runs(names, self._sizes_bytes.__getitem__, _BATCH_BYTES)
 
     def hold(
         self, wanted: Mapping[str, range | None], manifest: Manifest, progress: bool | None = False
@@ -330,8 +319,7 @@ class HostModel:
         for read in reads:
             self._versions.pop(read.name, None)
         self._fill(step, [read.stored for read in reads if not read.is_records])
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(partial(self._patch_and_check, step), reads))
+        map_in_threads(partial(self._patch_and_check, step), reads, lambda read: len(read.span))
 
     def _patch_and_check(self, step: ChainStep, read: _PartRead) -> None:
         data = self.data(read.name)

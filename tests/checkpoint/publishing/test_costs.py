@@ -117,9 +117,7 @@ def publishing_in(place, count, keep):
     versions = steps(2)
     publish(place, versions[:1])
     lengthen(place, count - 1)
-    # A cut manifest ends that long chain, so that the publisher begins with an anchor.
-    history = VersionHistory(store := open_storage(place))
-    store.write(f"manifests/{count - 2:08}.json", [memoryview(b"{")])
+    history = VersionHistory(open_storage(place))
     publisher = Publisher(place, live := dict(versions[0]), layout=WHOLE, keep=keep, grace=0)
 
     def publish_and_poll():
@@ -137,22 +135,26 @@ def publishing_in(place, count, keep):
 @pytest.mark.parametrize("keep", [None, 10_000])
 def test_a_folder_of_5000_versions_takes_the_calls_that_one_of_10_does(tmp_path, monkeypatch, keep):
     def calls_in(count):
-        publish_and_poll, calls = publishing_in(tmp_path / str(count), count, keep), Counter()
+        publish_and_poll, calls = publishing_in(tmp_path / str(count), count, keep), []
 
         def scandir(path, real=os.scandir):
             with real(path) as entries:
-                calls["entries"] += len(list(entries))
+                calls.extend(["an entry" for _ in entries])
             return real(path)
+
+        def noting(real):
+            def call(*arguments, **options):
+                calls.append(real.__name__)
+                return real(*arguments, **options)
+
+            return call
 
         with monkeypatch.context() as patch:
             for name in ("stat", "pread", "listdir"):
-                real = getattr(os, name)
-                patch.setattr(
-                    os, name, lambda *x, f=real, **y: (calls.update([f.__name__]), f(*x, **y))[1]
-                )
+                patch.setattr(os, name, noting(getattr(os, name)))
             patch.setattr(os, "scandir", scandir)
             publish_and_poll()
-        return calls
+        return Counter(calls)
 
     assert calls_in(5000) == calls_in(10)
     assert_same(read(tmp_path / "5000", 1), steps(1)[0])

@@ -57,12 +57,16 @@ def signed(record):
 
 
 def lengthen(place, count):
-    """Add versions in which nothing changes, quickly, until the place has `count`."""
+    """Add manifests with no files, quickly, until the place has `count`.
+
+    The last one is cut, so that the next publisher reads no version and begins with an anchor.
+    """
     history = VersionHistory(store := open_storage(place))
     manifests = [history.find(None)]
     while (last := manifests[-1]).number + 1 < count:
         folder = folder_name(last.number + 1, last.version + 1, "0" * 8)
-        fields = {"folder": folder, "base": last.folder, "anchor": None, "patch": {}}
+        anchor = manifests[0].anchor if len(manifests) % 50 == 0 else None
+        fields = {"folder": folder, "base": last.folder, "anchor": anchor, "patch": {}}
         manifests.append(last.model_copy(update=fields | {"version": last.version + 1}))
 
     def write(manifest):
@@ -75,3 +79,4 @@ def lengthen(place, count):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, manifests[1:]))
+    store.write(manifest_key(count - 1), [memoryview(b"{")])
