@@ -71,6 +71,20 @@ def _make_worker(vllm_worker: Any) -> Worker:
     return worker
 
 
+def _worker_for(vllm_worker: Any, adapter: str) -> Worker:
+    """The worker of an adapter, or with "", that of the base model."""
+    if adapter:
+        # This imports vLLM's LoRA layers, which an engine without LoRA need not load.
+        from pydist.integrations.vllm.adapter_slots import adapters_of
+
+        number = _worker_number(vllm_worker.vllm_config.parallel_config)
+        return adapters_of(vllm_worker, number).worker_for(adapter)
+    backend: VllmBackend = vllm_worker.weight_transfer_engine
+    if not backend.worker:
+        backend.worker = _make_worker(vllm_worker)
+    return backend.worker
+
+
 def start_weight_update(vllm_worker: Any) -> None:
     start = vllm_worker.start_weight_update
     if "is_checkpoint_format" in inspect.signature(start).parameters:
@@ -85,21 +99,21 @@ def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[obje
 
     The core has every worker run this, by `collective_rpc`.
     """
-    backend = vllm_worker.weight_transfer_engine
+    worker = None
     report = WorkerReport()
     try:
         command = Command.model_validate_json(text)
-        if not backend.worker:
-            backend.worker = _make_worker(vllm_worker)
+        worker = _worker_for(vllm_worker, command.adapter)
         with ExitStack() as stack:
-            if command.name == "write":
+            if command.name == "write" and not command.adapter:
                 start_weight_update(vllm_worker)
                 stack.callback(vllm_worker.finish_weight_update)
             # Newer versions pin NCCL's variables, and the trainer would not have the same.
             unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", nullcontext)
             with set_current_vllm_config(vllm_worker.vllm_config), unpinned_nccl_env():
-                report = backend.worker.handle(command, has_slept=has_slept)
+                report = worker.handle(command, has_slept=has_slept)
     except Exception as error:
-        backend.shutdown()
+        if worker:
+            worker.leave()
         report = report._replace(failure=f"{type(error).__name__}: {error}")
     return tuple(report)

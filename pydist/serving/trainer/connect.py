@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Literal
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from pydist.copy.table import has_engine
 from pydist.core.errors import PydistError
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.adapter import LoraMode, checked_lora_mode
 from pydist.core.models.function import allowed_names
 from pydist.core.models.names import SkipPatterns
 from pydist.core.models.spec import ModelSpec
@@ -21,9 +21,11 @@ from pydist.integrations.megatron import module as megatron
 from pydist.integrations.transformers.prediction import is_mtp_model, with_mtp_model
 from pydist.serving import rendezvous
 from pydist.serving.http import ApiKey
+from pydist.serving.protocol.tenants import DEFAULT_ADAPTER_NAME, checked_adapter_name
 from pydist.serving.trainer.builtin import Engine, listed_engines
 from pydist.serving.trainer.driver import Driver, TrainerOptions
 from pydist.serving.trainer.engines import Engines
+from pydist.serving.worker.adapter_receiver import describe_adapter
 from pydist.serving.worker.source import TrainerModel
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike, session_of
@@ -50,6 +52,15 @@ def _adapter_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
     return names
 
 
+def _slot_name(lora: LoraMode, adapter_name: str) -> str:
+    """The name of the adapter that is sent, or "" if the whole model is."""
+    if lora == "adapter":
+        return checked_adapter_name(adapter_name)
+    if adapter_name != DEFAULT_ADAPTER_NAME:
+        raise PydistError("adapter_name needs lora='adapter'; a merged model replaces the base")
+    return ""
+
+
 def _listen(
     channel: Collective, engines: Sequence[Engine], address: str | None, port: int | None
 ) -> tuple[str, dist.TCPStore]:
@@ -71,7 +82,8 @@ def connect_engines(
     model: ModelSpec | None = None,
     layout: Layout | None = None,
     draft: Weights | None = None,
-    lora: Literal["merge"] = "merge",
+    lora: LoraMode = "merge",
+    adapter_name: str = DEFAULT_ADAPTER_NAME,
     group: GroupLike | None = None,
     address: str | None = None,
     port: int | None = None,
@@ -94,7 +106,9 @@ def connect_engines(
         draft: A draft model that is trained apart, such as EAGLE's, for the engines' speculative
             decoding. It has the names of its own checkpoint, and is None on a rank that holds none
             of it. Prediction layers that are part of `weights` need no argument.
-        lora: A peft model's active adapters are merged into what is sent.
+        lora: With "merge", a model's active adapters are merged into what is sent. With "adapter",
+            only its LoRA is sent, and engines serve that on top of the base that they have.
+        adapter_name: With lora="adapter", the model that requests ask for to get the adapter.
         group: The trainer's ranks. By default the default process group.
         address, port: Where rank 0 listens for the engines' workers. By default, a free port on
             the address by which it reaches the other hosts.
@@ -109,13 +123,15 @@ def connect_engines(
             One that begins with "draft." is for `draft` alone.
         allow_different: Names of config settings, such as "rope_scaling", in which an engine is
             meant to differ from the trainer. "calibration" accepts static scales that were
-            measured on other weights, and "tensors" a loader that pydist cannot check.
+            measured on other weights, "tensors" a loader that pydist cannot check, and "base" other
+            weights under an adapter.
         allow_adapters: Shell-style patterns of the LoRA adapters on an engine whose base is meant
             to change under them.
 
     Raises:
         PydistError: An argument is bad, or an engine is not for pydist, is not for this model,
-            computes another function, or serves adapters.
+            computes another function, serves adapters on a base that is to change, or cannot
+            serve this adapter.
         RankError: An engine is away, or one of its workers or another rank has failed.
 
     Example:
@@ -125,8 +141,7 @@ def connect_engines(
     limit = as_timedelta(timeout)
     with collective(group, "connect_engines", limit) as channel:
         with channel.all_or_raise() as ballot:
-            if lora != "merge":
-                raise PydistError(f"lora must be 'merge', not {lora!r}")
+            slot_name = _slot_name(checked_lora_mode(lora), adapter_name)
             staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
             listed = listed_engines(engines)
             megatron_chunks = megatron.chunks_of(megatron.as_one_module(weights))
@@ -148,13 +163,14 @@ def connect_engines(
                         'lora="adapter"; leave it out, or use lora="merge"'
                     )
                 ballot.vote("draft", True)
+            ballot.vote("adapter_name", slot_name)
             ballot.vote("delta", bool(delta))
             ballot.vote("allow_different", sorted(different_settings))
             ballot.vote("allow_adapters", sorted(adapters))
             if channel.rank == 0:
                 address, store = _listen(channel, listed, address, port)
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
-        for option in ("delta", "allow_different", "allow_adapters"):
+        for option in ("adapter_name", "delta", "allow_different", "allow_adapters"):
             ballot.require_same(option)
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
 
@@ -165,8 +181,10 @@ def connect_engines(
             model=model,
             skip=patterns,
             lora=lora,
+            folds_scales=True,
             staging_bytes=staging_bytes,
         )
+        adapter = describe_adapter(channel, sharded, different_settings) if slot_name else None
         sharded_draft = None
         if ballot.values("draft", bool):
             sharded_draft = ShardedModel(
@@ -191,8 +209,9 @@ def connect_engines(
                 timeout=limit,
                 allow_different=different_settings,
                 allow_adapters=adapters,
+                adapter=slot_name,
             )
-            trainer_model = TrainerModel(sharded, sharded_draft)
+            trainer_model = TrainerModel(sharded, sharded_draft, adapter)
             driver = Driver(options, trainer_model, channel.rank, channel.size)
 
     connected = Engines(driver, group, sharded, api_key)

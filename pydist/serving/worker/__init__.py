@@ -15,5 +15,8 @@ another form, so an update unpacks them, writes them, and lets the kernels repac
 - `drafts.py` adds a sync for each draft model. `draft_receiver.py` is the part of a draft's
   receiver that all engines share, `draft_sharing.py` keeps it off the target's weights, and
   `draft_sleeping.py` tells what a sleep has lost.
+- `adapter_receiver.py` takes a LoRA adapter into one of the engine's slots. `adapter_slot.py` keeps
+  it whole when the engine evicts it, `adapter_experts.py` brings experts' factors into one form,
+  and `adapter_base.py` refuses an engine that has another base model than the trainer.
 - `quantized/` makes new weights into the form of a quantised checkpoint.
 """

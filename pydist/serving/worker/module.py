@@ -183,7 +183,14 @@ class ModuleReceiver(ABC):
     def inspect(
         self, model: ModelSpec, configs: Sequence[str] = (), allow_different: Sequence[str] = ()
     ) -> str | None:
-        self._refuse_other_sizes(model, allow_different)
+        self.require_same_function(model.config_json, configs, allow_different)
+        return self._inspect(model)
+
+    def require_same_function(
+        self, described: str | None, configs: Sequence[str], allow_different: Sequence[str]
+    ) -> None:
+        """Refuse a trainer that computes otherwise. `described` is the JSON that has its sizes."""
+        self._refuse_other_sizes(described, allow_different)
         allowed = [*allow_different, *_SHOWN_BY_TENSORS, *self._own_settings]
         if not self._has_head:
             allowed += _SET_FOR_POOLING
@@ -195,12 +202,11 @@ class ModuleReceiver(ABC):
                 allow_different=allowed,
                 max_length=self._max_length,
             )
-        return self._inspect(model)
 
-    def _refuse_other_sizes(self, model: ModelSpec, allow_different: Sequence[str]) -> None:
+    def _refuse_other_sizes(self, config_json: str | None, allow_different: Sequence[str]) -> None:
         """Refuse a trainer whose config has other sizes than the engine's."""
         # As dicts, since a config whose layers differ raises when it is asked for one size.
-        trainer_config = json.loads(model.config_json or "{}")
+        trainer_config = json.loads(config_json or "{}")
         trainer_config = trainer_config.get("text_config") or trainer_config
         engine_config = self._model_config.hf_text_config.to_dict()
         for key in _SIZE_SETTINGS:

@@ -15,6 +15,7 @@ from pydist.core.models.names import unwrapped
 from pydist.integrations.transformers.same_function import config_text
 from pydist.serving.protocol.calibration import WeightNames
 from pydist.serving.protocol.unused import Untrained
+from pydist.serving.worker.adapter_receiver import TrainerAdapter
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, entries_of
 from pydist.weights.binding.finite import largest_magnitudes
@@ -32,9 +33,16 @@ class TrainerModel:
         skipped: The logical tensors that no engine is to get.
         device: Where this rank's weights are: the first GPU among them, or else the CPU.
         draft: The draft that is trained apart, if there is one.
+        adapter: What the weights are, if they are a LoRA adapter's.
     """
 
-    def __init__(self, model: ShardedModel, draft: ShardedModel | None = None) -> None:
+    def __init__(
+        self,
+        model: ShardedModel,
+        draft: ShardedModel | None = None,
+        adapter: TrainerAdapter | None = None,
+    ) -> None:
+        self.adapter = adapter
         self.draft = None if draft is None else TrainerDraft(draft)
         self.layout = model.layout
         self.skipped = model.skipped
@@ -50,7 +58,7 @@ class TrainerModel:
 
         # Where nothing has a gradient, the weights change by other means, as an average's do.
         self._frozen: dict[str, nn.Parameter] = {}
-        if _has_gradients(model.weights):
+        if adapter is None and _has_gradients(model.weights):
             for name, value in entries.items():
                 if isinstance(value, nn.Parameter) and not value.requires_grad:
                     self._frozen[unwrapped(name)] = value

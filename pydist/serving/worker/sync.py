@@ -38,6 +38,7 @@ from pydist.serving.protocol.calibration import (
 from pydist.serving.protocol.commands import Invitation
 from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.protocol.unused import Untrained
+from pydist.serving.worker.adapter_receiver import TrainerAdapter, trace_slots
 from pydist.serving.worker.coverage import (
     ProofOptions,
     agree_on_tensors,
@@ -123,6 +124,8 @@ class _Meeting(NamedTuple):
     source: Layout
     """The trainer's layout."""
     skipped: list[str]
+    adapter: TrainerAdapter | None
+    """What the trainer's weights are, if they are a LoRA adapter's."""
     configs: list[str]
     """The JSON of each config by which the trainer computes."""
     proof_options: ProofOptions
@@ -149,6 +152,8 @@ def _meet(
             if channel.rank == 0:
                 ballot.vote("source", source.layout.to_json())
                 ballot.vote("skipped", source.skipped)
+                if source.adapter:
+                    ballot.vote("adapter", source.adapter)
             if config := source.live_config():
                 ballot.vote("config", config)
             untrained = source.untrained()
@@ -168,6 +173,7 @@ def _meet(
     return _Meeting(
         source=layout,
         skipped=ballot.tally("skipped", list[str])[0],
+        adapter=next(iter(ballot.values("adapter", TrainerAdapter)), None),
         configs=configs,
         proof_options=ProofOptions(untrained, invitation.allow_different),
         hosts=hosts,
@@ -201,7 +207,7 @@ class EngineSync:
             meeting = _meet(channel, invitation, source, device)
             answers = self._inspect(channel, meeting)
             staging_bytes = self._prepare_gpu(channel, meeting, invitation.staging_bytes)
-            model, traced, scheme = self._trace(channel, meeting, answers)
+            model, traced, scheme = self._trace(channel, meeting, answers, invitation)
 
         self.trainer_model = meeting.source.model
         self.skipped = meeting.skipped
@@ -283,7 +289,7 @@ class EngineSync:
         return staging_bytes
 
     def _trace(
-        self, channel: Collective, meeting: _Meeting, answers: Ballot
+        self, channel: Collective, meeting: _Meeting, answers: Ballot, invitation: Invitation
     ) -> tuple[ModelSpec, Layout | None, BlockFp8 | None]:
         """Collective. Trace the workers' loaders, and prove that they match the trainer.
 
@@ -291,6 +297,10 @@ class EngineSync:
         workers' block FP8, if they have that.
         """
         receiver = self._receiver
+        if meeting.adapter:
+            model = meeting.source.model
+            slots = trace_slots(channel, receiver, model, meeting.adapter, invitation)
+            return slots.model, slots, None
         options = meeting.proof_options
         model = agree_on_tensors(channel, receiver, meeting.source.model, meeting.skipped, options)
         if answers.values("compresses", bool):
