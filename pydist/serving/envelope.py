@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from pydist.core.errors import PydistError, explain
 from pydist.core.job.messages import PROTOCOL
 from pydist.serving.protocol.commands import Activity, Command, Status
-from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.tenants import Tenants
 
 
 def version_mismatch(engine_version: object) -> PydistError:
@@ -73,25 +73,34 @@ def merge_replies(replies: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
+def _versions() -> dict[str, Any]:
+    return {"protocol": PROTOCOL, "pydist": version("pydist")}
+
+
+def unfit_reply(reason: str) -> dict[str, Any]:
+    """The reply of an engine that cannot take a command at all, in place of a status."""
+    return _versions() | {"unfit": reason}
+
+
 def handle_encoded(
     text: str,
-    get_machine: Callable[[str], EngineStateMachine],
+    get_tenants: Callable[[str], Tenants],
     reply: Callable[[dict[str, Any]], None],
 ) -> None:
-    """The engine's side: decode a command, hand it to the state machine, and encode the reply.
+    """The engine's side: decode a command, hand it to its state machine, and encode the reply.
 
-    `get_machine` is given an instance id, in case it has to make the machine first.
+    `get_tenants` is given an instance id, in case it has to make the machines first.
     """
-    versions = {"protocol": PROTOCOL, "pydist": version("pydist")}
     if json.loads(text).get("protocol") != PROTOCOL:
-        reply(versions)
+        reply(_versions())
         return
     command = Command.model_validate_json(text)
     # With dp, a server has several machines. All get the same status command, and so the same id.
     instance = command.instance if command.name == "status" else secrets.token_hex(8)
     try:
-        machine = get_machine(instance)
+        tenants = get_tenants(instance)
+        tenants.require_fit(command)
     except PydistError as error:
-        reply(versions | {"unfit": str(error)})
+        reply(unfit_reply(str(error)))
         return
-    machine.handle(command, lambda status: reply(status.model_dump(mode="json")))
+    tenants.handle(command, lambda status: reply(status.model_dump(mode="json")))

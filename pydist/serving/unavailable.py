@@ -12,6 +12,8 @@ from typing import Any, Protocol, TypeAlias
 
 TORN = "an update of this engine's weights has failed midway; it serves again after the next"
 """What a request is told."""
+NO_WHOLE_ADAPTER = "this adapter has no whole version; it is served after its trainer's next update"
+"""The same, if only the request's adapter is torn, or has not had its first update."""
 
 _Message: TypeAlias = MutableMapping[str, Any]
 _Receive: TypeAlias = Callable[[], Awaitable[_Message]]

@@ -6,6 +6,9 @@ A command passes through these files, each of which runs in another process:
     the TokenizerManager  frontend.py   runs the state machine, and holds new requests back
     each worker           backend.py    pauses its own scheduler, and takes the weights
 
+A LoRA adapter that is sent by itself has its gate in `adapter_requests.py`. In a worker,
+`adapter_queue.py` has its requests and `adapter_slots.py` its memory.
+
 In a worker, `receiver.py` is the `Receiver`, and `rebuilding.py` writes the quantised layers that
 SGLang cannot load twice. `fence.py` keeps later requests from what older weights have cached.
 SGLang imports `plugin.py` in every process, and that hooks the others in.

@@ -17,8 +17,9 @@ from sglang.srt.runtime_context import get_lora
 
 from pydist.core.errors import PydistError
 from pydist.integrations.sglang import compat
-from pydist.integrations.sglang.adapter_slots import lora_ref_for
+from pydist.integrations.sglang.adapter_queue import lora_ref_for
 from pydist.integrations.sglang.compat import SGLANG
+from pydist.integrations.sglang.refusals import refusal_for
 from pydist.serving.fence import new_salt
 from pydist.serving.unavailable import NO_WHOLE_ADAPTER
 
@@ -34,15 +35,12 @@ class Frontend(Protocol):
     async def call_workers(self, method: str, **arguments: object) -> list[Any]:
         """Call a method of `SglangBackend` in every worker, and return the results."""
 
-    def refusal_for(self, body: Any, http_request: Any, reason: str) -> Exception:
-        """What `generate_request` raises to give a client 503."""
-
     async def unload(self, adapter: str) -> None:
         """Have the adapter's state machine drop it."""
 
 
 @dataclass
-class _Adapter:
+class _AdapterGate:
     """What the frontend knows of one adapter. Only the event loop changes it."""
 
     gate: asyncio.Future[bool] | None = None
@@ -58,7 +56,7 @@ class SglangAdapterRequests:
     def __init__(self, manager: Any, frontend: Frontend) -> None:
         self._manager = manager
         self._frontend = frontend
-        self._adapters: dict[str, _Adapter] = {}
+        self._adapters: dict[str, _AdapterGate] = {}
         if not manager.enable_lora:
             return
         SGLANG.require(*compat.ADAPTERS_IN_FRONTEND)
@@ -84,14 +82,15 @@ class SglangAdapterRequests:
         if adapter == manager.served_model_name:
             raise PydistError(f"its base model is called {adapter}; choose another adapter_name")
         registered = manager.lora_registry.get_all_adapters()
-        # One that SGLang has evicted is still in its cache, and comes back with its next request.
-        known = registered.get(adapter) or manager.lora_ref_cache.get(adapter)
+        most = get_lora().max_host_loras
+        # With that limit SGLang evicts adapters, and each comes back with its next request.
+        evicted = manager.lora_ref_cache if most else {}
+        known = registered.get(adapter) or evicted.get(adapter)
         if known and known.lora_id != lora_ref_for(adapter).lora_id:
             raise PydistError(
                 f"it serves an adapter called {adapter} that was loaded from a file; choose "
                 "another adapter_name, or use lora='merge'"
             )
-        most = get_lora().max_host_loras
         pinned = sum(bool(ref.pinned) for ref in registered.values())
         if most is not None and adapter not in registered and pinned >= most:
             raise PydistError("it has no free slot; raise --max-host-loras, or use lora='merge'")
@@ -104,7 +103,7 @@ class SglangAdapterRequests:
         own = [self._adapters[name] for name in dict.fromkeys(names) if name in self._adapters]
         while gate := next(filter(None, (adapter.gate for adapter in own)), None):
             if not await asyncio.shield(gate):
-                raise self._frontend.refusal_for(obj, request, NO_WHOLE_ADAPTER)
+                raise refusal_for(obj, request, NO_WHOLE_ADAPTER)
 
         for adapter in own:
             adapter.admitted += 1
@@ -139,9 +138,9 @@ class SglangAdapterRequests:
 
     # What the adapter's state machine calls, in its own thread
 
-    def _on_loop(self, name: str, change: Callable[[_Adapter], None]) -> None:
+    def _on_loop(self, name: str, change: Callable[[_AdapterGate], None]) -> None:
         async def run_change() -> None:
-            change(self._adapters.setdefault(name, _Adapter()))
+            change(self._adapters.setdefault(name, _AdapterGate()))
 
         self._frontend.run(run_change())
 
@@ -150,7 +149,7 @@ class SglangAdapterRequests:
         return self._frontend.run(self._frontend.call_workers(method, lora_id=lora_id, **arguments))
 
     def hold(self, adapter: str) -> None:
-        def shut(state: _Adapter) -> None:
+        def shut(state: _AdapterGate) -> None:
             if state.gate is None or state.gate.done():
                 state.gate = asyncio.get_running_loop().create_future()
 
@@ -160,22 +159,24 @@ class SglangAdapterRequests:
         return adapter in self._adapters and self._adapters[adapter].admitted > 0
 
     def has_begun(self, adapter: str) -> bool:
-        return any(self._call_workers("has_adapter_begun", adapter))
+        return any(self._call_workers("adapter_queue.has_begun", adapter))
 
     def abort(self, adapter: str) -> None:
         if self.is_busy(adapter):
-            self._call_workers("abort_adapter", adapter)
+            self._call_workers("adapter_queue.abort", adapter)
 
     def renew(self, adapter: str, label: int | str, *, keep_kv_cache: bool) -> None:
         self._adapters[adapter].label = str(label)
         options = {"label": str(label), "salt": new_salt(), "keeps_kv": keep_kv_cache}
-        self._call_workers("renew_adapter", adapter, **options)
+        self._call_workers("adapter_queue.renew", adapter, **options)
         registry = self._manager.lora_registry
         if adapter not in registry.get_all_adapters():
+            # SGLang must not go back to a file that once had this name.
+            self._manager.lora_ref_cache.pop(adapter, None)
             self._frontend.run(registry.register(lora_ref_for(adapter)))
 
     def admit(self, adapter: str) -> None:
-        def open_gate(state: _Adapter) -> None:
+        def open_gate(state: _AdapterGate) -> None:
             if state.gate and not state.gate.done():
                 state.gate.set_result(True)
             state.gate = None
@@ -183,16 +184,16 @@ class SglangAdapterRequests:
         self._on_loop(adapter, open_gate)
 
     def reject(self, adapter: str) -> None:
-        def turn_away(state: _Adapter) -> None:
+        def turn_away(state: _AdapterGate) -> None:
             state.gate = state.gate or asyncio.get_running_loop().create_future()
             if not state.gate.done():
                 state.gate.set_result(False)
 
         self._on_loop(adapter, turn_away)
         if self.is_busy(adapter):
-            self._call_workers("reject_adapter", adapter)
+            self._call_workers("adapter_queue.reject", adapter)
 
     def forget(self, adapter: str) -> None:
         self.reject(adapter)
         del self._adapters[adapter]
-        self._call_workers("forget_adapter", adapter)
+        self._call_workers("adapters.forget", adapter)

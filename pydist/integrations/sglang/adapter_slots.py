@@ -4,26 +4,22 @@ SGLang's loader wants one rank for a whole adapter, and all the projections of a
 is traced on an adapter that is padded with zeros. Its slots are not released in a sleep.
 """
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from sglang.srt.lora.lora import LoRAAdapter
 from sglang.srt.lora.lora_config import LoRAConfig
-from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.lora.mem_pool import EMPTY_SLOT
-from sglang.srt.utils.weight_versions import WeightVersionEvent
 from torch import Tensor
 
 from pydist.core.errors import PydistError
 from pydist.core.models.adapter import ADAPTER_PREFIX, AdaptedWeight
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.sglang import compat
+from pydist.integrations.sglang.adapter_queue import lora_ref_for
 from pydist.integrations.sglang.compat import SGLANG
 from pydist.integrations.sglang.receiver import SglangReceiver
 from pydist.serving.protocol.unused import block_of
-from pydist.serving.unavailable import NO_WHOLE_ADAPTER
 from pydist.serving.worker import adapter_experts as experts
 from pydist.serving.worker.adapter_experts import Factors
 from pydist.serving.worker.adapter_receiver import WAY_OUT, SlotReceiver
@@ -44,15 +40,6 @@ _SINGLE_BUFFERS = (
     "lm_head_B_buffer",
     "new_embeddings_buffer",
 )
-_TO_THE_END = sys.maxsize
-"""As a count of tokens: all that a request will generate."""
-
-
-def lora_ref_for(name: str, *, is_pinned: bool = True) -> LoRARef:
-    """What SGLang calls one of pydist's adapters. Its path is of no file."""
-    path = f"pydist:{name}"
-    lora_id = LoRARef.deterministic_id(name, path)
-    return LoRARef(lora_id=lora_id, lora_name=name, lora_path=path, pinned=is_pinned)
 
 
 class _ScaleOfOne:
@@ -173,7 +160,7 @@ class SglangSlot(Slot):
         tensors: Mapping[str, Tensor],
     ) -> dict[str, Factors]:
         """One layer's stacks of factors, by the paths at which SGLang looks for them."""
-        is_gated = adapter._moe_is_gated_by_layer.get(number, True)
+        is_gated = SGLANG.read(adapter, "_moe_is_gated_by_layer").get(number, True)
         count = self._pool._get_num_experts(self._manager.base_model)
         stacks = experts.LayerOfExperts(weights, tensors, count, is_gated=is_gated)
         path = f"{block_of(weights[0].weight)}.mlp.experts"
@@ -213,8 +200,8 @@ class SglangSlot(Slot):
         self._manager._notify_lora_slots_updated({index})
 
 
-class WorkerAdapters:
-    """All of pydist's adapters in one worker, with their requests.
+class SglangAdapters:
+    """All of pydist's adapters in one worker. It wraps SGLang's way to fill a slot.
 
     Args:
         scheduler: SGLang's scheduler, which has a `LoRAManager`.
@@ -224,20 +211,16 @@ class WorkerAdapters:
 
     def __init__(self, scheduler: Any, base: SglangReceiver, number: int) -> None:
         SGLANG.require(*compat.ADAPTERS_IN_WORKER)
-        self._scheduler = scheduler
         self._runner = scheduler.tp_worker.model_runner
         self._base = base
         self._number = number
         self._pool = self._runner.lora_manager.memory_pool
-        # These four are by the adapter's id.
+        # These two are by the adapter's id.
         self._slots: dict[str, SglangSlot] = {}
         self._workers: dict[str, Worker] = {}
-        self._labels: dict[str, str] = {}
-        self._rejecting: set[str] = set()
 
         self._load_into_slot = self._pool.load_lora_weight_to_buffer
         self._pool.load_lora_weight_to_buffer = self._load
-        scheduler._add_request_to_queue = partial(self._enqueue, scheduler._add_request_to_queue)
 
     def worker_for(self, name: str) -> Worker:
         lora_id = lora_ref_for(name).lora_id
@@ -251,7 +234,6 @@ class WorkerAdapters:
     def forget(self, lora_id: str) -> None:
         if lora_id in self._workers:
             self._workers.pop(lora_id).leave()
-            self._labels.pop(lora_id, None)
             self._runner.lora_manager._unload_lora_adapter(self._slots.pop(lora_id).ref)
 
     def _load(self, lora_id: str | None, index: int, *more: Any) -> None:
@@ -263,59 +245,3 @@ class WorkerAdapters:
             return
         self._pool._clear_buffer_slot_for_base(index)
         self._slots[lora_id].install(index)
-
-    # Requests
-
-    def _enqueue(
-        self, enqueue: Callable[..., None], request: Any, *more: Any, **options: Any
-    ) -> None:
-        if request.lora_id in self._rejecting:
-            # This one had passed the frontend's gate before the adapter tore.
-            self._scheduler._abort_unavailable(request, message=NO_WHOLE_ADAPTER)
-            return
-        if request.lora_id in self._labels:
-            self._stamp(request)
-        enqueue(request, *more, **options)
-
-    def _stamp(self, request: Any) -> None:
-        """Have the request's further tokens reported under its adapter's label.
-
-        SGLang lists which version made the tokens up to each of some counts, and takes the base's
-        for the rest. A count that is never reached leaves no rest.
-        """
-        done = len(request.output_ids)
-        events = [
-            WeightVersionEvent(event.old_version, min(event.num_output_tokens, done))
-            for event in request.weight_version_events
-            if done
-        ]
-        events.append(WeightVersionEvent(self._labels[request.lora_id], _TO_THE_END))
-        request.weight_version_events = events
-
-    def running(self, lora_id: str) -> list[Any]:
-        """The adapter's requests that hold KV."""
-        scheduler = self._scheduler
-        batches = filter(None, [scheduler.running_batch, scheduler.last_batch])
-        requests = [request for batch in batches for request in batch.reqs]
-        requests += filter(None, [scheduler.chunked_req])
-        own = (request for request in dict.fromkeys(requests) if request.lora_id == lora_id)
-        return [request for request in own if not request.finished()]
-
-    def queued(self, lora_id: str) -> list[Any]:
-        """The adapter's requests that hold none."""
-        scheduler = self._scheduler
-        requests = [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue]
-        return [request for request in requests if request.lora_id == lora_id]
-
-    def relabel(self, lora_id: str, label: str) -> None:
-        """The adapter is whole, and has a new version."""
-        self._rejecting.discard(lora_id)
-        self._labels[lora_id] = label
-        for request in [*self.running(lora_id), *self.queued(lora_id)]:
-            self._stamp(request)
-
-    def reject(self, lora_id: str) -> None:
-        """Refuse the adapter's queued requests, and all that come until `relabel`."""
-        self._rejecting.add(lora_id)
-        for request in self.queued(lora_id):
-            self._scheduler._abort_unavailable(request, message=NO_WHOLE_ADAPTER)

@@ -7,7 +7,8 @@ user's pauses and resumes are only noted, and take effect when pydist resumes it
 import json
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
@@ -19,6 +20,8 @@ from sglang.srt.managers.io_struct import (
 )
 from sglang.srt.runtime_context import get_parallel
 
+from pydist.integrations.sglang.adapter_queue import AdapterQueue, has_begun
+from pydist.integrations.sglang.adapter_slots import SglangAdapters
 from pydist.integrations.sglang.compat import SCHEDULER, SGLANG
 from pydist.integrations.sglang.drafts import drafts_of
 from pydist.integrations.sglang.fence import SglangFence
@@ -28,11 +31,6 @@ from pydist.serving.unavailable import TORN
 from pydist.serving.worker.worker import Worker
 
 
-def has_begun(request: Any) -> bool:
-    """Whether a request in a scheduler's queue has run, and was put back there."""
-    return bool(request.output_ids or request.retracted_stain)
-
-
 class SglangBackend:
     """pydist's part of one worker. The frontend calls its public methods by their names."""
 
@@ -40,17 +38,25 @@ class SglangBackend:
         SGLANG.require(*SCHEDULER)
         self._scheduler = scheduler
         self._updater = scheduler.weight_updater
-        receiver = SglangReceiver(scheduler.tp_worker.model_runner, self._updater)
+        self._receiver = SglangReceiver(scheduler.tp_worker.model_runner, self._updater)
         parallel = get_parallel()
         # With dp attention, the dp ranks lie within one tp group.
         replica = 0 if parallel.attn_dp_enabled else parallel.dp_rank or 0
-        number = replica * parallel.tp_size + parallel.tp_rank
-        self._worker = Worker(receiver, number, drafts_of(self._updater))
+        self._number = replica * parallel.tp_size + parallel.tp_rank
+        self._worker = Worker(self._receiver, self._number, drafts_of(self._updater))
         self._is_paused_by_user: bool | None = None
         """What `resume` goes back to. It is None unless pydist has paused the scheduler."""
         self._fence = SglangFence(scheduler)
         self._is_rejecting = False
         scheduler._add_request_to_queue = partial(self._enqueue, scheduler._add_request_to_queue)
+
+    @cached_property
+    def adapters(self) -> SglangAdapters:
+        return SglangAdapters(self._scheduler, self._receiver, self._number)
+
+    @cached_property
+    def adapter_queue(self) -> AdapterQueue:
+        return AdapterQueue(self._scheduler, self._fence, self._retract)
 
     def _enqueue(
         self, enqueue: Callable[..., None], request: Any, *more: Any, **options: Any
@@ -69,9 +75,6 @@ class SglangBackend:
     def freeze(self) -> None:
         """Stop until `resume`, and leave all requests and caches as they are."""
         self._stop("in_place")
-
-    def put_up_fence(self, adapter: str, salt: str) -> None:
-        self._fence.put_up(adapter, salt)
 
     def pause_keeping_kv(self, salt: str) -> None:
         """Stop, and keep later requests from what has been cached."""
@@ -113,6 +116,13 @@ class SglangBackend:
         for request in list(filter(has_begun, self._scheduler.waiting_queue)):
             self._scheduler.request_retirer.abort(request)
 
+    def _retract(self) -> None:
+        """Put the running requests back in the queue, and stay as paused as before."""
+        is_stopped = self._is_paused_by_user is not None
+        self._stop("retract")
+        if not is_stopped:
+            self.resume()
+
     def _stop(self, mode: str) -> None:
         """Pause the scheduler in one of SGLang's modes, and set the user's pause aside."""
         state = self._scheduler.pause_state
@@ -152,6 +162,7 @@ class SglangBackend:
     def handle(self, text: str, has_slept: bool) -> WorkerReport:
         """Handle the JSON of a command for the workers, with the weights awake."""
         command = Command.model_validate_json(text)
+        worker = self.adapters.worker_for(command.adapter) if command.adapter else self._worker
         if command.name != "leave" and "weights" in self._updater.offload_tags:
             request = ResumeMemoryOccupationReqInput(tags=["weights"])
             try:
@@ -159,14 +170,16 @@ class SglangBackend:
             except Exception:
                 # The trainer is waiting for the workers, and stops when they leave.
                 leave = command.model_copy(update={"name": "leave"})
-                self._worker.handle(leave, has_slept=has_slept)
+                worker.handle(leave, has_slept=has_slept)
                 raise
         self._scheduler.wait_for_launched_forward()
-        return self._worker.handle(command, has_slept=has_slept)
+        return worker.handle(command, has_slept=has_slept)
 
 
 def handle_in_worker(scheduler: Any, payload: dict[str, Any]) -> Any:
     """Call the method of `SglangBackend` that `payload` names, with the arguments that it has.
+
+    The name may be that of a part's method, as in "adapters.forget".
 
     SGLang sends only the first worker's reply, so that has the results of all. Nothing is raised,
     since an exception would end the scheduler.
@@ -177,7 +190,7 @@ def handle_in_worker(scheduler: Any, payload: dict[str, Any]) -> Any:
     try:
         if not hasattr(scheduler, "pydist_backend"):
             scheduler.pydist_backend = SglangBackend(scheduler)
-        method = getattr(scheduler.pydist_backend, arguments.pop("call"))
+        method = attrgetter(arguments.pop("call"))(scheduler.pydist_backend)
         result = method(**arguments)
     except Exception as error:
         logging.getLogger("pydist").exception("this worker could not %s", payload["call"])

@@ -34,12 +34,32 @@ SCHEDULER = (
 )
 """What `backend.py` and `fence.py` need to abort, refuse and salt requests."""
 
+_LORA_MANAGER = "sglang.srt.lora.lora_manager:LoRAManager"
+_POOL = "sglang.srt.lora.mem_pool:LoRAMemoryPool"
+
+ADAPTERS_IN_FRONTEND = (
+    f"{_MANAGER}._load_lora_adapter_locked",
+    f"{_MANAGER}.lora_ref_cache",
+    f"{_MANAGER}.unload_lora_adapter",
+    "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase._resolve_lora_path",
+)
+ADAPTERS_IN_WORKER = (
+    f"{_LORA_MANAGER}._notify_lora_slots_updated",
+    f"{_LORA_MANAGER}._unload_lora_adapter",
+    f"{_POOL}._clear_buffer_slot_for_base",
+    f"{_POOL}._get_num_experts",
+    f"{_POOL}.load_lora_weight_to_buffer",
+    f"{_REQUEST}.weight_version_events",
+)
+
 SGLANG = Library(
     "sglang",
     tested=("1.0", NEWEST_TESTED),
     names=(
         *FRONTEND,
         *SCHEDULER,
+        *ADAPTERS_IN_FRONTEND,
+        *ADAPTERS_IN_WORKER,
         f"{_UPDATER}._session",
         f"{_UPDATER}.offload_tags",
         "sglang.srt.model_loader.loader:_initialize_model",

@@ -4,7 +4,7 @@ SGLang has no pause that waits. Every request holds a lock here until it has end
 a *gate* of its own in front of that lock, waits until the lock is free, and pauses the workers.
 
 The state machine has a thread of its own, since it blocks while the workers write. The coroutines
-here run on SGLang's event loop, and the machine's thread waits for them with `_run`.
+here run on SGLang's event loop, and the machine's thread waits for them with `run`.
 """
 
 import asyncio
@@ -13,10 +13,8 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from http import HTTPStatus
 from typing import Any, TypeVar
 
-from fastapi import HTTPException
 from sglang.srt.configs.model_config import is_unlimited_ocr_v2
 from sglang.srt.entrypoints.http_server import app
 from sglang.srt.managers.io_struct import (
@@ -27,33 +25,21 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_parallel
 
 from pydist.core.dtypes import dtype_name
+from pydist.integrations.sglang.adapter_requests import SglangAdapterRequests
 from pydist.integrations.sglang.compat import FRONTEND, SGLANG, WEIGHT_REPLACERS
+from pydist.integrations.sglang.refusals import refusal_for
 from pydist.integrations.sglang.settings import HANDLER, SglangSettings
 from pydist.serving.envelope import handle_encoded
 from pydist.serving.fence import keep_kv_refusal, new_salt
 from pydist.serving.protocol.commands import Activity, Command, InFlight, Profile, WorkerReport
-from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
+from pydist.serving.protocol.tenants import Tenants
 from pydist.serving.unavailable import TORN, UnavailableMiddleware
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.005
 _MACHINE_THREAD = ThreadPoolExecutor(1, "pydist")
-
-
-class _StreamRefusal(ValueError):
-    """A stream of /generate has said 200 before it reaches the gate. It sends this as an event."""
-
-    status_code = HTTPStatus.SERVICE_UNAVAILABLE
-
-
-def refusal_for(body: Any, http_request: Any, reason: str) -> Exception:
-    """What `generate_request` raises to give a client 503. Its arguments are the first two."""
-    is_native = http_request is not None and http_request.url.path.endswith("/generate")
-    if is_native and getattr(body, "stream", False):
-        return _StreamRefusal(reason)
-    return HTTPException(HTTPStatus.SERVICE_UNAVAILABLE.value, reason)
 
 
 class SglangScheduler:
@@ -78,7 +64,8 @@ class SglangScheduler:
             cannot_keep_kv=keep_kv_refusal(why_no_fence),
         )
 
-        self.machine = EngineStateMachine(profile, self)
+        self.tenants = Tenants(profile, self, SglangAdapterRequests(manager, self))
+        self.machine = self.tenants.base
         self._manager = manager
         self._loop = loop
         self._sleep_keeps_weights = arguments.get("enable_weights_cpu_backup", False)
@@ -118,7 +105,7 @@ class SglangScheduler:
             self._has_slept = True
             if not self._sleep_keeps_weights:
                 _MACHINE_THREAD.submit(self.machine.forget_version)
-            await self._call_workers("invalidate")
+            await self.call_workers("invalidate")
         try:
             return await release(request, *more)
         finally:
@@ -126,12 +113,12 @@ class SglangScheduler:
 
     async def _user_replaces(self, replace: Any, *arguments: Any, **options: Any) -> Any:
         _MACHINE_THREAD.submit(self.machine.forget_version)
-        await self._call_workers("invalidate")
+        await self.call_workers("invalidate")
         return await replace(*arguments, **options)
 
     # On the event loop
 
-    async def _call_workers(self, method: str, **arguments: object) -> list[Any]:
+    async def call_workers(self, method: str, **arguments: object) -> list[Any]:
         """Call a method of `SglangBackend` in every worker, and return the results."""
         self._manager.auto_create_handle_loop()
         request = PluginWeightUpdateReqInput(handler=HANDLER, payload={"call": method, **arguments})
@@ -144,6 +131,10 @@ class SglangScheduler:
             results += json.loads(reply.message)
         return results
 
+    async def unload(self, adapter: str) -> None:
+        """Have an adapter's state machine drop it."""
+        await asyncio.wrap_future(_MACHINE_THREAD.submit(self.tenants.unload, adapter))
+
     async def _is_rejecting(self, *, has_failed: bool) -> bool:
         """The `RejectionCheck` of this server."""
         return self._gate is not None and self._gate.done()
@@ -154,7 +145,7 @@ class SglangScheduler:
             return set()
         # A release that ends during the call sets this again.
         self._may_be_asleep = False
-        tags = set[str]().union(*await self._call_workers("sleeping_tags"))
+        tags = set[str]().union(*await self.call_workers("sleeping_tags"))
         self._may_be_asleep |= bool(tags)
         return tags
 
@@ -164,7 +155,7 @@ class SglangScheduler:
             self._gate = self._loop.create_future()
         elif in_flight == "wait":
             # An earlier pause may have stopped the requests that this one is to wait for.
-            await self._call_workers("resume")
+            await self.call_workers("resume")
 
     def _answer_gate(self, *, admits: bool) -> None:
         """Let the requests at the gate in, or else reject them and all that come later."""
@@ -187,12 +178,12 @@ class SglangScheduler:
     async def _pause_workers(self, pause: Pause) -> str | None:
         """Stop the workers' schedulers. Returns why the engine is not fit to be written."""
         if pause.keep_kv_cache:
-            await self._call_workers("pause_keeping_kv", salt=new_salt())
+            await self.call_workers("pause_keeping_kv", salt=new_salt())
             return None
         waits = pause.in_flight == "wait"
         has_requests = waits and await self._manager.model_update_lock.is_locked()
         salt = new_salt() if self._can_fence else None
-        results = await self._call_workers("pause", aborts=pause.in_flight == "abort", salt=salt)
+        results = await self.call_workers("pause", aborts=pause.in_flight == "abort", salt=salt)
         if not all(is_out_of_reach for is_out_of_reach, _ in results):
             return "its cache could not be emptied; see its log"
         if has_requests and any(has_begun for _, has_begun in results):
@@ -201,7 +192,7 @@ class SglangScheduler:
 
     # What the state machine calls, in its own thread
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
@@ -212,9 +203,9 @@ class SglangScheduler:
         return timer.cancel
 
     def activity(self) -> Activity:
-        asleep = self._run(self._sleeping_tags())
+        asleep = self.run(self._sleeping_tags())
         return Activity(
-            is_busy=self._run(self._manager.model_update_lock.is_locked()),
+            is_busy=self.run(self._manager.model_update_lock.is_locked()),
             is_paused_by_user=self._manager.is_pause,
             is_asleep=bool(asleep),
             are_weights_asleep="weights" in asleep,
@@ -228,10 +219,10 @@ class SglangScheduler:
         def poll(*, is_first: bool = False) -> None:
             try:
                 if is_first:
-                    self._run(self._shut_gate(in_flight))
+                    self.run(self._shut_gate(in_flight))
                 if self._drain is not drain:
                     refusal = None  # The machine knows that this pause has been superseded.
-                elif in_flight == "wait" and self._run(self._is_draining()):
+                elif in_flight == "wait" and self.run(self._is_draining()):
                     # The thread is left free meanwhile, so that a release can get through.
                     later = partial(
                         self._loop.call_later, _POLL_SECONDS, _MACHINE_THREAD.submit, poll
@@ -239,7 +230,7 @@ class SglangScheduler:
                     self._loop.call_soon_threadsafe(later)
                     return
                 else:
-                    refusal = self._run(self._pause_workers(pause))
+                    refusal = self.run(self._pause_workers(pause))
             except Exception as error:
                 refusal = f"it could not pause: {error}"
             on_paused(refusal)
@@ -250,41 +241,38 @@ class SglangScheduler:
         """Stop the workers until `resume`, and leave all their requests and caches as they are."""
         refusal = None
         try:
-            self._run(self._call_workers("freeze"))
+            self.run(self.call_workers("freeze"))
         except Exception as error:
             refusal = f"it could not pause: {error}"
         on_frozen(refusal)
 
-    def put_up_fence(self, adapter: str) -> None:
-        """While the workers are frozen, put a `CacheFence` up for the adapter with this id."""
-        self._run(self._call_workers("put_up_fence", adapter=adapter, salt=new_salt()))
-
     def resume(self) -> None:
         async def resume_and_admit() -> None:
-            await self._call_workers("resume")
+            await self.call_workers("resume")
             self._answer_gate(admits=True)
 
         self._drain = None
-        self._run(resume_and_admit())
+        self.run(resume_and_admit())
 
     def reject_requests(self) -> None:
         async def reject_everywhere() -> None:
             self._answer_gate(admits=False)
-            await self._call_workers("reject_requests")
+            await self.call_workers("reject_requests")
 
         self._drain = None
-        self._run(reject_everywhere())
+        self.run(reject_everywhere())
 
     def set_label(self, version: int | str) -> None:
         request = UpdateWeightVersionReqInput(new_version=str(version))
-        self._run(self._manager.update_weight_version(request))
+        self.run(self._manager.update_weight_version(request))
 
     def run_on_workers(self, command: Command) -> list[WorkerReport]:
-        has_slept = self._has_slept
-        if command.name == "write":
+        # No sleep loses an adapter, and the base's next write must still learn of one.
+        has_slept = self._has_slept and not command.adapter
+        if command.name == "write" and not command.adapter:
             self._has_slept = False
         text = command.model_dump_json()
-        reports = self._run(self._call_workers("handle", text=text, has_slept=has_slept))
+        reports = self.run(self.call_workers("handle", text=text, has_slept=has_slept))
         return [WorkerReport(*fields) for fields in reports]
 
 
@@ -295,14 +283,14 @@ async def handle_in_frontend(manager: Any, payload: dict[str, Any]) -> Any:
     # A running future cannot be cancelled, so a trainer that hangs up does not undo its command.
     reply.set_running_or_notify_cancel()
 
-    def get_machine(instance: str) -> EngineStateMachine:
+    def get_tenants(instance: str) -> Tenants:
         if not hasattr(manager, "pydist_scheduler"):
             manager.pydist_scheduler = SglangScheduler(manager, loop, instance)
-        machine: EngineStateMachine = manager.pydist_scheduler.machine
-        return machine
+        tenants: Tenants = manager.pydist_scheduler.tenants
+        return tenants
 
     await loop.run_in_executor(
-        _MACHINE_THREAD, handle_encoded, payload["order"], get_machine, reply.set_result
+        _MACHINE_THREAD, handle_encoded, payload["order"], get_tenants, reply.set_result
     )
     status = await asyncio.wrap_future(reply)
     adapters = sorted(manager.lora_registry.get_all_adapters())

@@ -10,14 +10,15 @@ from functools import wraps
 from http import HTTPStatus
 from typing import Any
 
+from pydantic import ValidationError
 from starlette.datastructures import State
 
-from pydist.core.errors import PydistError
 from pydist.integrations.vllm import compat
 from pydist.integrations.vllm.adapter_names import is_pydists, lora_id_of, lora_request_for
 from pydist.integrations.vllm.compat import VLLM
-from pydist.serving.envelope import encode_command
+from pydist.serving.envelope import encode_command, unfit_reply
 from pydist.serving.protocol.commands import Command
+from pydist.serving.protocol.tenants import BEGINNINGS
 from pydist.serving.unavailable import NO_WHOLE_ADAPTER
 
 
@@ -64,20 +65,32 @@ class AdapterListing:
 
     # For pydist's route
 
-    def require_name(self, name: str) -> None:
-        """Refuse a name that something else has."""
-        if not self._has_table:
-            return
+    async def pass_on(self, text: str) -> dict[str, Any]:
+        """Send a command's JSON to the cores, unless it asks for a name that is taken."""
+        try:
+            command = Command.model_validate_json(text)
+        except ValidationError:
+            # The cores know how to answer another version of pydist.
+            return await self._ask_cores(text)
+        needs_name = command.adapter and command.name in BEGINNINGS and self._has_table
+        if needs_name and (refusal := self._why_taken(command.adapter)):
+            return unfit_reply(refusal)
+        reply = await self._ask_cores(text)
+        self._note(command, reply)
+        return reply
+
+    def _why_taken(self, name: str) -> str | None:
         if self._models.is_base_model(name):
-            raise PydistError(f"its base model is called {name}; choose another adapter_name")
+            return f"its base model is called {name}; choose another adapter_name"
         if name in self._models.lora_requests and not self._is_ours(name):
-            raise PydistError(
+            return (
                 f"it serves an adapter called {name} that was loaded from a file; unload that, "
                 "choose another adapter_name, or use lora='merge'"
             )
+        return None
 
-    def note(self, adapter: str, reply: dict[str, Any]) -> None:
-        """Bring the table up to date with the cores' reply to a command about `adapter`, or ""."""
+    def _note(self, command: Command, reply: dict[str, Any]) -> None:
+        """Bring the table up to date with the cores' reply to a command."""
         if "state" not in reply or not self._has_table:
             return
         table = self._models.lora_requests
@@ -86,14 +99,14 @@ class AdapterListing:
                 del table[name]
         for name in reply["adapters"]:
             table.setdefault(name, lora_request_for(name))
-        self._suspects.discard(adapter)
-        if adapter and reply["state"] == "torn":
-            self._suspects.add(adapter)
+        # While an update is healing the adapter, its requests wait in the cores.
+        if reply["state"] != "torn" or command.name == "pause":
+            self._suspects.discard(command.adapter)
+        elif command.adapter and command.name in ("write", "release"):
+            self._suspects.add(command.adapter)
 
-    async def _refresh(self, adapter: str = "") -> dict[str, Any]:
-        reply = await self._ask_cores(encode_command(Command(name="status", adapter=adapter)))
-        self.note(adapter, reply)
-        return reply
+    async def _refresh(self, adapter: str = "") -> None:
+        await self.pass_on(encode_command(Command(name="status", adapter=adapter)))
 
     # What takes the place of vLLM's own methods
 
@@ -101,9 +114,8 @@ class AdapterListing:
         name = getattr(request, "model", None)
         if name and self._has_table:
             if name in self._suspects:
-                reply = await self._refresh(name)
-                # While an update is healing the adapter, its requests wait in the cores.
-                if name in self._suspects and not reply.get("is_pausing"):
+                await self._refresh(name)
+                if name in self._suspects:
                     return _error(NO_WHOLE_ADAPTER, HTTPStatus.SERVICE_UNAVAILABLE)
             elif name not in self._models.lora_requests and not self._models.is_base_model(name):
                 await self._refresh()

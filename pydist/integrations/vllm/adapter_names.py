@@ -1,8 +1,8 @@
 """What vLLM calls one of pydist's adapters, alike in its API servers, cores and workers."""
 
 import zlib
-
-from vllm.lora.request import LoRARequest
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 _SCHEME = "pydist:"
 _FIRST_ID = 1 << 30
@@ -14,10 +14,19 @@ def lora_id_of(name: str) -> int:
     return _FIRST_ID + zlib.crc32(name.encode()) % _FIRST_ID
 
 
-def lora_request_for(name: str) -> LoRARequest:
-    """What a request carries to ask for an adapter. Its path is of no file."""
+def adapters_by_number(ids: Iterable[int], pydists: Sequence[str]) -> list[str]:
+    """The adapters of an engine that knows only the ids of all but pydist's."""
+    others = sorted(lora_id for lora_id in ids if lora_id not in map(lora_id_of, pydists))
+    return [*pydists, *(f"number {lora_id}" for lora_id in others)]
+
+
+def lora_request_for(name: str) -> Any:
+    """The `LoRARequest` with which a request asks for an adapter. Its path is of no file."""
+    # A trainer imports this module, and need not have vLLM.
+    from vllm.lora.request import LoRARequest
+
     return LoRARequest(lora_name=name, lora_int_id=lora_id_of(name), lora_path=_SCHEME + name)
 
 
-def is_pydists(lora_request: LoRARequest) -> bool:
+def is_pydists(lora_request: Any) -> bool:
     return bool(lora_request.lora_path.startswith(_SCHEME))

@@ -59,7 +59,9 @@ class VllmAdapterRequests:
                 "it serves no LoRA; start it with --enable-lora and a --max-lora-rank of at least "
                 "the adapter's, or use lora='merge'"
             )
-        VLLM.require(*compat.ADAPTERS_IN_CORE)
+        VLLM.require(compat.PREEMPT)
+        if not VLLM.is_older_than("0.35"):
+            VLLM.require(compat.STAMP_OUTPUTS)
         for other in self._adapters.keys() - {adapter}:
             if lora_id_of(other) == lora_id_of(adapter):
                 raise PydistError(f"{other} has the same number there; choose another adapter_name")
@@ -182,7 +184,9 @@ class VllmAdapterRequests:
         for request in reversed(own):
             scheduler.running.remove(request)
             scheduler._preempt_request(request, time.monotonic())
-            scheduler.prev_step_scheduled_req_ids.discard(request.request_id)
+            if hasattr(scheduler, "prev_step_scheduled_req_ids"):
+                # Before 0.35, workers get a request's tokens only if the last step lacked it.
+                scheduler.prev_step_scheduled_req_ids.discard(request.request_id)
 
     def admit(self, adapter: str) -> None:
         self._adapter(adapter).is_rejecting = False

@@ -199,7 +199,7 @@ class VllmSlot(Slot):
             layer.lora_b_stacked[index].mul_(_embedding_scale(layer))
 
 
-class WorkerAdapters:
+class VllmAdapters:
     """All of pydist's adapters in one worker. It wraps vLLM's ways to load one, and its sleep."""
 
     def __init__(self, vllm_worker: Any, number: int) -> None:
@@ -263,11 +263,11 @@ class WorkerAdapters:
         return sleep(*arguments, **options)
 
 
-def adapters_of(vllm_worker: Any, number: int) -> WorkerAdapters:
+def adapters_of(vllm_worker: Any, number: int) -> VllmAdapters:
     """A worker's adapters. `number` is its index among those that get the same commands."""
     if not hasattr(vllm_worker, "pydist_adapters"):
-        vllm_worker.pydist_adapters = WorkerAdapters(vllm_worker, number)
-    adapters: WorkerAdapters = vllm_worker.pydist_adapters
+        vllm_worker.pydist_adapters = VllmAdapters(vllm_worker, number)
+    adapters: VllmAdapters = vllm_worker.pydist_adapters
     return adapters
 
 

@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from pydist.core.errors import PydistError
+from pydist.integrations.vllm.adapter_names import adapters_by_number
 from pydist.integrations.vllm.llm_gate import gate_of
 from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
 from pydist.serving.client import EngineClient, JsonObject, KnownServer
@@ -108,8 +109,8 @@ class LlmClient(EngineClient):
                 )
             reply = _call_core(self._engine.engine_core, encode_command(command))
             if self._engine.vllm_config.lora_config:
-                numbers = sorted(self._engine.list_loras())
-                reply["adapters"] = [f"number {number}" for number in numbers]
+                ids = self._engine.list_loras()
+                reply["adapters"] = adapters_by_number(ids, reply.get("adapters", ()))
             # Its workers may be threads of the trainer, so it shares a connection with no other.
             status = decode_status(reply, replica_key=None)
             self._gate.note_reply(command, status.state)

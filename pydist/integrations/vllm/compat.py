@@ -48,6 +48,39 @@ SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
 """Some older versions cannot label their outputs."""
 LEND_KV_CACHE = f"{_CORE}:EngineCore._set_kv_cache_reclaimable"
 
+_LORA_MANAGER = "vllm.lora.model_manager:LoRAModelManager"
+_MODELS = "vllm.entrypoints.openai.models.serving"
+_POOLING = "vllm.entrypoints.pooling.base.serving"
+
+ADAPTERS_IN_WORKER = (
+    "vllm.lora.worker_manager:WorkerLoRAManager._adapter_manager",
+    "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
+    f"{_LORA_MANAGER}._active_adapters",
+    f"{_LORA_MANAGER}._create_merged_loras_inplace",
+    f"{_LORA_MANAGER}._get_lora_layer_weights",
+    f"{_LORA_MANAGER}._last_mapping",
+    f"{_LORA_MANAGER}.lora_index_to_id",
+)
+PREEMPT = "vllm.v1.core.sched.scheduler:Scheduler._preempt_request"
+STAMP_OUTPUTS = f"{_CORE}:EngineCore._attach_weight_version"
+CHECK_MODEL = (
+    "vllm.entrypoints.serve.engine.serving:BaseServing._check_model",
+    f"{_POOLING}:PoolingBaseServing._check_model | {_POOLING}:PoolingServingBase._check_model",
+)
+LIST_MODELS = f"{_MODELS}:OpenAIServingModels.show_available_models"
+LOAD_ADAPTER = f"{_MODELS}:OpenAIServingModels.load_lora_adapter"
+UNLOAD_ADAPTER = f"{_MODELS}:OpenAIServingModels.unload_lora_adapter"
+ERROR_RESPONSE = f"{_MODELS}:create_error_response"
+ADAPTERS = (
+    *ADAPTERS_IN_WORKER,
+    PREEMPT,
+    *CHECK_MODEL,
+    LIST_MODELS,
+    LOAD_ADAPTER,
+    UNLOAD_ADAPTER,
+    ERROR_RESPONSE,
+)
+
 LAYERWISE = (
     f"{LAYERWISE_MODULE}:_get_original_loader",
     f"{LAYERWISE_MODULE}:get_layerwise_info",
@@ -67,6 +100,13 @@ DIRECT = (
     KV_CACHE_SCALE,
 )
 
+_LM_HEAD = f"{_QUANTIZATION}.online.lm_head"
+SHARE_SOURCE_HEADS = f"{_LM_HEAD}:share_source_lm_heads"
+RESTORE_QUANTIZED_HEADS = f"{_LM_HEAD}:restore_quantized_lm_heads"
+DRAFT_HEADS = (SHARE_SOURCE_HEADS, RESTORE_QUANTIZED_HEADS)
+LAYER_NOT_LOADED = "missing from checkpoint"
+"""In the error of an older draft loader that was given no tensor of a layer."""
+
 # vLLM sets these flags on some objects and not on others, so a missing one proves nothing. They are
 # checked with `require_flags`.
 FILL_ON_RELOAD = "fill_on_reload"
@@ -81,8 +121,11 @@ CHECKPOINT_PARAMETERS = "_ckpt_param_names"
 VLLM = Library(
     "vllm",
     tested=("0.24", NEWEST_TESTED),
-    names=(*CORE, *FENCE, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *BY_LAYERS),
-    since={"0.33": CORE_THAT_REJECTS, "0.35": (SET_WEIGHT_VERSION, LEND_KV_CACHE, *DIRECT)},
+    names=(*CORE, *FENCE, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *ADAPTERS, *BY_LAYERS),
+    since={
+        "0.33": CORE_THAT_REJECTS,
+        "0.35": (SET_WEIGHT_VERSION, LEND_KV_CACHE, STAMP_OUTPUTS, *DIRECT, *DRAFT_HEADS),
+    },
 )
 
 

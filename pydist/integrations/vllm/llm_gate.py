@@ -14,6 +14,7 @@ from typing import Any
 
 from pydist.core.errors import PydistError
 from pydist.serving.protocol.commands import Command, EngineState
+from pydist.serving.unavailable import NO_WHOLE_ADAPTER
 
 _USERS_METHODS = ("add_request", "step")
 """The methods of vLLM's `LLMEngine` that all generation goes through."""
@@ -26,7 +27,8 @@ class LlmGate:
         self._turn = threading.Condition()
         self._queue = threading.Lock()
         """A command holds it while it waits for its turn, so that a loop of steps lets it in."""
-        self._state: EngineState = "serving"
+        self._states: dict[str, EngineState] = {}
+        """By adapter. "" is the base model."""
         self._lease_seconds: float | None = None
         self._last_command_time = 0.0
 
@@ -38,9 +40,7 @@ class LlmGate:
 
     def note_reply(self, command: Command, state: EngineState) -> None:
         """Note the state that a command has left the engine in, during that command's turn."""
-        if command.adapter:
-            return
-        self._state = state
+        self._states[command.adapter] = state
         if command.name == "pause":
             self._lease_seconds = command.lease_seconds
         if command.name != "status":
@@ -52,12 +52,23 @@ class LlmGate:
         with self._queue:
             pass
         with self._turn:
-            while self._state != "serving":
+            while self._is_held:
                 self._wait_for_command()
+            asked_for = getattr(options.get("lora_request"), "lora_name", None)
+            if asked_for and self._states.get(asked_for) == "torn":
+                raise PydistError(NO_WHOLE_ADAPTER)
             return method(*arguments, **options)
 
+    @property
+    def _is_held(self) -> bool:
+        """Whether an update is holding the engine. A torn adapter refuses only its own requests."""
+        return any(
+            state != "serving" and not (adapter and state == "torn")
+            for adapter, state in self._states.items()
+        )
+
     def _wait_for_command(self) -> None:
-        if self._state == "torn":
+        if self._states.get("") == "torn":
             raise PydistError(
                 "an update failed midway, so this LLM serves nothing until one succeeds"
             )

@@ -17,6 +17,7 @@ import hmac
 import os
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -27,6 +28,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import State
 from vllm import envs
 
+from pydist.integrations.vllm.adapter_listing import AdapterListing
+from pydist.integrations.vllm.adapter_names import adapters_by_number
 from pydist.integrations.vllm.compat import ASK_ONE_CORE, VLLM
 from pydist.integrations.vllm.settings import COMMAND_METHOD, ServerInfo, VllmSettings
 from pydist.serving.envelope import merge_replies
@@ -85,18 +88,19 @@ class _KeyGuard:
             )
 
 
-async def _adapters_of(state: State) -> list[str]:
+async def _adapters_of(state: State, pydists: list[str]) -> list[str]:
     """The LoRA adapters that requests can ask for. Workers are not told when one is unloaded."""
     if not state.vllm_config.lora_config:
         return []
     if hasattr(state, "openai_serving_models"):
         return sorted(state.openai_serving_models.lora_requests)
-    return [f"number {number}" for number in sorted(await state.engine_client.list_loras())]
+    return adapters_by_number(await state.engine_client.list_loras(), pydists)
 
 
-async def _ask_cores(client: Any, text: str) -> dict[str, Any]:
+async def _ask_cores(state: State, text: str) -> dict[str, Any]:
     """Send a command to all of this server's cores. vLLM's own call returns only one's reply."""
     VLLM.require(ASK_ONE_CORE)
+    client = state.engine_client.engine_core
     calls = [
         client._call_utility_async(COMMAND_METHOD, text, engine=core)
         for core in client.core_engines
@@ -130,6 +134,9 @@ def attach(app: FastAPI) -> None:
     router = APIRouter(prefix="/pydist", dependencies=[Depends(guard.check)])
     rejection = _RejectionCheck(app.state)
     app.add_middleware(UnavailableMiddleware, is_rejecting=rejection)
+    listing = AdapterListing(app.state, partial(_ask_cores, app.state))
+    if getattr(app.state.args, "enable_lora", False):
+        listing.wrap_server()
 
     @router.get("/server_info")
     async def server_info(request: Request) -> JSONResponse:
@@ -152,9 +159,10 @@ def attach(app: FastAPI) -> None:
             body = _CommandBody.model_validate_json(await request.body())
         except ValidationError:
             raise HTTPException(HTTPStatus.BAD_REQUEST, 'send {"order": TEXT}') from None
-        reply = await _ask_cores(request.app.state.engine_client.engine_core, body.order)
+        reply = await listing.pass_on(body.order)
         if reply.get("state") == "torn":
             rejection.is_suspected = True
-        return JSONResponse(reply | {"adapters": await _adapters_of(request.app.state)})
+        adapters = await _adapters_of(request.app.state, reply.get("adapters", []))
+        return JSONResponse(reply | {"adapters": adapters})
 
     app.include_router(router, include_in_schema=False)

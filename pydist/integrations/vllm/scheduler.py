@@ -17,6 +17,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 
 from pydist.integrations.vllm import compat, requests
+from pydist.integrations.vllm.adapter_requests import VllmAdapterRequests
 from pydist.integrations.vllm.backend import handle_in_worker
 from pydist.integrations.vllm.compat import VLLM
 from pydist.integrations.vllm.fence import VllmFence, why_no_fence
@@ -25,8 +26,8 @@ from pydist.integrations.vllm.timers import CoreTimers
 from pydist.serving.envelope import handle_encoded
 from pydist.serving.fence import keep_kv_refusal
 from pydist.serving.protocol.commands import Activity, Command, Lockstep, Profile, WorkerReport
-from pydist.serving.protocol.machine import EngineStateMachine
 from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause
+from pydist.serving.protocol.tenants import Tenants
 from pydist.serving.unavailable import TORN
 
 
@@ -69,7 +70,9 @@ class VllmScheduler:
         if not VLLM.is_older_than("0.35"):
             VLLM.require(compat.SET_WEIGHT_VERSION, compat.LEND_KV_CACHE)
 
-        self.machine = EngineStateMachine(profile, self)
+        adapter_requests = VllmAdapterRequests(core, self.put_up_fence, self._unload)
+        self.tenants = Tenants(profile, self, adapter_requests)
+        self.machine = self.tenants.base
         self._fence = VllmFence(core)
         self.is_rejecting = False
         self._core = core
@@ -133,6 +136,9 @@ class VllmScheduler:
         if level > 1:
             self.machine.forget_version()
         return self._core_sleep(level, mode, *args, **options)
+
+    def _unload(self, adapter: str) -> None:
+        self.tenants.unload(adapter)
 
     # What the state machine calls
 
@@ -290,9 +296,10 @@ class VllmScheduler:
                 # The trainer is waiting for the workers, and stops when they leave.
                 self.run_on_workers(command.model_copy(update={"name": "leave"}))
                 raise
-        arguments = (command.model_dump_json(), self._has_slept)
+        # No sleep loses an adapter, and the base's next write must still learn of one.
+        arguments = (command.model_dump_json(), self._has_slept and not command.adapter)
         reports = executor.collective_rpc(handle_in_worker, args=arguments)
-        if command.name == "write":
+        if command.name == "write" and not command.adapter:
             self._has_slept = False
         return [WorkerReport(*fields) for fields in reports]
 
@@ -300,12 +307,12 @@ class VllmScheduler:
 def handle_in_core(core: Any, text: str) -> dict[str, Any] | Future[dict[str, Any]]:
     """Handle a command's JSON. The reply to a pause may be a future, which vLLM's core awaits."""
 
-    def get_machine(instance: str) -> EngineStateMachine:
+    def get_tenants(instance: str) -> Tenants:
         if not hasattr(core, "pydist_scheduler"):
             core.pydist_scheduler = VllmScheduler(core, instance)
-        machine: EngineStateMachine = core.pydist_scheduler.machine
-        return machine
+        tenants: Tenants = core.pydist_scheduler.tenants
+        return tenants
 
     reply = Future[dict[str, Any]]()
-    handle_encoded(text, get_machine, reply.set_result)
+    handle_encoded(text, get_tenants, reply.set_result)
     return reply.result() if reply.done() else reply

@@ -29,6 +29,8 @@ from pydist.serving.protocol.scheduler import REQUESTS_CANNOT_END, Pause, Schedu
 _OnPaused: TypeAlias = Callable[[str | None], None]
 
 DEFAULT_ADAPTER_NAME = "policy"
+BEGINNINGS = ("status", "join", "pause")
+"""The commands at which an engine may still refuse an adapter's name."""
 
 _MOST_NAME_CHARACTERS = 256
 _POLL_SECONDS = 0.01
@@ -96,10 +98,14 @@ class AdapterRequests(Protocol):
 
 
 class _SharedPause:
-    """The engine's one pause. It is the base's `Scheduler`, and lends adapters the freeze."""
+    """The engine's one pause. It is the base's `Scheduler`, and lends adapters the freeze.
 
-    def __init__(self, engine: SharedScheduler) -> None:
+    Without `can_fence`, a freeze must empty all caches to be rid of what one adapter has cached.
+    """
+
+    def __init__(self, engine: SharedScheduler, *, can_fence: bool) -> None:
         self._engine = engine
+        self._freeze = engine.freeze if can_fence else partial(engine.pause, Pause("keep"))
         self._is_bases = False
         """Whether the base has paused the engine."""
         self._is_base_torn = False
@@ -160,7 +166,7 @@ class _SharedPause:
                 self._answer_sharers(self._attempt, None)
             elif self._attempt is None:
                 self._attempt = object()
-                self._engine.freeze(partial(self._answer_sharers, self._attempt))
+                self._freeze(partial(self._answer_sharers, self._attempt))
 
     def thaw(self, adapter: str) -> None:
         """Give a share of the freeze up, or a place in line."""
@@ -291,7 +297,7 @@ class Tenants:
     def __init__(
         self, profile: Profile, engine: SharedScheduler, requests: AdapterRequests
     ) -> None:
-        self._engine = _SharedPause(engine)
+        self._engine = _SharedPause(engine, can_fence=profile.cannot_keep_kv is None)
         self._requests = requests
         self.base = EngineStateMachine(profile, self._engine)
         # A worker takes one write at a time. If connections spanned engines, two trainers could
@@ -301,7 +307,7 @@ class Tenants:
 
     def require_fit(self, command: Command) -> None:
         """Refuse to begin on an adapter that the engine has no room for by that name."""
-        if command.adapter and command.name in ("status", "join", "pause"):
+        if command.adapter and command.name in BEGINNINGS:
             self._requests.require_name(command.adapter)
 
     def handle(self, command: Command, reply: Callable[[Status], None]) -> None:
