@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.adapter import LoraMode
 from pydist.core.models.names import SkipPatterns
+from pydist.integrations.megatron import lora as bridge_lora
 from pydist.integrations.peft.adapter import LoraAdapter, PeftAdapterReader
 from pydist.integrations.peft.merging import MergedWeights, with_adapters_merged
 from pydist.weights.binding.binding import Weights
@@ -43,6 +44,10 @@ def view_of(
     weights: Weights | None, lora: LoraMode | None, skip: SkipPatterns, staging_bytes: int
 ) -> WeightsView:
     """The view that `lora` asks for. With None, a peft model is a module like any other."""
+    if lora == "merge" and isinstance(weights, nn.Module) and bridge_lora.has_lora(weights):
+        return lambda *, values: (
+            bridge_lora.merged(weights, staging_bytes) if values else bridge_lora.base_of(weights)
+        )
     if lora == "merge" and isinstance(weights, nn.Module):
         return _MergedView(weights, staging_bytes)
     if lora == "adapter" and weights is not None and not isinstance(weights, LoraAdapter):
@@ -53,7 +58,7 @@ def view_of(
 
 def require_same_scales(adapter: LoraAdapter) -> None:
     """Refuse an adapter whose scales are no longer those that are stored beside its tensors."""
-    stored = adapter.spec.scales
+    stored = adapter.stored_scales
     changed = [name for name, scale in adapter.scales.items() if scale != stored[name]]
     if changed:
         raise PydistError(

@@ -21,7 +21,7 @@ from pydist.core.layouts.kinds.live import (
     stored_model_of,
     with_live_form,
 )
-from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout, with_codes
+from pydist.core.layouts.kinds.traced import ShardMetadata, with_codes
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.names import SkipPatterns
 from pydist.core.models.quantized import quantized_like
@@ -35,6 +35,7 @@ from pydist.shell.identity import get_global_rank, get_world_size
 from pydist.weights.binding.binding import Weights
 from pydist.weights.describing import RankDescription, describe
 from pydist.weights.tracing.loaders import Loader, trace
+from pydist.weights.tracing.shards import layout_of_shards
 
 _own_ranks: dict[int, int] = {}
 """This process's rank in each layout that was read off its weights, by the layout's id."""
@@ -200,10 +201,7 @@ def trace_layout(
             kept = quantized
             shards = ballot.values("holding", ShardMetadata)
 
-        own_index = [shards.index(own_shard)] if own_shard else []
-        indices = channel.gather(own_index, list[int])
-    index_by_rank = {rank: index[0] for rank, index in enumerate(indices) if index}
-    layout = traced_layout(kept, shards, index_by_rank)
+        layout = layout_of_shards(channel, kept, shards, own_shard)
     _remember_own_rank(layout, channel.rank)
     return layout
 

@@ -30,7 +30,7 @@ from pydist.core.job.messages import Ballot
 from pydist.core.layouts.engines.megatron_live import require_same_places
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.layouts.layout import Layout, digest_of, index_of, require_within
-from pydist.core.models.adapter import AdaptedWeight, AdapterSpec, LoraMode, checked_lora_mode
+from pydist.core.models.adapter import AdapterSpec, LoraMode, checked_lora_mode, united_weights
 from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
@@ -38,6 +38,7 @@ from pydist.core.planning.rank_work import LocalShard
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.schedule import STAGING_BYTES
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.megatron.adapter import MegatronAdapterReader
 from pydist.integrations.megatron.layout import can_describe
 from pydist.integrations.peft.adapter import LoraAdapter
 from pydist.shell.collective import Collective
@@ -119,6 +120,7 @@ class ShardedModel:
     Attributes:
         weights: As they were given, but with Megatron's chunks as one module.
         adapter: With lora="adapter", what that is. It is the same on all ranks.
+        base: The model under a Megatron model's adapter. peft's is read off `weights` by name.
         skipped: The logical tensors that `skip` leaves out. They are the same on all ranks.
     """
 
@@ -146,9 +148,12 @@ class ShardedModel:
             self.weights: Weights | None = megatron.as_one_module(weights)
             model = _model_of(layout, model)
             lora = None if lora is None else checked_lora_mode(lora)
+            ballot.vote("lora", lora)
+            if lora == "adapter" and megatron.chunks_of(self.weights):
+                ballot.vote("a Megatron adapter", True)
+                lora = "merge"  # The layout of its base comes first.
             self._view = view_of(self.weights, lora, self._skip, staging_bytes)
             plain = self.plain(values=False)
-            ballot.vote("lora", lora)
             if isinstance(plain, LoraAdapter):
                 ballot.vote("the adapter", plain.spec)
                 # These two describe the base, whose tensors are not the adapter's.
@@ -166,9 +171,15 @@ class ShardedModel:
         ballot.require_same("skip")
         ballot.require_same("lora")
         self.adapter = _agreed_adapter(ballot.values("the adapter", AdapterSpec))
+        self.base: ShardedModel | None = None
 
+        if ballot.values("a Megatron adapter", bool):
+            base = ShardedModel(
+                channel, plain, layout=layout, model=model, skip=self._skip.patterns
+            )
+            rank_layout = self._take_megatron_adapter(channel, base)
         # What one rank remembers holds only if no other rank's part has changed either.
-        if rank_layout is None or len(ballot.values("remembered", object)) > 1:
+        elif rank_layout is None or len(ballot.values("remembered", object)) > 1:
             can_be_read = bool(ballot.values("can be read", bool))
             found = self._find_layout(channel, plain, layout, model, can_be_read)
             rank_layout = _RankLayout(found, channel.rank)
@@ -186,6 +197,15 @@ class ShardedModel:
     def end(self) -> LocalShard:
         """This rank's part of the layout."""
         return self._rank_layout.end
+
+    def _take_megatron_adapter(self, channel: Collective, base: "ShardedModel") -> _RankLayout:
+        """Stand for the LoRA of a Megatron model, whose place follows from the base's layout."""
+        module = self.weights if isinstance(self.weights, nn.Module) else None
+        reader = MegatronAdapterReader(channel, module, base.layout, self._skip)
+        self.base = base
+        self.adapter = reader.spec
+        self._view = lambda *, values: reader.read()
+        return _RankLayout(reader.layout, channel.rank)
 
     def _find_layout(
         self,
@@ -393,13 +413,9 @@ def _agreed_adapter(parts: Sequence[AdapterSpec]) -> AdapterSpec | None:
     """One adapter from the ranks' distinct descriptions. Pipeline stages each describe a part."""
     if not parts:
         return None
-    weights: dict[str, AdaptedWeight] = {}
-    for part in parts:
-        for weight in part.weights:
-            if weights.setdefault(weight.b, weight) != weight:
-                raise PydistError(f"the ranks give {weight.b} different ranks or scales")
+    weights = united_weights(part.weights for part in parts)
     beyond_lora = next((part.beyond_lora for part in parts if part.beyond_lora), None)
-    whole = {"weights": tuple(weights.values()), "beyond_lora": beyond_lora}
+    whole = {"weights": weights, "beyond_lora": beyond_lora}
     return parts[0].model_copy(update=whole)
 
 

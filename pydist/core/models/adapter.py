@@ -4,6 +4,9 @@ An adapter changes a weight by `scale * B @ A`. Its tensors are named and shaped
 `save_pretrained` writes them, whichever library trains it.
 """
 
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from pydantic import Field
@@ -62,3 +65,57 @@ class AdapterSpec(Frozen):
     def scales(self) -> dict[str, float]:
         """Each weight's scale, by the name of its B."""
         return {weight.b: weight.scale for weight in self.weights}
+
+
+def adapted_linear(weight: str, rank: int, scale: float) -> AdaptedWeight:
+    """A linear layer's weight, with the names by which peft stores its factors."""
+    layer = ADAPTER_PREFIX + weight.removesuffix(".weight")
+    a, b = f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
+    return AdaptedWeight(weight=weight, a=a, b=b, rank=rank, scale=scale)
+
+
+def united_weights(parts: Iterable[Iterable[AdaptedWeight]]) -> tuple[AdaptedWeight, ...]:
+    """The weights of a whole adapter, from those that several ranks have. They may overlap."""
+    weights: dict[str, AdaptedWeight] = {}
+    for part in parts:
+        for weight in part:
+            if weights.setdefault(weight.b, weight) != weight:
+                raise PydistError(f"the ranks give {weight.b} different ranks or scales")
+    return tuple(weights.values())
+
+
+def peft_config_json(weights: Sequence[AdaptedWeight], base_names: Collection[str]) -> str:
+    """An adapter_config.json for a LoRA of linear layers that another library has trained."""
+    layers = {weight.weight.removesuffix(".weight"): weight for weight in weights}
+    ranks = {layer: weight.rank for layer, weight in layers.items()}
+    alphas = {layer: _alpha_of(weight) for layer, weight in layers.items()}
+    usual_rank = Counter(ranks.values()).most_common(1)[0][0]
+    usual_alpha = Counter(alphas.values()).most_common(1)[0][0]
+
+    # A short name, such as "q_proj", stands for every layer that ends in it.
+    others = {name.removesuffix(".weight") for name in base_names} - layers.keys()
+    partly_adapted = {_short_name(layer) for layer in others}
+    targets = {
+        layer if _short_name(layer) in partly_adapted else _short_name(layer) for layer in layers
+    }
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+        "r": usual_rank,
+        "lora_alpha": usual_alpha,
+        "rank_pattern": {layer: rank for layer, rank in ranks.items() if rank != usual_rank},
+        "alpha_pattern": {layer: alpha for layer, alpha in alphas.items() if alpha != usual_alpha},
+        "target_modules": sorted(targets),
+    }
+    return json.dumps(config, indent=2, sort_keys=True)
+
+
+def _alpha_of(weight: AdaptedWeight) -> float:
+    """peft's scale is alpha / rank. A whole alpha is an int, as some readers demand."""
+    alpha = weight.scale * weight.rank
+    return round(alpha) if round(alpha) / weight.rank == weight.scale else alpha
+
+
+def _short_name(layer: str) -> str:
+    return layer.rpartition(".")[2]

@@ -13,6 +13,9 @@ off the live model, and they make a `MegatronLayout`. Otherwise `bridge` runs Br
 under the tracer. Either way, a setting that would make the two models compute different functions
 is refused.
 
+Bridge also has a LoRA of its own. `lora` reads and merges it, and `adapter` gives its factors the
+names and the shapes that peft would.
+
 The refusal of weights that `overlap_param_gather` has left stale runs on every bind, and so is in
 `weights/binding/liveness.py`.
 """

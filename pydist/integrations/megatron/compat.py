@@ -50,6 +50,11 @@ BRIDGE_NAMES = (
     STATE_DICT,
 )
 
+ADAPTER_ENABLED = "_adapter_enabled"
+
 BRIDGE = Library(
-    "megatron-bridge", module="megatron.bridge", tested=("0.8", "0.8"), names=BRIDGE_NAMES
+    "megatron-bridge",
+    module="megatron.bridge",
+    tested=("0.8", "0.8"),
+    names=(*BRIDGE_NAMES, f"megatron.bridge.peft.adapter_wrapper:AdapterWrapper.{ADAPTER_ENABLED}"),
 )

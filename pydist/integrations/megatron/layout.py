@@ -12,7 +12,7 @@ from pydist.core.layouts.engines.megatron_live import (
     layout_of_stages,
 )
 from pydist.core.layouts.engines.megatron_settings import require_same_function
-from pydist.core.layouts.kinds.traced import ShardMetadata, traced_layout
+from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.decoder import Decoder
 from pydist.core.models.names import SkipPatterns, is_prediction_layer
@@ -20,6 +20,7 @@ from pydist.core.models.spec import ModelSpec, catalog_of, model_without, stored
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.bridge import BridgeMappings, bridge_knows
 from pydist.shell.collective import Collective
+from pydist.weights.tracing.shards import layout_of_shards
 
 
 def can_describe(model: ModelSpec) -> bool:
@@ -91,10 +92,7 @@ def _by_bridge(channel: Collective, weights: nn.Module | None, model: ModelSpec)
         # Pieces refer to tensors by number, so a smaller model needs another trace.
         kept = model_without(model, absent).model_copy(update={"config_json": model.config_json})
 
-    own_index = [shards.index(own_shard)] if own_shard else []
-    indices = channel.gather(own_index, list[int])
-    index_by_rank = {rank: index[0] for rank, index in enumerate(indices) if index}
-    return traced_layout(kept, shards, index_by_rank)
+    return layout_of_shards(channel, kept, shards, own_shard)
 
 
 def _held_by_none(model: ModelSpec, shards: Iterable[ShardMetadata]) -> list[str]:

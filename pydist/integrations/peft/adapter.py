@@ -1,7 +1,7 @@
 """A peft model's LoRA by itself: its live tensors, under the names that peft stores them by."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,11 +26,12 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class LoraAdapter(Mapping[str, Tensor]):
-    """An adapter's tensors by their stored names, with its description.
+    """An adapter's tensors, with its description. Only a Megatron model's have names of its own.
 
     Attributes:
         spec: The description.
-        scales: The scale that each B has now, by its name. A trainer may change those of `spec`.
+        scales: The scale that each B has now, by its name here. A trainer may change it.
+        stored_scales: The same, as `spec` has them.
     """
 
     def __init__(
@@ -38,10 +39,12 @@ class LoraAdapter(Mapping[str, Tensor]):
         tensors: Mapping[str, Tensor],
         spec: AdapterSpec,
         scales: Mapping[str, float] | None = None,
+        stored_scales: Mapping[str, float] | None = None,
     ) -> None:
         self._tensors = tensors
         self.spec = spec
-        self.scales = spec.scales if scales is None else scales
+        self.stored_scales = spec.scales if stored_scales is None else stored_scales
+        self.scales = self.stored_scales if scales is None else scales
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -152,12 +155,16 @@ class PeftAdapterReader:
             return
         # A tied tensor has several keys, of which peft stores only one.
         stored_ids = {id(entries[key]) for key in self.keys.values()}
-        trained = [key for key in trained if id(entries[key]) not in stored_ids]
-        if trained:
-            raise PydistError(
-                f"{abbreviate(trained, 3)} is trained and is no part of the adapter, so it would "
-                f"be lost; freeze it, name it in skip=, or {_WAY_OUT}"
-            )
+        refuse_trained_base([key for key in trained if id(entries[key]) not in stored_ids])
+
+
+def refuse_trained_base(trained: Sequence[str]) -> None:
+    """Refuse the tensors, if there are any, that are trained beside an adapter."""
+    if trained:
+        raise PydistError(
+            f"{abbreviate(trained, 3)} is trained and is no part of the adapter, so it would "
+            f"be lost; freeze it, name it in skip=, or {_WAY_OUT}"
+        )
 
 
 def _active_adapter(model: Any) -> str:

@@ -1,4 +1,4 @@
-"""Megatron-Bridge and megatron-core build and load models on a CPU, and cannot run them.
+"""Megatron-Bridge and megatron-core build and load models on a CPU, and run only the plain layers.
 
 Call `install` in a process of its own.
 """

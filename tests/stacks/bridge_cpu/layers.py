@@ -27,6 +27,7 @@ class TELinear(nn.Module):
         if self.split is not None:
             expert = options.get("is_expert") and config.expert_tensor_parallel_size
             shape[self.split] //= expert or config.tensor_model_parallel_size
+        self.out_features, self.in_features = shape
         for end in suffixes:
             setattr(self, f"weight{end}", _parameter(config, *shape, split=self.split))
             cut = 0 if self.split == 0 else None
@@ -83,14 +84,17 @@ class TEDotProductAttention(nn.Module):
 def install():
     module = types.ModuleType("megatron.core.extensions.transformer_engine")
     vars(module).update({n: x for n, x in globals().items() if n.startswith("TE")}, HAVE_TE=True)
-    module.get_cpu_offload_context = None
+    module.FP8GlobalStateManager = types.SimpleNamespace(is_fp8_enabled=lambda: False)
+    module.get_cpu_offload_context = module.SplitAlongDim = module.te_general_gemm = None
     module.__getattr__, sys.modules[module.__name__] = anything, module
 
     from megatron.core import utils
-    from megatron.core.models.common.embeddings import YarnRotaryEmbedding
+    from megatron.core.models.common.embeddings import RotaryEmbedding, YarnRotaryEmbedding
     from megatron.core.tensor_parallel import random
     from packaging.version import Version
 
+    # Its cache is on a GPU.
+    RotaryEmbedding._get_cached_emb = lambda self, size, offset, *_: (self.get_emb(size, offset), 1)
     YarnRotaryEmbedding._set_cos_sin_cache = lambda *_, **__: None
     utils.get_te_version = lambda: Version("2.12")
     random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
