@@ -55,7 +55,7 @@ test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 	STACKS="$(USUAL_STACKS)" $(PYTEST) -m stacks
 
 test-store: build $(VENV)/seaweedfs/bin/weed
-	$(PYTEST) -m store tests/checkpoint/publishing
+	$(PYTEST) -m store tests/checkpoint
 
 test-stacks: build stacks $(VENV)/seaweedfs/bin/weed
 	STACKS="$(STACKS)" $(PYTEST) -m "stacks or wide"

@@ -7,6 +7,7 @@ from .checkpoint.publishing.publisher import PublishReport as PublishReport
 from .checkpoint.readers.reading import read_model as read_model
 from .checkpoint.saving import save_checkpoint as save_checkpoint
 from .checkpoint.state.loading import load_state as load_state
+from .checkpoint.state.manager import CheckpointManager as CheckpointManager
 from .checkpoint.state.saving import save_state as save_state
 from .copy.flat.intervals import IntervalTable as IntervalTable
 from .copy.flat.intervals import set_intervals as set_intervals

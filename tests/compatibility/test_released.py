@@ -18,6 +18,11 @@ from tests.models import REFERENCE, assert_same
 RELEASES = sorted((REFERENCE / "releases").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 PRIVATE_CONSTRUCTORS = {"pydist.Connection", "pydist.Engines", "pydist.RankPlan"}
+ANNOUNCED = {
+    "pydist.load_checkpoint": ["progress has another default"],
+    "pydist.save_checkpoint": ["progress has another default"],
+}
+"""Changes that break no call, and that the changelog names."""
 
 
 def recorded(release, name):
@@ -45,7 +50,7 @@ def test_every_signature_still_fits(release):
     old, new = recorded(release, "signatures"), samples.signatures()
     assert old.keys() - new.keys() == set()
     faults = {
-        name: list(breaks(parameters, new[name]))
+        name: [x for x in breaks(parameters, new[name]) if x not in ANNOUNCED.get(name, ())]
         for name, parameters in old.items()
         if parameters is not None and name not in PRIVATE_CONSTRUCTORS
     }

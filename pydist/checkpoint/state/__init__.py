@@ -32,6 +32,8 @@ A load:
    saved, and add the writes that would restore it to a `LoadPlan`. All refusals come here.
 4. Once every rank has a plan, `loading` runs the writes.
 
+`manager` keeps a run's steps in folders side by side. `steps` says which are whole, and which go.
+
 `entries` knows the live objects: where an optimizer keeps its state, or how to seed a generator.
 The listing and the matching of parameter groups are pure, and lie in `checkpoint.formats`.
 """

@@ -6,7 +6,7 @@ writing in a thread, from copies of the tensors, and over a process group of its
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Literal, NamedTuple, overload
@@ -45,9 +45,10 @@ from pydist.checkpoint.writers.review import (
     NewModel,
     Replacement,
     ReviewOutcome,
+    holds_weights,
     review_folder,
 )
-from pydist.checkpoint.writers.shards import WriteJob, WrittenShards, write_shards
+from pydist.checkpoint.writers.shards import ShardSet, WriteJob, WrittenShards, write_shards
 from pydist.checkpoint.writers.states import (
     kinds_listed,
     remember_state,
@@ -66,23 +67,48 @@ from pydist.weights.sharded_model import first_module
 _STEP = "save_state"
 
 
+class SaveOptions(NamedTuple):
+    """The options of `save_state`."""
+
+    layout: Layouts | None
+    model: ModelSpec | None
+    group: GroupLike | None
+    background: bool
+    overwrite: bool
+    timeout: timedelta
+
+
+class Succession(NamedTuple):
+    """What a save means for the folders of a run's other steps. Only rank 0's counts."""
+
+    superseded: tuple[StoredPath, ...] = ()
+    """The states that the new one stands in for, with the latest first."""
+    after_commit: Callable[[], None] = lambda: None
+
+
 class _SaveTarget(NamedTuple):
     """The folder of a save, and what its review has decided."""
 
     folder: StoredPath
     replacement: Replacement
     review: ReviewOutcome
+    after_commit: Callable[[], None]
 
 
 def _review_target(
-    channel: Collective, folder: StoredPath, collected: CollectedState, *, overwrite: bool
+    channel: Collective,
+    folder: StoredPath,
+    collected: CollectedState,
+    succession: Succession,
+    *,
+    overwrite: bool,
 ) -> _SaveTarget:
     """Collective. Refuse a save that would lose what the folder holds."""
-    replacement = Replacement(overwrite, kinds_listed(collected.listing))
+    replacement = Replacement(overwrite, kinds_listed(collected.listing), succession.superseded)
     top = collected.folders.get(TOP_FOLDER)
     new_model = None if top is None else NewModel(top.layout, top.weights, top.aux_files)
     review = review_folder(channel, folder, replacement, new_model)
-    return _SaveTarget(folder, replacement, review)
+    return _SaveTarget(folder, replacement, review, succession.after_commit)
 
 
 def _tensor_bytes(collected: CollectedState) -> int:
@@ -102,13 +128,7 @@ def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedS
         # Noted now, because a save can fail after its state has become the folder's.
         remember_state(name, collected.listing)
 
-        with channel.all_or_raise():
-            state_folder.make_folder()
-            for folder_name in collected.folders:
-                (state_folder / folder_name).make_folder()
-            _stage_files(state_folder, collected.value_files)
-
-        written = _write_tensors(channel, save, state_folder, collected)
+        written = _write_files(channel, save, state_folder, collected)
         with channel.all_or_raise() as ballot:
             if channel.rank == 0:
                 _write_indexes(state_folder, collected, written)
@@ -118,22 +138,31 @@ def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedS
         with channel.all_or_refuse():
             if channel.rank == 0:
                 if save.replaces_weights:
-                    _require_no_bad_step(target.folder, collected.listing, written)
+                    for old in (*target.replacement.superseded, target.folder):
+                        _require_no_bad_step(old, collected.listing, written)
                 listing = collected.listing.model_copy(update={"digests": digests})
                 (state_folder / LISTING).stage([listing_bytes(listing)])
                 state_folder.sync()
                 _commit(save, name, collected, written, target.review)
+                target.after_commit()
 
 
 def _stage_files(folder: StoredPath, files: Mapping[str, bytes]) -> None:
     folder.storage.run_all([partial((folder / key).stage, [data]) for key, data in files.items()])
 
 
-def _write_tensors(
+def _write_files(
     channel: Collective, save: SharedSave, state_folder: StoredPath, collected: CollectedState
 ) -> dict[str, WrittenShards]:
-    """Collective. Write the tensor files of each folder. Returns what was written, by folder."""
-    written = {}
+    """Collective. Write the values and the tensors. Returns the tensors' shards, by folder."""
+
+    def write_values() -> None:
+        state_folder.make_folder()
+        for name in collected.folders:
+            (state_folder / name).make_folder()
+        _stage_files(state_folder, collected.value_files)
+
+    sets = []
     for name, folder in collected.folders.items():
         is_top = name == TOP_FOLDER
         job = WriteJob(
@@ -146,20 +175,24 @@ def _write_tensors(
             suffix=save.temp_dir.shard_suffix if is_top else "",
         )
         target = save.temp_dir.files if is_top else state_folder / name
-        written[name] = write_shards(channel, target, job, folder.layout, folder.tensors)
-    return written
+        sets.append(ShardSet(target, job, folder.layout, folder.tensors))
+    written = write_shards(channel, sets, before=write_values)
+    return dict(zip(collected.folders, written, strict=True))
 
 
 def _write_indexes(
     state_folder: StoredPath, collected: CollectedState, written: Mapping[str, WrittenShards]
 ) -> None:
     """Write each folder's index and config. The top folder gets its own only at the commit."""
-    for name, folder in collected.folders.items():
-        if name == TOP_FOLDER:
-            continue
+    names = [name for name in collected.folders if name != TOP_FOLDER]
+    files = {}
+    for name in names:
+        folder = collected.folders[name]
         shards = written[name]
-        files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
-        _stage_files(state_folder / name, files)
+        own_files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
+        files |= {f"{name}/{key}": data for key, data in own_files.items()}
+    _stage_files(state_folder, files)
+    for name in names:
         (state_folder / name).sync()
 
 
@@ -201,7 +234,7 @@ def _require_no_bad_step(
 ) -> None:
     """Refuse to replace the folder's finite weights or moments by ones that are not."""
     flaws_by_folder = {name: shards.flaws for name, shards in written.items() if shards.flaws}
-    if not flaws_by_folder:
+    if not flaws_by_folder or not holds_weights(folder):
         return
 
     # Folders are numbered anew by each save, so old and new are matched by what they hold.
@@ -277,6 +310,30 @@ def _start_background_save(
                 raise
         raise
     return Work(save, [], [])
+
+
+def save_run(
+    path: PathLike, state: Mapping[str, object], options: SaveOptions, succession: Succession
+) -> Work[None] | None:
+    """`save_state`, for a state that may supersede those in other folders. Collective."""
+    with collective(options.group, _STEP, options.timeout) as channel:
+        with channel.all_or_raise() as ballot:
+            folder = absolute_path(path, options.timeout)
+            wait_before_saving()
+            ballot.vote("background", options.background)
+            kinds = vote_on_entries(ballot, state, options.layout)
+        ballot.require_same("background")
+        require_same_entries(ballot)
+
+        modules = take_modules(channel, state, kinds, options.layout, options.model)
+        collected = collect_state(channel, state, kinds, modules)
+        target = _review_target(channel, folder, collected, succession, overwrite=options.overwrite)
+        if options.background:
+            stagers = idle_stagers(first_module(state.values()))
+            return _start_background_save(channel, target, collected, stagers, options.timeout)
+        with progress_bar("save", _tensor_bytes(collected)):
+            _write_state(channel, target, collected)
+        return None
 
 
 @overload
@@ -355,22 +412,12 @@ def save_state(
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> pydist.save_state("run", {"model": model, "optimizer": optimizer, "step": 7})
     """
-    time_limit = as_timedelta(timeout)
-    with collective(group, _STEP, time_limit) as channel:
-        with channel.all_or_raise() as ballot:
-            folder = absolute_path(path, time_limit)
-            wait_before_saving()
-            ballot.vote("background", bool(background))
-            kinds = vote_on_entries(ballot, state, layout)
-        ballot.require_same("background")
-        require_same_entries(ballot)
-
-        modules = take_modules(channel, state, kinds, layout, model)
-        collected = collect_state(channel, state, kinds, modules)
-        target = _review_target(channel, folder, collected, overwrite=bool(overwrite))
-        if background:
-            stagers = idle_stagers(first_module(state.values()))
-            return _start_background_save(channel, target, collected, stagers, time_limit)
-        with progress_bar("save", _tensor_bytes(collected)):
-            _write_state(channel, target, collected)
-        return None
+    options = SaveOptions(
+        layout=layout,
+        model=model,
+        group=group,
+        background=bool(background),
+        overwrite=bool(overwrite),
+        timeout=as_timedelta(timeout),
+    )
+    return save_run(path, state, options, Succession())

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
@@ -290,6 +290,15 @@ class Storage(ABC):
     @abstractmethod
     def discard_folder(self, key: str) -> None:
         """Remove as much of a folder as can be removed. This never raises."""
+
+    def remove_files(self, keys: Iterable[str]) -> None:
+        """Remove those of the files that exist."""
+        for key in keys:
+            self.unlink(key)
+
+    @abstractmethod
+    def remove_all(self, but: Collection[str]) -> None:
+        """Remove all files and folders, except the files at the top that have those names."""
 
     def make_folder(self, key: str, *, parents: bool = False) -> None:  # noqa: B027
         """Make a folder unless it exists. With `parents`, also make the folders above it."""

@@ -7,7 +7,7 @@ listing gave, so that all of a file's ranges come from one version of it.
 
 import copy
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -315,6 +315,9 @@ class BucketStorage(Storage):
 
     def unlink(self, key: str) -> None:
         self.remove_files([key])
+
+    def remove_all(self, but: Collection[str]) -> None:
+        self.remove_files(key for key in self.keys_under("") if key not in but)
 
     def discard_folder(self, key: str) -> None:
         with suppress(PydistError):

@@ -17,6 +17,7 @@ from datetime import UTC, datetime, timedelta
 
 from pydist.checkpoint.storage.bucket import BucketStorage, FileVersion
 from pydist.checkpoint.storage.local import LOCK_FILE
+from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
 
 RENEWAL_SECONDS = 2.0
@@ -117,8 +118,10 @@ class SaveLease:
 
 
 @contextmanager
-def leasing(storage: BucketStorage) -> Iterator[SaveLease]:
+def leasing(folder: StoredPath) -> Iterator[SaveLease]:
     """Keep other saves out of a bucket's folder for as long as the block runs."""
+    storage = folder.as_storage()
+    assert isinstance(storage, BucketStorage)
     lease = SaveLease(storage)
     lease.acquire()
     is_over = threading.Event()

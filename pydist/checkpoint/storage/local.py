@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
@@ -311,6 +311,13 @@ class LocalStorage(Storage):
 
     def unlink(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+
+    def remove_all(self, but: Collection[str]) -> None:
+        for entry in self._entries(""):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path)
+            elif entry.name not in but:
+                self.unlink(entry.name)
 
     def discard_folder(self, key: str) -> None:
         shutil.rmtree(self.root / key, ignore_errors=True)

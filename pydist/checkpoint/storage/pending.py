@@ -112,6 +112,11 @@ _saves = _PendingSaves()
 os.register_at_fork(after_in_child=_saves.reset)
 
 
+def wait_for_saves() -> None:
+    """Wait for this process's background saves. Their failures stay pending."""
+    _saves.wait()
+
+
 def wait_before_saving() -> None:
     """Wait for this process's background saves, and raise a failure that nobody has seen."""
     for save in _saves.wait():

@@ -17,6 +17,8 @@ Terms:
    then runs the waves. While the disk takes one batch, its writer scans that batch for flaws
    (flaws.py) and the ranks fill the next. No rank ever holds the whole model.
 4. Rank 0 runs a `Commit` (commit.py), which switches readers from the old checkpoint to the new.
+   In a bucket, bucket.py takes the place of both the hidden folder and that commit.
 
-aux_files.py and casting.py decide what the files will hold, before any of this begins.
+removal.py removes a whole folder. aux_files.py and casting.py decide what the files will hold,
+before any of this begins.
 """

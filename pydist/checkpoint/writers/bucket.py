@@ -92,7 +92,7 @@ def open_bucket_save(folder: StoredPath) -> Iterator[OpenSave]:
     """Take the lease of a bucket's folder, and begin a save there. Only rank 0 calls this."""
     storage = folder.as_storage()
     assert isinstance(storage, BucketStorage)
-    with leasing(storage) as lease:
+    with leasing(folder) as lease:
         temp_dir = TempDir(new_hidden_folder(folder), in_place=True)
         save = BucketSave(temp_dir, storage, lease)
         try:

@@ -138,9 +138,9 @@ def _holders_of(layout: Layout, rank: int, names: Collection[str]) -> dict[str, 
     return holders
 
 
-def vote_on_flaws(ballot: Ballot, flaws: Mapping[str, Flaw]) -> None:
+def vote_on_flaws(ballot: Ballot, flaws: Mapping[str, Flaw], topic: str = "flaws") -> None:
     """Tell the other ranks what this writer has found, for `flaws_in_weights`."""
-    ballot.vote("flaws", {name: int(flaw) for name, flaw in flaws.items()})
+    ballot.vote(topic, {name: int(flaw) for name, flaw in flaws.items()})
 
 
 def flaws_in_weights(
@@ -152,6 +152,7 @@ def flaws_in_weights(
     masks: Collection[str] | None = None,
     reading: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
     pager: Pager | None = None,
+    topic: str = "flaws",
 ) -> dict[str, Flaw]:
     """All writers' flaws but the infinities of masks. An overflow is refused. Collective.
 
@@ -164,10 +165,11 @@ def flaws_in_weights(
         masks: The local tensors that may be infinite. By default `source` tells which.
         reading: Gives a context that is entered while the logical tensors it is given are read.
         pager: Fetches `source`, if that has no contents until it is fetched.
+        topic: That of the votes.
     """
     flaws = {}
     # A tensor has one writer, so no two votes name the same one.
-    for vote in ballot.values("flaws", dict[str, int]):
+    for vote in ballot.values(topic, dict[str, int]):
         for name, flaw in vote.items():
             flaws[name] = Flaw(flaw)
     infinite = {name for name, flaw in flaws.items() if flaw is Flaw.INFINITY}

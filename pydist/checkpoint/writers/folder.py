@@ -22,7 +22,7 @@ from pydist.checkpoint.writers.review import (
     review_folder,
 )
 from pydist.checkpoint.writers.schedule import writers_of
-from pydist.checkpoint.writers.shards import MOST_WRITERS, WriteJob, write_shards
+from pydist.checkpoint.writers.shards import MOST_WRITERS, ShardSet, WriteJob, write_shards
 from pydist.checkpoint.writers.states import states_at_stake
 from pydist.checkpoint.writers.temp_dir import TempDir, open_temp_dir
 from pydist.core.errors import PydistError
@@ -70,7 +70,7 @@ def write_folder(
     with shared_save(channel, folder, layout, replacement) as save:
         temp_dir = save.temp_dir
         job = job._replace(replaces_weights=save.replaces_weights, suffix=temp_dir.shard_suffix)
-        shards = write_shards(channel, temp_dir.files, job, layout, weights)
+        (shards,) = write_shards(channel, [ShardSet(temp_dir.files, job, layout, weights)])
         with channel.all_or_refuse():
             if channel.rank == 0:
                 if save.replaces_weights:
@@ -87,7 +87,7 @@ class SharedSave(NamedTuple):
 
     temp_dir: TempDir
     replaces_weights: bool
-    """Whether the folder holds any weights."""
+    """Whether the folder holds any weights, or the save supersedes another folder's."""
     commit: Callable[[NewCheckpoint | str, Obsolete], None]
     """As `OpenSave.commit`, and then it lets other saves in again. Only rank 0 calls it."""
 
@@ -124,7 +124,9 @@ def shared_save(
                 replacement.require_allowed(folder)
                 temp_dir = opened.temp_dir
                 ballot.vote("draft", (temp_dir.path.name, temp_dir.in_place, str(folder)))
-                ballot.vote("replaces weights", holds_weights(folder))
+                ballot.vote(
+                    "replaces weights", bool(replacement.superseded) or holds_weights(folder)
+                )
         hidden_name, in_place, first_ranks_path = ballot.tally("draft", tuple[str, bool, str])[0]
         (replaces_weights,) = ballot.values("replaces weights", bool)
         temp_dir = TempDir(folder / Path(hidden_name).name, in_place)

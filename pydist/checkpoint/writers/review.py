@@ -16,7 +16,7 @@ from pydist.checkpoint.readers.reading import model_of_config
 from pydist.checkpoint.storage.base import ignoring_damage
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.aux_files import AuxFiles, FileName
-from pydist.checkpoint.writers.states import require_replaceable, states_at_stake
+from pydist.checkpoint.writers.states import is_known, require_replaceable, states_at_stake
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
@@ -41,6 +41,8 @@ class Replacement(NamedTuple):
     overwrite: bool
     state_entries: Mapping[str, EntryKind] | None = None
     """The kind of each entry of the new training state. None for a plain checkpoint."""
+    superseded: tuple[StoredPath, ...] = ()
+    """On rank 0, other folders whose states the new one stands in for, with the latest first."""
 
     def require_allowed(self, folder: StoredPath) -> None:
         """Refuse to replace a training state that is not this process's to replace."""
@@ -48,6 +50,12 @@ class Replacement(NamedTuple):
             return
         entries = self.state_entries
         states = states_at_stake(folder, is_state=entries is not None)
+        # A step that is only superseded stays, so it may be another run's. But a resumed run
+        # would miss the entries that the new step lacks.
+        for latest in self.superseded[:1]:
+            states += [
+                state for state in states_at_stake(latest, is_state=True) if is_known(state.name)
+            ]
         require_replaceable(states, {MODEL: "module"} if entries is None else entries)
 
 

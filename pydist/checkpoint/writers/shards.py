@@ -29,6 +29,7 @@ from pydist.copy.memory import as_array
 from pydist.copy.paging import Pager, holding_views
 from pydist.copy.storage import empty
 from pydist.core.geometry.views import Views
+from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
@@ -82,67 +83,111 @@ class WrittenShards(NamedTuple):
     """The digests of the shards that this rank has written, by shard number."""
 
 
+class ShardSet(NamedTuple):
+    """One model's tensors, and the folder that gets their shards."""
+
+    folder: StoredPath
+    job: WriteJob
+    layout: Layout
+    weights: Weights | BoundTensors | None
+
+
 def write_shards(
-    channel: Collective,
-    folder: StoredPath,
-    job: WriteJob,
-    layout: Layout,
-    weights: Weights | BoundTensors | None,
-) -> WrittenShards:
-    """Write the tensors of `job.model` as shards. Collective. On return, every file is durable."""
-    rank = channel.rank
+    channel: Collective, sets: Sequence[ShardSet], before: Callable[[], None] = lambda: None
+) -> list[WrittenShards]:
+    """Write each set's tensors as shards. Collective. On return, every file is durable.
+
+    All sets go through one pair of buffers, so the disk has no pause between them. Each rank first
+    calls `before`, whose failure reaches all ranks.
+    """
     with ExitStack() as cleanup:
         with channel.all_or_raise():
-            # A writer has two buffers, which together hold no more than one file.
-            batch_bytes = job.max_file_bytes // 2
-            schedule = WriteSchedule(
-                layout, job.model, MOST_WRITERS, job.max_file_bytes, batch_bytes
-            )
-            source = _bind_source(weights, layout, job, rank)
-            names = [
-                shard_name(n, len(schedule.files), job.suffix) for n in range(len(schedule.files))
-            ]
-            writer = _BatchWriter([folder / name for name in names], schedule, rank)
+            before()
+            parts = [_SetWriter(channel, shard_set) for shard_set in sets]
+            writer = _BatchWriter([part.schedule for part in parts], channel.rank)
             cleanup.callback(writer.close)
-            inspector = _BatchInspector(job, layout)
-
-        bar = progress_bar(job.label, schedule.total_bytes, shown=rank == 0 and job.progress)
-        advance = cleanup.enter_context(bar)
-        for number in range(len(schedule)):
-            batches = schedule[number]
-            own_batch = batches.get(rank)
-            with ExitStack() as reading:
-                with channel.all_or_raise():
-                    slices = {} if own_batch is None else writer.lay_out(own_batch)
-                    reading.enter_context(job.each_wave(schedule.names(number)))
-                runner = schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
-                if runner is not None:
-
-                    def bind(
-                        runner: Runner = runner, slices: dict[str, Tensor] = slices
-                    ) -> RunTensors:
-                        run = runner.bind(source, slices)
-                        reading.enter_context(
-                            holding_views(job.pager, _views_read(run), run.source)
-                        )
-                        return run
-
-                    with closing(runner):
-                        runner.run(bind)
-            if own_batch is not None:
-                buffer = writer.start_writing(own_batch)
-                inspector.inspect(own_batch, buffer, slices)
-            advance(sum(batch.nbytes for batch in batches.values()))
-
+        for part in parts:
+            part.run_waves(writer)
         with channel.all_or_raise() as ballot:
             writer.wait()
-            vote_on_flaws(ballot, inspector.flaws)
+            for number, part in enumerate(parts):
+                vote_on_flaws(ballot, part.inspector.flaws, f"flaws {number}")
+    return [part.outcome(ballot, f"flaws {number}") for number, part in enumerate(parts)]
 
-    flaws = flaws_in_weights(
-        channel, ballot, layout, job.model, source, job.masks, job.each_wave, job.pager
-    )
-    weight_map = weight_map_of(schedule.files, job.suffix)
-    return WrittenShards(weight_map, schedule.total_bytes, flaws, dict(inspector.digesters))
+
+class _SetWriter:
+    """One rank's part in writing a `ShardSet`."""
+
+    def __init__(self, channel: Collective, shard_set: ShardSet) -> None:
+        folder, job, layout, weights = shard_set
+        self._channel = channel
+        self._job = job
+        self._layout = layout
+        # A writer has two buffers, which together hold no more than one file.
+        batch_bytes = job.max_file_bytes // 2
+        self.schedule = WriteSchedule(
+            layout, job.model, MOST_WRITERS, job.max_file_bytes, batch_bytes
+        )
+        self._source = _bind_source(weights, layout, job, channel.rank)
+        count = len(self.schedule.files)
+        self._shards = [folder / shard_name(number, count, job.suffix) for number in range(count)]
+        self.inspector = _BatchInspector(job, layout)
+
+    def run_waves(self, writer: "_BatchWriter") -> None:
+        """Collective. Fill every batch, and hand this rank's to `writer`."""
+        rank = self._channel.rank
+        schedule = self.schedule
+        shown = rank == 0 and self._job.progress
+        with progress_bar(self._job.label, schedule.total_bytes, shown=shown) as advance:
+            for number in range(len(schedule)):
+                batches = schedule[number]
+                own_batch = batches.get(rank)
+                slices = self._fill(number, own_batch, writer)
+                if own_batch is not None:
+                    buffer = writer.start_writing(own_batch, self._shards)
+                    self.inspector.inspect(own_batch, buffer, slices)
+                advance(sum(batch.nbytes for batch in batches.values()))
+
+    def _fill(
+        self, number: int, own_batch: WriteBatch | None, writer: "_BatchWriter"
+    ) -> dict[str, Tensor]:
+        """Collective. Run one wave's reshard. Returns the slices of this rank's batch."""
+        channel = self._channel
+        slices: dict[str, Tensor] = {}
+        with ExitStack() as reading:
+
+            def bind(runner: Runner) -> RunTensors:
+                run = runner.bind(self._source, slices)
+                reading.enter_context(holding_views(self._job.pager, _views_read(run), run.source))
+                return run
+
+            with channel.all_or_raise():
+                if own_batch is not None:
+                    slices.update(writer.lay_out(own_batch))
+                reading.enter_context(self._job.each_wave(self.schedule.names(number)))
+            runner = self.schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
+            if runner is not None:
+                with closing(runner):
+                    runner.run(partial(bind, runner))
+        return slices
+
+    def outcome(self, ballot: Ballot, topic: str) -> WrittenShards:
+        """What has been written. Collective, once `ballot` has the writers' flaws under `topic`."""
+        job = self._job
+        flaws = flaws_in_weights(
+            self._channel,
+            ballot,
+            self._layout,
+            job.model,
+            self._source,
+            job.masks,
+            job.each_wave,
+            job.pager,
+            topic,
+        )
+        weight_map = weight_map_of(self.schedule.files, job.suffix)
+        digesters = dict(self.inspector.digesters)
+        return WrittenShards(weight_map, self.schedule.total_bytes, flaws, digesters)
 
 
 def _views_read(run: RunTensors) -> Iterator[Views]:
@@ -172,10 +217,10 @@ class _BatchWriter:
     `start_writing`.
     """
 
-    def __init__(self, shards: Sequence[StoredPath], schedule: WriteSchedule, rank: int) -> None:
-        self._shards = shards
-        buffer_count = min(len(schedule.batches.get(rank, ())), 2)
-        self._buffers = deque(_aligned_buffer(schedule.batch_bytes) for _ in range(buffer_count))
+    def __init__(self, schedules: Sequence[WriteSchedule], rank: int) -> None:
+        batch_count = sum(len(schedule.batches.get(rank, ())) for schedule in schedules)
+        batch_bytes = max((schedule.batch_bytes for schedule in schedules), default=0)
+        self._buffers = deque(_aligned_buffer(batch_bytes) for _ in range(min(batch_count, 2)))
         # Not an executor, which takes no work once a script has ended before its save.
         self._queue = SerialQueue()
         self._writes: deque[Future[None]] = deque()
@@ -187,12 +232,12 @@ class _BatchWriter:
         self.wait(unfinished=1)
         return slices_in(self._buffers[0], batch)
 
-    def start_writing(self, batch: WriteBatch) -> NDArray[np.uint8]:
+    def start_writing(self, batch: WriteBatch, shards: Sequence[StoredPath]) -> NDArray[np.uint8]:
         """Queue the batch that was laid out last. Returns its bytes, valid until the next one."""
         buffer = as_array(self._buffers[0])
         for extent in batch.extents:
             buffer.data[extent.at_bytes : extent.at_bytes + len(extent.header)] = extent.header
-        self._writes.append(self._queue.start(partial(self._write, batch, buffer)))
+        self._writes.append(self._queue.start(partial(self._write, batch, buffer, shards)))
         self._buffers.rotate()
         return buffer
 
@@ -207,14 +252,16 @@ class _BatchWriter:
         if self._stream is not None:
             self._stream.abandon()
 
-    def _write(self, batch: WriteBatch, buffer: NDArray[np.uint8]) -> None:
+    def _write(
+        self, batch: WriteBatch, buffer: NDArray[np.uint8], shards: Sequence[StoredPath]
+    ) -> None:
         # A batch may already be queued when the one before it fails, and must not leave a gap.
         if self._has_failed:
             return
         self._has_failed = True
         for extent in batch.extents:
             if self._stream is None:
-                self._stream = self._shards[extent.file].open_stream()
+                self._stream = shards[extent.file].open_stream()
             self._stream.append(buffer.data[extent.in_batch])
             if extent.is_last:
                 self._stream.finish()

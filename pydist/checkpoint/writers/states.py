@@ -40,6 +40,11 @@ def remember_state(name: str, listing: StateListing) -> None:
     _known_states[name] = kinds_listed(listing)
 
 
+def is_known(name: str) -> bool:
+    """Whether this process has loaded or written the state whose folder has that name."""
+    return name in _known_states
+
+
 def state_folders(folder: StoredPath) -> list[StoredPath]:
     """The folders of all states in a checkpoint's folder, committed or not."""
     return [folder / name for name in folder.names() if _STATE_NAME.fullmatch(name)]

@@ -75,7 +75,7 @@ def open_temp_dir(place: PathLike) -> Iterator[TempDir]:
     try:
         with storage.lock() as is_locked:
             for leftover in folder.glob(f"{TEMP_DIR_PREFIX}*"):
-                if is_locked or _is_abandoned(leftover):
+                if is_locked or is_abandoned(leftover):
                     _discard(leftover)
             path.mkdir()
             names_before = set(stored_path(place).names())
@@ -94,7 +94,8 @@ def open_temp_dir(place: PathLike) -> Iterator[TempDir]:
             folder.rmdir()
 
 
-def _is_abandoned(temp_dir: Path) -> bool:
+def is_abandoned(temp_dir: Path) -> bool:
+    """Whether a hidden folder has been untouched for so long that its save must be dead."""
     with suppress(OSError):
         last_change = max(path.stat().st_mtime for path in (temp_dir, *temp_dir.iterdir()))
         return time.time() - last_change > _ABANDONED_SECONDS

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import torch
 
@@ -93,22 +93,28 @@ def _own_location(
     return Location(host, os.getpid(), gpu, on_gpu, has_ipc, backend), device
 
 
-def _check_links(call: Collective, streams: tuple[Streams, Streams]) -> None:
-    """Refuse the run unless both ends of every link list the same boxes in the same order.
+_LinkEnd: TypeAlias = tuple[tuple[int, int], str]
+"""A link's sender and receiver, and a hash of the boxes that one of them has listed for it."""
+
+
+def _link_ends(rank: int, streams: tuple[Streams, Streams]) -> tuple[list[_LinkEnd], int]:
+    """This rank's ends of its links, and their balance.
+
+    A sender adds a link's hash and its receiver subtracts it, so one number from each rank covers
+    all the links.
+    """
+    sent = [((rank, peer), digest) for peer, digest in link_hashes(streams[0]).items()]
+    received = [((peer, rank), digest) for peer, digest in link_hashes(streams[1]).items()]
+    balance = sum(link_number(*end) for end in sent) - sum(link_number(*end) for end in received)
+    return sent + received, balance
+
+
+def _refuse_links(call: Collective, own_ends: list[_LinkEnd]) -> NoReturn:
+    """Collective. Name a link whose two ends do not list the same boxes in the same order.
 
     Each end makes its list alone, and the two may have different builds of pydist.
     """
-    rank = call.rank
-    sent = [((rank, peer), digest) for peer, digest in link_hashes(streams[0]).items()]
-    received = [((peer, rank), digest) for peer, digest in link_hashes(streams[1]).items()]
-
-    # A sender adds a link's hash and its receiver subtracts it, so one number from each rank
-    # covers all the links.
-    balance = sum(link_number(*end) for end in sent) - sum(link_number(*end) for end in received)
-    if sum(call.gather(balance, int)) == 0:
-        return
-
-    ends_by_rank = call.gather(sent + received, list[tuple[tuple[int, int], str]])
+    ends_by_rank = call.gather(own_ends, list[_LinkEnd])
     counts = Counter(end for ends in ends_by_rank for end in ends)
     sender, receiver = min(pair for (pair, _), count in counts.items() if count == 1)
     raise PydistError(
@@ -157,10 +163,13 @@ def topology_of(
     `accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip.
     """
     streams = streams_of(work, transform)
-    _check_links(call, streams)
     with call.all_or_raise() as ballot:
+        own_ends, balance = _link_ends(call.rank, streams)
+        ballot.vote("balance", (call.rank, balance))
         own_location, device = _own_location(call, accelerators, node)
         ballot.vote("location", (call.rank, own_location))
+    if sum(balance for _, balance in ballot.values("balance", tuple[int, int])) != 0:
+        _refuse_links(call, own_ends)
     locations = [location for _, location in ballot.values("location", tuple[int, Location])]
     proxies = _choose_proxies(call, streams, locations, device)
 

@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import random
+import socket
 import subprocess
 import sys
 import threading
@@ -13,8 +15,6 @@ from pathlib import Path
 import obstore
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
-
-from tests.ranks import free_port
 
 WEED = Path(sys.prefix, "seaweedfs", "bin", "weed")
 KEY, SECRET = "made-up", "also-made-up"
@@ -34,14 +34,23 @@ def client(port, bucket="bucket"):
     return S3Store(bucket, config={k.lower(): x for k, x in environment(port).items()}, **options)
 
 
+def free_ports():
+    """Ports below those that the system hands out, as it does for the server's own connections."""
+    for port in random.SystemRandom().sample(range(12000, 30000), 1000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 @contextmanager
 def serving(folder):
     """Yields its port. The first write makes the bucket."""
     assert WEED.exists(), "`make test-store` installs SeaweedFS"
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     (folder / "keys").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+    free = free_ports()
     ports = {
-        f"{part}.port{kind}": free_port()
+        f"{part}.port{kind}": next(free)
         for part in ("master", "volume", "filer", "s3")
         for kind in ("", ".grpc")
     }
