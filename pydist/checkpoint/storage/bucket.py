@@ -290,7 +290,10 @@ class BucketStorage(Storage):
 
         Returns the new version, or None if the file now has other contents than `data`.
         """
-        mode: Any = "create" if old is None else {"e_tag": old.tag, "version": old.generation}
+        mode: Any = "create"
+        if old is not None:
+            fields = {"e_tag": old.tag, "version": old.generation}
+            mode = {name: value for name, value in fields.items() if value is not None}
         refusals = (AlreadyExistsError, PreconditionError, FileNotFoundError)
         with self._changing("write", key), suppress(*refusals):
             reply = obstore.put(self.client, self._full(key), data, mode=mode)
