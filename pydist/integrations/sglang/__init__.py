@@ -10,7 +10,8 @@ A LoRA adapter that is sent by itself has its gate in `adapter_requests.py`. In 
 `adapter_queue.py` has its requests and `adapter_slots.py` its memory.
 
 In a worker, `receiver.py` is the `Receiver`, and `rebuilding.py` writes the quantised layers that
-SGLang cannot load twice. `fence.py` keeps later requests from what older weights have cached.
+SGLang cannot load twice. `fence.py` keeps later requests from what older weights have cached, and
+`step_in_flight.py` labels the tokens of the step that a pause has interrupted.
 SGLang imports `plugin.py` in every process, and that hooks the others in.
 `client.py`, `settings.py` and `compat.py` do not import SGLang, so a trainer need not have it.
 """

@@ -26,6 +26,7 @@ from pydist.integrations.sglang.compat import SCHEDULER, SGLANG
 from pydist.integrations.sglang.drafts import drafts_of
 from pydist.integrations.sglang.fence import SglangFence
 from pydist.integrations.sglang.receiver import SglangReceiver
+from pydist.integrations.sglang.step_in_flight import StepInFlight
 from pydist.serving.protocol.commands import Command, WorkerReport
 from pydist.serving.unavailable import TORN
 from pydist.serving.worker.worker import Worker
@@ -47,6 +48,7 @@ class SglangBackend:
         self._is_paused_by_user: bool | None = None
         """What `resume` goes back to. It is None unless pydist has paused the scheduler."""
         self._fence = SglangFence(scheduler)
+        self._step_in_flight = StepInFlight(scheduler)
         self._is_rejecting = False
         scheduler._add_request_to_queue = partial(self._enqueue, scheduler._add_request_to_queue)
 
@@ -75,6 +77,7 @@ class SglangBackend:
     def freeze(self) -> None:
         """Stop until `resume`, and leave all requests and caches as they are."""
         self._stop("in_place")
+        self._step_in_flight.keep_label()
 
     def pause_keeping_kv(self, salt: str) -> None:
         """Stop, and keep later requests from what has been cached."""

@@ -28,11 +28,13 @@ FRONTEND = tuple(
 SCHEDULER = (
     f"{_SCHEDULER}._abort_unavailable",
     f"{_SCHEDULER}._add_request_to_queue",
+    f"{_SCHEDULER}.inflight_steps",
     f"{_SCHEDULER}.request_retirer",
     f"{_REQUEST}.extra_key",
     f"{_REQUEST}.retracted_stain",
+    f"{_REQUEST}.weight_version_events",
 )
-"""What `backend.py` and `fence.py` need to abort, refuse and salt requests."""
+"""What a worker needs to abort, refuse, salt and label requests."""
 
 _LORA_MANAGER = "sglang.srt.lora.lora_manager:LoRAManager"
 _POOL = "sglang.srt.lora.mem_pool:LoRAMemoryPool"
@@ -49,7 +51,6 @@ ADAPTERS_IN_WORKER = (
     f"{_POOL}._clear_buffer_slot_for_base",
     f"{_POOL}._get_num_experts",
     f"{_POOL}.load_lora_weight_to_buffer",
-    f"{_REQUEST}.weight_version_events",
 )
 
 SGLANG = Library(
