@@ -38,6 +38,9 @@ FENCE = (
     f"{_REQUEST}.cache_salt",
     f"{_REQUEST}.update_block_hashes",
 )
+PARTS_OF_CONNECTOR = (
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector._connectors"
+)
 CORE_IN_LOCKSTEP = (
     f"{_CORE}:DPEngineCoreProc.pending_pause",
     f"{_CORE}:DPEngineCoreProc.ignore_start_dp_wave",
@@ -121,7 +124,15 @@ CHECKPOINT_PARAMETERS = "_ckpt_param_names"
 VLLM = Library(
     "vllm",
     tested=("0.24", NEWEST_TESTED),
-    names=(*CORE, *FENCE, *CORE_IN_LOCKSTEP, ASK_ONE_CORE, *ADAPTERS, *BY_LAYERS),
+    names=(
+        *CORE,
+        *FENCE,
+        PARTS_OF_CONNECTOR,
+        *CORE_IN_LOCKSTEP,
+        ASK_ONE_CORE,
+        *ADAPTERS,
+        *BY_LAYERS,
+    ),
     since={
         "0.33": CORE_THAT_REJECTS,
         "0.35": (SET_WEIGHT_VERSION, LEND_KV_CACHE, STAMP_OUTPUTS, *DIRECT, *DRAFT_HEADS),

@@ -4,21 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pydist.integrations.vllm.compat import VLLM
 from pydist.serving.fence import CacheFence
-
-_CONNECTOR_FLAGS = {
-    "kv_transfer_config": "--kv-transfer-config or --kv-offloading-size",
-    "ec_transfer_config": "--ec-transfer-config",
-}
-
-
-def why_no_fence(vllm_config: Any) -> str | None:
-    """Why a fence would not hold in this engine, or None if it would."""
-    for section, flags in _CONNECTOR_FLAGS.items():
-        if VLLM.read(vllm_config, section) is not None:
-            return f"its connector ({flags}) keeps a cache under keys that pydist cannot change"
-    return None
 
 
 class VllmFence(CacheFence):

@@ -20,7 +20,8 @@ from pydist.integrations.vllm import compat, requests
 from pydist.integrations.vllm.adapter_requests import VllmAdapterRequests
 from pydist.integrations.vllm.backend import handle_in_worker
 from pydist.integrations.vllm.compat import VLLM
-from pydist.integrations.vllm.fence import VllmFence, why_no_fence
+from pydist.integrations.vllm.connectors import refuse_lasting_store, why_no_fence
+from pydist.integrations.vllm.fence import VllmFence
 from pydist.integrations.vllm.settings import VllmSettings
 from pydist.integrations.vllm.timers import CoreTimers
 from pydist.serving.envelope import handle_encoded
@@ -60,6 +61,7 @@ class VllmScheduler:
 
     def __init__(self, core: Any, instance: str) -> None:
         profile = _profile_of(core.vllm_config, instance)
+        refuse_lasting_store(core.scheduler.get_kv_connector())
         # A core in the trainer's own process runs only when it is called, and rejects nothing.
         self._has_loop = hasattr(core, "input_queue")
         VLLM.require(*compat.CORE, *compat.FENCE)
