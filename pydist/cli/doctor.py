@@ -29,8 +29,7 @@ from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.summary import in_units
 from pydist.integrations.compat import library_reports
 from pydist.reshard.resharder import Resharder
-from pydist.serving.protocol.commands import Command
-from pydist.serving.protocol.machine import WEIGHTS_CHANGED
+from pydist.serving.protocol.commands import Command, Status
 from pydist.serving.trainer.builtin import client_for, listed_engines
 from pydist.shell import devices
 from pydist.shell.collective import collective
@@ -233,13 +232,29 @@ def examine_servers(urls: Sequence[str], api_key: str | None) -> bool:
             are_ready = False
             continue
         if status.state != "serving":
-            harm = "serves nothing" if status.state in WEIGHTS_CHANGED else "is paused"
-            remarks.append(f"it is {status.state}, and {harm} until an update succeeds")
+            are_ready = False
         if status.adapters:
             adapters = abbreviate(status.adapters)
             remarks.append(f"it serves the adapters {adapters}, so an update needs allow_adapters")
         served_version = "none yet" if status.update is None else status.version
         profile = f"{status.profile.workers} workers in {status.profile.dtype}"
-        headline = f"{url}: ready, with {profile}; version: {served_version}"
+        headline = f"{url}: {_condition(status)}, with {profile}; version: {served_version}"
         print("; ".join([headline, *remarks]))
     return are_ready
+
+
+def _condition(status: Status) -> str:
+    """Whether a server would answer a request now, or else what keeps it from that."""
+    if status.state == "torn":
+        return f"{_PROBLEM}torn by a failed update, and serves nothing until an update succeeds"
+    if status.state != "serving":
+        owner = status.owner.name if status.owner else "a trainer"
+        return (
+            f"{status.state} in an update by {owner}; requests wait, and it serves again by "
+            "itself if that process has ended"
+        )
+    if status.activity.is_asleep:
+        return "put to sleep by its user"
+    if status.activity.is_paused_by_user:
+        return "paused by its user"
+    return "ready"

@@ -18,6 +18,7 @@ from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.reshard.codecs.builtin import CodecSet
 from pydist.reshard.codecs.codec import CodecRequest, RunTensors
+from pydist.reshard.comparison import Comparison
 from pydist.reshard.connections import Connections
 from pydist.reshard.identity import ResharderIdentity
 from pydist.reshard.retry import write_dense, write_staged
@@ -69,6 +70,7 @@ class Runner:
         self._works: dict[bool, RankWork] = {}
         """This rank's work, by whether it may relay."""
         self._replicas: Replicas | None = None
+        self._comparison: Comparison | None = None
         self._runs_to_prove = _RUNS_TO_PROVE
         self._fate: str | None = None
         """Why it can run no more, as the end of a sentence."""
@@ -76,6 +78,14 @@ class Runner:
     @property
     def is_set_up(self) -> bool:
         return self._connections.is_set_up
+
+    @property
+    def comparison(self) -> Comparison:
+        """This rank's part in comparing the plan's two ends, apart from any run."""
+        if self._comparison is None:
+            group = resolve(self._group)
+            self._comparison = Comparison(self._plan, 0 if group is None else group.rank())
+        return self._comparison
 
     def require_open(self) -> None:
         if self._fate:
@@ -348,6 +358,7 @@ class Runner:
         self._connections.drop()
         self._works.clear()
         self._replicas = None
+        self._comparison = None
         self._identity = None
         self._codecs = CodecSet()  # This frees what the old ones have kept.
         self._fate = fate

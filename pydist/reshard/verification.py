@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pydist.core.geometry.views import (
+    Ints,
     buffers_spanned,
     indices_by_key,
     repeat_with_index,
@@ -58,8 +59,8 @@ def compare_ends(
         for receiver, position_by_sender in complaints
         if rank in position_by_sender
     ]
-    sent = _split_members(sent[np.array(resent, np.int64)])
-    received = _split_members(received[np.array(wrong, np.int64)])
+    sent = split_members(sent[np.array(resent, np.int64)])
+    received = split_members(received[np.array(wrong, np.int64)])
 
     # If the second pass finds nothing from a sender, the first member takes the blame.
     blamed = {}
@@ -99,7 +100,7 @@ def _first_differences(
     return differences
 
 
-def _split_members(flow: Flow) -> Flow:
+def split_members(flow: Flow) -> Flow:
     """The same flow, with a transfer for each member of each series."""
     if flow.places is None:
         (views,) = split_series(flow.views)
@@ -110,23 +111,31 @@ def _split_members(flow: Flow) -> Flow:
     return replace(flow[transfer_of_member], views=views, places=places)
 
 
+def ends_of(work: RankWork, received: Flow) -> tuple[Ints, Ints]:
+    """For each received transfer, the number of its local tensor, and that of its logical one."""
+    local = received.views.buffer.copy()
+    logical = received.tensor.copy()
+    # The members of series are numbered after the tensors.
+    member = local - len(work.dst.shard.locals)
+    is_member = member >= 0
+    if is_member.any():
+        members = work.flows.members[1]
+        local[is_member] = members.buffer[member[is_member]]
+        logical[is_member] = members.tensor[member[is_member]]
+    return local, logical
+
+
+def source_name_of(src: LayoutIndex, logical: int) -> str:
+    """The name of a logical tensor. Scales that the sender made are numbered after its tensors."""
+    name = src.names[logical % len(src.names)]
+    return name + SCALE_SUFFIX if logical >= len(src.names) else name
+
+
 def _describe(work: RankWork, src: LayoutIndex, received: Flow, transfer: int) -> Mismatch:
     """Name the tensors at the two ends of a received transfer."""
-    local_tensors = work.dst.shard.locals
-    local = received.views.buffer[transfer]
-    logical = received.tensor[transfer]
-    if local >= len(local_tensors):  # The members of series are numbered after the tensors.
-        members = work.flows.members[1]
-        member = local - len(local_tensors)
-        local = members.buffer[member]
-        logical = members.tensor[member]
-
-    source_name = src.names[logical % len(src.names)]
-    if logical >= len(src.names):  # Scales that the sender made are numbered after its tensors.
-        source_name += SCALE_SUFFIX
+    local, logical = ends_of(work, received)
+    local_name = work.dst.shard.locals[local[transfer]].name
+    source_name = source_name_of(src, logical[transfer])
     sender = int(received.peer[transfer])
-    text = (
-        f"{local_tensors[local].name} on rank {work.rank} differs from "
-        f"{source_name} on rank {sender}"
-    )
+    text = f"{local_name} on rank {work.rank} differs from {source_name} on rank {sender}"
     return Mismatch(sender, work.rank, text)

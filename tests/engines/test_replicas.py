@@ -1,6 +1,7 @@
 """Servers that are alike share one plan, and one that fails does not hold the others back."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,7 +13,16 @@ from pydist.serving.client import ServerClient
 from pydist.serving.trainer import driver
 from pydist.serving.worker import sync
 from tests import ranks
-from tests.engines.servers import assert_serves, become, build, call, serving, sharded
+from tests.engines.servers import (
+    assert_serves,
+    become,
+    build,
+    call,
+    gap,
+    generating,
+    serving,
+    sharded,
+)
 
 pytestmark = pytest.mark.engines
 
@@ -27,6 +37,34 @@ def urls(replicas):
     """The trainer seems to be on a host of its own."""
     with mock.patch.object(sync, "host_identity", return_value="trainer"):
         yield [server.url for server in replicas]
+
+
+@pytest.fixture
+def commands():
+    """Each command that a server has answered, in order, as its name and the server's URL."""
+    answered = []
+    send = ServerClient.send
+
+    def send_and_note(client, command):
+        status = send(client, command)
+        answered.append((command.name, client.name))
+        return status
+
+    with mock.patch.object(ServerClient, "send", send_and_note):
+        yield answered
+
+
+def paused_sets(commands):
+    """The sets of servers that have been paused at the same time."""
+    paused = set()
+    sets = set()
+    for name, url in commands:
+        if name == "pause":
+            paused.add(url)
+            sets.add(frozenset(paused))
+        elif name == "commit":
+            paused.remove(url)
+    return sets
 
 
 def copies_sent(report, model):
@@ -68,6 +106,43 @@ def test_the_set_changes(urls):
         assert copies_sent(engines.update(version=4), model) == 1
     assert_all_serve(urls[::2], model, 4)
     assert_all_serve(urls[1:2], build("qwen3", 3), 3)
+
+
+def test_a_current_server_is_not_paused_when_another_joins(urls, commands):
+    with pydist.connect_engines(urls[0], model := build("qwen3", 12)) as engines:
+        engines.update(version=12)
+        engines.add(urls[1])
+        commands.clear()
+        engines.update(version=12)
+        assert paused_sets(commands) == {frozenset(urls[1:2])}
+        assert engines.status() == dict.fromkeys(urls[:2], ("current", 12))
+
+        # The same label on other weights must not be believed.
+        engines.add(urls[2])
+        become(model, 13)
+        engines.update(version=12)
+        engines.verify()
+    assert_all_serve(urls, model, 12)
+
+
+def test_no_more_than_max_unavailable_are_paused(urls, commands):
+    with pydist.connect_engines(urls, model := build("qwen3", 14)) as engines:
+        engines.update(version=14, max_unavailable=2)
+    assert max(map(len, paused_sets(commands))) == 2
+    assert_all_serve(urls, model, 14)
+
+
+def test_an_idle_server_is_not_paused_while_another_drains(urls, commands):
+    model = build("qwen3", 15)
+    with pydist.connect_engines(urls, model) as engines, ThreadPoolExecutor() as pool:
+        engines.update()
+        become(model, 16)
+        commands.clear()
+        running = generating(pool, urls[0], 200)
+        engines.update(version=16)
+    assert all(len(paused) == 1 for paused in paused_sets(commands) if urls[0] in paused)
+    assert gap(build("qwen3", 15), *running.result()) < 1e-4
+    assert_all_serve(urls, model, 16)
 
 
 def test_weights_that_change_under_a_start_are_never_served(urls):

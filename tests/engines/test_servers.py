@@ -52,6 +52,7 @@ def train(rank, kind, url):
             assert (report.version, report.transfer.p2p_peers) == (step, ())
             assert_serves(url, whole)
             assert call(url, "weight_info") == {"weight_version": str(step)}
+            engines.verify()
         with pytest.raises(PydistError, match="disagree on the version"):
             engines.update(version=rank)
 

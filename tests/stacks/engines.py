@@ -82,6 +82,7 @@ def train(rank, kind, urls):
             whole = become(model, step)
             engines.update(version=step, verify=step == 2)
             assert engines.status() == dict.fromkeys(urls, ("current", step))
+            engines.verify()
             for url in urls * 2:  # A server may have two replicas, and take turns.
                 assert_serves(url, whole)
 
@@ -95,6 +96,7 @@ def train_for_fp8(rank, url, kind="llama"):
         for step in (1, 2):
             whole = become(model, step)
             engines.update(verify=step == 2)
+            engines.verify()
             assert gap(whole, *generate(url)) > 1e-3
             tensors = quantized(whole.state_dict(), coded.model, FP8_SCHEME)
             whole.load_state_dict(dequantized(tensors, FP8_SCHEME.block))

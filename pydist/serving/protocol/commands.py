@@ -147,9 +147,9 @@ class Command(Frozen):
     in_flight: InFlight = "wait"
     keep_kv_cache: bool = False
     drain_seconds: float | None = None
-    """How long a pause waits for running requests."""
-    cuts_drain_short: bool = False
-    """Whether requests that outlast `drain_seconds` are aborted. If not, the pause is refused."""
+    """A pause that waits aborts the requests that still run after this long."""
+    pause_seconds: float | None = None
+    """A pause is refused if the engine has not stopped after this long."""
     reply_seconds: float | None = None
     """A pause replies after this long at the latest, even if it is still waiting for requests."""
     lease_seconds: float | None = None
@@ -211,6 +211,8 @@ class Status(Frozen):
     """Whether a pause has begun, and has neither stopped the engine nor failed yet."""
     refusal: str | None = None
     """Why the command was not carried out."""
+    was_out_of_date: bool = False
+    """Whether the refusal is only because the engine has moved on, so that a retry may succeed."""
     workers_unreached: bool = False
     """Whether the engine could not pass the command on. No worker has then told the trainer why."""
     notes: tuple[str, ...] = ()

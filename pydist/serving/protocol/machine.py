@@ -35,7 +35,7 @@ EngineEvent: TypeAlias = Literal[
 ]
 SchedulerAction: TypeAlias = Literal["pause", "resume", "reject requests"]
 _Reply: TypeAlias = Callable[[Status], None]
-_TimerName: TypeAlias = Literal["lease", "drain", "reply"]
+_TimerName: TypeAlias = Literal["lease", "drain", "give up", "reply"]
 
 TRANSITIONS: dict[EngineState, dict[EngineEvent, tuple[EngineState, SchedulerAction | None]]] = {
     # state: {event: (the next state, what the scheduler is told)}
@@ -75,7 +75,7 @@ WEIGHTS_CHANGED: frozenset[EngineState] = frozenset({"written", "torn"})
 
 ASLEEP = "its user has put it to sleep"
 _OUT_OF_TURN = "it has restarted, or another trainer is giving it orders"
-_LAPSED = "it heard nothing from the trainer for too long, and has ended its pause"
+_RELEASED = "its pause has ended, since it was released or heard nothing from the trainer for long"
 
 
 @dataclass
@@ -106,7 +106,8 @@ class EngineStateMachine:
         self._epoch_of_last_join = 0
         self._hold: _Hold | None = None
         """Only the update that holds the engine may write and commit."""
-        self._lapsed_update: str | None = None
+        self._released_update: str | None = None
+        """The update whose pause has ended last with no commit. Its trainer may not know that."""
         self._write: Command | None = None
         """The last write. It has the version of the weights, in case no commit follows."""
         self._weights_id: str | None = None
@@ -149,7 +150,7 @@ class EngineStateMachine:
     def _refusal_of(self, command: Command) -> str | None:
         """Why a command is not to be carried out, if it is not."""
         if not self._allows(command):
-            return _LAPSED if command.update == self._lapsed_update else _OUT_OF_TURN
+            return _RELEASED if command.update == self._released_update else _OUT_OF_TURN
         if command.name == "pause" and command.keep_kv_cache and self._profile.cannot_keep_kv:
             return self._profile.cannot_keep_kv
         # A write is not refused: its pause has asked just before.
@@ -216,13 +217,13 @@ class EngineStateMachine:
         is_repeated = self._is_repeated(command)
         if not is_repeated:
             self._epoch = max(self._epoch, command.epoch) + 1
-            self._lapsed_update = None
+            self._released_update = None
             self._drop_hold()
             self._hold = _Hold(command.update)
         hold = self._hold
         assert hold is not None
         hold.waiting.append(reply)
-        self._set_timer(hold, "lease", command.lease_seconds, partial(self._lapse, hold))
+        self._set_timer(hold, "lease", command.lease_seconds, partial(self._end_pause, "release"))
 
         if not is_repeated:
             self._transition("pause")
@@ -232,8 +233,11 @@ class EngineStateMachine:
                 pause = Pause("keep" if command.in_flight == "keep" else "abort")
             self._stop(hold, pause)
             if hold.attempt and pause.in_flight == "wait":
-                overdue = partial(self._end_overdue_drain, hold, command)
-                self._set_timer(hold, "drain", command.drain_seconds, overdue)
+                abort = partial(self._stop, hold, Pause("abort"))
+                self._set_timer(hold, "drain", command.drain_seconds, abort)
+            if hold.attempt:
+                give_up = partial(self._give_up, hold, command)
+                self._set_timer(hold, "give up", command.pause_seconds, give_up)
 
         if hold.attempt:
             self._set_timer(hold, "reply", command.reply_seconds, partial(self._answer, hold))
@@ -260,18 +264,18 @@ class EngineStateMachine:
         hold.is_ready = refusal is None
         hold.refusal = refusal
         self._set_timer(hold, "drain", None)
+        self._set_timer(hold, "give up", None)
         if hold.is_ready and self.state == "draining":
             self._transition("drained")
         self._answer(hold)
 
-    def _end_overdue_drain(self, hold: _Hold, command: Command) -> None:
-        if command.cuts_drain_short:
-            self._stop(hold, Pause("abort"))
-            return
-        refusal = (
-            f"it took over {command.drain_seconds:.3g} s to end its running requests; "
-            "in_flight='abort' would not wait for them, and drain_timeout= would cut them short"
-        )
+    def _give_up(self, hold: _Hold, command: Command) -> None:
+        refusal = f"it took over {command.pause_seconds:.3g} s to pause"
+        if command.in_flight == "wait" and command.drain_seconds is None:
+            refusal = (
+                f"it took over {command.pause_seconds:.3g} s to end its running requests; "
+                "in_flight='abort' would not wait for them, and drain_timeout= would cut them short"
+            )
         self._end_attempt(hold, refusal)
 
     def _answer(self, hold: _Hold) -> None:
@@ -307,11 +311,6 @@ class EngineStateMachine:
         cancel = self._scheduler.call_later(seconds, act_unless_cancelled)
         hold.timers[name] = cancel
 
-    def _lapse(self, hold: _Hold) -> None:
-        """The lease has run out, so the trainer is dead, stopped or cut off."""
-        self._lapsed_update = hold.update
-        self._end_pause("release")
-
     def _drop_hold(self) -> None:
         """Stop the timers of the pause that there is, and tell whoever still waits for it."""
         hold = self._hold
@@ -321,11 +320,13 @@ class EngineStateMachine:
         for name in list(hold.timers):
             self._set_timer(hold, name, None)
         hold.attempt = None
-        hold.refusal = "it was released before its requests had ended"
+        hold.refusal = _RELEASED
         self._answer(hold)
 
     def _end_pause(self, event: Literal["commit", "release"]) -> None:
         self._epoch += 1
+        if self._hold and event == "release":
+            self._released_update = self._hold.update
         self._drop_hold()
         self._transition(event)
 
@@ -394,6 +395,7 @@ class EngineStateMachine:
             activity=self._activity,
             is_pausing=self._hold is not None and self._hold.attempt is not None,
             refusal=refusal,
+            was_out_of_date=refusal in (_OUT_OF_TURN, _RELEASED),
             workers_unreached=workers_unreached,
             notes=tuple(dict.fromkeys(notes)),
         )

@@ -2,12 +2,22 @@
 
 import re
 from collections.abc import Generator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from pydist.core.errors import PydistError, RankError
 from pydist.serving.protocol.commands import Command, CommandName, Status
 
 T = TypeVar("T")
+
+
+Patience: TypeAlias = Literal["full", "brief", "rest", "none"]
+"""How long a step waits for replies.
+
+    full    The user's timeout.
+    brief   A few seconds, since other engines are waiting. A late engine is asked again after them.
+    rest    What a brief wait has left of the timeout.
+    none    A moment, since the timeout is used up.
+"""
 
 
 class UnfitError(PydistError, RankError):
@@ -31,7 +41,7 @@ class CommandStep(NamedTuple):
     """One kind of command, sent to some engines at once.
 
     Each of the trainer's ranks sends the commands for the engines that it has clients of. In a
-    join, a stage or a write, all ranks also take part on the connection.
+    join, a stage, a write or a verify, all ranks also take part on the connection.
     """
 
     name: CommandName
@@ -40,8 +50,7 @@ class CommandStep(NamedTuple):
     connection: str = ""
     workers: Sequence[WorkerId] = ()
     """In a join: the workers, in the order in which they follow the trainer's ranks."""
-    in_haste: bool = False
-    """Whether the user's timeout is used up, so that replies are awaited only briefly."""
+    patience: Patience = "full"
 
 
 class StepFault(NamedTuple):
@@ -56,6 +65,17 @@ class StepFault(NamedTuple):
     """Whether the trainer's weights were refused, as they would be for any engine."""
     is_unfit: bool = False
     """Whether the error was an `UnfitError`."""
+    is_superseded: bool = False
+    """Whether the engine has a newer owner, and so takes no command of this trainer's."""
+
+
+class Difference(NamedTuple):
+    """Why an engine cannot be said to hold the trainer's weights."""
+
+    engine: str
+    text: str
+    is_certain: bool
+    """Whether a tensor is known to differ. If not, `text` says why it cannot be compared."""
 
 
 class StepOutcome(NamedTuple):
@@ -65,6 +85,8 @@ class StepOutcome(NamedTuple):
     """By engine: its status, or why it gave none."""
     fault: StepFault | None = None
     """The failure of this rank's own part on the connection."""
+    differences: tuple[Difference, ...] = ()
+    """What a verify has found."""
 
 
 Procedure: TypeAlias = Generator[CommandStep, Mapping[int, StepOutcome], T]

@@ -23,8 +23,9 @@ from pydist.serving import rendezvous
 from pydist.serving.http import ApiKey
 from pydist.serving.protocol.tenants import DEFAULT_ADAPTER_NAME, checked_adapter_name
 from pydist.serving.trainer.builtin import Engine, listed_engines
-from pydist.serving.trainer.driver import Driver, TrainerOptions
+from pydist.serving.trainer.driver import Driver
 from pydist.serving.trainer.engines import Engines
+from pydist.serving.trainer.options import TrainerOptions
 from pydist.serving.worker.adapter_receiver import describe_adapter
 from pydist.serving.worker.source import TrainerModel
 from pydist.shell.collective import Collective, collective

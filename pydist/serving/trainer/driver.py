@@ -5,14 +5,11 @@ the trainer's own group is raised.
 """
 
 import logging
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from datetime import timedelta
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -25,8 +22,10 @@ from pydist.serving import rendezvous
 from pydist.serving.client import EngineClient
 from pydist.serving.protocol.commands import Command, CommandName, Invitation, Status
 from pydist.serving.protocol.coordinator import Coordinator
+from pydist.serving.protocol.roster import Roster
 from pydist.serving.protocol.steps import (
     CommandStep,
+    Difference,
     Procedure,
     StepFault,
     StepOutcome,
@@ -34,6 +33,9 @@ from pydist.serving.protocol.steps import (
     WorkerId,
     in_users_terms,
 )
+from pydist.serving.trainer.options import TrainerOptions
+from pydist.serving.trainer.signals import SignalGuard
+from pydist.serving.trainer.waits import WaitLog
 from pydist.serving.worker.drafts import DraftingSync
 from pydist.serving.worker.source import TrainerModel
 from pydist.serving.worker.sync import EngineSync
@@ -46,10 +48,6 @@ T = TypeVar("T")
 _PendingReplies: TypeAlias = dict[str, Future[Status]]
 
 logger = logging.getLogger("pydist")
-
-_MOST_SPARE_SECONDS = 4.0
-_FIRST_LOG_SECONDS = 3.0
-_LONGEST_LOG_SECONDS = 60.0
 
 
 class UpdatePhase(NamedTuple):
@@ -64,60 +62,24 @@ PHASES: dict[CommandName, UpdatePhase] = {
     "status": UpdatePhase("status", "to answer"),
     "join": UpdatePhase("connect", "to connect, and to trace its loader"),
     "stage": UpdatePhase("stage", "to take in and check the patches"),
-    "pause": UpdatePhase(
-        "pause", "to end its running requests; in_flight='abort' would not wait for them"
-    ),
+    "pause": UpdatePhase("pause", "to pause"),
     "write": UpdatePhase("transfer", "to take the weights"),
     "commit": UpdatePhase("resume", "to serve again"),
     "release": UpdatePhase("resume", "to serve again"),
 }
+"""The steps of an update."""
+_ALL_PHASES: dict[CommandName, UpdatePhase] = PHASES | {
+    "verify": UpdatePhase("verify", "to compare its weights with the trainer's"),
+    "leave": UpdatePhase("leave", "to disconnect"),
+}
+_DRAINING = "to end its running requests; in_flight='abort' would not wait for them"
 
 
-@contextmanager
-def logging_long_waits(describe: Callable[[], str], *, is_enabled: bool) -> Iterator[None]:
-    """While the block runs, log what it is waiting for, at growing intervals."""
-    began = time.monotonic()
-    has_ended = threading.Event()
-
-    def log() -> None:
-        interval = _FIRST_LOG_SECONDS
-        while not has_ended.wait(interval):
-            logger.warning("waiting for %.0f s now for %s", time.monotonic() - began, describe())
-            interval = min(2 * interval, _LONGEST_LOG_SECONDS)
-
-    if is_enabled:
-        threading.Thread(target=log, daemon=True).start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-
-
-@dataclass(frozen=True)
-class TrainerOptions:
-    """The options of `connect_engines`, and where workers meet it. All ranks have the same."""
-
-    store: dist.TCPStore
-    secret: str = field(repr=False)
-    """The key from which each connection's token is derived."""
-    staging_bytes: int
-    keep_mapped: bool
-    delta: bool
-    timeout: timedelta
-    allow_different: tuple[str, ...]
-    allow_adapters: tuple[str, ...]
-    adapter: str = ""
-    """The name under which engines serve the trainer's LoRA adapter, or "" for the base model."""
-
-    @property
-    def spare_seconds(self) -> float:
-        """The part of `timeout` that is kept for finding out what went wrong."""
-        return min(0.35 * self.timeout.total_seconds(), _MOST_SPARE_SECONDS)
-
-    @property
-    def connection_seconds(self) -> float:
-        """The rest of `timeout`, which is how long a wait on a connection may last."""
-        return self.timeout.total_seconds() - self.spare_seconds
+def _purpose_of(step: CommandStep) -> str:
+    """What a step waits for an engine to do."""
+    command = next(iter(step.commands.values()))
+    is_drain = step.name == "pause" and command.in_flight == "wait"
+    return _DRAINING if is_drain else _ALL_PHASES[step.name].purpose
 
 
 class CallRecord:
@@ -128,6 +90,7 @@ class CallRecord:
         """By the name of the phase."""
         self.reports: list[ReshardReport] = []
         self.warnings = Warnings()
+        self.waits = WaitLog()
         self.has_written = False
         self.paused_seconds = 0.0
         """The longest time from an engine's pause to its commit."""
@@ -138,7 +101,7 @@ class CallRecord:
     ) -> None:
         """Record a step that has just ended."""
         now = time.perf_counter()
-        self.seconds[PHASES[step.name].name] += now - began
+        self.seconds[_ALL_PHASES[step.name].name] += now - began
         for outcome in outcomes.values():
             for reply in outcome.replies.values():
                 if isinstance(reply, Status):
@@ -146,6 +109,8 @@ class CallRecord:
         for engine in step.commands:
             if step.name == "pause":
                 self._paused_since.setdefault(engine, began)
+            elif step.name == "release":
+                self._paused_since.pop(engine, None)
             elif step.name == "commit":
                 self.paused_seconds = max(self.paused_seconds, now - self._paused_since[engine])
 
@@ -159,14 +124,8 @@ class Driver:
         self._rank = rank
         self._size = size
         trainer_id = rendezvous.signed(options.secret, "name")[:16]
-        self.coordinator = Coordinator(
-            trainer_id,
-            rank,
-            logger.warning if rank == 0 else logger.info,
-            stages=options.delta,
-            allow_adapters=options.allow_adapters,
-            adapter=options.adapter,
-        )
+        self.roster = Roster(trainer_id, rank, options.allow_adapters, options.adapter)
+        self.coordinator = Coordinator(self.roster, logger.warning if rank == 0 else logger.info)
         self.clients: dict[str, EngineClient] = {}
         """The clients of the engines to which this rank sends commands, by engine."""
         # These two are by the connection's id. A connection that has failed has no sync.
@@ -176,8 +135,8 @@ class Driver:
     @property
     def is_settled(self) -> bool:
         """Whether every engine is connected, and the next update has little to set up."""
-        connections = self.coordinator.connections
-        groups = self.coordinator.replica_groups(self.coordinator.statuses)
+        connections = self.roster.connections
+        groups = self.roster.replica_groups(self.roster.statuses)
         return all(
             group in connections and self._syncs[connections[group]].is_settled for group in groups
         )
@@ -188,59 +147,78 @@ class Driver:
         procedure: Procedure[T],
         record: CallRecord,
         tensors: BoundTensors | None = None,
+        guard: SignalGuard | None = None,
     ) -> T:
         """Collective. Run a procedure of the coordinator to its end, and return its result.
 
-        `tensors` are the weights to send, if the procedure is an update.
+        `tensors` are the weights to send or to compare. Only an update has a `guard`.
         """
         try:
-            step = next(procedure)
-            while True:
-                began = time.perf_counter()
-                with channel.abort_on_error():
-                    outcome = self._execute(channel, step, record, tensors)
-                outcomes = self._gather_outcomes(channel, outcome)
-                record.add_step(step, outcomes, began)
-                step = procedure.send(outcomes)
+            with record.waits.logging(is_enabled=self._rank == 0):
+                step = next(procedure)
+                while True:
+                    began = time.perf_counter()
+                    with channel.abort_on_error():
+                        outcome = self._execute(channel, step, record, tensors, guard)
+                    # Only an update in the background outlives a signal's exception. It ends
+                    # where it would hold engines again, and on all ranks at once.
+                    gives_up = bool(guard and guard.has_raised()) and step.name == "pause"
+                    outcomes = self._gather_outcomes(channel, outcome, gives_up=gives_up)
+                    record.add_step(step, outcomes, began)
+                    step = procedure.send(outcomes)
         except StopIteration as end:
             result: T = end.value
             return result
         except BaseException:
-            # After a Ctrl-C or a lost rank, no engine stays paused that could serve.
-            releases = self.coordinator.abandon()
+            # After a Ctrl-C or a lost rank, no engine stays paused that could serve. Workers that
+            # are waiting on a connection hear nothing else until it is closed.
+            self.roster.connections.clear()
             self._close_unused_connections()
-            wait(self._send(releases).values(), self.options.spare_seconds / 2)
+            if guard:
+                self.release()
             raise
         finally:
             self._close_unused_connections()
 
+    def release(self) -> None:
+        """Not collective. End the pauses of the update that is running, as far as time allows."""
+        wait(self._send(self.coordinator.releases()).values(), self.options.spare_seconds / 2)
+
     def remove(self, engines: Sequence[str]) -> None:
         """Not collective. Forget engines, and have their workers free what they hold for us."""
         leaves = {}
-        for group, connection in self.coordinator.connections.items():
-            for engine in group:
-                if engine in engines:
-                    leaves[engine] = Command(
-                        name="leave", connection=connection, adapter=self.options.adapter
-                    )
-        self.coordinator.remove(engines)
+        for group, connection in self.roster.connections.items():
+            leave = Command(name="leave", connection=connection)
+            for engine in set(group).intersection(engines):
+                leaves[engine] = self.roster.command_for(engine, leave)
+        self.roster.remove(engines)
         self._close_unused_connections()
         wait(self._send(leaves).values(), self.options.spare_seconds)
         self.clients = {
             engine: client for engine, client in self.clients.items() if engine not in engines
         }
 
-    def _gather_outcomes(self, channel: Collective, outcome: StepOutcome) -> dict[int, StepOutcome]:
+    def _gather_outcomes(
+        self, channel: Collective, outcome: StepOutcome, *, gives_up: bool = False
+    ) -> dict[int, StepOutcome]:
         """Collective. The distinct outcomes of all ranks, each by the lowest rank that had it."""
         # Equal votes are merged, and most ranks have nothing to say, so the ballot stays small at
         # any size. Replies are kept apart by adding the rank to them.
         with channel.all_or_raise() as ballot:
             ballot.vote("outcome", (outcome, self._rank if outcome.replies else None))
+            if gives_up:
+                ballot.vote("gives up", True)
+        if ranks := list(ballot.tally("gives up", bool)):
+            raise RankError(
+                f"the update was given up, since a signal has interrupted rank {ranks[0]}; "
+                "engines that it had not reached serve their old weights",
+                ranks=ranks,
+            )
         votes = ballot.tally("outcome", tuple[StepOutcome, int | None])
         return {rank: rank_outcome for rank, (rank_outcome, _) in votes.items()}
 
     def _close_unused_connections(self) -> None:
-        for connection in self._workers.keys() - self.coordinator.connections.values():
+        for connection in self._workers.keys() - self.roster.connections.values():
             del self._workers[connection]
             self._close(connection)
 
@@ -262,42 +240,51 @@ class Driver:
         step: CommandStep,
         record: CallRecord,
         tensors: BoundTensors | None,
+        guard: SignalGuard | None,
     ) -> StepOutcome:
         """Send a step's commands, do this rank's part on the connection, and await the replies."""
         pending: _PendingReplies = {}
+        differences: list[Difference] = []
 
         def describe_wait() -> str:
             # This runs in the logging thread, so it copies `pending`, which may be growing.
             late = [engine for engine, reply in list(pending.items()) if not reply.done()]
-            phase = PHASES[step.name]
-            return f"{abbreviate(late or step.commands)} {phase.purpose} (phase: {phase.name})"
+            phase = _ALL_PHASES[step.name].name
+            return f"{abbreviate(late or step.commands)} {_purpose_of(step)} (phase: {phase})"
 
         def stage() -> None:
             prefetch = self._syncs[step.connection].prefetch(tensors)
             prefetch()
 
         def write() -> None:
+            record.has_written = True
             verify = any(command.verify for command in step.commands.values())
             record.reports.append(self._syncs[step.connection].run(tensors, verify))
 
-        with logging_long_waits(describe_wait, is_enabled=self._rank == 0):
-            fault = None
-            if step.name == "join":
-                fault = self._join(channel, step, pending, record)
-            else:
-                pending.update(self._send(step.commands))
-            if step.name == "stage":
-                fault = self._attempt(step, record, stage)
-            elif step.name == "write":
-                record.has_written = True
-                fault = self._attempt(step, record, write)
+        def verify() -> None:
+            workers = self._workers[step.connection]
+            for finding in self._syncs[step.connection].compare(tensors):
+                worker = workers[finding.rank - self._size]
+                text = f"on worker {worker.number}, {finding.text}"
+                differences.append(Difference(worker.engine, text, finding.is_certain))
 
-            began = time.monotonic()
-            replies = {}
-            for engine, reply in pending.items():
-                seconds = self._seconds_for_reply(step, engine, fault)
-                replies[engine] = self._await_reply(step, reply, began, seconds)
-            return StepOutcome(replies, fault)
+        # A drain is many steps, and one wait.
+        record.waits.waiting(step.name, describe_wait)
+        fault = None
+        if step.name == "join":
+            fault = self._join(channel, step, pending, record)
+        else:
+            with guard.writing() if guard and step.name == "write" else nullcontext():
+                pending.update(self._send(step.commands))
+                if own_part := {"stage": stage, "write": write, "verify": verify}.get(step.name):
+                    fault = self._attempt(step, record, own_part)
+
+        began = time.monotonic()
+        replies = {}
+        for engine, reply in pending.items():
+            seconds = self._seconds_for_reply(step, engine, fault)
+            replies[engine] = self._await_reply(step, reply, began, seconds)
+        return StepOutcome(replies, fault, tuple(differences))
 
     # Replies
 
@@ -307,12 +294,11 @@ class Driver:
         has_stalled = False
         if fault and fault.timed_out:
             has_stalled = engine in fault.engines or len(step.commands) == 1
-        if step.in_haste or has_stalled:
-            # Only the spare time is left, and later steps need some of it.
-            return options.spare_seconds / 6
+        if has_stalled:
+            return options.reply_seconds("none")
         if fault:
             return options.connection_seconds / 2
-        return options.timeout.total_seconds() - options.spare_seconds / 3
+        return options.reply_seconds(step.patience)
 
     def _await_reply(
         self, step: CommandStep, reply: Future[Status], began: float, seconds: float
@@ -320,7 +306,7 @@ class Driver:
         """An engine's status, or why there is none by `seconds` after `began`."""
         seconds_left = max(began + seconds - time.monotonic(), 0)
         if not wait([reply], seconds_left).done:
-            text = f"it took over {seconds:.3g} s {PHASES[step.name].purpose}"
+            text = f"it took over {seconds:.3g} s {_ALL_PHASES[step.name].purpose}"
             return StepFault(text, timed_out=True)
         if error := reply.exception():
             return StepFault(

@@ -1,10 +1,10 @@
 """`Engines`: one call after each training step brings every engine to the trainer's weights."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self
 
 from pydist._warnings import warn
 from pydist.core.errors import PydistError, RankError, abbreviate
@@ -19,26 +19,22 @@ from pydist.reshard.started import (
     wait_if_forgotten,
 )
 from pydist.serving.http import ApiKey
-from pydist.serving.protocol.commands import Command, InFlight, WeightVersion, checked_version
-from pydist.serving.protocol.coordinator import ConnectFailure, UpdateFailure
-from pydist.serving.protocol.steps import UnfitError
+from pydist.serving.protocol.commands import InFlight, Owner
+from pydist.serving.protocol.coordinator import UpdateOutcome
+from pydist.serving.protocol.problems import ConnectFailure, UpdateFailure
+from pydist.serving.protocol.steps import Difference, UnfitError
 from pydist.serving.trainer.builtin import Engine, client_for, listed_engines
-from pydist.serving.trainer.driver import PHASES, CallRecord, Driver, logger, logging_long_waits
+from pydist.serving.trainer.driver import PHASES, CallRecord, Driver, logger
+from pydist.serving.trainer.options import UpdateOptions, new_owner
 from pydist.serving.trainer.reports import EngineStatus, UpdateReport
-from pydist.shell.background import capture
+from pydist.serving.trainer.signals import SignalGuard
+from pydist.shell.background import capture, run_or_defer
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike
+from pydist.shell.timeouts import Timeout
 from pydist.weights.binding.binding import BoundTensors, lease
 from pydist.weights.binding.lease import Lease
 from pydist.weights.sharded_model import ShardedModel
-
-
-class _UpdateOptions(NamedTuple):
-    """The arguments of `update` and `start`, as the user gave them."""
-
-    version: WeightVersion
-    in_flight: InFlight
-    verify: bool
 
 
 class _UpdateTotals(NamedTuple):
@@ -91,7 +87,7 @@ class Engines:
                 error.destination = "partial"
             raise
 
-        for group, reason in driver.coordinator.unjoinable.items():
+        for group, reason in driver.roster.unjoinable.items():
             message = f"{abbreviate(group)} each get their own copy of the weights: {reason}"
             record.warnings[message] = RuntimeWarning
         for message, category in record.warnings.items():
@@ -107,15 +103,24 @@ class Engines:
         *,
         version: int | str | None = None,
         in_flight: InFlight = "wait",
+        keep_kv_cache: bool = False,
+        drain_timeout: Timeout | None = None,
+        max_unavailable: int | None = None,
         verify: bool = False,
     ) -> UpdateReport:
-        """Bring every engine to the trainer's weights, and empty its caches. Collective.
+        """Bring every engine to the trainer's weights. Collective.
+
+        Requests that arrive meanwhile wait, and none of them hits what older weights have cached.
 
         Args:
             version: The same on all ranks. Engines report it as their `weight_version`. It is an
                 int, or printable text of up to 256 characters. With none, they report a new label.
             in_flight: Running requests end on the old weights ("wait"), are cut short ("abort"),
                 or go on with the new ones ("keep").
+            keep_kv_cache: With "keep", running requests go on over the KV that they have, and no
+                token is computed again.
+            drain_timeout: With "wait", requests that still run after this long are cut short.
+            max_unavailable: The most servers that are paused at once.
             verify: As for `Resharder.run`.
 
         Raises:
@@ -123,19 +128,31 @@ class Engines:
                 disagree. No engine was touched. An engine that these weights would make wrong
                 is refused by an error that is both this and a RankError.
             RankError: Another rank failed; or some engines did, and the rest are up to date. The
-                message names each, with its state. The next call tries them again.
+                message names each, with its state. The next call tries them again. An engine
+                that a newer trainer has connected to is one that fails.
 
         Example:
             >>> engines.update(version=step)  # doctest: +SKIP
         """
         driver = self._require_ready()
-        return self._update(driver, self._bind, _UpdateOptions(version, in_flight, verify))
+        options = UpdateOptions(
+            version=version,
+            in_flight=in_flight,
+            keep_kv_cache=keep_kv_cache,
+            drain_timeout=drain_timeout,
+            max_unavailable=max_unavailable,
+            verify=verify,
+        )
+        return self._update(driver, self._bind, options, SignalGuard(driver.release))
 
     def start(
         self,
         *,
         version: int | str | None = None,
         in_flight: InFlight = "wait",
+        keep_kv_cache: bool = False,
+        drain_timeout: Timeout | None = None,
+        max_unavailable: int | None = None,
         verify: bool = False,
     ) -> Work[UpdateReport]:
         """Begin an `update`, and return a handle with `done()` and `wait()`. Collective.
@@ -144,7 +161,8 @@ class Engines:
         this returns if an `LLM` is in this process, or if it must first set up a GPU's connections.
 
         Args:
-            version, in_flight, verify: As for `update`.
+            version, in_flight, keep_kv_cache, drain_timeout, max_unavailable, verify: As for
+                `update`.
 
         Raises:
             PydistError: The last start has not been waited for. `wait` raises what `update` would.
@@ -167,13 +185,22 @@ class Engines:
         # The tensors are bound now. An error in that is raised inside the update, where the other
         # ranks learn of it.
         bound = capture(bind_and_lease)
-        options = _UpdateOptions(version, in_flight, verify)
-        update = partial(self._update, driver, bound.result, options)
+        options = UpdateOptions(
+            version=version,
+            in_flight=in_flight,
+            keep_kv_cache=keep_kv_cache,
+            drain_timeout=drain_timeout,
+            max_unavailable=max_unavailable,
+            verify=verify,
+        )
+        guard = SignalGuard(driver.release)
+        update = partial(self._update, driver, bound.result, options, guard)
 
         has_local_engine = any(client.is_local for client in driver.clients.values())
         if has_local_engine or (gpus_of(leases) and not driver.is_settled):
             self._started = Work(capture(update), leases, [])
         else:
+            guard.install()  # The update's own thread cannot.
             self._started = in_background(self._group, leases, update)
         return self._started
 
@@ -189,30 +216,27 @@ class Engines:
         self,
         channel: Collective,
         driver: Driver,
+        record: CallRecord,
         bind: Callable[[], BoundTensors],
-        options: _UpdateOptions,
-    ) -> tuple[BoundTensors, Command]:
+        options: UpdateOptions,
+    ) -> tuple[BoundTensors, UpdateOptions]:
         """Collective. Refuse all that can be refused before an engine is touched.
 
-        Returns the tensors to send, and the template of the update's commands.
+        Returns the tensors to send, and the checked options.
         """
         model = self._model
         assert model is not None
-        version, in_flight, verify = options
-        awaited = "the trainer's other ranks (phase: check)"
+        record.waits.waiting("check", lambda: "the trainer's other ranks (phase: check)")
         # Rank 1 logs too, since rank 0 may be the one that is late.
         with (
-            logging_long_waits(lambda: awaited, is_enabled=channel.rank < 2),
+            record.waits.logging(is_enabled=channel.rank < 2),
             model.checking(channel, bind, is_served=True) as (ballot, tensors),
         ):
-            modes = get_args(InFlight)
-            if in_flight not in modes:
-                raise PydistError(f"in_flight must be one of {modes}, not {in_flight!r}")
-            version = checked_version(version)
-            ballot.vote("the version", None if version is None else str(version))
-            ballot.vote("the options", f"{in_flight=}, {verify=}")
+            options = options.checked()
+            ballot.vote("the version", None if options.version is None else str(options.version))
+            ballot.vote("the options", options.described())
             ballot.vote("the Engines", driver.options.store.port)
-            as_float16 = "float16" in driver.coordinator.dtypes
+            as_float16 = "float16" in driver.roster.dtypes
             model.require_finite(tensors, "no engine was updated", as_float16=as_float16)
             if driver.model.has_thawed():
                 ballot.vote("thawed", True)
@@ -225,38 +249,83 @@ class Engines:
             # An engine may go without a frozen parameter, and not without a trained one. So each
             # connection is made, and proven, again.
             driver.model.forget_thawed()
-            driver.coordinator.connections.clear()
-        template = Command(name="status", version=version, in_flight=in_flight, verify=bool(verify))
-        return tensors, template
+            driver.roster.connections.clear()
+        return tensors, options
 
     def _update(
-        self, driver: Driver, bind: Callable[[], BoundTensors], options: _UpdateOptions
+        self,
+        driver: Driver,
+        bind: Callable[[], BoundTensors],
+        options: UpdateOptions,
+        guard: SignalGuard,
     ) -> UpdateReport:
         """Collective. The work of `update` and of `start`."""
+        outcome, report = self._roll_out(driver, bind, options, guard)
+        if outcome.failures:
+            raise _update_error(outcome.failures)
+        return report
+
+    def _roll_out(
+        self,
+        driver: Driver,
+        bind: Callable[[], BoundTensors],
+        options: UpdateOptions,
+        guard: SignalGuard,
+        names: Sequence[str] | None = None,
+    ) -> tuple[UpdateOutcome, UpdateReport]:
+        """Collective. Update the named engines, or all. No engine's failure is raised."""
         began = time.perf_counter()
-        with self._collective_call(driver, "Engines.update") as (channel, record):
-            tensors, template = self._check(channel, driver, bind, options)
-            record.seconds["check"] = time.perf_counter() - began
-            failures = driver.run(channel, driver.coordinator.update(template), record, tensors)
-            transfer = join_reports(record.reports)
-            totals = _gather_totals(channel, transfer, record.paused_seconds)
-        if failures:
-            raise _update_error(failures)
+        try:
+            with self._collective_call(driver, "Engines.update") as (channel, record):
+                tensors, options = self._check(channel, driver, record, bind, options)
+                record.seconds["check"] = time.perf_counter() - began
+                template = options.template(driver.options)
+                update = driver.coordinator.update(template, options.manner(driver.options), names)
+                guard.install()
+                outcome = driver.run(channel, update, record, tensors, guard)
+                transfer = join_reports(record.reports)
+                totals = _gather_totals(channel, transfer, record.paused_seconds)
+        finally:
+            run_or_defer(guard.uninstall)
 
         seconds = time.perf_counter() - began
         figures = _figures(seconds, record, totals, delta=driver.options.delta)
-        logger.info(
-            "updated %s to version %s in %.3f s, paused for %.3f s; sent %s at %.1f GB/s",
-            abbreviate(driver.coordinator.statuses),
-            options.version,
-            seconds,
-            totals.paused_seconds,
-            in_units(totals.wire_bytes),
-            figures["GB_per_second"],
-        )
-        return UpdateReport(
-            options.version, totals.paused_seconds, transfer, tuple(figures.items())
-        )
+        if outcome.updated:
+            logger.info(
+                "updated %s to version %s in %.3f s, paused for %.3f s; sent %s at %.1f GB/s",
+                abbreviate(outcome.updated),
+                options.version,
+                seconds,
+                totals.paused_seconds,
+                in_units(totals.wire_bytes),
+                figures["GB_per_second"],
+            )
+        paused_seconds = totals.paused_seconds
+        report = UpdateReport(options.version, paused_seconds, transfer, tuple(figures.items()))
+        return outcome, report
+
+    def verify(self) -> None:
+        """Check that every engine holds the trainer's weights, bit for bit. Collective.
+
+        It compares checksums, writes nothing, and pauses no engine.
+
+        Raises:
+            PydistError: An engine's weights differ. The message names each such engine, and a
+                tensor. The error is a RankError too.
+            RankError: An engine could not be compared, as when it is away, torn or asleep.
+
+        Example:
+            >>> engines.verify()  # doctest: +SKIP
+        """
+        driver = self._require_ready()
+        assert self._model is not None
+        with self._collective_call(driver, "Engines.verify") as (channel, record):
+            with self._model.checking(channel, self._bind, is_served=True) as (ballot, tensors):
+                ballot.vote("the Engines", driver.options.store.port)
+            ballot.require_same("the Engines")
+            differences = driver.run(channel, driver.coordinator.verify(), record, tensors)
+        if differences:
+            raise _verify_error(differences)
 
     def status(self) -> dict[str, EngineStatus]:
         """Each engine's `.state` and `.version`, by its URL. Collective.
@@ -274,9 +343,13 @@ class Engines:
             standings = driver.run(channel, driver.coordinator.standings(), record)
         return {name: EngineStatus(state, version) for name, (state, version) in standings.items()}
 
-    def _agree_on(self, channel: Collective, engines: Engine | Iterable[Engine]) -> list[Engine]:
-        """Collective. The given engines as a list, if all ranks have given the same."""
+    def _agree_on(
+        self, channel: Collective, engines: Engine | Iterable[Engine], owner: Owner
+    ) -> tuple[list[Engine], Owner]:
+        """Collective. The engines as a list, if all ranks gave the same, and rank 0's claim."""
         with channel.all_or_raise() as ballot:
+            if channel.rank == 0:
+                ballot.vote("owner", owner)
             listed = listed_engines(engines)
             descriptions = [
                 (engine if isinstance(engine, str) else "an LLM", engine in self._names)
@@ -284,10 +357,12 @@ class Engines:
             ]
             ballot.vote("the engines", descriptions)
         ballot.require_same("the engines")
-        return listed
+        return listed, ballot.values("owner", Owner)[0]
 
     def add(self, engines: Engine | Iterable[Engine]) -> None:
         """Connect to more engines, which get their weights at the next update. Collective.
+
+        If that update has the last one's version and weights, it pauses only the new engines.
 
         Args:
             engines: As for `connect_engines`. One that is there already is left as it is.
@@ -302,8 +377,9 @@ class Engines:
         with self._collective_call(driver, "Engines.add") as (channel, record):
             earlier_clients = dict(driver.clients)
             try:
-                new_names = self._add_clients(driver, channel, self._agree_on(channel, engines))
-                adding = driver.coordinator.add(list(new_names.values()))
+                listed, claim = self._agree_on(channel, engines, new_owner())
+                new_names = self._add_clients(driver, channel, listed)
+                adding = driver.coordinator.add(list(new_names.values()), claim)
                 aliases, failure = driver.run(channel, adding, record)
                 if failure:
                     raise _connect_error(failure)
@@ -343,8 +419,8 @@ class Engines:
             >>> engines.remove("http://spare:8000")  # doctest: +SKIP
         """
         driver = self._require_ready()
-        with self._collective_call(driver, "Engines.remove") as (channel, _):
-            listed = self._agree_on(channel, engines)
+        with self._collective_call(driver, "Engines.remove") as (channel, _record):
+            listed, _ = self._agree_on(channel, engines, new_owner())
         for engine in listed:
             if engine not in self._names:
                 raise PydistError(f"{engine} is not among these Engines")
@@ -359,7 +435,7 @@ class Engines:
         finally:
             await_end(self._started)
             if self._driver:
-                self._driver.remove(list(self._driver.coordinator.statuses))
+                self._driver.remove(list(self._driver.roster.statuses))
             self._names.clear()
             self._driver = None
             self._model = None
@@ -369,6 +445,26 @@ class Engines:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def update_servers(
+    engines: Engines, urls: Sequence[str], owner: Owner, options: UpdateOptions
+) -> tuple[UpdateOutcome, UpdateReport]:
+    """Collective. The work of `Feed.update`, for servers that need not have been added."""
+    driver = engines._require_ready()
+    with engines._collective_call(driver, "Feed.update") as (channel, record):
+        listed, claim = engines._agree_on(channel, urls, owner)
+        engines._names |= engines._add_clients(driver, channel, listed)
+        names = [engines._names[url] for url in listed]
+        driver.run(channel, driver.coordinator.claim(names, claim), record)
+    return engines._roll_out(driver, engines._bind, options, SignalGuard(driver.release), names)
+
+
+def why_kv_cannot_be_kept(engines: Engines) -> str | None:
+    """Why some of the engines would refuse `keep_kv_cache`, if any would."""
+    roster = engines._require_ready().roster
+    objections = (roster.first_status(name).profile.cannot_keep_kv for name in roster.statuses)
+    return next(filter(None, objections), None)
 
 
 def _gather_totals(
@@ -420,3 +516,14 @@ def _update_error(failures: Mapping[str, UpdateFailure]) -> RankError:
     if any(failure.may_be_changed for failure in failures.values()):
         error.destination = "partial"
     return error
+
+
+def _verify_error(differences: Sequence[Difference]) -> RankError:
+    """The error of a `verify`, with one line for each engine."""
+    lines: dict[str, str] = {}
+    for engine, text, is_certain in sorted(differences, key=lambda found: not found.is_certain):
+        verdict = "does not hold the trainer's weights" if is_certain else "cannot be compared"
+        lines.setdefault(engine, f"{engine} {verdict}: {text}")
+    message = "\n".join(lines.values())
+    is_certain = any(difference.is_certain for difference in differences)
+    return UnfitError(message) if is_certain else RankError(message)

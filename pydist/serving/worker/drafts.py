@@ -32,6 +32,7 @@ from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.report import ReshardReport, join_reports
 from pydist.serving.protocol.commands import Invitation
 from pydist.serving.protocol.steps import UnfitError
+from pydist.serving.worker.audit import Finding
 from pydist.serving.worker.coverage import without
 from pydist.serving.worker.draft_receiver import AbsentDraft, DraftReceiver
 from pydist.serving.worker.receiver import Receiver
@@ -204,6 +205,13 @@ class DraftingSync(EngineSync):
             for draft in self._drafts:
                 draft.follow_target()
         return join_reports(reports)
+
+    def compare(self, tensors: BoundTensors | None) -> list[Finding]:
+        findings = super().compare(tensors)
+        for part in self._draft_syncs:
+            for finding in part.sync.compare(self._tensors_for(part, tensors)):
+                findings.append(finding._replace(text=f"as to its draft, {finding.text}"))
+        return findings
 
     def invalidate(self) -> None:
         super().invalidate()

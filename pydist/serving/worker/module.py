@@ -345,6 +345,10 @@ class ModuleReceiver(ABC):
             self._viewed_identities = identities
         return self._views
 
+    def live_weights(self) -> Mapping[str, Tensor]:
+        """As in `ShowsWeights`."""
+        return dict(self._module.named_parameters())
+
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         aliases = {alias: tensors[name] for alias, name in self._untied.items() if name in tensors}
         tensors = {**tensors, **aliases}

@@ -39,6 +39,7 @@ from pydist.serving.protocol.commands import Invitation
 from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.protocol.unused import Untrained
 from pydist.serving.worker.adapter_receiver import TrainerAdapter, trace_slots
+from pydist.serving.worker.audit import Audit, Finding
 from pydist.serving.worker.coverage import (
     ProofOptions,
     agree_on_tensors,
@@ -248,6 +249,9 @@ class EngineSync:
             layout = _whole_layout(model, names, list(meeting.workers), scheme)
             self._batches.append((layout, runner_into(layout, is_direct=False)))
 
+        batch_runners = [runner for _, runner in self._batches]
+        self._audit = Audit(receiver, self._direct, batch_runners, self._direct_names)
+
         # NCCL may take minutes to start, or to fail, and no engine is to be paused meanwhile.
         if self._has_gpus and meeting.spans_hosts:
             for runner in self._runners():
@@ -353,12 +357,18 @@ class EngineSync:
             reports.append(self._send_batch(layout, runner, tensors, verify))
 
         with self._all_or_raise():
-            if receiver and self._mirrors:
-                self._mirrors.finish(partial(receiver.finish, self._direct_names))
-            elif receiver:
-                receiver.finish(self._direct_names)
+            if receiver:
+                finish = partial(receiver.finish, self._direct_names)
+                if self._mirrors:
+                    finish = partial(self._mirrors.finish, finish)
+                self._audit.finish(finish)
         self._runs += 1
         return join_reports(reports)
+
+    def compare(self, tensors: BoundTensors | None) -> list[Finding]:
+        """Collective. Why any worker cannot be said to hold `tensors`. Nothing is written."""
+        with collective(self._connection, "Engines.verify") as channel:
+            return self._audit.compare(channel, tensors)
 
     def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
         """Collective. Refuse weights that the workers' static scales were not calibrated for."""
@@ -399,6 +409,7 @@ class EngineSync:
         runner.free_staging()
         with self._all_or_raise():
             if receiver:
+                self._audit.note_batch(runner, batch)
                 receiver.load(batch)
         return report
 
@@ -422,6 +433,7 @@ class EngineSync:
         if not self._receiver:
             return None
         views = self._receiver.weight_views(self._direct_names)
+        self._audit.note_views(views)
         return self._mirrors.in_place_of(views) if self._mirrors and views else views
 
     def _begin_writing(self) -> None:
@@ -431,6 +443,7 @@ class EngineSync:
         self.has_begun = True
         if not self._receiver:
             return
+        self._audit.begin()
         if not self._mirrors:
             self._receiver.begin()
             return

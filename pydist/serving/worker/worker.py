@@ -42,7 +42,7 @@ class Worker:
         self._prefetching: Future[None] | None = None
 
     def handle(self, command: Command, *, has_slept: bool = False) -> WorkerReport:
-        """Carry out a join, a stage, a write or a leave. A failure is reported, and not raised.
+        """Carry out a join, stage, write, verify or leave. A failure is reported, and not raised.
 
         `has_slept` says that the engine has been asleep since its last write.
         """
@@ -66,6 +66,9 @@ class Worker:
                 elif command.name == "stage":
                     self._await_prefetch()
                     self._prefetching = run_in_thread(partial(self._prefetch, sync.prefetch(None)))
+                elif command.name == "verify":
+                    self._await_prefetch()
+                    sync.compare(None)
                 else:
                     self._await_prefetch()
                     sync.run(None, command.verify, has_slept=has_slept)

@@ -4,8 +4,9 @@ from unittest import mock
 
 import pytest
 
-from pydist.serving.protocol.commands import Command, WorkerReport
+from pydist.serving.protocol.commands import WorkerReport
 from pydist.serving.protocol.steps import StepFault
+from pydist.serving.trainer.options import UpdateOptions
 from tests.serving.protocol.simulation import World
 
 UNREACHED = "it could not command its workers: MemoryError: cannot wake"
@@ -27,5 +28,5 @@ def test_only_an_engine_that_did_not_reach_its_workers_knows_better(workers, cau
         mock.patch.object(world.parts["a"][0], "run_on_workers", **workers),
         mock.patch.object(world, "_transfer", return_value=failed_transfer),
     ):
-        failures = world.run(lambda coordinator: coordinator.update(Command(name="status")))
+        failures = world.roll_out(UpdateOptions()).failures
     assert failures["a"].fault.text == cause

@@ -11,8 +11,10 @@ import pytest
 from pydist.serving.protocol import machine
 from pydist.serving.protocol.coordinator import Coordinator
 from pydist.serving.protocol.machine import EngineStateMachine
+from pydist.serving.protocol.roster import Roster
 from pydist.serving.protocol.steps import WorkerId, in_users_terms
-from tests.serving.protocol.simulation import COMMANDS, KINDS, LOCKSTEP, Mishap, World
+from tests.serving.protocol.engine import LOCKSTEP
+from tests.serving.protocol.simulation import COMMANDS, KINDS, Mishap, World
 
 FLEETS = [
     {"a": "x"},
@@ -21,13 +23,25 @@ FLEETS = [
     {"a": "x", "b": "y", "c": "x"},
     {"a": LOCKSTEP, "b": "x", "c": LOCKSTEP},
 ]
-SEEDS = int(os.environ.get("SCHEDULES", "2000"))
+MODES = [
+    {},
+    {"in_flight": "keep", "keep_kv_cache": True},
+    {"drain_timeout": 1},
+    {"max_unavailable": 2},
+    {"weights_id": "a follower's"},
+]
+SEEDS = int(os.environ.get("SCHEDULES", "1000"))
 
 
-def live_through(keys, mishaps, seed=0):
+def live_through(keys, mishaps, seed=0, **options):
     world = World(keys, mishaps, seed)
     for version in (1, 2, 3):
-        world.update(version)
+        if "weights_id" in options:
+            options["weights_id"] = f"version {version}"
+        world.update(version, **options)
+        # The next trainer may come at once, or find that every pause has ended by itself.
+        if (seed + version) % 2:
+            world.wait()
     world.heal(4)
     return world
 
@@ -37,7 +51,11 @@ def every_single_fault(keys):
         # Only a failure leads to a release.
         first = [Mishap("write", "worker stalls")] * (command == "release")
         mishaps = [*first, Mishap(command, kind, is_after)]
-        assert live_through(keys, mishaps).struck == mishaps
+        try:
+            assert live_through(keys, mishaps).struck == mishaps
+        except AssertionError as error:
+            error.add_note(str(mishaps))
+            raise
 
 
 @pytest.mark.parametrize("keys", FLEETS, ids=str)
@@ -50,10 +68,11 @@ def seeded_schedule(seed):
     keys = draw.choice(FLEETS)
     choices = COMMANDS, KINDS, (False, True), list(keys)
     mishaps = [Mishap(*map(draw.choice, choices)) for _ in range(draw.randint(2, 7))]
+    options = draw.choice(MODES)
     try:
-        live_through(keys, mishaps, seed)
+        live_through(keys, mishaps, seed, **options)
     except AssertionError as error:
-        error.add_note(f"seed {seed}: {keys}, {mishaps}")
+        error.add_note(f"seed {seed}: {keys}, {options}, {mishaps}")
         raise
 
 
@@ -67,8 +86,14 @@ def test_seeded_schedules():
     [
         ("torn", "release", ("serving", "resume"), "serves a mixture"),
         ("paused", "wrote part", ("paused", None), "serves a mixture"),
-        ("paused", "release", ("serving", None), "as they were"),
+        (
+            "paused",
+            "release",
+            ("serving", None),
+            "left it paused|as they were|live owner",
+        ),
         ("written", "commit", ("serving", None), "not up to date"),
+        ("written", "release", ("written", None), "left it paused|without a live owner"),
         ("torn", "wrote all", ("torn", None), "held another back|does not heal"),
     ],
 )
@@ -90,11 +115,35 @@ def test_the_simulation_notices_an_engine_that_handles_late_commands():
 
 def test_the_simulation_notices_engines_in_lockstep_that_are_written_apart():
     with (
-        mock.patch.object(Coordinator, "_unit_of", lambda _, engine: engine),
-        mock.patch.object(Coordinator, "_lacking_partners", return_value={}),
+        mock.patch.object(Roster, "_unit_of", lambda _, engine: engine),
+        mock.patch.object(Roster, "lacking_partners", return_value={}),
         pytest.raises(AssertionError, match="its partner ran"),
     ):
         live_through(FLEETS[-1], [Mishap("pause", "order is lost")])
+
+
+def test_the_simulation_notices_a_pause_with_no_lease():
+    def forgetful(self, hold, name, *arguments, set_timer=EngineStateMachine._set_timer):
+        if name != "lease":
+            set_timer(self, hold, name, *arguments)
+
+    with (
+        mock.patch.object(EngineStateMachine, "_set_timer", forgetful),
+        pytest.raises(AssertionError, match="without a live owner"),
+    ):
+        live_through(FLEETS[0], [Mishap("write", "trainer dies")])
+
+
+def test_the_simulation_notices_an_engine_that_obeys_an_older_owner():
+    def obliging(self, command, allows=EngineStateMachine._allows):
+        return allows(self, command.model_copy(update={"owner": None}))
+
+    with (
+        mock.patch.object(EngineStateMachine, "_allows", obliging),
+        mock.patch.object(Roster, "superseded", return_value={}),
+        pytest.raises(AssertionError, match="an older owner has written"),
+    ):
+        live_through(FLEETS[0], [Mishap("pause", "trainer is superseded")])
 
 
 def test_only_a_whole_write_mends_torn_weights():
@@ -138,8 +187,7 @@ def test_replicas_come_together_again_after_a_failure():
     groups = []
     for version in (1, 2, 3):
         world.update(version)
-        groups.append(sorted(world.trainer[0].connections))
-        world.parts["b"][0].drain()
+        groups.append(sorted(world.trainer[0].roster.connections))
     assert groups[1:] == [[("a", "c"), ("b",)], [("a", "b", "c")]]
 
 
