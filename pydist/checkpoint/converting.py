@@ -143,6 +143,7 @@ class _GivenModel(NamedTuple):
     """Its config, without any quantisation, which would not be the source's."""
     files: dict[str, bytes]
     """Its tokenizer and its other small files."""
+    name: str | None = None
 
     @classmethod
     def read(cls, name: str | None) -> Self:
@@ -152,7 +153,16 @@ class _GivenModel(NamedTuple):
         config_path = path / CONFIG if path.is_dir() else path
         config = without_file_name(read_json(config_path)) or {}
         files = small_files_in(path) if path.is_dir() else {}
-        return cls(without_quantization(config), files)
+        return cls(without_quantization(config), files, name)
+
+    def model(self) -> ModelSpec | None:
+        """Its tensors, if a table or transformers knows them."""
+        if self.config and has_table(self.config):
+            return ModelSpec.from_hf_config(self.config)
+        if self.config and self.config.get("model_type"):
+            with suppress(PydistError):
+                return model_of_config(self.config)
+        return None
 
 
 def _open_on_all_ranks(
@@ -166,16 +176,15 @@ def _open_on_all_ranks(
     """Open the source on rank 0, and then that same version on the other ranks. Collective."""
 
     def open_at(revision: str | None) -> OpenedCheckpoint:
-        config = given.config
-        model = ModelSpec.from_hf_config(config) if config and has_table(config) else None
         return open_checkpoint(
             src,
-            model,
+            given.model(),
             revision=revision,
             entry=entry,
             allow_different=allowed,
             also=["*"],
             but=OTHER_COPIES,
+            base=given.name,
         )
 
     with channel.all_or_raise() as ballot:

@@ -11,6 +11,7 @@ from pydist.checkpoint.agreement import require_one_version
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.dispatch import ATTEMPTS, OpenedCheckpoint, open_checkpoint
+from pydist.checkpoint.readers.merged import MergedReader
 from pydist.checkpoint.readers.pretrained import as_transformers_loads, module_behind
 from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.storage.stamps import changed_files
@@ -56,7 +57,7 @@ def load_checkpoint(
     rank is refused if the checkpoint has changed since another rank of the layout loaded it.
 
     Args:
-        path: A Hugging Face, DCP, Megatron or verl folder; one safetensors file; a `Publisher`'s
+        path: A Hugging Face folder or another trainer's; one safetensors file; a `Publisher`'s
             place; the URL of any of those in a bucket; or a hub name.
         layout: Says how to cut, fuse and cast the stored tensors.
         rank: By default the layout's only rank, or else this process's where that is certain.
@@ -125,6 +126,8 @@ def _refuse_adapter(opened: OpenedCheckpoint, path: PathLike, skip: Sequence[str
     """Refuse a folder that has a model and an adapter, to which `from_pretrained` applies both."""
     if opened.path is None or opened.is_lone or not (opened.path / ADAPTER_CONFIG).is_file():
         return
+    if isinstance(opened.contents, MergedReader):
+        return  # The config is that of the LoRA which has been merged.
     is_the_adapter = all(file.name.startswith("adapter_") for file in opened.contents.files)
     if not is_the_adapter and not SkipPatterns(skip).matches(ADAPTER_CONFIG):
         raise PydistError(

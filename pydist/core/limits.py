@@ -21,3 +21,9 @@ MAX_NUMEL = 1 << 48
 MAX_NESTING = 64
 MAX_JSON_BYTES = 100_000_000
 MAX_MESSAGE_BYTES = 256 << 20
+
+# Of other libraries' pickles. DCP's `.metadata` has about 250 bytes for each chunk of a tensor.
+MAX_PICKLE_BYTES = 1 << 30
+MAX_PICKLE_GROWTH = 4
+"""How many items a pickle may build for each of its bytes, over and above `FREE_PICKLE_ITEMS`."""
+FREE_PICKLE_ITEMS = 1 << 20

@@ -10,6 +10,7 @@ A training state stores its plain values so, and docs/training-state.md defines 
 
 import base64
 import json
+import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -26,6 +27,7 @@ from pydist.copy.memory import as_bytes, check_plain
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.limits import MAX_NESTING
+from pydist.core.values import as_int
 
 _MOST_INLINE_BYTES = 64
 _PLAIN_NUMPY_KINDS = "biufcSU"
@@ -208,8 +210,13 @@ def unpack(packed: Any, blobs: Mapping[str, Tensor], sharded: Mapping[str, Tenso
         case ["sharded", path]:
             return sharded[path]
         case ["Tensor", dtype, shape, reference]:
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype_name(dtype)), device="cpu")
-            as_bytes(tensor).copy_(blob(reference).view(tensor.nbytes))
+            data = blob(reference)
+            shape = [as_int(size, "a tensor's size", least=0) for size in shape]
+            torch_dtype = getattr(torch, dtype_name(dtype))
+            if math.prod(shape) * torch_dtype.itemsize != data.nbytes:
+                raise PydistError(f"a tensor's {data.nbytes} bytes do not fit its shape and dtype")
+            tensor = torch.empty(shape, dtype=torch_dtype, device="cpu")
+            as_bytes(tensor).copy_(data.view(tensor.nbytes))
             return tensor
         case ["numpy", dtype, shape, reference]:
             array = np.frombuffer(blob(reference).numpy().copy(), np.dtype(dtype))

@@ -6,7 +6,8 @@ The readers and the writers do the I/O, and come here for every decision that ne
     checkpoint.py      the model that such a folder holds, and how a model is divided into files
     batches.py         how a writer's files are cut into buffers, and those buffers as a layout
     fp8_readers.py     which weights may be block FP8, if other libraries are to read them
-    pickles.py         other libraries' pickles, read without running what they name
+    unpickling.py      other libraries' pickles, read without running what they name
+    pickles.py         the plain values in those
     training_state.py  the listing of a training state
     versions.py        the manifests of published versions
     urls.py            an object store's URL, and how secrets are kept out of messages

@@ -32,6 +32,22 @@ def weight_map_of(files: Sequence[Collection[str]], suffix: str = "") -> dict[st
     return weight_map
 
 
+def is_inside(name: object) -> bool:
+    """Whether a name that a file gives is text, and is spelt as a path within the file's folder."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
 def pickled_models(names: Iterable[str]) -> list[str]:
     """The files that `from_pretrained` takes for the model where it finds no safetensors."""
     return [name for name in names if re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name)]
+
+
+def distributed_shards(names: Iterable[str]) -> list[str]:
+    """The files of `save_pretrained(distributed_checkpoint=True)`, each with one rank's shards.
+
+    `from_pretrained` takes them for the model, whatever else the folder has.
+    """
+    pattern = re.compile(r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+    return list(filter(pattern.fullmatch, names))

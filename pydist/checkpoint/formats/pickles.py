@@ -1,130 +1,129 @@
-"""Reads the pickles in other libraries' checkpoints, and runs nothing that they name.
+"""Makes plain values of the records in other libraries' pickles, and runs nothing that they name.
 
-Every name becomes an empty class that only notes what it is given. Nothing is imported, and a name
-that those libraries do not write is refused.
+unpickling.py reads a pickle into built-in containers and records. Here the records of a few types
+of Python's and numpy's become real values. Any other record stays as it is, and is refused only if
+somebody asks for the entry that holds it.
 """
 
-import io
-import pickle
+import datetime
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pydist.core.dtypes import NAMES
+from pydist.checkpoint.formats.unpickling import (
+    ItemBudget,
+    PickledName,
+    PickledObject,
+    checked_key,
+    unpickle,
+)
 from pydist.core.errors import PydistError
 
-_EXPECTED = re.compile(
-    rf"""
-    collections\.(OrderedDict|Counter|defaultdict) | _codecs\.encode | _io\.BytesIO
-    | (builtins|__builtin__)\.(set|frozenset|dict|list|int|float|bytes|bytearray)
-    | argparse\.Namespace | signal\.Signals | datetime\.timedelta | pathlib(\._local)?\.PosixPath
-    | numpy(\._?core\.multiarray)?\.(dtype|ndarray|scalar|_reconstruct)
-    | torch\.({"|".join(NAMES)}|Size|Tensor|device|(storage\.)?[A-Z]\w+Storage)
-    | torch\._utils\._rebuild_(tensor_v[23]|parameter|wrapper_subclass)
-    | torch\._tensor\._rebuild_from_type_v2 | torch\.serialization\._get_layout
-    | torch\.(nn\.functional|_C\._nn)\.(silu|gelu|relu)
-    | torch\.distributed\.(checkpoint\.(metadata|filesystem|planner)|device_mesh|_mesh_layout
-        |_?tensor(\.(_?api|_dtensor_spec|placement_types))?)\._?[A-Z]\w+
-    | megatron(\.[a-z_]+)+\.[A-Z]\w+
-    """,
-    re.VERBOSE,
-)
-"""The names that torch, DCP, verl and Megatron put in their checkpoints."""
+Record: TypeAlias = PickledName | PickledObject
+"""What stands in an unpickled value for something that is not of a built-in type."""
 
 
-class PickledObject:
-    """A record of an object that a pickle has asked to be made, or of a call that it asked for."""
+class Makers(NamedTuple):
+    """Makes the values that have to do with files, and so cannot be made here."""
 
-    kind: ClassVar[str]
-    """The name of the class or the function, without its module."""
-    arguments: tuple[Any, ...]
-    """What the class or the function was to be called with."""
-    state: Any
-    """What the object's `__setstate__` was to be given."""
-    items: dict[Any, Any]
-    """The items that were to be set, if the object is a mapping."""
+    tensor: Callable[[PickledObject], Any]
+    """Takes the record of a call that rebuilds a tensor, and returns what is to stand for it."""
+    path: Callable[..., Any]
+    """Takes the parts of a path."""
 
-    def __new__(cls, *arguments: Any) -> Self:
-        record = super().__new__(cls)
-        record.arguments = arguments
-        record.state = None
-        record.items = {}
+
+_PLAIN_NUMPY_TYPE = re.compile(r"[<>|=][biufcSU]\d{1,6}")
+_BUILT_IN_SCALARS = (type(None), bool, int, float, str, bytes)
+
+
+def unknown_record_error(record: Record, holder: str) -> PydistError:
+    """The error for a record that a reader cannot do without. `holder` is where it lies."""
+    return PydistError(f"{holder} names {record.kind}, and pydist runs no code from a file")
+
+
+def plain_value(data: bytes, makers: Makers) -> Any:
+    """The value in a pickle, with the records of Python's and numpy's types as real values."""
+    return _Builder(ItemBudget.for_bytes(len(data)), makers).build(unpickle(data), 0)
+
+
+class _Builder:
+    """Copies an unpickled value, as a tree in which nothing is shared."""
+
+    def __init__(self, budget: ItemBudget, makers: Makers) -> None:
+        self._budget = budget
+        self._makers = makers
+
+    def build(self, value: Any, depth: int) -> Any:
+        """The plain form of a value that lies within `depth` others."""
+        if type(value) in _BUILT_IN_SCALARS:
+            return value
+        self._budget.spend(1, depth)
+        if isinstance(value, PickledObject):
+            return self._build_record(value, depth + 1)
+        if not isinstance(value, dict | list | tuple | set | frozenset):
+            return value
+
+        self._budget.spend(len(value))
+        if isinstance(value, dict):
+            keys = [checked_key(self.build(key, depth + 1)) for key in value]
+            items = [self.build(item, depth + 1) for item in value.values()]
+            return dict(zip(keys, items, strict=True))
+        return type(value)(self.build(item, depth + 1) for item in value)
+
+    def _build_record(self, record: PickledObject, depth: int) -> Any:
+        match record.kind, record.arguments:
+            case "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_from_type_v2", _:
+                return self._makers.tensor(record)
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state", (data, *_):
+                return self.build(data, depth)
+
+            case "OrderedDict" | "defaultdict", () | (PickledName() | None,):
+                return self.build(record.items, depth)
+            case "Counter", (dict(counts),):
+                return Counter(self.build(counts, depth))
+            case "Size", (tuple(sizes),):
+                return self.build(sizes, depth)
+            case "set" | "frozenset", (list(members),):
+                kind = set if record.kind == "set" else frozenset
+                return kind(map(checked_key, self.build(members, depth)))
+            case "deque", () | ((), int()):
+                items = self.build(list(record.items.values()), depth)
+                return deque(items, *record.arguments[1:])
+            case "Namespace", () if isinstance(record.state, dict):
+                return PickledObject(record.kind, (), self.build(record.state, depth))
+
+            case "encode", (str(text), "latin1"):  # Protocol 2 has no other way to hold bytes.
+                self._budget.spend(len(text))
+                return text.encode("latin-1")
+            case "bytes", ():
+                return b""
+            case "complex", (float(real), float(imaginary)):
+                return complex(real, imaginary)
+            case "PosixPath", parts if all(isinstance(part, str) for part in parts):
+                self._budget.spend(sum(map(len, parts)))
+                return self._makers.path(*parts)
+            case "date" | "datetime" | "timedelta" | "timezone", arguments:
+                return getattr(datetime, record.kind)(*self.build(arguments, depth))
+
+            case "scalar", (PickledObject() as dtype, data) if _numpy_type(dtype):
+                return self._array(dtype, data, depth)[0]
+            case "_reconstruct", _ if _numpy_type(record.state[2]):
+                _, shape, dtype, is_fortran, data = record.state
+                flat = self._array(dtype, data, depth)
+                return flat.reshape(shape, order="F" if is_fortran else "C").copy()
         return record
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items[key] = value
-
-    def __getitem__(self, attribute: str) -> Any:
-        """One of the object's pickled attributes, or None if it has no such attribute."""
-        # The state of a class with slots is a pair of dicts.
-        parts: Iterable[Any] = self.state if isinstance(self.state, tuple) else [self.state]
-        for part in parts:
-            if isinstance(part, dict) and attribute in part:
-                return part[attribute]
-        return None
+    def _array(self, dtype: PickledObject, data: Any, depth: int) -> Any:
+        """A flat numpy array, from a pickled numpy dtype and pickled bytes."""
+        array_bytes = self.build(data, depth)
+        self._budget.spend(len(array_bytes))
+        return np.frombuffer(array_bytes, np.dtype(_numpy_type(dtype)))
 
 
-class _Unpickler(pickle.Unpickler):
-    """Gives a `PickledObject` class for each expected name, and refuses any other."""
-
-    def find_class(self, module: str, name: str) -> type[PickledObject]:
-        if not _EXPECTED.fullmatch(f"{module}.{name}"):
-            raise PydistError(f"it names {module}.{name}, and pydist runs no code from a file")
-        return type(name, (PickledObject,), {"kind": name})
-
-    def persistent_load(self, key: Any) -> Any:
-        """Keep torch's reference to a storage as it is, so that its bytes are not read."""
-        return key
-
-
-def unpickle(data: bytes) -> Any:
-    """The value in a pickle, with a `PickledObject` for all but the built-in types."""
-    return _Unpickler(io.BytesIO(data)).load()
-
-
-def _array(dtype: PickledObject, data: Any) -> Any:
-    """A flat numpy array, from a pickled numpy dtype and pickled bytes."""
-    byte_order = dtype.state[1]
-    type_code = str(dtype.arguments[0])
-    return np.frombuffer(plain_value(data, _array), np.dtype(byte_order + type_code))
-
-
-def plain_value(value: Any, make_tensor: Callable[..., Any]) -> Any:
-    """An unpickled value, with the records of Python's and numpy's types made into real values.
-
-    `make_tensor` is given the record of each tensor, and returns what is to stand for it. Any other
-    record stays a `PickledObject`.
-    """
-    if isinstance(value, dict):
-        return {key: plain_value(item, make_tensor) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(plain_value(item, make_tensor) for item in value)
-    if not isinstance(value, PickledObject):
-        return value
-    match value.kind, value.arguments:
-        case "OrderedDict" | "defaultdict", _:
-            return plain_value(value.items, make_tensor)
-        case "Counter", (counts,):
-            return Counter(dict(counts))
-        case "Size", (sizes,):
-            return tuple(sizes)
-        case "set" | "frozenset", (list(items),):
-            return set(items)
-        case "encode", (str(text), "latin1"):
-            return text.encode("latin-1")
-        case "scalar", (dtype, data):
-            return _array(dtype, data)[0]
-        case "_reconstruct", _:
-            _, shape, dtype, is_fortran, data = value.state
-            return _array(dtype, data).reshape(shape, order="F" if is_fortran else "C").copy()
-        case "_rebuild_parameter", (data, *_):
-            return plain_value(data, make_tensor)
-        case "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_from_type_v2", _:
-            return make_tensor(value)
-    return value
+def _numpy_type(dtype: PickledObject) -> str | None:
+    """numpy's code for a pickled dtype, or None if its arrays may hold objects."""
+    code = f"{dtype.state[1]}{dtype.arguments[0]}"
+    return code if _PLAIN_NUMPY_TYPE.fullmatch(code) else None

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
 from pydantic import Field, ValidationError, model_validator
 
 from pydist.core.errors import PydistError, explain
+from pydist.core.limits import MAX_RANKS
 from pydist.core.schema import json_object
 from pydist.core.values import EMPTY, Count, Degree, Frozen, Map
 
@@ -139,7 +140,7 @@ class FileDigests(Frozen):
 class StateListing(Frozen):
     """All that a saved training state holds."""
 
-    size: Degree
+    size: Annotated[Degree, Field(le=MAX_RANKS)]
     """The number of ranks that saved it."""
     arrangement: str
     """A digest of which part of all the modules each rank had."""

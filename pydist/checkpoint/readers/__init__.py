@@ -18,14 +18,27 @@ dispatch.py alone decides what a name holds, and gives the reader:
     dcp.py          torch.distributed.checkpoint
     megatron.py     Megatron's torch_dist; megatron_options.py checks its settings
     verl.py         verl's files of DTensors
+    accelerate.py   accelerate's and transformers' file or subfolder for each part of a run
+    deepspeed.py    the masters in ZeRO's flat buffers
+
+nearby.py follows a run's folder to its last step, and names the right folder after a near miss.
 
 A reader never puts a tensor together. It maps the files, and describes where each part lies as a
 layout, so that a load is a local reshard which touches only the bytes that its rank needs. Opening
 a reader reads only headers and imports no torch, which keeps `read_model` (reading.py) quick.
 
-The last three formats share `ChunkedReader` (chunked_reader.py), which needs only a tree (trees.py)
-of chunked tensors (chunks.py). They are written by `torch.save`, whose archives are read by
-archives.py without running any code from them.
+The formats from dcp.py on share `ChunkedReader` (chunked_reader.py), which needs only a tree
+(trees.py) of chunked tensors (chunks.py). Most are written by `torch.save`, whose archives are read
+by archives.py without running any code from them. These find the chunks of other forms:
+
+    rank_files.py          an archive of DTensors for each rank
+    safetensors_shards.py  a safetensors file of shards for each rank
+    reshaping.py           slices, joins and flat buffers of chunked tensors
+    megatron_buckets.py    the moments in Megatron's flat buckets
+    flat_optimizers.py     an optimizer that DCP has flattened
+
+A trainer's tensors are its live module's. adapting.py makes them the plain model's: it merges a
+LoRA (lora.py, merged.py), and translates names (translating.py, torchtitan.py).
 
 Files are named by `StoredPath`s, so every reader serves a disk and a bucket alike. In a bucket a
 view has no contents until it is fetched (mapping.py). The loader fetches what it copies, and a

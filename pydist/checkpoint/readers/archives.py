@@ -12,14 +12,17 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from pydist.checkpoint.formats.pickles import PickledObject, plain_value, unpickle
+from pydist.checkpoint.formats.pickles import Makers, plain_value, unknown_record_error
+from pydist.checkpoint.formats.unpickling import PickledObject
 from pydist.checkpoint.storage.base import OpenFile, StoreError
 from pydist.checkpoint.storage.local import translating_os_errors
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import dtype_name, itemsize
 from pydist.core.errors import PydistError
+from pydist.core.limits import MAX_PICKLE_BYTES
 from pydist.core.values import as_int, as_shape
 
 _STORAGE_DTYPES = {
@@ -44,6 +47,9 @@ _PARSING_ERRORS = (
     struct.error,
     zipfile.BadZipFile,
 )
+_MOST_REPEATED_NUMEL = 1 << 24
+"""An expanded tensor, such as a buffer of positions, has more elements than its file holds."""
+_ZIP_START = b"PK"
 _ZIP_HEADER_BYTES = 30
 """The fixed part of a zip entry's header. A name and an extra field follow, and then the data."""
 _ZIP_LENGTHS = struct.Struct("<HH")
@@ -130,6 +136,8 @@ class _FileRange(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         remaining = max(self._size - self._position, 0)
         nbytes = remaining if size < 0 else min(size, remaining)
+        if nbytes > MAX_PICKLE_BYTES:
+            raise PydistError(f"it has a part that is over the limit of {MAX_PICKLE_BYTES} bytes")
         data = self._file.read(self._begin + self._position, nbytes)
         self._position += len(data)
         return data
@@ -146,6 +154,8 @@ class _Archive:
         self._begin = begin
         self._end = begin + size
         self._make_tensor = make_tensor
+        if file.read(begin, len(_ZIP_START)) != _ZIP_START:
+            raise PydistError("it is no archive of torch.save's, or is older than torch 1.6")
         self._zip = zipfile.ZipFile(_FileRange(file, begin, size))
         # All entries are in one folder, whose name varies.
         self._entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
@@ -156,22 +166,27 @@ class _Archive:
             raise PydistError("it is compressed, and torch.save's own files are not")
         if "byteorder" in entries and self._zip.read(entries["byteorder"]) != b"little":
             raise PydistError("it is big-endian")
-        return plain_value(unpickle(self._zip.read(entries["data.pkl"])), self._rebuild)
+        return plain_value(self._zip.read(entries["data.pkl"]), Makers(self._rebuild, Path))
 
     def _rebuild(self, call: PickledObject) -> Any:
         """The value for a pickled call of one of torch's functions that rebuild a tensor."""
         if call.kind != "_rebuild_from_type_v2":
             return self._make_tensor(self._locate(call), None)
 
-        rebuild, _, arguments, state = call.arguments
-        attributes = PickledObject()
-        attributes.state = state
-        if attributes["_spec"] is None:  # No DTensor, but a plain tensor that has attributes.
-            return self._make_tensor(self._locate(rebuild(*arguments)), None)
+        rebuild, tensor_class, arguments, state = call.arguments
+        attributes = PickledObject(tensor_class.kind, state=state)
+        if tensor_class.kind in ("Tensor", "Parameter"):  # A plain tensor that has attributes.
+            return self._make_tensor(self._locate(PickledObject(rebuild.kind, arguments)), None)
+        if tensor_class.kind != "DTensor":
+            return attributes  # Only its class knows what its data mean.
+        if attributes["_local_tensor"].kind == "_rebuild_from_type_v2":
+            return PickledObject(attributes["_local_tensor"].arguments[1].kind)
         return self._make_tensor(self._locate(attributes["_local_tensor"]), attributes["_spec"])
 
     def _locate(self, call: PickledObject) -> ArchivedTensor:
         """Find the tensor that a call of `_rebuild_tensor_v2` or `_rebuild_tensor_v3` describes."""
+        if call.kind not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            raise unknown_record_error(call, "a tensor")
         storage, storage_offset, shape, strides, _requires_grad, _hooks, *extras = call.arguments
         _, storage_class, key, *_ = storage
         if call.kind.endswith("v3"):  # It names a dtype that has no storage class.
@@ -190,6 +205,11 @@ class _Archive:
         tensor = ArchivedTensor(self._path, offset_bytes, as_shape(shape), strides, dtype)
 
         available_bytes = min(entry.file_size, self._end - data_begin)
+        if math.prod(tensor.shape) > max(tensor.span, _MOST_REPEATED_NUMEL):
+            raise PydistError(
+                f"a tensor of shape {tensor.shape} only repeats {tensor.span} stored elements, and "
+                f"is over the limit of {_MOST_REPEATED_NUMEL} for that"
+            )
         if tensor.span and skipped_bytes + tensor.span * itemsize(dtype) > available_bytes:
             raise PydistError("a tensor goes past the end of its data")
         return tensor

@@ -1,6 +1,6 @@
 """The reader for another library's checkpoint: a tree of chunked tensors and plain values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Self
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.readers.chunks import ChunkedTensor
 from pydist.checkpoint.readers.huggingface import read_json, small_files_in, without_file_name
+from pydist.checkpoint.readers.nearby import config_folder
 from pydist.checkpoint.readers.trees import ChunkedTensors, StateTree, module_in
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.geometry.strided_copy import window_copies
-from pydist.core.geometry.windows import Window
+from pydist.core.geometry.windows import Window, window_shape
 from pydist.core.layouts.kinds.traced import Held, SubTensor, recut, traced_layout
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
@@ -24,17 +26,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _config_folder(path: StoredPath) -> StoredPath | None:
-    """The folder that has a checkpoint's config. verl and Megatron-Bridge give it its own."""
-    for folder in (path, path / "huggingface", path.parent / "huggingface"):
-        if (folder / CONFIG).is_file():
-            return folder
-    return None
-
-
 def config_in(path: StoredPath) -> dict[str, object] | None:
     """The config.json that a trainer has saved with the checkpoint at `path`, if any."""
-    folder = _config_folder(path)
+    folder = config_folder(path)
     if folder is None:
         return None
     return without_file_name(read_json(folder / CONFIG))
@@ -58,6 +52,8 @@ class ChunkedReader(CheckpointReader):
     """The number of ranks that saved the checkpoint."""
     is_flattened: bool = field(default=False, kw_only=True)
     """Whether the tree was saved leaf by leaf, as DCP saves, which loses what is empty."""
+    is_by_rank: bool = field(default=False, kw_only=True)
+    """Whether each rank saved a tree of its own, in which any value may differ from the others'."""
 
     def required_headers(self, path: object) -> Headers:
         if self.headers:
@@ -77,6 +73,10 @@ class ChunkedReader(CheckpointReader):
         """A reader of the same files, for other tensors of the same kind."""
         return replace(self, tensors=tensors, headers=self.headers_of(tensors))
 
+    def renamed(self, tensors: ChunkedTensors) -> Self:
+        """A reader of these same tensors, by other names or in other forms."""
+        return self if tensors is self.tensors else self.having(tensors)
+
     def with_config(self, config: Mapping[str, object] | None) -> Self:
         """The reader with a config, which is made to state the dtype of the tensors.
 
@@ -86,7 +86,7 @@ class ChunkedReader(CheckpointReader):
         return replace(self, config=with_dtype(dict(config), dtype) if config else None)
 
     def companions(self) -> Mapping[str, bytes]:
-        folder = _config_folder(self.path)
+        folder = config_folder(self.path)
         return {} if folder is None else small_files_in(folder)
 
     def _unchunked(self, reading: Reading) -> tuple[Layout, ChunkedTensors]:
@@ -107,7 +107,7 @@ class ChunkedReader(CheckpointReader):
             if stored_names:
                 names[number], *aliases = stored_names
                 for alias in aliases:
-                    self._require_equal(stored, names[number], alias)
+                    self.require_equal(stored, names[number], alias)
 
         # In a bucket it takes requests to find a chunk, so many tensors are looked for at once.
         searches = [partial(stored[name].views, name) for name in names.values()]
@@ -115,16 +115,23 @@ class ChunkedReader(CheckpointReader):
         cuttings = []
         chunks: dict[str, Tensor] = {}
         for (number, name), views in zip(names.items(), found, strict=True):
-            for window, view in views.items():
+            for window, chunk in self.chunks_of(stored[name], views):
                 chunk_name = f"{name}[{len(chunks)}]"
-                chunks[chunk_name] = self.maps.view(view)
-                held = Held(chunk_name, view.shape, view.dtype, ())
+                chunks[chunk_name] = chunk
+                held = Held(chunk_name, window_shape(window), stored[name].dtype, ())
                 copies = window_copies(locals_[number].shape, window)
                 cuttings.append(SubTensor(held, number, copies))
         holding = recut(unchunked, 0, cuttings)
         return traced_layout(unchunked.model, [holding], dict.fromkeys(ranks, 0)), chunks
 
-    def _require_equal(self, tensors: ChunkedTensors, name: str, alias: str) -> None:
+    def chunks_of(
+        self, stored: ChunkedTensor, views: Mapping[Window, ArchivedTensor]
+    ) -> "Iterator[tuple[Window, Tensor]]":
+        """The tensors from which the windows of a stored tensor are copied, given its `views`."""
+        for window, view in views.items():
+            yield window, self.maps.view(view)
+
+    def require_equal(self, tensors: ChunkedTensors, name: str, alias: str) -> None:
         """Refuse two stored tensors that differ, though the model ties them."""
         views = tensors[name].views(name)
         alias_views = tensors[alias].views(alias)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import Window, whole_window, window_shape
+from pydist.core.limits import MAX_EXPERTS
 
 
 class TensorChunk(NamedTuple):
@@ -21,6 +22,13 @@ class TensorChunk(NamedTuple):
     def located(cls, window: Window, tensor: ArchivedTensor) -> "TensorChunk":
         """A chunk whose bytes have already been found."""
         return cls(window, lambda: tensor)
+
+    def checked(self) -> ArchivedTensor:
+        """Its bytes, for a part to be taken of. A part of a misshapen chunk could look right."""
+        view = self.locate()
+        if view.shape != window_shape(self.window):
+            raise PydistError(f"{view.file} has a chunk that is not of the shape that is listed")
+        return view
 
 
 class ChunkedTensor(NamedTuple):
@@ -39,7 +47,11 @@ class ChunkedTensor(NamedTuple):
     def rows(self) -> "list[ChunkedTensor]":
         """The tensor's slices along its first dim, such as the layers of a stack."""
         chunks_by_row: dict[int, list[TensorChunk]] = {}
+        if not self.shape or self.shape[0] > MAX_EXPERTS:
+            raise PydistError(f"a stack of layers or experts cannot have the shape {self.shape}")
         for chunk in self.chunks:
+            if not self._contains(chunk.window):
+                raise PydistError(f"a stack of shape {self.shape} has a chunk outside it")
             rows: list[int] = []
             for begin, end in chunk.window[0]:
                 rows += range(begin, end)
@@ -63,21 +75,22 @@ class ChunkedTensor(NamedTuple):
         views = {window: chunks[window].locate() for window in sorted(chunks)}
 
         for window, view in views.items():
-            if not self._fits(window, view):
+            has_form = view.shape == window_shape(window) and view.dtype == self.dtype
+            if not (has_form and self._contains(window)):
                 raise PydistError(f"{view.file} has a chunk that does not fit {name}")
         if sum(math.prod(view.shape) for view in views.values()) != math.prod(self.shape):
             raise PydistError(f"the chunks of {name} do not add up to its shape {self.shape}")
         return views
 
-    def _fits(self, window: Window, view: ArchivedTensor) -> bool:
-        """Whether a window lies within this tensor, and `view` has its shape and dtype."""
+    def _contains(self, window: Window) -> bool:
+        """Whether a window lies within this tensor."""
         if len(window) != len(self.shape):
             return False
         for spans, size in zip(window, self.shape, strict=True):
             if any(begin < 0 or end > size for begin, end in spans):
                 return False
-        return view.shape == window_shape(window) and view.dtype == self.dtype
+        return True
 
 
 def _locate_row(chunk: TensorChunk, index: int) -> ArchivedTensor:
-    return chunk.locate().row(index)
+    return chunk.checked().row(index)

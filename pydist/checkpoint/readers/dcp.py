@@ -2,16 +2,21 @@
 
 DCP flattens a nested state into one key for each leaf. A tensor is stored as chunks, and any other
 value whole. Each is a `torch.save` archive within one of the `.distcp` files.
+
+With `use_collectives=False`, each rank lists only what it has written, in a `__<rank>.metadata`.
+A sharded tensor is then the union of the ranks' chunks, and every rank has a copy of all the rest.
 """
 
+import pickle
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from pydist.checkpoint.formats.pickles import PickledObject, unpickle
+from pydist.checkpoint.formats.pickles import unknown_record_error
+from pydist.checkpoint.formats.unpickling import PickledObject, unpickle
 from pydist.checkpoint.readers.archives import ArchivedTensor, load_archive, parsing
 from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader, chunked_reader
@@ -21,10 +26,14 @@ from pydist.checkpoint.readers.trees import ChunkedTensors, LazyValue, StateTree
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
+from pydist.core.geometry.windows import whole_window
+from pydist.core.limits import MAX_NESTING, MAX_PICKLE_BYTES
 from pydist.core.values import as_int, as_shape
 
 METADATA = ".metadata"
-_MOST_METADATA_BYTES = 2 << 30
+_RANKS_METADATA = re.compile(r"__(\d{1,7})\.metadata")
+_LIGHTNINGS_VALUES = "meta.pt"
+"""Lightning gives DCP only the modules and the optimizers, and saves all else in this file."""
 _RANKS_FILE = re.compile(r"__(\d{1,7})_\d+\.distcp")
 
 
@@ -38,41 +47,122 @@ _Locations: TypeAlias = dict[tuple[str, tuple[int, ...] | None], _ArchiveLocatio
 """By flat key and by the chunk's first index. A value that is no tensor has None for an index."""
 
 
+_Leaves: TypeAlias = dict[str, ChunkedTensor | LazyValue]
+"""By their flat keys."""
+
+
+def has_dcp(names: Collection[str]) -> bool:
+    """Whether the names in a folder, hidden ones included, show a finished save of DCP's."""
+    return METADATA in names or any(map(_RANKS_METADATA.fullmatch, names))
+
+
 def read_dcp(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
     """The reader for a DCP folder."""
-    if not (path / METADATA).is_file():
+    names = path.names(hidden=True)
+    if not has_dcp(names):
         return None
     contents = DcpFolder(path)
-    tree = _with_lists(contents.tree)
+    values: StateTree = {}
+    if request.wants_state and _LIGHTNINGS_VALUES in names:
+        file = path / _LIGHTNINGS_VALUES
+        saved = load_with_whole_tensors(file)
+        with parsing(file):
+            values = dict(saved.items())
+
+    @cache
+    def tree_of(rank: int) -> StateTree:
+        return values | contents.tree_of(rank)
+
     tensors: ChunkedTensors = {}
     with suppress(PydistError):  # Its modules can still be asked for by name.
-        _, tensors = module_in(tree, "model", path)
-    size = _count_writers(path, contents.files)
-    reader = chunked_reader(path, contents.files, tensors, lambda rank: tree, size)
-    return replace(reader, is_flattened=True)
+        _, tensors = module_in(tree_of(0), "model", path)
+    reader = chunked_reader(path, contents.files, tensors, tree_of, contents.size)
+    return replace(reader, is_flattened=True, is_by_rank=contents.is_by_rank)
 
 
 class DcpFolder:
-    """What a DCP folder's `.metadata` says that it holds. No other file is opened yet."""
+    """What a DCP folder's metadata says that it holds. No other file is opened yet.
 
-    files: set[StoredPath]
-    """The metadata, and the files that it refers to."""
-    items: dict[str, ChunkedTensor | LazyValue]
-    """The leaves, by their flat keys."""
-    tree: StateTree
-    """The same leaves, nested as they were before DCP flattened them."""
+    Attributes:
+        files: The metadata, and the files that it refers to.
+        items: The leaves. Of one that each rank has saved for itself, this has the first rank's.
+        size: The number of ranks that saved the folder.
+        is_by_rank: Whether each of them has written metadata of its own.
+    """
 
     def __init__(self, folder: StoredPath) -> None:
-        path = folder / METADATA
-        data = path.read_bytes(_MOST_METADATA_BYTES)
-        with parsing(path):
-            metadata = unpickle(data)
+        self._folder = folder
+        metadata_files = _metadata_files(folder)
+        self.files = set(metadata_files)
+        self._paths: dict[str, Sequence[Any]] = {}
+        self._items_by_rank = [self._read_metadata(file) for file in metadata_files]
+        self.is_by_rank = len(metadata_files) > 1
+        self.size = max(len(metadata_files), _count_writers(folder, self.files))
+        self.items = _joined(self._items_by_rank) if self.is_by_rank else self._items_by_rank[0]
+
+    def _read_metadata(self, path: StoredPath) -> _Leaves:
+        with path.open() as file, parsing(path):
+            if file.nbytes > MAX_PICKLE_BYTES:
+                raise PydistError(f"it is over the limit of {MAX_PICKLE_BYTES} bytes")
+            if file.read(0, 1) != pickle.PROTO:
+                raise PydistError("it is no pickle")
+            metadata = unpickle(file.read(0, file.nbytes))
+            if metadata.kind != "Metadata":
+                raise unknown_record_error(metadata, "it")
             locations = _locations_in(metadata, path)
-            self.files = {path, *(location.file for location in locations.values())}
-            self.items = {}
-            for key, description in metadata["state_dict_metadata"].items():
-                self.items[str(key)] = _leaf(key, description, locations)
-            self.tree = _nested(self.items, metadata["planner_data"] or {})
+            self.files.update(location.file for location in locations.values())
+            self._paths |= metadata["planner_data"] or {}
+            descriptions = metadata["state_dict_metadata"]
+            return {str(key): _leaf(key, item, locations) for key, item in descriptions.items()}
+
+    def tree_of(self, rank: int) -> StateTree:
+        """The leaves as one rank saved them, nested as they were before DCP flattened them."""
+        items = self.items
+        if self.is_by_rank:
+            own = self._items_by_rank[rank]
+            items = items | {key: item for key, item in own.items() if not _is_shard(item)}
+        with parsing(self._folder):
+            return {key: _with_lists(node) for key, node in _nested(items, self._paths).items()}
+
+
+def _metadata_files(folder: StoredPath) -> list[StoredPath]:
+    """The one file of metadata, which DCP too prefers, or else that of each rank."""
+    names = set(folder.names(hidden=True))
+    if METADATA in names:
+        return [folder / METADATA]
+    matches = (_RANKS_METADATA.fullmatch(name) or _RANKS_FILE.fullmatch(name) for name in names)
+    files = []
+    for rank in range(1 + max((int(match[1]) for match in matches if match), default=0)):
+        files.append(folder / f"__{rank}{METADATA}")
+        if files[-1].name not in names:
+            raise PydistError(
+                f"{files[-1]} is missing, so that rank's save did not finish, or its files are on "
+                "another host; put all ranks' files into one folder"
+            )
+    return files
+
+
+def _is_shard(item: ChunkedTensor | LazyValue) -> bool:
+    """Whether one rank's leaf is only a part of a tensor."""
+    if not isinstance(item, ChunkedTensor):
+        return False
+    return [chunk.window for chunk in item.chunks] != [whole_window(item.shape)]
+
+
+def _joined(items_by_rank: Sequence[_Leaves]) -> _Leaves:
+    """All ranks' leaves, with the shards of each tensor brought together."""
+    joined: _Leaves = {}
+    chunks: dict[str, list[TensorChunk]] = {}
+    for items in items_by_rank:
+        for key, item in items.items():
+            if isinstance(item, ChunkedTensor):
+                chunks.setdefault(key, []).extend(item.chunks)
+                joined.setdefault(
+                    key, item._replace(chunks=chunks[key]) if _is_shard(item) else item
+                )
+            else:
+                joined.setdefault(key, item)
+    return joined
 
 
 def _sizes(size: PickledObject | None) -> tuple[int, ...] | None:
@@ -82,11 +172,12 @@ def _sizes(size: PickledObject | None) -> tuple[int, ...] | None:
 
 def _locations_in(metadata: PickledObject, metadata_path: StoredPath) -> _Locations:
     locations: _Locations = {}
+    file_named = cache(partial(path_inside, metadata_path.parent, named_by=metadata_path))
     for index, stored in metadata["storage_data"].items():
         if stored["transform_descriptors"]:
             raise PydistError("its chunks are compressed or encrypted")
         span = as_int(stored["offset"]), as_int(stored["length"])
-        file = path_inside(metadata_path.parent, stored["relative_path"], metadata_path)
+        file = file_named(stored["relative_path"])
         locations[index["fqn"], _sizes(index["offset"])] = _ArchiveLocation(file, span)
     return locations
 
@@ -95,7 +186,7 @@ def _leaf(key: str, description: PickledObject, locations: _Locations) -> Chunke
     """The tensor or the plain value that the metadata describes under one flat key."""
     if description.kind == "BytesStorageMetadata":
         file, span = locations[key, None]
-        return LazyValue(partial(load_with_whole_tensors, file, span))
+        return LazyValue(partial(load_with_whole_tensors, file, span), span[1])
 
     chunks = []
     for chunk in description["chunks"]:
@@ -126,6 +217,8 @@ def _nested(items: Mapping[str, object], paths: Mapping[str, Sequence[Any]]) -> 
     tree: StateTree = {}
     for key, item in items.items():
         *parents, last = paths.get(key) or [key]
+        if len(parents) > MAX_NESTING:
+            raise PydistError(f"{key:.60} is nested over {MAX_NESTING} deep")
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})

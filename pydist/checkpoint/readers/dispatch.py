@@ -1,7 +1,8 @@
 """The one place that decides what a name holds, and gives its `CheckpointReader`.
 
 `open_checkpoint` first finds the name's storage: a disk, a bucket, or else the hub. Then the rows
-of `READERS` are tried on the folder, in order.
+of `READERS` are tried on the folder, in order. If none takes it, they are tried on the subfolder
+that a trainer would resume from (nearby.py).
 """
 
 import os
@@ -11,8 +12,11 @@ from typing import NamedTuple, TypeAlias
 
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.formats.versions import MANIFESTS
+from pydist.checkpoint.readers.accelerate import read_accelerate
+from pydist.checkpoint.readers.adapting import adapted, lacks_base, on_base
 from pydist.checkpoint.readers.base import CheckpointReader, ReadRequest
 from pydist.checkpoint.readers.dcp import read_dcp
+from pydist.checkpoint.readers.deepspeed import read_deepspeed
 from pydist.checkpoint.readers.huggingface import (
     SafetensorsReader,
     read_folder,
@@ -21,6 +25,7 @@ from pydist.checkpoint.readers.huggingface import (
     read_training_state,
 )
 from pydist.checkpoint.readers.megatron import read_megatron
+from pydist.checkpoint.readers.nearby import meant_subfolder, refuse_near_miss
 from pydist.checkpoint.readers.published import PublishedReader
 from pydist.checkpoint.readers.verl import read_verl
 from pydist.checkpoint.storage.base import PathLike, Storage
@@ -35,6 +40,8 @@ from pydist.core.models.spec import ModelSpec
 
 ATTEMPTS = 3
 """How often a folder is read, if a save lands in it each time."""
+_MOST_DESCENTS = 5
+"""verl has its model four folders below that of the run. A link may lead in a circle."""
 
 FolderReader: TypeAlias = Callable[[StoredPath, ReadRequest], CheckpointReader | None]
 """Gives the reader for a folder of one format, and None for a folder of any other."""
@@ -63,11 +70,13 @@ READERS: list[FolderReader] = [
     read_published,
     read_training_state,
     # Where a folder has several formats, what `from_pretrained` would open counts.
+    read_accelerate,
     read_huggingface,
     # Megatron's folders are DCP folders too, so its row comes first.
     read_megatron,
     read_dcp,
     read_verl,
+    read_deepspeed,
 ]
 """The formats of a folder. Add a row here for a new one."""
 
@@ -107,6 +116,7 @@ def open_checkpoint(
     but: Sequence[str] = (),
     only_headers: bool = False,
     progress: bool | None = False,
+    base: PathLike | None = None,
 ) -> OpenedCheckpoint:
     """Open a folder, a file, a hub model or a published version.
 
@@ -120,15 +130,18 @@ def open_checkpoint(
         but: Patterns of files not to download.
         only_headers: Says that no tensor will be read. Then no weights are downloaded, and torch
             is not imported.
+        base: The model whose weights are read too, if the checkpoint has only a LoRA.
         progress: As for `ReadRequest`.
     """
     wait_before_reading(name)
     path = find_path(name, weights=not only_headers, revision=revision, also=also, but=but)
-    reader = _read_one_save(path, ReadRequest(model, revision, only_headers, progress=progress))
+    found, reader = _read_nearest(
+        path, ReadRequest(model, revision, only_headers, progress=progress)
+    )
     reader = reader.checked(allow_different)
 
     if isinstance(path.storage, HubStorage):
-        opened = OpenedCheckpoint(reader, path, str(name), path.storage.commit)
+        opened = OpenedCheckpoint(reader, found, str(name), path.storage.commit)
     elif isinstance(reader, PublishedReader):
         opened = OpenedCheckpoint(reader, None, path.resolved(), str(reader.manifest.version))
     elif revision is not None:
@@ -139,14 +152,17 @@ def open_checkpoint(
         if not only_headers:
             from pydist.checkpoint.readers.digests import with_states_digests  # It imports torch.
 
-            reader = with_states_digests(reader, path)
+            reader = with_states_digests(reader, found)
         # Links are left unresolved, so that one called `latest` stays one place as it moves on.
         place = str(path) if path.storage.is_remote else os.path.abspath(path)
-        opened = OpenedCheckpoint(reader, path, place, None)
+        opened = OpenedCheckpoint(reader, found, place, None)
 
-    if entry is None:
-        return opened
-    return opened._replace(contents=opened.contents.entry(entry))
+    if entry is not None:
+        reader = reader.entry(entry)
+    if base is not None and lacks_base(reader):
+        _, base_reader = _read_nearest(find_path(base), ReadRequest())
+        reader = on_base(reader, base_reader)
+    return opened._replace(contents=adapted(reader, model))
 
 
 def read_checkpoint(
@@ -158,11 +174,23 @@ def read_checkpoint(
 ) -> CheckpointReader:
     """The reader for a file or a folder. With `wants_state`, it is for `load_state`."""
     request = ReadRequest(model, wants_state=wants_state)
-    return _read_one_save(stored_path(path), request).checked(allow_different)
+    _, reader = _read_nearest(stored_path(path), request)
+    return reader.checked(allow_different)
 
 
-def _read_one_save(path: StoredPath, request: ReadRequest) -> CheckpointReader:
-    """The reader for a path, whose config and headers are all of one save."""
+def _read_nearest(path: StoredPath, request: ReadRequest) -> tuple[StoredPath, CheckpointReader]:
+    """The checkpoint that a path is or leads to, and its reader."""
+    found = path
+    for _ in range(_MOST_DESCENTS + 1):
+        reader = _read_one_save(found, request)
+        if isinstance(reader, CheckpointReader):
+            return found, reader
+        found = reader
+    raise PydistError(f"{path} leads from subfolder to subfolder, and to no checkpoint")
+
+
+def _read_one_save(path: StoredPath, request: ReadRequest) -> CheckpointReader | StoredPath:
+    """The reader for a path, whose config and headers are all of one save; or else a subfolder."""
     folder = path if path.is_dir() else path.parent
     last_error = None
     for _ in range(ATTEMPTS):
@@ -177,7 +205,7 @@ def _read_one_save(path: StoredPath, request: ReadRequest) -> CheckpointReader:
                 raise
             last_error = str(error)
             continue
-        if not reader.files:
+        if isinstance(reader, StoredPath) or not reader.files:
             return reader
         stamps = stamps_for(reader.files, stamps_before)
         if not changed_files(stamps):
@@ -188,12 +216,16 @@ def _read_one_save(path: StoredPath, request: ReadRequest) -> CheckpointReader:
     )
 
 
-def _read_any_format(path: StoredPath, request: ReadRequest) -> CheckpointReader:
+def _read_any_format(path: StoredPath, request: ReadRequest) -> CheckpointReader | StoredPath:
     if path.is_dir():
         for read in READERS:
             reader = read(path, request)
             if reader is not None:
                 return reader
+        subfolder = meant_subfolder(path)
+        if subfolder is not None:
+            return subfolder
+    refuse_near_miss(path, takes_config=request.only_headers)
     # This leaves one named file, a bare config, or safetensors under unusual names. Those count
     # only now, since beside another library's checkpoint they are just side files.
     return SafetensorsReader.of(*read_folder(path))

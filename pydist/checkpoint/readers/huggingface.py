@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Self
 
 from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in
@@ -20,6 +19,8 @@ from pydist.checkpoint.formats.file_names import (
     QUANTISERS_FILES,
     SINGLE,
     SMALL_FILES,
+    distributed_shards,
+    is_inside,
     pickled_models,
 )
 from pydist.checkpoint.formats.headers import (
@@ -205,7 +206,7 @@ def path_inside(folder: StoredPath, name: object, named_by: StoredPath) -> Store
 
     Only the spelling is checked, because the hub's cache is made of links that leave the folder.
     """
-    if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+    if not isinstance(name, str) or not is_inside(name):
         raise PydistError(f"{named_by} names the file {name!r}, which is outside its folder")
     return folder / name
 
@@ -329,7 +330,7 @@ def current_state(folder: StoredPath) -> StoredPath | None:
     if POINTER in names:
         # It counts before a model's index, so that one rename can replace a model with a state.
         index = folder / POINTER
-    elif any(".safetensors" in name for name in names):
+    elif sum(".safetensors" in name for name in names) > len(distributed_shards(names)):
         index = weights_file(folder, names, read_config(folder, names))
     if index is None or index.suffix != ".json":
         return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pydist.checkpoint.formats.checkpoint import without_quantization
+from pydist.checkpoint.readers.archives import parsing
 from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader, config_in
 from pydist.checkpoint.readers.chunks import ChunkedTensor
@@ -31,7 +32,7 @@ MOMENT = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 """The key of an optimizer's tensor. The groups are the moment's name and the parameter's."""
 _STACKED_LAYERS = re.compile(r"(decoder\.layers)\.(\D.*)")
 _STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.experts\.(.*)")
-_EMBEDDING = "embedding.word_embeddings.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
 _NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
@@ -170,11 +171,14 @@ def _model_for(path: StoredPath, given: ModelSpec | None) -> ModelSpec:
 def _common_state(path: StoredPath, contents: DcpFolder) -> StateTree:
     """The values that all ranks shared. They are in the DCP files, or else in `common.pt`."""
     item = contents.items.get("common_state/shard_0_1")
-    if isinstance(item, LazyValue):
-        (state,) = item.read()
-    else:
-        state = load_with_whole_tensors(path / "common.pt")
-    return dict(state)
+    saved = (
+        item.read()
+        if isinstance(item, LazyValue)
+        else [load_with_whole_tensors(path / "common.pt")]
+    )
+    with parsing(path):
+        (state,) = saved
+        return dict(state)
 
 
 def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
@@ -193,7 +197,8 @@ def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | Non
             weights[key] = item
         elif "_extra_state" not in key and not key.startswith("common_state"):
             tree[key] = item
-    tensors = dict(unstacked(weights))
+    with parsing(path):
+        tensors = dict(unstacked(weights))
 
     empty = MegatronReader(
         config=None,
@@ -213,9 +218,9 @@ def _layout_of_tensors(
     path: StoredPath, tensors: ChunkedTensors, model: ModelSpec
 ) -> MegatronLayout:
     """The layout on one rank that the stored tensors form. It must have a place for each."""
-    if _EMBEDDING not in tensors:
-        raise PydistError(f"{path} has no {_EMBEDDING}, and so is no GPTModel's")
-    padded_vocab = max(tensors[_EMBEDDING].shape[0], 1)
+    if EMBEDDING not in tensors or not tensors[EMBEDDING].shape:
+        raise PydistError(f"{path} has no {EMBEDDING}, and so is no GPTModel's")
+    padded_vocab = max(tensors[EMBEDDING].shape[0], 1)
     layout = MegatronLayout(model=model, padded_vocab=padded_vocab, layer_spec="local")
 
     # Layers for multi-token prediction do not change what the model generates.

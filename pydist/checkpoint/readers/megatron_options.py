@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from pydist.checkpoint.formats.pickles import PickledObject
+from pydist.checkpoint.formats.unpickling import PickledObject
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
 

@@ -30,7 +30,7 @@ from pydist.checkpoint.state.modules import (
 from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.restoring_objects import ObjectRestorer
 from pydist.checkpoint.state.restoring_optimizers import add_optimizer
-from pydist.checkpoint.state.saved import SavedState, state_in
+from pydist.checkpoint.state.saved import Loader, SavedState, state_in
 from pydist.checkpoint.storage.base import PathLike
 from pydist.checkpoint.storage.lookup import stored_path
 from pydist.checkpoint.storage.paths import StoredPath
@@ -257,7 +257,7 @@ def load_state(
     entries that are not listed.
 
     Args:
-        path: A folder from `save_state`, or one of DCP's, Megatron's or verl's. It may be a
+        path: A folder from `save_state`, or one that another trainer has saved. It may be a
             bucket's URL.
         state: As for `save_state`. Plain values may be left out, and optimizers need no first step.
             The tensors of a state dict are filled in place.
@@ -309,6 +309,8 @@ def load_state(
         with channel.all_or_raise() as ballot:
             live_model = modules[MODEL].layout.model if MODEL in modules else None
             saved = _open_state(folder, model or live_model, allowed)
+            models = {name: module.layout.model for name, module in modules.items()}
+            saved.begin(Loader(channel.rank, channel.size, models, skipped))
             ballot.vote("which save they see", saved.token)
         ballot.require_same("which save they see")
 

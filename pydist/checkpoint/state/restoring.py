@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import FETCHED_AHEAD_BYTES, prepare_load
+from pydist.checkpoint.readers.adapting import lacks_base
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
@@ -21,8 +22,10 @@ from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.engines.megatron import MegatronLayout
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.layouts.naming import absent_tensors, recognise
 from pydist.core.models.function import ConfigDifference, refusal
 from pydist.core.models.names import SkipPatterns
+from pydist.integrations.torch.dtensor import local_tensor
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import has_adapters
@@ -117,10 +120,29 @@ class LoadPlan:
         details = self._module_details(module, is_same_layout=is_same_layout)
         _require_same_function(module, reader, details, allow_different)
 
-        self.add_tensors(reader, module.layout, module.weights, entry_name=module.name)
+        only = self._saved_of_lora(module, reader) if lacks_base(reader) else None
+        self.add_tensors(reader, module.layout, module.weights, only, entry_name=module.name)
         self.add_padding(reader, ModuleTensors(module, module.layout, module.bound.found, {}))
         self._add_buffers(module, details.get("buffers", {}), is_same_layout=is_same_layout)
         self._add_extras(module, is_same_layout=is_same_layout)
+
+    def _saved_of_lora(self, module: ModuleEntry, reader: CheckpointReader) -> list[str]:
+        """The logical tensors in another library's save of a LoRA alone, which has no base."""
+        model = module.layout.model
+        saved_names = reader.required_headers(self.saved.path)
+        recognised = recognise(model, saved_names)
+        absent = set(absent_tensors(model, recognised))
+        parameters = (tensor for tensor in module.bound.given if isinstance(tensor, nn.Parameter))
+        trained = module.logical_names_in(map(local_tensor, parameters)) - module.frozen_names()
+
+        one_sided = (saved_names.keys() - recognised.values()) | (absent & trained)
+        refused = sorted(name for name in one_sided if not self.skips(module.name, name))
+        if refused:
+            raise PydistError(
+                f"{self.saved.path} has only a LoRA, and only one of it and {module.name} trains "
+                f"{abbreviate(refused)}; give the peft model that was saved, or name them in skip="
+            )
+        return [name for name in model.shapes if name not in absent]
 
     def _module_details(self, module: ModuleEntry, *, is_same_layout: bool) -> dict[str, Any]:
         """The "buffers", "configs" and "adapters" that were saved beside a module's weights."""

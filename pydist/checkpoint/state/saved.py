@@ -21,13 +21,35 @@ from pydist.checkpoint.formats.training_state import (
     EntryKind,
     ListedEntry,
 )
+from pydist.checkpoint.readers.archives import parsing
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.digests import checked_tensors
-from pydist.checkpoint.readers.huggingface import TrainingStateReader, current_state, read_listing
+from pydist.checkpoint.readers.huggingface import (
+    TrainingStateReader,
+    current_state,
+    read_header,
+    read_listing,
+)
+from pydist.checkpoint.state.entries.generators import try_global_streams
+from pydist.checkpoint.storage.base import StoreError
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.states import kinds_listed, remember_state
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.models.names import SkipPatterns
+from pydist.core.models.spec import ModelSpec
 from pydist.shell.packing import unpack_file, unpack_text
+
+
+class Loader(NamedTuple):
+    """The rank that loads a state."""
+
+    rank: int
+    size: int
+    """The number of ranks that load."""
+    models: Mapping[str, ModelSpec]
+    """The model of each live module, by the module's name."""
+    skip: SkipPatterns
+    """What the caller means not to load."""
 
 
 class ParamOrder(NamedTuple):
@@ -65,8 +87,8 @@ class SavedValue(NamedTuple):
 class SavedState(ABC):
     """A saved training state. No method is collective, and none changes a live object.
 
-    A load asks for its modules first, then for its optimizers, objects and values, and then for
-    the `entries` that are left. Asking for an entry that was not saved raises `PydistError`.
+    After `begin`, a load asks for its modules, then for its optimizers, objects and values, and
+    then for the `entries` that are left. Asking for one that was not saved raises `PydistError`.
 
     Attributes:
         path: The folder that the user named.
@@ -82,6 +104,9 @@ class SavedState(ABC):
     size = 1
     arrangement: str | None = None
     is_native = False
+
+    def begin(self, loader: Loader) -> None:  # noqa: B027
+        """Learn who loads. Files that do not say what their entries are may need to know."""
 
     @abstractmethod
     def module(self, name: str, *, has_adapters: bool) -> CheckpointReader:
@@ -169,8 +194,9 @@ class NativeState(SavedState):
         for module, folders in entry.moments.items():
             moments[module] = {key: self._tensors(folder) for key, folder in folders.items()}
 
-        groups = [unpack_text(text) for text in settings.groups]
-        scalars = [unpack_text(text) for text in settings.scalars]
+        with parsing(self._folder / LISTING):
+            groups = [_named_items(unpack_text(text)) for text in settings.groups]
+            scalars = [_named_items(unpack_text(text)) for text in settings.scalars]
         params = {}
         for module, module_parameters in settings.parameters.items():
             params[module] = {
@@ -193,24 +219,24 @@ class NativeState(SavedState):
         return kinds_listed(self._listing)
 
     def extras(self, name: str) -> SavedValue:
-        return self._value_in(self._entry(name, "module").values, {})
+        return self._named_items_in(self._entry(name, "module").values)
 
     def details(self, name: str) -> SavedValue | None:
         entry = self._listing.entries.get(name)
         if entry is None or entry.details is None:
             return None
-        return self._value_in(entry.details, {})
+        return self._named_items_in(entry.details)
 
     def generators(self) -> SavedValue | None:
         files = self._listing.generators
-        return self._value_in(files, {}) if files else None
+        return tried_streams(self._named_items_in(files), self.path) if files else None
 
     def arrangement_of(self, name: str) -> str | None:
         entry = self._listing.entries.get(name)
         return entry.arrangement if entry else None
 
     def padding(self, rank: int) -> Mapping[StoredPath, Mapping[str, Tensor]]:
-        by_folder_name = self._unpack_values(self._listing.padding, rank, {})
+        by_folder_name = self._named_items_in(self._listing.padding).read(rank)
         return {self._path_of(name): padding for name, padding in by_folder_name.items()}
 
     def mark_loaded(self) -> None:
@@ -232,14 +258,33 @@ class NativeState(SavedState):
 
         return SavedValue(read, differs_by_rank=len(files) > 1)
 
+    def _named_items_in(self, files: Sequence[str]) -> SavedValue:
+        """A value of pydist's own making, which is a mapping by names."""
+        saved = self._value_in(files, {})
+
+        def read(rank: int) -> dict[str, Any]:
+            value = saved.read(rank)
+            with parsing(self._folder / files[rank % len(files)]):
+                return _named_items(value)
+
+        return saved._replace(read=read)
+
     def _unpack_values(self, files: Sequence[str], rank: int, sharded: Mapping[str, Tensor]) -> Any:
         """Unpack a rank's file of values, after checking it against the digest in its name."""
         file = self._folder / files[rank % len(files)]
         with self._reporting_replacement():
+            # The file has no limit, so it is read only if it is as long as its header says.
+            try:
+                read_header(file)
+            except PydistError as error:
+                if isinstance(error, StoreError) or not file.exists():
+                    raise
+                raise PydistError(f"{file} has been altered or cut short") from error
             data = file.read_bytes(file.size())
         if not hashlib.sha256(data).hexdigest().startswith(file.stem):
             raise PydistError(f"{file} has been altered or cut short")
-        return unpack_file(data, sharded)
+        with parsing(file):
+            return unpack_file(data, sharded)
 
     def _path_of(self, folder_name: str) -> StoredPath:
         return self.path if folder_name == TOP_FOLDER else self._folder / folder_name
@@ -276,6 +321,24 @@ class NativeState(SavedState):
             if self._is_replaced():
                 raise _replaced_error(self.path) from error
             raise
+
+
+def tried_streams(saved: SavedValue, folder: StoredPath) -> SavedValue:
+    """The saved global generators, whose every read refuses states that could not be set."""
+
+    def read(rank: int) -> Any:
+        streams = saved.read(rank)
+        with parsing(folder):
+            try_global_streams(streams)
+        return streams
+
+    return saved._replace(read=read)
+
+
+def _named_items(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise PydistError("it has something else in the place of a mapping by names")
+    return value
 
 
 def _replaced_error(path: StoredPath) -> PydistError:

@@ -1,6 +1,7 @@
 """A model on the Hugging Face hub as a `Storage`. No more of it is downloaded than is needed."""
 
-from collections.abc import Iterator, Sequence
+import glob
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -43,6 +44,12 @@ class HubStorage(LocalStorage):
                 token=_token(hub),
             )
             return cls(repository, Path(snapshot))
+
+    def download_missing(self, keys: Iterable[str]) -> None:
+        """Fetch those of this commit's files that are not here yet. The keys are no patterns."""
+        missing = [glob.escape(key) for key in dict.fromkeys(keys) if not self.exists(key)]
+        if missing:
+            self.download(self.repository, self.commit, missing, ())
 
     def has_remote_file(self, key: str) -> bool:
         """Whether the commit has a file, downloaded or not."""

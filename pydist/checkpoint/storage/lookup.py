@@ -7,13 +7,20 @@ from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
-from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, INDEX
+from pydist.checkpoint.formats.file_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    EXPLICIT_WEIGHTS,
+    INDEX,
+    is_inside,
+)
 from pydist.checkpoint.formats.urls import StoreUrl, without_secrets
-from pydist.checkpoint.storage.base import PathLike, Storage
+from pydist.checkpoint.storage.base import PathLike, Storage, ignoring_damage
 from pydist.checkpoint.storage.hub import HubStorage
 from pydist.checkpoint.storage.local import LocalStorage
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.errors import PydistError
+from pydist.core.schema import json_object
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _URL_START = re.compile(r"\s*[A-Za-z][A-Za-z0-9+]+:/")
@@ -101,8 +108,27 @@ def find_path(
 
     patterns = [CONFIG, INDEX, ADAPTER_CONFIG, *also]
     if weights:
-        patterns.append("model*.safetensors")
-    return StoredPath(HubStorage.download(name, revision, patterns, but))
+        patterns += ["model*.safetensors", "shard-*-model-*.safetensors"]
+    hub = HubStorage.download(name, revision, patterns, but)
+
+    # The config may name another file or index than the usual, and an index may name any shards.
+    folder = StoredPath(hub)
+    explicit = _json_in(folder / CONFIG).get(EXPLICIT_WEIGHTS)
+    index = explicit if isinstance(explicit, str) and is_inside(explicit) else INDEX
+    if index != INDEX and (weights or index.endswith(".json")):
+        hub.download_missing([index])
+    if weights and index.endswith(".json"):
+        shards = _json_in(folder / index).get("weight_map")
+        if isinstance(shards, dict):
+            hub.download_missing(shard for shard in shards.values() if is_inside(shard))
+    return folder
+
+
+def _json_in(file: StoredPath) -> dict[str, object]:
+    """The object in a file. It is for the reader to say why there is none."""
+    with ignoring_damage():
+        return json_object(file.read_bytes(), str(file))
+    return {}
 
 
 def locate(

@@ -27,6 +27,8 @@ import pydist
 from pydist import PydistError, cli, load_state
 from pydist.checkpoint.readers.dispatch import read_checkpoint
 from tests import ranks
+from tests.checkpoint.fuzzing import fuzz_folder
+from tests.checkpoint.state.other_trainers import fresh_state
 from tests.checkpoint.state.small_runs import trained
 from tests.checkpoint.state.trainers import DENSE, SPARSE, Fsdp, Megatron, pretend_cuda, unbroken
 from tests.models import assert_same, expected, transformers_model
@@ -57,26 +59,35 @@ def write_dcp(folder):
     dcp.save(model, checkpoint_id=folder / "dcp-bare")
 
 
-def write_megatron(folder):
+def save_with_megatron(folder, name, values, options, kind, prepare=stepped):
+    """Returns the trainer, as it was saved."""
+    from megatron.core import dist_checkpointing
+
+    trainer = prepare(Megatron(values, **options))
+    state = {"model": trainer.model[0].module.sharded_state_dict(), "iteration": 2}
+    metadata = {"distrib_optim_sharding_type": kind} if kind else {}
+    state["optimizer"] = trainer.optimizer.sharded_state_dict(state, metadata=metadata)
+    state["args"] = argparse.Namespace(params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
+    (folder / f"megatron-{name}").mkdir(exist_ok=True)
+    dist_checkpointing.save(state, folder / f"megatron-{name}", validate_access_integrity=False)
+    return trainer
+
+
+@contextlib.contextmanager
+def megatron_on_the_cpu():
     pretend_cuda()
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = torch.multiprocessing.get_context = lambda *_: fork
-    from megatron.core import dist_checkpointing
-
-    for name, values, options, kind in [
-        ("dense", DENSE, {"tp": 2}, "fully_reshardable"),
-        ("sparse", SPARSE, {"ep": 2, "is_spread": False}, None),
-        ("buckets", DENSE, {"pp": 2}, "dp_reshardable"),
-    ]:
-        trainer = stepped(Megatron(values, **options))
-        state = {"model": trainer.model[0].module.sharded_state_dict(), "iteration": 2}
-        metadata = {"distrib_optim_sharding_type": kind} if kind else {}
-        state["optimizer"] = trainer.optimizer.sharded_state_dict(state, metadata=metadata)
-        state["args"] = argparse.Namespace(params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
-        (folder / f"megatron-{name}").mkdir(exist_ok=True)
-        dist_checkpointing.save(state, folder / f"megatron-{name}", validate_access_integrity=False)
+    yield
     for child in multiprocessing.active_children():
         child.kill()
+
+
+@megatron_on_the_cpu()
+def write_megatron(folder):
+    save_with_megatron(folder, "dense", DENSE, {"tp": 2}, "fully_reshardable")
+    save_with_megatron(folder, "sparse", SPARSE, {"ep": 2, "is_spread": False}, None)
+    save_with_megatron(folder, "buckets", DENSE, {"pp": 2}, "dp_reshardable")
 
 
 def write(rank, folder):
@@ -125,6 +136,69 @@ def test_it_loads_converts_and_resumes_in_one_process(saved, name, tmp_path):
     trainer.assert_is_unbroken(3)
 
 
+@pytest.mark.filterwarnings("ignore:.*also has args")
+def test_megatrons_default_format_is_found_in_its_run_and_resumes(saved, tmp_path):
+    shutil.copytree(saved / "megatron-buckets", tmp_path / "run" / "iter_0000002")
+    (tmp_path / "run" / "iter_0000003").mkdir()  # A save that has not finished.
+    (tmp_path / "run" / "latest_checkpointed_iteration.txt").write_text("2")
+    check_weights(tmp_path / "run", saved / "dense", tmp_path / "out", torch.bfloat16)
+    trainer = Fsdp(DENSE, 1)
+    assert load_state(tmp_path / "run", trainer.state) == {"iteration": 2}
+    trainer.step(2)
+    trainer.assert_is_unbroken(3)
+
+
+def with_equal_norms(trainer):
+    """As early in a run, when no norm's weight has left 1 yet, though their moments differ."""
+    stepped(trainer)
+    for name, parameter in trainer.named.items():
+        if "norm" in name:
+            parameter.data.fill_(1)
+    trainer.optimizer.reload_model_params()
+    return trainer
+
+
+def moments_of(trainer):
+    parts = getattr(trainer.optimizer, "chained_optimizers", [trainer.optimizer])
+    groups = [(part.optimizer, group) for part in parts for group in part.optimizer.param_groups]
+    return [(x, inner.state[x]) for inner, group in groups for x in group["params"]]
+
+
+@ranks.on_ranks(4, seconds=280)
+def test_megatrons_buckets_give_each_parameter_its_own_moments(rank, tmp_path):
+    warnings.filterwarnings("ignore", ".*also has args")
+    cases = [
+        (DENSE, {"tp": 2}, {"pp": 2}),
+        (DENSE, {"tp": 2, "pp": 2}, None),
+        (SPARSE, {"tp": 2, "ep": 2}, {"ep": 4}),
+    ]
+    with megatron_on_the_cpu():
+        for number, (values, options, other_cut) in enumerate(cases):
+            arguments = values, options, "dp_reshardable"
+            first = save_with_megatron(tmp_path, f"equal{number}", *arguments, with_equal_norms)
+            second = Megatron(values, 1, **options)
+            load_state(tmp_path / f"megatron-equal{number}", second.state, layout=second.layout)
+            torch.testing.assert_close(moments_of(second), moments_of(first), atol=0, rtol=0)
+            if other_cut:
+                save_with_megatron(tmp_path, number, *arguments)
+                third = Megatron(values, 1, **other_cut)
+                load_state(tmp_path / f"megatron-{number}", third.state, layout=third.layout)
+                third.step(2)
+                third.assert_is_unbroken(3)
+
+
+def resume_dense(folder):
+    load_state(folder, fresh_state(DENSE), skip="args")
+
+
+@pytest.mark.parametrize("name", ["dcp-dense", "megatron-dense", "megatron-buckets"])
+def test_a_changed_file_is_read_or_refused(saved, name, tmp_path):
+    others = ["common.pt"] if name.startswith("megatron") else []
+    fuzz_folder(
+        saved / name, tmp_path, [".metadata", ".metadata", "*.distcp", *others], resume_dense
+    )
+
+
 @ranks.on_ranks(4)
 def test_megatron_resumes_from_either_in_another_cut(rank, saved):
     pretend_cuda()
@@ -167,8 +241,6 @@ def test_a_dcp_folder_tells_how_many_ranks_saved_it(saved):
 def test_what_cannot_be_read_is_refused_by_name(saved):
     with pytest.raises(PydistError, match="is Megatron's, and has no config"):
         pydist.read_model(saved / "megatron-dense")
-    with pytest.raises(PydistError, match="no optimizer state by parameter"):
-        load_state(saved / "megatron-buckets", Fsdp(DENSE).state)
     for changes, message in [
         (
             {"intermediate_size": 24},
@@ -338,8 +410,8 @@ def test_a_pickle_that_names_anything_else_runs_nothing(saved, tmp_path):
     dcp.save({"model": model.state_dict(), "step": trap}, checkpoint_id=tmp_path / "value")
     torch.save({"weight": trap}, tmp_path / "verl" / "model_world_size_1_rank_0.pt")
     for name in ("metadata", "value", "verl"):
-        with pytest.raises(PydistError, match=f"{name}/.*it names posix.mkdir, and pydist runs no"):
-            load_state(tmp_path / name, {"model": model})
+        with pytest.raises(PydistError, match=f"{name}.* names posix.mkdir, and pydist runs no"):
+            load_state(tmp_path / name, {"model": model, "step": None})
     assert not trap.path.exists()
 
 
@@ -431,9 +503,9 @@ def write_newer_megatron(rank, folder):
 @pytest.mark.skipif("bridge" not in STACKS, reason="not asked for")
 def test_the_files_of_a_newer_megatron(saved, tmp_path):
     ranks.run(2, write_newer_megatron, tmp_path)
-    for kind, values in MODELS.items():
-        check_weights(tmp_path / f"megatron-{kind}", saved / kind, tmp_path / kind, torch.bfloat16)
+    for name, kind in {"dense": "dense", "sparse": "sparse", "buckets": "dense"}.items():
+        check_weights(tmp_path / f"megatron-{name}", saved / kind, tmp_path / name, torch.bfloat16)
         with pytest.warns(UserWarning, match="also has args"):
-            load_state(tmp_path / f"megatron-{kind}", (trainer := Fsdp(values, 1)).state)
+            load_state(tmp_path / f"megatron-{name}", (trainer := Fsdp(MODELS[kind], 1)).state)
         trainer.step(2)
         trainer.assert_is_unbroken(3)

@@ -4,6 +4,7 @@ A *stream* is one generator's state. The global generators are several streams b
 Megatron's tracker.
 """
 
+import copy
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -57,17 +58,29 @@ def global_streams(accelerators: Mapping[str, torch.device]) -> dict[str, Any]:
     return streams
 
 
+def _set_host_streams(
+    streams: Mapping[str, Any], of_torch: torch.Generator, of_numpy: Any, of_python: Any
+) -> None:
+    if "cpu" in streams:
+        of_torch.set_state(streams["cpu"])
+    if "numpy" in streams:
+        of_numpy.set_state(streams["numpy"])
+    if "random" in streams:
+        version, words, next_gauss = streams["random"]
+        of_python.setstate((version, tuple(map(int, words)), next_gauss))
+
+
+def try_global_streams(streams: Mapping[str, Any]) -> None:
+    """Raise whatever `set_global_streams` would raise on the host, and change nothing."""
+    of_numpy = np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))
+    _set_host_streams(streams, torch.Generator(), of_numpy, random.Random(0))
+
+
 def set_global_streams(
     streams: Mapping[str, Any], accelerators: Mapping[str, torch.device]
 ) -> None:
     """Set those of the global generators that `streams` has a state for."""
-    if "cpu" in streams:
-        torch.set_rng_state(streams["cpu"])
-    if "numpy" in streams:
-        np.random.set_state(streams["numpy"])
-    if "random" in streams:
-        version, words, next_gauss = streams["random"]
-        random.setstate((version, tuple(map(int, words)), next_gauss))
+    _set_host_streams(streams, torch.default_generator, np.random, random)
     for name, device in accelerators.items():
         if name in streams:
             torch.get_device_module(device).set_rng_state(streams[name], device)
