@@ -6,6 +6,8 @@ vocabulary of its own. After a start without them, no later load could undo that
 
 from pathlib import Path
 
+DUMMY_FORMATS = ("dummy", "pydist")
+"""The values of --load-format with which vLLM builds its models on dummy weights."""
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")
 
 

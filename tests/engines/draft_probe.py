@@ -1,4 +1,7 @@
-"""Runs in an engine's workers: shows a test what a draft holds, and makes a sleep lose it."""
+"""Shows a test what a model holds that the engine never runs, such as a draft.
+
+`watch` and `discard` run in the engine's workers.
+"""
 
 import os
 from pathlib import Path
@@ -22,10 +25,12 @@ def watch(draft, rank):
     from pydist.serving.worker.worker import Worker
 
     handle = Worker.handle
+    addresses = [weight.data_ptr() for weight in draft.parameters()]
 
     def handle_and_save(worker, command, **options):
         report = handle(worker, command, **options)
         if command.name == "write":
+            assert [weight.data_ptr() for weight in draft.parameters()] == addresses
             _save(draft, rank, "now")
         return report
 
@@ -40,3 +45,18 @@ def discard(draft, target):
         for tensor in (*draft.parameters(), *draft.buffers()):
             if tensor.data_ptr() not in kept:
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+
+
+def held_in(server, moment="now"):
+    """For the test: the watched model's tensors on every rank, at its "start", or "now"."""
+    tensors = {}
+    for path in sorted(server.folder.glob(f"draft-{moment}-*.pt")):
+        rank = path.stem.rpartition("-")[2]
+        tensors |= {f"{rank}:{name}": tensor for name, tensor in torch.load(path).items()}
+    assert tensors
+    return tensors
+
+
+def differing(one, other):
+    assert one.keys() == other.keys()
+    return {name for name in one if not one[name].equal(other[name])}

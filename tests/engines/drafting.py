@@ -120,21 +120,6 @@ def drafting_server(folder, model_folder, stack, method, *flags, draft_folder=No
         server.end()
 
 
-def draft_in(server, moment="now"):
-    """The tensors of a server's draft on every rank: at its "start", or "now"."""
-    tensors = {}
-    for path in sorted(server.folder.glob(f"draft-{moment}-*.pt")):
-        rank = path.stem.rpartition("-")[2]
-        tensors |= {f"{rank}:{name}": tensor for name, tensor in torch.load(path).items()}
-    assert tensors
-    return tensors
-
-
-def differing(one, other):
-    assert one.keys() == other.keys()
-    return {name for name in one if not one[name].equal(other[name])}
-
-
 def is_shared(name):
     """Whether a draft's tensor is in an embedding or a head, which follow the target."""
     return bool(re.search(r"embed_tokens\.|lm_head\.|shared_head\.head\.", name))

@@ -7,11 +7,10 @@ from torch.distributed.fsdp import fully_shard
 
 from pydist import PydistError
 from tests import ranks
+from tests.engines.draft_probe import differing, held_in
 from tests.engines.drafting import (
     Eagle3,
-    differing,
     draft_counts,
-    draft_in,
     drafting_server,
     is_shared,
     make_predictable,
@@ -58,14 +57,14 @@ def send_prediction(rank, url, seed, as_argument):
 
 
 def test_prediction_layers_reach_the_draft_as_its_own_loader_puts_them(predicting):
-    start = draft_in(predicting, "start")
+    start = held_in(predicting, "start")
     ranks.run(2, send_prediction, predicting.url, 1, False)
     weights = {name for name in start if name.endswith("weight")}
-    assert weights <= differing(draft_in(predicting), start)
+    assert weights <= differing(held_in(predicting), start)
     assert_target(predicting, with_prediction(1)[0])
 
     ranks.run(2, send_prediction, predicting.url, 0, True)
-    assert not differing(draft_in(predicting), start)
+    assert not differing(held_in(predicting), start)
 
 
 @pytest.mark.parametrize("skips", [False, True])
@@ -77,7 +76,7 @@ def test_a_draft_that_the_trainer_lacks_keeps_its_checkpoint_through_a_sleep(pre
         sleep(predicting.url)
         engines.update()
     wake_kv_cache(predicting.url)
-    changed = differing(draft_in(predicting), draft_in(predicting, "start"))
+    changed = differing(held_in(predicting), held_in(predicting, "start"))
     assert changed
     assert all(map(is_shared, changed))
     # The draft's checkpoint has an old embedding and head, which must not reach the target.
@@ -92,13 +91,13 @@ def test_patches_reach_the_draft_and_a_sleep_does_not_spoil_them(predicting):
         engines.update()
         weight.data[0, 0] += 1
         assert engines.update().metrics()["pydist/changed_share"] < 0.01
-        changed = differing(draft_in(predicting), draft_in(predicting, "start"))
+        changed = differing(held_in(predicting), held_in(predicting, "start"))
         assert {"o_proj" in name for name in changed} == {True}
         weight.data.copy_(original)
         sleep(predicting.url)
         engines.update()
     wake_kv_cache(predicting.url)
-    assert not differing(draft_in(predicting), draft_in(predicting, "start"))
+    assert not differing(held_in(predicting), held_in(predicting, "start"))
 
 
 def test_a_draft_that_follows_the_trainer_is_accepted_and_a_stale_one_is_not(predicting):
@@ -131,15 +130,15 @@ def test_prediction_layers_under_other_names_are_warned_of(predicting, glm_folde
 def test_a_dummy_start_ends_as_a_real_one(stack, glm_folder, tmp_path):
     """As verl starts it. The first trainer has no prediction layer, and the second has one."""
     with drafting_server(tmp_path / "real", glm_folder, stack, "mtp") as real:
-        wanted = draft_in(real, "start")
+        wanted = held_in(real, "start")
     model, layers = with_prediction(0)
     with drafting_server(tmp_path / "dummy", glm_folder, stack, "mtp", "--load-format=dummy") as x:
-        assert differing(draft_in(x, "start"), wanted)
+        assert differing(held_in(x, "start"), wanted)
         sleep(x.url)
         for draft in (None, layers):
             with connect(x.url, model, draft=draft) as engines:
                 engines.update()
-            assert not differing(draft_in(x), wanted)
+            assert not differing(held_in(x), wanted)
 
 
 def send_eagle(rank, url, seed):
@@ -159,10 +158,10 @@ def test_a_draft_that_is_trained_apart(stack, tmp_path):
         tmp_path, tmp_path / "model", stack, *flags, draft_folder=tmp_path / "draft"
     ) as server:
         # Only the target is a dummy. An engine cannot learn later that a draft has its own head.
-        start = draft_in(server, "start")
+        start = held_in(server, "start")
 
         def changed():
-            return {x for x in differing(draft_in(server), start) if "embed_tokens" not in x}
+            return {x for x in differing(held_in(server), start) if "embed_tokens" not in x}
 
         ranks.run(2, send_eagle, server.url, 1)
         own = {x for x in start if x.endswith(("weight", "_id")) and "embed_tokens" not in x}

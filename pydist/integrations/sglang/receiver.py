@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from packaging.version import Version
 from sglang.srt.runtime_context import get_exec, get_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.sglang.compat import NEWEST_TESTED, SGLANG
+from pydist.integrations.sglang.packed_scales import PackedScales
 from pydist.integrations.sglang.rebuilding import Rebuilding
 from pydist.serving.worker.coverage import rejected_by, trace_with_skips, without
 from pydist.serving.worker.module import ModuleReceiver, views_restored
@@ -49,6 +50,7 @@ class SglangReceiver(ModuleReceiver):
         """The modules whose `post_load_weights` the loader calls, and whether it names weights."""
         is_rebuilt = self._model_config.quantization and not self._block
         self._rebuilding = Rebuilding(runner.model, device) if is_rebuilt else None
+        self._packed_scales = PackedScales(runner.model if self._block else nn.Module())
 
         version = SGLANG.version
         if version and Version(version).release[:2] > Version(NEWEST_TESTED).release:
@@ -87,7 +89,9 @@ class SglangReceiver(ModuleReceiver):
         weights = self._module.parameters()
         if any(weight.device != self.device for weight in weights if weight.numel()):
             return "SGLang has offloaded some of its weights"
-        packed = self._storages()
+        with views_restored(list(self._module.parameters())):
+            self._packed_scales.unpack()
+            packed = self._storages()
         with self._as_loaded():
             unpacked = self._storages()
         moved = [name for name, storage in unpacked.items() if storage != packed.get(name)]
@@ -122,6 +126,7 @@ class SglangReceiver(ModuleReceiver):
     def _as_loaded(self) -> Iterator[None]:
         weights = list(self._module.parameters())
         with views_restored(weights), self._updater.weight_scope():
+            self._packed_scales.unpack()
             # The tracer holds back all writes, so that unpacking changes only the views.
             with torch.no_grad(), Tracer(weights), self._without_rebuilt_layers():
                 self._updater.begin_weight_update()
@@ -173,6 +178,7 @@ class SglangReceiver(ModuleReceiver):
         return super().weight_views(names)
 
     def _begin(self) -> None:
+        self._packed_scales.unpack()
         with self._without_rebuilt_layers():
             self._updater.begin_weight_update()
         if self._rebuilding:
@@ -193,6 +199,6 @@ class SglangReceiver(ModuleReceiver):
             raise PydistError(
                 f"{abbreviate(self._rebuilding.unfinished)} did not get all of its tensors"
             )
-        with self._without_rebuilt_layers():
+        with self._without_rebuilt_layers(), self._packed_scales.packed():
             if failure := self._updater.end_weight_update(run_post_load=False):
                 raise PydistError(failure)

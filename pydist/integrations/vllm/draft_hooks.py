@@ -7,11 +7,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from pydist.serving.dummy_starts import has_weights_apart
+from pydist.serving.dummy_starts import DUMMY_FORMATS, has_weights_apart
 
 _BACKEND = "pydist"
-DUMMY_FORMATS = ("dummy", "pydist")
-"""The values of --load-format with which vLLM builds its models on dummy weights."""
 
 
 def _drafts_for_pydist(config: Any) -> bool:

@@ -11,8 +11,8 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from pydist.core.models.prediction import prediction_numbers
 from pydist.integrations.vllm import compat
 from pydist.integrations.vllm.compat import VLLM
-from pydist.integrations.vllm.draft_hooks import DUMMY_FORMATS
 from pydist.integrations.vllm.receiver import VllmReceiver
+from pydist.serving.dummy_starts import DUMMY_FORMATS
 from pydist.serving.worker.draft_receiver import DraftFacts, DraftReceiver
 from pydist.serving.worker.draft_sharing import Slot, shared_slots
 from pydist.serving.worker.draft_sleeping import note_sleep
