@@ -13,6 +13,7 @@ from torch.distributed import fsdp
 
 import pydist
 from tests import entries, stacks
+from tests.checkpoint.state.trainers import sharded
 from tests.models import assert_same, fitting_config, transformers_model
 
 # No size is a multiple of three ranks, so shards end within rows.
@@ -89,6 +90,14 @@ class Fsdp1(FlatTrainer):
                 old.zero_()
 
 
+class Fsdp2(FlatTrainer):
+    def __init__(self, model, make_optimizer=adamw):
+        self.model = sharded(model)
+        self.optimizer = make_optimizer(list(self.model.parameters()))
+
+    step = Fsdp1.step
+
+
 def import_deepspeed():
     sys.path[:0] = stacks.site("deepspeed")
     os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"]}
@@ -105,7 +114,7 @@ def import_deepspeed():
 class Zero(FlatTrainer):
     """Parameters of up to 100 elements are persistent, so that whole copies of them stay around."""
 
-    def __init__(self, model, make_optimizer=adamw, *, bf16=True, **zero):
+    def __init__(self, model, make_optimizer=adamw, *, bf16=True, config=(), **zero):
         self.deepspeed = sys.modules.get("deepspeed") or import_deepspeed()
         self.pattern = copy.deepcopy(model)
         zero = {"stage": 3, "stage3_param_persistence_threshold": 100} | zero
@@ -116,6 +125,7 @@ class Zero(FlatTrainer):
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": zero,
             "bf16": {"enabled": bf16},
+            **dict(config),
         }
         optimizer = make_optimizer([x for x in model.parameters() if x.requires_grad])
         self.model, self.optimizer, *_ = self.deepspeed.initialize(
@@ -213,3 +223,38 @@ def assert_adapters_are_sent(make, values, folder, **lora):
     reopened = transformers.AutoModelForCausalLM.from_pretrained(folder / "state")
     torch.testing.assert_close(reopened.state_dict(), plain.merge_and_unload().state_dict())
     assert_same(stored(folder / "merged"), stored(folder / "state"))
+
+
+def stored_state(folder):
+    """All the tensors of a saved state, by their folders' roles and their logical names."""
+    (own,) = folder.glob("training-state-*")
+    moments = {path.name.partition("-")[2]: path for path in own.iterdir() if path.is_dir()}
+    return {role: dict(stored(path)) for role, path in (moments | {"model": folder}).items()}
+
+
+def assert_resumes(make, values, folder):
+    """In the same layout a run goes on bit for bit. Returns the trainer, two steps further on."""
+    first = make(transformers_model(values, seed=1)).train(range(2))
+    with no_gather():
+        pydist.save_state(folder, first.state, background=True).wait()
+    wanted = first.train(range(2, 4)).gathered()
+    # The second has no state yet, and the first has newer state.
+    for trainer in (make(transformers_model(values, seed=2)), first):
+        with no_gather():
+            pydist.load_state(folder, trainer.state)
+        assert_same(trainer.train(range(2, 4)).gathered(), wanted)
+    return first
+
+
+def assert_crosses(folder, values, makers):
+    """A saved run passes through each other trainer unchanged. Returns the last, once loaded."""
+    wanted = stored_state(folder)
+    assert {"optimizer.model.exp_avg", "optimizer.model.exp_avg_sq"} < wanted.keys()
+    for number, make in enumerate(makers):
+        trainer = make(transformers_model(values, seed=3))
+        pydist.load_state(folder, trainer.state)
+        folder = folder.with_name(f"{folder.name}-{number}")
+        pydist.save_state(folder, trainer.state)
+        for role, tensors in stored_state(folder).items():
+            assert_same(tensors, wanted[role])
+    return trainer

@@ -11,8 +11,8 @@ shared one, a rank that raised in the first would leave the others waiting insid
 import hashlib
 import re
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -23,28 +23,23 @@ from pydist.checkpoint.formats.training_state import (
     TOP_FOLDER,
     EntryKind,
     ListedEntry,
-    OptimizerSettings,
     StateListing,
-    TensorSettings,
     merge_settings,
-    settings_by_tensor,
 )
 from pydist.checkpoint.state.entries import generators, loaders, optimizers
-from pydist.checkpoint.state.entries.optimizers import ExportedOptimizer
+from pydist.checkpoint.state.local_state import collect_local_state
 from pydist.checkpoint.state.modules import ModuleEntry, gather_arrangements, take_module
 from pydist.checkpoint.state.moments import (
-    LocatedParam,
     Moment,
+    OptimizerEntry,
     divided_layout,
     divided_pieces,
     flat_offsets,
-    locate_params,
-    moment_dtypes,
     moment_tensors,
-    order_digest,
     undivided_layout,
 )
 from pydist.checkpoint.state.padding import ModuleTensors, trained_padding
+from pydist.checkpoint.state.sorting import MomentFacts, sort_optimizer
 from pydist.checkpoint.writers.aux_files import AuxFiles, aux_files_of
 from pydist.checkpoint.writers.flaws import masks_in
 from pydist.copy.memory import as_array, as_bytes, identity
@@ -56,12 +51,9 @@ from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.shell.collective import Collective
-from pydist.shell.packing import pack_file, pack_text, state_accessors
+from pydist.shell.packing import pack_file, state_accessors
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import buffer_names, has_adapters
-
-_MomentKey: TypeAlias = tuple[str, str]
-"""A module's name, and the key of a moment in the optimizer's state, such as "exp_avg"."""
 
 
 class TensorFolder(NamedTuple):
@@ -89,16 +81,6 @@ class CollectedState(NamedTuple):
     """The files of values that this rank is the first to have, by name."""
 
 
-class _MomentFacts(NamedTuple):
-    """What all ranks must know of a moment in order to give it a layout."""
-
-    module: str
-    key: str
-    dtypes: dict[str, str]
-    """By logical name."""
-    is_divided: bool
-
-
 def _replicated_buffers(module: ModuleEntry) -> dict[str, Tensor]:
     """The buffers of which each replica has a whole one, such as BatchNorm's statistics."""
     tensors = module.bound.found
@@ -124,61 +106,6 @@ def _pack_unsharded(value: object, name: str) -> bytes:
             "tell where to put it back; list it as an entry of its own"
         )
     return data
-
-
-def _split_states(
-    name: str, params: Sequence[LocatedParam], exported: ExportedOptimizer
-) -> tuple[dict[_MomentKey, Moment], OptimizerSettings]:
-    """Sort this rank's part of an optimizer into its moments and its settings."""
-    group_texts = {key: pack_text(group, name) for key, group in exported.groups.items()}
-    moments: dict[_MomentKey, list[tuple[LocatedParam, Tensor]]] = {}
-    settings = []
-    for located in params:
-        param = located.param
-        if not param.is_stepped_here:
-            continue
-        module_name = located.module.name
-        tensors, scalars = param.split_state(exported.states[id(param.stepped)], located.name)
-        for key, tensor in tensors.items():
-            moments.setdefault((module_name, key), []).append((located, tensor))
-
-        group_text = group_texts[id(param.group)]
-        scalars_text = pack_text(dict(sorted(scalars.items())), located.name)
-        for logical_name in located.logical_names:
-            settings.append(TensorSettings(module_name, logical_name, group_text, scalars_text))
-    algorithms = (located.param.algorithm for located in params)
-    return dict(moments), merge_settings(algorithms, settings)
-
-
-def _vote_on_moments(ballot: Ballot, moments: Mapping[_MomentKey, Moment]) -> None:
-    facts = []
-    for (module, key), moment in moments.items():
-        is_divided = bool(flat_offsets(moment))
-        facts.append(_MomentFacts(module, key, moment_dtypes(moment), is_divided))
-    ballot.vote("moments", facts)
-
-
-def _agreed_moments(ballot: Ballot) -> list[_MomentFacts]:
-    """Every moment that any rank has, in one order. A pipeline stage may have none of one."""
-    merged: dict[_MomentKey, _MomentFacts] = {}
-    for vote in ballot.values("moments", list[_MomentFacts]):
-        for facts in vote:
-            known = merged.get((facts.module, facts.key), facts)
-            merged[facts.module, facts.key] = facts._replace(
-                dtypes=facts.dtypes | known.dtypes,
-                is_divided=facts.is_divided or known.is_divided,
-            )
-    return [merged[moment_key] for moment_key in sorted(merged)]
-
-
-def _agreed_settings(ballot: Ballot) -> OptimizerSettings:
-    """The settings of all ranks' parts of an optimizer, as one."""
-    algorithms: list[str] = []
-    tensors: list[TensorSettings] = []
-    for settings in ballot.values("settings", OptimizerSettings):
-        algorithms += settings.algorithms
-        tensors += settings_by_tensor(settings)
-    return merge_settings(algorithms, tensors)
 
 
 class _ValueFileTable:
@@ -267,36 +194,39 @@ class _StateCollector:
         )
 
     def add_optimizer(self, name: str, optimizer: object) -> None:
-        with self._channel.all_or_raise() as ballot:
-            params = optimizers.stepped_params(optimizer)
-            exported = optimizers.export_optimizer(optimizer, params)
-            located = locate_params(name, params, self._modules.values())
-            moments, own_settings = _split_states(name, located, exported)
-            ballot.vote("settings", own_settings)
-            _vote_on_moments(ballot, moments)
-
-            scaler_states = [scaler.state_dict() for scaler in optimizers.grad_scalers(optimizer)]
-            self._files.vote(ballot, "values", _pack_unsharded(scaler_states[:1], name))
-            details: dict[str, Any] = {}
-            if optimizers.torch_optimizer(optimizer) is not None:
-                details["groups"] = list(exported.groups.values())
-            if exported.extras:
-                details["extras"] = exported.extras
-                details["order"] = order_digest(located)
-            self._files.vote_details(ballot, name, details)
-        value_files = self._files.agreed(ballot, "values")
-        details_files = self._files.agreed_details(ballot)
-        settings = _agreed_settings(ballot)
+        with self._channel.all_or_raise():
+            entry = OptimizerEntry(name, optimizer, self._modules.values())
+            reading = optimizers.read_optimizer(entry.unwrapped, entry.params)
+        by_parameter = sort_optimizer(self._channel, entry, reading, self._modules)
 
         folder_names: dict[str, dict[str, str]] = {}
-        for facts in _agreed_moments(ballot):
-            moment = moments.get((facts.module, facts.key), [])
-            folder_name = self._add_moment(name, facts, moment)
-            folder_names.setdefault(facts.module, {})[facts.key] = folder_name
+        blocks_folder = None
+        if isinstance(by_parameter, str):
+            local = collect_local_state(self._channel, entry, reading, reason=by_parameter)
+            details = local.details
+            settings = merge_settings((), ())
+            if local.layout is not None:
+                blocks_folder = self._new_folder_name(name)
+                folder = TensorFolder(local.layout, local.layout.model, local.blocks)
+                self._folders[blocks_folder] = folder
+        else:
+            details = by_parameter.details
+            settings = by_parameter.settings
+            for facts in by_parameter.facts:
+                moment = by_parameter.moments.get((facts.module, facts.key), [])
+                folder_name = self._add_moment(name, facts, moment)
+                folder_names.setdefault(facts.module, {})[facts.key] = folder_name
+
+        with self._channel.all_or_raise() as ballot:
+            scalers = optimizers.grad_scalers(entry.unwrapped.parts)
+            scaler_states = [scaler.state_dict() for scaler in scalers[:1]]
+            self._files.vote(ballot, "values", _pack_unsharded(scaler_states, name))
+            self._files.vote_details(ballot, name, details)
         self._entries[name] = ListedEntry(
             kind="optimizer",
-            values=value_files,
-            details=details_files,
+            values=self._files.agreed(ballot, "values"),
+            details=self._files.agreed_details(ballot),
+            tensors=blocks_folder,
             moments=folder_names,
             settings=settings,
         )
@@ -345,6 +275,11 @@ class _StateCollector:
         )
         return CollectedState(listing, self._folders, self._files.to_write)
 
+    def _new_folder_name(self, label: str) -> str:
+        # The number keeps two names apart that are equal once they are fit for a file system.
+        safe_label = re.sub(r"[^A-Za-z0-9_.]", "_", label)[:80]
+        return f"{len(self._folders)}-{safe_label}"
+
     def _add_folder(
         self,
         label: str | None,
@@ -353,11 +288,7 @@ class _StateCollector:
         offsets: Mapping[str, int],
     ) -> str:
         """Returns the folder's name, which is made from `label`. With none it is the top folder."""
-        name = TOP_FOLDER
-        if label is not None:
-            # The number keeps two names apart that are equal once they are fit for a file system.
-            safe_label = re.sub(r"[^A-Za-z0-9_.]", "_", label)[:80]
-            name = f"{len(self._folders)}-{safe_label}"
+        name = TOP_FOLDER if label is None else self._new_folder_name(label)
         self._folders[name] = folder
 
         padding = trained_padding(ModuleTensors(module, folder.layout, folder.tensors, offsets))
@@ -385,7 +316,7 @@ class _StateCollector:
         )
         return self._add_folder(label, module, folder, {})
 
-    def _add_moment(self, optimizer_name: str, facts: _MomentFacts, moment: Moment) -> str:
+    def _add_moment(self, optimizer_name: str, facts: MomentFacts, moment: Moment) -> str:
         """Add a moment as a folder. Collective if replicas divide it."""
         module = self._modules[facts.module]
         if facts.is_divided:

@@ -49,7 +49,8 @@ from pydist.checkpoint.readers.trees import (
     resolved,
     tensors_in,
 )
-from pydist.checkpoint.state.entries.optimizers import group_settings, step_tensor
+from pydist.checkpoint.state.entries.optimizers import group_settings
+from pydist.checkpoint.state.entries.stepped import step_tensor
 from pydist.checkpoint.state.saved import (
     Loader,
     ParamOrder,

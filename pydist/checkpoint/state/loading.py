@@ -15,8 +15,8 @@ from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.readers.dispatch import read_checkpoint
 from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.state import foreign  # noqa: F401  It registers its states with `state_in`.
-from pydist.checkpoint.state.entries.optimizers import torch_optimizer
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
+from pydist.checkpoint.state.entries.wrappers import has_optimizer_class, torch_optimizer
 from pydist.checkpoint.state.modules import (
     Layouts,
     ModuleEntry,
@@ -134,6 +134,7 @@ class _LoadPlanner:
             self._channel, self.plan, any_size, is_same_layout=self._is_same_layout
         )
         kinds = {name: kind for name, kind in self._kinds.items() if name not in self.plan.modules}
+        kinds |= dict.fromkeys(filter(self._was_object, kinds), "object")
 
         # Optimizers come first, since their schedulers follow their groups.
         for name, kind in kinds.items():
@@ -158,6 +159,15 @@ class _LoadPlanner:
         if saved_generators and restores_generators:
             objects.add_global_generators(saved_generators)
 
+    def _was_object(self, name: str) -> bool:
+        """Whether a wrapper around optimizers was saved only through its `state_dict`."""
+        entry = self._state[name]
+        if self._kinds[name] != "optimizer" or not hasattr(entry, "load_state_dict"):
+            return False
+        if self._saved.is_native:
+            return self._saved_kinds.get(name) == "object"
+        return not has_optimizer_class(entry)
+
     def _was_state_dict(self, name: str) -> bool:
         """Whether the save listed only the `state_dict()` of what is now listed itself."""
         entry = self._state[name]
@@ -176,12 +186,9 @@ class _LoadPlanner:
         return sorted(set().union(*ballot.values("flat", list[str])))
 
     def _add_optimizer(self, name: str, objects: ObjectRestorer) -> None:
-        optimizer = self._state[name]
-        origins = add_optimizer(
-            self._channel, self.plan, name, optimizer, is_same_layout=self._is_same_layout
+        objects.group_origins |= add_optimizer(
+            self._channel, self.plan, name, self._state[name], is_same_layout=self._is_same_layout
         )
-        if origins:
-            objects.group_origins[id(torch_optimizer(optimizer))] = origins
 
     def _add_listed_value(self, name: str, objects: ObjectRestorer) -> None:
         with self._channel.all_or_raise():

@@ -22,6 +22,7 @@ from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.torch.dtensor import local_tensor
+from pydist.integrations.torch.shard_views import view_origin
 from pydist.integrations.transformers.same_function import config_text
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import PLUS_ONE, Weights
@@ -139,6 +140,16 @@ class ModuleEntry:
                 if name in tensors:
                     indices[identity(tensors[name])] = index
         return indices
+
+    def shard_views(self) -> dict[int, list[Tensor]]:
+        """Its shard views, by the id of the trainer's own tensor that has them."""
+        views: dict[int, list[Tensor]] = {}
+        # A tied weight has one view under several names.
+        for tensor in {id(tensor): tensor for tensor in self.bound.found.values()}.values():
+            origin = view_origin(tensor)
+            if origin is not None:
+                views.setdefault(id(origin.owner), []).append(tensor)
+        return views
 
     def logical_names_in(self, tensors: Iterable[Tensor]) -> set[str]:
         """The logical tensors that some of the module's live tensors have a part of."""

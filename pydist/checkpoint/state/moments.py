@@ -2,18 +2,21 @@
 
 A moment, such as Adam's `exp_avg`, is shaped like its parameter, and takes that parameter's logical
 name. Usually it is also cut like the parameter, so its layout is the module's with other dtypes.
-Under ZeRO and Megatron's distributed optimizer, replicas *divide* it further: each holds one flat
+Under ZeRO-2 and Megatron's distributed optimizer, replicas *divide* it further: each holds one flat
 range of its local tensor. The layout is then made of those ranges.
 """
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import ValidationError
 from torch import Tensor
+from torch.optim import Optimizer
 
-from pydist.checkpoint.state.entries.optimizers import SteppedParam
+from pydist.checkpoint.state.entries.optimizers import stepped_params
+from pydist.checkpoint.state.entries.stepped import SteppedParam
+from pydist.checkpoint.state.entries.wrappers import unwrap
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.copy.memory import identity
 from pydist.core.dtypes import NAMES, dtype_name
@@ -43,26 +46,66 @@ class LocatedParam(NamedTuple):
         return self.module.logical_names[self.local_index]
 
 
-def locate_params(
-    optimizer_name: str, params: Iterable[SteppedParam], modules: Iterable[ModuleEntry]
-) -> list[LocatedParam]:
-    """Find each parameter in the modules. One that several share belongs to the first of them."""
-    locations: dict[object, tuple[ModuleEntry, int]] = {}
-    for module in modules:
-        for tensor_identity, local_index in module.local_indices.items():
-            locations.setdefault(tensor_identity, (module, local_index))
+class OptimizerEntry:
+    """An optimizer of a training state, as this rank holds it.
 
-    located = []
-    for param in params:
-        location = locations.get(identity(local_tensor(param.parameter)))
-        if location is None:
+    Attributes:
+        name: The entry's name in the state.
+        unwrapped: Its parts and its wrappers.
+        params: All that the parts step.
+        located: Those of `params` that are in a module. The first module that has one counts.
+        strays: The others. Only a wrapper may have any, such as its own copies of the weights.
+    """
+
+    def __init__(self, name: str, optimizer: object, modules: Iterable[ModuleEntry]) -> None:
+        locations: dict[object, tuple[ModuleEntry, int]] = {}
+        views: dict[int, list[Tensor]] = {}
+        for module in modules:
+            for tensor_identity, local_index in module.local_indices.items():
+                locations.setdefault(tensor_identity, (module, local_index))
+            views = module.shard_views() | views
+
+        self.name = name
+        self.unwrapped = unwrap(optimizer)
+        self.params = stepped_params(self.unwrapped.parts, views)
+        self.located: list[LocatedParam] = []
+        self.strays: list[SteppedParam] = []
+        for param in self.params:
+            location = locations.get(identity(local_tensor(param.parameter)))
+            if location is None:
+                self.strays.append(param)
+            else:
+                self.located.append(LocatedParam(param, *location))
+        if self.strays and not self.unwrapped.wrappers:
             raise PydistError(
-                f"{optimizer_name} steps a parameter of shape {tuple(param.parameter.shape)} that "
-                "is in no module of the state; add its module or the parameter itself. FSDP1's "
-                "flat parameters cannot be saved"
+                f"{name} steps a parameter of shape {tuple(self.strays[0].parameter.shape)} that "
+                "is in no module of the state; add its module or the parameter itself. Under "
+                "DeepSpeed, list the optimizer that deepspeed.initialize returns"
             )
-        located.append(LocatedParam(param, *location))
-    return located
+
+    @property
+    def torch_optimizer(self) -> Any:
+        """Its only part, if that is a torch optimizer. Otherwise None."""
+        parts = self.unwrapped.parts
+        return parts[0] if len(parts) == 1 and isinstance(parts[0], Optimizer) else None
+
+    @property
+    def algorithms(self) -> set[str]:
+        """The algorithms that step its parameters."""
+        by_owner = {id(param.owner): param for param in self.params}
+        return {param.algorithm for param in by_owner.values()}
+
+    @property
+    def class_names(self) -> str:
+        """What errors call its kind."""
+        names = {type(param.owner).__name__ for param in self.params}
+        return " and ".join(sorted(names)) or self.name
+
+    @property
+    def masters(self) -> list[SteppedParam]:
+        """One parameter for each tensor that is stepped, and whose values no module has."""
+        with_masters = [param for param in self.params if param.has_master] + self.strays
+        return list({id(param.key): param for param in with_masters}.values())
 
 
 def order_digest(params: Iterable[LocatedParam]) -> str:

@@ -25,7 +25,7 @@ from pydist.checkpoint.formats.param_groups import (
 from pydist.checkpoint.formats.training_state import EntryKind
 from pydist.checkpoint.state.entries import generators, loaders, state_dicts
 from pydist.checkpoint.state.entries.kinds import objects_within
-from pydist.checkpoint.state.entries.optimizers import is_optimizer, torch_optimizer
+from pydist.checkpoint.state.entries.wrappers import is_optimizer, torch_optimizer
 from pydist.checkpoint.state.modules import take_module
 from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.checkpoint.state.saved import SavedValue

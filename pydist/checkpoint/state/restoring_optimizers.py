@@ -24,20 +24,18 @@ from pydist.checkpoint.formats.param_groups import (
 )
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL
 from pydist.checkpoint.readers.base import CheckpointReader
-from pydist.checkpoint.state.entries import optimizers
-from pydist.checkpoint.state.entries.optimizers import (
-    RestoredGroup,
-    RestoredOptimizer,
-    RestoredParam,
-)
+from pydist.checkpoint.state.entries import optimizers, stepped, wrappers
+from pydist.checkpoint.state.entries.optimizers import RestoredGroup, RestoredOptimizer
+from pydist.checkpoint.state.entries.stepped import RestoredParam
+from pydist.checkpoint.state.local_state import LOCAL, add_local_state
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.moments import (
     LocatedParam,
     Moment,
+    OptimizerEntry,
     divided_layout,
     divided_pieces,
     flat_offsets,
-    locate_params,
     moment_dtypes,
     moment_tensors,
     order_digest,
@@ -45,11 +43,12 @@ from pydist.checkpoint.state.moments import (
 )
 from pydist.checkpoint.state.padding import ModuleTensors
 from pydist.checkpoint.state.restoring import LoadPlan, MatchedModule
-from pydist.checkpoint.state.saved import ParamOrder
+from pydist.checkpoint.state.saved import ParamOrder, SavedValue
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.naming import entries_named, recognise
 from pydist.core.models.spec import ModelSpec, catalog_of, stored_form
+from pydist.integrations.torch.dtensor import whole_shape
 from pydist.shell.collective import Collective
 from pydist.shell.packing import pack_text
 
@@ -59,7 +58,7 @@ _ParamName: TypeAlias = tuple[str, str]
 
 def add_optimizer(
     channel: Collective, plan: LoadPlan, name: str, optimizer: object, *, is_same_layout: bool
-) -> list[GroupOrigin]:
+) -> dict[int, Sequence[GroupOrigin]]:
     """Collective. Check an optimizer against the saved one, and add its writes to the plan.
 
     Args:
@@ -70,10 +69,12 @@ def add_optimizer(
         is_same_layout: Whether every rank has the part of each module that it had.
 
     Returns:
-        For a torch optimizer, where each of its groups was in the saved one.
+        By the id of each torch optimizer in the entry, where its groups were in the saved one.
     """
     with channel.all_or_raise() as ballot:
-        restorer = _OptimizerRestorer(plan, name, optimizer)
+        modules = [matched.module for matched in plan.modules.values()]
+        entry = OptimizerEntry(name, optimizer, modules)
+        restorer = _OptimizerRestorer(plan, entry)
         restorer.add_writes(is_same_layout=is_same_layout)
         restorer.vote_on_params(ballot)
     with channel.all_or_raise():
@@ -110,16 +111,15 @@ class _OptimizerRestorer:
     """Matches this rank's part of one live optimizer with its saved state.
 
     Attributes:
-        origins: For a torch optimizer, where each of its groups was. `add_writes` fills it.
+        origins: By the id of each torch part, where its groups were. `add_writes` fills it.
     """
 
-    def __init__(self, plan: LoadPlan, name: str, optimizer: object) -> None:
+    def __init__(self, plan: LoadPlan, entry: OptimizerEntry) -> None:
         self._plan = plan
-        self._name = name
-        self._optimizer = optimizer
-        modules = [matched.module for matched in plan.modules.values()]
-        self._params = locate_params(name, optimizers.stepped_params(optimizer), modules)
-        self._saved = plan.saved.optimizer(name, _param_order(self._params))
+        self._entry = entry
+        self._name = entry.name
+        self._params = entry.located
+        self._saved = plan.saved.optimizer(entry.name, _param_order(self._params))
 
         # Hooks and overrides may undo what `state_dict` did, so they get only what it has given.
         self._is_from_state_dict = all(
@@ -127,18 +127,42 @@ class _OptimizerRestorer:
             for module_params in self._saved.params.values()
             for saved_param in module_params.values()
         )
-        needs_call = self._is_from_state_dict and optimizers.needs_load_state_dict(optimizer)
-        self._in_place = not needs_call
+        self._is_in_place = {
+            id(part): not (self._is_from_state_dict and optimizers.needs_load_state_dict(part))
+            for part in entry.unwrapped.parts
+        }
 
         # By the id of each live group, those of its parameters that were saved.
         self._members: dict[int, list[GroupMember]] = {}
         # The saved parameters that have been stepped, and so have state to lose.
         self._stepped_names: set[_ParamName] = set()
-        self.origins: list[GroupOrigin] = []
+        self.origins: dict[int, Sequence[GroupOrigin]] = {}
 
     def add_writes(self, *, is_same_layout: bool) -> None:
         """Check all that this rank can check alone, and add the writes."""
         plan = self._plan
+        saved_details = plan.saved.details(self._name)
+        details = saved_details.read(plan.rank) if saved_details else {}
+        if LOCAL in details:
+            add_local_state(plan, self._entry, details[LOCAL], is_same_layout=is_same_layout)
+        else:
+            self._add_writes_by_parameter(saved_details, details, is_same_layout)
+
+        saved_scaler = self._saved.scaler or {}
+        for scaler in optimizers.grad_scalers(self._entry.unwrapped.parts):
+            # Another library's scaler has other keys, and a scale finds its level by itself.
+            if saved_scaler and saved_scaler.keys() >= scaler.state_dict().keys():
+                plan.writes.append(partial(scaler.load_state_dict, saved_scaler))
+
+    def _add_writes_by_parameter(
+        self, saved_details: SavedValue | None, details: Mapping[str, Any], is_same_layout: bool
+    ) -> None:
+        plan = self._plan
+        if reason := optimizers.why_only_local(self._entry.unwrapped, self._entry.strays):
+            raise PydistError(
+                f"{self._name} {reason}, so it takes only a state that it has saved itself; "
+                f'pass skip="{self._name}" to start it afresh'
+            )
         self._require_same_algorithm()
 
         params: list[RestoredParam] = []
@@ -148,25 +172,40 @@ class _OptimizerRestorer:
             for param_name in self._saved.params[module_name]:
                 self._stepped_names.add((module_name, param_name))
 
-        saved_details = plan.saved.details(self._name)
-        details = saved_details.read(plan.rank) if saved_details else {}
         groups = self._restore_groups(details.get("groups", ()))
         extras = self._restore_extras(details)
-        if extras and saved_details and saved_details.differs_by_rank and not is_same_layout:
+        wrapper_states = self._wrapper_states(details)
+        by_rank = [*extras, *(["wrapper"] if wrapper_states else [])]
+        if by_rank and saved_details and saved_details.differs_by_rank and not is_same_layout:
             raise PydistError(
-                f"{self._name}'s {abbreviate(extras)} may have differed between the ranks that "
+                f"{self._name}'s {abbreviate(by_rank)} may have differed between the ranks that "
                 "saved it, "
                 f'and so fits no other layout; pass skip="{self._name}.KEY" to leave a key out'
             )
 
-        params = _move_step_counts(params, groups)
+        params, blanks = stepped.join_pools(self._name, _move_step_counts(params, groups))
+        plan.writes += [blank.zero_ for blank in blanks]
         is_complete = self._is_from_state_dict and bool(details) and not plan.skip.patterns
         restored = RestoredOptimizer(params, groups, extras, is_complete)
-        write = optimizers.write_in_place if self._in_place else optimizers.write_by_load_state_dict
-        plan.writes.append(partial(write, self._optimizer, restored))
-        if self._saved.scaler:
-            for scaler in optimizers.grad_scalers(self._optimizer):
-                plan.writes.append(partial(scaler.load_state_dict, self._saved.scaler))
+        for part in self._entry.unwrapped.parts:
+            in_place = self._is_in_place[id(part)]
+            plan.writes.append(partial(optimizers.write_part, part, restored, in_place=in_place))
+        for wrapper, state in wrapper_states:
+            plan.writes.append(partial(wrappers.load_own_state, wrapper, state))
+
+    def _wrapper_states(self, details: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """The live wrappers that take a saved state of their own, each with that."""
+        states = details.get("wrappers")
+        if not states or self._plan.skip.matches(f"{self._name}.wrapper"):
+            return []
+        parts, live = self._entry.unwrapped
+        if (len(live), len(parts)) != (len(states), details["parts"]):
+            raise PydistError(
+                f"{self._name} was saved as {len(states)} wrapper(s) with state of their own "
+                f"around {details['parts']} optimizer(s), and is {len(live)} around {len(parts)}; "
+                f'pass skip="{self._name}.wrapper" to load only the optimizers'
+            )
+        return [pair for pair in zip(live, states, strict=True) if pair[1] is not None]
 
     def vote_on_params(self, ballot: Ballot) -> None:
         """Tell the other ranks which parameters this one has in the optimizer, or has frozen."""
@@ -195,7 +234,7 @@ class _OptimizerRestorer:
 
     def _require_same_algorithm(self) -> None:
         saved_algorithms = self._saved.algorithms
-        for algorithm in {located.param.algorithm for located in self._params}:
+        for algorithm in self._entry.algorithms:
             if saved_algorithms and algorithm not in saved_algorithms:
                 raise PydistError(
                     f"{self._name} is {algorithm}, and was saved as "
@@ -230,8 +269,8 @@ class _OptimizerRestorer:
         for key in moment_keys:
             self._add_moment(key, readers[key], names_by_moment[key], own_params, moments)
 
-        stepped = (located.param for located in own_params)
-        return list(map(RestoredParam, stepped, moments, scalars))
+        params = (located.param for located in own_params)
+        return list(map(RestoredParam, params, moments, scalars))
 
     def _match_params(
         self, module: ModuleEntry, params_by_logical: Mapping[str, SavedParam]
@@ -254,7 +293,8 @@ class _OptimizerRestorer:
                 if name in params_by_logical
             ]
             members = self._members.setdefault(id(param.group), [])
-            members += [GroupMember(located.name, param.parameter.ndim, part) for part in parts]
+            ndim = len(whole_shape(param.parameter))
+            members += [GroupMember(located.name, ndim, part) for part in parts]
             if not parts and param.parameter.requires_grad:
                 unsaved.append(located)
             if param.is_stepped_here:
@@ -387,7 +427,8 @@ class _OptimizerRestorer:
                 raise PydistError(f"only a part of {located.name} has a saved {key}")
             _, dtype_name = headers[names[0]]
             dtype = getattr(torch, dtype_name)
-            moments[key] = located.param.moment_destination(key, dtype, in_place=self._in_place)
+            in_place = self._is_in_place[id(located.param.part)]
+            moments[key] = located.param.moment_destination(key, dtype, in_place=in_place)
             moment.append((located, moments[key]))
         if moment:
             self._add_read(reader, params[0].module, moment)
@@ -404,17 +445,22 @@ class _OptimizerRestorer:
                     members,
                     self._plan.skip,
                     pack_text,
-                    names_algorithm=bool(self._saved.algorithms),
+                    names_algorithm=len(self._saved.algorithms) == 1,
                 )
 
-        outer = optimizers.torch_optimizer(self._optimizer)
+        outer = self._entry.torch_optimizer
         if outer is not None:
-            groups_by_id = {id(group): group for group in outer.param_groups}
             origins_by_id |= empty_group_origins(outer.param_groups, origins_by_id, saved_groups)
-            for group_id, group in groups_by_id.items():
+        for part in self._entry.unwrapped.parts:
+            if not isinstance(part, torch.optim.Optimizer):
+                continue
+            origins = []
+            for group in part.param_groups:
+                groups_by_id[id(group)] = group
                 # An unmatched group is new if it has parameters, and else may be where it was.
                 unmatched = GroupOrigin(frozenset() if group["params"] else None, {})
-                self.origins.append(origins_by_id.get(group_id, unmatched))
+                origins.append(origins_by_id.get(id(group), unmatched))
+            self.origins[id(part)] = origins
 
         return [
             RestoredGroup(groups_by_id[group_id], dict(origin.settings))
@@ -431,7 +477,7 @@ class _OptimizerRestorer:
         }
         if not extras:
             return extras
-        if optimizers.torch_optimizer(self._optimizer) is None:
+        if self._entry.torch_optimizer is None:
             raise PydistError(
                 f"{name} has no place for the saved {abbreviate(extras)}; "
                 f'pass skip="{name}.KEY" to leave a key out'
@@ -462,17 +508,15 @@ def _move_step_counts(
     moved = []
     for param, moments, scalars in params:
         settings = settings_by_group.get(id(param.group), {})
-        if optimizers.counts_steps_by_group(param.owner):
+        if stepped.counts_steps_by_group(param.owner) and param.inner_group is None:
             if "step" in scalars:
                 settings["step"] = int(scalars["step"])
                 scalars = {key: value for key, value in scalars.items() if key != "step"}
             settings.setdefault("step", 0)
         elif (
-            "step" in settings
-            and "exp_avg" in moments
-            and optimizers.is_built_into_torch(param.owner)
+            "step" in settings and "exp_avg" in moments and stepped.is_built_into_torch(param.owner)
         ):
-            scalars = {"step": optimizers.step_tensor(settings["step"]), **scalars}
+            scalars = {"step": stepped.step_tensor(settings["step"]), **scalars}
         moved.append(RestoredParam(param, moments, scalars))
     return moved
 

@@ -60,7 +60,8 @@ def _is_in_memory(parameter: Any) -> bool:
     return bool(partition.dtype == parameter.dtype and partition.numel() == partition.ds_numel)
 
 
-def _place_of(parameter: Any) -> FlatPlace:
+def place_of(parameter: Any) -> FlatPlace:
+    """Which partition of a parameter of ZeRO-3's this rank has."""
     return FlatPlace(
         shape=tuple(parameter.ds_shape),
         start=0,
@@ -76,7 +77,7 @@ def partition_view(value: Any) -> Any:
     """A shard view of the partition of a parameter of ZeRO-3's. Any other value as it is."""
     if not _is_partitioned(value) or _is_gathered_by_user(value) or not _is_in_memory(value):
         return value
-    place = _place_of(value)
+    place = place_of(value)
     begin, end = place.range
     return shard_view(value.ds_tensor[: end - begin], place, ViewOrigin(value))
 
@@ -167,7 +168,7 @@ def finish_write(values: Iterable[object], written: Iterable[Tensor]) -> None:
 def _finish_partition(parameter: Any, *, is_whole: bool) -> None:
     partition = parameter.ds_tensor
     if is_whole:  # The write went to the copy inside `GatheredParameters`.
-        begin, end = _place_of(parameter).range
+        begin, end = place_of(parameter).range
         partition[: end - begin] = parameter.data.flatten()[begin:end]
 
     optimizer = vars(parameter).get("_z3_optimizer")

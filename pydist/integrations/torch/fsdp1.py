@@ -88,6 +88,11 @@ def views_by_module(units: Iterable[Any]) -> ViewsByModule:
     return views
 
 
+def is_flat_parameter(tensor: Tensor) -> bool:
+    """Whether a tensor is a unit's flat parameter."""
+    return "_param_infos" in vars(tensor)
+
+
 def is_viewed(flat: Any, views: ViewsByModule) -> bool:
     """Whether `views` stand for the parameters in a flat parameter."""
     return flat._param_infos[0].module in views

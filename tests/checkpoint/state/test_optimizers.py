@@ -137,15 +137,6 @@ def test_hooks_and_counters_cross_layouts(rank, tmp_path):
     assert_same(second["model"].state_dict(), first["model"].state_dict())
 
 
-def test_a_state_dict_of_another_form_is_refused_by_name(tmp_path):
-    class Wrapping(torch.optim.SGD):
-        def state_dict(self):
-            return {"inner": super().state_dict()}
-
-    with pytest.raises(PydistError, match="Wrapping's state_dict.. does not have torch's"):
-        save_state(tmp_path, made(Wrapping, 0, 0))
-
-
 def test_parameters_that_only_one_side_steps(tmp_path):
     def stepping(layers, frozen=()):
         model = small(0)

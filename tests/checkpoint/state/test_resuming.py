@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pydist
 from pydist import PydistError, RankError, load_state, save_state
 from pydist.checkpoint.state.entries.optimizers import stepped_params
+from pydist.checkpoint.state.entries.wrappers import unwrap
 from tests import ranks
 from tests.checkpoint.state.small_runs import learn, small
 from tests.checkpoint.state.trainers import (
@@ -186,8 +187,8 @@ def test_megatron_goes_on_bit_for_bit_with_its_padded_vocabulary(rank, tmp_path)
     if rank % 2 == 0:
         assert first.named[name].equal(second.named[name])
     padded = [
-        [(param.stepped, param.state["exp_avg"]) for param in stepped_params(trainer.optimizer)]
-        for trainer in (first, second)
+        [(param.stepped, param.state["exp_avg"]) for param in stepped_params(parts, {})]
+        for parts in (unwrap(trainer.optimizer).parts for trainer in (first, second))
     ]
     assert rank % 2 or all(
         torch.equal(torch.cat(a), torch.cat(b)) for a, b in zip(*padded, strict=True)

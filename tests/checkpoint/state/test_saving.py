@@ -96,7 +96,6 @@ def test_buffers_extra_state_and_lone_parameters(tmp_path):
 def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
     save_state(tmp_path, old := trained(1))
     for state, message in [
-        (trained(1, kind=torch.optim.Adafactor), "Adafactor's row_var for 0.weight is neither"),
         (old | {"args": {"hook": print}}, "args.hook is a builtin_function_or_method"),
         (
             old | {"model": small(1)},

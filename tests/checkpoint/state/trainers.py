@@ -127,6 +127,7 @@ class Megatron(Trainer):
         bf16=True,
         is_spread=True,
         overlaps=False,
+        **optimizer_options,
     ):
         from megatron.core import distributed, optimizer
 
@@ -154,6 +155,7 @@ class Megatron(Trainer):
             bf16=bf16,
             params_dtype=dtype,
             use_distributed_optimizer=is_spread,
+            **optimizer_options,
         )
         self.optimizer = optimizer.get_megatron_optimizer(settings, self.model)
         for group in self.optimizer.param_groups:  # As its scheduler would.

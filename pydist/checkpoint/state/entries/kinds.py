@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
-from pydist.checkpoint.state.entries.optimizers import is_optimizer
+from pydist.checkpoint.state.entries.wrappers import is_optimizer
 from pydist.integrations.megatron import module as megatron
 from pydist.shell.packing import state_accessors
 

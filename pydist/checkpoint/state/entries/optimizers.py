@@ -1,36 +1,48 @@
-"""Finds, reads and writes each parameter's state in an optimizer: torch's, or Megatron's.
+"""Finds, reads and writes each parameter's state in the parts of an optimizer entry.
 
-`stepped_params` looks through the wrappers, and gives one `SteppedParam` for each parameter on this
-rank. A parameter's state is its *moments*, which are tensors shaped like it, and its *scalars*,
-such as its step. In torch's optimizers the *outer* one is what the user holds, and the *inner* one
-steps this rank's parameters. They differ only under `ZeroRedundancyOptimizer`.
+`stepped_params` gives one `SteppedParam` for each parameter on this rank. In a torch part the
+*outer* optimizer is what the user holds, and the *inner* one steps this rank's parameters. They
+differ only under `ZeroRedundancyOptimizer`.
 
-A torch optimizer is read through its `state_dict`. If that or `load_state_dict` has a hook or an
+A torch part is read through its `state_dict`. If that or `load_state_dict` has a hook or an
 override, it is also written through `load_state_dict`. Any other is written in place, which comes
-to the same and needs no second copy of its moments.
+to the same and needs no second copy of its moments. The `state_dict` of Megatron and of ZeRO does
+not go by parameter, so their parts are read and written in place.
 """
 
 import copy
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pydist.checkpoint.formats.param_groups import POSITION
-from pydist.checkpoint.formats.training_state import MASTERS
+from pydist.checkpoint.state.entries import megatron_optimizers, wrappers
+from pydist.checkpoint.state.entries.deepspeed_optimizers import (
+    LossScale,
+    is_zero_optimizer,
+    zero_params,
+)
+from pydist.checkpoint.state.entries.stepped import (
+    PoolRange,
+    RestoredParam,
+    ShardViews,
+    SteppedParam,
+    counts_steps_by_group,
+    nest_state,
+)
+from pydist.checkpoint.state.entries.wrappers import Unwrapped, parameter_numbers, unwrap
 from pydist.core.errors import PydistError
-from pydist.integrations.megatron.compat import MEGATRON
 from pydist.integrations.torch.compat import TORCH
-from pydist.integrations.torch.dtensor import local_tensor
-from pydist.weights.binding.modules import is_a
+from pydist.integrations.torch.fsdp1 import is_flat_parameter
+from pydist.integrations.torch.shard_views import view_origin
 
 _MEMBER_KEYS = {"params", "param_names"}
 """The keys of a group that list its parameters."""
 _UNSAVED_KEYS = {
     *_MEMBER_KEYS,
+    *megatron_optimizers.HYBRID_KEYS,
     "is_expert_parallel",
     "foreach",
     "fused",
@@ -40,8 +52,6 @@ _UNSAVED_KEYS = {
 """The keys of a group that say how and where it runs, and not what it computes."""
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 """The keys that torch's schedulers add to a group when they are made."""
-_KEY_SEPARATOR = "::"
-"""Joins the keys that lead to a moment in a nested state."""
 _HOOKS = (
     "_optimizer_state_dict_pre_hooks",
     "_optimizer_state_dict_post_hooks",
@@ -50,178 +60,12 @@ _HOOKS = (
 )
 
 
-def is_optimizer(value: object) -> bool:
-    return isinstance(value, Optimizer) or is_a(value, ["MegatronOptimizer"])
-
-
-def is_built_into_torch(optimizer: object) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
-
-
-def counts_steps_by_group(optimizer: object) -> bool:
-    """Whether an optimizer has one step count for each group, and not one for each parameter.
-
-    That is so of the FusedAdam of Transformer Engine and of apex.
-    """
-    for base in type(optimizer).__mro__:
-        is_fused_adam = base.__name__ == "FusedAdam"
-        if is_fused_adam and base.__module__.startswith(("apex.", "transformer_engine.")):
-            return True
-    return False
-
-
 def group_settings(group: Mapping[str, Any], position: int | None = None) -> dict[str, Any]:
     """What is saved of a group: its hyperparameters, its counters, and any `position`."""
     settings = {key: group[key] for key in sorted(group.keys() - _UNSAVED_KEYS)}
     if position is not None:
         settings[POSITION] = position
     return settings
-
-
-def step_tensor(step: float) -> Tensor:
-    """A step count in the form in which torch's Adam keeps it for a parameter."""
-    return torch.tensor(float(step), device="cpu")
-
-
-def _holds_tensors(value: object) -> bool:
-    """Whether a value is or holds a tensor or an array. One that has no dims does not count."""
-    if isinstance(value, Mapping):
-        return any(map(_holds_tensors, value.values()))
-    if isinstance(value, list | tuple | deque):
-        return any(map(_holds_tensors, value))
-    return bool(getattr(value, "ndim", 0))
-
-
-def _flatten_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter's state, with the moments of any inner dicts brought to the top."""
-    flat = {}
-    for key, value in state.items():
-        if isinstance(value, dict) and _holds_tensors(value):
-            for inner_key, item in _flatten_state(value).items():
-                flat[f"{key}{_KEY_SEPARATOR}{inner_key}"] = item
-        else:
-            flat[key] = value
-    return flat
-
-
-def _nest_state(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `_flatten_state`."""
-    state: dict[str, Any] = {}
-    for path, value in flat.items():
-        *outer_keys, key = path.split(_KEY_SEPARATOR)
-        level = state
-        for outer_key in outer_keys:
-            level = level.setdefault(outer_key, {})
-        level[key] = value
-    return state
-
-
-class SteppedParam(NamedTuple):
-    """One parameter of an optimizer, and this rank's part of its state."""
-
-    parameter: Tensor
-    """The tensor that the module holds."""
-    stepped: Tensor
-    """What the optimizer steps: the parameter, a flat range of it, or a float32 copy of either."""
-    flat_offset: int | None
-    """Where `stepped` begins in the flat parameter, if replicas divide the state among them."""
-    group: dict[str, Any]
-    owner: Any
-    """The torch optimizer that steps it."""
-    is_stepped_here: bool = True
-    """False if another replica has all of its state. It still tells what its group was."""
-
-    @property
-    def has_master(self) -> bool:
-        """Whether the optimizer steps a float32 copy, and not the parameter itself."""
-        return self.stepped.dtype != self.parameter.dtype
-
-    @property
-    def state(self) -> Mapping[str, Any]:
-        """Its live state, which is empty before its first step."""
-        state: Mapping[str, Any] = self.owner.state.get(self.stepped, {})
-        return state
-
-    @property
-    def algorithm(self) -> str:
-        """The algorithm that steps it. Optimizers with the same one can take each other's state."""
-        name = type(self.owner).__name__.removeprefix("Fused")
-        return "Adam" if name == "AdamW" else name
-
-    def split_state(
-        self, state: Mapping[str, Any], label: str
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Divide its exported `state` into moments and scalars. Errors call it `label`."""
-        moments = {MASTERS: self.stepped} if self.has_master else {}
-        scalars: dict[str, Any] = {}
-        if counts_steps_by_group(self.owner) and "step" in self.group:
-            scalars["step"] = step_tensor(self.group["step"])
-        for key, value in _flatten_state(state).items():
-            if isinstance(value, Tensor) and key != "step" and value.shape == self.stepped.shape:
-                moments[key] = value
-            elif not _holds_tensors(value):
-                scalars[key] = local_tensor(value)
-            else:
-                raise PydistError(
-                    f"{type(self.owner).__name__}'s {key} for {label} is neither a number nor "
-                    "shaped like the parameter, so it cannot be cut for another layout"
-                )
-        return moments, scalars
-
-    def moment_destination(self, key: str, saved_dtype: torch.dtype, *, in_place: bool) -> Tensor:
-        """The tensor into which a saved moment is read.
-
-        For a write in place, that is the live moment itself, or a new one with the dtype that a
-        step would give it. `load_state_dict` gets a new one, with the dtype that was saved.
-        """
-        dtype = saved_dtype
-        if in_place:
-            live = self.state.get(key)
-            if isinstance(live, Tensor) and live.shape == self.stepped.shape:
-                return live
-            if is_built_into_torch(self.owner) and saved_dtype.is_floating_point:
-                dtype = self.stepped.dtype
-        return torch.empty_like(self.stepped, dtype=dtype, requires_grad=False)
-
-    def set_state(self, moments: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
-        """Replace its state. Scalars go to the devices that torch's `load_state_dict` chooses."""
-        state: dict[str, Any] = dict(moments)
-        counts_on_host = not (self.group.get("fused") or self.group.get("capturable"))
-        for key, value in scalars.items():
-            if isinstance(value, Tensor):
-                device = "cpu" if key == "step" and counts_on_host else self.stepped.device
-                state[key] = value.to(device, copy=True)
-            else:
-                state[key] = copy.deepcopy(value)
-
-        self.owner.state.pop(self.stepped, None)
-        if state:
-            self.owner.state[self.stepped] = _nest_state(state)
-
-
-# Looking through wrappers.
-
-
-def _unwrap(optimizer: Any) -> list[Any]:
-    """The optimizers inside accelerate's wrapper or Megatron's chain, or else the optimizer."""
-    if is_a(optimizer, ["AcceleratedOptimizer"]):
-        return _unwrap(optimizer.optimizer)
-    if is_a(optimizer, ["ChainedOptimizer"]):
-        parts = []
-        for chained in optimizer.chained_optimizers:
-            parts += _unwrap(chained)
-        return parts
-    if getattr(optimizer, "is_stub_optimizer", False):
-        return []  # Megatron makes a stub on a rank that has nothing to step.
-    return [optimizer]
-
-
-def torch_optimizer(optimizer: object) -> Any | None:
-    """The torch optimizer that an entry is, or that accelerate has wrapped. None for Megatron's."""
-    parts = _unwrap(optimizer)
-    if parts and isinstance(parts[0], Optimizer):
-        return parts[0]
-    return None
 
 
 def _is_customised(optimizer: Any, base: type) -> bool:
@@ -247,86 +91,75 @@ def _inner_optimizer(outer: Any) -> Any:
     return outer.optim
 
 
-def needs_load_state_dict(optimizer: object) -> bool:
-    """Whether writing an optimizer in place would skip a hook or an override."""
-    outer = torch_optimizer(optimizer)
-    return outer is not None and _is_customised(_inner_optimizer(outer), Optimizer)
+def needs_load_state_dict(part: object) -> bool:
+    """Whether writing a part in place would skip a hook or an override."""
+    return isinstance(part, Optimizer) and _is_customised(_inner_optimizer(part), Optimizer)
 
 
-def stepped_params(optimizer: object) -> list[SteppedParam]:
-    """An optimizer's parameters on this rank, group by group."""
+def _is_megatrons(part: object) -> bool:
+    return not isinstance(part, Optimizer) and not is_zero_optimizer(part)
+
+
+def stepped_params(parts: Iterable[Any], views: ShardViews) -> list[SteppedParam]:
+    """The parameters that some parts step on this rank, group by group."""
     params: list[SteppedParam] = []
-    for part in _unwrap(optimizer):
+    for part in parts:
         if isinstance(part, Optimizer):
-            params += _torch_params(part)
+            found = _torch_params(part, views)
+        elif is_zero_optimizer(part):
+            found = zero_params(part, views)
         else:
-            params += _megatron_params(part)
+            found = megatron_optimizers.megatron_params(part)
+        params += (param._replace(part=part) for param in found)
     return params
 
 
-def _torch_params(outer: Any) -> Iterator[SteppedParam]:
+def _torch_params(outer: Any, views: ShardViews) -> Iterator[SteppedParam]:
     inner = _inner_optimizer(outer)
+    inner_ids = parameter_numbers(inner)
+    if not inner_ids and any(isinstance(key, Tensor) for key in inner.state):
+        raise PydistError(
+            f"{type(outer).__name__} has state, and lists no parameters; under DeepSpeed, list the "
+            "optimizer that deepspeed.initialize returns"
+        )
     # ZeRO gives each parameter whole to one replica.
     flat_offset = None if inner is outer else 0
-    inner_ids = {id(parameter) for parameter in _parameters(inner)}
     for group in outer.param_groups:
         for parameter in group["params"]:
             is_stepped_here = id(parameter) in inner_ids
-            yield SteppedParam(parameter, parameter, flat_offset, group, inner, is_stepped_here)
+            param = SteppedParam(parameter, parameter, flat_offset, group, inner, is_stepped_here)
+            if id(parameter) in views:
+                yield from _viewed_params(param, views[id(parameter)])
+            else:
+                yield param
 
 
-def _megatron_params(optimizer: Any) -> Iterator[SteppedParam]:
-    for option in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
-        if getattr(optimizer.config, option, False):
-            raise PydistError(f"pydist cannot read the state of Megatron's optimizer with {option}")
-    if is_a(optimizer, ["DistributedOptimizer"]):
-        return _megatron_distributed_params(optimizer)
-    if is_a(optimizer, ["Float16OptimizerWithFloat16Params", "FP32Optimizer"]):
-        return _megatron_replicated_params(optimizer)
-    raise PydistError(f"pydist does not know Megatron's {type(optimizer).__name__}")
+def _viewed_params(param: SteppedParam, views: Sequence[Tensor]) -> Iterator[SteppedParam]:
+    """The weights in one of FSDP1's parameters: all in a flat one, or the one of an original."""
+    listed = param.parameter
+    restored: dict[str, Tensor] = {}
+    for view in views:
+        viewed = param._replace(parameter=view, stepped=view, listed_as=listed)
+        origin = view_origin(view)
+        if origin is not None and is_flat_parameter(listed):
+            yield viewed._replace(pool=PoolRange(origin.offset, restored))
+        else:
+            # FSDP1 gives no gradient to a parameter that lies in the other ranks' shards.
+            yield viewed._replace(is_stepped_here=param.is_stepped_here and view.numel() > 0)
 
 
-def _megatron_distributed_params(optimizer: Any) -> Iterator[SteppedParam]:
-    """Each replica steps a flat range of the parameters."""
-    inner = optimizer.optimizer
-    ranges_of = MEGATRON.read(optimizer, "_get_model_param_range_map")
-    groups = zip(
-        inner.param_groups, optimizer.model_fp32_groups, optimizer.model_float16_groups, strict=True
-    )
-    for group, float32_parameters, float16_parameters in groups:
-        # In each group, float32 parameters come before the others.
-        parameters = [*float32_parameters, *float16_parameters]
-        for parameter, stepped in zip(parameters, group["params"], strict=True):
-            flat_offset = ranges_of(parameter)["param"].start
-            yield SteppedParam(parameter, stepped, flat_offset, group, inner)
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list({id(value): value for value in values if value is not None}.values())
 
 
-def _megatron_replicated_params(optimizer: Any) -> Iterator[SteppedParam]:
-    """Each replica steps every parameter, or its float32 master."""
-    inner = optimizer.optimizer
-    parameters_by_master = {}
-    if is_a(optimizer, ["Float16OptimizerWithFloat16Params"]):
-        for parameters in MEGATRON.read(optimizer, "float16_groups"):
-            for parameter in parameters:
-                parameters_by_master[id(parameter.main_param)] = parameter
-
-    for group in inner.param_groups:
-        for stepped in group["params"]:
-            parameter = parameters_by_master.get(id(stepped), stepped)
-            yield SteppedParam(parameter, stepped, None, group, inner)
+def _params_of(part: object, params: Iterable[SteppedParam]) -> list[SteppedParam]:
+    return [param for param in params if param.part is part]
 
 
-def _parameters(optimizer: Any) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
-
-
-def _parameter_numbers(optimizer: Any) -> dict[int, int]:
-    """The number that torch's `state_dict` gives each parameter, by the parameter's id."""
-    numbers: dict[int, int] = {}
-    for number, parameter in enumerate(_parameters(optimizer)):
-        numbers.setdefault(id(parameter), number)
-    return numbers
+def _groups_of(part: Any, params: Iterable[SteppedParam]) -> list[dict[str, Any]]:
+    if isinstance(part, Optimizer):
+        return part.param_groups
+    return _distinct(param.group for param in _params_of(part, params))
 
 
 def _copy_settings(source: Any, destination: Any) -> None:
@@ -337,9 +170,15 @@ def _copy_settings(source: Any, destination: Any) -> None:
         other_group.update({key: group[key] for key in group.keys() - _MEMBER_KEYS})
 
 
-def grad_scalers(optimizer: object) -> list[Any]:
-    """The gradient scalers that Megatron keeps inside its optimizer."""
-    return [part.grad_scaler for part in _unwrap(optimizer) if getattr(part, "grad_scaler", None)]
+def grad_scalers(parts: Iterable[Any]) -> list[Any]:
+    """The gradient scalers that Megatron and ZeRO keep inside their optimizers."""
+    scalers = []
+    for part in parts:
+        if is_zero_optimizer(part) and getattr(part, "dynamic_loss_scale", False):
+            scalers.append(LossScale(part))
+        elif getattr(part, "grad_scaler", None):
+            scalers.append(part.grad_scaler)
+    return scalers
 
 
 def finish_param_gathers(entries: Iterable[object]) -> None:
@@ -348,8 +187,8 @@ def finish_param_gathers(entries: Iterable[object]) -> None:
     Megatron may leave that all-gather for the next forward pass, and is stale until then.
     """
     chunks: list[Any] = []
-    for optimizer in filter(is_optimizer, entries):
-        for part in _unwrap(optimizer):
+    for optimizer in filter(wrappers.is_optimizer, entries):
+        for part in filter(_is_megatrons, unwrap(optimizer).parts):
             chunks += getattr(part, "model_chunks", ())
     for chunk in dict.fromkeys(chunks):
         if chunk.ddp_config.overlap_param_gather:
@@ -359,55 +198,96 @@ def finish_param_gathers(entries: Iterable[object]) -> None:
 # Reading.
 
 
+class OptimizerReading(NamedTuple):
+    """All that an entry's own methods give. Those may be collective, so each is called once."""
+
+    state_dicts: list[Any]
+    """For each part, its `state_dict`, or None if it is read in place."""
+    wrapper_states: list[Any]
+    """For each wrapper, its own state or None."""
+
+
+def read_optimizer(entry: Unwrapped, params: Sequence[SteppedParam]) -> OptimizerReading:
+    """Call the `state_dict` of an entry's parts and wrappers."""
+    state_dicts = []
+    for part in entry.parts:
+        if isinstance(part, Optimizer):
+            _copy_settings(part, _inner_optimizer(part))
+        owner = _owner_of_state_dict(part)
+        state_dicts.append(None if owner is None else owner.state_dict())
+    if not entry.wrappers:
+        return OptimizerReading(state_dicts, [])
+    owners = _distinct(param.owner for param in params)
+    stepped = [param.key for param in params]
+    wrapper_states = [wrappers.own_state(each, owners, stepped) for each in entry.wrappers]
+    return OptimizerReading(state_dicts, wrapper_states)
+
+
+def _owner_of_state_dict(part: Any) -> Any:
+    """The torch optimizer whose `state_dict` has all of a part's state, if there is one."""
+    if isinstance(part, Optimizer):
+        return _inner_optimizer(part)
+    is_scaled = _is_megatrons(part) and megatron_optimizers.has_scaled_state(part)
+    return part.optimizer if is_scaled else None
+
+
+def why_only_local(entry: Unwrapped, strays: Sequence[SteppedParam]) -> str | None:
+    """What keeps an entry's state from going by parameter, whatever that state has."""
+    if strays:
+        return "steps tensors that are in no module"
+    if any(map(megatron_optimizers.has_scaled_state, filter(_is_megatrons, entry.parts))):
+        return "has Transformer Engine's scaled state, for use_precision_aware_optimizer"
+    return None
+
+
 class ExportedOptimizer(NamedTuple):
-    """An optimizer's state on this rank, as its `state_dict` gives it."""
+    """An optimizer's state on this rank, by parameter."""
 
     states: dict[int, Mapping[str, Any]]
-    """Each parameter's state, by the id of its `SteppedParam.stepped`."""
+    """Each parameter's state, by the id of its `SteppedParam.key`."""
     groups: dict[int, dict[str, Any]]
     """Each group's settings, in order, by the id of the live group."""
     extras: dict[str, Any]
     """The rest of the `state_dict`. Its "state" has the keys there that are no parameter's."""
 
 
-def export_optimizer(optimizer: object, params: Sequence[SteppedParam]) -> ExportedOptimizer:
-    """Read an optimizer whose `stepped_params` are `params`."""
-    outer = torch_optimizer(optimizer)
-    if outer is not None:
-        exported = _export_state_dict(outer)
-    else:
-        # Megatron's `state_dict` leaves out the state that it divides, so that is read in place.
-        states = {id(param.stepped): param.state for param in params}
-        groups = {id(param.group): param.group for param in params}
-        settings_by_group = {key: group_settings(group) for key, group in groups.items()}
-        exported = ExportedOptimizer(states, settings_by_group, {})
+def export_optimizer(
+    entry: Unwrapped, params: Sequence[SteppedParam], reading: OptimizerReading
+) -> ExportedOptimizer:
+    """Sort an entry's state by parameter. The `PydistError` says why that cannot be done."""
+    exported = ExportedOptimizer({}, {}, {})
+    for part, state_dict in zip(entry.parts, reading.state_dicts, strict=True):
+        own_params = _params_of(part, params)
+        if isinstance(part, Optimizer):
+            states, groups, extras = _export_state_dict(part, state_dict)
+        else:
+            states = {id(param.key): param.state for param in own_params}
+            groups = {id(group): group_settings(group) for group in _groups_of(part, params)}
+            extras = {}
+        if extras and len(entry.parts) > 1:
+            raise PydistError(f"{type(part).__name__}'s {min(extras)} belongs to no parameter")
 
-    # `split_state` puts a group's step among the scalars, where torch's Adam would look for it.
-    if params and (outer is None or counts_steps_by_group(params[0].owner)):
-        for settings in exported.groups.values():
-            settings.pop("step", None)
+        # `split_state` puts a group's step among the scalars, where torch's Adam would look for it.
+        if not isinstance(part, Optimizer) or counts_steps_by_group(_inner_optimizer(part)):
+            for settings in groups.values():
+                settings.pop("step", None)
+        exported.states.update(states)
+        exported.groups.update(groups)
+        exported.extras.update(extras)
     return exported
 
 
-def _export_state_dict(outer: Any) -> ExportedOptimizer:
+def _export_state_dict(outer: Any, state_dict: Any) -> ExportedOptimizer:
     inner = _inner_optimizer(outer)
-    _copy_settings(outer, inner)
-    extras = dict(inner.state_dict())
-    state = extras.pop("state", None)
-    packed_groups = extras.pop("param_groups", None)
-
-    numbers = _parameter_numbers(inner)
-    numbers_by_group = []
-    for group in inner.param_groups:
-        numbers_by_group.append([numbers[id(parameter)] for parameter in group["params"]])
-    has_usual_form = isinstance(state, Mapping) and isinstance(packed_groups, list)
-    if not has_usual_form or [group.get("params") for group in packed_groups] != numbers_by_group:
+    if not wrappers.has_usual_form(state_dict, inner):
         raise PydistError(
             f"{type(inner).__name__}'s state_dict() does not have torch's numbered \"state\" and "
-            '"param_groups", so pydist cannot tell which parameter owns what; if it wraps other '
-            "optimizers, list those in its place"
+            '"param_groups"'
         )
-
+    extras = dict(state_dict)
+    state = extras.pop("state")
+    packed_groups = extras.pop("param_groups")
+    numbers = parameter_numbers(inner)
     states = {parameter_id: state.get(number, {}) for parameter_id, number in numbers.items()}
     groups = {}
     for position, group in enumerate(outer.param_groups):
@@ -419,15 +299,32 @@ def _export_state_dict(outer: Any) -> ExportedOptimizer:
     return ExportedOptimizer(states, groups, extras)
 
 
+def local_states(
+    entry: Unwrapped, params: Sequence[SteppedParam], reading: OptimizerReading
+) -> list[Any]:
+    """Each part's state as this rank has it, without its masters."""
+    states = []
+    for part, state_dict in zip(entry.parts, reading.state_dicts, strict=True):
+        if _owner_of_state_dict(part) is not None:
+            states.append(state_dict)
+            continue
+        keyed, groups = _holders_of_state(part, params)
+        param_states = [dict(param.state) for param in keyed]
+        states.append({"state": param_states, "groups": list(map(group_settings, groups))})
+    return states
+
+
+def _holders_of_state(
+    part: Any, params: Sequence[SteppedParam]
+) -> tuple[list[SteppedParam], list[dict[str, Any]]]:
+    """For a part that is read in place, one parameter for each state, and all its groups."""
+    own_params = _params_of(part, params)
+    keyed = {id(param.key): param for param in own_params}
+    inner_groups = _distinct(param.inner_group for param in own_params)
+    return list(keyed.values()), _groups_of(part, params) + inner_groups
+
+
 # Writing.
-
-
-class RestoredParam(NamedTuple):
-    """The state that one parameter is to have."""
-
-    param: SteppedParam
-    moments: Mapping[str, Tensor]
-    scalars: Mapping[str, Any]
 
 
 class RestoredGroup(NamedTuple):
@@ -470,17 +367,30 @@ def _update_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
             group[key] = copy.deepcopy(value)
 
 
-def write_in_place(optimizer: object, restored: RestoredOptimizer) -> None:
-    """Give an optimizer its restored state. The moments in that have been filled already."""
-    outer = torch_optimizer(optimizer)
+def write_part(part: Any, restored: RestoredOptimizer, *, in_place: bool) -> None:
+    """Give one part its share of a restored state. The moments in that have been filled already."""
+    params = [each for each in restored.params if each.param.part is part]
+    group_ids = set(map(id, _groups_of(part, (each.param for each in params))))
+    groups = [each for each in restored.groups if id(each.group) in group_ids]
+    own = restored._replace(params=params, groups=groups)
+    if in_place:
+        _write_in_place(part, own)
+    else:
+        _write_by_load_state_dict(part, own)
+
+
+def _write_in_place(outer: Any, restored: RestoredOptimizer) -> None:
+    is_torchs = isinstance(outer, Optimizer)
     for group, settings in restored.groups:
-        if outer is not None and restored.is_complete:
+        if is_torchs and restored.is_complete:
             for key in _newer_counters(outer, group, settings):
                 del group[key]
         _update_group(group, settings)
     for param, moments, scalars in restored.params:
         param.set_state(moments, scalars)
-    if outer is None:
+    if _is_megatrons(outer):
+        megatron_optimizers.finish_restoring(outer)
+    if not is_torchs:
         return
 
     inner = _inner_optimizer(outer)
@@ -495,18 +405,17 @@ def write_in_place(optimizer: object, restored: RestoredOptimizer) -> None:
     _copy_settings(inner, outer)
 
 
-def write_by_load_state_dict(optimizer: object, restored: RestoredOptimizer) -> None:
+def _write_by_load_state_dict(outer: Any, restored: RestoredOptimizer) -> None:
     """Make the `state_dict` that this rank's optimizer would have given, and load that."""
-    outer: Any = torch_optimizer(optimizer)
     inner = _inner_optimizer(outer)
-    numbers = _parameter_numbers(inner)
+    numbers = parameter_numbers(inner)
 
     state = dict(restored.extras.get("state", {}))
     for param, moments, scalars in restored.params:
         if moments or scalars:
             # Parameters that were saved alike share their scalars, and steps count in place.
             own_scalars = copy.deepcopy(scalars)
-            state[numbers[id(param.stepped)]] = _nest_state({**moments, **own_scalars})
+            state[numbers[id(param.key)]] = nest_state({**moments, **own_scalars})
 
     settings_by_group = {id(group): settings for group, settings in restored.groups}
     packed_groups = []
@@ -517,9 +426,48 @@ def write_by_load_state_dict(optimizer: object, restored: RestoredOptimizer) -> 
             if restored.is_complete:
                 for key in _newer_counters(inner, group, settings):
                     del packed[key]
-            packed |= settings
+            _update_group(packed, settings)
         packed["params"] = [numbers[id(parameter)] for parameter in inner_group["params"]]
         packed_groups.append(packed)
 
     inner.load_state_dict({**restored.extras, "state": state, "param_groups": packed_groups})
     _copy_settings(inner, outer)
+
+
+def load_local_states(
+    entry: Unwrapped,
+    params: Sequence[SteppedParam],
+    states: Sequence[Any],
+    is_kept: Callable[[str], bool],
+) -> None:
+    """The inverse of `local_states`. The groups keep their own values of some settings."""
+    for part, state in zip(entry.parts, states, strict=True):
+        owner = _owner_of_state_dict(part)
+        keyed, groups = _holders_of_state(part, params)
+        groups = groups if owner is None else owner.param_groups
+        kept = [{key: group[key] for key in filter(is_kept, group)} for group in groups]
+
+        if owner is not None:
+            owner.load_state_dict(state)
+            groups = owner.param_groups
+        else:
+            for group, settings in zip(groups, state["groups"], strict=True):
+                _update_group(group, settings)
+            for param, param_state in zip(keyed, state["state"], strict=True):
+                _replace_state(param, param_state)
+
+        for group, settings in zip(groups, kept, strict=True):
+            group.update(settings)
+        if isinstance(part, Optimizer):
+            _copy_settings(owner, part)
+        elif _is_megatrons(part):
+            megatron_optimizers.finish_restoring(part)
+
+
+def _replace_state(param: SteppedParam, state: dict[str, Any]) -> None:
+    """Replace a state. Its tensors are filled in place, since ZeRO keeps views of them."""
+    for key, live in param.state.items():
+        saved = state.get(key)
+        if isinstance(live, Tensor) and isinstance(saved, Tensor) and live.shape == saved.shape:
+            state[key] = live.copy_(saved) if live.dtype == saved.dtype else saved
+    param.owner.state[param.key] = state
