@@ -20,9 +20,15 @@ def offloaded(values, seed=0, **options):
 
     def as_if_on_a_card(hybrid, fraction):
         on_card = {id(x) for group in hybrid.param_groups for x in group["params"]}
+        pinned = []
+
+        def is_cuda(tensor):
+            """A copy is asked about once, right after it is made."""
+            return id(tensor) in on_card or not (pinned and pinned.pop())
+
         with (
-            mock.patch("torch.Tensor.is_cuda", property(lambda tensor: id(tensor) in on_card)),
-            mock.patch("torch.Tensor.pin_memory", lambda tensor: tensor),
+            mock.patch("torch.Tensor.is_cuda", property(is_cuda)),
+            mock.patch("torch.Tensor.pin_memory", lambda tensor: pinned.append(True) or tensor),
         ):
             return divide(hybrid, fraction)
 
