@@ -114,14 +114,15 @@ def main() -> None:
 
         saving = None
         with pydist.connect_engines(options.url, model, delta=True) as engines:
+            # Whatever the server had, it now has the trainer's weights, and patches can follow.
+            engines.update(version=first)
             for step in range(first, last):
-                sync = engines.update(version=step).metrics()
-
                 chat = [{"role": "user", "content": QUESTIONS[here.rank % len(QUESTIONS)]}]
                 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
                 metrics = pydist.average(learn(model, options.url, prompt["input_ids"], 9 * step))
                 optimizer.step()
                 optimizer.zero_grad()
+                sync = engines.update(version=step + 1).metrics()
                 if options.save:
                     progress = {"step": step + 1}
                     saving = pydist.save_state(options.save, state | progress, background=True)
@@ -134,7 +135,6 @@ def main() -> None:
                         f"logprob gap {metrics['gap']:.1e}",
                         flush=True,
                     )
-            engines.update(version=last)  # The server goes on with what the last step learnt.
         if saving:
             saving.wait()
 

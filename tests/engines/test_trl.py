@@ -15,6 +15,7 @@ import transformers
 
 import pydist
 from tests import ranks
+from tests.engines import adapters, async_trl
 from tests.engines.servers import PROMPT, ROOT, Server, assert_serves, build, environment, gap
 
 pytestmark = pytest.mark.engines
@@ -38,37 +39,23 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(folder):
-    server = Server(folder, folder / "model", "--dtype=float32", has_controls=False).start()
+    flags = "--dtype=float32", "--logprobs-mode=processed_logprobs"
+    server = Server(folder, folder / "model", *flags, has_controls=False).start()
     try:
         yield server.wait().url
     finally:
         server.end()
 
 
-def grpo(rank, folder, url):
-    os.environ.update(environment(folder), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    os.environ.update(ENGINE_PLAIN_KERNELS="1")
-    sys.path.append(str(folder / "plugins"))
+def grpo_trainer(folder, options, peft_config=None):
     import datasets
     import trl
-    import vllm
 
-    # OnlineDPOTrainer, which has a sync of its own, needs it.
-    own_sync = importlib.import_module("trl.generation.vllm_client").VLLMClient.init_communicator
-    with pytest.raises(pydist.PydistError, match="options of connect_engines.*'apikey'"):
-        pydist.use_in_trl(apikey="misspelt")
-    pydist.use_in_trl()
-    pydist.use_in_trl(delta=True)
-    options = {
-        "vllm_mode": "server",
-        "vllm_server_base_url": url,
-        "vllm_group_port": (port := ranks.free_port()),
-    }
-    options = options if url else {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
-    trainer = trl.GRPOTrainer(
+    return trl.GRPOTrainer(
         model=str(folder / "model"),
         reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
         train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 2}),
+        peft_config=peft_config,
         args=trl.GRPOConfig(
             output_dir=folder / "out",
             use_cpu=True,
@@ -84,6 +71,28 @@ def grpo(rank, folder, url):
             **options,
         ),
     )
+
+
+def grpo(rank, folder, url):
+    os.environ.update(environment(folder), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(ENGINE_PLAIN_KERNELS="1")
+    sys.path.append(str(folder / "plugins"))
+    import trl
+    import vllm
+
+    # OnlineDPOTrainer, which has a sync of its own, needs it.
+    own_sync = importlib.import_module("trl.generation.vllm_client").VLLMClient.init_communicator
+    with pytest.raises(pydist.PydistError, match="options of connect_engines.*'apikey'"):
+        pydist.use_in_trl(apikey="misspelt")
+    pydist.use_in_trl()
+    pydist.use_in_trl(delta=True)
+    options = {
+        "vllm_mode": "server",
+        "vllm_server_base_url": url,
+        "vllm_group_port": (port := ranks.free_port()),
+    }
+    options = options if url else {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
+    trainer = grpo_trainer(folder, options)
     trainer.train()
     trainer.vllm_generation.sync_weights()
     model = trainer.model.eval()
@@ -107,10 +116,39 @@ def test_with_a_server(folder, url):
     ranks.run(1, grpo, folder, url, group=None, seconds=500)
 
 
-def run_the_example(rank, arguments):
+def test_the_asynchronous_trainer(folder, url):
+    ranks.run(1, async_trl.train, folder, url, group=None, seconds=500)
+
+
+def train_adapters(rank, folder, url):
+    import peft
+
+    # The adapter starts far from the base, so samples of the base would show.
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    async_trl.train(rank, folder, url, {"lora": "adapter"}, config)
+
+    pydist.use_in_trl(lora="adapter", adapter_name="second")
+    trainer = grpo_trainer(folder, {"vllm_mode": "server", "vllm_server_base_url": url}, config)
+    trainer.train()
+    assert all(log[async_trl.LOGPROB_GAP] < 1e-3 for log in trainer.state.log_history[:2])
+    with pytest.raises(pydist.PydistError, match="colocated vLLM generates with no adapter"):
+        grpo_trainer(folder, {"vllm_mode": "colocate"}, config)
+
+
+@pytest.mark.wide
+def test_both_trainers_generate_with_an_adapter(folder, tmp_path):
+    flags = "--dtype=float32", "--logprobs-mode=processed_logprobs", *adapters.flags_for(None)
+    server = Server(tmp_path, folder / "model", *flags, env={"ENGINE_PLAIN_KERNELS": "1"}).start()
+    try:
+        ranks.run(1, train_adapters, folder, server.wait().url, group=None, seconds=500)
+    finally:
+        server.end()
+
+
+def run_the_example(rank, arguments, name="grpo.py"):
     sys.argv[1:] = arguments
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]()
+        runpy.run_path(str(ROOT / "examples" / name))["main"]()
     return output.getvalue()
 
 
@@ -130,12 +168,21 @@ def test_the_example_is_stopped_and_resumed(folder, url, tmp_path):
     after = run("stopped", "--steps=3")
     assert after.startswith(f"resuming {tmp_path / 'stopped'} at step 1")
     assert len(rewards(unbroken)) == 3
+    assert " 0.0 MB sent" not in unbroken
     assert rewards(before + after) == rewards(unbroken)
     resumed = saved_model("stopped")
     assert not resumed.lm_head.weight.allclose(build("llama", 0).lm_head.weight, atol=1e-5)
     for name, weight in saved_model("unbroken").named_parameters():
         assert resumed.get_parameter(name).equal(weight), name
     assert_serves(url, resumed)
+
+
+def test_the_asynchronous_example(folder, url):
+    arguments = [url, f"--model={folder / 'model'}", "--steps=4"]
+    output = ranks.run(2, run_the_example, arguments, "async_rl.py", group=None, seconds=300)[0]
+    ages = [float(age) for age in re.findall(r"tokens were ([\d.]+) versions old", output)]
+    assert (len(ages), ages[0]) == (4, 0)
+    assert max(ages) > 0
 
 
 def test_colocated(folder):

@@ -1,38 +1,31 @@
 """`use_in_trl`, and the methods that it puts in place of those of TRL's `VLLMGeneration`."""
 
 import importlib
-import inspect
 import socket
 import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
+from contextlib import suppress
 from functools import partial, partialmethod
 from typing import Any
 
 from pydist._patching import replaced_in_this_thread
 from pydist.core.errors import PydistError
-from pydist.integrations.trl.compat import GENERATION_MODULE, TRL, WEIGHTS_SLEEPING
-from pydist.integrations.vllm.client import sampling_settings
+from pydist.integrations.trl.asynchronous import serve_async_trainer
+from pydist.integrations.trl.compat import ASYNC_MODULE, GENERATION_MODULE, TRL, WEIGHTS_SLEEPING
+from pydist.integrations.trl.options import TrlOptions, log_report
 from pydist.integrations.vllm.settings import BACKEND
-from pydist.serving.http import Http, key_for, url_of
+from pydist.serving.http import url_of
 from pydist.serving.trainer.connect import connect_engines
 
 _DEFAULT_PORT = 51216
 """TRL's default for `vllm_group_port`."""
-_INFO_TIMEOUT = timedelta(seconds=60)
 
 
 def _server_url(generation: Any) -> str:
     address = f"{generation.server_host}:{generation.server_port}"
     return url_of(generation.server_base_url or address)
-
-
-def _server_info(url: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The part of vLLM's config that TRL's trainers read, without its development mode."""
-    http = Http(url, key_for(url, options.get("api_key")), _INFO_TIMEOUT)
-    return {"model_config": sampling_settings(http)}
 
 
 def _find_trainer() -> Any:
@@ -46,6 +39,15 @@ def _find_trainer() -> Any:
 
 def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> None:
     """Run TRL's own `init`, with pydist's backend for an `LLM`, and without TRL's NCCL group."""
+    # A later call of `use_in_trl` is for later trainers.
+    options: TrlOptions = type(generation).pydist_options
+    generation.pydist_options = options
+    if options.adapter_name and generation.mode == "colocate":
+        raise PydistError(
+            "TRL's colocated vLLM generates with no adapter, so lora='adapter' would never be "
+            "used; leave it out, or use vllm_mode='server'"
+        )
+
     # Trainers with a sync of their own use the same client, so it is changed only meanwhile.
     make_llm = partial(module.LLM, weight_transfer_config={"backend": BACKEND})
     with (
@@ -54,12 +56,10 @@ def _init_vllm(generation: Any, module: Any, init: Callable[[Any], None]) -> Non
     ):
         init(generation)
 
-    # A later call of `use_in_trl` is for later trainers.
-    options = type(generation).pydist_options
-    generation.pydist_options = options
     # Only the main process has a client.
     if client := getattr(generation, "vllm_client", None):
-        client.get_server_info = partial(_server_info, _server_url(generation), options)
+        client.get_server_info = partial(options.server_info, _server_url(generation))
+        client.model = options.adapter_name or client.model
     trainer = _find_trainer()
     generation.pydist_trainer = weakref.ref(trainer) if trainer else None
 
@@ -76,7 +76,7 @@ def _port(wanted: int) -> int | None:
 
 
 def _connect(generation: Any) -> Any:
-    options = generation.pydist_options
+    options = generation.pydist_options.of_connect
     if generation.mode == "colocate":
         return connect_engines(generation.llm, generation.model, **options)
     options = {"port": _port(generation.group_port)} | options
@@ -91,24 +91,22 @@ def _sync_weights(generation: Any) -> None:
     trainer_reference = getattr(generation, "pydist_trainer", None)
     trainer = trainer_reference() if trainer_reference else None
     step = trainer.state.global_step if trainer else None
-    report = generation.pydist_engines.update(version=step)
+    report = generation.pydist_engines.update(version=step, **generation.pydist_options.of_update)
     # An update wakes the weights.
     generation._llm_weights_sleeping = False
-
-    metrics = getattr(trainer, "_metrics", {})
-    if "train" in metrics:
-        for name, value in report.metrics().items():
-            metrics["train"][name].append(value)
+    log_report(trainer, report)
 
 
 def use_in_trl(**options: Any) -> None:
     """Make TRL's GRPO and other online trainers send weights to vLLM through pydist.
 
-    Call it on every rank, before making the trainer. A server needs only PYDIST_API_KEY. Trainers
-    that have a sync of their own, such as `OnlineDPOTrainer`, go on using that.
+    Call it on every rank, before making the trainer. A server needs only PYDIST_API_KEY.
+    `AsyncGRPOTrainer` keeps its running requests and their KV, as it does without pydist. Other
+    trainers that have a sync of their own, such as `OnlineDPOTrainer`, go on using that.
 
     Args:
-        options: Keyword arguments of `connect_engines`, such as `api_key` or `allow_different`.
+        options: Keyword arguments of `connect_engines`, such as `api_key` or `lora`; and those of
+            `Engines.update` but `version`, such as `in_flight`.
 
     Raises:
         PydistError: An option is unknown, or TRL is missing, or does not sync weights as 1.20 does.
@@ -116,10 +114,7 @@ def use_in_trl(**options: Any) -> None:
     Example:
         >>> pydist.use_in_trl()  # doctest: +SKIP
     """
-    try:
-        inspect.signature(connect_engines).bind(None, None, **options)
-    except TypeError as error:
-        raise PydistError(f"use_in_trl takes the options of connect_engines: {error}") from None
+    sorted_options = TrlOptions.of(options)
     try:
         module: Any = importlib.import_module(GENERATION_MODULE)
         generation = module.VLLMGeneration
@@ -130,7 +125,11 @@ def use_in_trl(**options: Any) -> None:
     except (ImportError, AttributeError) as error:
         raise PydistError(f"use_in_trl needs vLLM, and TRL as of 1.20: {error}") from error
     TRL.require(WEIGHTS_SLEEPING)
-    generation.pydist_options = options
+    generation.pydist_options = sorted_options
     if sync is not _sync_weights:
         generation.sync_weights = _sync_weights
         generation._init_vllm = partialmethod(_init_vllm, module, init)
+    # Where this cannot be imported, the user cannot make that trainer either.
+    with suppress(ImportError):
+        trainer_class = importlib.import_module(ASYNC_MODULE).AsyncGRPOTrainer
+        serve_async_trainer(trainer_class, sorted_options)
