@@ -80,14 +80,16 @@ class _RememberedLayout(NamedTuple):
     rank_layout: _RankLayout
 
 
-_remembered: WeakKeyDictionary[nn.Module, _RememberedLayout] = WeakKeyDictionary()
-"""Each module's last layout. Every save makes a `ShardedModel`, and to trace a model each time
-would take longer than to copy its state."""
+_remembered: WeakKeyDictionary[nn.Module, dict[LoraMode | None, _RememberedLayout]] = (
+    WeakKeyDictionary()
+)
+"""Each module's last layout, for each way to take its LoRA. Every save makes a `ShardedModel`, and
+to trace a model each time would take longer than to copy its state."""
 
 
-def _recall(module: nn.Module | None, facts: object) -> _RankLayout | None:
+def _recall(module: nn.Module | None, lora: LoraMode | None, facts: object) -> _RankLayout | None:
     """A module's remembered layout, if that was worked out from the same facts."""
-    remembered = None if module is None else _remembered.get(module)
+    remembered = None if module is None else _remembered.get(module, {}).get(lora)
     if remembered is None or remembered.facts != facts:
         return None
     return remembered.rank_layout
@@ -163,7 +165,7 @@ class ShardedModel:
                 ballot.vote("can be read", True)
             entries = None if plain is None else placed_entries(plain)
             facts = entries, layout, model, self._skip, id(channel.group), channel.rank
-            rank_layout = _recall(owner, facts)
+            rank_layout = _recall(owner, lora, facts)
             ballot.vote("remembered", digest_of(rank_layout.layout) if rank_layout else None)
             ballot.vote("the layout", digest_of(layout) if layout else None)
             ballot.vote("skip", self._skip.patterns)
@@ -184,7 +186,7 @@ class ShardedModel:
             found = self._find_layout(channel, plain, layout, model, can_be_read)
             rank_layout = _RankLayout(found, channel.rank)
             if owner is not None:
-                _remembered[owner] = _RememberedLayout(facts, rank_layout)
+                _remembered.setdefault(owner, {})[lora] = _RememberedLayout(facts, rank_layout)
         self._rank_layout = rank_layout
         self.skipped = self._agree_on_skipped(channel)
 

@@ -15,6 +15,7 @@ from pydist.core.models.adapter import AdapterSpec
 ADAPTER_SPEC = "adapter_spec.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 """peft opens an adapter only from this one file, and knows no index."""
+ADAPTER_FILES = (ADAPTER_WEIGHTS, ADAPTER_CONFIG, ADAPTER_SPEC)
 
 
 def adapter_files(spec: AdapterSpec) -> dict[str, bytes]:

@@ -185,12 +185,13 @@ def _differences(claimed: ModelSpec, saved: ModelSpec) -> dict[str, list[str]]:
 
 
 def divide_into_files(
-    model: ModelSpec, writers: int, max_file_bytes: int
+    model: ModelSpec, writers: int, max_file_bytes: int | None
 ) -> list[dict[str, StoredTensor]]:
     """Divide a model's tensors, in order, into files of near-equal size.
 
-    The number of files is a multiple of `writers` where there are tensors enough. In the result,
-    offsets count from the end of the header, and `file` is left empty.
+    The number of files is a multiple of `writers` where there are tensors enough. With no
+    `max_file_bytes` there is one. In the result, offsets count from the end of the header, and
+    `file` is left empty.
     """
     tensors = {}
     for name, shape in model.shapes.items():
@@ -199,6 +200,8 @@ def divide_into_files(
             raise PydistError(f"safetensors cannot hold {name}, which is {dtype}")
         tensors[name] = StoredTensor("", 0, shape, dtype)
     names = list(tensors)
+    if max_file_bytes is None:
+        return [_packed(names, tensors)]
     sizes = [tensor.nbytes for tensor in tensors.values()]
 
     # Fresh memory costs more than a copy, so each writer should reuse its buffer a few times.

@@ -21,6 +21,7 @@ A save:
 1. `modules` checks the entries, and finds each module's layout.
 2. `collecting` sorts the entries into folders of tensors and files of values. `moments` gives each
    moment a layout, and `padding` keeps the trained rows that belong to no logical tensor.
+   With lora="adapter", `adapters` tells which tensors are a base's, and so are left out.
 3. For a background save, `staging` copies the tensors to host memory, and a thread does the rest.
 4. `saving` writes the folders, the files and the listing, and commits them.
 

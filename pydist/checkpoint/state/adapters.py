@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.core.errors import PydistError, abbreviate
@@ -42,7 +42,7 @@ class FrozenBase(NamedTuple):
     sample: BaseSample
 
 
-def own_base_names(module: ModuleEntry) -> set[str]:
+def _own_base_names(module: ModuleEntry) -> set[str]:
     """This rank's logical tensors that are frozen and no adapter's, with what quantises them."""
     assert isinstance(module.weights, nn.Module)
     configs: Any = unwrapped(module.weights).peft_config
@@ -60,7 +60,7 @@ def own_base_names(module: ModuleEntry) -> set[str]:
 def frozen_base_of(channel: Collective, module: ModuleEntry) -> FrozenBase:
     """Collective. Find a peft model's base, and sample it."""
     with channel.all_or_raise() as ballot:
-        ballot.vote("names", sorted(own_base_names(module)))
+        ballot.vote("names", sorted(_own_base_names(module)))
     names = sorted(set().union(*ballot.values("names", list[str])))
 
     sampled = names[:: max(ceil_div(len(names), _SAMPLED_TENSORS), 1)]
@@ -70,6 +70,16 @@ def frozen_base_of(channel: Collective, module: ModuleEntry) -> FrozenBase:
     for part in ballot.values("sample", BaseSample):
         sample |= part
     return FrozenBase(frozenset(names), dict(sorted(sample.items())))
+
+
+def without_base(module: ModuleEntry, base: FrozenBase) -> dict[str, Tensor]:
+    """This rank's tensors that are no part of the base, by their local names."""
+    tensors = dict(module.bound.found)
+    for local, logical_names in zip(module.shard.locals, module.logical_names, strict=True):
+        if base.names.issuperset(logical_names):
+            for name in (local.name, *local.aliases):
+                tensors.pop(name, None)
+    return tensors
 
 
 def _first_values(module: ModuleEntry, names: Collection[str]) -> BaseSample:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from pydist.checkpoint.formats.adapters import adapter_files
 from pydist.checkpoint.formats.checkpoint import saved_model
 from pydist.checkpoint.formats.training_state import (
     MODEL,
@@ -26,6 +27,7 @@ from pydist.checkpoint.formats.training_state import (
     StateListing,
     merge_settings,
 )
+from pydist.checkpoint.state.adapters import BASE, FrozenBase, frozen_base_of, without_base
 from pydist.checkpoint.state.entries import generators, loaders, optimizers
 from pydist.checkpoint.state.local_state import collect_local_state
 from pydist.checkpoint.state.modules import ModuleEntry, gather_arrangements, take_module
@@ -47,6 +49,7 @@ from pydist.core.errors import PydistError, abbreviate
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.layouts.layout import Layout
+from pydist.core.models.adapter import LoraMode
 from pydist.core.models.spec import ModelSpec, listed_model
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.integrations.torch.dtensor import local_tensor
@@ -54,6 +57,7 @@ from pydist.shell.collective import Collective
 from pydist.shell.packing import pack_file, state_accessors
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import buffer_names, has_adapters
+from pydist.weights.sharded_model import ShardedModel
 
 
 class TensorFolder(NamedTuple):
@@ -79,6 +83,8 @@ class CollectedState(NamedTuple):
     """By name, in the same order on all ranks."""
     value_files: dict[str, bytes]
     """The files of values that this rank is the first to have, by name."""
+    adapter: TensorFolder | None = None
+    """The model's LoRA as peft stores it. It is for other programs, and no load reads it."""
 
 
 def _replicated_buffers(module: ModuleEntry) -> dict[str, Tensor]:
@@ -154,8 +160,12 @@ class _ValueFileTable:
 class _StateCollector:
     """Gathers a state's entries, one by one. Every public method is collective."""
 
-    def __init__(self, channel: Collective, modules: Mapping[str, ModuleEntry]) -> None:
+    def __init__(
+        self, channel: Collective, modules: Mapping[str, ModuleEntry], lora: LoraMode
+    ) -> None:
         self._channel = channel
+        self._lora = lora
+        self._adapter: TensorFolder | None = None
         self._modules = modules
         self._arrangements = gather_arrangements(channel, modules.values())
         self._entries: dict[str, ListedEntry] = {}
@@ -166,11 +176,16 @@ class _StateCollector:
     def add_module(self, module: ModuleEntry) -> None:
         name = module.name
         is_top = name == MODEL and not has_adapters(module.weights)
-        folder_name = self._add_weights(None if is_top else name, module)
+        base = None
+        if self._lora == "adapter" and has_adapters(module.weights):
+            base = frozen_base_of(self._channel, module)
+        folder_name = self._add_weights(None if is_top else name, module, base)
 
-        # A peft model also gets its merged weights in the top folder, for serving. A prompt cannot
-        # be merged, and with no model at the top nobody serves the base model by mistake.
-        if name == MODEL and not is_top and not module.learns_prompts():
+        # For serving, a peft model also gets its adapter or its merged weights at the top. A prompt
+        # cannot be merged, and with no model at the top nobody serves the base model by mistake.
+        if name == MODEL and base is not None:
+            self._adapter = self._adapter_of(module)
+        elif name == MODEL and not is_top and not module.learns_prompts():
             with self._channel.all_or_raise():
                 merged = with_adapters_merged(module.weights)
             self._add_weights(None, take_module(self._channel, MODEL, merged))
@@ -182,6 +197,7 @@ class _StateCollector:
                 "buffers": buffers,
                 "configs": module.inner_configs(),
                 "adapters": module.adapter_settings(),
+                BASE: base and base.sample,
             }
             details = {key: value for key, value in details.items() if value}
             self._files.vote_details(ballot, name, details)
@@ -273,7 +289,7 @@ class _StateCollector:
             generators=self._files.agreed(ballot, "generators"),
             padding=self._files.agreed(ballot, "padding"),
         )
-        return CollectedState(listing, self._folders, self._files.to_write)
+        return CollectedState(listing, self._folders, self._files.to_write, self._adapter)
 
     def _new_folder_name(self, label: str) -> str:
         # The number keeps two names apart that are equal once they are fit for a file system.
@@ -296,8 +312,10 @@ class _StateCollector:
             self._padding_by_folder[name] = padding
         return name
 
-    def _add_weights(self, label: str | None, module: ModuleEntry) -> str:
-        """Collective. Check a module's tensors, and add them as a folder."""
+    def _add_weights(
+        self, label: str | None, module: ModuleEntry, base: FrozenBase | None = None
+    ) -> str:
+        """Collective. Check a module's tensors, and add all but those of `base` as a folder."""
         layout = module.layout
         bound = module.bound
         first_rank = layout.ranks[0]
@@ -309,12 +327,23 @@ class _StateCollector:
         folder = TensorFolder(
             layout=layout,
             aux_files=ballot.tally("companions", AuxFiles)[first_rank],
-            model=saved_model(layout, None, (), ()),
-            tensors=dict(bound.found),
+            model=saved_model(layout, None, base.names if base else (), ()),
+            tensors=without_base(module, base) if base else dict(bound.found),
             masks=masks_in(bound),
             weights=weights,
         )
         return self._add_folder(label, module, folder, {})
+
+    def _adapter_of(self, module: ModuleEntry) -> TensorFolder:
+        """Collective. A peft model's active LoRA, under peft's own names."""
+        sharded = ShardedModel(self._channel, module.weights, lora="adapter")
+        assert sharded.adapter is not None
+        return TensorFolder(
+            layout=sharded.layout,
+            model=saved_model(sharded.layout, None, (), ()),
+            tensors=dict(sharded.checked(self._channel).found),
+            aux_files=AuxFiles.of(None, adapter_files(sharded.adapter)),
+        )
 
     def _add_moment(self, optimizer_name: str, facts: MomentFacts, moment: Moment) -> str:
         """Add a moment as a folder. Collective if replicas divide it."""
@@ -362,9 +391,17 @@ def collect_state(
     state: Mapping[str, object],
     kinds: Mapping[str, EntryKind],
     modules: Mapping[str, ModuleEntry],
+    lora: LoraMode,
 ) -> CollectedState:
     """Collective. Sort a state into folders and files, given its entries' kinds and its modules."""
-    collector = _StateCollector(channel, modules)
+    if lora == "adapter":
+        with channel.all_or_raise():
+            if not any(has_adapters(module.weights) for module in modules.values()):
+                raise PydistError(
+                    "lora='adapter' is for peft models, and none of the state's modules has an "
+                    "adapter; pass what get_peft_model returns"
+                )
+    collector = _StateCollector(channel, modules, lora)
     for module in modules.values():
         collector.add_module(module)
     for name, kind in kinds.items():

@@ -23,6 +23,7 @@ from pydist.checkpoint.storage.lookup import absolute_path
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.pending import wait_before_saving, wait_for_saves
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.models.adapter import LoraMode, checked_lora_mode
 from pydist.core.models.spec import ModelSpec
 from pydist.core.values import as_int
 from pydist.reshard.started import Work
@@ -54,6 +55,7 @@ class CheckpointManager:
             has resumed from them.
         layout: As for `save_state` and `load_state`.
         model: As for `save_state` and `load_state`.
+        lora: As for `save_state`.
         group: By default the default process group.
         background: Whether `save` returns once the state has been copied to host memory.
         overwrite: The default for `save`.
@@ -76,6 +78,7 @@ class CheckpointManager:
         *,
         layout: Layouts | None = None,
         model: ModelSpec | None = None,
+        lora: LoraMode = "merge",
         group: GroupLike | None = None,
         background: bool = True,
         overwrite: bool = False,
@@ -84,6 +87,7 @@ class CheckpointManager:
         self._options = SaveOptions(
             layout=layout,
             model=model,
+            lora=checked_lora_mode(lora),
             group=group,
             background=bool(background),
             overwrite=bool(overwrite),

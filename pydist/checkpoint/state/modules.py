@@ -21,6 +21,7 @@ from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.megatron import module as megatron
+from pydist.integrations.megatron.lora import has_lora
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.integrations.torch.shard_views import view_origin
 from pydist.integrations.transformers.same_function import config_text
@@ -57,6 +58,13 @@ def vote_on_entries(
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise PydistError('state must map names to objects, as in {"model": model}')
     kinds = {name: entry_kind(name, state[name]) for name in sorted(state)}
+
+    for name in (name for name, kind in kinds.items() if kind == "module"):
+        if has_lora(megatron.as_one_module(state[name])):
+            raise PydistError(
+                f"the state's {name} has Megatron-Bridge's adapters, which pydist can publish and "
+                "send to engines, and cannot resume; save this run with Bridge's own checkpoints"
+            )
 
     names_with_layout = sorted(_layouts_by_name(layout))
     must_be_modules = dict.fromkeys(names_with_layout)

@@ -14,6 +14,7 @@ from pydist.checkpoint.formats.training_state import MODEL
 from pydist.checkpoint.loading import FETCHED_AHEAD_BYTES, prepare_load
 from pydist.checkpoint.readers.adapting import lacks_base
 from pydist.checkpoint.readers.base import CheckpointReader
+from pydist.checkpoint.state.adapters import BASE, require_same_base
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.padding import ModuleTensors, SavedPadding
@@ -120,14 +121,17 @@ class LoadPlan:
         details = self._module_details(module, is_same_layout=is_same_layout)
         _require_same_function(module, reader, details, allow_different)
 
-        only = self._saved_of_lora(module, reader) if lacks_base(reader) else None
+        if BASE in details and BASE not in allow_different:
+            require_same_base(module, details[BASE])
+        has_only_lora = BASE in details or lacks_base(reader)
+        only = self._saved_of_lora(module, reader) if has_only_lora else None
         self.add_tensors(reader, module.layout, module.weights, only, entry_name=module.name)
         self.add_padding(reader, ModuleTensors(module, module.layout, module.bound.found, {}))
         self._add_buffers(module, details.get("buffers", {}), is_same_layout=is_same_layout)
         self._add_extras(module, is_same_layout=is_same_layout)
 
     def _saved_of_lora(self, module: ModuleEntry, reader: CheckpointReader) -> list[str]:
-        """The logical tensors in another library's save of a LoRA alone, which has no base."""
+        """The logical tensors in a save of a LoRA alone, which has no base."""
         model = module.layout.model
         saved_names = reader.required_headers(self.saved.path)
         recognised = recognise(model, saved_names)
@@ -145,7 +149,7 @@ class LoadPlan:
         return [name for name in model.shapes if name not in absent]
 
     def _module_details(self, module: ModuleEntry, *, is_same_layout: bool) -> dict[str, Any]:
-        """The "buffers", "configs" and "adapters" that were saved beside a module's weights."""
+        """The "buffers", "configs", "adapters" and "base" saved beside a module's weights."""
         details: dict[str, Any] = {}
         saved_details = self.saved.details(module.name)
         if saved_details is not None:

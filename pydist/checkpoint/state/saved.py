@@ -182,6 +182,12 @@ class NativeState(SavedState):
         # A plain model takes the merged weights of a peft model that was saved.
         if folder_name is None or (name == MODEL and not has_adapters):
             folder_name = TOP_FOLDER
+            digests = self._listing.digests
+            if digests is not None and TOP_FOLDER not in digests:
+                raise PydistError(
+                    f"{self.path} has a peft model's adapters, and no merged model; load it into "
+                    "a peft model that has the same adapters"
+                )
         return self._tensors(folder_name)
 
     def optimizer(self, name: str, order: ParamOrder) -> SavedOptimizer:

@@ -11,6 +11,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Literal, NamedTuple, overload
 
+from pydist.checkpoint.formats.adapters import ADAPTER_WEIGHTS
+from pydist.checkpoint.formats.file_names import shard_name
 from pydist.checkpoint.formats.training_state import (
     DIGEST_BYTES,
     LISTING,
@@ -22,7 +24,7 @@ from pydist.checkpoint.formats.training_state import (
     listing_bytes,
 )
 from pydist.checkpoint.readers.huggingface import read_listing
-from pydist.checkpoint.state.collecting import CollectedState, collect_state
+from pydist.checkpoint.state.collecting import CollectedState, TensorFolder, collect_state
 from pydist.checkpoint.state.modules import (
     Layouts,
     require_same_entries,
@@ -36,6 +38,7 @@ from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.pending import BackgroundSave, wait_before_saving
 from pydist.checkpoint.writers.commit import (
     NewCheckpoint,
+    NewState,
     Obsolete,
     small_files,
 )
@@ -56,6 +59,7 @@ from pydist.checkpoint.writers.states import (
 )
 from pydist.core.dtypes import itemsize
 from pydist.core.job.messages import Ballot
+from pydist.core.models.adapter import LoraMode, checked_lora_mode
 from pydist.core.models.spec import ModelSpec
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.started import Work
@@ -72,6 +76,7 @@ class SaveOptions(NamedTuple):
 
     layout: Layouts | None
     model: ModelSpec | None
+    lora: LoraMode
     group: GroupLike | None
     background: bool
     overwrite: bool
@@ -176,8 +181,13 @@ def _write_files(
         )
         target = save.temp_dir.files if is_top else state_folder / name
         sets.append(ShardSet(target, job, folder.layout, folder.tensors))
+    if collected.adapter is not None:
+        adapter = collected.adapter
+        suffix = save.temp_dir.shard_suffix
+        job = WriteJob(adapter.model, max_file_bytes=None, progress=False, suffix=suffix)
+        sets.append(ShardSet(save.temp_dir.files, job, adapter.layout, adapter.tensors))
     written = write_shards(channel, sets, before=write_values)
-    return dict(zip(collected.folders, written, strict=True))
+    return dict(zip(collected.folders, written, strict=False))
 
 
 def _write_indexes(
@@ -252,6 +262,16 @@ def _require_no_bad_step(
             require_no_worse(flaws, old_folders_by_role.get(roles[name]), roles[name], folder)
 
 
+def _stage_adapter(save: SharedSave, adapter: TensorFolder) -> dict[str, str]:
+    """Write an adapter's small files beside its tensors' one. Returns `NewState.exports`."""
+    temp_dir = save.temp_dir
+    exports = {}
+    for name, data in adapter.aux_files.as_bytes().items():
+        exports[name] = f".{temp_dir.token}-{name}"
+        (temp_dir.files / exports[name]).stage([data])
+    return exports | {ADAPTER_WEIGHTS: shard_name(0, 1, temp_dir.shard_suffix)}
+
+
 def _commit(
     save: SharedSave,
     name: str,
@@ -262,7 +282,9 @@ def _commit(
     """Make the written state with that name the folder's, and remove the one before."""
     top = collected.folders.get(TOP_FOLDER)
     if top is None:
-        save.commit(name, Obsolete(states=True))
+        exports = _stage_adapter(save, collected.adapter) if collected.adapter else {}
+        stale_files = set(review.stale_files).difference(exports)
+        save.commit(NewState(name, exports), Obsolete(stale_files, states=True))
     else:
         shards = written[TOP_FOLDER]
         aux_files = review.companions_for(top.aux_files)
@@ -321,12 +343,14 @@ def save_run(
             folder = absolute_path(path, options.timeout)
             wait_before_saving()
             ballot.vote("background", options.background)
+            ballot.vote("lora", checked_lora_mode(options.lora))
             kinds = vote_on_entries(ballot, state, options.layout)
         ballot.require_same("background")
+        ballot.require_same("lora")
         require_same_entries(ballot)
 
         modules = take_modules(channel, state, kinds, options.layout, options.model)
-        collected = collect_state(channel, state, kinds, modules)
+        collected = collect_state(channel, state, kinds, modules, options.lora)
         target = _review_target(channel, folder, collected, succession, overwrite=options.overwrite)
         if options.background:
             stagers = idle_stagers(first_module(state.values()))
@@ -343,6 +367,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
+    lora: LoraMode = "merge",
     group: GroupLike | None = None,
     background: Literal[False] = False,
     overwrite: bool = False,
@@ -355,6 +380,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
+    lora: LoraMode = "merge",
     group: GroupLike | None = None,
     background: Literal[True],
     overwrite: bool = False,
@@ -367,6 +393,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
+    lora: LoraMode = "merge",
     group: GroupLike | None = None,
     background: bool,
     overwrite: bool = False,
@@ -378,6 +405,7 @@ def save_state(
     *,
     layout: Layouts | None = None,
     model: ModelSpec | None = None,
+    lora: LoraMode = "merge",
     group: GroupLike | None = None,
     background: bool = False,
     overwrite: bool = False,
@@ -395,6 +423,8 @@ def save_state(
             `load_state_dict`, and plain values, by name.
         layout: That of "model", or a mapping by name, where `layout_of` cannot tell it.
         model: For Megatron's modules, as for `layout_of`.
+        lora: With "adapter", peft models are saved without their frozen bases, and `path` becomes
+            a folder that peft opens. A load then needs a model that has the same base.
         group: By default the default process group.
         background: Copy the state to host memory, and return a handle with `done()` and `wait()`.
             That memory is kept for the next such save, for as long as the first module lives.
@@ -415,6 +445,7 @@ def save_state(
     options = SaveOptions(
         layout=layout,
         model=model,
+        lora=lora,
         group=group,
         background=bool(background),
         overwrite=bool(overwrite),

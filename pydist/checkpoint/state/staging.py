@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.state.collecting import CollectedState
+from pydist.checkpoint.state.collecting import CollectedState, TensorFolder
 from pydist.copy import storage
 from pydist.copy.copier import Copier
 from pydist.copy.memory import Memory, identity
@@ -63,17 +63,19 @@ class Stager:
         """The same state, with copies in this memory in the place of its live tensors."""
         # A tensor that has several names is copied once.
         live: dict[object, Tensor] = {}
-        for folder in collected.folders.values():
+        for folder in filter(None, (*collected.folders.values(), collected.adapter)):
             for tensor in folder.tensors.values():
                 live[identity(tensor)] = tensor
         copies = self._allocate_like(live)
         _copy_to_host([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
 
-        folders = {}
-        for folder_name, folder in collected.folders.items():
+        def staged(folder: TensorFolder) -> TensorFolder:
             tensors = {name: copies[identity(tensor)] for name, tensor in folder.tensors.items()}
-            folders[folder_name] = folder._replace(tensors=tensors, weights=None)
-        return collected._replace(folders=folders)
+            return folder._replace(tensors=tensors, weights=None)
+
+        folders = {name: staged(folder) for name, folder in collected.folders.items()}
+        adapter = None if collected.adapter is None else staged(collected.adapter)
+        return collected._replace(folders=folders, adapter=adapter)
 
     def _allocate_like(self, live: Mapping[object, Tensor]) -> dict[object, Tensor]:
         """A host tensor for each live one, laid end to end in the buffers."""

@@ -19,6 +19,7 @@ from pydist.checkpoint.storage.lease import SaveLease, leasing
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.commit import (
     NewCheckpoint,
+    NewState,
     Obsolete,
     OpenSave,
     SwitchingConfig,
@@ -83,7 +84,7 @@ class BucketSave:
             storage.remove_files([*shards, *storage.keys_under(PREFIX + token)])
             storage.remove(self.temp_dir.path.name)
 
-    def commit(self, new: NewCheckpoint | str, obsolete: Obsolete) -> None:
+    def commit(self, new: NewCheckpoint | NewState, obsolete: Obsolete) -> None:
         _BucketCommit(self, new, obsolete).run()
 
 
@@ -104,9 +105,9 @@ def open_bucket_save(folder: StoredPath) -> Iterator[OpenSave]:
 
 
 class _BucketCommit(Commit):
-    """Commits a model, or with only a name, a training state that has no model."""
+    """Commits a model, or a training state that has no model."""
 
-    def __init__(self, save: BucketSave, new: NewCheckpoint | str, obsolete: Obsolete) -> None:
+    def __init__(self, save: BucketSave, new: NewCheckpoint | NewState, obsolete: Obsolete) -> None:
         self._save = save
         self._folder = save.temp_dir.folder
         self._new = new
@@ -133,13 +134,14 @@ class _BucketCommit(Commit):
             keys -= {*new.weight_map.values(), *new.carried}
         else:
             keys |= {INDEX, SINGLE} & set(self._names)
+            keys -= set(new.exports)
+            keys.update(new.exports.values())
 
         states = uncommitted_states(self._folder)
         if self._obsolete.states:
             states = state_folders(self._folder)
-        own_state = new.state if isinstance(new, NewCheckpoint) else new
         for state in states:
-            if state.name != own_state:
+            if state.name != new.state:
                 keys.update(self._save.storage.keys_under(state.name))
         return sorted(keys)
 
@@ -148,7 +150,9 @@ class _BucketCommit(Commit):
             self._switch_model(self._new)
         else:
             self._save.is_switching = True
-            self._save.replace(POINTER, pointer_bytes(self._new))
+            self._save.replace(POINTER, pointer_bytes(self._new.state))
+            for name, written in self._new.exports.items():
+                copy_file(self._folder / written, self._folder / name)
 
     def _switch_model(self, checkpoint: NewCheckpoint) -> None:
         save = self._save

@@ -42,6 +42,16 @@ class NewCheckpoint(NamedTuple):
     """Files to copy in from elsewhere, by their keys in the checkpoint."""
 
 
+class NewState(NamedTuple):
+    """A training state that has no model at its top."""
+
+    state: str
+    """The name of its folder."""
+    exports: Mapping[str, str] = EMPTY
+    """Files for other programs to open, such as an adapter's. By the name that each is to have, the
+    one under which it has been written beside the state's folder. They follow the switch."""
+
+
 class Obsolete(NamedTuple):
     """What goes with the old checkpoint, besides its weights."""
 
@@ -54,13 +64,12 @@ class OpenSave(NamedTuple):
     """A save that rank 0 has begun, and that keeps other saves out of its folder."""
 
     temp_dir: TempDir
-    commit: Callable[[NewCheckpoint | str, Obsolete], None]
-    """Commits a model, or given only a name, a training state that has no model."""
+    commit: Callable[[NewCheckpoint | NewState, Obsolete], None]
 
 
-def commit_on_disk(temp_dir: TempDir, new: NewCheckpoint | str, obsolete: Obsolete) -> None:
+def commit_on_disk(temp_dir: TempDir, new: NewCheckpoint | NewState, obsolete: Obsolete) -> None:
     """Commit in the way that the folder's file system allows."""
-    if isinstance(new, str):
+    if isinstance(new, NewState):
         StateOnlyCommit(temp_dir, new).run()
     elif temp_dir.in_place:
         InPlaceCommit(temp_dir.files, new).run()
@@ -70,8 +79,7 @@ def commit_on_disk(temp_dir: TempDir, new: NewCheckpoint | str, obsolete: Obsole
     for name in obsolete.files:
         (temp_dir.folder / name).unlink()
     if obsolete.states:
-        state = new if isinstance(new, str) else new.state
-        remove_states(temp_dir.folder, but=state, keeps_pointer=isinstance(new, str))
+        remove_states(temp_dir.folder, but=new.state, keeps_pointer=isinstance(new, NewState))
 
 
 class SwitchingConfig(NamedTuple):
@@ -232,9 +240,10 @@ class StateOnlyCommit(Commit):
     before an index, so its arrival is the switch.
     """
 
-    def __init__(self, temp_dir: TempDir, state: str) -> None:
+    def __init__(self, temp_dir: TempDir, new: NewState) -> None:
         self._temp_dir = temp_dir
-        self._state = state
+        self._state = new.state
+        self._exports = new.exports
         self._folder = LocalStorage(Path(temp_dir.folder))
 
     def _write_pointer(self) -> None:
@@ -247,17 +256,24 @@ class StateOnlyCommit(Commit):
     def switch(self) -> None:
         if self._temp_dir.in_place:
             self._write_pointer()
+            folder = self._temp_dir.files
+            for name, written in self._exports.items():
+                copy_file(folder / written, folder / name)
+                (folder / written).unlink()
             return
         hidden = self._temp_dir.path.name
         self._folder.move_folder(f"{hidden}/{self._state}", self._state)
         self._folder.sync()
         self._folder.rename(f"{hidden}/{POINTER}", POINTER)
+        for name, written in self._exports.items():
+            self._folder.rename(f"{hidden}/{written}", name)
         self._folder.sync()
 
     def clean_up(self) -> None:
         if self._temp_dir.in_place:  # The folder held no checkpoint.
             return
-        for key in (INDEX, SINGLE, *old_weight_files(self._temp_dir.folder)):
+        old_keys = old_weight_files(self._temp_dir.folder).difference(self._exports)
+        for key in (INDEX, SINGLE, *old_keys):
             self._folder.unlink(key)
 
 
@@ -304,7 +320,7 @@ def index_of_lone_file(folder: StoredPath) -> bytes | None:
     """An index for the model in a folder that has none. None if it needs none, or is unreadable."""
     with ignoring_damage():
         names = folder.names()
-        file = None if INDEX in names else weights_file(folder, names, None)
+        file = None if INDEX in names or POINTER in names else weights_file(folder, names, None)
         if file is not None:
             tensors = read_tensors(file)
             weight_map = {name: tensor.file.name for name, tensor in tensors.items()}

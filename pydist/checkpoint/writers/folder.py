@@ -13,7 +13,13 @@ from pydist.checkpoint.storage.lookup import absolute_path
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.pending import wait_before_saving
 from pydist.checkpoint.writers.aux_files import AuxFiles
-from pydist.checkpoint.writers.commit import NewCheckpoint, Obsolete, OpenSave, commit_on_disk
+from pydist.checkpoint.writers.commit import (
+    NewCheckpoint,
+    NewState,
+    Obsolete,
+    OpenSave,
+    commit_on_disk,
+)
 from pydist.checkpoint.writers.flaws import require_no_worse
 from pydist.checkpoint.writers.review import (
     NewModel,
@@ -88,7 +94,7 @@ class SharedSave(NamedTuple):
     temp_dir: TempDir
     replaces_weights: bool
     """Whether the folder holds any weights, or the save supersedes another folder's."""
-    commit: Callable[[NewCheckpoint | str, Obsolete], None]
+    commit: Callable[[NewCheckpoint | NewState, Obsolete], None]
     """As `OpenSave.commit`, and then it lets other saves in again. Only rank 0 calls it."""
 
 
@@ -138,7 +144,7 @@ def shared_save(
             if must_see and channel.rank != 0 and not _appears(temp_dir.path):
                 raise PydistError(f"this rank's {folder} is not rank 0's; save to a shared folder")
 
-        def commit(new: NewCheckpoint | str, obsolete: Obsolete) -> None:
+        def commit(new: NewCheckpoint | NewState, obsolete: Obsolete) -> None:
             opened.commit(new, obsolete)
             # The ballot that follows then also says that the folder is free for the next save.
             cleanup.close()

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydist.checkpoint.formats.adapters import ADAPTER_FILES, ADAPTER_SPEC
 from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, pickled_models
-from pydist.checkpoint.formats.training_state import MODEL, EntryKind
+from pydist.checkpoint.formats.training_state import MODEL, POINTER, EntryKind
 from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
 from pydist.checkpoint.readers.pretrained import module_behind
 from pydist.checkpoint.readers.reading import model_of_config
@@ -87,9 +88,16 @@ def _other_formats(names: Collection[str]) -> list[str]:
     return [*pickled_models(names), *fnmatch.filter(names, "consolidated*.safetensors")]
 
 
+def _adapter_of_state(folder: StoredPath) -> list[str]:
+    """The files of the adapter that `save_state` has put beside the folder's state, if it has."""
+    names = folder.names() if folder.is_dir() else []
+    is_ours = ADAPTER_SPEC in names and POINTER in names
+    return [name for name in ADAPTER_FILES if is_ours and name in names]
+
+
 def _has_safetensors(folder: StoredPath) -> bool:
-    """Whether a folder has any weights, apart from those that a bucket's first save has left."""
-    names = folder.names()
+    """Whether a folder has any weights, but for a state's adapter and a killed save's shards."""
+    names = set(folder.names()).difference(_adapter_of_state(folder))
     files = [name for name in names if name.endswith(".safetensors")]
     if folder.storage.is_remote and not any(name.endswith(".index.json") for name in names):
         return not all(map(_SHARD_WITH_TOKEN.fullmatch, files))
@@ -264,7 +272,9 @@ def review_folder(
             if new is None and not replacement.overwrite:
                 _require_no_model(folder)
             replacement.require_allowed(folder)
+            if new is None:
+                ballot.vote("review", ReviewOutcome(stale_files=tuple(_adapter_of_state(folder))))
         if new is not None and channel.rank == reviewer:
             ballot.vote("review", _review_model(folder, new, overwrite=replacement.overwrite))
     ballot.require_same("overwrite")
-    return ballot.values("review", ReviewOutcome)[0] if new else ReviewOutcome()
+    return ballot.values("review", ReviewOutcome)[0]

@@ -54,7 +54,12 @@ class WriteSchedule:
     """Each writer's batches, in order."""
 
     def __init__(
-        self, layout: Layout, model: ModelSpec, most_writers: int, file_bytes: int, batch_bytes: int
+        self,
+        layout: Layout,
+        model: ModelSpec,
+        most_writers: int,
+        file_bytes: int | None,
+        batch_bytes: int,
     ) -> None:
         """`model` is what the files hold. `file_bytes` and `batch_bytes` are upper limits."""
         self._layout = layout

@@ -50,7 +50,8 @@ class WriteJob(NamedTuple):
 
     model: ModelSpec
     """What the files hold. Values are cast, quantised or dequantised to fit it."""
-    max_file_bytes: int = MAX_FILE_BYTES
+    max_file_bytes: int | None = MAX_FILE_BYTES
+    """With None there is one file, whatever its size."""
     progress: bool | None = None
     """Whether rank 0 shows a bar. By default it does on a terminal, after a few seconds."""
     label: str = "save"
@@ -124,7 +125,7 @@ class _SetWriter:
         self._job = job
         self._layout = layout
         # A writer has two buffers, which together hold no more than one file.
-        batch_bytes = job.max_file_bytes // 2
+        batch_bytes = (job.max_file_bytes or MAX_FILE_BYTES) // 2
         self.schedule = WriteSchedule(
             layout, job.model, MOST_WRITERS, job.max_file_bytes, batch_bytes
         )
