@@ -51,6 +51,7 @@ from pydist.reshard.runner import Runner
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike
 from pydist.shell.timeouts import TIMEOUT, Timeout, as_timedelta
+from pydist.weights.base_sums import sums_file, sums_of_base
 from pydist.weights.binding.binding import BoundTensors, Weights
 from pydist.weights.sharded_model import ShardedModel
 
@@ -185,7 +186,14 @@ class Publisher:
             with channel.all_or_raise():
                 tensors = sharded.bind()
             saved_model, aux_files = describe_save(channel, sharded, tensors, dtype)
-            self._assign_writers(channel, history, sharded.layout, saved_model, aux_files)
+            extra_files = {}
+            if sharded.adapter is not None:
+                # With these, a follower refuses an engine that has another base.
+                base_sums = sums_of_base(channel, sharded.weights, sharded.adapter.weights)
+                extra_files = sums_file(base_sums)
+            self._assign_writers(
+                channel, history, sharded.layout, saved_model, aux_files, extra_files
+            )
 
     def _assign_writers(
         self,
@@ -194,6 +202,7 @@ class Publisher:
         layout: Layout,
         model: ModelSpec,
         aux_files: AuxFiles,
+        extra_files: Mapping[str, bytes],
     ) -> None:
         """Collective. Divide the model among the writers, who start from the newest version."""
         newest = self._committer.tip
@@ -203,6 +212,7 @@ class Publisher:
             self._saved_model = model
             homes = weight_map_of(waves.files)
             self._aux_files = small_files(homes, waves.total_bytes, aux_files, model)
+            self._aux_files.update(extra_files)
             self._headers = {
                 name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()
             }

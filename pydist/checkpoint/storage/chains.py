@@ -23,7 +23,7 @@ from pydist.core.errors import PydistError
 from pydist.core.layouts.kinds.unsharded import Headers
 
 
-class StoredPart(NamedTuple):
+class PartInFile(NamedTuple):
     """One tensor's part of a file, and that file's key."""
 
     key: str
@@ -54,11 +54,11 @@ class ChainStep:
         self.nbytes = parts_nbytes(self._files)
         self._table_rows: dict[int, TableRows] | None = None
 
-        self.parts: dict[int, StoredPart] = {}
+        self.parts: dict[int, PartInFile] = {}
         for file_name, file_parts in self._files.items():
             key = f"{manifest.folder}/{file_name}"
             for part in file_parts:
-                self.parts[part.tensor] = StoredPart(key, part)
+                self.parts[part.tensor] = PartInFile(key, part)
 
     def require_files(self) -> dict[str, FileInfo]:
         """List the version's folder, and refuse it if one of this step's files is gone or cut."""

@@ -14,6 +14,8 @@ wakes a paused core. In the trainer, `llm_gate.py` has an `LLM`'s other callers 
 A LoRA adapter that is sent by itself has a file in each process: `adapter_listing.py` in the API
 server, `adapter_requests.py` in a core, and `adapter_slots.py` in a worker.
 
+`load_format.py` and `starting.py` start an engine on a published version.
+
 In a worker, `receiver.py` is the `Receiver`, and `reloading.py` has the ways to write a model that
 kernels have repacked. vLLM imports `plugin.py` in every process, and that puts the others in place.
 `client.py`, `settings.py` and `compat.py` do not import vLLM, so a trainer need not have it.

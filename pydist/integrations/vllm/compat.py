@@ -46,6 +46,8 @@ CORE_IN_LOCKSTEP = (
     f"{_CORE}:DPEngineCoreProc.ignore_start_dp_wave",
     f"{_CORE}:DPEngineCoreProc.engines_running",
 )
+READY_WORKERS = f"{_CORE}:EngineCore._initialize_kv_caches"
+"""The step of a core's constructor after which its workers can take commands."""
 ASK_ONE_CORE = "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async"
 SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
 """Some older versions cannot label their outputs."""
@@ -126,6 +128,7 @@ VLLM = Library(
     tested=("0.24", NEWEST_TESTED),
     names=(
         *CORE,
+        READY_WORKERS,
         *FENCE,
         PARTS_OF_CONNECTOR,
         *CORE_IN_LOCKSTEP,

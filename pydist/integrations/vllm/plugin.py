@@ -8,6 +8,7 @@ Three things in vLLM are changed:
    an `LLM`. None of vLLM's own routes can: `/collective_rpc` only names methods of the workers.
 
 `draft_hooks.py` has two more changes, for an engine that decodes speculatively.
+`load_format.py` adds `--load-format pydist`.
 """
 
 import os
@@ -106,8 +107,10 @@ def _shielding_backend(collective_rpc: Callable[..., Any]) -> Callable[..., Any]
             if method == "shutdown_weight_transfer_engine":
                 # The caller cannot have connected, and must not close pydist's connection.
                 return []
-        if method == "reload_weights" and hasattr(core, "pydist_scheduler"):
-            core.pydist_scheduler.machine.forget_version()
+        if method == "reload_weights":
+            core.pydist_start = None
+            if hasattr(core, "pydist_scheduler"):
+                core.pydist_scheduler.machine.forget_version()
         return collective_rpc(core, method, timeout, args, kwargs)
 
     return call
@@ -135,3 +138,7 @@ def register() -> None:
         envs.environment_variables["VLLM_PYDIST_VERSION"] = lambda: version("pydist")
         if register_routers := getattr(serve, "register_vllm_serve_api_routers", None):
             serve.register_vllm_serve_api_routers = _adding_route(register_routers)
+
+        from pydist.integrations.vllm import load_format
+
+        load_format.register()

@@ -101,6 +101,10 @@ class VllmScheduler:
         if self._has_loop:
             core._reject_add_in_shutdown = partial(self._turns_away, core._reject_add_in_shutdown)
 
+        # An engine may have started on a published version, by `--load-format pydist`.
+        if start := getattr(core, "pydist_start", None):
+            self.machine.note_version(*start)
+
     # What takes the place of the core's own methods
 
     def _turns_away(self, core_turns_away: Callable[[Any], bool], request: Any) -> bool:

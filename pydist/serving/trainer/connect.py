@@ -62,17 +62,19 @@ def _slot_name(lora: LoraMode, adapter_name: str) -> str:
     return ""
 
 
+def default_address(channel: Collective, engines: Sequence[Engine]) -> str:
+    """On rank 0, an address of this host that both the other ranks and the engines can reach."""
+    meeting = session_of(channel.group).meeting if channel.group else None
+    hosts = [meeting.address] if meeting else []
+    engine_hosts = [urlsplit(url).hostname for url in engines if isinstance(url, str)]
+    return rendezvous.address_towards(filter(None, [*hosts, *engine_hosts]))
+
+
 def _listen(
     channel: Collective, engines: Sequence[Engine], address: str | None, port: int | None
 ) -> tuple[str, dist.TCPStore]:
     """On rank 0, host the store at which workers meet the trainer. Returns its address too."""
-    if not address:
-        # The trainer's other ranks must reach the store, and so must the engines.
-        meeting = session_of(channel.group).meeting if channel.group else None
-        hosts = [meeting.address] if meeting else []
-        engine_hosts = [urlsplit(url).hostname for url in engines if isinstance(url, str)]
-        address = rendezvous.address_towards(filter(None, [*hosts, *engine_hosts]))
-    address = address.strip()
+    address = (address or default_address(channel, engines)).strip()
     return address, rendezvous.listen(address, as_int(port or 0, "port", least=0))
 
 

@@ -1,204 +1,234 @@
 """`pydist follow`: a job that keeps engines at the newest version that a trainer has published.
 
 The job holds the published model in host memory, spread over its ranks, and feeds the engines as a
-trainer would. It outlasts a store or an engine that is away, and tries again.
+trainer would. Each poll has three parts:
+
+1. All ranks read what is new in the place (`held_version`).
+2. Rank 0 asks every engine how it stands, and chooses those that are due (`polling`).
+3. All ranks update those (`feed`).
+
+An engine knows its weights by the name of their version's folder. So a follower that starts again,
+or that meets an engine which has started on the version, sends nothing.
+
+The job outlasts a store or an engine that is away. It ends only if it loses one of its own ranks,
+or if none of its engines was ever fit for it.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import pairwise
-
-from torch import Tensor
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.versions import Manifest
-from pydist.checkpoint.readers.published import PublishedReader
-from pydist.checkpoint.readers.reading import model_in
 from pydist.checkpoint.storage.base import Storage
-from pydist.checkpoint.storage.history import VersionHistory
-from pydist.checkpoint.storage.local_copy import HostModel
 from pydist.core.errors import PydistError, RankError
-from pydist.core.geometry.partition import partition_balanced
-from pydist.core.layouts.kinds.pytorch import TorchLayout
-from pydist.core.layouts.kinds.unsharded import Headers, read_as, spread_layout
-from pydist.core.layouts.layout import Layout
-from pydist.core.models.block_fp8 import scheme_in
-from pydist.core.models.spec import ModelSpec, listed_model
-from pydist.serving.protocol.commands import InFlight
+from pydist.serving.http import ApiKey
+from pydist.serving.protocol.tenants import DEFAULT_ADAPTER_NAME
+from pydist.serving.trainer.builtin import client_for
+from pydist.serving.trainer.connect import connect_engines, default_address
 from pydist.serving.trainer.driver import logger
 from pydist.serving.trainer.engines import Engines
-from pydist.shell.collective import Collective, collective
+from pydist.serving.trainer.feed import Feed, FeedResult
+from pydist.serving.trainer.held_version import HeldVersion, OwnTensors, ReadCost
+from pydist.serving.trainer.options import UpdateOptions
+from pydist.serving.trainer.polling import FleetWatch
+from pydist.shell.collective import collective
+from pydist.shell.stores import is_loopback
+from pydist.weights.base_sums import StoredAdapter
 
 _CALL_NAME = "pydist follow"
-_LONGEST_PAUSE_SECONDS = 10.0
+_THE_PLACE = ""
+"""The key of the place's trouble, among those of the engines."""
+_LONGEST_STATUS_WAIT = timedelta(seconds=30)
+"""A request to a host that has vanished gets no answer, even once the host is back."""
 
 
-def _published_model(
-    published: PublishedReader, headers: Headers
-) -> tuple[ModelSpec, dict[str, str]]:
-    """The model of a published version, and the stored name of each of its logical tensors."""
-    whole = TorchLayout(model=model_in(published, published.history.store.name))
-    scheme = scheme_in(published.config or {})
-    reading = read_as(whole, headers, None, prefer_live=False, scheme=scheme)
-    model = reading.model
-    stored_names = dict(reading.names)
-
-    # A tensor that the config does not call for, such as a value head, is offered with the rest,
-    # so that connecting decides whether an engine may go without it.
-    strays = sorted(headers.keys() - stored_names.values() - model.tied.keys())
-    if strays:
-        tensors = {name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()}
-        tensors |= {name: headers[name] for name in strays}
-        listed = listed_model(tensors, model.tied)
-        model = listed.model_copy(update={"config_json": model.config_json})
-        stored_names |= {name: name for name in strays}
-    return model, stored_names
-
-
-class _OwnTensors:
-    """This rank's share of a published model. Each tensor is whole, and on one rank.
+@dataclass(frozen=True)
+class FollowOptions:
+    """What a follower is to do. All its ranks have the same.
 
     Attributes:
-        config: The version's config.
-        host_model: The memory that holds the tensors.
-        layout: Which rank has which tensor.
-        stored_names: The names of this rank's tensors in the store.
-        weights: This rank's tensors, by their logical names.
+        revision: The one version to serve, in place of the newest.
+        adapter_name: The name under which engines serve a published adapter.
+        update: The options of each update, which have been `checked`.
+        connecting: Further arguments for `connect_engines`.
     """
 
-    def __init__(
-        self, published: PublishedReader, host_model: HostModel, rank: int, size: int
-    ) -> None:
-        self.config = published.config
-        self.host_model = host_model
-        headers = published.headers or {}
-        model, stored_names = _published_model(published, headers)
+    revision: int | str | None = None
+    adapter_name: str | None = None
+    address: str | None = None
+    timeout: timedelta = timedelta(minutes=10)
+    api_key: ApiKey = field(default=None, repr=False)
+    update: UpdateOptions = field(default_factory=UpdateOptions)
+    connecting: Mapping[str, Any] = field(default_factory=dict)
 
-        # Each rank takes consecutive tensors, with about the same number of bytes.
-        name_pairs = list(stored_names.items())
-        sizes = [len(host_model.data(stored)) for _, stored in name_pairs]
-        bounds = partition_balanced(sizes, min(size, len(name_pairs)))
-        shares = [dict(name_pairs[begin:end]) for begin, end in pairwise(bounds)]
-        headers_by_rank = []
-        for share in shares:
-            headers_by_rank.append({name: headers[stored] for name, stored in share.items()})
-        self.layout = spread_layout(model, headers_by_rank)
 
-        own_share = shares[rank] if rank < len(shares) else {}
-        self.stored_names = list(own_share.values())
-        self.weights = {name: host_model.tensor(stored) for name, stored in own_share.items()}
+class ServedVersion(NamedTuple):
+    """The news that some engines now serve a version."""
+
+    version: int
+    updated: list[str]
+    current: list[str]
+    """The engines that had it already."""
+    read: ReadCost
+    """What it took to read the version. This is nothing if other engines have had it before."""
+    metrics: Mapping[str, float]
+    """Those of the update."""
 
 
 class Follower:
-    """Reads the newest version in a store, and gives it to the engines that lack it.
+    """Reads a version from a place, and gives it to the engines that lack it.
 
-    Every call is collective. Once it has connected, only the loss of one of its own ranks is
-    raised. `connect` is `connect_engines` for some weights and their layout.
+    Every call is collective, in the default process group.
     """
 
-    def __init__(
-        self,
-        store: Storage,
-        connect: Callable[[dict[str, Tensor], Layout], Engines],
-        in_flight: InFlight,
-    ) -> None:
-        self._history = VersionHistory(store)
-        self._connect = connect
-        self._in_flight = in_flight
-        self._held: _OwnTensors | None = None
+    def __init__(self, store: Storage, urls: Sequence[str], options: FollowOptions) -> None:
+        self._place = store.name
+        self._urls = urls
+        self._options = options
+        self._held = HeldVersion(store, options.revision)
+        status_wait = min(options.timeout, _LONGEST_STATUS_WAIT)
+        self._watch = FleetWatch(
+            {url: client_for(url, options.api_key, status_wait) for url in urls}
+        )
         self._engines: Engines | None = None
-        self._manifest: Manifest | None = None
-        """The version that all ranks hold. None while they are between two versions."""
-        self._is_sent = False
-        """Whether an update with that version has been tried."""
-        self._anchor: str | None = None
-        """The folder of the last anchor whose config and tensors `_held` is known to have."""
-        self._is_renewed = False
-        """Whether `_held` has been replaced since the engines were connected to it."""
-        self._has_connected = False
+        self._connected_to: OwnTensors | None = None
+        self._address: str | None = None
+        self._last_served: str | None = None
+        """The folder of the last version that any engine has served."""
+        self._told: dict[str, str] = {}
+        """The troubles of the last poll, which have been logged."""
 
-    def _tensors_for(self, manifest: Manifest, channel: Collective) -> _OwnTensors:
-        """The tensors that are held, or new ones if the version is of another config or model."""
-        held = self._held
-        anchor = self._history.from_anchor(manifest)[0].folder
-        if held and anchor == self._anchor:
-            return held
-
-        published = PublishedReader.of(self._history, manifest)
-        headers = published.headers or {}
-        if held is None or held.host_model.headers != headers:
-            host_model = HostModel(self._history, headers)
-        else:
-            host_model = held.host_model
-        if held is None or host_model is not held.host_model or held.config != published.config:
-            held = _OwnTensors(published, host_model, channel.rank, channel.size)
-            self._is_renewed = True
-        self._held = held
-        self._anchor = anchor
-        return held
-
-    def _read_newest(self) -> None:
-        """Bring this rank's tensors to the newest version that rank 0 sees."""
+    def step(self) -> ServedVersion | None:
+        """Poll once. Returns the news, if there is any."""
         with collective(None, _CALL_NAME) as channel:
-            with channel.all_or_raise() as ballot:
+            place_trouble = self._held.advance(channel)
+            manifest = self._held.manifest
+            with channel.all_or_refuse() as ballot:
+                adapter = self._adapter_name()
                 if channel.rank == 0:
-                    self._history.refresh()
-                    newest = self._history.find(None)
-                    ballot.vote("newest", (newest.number, newest.folder))
-            ((number, folder),) = ballot.values("newest", tuple[int, str])
-            if self._manifest and self._manifest.folder == folder:
-                return
-            self._manifest = None
-            self._is_sent = False
-            with channel.all_or_raise() as ballot:
-                self._history.refresh()
-                newest = self._history[number]
-                if newest.folder != folder:
-                    raise PydistError(f"{self._history.store.name} differs between the ranks")
-                held = self._tensors_for(newest, channel)
-                held.host_model.bring(held.stored_names, newest)
-                ballot.vote("renewed", self._is_renewed)
-        if any(ballot.values("renewed", bool)):
-            # Connecting again checks the engines against the new config.
+                    self._watch.look(adapter)
+                    if manifest is not None:
+                        ballot.vote("due", self._watch.due(manifest.folder, self._held.is_later))
+        due = next(iter(ballot.values("due", list[str])), [])
+
+        news = self._offer(manifest, due, is_first=channel.rank == 0) if manifest and due else None
+        with collective(None, _CALL_NAME) as channel, channel.all_or_refuse():
+            if channel.rank == 0:
+                self._require_some_fit_engine()
+                self._tell(place_trouble)
+        return news
+
+    def _adapter_name(self) -> str:
+        """The name of the adapter that is followed, or "" for a whole model."""
+        given = self._options.adapter_name
+        tensors = self._held.tensors
+        if tensors is None:
+            return given or ""
+        if tensors.published.adapter is not None:
+            return given or DEFAULT_ADAPTER_NAME
+        if given is not None:
+            raise PydistError(
+                f"{self._place} holds a whole model, which replaces the engines' base; leave "
+                '--adapter-name out, or publish with lora="adapter"'
+            )
+        return ""
+
+    def _address_for(self, urls: list[str]) -> str:
+        """Where rank 0 listens for workers. An engine's host may have no address until it is up."""
+        if self._options.address:
+            return self._options.address
+        if self._address and not is_loopback(self._address):
+            return self._address
+        with collective(None, _CALL_NAME) as channel, channel.all_or_raise() as ballot:
+            if channel.rank == 0:
+                ballot.vote("address", default_address(channel, urls))
+        return ballot.values("address", str)[0]
+
+    def _feed(self, urls: list[str]) -> Feed:
+        """The feed of the tensors that are held. New ones are proven against the engines anew."""
+        tensors = self._held.tensors
+        assert tensors is not None
+        address = self._address_for(urls)
+        if self._engines is None or tensors is not self._connected_to or address != self._address:
             self.close()
-            self._is_renewed = False
-        self._manifest = newest
+            self._engines = self._connect(tensors, address)
+            self._connected_to = tensors
+            self._address = address
+        return Feed(self._engines, self._watch.owner)
 
-    def _feed(self, held: _OwnTensors, version: Manifest) -> bool:
-        """Update the engines if any lacks the version, as after a restart. Returns whether so."""
-        self._engines = self._engines or self._connect(held.weights, held.layout)
-        self._has_connected = True
-        if self._is_sent:
-            states = {status.state for status in self._engines.status().values()}
-            if states.isdisjoint({"stale", "torn"}):
-                return False
-        try:
-            self._engines.update(version=version.version, in_flight=self._in_flight)
-        except RankError:
-            # The other engines have it, and must not be paused again while one is away.
-            self._is_sent = True
-            raise
-        self._is_sent = True
-        return True
+    def _connect(self, tensors: OwnTensors, address: str) -> Engines:
+        options = self._options
+        connect = partial(
+            connect_engines,
+            address=address,
+            api_key=options.api_key,
+            timeout=options.timeout,
+            **options.connecting,
+        )
+        adapter = tensors.published.adapter
+        if adapter is None:
+            return connect([], tensors.weights, layout=tensors.layout)
+        base_sums = tensors.published.base_sums
+        factors = StoredAdapter(tensors.weights, adapter, base_sums) if tensors.weights else None
+        return connect([], factors, lora="adapter", adapter_name=self._adapter_name())
 
-    def step(self) -> int | str | None:
-        """Poll once. Returns the version that was sent, or what went wrong, or None for no news."""
-        trouble = ""
+    def _update(self, manifest: Manifest, urls: list[str]) -> FeedResult:
+        update = self._options.update
+        return self._feed(urls).update(
+            urls,
+            weights_id=manifest.folder,
+            version=manifest.version,
+            in_flight=update.in_flight,
+            keep_kv_cache=update.keep_kv_cache,
+            drain_timeout=update.drain_timeout,
+            max_unavailable=update.max_unavailable,
+        )
+
+    def _offer(self, manifest: Manifest, due: list[str], *, is_first: bool) -> ServedVersion | None:
+        """Update some engines. `is_first` says that this is rank 0, which keeps the watch."""
         try:
-            self._read_newest()
+            result = self._update(manifest, due)
         except (PydistError, RankError) as error:
-            trouble = str(error)
-        try:
-            if self._held and self._manifest and self._feed(self._held, self._manifest):
-                return self._manifest.version
-        except (PydistError, RankError) as error:
-            # Engines that never were for this model are a mistake in the command. Those that a
-            # later version does not fit keep what they have, and may be restarted to fit it.
-            if not self._has_connected and isinstance(error, PydistError):
-                raise
-            trouble = str(error)
-        with collective(None, _CALL_NAME) as channel:
-            return next(filter(None, channel.gather(trouble, str)), None)
+            # The version itself is refused. If a rank is lost instead, the next call says so.
+            reason = f"version {manifest.version} is not served: {error}"
+            for url in due if is_first else ():
+                self._watch.rest(url, manifest.folder, reason, is_mistake=True)
+            return None
+
+        served = [url for url in due if url not in result.failures and url not in result.asleep]
+        if is_first:
+            self._watch.note_update(manifest.folder, served, result.failures)
+        if not served:
+            return None
+        read = ReadCost(0, 0.0) if manifest.folder == self._last_served else self._held.cost
+        self._last_served = manifest.folder
+        current = [url for url in served if url not in result.updated]
+        metrics = result.report.metrics()
+        return ServedVersion(manifest.version, result.updated, current, read, metrics)
+
+    def _require_some_fit_engine(self) -> None:
+        """Engines that never were for this follower are a mistake in its command.
+
+        Those that only a later version does not fit keep what they have, and may be restarted.
+        """
+        troubles = self._watch.troubles
+        mistakes = [trouble.text for trouble in troubles.values() if trouble.is_mistake]
+        if self._last_served is None and len(mistakes) == len(self._urls):
+            raise PydistError("\n".join(dict.fromkeys(mistakes)))
+
+    def _tell(self, place_trouble: str | None) -> None:
+        """Log each trouble once, for as long as it lasts."""
+        troubles = {url: trouble.text for url, trouble in self._watch.troubles.items()}
+        if place_trouble:
+            troubles[_THE_PLACE] = f"{place_trouble}; trying again"
+        new_texts = [text for key, text in troubles.items() if self._told.get(key) != text]
+        for text in dict.fromkeys(new_texts):
+            logger.warning("%s", text)
+        self._told = troubles
 
     def close(self) -> None:
         """Leave the engines. A later step would connect again."""
@@ -208,24 +238,12 @@ class Follower:
             engines.close()
 
 
-def following(follower: Follower, pause_seconds: float) -> Iterator[int]:
-    """Poll for ever, and yield each version once the engines serve it.
-
-    Trouble is logged once. While the same trouble lasts, the polls get further apart.
-    """
-    last_trouble = None
-    pause = pause_seconds
+def following(follower: Follower, pause_seconds: float) -> Iterator[ServedVersion]:
+    """Poll for ever, and yield the news whenever engines have come to serve a version."""
     with closing(follower):
         while True:
             news = follower.step()
-            if isinstance(news, int):
-                yield news
-            trouble = news if isinstance(news, str) else None
-            if trouble is not None and trouble == last_trouble:
-                pause = min(2 * pause, max(_LONGEST_PAUSE_SECONDS, pause_seconds))
+            if news is None:
+                time.sleep(pause_seconds)
             else:
-                pause = pause_seconds
-                if trouble:
-                    logger.warning("%s; trying again", trouble)
-            last_trouble = trouble
-            time.sleep(pause)
+                yield news

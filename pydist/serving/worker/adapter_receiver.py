@@ -35,14 +35,13 @@ from pydist.serving.protocol.steps import UnfitError
 from pydist.serving.worker.adapter_base import (
     BASE,
     BaseWatch,
-    WeightSums,
     require_same_base,
-    sums_of_base,
 )
 from pydist.serving.worker.adapter_slot import Slot
 from pydist.serving.worker.module import ModuleReceiver
 from pydist.serving.worker.receiver import Receiver
 from pydist.shell.collective import Collective
+from pydist.weights.base_sums import WeightSums, sums_of_base
 from pydist.weights.sharded_model import ShardedModel
 from pydist.weights.tracing.loaders import trace
 

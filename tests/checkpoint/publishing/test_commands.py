@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from pydist.cli.command import main
 from tests.checkpoint.publishing.versions import publish, steps
 
@@ -46,3 +48,21 @@ def test_damaged_and_dropped_versions_are_told_apart(tmp_path, capsys):
 def test_a_place_with_no_version_is_an_error(tmp_path, capsys):
     assert main(["versions", str(tmp_path)]) == 2
     assert "no version has been published" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--revision=3", "has no version 3; its oldest is 10"),
+        ("--revision=newest", "a published revision must be"),
+        ("--timeout=nan", "--timeout must be a positive number"),
+        ("--keep-kv-cache", "in_flight='keep'"),
+        ("--drain-timeout=-1", "drain_timeout must be"),
+        ("--max-unavailable=0", "max_unavailable must be"),
+        ("--adapter-name= ", "adapter_name must be"),
+    ],
+)
+def test_a_followers_bad_flag_is_refused_at_once(tmp_path, capsys, flag, message):
+    publish(tmp_path, VERSIONS[:1], 10)
+    assert main(["follow", str(tmp_path), "http://127.0.0.1:1", flag]) == 2
+    assert message in capsys.readouterr().err
