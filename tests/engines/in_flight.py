@@ -383,7 +383,7 @@ def _die_in_the_drain(rank, url, kind, how, timeout, folder):
 
 
 def check_a_trainer_that_is_killed(server, how, folder):
-    """No other trainer comes. After SIGTERM the lease is longer than a request would wait."""
+    """No other trainer comes. SIGTERM ends the pause at once, and the lease does after SIGKILL."""
     url, kind = server.url, kind_of(server)
     with pydist.connect_engines(url, old := build(kind, 40)) as engines:
         engines.update(version=40)
@@ -398,6 +398,8 @@ def check_a_trainer_that_is_killed(server, how, folder):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(generate_once_connected)
         ranks.run(1, _die_in_the_drain, url, kind, how, timeout, folder, may_die=True)
+    if how == signal.SIGTERM:
+        assert status_of(url).state == "serving"
     # A user who finds the engine paused may well try this. It must do no harm.
     thaw(url)
     assert_serves(url, old)

@@ -6,7 +6,6 @@ import signal
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from unittest import mock
 from urllib.error import HTTPError
 
@@ -16,9 +15,8 @@ import pydist
 from pydist import PydistError, RankError
 from pydist.serving import rendezvous
 from pydist.serving.client import ServerClient
-from pydist.serving.protocol.commands import Command
-from pydist.serving.trainer.builtin import client_for
 from tests import ranks
+from tests.engines.in_flight import status_of, wait_until
 from tests.engines.servers import (
     PROMPT,
     assert_serves,
@@ -96,8 +94,10 @@ def test_a_server_fares_as_the_simulation_says(llamas, mishap):
         assert error.startswith(f"{url} was not updated, and {failures['a'].fate}: ")
     else:
         assert error == (ranks.DIED if failures is None else None)
-    state = client_for(url, None, timedelta(seconds=60)).send(Command(name="status")).state
-    assert state == engine.machine.state
+    # If no release has come, the lease ends the pause.
+    world.wait()
+    wait_until(lambda: status_of(url).state in ("serving", "torn"))
+    assert status_of(url).state == engine.machine.state
     if engine.serves:
         assert_serves(url, build("llama", 21 if engine.weights == [21, 21] else 20))
     else:
@@ -117,13 +117,13 @@ def test_a_preempted_request_ends_on_the_old_weights(llamas):
     assert_serves(url, model)
 
 
-def end_while_draining(rank, url, how):
+def interrupt_the_drain(rank, url):
     with pydist.connect_engines(url, build("llama", 24)) as engines, ThreadPoolExecutor() as pool:
 
         def end():
             while not call(url, "is_paused")["is_paused"]:
                 time.sleep(0.01)
-            os.kill(os.getpid(), how)
+            os.kill(os.getpid(), signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         generating(pool, url, 80)
@@ -133,9 +133,8 @@ def end_while_draining(rank, url, how):
         return call(url, "is_paused")["is_paused"]
 
 
-@pytest.mark.parametrize(("how", "result"), [(signal.SIGINT, False), (signal.SIGKILL, ranks.DIED)])
-def test_a_pause_does_not_outlive_its_trainer(llamas, how, result):
-    assert ranks.run(1, end_while_draining, llamas[0].url, how, may_die=True) == [result]
+def test_ctrl_c_ends_the_pause(llamas):
+    assert ranks.run(1, interrupt_the_drain, llamas[0].url) == [False]
     heal(llamas[0].url, 25)
 
 

@@ -4,16 +4,13 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 
 from pydist import PydistError, RankError, cli
-from pydist.serving.protocol.commands import Command
-from pydist.serving.trainer.builtin import client_for
 from tests import ranks
+from tests.engines.in_flight import status_of
 from tests.engines.servers import (
-    API_KEY,
     assert_serves,
     become,
     build,
@@ -55,30 +52,12 @@ def test_each_worker_gets_only_its_shard(dense):
     assert 1 < sent / sum(parameter.nbytes for parameter in model.parameters()) < 1.01
 
 
-@pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
-def test_requests_in_flight(dense, in_flight):
-    url, model = dense.url, build("llama", 1)
-    with connect(url, model) as engines, ThreadPoolExecutor() as pool:
-        engines.update()
-        old, new = build("llama", 1), become(model, 2)
-        running = generating(pool, url, 120)
-        engines.update(in_flight=in_flight)
-        tokens, logprobs = running.result()
-    assert (len(tokens) == 120) == (in_flight != "abort")
-    assert (gap(old, tokens, logprobs) < 1e-4) == (in_flight != "keep")
-    assert_serves(url, new)
-
-
-def test_no_answer_mixes_versions_under_load(dense):
+def test_no_request_fails_or_mixes_versions_under_load(dense):
     url, model, answers, is_over = dense.url, build("llama", 1), [], False
 
     def ask():
         while not is_over:
-            try:
-                answers.append(generate(url, 6))
-            except OSError as refusal:
-                assert refusal.code == 503  # noqa: PT017
-                refusal.close()
+            answers.append(generate(url, 6))
 
     with connect(url, model) as engines, ThreadPoolExecutor() as pool:
         engines.update()
@@ -137,31 +116,24 @@ def test_requests_that_a_user_has_frozen_do_not_mix_versions_unasked(dense):
         assert gap(build("llama", 26), *frozen.result()) < 1e-4
 
 
-def state_of(url):
-    return client_for(url, API_KEY, timedelta(seconds=60)).send(Command(name="status")).state
-
-
-def end_while_draining(rank, url, how):
+def interrupt_the_drain(rank, url):
     with connect(url, build("llama", 24)) as engines, ThreadPoolExecutor() as pool:
 
         def end():
-            while state_of(url) == "serving":
+            while status_of(url).state == "serving":
                 time.sleep(0.01)
-            os.kill(os.getpid(), how)
+            os.kill(os.getpid(), signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         generating(pool, url, 160)
         pool.submit(end)
         with pytest.raises(KeyboardInterrupt):
             engines.update()
-        return state_of(url)
+        return status_of(url).state
 
 
-@pytest.mark.parametrize(
-    ("how", "result"), [(signal.SIGINT, "serving"), (signal.SIGKILL, ranks.DIED)]
-)
-def test_a_pause_does_not_outlive_its_trainer(dense, how, result):
-    assert ranks.run(1, end_while_draining, dense.url, how, may_die=True) == [result]
+def test_ctrl_c_ends_the_pause(dense):
+    assert ranks.run(1, interrupt_the_drain, dense.url) == ["serving"]
     heal(dense.url, 25)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from pydist import PydistError
 from tests import ranks
+from tests.engines import in_flight
 from tests.engines.servers import assert_serves, become, build, serving
 from tests.engines.starts import try_every_start
 from tests.ranks import free_port
@@ -49,6 +50,11 @@ def test_data_parallelism_behind_one_url(stack, kind, tmp_path_factory):
     flags = ["-dp=2"] if kind == "llama" else ["-dp=2", "--api-server-count=1"]
     for (server,) in serving(tmp_path_factory, (kind, *flags), stack=stack):
         ranks.run(2, train, kind, [server.url])
+        in_flight.check_kept_kv(server)
+        for options in in_flight.MODES.values():
+            in_flight.check_arrivals_wait(server, options)
+        in_flight.check_drain_timeout(server)
+        in_flight.check_a_lease_that_runs_out(server)
 
 
 @pytest.mark.parametrize("stack", VERSIONS)

@@ -5,10 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn.functional import silu
 
-from tests.engines.cpu_platform.convolutions import step as causal_conv1d_update_cpu_vec
-
 __all__ = [
-    "causal_conv1d_update_cpu_vec",
     "combine_sampled_and_draft_tokens_cpu",
     "compute_slot_mapping_cpu",
     "cpu_attention_with_kv_cache",

@@ -13,7 +13,7 @@ from vllm.model_executor.layers import activation, layernorm, linear
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
 from tests.engines import draft_probe
-from tests.engines.cpu_platform import drafts, kernels, quantized
+from tests.engines.cpu_platform import convolutions, drafts, kernels, quantized
 from tests.engines.faults import fail_if_asked
 
 _ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
@@ -24,6 +24,7 @@ CpuCommunicator.all_gatherv = kernels.all_gatherv
 CpuCommunicator.reduce_scatterv = kernels.reduce_scatterv
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping
+torch.ops._C.causal_conv1d_update_cpu_vec = convolutions.step
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # 0.29 looks, and never calls.
 # From 0.33, each dp rank would want a NUMA node to itself.
