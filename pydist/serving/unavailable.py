@@ -1,11 +1,15 @@
 """What a torn engine's server answers: 503, with a `Retry-After`.
 
 An engine's scheduler refuses the requests, and its server words the reply. That falls short in
-three ways, which the middleware here mends: no server sends the header, an older vLLM says 500,
-and a stream has said 200 before the scheduler sees its request.
+these ways, which the middleware here mends:
+
+- No server sends the header, and an older vLLM says 500.
+- A stream has said 200 before the scheduler sees its request.
+- An older vLLM ends a stream that has no token yet as if it had succeeded.
 """
 
 import json
+import re
 from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any, Protocol, TypeAlias
@@ -24,6 +28,8 @@ _COMMAND_ROUTES = ("/pydist/order", "/plugin_weight_update")
 """An error from one of these says why an update has failed, and must stay as it is."""
 _RETRY_AFTER = (b"retry-after", b"1")
 _ERROR_EVENT = b'data: {"error"'
+_LAST_EVENT = b"data: [DONE]"
+_FINISH_REASON = re.compile(rb'"finish_reason": ?["{]')
 _ERROR = {"message": TORN, "type": "ServiceUnavailableError", "param": None, "code": 503}
 _BODY = json.dumps({"error": _ERROR}).encode()
 
@@ -47,16 +53,25 @@ class UnavailableMiddleware:
             await self._app(scope, receive, send)
             return
         is_replaced = False
+        # Whether a stream has told its client why it ends.
+        has_said_why = False
 
         async def send_mended(message: _Message) -> None:
-            nonlocal is_replaced
+            nonlocal is_replaced, has_said_why
             if is_replaced:
                 return
             if message["type"] == "http.response.start":
                 is_replaced = await self._start_reply(message, send)
                 return
+
+            body = message.get("body", b"")
+            is_error = body[: len(_ERROR_EVENT)] == _ERROR_EVENT
+            has_said_why = has_said_why or is_error or bool(_FINISH_REASON.search(body))
+            ends_silently = not has_said_why and body[: len(_LAST_EVENT)] == _LAST_EVENT
+            if ends_silently and await self._is_rejecting(has_failed=True):
+                message["body"] = b"data: " + _BODY + b"\n\n" + body
             await send(message)
-            if message.get("body", b"")[: len(_ERROR_EVENT)] == _ERROR_EVENT:
+            if is_error:
                 # It is too late for this stream, but the check will know for the next.
                 await self._is_rejecting(has_failed=True)
 

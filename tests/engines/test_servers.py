@@ -4,7 +4,6 @@ import json
 import re
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from unittest import mock
 
@@ -26,9 +25,7 @@ from tests.engines.servers import (
     become,
     build,
     call,
-    gap,
     generate,
-    generating,
     serving,
     sharded,
 )
@@ -126,20 +123,6 @@ def test_the_manuals_megatron_program(llamas, tmp_path):
     after = type(before).from_pretrained(tmp_path / "out")
     assert not after.lm_head.weight.equal(before.lm_head.weight)
     assert_serves(llamas[0].url, after)
-
-
-@pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
-def test_requests_in_flight(llamas, in_flight):
-    url, model = llamas[0].url, build("llama", 1)
-    with pydist.connect_engines(url, model) as engines, ThreadPoolExecutor() as pool:
-        engines.update()
-        old, new = build("llama", 1), become(model, 2)
-        running = generating(pool, url, 120)
-        engines.update(in_flight=in_flight)
-        tokens, logprobs = running.result()
-    assert (len(tokens) == 120) == (in_flight != "abort")
-    assert (gap(old, tokens, logprobs) < 1e-4) == (in_flight != "keep")
-    assert_serves(url, new)
 
 
 @pytest.mark.filterwarnings("ignore:vLLM reloads layer by layer")

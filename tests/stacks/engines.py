@@ -63,7 +63,7 @@ def wake_kv_cache(url):
 
 
 def assert_refuses(url):
-    with pytest.raises(HTTPError, match="50[03]") as refusal:
+    with pytest.raises(HTTPError, match="503") as refusal:
         generate(url)
     refusal.value.close()
 
