@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import pydist
 from pydist.checkpoint.formats.adapters import adapter_in
 from pydist.integrations.megatron import lora as bridge_lora
+from pydist.weights.base_sums import sums_in
 from tests import ranks
 from tests.architectures import against_bridge, tiny
 from tests.architectures.megatron_rank import gpt_model, on_the_cpu
@@ -62,8 +63,14 @@ def both_ways(place, module, checkpoint):
     model = pydist.read_model(checkpoint)
     merged, merged_folder = published(place, module, model, "merge")
     factors, adapter_folder = published(place, module, model, "adapter")
-    spec = adapter_in({path.name: path.read_bytes() for path in adapter_folder.glob("*.json")})
+    files = {path.name: path.read_bytes() for path in adapter_folder.glob("*.json")}
+    spec = adapter_in(files)
     wanted = load_file(checkpoint / "model.safetensors")
+    assert sums_in(files)
+    for sums in sums_in(files):
+        matrix = wanted[sums.name].bfloat16().double().reshape(len(sums.rows), -1)
+        assert sums.rows == pytest.approx(matrix.sum(1).tolist())
+        assert sums.columns == pytest.approx(matrix.sum(0).tolist())
     for weight in spec.weights:
         change = weight.scale * factors[weight.b].float() @ factors[weight.a].float()
         wanted[weight.weight] = (wanted[weight.weight] + change).to(merged[weight.weight].dtype)
@@ -141,6 +148,9 @@ def check_refusals(place, checkpoint):
         module.decoder.final_layernorm.weight.requires_grad_()
         with pytest.raises(pydist.PydistError, match="final_layernorm.weight is trained"):
             publisher.publish(1)
+
+    with pytest.raises(pydist.PydistError, match="save this run with Bridge's own"):
+        pydist.save_state(place / "state", {"model": module}, model=model)
 
     module = plain_model(checkpoint, tp=1)
     DoRA(dim=4)([module])

@@ -189,7 +189,7 @@ class Publisher:
             extra_files = {}
             if sharded.adapter is not None:
                 # With these, a follower refuses an engine that has another base.
-                base_sums = sums_of_base(channel, sharded.weights, sharded.adapter.weights)
+                base_sums = sums_of_base(channel, sharded, sharded.adapter.weights)
                 extra_files = sums_file(base_sums)
             self._assign_writers(
                 channel, history, sharded.layout, saved_model, aux_files, extra_files

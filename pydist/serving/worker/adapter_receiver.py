@@ -89,7 +89,7 @@ def describe_adapter(
     if adapter is None:
         raise PydistError("lora='adapter' needs a model that has a LoRA, and no rank has one")
     weights = _served_weights(adapter, set(sharded.skipped))
-    sums = [] if BASE in allow_different else sums_of_base(channel, sharded.weights, weights)
+    sums = [] if BASE in allow_different else sums_of_base(channel, sharded, weights)
     return TrainerAdapter(weights, adapter.base_config_json, sums)
 
 

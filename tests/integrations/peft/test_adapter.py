@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import pydist
 from pydist.checkpoint.formats.adapters import adapter_files, adapter_in
@@ -17,6 +17,7 @@ from pydist.core.models.names import SkipPatterns
 from pydist.integrations.peft.adapter import PeftAdapterReader
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.shell.collective import collective
+from pydist.weights.base_sums import sums_of_base
 from pydist.weights.sharded_model import ShardedModel
 from tests import ranks
 
@@ -171,3 +172,22 @@ def test_shards_are_merged_and_folded_as_the_whole_is(rank):
             wanted = unsharded.bind().found
             for name, shard in sharded.bind().found.items():
                 assert shard.equal(wanted[name].chunk(3)[rank]), name
+
+
+@ranks.on_ranks(3)
+def test_the_sums_of_a_base_are_the_same_in_every_layout(rank):
+    warnings.simplefilter("ignore")
+    cpu = torch.device("cpu")
+    models = [
+        adapted("patterns"),
+        fully_shard(adapted("patterns"), mesh=init_device_mesh("cpu", (3,))),
+        FullyShardedDataParallel(adapted("patterns"), device_id=cpu, use_orig_params=True),
+    ]
+    found = []
+    for model in models:
+        with collective(None, "test") as channel:
+            sharded = ShardedModel(channel, model, lora="adapter")
+            sums = sums_of_base(channel, sharded, sharded.adapter.weights)
+        found.append({each.name: torch.tensor(each.rows + each.columns) for each in sums})
+    assert found[0]
+    torch.testing.assert_close(found[1:], found[:1] * 2)
