@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydist.checkpoint.agreement import require_one_version
 from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG
@@ -32,6 +32,7 @@ from pydist.reshard.executor.unsharded import (
 )
 from pydist.weights.binding.binding import Weights
 from pydist.weights.binding.modules import pretrained_in
+from pydist.weights.binding.stages import as_module
 from pydist.weights.discovery import own_rank
 
 FETCHED_AHEAD_BYTES = 64 << 20
@@ -43,7 +44,7 @@ def load_checkpoint(
     layout: Layout,
     *,
     rank: int | None = None,
-    into: Weights | None = None,
+    into: Weights | Sequence[nn.Module] | None = None,
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
     progress: bool | None = None,
@@ -61,7 +62,8 @@ def load_checkpoint(
             place; the URL of any of those in a bucket; or a hub name.
         layout: Says how to cut, fuse and cast the stored tensors.
         rank: By default the layout's only rank, or else this process's where that is certain.
-        into: A module or mapping to write in place. By default, new flat buffers on the CPU.
+        into: A module, a list of pipeline stages or a mapping to write in place. By default, new
+            flat buffers on the CPU.
         only: Shell-style patterns of the tensors to load.
         skip: Patterns of stored tensors that the model has no place for, and is meant to lack.
             Prediction layers, and a head beside a base model, need none.
@@ -82,6 +84,7 @@ def load_checkpoint(
         >>> pydist.load_checkpoint("step-1", halves, rank=1)["w"]
         tensor([2., 3.])
     """
+    into = as_module(into)
     patterns = None
     if isinstance(only, str):
         patterns = [only]

@@ -2,18 +2,20 @@
 
 Terms:
 
-- *Weights* are what the user passes in: a module, a list of Megatron's chunks, or a mapping from
-  names to tensors.
+- *Weights* are what the user passes in: a module, a list of pipeline stages or of Megatron's
+  chunks, or a mapping from names to tensors.
 - A *live* tensor is one that the model has in memory. A *logical* tensor is a whole tensor under
   the name that a checkpoint has for it. A layout says which parts of which logical tensors are in
   each rank's live ones.
 - *Replicas* are parts of a logical tensor that the layout says several ranks hold alike.
 
 `sharded_model` is the door. Serving, publishing and saving each make a `ShardedModel`, and so
-accept and refuse the same models. It gets a layout from `discovery`, which has three sources:
+accept and refuse the same models. `heads` finds a model that is held beside a skipped head. The
+layout comes from `discovery`, which has three sources:
 
 1. DTensors know their own placements. `describing` turns each rank's tensors into plain data, and
-   asks transformers how it would store them.
+   asks transformers how it would store them. So do the flat shards of ZeRO-3 and FSDP1.
+   `split_parameters` adds what `state_dict` hooks make of a fused parameter.
 2. A Megatron model knows its parallel sizes, which `integrations/megatron` reads.
 3. Any other model, such as an engine's, has a loader, which `tracing` watches.
 

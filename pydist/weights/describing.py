@@ -36,7 +36,13 @@ from pydist.integrations.transformers.mapping import (
 )
 from pydist.weights.binding.binding import Weights, entries_of
 from pydist.weights.binding.liveness import refuse_placeholders
-from pydist.weights.binding.modules import has_adapters, names_without_wrappers, pretrained_in
+from pydist.weights.binding.modules import (
+    has_adapters,
+    names_without_wrappers,
+    pretrained_in,
+    wrappers_own_buffers,
+)
+from pydist.weights.split_parameters import split_parameters
 
 
 class RankDescription(NamedTuple):
@@ -58,6 +64,8 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> RankDescriptio
     With `model`, the sources are its tensors. Without, they are what `save_pretrained` would write.
     """
     entries, coordinates = placed_entries(weights)
+    if model:
+        entries = tuple(_whole_if_known(entry, model) for entry in entries)
     module = convertible(weights)
     if module is None or (model and not _may_be_converted(entries, model)):
         return RankDescription(entries, coordinates)
@@ -78,6 +86,13 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> RankDescriptio
     entries = tuple(with_sources(entries, traced, complete=False))
     config_json = json.dumps(saved_config_of(module))
     return RankDescription(entries, coordinates, tuple(traced.unsure), config_json)
+
+
+def _whole_if_known(entry: LiveEntry, model: ModelSpec) -> LiveEntry:
+    """A fused parameter is stored as it is in a model that lacks the parts which its hooks give."""
+    names = catalog_of(model).ids
+    has_parts = all(part.name in names for part in entry.sources or ())
+    return entry if has_parts else entry._replace(sources=None)
 
 
 # Placements
@@ -128,10 +143,12 @@ class _MeshAxes:
 
 def placed_entries(weights: Weights) -> tuple[tuple[LiveEntry, ...], tuple[int, ...]]:
     """This rank's entries, which equal its peers', and its coordinates, which do not."""
+    parts_by_name = split_parameters(weights)
+    left_out = wrappers_own_buffers(weights)
     tensors = {
         key: value
         for key, value in entries_of(weights).items()
-        if isinstance(value, Tensor) and not key.endswith("_extra_state")
+        if isinstance(value, Tensor) and not key.endswith("_extra_state") and key not in left_out
     }
     refuse_placeholders(tensors)
     names = names_without_wrappers(weights, tensors)
@@ -149,7 +166,8 @@ def placed_entries(weights: Weights) -> tuple[tuple[LiveEntry, ...], tuple[int, 
         is_parameter = isinstance(tensor, nn.Parameter)
         dtype = dtype_name(tensor.dtype)
         entry = LiveEntry(name, whole_shape(tensor), dtype, placements, is_parameter, tied_to)
-        entries.append(entry._replace(flat_cut=axes.flat_cut_of(tensor)))
+        sources = parts_by_name.get(name)
+        entries.append(entry._replace(sources=sources, flat_cut=axes.flat_cut_of(tensor)))
     return tuple(entries), tuple(axes.coordinates)
 
 
@@ -203,7 +221,7 @@ def with_sources(
     }
     result = []
     for entry in entries:
-        sources = traced.sources.get(entry.name)
+        sources = entry.sources or traced.sources.get(entry.name)
         if sources is None and complete and 0 not in entry.shape:
             sources = sources_by_tie.get(_tie_of(entry), ())
         is_stored_as_it_is = sources == (StoredPart.whole(entry.name, entry.shape),)

@@ -46,9 +46,10 @@ from pydist.weights.adapters import ScaleFolder, require_same_scales, view_of
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.finite import first_fault, looks_like_a_mask
 from pydist.weights.binding.liveness import refuse_placeholders
-from pydist.weights.binding.modules import buffer_names
+from pydist.weights.binding.modules import buffer_names, wrappers_own_buffers
 from pydist.weights.describing import placed_entries
 from pydist.weights.discovery import discover_layout
+from pydist.weights.heads import without_heads
 from pydist.weights.placements import require_own_places
 from pydist.weights.replicas import unequal_replicas, vote_on_replicas
 
@@ -109,7 +110,7 @@ class ShardedModel:
 
     Args:
         channel: The call that takes the model in.
-        weights: A module, Megatron's chunks or a mapping; or None on a rank that holds nothing.
+        weights: A module, a list of stages or a mapping; or None on a rank that holds nothing.
         layout: That of `weights`. By default it is read off them.
         model: As for `layout_of`.
         skip: Patterns of the tensors that are meant to be left out.
@@ -120,7 +121,7 @@ class ShardedModel:
         side: What errors call the weights.
 
     Attributes:
-        weights: As they were given, but with Megatron's chunks as one module.
+        weights: As they were given, but with a list as one module, and without a skipped head.
         adapter: With lora="adapter", what that is. It is the same on all ranks.
         base: The model under a Megatron model's adapter. peft's is read off `weights` by name.
         skipped: The logical tensors that `skip` leaves out. They are the same on all ranks.
@@ -148,6 +149,8 @@ class ShardedModel:
         with channel.all_or_raise() as ballot:
             self._skip = SkipPatterns(skip)
             self.weights: Weights | None = megatron.as_one_module(weights)
+            if lora is not None and layout is None:
+                self.weights = without_heads(self.weights, self._skip)
             model = _model_of(layout, model)
             lora = None if lora is None else checked_lora_mode(lora)
             ballot.vote("lora", lora)
@@ -312,7 +315,8 @@ class ShardedModel:
 
     def left_out(self, tensors: BoundTensors) -> list[str]:
         """The entries that have no place in the layout, and that nobody meant to leave out."""
-        unplaced = map(str, tensors.unplaced())
+        of_wrappers = wrappers_own_buffers(self.weights)
+        unplaced = (str(name) for name in tensors.unplaced() if name not in of_wrappers)
         names = (name for name in unplaced if not name.endswith("_extra_state"))
         return [name for name in worth_naming(names) if not self._skip.matches(name)]
 

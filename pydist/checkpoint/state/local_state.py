@@ -20,7 +20,7 @@ from torch import Tensor
 from pydist.checkpoint.state.entries import optimizers, wrappers
 from pydist.checkpoint.state.entries.local_values import KnownTypes, LocalDecoder, LocalEncoder
 from pydist.checkpoint.state.entries.optimizers import OptimizerReading
-from pydist.checkpoint.state.moments import OptimizerEntry
+from pydist.checkpoint.state.moments import OptimizerEntry, layout_of_wholes
 from pydist.checkpoint.state.restoring import LoadPlan
 from pydist.copy.checksums import checksums
 from pydist.copy.memory import Memory
@@ -29,8 +29,6 @@ from pydist.core.dtypes import CODES, dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.geometry.views import Views
 from pydist.core.layouts.layout import Layout
-from pydist.core.layouts.piece import Piece
-from pydist.core.models.spec import listed_model
 from pydist.shell.collective import Collective
 
 LOCAL = "local"
@@ -86,15 +84,6 @@ def _facts_of(blocks: Sequence[Tensor]) -> list[_BlockFacts]:
     return list(map(_BlockFacts, shapes[:, 0].tolist(), dtypes, sums.tolist()))
 
 
-def _layout_of_blocks(headers_by_rank: Mapping[int, Mapping[str, tuple[Any, str]]]) -> Layout:
-    headers: dict[str, tuple[Any, str]] = {}
-    pieces = {}
-    for rank, own_headers in headers_by_rank.items():
-        headers |= own_headers
-        pieces[rank] = [Piece(name, (0,), shape, name) for name, (shape, _) in own_headers.items()]
-    return Layout.from_pieces(listed_model(headers), pieces)
-
-
 def collect_local_state(
     channel: Collective, entry: OptimizerEntry, reading: OptimizerReading, reason: str
 ) -> CollectedLocalState:
@@ -125,7 +114,7 @@ def collect_local_state(
         "blocks": list(zip(names, encoder.are_on_host(blocks), strict=True)),
         "value": value,
     }
-    layout = _layout_of_blocks(headers_by_rank) if headers_by_rank else None
+    layout = layout_of_wholes(headers_by_rank) if headers_by_rank else None
     return CollectedLocalState({LOCAL: local}, layout, dict(zip(names, blocks, strict=True)))
 
 
@@ -152,7 +141,7 @@ def add_local_state(
         device = "cpu" if is_on_host else known.device
         blocks[block_name] = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
     if reader is not None and blocks:
-        layout = _layout_of_blocks({plan.rank: {key: saved_headers[key] for key in blocks}})
+        layout = layout_of_wholes({plan.rank: {key: saved_headers[key] for key in blocks}})
         plan.add_tensors(reader, layout, blocks, list(blocks))
 
     # This trial, on blocks that are not yet filled, refuses a class that the process lacks.

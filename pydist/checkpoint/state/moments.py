@@ -23,8 +23,10 @@ from pydist.core.dtypes import NAMES, dtype_name
 from pydist.core.errors import PydistError, explain
 from pydist.core.geometry.strided_copy import strided_copy
 from pydist.core.layouts.kinds.traced import Held, ShardMetadata, SubTensor, recut, traced_layout
+from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.layouts.layout import Layout, index_of
-from pydist.core.models.spec import stored_form
+from pydist.core.layouts.piece import Piece
+from pydist.core.models.spec import listed_model, stored_form
 from pydist.integrations.torch.dtensor import local_tensor
 
 
@@ -180,3 +182,14 @@ def divided_layout(module: ModuleEntry, pieces_by_rank: Mapping[int, ShardMetada
     """The layout of a divided moment, from the `divided_pieces` of the ranks that hold any."""
     indices = {rank: index for index, rank in enumerate(pieces_by_rank)}
     return traced_layout(stored_form(module.layout.model), list(pieces_by_rank.values()), indices)
+
+
+def layout_of_wholes(headers_by_rank: Mapping[int, Headers]) -> Layout:
+    """The layout in which each rank has some whole tensors, which belong to no module."""
+    headers: dict[str, tuple[tuple[int, ...], str]] = {}
+    pieces = {}
+    for rank, own_headers in headers_by_rank.items():
+        headers |= own_headers
+        shapes = ((name, shape) for name, (shape, _) in own_headers.items())
+        pieces[rank] = [Piece(name, (0,) * len(shape), shape, name) for name, shape in shapes]
+    return Layout.from_pieces(listed_model(headers), pieces)

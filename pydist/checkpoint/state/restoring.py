@@ -17,6 +17,7 @@ from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.state.adapters import BASE, require_same_base
 from pydist.checkpoint.state.entries.state_dicts import DeferredWrite
 from pydist.checkpoint.state.modules import ModuleEntry
+from pydist.checkpoint.state.moments import layout_of_wholes
 from pydist.checkpoint.state.padding import ModuleTensors, SavedPadding
 from pydist.checkpoint.state.saved import SavedState
 from pydist.checkpoint.storage.paths import StoredPath
@@ -29,7 +30,7 @@ from pydist.core.models.names import SkipPatterns
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.weights.binding.binding import Weights
-from pydist.weights.binding.modules import has_adapters
+from pydist.weights.binding.modules import has_adapters, wrappers_own_buffers
 
 
 class MatchedModule(NamedTuple):
@@ -77,6 +78,7 @@ class LoadPlan:
         only: list[str] | None = None,
         *,
         entry_name: str = "",
+        read_apart: Collection[str] = (),
     ) -> None:
         """Add the write that reads saved tensors into live ones.
 
@@ -86,10 +88,11 @@ class LoadPlan:
             destination: The live tensors.
             only: The logical tensors to read. By default, all of the layout's.
             entry_name: What a pattern in `skip` may have before a tensor's name.
+            read_apart: The saved tensors that another write reads.
         """
         if not index_of(layout).holds(self.rank):
             return
-        skip = list(self.skip.patterns)
+        skip = [*self.skip.patterns, *read_apart]
         skip += [pattern.removeprefix(f"{entry_name}.") for pattern in self.skip.patterns]
         folder = self._folder_of(reader)
         write = prepare_load(
@@ -125,10 +128,25 @@ class LoadPlan:
             require_same_base(module, details[BASE])
         has_only_lora = BASE in details or lacks_base(reader)
         only = self._saved_of_lora(module, reader) if has_only_lora else None
-        self.add_tensors(reader, module.layout, module.weights, only, entry_name=module.name)
+        counts = self._add_counts_among_weights(module, reader)
+        self.add_tensors(
+            reader, module.layout, module.weights, only, entry_name=module.name, read_apart=counts
+        )
         self.add_padding(reader, ModuleTensors(module, module.layout, module.bound.found, {}))
         self._add_buffers(module, details.get("buffers", {}), is_same_layout=is_same_layout)
-        self._add_extras(module, is_same_layout=is_same_layout)
+        self._add_extras(module, counts, is_same_layout=is_same_layout)
+
+    def _add_counts_among_weights(self, module: ModuleEntry, reader: CheckpointReader) -> list[str]:
+        """Restore the wrappers' own buffers that the files have as weights, and return their names.
+
+        DCP stores `AveragedModel`'s count so, as did pydist up to 0.3.
+        """
+        stored = reader.headers or {}
+        headers = {key: stored[key] for key in wrappers_own_buffers(module.weights) & stored.keys()}
+        if headers:
+            live = {key: module.bound.extras[key] for key in headers}
+            self.add_tensors(reader, layout_of_wholes({self.rank: headers}), live, list(headers))
+        return list(headers)
 
     def _saved_of_lora(self, module: ModuleEntry, reader: CheckpointReader) -> list[str]:
         """The logical tensors in a save of a LoRA alone, which has no base."""
@@ -177,7 +195,9 @@ class LoadPlan:
             if is_same_layout or is_unsharded:
                 self.writes.append(partial(live.copy_, saved))
 
-    def _add_extras(self, module: ModuleEntry, *, is_same_layout: bool) -> None:
+    def _add_extras(
+        self, module: ModuleEntry, restored: Collection[str], *, is_same_layout: bool
+    ) -> None:
         """Restore the items of its `state_dict` that the layout lacks, such as `_extra_state`."""
         name = module.name
         saved_extras = self.saved.extras(name)
@@ -201,7 +221,9 @@ class LoadPlan:
             )
         if self.saved.is_native:
             unsaved = [
-                key for key in module.extras() if key not in extras and not self.skips(name, key)
+                key
+                for key in module.extras()
+                if key not in extras and key not in restored and not self.skips(name, key)
             ]
             if unsaved:
                 raise PydistError(

@@ -12,7 +12,11 @@ from fnmatch import fnmatchcase
 
 from pydist.core.errors import PydistError
 
-WRAPPER_COMPONENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+STAGE_COMPONENTS = tuple(f"_pydist_stage_{number}" for number in range(64))
+"""What pydist itself adds, when it takes a list of pipeline stages as one module."""
+WRAPPER_COMPONENTS = frozenset(
+    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", *STAGE_COMPONENTS}
+)
 """The components that only a wrapper adds."""
 
 

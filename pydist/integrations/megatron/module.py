@@ -14,6 +14,7 @@ from pydist.core.models.names import SkipPatterns, is_prediction_layer
 from pydist.core.models.spec import ModelSpec
 from pydist.weights.binding.binding import entries_of
 from pydist.weights.binding.modules import is_a, names_without_wrappers, unwrapped
+from pydist.weights.binding.stages import as_module
 
 W = TypeVar("W")
 
@@ -32,12 +33,12 @@ _MODULE_SETTINGS = (
 
 
 def as_one_module(weights: W | Sequence[nn.Module]) -> W | nn.Module:
-    """A list of Megatron's chunks as one module. Anything else is returned as it is."""
+    """A list of Megatron's chunks, or of other stages, as one module. Anything else as it is."""
     if isinstance(weights, list | tuple | nn.ModuleList):
         chunks = nn.ModuleList(item for item in weights if isinstance(item, nn.Module))
         if chunks_of(chunks):
             return chunks[0] if len(chunks) == 1 else chunks
-    return weights  # type: ignore[return-value]
+    return as_module(weights)
 
 
 def chunks_of(weights: object) -> list[Any]:

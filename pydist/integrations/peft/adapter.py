@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from pydist.weights.binding.modules import (
     names_without_wrappers,
     pretrained_in,
     skeleton_of,
+    stages_of,
     unwrapped,
 )
 
@@ -92,7 +94,8 @@ class PeftAdapterReader:
         config = bare.peft_config[self.name]
         weights = []
         unusual_layers = []
-        for path, layer in _lora_layers(self._model, self.name):
+        layers = (_lora_layers(stage, self.name) for stage in stages_of(self._model))
+        for path, layer in chain.from_iterable(layers):
             if not lora.is_plain_wrapper(layer):
                 unusual_layers.append(path)
                 continue

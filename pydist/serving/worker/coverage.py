@@ -246,7 +246,8 @@ def _refuse_misplaced(model: ModelSpec, unused: list[str]) -> None:
     used = model.shapes.keys() - unused
     if not used:
         raise PydistError(
-            f"it loads none of the trainer's tensors, such as {abbreviate(unused, 3)}"
+            f"it loads none of the trainer's tensors, such as {abbreviate(unused, 3)}. If the "
+            'trainer holds the model beside a head, name that head, as in skip="v_head.*"'
         )
     biases = [
         name

@@ -12,6 +12,7 @@ from pydist.copy.memory import CPU
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.layout import index_of
 from pydist.core.models.names import unwrapped
+from pydist.integrations.torch.shard_views import trainers_own
 from pydist.integrations.transformers.same_function import config_text
 from pydist.serving.protocol.calibration import WeightNames
 from pydist.serving.protocol.unused import Untrained
@@ -61,7 +62,7 @@ class TrainerModel:
         if adapter is None and _has_gradients(model.weights):
             for name, value in entries.items():
                 if isinstance(value, nn.Parameter) and not value.requires_grad:
-                    self._frozen[unwrapped(name)] = value
+                    self._frozen[unwrapped(name)] = trainers_own(value)
 
     def skipping(self, names: Iterable[str]) -> Self:
         """The same model, with these logical tensors skipped too."""

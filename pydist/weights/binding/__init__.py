@@ -19,5 +19,6 @@ the layout, and makes a repeated check of tens of thousands of tensors cheap.
 A tensor can fit the layout and still not be the weight. `liveness` refuses placeholders, and copies
 that are older than their trainer's values. `finite` finds NaNs and infinities. `lease` keeps the
 tensors in place, and watches them, while a run goes on in the background. `modules` sees through
-wrappers such as DistributedDataParallel, and tells buffers from parameters.
+wrappers such as DistributedDataParallel, and tells buffers from parameters. `stages` takes a list
+of pipeline stages as one module.
 """

@@ -27,6 +27,7 @@ from pydist.weights.binding.entries import finish_write, require_writable
 from pydist.weights.binding.lease import Lease
 from pydist.weights.binding.liveness import require_gathered, require_live
 from pydist.weights.binding.specs import specs_of
+from pydist.weights.binding.stages import as_module
 
 PLUS_ONE = "_plus_one"
 """Follows a weight's name in a layout, if its module keeps it as one less than it is stored."""
@@ -58,6 +59,7 @@ class BoundTensors:
 
     def __init__(self, weights: Weights | None, end: LocalShard, side: str) -> None:
         self._specs = specs_of(end)
+        weights = as_module(weights)
         entries = {} if weights is None else entries_of(weights, self._specs.knows)
         self._entries = entries
         self.weights = weights
@@ -307,8 +309,8 @@ def bind(
             f"the plan leaves the destination's parameters {abbreviate(unwritten)} unwritten; "
             "if that is meant, select the others with only="
         )
-    if isinstance(dst, nn.Module):
-        _require_own_tensors(dst, target)
+    if isinstance(target.weights, nn.Module):
+        _require_own_tensors(target.weights, target)
     require_writable(target._entries)
     check_apart(target.memory, source.memory, (target.label, source.label))
     return source, target

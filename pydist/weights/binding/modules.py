@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pydist.core.models.names import (
+    STAGE_COMPONENTS,
     WRAPPER_COMPONENTS,
     leading_wrappers,
     own_names,
@@ -28,6 +30,7 @@ _WRAPPERS = {
     "_BaseDataParallel",
 }
 """Classes that hold a model as `module`. They go by name, so that none is imported."""
+_AVERAGES = ("AveragedModel",)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """The buffers of torch's normalisation layers."""
 
@@ -46,13 +49,15 @@ def _is_wrapper(module: nn.Module) -> bool:
     """Whether a module only wraps its child called `module`.
 
     That is so for the known wrappers, and for anything that holds a transformers model under that
-    name and nothing else.
+    name and nothing else. torch's `AveragedModel` also has its count.
     """
     inner = module._modules.get("module")
     if inner is None:
         return False
     if is_a(module, _WRAPPERS):
         return True
+    if is_a(module, _AVERAGES):
+        return pretrained_in(inner) is not None or has_adapters(inner)
     has_nothing_else = len(module._modules) == 1 and not module._parameters and not module._buffers
     return has_nothing_else and pretrained_in(inner) is not None
 
@@ -68,9 +73,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def pretrained_in(weights: object) -> Any:
-    """The transformers model that `weights` is or wraps, or None."""
-    inner = unwrapped(weights) if isinstance(weights, nn.Module) else None
-    return inner if is_a(inner, ["PreTrainedModel"]) else None
+    """The transformers model that `weights` is or wraps, or None.
+
+    For several pipeline stages it is a copy that has the live tensors of them all.
+    """
+    if not isinstance(weights, nn.Module) or not is_a(unwrapped(weights), ["PreTrainedModel"]):
+        return None
+    if len(stages_of(weights)) > 1:
+        return skeleton_of(weights, lambda tensor: tensor)
+    return unwrapped(weights)
 
 
 def has_adapters(weights: object) -> bool:
@@ -82,12 +93,32 @@ def names_without_wrappers(weights: Weights, names: Collection[str]) -> dict[str
     """Map some of the names in `weights` to what they would be if the model had no wrappers."""
     if not isinstance(weights, nn.Module):
         return own_names(names, leading_wrappers(names))
-    wrapper_paths = {
-        tuple(path_components(path))
-        for path, module in weights.named_modules(remove_duplicate=False)
-        if _is_wrapper(module)
-    }
-    return own_names(names, wrapper_paths)
+    return own_names(names, wrapper_paths(weights))
+
+
+def wrapper_paths(root: nn.Module) -> set[tuple[str, ...]]:
+    """The `path_components` of each wrapper that holds a model as `module`."""
+    modules = root.named_modules(remove_duplicate=False)
+    return {tuple(path_components(path)) for path, module in modules if _is_wrapper(module)}
+
+
+def wrappers_own_buffers(weights: object) -> set[str]:
+    """The buffers of the wrappers around a whole model, such as `AveragedModel`'s count.
+
+    They are no tensors of the model, so they have no place in its layout or its checkpoint.
+    """
+    names: set[str] = set()
+    prefix = ""
+    while isinstance(weights, nn.Module) and _is_wrapper(weights):
+        names.update(prefix + name for name in weights._buffers)
+        weights = weights.get_submodule("module")
+        prefix += "module."
+    return names
+
+
+def stages_of(module: nn.Module) -> list[nn.Module]:
+    """The stages that `as_module` has made one module of, or else the module alone."""
+    return list(module.children()) if STAGE_COMPONENTS[0] in module._modules else [module]
 
 
 def buffer_names(weights: Weights | None, entries: Mapping[str, Any]) -> set[str]:
@@ -166,7 +197,24 @@ def skeleton_of(module: nn.Module, stand_in: Callable[[Tensor], Tensor] = _on_me
         return skeleton
 
     with torch.inference_mode(False):
-        return copy_module(module)
+        return reduce(_with_layers_of, map(copy_module, stages_of(module)))
+
+
+def _with_layers_of(skeleton: Any, other: Any) -> Any:
+    """The copy of one pipeline stage, once it has been given all that only `other` has."""
+    if other is None or skeleton is other:
+        return skeleton
+    if skeleton is None or not skeleton.state_dict():
+        return other  # A stage leaves None or an `Identity` in place of another stage's layer.
+    for kind in ("_parameters", "_buffers"):
+        tensors = getattr(skeleton, kind)
+        tensors |= {
+            name: x for name, x in getattr(other, kind).items() if tensors.get(name) is None
+        }
+    for name, child in other._modules.items():
+        vars(skeleton).pop(name, None)
+        skeleton._modules[name] = _with_layers_of(skeleton._modules.get(name), child)
+    return skeleton
 
 
 def _put_views(skeleton: nn.Module, views: Mapping[str, nn.Parameter]) -> None:

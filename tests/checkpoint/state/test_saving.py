@@ -101,7 +101,10 @@ def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
             old | {"model": small(1)},
             "optimizer steps a parameter of shape .6, 5. that is in no module",
         ),
-        (old | {"critics": [small(1)]}, "critics.0 is a Sequential; make it an entry of its own"),
+        (
+            old | {"critics": {"a": small(1)}},
+            "critics.a is a Sequential; make it an entry of its own",
+        ),
         (old | {"model": 3}, "model must be a module"),
         ({"step": 1}, 'holds a model, and this state has no "model"'),
         ([old], "must map names to objects"),

@@ -167,8 +167,8 @@ def test_torchtitans_container(rank, tmp_path):
     from torchtitan.components.optim.optimizer import AdamW, OptimizersContainer
 
     def container(model, parts=None):
-        halves = AdamW.Config(pattern="weight", lr=0.01, moment_dtype="bfloat16")
-        config = OptimizersContainer.Config(optimizers=[halves, AdamW.Config(pattern="bias")])
+        weights = AdamW.Config(pattern="weight", lr=0.01)
+        config = OptimizersContainer.Config(optimizers=[weights, AdamW.Config(pattern="bias")])
         return OptimizersContainer(config, model_parts=parts or [model])
 
     def by_stage(model):
