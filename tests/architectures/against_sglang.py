@@ -50,6 +50,7 @@ _PUBLISHED = {
     **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _HYBRID),
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
+    "nemotron_h": {"mamba_n_groups": 1},
     "minimax_m2": {"scoring_func": "sigmoid"},
 }
 """Keys that published configs have and that SGLang reads, but transformers no longer writes."""

@@ -73,7 +73,15 @@ def shrunk(values):
 def config(name, **changes):
     kind = getattr(transformers, name).config_class
     values = shrunk(kind().to_dict())
-    (values.get("text_config") or values).update(CHANGES.get(name, {}) | changes)
+    changes = CHANGES.get(name, {}) | changes
+    for tower in changes.keys() & {"vision_config", "audio_config"}:
+        values[tower] = (values[tower] or {}) | changes.pop(tower)
+    language = values.get("text_config") or values
+    for key, value in changes.items():
+        if key in values:
+            values[key] = value
+        if key in language or key not in values:
+            language[key] = value
     return kind.from_dict(values)
 
 
@@ -108,6 +116,7 @@ def write_checkpoint(name, folder, **changes):
     if name.startswith("Qwen3VLMoe"):
         full = {n: t.mT.contiguous() if ".experts." in n else t for n, t in full.items()}
     tower = r"^vision_tower\.(?=embeddings|encoder|p[a-z]+_lay|head)"
-    full = {re.sub(tower, "vision_tower.vision_model.", n): t for n, t in full.items()}
+    if not name.startswith(("Gemma4", "Kimi")):
+        full = {re.sub(tower, "vision_tower.vision_model.", n): t for n, t in full.items()}
     save_file(full, folder / "model.safetensors", metadata={"format": "pt"})
     return full

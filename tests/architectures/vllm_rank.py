@@ -51,13 +51,11 @@ class Group(SimpleNamespace):
         self.cpu_group = self.device_group
 
 
-@contextmanager
-def vllm_model(folder, rank, *, tp=1, pp=1, expert_parallel=False, device="cpu"):
+def become_rank(folder, rank, *, tp=1, pp=1, expert_parallel=False, **settings):
+    """Make this process one rank of an engine. Returns its `VllmConfig`."""
     from vllm import config
     from vllm.distributed import parallel_state
-    from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     # Its keys are ids, and this rank's model may get the id of an earlier rank's.
     _model_to_pp_missing_layer_names.clear()
@@ -65,7 +63,7 @@ def vllm_model(folder, rank, *, tp=1, pp=1, expert_parallel=False, device="cpu")
     groups |= dict.fromkeys(["_TP", "_ETP", "_EP"], Group(rank % tp, tp))
     vars(parallel_state).update(groups, _PP=Group(rank // tp, pp), _WORLD=Group(rank, tp * pp))
     model = {"dtype": "bfloat16", "max_model_len": 64, "enforce_eager": True}
-    settings = config.VllmConfig(
+    return config.VllmConfig(
         model_config=config.ModelConfig(str(folder), skip_tokenizer_init=True, **model),
         parallel_config=config.ParallelConfig(
             tensor_parallel_size=tp,
@@ -73,7 +71,17 @@ def vllm_model(folder, rank, *, tp=1, pp=1, expert_parallel=False, device="cpu")
             enable_expert_parallel=expert_parallel,
             distributed_executor_backend="mp",
         ),
+        **settings,
     )
+
+
+@contextmanager
+def vllm_model(folder, rank, *, device="cpu", **grid):
+    from vllm import config
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    settings = become_rank(folder, rank, **grid)
     with config.set_current_vllm_config(settings):
         with set_default_torch_dtype(torch.bfloat16), torch.device(device):
             module = initialize_model(settings)

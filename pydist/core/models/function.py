@@ -214,6 +214,8 @@ def _with_derived_values(config: dict[str, Any], max_length: int | None) -> dict
         # A router that keeps all of its groups is one with no groups.
         entries |= {"n_group": 1, "topk_group": 1}
 
+    if model_type == "laguna" and entries.get("gating") is True:
+        entries["gating"] = "per-head"
     if entries.get("use_bidirectional_attention") is True:
         entries["is_causal"] = False
 

@@ -6,6 +6,7 @@ DeepSeek's does. That step is put off, and runs once when all is written, unless
 rebuilt.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.published import as_published
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.sglang.compat import NEWEST_TESTED, SGLANG
 from pydist.integrations.sglang.packed_scales import PackedScales
@@ -27,6 +29,20 @@ from pydist.serving.worker.coverage import rejected_by, trace_with_skips, withou
 from pydist.serving.worker.module import ModuleReceiver, views_restored
 from pydist.weights.tracing.ledger import key_of
 from pydist.weights.tracing.tracer import Tracer
+
+
+def _muse_as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """Muse Glimmer's config in transformers' form. SGLang flattens it, and renames settings."""
+    theta = config["rope_theta"]
+    language = {key: value for key, value in config.items() if key != "vision_config"} | {
+        "model_type": "muse_glimmer_text",
+        "hidden_activation": config["hidden_act"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
+        "layer_rope_theta": [theta if has_rope else 0 for has_rope in config["no_rope_layers"]],
+        "final_logit_softcapping": config["output_soft_cap_temp"],
+        "qk_scale_factor": config["qk_scale_factor"] / math.sqrt(config["head_dim"]),
+    }
+    return config | {"text_config": language}
 
 
 class SglangReceiver(ModuleReceiver):
@@ -75,6 +91,10 @@ class SglangReceiver(ModuleReceiver):
     @property
     def _has_cache_scales_apart(self) -> bool:
         return get_model().quantization_param_path is not None
+
+    def _running_config(self) -> dict[str, Any]:
+        config = super()._running_config()
+        return _muse_as_published(config) if config["model_type"] == "muse_glimmer" else config
 
     def _inspect(self, model: ModelSpec) -> str | None:
         if rejection := self._updater.load_rejection("an update"):
@@ -145,8 +165,12 @@ class SglangReceiver(ModuleReceiver):
 
     def _load_and_derive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load with `post_load_weights`, which can read a layer only while that is rebuilt."""
+        self._call_loader(tensors)
+
+    def _call_loader(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with self._updater.weight_scope():
-            self._module.load_weights(tensors)
+            model_type = self._model_config.hf_config.model_type
+            self._module.load_weights(as_published(model_type, tensors))
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load, and only note the calls of `post_load_weights`."""
@@ -160,8 +184,7 @@ class SglangReceiver(ModuleReceiver):
         for module in modules:
             module.post_load_weights = partial(note, module)
         try:
-            with self._updater.weight_scope():
-                self._module.load_weights(tensors)
+            self._call_loader(tensors)
         finally:
             for module in modules:
                 del module.post_load_weights

@@ -95,6 +95,8 @@ EXPERT_INPUT_SCALES = ("w13_input_scale", "w2_input_scale")
 BY_LAYERS = (
     *LAYERWISE,
     f"{LAYERWISE_MODULE}:materialize_layer",
+    f"{LAYERWISE_MODULE}:get_numel_loaded",
+    f"{LAYERWISE_MODULE}:_layerwise_process",
     *(f"{_QUANTIZATION}.fp8:Fp8MoEMethod.{name}" for name in EXPERT_INPUT_SCALES),
 )
 KV_CACHE_SCALE = f"{_QUANTIZATION}.kv_cache:KVCacheScaleParameter"

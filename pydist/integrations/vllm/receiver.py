@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import reload
 from pydist._warnings import warn
 from pydist.core.errors import abbreviate
 from pydist.core.models.block_fp8 import BlockFp8
+from pydist.core.models.published import as_published
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.summary import in_units
 from pydist.integrations.vllm.compat import (
@@ -34,7 +35,7 @@ from pydist.serving.worker.module import ModuleReceiver, restored
 _PLAIN_CACHES = {"auto", "float16", "bfloat16", "float32"}
 
 
-def _as_published(module: Any, name: str) -> str:
+def _with_tower_level(module: Any, name: str) -> str:
     """A tensor's name, with the level that transformers 5 has dropped from vision towers.
 
     vLLM and published files keep that level, "vision_model".
@@ -170,7 +171,8 @@ class VllmReceiver(ModuleReceiver):
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with _without_lora_layers(self._module) if self._config.lora_config else nullcontext():
-            renamed = ((_as_published(self._module, name), tensor) for name, tensor in tensors)
+            tensors = as_published(self._model_config.hf_config.model_type, tensors)
+            renamed = ((_with_tower_level(self._module, name), tensor) for name, tensor in tensors)
             self._module.load_weights(renamed)
 
     def _required(self, *, is_proven: bool) -> Iterable[str]:

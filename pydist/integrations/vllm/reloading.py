@@ -11,6 +11,7 @@ that the results lie at the addresses that CUDA graphs have kept.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from pydist._patching import replaced_in_this_thread
 from pydist.integrations.torch.compat import TorchDispatchMode
 from pydist.integrations.vllm import compat
+from pydist.integrations.vllm.bare_writes import BareWrites
 from pydist.integrations.vllm.compat import VLLM
 from pydist.serving.worker.module import dressed_as, restored, views_restored
 from pydist.weights.tracing.ledger import key_of
@@ -95,7 +97,12 @@ class DirectReloading(Reloading):
                 parameter.data.fill_(-1)
 
     def finish(self, written: Sequence[str]) -> None:
-        for name in written:
+        # vLLM wants all that its first load reported. With expert parallelism, DeepSeek's loader
+        # also reports the tensors of other ranks' experts, which are no weights of this one.
+        weights = dict(self._module.named_parameters(remove_duplicate=False))
+        reported = vars(self._module).get(compat.REQUIRED_PARAMETERS) or ()
+        foreign = [name for name in reported if name not in weights]
+        for name in (*written, *foreign):
             reload.direct.mark_loaded(self._module, name)
         reload.lifecycle.finish_reload(self._module, self._config.model_config, self._device)
 
@@ -111,6 +118,9 @@ def _on_meta(layer: Any) -> Iterator[None]:
         try:
             with restored(map(vars, loaded)):
                 for tensor in loaded:
+                    # vLLM asks each loader for its name, and MiniMax-M2 has some without one.
+                    if isinstance(tensor.weight_loader, partial):
+                        vars(tensor.weight_loader).setdefault("__name__", "partial")
                     tensor.weight_loader = layerwise._get_original_loader(tensor)
                 yield
         finally:
@@ -154,6 +164,10 @@ def _fresh_input_scales() -> Iterator[None]:
 class LayerwiseReloading(Reloading):
     """vLLM loads each layer into new memory, and copies it over. Only its loader can write."""
 
+    _bare_writes: BareWrites | None = None
+    """It is set during an update, unless an earlier one has shown that there are none."""
+    _may_write_bare = True
+
     def require_private_names(self) -> None:
         VLLM.require(*compat.BY_LAYERS)
 
@@ -164,16 +178,25 @@ class LayerwiseReloading(Reloading):
                 stack.enter_context(_on_meta(layer))
             yield
 
-    def writable(self, *, is_calibrated: bool) -> AbstractContextManager[None]:
-        return _fresh_input_scales() if is_calibrated else nullcontext()
+    @contextmanager
+    def writable(self, *, is_calibrated: bool) -> Iterator[None]:
+        with (
+            _fresh_input_scales() if is_calibrated else nullcontext(),
+            self._bare_writes.rescued() if self._bare_writes else nullcontext(),
+        ):
+            yield
 
     def begin(self) -> None:
         with self._device:
             layerwise.initialize_layerwise_reload(self._module)
+        self._bare_writes = BareWrites(self._module) if self._may_write_bare else None
 
     def finish(self, written: Sequence[str]) -> None:
         with self._device:
             layerwise.finalize_layerwise_reload(self._module, self._config.model_config)
+        # Watching costs time in each of the loader's operators.
+        self._may_write_bare = bool(self._bare_writes and self._bare_writes.has_seen_any)
+        self._bare_writes = None
 
 
 def _viewed_like(live: Tensor | None, like: Tensor) -> Tensor | None:

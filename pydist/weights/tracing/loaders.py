@@ -23,6 +23,7 @@ from pydist.weights.tracing.tracer import NeedsValues, Tracer
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
 """Takes a checkpoint's names and whole tensors, and copies them into a model's weights."""
 
+_INDEX_DTYPES = {torch.int16, torch.int32, torch.int64}
 _SKIP_ADVICE = "name such tensors in skip=, and send them whole through the loader"
 _CONTAINERS = (dict, set, list)
 
@@ -309,6 +310,9 @@ def _fault_of(origin: ValueOrigin, stored_name: str, live: torch.dtype) -> str |
     if origin.fault:
         return origin.fault
     stored = getattr(torch, stored_name)
+    if stored != live and {stored, live} <= _INDEX_DTYPES:
+        # A sync casts only floats. DeepSeek-V4's loader narrows its table of experts.
+        return f"a cast to {live}"
     for dtype in origin.casts:
         are_floats = dtype.is_floating_point and stored.is_floating_point
         is_widening = are_floats and dtype.itemsize > stored.itemsize
