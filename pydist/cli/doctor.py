@@ -29,6 +29,7 @@ from pydist.core.planning.routing import TransportOption
 from pydist.core.planning.summary import in_units
 from pydist.integrations.compat import library_reports
 from pydist.reshard.resharder import Resharder
+from pydist.serving.client import EngineClient
 from pydist.serving.protocol.commands import Command, Status
 from pydist.serving.trainer.builtin import client_for, listed_engines
 from pydist.shell import devices
@@ -236,11 +237,24 @@ def examine_servers(urls: Sequence[str], api_key: str | None) -> bool:
         if status.adapters:
             adapters = abbreviate(status.adapters)
             remarks.append(f"it serves the adapters {adapters}, so an update needs allow_adapters")
+        for name, adapter in _trainers_adapters(client, status.adapters).items():
+            are_ready &= adapter.state == "serving"
+            remarks.append(f"{name} is {_condition(adapter)}, at version {adapter.version}")
         served_version = "none yet" if status.update is None else status.version
         profile = f"{status.profile.workers} workers in {status.profile.dtype}"
         headline = f"{url}: {_condition(status)}, with {profile}; version: {served_version}"
         print("; ".join([headline, *remarks]))
     return are_ready
+
+
+def _trainers_adapters(client: EngineClient, names: Sequence[str]) -> dict[str, Status]:
+    """The statuses of those of a server's adapters that trainers have sent."""
+    statuses = {}
+    for name in names:
+        # A server refuses any command about an adapter that was loaded from a file.
+        with suppress(PydistError, RankError):
+            statuses[name] = client.send(Command(name="status", adapter=name))
+    return {name: status for name, status in statuses.items() if status.epoch}
 
 
 def _condition(status: Status) -> str:

@@ -4,10 +4,12 @@ The oracle is always peft's own forward pass. A server has two slots, so a third
 """
 
 import copy
+import io
 import json
 import os
+import re
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from urllib.error import HTTPError
 
 import peft
@@ -16,7 +18,9 @@ import torch
 import torch.distributed as dist
 
 import pydist
-from pydist import PydistError
+from pydist import PydistError, cli
+from pydist.core.models.adapter import AdaptedWeight, AdapterSpec
+from pydist.integrations.peft.adapter import LoraAdapter
 from tests import ranks
 from tests.engines.in_flight import KEEP_KV, LONGEST, SHORT_PROMPT, Stream, cached_tokens, freeze
 from tests.engines.servers import (
@@ -148,6 +152,7 @@ def _train(rank, url, kind, settings):
             step(model, version)
             engines.update(version=version, verify=version == 2)
             assert engines.status() == {url: ("current", version)}
+            engines.verify()
             if rank == 0:
                 # From the second step on, the prompt is in the prefix cache.
                 assert_adapts(url, adapted(version, kind, **settings))
@@ -186,9 +191,13 @@ def check_tenants(url, folder):
         # The first has just been evicted, and the second has a slot.
         for version, name in enumerate(["a", "ç d"], 1):
             step(models[name], 10 + version)
+            with pytest.raises(PydistError, match="differs from the trainer's"):
+                trainers[name].verify()
             trainers[name].update(version=version)
             for other, model in {"theirs": theirs, **models}.items():
                 assert_adapts(url, model, other)
+        for engines in trainers.values():
+            engines.verify()
         assert_serves(url, build("llama", 0))
         assert [engines.status()[url].version for engines in trainers.values()] == [1, 0, 2]
 
@@ -282,6 +291,9 @@ def check_a_torn_adapter(url):
         with connect(url, model) as engines:
             assert engines.status() == {url: ("torn", None)}
             assert status_code(url, "policy") == 503
+            with redirect_stdout(io.StringIO()) as report:
+                assert cli.main(["doctor", url]) != 0
+            assert re.search("policy is .*torn.*theirs is ready", report.getvalue())
             assert_serves(url, build("llama", 0))
             others.update()
             assert_adapts(url, theirs, "theirs")
@@ -389,8 +401,30 @@ def check_labels(url):
         assert labels == [True, False]
 
 
+def _on_single_experts():
+    """A pair of factors for each projection, as Megatron's trainers have, and the merged model."""
+    merged = build("qwen3_moe", 0)
+    tensors, weights = {}, []
+    for layer, expert in [(0, 0), (0, 3), (1, 1), (1, 2), (1, 3)]:
+        stacks = merged.model.layers[layer].mlp.experts
+        gate, up = stacks.gate_up_proj.data[expert].chunk(2)
+        matrices = {"gate": gate, "up": up, "down": stacks.down_proj.data[expert]}
+        for rank, (projection, matrix) in enumerate(matrices.items(), 2 + expert):
+            path = f"model.layers.{layer}.mlp.experts.{expert}.{projection}_proj"
+            a, b = (f"base_model.model.{path}.lora_{letter}.weight" for letter in "AB")
+            tensors[a] = 0.1 * torch.randn(rank, matrix.shape[1])
+            tensors[b] = 0.1 * torch.randn(matrix.shape[0], rank)
+            weights.append(AdaptedWeight(weight=f"{path}.weight", a=a, b=b, rank=rank, scale=1.5))
+            matrix += 1.5 * tensors[b] @ tensors[a]
+    return LoraAdapter(tensors, AdapterSpec(config_json="{}", weights=tuple(weights))), merged
+
+
 def check_experts(url):
-    """peft's stacks, each projection alone, and a module that has no buffer."""
+    """peft's stacks, each projection alone, single experts, and a module that has no buffer."""
+    adapter, merged = _on_single_experts()
+    with tidy(url), connect(url, adapter) as engines:
+        engines.update()
+        assert_adapts(url, merged)
     on_all = {"target_modules": ATTENTION, "target_parameters": EXPERTS, "r": 4, "lora_alpha": 6}
     check_fsdp2(url, "qwen3_moe", on_all)
     forms = {name: {"target_modules": [], "target_parameters": [name], "r": 3} for name in EXPERTS}

@@ -16,6 +16,11 @@ def _attach(app):
     app.include_router(sleeping.router)
     app.include_router(pausing.router)
 
+    @app.get("/lora_ids")
+    async def lora_ids():
+        """What verl's server asks its engine before each request."""
+        return sorted(await app.state.engine_client.list_loras())
+
 
 def register():
     from vllm.entrypoints import serve

@@ -125,7 +125,8 @@ def train_adapters(rank, folder, url):
 
     # The adapter starts far from the base, so samples of the base would show.
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    async_trl.train(rank, folder, url, {"lora": "adapter"}, config)
+    async_trl.train(rank, folder, url, {}, config)
+    assert adapters.listed(url) == ["policy"], "TRL sends an adapter to a server that has LoRA"
 
     pydist.use_in_trl(lora="adapter", adapter_name="second")
     trainer = grpo_trainer(folder, {"vllm_mode": "server", "vllm_server_base_url": url}, config)

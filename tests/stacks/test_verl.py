@@ -1,7 +1,4 @@
-"""verl's own manager, worker and engines against the vLLM that it pins. Ray is never started.
-
-What Ray would do is done by hand: each rank calls its worker itself, and rank 0 the server.
-"""
+"""verl's own manager, worker and engines against the vLLM that it pins."""
 
 import asyncio
 import os
@@ -18,9 +15,10 @@ from torch.distributed import fsdp
 import pydist
 from tests import ranks
 from tests.architectures.megatron_rank import gpt_model, on_the_cpu
-from tests.engines.servers import API_KEY, assert_serves, become, build, call, sharded
+from tests.engines.servers import API_KEY, assert_serves, become, build, sharded
 from tests.stacks import use_without_ray
 from tests.stacks.engines import STACKS
+from tests.stacks.verl_job import Job, engine_around, model_config
 
 pytestmark = [
     pytest.mark.stacks,
@@ -64,53 +62,21 @@ def trainer_of(strategy):
         module, step = (
             fsdp1(whole) if strategy == "fsdp" else (sharded(whole), partial(become, whole))
         )
-    trainer = object.__new__(kind)
-    trainer.module, trainer.model_config = module, SimpleNamespace(hf_config=whole.config)
-    trainer._is_offload_param = False
-    trainer.get_per_tensor_param = mock.Mock(side_effect=AssertionError("it gathers"))
-    return trainer, step
+    return engine_around(kind, module, model_config(whole.config)), step
 
 
 def run(rank, url, strategy):
     use_without_ray("verl")
     del os.environ["PYDIST_API_KEY"]  # The workers must learn it from the server.
     trainer, step = trainer_of(strategy)
-    from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineRegistry
     from verl.utils.tracking import Tracking
-    from verl.workers import engine_workers
-    from verl.workers.config import CheckpointEngineConfig, RolloutConfig
-    from verl.workers.rollout.replica import RolloutMode
 
-    async def post(route):
-        if rank == 0:
-            call(url, route, {})
-        dist.barrier()
-
-    config = RolloutConfig(name="vllm", checkpoint_engine=CheckpointEngineConfig(backend="pydist"))
-    worker = object.__new__(engine_workers.ActorRolloutRefWorker)
-    worker.actor, worker.config = SimpleNamespace(engine=trainer), SimpleNamespace(rollout=config)
-    worker.rollout = SimpleNamespace(
-        resume=lambda tags: post(f"wake_up?tags={tags[0]}"), update_weights=None
-    )
-    worker.checkpoint_engine = CheckpointEngineRegistry.new("pydist", bucket_size=1, timeout=60)
-    worker.layered_summon = worker.peft_merge = False
-    group = SimpleNamespace(update_weights=lambda **options: [worker.update_weights(**options)])
-    for name in ("get_torch_device", "log_gpu_memory_usage", "set_expandable_segments"):
-        setattr(engine_workers, name, mock.Mock())
+    job = Job(url, trainer)
     tracking, logger, number = object.__new__(Tracking), mock.Mock(), 0
     tracking.logger = {"test": logger}
     for mode, backend in [("standalone", "pydist"), ("hybrid", "naive"), ("hybrid", "pydist")]:
-        replica = mock.Mock(
-            config=config,
-            rollout_mode=RolloutMode(mode),
-            server_address=url.removeprefix("http://"),
-            abort_all_requests=lambda **_: post("pause?mode=abort"),
-            resume_generation=partial(post, "resume"),
-            sleep=partial(post, "sleep?level=2"),
-        )
-        replica.server_handle.set_global_steps.remote = mock.AsyncMock()
-        replica.server_handle.get_pydist_key.remote = mock.AsyncMock(return_value=API_KEY)
-        manager = CheckpointEngineManager(CheckpointEngineConfig(backend=backend), group, [replica])
+        manager = job.manager(mode, backend)
+        (replica,) = manager.replicas
 
         async def from_a_coroutine(number, manager=manager):
             return await manager.update_weights(number)
@@ -142,6 +108,7 @@ def arguments_of_vllm(rank):
     def start(backend):
         server = object.__new__(vLLMHttpServer)
         server.config = RolloutConfig(checkpoint_engine=CheckpointEngineConfig(backend=backend))
+        server.model_config = model_config()
         server._preprocess_engine_kwargs(arguments := {})
         return server, arguments
 
@@ -167,7 +134,7 @@ def test_replicas_come_and_go_with_their_keys(pair):
     from pydist.integrations.verl.backend import _Fleet
 
     url, model = pair[0].url, build("llama", 30)
-    fleet = _Fleet(SimpleNamespace(module=model), {url: API_KEY}, {})
+    fleet = _Fleet(SimpleNamespace(module=model, model_config=model_config()), {url: API_KEY}, {})
     with fleet.engines:
         with pytest.raises(pydist.RankError, match="gave 401"):
             fleet.change_to({url: "that of another start"})

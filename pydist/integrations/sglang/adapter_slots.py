@@ -162,14 +162,14 @@ class SglangSlot(Slot):
         """One layer's stacks of factors, by the paths at which SGLang looks for them."""
         is_gated = SGLANG.read(adapter, "_moe_is_gated_by_layer").get(number, True)
         count = self._pool._get_num_experts(self._manager.base_model)
-        stacks = experts.LayerOfExperts(weights, tensors, count, is_gated=is_gated)
+        config = self._manager.base_hf_config
+        stacks = experts.LayerOfExperts(weights, tensors, count, config, is_gated=is_gated)
         path = f"{block_of(weights[0].weight)}.mlp.experts"
-        modules = {f"{path}.down_proj": stacks.down}
-        if fused := stacks.fused:
-            modules[f"{path}.gate_up_proj" if is_gated else f"{path}.gate_proj"] = fused
-        else:
-            gate, up = stacks.apart(is_interleaved=False)
-            modules |= {f"{path}.gate_proj": gate, f"{path}.up_proj": up}
+        # SGLang fuses these two itself, and interleaves them if its kernel wants that.
+        gate, up = stacks.apart()
+        modules = {f"{path}.gate_proj": gate, f"{path}.down_proj": stacks.down}
+        if is_gated:
+            modules[f"{path}.up_proj"] = up
         return modules
 
     # Serving
@@ -187,6 +187,9 @@ class SglangSlot(Slot):
         manager.configs[lora_id] = manager.loras[lora_id].config
 
     def _index(self) -> int | None:
+        # With --enable-lora-overlap-loading, another stream may still be filling the slot.
+        if loading := self._manager.pending_lora_load_events.get(self.ref.lora_id):
+            loading.synchronize()
         index: int | None = self._pool.uid_to_buffer_id.get(self.ref.lora_id)
         return index
 

@@ -12,7 +12,7 @@ from functools import partial, wraps
 from typing import Any
 
 from pydist._warnings import warn
-from pydist.integrations.trl.compat import ASYNC_NAMES, TRL
+from pydist.integrations.trl.compat import ASYNC_NAMES, SELECT_ADAPTER_SYNC, TRL
 from pydist.integrations.trl.options import TrlOptions, log_report
 from pydist.serving.http import url_of
 from pydist.serving.trainer.connect import connect_engines
@@ -85,9 +85,24 @@ def _update_options(options: TrlOptions, engines: Engines) -> dict[str, Any]:
     return chosen | {"keep_kv_cache": objection is None}
 
 
+def _choose_lora(trainer: Any, model: Any) -> bool:
+    """In the main process: send a LoRA by itself if TRL would, unless the user has chosen.
+
+    Returns False, so that TRL sends no adapter through files.
+    """
+    options: TrlOptions = trainer.pydist_options
+    if "lora" not in options.of_connect:
+        trainer.vllm_client.wait_for_server_ready()
+        server_info = options.server_info(url_of(trainer.args.vllm_server_base_url))
+        if TRL.get(SELECT_ADAPTER_SYNC)(server_info, model, trainer.args):
+            trainer.pydist_lora = {"lora": "adapter"}
+    return False
+
+
 def _connect(trainer: Any) -> None:
     """Collective. Connect a trainer that has sharded its model, and has no rollout loop yet."""
     options: TrlOptions = trainer.pydist_options
+    options = options._replace(of_connect=options.of_connect | share(trainer.pydist_lora))
     url = url_of(trainer.args.vllm_server_base_url)
     is_main = trainer.accelerator.is_main_process
     if is_main:
@@ -127,8 +142,8 @@ def _without_own_sync(init: Callable[..., None]) -> Callable[..., None]:
         TRL.require(*ASYNC_NAMES)
         # A later call of `use_in_trl` is for later trainers.
         trainer.pydist_options = type(trainer).pydist_options
-        # TRL would send an adapter through files. With pydist, `lora=` says how it is sent.
-        trainer._init_lora_sync = lambda model: False
+        trainer.pydist_lora = {}
+        trainer._init_lora_sync = partial(_choose_lora, trainer)
         trainer._sync_weight_merged = partial(_sync_weights, trainer)
         init(trainer, *arguments, **options)
         trainer.weight_transfer = None

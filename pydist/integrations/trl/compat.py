@@ -8,7 +8,9 @@ WEIGHTS_SLEEPING = f"{GENERATION_MODULE}:VLLMGeneration._llm_weights_sleeping"
 """pydist only sets this flag, so nothing else would notice if it were renamed."""
 
 ASYNC_MODULE = "trl.trainer.async_grpo_trainer"
+SELECT_ADAPTER_SYNC = f"{ASYNC_MODULE}:select_adapter_sync"
 ASYNC_NAMES = (
+    SELECT_ADAPTER_SYNC,
     f"{ASYNC_MODULE}:AsyncGRPOTrainer._init_lora_sync",
     f"{ASYNC_MODULE}:AsyncGRPOTrainer._sync_weight_merged",
     f"{ASYNC_MODULE}:AsyncGRPOTrainer.model_version",

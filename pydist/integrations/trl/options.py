@@ -1,12 +1,13 @@
 """The options of `use_in_trl`, and what both kinds of trainer do with them."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
 from pydist.core.errors import PydistError
-from pydist.integrations.vllm.client import sampling_settings
+from pydist.integrations.vllm.client import server_info_of
 from pydist.serving.http import Http, key_for
 from pydist.serving.trainer.connect import connect_engines
 from pydist.serving.trainer.reports import UpdateReport
@@ -45,7 +46,15 @@ class TrlOptions(NamedTuple):
     def server_info(self, url: str) -> dict[str, Any]:
         """The part of vLLM's config that TRL's trainers read, without its development mode."""
         http = Http(url, key_for(url, self.of_connect.get("api_key")), _INFO_TIMEOUT)
-        return {"model_config": sampling_settings(http)}
+        info = server_info_of(http)
+        lora = info.vllm_config.lora
+        parallel = info.vllm_config.parallel
+        return {
+            "model_config": info.sampling,
+            # TRL wants a slot for each version that is in use, and pydist keeps only one.
+            "lora_config": lora.model_dump() | {"max_loras": sys.maxsize} if lora else None,
+            "parallel_config": parallel.model_dump() if parallel else None,
+        }
 
 
 def log_report(trainer: Any, report: UpdateReport) -> None:

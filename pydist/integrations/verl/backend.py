@@ -7,6 +7,8 @@ With any other backend they do as before.
 Each of verl's servers has a key for pydist's route: the user's, or else a random one. The manager
 asks the servers for their keys, and hands them to the workers with each update. Both are calls
 between Ray's actors, so a key is in no config, which verl logs, and in no command line.
+
+A LoRA is sent as verl would send it: by itself, unless `model.lora.merge` is set.
 """
 
 import asyncio
@@ -20,7 +22,9 @@ from typing import Any
 from pydist._patching import replaced_in_this_thread
 from pydist.core.errors import PydistError
 from pydist.core.models.spec import ModelSpec
+from pydist.integrations.verl import compat
 from pydist.integrations.verl.compat import FEATURE_FLAGS, NEWEST_TESTED, VERL
+from pydist.integrations.vllm.adapter_names import lora_id_of
 from pydist.integrations.vllm.settings import BACKEND
 from pydist.serving.http import KEY_VARIABLE
 from pydist.serving.trainer.connect import connect_engines
@@ -36,18 +40,44 @@ def _is_chosen(rollout_config: Any) -> bool:
     return getattr(checkpoint_engine, "backend", None) == BACKEND
 
 
+def _serves_adapter(model_config: Any) -> bool:
+    """Whether verl's servers generate with an adapter, by the config that its trainers have too."""
+    lora = model_config.lora
+    has_lora = model_config.lora_rank > 0 or lora.get("rank", 0) > 0
+    return bool(has_lora and not lora.get("merge", False))
+
+
+def _lora_options(model_config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `connect_engines` by which verl's requests get a trainer's LoRA."""
+    if "adapter_name" in options:
+        raise PydistError("verl's requests ask for its own adapter_name; leave that option out")
+    default = "adapter" if _serves_adapter(model_config) else "merge"
+    if options.get("lora", default) != "adapter":
+        return {}
+    if default == "merge":
+        raise PydistError(
+            "verl's requests ask for no adapter unless the model has a LoRA and lora.merge is "
+            "False, so lora='adapter' would never be used; leave that option out"
+        )
+    return {"lora": "adapter", "adapter_name": VERL.get(compat.ADAPTER_NAME)}
+
+
 def _connect(trainer: Any, urls: Sequence[str], options: dict[str, Any]) -> Engines:
     """Connect the model of `trainer`, which is what verl calls an engine, to some replicas."""
     # Not every kind of trainer has these flags. The kinds that should are checked for them.
     for base in type(trainer).__mro__:
         VERL.require(*FEATURE_FLAGS.get(base.__name__, ()))
-    if getattr(trainer, "_qat_enabled", False) or getattr(trainer, "peft_cls", None):
-        raise PydistError(
-            "pydist does neither verl's QAT nor LoRA on Megatron; use another backend"
-        )
+    if getattr(trainer, "_qat_enabled", False):
+        raise PydistError("pydist does not do verl's QAT; use another backend")
     is_megatron = isinstance(trainer.module, list)
     model = ModelSpec.from_hf_config(trainer.model_config.hf_config) if is_megatron else None
-    return connect_engines(urls, trainer.module, model=model, **options)
+    options = options | _lora_options(trainer.model_config, options)
+    try:
+        return connect_engines(urls, trainer.module, model=model, **options)
+    except PydistError as error:
+        if "lora='merge'" in str(error):
+            error.add_note("In verl, lora='merge' is actor_rollout_ref.model.lora.merge=True.")
+        raise
 
 
 class _Fleet:
@@ -239,6 +269,16 @@ def _get_key(server: Any) -> str:
     return os.environ[KEY_VARIABLE]
 
 
+def _prepare_for_adapter(module: Any, server: Any, engine_kwargs: dict[str, Any]) -> None:
+    """Have a server start on the real base, and generate with pydist's adapter once it has that."""
+    # verl would start with dummy weights, and gather the frozen base to send it.
+    if "dummy" in engine_kwargs.get("load_format", server.config.load_format):
+        engine_kwargs["load_format"] = "auto"
+    # A request asks for the adapter only if the workers have one with this id.
+    VERL.require(compat.ADAPTER_ID)
+    module.VLLM_LORA_INT_ID = lora_id_of(VERL.get(compat.ADAPTER_NAME))
+
+
 def change_server(module: Any) -> None:
     """Make verl start vLLM with pydist's backend and a key, where that backend is chosen."""
     owner = getattr(module, "vLLMHttpServer", None)
@@ -253,3 +293,5 @@ def change_server(module: Any) -> None:
         if _is_chosen(server.config):
             engine_kwargs["weight_transfer_config"] = {"backend": BACKEND}
             server.get_pydist_key()
+            if _serves_adapter(server.model_config):
+                _prepare_for_adapter(module, server, engine_kwargs)

@@ -150,13 +150,15 @@ class VllmSlot(Slot):
     def _load_experts(
         self, layer: Any, weights: Sequence[AdaptedWeight], tensors: Mapping[str, Tensor]
     ) -> None:
-        settings = layer.base_layer.moe_config
         stacks = experts.LayerOfExperts(
-            weights, tensors, layer.global_num_experts, is_gated=settings.is_act_and_mul
+            weights,
+            tensors,
+            layer.global_num_experts,
+            self._config.model_config.hf_text_config,
+            is_gated=layer.moe_config.is_act_and_mul,
         )
         if not isinstance(layer, FusedMoE3DWithLoRA):
-            is_interleaved = self._config.model_config.hf_config.model_type == "gpt_oss"
-            gate, up = stacks.apart(is_interleaved=is_interleaved)
+            gate, up = stacks.apart()
             projections = [gate, stacks.down, up]
         elif fused := stacks.fused:
             projections = [fused, stacks.down]

@@ -61,10 +61,10 @@ def recognise(http: Http, info: dict[str, Any] | None) -> KnownServer | None:
     raise PydistError(f"it has no route for pydist; {ADVICE}")
 
 
-def sampling_settings(http: Http) -> dict[str, Any]:
-    """How a server reports log-probabilities, by the names in vLLM's config of the model."""
+def server_info_of(http: Http) -> ServerInfo:
+    """What a server tells of itself on pydist's route."""
     try:
-        return http.call("pydist/server_info", ServerInfo).sampling
+        return http.call("pydist/server_info", ServerInfo)
     except NoSuchEndpoint:
         raise PydistError(f"{http.url} has no route for pydist; {ADVICE}") from None
 

@@ -168,6 +168,9 @@ class _SharedPause:
                 self._attempt = object()
                 self._freeze(partial(self._answer_sharers, self._attempt))
 
+    def is_frozen_for(self, adapter: str) -> bool:
+        return self._is_frozen and adapter in self._sharers
+
     def thaw(self, adapter: str) -> None:
         """Give a share of the freeze up, or a place in line."""
         self._in_line.pop(adapter, None)
@@ -269,6 +272,11 @@ class _AdapterScheduler:
         self._requests.renew(self._name, version, keep_kv_cache=self._keeps_kv_cache)
 
     def run_on_workers(self, command: Command) -> Sequence[WorkerReport]:
+        if command.name == "write" and not self._engine.is_frozen_for(self._name):
+            # A machine takes a torn engine to be stopped. The trainer is waiting for the workers,
+            # and stops when they leave.
+            self._engine.run_on_workers(command.model_copy(update={"name": "leave"}))
+            return [WorkerReport("it serves its other tenants again, and must be paused anew")]
         reports = self._engine.run_on_workers(command)
         if not self.has_version:
             # The name is reserved for as long as a trainer is connected.

@@ -9,7 +9,7 @@ Everything here only places elements, so that the tracer can follow it.
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ _EXPERT_WEIGHT = re.compile(
     r"\.(?P<layer>\d+)\.(?:\w+\.)*experts\.(?:(?P<expert>\d+)\.)?"
     r"(?P<projection>gate_up_proj|gate_proj|up_proj|down_proj|w1|w2|w3)(?:\.weight)?$"
 )
+_INTERLEAVED_MODELS = ("gpt_oss",)
+"""The kinds of model in which the rows of a fused projection alternate between gate and up."""
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -58,6 +60,7 @@ class LayerOfExperts:
         weights: The layer's adapted weights.
         tensors: The adapter's tensors by their stored names.
         experts: How many experts the layer has in all.
+        config: The engine's Hugging Face config of its text model.
         is_gated: Whether an expert has a gate projection beside its up projection.
     """
 
@@ -66,9 +69,11 @@ class LayerOfExperts:
         weights: Sequence[AdaptedWeight],
         tensors: Mapping[str, Tensor],
         experts: int,
+        config: Any,
         *,
         is_gated: bool,
     ) -> None:
+        self._is_interleaved = config.model_type in _INTERLEAVED_MODELS
         self._is_gated = is_gated
         self._stacks: dict[str, Factors] = {}
         singles: dict[str, dict[int, Factors]] = {}
@@ -90,6 +95,12 @@ class LayerOfExperts:
 
         self._any = next(iter(self._stacks.values()))
         self._hidden, self._width = self._sizes()
+        # Some models' experts work in a latent space that is narrower than the hidden states.
+        if self._hidden not in (config.hidden_size, getattr(config, "moe_latent_size", None)):
+            raise PydistError(
+                f"the factors of {weights[0].weight} take each matrix as its transpose, or are "
+                f"for a hidden size of {self._hidden}"
+            )
 
     def _sizes(self) -> tuple[int, int]:
         """The model's hidden size, and an expert's."""
@@ -112,17 +123,15 @@ class LayerOfExperts:
             return None
         return self._stacks.get("gate_up_proj") or self._any.zeros(self._hidden, 2 * self._width)
 
-    def apart(self, *, is_interleaved: bool) -> tuple[Factors, Factors]:
-        """The gate and the up projection. Experts that have no gate give their up one twice.
-
-        `is_interleaved` says that the rows of a fused projection alternate between the two.
-        """
+    def apart(self) -> tuple[Factors, Factors]:
+        """The gate and the up projection. Experts that have no gate give their up one twice."""
         fused = self.fused
         if fused is None:
             return self._one("gate_proj"), self._one("up_proj")
         if not self._is_gated:
             return fused, fused
-        gate, up = (fused.b[:, 0::2], fused.b[:, 1::2]) if is_interleaved else fused.b.chunk(2, 1)
+        alternate_rows = fused.b[:, 0::2], fused.b[:, 1::2]
+        gate, up = alternate_rows if self._is_interleaved else fused.b.chunk(2, 1)
         return Factors(fused.a, gate), Factors(fused.a, up)
 
     def _one(self, projection: str) -> Factors:

@@ -1,8 +1,29 @@
-"""A worker whose sleep treats the weights and the buffers for LoRA as that on a GPU does."""
+"""A worker that treats the buffers for LoRA as that on a GPU does."""
+
+from functools import partial
 
 import torch
 
 from tests.engines.cpu_platform import worker
+
+# isort: split
+from vllm.lora.ops.torch_ops import lora_ops
+from vllm.lora.punica_wrapper import punica_cpu
+
+
+def _as_in_triton(kernel, inputs, slots, *more, **options):
+    """Triton skips the base's slot, -1, and reads only the inputs that a slot has columns for.
+
+    vLLM 0.24 relies on both, and its CPU kernels do neither.
+    """
+    with_an_empty_one = torch.cat([slots, torch.zeros_like(slots[:1])])
+    return kernel(inputs[..., : slots.shape[-1]], with_an_empty_one, *more, **options)
+
+
+for _name in ("bgmv_expand", "bgmv_expand_slice", "bgmv_shrink"):
+    _kernel = partial(_as_in_triton, getattr(lora_ops, _name))
+    setattr(lora_ops, _name, _kernel)
+    setattr(punica_cpu, _name, _kernel)
 
 
 class Worker(worker.Worker):

@@ -19,6 +19,7 @@ from tests.engines import draft_probe
 from tests.engines.cpu_platform import convolutions
 from tests.engines.faults import fail_if_asked
 from tests.fp8 import spread
+from tests.stacks.sglang_cpu import adapted_experts
 
 _METHOD = unquant.UnquantizedLinearMethod
 _apply, _release = _METHOD.apply, SchedulerWeightUpdaterManager.release_memory_occupation
@@ -128,6 +129,7 @@ def without_pinning():
 def install():
     if os.environ.get("ENGINE_PINS_NOTHING"):
         without_pinning()
+        adapted_experts.install()
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])  # Not only YaRN.
     lfm2.causal_conv1d_fn, lfm2.causal_conv1d_update = convolutions.prefill, convolutions.step
     # With DP attention, a rank pads its batch with requests of this length.
