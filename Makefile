@@ -95,5 +95,5 @@ lint: build
 	cargo fmt --check
 	cargo clippy --quiet --all-targets --all-features -- -D warnings
 
-bench: build $(VENV)/stacks/sglang/.ready
+bench: build $(addprefix $(VENV)/stacks/,sglang/.ready s3/.ready) $(VENV)/seaweedfs/bin/weed
 	$(VENV)/bin/python -m benchmarks $(ONLY)

@@ -14,6 +14,7 @@ SUITES = (
     "fp8",
     "checkpoints",
     "state",
+    "buckets",
     "plans",
     "first_runs",
     "fixed_costs",

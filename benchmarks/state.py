@@ -32,8 +32,12 @@ _Save: TypeAlias = Callable[[], Callable[[], object] | None]
 
 
 def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """A float32 model after one step, and this rank's tensors."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return trainer_of(model)
+
+
+def trainer_of(model: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """The state of a model under FSDP2 after one step, and this rank's tensors."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh)
@@ -50,7 +54,7 @@ def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
     return {"model": model, "optimizer": optimizer}, local_tensors
 
 
-def _for_dcp(state: dict[str, Any]) -> dict[str, Any]:
+def for_dcp(state: dict[str, Any]) -> dict[str, Any]:
     model_state, optimizer_state = get_state_dict(state["model"], state["optimizer"])
     return {"model": model_state, "optimizer": optimizer_state}
 
@@ -109,7 +113,7 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
         return timed_folder / str(next(numbers))
 
     def save_with_dcp(path: Path) -> None:
-        dcp.save(_for_dcp(state), checkpoint_id=path)
+        dcp.save(for_dcp(state), checkpoint_id=path)
 
     whole_saves: dict[str, _Save] = {
         "ours": lambda: pydist.save_state(new_path(), state),
@@ -127,7 +131,7 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
 
     def async_save() -> Callable[[], object]:
         future: Any = dcp.async_save(
-            _for_dcp(state), checkpoint_id=new_path(), process_group=dcp_group
+            for_dcp(state), checkpoint_id=new_path(), process_group=dcp_group
         )
         return partial(future.result)
 
@@ -151,17 +155,17 @@ def _saving(rank: int, folder: Path, scratch: Path) -> None:
         print(f"    {in_ms(held)}", flush=True)
 
 
-def _checksums(tensors: list[torch.Tensor]) -> list[float]:
+def checksums(tensors: list[torch.Tensor]) -> list[float]:
     return [tensor.view(torch.int32).sum().item() for tensor in tensors]
 
 
 def _loading(rank: int, folder: Path, scratch: Path) -> None:
     """Time loads of what `_saving` has left, on another number of ranks."""
     state, tensors = _trainer(folder)
-    wanted = _checksums(tensors)
+    wanted = checksums(tensors)
 
     def with_dcp() -> None:
-        loaded = _for_dcp(state)
+        loaded = for_dcp(state)
         dcp.load(loaded, checkpoint_id=scratch / "dcp")
         set_state_dict(
             state["model"],
@@ -179,7 +183,7 @@ def _loading(rank: int, folder: Path, scratch: Path) -> None:
         for tensor in tensors:
             tensor.zero_()
         contender()
-        check(_checksums(tensors) == wanted, label)
+        check(checksums(tensors) == wanted, label)
     times = medians(contenders, 3, pydist.barrier)
     if rank == 0:
         report("a load at another size: times dcp.load", times["dcp.load"] / times["ours"], least=2)

@@ -12,7 +12,7 @@ server.
 import argparse
 import json
 import urllib.request
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -84,15 +84,13 @@ def parse_options() -> argparse.Namespace:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="how many to take in all, with those saved")
     length.add_argument("--more", type=int, default=5, help="how many to take now (default: 5)")
-    parser.add_argument(
-        "--save", type=Path, help="a folder to save each step to, and to resume from"
-    )
+    parser.add_argument("--save", help="a folder or a bucket's URL to save to, and to resume from")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    with pydist.process_group() as here:
+    with pydist.process_group() as here, ExitStack() as cleanup:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             options.model, dtype=torch.float32
@@ -103,16 +101,18 @@ def main() -> None:
             fully_shard(part, mesh=mesh, mp_policy=as_served)
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
-        # A save replaces a state only if this process has loaded it, so a run always resumes.
         state = {"model": model, "optimizer": optimizer}
+        saves = None
+        if options.save:
+            # Leaving its block waits for the last save, which runs in the background.
+            saves = cleanup.enter_context(pydist.CheckpointManager(options.save, keep=2))
         first = 0
-        if options.save and (options.save / "config.json").exists():
-            first = pydist.load_state(options.save, state)["step"]
+        if saves and saves.latest() is not None:
+            first = saves.load(state)["step"]
             if here.is_master:
                 print(f"resuming {options.save} at step {first}", flush=True)
         last = first + options.more if options.steps is None else max(first, options.steps)
 
-        saving = None
         with pydist.connect_engines(options.url, model, delta=True) as engines:
             # Whatever the server had, it now has the trainer's weights, and patches can follow.
             engines.update(version=first)
@@ -123,9 +123,8 @@ def main() -> None:
                 optimizer.step()
                 optimizer.zero_grad()
                 sync = engines.update(version=step + 1).metrics()
-                if options.save:
-                    progress = {"step": step + 1}
-                    saving = pydist.save_state(options.save, state | progress, background=True)
+                if saves:
+                    saves.save(step + 1, state | {"step": step + 1})
                 if here.is_master:
                     print(
                         f"step {step}: reward {metrics['reward']:.2f}, "
@@ -135,8 +134,6 @@ def main() -> None:
                         f"logprob gap {metrics['gap']:.1e}",
                         flush=True,
                     )
-        if saving:
-            saving.wait()
 
 
 if __name__ == "__main__":

@@ -2,9 +2,13 @@
 
 python examples/train_ddp.py --save weights.pt
 torchrun --nproc-per-node 3 examples/train_ddp.py --load weights.pt --epochs 0
+
+With `--run runs/spirals`, or a bucket's URL, each epoch is saved there, and a later command goes on
+from the last one.
 """
 
 import argparse
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -46,9 +50,10 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--load", help="start from these weights")
     parser.add_argument("--save", help="write the trained weights here")
+    parser.add_argument("--run", help="a folder or a bucket's URL to save each epoch to and resume")
     arguments = parser.parse_args()
 
-    with pydist.process_group() as setting:
+    with pydist.process_group() as setting, ExitStack() as cleanup:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 3)).to(pydist.get_device())
         if arguments.load:
@@ -57,12 +62,23 @@ def main() -> None:
         trained = pydist.wrap_ddp(model)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
         batches = pydist.loader(spirals(1000, seed=1), shuffle=True, batch_size=32)
-        for _ in range(arguments.epochs):
+
+        state = {"model": model, "optimizer": optimizer, "data": batches}
+        saves = None
+        first = 0
+        if arguments.run:
+            saves = cleanup.enter_context(pydist.CheckpointManager(arguments.run, keep=2))
+            if saves.latest() is not None:
+                first = saves.load(state)["epochs"]
+
+        for epoch in range(first, arguments.epochs):
             for batch in batches:
                 points, labels = to_device(batch, pydist.get_device())
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(trained(points), labels).backward()
                 optimizer.step()
+            if saves:
+                saves.save(epoch + 1, state | {"epochs": epoch + 1})
 
         result = evaluate(model, spirals(301, seed=2))
         if setting.is_master:

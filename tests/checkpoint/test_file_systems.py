@@ -8,9 +8,17 @@ from unittest import mock
 
 import pytest
 
-from pydist import PydistError, TorchLayout, load_checkpoint, save_checkpoint
+from pydist import (
+    PydistError,
+    TorchLayout,
+    load_checkpoint,
+    load_state,
+    save_checkpoint,
+    save_state,
+)
 from pydist.checkpoint.writers.states import TEMP_DIR_PREFIX
 from pydist.checkpoint.writers.temp_dir import open_temp_dir
+from tests.checkpoint.state.small_runs import assert_is, loaded, trained
 from tests.models import assert_same, spec, weights
 
 LAYOUT = TorchLayout(model=spec())
@@ -64,3 +72,19 @@ def test_with_no_rename_a_new_folder_works_and_an_old_one_is_kept(monkeypatch, t
     with pytest.raises(OSError, match="No space"):
         round_trip(tmp_path / "full", 1)
     assert os.listdir(tmp_path) == ["new"]
+
+
+def test_a_mount_that_renames_files_but_no_folders(monkeypatch, tmp_path):
+    def replace(source, target, real=os.replace):
+        if os.path.isdir(source):
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+        real(source, target)
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, replace)
+    for steps in (1, 2):
+        save_state(tmp_path, trained(steps))
+        assert_is(loaded(tmp_path), trained(steps))
+    save_state(tmp_path, {"step": 3}, overwrite=True)
+    assert load_state(tmp_path, {}) == {"step": 3}
+    assert len(os.listdir(tmp_path)) == 2

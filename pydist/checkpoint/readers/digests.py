@@ -146,8 +146,11 @@ class _FileChecker:
             raise PydistError(f"{self._table_path} has been cut short; {_WAY_OUT}")
         self._digests = table.data[own_part.start : own_part.stop].view(_DIGEST)
 
+        address = self._digests.ctypes.data
+        self.table_addresses = range(address, address + self._digests.nbytes)
+        """In a bucket, these must be fetched before any of the file's blocks."""
+
         if isinstance(self._file, RemoteMap):
-            maps.fetch(spans_of([own_part]) + table.data.ctypes.data)
             self._file.check_blocks(DIGEST_BLOCK_BYTES, self._check_blocks)
         else:
             self._is_checked = _blocks_checked([path, self._table_path], listed, count)
@@ -260,6 +263,7 @@ def checked_tensors(
             checkers[file] = _FileChecker(file, _digests_of(file, digests), state_folder, maps)
             checkers[file].check([range(nbytes)])
             addresses.append(range(address, address + nbytes))
+    maps.fetch(spans_of([checker.table_addresses for checker in checkers.values()]))
     maps.fetch(spans_of(addresses))
     files = frozenset(stamps)
     headers = headers_in(stored)

@@ -7,7 +7,7 @@ collective.
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -89,9 +89,9 @@ def _numbers_in(place: StoredPath) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def look_at_steps(place: StoredPath) -> list[StepFolder]:
+def look_at_steps(place: StoredPath, but: Container[int] = ()) -> list[StepFolder]:
     """All the steps' folders, in rising order."""
-    looks = [partial(look_at_step, place, step) for step in _numbers_in(place)]
+    looks = [partial(look_at_step, place, step) for step in _numbers_in(place) if step not in but]
     return place.storage.run_all(looks)
 
 
@@ -139,6 +139,8 @@ class Retention:
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
         self._saved_steps: set[int] = set()
+        self._empty_steps: set[int] = set()
+        """Earlier steps that have no files. Some stores go on listing an emptied folder."""
         self._resumed_step = -1
         self._has_seen_all = False
         self._has_warned = False
@@ -147,6 +149,7 @@ class Retention:
         self, place: StoredPath, step: int, *, loaded_step: int | None, overwrite: bool
     ) -> StepPlan:
         """Refuse a save of `step`, or say what it supersedes. `loaded_step` was the last loaded."""
+        self._empty_steps = {earlier for earlier in self._empty_steps if earlier < step}
         folders = self._look(place, step)
         own_folder = next((folder for folder in folders if folder.step == step), None)
         if own_folder is not None and own_folder.contents is StepContents.DCP_STATE:
@@ -167,6 +170,9 @@ class Retention:
             for folder in folders
             if folder.contents is StepContents.LEFTOVERS and folder.step < step
         ]
+        if place.storage.is_remote:
+            self._empty_steps.update(folder.step for folder in leftovers if _is_empty(folder))
+            leftovers = [folder for folder in leftovers if folder.step not in self._empty_steps]
         # The later steps go first, since they would be resumed in place of the new one.
         return StepPlan([*whole[-1:], *later, *unneeded], [*later[::-1], *unneeded, *leftovers])
 
@@ -174,7 +180,7 @@ class Retention:
         """The folders that matter. A run that keeps every step looks at them all only once."""
         if self._keep is not None or not self._has_seen_all:
             self._has_seen_all = True
-            return look_at_steps(place)
+            return look_at_steps(place, but=self._empty_steps)
         folders = []
         for folder in _newest_first(place):
             folders.append(folder)
@@ -204,6 +210,10 @@ class Retention:
                 abbreviate([folder.path.name for folder in others]),
             )
         return own[: max(len(own) + 1 - self._keep, 0)]
+
+
+def _is_empty(folder: StepFolder) -> bool:
+    return not folder.path.storage.keys_under(folder.path.key)
 
 
 def _require_dispensable(

@@ -4,18 +4,18 @@ Terms:
     storage: One such location, behind the interface `Storage` (base.py).
     key: A file's path within a storage, with "/" between its parts.
     commit: The single step after which readers see a new checkpoint (`Commit`, base.py).
-    stamp: A file's inode, size and time, by which a reader notices a save (stamps.py).
+    stamp: A file's inode or tag, size and time, by which a reader notices a save (stamps.py).
 
-lookup.py turns what a user has typed into a storage. `LocalStorage` (local.py) is a folder.
-`BucketStorage` (bucket.py) is an object store, and network.py chooses its proxies and keeps its
-secrets out of errors. `HubStorage` (hub.py) is a model on the Hugging Face hub, as the hub's client
-has cached it.
+lookup.py turns what a user has typed into a storage, or into a `StoredPath` (paths.py), which is
+how readers and writers name a file in any storage. `LocalStorage` (local.py) is a folder.
+`HubStorage` (hub.py) is a model on the Hugging Face hub, as the hub's client has cached it.
 
-Any storage can list, read and write whole files, which is all that publishing needs. history.py
-reads the list of published versions through those calls. A save also streams its shards, and a load
-maps them into memory. Only a folder can do either today, so a save to a URL is refused, and a hub
-model is downloaded before it is read. A mapped file is named by its `Path`, and local.py has the
-functions that open one.
+`BucketStorage` (bucket.py) is an object store. clients.py keeps its clients, and network.py chooses
+their proxies and keeps secrets out of errors. A bucket has no locks, so saves take a lease
+(lease.py). It cannot be mapped either, so maps.py gives its files addresses that are filled by
+ranged requests, just before they are read.
+
+history.py reads the list of published versions, and local_copy.py rebuilds a version's tensors.
 
 pending.py tracks this process's background saves, for which every read and every later save waits.
 

@@ -189,6 +189,14 @@ class Storage(ABC):
     def stamp(self, key: str) -> FileStamp | None:
         """A file's stamp, or None if no file has that key."""
 
+    def keys_under(self, folder: str) -> list[str]:
+        """The keys of all files in a folder and in its subfolders."""
+        keys = []
+        for name in self.names(folder):
+            key = f"{folder}/{name}" if folder else name
+            keys += self.keys_under(key) if self.is_folder(key) else [key]
+        return keys
+
     def refresh(self) -> None:  # noqa: B027
         """Forget what has been listed, so that the next answers show other processes' writes."""
 

@@ -203,7 +203,6 @@ class BucketStorage(Storage):
         return False
 
     def keys_under(self, folder: str) -> list[str]:
-        """The keys of all files in a folder and in its subfolders."""
         skipped = len(self.prefix) + 1 if self.prefix else 0
         with self._translating_errors("list", folder):
             entries = obstore.list(self.client, self._full(folder) or None).collect()

@@ -7,6 +7,7 @@ Only what is fetched and not yet released takes memory. On a disk, both calls do
 
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -24,6 +25,8 @@ BlockCheck: TypeAlias = Callable[[Ints], None]
 
 _MAP_NORESERVE = 0x4000
 """Python's mmap module lacks it. Without it, Linux refuses a map that is larger than memory."""
+_MADV_POPULATE_WRITE = 23
+"""Makes many pages at once, which costs far less than a fault for each."""
 _LARGEST_GAP_BYTES = 256 << 10
 """A gap of this size takes about as long to read as one more request takes."""
 _SPARE_SHARE = 0.02
@@ -133,6 +136,8 @@ class RemoteMap(FileMap):
         first = runs[0][0]
         received = np.frombuffer(self._read(first, runs[-1][1] - first), np.uint8)
         for begin, end in runs:
+            with suppress(OSError):  # Linux has had this since 5.14.
+                self._memory.madvise(_MADV_POPULATE_WRITE, begin, end - begin)
             self.data[begin:end] = received[begin - first : end - first]
 
         # Memory is freed by the page, which may have several of the blocks that are checked.

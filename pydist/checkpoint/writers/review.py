@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.adapters import ADAPTER_FILES, ADAPTER_SPEC
 from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
-from pydist.checkpoint.formats.file_names import ADAPTER_CONFIG, CONFIG, pickled_models
+from pydist.checkpoint.formats.file_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    distributed_shards,
+    pickled_models,
+)
 from pydist.checkpoint.formats.training_state import MODEL, POINTER, EntryKind
 from pydist.checkpoint.readers.huggingface import read_config, read_folder, without_file_name
 from pydist.checkpoint.readers.pretrained import module_behind
@@ -85,7 +90,8 @@ class ReviewOutcome(NamedTuple):
 
 def _other_formats(names: Collection[str]) -> list[str]:
     """Weights that some readers take in place of those that the index lists."""
-    return [*pickled_models(names), *fnmatch.filter(names, "consolidated*.safetensors")]
+    consolidated = fnmatch.filter(names, "consolidated*.safetensors")
+    return [*pickled_models(names), *consolidated, *distributed_shards(names)]
 
 
 def _adapter_of_state(folder: StoredPath) -> list[str]:

@@ -55,7 +55,7 @@ def serving(folder):
         for kind in ("", ".grpc")
     }
     flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.raftHashicorp"
-    flags += " -master.electionTimeout=200ms -master.heartbeatInterval=100ms -volume.max=40"
+    flags += " -master.electionTimeout=200ms -master.heartbeatInterval=100ms -volume.max=200"
     flags += " -master.volumeSizeLimitMB=256 -s3 -s3.config=keys -s3.port.iceberg=0 -dir=."
     flags += " -filer.localSocket=filer.sock -s3.localSocket=s3.sock"
     command = [WEED, "server", *flags.split(), *(f"-{name}={x}" for name, x in ports.items())]
@@ -96,22 +96,30 @@ class _Forward(BaseHTTPRequestHandler):
         for name, value in headers:
             if name.lower() not in ("content-length", "transfer-encoding", "connection"):
                 self.send_header(name, value)
-        self.send_header("Content-Length", str(len(data)))
+        length = len(data)
+        if self.command == "HEAD":
+            length = next((x for name, x in headers if name.lower() == "content-length"), 0)
+        self.send_header("Content-Length", str(length))
+        self.server.reply_sizes.append(len(data))
         self.end_headers()
         self.wfile.write(data)
 
-    do_GET = do_PUT = do_POST = do_DELETE = forward
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
     def log_message(self, *_):
         pass
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # A client that finds the queue full tries again only after a second.
+
+
 @contextmanager
 def proxy(port):
     """Set its `fault` to a function of a request's method and path."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Forward) as server:
+    with _Server(("127.0.0.1", 0), _Forward) as server:
         server.target, server.ended, server.fault = port, threading.Event(), lambda *_: None
-        server.requests = []
+        server.requests, server.reply_sizes = [], []
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import pydist
 from pydist import CheckpointManager, PydistError, load_state, save_state
 from pydist.checkpoint.state import saving, steps
-from pydist.checkpoint.storage.lookup import stored_path
+from pydist.checkpoint.storage.lookup import open_storage, stored_path
 from pydist.checkpoint.writers import states
 from pydist.checkpoint.writers.folder import open_save
 from tests import ranks
@@ -33,7 +33,10 @@ def run_of(place, numbers, **options):
 
 
 def names_in(place):
-    return stored_path(place).names(hidden=True)
+    """SeaweedFS lists a folder for a while after its last file has gone."""
+    if not str(place).startswith("s3://"):
+        return sorted(os.listdir(place))
+    return sorted({key.partition("/")[0] for key in open_storage(place).keys_under("")})
 
 
 def test_a_run_that_is_stopped_goes_on_bit_for_bit(place):
