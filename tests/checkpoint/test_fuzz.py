@@ -121,6 +121,9 @@ def test_a_huge_file_or_size_is_refused_unread(rank, tmp_path):
     (listing,) = (tmp_path / "state").rglob("state.json")
     listing.write_bytes(signed(json.loads(listing.read_bytes()) | {"size": 1 << 40}))
     assert_is_refused(resume, tmp_path / "state", "size")
+    listing.write_bytes(signed(json.loads(listing.read_bytes()) | {"size": 1 << 20}))
+    with capped():
+        resume(tmp_path / "state")
 
     (tmp_path / "verl").mkdir()
     repeated = {"a.weight": torch.ones(1).expand(1 << 20, 1 << 20)}

@@ -106,7 +106,10 @@ class _Builder:
                 self._budget.spend(sum(map(len, parts)))
                 return self._makers.path(*parts)
             case "date" | "datetime" | "timedelta" | "timezone", arguments:
-                return getattr(datetime, record.kind)(*self.build(arguments, depth))
+                values = self.build(arguments, depth)
+                # A time zone of another library's stays a record, and so does a time in that zone.
+                unknown = [value for value in values if isinstance(value, Record)]
+                return unknown[0] if unknown else getattr(datetime, record.kind)(*values)
 
             case "scalar", (PickledObject() as dtype, data) if _numpy_type(dtype):
                 return self._array(dtype, data, depth)[0]

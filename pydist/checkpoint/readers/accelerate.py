@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from pydist.checkpoint.formats.adapters import ADAPTER_WEIGHTS
 from pydist.checkpoint.formats.file_names import INDEX, SINGLE, distributed_shards
 from pydist.checkpoint.readers.archives import parsing
 from pydist.checkpoint.readers.base import ReadRequest
@@ -45,6 +46,7 @@ _PART = re.compile(
     r"(?:_([0-9]{1,6}))?(?:_rank([0-9]{1,7}))?(\.bin|\.pt|\.pkl|)"
 )
 """The groups are the kind, its number, the rank that has written the file, and its suffix."""
+_FURTHER_MODEL = re.compile(r"model_[0-9]{1,6}\.safetensors")
 _ENTRY_NAMES = {"pytorch_model_fsdp": "model", "dl_state_dict": "dataloader"}
 _GENERATOR_FILES = ("random_states_{}.pkl", "rng_state_{}.pth", "rng_state.pth")
 _GENERATOR_NAMES = {
@@ -73,12 +75,15 @@ def read_accelerate(folder: StoredPath, request: ReadRequest) -> ChunkedReader |
     elif has_plain_model and not (request.wants_state and has_state):
         return None
     elif "model" not in parts:
-        if not has_plain_model:
+        if has_plain_model:
+            run.add_safetensors("model", folder)
+        elif ADAPTER_WEIGHTS in names and request.wants_state and has_state:
+            run.add_safetensors("model", folder / ADAPTER_WEIGHTS)
+        else:
             return None
-        stored = read_folder(folder)[1] or {}
-        run.tree["model"] = as_chunked(stored)
-        run.files.update(tensor.file for tensor in stored.values())
 
+    for name in filter(_FURTHER_MODEL.fullmatch, names):
+        run.add_safetensors(name.removesuffix(".safetensors"), folder / name)
     for name, paths in parts.items():
         if name.startswith("model") and name not in run.tree:
             run.add_module(name, paths)
@@ -135,6 +140,12 @@ class _Run:
         self.files |= contents.files
         self.size = max(self.size, contents.size)
         return contents.tree_of(0)
+
+    def add_safetensors(self, name: str, path: StoredPath) -> None:
+        """Add the module in a Hugging Face folder, or in one file."""
+        _, stored = read_folder(path)
+        self.tree[name] = as_chunked(stored or {})
+        self.files.update(tensor.file for tensor in (stored or {}).values())
 
     def add_module(self, name: str, paths: Sequence[StoredPath]) -> None:
         self._add_files(paths)

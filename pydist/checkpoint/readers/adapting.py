@@ -4,13 +4,14 @@ A trainer saves its live module. That may have a LoRA (merged.py), or other name
 own (translating.py). A caller whose model is just such a module gets the tensors as they are.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from pydist.checkpoint.formats.checkpoint import has_table, without_quantization
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader
 from pydist.checkpoint.readers.huggingface import SafetensorsReader
-from pydist.checkpoint.readers.lora import has_lora, has_only_lora
+from pydist.checkpoint.readers.lora import has_lora, has_only_lora, with_adapters_name
 from pydist.checkpoint.readers.megatron import MegatronReader
 from pydist.checkpoint.readers.merged import merged
 from pydist.checkpoint.readers.safetensors_shards import as_chunked
@@ -61,13 +62,17 @@ def adapted(reader: CheckpointReader, model: ModelSpec | None) -> CheckpointRead
     if not isinstance(reader, ChunkedReader) or isinstance(reader, MegatronReader):
         return reader
     if model is None and reader.config and has_table(reader.config):
-        model = ModelSpec.from_hf_config(without_quantization(reader.config))
+        with suppress(PydistError):  # It is for the caller to say what is wrong with the config.
+            model = ModelSpec.from_hf_config(without_quantization(reader.config))
     if model is None and not reader.config:
         return reader  # Nothing says what else the tensors should be.
 
     if model and reader.is_flattened and reader.tensors.keys() <= reader.tree(0).keys():
         reader = reader.having(without_entries(reader.tensors, reader.tree(0), model))
-    if has_lora(reader.tensors) and not (model and has_lora(model.shapes)):
+    if model and has_lora(model.shapes):
+        if lacks_base(reader) and not has_lora(recognise(model, reader.tensors)):
+            reader = reader.having(with_adapters_name(reader.tensors))
+    elif has_lora(reader.tensors):
         if lacks_base(reader):
             raise _lacks_base_error(reader)
         reader = merged(reader)

@@ -56,6 +56,10 @@ _ZIP_LENGTHS = struct.Struct("<HH")
 """The end of that fixed part: the lengths of the name and of the extra field."""
 
 
+class UnreadableValueError(PydistError):
+    """An archive is as it was written, and holds a value that pydist does not build."""
+
+
 @contextmanager
 def parsing(path: StoredPath) -> Iterator[None]:
     """Blame the file for nearly any error, since a pickle may hold anything in any place."""
@@ -109,11 +113,20 @@ def load_archive(
 
     `span` is the archive's offset and length, where it is only a part of the file.
     """
-    with path.open() as file, parsing(path):
-        begin, size = span or (0, file.nbytes)
-        if begin < 0 or begin + size > file.nbytes:
-            raise PydistError("it is cut short")
-        return _Archive(path, file, begin, size, make_tensor).load()
+    with path.open() as file:
+        with parsing(path):
+            begin, size = span or (0, file.nbytes)
+            if begin < 0 or begin + size > file.nbytes:
+                raise PydistError("it is cut short")
+            archive = _Archive(path, file, begin, size, make_tensor)
+            data = archive.read_pickle()
+        try:
+            with parsing(path):
+                return plain_value(data, Makers(archive.rebuild, Path))
+        except StoreError:
+            raise
+        except PydistError as error:
+            raise UnreadableValueError(str(error)) from error.__cause__
 
 
 class _FileRange(io.RawIOBase):
@@ -160,15 +173,16 @@ class _Archive:
         # All entries are in one folder, whose name varies.
         self._entries = {entry.filename.partition("/")[2]: entry for entry in self._zip.infolist()}
 
-    def load(self) -> Any:
+    def read_pickle(self) -> bytes:
+        """The pickle, once it has been checked against its CRC."""
         entries = self._entries
         if any(entry.compress_type for entry in entries.values()):
             raise PydistError("it is compressed, and torch.save's own files are not")
         if "byteorder" in entries and self._zip.read(entries["byteorder"]) != b"little":
             raise PydistError("it is big-endian")
-        return plain_value(self._zip.read(entries["data.pkl"]), Makers(self._rebuild, Path))
+        return self._zip.read(entries["data.pkl"])
 
-    def _rebuild(self, call: PickledObject) -> Any:
+    def rebuild(self, call: PickledObject) -> Any:
         """The value for a pickled call of one of torch's functions that rebuild a tensor."""
         if call.kind != "_rebuild_from_type_v2":
             return self._make_tensor(self._locate(call), None)

@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from pydist.checkpoint.formats.pickles import unknown_record_error
@@ -27,13 +27,15 @@ from pydist.checkpoint.storage.paths import StoredPath
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError
 from pydist.core.geometry.windows import whole_window
-from pydist.core.limits import MAX_NESTING, MAX_PICKLE_BYTES
+from pydist.core.limits import MAX_NESTING, MAX_NUMEL, MAX_PICKLE_BYTES
 from pydist.core.values import as_int, as_shape
 
 METADATA = ".metadata"
 _RANKS_METADATA = re.compile(r"__(\d{1,7})\.metadata")
 _LIGHTNINGS_VALUES = "meta.pt"
 """Lightning gives DCP only the modules and the optimizers, and saves all else in this file."""
+_SMALL_ARCHIVE_BYTES = 4 << 10
+_BLOCK_BYTES = 1 << 20
 _RANKS_FILE = re.compile(r"__(\d{1,7})_\d+\.distcp")
 
 
@@ -80,6 +82,42 @@ def read_dcp(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
     return replace(reader, is_flattened=True, is_by_rank=contents.is_by_rank)
 
 
+def _is_immutable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return isinstance(value, int | float | str | None)
+
+
+def _read_block(file: StoredPath, number: int) -> bytes:
+    """A block of a file, and enough of the next for a small archive that begins in this one."""
+    with file.open() as opened:
+        return opened.read(number * _BLOCK_BYTES, _BLOCK_BYTES + _SMALL_ARCHIVE_BYTES)
+
+
+class _ValueReader:
+    """Reads plain values, with few reads for neighbours, and parses equal small ones only once.
+
+    A flattened optimizer has an archive for each setting of each parameter.
+    """
+
+    def __init__(self) -> None:
+        self._read_block = lru_cache(maxsize=8)(_read_block)
+        self._values_by_archive: dict[bytes, object] = {}
+
+    def read(self, location: _ArchiveLocation) -> Any:
+        file, (begin, nbytes) = location
+        if not (0 < nbytes <= _SMALL_ARCHIVE_BYTES and 0 <= begin < MAX_NUMEL):
+            return load_with_whole_tensors(*location)
+        number, offset = divmod(begin, _BLOCK_BYTES)
+        archive = self._read_block(file, number)[offset : offset + nbytes]
+        if archive in self._values_by_archive:
+            return self._values_by_archive[archive]
+        value = load_with_whole_tensors(*location)
+        if _is_immutable(value):
+            self._values_by_archive[archive] = value
+        return value
+
+
 class DcpFolder:
     """What a DCP folder's metadata says that it holds. No other file is opened yet.
 
@@ -94,6 +132,7 @@ class DcpFolder:
         self._folder = folder
         metadata_files = _metadata_files(folder)
         self.files = set(metadata_files)
+        self._values = _ValueReader()
         self._paths: dict[str, Sequence[Any]] = {}
         self._items_by_rank = [self._read_metadata(file) for file in metadata_files]
         self.is_by_rank = len(metadata_files) > 1
@@ -112,8 +151,16 @@ class DcpFolder:
             locations = _locations_in(metadata, path)
             self.files.update(location.file for location in locations.values())
             self._paths |= metadata["planner_data"] or {}
-            descriptions = metadata["state_dict_metadata"]
-            return {str(key): _leaf(key, item, locations) for key, item in descriptions.items()}
+            leaves: _Leaves = {}
+            for key, description in metadata["state_dict_metadata"].items():
+                if description.kind == "BytesStorageMetadata":
+                    location = locations[key, None]
+                    leaves[str(key)] = LazyValue(
+                        partial(self._values.read, location), location.span[1]
+                    )
+                else:
+                    leaves[str(key)] = _listed_tensor(key, description, locations)
+            return leaves
 
     def tree_of(self, rank: int) -> StateTree:
         """The leaves as one rank saved them, nested as they were before DCP flattened them."""
@@ -182,12 +229,8 @@ def _locations_in(metadata: PickledObject, metadata_path: StoredPath) -> _Locati
     return locations
 
 
-def _leaf(key: str, description: PickledObject, locations: _Locations) -> ChunkedTensor | LazyValue:
-    """The tensor or the plain value that the metadata describes under one flat key."""
-    if description.kind == "BytesStorageMetadata":
-        file, span = locations[key, None]
-        return LazyValue(partial(load_with_whole_tensors, file, span), span[1])
-
+def _listed_tensor(key: str, description: PickledObject, locations: _Locations) -> ChunkedTensor:
+    """The tensor that the metadata describes under one flat key."""
     chunks = []
     for chunk in description["chunks"]:
         start = _sizes(chunk["offsets"]) or ()

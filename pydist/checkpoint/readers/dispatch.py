@@ -222,7 +222,7 @@ def _read_any_format(path: StoredPath, request: ReadRequest) -> CheckpointReader
             reader = read(path, request)
             if reader is not None:
                 return reader
-        subfolder = meant_subfolder(path)
+        subfolder = meant_subfolder(path, wants_state=request.wants_state)
         if subfolder is not None:
             return subfolder
     refuse_near_miss(path, takes_config=request.only_headers)

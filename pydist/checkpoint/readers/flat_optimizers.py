@@ -6,7 +6,6 @@ setting's key has none, which tells where a name ends.
 """
 
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 from pydist.checkpoint.readers.trees import StateTree
@@ -38,13 +37,12 @@ def unflattened_optimizer(
 
     `read` gives the value of a node, and takes its name for errors.
     """
-    setting_keys = [key for key in node if str(key).startswith("param_groups.")]
-    values = folder.storage.run_all([partial(read, node[key], key) for key in setting_keys])
     settings_by_name: dict[str, StateTree] = {}
-    for key, value in zip(setting_keys, values, strict=True):
-        name, _, setting = key.removeprefix("param_groups.").rpartition(".")
-        if setting != "param_names":
-            settings_by_name.setdefault(name, {})[setting] = value
+    for key, item in node.items():
+        if str(key).startswith("param_groups."):
+            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            if setting != "param_names":
+                settings_by_name.setdefault(name, {})[setting] = read(item, key)
 
     groups: dict[str, StateTree] = {}
     for name, settings in settings_by_name.items():

@@ -36,6 +36,12 @@ def has_only_lora(names: Collection[str]) -> bool:
     return has_lora(names) and not any(".base_layer." in name for name in names)
 
 
+def with_adapters_name(tensors: ChunkedTensors) -> ChunkedTensors:
+    """The tensors by a live peft model's names. peft's own files leave the adapter's name out."""
+    unnamed = re.compile(r"(\.lora_(?:embedding_)?[AB])(\.weight|)$")
+    return {unnamed.sub(r"\1.default\2", name): tensor for name, tensor in tensors.items()}
+
+
 def lora_settings(folder: StoredPath) -> dict[str, Any] | None:
     """The adapter's settings, by peft's names, if the checkpoint has them."""
     files = [folder / ADAPTER_CONFIG, folder / "lora_adapter" / ADAPTER_CONFIG]

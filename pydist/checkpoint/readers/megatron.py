@@ -191,8 +191,18 @@ def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | Non
     model = _model_for(path, request.model)
 
     tree = _common_state(path, contents)
+    items = contents.items
+    files = contents.files
+    optimizer_folder = path.parent.parent / "optimizer" / path.name
+    if request.wants_state and path.parent.name == "model" and optimizer_folder.is_dir():
+        # verl saves the optimizer and the scheduler apart from the model.
+        optimizer = DcpFolder(optimizer_folder)
+        tree |= _common_state(optimizer_folder, optimizer)
+        items = items | optimizer.items
+        files = files | optimizer.files
+
     weights = {}
-    for key, item in contents.items.items():
+    for key, item in items.items():
         if isinstance(item, ChunkedTensor) and "optimizer." not in key:
             weights[key] = item
         elif "_extra_state" not in key and not key.startswith("common_state"):
@@ -203,7 +213,7 @@ def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | Non
     empty = MegatronReader(
         config=None,
         headers=None,
-        files=frozenset(contents.files),
+        files=frozenset(files),
         path=path,
         tensors={},
         tree=lambda rank: tree,

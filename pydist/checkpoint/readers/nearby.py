@@ -37,7 +37,7 @@ def _pointer_in(file: StoredPath) -> str:
     return file.read_bytes(_MOST_POINTER_BYTES).decode("utf-8-sig", "replace").strip()
 
 
-def meant_subfolder(folder: StoredPath) -> StoredPath | None:
+def meant_subfolder(folder: StoredPath, *, wants_state: bool) -> StoredPath | None:
     """The subfolder that a trainer would resume from, if it were given this folder."""
     names = folder.names()
     if _ITERATION_FILE in names:
@@ -50,7 +50,7 @@ def meant_subfolder(folder: StoredPath) -> StoredPath | None:
         pointer = folder / _TAG_FILE
         candidates = [_pointer_in(pointer)]
     else:
-        return _verls_subfolder(folder, names)
+        return _verls_subfolder(folder, names, wants_state)
 
     for name in candidates:
         if name in names:
@@ -60,16 +60,20 @@ def meant_subfolder(folder: StoredPath) -> StoredPath | None:
     )
 
 
-def _verls_subfolder(folder: StoredPath, names: Collection[str]) -> StoredPath | None:
+def _verls_subfolder(
+    folder: StoredPath, names: Collection[str], wants_state: bool
+) -> StoredPath | None:
     """The way to the model, in a step or in the folder of one of verl's Megatron workers."""
     if "actor" in names:
         # Where it has saved a critic too, either of the two may be meant.
         return None if "critic" in names else folder / "actor"
     if "ckpt_contents.json" in names and "model" in names:
         return folder / "model"
-    if "huggingface" in names and _is_checkpoint((folder / "huggingface").names()):
-        return folder / "huggingface"
-    return folder / "dist_ckpt" if "dist_ckpt" in names else None
+    has_export = "huggingface" in names and _is_checkpoint((folder / "huggingface").names())
+    if "dist_ckpt" not in names:
+        return folder / "huggingface" if has_export else None
+    # Beside a LoRA in Megatron's files, the export may have only the base.
+    return None if has_export and not wants_state else folder / "dist_ckpt"
 
 
 def _is_checkpoint(names: Collection[str]) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TypeAlias
 
+from pydist.checkpoint.readers.torchtitan import TorchtitanTranslation, is_torchtitans
 from pydist.checkpoint.readers.trees import ChunkedTensors
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.naming import absent_tensors, recognise
@@ -18,6 +19,10 @@ from pydist.core.models.spec import ModelSpec, stored_form
 Translation: TypeAlias = Callable[[ChunkedTensors], ChunkedTensors]
 """Takes any of a module's tensors, or an optimizer's moments of them, by their saved names."""
 
+_DEEPEST_CHILD = 3
+_MOST_CHILDREN = 32
+"""How far a saved module is searched for the model: the levels, and the children on each."""
+
 
 def untranslated(tensors: ChunkedTensors) -> ChunkedTensors:
     """The translation of tensors that have the model's names already."""
@@ -26,19 +31,27 @@ def untranslated(tensors: ChunkedTensors) -> ChunkedTensors:
 
 def translation_for(model: ModelSpec, saved: ChunkedTensors) -> Translation:
     """The translation that makes the saved module's tensors those of `model`, if one does."""
+    if is_torchtitans(saved):
+        is_hugging_face = model.config_json and not recognise(model, ["tok_embeddings.weight"])
+        return TorchtitanTranslation(model) if is_hugging_face else untranslated
     if _has_all(model, saved):
         return untranslated
 
-    children = dict.fromkeys(unwrapped(name).partition(".")[0] for name in saved if "." in name)
-    holders = [child for child in children if _has_all(model, _names_within(child, saved))]
-    if len(holders) > 1:
-        raise PydistError(
-            f"the saved module holds such a model as each of {abbreviate(holders)}; name the one "
-            f"that is meant, as in entry='model.{holders[0]}' (--entry on the command line)"
-        )
-    if not holders:
-        return untranslated
-    return partial(_lifted, holders[0], set(_names_within(holders[0], saved)))
+    plain_names = [unwrapped(name).split(".") for name in saved]
+    for depth in range(1, _DEEPEST_CHILD + 1):
+        paths = dict.fromkeys(tuple(name[:depth]) for name in plain_names if len(name) > depth)
+        children = [".".join(path) for path in paths if not any(map(str.isdecimal, path))]
+        if len(children) > _MOST_CHILDREN:
+            break
+        holders = [child for child in children if _has_all(model, _names_within(child, saved))]
+        if len(holders) > 1:
+            raise PydistError(
+                f"the saved module holds such a model as each of {abbreviate(holders)}, and pydist "
+                "cannot tell which is meant; load it into a module that has those children"
+            )
+        if holders:
+            return partial(_lifted, holders[0], set(_names_within(holders[0], saved)))
+    return untranslated
 
 
 def _has_all(model: ModelSpec, names: Collection[str]) -> bool:
@@ -48,8 +61,8 @@ def _has_all(model: ModelSpec, names: Collection[str]) -> bool:
 
 
 def _name_within(child: str, name: str) -> str | None:
-    first, _, rest = unwrapped(name).partition(".")
-    return rest if first == child and rest else None
+    plain_name = unwrapped(name)
+    return plain_name[len(child) + 1 :] if plain_name.startswith(f"{child}.") else None
 
 
 def _names_within(child: str, names: Iterable[str]) -> list[str]:

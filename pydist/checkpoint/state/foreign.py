@@ -8,7 +8,6 @@ optimizer to another module than its own.
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date, timedelta
 from itertools import chain
 from typing import Any
 
@@ -18,7 +17,7 @@ from pydist.checkpoint.formats.param_groups import SavedParam
 from pydist.checkpoint.formats.pickles import Record, unknown_record_error
 from pydist.checkpoint.formats.training_state import MASTERS, MODEL, EntryKind
 from pydist.checkpoint.readers.adapting import adapted, without_entries
-from pydist.checkpoint.readers.archives import parsing
+from pydist.checkpoint.readers.archives import UnreadableValueError, parsing
 from pydist.checkpoint.readers.base import CheckpointReader
 from pydist.checkpoint.readers.chunked_reader import ChunkedReader
 from pydist.checkpoint.readers.chunks import ChunkedTensor
@@ -191,7 +190,7 @@ def _are_equal(first: Any, second: Any, name: str) -> bool:
 
 
 def _is_scalar(node: object) -> bool:
-    """Whether an entry is surely a plain value: a number, a text, a date or a lone element."""
+    """Whether an entry is surely a plain value: a number, a text or a tensor with no dims."""
     if isinstance(node, ChunkedTensor):
         return not node.shape
     if isinstance(node, Unreadable):
@@ -201,9 +200,11 @@ def _is_scalar(node: object) -> bool:
             return False
         try:
             node = node.read()
+        except UnreadableValueError:
+            return False
         except PydistError:
-            return True  # It is then read again, and the error raised, unless it is skipped.
-    return isinstance(node, int | float | str | date | timedelta)
+            return True  # It is damaged. Unless it is skipped, it is read again, and that raises.
+    return isinstance(node, int | float | str)
 
 
 class ForeignState(SavedState):
@@ -221,6 +222,8 @@ class ForeignState(SavedState):
         self._taken_by: dict[TreePath, str] = {}
         # The items at the top of the tree that have gone to a module that was saved there.
         self._taken_at_top: set[str] = set()
+        # By name, the groups' settings of each optimizer in which a group has no parameters.
+        self._all_groups: dict[str, list[dict[str, Any]]] = {}
 
     def _use_tree_of(self, rank: int) -> None:
         self._tree = self._reader.tree(rank)
@@ -281,7 +284,9 @@ class ForeignState(SavedState):
         return adapted(reader, self._models[name]) if name in self._models else reader
 
     def details(self, name: str) -> SavedValue | None:
-        """The settings of a module's LoRA, so that a load can compare the scales."""
+        """An optimizer's groups if one is empty, or the settings that scale a module's LoRA."""
+        if name in self._all_groups:
+            return SavedValue(lambda rank: {"groups": self._all_groups[name]})
         if name not in self._models or not has_lora(self._models[name].shapes):
             return None
         return SavedValue(lambda rank: {"adapters": {"default": lora_settings(self.path) or {}}})
@@ -307,6 +312,8 @@ class ForeignState(SavedState):
         with parsing(self.path):
             states = {str(key): state for key, state in saved_state.items()}
             names = self._param_names(groups, states, order)
+            if not all(group["params"] for group in groups):
+                self._all_groups[name] = list(map(group_settings, groups, range(len(groups))))
             for position, group in enumerate(groups):
                 # Flattening loses the order of the groups, and joins those with equal settings.
                 settings = group_settings(group, None if is_flat else position)
@@ -376,6 +383,7 @@ class ForeignState(SavedState):
         DCP's `get_state_dict` keys them by name. A plain `state_dict()` only numbers them, in the
         order of their groups.
         """
+        groups = [group for group in groups if group["params"]]
         keys_by_group = [group["params"] for group in groups]
         keys = list(chain.from_iterable(keys_by_group))
         if all(isinstance(key, str) for key in keys):
@@ -384,6 +392,11 @@ class ForeignState(SavedState):
         names_by_group = order.groups
         if all("param_names" in group for group in groups):
             names_by_group = [group["param_names"] for group in groups]
+        elif self._translation(order.module) is not untranslated:
+            raise PydistError(
+                "it only numbers its optimizer's parameters, which are those of another module "
+                "than this one; load it into the module that was saved"
+            )
         if list(map(len, keys_by_group)) == list(map(len, names_by_group)):
             names = dict(zip(map(str, keys), chain.from_iterable(names_by_group), strict=True))
             if self._moments_fit(states, names, order.module):
@@ -494,7 +507,8 @@ class ForeignState(SavedState):
         if missing:
             raise PydistError(
                 f"the {name} in {self.path} lacks {abbreviate(missing)}, so it was saved from "
-                "another kind of object; give the kind that was saved, or leave it out"
+                "another kind of object, or by other ranks; give the kind that was saved, or pass "
+                f'skip="{name}" to go on without it'
             )
 
     def entries(self) -> dict[str, EntryKind]:

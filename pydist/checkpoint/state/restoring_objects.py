@@ -342,6 +342,8 @@ def _resumed_streams(
         with channel.all_or_raise():
             return generators.split_streams(saved.read(channel.rank))
 
+    if not saved.differs_by_rank:
+        saved_size = min(saved_size, 2)  # Two ranks that saved the same stand for any number.
     saved_digests, live_digests = _gather_digests(channel, saved, saved_size, live)
     streams = {}
     with channel.all_or_raise():

@@ -83,16 +83,32 @@ def megatron_on_the_cpu():
         child.kill()
 
 
-@megatron_on_the_cpu()
 def write_megatron(folder):
     save_with_megatron(folder, "dense", DENSE, {"tp": 2}, "fully_reshardable")
     save_with_megatron(folder, "sparse", SPARSE, {"ep": 2, "is_spread": False}, None)
     save_with_megatron(folder, "buckets", DENSE, {"pp": 2}, "dp_reshardable")
 
 
+def write_as_verl_lays_out(folder):
+    """Megatron's own files, in the folders into which verl's Megatron workers put them."""
+    from megatron.core import dist_checkpointing
+
+    trainer = stepped(Megatron(DENSE))
+    model = trainer.model[0].module.sharded_state_dict()
+    metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    optimizer = trainer.optimizer.sharded_state_dict({"model": model}, metadata=metadata)
+    actor = folder / "verl-megatron" / "actor"
+    for name, part in {"optimizer": optimizer, "model": model}.items():
+        (actor / name / "dist_ckpt").mkdir(parents=True, exist_ok=True)
+        dist_checkpointing.save({name: part}, actor / name / "dist_ckpt")
+    (actor / "ckpt_contents.json").write_text("{}")
+
+
 def write(rank, folder):
     write_dcp(folder)
-    write_megatron(folder)
+    with megatron_on_the_cpu():
+        write_megatron(folder)
+        write_as_verl_lays_out(folder)
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +160,13 @@ def test_megatrons_default_format_is_found_in_its_run_and_resumes(saved, tmp_pat
     check_weights(tmp_path / "run", saved / "dense", tmp_path / "out", torch.bfloat16)
     trainer = Fsdp(DENSE, 1)
     assert load_state(tmp_path / "run", trainer.state) == {"iteration": 2}
+    trainer.step(2)
+    trainer.assert_is_unbroken(3)
+
+
+def test_an_optimizer_that_verl_keeps_apart_from_megatrons_model_resumes(saved):
+    trainer = Fsdp(DENSE, 1)
+    load_state(saved / "verl-megatron", trainer.state)
     trainer.step(2)
     trainer.assert_is_unbroken(3)
 
@@ -495,7 +518,8 @@ def write_newer_megatron(rank, folder):
     sys.path[:0] = site("bridge")
     vars(typing).setdefault("override", lambda method: method)
     warnings.warn = lambda *_, **__: None  # It is given arguments of Python 3.12.
-    write_megatron(folder)
+    with megatron_on_the_cpu():
+        write_megatron(folder)
 
 
 @pytest.mark.stacks

@@ -5,6 +5,7 @@ import decimal
 import random
 import shutil
 import warnings
+import zoneinfo
 
 import numpy as np
 import pytest
@@ -150,6 +151,9 @@ def write_dcp(folder):
     model, optimizer = get_state_dict(trainer.model, trainer.optimizer, options=flattened)
     ema = {"decay": 0.5, "shadow": {name: 2 * tensor for name, tensor in model.items()}}
     extras = {"ema": ema, "began": BEGAN, "price": decimal.Decimal(3), "step": torch.tensor(2)}
+    circle = []
+    circle.append(circle)
+    extras |= {"zoned": BEGAN.astimezone(zoneinfo.ZoneInfo("UTC")), "circle": (circle,)}
     dcp.save(model | {"optimizer": optimizer} | extras, checkpoint_id=folder / "at the top")
 
     state = {"model": model, "optimizer": optimizer, "step": 2, "loss": rank / 2}
@@ -226,7 +230,7 @@ def test_they_convert_and_resume_from_a_bucket(saved, tmp_path, monkeypatch):
 
 def test_an_entry_is_read_only_if_it_is_asked_for(saved):
     state = Fsdp(SPARSE).state
-    with pytest.warns(UserWarning, match="also has .*price"):
+    with pytest.warns(UserWarning, match="also has price, zoned, circle, which"):
         values = load_state(saved / "at the top", state | {"began": None}, skip="ema")
     assert values == {"began": BEGAN, "step": 2}
     with pytest.raises(PydistError, match="price .*names decimal.Decimal, and pydist runs no code"):
@@ -280,13 +284,19 @@ def test_a_folder_within_the_checkpoint_is_told_apart(saved, tmp_path, capsys):
     assert f"give {folder}" in refusal_to_convert(folder / "optimizer_0", tmp_path, capsys)
 
 
-def test_a_checkpoint_of_transformers_trainer_resumes(tmp_path):
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_checkpoint_of_transformers_trainer_resumes(tmp_path, has_lora):
     def trainer(seed):
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=3, save_steps=2, use_cpu=True, report_to=[], disable_tqdm=True
         )
         rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 32
-        model = transformers_model(SPARSE, seed=seed)
+        model = transformers_model(SPARSE, seed=0 if has_lora else seed)
+        if has_lora:
+            import peft
+
+            config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+            model = peft.get_peft_model(model, config)
         return transformers.Trainer(model, arguments, train_dataset=rows)
 
     with warnings.catch_warnings(action="ignore"):
@@ -294,6 +304,8 @@ def test_a_checkpoint_of_transformers_trainer_resumes(tmp_path):
         theirs, ours = trainer(1), trainer(2)
         for each in (theirs, ours):
             each.create_optimizer_and_scheduler(3)
+        if has_lora:
+            theirs._load_from_checkpoint(str(tmp_path / "checkpoint-2"))
         theirs._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-2"))
         theirs._load_rng_state(str(tmp_path / "checkpoint-2"))
     wanted = draws()
@@ -302,5 +314,30 @@ def test_a_checkpoint_of_transformers_trainer_resumes(tmp_path):
     assert draws() == wanted
     assert_equal(ours.optimizer.state_dict(), theirs.optimizer.state_dict())
     assert ours.lr_scheduler.state_dict() == theirs.lr_scheduler.state_dict()
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
+    opened = transformers.AutoModelForCausalLM.from_pretrained
+    model = theirs.model if has_lora else opened(tmp_path / "checkpoint-2")
     assert_equal(ours.model.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_model_is_found_within_the_module_that_was_saved(tmp_path):
+    model = transformers_model(DENSE)
+    inner = torch.nn.ModuleDict({"net": model})
+    wrapper = torch.nn.ModuleDict({"outer": inner})
+    optimizer = torch.optim.AdamW(wrapper.parameters())
+    state = {"model": wrapper.state_dict(), "optimizer": optimizer.state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "one")
+    other = transformers_model(DENSE, seed=1)
+    pydist.load_checkpoint(tmp_path / "one", pydist.layout_of(other), into=other)
+    assert_equal(other.state_dict(), model.state_dict())
+    with pytest.raises(PydistError, match="only numbers .* another module"):
+        load_state(tmp_path / "one", fresh_state(DENSE))
+
+    inner["head"] = torch.nn.Linear(2, 2)
+    dcp.save(wrapper.state_dict(), checkpoint_id=tmp_path / "head")
+    with pytest.raises(PydistError, match="outer.head.bias.*no place"):
+        pydist.load_checkpoint(tmp_path / "head", pydist.layout_of(other))
+    inner["teacher"] = other
+    dcp.save(wrapper.state_dict(), checkpoint_id=tmp_path / "two")
+    with pytest.raises(PydistError, match="each of outer.net, outer.teacher"):
+        pydist.load_checkpoint(tmp_path / "two", pydist.layout_of(other))
