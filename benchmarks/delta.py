@@ -29,7 +29,7 @@ STEPS = 6
 _Versions = list[Tensor]
 
 
-def _train(rate: float) -> _Versions:
+def real_step(rate: float) -> _Versions:
     """The last two steps' flat bfloat16 weights, of a policy gradient on this project's manual."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -97,7 +97,7 @@ def _sizes(rank: int, rate: float, versions: _Versions) -> None:
         print(f"    XOR with zstd {xor:.2f}, index and value 6; unchanged {same} bytes", flush=True)
 
 
-def _at_one_percent(versions: _Versions) -> _Versions:
+def at_one_percent(versions: _Versions) -> _Versions:
     """A real step, with only enough of its changes to touch 1% of the values."""
     old, new = versions
     kept = torch.rand(len(old), generator=torch.Generator().manual_seed(0))
@@ -214,8 +214,8 @@ def _body(rank: int, steps: dict[float, _Versions], sparse: _Versions) -> None:
 
 
 def main() -> None:
-    steps = {rate: _train(rate) for rate in (1e-6, 1e-5)}
-    sparse = _at_one_percent(steps[1e-5])
+    steps = {rate: real_step(rate) for rate in (1e-6, 1e-5)}
+    sparse = at_one_percent(steps[1e-5])
     ranks.run(2, _body, steps, sparse)
     _publishing(sparse)
     ranks.run(1, _publishing_memory, sparse)

@@ -24,23 +24,38 @@ from benchmarks.ranks import MODEL, free_port
 from pydist.shell.collective import collective
 
 
-def _join(port: int, rank: int, weights: Any, load: Any) -> tuple[Any, pydist.Resharder]:
+def _join(
+    port: int, rank: int, weights: Any, load: Any, workers: int
+) -> tuple[Any, pydist.Resharder]:
     """A bare Resharder from the trainer, ranks 0 and 1, to the engine, which gives `load`."""
-    group = pydist.connect("127.0.0.1", port, rank=rank, world_size=4)
+    group = pydist.connect("127.0.0.1", port, rank=rank, world_size=2 + workers)
     src = pydist.layout_of(None if load else weights, group=group)
     dst = pydist.trace_layout(weights if load else None, load, model=src.model, group=group)
     return group, pydist.Resharder(pydist.plan_reshard(src, dst), group=group, keep_mapped=True)
 
 
 def _broadcast(group: pydist.Connection, tensors: Any) -> Iterator[tuple[str, Tensor]]:
-    """Send tensors over gloo, from the trainer's rank 0 to both workers at once."""
+    """Send tensors over gloo, from the trainer's rank 0 to all workers at once."""
     with collective(group, "broadcast") as channel:
         for name, tensor in tensors:
             if channel.rank == 0:
-                channel.swap([(2, tensor), (3, tensor)], [])
+                channel.swap([(worker, tensor) for worker in range(2, channel.size)], [])
             elif channel.rank > 1:
                 channel.swap([], [(0, tensor)])
             yield name, tensor
+
+
+def join_as_trainer(port: int, rank: int, model: Any, workers: int) -> tuple[Any, pydist.Resharder]:
+    """The trainer's side of `Extension.join`."""
+    group, sync = _join(port, rank, model, None, workers)
+    pydist.share({name: weight.shape for name, weight in model.named_parameters()}, group=group)
+    return group, sync
+
+
+def broadcast_all(group: pydist.Connection, tensors: Any) -> None:
+    """The trainer's side of `Extension.gathered`."""
+    for _ in _broadcast(group, tensors):
+        pass
 
 
 class Extension:
@@ -48,7 +63,10 @@ class Extension:
 
     def join(self: Any, port: str) -> None:
         module = self.get_model()
-        self.group, self.sync = _join(int(port), 2 + self.rank, module, module.load_weights)
+        workers = self.parallel_config.world_size
+        self.group, self.sync = _join(
+            int(port), 2 + self.rank, module, module.load_weights, workers
+        )
         self.shapes = pydist.share(group=self.group)
 
     def bare(self: Any) -> None:
@@ -153,31 +171,22 @@ def _compare(url: str, rank: int, model: Any) -> None:
         engine_side = pool.submit(post, "collective_rpc", method=method, args=arguments)
         return trainer_side(), engine_side.result()
 
-    def join() -> tuple[Any, pydist.Resharder]:
-        group, sync = _join(port, rank, model, None)
-        pydist.share({name: weight.shape for name, weight in model.named_parameters()}, group=group)
-        return group, sync
-
     def bare() -> None:
         pydist.barrier(group=group)
         seconds.append(sync.run(model, None).seconds)
 
-    def broadcast_all(whole: Any) -> None:
-        for _ in _broadcast(group, whole):
-            pass
-
     def gathered() -> None:
         post("pause?mode=wait")
         whole = ((name, parameter.full_tensor()) for name, parameter in model.named_parameters())
-        with_workers("gathered", partial(broadcast_all, whole))
+        with_workers("gathered", partial(broadcast_all, group, whole))
         post("resume")
 
     def send(_: object, whole: Any) -> None:
-        with_workers("reloaded", partial(broadcast_all, whole))
+        with_workers("reloaded", partial(broadcast_all, group, whole))
 
     def by_trl() -> None:
         if rank:  # The connection counts its calls on every rank.
-            broadcast_all(())
+            broadcast_all(group, ())
         trl.sync_weights()
 
     def compare(label: str, engines: pydist.Engines) -> None:
@@ -211,6 +220,7 @@ def _compare(url: str, rank: int, model: Any) -> None:
     flush = partial(post, "reset_prefix_cache")
     port = pydist.share(free_port())
     trl = _trl(model, rank, SimpleNamespace(update_named_params=send, reset_prefix_cache=flush))
+    join = partial(join_as_trainer, port, rank, model, workers=2)
     (group, sync), _ = with_workers("join", join, str(port))
     with pydist.connect_engines(url, model) as engines:
         compare("staged", engines)

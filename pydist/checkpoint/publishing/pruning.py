@@ -151,7 +151,9 @@ class Pruner:
         key = (number, self._history.listing(number))
         if key not in self._summaries:
             manifest = self._history.get(number)
-            summary = manifest and _VersionSummary(manifest.time, manifest.anchor is not None)
+            summary = None
+            if manifest is not None:
+                summary = _VersionSummary(manifest.time, manifest.anchor is not None)
             self._summaries[key] = summary
         return self._summaries[key]
 

@@ -84,7 +84,7 @@ class ChainStep:
         return self._table_rows
 
     def _find_table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
-        found = {}
+        found: dict[int, TableRows] = {}
         for file_name, file_parts in self._files.items():
             table = self.listing.get(table_name(file_name))
             if table is None or any(part.tensor >= len(sizes_bytes) for part in file_parts):

@@ -187,7 +187,9 @@ class Rollout:
         """Do all that comes before a group's pause: connect, and stage."""
         roster = self._roster
         if not roster.is_connected(group):
-            self._log(f"reconnecting to {abbreviate(group)} (phase: connect)")
+            # A follower makes even its first connections here, and so that is no news.
+            if self._manner.waits_for_silent:
+                self._log(f"reconnecting to {abbreviate(group)} (phase: connect)")
             self._reconnected.add(group)
             if problems := (yield from roster.join(group, self.template)):
                 return problems

@@ -8,6 +8,7 @@ from pydist.serving.protocol.problems import UpdateFailure
 from pydist.serving.trainer.engines import Engines, update_servers
 from pydist.serving.trainer.options import UpdateOptions, new_owner
 from pydist.serving.trainer.reports import UpdateReport
+from pydist.shell.timeouts import Timeout
 
 __all__ = ["Feed", "FeedResult", "new_owner"]
 
@@ -41,7 +42,7 @@ class Feed:
         version: WeightVersion,
         in_flight: InFlight = "wait",
         keep_kv_cache: bool = False,
-        drain_timeout: float | None = None,
+        drain_timeout: Timeout | None = None,
         max_unavailable: int | None = None,
     ) -> FeedResult:
         """Collective. Update those of the servers that lack `weights_id`, and tell no other.

@@ -19,7 +19,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.versions import Manifest
@@ -162,19 +161,15 @@ class Follower:
 
     def _connect(self, tensors: OwnTensors, address: str) -> Engines:
         options = self._options
-        connect = partial(
-            connect_engines,
-            address=address,
-            api_key=options.api_key,
-            timeout=options.timeout,
-            **options.connecting,
-        )
+        arguments = {"address": address, "api_key": options.api_key, "timeout": options.timeout}
+        connecting: dict[str, Any] = {**arguments, **options.connecting}
         adapter = tensors.published.adapter
         if adapter is None:
-            return connect([], tensors.weights, layout=tensors.layout)
+            return connect_engines([], tensors.weights, layout=tensors.layout, **connecting)
         base_sums = tensors.published.base_sums
         factors = StoredAdapter(tensors.weights, adapter, base_sums) if tensors.weights else None
-        return connect([], factors, lora="adapter", adapter_name=self._adapter_name())
+        name = self._adapter_name()
+        return connect_engines([], factors, lora="adapter", adapter_name=name, **connecting)
 
     def _update(self, manifest: Manifest, urls: list[str]) -> FeedResult:
         update = self._options.update

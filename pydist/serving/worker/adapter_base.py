@@ -44,7 +44,9 @@ def _trace_sample(
         name: weight.shape for name, weight in sums.items() if known.get(name) == weight.shape
     }
     vectors = {name: shape for name, shape in shapes.items() if len(shape) == 1}
-    for chosen in filter(None, (shapes, vectors)):
+    for chosen in (shapes, vectors):
+        if not chosen:
+            continue
         model = ModelSpec.from_shapes(chosen, dtypes={name: sums[name].dtype for name in chosen})
         with suppress(PydistError):
             return model, base.trace(model, model)

@@ -10,9 +10,10 @@ from sglang.launch_server import run_server
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from tests.stacks.sglang_cpu import blackwell, habits
+from tests.stacks.sglang_cpu import blackwell, experts, habits
 
 habits.install()
+experts.install()
 if os.environ.get("ENGINE_BLACKWELL"):
     blackwell.install()
 multiprocessing.set_start_method("fork")
