@@ -6,6 +6,7 @@ worker idled between steps, and how much longer than usual it took over steps th
 tokens again. The trainer's own use of the cores is not in it, since a GPU would not feel that.
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -126,16 +127,14 @@ def _lost_seconds(steps: Sequence[Step], usual: Sequence[Step]) -> float:
 
 def _trl(url: str, model: Any, send_weights: Callable[[Any], object]) -> Any:
     """TRL's own trainer, as far as its sync needs one. gloo stands in for its NCCL."""
-    from accelerate import Accelerator
-    from trl import AsyncGRPOTrainer
     from trl.generation.async_vllm_client import AsyncVLLMClient
 
     client = AsyncVLLMClient(url)
     transfer = SimpleNamespace(pause=client.pause, resume=client.resume, send_weights=send_weights)
-    trainer: Any = object.__new__(AsyncGRPOTrainer)
+    trainer: Any = object.__new__(importlib.import_module("trl").AsyncGRPOTrainer)
     vars(trainer).update(
         model=model,
-        accelerator=Accelerator(cpu=True),
+        accelerator=importlib.import_module("accelerate").Accelerator(cpu=True),
         weight_transfer=transfer,
         model_version=0,
         rollout_worker=None,

@@ -150,7 +150,7 @@ def _checkpoints(bench: _Bench) -> None:
     row.time(
         "load_checkpoint",
         lambda: pydist.load_checkpoint(bench.folder, engine, into=shard),
-        shard.buffers.values(),
+        shard.values(),
         {"safe_open with slicing": slicing},
         repeats=5,
     )

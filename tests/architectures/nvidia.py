@@ -49,7 +49,7 @@ def _dense_backend(_, selected, attn_selector_config, **options):
 
 def _check_experts(config, check=FusedMoEConfig.__post_init__):
     """Only a card has experts without a gate, which Nemotron-H's are."""
-    with mock.patch.object(_PLATFORM, "is_cuda_alike", lambda _: not config.is_act_and_mul):
+    with mock.patch.object(_PLATFORM, "is_cuda_alike", return_value=not config.is_act_and_mul):
         check(config)
 
 

@@ -112,7 +112,7 @@ _PUBLISHED_NAMES = {
     },
     "KimiLinearForCausalLM": {r"\.block_sparse_moe\.(?=\w+_proj\.)": ".mlp."},
 }
-"""Where published files differ from what `save_pretrained` writes. Both libraries must load them."""
+"""Where published files differ from what `save_pretrained` writes. Both libraries load them."""
 
 
 def write_published(name, folder):

@@ -173,7 +173,7 @@ class _Finder:
         located = []
         offset = 0
         while offset < masters.numel:
-            candidates = []
+            candidates: list[_Parameter] = []
             for form, by_sample in self._by_sample.items():
                 if offset + form.numel in chunk_ends and offset + form.numel <= masters.numel:
                     sample = self._sample(masters.tensor_at(offset, (form.sample_numel,)), form)

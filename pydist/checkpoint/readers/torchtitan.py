@@ -86,7 +86,7 @@ class TorchtitanTranslation:
 
     def __call__(self, tensors: ChunkedTensors) -> ChunkedTensors:
         """A tensor that has no Hugging Face name keeps its own, and so is refused as a stray."""
-        translated = {}
+        translated: dict[str, ChunkedTensor] = {}
         for name, tensor in tensors.items():
             in_layer = _IN_LAYER.fullmatch(name)
             parts = dict(self._in_layer(in_layer[2], located_once(tensor))) if in_layer else {}

@@ -105,7 +105,7 @@ class LoadPlan:
             skip=skip,
             spare_bytes=self._spare_bytes,
         )
-        self.writes.append(write)
+        self.writes.append(write.write)
         self.nbytes += write.nbytes
         self._spare_bytes -= write.fetched_bytes
 

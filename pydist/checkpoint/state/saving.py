@@ -195,7 +195,7 @@ def _write_indexes(
 ) -> None:
     """Write each folder's index and config. The top folder gets its own only at the commit."""
     names = [name for name in collected.folders if name != TOP_FOLDER]
-    files = {}
+    files: dict[str, bytes] = {}
     for name in names:
         folder = collected.folders[name]
         shards = written[name]

@@ -196,8 +196,8 @@ class Retention:
             if is_known(folder.state) and folder.step not in self._saved_steps:
                 self._resumed_step = max(self._resumed_step, folder.step)
 
-        own = []
-        others = []
+        own: list[StepFolder] = []
+        others: list[StepFolder] = []
         for folder in earlier:
             if folder.contents is StepContents.OWN_STATE:
                 is_own = overwrite or is_known(folder.state) or folder.step <= self._resumed_step

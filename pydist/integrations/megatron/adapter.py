@@ -136,7 +136,7 @@ def _require_fixed_routers(model: nn.Module) -> None:
         for path, module in model.named_modules()
         if getattr(module, "enable_expert_bias", False)
         and not getattr(module, "frozen_expert_bias", False)
-        and module.config.moe_router_bias_update_rate  # type: ignore[union-attr]
+        and module.config.moe_router_bias_update_rate
     ]
     if moving:
         raise PydistError(

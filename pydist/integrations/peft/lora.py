@@ -125,7 +125,7 @@ def _windows_of(name: str, weight: Tensor) -> list[Window]:
         return []
     stack_shape = (1, *place.shape)[-3:]
     _, starts, shapes = boxes_of_ranges(np.array([stack_shape]), np.array([begin]), np.array([end]))
-    windows = []
+    windows: list[Window] = []
     for start, stop in zip(starts.tolist(), (starts + shapes).tolist(), strict=True):
         windows.append(tuple(((low, high),) for low, high in zip(start, stop, strict=True)))
     return windows
@@ -185,7 +185,7 @@ def _merge_batch(shards: Sequence[tuple[LoraMerge, Tensor]], scratch_bytes: int)
             sharded_factors += [factors.a, factors.b]
     whole_factors = iter(wholes(sharded_factors))
 
-    updates = []
+    updates: list[LowRankUpdate] = []
     for merge, shard in shards:
         adapters = [
             (factors._replace(a=next(whole_factors), b=next(whole_factors)), scale)

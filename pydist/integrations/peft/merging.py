@@ -89,7 +89,7 @@ class _Recipe:
         pending: Sequence[tuple[LoraMerge, Tensor]],
     ) -> None:
         self._owners = list(map(trainers_own, entries.values()))
-        self._layers = list(filter(_is_pefts, model.modules()))
+        self._layers: list[Any] = list(filter(_is_pefts, model.modules()))
         self._settings = self._live_settings()
         self._further_values: list[Any] = []
         """What is no entry, such as a dequantised weight. These have the next positions."""

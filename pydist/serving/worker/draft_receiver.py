@@ -172,7 +172,7 @@ class DraftReceiver(ModuleReceiver):
         # Engines rewrite a draft's config, and what a draft computes changes no output. So only
         # sizes are compared, and those of prediction layers have been, as the target's.
         if not self.facts.is_prediction:
-            self._refuse_other_sizes(model, ["num_hidden_layers"])
+            self._refuse_other_sizes(model.config_json, ["num_hidden_layers"])
         return self._inspect(model)
 
     @cached_property

@@ -14,7 +14,7 @@ from torch import Tensor
 from pydist.checkpoint.readers.reading import model_of_config
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.traced import ShardMetadata
-from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX
+from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.serving.protocol.calibration import ScaleLimit
@@ -105,6 +105,7 @@ class ModuleReceiver(ABC):
     `revision`. The public methods are described in `Receiver`.
     """
 
+    memory_option: str
     doubt: str | None = None
     _own_settings: tuple[str, ...] = ()
     """Settings that the engine chooses for itself, so that no config could make them agree."""
@@ -125,6 +126,10 @@ class ModuleReceiver(ABC):
         self._limits: list[ScaleLimit] = []
         self._addresses = Addresses(module, device)
         self._cached_trace = lru_cache(8)(self._trace)
+
+    @abstractmethod
+    def scheme(self) -> BlockFp8 | None:
+        """As in `Receiver`."""
 
     @abstractmethod
     def _as_loaded(self) -> AbstractContextManager[None]:

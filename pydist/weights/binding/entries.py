@@ -165,7 +165,7 @@ class _Walk:
         # The views go in first to keep the parameters' order, and again to replace placeholders.
         views = {prefix + name: view for name, view in self._views.get(module, {}).items()}
         entries |= views
-        module._save_to_state_dict(entries, prefix, True)  # type: ignore[no-untyped-call]
+        module._save_to_state_dict(entries, prefix, True)
         entries |= views
         flat = module._parameters.get(fsdp1.FLAT_PARAMETER)
         if flat is not None and fsdp1.is_viewed(flat, self._views):

@@ -255,8 +255,10 @@ class LocalDecoder:
             case "scalar":
                 return value["value"].to("cpu" if value["is_on_host"] else known.device)
             case "sparse":
-                parts = self.decode(value["parts"])
-                return torch.sparse_coo_tensor(*parts, size=value["shape"], check_invariants=True)
+                indices, values = self.decode(value["parts"])
+                return torch.sparse_coo_tensor(
+                    indices, values, value["shape"], check_invariants=True
+                )
             case "sharded":
                 return self._sharded(value)
             case "subclass":
@@ -284,7 +286,7 @@ class LocalDecoder:
     def _tensor(self, record: Mapping[str, Any]) -> Tensor:
         number, start = record["place"]
         block = self._blocks[number]
-        flat = block.narrow(0, start, math.prod(record["shape"]))
+        flat: Tensor = block.narrow(0, start, math.prod(record["shape"]))
         # Kernels expect a tensor to begin where the allocator would put it.
         if len(flat) < len(block):
             flat = flat.clone()
