@@ -85,5 +85,5 @@ from .shell.objects import object_to_tensor as object_to_tensor
 from .shell.objects import tensor_to_object as tensor_to_object
 from .shell.process import init_process_group as init_process_group
 from .shell.process import process_group as process_group
-from .weights.discovery import layout_of as layout_of
 from .weights.discovery import trace_layout as trace_layout
+from .weights.sharded_model import layout_of as layout_of

@@ -17,14 +17,17 @@ __all__ = [
     "Table",
     "add_products",
     "apply_patch",
+    "apply_records",
     "block_digests",
     "cut_ranges",
     "digest",
+    "digests",
     "first_fault",
     "largest",
     "legs",
     "locate",
     "make_patch",
+    "make_records",
     "merge",
     "publish",
     "reaches",
@@ -63,6 +66,9 @@ def traffic(job: _Job, most_links: int) -> tuple[_Ints, _Ints, int, list[int] | 
 def digest(words: _Bytes, unit: int, first: int) -> int:
     """The checksum of words of `unit` bytes, from position `first` on: digest.rs."""
 
+def digests(data: _Bytes, spans: _Ints, unit: int, threads: int) -> NDArray[np.uint64]:
+    """The checksum of each (first byte, size, position in bytes) of `data`: digest.rs."""
+
 def block_digests(
     file: _Bytes, block_bytes: int, numbers: NDArray[np.uintp], seed: int, threads: int
 ) -> NDArray[np.uint64]:
@@ -81,6 +87,16 @@ def make_patch(old: _Bytes, new: _Bytes, form: _WordFormat) -> tuple[bytes | Non
 
 def apply_patch(words: _Bytes, patch: bytes, form: _WordFormat) -> _Positions:
     """Patch a page in place, and return the positions. After an error the page means nothing."""
+
+def make_records(
+    held: _Bytes, new: _Bytes, pages: _Ints, form: _WordFormat, threads: int
+) -> list[bytes]:
+    """Bring pages of `held` to their `new` values, and return their records: delta/records.rs."""
+
+def apply_records(
+    held: _Bytes, records: _Bytes, tensors: _Ints, form: _WordFormat, threads: int
+) -> list[bool]:
+    """Patch tensors in place, and say of each whether its records fitted: delta/records.rs."""
 
 def locate(views: _Ints, positions: _Positions, word: int, sizes: NDArray[np.uintp]) -> _Ints:
     """Rows of (buffer, offset) for positions among the views' words: delta/scatter.rs."""

@@ -41,6 +41,14 @@ fn matrix<'a>(table: &'a InputTable) -> Result<Matrix<'a>> {
     Matrix::new(numbers, table.shape()[1])
 }
 
+/// A table of `N` columns of sizes and offsets.
+fn size_rows<const N: usize>(table: &InputTable) -> Result<Vec<[usize; N]>> {
+    let numbers = table.as_slice().map_err(|error| Error(error.to_string()))?;
+    ensure!(table.is_c_contiguous() && table.shape()[1] == N, "a table needs {N} columns");
+    ensure!(numbers.iter().all(|&number| number >= 0), "a size is negative");
+    Ok(numbers.as_chunks::<N>().0.iter().map(|row| row.map(|number| number as usize)).collect())
+}
+
 fn output_table(py: Python<'_>, numbers: Vec<i64>, width: usize) -> PyResult<OutputTable<'_>> {
     let rows = numbers.len() / width;
     PyArray1::from_vec(py, numbers).reshape([rows, width])
@@ -152,6 +160,20 @@ mod _native {
     }
 
     #[pyfunction]
+    fn digests<'py>(
+        data: PyReadonlyArray1<'py, u8>,
+        spans: InputTable,
+        unit: usize,
+        threads: usize,
+    ) -> PyResult<Bound<'py, PyArray1<u64>>> {
+        let py = data.py();
+        let data = data.as_slice()?;
+        let spans = size_rows(&spans)?;
+        let sums = py.detach(|| crate::digest::digests(data, &spans, unit, threads))?;
+        Ok(PyArray1::from_vec(py, sums))
+    }
+
+    #[pyfunction]
     fn block_digests<'py>(
         file: Bytes<'py>,
         block_bytes: usize,
@@ -217,6 +239,35 @@ mod _native {
         let words = words.as_slice_mut()?;
         let positions = py.detach(|| codec::decode(words, patch, form, usize::MAX))?;
         Ok(PyArray1::from_vec(py, positions))
+    }
+
+    #[pyfunction]
+    fn make_records(
+        held: Bytes,
+        new: Bytes,
+        pages: InputTable,
+        form: WordFormat,
+        threads: usize,
+    ) -> PyResult<Vec<Vec<u8>>> {
+        let py = held.py();
+        let [held, new] = [buffer(&held)?, buffer(&new)?];
+        let pages = size_rows(&pages)?;
+        Ok(py.detach(|| delta::records::make(&held, &new, &pages, form, threads))?)
+    }
+
+    #[pyfunction]
+    fn apply_records(
+        held: Bytes,
+        records: PyReadonlyArray1<u8>,
+        tensors: InputTable,
+        form: WordFormat,
+        threads: usize,
+    ) -> PyResult<Vec<bool>> {
+        let py = held.py();
+        let held = buffer(&held)?;
+        let records = records.as_slice()?;
+        let tensors = size_rows(&tensors)?;
+        Ok(py.detach(|| delta::records::apply(&held, records, &tensors, form, threads))?)
     }
 
     #[pyfunction]

@@ -1,11 +1,8 @@
 //! The digests of a saved file's blocks. A reader of a part of the file checks only that part.
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use twox_hash::XxHash3_64;
 
-use crate::copy::engine::{Buffer, in_shares};
+use crate::copy::engine::{Buffer, map_in_threads};
 use crate::error::{Result, ensure};
 
 /// The XXH3-64 of each of the blocks with these numbers. The file's last block may be short.
@@ -20,19 +17,14 @@ pub fn block_digests(
     let count = file.len().div_ceil(block_bytes);
     ensure!(numbers.iter().all(|&number| number < count), "a block lies beyond its file");
 
-    let digests: Vec<AtomicU64> = numbers.iter().map(|_| AtomicU64::new(0)).collect();
-    let digest_share = |share: Range<u64>| {
-        for index in share.start as usize..share.end as usize {
-            let begin = numbers[index] * block_bytes;
-            let len = block_bytes.min(file.len() - begin);
-            // SAFETY: the block lies within the buffer, as was checked above.
-            let block = unsafe { std::slice::from_raw_parts(file.at(begin), len) };
-            digests[index].store(XxHash3_64::oneshot_with_seed(seed, block), Ordering::Relaxed);
-        }
-    };
-    let total_bytes = (numbers.len() as u64).saturating_mul(block_bytes as u64);
-    in_shares(numbers.len() as u64, total_bytes, threads, digest_share);
-    Ok(digests.into_iter().map(AtomicU64::into_inner).collect())
+    let total_bytes = numbers.len().saturating_mul(block_bytes);
+    Ok(map_in_threads(numbers.len(), total_bytes, threads, |index| {
+        let begin = numbers[index] * block_bytes;
+        let len = block_bytes.min(file.len() - begin);
+        // SAFETY: the block lies within the buffer, as was checked above.
+        let block = unsafe { std::slice::from_raw_parts(file.at(begin), len) };
+        XxHash3_64::oneshot_with_seed(seed, block)
+    }))
 }
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 //! A sum is the same however the words are divided among calls or a GPU's threads, and a change
 //! to any one word changes it. `csrc/convert.cuh` has the same keys.
 
-use crate::error::{Error, Result};
+use crate::copy::engine::map_in_threads;
+use crate::error::{Error, Result, ensure};
 use crate::masks::{Masks, Work, with_vectors};
 
 /// A hash of the position. It is odd, so that no change to a word can vanish in the product.
@@ -46,6 +47,28 @@ pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
         4 => Ok(with_vectors(Sum::<4> { bytes, first_position }, usize::MAX)),
         _ => Err(Error(format!("a word has 1, 2 or 4 bytes, not {unit}"))),
     }
+}
+
+/// The digest of each span of `bytes`, as (its first byte, its size, its position in bytes).
+///
+/// Any bytes after a span's last whole word count as words of one byte.
+pub fn digests(
+    bytes: &[u8],
+    spans: &[[usize; 3]],
+    unit: usize,
+    threads: usize,
+) -> Result<Vec<u64>> {
+    ensure!(unit > 0, "a word must have bytes");
+    let total_bytes = spans.iter().fold(0, |sum: usize, span| sum.saturating_add(span[1]));
+    let sums = map_in_threads(spans.len(), total_bytes.min(bytes.len()), threads, |index| {
+        let [begin, len, position] = spans[index];
+        let span = bytes.get(begin..begin.saturating_add(len));
+        let span = span.ok_or_else(|| Error("a span lies beyond its buffer".into()))?;
+        let (words, tail) = span.split_at(len / unit * unit);
+        let of_words = digest(words, unit, (position / unit) as u64)?;
+        Ok(of_words.wrapping_add(digest(tail, 1, position.wrapping_add(words.len()) as u64)?))
+    });
+    sums.into_iter().collect()
 }
 
 #[cfg(test)]

@@ -197,12 +197,12 @@ def prepare_load(
         rank = own_rank(layout) if rank is None else rank
         scheme = scheme_in(reader.config or {})
         reading = read_as(layout, stored, only, prefer_live=False, scheme=scheme)
-        source: WholeSource = reader.source
+        source: WholeSource = reader.source_to_load
         used: Collection[str] = reading.names.values()
         patterns = only
 
         if not reading.faults:
-            reader.hold(rows_read(reading, layout, rank, only))
+            reader.hold(rows_read(layout, reading, rank, only))
         else:
             # The files have other names or forms, which transformers' loader may know.
             module = module_behind(layout, into)

@@ -4,7 +4,8 @@ That sum can be taken in parts, given each part's position. So views may be cut 
 a second table, `packed`, is cut along with them. It says where each part would lie if the values
 were packed in the summed dtype: its buffer is the number of the sum, and its offset the position.
 
-On a GPU a kernel reads the values where they lie. Elsewhere torch reads and casts them.
+On a GPU a kernel reads the values where they lie. On the host, the copy engine packs and casts them
+into scratch, a part at a time. For any other device or cast, torch does that.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from pydist.copy.kernels import kernels_for
 from pydist.copy.launchers import Kernels
 from pydist.copy.memory import CPU, DTYPES, Memory, as_array
 from pydist.copy.scratch import Scratch
-from pydist.copy.table import can_convert
+from pydist.copy.table import CopyTable, can_convert
 from pydist.core.dtypes import NAMES, itemsize
 from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, cut_stream, indices_by_key
 from pydist.core.planning.transforms import CAST
@@ -78,6 +79,28 @@ def _terms_by_torch(
         yield number, _native.digest(as_array(values.cpu()), word_bytes, offset // word_bytes)
 
 
+def _terms_on_host(
+    views: Views, packed: Views, is_cast: bool, memory: Memory, scratch: Scratch
+) -> Iterator[tuple[int, int]]:
+    """As `_terms_by_torch`, but many views share each part."""
+    size = itemsize(NAMES[packed.dtype[0]])
+    area = scratch.on(CPU)
+    begins = np.cumsum(views.numel) - views.numel
+    parts, (views, packed) = cut_stream(begins, scratch.area_bytes // size, views, packed)
+    for _, rows in indices_by_key(parts):
+        part, places = views[rows], packed[rows]
+        nbytes = part.numel * size
+        offsets = np.cumsum(nbytes) - nbytes
+        in_area = Views.packed(0, places.dtype, offsets, part.shape)
+        CopyTable(*memory.locate(part, in_area), CPU, converts=is_cast).run(memory, area)
+        spans = np.column_stack([offsets, nbytes, places.offset])
+        word_bytes = min(size, _LARGEST_WORD_BYTES)
+        terms = _native.digests(
+            as_array(area.tensors[0]), spans, word_bytes, torch.get_num_threads()
+        )
+        yield from zip(places.buffer.tolist(), terms.tolist(), strict=True)
+
+
 def _terms_by_kernel(
     views: Views, packed: Views, is_cast: bool, memory: Memory, kernels: Kernels
 ) -> Iterable[tuple[int, int]]:
@@ -135,8 +158,12 @@ def checksums(
         casts = bool(is_cast[index[0]])
         device = devices[device_of[alike.buffer[0]]]
         kernels = None if device == CPU else kernels_for(device)
+        has_engine = not casts or can_convert(alike, alike_packed, CAST)
+        terms: Iterable[tuple[int, int]]
         with torch.inference_mode():
-            if kernels and (not casts or can_convert(alike, alike_packed, CAST)):
+            if device == CPU and has_engine:
+                terms = _terms_on_host(alike, alike_packed, casts, memory, scratch)
+            elif kernels and has_engine:
                 terms = _terms_by_kernel(alike, alike_packed, casts, memory, kernels)
             else:
                 terms = _terms_by_torch(alike, alike_packed, casts, memory, scratch)

@@ -7,7 +7,7 @@ way down, and can be hashed, cached and shared.
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
@@ -68,6 +68,9 @@ class Frozen(BaseModel, metaclass=_Freezing):
     def __hash__(self) -> int:
         return hash(tuple(self._arguments().values()))
 
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the fields, and validate them again when the pickle is opened."""
         return type(self).model_validate, (self._arguments(),)
@@ -82,7 +85,7 @@ class FrozenMap(Mapping[str, V]):
     """A mapping that cannot change, and unlike `MappingProxyType` can be hashed and pickled."""
 
     def __init__(self, items: Mapping[str, V]) -> None:
-        self._items = dict(items)
+        self._items = dict(items.items())
 
     def __getitem__(self, key: str) -> V:
         return self._items[key]
@@ -96,10 +99,21 @@ class FrozenMap(Mapping[str, V]):
     def __len__(self) -> int:
         return len(self._items)
 
+    # The dict's own views are read-only too, and far faster than those that `Mapping` would make.
+
+    def keys(self) -> KeysView[str]:
+        return self._items.keys()
+
+    def values(self) -> ValuesView[V]:
+        return self._items.values()
+
+    def items(self) -> ItemsView[str, V]:
+        return self._items.items()
+
     def __eq__(self, other: object) -> bool:
         """Two FrozenMaps must also agree in order, as the order numbers a model's tensors."""
         if isinstance(other, FrozenMap):
-            return list(self._items.items()) == list(other._items.items())
+            return self._items == other._items and list(self._items) == list(other._items)
         return self._items == other
 
     def __hash__(self) -> int:
@@ -174,8 +188,20 @@ def at_most(values: Iterable[V], limit: int, what: str) -> tuple[V, ...]:
     return taken
 
 
+def _is_plainly_a_shape(sizes: Sequence[object]) -> bool:
+    """A quick test that passes the usual shape. A model may have a million of them."""
+    numel = 1
+    for size in sizes[:MAX_DIMS]:
+        if type(size) is not int or size < 1:
+            return False
+        numel *= size
+    return len(sizes) <= MAX_DIMS and numel <= MAX_NUMEL
+
+
 def as_shape(value: Any, what: str = "a shape") -> tuple[int, ...]:
     """`value` as a tuple of sizes within the limits. `what` names it in the error."""
+    if type(value) in (tuple, list) and _is_plainly_a_shape(value):
+        return tuple(value)
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise PydistError(f"{what} must be a sequence of sizes, not {value!r}")
     sizes = islice(value, MAX_DIMS + 1)

@@ -84,8 +84,13 @@ def describe(weights: Weights, model: ModelSpec | None = None) -> RankDescriptio
     if any(entry.tied_to for entry in entries):
         entries = tuple(_ties_owned_by(saved_of_ties(module), entries))
     entries = tuple(with_sources(entries, traced, complete=False))
-    config_json = json.dumps(saved_config_of(module))
-    return RankDescription(entries, coordinates, tuple(traced.unsure), config_json)
+    return RankDescription(entries, coordinates, tuple(traced.unsure), saved_config_json(weights))
+
+
+def saved_config_json(weights: object) -> str | None:
+    """The config that `describe` gives the model of these weights, unless it is given one."""
+    module = convertible(weights)
+    return None if module is None else json.dumps(saved_config_of(module))
 
 
 def _whole_if_known(entry: LiveEntry, model: ModelSpec) -> LiveEntry:

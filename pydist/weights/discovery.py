@@ -41,44 +41,13 @@ _own_ranks: dict[int, int] = {}
 """This process's rank in each layout that was read off its weights, by the layout's id."""
 
 
-def layout_of(
-    weights: Weights | Sequence[nn.Module] | None,
-    *,
-    model: ModelSpec | None = None,
-    group: GroupLike | None = None,
-) -> Layout:
-    """The layout of live weights, read off their DTensor placements. Collective.
-
-    The logical tensors of a transformers model are those that `save_pretrained` would write. A
-    Megatron model, or a list of its chunks, needs `model`. It gives a `MegatronLayout` if that has
-    a family, and otherwise what a trace of Megatron-Bridge's mappings shows.
-
-    Args:
-        weights: A module or a mapping of tensors, or None on a rank that holds nothing.
-            Plain tensors count as replicated.
-        model: Gives the tensors its logical names, as the engine layouts need.
-        group: By default the default process group.
-
-    Raises:
-        PydistError: A placement cannot be expressed, or the tensors do not fit `model`. Or a
-            Megatron model has a setting that contradicts `model`'s config.
-        RankError: Another rank failed.
-
-    Example:
-        >>> pydist.layout_of(torch.nn.Linear(3, 2)).shapes(0)
-        {'weight': (2, 3), 'bias': (2,)}
-    """
-    with collective(group, "layout_of") as channel:
-        return discover_layout(channel, weights, model, SkipPatterns())
-
-
 def discover_layout(
     channel: Collective,
     weights: Weights | Sequence[nn.Module] | None,
     model: ModelSpec | None,
     skip: SkipPatterns,
 ) -> Layout:
-    """`layout_of`, within another call. `model` may lack the parameters that `skip` matches."""
+    """The work of `layout_of`. Collective. `model` may lack the parameters that `skip` matches."""
     description = RankDescription()
     with channel.all_or_raise() as ballot:
         weights = megatron.as_one_module(weights)

@@ -12,6 +12,7 @@ Whether a NaN is a fault depends on where the weights go, so callers ask for `re
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,13 +42,14 @@ from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.adapter import MegatronAdapterReader
 from pydist.integrations.megatron.layout import can_describe
 from pydist.integrations.peft.adapter import LoraAdapter
-from pydist.shell.collective import Collective
+from pydist.shell.collective import Collective, collective
+from pydist.shell.groups import GroupLike
 from pydist.weights.adapters import ScaleFolder, require_same_scales, view_of
 from pydist.weights.binding.binding import BoundTensors, Weights, entries_of
 from pydist.weights.binding.finite import first_fault, looks_like_a_mask
 from pydist.weights.binding.liveness import refuse_placeholders
 from pydist.weights.binding.modules import buffer_names, wrappers_own_buffers
-from pydist.weights.describing import placed_entries
+from pydist.weights.describing import placed_entries, saved_config_json
 from pydist.weights.discovery import discover_layout
 from pydist.weights.heads import without_heads
 from pydist.weights.placements import require_own_places
@@ -81,19 +83,18 @@ class _RememberedLayout(NamedTuple):
     rank_layout: _RankLayout
 
 
-_remembered: WeakKeyDictionary[nn.Module, dict[LoraMode | None, _RememberedLayout]] = (
-    WeakKeyDictionary()
-)
-"""Each module's last layout, for each way to take its LoRA. Every save makes a `ShardedModel`, and
-to trace a model each time would take longer than to copy its state."""
+_KEPT_LAYOUTS = 4
+_remembered: WeakKeyDictionary[nn.Module, deque[_RememberedLayout]] = WeakKeyDictionary()
+"""Each module's last layouts. Every save makes a `ShardedModel`, and to trace a model each time
+would take longer than to copy its state."""
 
 
-def _recall(module: nn.Module | None, lora: LoraMode | None, facts: object) -> _RankLayout | None:
-    """A module's remembered layout, if that was worked out from the same facts."""
-    remembered = None if module is None else _remembered.get(module, {}).get(lora)
-    if remembered is None or remembered.facts != facts:
-        return None
-    return remembered.rank_layout
+def _recall(module: nn.Module | None, facts: object) -> _RankLayout | None:
+    """A module's remembered layout, if one was worked out from the same facts."""
+    for remembered in () if module is None else tuple(_remembered.get(module, ())):
+        if remembered.facts == facts:
+            return remembered.rank_layout
+    return None
 
 
 def first_module(values: Iterable[object]) -> nn.Module | None:
@@ -167,8 +168,18 @@ class ShardedModel:
             if layout and is_megatron and can_describe(layout.model):
                 ballot.vote("can be read", True)
             entries = None if plain is None else placed_entries(plain)
-            facts = entries, layout, model, self._skip, id(channel.group), channel.rank
-            rank_layout = _recall(owner, lora, facts)
+            config = None if model else saved_config_json(plain)
+            facts = (
+                lora,
+                entries,
+                config,
+                layout,
+                model,
+                self._skip,
+                id(channel.group),
+                channel.rank,
+            )
+            rank_layout = _recall(owner, facts)
             ballot.vote("remembered", digest_of(rank_layout.layout) if rank_layout else None)
             ballot.vote("the layout", digest_of(layout) if layout else None)
             ballot.vote("skip", self._skip.patterns)
@@ -189,7 +200,8 @@ class ShardedModel:
             found = self._find_layout(channel, plain, layout, model, can_be_read)
             rank_layout = _RankLayout(found, channel.rank)
             if owner is not None:
-                _remembered.setdefault(owner, {})[lora] = _RememberedLayout(facts, rank_layout)
+                kept = _remembered.setdefault(owner, deque(maxlen=_KEPT_LAYOUTS))
+                kept.appendleft(_RememberedLayout(facts, rank_layout))
         self._rank_layout = rank_layout
         self.skipped = self._agree_on_skipped(channel)
 
@@ -413,6 +425,37 @@ class ShardedModel:
         )
         if fault:
             raise PydistError(f"{fault}, so {outcome}")
+
+
+def layout_of(
+    weights: Weights | Sequence[nn.Module] | None,
+    *,
+    model: ModelSpec | None = None,
+    group: GroupLike | None = None,
+) -> Layout:
+    """The layout of live weights, read off their DTensor placements. Collective.
+
+    The logical tensors of a transformers model are those that `save_pretrained` would write. A
+    Megatron model, or a list of its chunks, needs `model`. It gives a `MegatronLayout` if that has
+    a family, and otherwise what a trace of Megatron-Bridge's mappings shows.
+
+    Args:
+        weights: A module or a mapping of tensors, or None on a rank that holds nothing.
+            Plain tensors count as replicated.
+        model: Gives the tensors its logical names, as the engine layouts need.
+        group: By default the default process group.
+
+    Raises:
+        PydistError: A placement cannot be expressed, or the tensors do not fit `model`. Or a
+            Megatron model has a setting that contradicts `model`'s config.
+        RankError: Another rank failed.
+
+    Example:
+        >>> pydist.layout_of(torch.nn.Linear(3, 2)).shapes(0)
+        {'weight': (2, 3), 'bias': (2,)}
+    """
+    with collective(group, "layout_of") as channel:
+        return ShardedModel(channel, weights, model=model).layout
 
 
 def _agreed_adapter(parts: Sequence[AdapterSpec]) -> AdapterSpec | None:

@@ -1,6 +1,7 @@
 //! Buffers, threads, and the entry to the loops that copy runs. Callers check the bounds.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::copy::run::{LINE, PREFETCH_BYTES, Run};
@@ -90,6 +91,22 @@ pub fn in_shares(units: u64, bytes: u64, threads: usize, work: impl Fn(Range<u64
         }
         take_shares();
     });
+}
+
+/// The result of `work` for each of `count` items, which together have so many `bytes`.
+pub fn map_in_threads<T: Send + Sync>(
+    count: usize,
+    bytes: usize,
+    threads: usize,
+    work: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
+    in_shares(count as u64, bytes as u64, threads, |share| {
+        for index in share.start as usize..share.end as usize {
+            results[index].get_or_init(|| work(index));
+        }
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 /// Prefetches bytes that will soon be read. They need not lie in any buffer.

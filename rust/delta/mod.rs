@@ -15,10 +15,12 @@
 //!
 //! `codec` makes and applies patches. It uses `bits` for the codes, and `tile` to turn positions
 //! into ordinals and back. `scatter` then writes a page's changed words into the live tensors.
+//! `records` frames the patches of many pages, as published versions store them.
 //!
 //! docs/delta.md defines the format, and tests/delta.py is a slow twin of the codec.
 
 mod bits;
 pub mod codec;
+pub mod records;
 pub mod scatter;
 mod tile;

@@ -7,7 +7,11 @@ will lie on the disk. Since the batches form a layout, saving is a reshard like 
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, file_header
 from pydist.core.dtypes import itemsize
@@ -16,6 +20,7 @@ from pydist.core.geometry.pieces import PADDING, Pieces
 from pydist.core.geometry.strided_copy import StridedCopy, chain, piece_rows, strided_copy, without
 from pydist.core.layouts.kinds.traced import Held, ShardMetadata, TracedLayout
 from pydist.core.layouts.layout import Layout
+from pydist.core.memo import remembered
 from pydist.core.models.converted import Converted
 from pydist.core.models.spec import ModelSpec, catalog_of, model_with
 from pydist.core.values import FrozenMatrix
@@ -53,18 +58,47 @@ class TensorSlice(NamedTuple):
     at_bytes: int
     """Where the slice begins in its batch."""
 
+    @property
+    def in_batch(self) -> slice:
+        """The slice's bytes in its batch."""
+        return slice(self.at_bytes, self.at_bytes + (self.end - self.begin) * itemsize(self.dtype))
 
-class WriteBatch(NamedTuple):
+
+class SliceRun(NamedTuple):
+    """Slices of one dtype that follow one another in a batch, and are filled as one tensor."""
+
+    dtype: str
+    at_bytes: int
+    end_bytes: int
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class WriteBatch:
     """One buffer's worth of a writer's files, seen both as ranges of files and of tensors."""
 
     extents: list[FileExtent]
     slices: dict[str, TensorSlice]
     """By tensor name."""
 
+    @cached_property
+    def runs(self) -> dict[str, SliceRun]:
+        """By the name of each run's first tensor."""
+        runs: list[SliceRun] = []
+        for name, part in self.slices.items():
+            in_batch = part.in_batch
+            if runs and (runs[-1].dtype, runs[-1].end_bytes) == (part.dtype, in_batch.start):
+                dtype, at_bytes, _, names = runs.pop()
+            else:
+                dtype, at_bytes, names = part.dtype, in_batch.start, []
+            names.append(name)
+            runs.append(SliceRun(dtype, at_bytes, in_batch.stop, names))
+        return {run.names[0]: run for run in runs}
+
     @property
     def nbytes(self) -> int:
         """The bytes of the tensors, without headers and padding."""
-        return sum((part.end - part.begin) * itemsize(part.dtype) for part in self.slices.values())
+        return sum(run.end_bytes - run.at_bytes for run in self.runs.values())
 
 
 def batches_of(
@@ -117,6 +151,7 @@ def _take_slices(
     return slices
 
 
+@remembered
 def partly_held(model: ModelSpec) -> dict[str, list[StridedCopy]]:
     """The stored tensors that the live model holds only in part, each with the parts that it holds.
 
@@ -140,46 +175,55 @@ def partly_held(model: ModelSpec) -> dict[str, list[StridedCopy]]:
 
 
 def layout_of_batches(
-    model: ModelSpec,
-    slices_by_rank: Mapping[int, Mapping[str, TensorSlice]],
-    held_parts: Mapping[str, list[StridedCopy]],
+    model: ModelSpec, batches: Mapping[int, WriteBatch], held_parts: Mapping[str, list[StridedCopy]]
 ) -> Layout:
-    """The layout in which each writer holds its batch's slices, as flat tensors.
+    """The layout in which each writer holds its batch's runs, as flat tensors.
 
-    `held_parts` is from `partly_held`. Its tensors are padding outside those parts.
+    `batches` are by rank. `held_parts` is from `partly_held`, and its tensors are padding outside
+    those parts.
     """
     names: list[str] = []
-    for slices in slices_by_rank.values():
-        names += slices
+    for batch in batches.values():
+        names += batch.slices
     model = model_with(model, dict.fromkeys(names))
-    holdings = [_holding_of(model, slices, held_parts) for slices in slices_by_rank.values()]
+    holdings = [_holding_of(model, batch, held_parts) for batch in batches.values()]
     return TracedLayout(
         model=model,
-        ranks=tuple(slices_by_rank),
+        ranks=tuple(batches),
         holdings=tuple(holdings),
         seats=tuple(range(len(holdings))),
     )
 
 
 def _holding_of(
-    model: ModelSpec, slices: Mapping[str, TensorSlice], held_parts: Mapping[str, list[StridedCopy]]
+    model: ModelSpec, batch: WriteBatch, held_parts: Mapping[str, list[StridedCopy]]
 ) -> ShardMetadata:
     """One writer's local tensors, and the pieces of the model that fill them."""
     catalog = catalog_of(model)
     tensors = []
+    wholes = []
     tables = []
-    for local, (name, (begin, end, dtype, _)) in enumerate(slices.items()):
-        tensors.append(Held(name, (end - begin,), dtype, ()))
-        whole_slice = strided_copy(begin, 0, [(end - begin, 1, 1)])
-        if name in held_parts:
-            filled, padding = _split_off_padding(whole_slice, held_parts[name])
-        else:
-            filled, padding = [whole_slice], []
-        shape = model.shapes[name]
-        for run in filled:
-            tables.append(piece_rows(catalog.ids[name], local, run, shape, catalog.ndim))
-        for run in padding:
-            tables.append(piece_rows(PADDING, local, run, (), catalog.ndim))
+    for local, (run_name, run) in enumerate(batch.runs.items()):
+        size = itemsize(run.dtype)
+        tensors.append(Held(run_name, ((run.end_bytes - run.at_bytes) // size,), run.dtype, ()))
+        for name in run.names:
+            begin, end, _, at_bytes = batch.slices[name]
+            offset = (at_bytes - run.at_bytes) // size
+            shape = catalog.shapes[name]
+            if end - begin == math.prod(shape) and name not in held_parts:
+                wholes.append((catalog.ids[name], local, offset))
+                continue
+
+            whole_slice = strided_copy(begin, offset, [(end - begin, 1, 1)])
+            if name in held_parts:
+                filled, padding = _split_off_padding(whole_slice, held_parts[name])
+            else:
+                filled, padding = [whole_slice], []
+            for copy in filled:
+                tables.append(piece_rows(catalog.ids[name], local, copy, shape, catalog.ndim))
+            for copy in padding:
+                tables.append(piece_rows(PADDING, local, copy, (), catalog.ndim))
+    tables.append(Pieces.of_wholes(np.array(wholes, np.int64), catalog.padded_shapes).rows)
     rows = Pieces.join(tables, catalog.ndim).rows
     return ShardMetadata(tensors=tuple(tensors), pieces=FrozenMatrix(rows))
 

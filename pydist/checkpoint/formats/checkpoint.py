@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from pydist.core import dtypes
@@ -12,6 +12,7 @@ from pydist.core.geometry.partition import ceil_div, partition_balanced
 from pydist.core.layouts.kinds.unsharded import Headers, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
+from pydist.core.memo import remembered
 from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX
 from pydist.core.models.decoder import head_kind
 from pydist.core.models.families.builtin import BUILTIN
@@ -48,6 +49,14 @@ class StoredTensor(NamedTuple):
 def headers_in(stored: Mapping[str, StoredTensor]) -> Headers:
     """The shape and dtype of each stored tensor."""
     return {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()}
+
+
+def names_by_file(stored: Mapping[str, StoredTensor]) -> dict[Any, list[str]]:
+    """The names of the tensors in each file."""
+    by_file: dict[Any, list[str]] = {}
+    for file, names in groupby(stored, lambda name: stored[name].file):
+        by_file.setdefault(file, []).extend(names)
+    return by_file
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +130,7 @@ def stored_model(
     return whole_layout(model, headers, [0]).model
 
 
+@remembered
 def saved_model(
     layout: Layout, dtype: str | None, omitted: Collection[str], wide: Collection[str]
 ) -> ModelSpec:
@@ -129,7 +139,7 @@ def saved_model(
     With a `dtype`, floating tensors are cast to it, except the `wide` ones and FP8 scales.
     """
     index = index_of(layout)
-    codes = zip(index.names, index.dtypes, strict=False)
+    codes = zip(index.names, index.dtypes.tolist(), strict=False)
     saved_dtypes = {name: dtypes.NAMES[code] for name, code in codes}
     if dtype is not None:
         uncast = {*wide, *(name + SCALE_SUFFIX for name in quantized_names(layout.model))}

@@ -1,6 +1,10 @@
 """The header of a safetensors file: its length in 8 bytes, and JSON that places each tensor."""
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import TypeAlias
 
 from pydist.checkpoint.formats.checkpoint import StoredTensor
 from pydist.core import dtypes
@@ -12,6 +16,14 @@ from pydist.core.values import as_shape
 LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
+_MOST_KEPT_BYTES = 2 << 20
+
+_Entry: TypeAlias = tuple[str, int, tuple[int, ...], str]
+"""A tensor's name, its first byte in its file, its shape and its dtype."""
+
+
+class _QuantisedError(PydistError):
+    """A header is whole, and has a dtype that pydist does not move."""
 
 
 def _damaged(file: object, reason: object) -> PydistError:
@@ -28,43 +40,57 @@ def header_length(file: object, start: bytes, file_bytes: int) -> int:
     return length
 
 
-def stored_tensor(
-    file: object, name: str, shape: Sequence[int], dtype: str, offset_bytes: int = 0
-) -> StoredTensor:
-    """A header's entry. `dtype` is spelt as safetensors spells it."""
+def _checked_form(name: str, shape: Sequence[int], dtype: str) -> tuple[tuple[int, ...], str]:
     if dtype not in _DTYPES:
-        raise PydistError(f"{file} holds {name} as {dtype}, a quantised dtype")
-    shape = as_shape(shape, f"the shape of {name}")
-    return StoredTensor(file, offset_bytes, shape, _DTYPES[dtype])
+        raise _QuantisedError(f"holds {name} as {dtype}, a quantised dtype")
+    return as_shape(shape, f"the shape of {name}"), _DTYPES[dtype]
+
+
+def stored_tensor(file: object, name: str, shape: Sequence[int], dtype: str) -> StoredTensor:
+    """An entry of a header that someone else has parsed. `dtype` is spelt as in safetensors."""
+    try:
+        return StoredTensor(file, 0, *_checked_form(name, shape, dtype))
+    except _QuantisedError as error:
+        raise PydistError(f"{file} {error}") from None
+
+
+def _entries_in(text: bytes) -> tuple[list[_Entry], int]:
+    """A header's tensors in the order in which they lie, and the size of a file that they fill."""
+    header = json_object(text, "its header")
+    header.pop(_METADATA, None)
+    listed = []
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
+                listed.append((begin, end, name, *_checked_form(name, shape, dtype)))
+            case _:
+                raise PydistError(f"its header does not say where {name} is")
+    listed.sort(key=itemgetter(0, 1))
+
+    data_begin = LENGTH_BYTES + len(text)
+    entries = []
+    filled_bytes = 0
+    for begin, end, name, shape, dtype in listed:
+        if begin != filled_bytes or end - begin != math.prod(shape) * dtypes.itemsize(dtype):
+            raise PydistError(f"the offsets of {name} do not fit")
+        entries.append((name, data_begin + begin, shape, dtype))
+        filled_bytes = end
+    return entries, data_begin + filled_bytes
+
+
+_recent_entries = lru_cache(maxsize=16)(_entries_in)
+"""The files of a model and those of its moments have the same headers."""
 
 
 def parse_header(file: object, text: bytes, file_bytes: int) -> dict[str, StoredTensor]:
     """A file's tensors, in the order in which they lie. They must fill the file, with no gaps."""
+    parse = _recent_entries if len(text) <= _MOST_KEPT_BYTES else _entries_in
     try:
-        header = json_object(text, "its header")
+        entries, filled_bytes = parse(text)
+    except _QuantisedError as error:
+        raise PydistError(f"{file} {error}") from None
     except PydistError as error:
         raise _damaged(file, error) from None
-    header.pop(_METADATA, None)
-
-    entries = []
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
-                entries.append((begin, end, name, shape, dtype))
-            case _:
-                raise _damaged(file, f"its header does not say where {name} is")
-    entries.sort(key=lambda entry: entry[:2])
-
-    data_begin = LENGTH_BYTES + len(text)
-    tensors = {}
-    filled_bytes = 0
-    for begin, end, name, shape, dtype in entries:
-        tensors[name] = stored_tensor(file, name, shape, dtype, data_begin + filled_bytes)
-        if begin != filled_bytes or end - begin != tensors[name].nbytes:
-            raise _damaged(file, f"the offsets of {name} do not fit")
-        filled_bytes = end
-    if data_begin + filled_bytes != file_bytes:
-        raise _damaged(
-            file, f"it has {file_bytes} bytes, and should have {data_begin + filled_bytes}"
-        )
-    return tensors
+    if filled_bytes != file_bytes:
+        raise _damaged(file, f"it has {file_bytes} bytes, and should have {filled_bytes}")
+    return {name: StoredTensor(file, begin, shape, dtype) for name, begin, shape, dtype in entries}

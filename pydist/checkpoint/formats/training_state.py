@@ -6,8 +6,7 @@ are the stored keys. docs/training-state.md defines the format.
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -40,6 +39,7 @@ _ChildName: TypeAlias = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 """The name of a file or a folder within the state's folder. It cannot lead outside."""
 _ValueFiles: TypeAlias = Annotated[tuple[_ChildName, ...], Field(min_length=1)]
 """Files of packed values: one for each rank, or a single one if all ranks had the same value."""
+_Index: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 
 
 class OptimizerSettings(Frozen):
@@ -53,60 +53,16 @@ class OptimizerSettings(Frozen):
     """The settings of each distinct parameter group, as the text of a packed value."""
     scalars: tuple[str, ...]
     """Each distinct set of a parameter's scalars, such as its step, in the same form."""
-    parameters: Map[Map[tuple[Count, Count]]]
+    parameters: Map[Map[tuple[_Index, _Index]]]
     """By module and logical name, an index into `groups` and an index into `scalars`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for module_parameters in self.parameters.values():
-            for group_index, scalars_index in module_parameters.values():
+            for group_index, scalars_index in set(module_parameters.values()):
                 if group_index >= len(self.groups) or scalars_index >= len(self.scalars):
                     raise PydistError("a parameter has a group or scalars that are not listed")
         return self
-
-
-class TensorSettings(NamedTuple):
-    """The group and the scalars of one logical tensor, each as the text of a packed value."""
-
-    module: str
-    tensor: str
-    group: str
-    scalars: str
-
-
-def settings_by_tensor(settings: OptimizerSettings) -> Iterator[TensorSettings]:
-    """Spell out an optimizer's settings for each tensor. The inverse of `merge_settings`."""
-    for module, module_parameters in settings.parameters.items():
-        for tensor, (group_index, scalars_index) in module_parameters.items():
-            group = settings.groups[group_index]
-            scalars = settings.scalars[scalars_index]
-            yield TensorSettings(module, tensor, group, scalars)
-
-
-def merge_settings(
-    algorithms: Iterable[str], tensors: Iterable[TensorSettings]
-) -> OptimizerSettings:
-    """List each distinct group and set of scalars once.
-
-    A tensor may come several times, from its parts and from the ranks that hold them. It must
-    have the same settings each time.
-    """
-    group_indices: dict[str, int] = {}
-    scalars_indices: dict[str, int] = {}
-    parameters: dict[str, dict[str, tuple[int, int]]] = {}
-    for module, tensor, group, scalars in tensors:
-        group_index = group_indices.setdefault(group, len(group_indices))
-        scalars_index = scalars_indices.setdefault(scalars, len(scalars_indices))
-        indices = (group_index, scalars_index)
-        module_parameters = parameters.setdefault(module, {})
-        if module_parameters.setdefault(tensor, indices) != indices:
-            raise PydistError(f"the parts of {tensor} differ in their optimizer's settings or step")
-    return OptimizerSettings(
-        algorithms=tuple(sorted(set(algorithms))),
-        groups=tuple(group_indices),
-        scalars=tuple(scalars_indices),
-        parameters=parameters,
-    )
 
 
 class ListedEntry(Frozen):

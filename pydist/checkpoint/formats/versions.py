@@ -13,19 +13,17 @@ import hashlib
 import json
 import math
 import re
-import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, NamedTuple, Self, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field, ValidationError, model_validator
 
 from pydist.core.dtypes import Dtype, itemsize
 from pydist.core.errors import PydistError, explain
 from pydist.core.layouts.kinds.unsharded import Headers
-from pydist.core.limits import MAX_JSON_BYTES
-from pydist.core.planning.pages import LARGEST_PAGE_BYTES
+from pydist.core.limits import MAX_JSON_BYTES, MAX_NUMEL
 from pydist.core.schema import json_object
 from pydist.core.values import Count, Frozen, Map, Shape, Whole
 
@@ -40,10 +38,10 @@ _LAST_TIME = 250e9
 """Shortly before the year 10,000, where Python's dates end."""
 _FOLDER_PATTERN = r"([0-9]{8,18})-v([0-9]{1,255})-[0-9a-f]{8}"
 """A version's folder is named after its number, its version and a random token."""
-_RECORD_HEADER = struct.Struct("<QII")
-"""A page's first byte within its tensor, the page's size, and the length of the data after it."""
 
 _VersionFolder: TypeAlias = Annotated[str, Field(pattern=f"^{_FOLDER_PATTERN}$")]
+_PlainCount: TypeAlias = Annotated[int, Field(strict=True, ge=0, le=MAX_NUMEL)]
+"""A `Count` that pydantic checks without a call into Python. A manifest has millions of them."""
 NumberRanges: TypeAlias = tuple[tuple[Count, Count], ...]
 """Half-open ranges of manifests' numbers, in rising order."""
 
@@ -86,19 +84,15 @@ def version_of_folder(name: str) -> int | None:
     return int(match[2]) if match else None
 
 
-class FilePart(NamedTuple):
-    """The range of a published file that belongs to one tensor.
+FilePart: TypeAlias = tuple[
+    _PlainCount, _PlainCount, _PlainCount, Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+]
+"""The range of a published file that belongs to one tensor.
 
-    If it is as long as the tensor, it has the tensor's bytes. A shorter one has patch records.
-    """
-
-    tensor: Count
-    """The tensor's index among the sorted names."""
-    offset_bytes: Count
-    nbytes: Count
-    digest: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
-    """The digest of the whole tensor in this version."""
-
+It has the tensor's index among the sorted names, the range's offset and size in bytes, and the
+digest of the whole tensor in this version. A range that is as long as the tensor has its bytes, and
+a shorter one has patch records. As named tuples, parts would take most of a reader's time.
+"""
 
 PartsByFile: TypeAlias = Map[tuple[FilePart, ...]]
 
@@ -113,7 +107,7 @@ class Anchor(Frozen):
 
     @cached_property
     def headers(self) -> Headers:
-        """Each tensor's shape and dtype, in the order that `FilePart.tensor` counts in."""
+        """Each tensor's shape and dtype, in the order that a `FilePart` counts in."""
         return dict(sorted(self.tensors.items()))
 
     @cached_property
@@ -125,7 +119,7 @@ class Anchor(Frozen):
     def _check(self) -> Self:
         stored_sizes: list[tuple[int, int]] = []
         for file_parts in self.parts.values():
-            stored_sizes += [(part.tensor, part.nbytes) for part in file_parts]
+            stored_sizes += [(tensor, nbytes) for tensor, _, nbytes, _ in file_parts]
         if sorted(stored_sizes) != list(enumerate(self.sizes_bytes)):
             raise PydistError("an anchor must have each tensor whole, and once")
         return self
@@ -251,38 +245,13 @@ def parts_nbytes(parts: PartsByFile | None) -> int:
     """The size of all the parts of an anchor or a patch."""
     if parts is None:
         return 0
-    return sum(part.nbytes for file_parts in parts.values() for part in file_parts)
+    return sum(nbytes for file_parts in parts.values() for _, _, nbytes, _ in file_parts)
 
 
 def least_sizes_bytes(parts: PartsByFile | None) -> dict[str, int]:
     """The size that each file of an anchor or a patch needs in order to hold its parts."""
     sizes_bytes = {}
     for name, file_parts in (parts or {}).items():
-        ends = (part.offset_bytes + part.nbytes for part in file_parts)
+        ends = (offset_bytes + nbytes for _, offset_bytes, nbytes, _ in file_parts)
         sizes_bytes[name] = max(ends, default=0)
     return sizes_bytes
-
-
-def page_record(begin_bytes: int, page_bytes: int, data: bytes) -> bytes:
-    """The record of one changed page. `data` is the new page if it is as long, or else a patch."""
-    return _RECORD_HEADER.pack(begin_bytes, page_bytes, len(data)) + data
-
-
-def parse_records(patch: memoryview, tensor_bytes: int) -> Iterator[tuple[slice, bytes]]:
-    """For each record in a tensor's patch, the page's range of the tensor and the record's data.
-
-    Every range lies within the tensor, whatever the patch says.
-    """
-    header_bytes = _RECORD_HEADER.size
-    while patch:
-        # A header that is cut short is filled up to a huge length, which fails the check below.
-        header = bytes(patch[:header_bytes]).ljust(header_bytes, b"\xff")
-        begin_bytes, page_bytes, data_bytes = _RECORD_HEADER.unpack(header)
-        patch = patch[header_bytes:]
-
-        data_fits = data_bytes <= min(page_bytes, len(patch))
-        page_fits = page_bytes <= min(LARGEST_PAGE_BYTES, tensor_bytes - begin_bytes)
-        if not (data_fits and page_fits):
-            raise PydistError("a record goes past the end of its patch or of its tensor")
-        yield slice(begin_bytes, begin_bytes + page_bytes), bytes(patch[:data_bytes])
-        patch = patch[data_bytes:]

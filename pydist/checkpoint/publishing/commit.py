@@ -101,6 +101,7 @@ class ManifestCommit(Commit):
 
     Attributes:
         manifest: The version's manifest, once it is prepared.
+        text: What its file holds.
         nbytes: The size of all its files, once it is prepared.
     """
 
@@ -144,8 +145,8 @@ class ManifestCommit(Commit):
             patch=None if self._patch is None else _parts_by_file(self._patch),
         )
         self._require_visible(written)
-        self._manifest_data = manifest_bytes(self.manifest)
-        self.nbytes = len(self._manifest_data) + sum(file.nbytes for file in written.values())
+        self.text = manifest_bytes(self.manifest)
+        self.nbytes = len(self.text) + sum(file.nbytes for file in written.values())
 
     def _require_visible(self, written: WrittenFiles) -> None:
         sizes_bytes = {name: info.nbytes for name, info in self._store.files(self._folder).items()}
@@ -158,5 +159,5 @@ class ManifestCommit(Commit):
 
     def switch(self) -> None:
         key = manifest_key(self.manifest.number)
-        if not self._store.create(key, self._manifest_data):
+        if not self._store.create(key, self.text):
             raise NumberTakenError(f"{self._store.path(key)} exists already")

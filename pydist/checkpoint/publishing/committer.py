@@ -220,6 +220,7 @@ class Committer:
         self._uncommitted = None
         self._unanswered.add(planned.folder)
         self._last_attempt = commit.manifest
+        self._history.expect(commit.manifest, commit.text)
         with suppress(NumberTakenError):
             commit.switch()
             self._note(commit.manifest)

@@ -33,10 +33,11 @@ from pydist.checkpoint.storage.lookup import open_storage
 from pydist.checkpoint.storage.pending import wait_before_reading
 from pydist.checkpoint.writers.aux_files import AuxFiles
 from pydist.checkpoint.writers.commit import small_files
-from pydist.checkpoint.writers.flaws import Flaw, flaws_in_weights, vote_on_flaws
-from pydist.checkpoint.writers.schedule import WriteSchedule, slices_in
+from pydist.checkpoint.writers.flaws import Flaw, flaws_in_batch, flaws_in_weights, vote_on_flaws
+from pydist.checkpoint.writers.schedule import WriteSchedule, runs_in
 from pydist.checkpoint.writers.shards import MAX_FILE_BYTES
 from pydist.copy import storage
+from pydist.copy.memory import as_array
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.unsharded import Headers
@@ -379,16 +380,17 @@ class Publisher:
         for wave in range(len(self._waves)):
             with channel.all_or_raise():
                 batch = self._waves[wave].get(channel.rank)
-                slices = slices_in(buffer, batch) if batch else {}
+                runs = runs_in(buffer, batch) if batch else {}
                 runner = self._runner_for(wave)
             if runner is not None:
-                runner.run(partial(runner.bind, source, slices))
+                runner.run(partial(runner.bind, source, runs))
                 runner.free_staging()
             with channel.all_or_raise():
-                new_flaws = shard.take(batch, slices) if batch else {}
-                for name, flaw in new_flaws.items():
-                    flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
-            advance(sum(tensor.nbytes for tensor in slices.values()))
+                if batch:
+                    for name, flaw in flaws_in_batch(batch, buffer).items():
+                        flaws[name] = max(flaw, flaws.get(name, Flaw.NONE))
+                    shard.take(batch, as_array(buffer))
+                    advance(batch.nbytes)
         return flaws
 
     def _runner_for(self, wave: int) -> Runner | None:
@@ -413,17 +415,17 @@ class Publisher:
 
         Returns the version's size, or None as `Committer.commit` does.
         """
-        with channel.all_or_raise() as ballot:
+        with channel.all_or_raise() as written:
             files = shard.anchor(len(self._waves.files)) if is_anchor else []
-            ballot.vote("anchor", write_files(self._store, planned.folder, files))
+            written.vote("anchor", write_files(self._store, planned.folder, files))
             files = shard.patch(channel.rank) if has_patch else []
-            ballot.vote("patch", write_files(self._store, planned.folder, files))
-        anchor_files = _files_of_all_writers(ballot, "anchor")
-        contents = AnchorContents(self._headers, self._aux_files, anchor_files)
-        patch_files = _files_of_all_writers(ballot, "patch")
+            written.vote("patch", write_files(self._store, planned.folder, files))
 
         with channel.all_or_raise() as ballot:
             if channel.rank == 0:
+                anchor_files = _files_of_all_writers(written, "anchor")
+                contents = AnchorContents(self._headers, self._aux_files, anchor_files)
+                patch_files = _files_of_all_writers(written, "patch")
                 nbytes = self._committer.commit(
                     planned,
                     contents if is_anchor else None,

@@ -8,24 +8,22 @@ No page goes across two of a tensor's blocks, and the records are kept by block.
 fetch just those of its own rows.
 """
 
-from collections.abc import Iterator, Mapping
-from functools import partial
-from itertools import accumulate, chain
+from collections.abc import Iterator, Mapping, Set
+from itertools import accumulate, chain, compress, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from pydist.checkpoint.formats.batches import WriteBatch
+from pydist import _native
+from pydist.checkpoint.formats.batches import SliceRun, WriteBatch
 from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over, table_name
 from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
 from pydist.checkpoint.formats.file_names import shard_name
-from pydist.checkpoint.formats.versions import FilePart, Manifest, page_record
-from pydist.checkpoint.storage.local_copy import HostModel, block_digests, joined_digest
-from pydist.checkpoint.storage.threads import map_in_threads
-from pydist.checkpoint.writers.flaws import Flaw, flaw_in_bytes
-from pydist.copy.memory import as_array
+from pydist.checkpoint.formats.versions import FilePart, Manifest
+from pydist.checkpoint.storage.local_copy import HostModel
 from pydist.core.dtypes import CODES, itemsize
+from pydist.core.geometry.views import Ints
 from pydist.core.planning.pages import form_of
 from pydist.reshard.codecs.snapshot import Bytes
 
@@ -40,14 +38,13 @@ class VersionFile(NamedTuple):
     """Where each tensor lies in it, for the manifest. Only tensors and patches have parts."""
 
 
-class _NewPage(NamedTuple):
-    """A part of a tensor's new values."""
+class _Pages(NamedTuple):
+    """The pages of a run of slices, with an item for each in every column."""
 
-    name: str
-    dtype: str
-    block: int
-    begin_bytes: int
-    data: Bytes
+    names: list[str]
+    blocks: list[int]
+    rows: Ints
+    """Its first byte in the snapshot, in the batch and in its tensor, and its size."""
 
 
 class WriterShard:
@@ -63,6 +60,8 @@ class WriterShard:
         """For each tensor, the records of each of its blocks."""
         self._whole = set(self._data)
         """The tensors for which a patch would not pay."""
+        self._pages: dict[tuple[str, int], _Pages] = {}
+        """By the tensor and the element with which a run begins. Every version has the same."""
 
     def start_from(self, manifest: Manifest) -> None:
         """Read the values of a published version, so that the next one can be a patch."""
@@ -74,65 +73,59 @@ class WriterShard:
         self._records = {}
         self._whole = set()
 
-    def _pages_of(self, load: WriteBatch, values: Mapping[str, Tensor]) -> list[_NewPage]:
-        """Cut the slices of tensors that a load has brought into pages."""
-        pages = []
-        for name, tensor in values.items():
-            data = as_array(tensor)
-            dtype = load.slices[name].dtype
-            first = load.slices[name].begin * itemsize(dtype)
-            span = range(first, first + len(data))
+    def _pages_of(self, batch: WriteBatch, run: SliceRun) -> _Pages:
+        """Cut a run's slices into pages."""
+        key = run.names[0], batch.slices[run.names[0]].begin
+        if key in self._pages:
+            return self._pages[key]
+        names = []
+        blocks = []
+        rows = []
+        for name in run.names:
+            part = batch.slices[name]
+            span = range(part.begin * itemsize(run.dtype), part.end * itemsize(run.dtype))
+            held_at = self._model.snapshot.begin_of(name)
             bounds = block_bounds(len(self._data[name]), of_patch=True)
             for block in blocks_over(bounds, span):
-                begin = max(bounds[block], first)
-                page = data[begin - first : bounds[block + 1] - first]
-                pages.append(_NewPage(name, dtype, block, begin, page))
-        return pages
+                begin, end = max(bounds[block], span.start), min(bounds[block + 1], span.stop)
+                names.append(name)
+                blocks.append(block)
+                rows.append(
+                    (held_at + begin, part.at_bytes + begin - span.start, begin, end - begin)
+                )
+        self._pages[key] = _Pages(names, blocks, np.array(rows, np.int64))
+        return self._pages[key]
 
-    def take(self, load: WriteBatch, values: Mapping[str, Tensor]) -> dict[str, Flaw]:
-        """Take in the new values of a load's slices, and return the flaws found in them.
-
-        The tensors of `values` are used up.
-        """
-        pages = self._pages_of(load, values)
-
+    def take(self, batch: WriteBatch, values: Bytes) -> None:
+        """Take in the new values of a batch's slices, from its buffer, which is used up."""
         # Until its records are all listed, a tensor counts as whole, in case this is interrupted.
-        patched = values.keys() - self._whole
-        try:
-            outcomes = map_in_threads(self._take_page, pages, lambda page: len(page.data))
-        finally:
-            self._whole |= patched
-
-        for name in values.keys() - self._records.keys():
+        patched = batch.slices.keys() - self._whole
+        self._whole |= patched
+        for name in patched - self._records.keys():
             bounds = block_bounds(len(self._data[name]), of_patch=True)
             self._records[name] = [b""] * (len(bounds) - 1)
-        flaws: dict[str, Flaw] = {}
-        for page, (flaw, record) in zip(pages, outcomes, strict=True):
-            self._records[page.name][page.block] += record
-            if flaw > flaws.get(page.name, Flaw.NONE):
-                flaws[page.name] = flaw
-        for name in values:
-            if name in patched and 2 * self._records_bytes(name) < len(self._data[name]):
+
+        for run in batch.runs.values():
+            self._take_pages(self._pages_of(batch, run), values, run.dtype, patched)
+        for name in patched:
+            if 2 * self._records_bytes(name) < len(self._data[name]):
                 self._whole.remove(name)
             else:
                 del self._records[name]
-        return flaws
 
-    def _take_page(self, page: _NewPage) -> tuple[Flaw, bytes]:
-        """Scan a page and store it. Returns its flaw, and its record if it needs one."""
-        # The scan brings the page into the cache for the comparison, and so costs little.
-        flaw = flaw_in_bytes(page.data, page.dtype)
+    def _take_pages(self, pages: _Pages, values: Bytes, dtype: str, patched: Set[str]) -> None:
+        """Store pages, and add the records of those that belong to the `patched` tensors."""
+        held = self._model.snapshot.array
+        is_patched = np.array([name in patched for name in pages.names])
+        for held_at, new_at, _, nbytes in pages.rows[~is_patched].tolist():
+            held[held_at : held_at + nbytes] = values[new_at : new_at + nbytes]
 
-        name, _, _, begin_bytes, new = page
-        held = self._data[name][begin_bytes : begin_bytes + len(new)]
-        if name in self._whole:
-            held[:] = new
-            return flaw, b""
-        _, dtype = self._model.headers[name]
-        patch = self._model.snapshot.advance(name, begin_bytes, new, form_of(CODES[dtype])).patch
-        if patch == b"":
-            return flaw, b""
-        return flaw, page_record(begin_bytes, len(held), held.tobytes() if patch is None else patch)
+        form = form_of(CODES[dtype])
+        threads = torch.get_num_threads()
+        records = _native.make_records(held, values, pages.rows[is_patched], form, threads)
+        places = compress(zip(pages.names, pages.blocks, strict=True), is_patched.tolist())
+        for (name, block), record in zip(places, records, strict=True):
+            self._records[name][block] += record
 
     def _records_bytes(self, name: str) -> int:
         return sum(map(len, self._records.get(name, ())))
@@ -169,26 +162,33 @@ class WriterShard:
 
         The digests are those of the tensors' new values, whether a part holds those or records.
         """
-        digest = partial(block_digests, of_patch=is_patch)
-        digests_by_tensor = map_in_threads(digest, [self._data[name] for name in names], len)
+        bounds_by_name = {
+            name: block_bounds(len(self._data[name]), of_patch=is_patch) for name in names
+        }
+        blocks: list[int] = []
+        for name, bounds in bounds_by_name.items():
+            for span in pairwise(bounds):
+                blocks += (self._model.numbers[name], *span)
+        all_digests = iter(
+            self._model.digests(*np.array(blocks, np.int64).reshape(-1, 3).T).tolist()
+        )
 
         chunks = [memoryview(header)]
-        parts = []
+        parts: list[FilePart] = []
         entries: list[tuple[int, int]] = []
         offset = len(header)
-        for name, digests in zip(names, digests_by_tensor, strict=True):
-            data = self._data[name]
+        for name, bounds in bounds_by_name.items():
+            digests = list(islice(all_digests, len(bounds) - 1))
             if is_patch and name not in self._whole:
                 chunks.append(memoryview(b"".join(self._records[name])))
                 ends = list(accumulate(map(len, self._records[name])))
             else:
-                chunks.append(data.data)
-                ends = list(block_bounds(len(data), of_patch=is_patch)[1:])
+                chunks.append(self._data[name].data)
+                ends = list(bounds[1:])
             if len(digests) > 1:
                 entries += zip(digests, ends, strict=True)
-            parts.append(
-                FilePart(self._model.numbers[name], offset, ends[-1], joined_digest(digests))
-            )
+            digest = f"{sum(digests) % (1 << 64):016x}"
+            parts.append((self._model.numbers[name], offset, ends[-1], digest))
             offset += ends[-1]
 
         files = [VersionFile(file_name, chunks, tuple(parts))]

@@ -32,6 +32,7 @@ def on_base(reader: CheckpointReader, base: CheckpointReader) -> CheckpointReade
     assert isinstance(reader, ChunkedReader)
     if not isinstance(base, SafetensorsReader) or not base.stored:
         raise _lacks_base_error(reader)
+    base.hold(dict.fromkeys(base.stored))  # A base that has digests checks them.
     with_base = replace(
         reader, files=reader.files | base.files, stamps={**reader.stamps, **base.stamps}
     )

@@ -51,7 +51,8 @@ class CheckpointReader(ABC):
         4. `required_headers`, from which the caller works out a `Reading`.
         5. `hold` announces the rows that this rank will read. A conversion calls it after `source`
            instead, once for each wave.
-        6. `source` gives the stored tensors. If their names are unknown, `whole` does instead.
+        6. `source` gives the stored tensors, or for a load `source_to_load`. If their names are
+           unknown, `whole` does instead.
         7. `require_unchanged`, before the first byte is copied.
         8. `done_with`, if the caller wants to release what it has copied.
         9. `require_not_rewritten`, after the copy.
@@ -106,6 +107,12 @@ class CheckpointReader(ABC):
 
         In that layout, each of `ranks` holds everything.
         """
+
+    def source_to_load(
+        self, reading: Reading, ranks: Iterable[int]
+    ) -> "tuple[Layout, dict[str, Tensor]]":
+        """`source` for a load, whose local tensors may be any, such as formats/packing.py's."""
+        return self.source(reading, ranks)
 
     @abstractmethod
     def whole(self) -> "Mapping[str, Tensor]":

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
-from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in
+from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in, names_by_file
 from pydist.checkpoint.formats.file_names import INDEX
 from pydist.checkpoint.formats.training_state import (
     DIGEST_BLOCK_BYTES,
@@ -33,7 +33,12 @@ from pydist.checkpoint.formats.training_state import (
     FileDigests,
 )
 from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
-from pydist.checkpoint.readers.huggingface import current_state, read_folder, read_listing
+from pydist.checkpoint.readers.huggingface import (
+    SafetensorsReader,
+    current_state,
+    read_folder,
+    read_listing,
+)
 from pydist.checkpoint.readers.mapping import MappedFiles
 from pydist.checkpoint.storage.base import ignoring_damage
 from pydist.checkpoint.storage.maps import RemoteMap, blocks_in, spans_of
@@ -155,6 +160,11 @@ class _FileChecker:
         else:
             self._is_checked = _blocks_checked([path, self._table_path], listed, count)
 
+    @property
+    def has_unchecked(self) -> bool:
+        """Whether `check` may have anything to do."""
+        return not self._file.is_remote and not self._is_checked.all()
+
     def check(self, spans: Sequence[range]) -> None:
         """Refuse damage in the blocks that have those bytes, unless their arrival will."""
         if self._file.is_remote:
@@ -193,22 +203,20 @@ class _Announcement:
 
 
 @dataclass(frozen=True, eq=False)
-class _DigestCheckingReader(CheckpointReader):
+class _DigestCheckingReader(SafetensorsReader):
     """Reads safetensors files, and checks each block's digest before it hands the block out."""
 
-    stored: Mapping[str, StoredTensor]
     checkers: Mapping[StoredPath, _FileChecker]
     """The checker of each file. A state of format 1 has no digests, and so none."""
+    names: Mapping[StoredPath, Sequence[str]]
+    """The tensors in each file."""
     announcement: _Announcement = field(default_factory=_Announcement)
 
     def _check(self, wanted: RowRanges) -> None:
-        spans: dict[StoredPath, list[range]] = {}
-        for name, rows in wanted.items():
-            tensor = self.stored[name]
-            spans.setdefault(tensor.file, []).append(_span_of(tensor, rows))
-        for file, file_spans in spans.items():
-            if file in self.checkers:
-                self.checkers[file].check(file_spans)
+        for file, checker in self.checkers.items():
+            if checker.has_unchecked:
+                names = filter(wanted.__contains__, self.names[file])
+                checker.check([_span_of(self.stored[name], wanted[name]) for name in names])
 
     def hold(self, wanted: RowRanges) -> None:
         self._check(wanted)
@@ -222,12 +230,18 @@ class _DigestCheckingReader(CheckpointReader):
         views = self.maps.views({name: self.stored[name] for name in names})
         return source_of(views, reading, ranks, self.pager)
 
+    def source_to_load(
+        self, reading: Reading, ranks: Iterable[int]
+    ) -> tuple[Layout, dict[str, Tensor]]:
+        if not self.announcement.is_made:
+            return self.source(reading, ranks)
+        source = super().source_to_load(reading, ranks)
+        self.announcement.is_made = False
+        return source
+
     def whole(self) -> Mapping[str, Tensor]:
         self._check(dict.fromkeys(self.stored))
         return self.maps.views(self.stored)
-
-    def done_with(self, tensors: Mapping[str, Tensor]) -> None:
-        self.maps.forget()
 
     def require_unchanged(self) -> None:
         """The files were mapped when they were opened, so no later save can change them."""
@@ -250,9 +264,8 @@ def checked_tensors(
         raise PydistError(f"{folder} has no safetensors file; {_WAY_OUT}")
 
     # A file's header ends where its first tensor begins. It is checked now, as it is used now.
-    header_bytes: dict[StoredPath, int] = {}
-    for file, offset_bytes, _, _ in stored.values():
-        header_bytes[file] = min(offset_bytes, header_bytes.get(file, offset_bytes))
+    names = names_by_file(stored)
+    header_bytes = {file: min(stored[name].offset_bytes for name in names[file]) for file in names}
     stamps = {file: file.stamp() for file in header_bytes}
     maps = MappedFiles()
     checkers = {}
@@ -267,7 +280,9 @@ def checked_tensors(
     maps.fetch(spans_of(addresses))
     files = frozenset(stamps)
     headers = headers_in(stored)
-    return _DigestCheckingReader(config, headers, files, stored, checkers, stamps=stamps, maps=maps)
+    return _DigestCheckingReader(
+        config, headers, files, stored, checkers, names, stamps=stamps, maps=maps
+    )
 
 
 def with_states_digests(reader: CheckpointReader, path: StoredPath) -> CheckpointReader:

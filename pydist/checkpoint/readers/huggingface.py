@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in
+from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in, names_by_file
 from pydist.checkpoint.formats.file_names import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -29,6 +29,7 @@ from pydist.checkpoint.formats.headers import (
     parse_header,
     stored_tensor,
 )
+from pydist.checkpoint.formats.packing import packed
 from pydist.checkpoint.formats.training_state import (
     INDEX_KEY,
     LISTING,
@@ -72,13 +73,20 @@ class SafetensorsReader(CheckpointReader):
         """The reader for what `read_folder` has returned."""
         if stored is None:
             return cls(config, None, frozenset(), {})
-        files = frozenset(tensor.file for tensor in stored.values())
-        return cls(config, headers_in(stored), files, stored)
+        return cls(config, headers_in(stored), frozenset(names_by_file(stored)), stored)
 
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         from pydist.reshard.executor.unsharded import source_of
 
         return source_of(self.whole(), reading, ranks, self.pager)
+
+    def source_to_load(
+        self, reading: Reading, ranks: Iterable[int]
+    ) -> "tuple[Layout, dict[str, Tensor]]":
+        files = packed(reading, self.stored, ranks)
+        if files is None:
+            return self.source(reading, ranks)
+        return files.layout, self.maps.views(files.runs)
 
     def whole(self) -> "Mapping[str, Tensor]":
         return self.maps.views(self.stored)
@@ -287,9 +295,12 @@ def read_tensors(
 
     tensors = {}
     for name, shard in indexed.items():
-        if name not in headers[shard]:
-            raise PydistError(f"{file} puts {name} in {shard.name}, which does not hold it")
-        tensors[name] = headers[shard][name]
+        try:
+            tensors[name] = headers[shard][name]
+        except KeyError:
+            raise PydistError(
+                f"{file} puts {name} in {shard.name}, which does not hold it"
+            ) from None
 
     for shard, header in headers.items():
         for name, tensor in header.items():

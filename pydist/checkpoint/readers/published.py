@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from pydist.checkpoint.formats.file_names import CONFIG, INDEX
+from pydist.checkpoint.formats.packing import packed
 from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.readers.base import CheckpointReader, RowRanges
 from pydist.checkpoint.readers.huggingface import without_file_name
+from pydist.checkpoint.readers.mapping import view_of_stored
 from pydist.checkpoint.storage.history import VersionHistory
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
@@ -68,6 +70,15 @@ class PublishedReader(CheckpointReader):
             scales = [name for name in names if name.endswith(SCALE_SUFFIX)]
             self._host_model.bring(scales, self.manifest)
         return source_of({name: self._host_model.tensor(name) for name in names}, reading, ranks)
+
+    def source_to_load(
+        self, reading: Reading, ranks: Iterable[int]
+    ) -> "tuple[Layout, dict[str, Tensor]]":
+        files = None if reading.widens_scales else packed(reading, self._host_model.stored(), ranks)
+        if files is None:
+            return self.source(reading, ranks)
+        memory = self._host_model.snapshot.array
+        return files.layout, {name: view_of_stored(memory, run) for name, run in files.runs.items()}
 
     def whole(self) -> "Mapping[str, Tensor]":
         self.hold(dict.fromkeys(self._host_model.headers))

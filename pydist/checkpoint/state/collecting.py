@@ -24,8 +24,8 @@ from pydist.checkpoint.formats.training_state import (
     TOP_FOLDER,
     EntryKind,
     ListedEntry,
+    OptimizerSettings,
     StateListing,
-    merge_settings,
 )
 from pydist.checkpoint.state.adapters import BASE, FrozenBase, frozen_base_of, without_base
 from pydist.checkpoint.state.entries import generators, loaders, optimizers
@@ -37,6 +37,7 @@ from pydist.checkpoint.state.moments import (
     divided_layout,
     divided_pieces,
     flat_offsets,
+    moment_model,
     moment_tensors,
     undivided_layout,
 )
@@ -50,7 +51,7 @@ from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.adapter import LoraMode
-from pydist.core.models.spec import ModelSpec, listed_model
+from pydist.core.models.spec import ModelSpec
 from pydist.integrations.peft.merging import with_adapters_merged
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.shell.collective import Collective
@@ -220,7 +221,7 @@ class _StateCollector:
         if isinstance(by_parameter, str):
             local = collect_local_state(self._channel, entry, reading, reason=by_parameter)
             details = local.details
-            settings = merge_settings((), ())
+            settings = OptimizerSettings(algorithms=(), groups=(), scalars=(), parameters={})
             if local.layout is not None:
                 blocks_folder = self._new_folder_name(name)
                 folder = TensorFolder(local.layout, local.layout.model, local.blocks)
@@ -348,6 +349,7 @@ class _StateCollector:
     def _add_moment(self, optimizer_name: str, facts: MomentFacts, moment: Moment) -> str:
         """Add a moment as a folder. Collective if replicas divide it."""
         module = self._modules[facts.module]
+        model = moment_model(module.layout, facts.dtypes)
         if facts.is_divided:
             with self._channel.all_or_raise() as ballot:
                 if moment:
@@ -356,14 +358,9 @@ class _StateCollector:
                 module, dict(ballot.values("pieces", tuple[int, ShardMetadata]))
             )
         else:
-            layout = undivided_layout(module.layout, facts.dtypes)
+            layout = undivided_layout(module.layout, model)
 
-        headers = {
-            name: (shape, facts.dtypes[name])
-            for name, shape in module.layout.model.shapes.items()
-            if name in facts.dtypes
-        }
-        folder = TensorFolder(layout, listed_model(headers), moment_tensors(moment))
+        folder = TensorFolder(layout, model, moment_tensors(moment))
         label = f"{optimizer_name}.{facts.module}.{facts.key}"
         return self._add_folder(label, module, folder, flat_offsets(moment))
 

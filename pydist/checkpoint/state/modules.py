@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from torch import Tensor, nn
 
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
@@ -17,9 +18,12 @@ from pydist.checkpoint.state.entries.optimizers import finish_param_gathers
 from pydist.copy.memory import identity
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
+from pydist.core.geometry.views import Ints
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.memo import remembered
 from pydist.core.models.spec import ModelSpec
+from pydist.core.planning.planner import local_shard_of
 from pydist.integrations.megatron import module as megatron
 from pydist.integrations.megatron.lora import has_lora
 from pydist.integrations.torch.dtensor import local_tensor
@@ -95,6 +99,33 @@ def _pretrained_inside(module: Any, path: str = "") -> Iterator[tuple[str, Any]]
             yield f"{path}{name}", pretrained
 
 
+class _LogicalParts(NamedTuple):
+    """For each of a rank's local tensors, the logical tensors that it has a part of."""
+
+    numbers: list[Ints]
+    names: list[list[str]]
+    description: bytes
+    """All of the rank's pieces, for `gather_arrangements`."""
+
+
+@remembered
+def _logical_parts(layout: Layout, rank: int) -> _LogicalParts:
+    """An empty local tensor has no pieces, and still counts as a part of its own logical tensor."""
+    shard = local_shard_of(layout, rank).shard
+    pieces = shard.pieces
+    numbers_by_local = [{local.tensor} for local in shard.locals]
+    for number, local_index in zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True):
+        numbers_by_local[local_index].add(number)
+    ordered = [sorted(numbers - {PADDING}) for numbers in numbers_by_local]
+
+    all_names = index_of(layout).names
+    names = [[all_names[number] for number in numbers] for numbers in ordered]
+    shapes = [(local.name, local.shape) for local in shard.locals]
+    # The first column numbers the logical tensors, which their names have described already.
+    description = (repr(shapes) + repr(names)).encode() + pieces.rows[:, 1:].tobytes()
+    return _LogicalParts([np.array(numbers, np.int64) for numbers in ordered], names, description)
+
+
 class ModuleEntry:
     """A module of a training state, or a mapping of tensors, as this rank holds it.
 
@@ -122,21 +153,14 @@ class ModuleEntry:
             )
 
     @cached_property
+    def logical_numbers(self) -> list[Ints]:
+        """For each local tensor, the numbers of the logical tensors that it has a part of."""
+        return _logical_parts(self.layout, self.rank).numbers
+
+    @cached_property
     def logical_names(self) -> list[list[str]]:
-        """For each local tensor, the logical tensors that it has a part of.
-
-        An empty local tensor has no pieces, and still counts as a part of its own logical tensor.
-        """
-        pieces = self.shard.pieces
-        numbers_by_local = [{local.tensor} for local in self.shard.locals]
-        for number, local_index in zip(pieces.tensor.tolist(), pieces.local.tolist(), strict=True):
-            numbers_by_local[local_index].add(number)
-
-        names = index_of(self.layout).names
-        names_by_local = []
-        for numbers in numbers_by_local:
-            names_by_local.append([names[number] for number in sorted(numbers - {PADDING})])
-        return names_by_local
+        """The same by name."""
+        return _logical_parts(self.layout, self.rank).names
 
     @cached_property
     def local_indices(self) -> dict[object, int]:
@@ -283,10 +307,7 @@ def gather_arrangements(channel: Collective, modules: Iterable[ModuleEntry]) -> 
     overall = hashlib.sha256()
     own_digests = {}
     for module in modules:
-        shapes = [(local.name, local.shape) for local in module.shard.locals]
-        description = (repr(shapes) + repr(module.logical_names)).encode()
-        # The first column numbers the logical tensors, which their names have described already.
-        description += module.shard.pieces.rows[:, 1:].tobytes()
+        description = _logical_parts(module.layout, module.rank).description
         overall.update(description)
         own_digests[module.name] = hashlib.sha256(description).hexdigest()[:16]
 

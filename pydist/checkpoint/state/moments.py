@@ -18,15 +18,18 @@ from pydist.checkpoint.state.entries.optimizers import stepped_params
 from pydist.checkpoint.state.entries.stepped import SteppedParam
 from pydist.checkpoint.state.entries.wrappers import unwrap
 from pydist.checkpoint.state.modules import ModuleEntry
+from pydist.checkpoint.state.tensor_sets import TensorSet, numbers_in, tensor_set
 from pydist.copy.memory import identity
 from pydist.core.dtypes import NAMES, dtype_name
 from pydist.core.errors import PydistError, explain
 from pydist.core.geometry.strided_copy import strided_copy
+from pydist.core.geometry.views import Ints
 from pydist.core.layouts.kinds.traced import Held, ShardMetadata, SubTensor, recut, traced_layout
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.piece import Piece
-from pydist.core.models.spec import listed_model, stored_form
+from pydist.core.memo import remembered
+from pydist.core.models.spec import ModelSpec, listed_model, stored_form
 from pydist.integrations.torch.dtensor import local_tensor
 
 
@@ -46,6 +49,11 @@ class LocatedParam(NamedTuple):
     def logical_names(self) -> list[str]:
         """The logical tensors that it has a part of. A fused parameter has several."""
         return self.module.logical_names[self.local_index]
+
+    @property
+    def logical_numbers(self) -> Ints:
+        """The same by number."""
+        return self.module.logical_numbers[self.local_index]
 
 
 class OptimizerEntry:
@@ -128,13 +136,30 @@ def moment_tensors(moment: Moment) -> dict[str, Tensor]:
     return {located.name: local_tensor(tensor) for located, tensor in moment}
 
 
-def moment_dtypes(moment: Moment) -> dict[str, str]:
-    """A moment's dtypes, by logical name."""
-    dtypes = {}
+MomentDtypes: TypeAlias = tuple[tuple[str, TensorSet], ...]
+"""Each dtype that a moment has, with the logical tensors for which it has that."""
+
+
+def moment_dtypes(moment: Moment) -> MomentDtypes:
+    """The dtypes of this rank's part of a moment."""
+    numbers: dict[str, list[Ints]] = {}
     for located, tensor in moment:
-        for name in located.logical_names:
-            dtypes[name] = dtype_name(tensor.dtype)
-    return dtypes
+        numbers.setdefault(dtype_name(tensor.dtype), []).append(located.logical_numbers)
+    return tuple((dtype, tensor_set(numbers[dtype])) for dtype in numbers)
+
+
+@remembered
+def moment_model(layout: Layout, dtypes: MomentDtypes) -> ModelSpec:
+    """The tensors of a module's moment. Where `dtypes` has a tensor twice, the first counts."""
+    dtype_by_number: dict[int, str] = {}
+    for dtype, tensors in reversed(dtypes):
+        dtype_by_number |= dict.fromkeys(numbers_in(tensors).tolist(), dtype)
+    headers = {
+        name: (shape, dtype_by_number[number])
+        for number, (name, shape) in enumerate(layout.model.shapes.items())
+        if number in dtype_by_number
+    }
+    return listed_model(headers)
 
 
 def flat_offsets(moment: Moment) -> dict[str, int]:
@@ -146,12 +171,15 @@ def flat_offsets(moment: Moment) -> dict[str, int]:
     }
 
 
-def undivided_layout(layout: Layout, dtypes: Mapping[str, str]) -> Layout:
-    """The layout of a moment that is cut like its parameters: the module's, with those dtypes."""
+@remembered
+def undivided_layout(layout: Layout, moment: ModelSpec) -> Layout:
+    """The layout of a moment that is cut like its parameters: the module's, with its dtypes."""
     index = index_of(layout)
+    codes = index.dtypes.tolist()
     changed = {}
-    for name, dtype in dtypes.items():
-        if NAMES[index.dtypes[index.catalog.ids[name]]] != dtype:
+    for name in moment.shapes:
+        dtype = moment.dtype_of(name)
+        if NAMES[codes[index.catalog.ids[name]]] != dtype:
             changed[name] = dtype
     if not changed:
         return layout

@@ -37,6 +37,7 @@ from pydist.checkpoint.state.moments import (
     divided_pieces,
     flat_offsets,
     moment_dtypes,
+    moment_model,
     moment_tensors,
     order_digest,
     undivided_layout,
@@ -44,9 +45,12 @@ from pydist.checkpoint.state.moments import (
 from pydist.checkpoint.state.padding import ModuleTensors
 from pydist.checkpoint.state.restoring import LoadPlan, MatchedModule
 from pydist.checkpoint.state.saved import ParamOrder, SavedValue
+from pydist.checkpoint.state.tensor_sets import TensorSet, tensor_set
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.views import Ints
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.naming import entries_named, recognise
+from pydist.core.memo import remembered
 from pydist.core.models.spec import ModelSpec, catalog_of, stored_form
 from pydist.integrations.torch.dtensor import whole_shape
 from pydist.shell.collective import Collective
@@ -82,6 +86,7 @@ def add_optimizer(
     return restorer.origins
 
 
+@remembered
 def _saved_names(model: ModelSpec, names: Collection[str]) -> dict[str, str]:
     """By logical name, the one of the saved `names` that has that tensor.
 
@@ -97,6 +102,11 @@ def _saved_names(model: ModelSpec, names: Collection[str]) -> dict[str, str]:
     for name in set(names).difference(saved_names.values(), catalog.ids):
         saved_names[name] = name
     return saved_names
+
+
+def _distinct(params: Iterable[SavedParam]) -> list[SavedParam]:
+    """Parameters that were saved alike are often one object, which then counts once."""
+    return list({id(param): param for param in params}.values())
 
 
 def _param_order(params: Sequence[LocatedParam]) -> ParamOrder:
@@ -125,7 +135,7 @@ class _OptimizerRestorer:
         self._is_from_state_dict = all(
             POSITION in saved_param.groups[0]
             for module_params in self._saved.params.values()
-            for saved_param in module_params.values()
+            for saved_param in _distinct(module_params.values())
         )
         self._is_in_place = {
             id(part): not (self._is_from_state_dict and optimizers.needs_load_state_dict(part))
@@ -134,8 +144,8 @@ class _OptimizerRestorer:
 
         # By the id of each live group, those of its parameters that were saved.
         self._members: dict[int, list[GroupMember]] = {}
-        # The saved parameters that have been stepped, and so have state to lose.
-        self._stepped_names: set[_ParamName] = set()
+        # By module, the saved parameters that have been stepped, and so have state to lose.
+        self._stepped_names: dict[str, set[str]] = {}
         self.origins: dict[int, Sequence[GroupOrigin]] = {}
 
     def add_writes(self, *, is_same_layout: bool) -> None:
@@ -169,8 +179,7 @@ class _OptimizerRestorer:
         for matched in plan.modules.values():
             params += self._restore_module_params(matched)
         for module_name in self._saved.params.keys() - plan.modules.keys():
-            for param_name in self._saved.params[module_name]:
-                self._stepped_names.add((module_name, param_name))
+            self._stepped_names[module_name] = set(self._saved.params[module_name])
 
         groups = self._restore_groups(details.get("groups", ()))
         extras = self._restore_extras(details)
@@ -209,19 +218,29 @@ class _OptimizerRestorer:
 
     def vote_on_params(self, ballot: Ballot) -> None:
         """Tell the other ranks which parameters this one has in the optimizer, or has frozen."""
-        taken: list[_ParamName] = []
+        taken: dict[str, list[Ints]] = {}
         for located in self._params:
-            taken += [(located.module.name, name) for name in located.logical_names]
-        ballot.vote("taken", taken)
+            taken.setdefault(located.module.name, []).append(located.logical_numbers)
+        ballot.vote("taken", {name: tensor_set(numbers) for name, numbers in taken.items()})
 
         frozen: list[_ParamName] = []
         for module_name, matched in self._plan.modules.items():
-            frozen += [(module_name, name) for name in sorted(matched.module.frozen_names())]
+            stepped_names = self._stepped_names.get(module_name, set())
+            names = sorted(matched.module.frozen_names() & stepped_names)
+            frozen += [(module_name, name) for name in names]
         ballot.vote("frozen", frozen)
 
     def require_all_taken(self, ballot: Ballot) -> None:
         """Refuse to lose saved state that no rank's optimizer takes, unless it is frozen now."""
-        untaken = self._stepped_names.difference(*ballot.values("taken", list[_ParamName]))
+        votes = ballot.values("taken", dict[str, TensorSet])
+        untaken: set[_ParamName] = set()
+        for module_name, stepped_names in self._stepped_names.items():
+            left = set(stepped_names)
+            for vote in votes:
+                for begin, end in vote.get(module_name, ()):
+                    layout = self._plan.modules[module_name].module.layout
+                    left.difference_update(catalog_of(layout.model).names[begin:end])
+            untaken |= {(module_name, name) for name in left}
         untaken = {param_name for param_name in untaken if not self._plan.skips(*param_name)}
         lost = untaken.difference(*ballot.values("frozen", list[_ParamName]))
         if lost:
@@ -249,18 +268,18 @@ class _OptimizerRestorer:
         readers = self._saved.moments.get(module.name, {})
         params_by_logical = {
             logical_name: saved_params[saved_name]
-            for logical_name, saved_name in _saved_names(model, saved_params).items()
+            for logical_name, saved_name in _saved_names(model, list(saved_params)).items()
         }
         names_by_moment = {
-            key: _saved_names(model, reader.headers or ()) for key, reader in readers.items()
+            key: _saved_names(model, list(reader.headers or ())) for key, reader in readers.items()
         }
         moment_keys = sorted(readers.keys() - {MASTERS})
 
         # Masters exist before the first step, so they do not show that there has been one.
-        for logical_name, saved_param in params_by_logical.items():
-            has_moment = any(logical_name in names_by_moment[key] for key in moment_keys)
-            if has_moment or saved_param.scalars:
-                self._stepped_names.add((module.name, logical_name))
+        stepped_names = {name for name, param in params_by_logical.items() if param.scalars}
+        for key in moment_keys:
+            stepped_names |= names_by_moment[key].keys() & params_by_logical.keys()
+        self._stepped_names[module.name] = stepped_names
 
         own_params, scalars = self._match_params(module, params_by_logical)
         saved_masters = set(names_by_moment.get(MASTERS, ()))
@@ -287,11 +306,8 @@ class _OptimizerRestorer:
                 continue
             param = located.param
             # A fused parameter was saved as each of its logical tensors.
-            parts = [
-                params_by_logical[name]
-                for name in located.logical_names
-                if name in params_by_logical
-            ]
+            found = filter(None, map(params_by_logical.get, located.logical_names))
+            parts = _distinct(found)
             members = self._members.setdefault(id(param.group), [])
             ndim = len(whole_shape(param.parameter))
             members += [GroupMember(located.name, ndim, part) for part in parts]
@@ -334,15 +350,15 @@ class _OptimizerRestorer:
 
     def _add_read(self, reader: CheckpointReader, module: ModuleEntry, moment: Moment) -> None:
         """Add the writes that fill a moment's tensors, and their padding, from `reader`."""
-        dtypes = moment_dtypes(moment)
+        model = moment_model(module.layout, moment_dtypes(moment))
         offsets = flat_offsets(moment)
         if offsets:
             # A load is not collective, so the layout needs only this rank's pieces.
             layout = divided_layout(module, {module.rank: divided_pieces(module, moment)})
         else:
-            layout = undivided_layout(module.layout, dtypes)
+            layout = undivided_layout(module.layout, model)
         tensors = moment_tensors(moment)
-        self._plan.add_tensors(reader, layout, tensors, list(dtypes))
+        self._plan.add_tensors(reader, layout, tensors, list(model.shapes))
         self._plan.add_padding(reader, ModuleTensors(module, layout, tensors, offsets))
 
     def _add_masters(

@@ -205,10 +205,11 @@ class NativeState(SavedState):
             scalars = [_named_items(unpack_text(text)) for text in settings.scalars]
         params = {}
         for module, module_parameters in settings.parameters.items():
-            params[module] = {
-                parameter: SavedParam([groups[group_index]], scalars[scalars_index])
-                for parameter, (group_index, scalars_index) in module_parameters.items()
+            distinct = {
+                indices: SavedParam([groups[indices[0]]], scalars[indices[1]])
+                for indices in set(module_parameters.values())
             }
+            params[module] = {name: distinct[at] for name, at in module_parameters.items()}
 
         scaler_states = self._unpack_values(entry.values, 0, {})
         scaler = scaler_states[0] if scaler_states else None

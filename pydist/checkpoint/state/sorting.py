@@ -9,19 +9,14 @@ State that is stored by parameter fits any layout. That needs three things:
 If any rank finds that one does not hold, the whole entry is *local*, and `local_state` stores it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.training_state import (
-    OptimizerSettings,
-    TensorSettings,
-    merge_settings,
-    settings_by_tensor,
-)
+from pydist.checkpoint.formats.training_state import OptimizerSettings
 from pydist.checkpoint.state.entries import optimizers
 from pydist.checkpoint.state.entries.optimizers import ExportedOptimizer, OptimizerReading
 from pydist.checkpoint.state.entries.stepped import holds_tensors
@@ -29,15 +24,21 @@ from pydist.checkpoint.state.modules import ModuleEntry
 from pydist.checkpoint.state.moments import (
     LocatedParam,
     Moment,
+    MomentDtypes,
     OptimizerEntry,
     flat_offsets,
     moment_dtypes,
+    moment_model,
     order_digest,
 )
+from pydist.checkpoint.state.tensor_sets import TensorSet, tensor_set
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
+from pydist.core.geometry.views import Ints
 from pydist.core.job.messages import Ballot
-from pydist.core.layouts.layout import index_of
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.memo import remembered
+from pydist.core.planning.planner import local_shard_of
 from pydist.core.planning.replicas import replicas_of
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.shell.collective import Collective
@@ -57,8 +58,7 @@ class MomentFacts(NamedTuple):
 
     module: str
     key: str
-    dtypes: dict[str, str]
-    """By logical name."""
+    dtypes: MomentDtypes
     is_divided: bool
 
 
@@ -71,6 +71,15 @@ class SortedOptimizer(NamedTuple):
     """Those of every moment that any rank has, in one order."""
     settings: OptimizerSettings
     details: dict[str, Any]
+
+
+class _SharedSettings(NamedTuple):
+    """Logical tensors of one module that have the same group and scalars, as packed texts."""
+
+    module: str
+    group: str
+    scalars: str
+    tensors: TensorSet
 
 
 class _Sample(NamedTuple):
@@ -100,12 +109,13 @@ def sort_optimizer(
         except PydistError as error:
             ballot.vote("reason", str(error))
         else:
+            ballot.vote("algorithms", sorted(entry.algorithms))
             ballot.vote("settings", own_settings)
             _vote_on_moments(ballot, moments)
     if reasons := ballot.values("reason", str):
         return reasons[0]
     try:
-        settings = _agreed_settings(ballot)
+        settings = _agreed_settings(ballot, modules)
     except PydistError as error:
         return f"{entry.class_names}: {error}"
     facts = _agreed_moments(ballot)
@@ -117,11 +127,11 @@ def sort_optimizer(
 
 def _split_states(
     entry: OptimizerEntry, exported: ExportedOptimizer
-) -> tuple[dict[MomentKey, Moment], OptimizerSettings]:
+) -> tuple[dict[MomentKey, Moment], list[_SharedSettings]]:
     """Sort this rank's part of an optimizer into its moments and its settings."""
     group_texts = {key: pack_text(group, entry.name) for key, group in exported.groups.items()}
     moments: dict[MomentKey, list[tuple[LocatedParam, Tensor]]] = {}
-    settings = []
+    numbers: dict[tuple[str, str, str], list[Ints]] = {}
     for located in entry.located:
         param = located.param
         if not param.is_stepped_here:
@@ -138,9 +148,10 @@ def _split_states(
 
         group_text = group_texts[id(param.group)]
         scalars_text = pack_text(dict(sorted(scalars.items())), located.name)
-        for logical_name in located.logical_names:
-            settings.append(TensorSettings(module_name, logical_name, group_text, scalars_text))
-    return dict(moments), merge_settings(entry.algorithms, settings)
+        numbers.setdefault((module_name, group_text, scalars_text), []).append(
+            located.logical_numbers
+        )
+    return dict(moments), [_SharedSettings(*key, tensor_set(numbers[key])) for key in numbers]
 
 
 def _details_of(
@@ -177,22 +188,49 @@ def _agreed_moments(ballot: Ballot) -> list[MomentFacts]:
     merged: dict[MomentKey, MomentFacts] = {}
     for vote in ballot.values("moments", list[MomentFacts]):
         for facts in vote:
-            known = merged.get((facts.module, facts.key), facts)
+            known = merged.get((facts.module, facts.key), facts._replace(dtypes=()))
             merged[facts.module, facts.key] = facts._replace(
-                dtypes=facts.dtypes | known.dtypes,
+                dtypes=known.dtypes + facts.dtypes,
                 is_divided=facts.is_divided or known.is_divided,
             )
     return [merged[moment_key] for moment_key in sorted(merged)]
 
 
-def _agreed_settings(ballot: Ballot) -> OptimizerSettings:
-    """The settings of all ranks' parts of an optimizer, as one."""
-    algorithms: list[str] = []
-    tensors: list[TensorSettings] = []
-    for settings in ballot.values("settings", OptimizerSettings):
-        algorithms += settings.algorithms
-        tensors += settings_by_tensor(settings)
-    return merge_settings(algorithms, tensors)
+def _agreed_settings(ballot: Ballot, modules: Mapping[str, ModuleEntry]) -> OptimizerSettings:
+    """The settings of all ranks' parts of an optimizer, with each distinct value listed once."""
+    groups: dict[str, int] = {}
+    scalars: dict[str, int] = {}
+    indexed: dict[str, list[tuple[tuple[int, int], TensorSet]]] = {}
+    for vote in ballot.values("settings", list[_SharedSettings]):
+        for shared in vote:
+            group_index = groups.setdefault(shared.group, len(groups))
+            scalars_index = scalars.setdefault(shared.scalars, len(scalars))
+            indices = group_index, scalars_index
+            indexed.setdefault(shared.module, []).append((indices, shared.tensors))
+    algorithms = set[str]().union(*ballot.values("algorithms", list[str]))
+    return OptimizerSettings(
+        algorithms=tuple(sorted(algorithms)),
+        groups=tuple(groups),
+        scalars=tuple(scalars),
+        parameters={name: _by_name(modules[name].layout, indexed[name]) for name in indexed},
+    )
+
+
+@remembered
+def _by_name(
+    layout: Layout, indexed: Sequence[tuple[tuple[int, int], TensorSet]]
+) -> dict[str, tuple[int, int]]:
+    """Each logical tensor's indices. It may come from several ranks, always with the same."""
+    names = index_of(layout).names
+    by_name: dict[str, tuple[int, int]] = {}
+    for indices, tensors in indexed:
+        for begin, end in tensors:
+            for name in names[begin:end]:
+                if by_name.setdefault(name, indices) != indices:
+                    raise PydistError(
+                        f"the parts of {name} differ in their optimizer's settings or step"
+                    )
+    return by_name
 
 
 def _why_ranks_differ(
@@ -230,22 +268,28 @@ def _why_ranks_differ(
 def _first_without(module: ModuleEntry, facts: MomentFacts, moment: Moment) -> str | None:
     """A local tensor that lacks a moment, although some rank has that for the same parameter."""
     with_moment = {located.local_index for located, _ in moment}
+    names = moment_model(module.layout, facts.dtypes).shapes.keys()
     for index, local in enumerate(module.shard.locals):
         is_lacking = index not in with_moment and 0 not in local.shape
-        if is_lacking and not facts.dtypes.keys().isdisjoint(module.logical_names[index]):
+        if is_lacking and not names.isdisjoint(module.logical_names[index]):
             return local.name
     return None
 
 
-def _samples_of(module: ModuleEntry, key: str, moment: Moment) -> Iterator[_Sample]:
-    """Samples of a moment, for the first few parameters of which other ranks have replicas."""
-    index = index_of(module.layout)
+@remembered
+def _replicated_boxes(layout: Layout, rank: int) -> dict[int, list[int]]:
+    """By local tensor, its first box that another rank holds too."""
+    index = index_of(layout)
     is_compared = np.ones(len(index.names) + 1, bool)
     is_compared[PADDING] = False
-    boxes, views = replicas_of(index, module.shard, is_compared)
+    boxes, views = replicas_of(index, local_shard_of(layout, rank).shard, is_compared)
     local_indices, first_rows = np.unique(views.buffer, return_index=True)
-    box_of = dict(zip(local_indices.tolist(), boxes[first_rows].tolist(), strict=True))
+    return dict(zip(local_indices.tolist(), boxes[first_rows].tolist(), strict=True))
 
+
+def _samples_of(module: ModuleEntry, key: str, moment: Moment) -> Iterator[_Sample]:
+    """Samples of a moment, for the first few parameters of which other ranks have replicas."""
+    box_of = _replicated_boxes(module.layout, module.rank)
     replicated = [(located, tensor) for located, tensor in moment if located.local_index in box_of]
     for located, tensor in replicated[:_SAMPLED_TENSORS]:
         values = local_tensor(tensor).detach().flatten()

@@ -7,11 +7,14 @@ holds, or an anchor and the patches after that.
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, entry_count, table_name
 from pydist.checkpoint.formats.versions import (
-    FilePart,
     Manifest,
     PartsByFile,
     least_sizes_bytes,
@@ -20,14 +23,21 @@ from pydist.checkpoint.formats.versions import (
 from pydist.checkpoint.storage.base import FileInfo
 from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
 from pydist.core.errors import PydistError
+from pydist.core.geometry.views import Ints
 from pydist.core.layouts.kinds.unsharded import Headers
+from pydist.core.memo import remembered
+
+NO_FILE = -1
 
 
-class PartInFile(NamedTuple):
-    """One tensor's part of a file, and that file's key."""
+class StepParts(NamedTuple):
+    """Each tensor's part of a step's files, by the tensor's number."""
 
-    key: str
-    part: FilePart
+    file: Ints
+    """An index into `ChainStep.keys`, or NO_FILE for a tensor that the step leaves unchanged."""
+    offset_bytes: Ints
+    nbytes: Ints
+    digest: NDArray[np.uint64]
 
 
 class TableRows(NamedTuple):
@@ -42,7 +52,7 @@ class ChainStep:
     """What must be read for one version: its anchor, or its patch.
 
     Attributes:
-        parts: Each tensor's part, by the tensor's number. A tensor that has none is unchanged.
+        keys: Those of its files.
     """
 
     def __init__(self, history: VersionHistory, manifest: Manifest, *, is_patch: bool) -> None:
@@ -53,12 +63,24 @@ class ChainStep:
         self._files: PartsByFile = (manifest.patch if is_patch else anchor_parts) or {}
         self.nbytes = parts_nbytes(self._files)
         self._table_rows: dict[int, TableRows] | None = None
+        self.keys = [f"{manifest.folder}/{file_name}" for file_name in self._files]
 
-        self.parts: dict[int, PartInFile] = {}
-        for file_name, file_parts in self._files.items():
-            key = f"{manifest.folder}/{file_name}"
-            for part in file_parts:
-                self.parts[part.tensor] = PartInFile(key, part)
+    @remembered
+    def parts(self, tensor_count: int) -> StepParts:
+        """The parts of a model that has so many tensors."""
+        file, offset_bytes, nbytes = np.full((3, tensor_count), NO_FILE)
+        digest = np.zeros(tensor_count, np.uint64)
+        for number, file_parts in enumerate(self._files.values()):
+            tensors, offsets, sizes, digests = (
+                list(map(itemgetter(column), file_parts)) for column in range(4)
+            )
+            rows = np.array([tensors, offsets, sizes], np.int64)
+            is_known = rows[0] < tensor_count
+            known = rows[0, is_known]
+            file[known] = number
+            offset_bytes[known], nbytes[known] = rows[1:, is_known]
+            digest[known] = np.frombuffer(bytes.fromhex("".join(digests)), ">u8")[is_known]
+        return StepParts(file, offset_bytes, nbytes, digest)
 
     def require_files(self) -> dict[str, FileInfo]:
         """List the version's folder, and refuse it if one of this step's files is gone or cut."""
@@ -85,17 +107,21 @@ class ChainStep:
 
     def _find_table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
         found: dict[int, TableRows] = {}
+        rows_by_size = {
+            size: entry_count(size, of_patch=self.is_patch) for size in set(sizes_bytes)
+        }
         for file_name, file_parts in self._files.items():
             table = self.listing.get(table_name(file_name))
-            if table is None or any(part.tensor >= len(sizes_bytes) for part in file_parts):
+            tensors = list(map(itemgetter(0), file_parts))
+            if table is None or max(tensors, default=0) >= len(sizes_bytes):
                 continue
             key = f"{self.manifest.folder}/{table_name(file_name)}"
             in_file = {}
             offset_bytes = 0
-            for part in file_parts:
-                rows = entry_count(sizes_bytes[part.tensor], of_patch=self.is_patch)
+            for tensor in tensors:
+                rows = rows_by_size[sizes_bytes[tensor]]
                 if rows:
-                    in_file[part.tensor] = TableRows(key, offset_bytes, rows)
+                    in_file[tensor] = TableRows(key, offset_bytes, rows)
                 offset_bytes += rows * BLOCK_ENTRY.itemsize
             if offset_bytes == table.nbytes:
                 found |= in_file

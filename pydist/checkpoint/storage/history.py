@@ -82,6 +82,7 @@ class VersionHistory:
         self._listed: dict[int, FileInfo] = {}
         # The key includes the file's listing, so that a manifest which was replaced is read again.
         self._cache: dict[tuple[int, FileInfo], Manifest] = {}
+        self._expected: dict[bytes, Manifest] = {}
         self.relist()
 
     # Listing
@@ -127,6 +128,10 @@ class VersionHistory:
             raise DamagedVersionError.of(number, reason)
         return bytes(self.store.read(key, 0, nbytes)) if nbytes else b""
 
+    def expect(self, manifest: Manifest, text: bytes) -> None:
+        """Note the manifest that this process is about to write, which then needs no parsing."""
+        self._expected = {text: manifest}
+
     def read(self, number: int) -> Manifest:
         """Read a listed manifest, past the cache. Threads may call this at once."""
         info = self._listed[number]
@@ -140,7 +145,7 @@ class VersionHistory:
             raise DamagedVersionError.of(number, f"{path} is missing") from None
 
         try:
-            manifest = parse_manifest(text, path)
+            manifest = self._expected.get(text) or parse_manifest(text, path)
         except NewerFormatError:
             raise
         except PydistError as error:

@@ -8,74 +8,69 @@ import itertools
 import math
 import mmap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
 from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over
-from pydist.checkpoint.formats.versions import Manifest, parse_records
+from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.storage.base import RangeRead
-from pydist.checkpoint.storage.chains import ChainStep, TableRows, chain_to
+from pydist.checkpoint.storage.chains import NO_FILE, ChainStep, TableRows, chain_to
 from pydist.checkpoint.storage.history import DamagedVersionError, VersionHistory
-from pydist.checkpoint.storage.threads import in_runs, map_in_threads
 from pydist.copy.memory import DTYPES
 from pydist.core.dtypes import CODES, itemsize
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.views import Ints, indices_by_key
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.planning.pages import form_of
-from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch
+from pydist.reshard.codecs.snapshot import Bytes, Snapshot
 from pydist.reshard.executor.progress import progress_bar
 
 _BATCH_BYTES = 256 << 20
-_DIGEST_MODULUS = 1 << 64
+_WORD_BYTES = 4
 
 
-def digest_within(data: Bytes, begin_bytes: int, end_bytes: int) -> int:
-    """What some bytes of a tensor add to its digest. They begin on a word of four."""
-    words_end = end_bytes // 4 * 4
-    digest = _native.digest(data[begin_bytes:words_end], 4, begin_bytes // 4)
-    if words_end < end_bytes:
-        digest += _native.digest(data[words_end:end_bytes], 1, words_end)
-    return digest % _DIGEST_MODULUS
+class _PartReads(NamedTuple):
+    """What one step reads, and how the result is checked. Each column has an item for a tensor."""
 
-
-def block_digests(data: Bytes, *, of_patch: bool) -> list[int]:
-    """The digest of each of a tensor's blocks."""
-    bounds = block_bounds(len(data), of_patch=of_patch)
-    return [digest_within(data, begin, end) for begin, end in itertools.pairwise(bounds)]
-
-
-def joined_digest(digests: Iterable[int]) -> str:
-    """The digest of some blocks together, as a manifest writes it."""
-    return f"{sum(digests) % _DIGEST_MODULUS:016x}"
-
-
-def patch_tensor(data: Bytes, patch: memoryview, dtype: str) -> None:
-    """Apply a tensor's records to its bytes. After an error the bytes mean nothing."""
-    for span, record in parse_records(patch, len(data)):
-        page = data[span]
-        if len(record) == len(page):  # A record as long as its page is the page itself.
-            page.data[:] = record
-        else:
-            apply_patch(page, record, form_of(CODES[dtype]))
-
-
-class _PartRead(NamedTuple):
-    """What one step reads for one tensor, and how the result is checked."""
-
-    name: str
-    stored: RangeRead
-    is_records: bool
-    """Whether the read brings records. Otherwise it brings the tensor's bytes, into place."""
-    span: range
+    tensor: Ints
+    """Its number."""
+    stored_begin: Ints
+    stored_end: Ints
+    """The bytes that are read, counted within the tensor's part, if that has records."""
+    begin: Ints
+    end: Ints
     """The bytes of the tensor that the read gives new values."""
-    digest: str
-    """The digest of that span afterwards."""
+    digest: NDArray[np.uint64]
+    """The digest of those bytes afterwards."""
+
+
+def _joined_reads(
+    keys: Sequence[str], file: Ints, offsets_bytes: Ints, sizes_bytes: Ints
+) -> tuple[list[RangeRead], Bytes, Ints]:
+    """The fewest reads that bring some ranges of files into one new array.
+
+    Returns those, the array, and where each range will begin in it.
+    """
+    order = np.lexsort((offsets_bytes, file))
+    file, offsets_bytes, sizes_bytes = file[order], offsets_bytes[order], sizes_bytes[order]
+    bounds = np.append(0, np.cumsum(sizes_bytes))
+    data = np.empty(bounds[-1], np.uint8)
+    # Ranges follow one another in a file as long as they are equally far from their new places.
+    changes = np.diff(file, prepend=NO_FILE) | np.diff(offsets_bytes - bounds[:-1], prepend=0)
+    reads = [
+        RangeRead(
+            keys[file[first]], int(offsets_bytes[first]), data[bounds[first] : bounds[end]].data
+        )
+        for first, end in itertools.pairwise([*np.flatnonzero(changes), len(file)])
+    ]
+    return reads, data, bounds[np.argsort(order)]
 
 
 class HostModel:
@@ -91,6 +86,11 @@ class HostModel:
             for name, (shape, dtype) in self.headers.items()
         }
         self.snapshot = Snapshot(self._sizes_bytes, is_sparse=True)
+        # The same by the tensors' numbers.
+        self._names = list(self.headers)
+        self._nbytes = np.array(list(self._sizes_bytes.values()), np.int64)
+        self._begins = np.array(list(map(self.snapshot.begin_of, self.headers)), np.int64)
+        self._dtypes = np.array([CODES[dtype] for _, dtype in self.headers.values()], np.int64)
         self._versions: dict[str, Manifest] = {}
         """The version that each tensor has been proven to hold."""
         self._in_memory: set[str] = set()
@@ -105,6 +105,16 @@ class HostModel:
     def tensor(self, name: str) -> Tensor:
         shape, dtype = self.headers[name]
         return self.snapshot.tensor(name).view(DTYPES[CODES[dtype]]).view(shape)
+
+    def stored(self) -> dict[str, StoredTensor]:
+        """Where each tensor lies in the snapshot's array."""
+        begins = zip(self.headers.items(), self._begins.tolist(), strict=True)
+        return {name: StoredTensor(None, begin, *header) for (name, header), begin in begins}
+
+    def digests(self, tensors: Ints, begins: Ints, ends: Ints) -> NDArray[np.uint64]:
+        """What some bytes of each tensor, which begin on a word, add to its digest."""
+        spans = np.column_stack([self._begins[tensors] + begins, ends - begins, begins])
+        return _native.digests(self.snapshot.array, spans, _WORD_BYTES, torch.get_num_threads())
 
     def _span_of(self, name: str, rows: range) -> range:
         """The bytes of some rows of a tensor."""
@@ -123,7 +133,17 @@ class HostModel:
 
     def batches(self, names: Iterable[str]) -> Iterator[list[str]]:
         """Divide tensors into batches of a bounded size. A larger tensor is a batch by itself."""
-        return in_runs(names, self._sizes_bytes.__getitem__, _BATCH_BYTES)
+        batch: list[str] = []
+        batch_bytes = 0
+        for name in names:
+            if batch and batch_bytes + self._sizes_bytes[name] > _BATCH_BYTES:
+                yield batch
+                batch = []
+                batch_bytes = 0
+            batch.append(name)
+            batch_bytes += self._sizes_bytes[name]
+        if batch:
+            yield batch
 
     def hold(
         self, wanted: Mapping[str, range | None], manifest: Manifest, progress: bool | None = False
@@ -135,7 +155,11 @@ class HostModel:
         for name in self._in_memory - wanted.keys():
             self.drop(name)
         self._in_memory = set(wanted)
-        partial_rows = {name: rows for name, rows in wanted.items() if rows is not None}
+        partial_rows = {
+            name: rows
+            for name, rows in wanted.items()
+            if rows is not None and len(self._span_of(name, rows)) < self._sizes_bytes[name]
+        }
         whole = [name for name in wanted if name not in partial_rows]
         sizes_bytes = {name: self._sizes_bytes[name] for name in whole}
         sizes_bytes |= {name: len(self._span_of(name, rows)) for name, rows in partial_rows.items()}
@@ -191,19 +215,16 @@ class HostModel:
         return self._from_anchor
 
     def _take_chain(self, chain: list[ChainStep], names: list[str]) -> None:
+        """Carry out the steps for whole tensors. One that a step leaves unchanged has no read."""
+        numbers = np.array([self.numbers[name] for name in names], np.int64)
         for step in chain:
-            self._take_step(step, self._whole_reads(step, names))
+            parts = step.parts(len(self.headers))
+            changed = numbers[parts.file[numbers] != NO_FILE]
+            zeros = np.zeros_like(changed)
+            stored_ends, ends = parts.nbytes[changed], self._nbytes[changed]
+            reads = _PartReads(changed, zeros, stored_ends, zeros, ends, parts.digest[changed])
+            self._take_step(step, reads)
             self._versions |= dict.fromkeys(names, step.manifest)
-
-    def _whole_reads(self, step: ChainStep, names: Iterable[str]) -> list[_PartRead]:
-        """The reads of one step for whole tensors. A tensor that it leaves unchanged has none."""
-        reads = []
-        for name in names:
-            if self.numbers[name] in step.parts:
-                _, part = step.parts[self.numbers[name]]
-                span = range(self._sizes_bytes[name])
-                reads.append(self._part_read(step, name, range(part.nbytes), span, part.digest))
-        return reads
 
     # Rows of tensors
 
@@ -240,7 +261,7 @@ class HostModel:
     ) -> range | None:
         """The bytes of the blocks that some rows touch, or None if the tensor is read whole."""
         number = self.numbers[name]
-        steps = [step for step in tables if number in step.parts]
+        steps = [step for step in tables if step.parts(len(self.headers)).file[number] != NO_FILE]
         if not rows or any(number not in tables[step] for step in steps):
             return None
         nbytes = self._sizes_bytes[name]
@@ -251,49 +272,38 @@ class HostModel:
 
     def _block_reads(
         self, step: ChainStep, tables: Mapping[int, TableRows], spans: Mapping[str, range]
-    ) -> list[_PartRead]:
+    ) -> _PartReads:
         """Fetch one step's block tables, and return its reads for those spans of the tensors."""
+        parts = step.parts(len(self.headers))
         entries = {}
         table_reads = []
         for name in spans:
-            if self.numbers[name] in step.parts:
+            if parts.file[self.numbers[name]] != NO_FILE:
                 key, offset_bytes, rows = tables[self.numbers[name]]
                 entries[name] = np.empty(rows, BLOCK_ENTRY)
                 table_reads.append(RangeRead(key, offset_bytes, entries[name].view(np.uint8).data))
         self._fill(step, table_reads)
 
         reads = []
+        digests = []
         for (name, table), table_read in zip(entries.items(), table_reads, strict=True):
-            _, part = step.parts[self.numbers[name]]
-            digests = table["digest"].tolist()
+            number = self.numbers[name]
             ends = [0, *table["end_bytes"].tolist()]
-            is_in_order = ends == sorted(ends) and ends[-1] == part.nbytes
-            if not is_in_order or joined_digest(digests) != part.digest:
+            is_in_order = ends == sorted(ends) and ends[-1] == parts.nbytes[number]
+            if not is_in_order or table["digest"].sum() != parts.digest[number]:
                 raise step.damage(table_read.key, "has been altered")
-            bounds = block_bounds(self._sizes_bytes[name], of_patch=step.is_patch)
-            blocks = blocks_over(bounds, spans[name])
-            stored = range(ends[blocks.start], ends[blocks.stop])
-            digest = joined_digest(digests[blocks.start : blocks.stop])
-            reads.append(self._part_read(step, name, stored, spans[name], digest))
-        return reads
+            span = spans[name]
+            blocks = blocks_over(
+                block_bounds(self._sizes_bytes[name], of_patch=step.is_patch), span
+            )
+            reads.append((number, ends[blocks.start], ends[blocks.stop], span.start, span.stop))
+            digests.append(table["digest"][blocks.start : blocks.stop].sum())
+        tensor, stored_begin, stored_end, begin, end = np.array(reads, np.int64).reshape(-1, 5).T
+        return _PartReads(
+            tensor, stored_begin, stored_end, begin, end, np.array(digests, np.uint64)
+        )
 
     # One step
-
-    def _part_read(
-        self, step: ChainStep, name: str, stored: range, span: range, digest: str
-    ) -> _PartRead:
-        """The read of the bytes `stored` of a tensor's part, which give its `span` new values."""
-        key, part = step.parts[self.numbers[name]]
-        data = self.data(name)
-        if part.nbytes > len(data):
-            raise step.damage(key, f"has too much for {name}")
-        # A part as long as its tensor is the tensor itself, and is read into place.
-        is_records = part.nbytes < len(data)
-        if not is_records:
-            stored = span
-        into = np.empty(len(stored), np.uint8) if is_records else data[span.start : span.stop]
-        read = RangeRead(key, part.offset_bytes + stored.start, into.data)
-        return _PartRead(name, read, is_records, span, digest)
 
     def _fill(self, step: ChainStep, reads: Sequence[RangeRead]) -> None:
         try:
@@ -304,31 +314,66 @@ class HostModel:
             raise
         self.read_bytes += sum(len(read.into) for read in reads)
 
-    def _take_step(self, step: ChainStep, reads: Sequence[_PartRead]) -> None:
+    def _take_step(self, step: ChainStep, reads: _PartReads) -> None:
         """Carry out one step's reads, apply the records among them, and check the results.
 
         Records are all fetched first. So if a patch is out of reach, as the newest most often is,
         the tensors still hold the version before.
         """
-        if not reads:
+        tensors = reads.tensor
+        if not len(tensors):
             return
+        file, part_offsets, part_sizes, _ = (
+            column[tensors] for column in step.parts(len(self.headers))
+        )
+
+        def require(is_right: NDArray[np.bool_], fault: str) -> None:
+            if not is_right.all():
+                row = is_right.argmin()
+                raise step.damage(step.keys[file[row]], fault.format(self._names[tensors[row]]))
+
+        require(part_sizes <= self._nbytes[tensors], "has too much for {}")
         if not step.is_patch:
             # A manifest may claim any size, and no memory is to be touched on its word alone.
             _ = step.listing
-        self._fill(step, [read.stored for read in reads if read.is_records])
-        for read in reads:
-            self._versions.pop(read.name, None)
-        self._fill(step, [read.stored for read in reads if not read.is_records])
-        map_in_threads(partial(self._patch_and_check, step), reads, lambda read: len(read.span))
 
-    def _patch_and_check(self, step: ChainStep, read: _PartRead) -> None:
-        data = self.data(read.name)
-        with suppress(PydistError):
-            if read.is_records:
-                _, dtype = self.headers[read.name]
-                patch_tensor(data, read.stored.into, dtype)
-            digest = digest_within(data, read.span.start, read.span.stop)
-            if joined_digest([digest]) == read.digest:
-                return
-        fault = f"has been altered: it gives {read.name} the wrong digest"
-        raise step.damage(read.stored.key, fault)
+        # A part as long as its tensor is the tensor itself, and is read into place.
+        has_records = part_sizes < self._nbytes[tensors]
+        record_sizes = (reads.stored_end - reads.stored_begin)[has_records]
+        record_offsets = (part_offsets + reads.stored_begin)[has_records]
+        record_reads, records, record_begins = _joined_reads(
+            step.keys, file[has_records], record_offsets, record_sizes
+        )
+        self._fill(step, record_reads)
+
+        for number in tensors.tolist():
+            self._versions.pop(self._names[number], None)
+        held_at = self._begins[tensors]
+        in_place = np.column_stack(
+            [file, part_offsets + reads.begin, held_at + reads.begin, held_at + reads.end]
+        )
+        held = self.snapshot.array.data
+        self._fill(
+            step,
+            [
+                RangeRead(step.keys[number], offset_bytes, held[begin:end])
+                for number, offset_bytes, begin, end in in_place[~has_records].tolist()
+            ],
+        )
+
+        is_right = np.ones(len(tensors), bool)
+        is_right[has_records] = self._patch(
+            tensors[has_records], records, record_begins, record_sizes
+        )
+        is_right &= self.digests(tensors, reads.begin, reads.end) == reads.digest
+        require(is_right, "has been altered: it gives {} the wrong digest")
+
+    def _patch(self, tensors: Ints, records: Bytes, begins: Ints, sizes: Ints) -> NDArray[np.bool_]:
+        """Apply each tensor's range of the records, and return whether that fitted it."""
+        rows = np.column_stack([self._begins[tensors], self._nbytes[tensors], begins, sizes])
+        has_fitted = np.empty(len(tensors), bool)
+        for dtype, alike in indices_by_key(self._dtypes[tensors]):
+            has_fitted[alike] = _native.apply_records(
+                self.snapshot.array, records, rows[alike], form_of(dtype), torch.get_num_threads()
+            )
+        return has_fitted

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from pydantic_core import to_json
+
 from pydist.checkpoint.formats.file_names import CONFIG, EXPLICIT_WEIGHTS, INDEX, SINGLE
 from pydist.checkpoint.formats.training_state import INDEX_KEY, POINTER
 from pydist.checkpoint.readers.huggingface import read_json, read_tensors, shard_files, weights_file
@@ -308,7 +310,8 @@ def index_bytes(weight_map: Mapping[str, str], total_bytes: int, state: str | No
     metadata: dict[str, object] = {"total_size": total_bytes}
     if state:
         metadata[INDEX_KEY] = state
-    return _json_bytes({"metadata": metadata, "weight_map": dict(weight_map)})
+    index = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
+    return to_json(index, indent=2, ensure_ascii=True) + b"\n"  # json.dumps indents slowly.
 
 
 def pointer_bytes(state: str) -> bytes:

@@ -10,17 +10,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
+from pydist.checkpoint.formats.batches import WriteBatch
 from pydist.checkpoint.formats.checkpoint import StoredTensor
 from pydist.checkpoint.readers.huggingface import read_folder
 from pydist.checkpoint.readers.mapping import MappedFiles
 from pydist.checkpoint.storage.base import ignoring_damage
 from pydist.checkpoint.storage.paths import StoredPath
+from pydist.checkpoint.writers.schedule import runs_in, tensor_in
 from pydist.copy.launchers import FORMATS
 from pydist.copy.memory import as_array, identity
 from pydist.copy.paging import Pager
@@ -29,6 +29,7 @@ from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.memo import remembered
 from pydist.core.models.spec import ModelSpec
 from pydist.integrations.torch.dtensor import local_tensor
 from pydist.shell.collective import Collective
@@ -82,22 +83,26 @@ def flaw_in(tensor: Tensor, infinity: float = math.inf) -> Flaw:
     return Flaw.INFINITY if max(magnitudes) >= infinity else Flaw.NONE
 
 
-def flaw_in_bytes(data: NDArray[np.uint8], dtype: str) -> Flaw:
-    """`flaw_in` for a page of packed values, on the calling thread alone."""
-    if dtype not in FORMATS:
-        return flaw_in(torch.from_numpy(data).view(getattr(torch, dtype)))
-    largest = _native.largest(data, dtype, 1)
-    if math.isnan(largest):
-        return Flaw.NAN
-    return Flaw.INFINITY if largest == math.inf else Flaw.NONE
+def flaws_in_batch(batch: WriteBatch, buffer: Tensor) -> dict[str, Flaw]:
+    """The tensors of a batch that have any flaw. Only a run that has one is scanned by slice."""
+    flaws = {}
+    for run_name, values in runs_in(buffer, batch).items():
+        if flaw_in(values) is Flaw.NONE:
+            continue
+        for name in batch.runs[run_name].names:
+            part = batch.slices[name]
+            if flaw := flaw_in(tensor_in(buffer, part.in_batch, part.dtype)):
+                flaws[name] = flaw
+    return flaws
 
 
+@remembered
 def narrowed_tensors(layout: Layout, model: ModelSpec) -> set[str]:
     """The tensors that are saved in a dtype which cannot hold all that their source can."""
     index = index_of(layout)
     largest = {name: torch.finfo(getattr(torch, name)).max for name in dtypes.CASTABLE}
     narrowed = set()
-    for name, code in zip(index.names, index.dtypes, strict=False):
+    for name, code in zip(index.names, index.dtypes.tolist(), strict=False):
         if name not in model.shapes or model.dtype_of(name) not in largest:
             continue
         # The only other sources that are cast are quantised, and their scales are float32.

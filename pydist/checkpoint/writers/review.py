@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.adapters import ADAPTER_FILES, ADAPTER_SPEC
@@ -28,13 +29,14 @@ from pydist.core.layouts.kinds.live import LiveLayout
 from pydist.core.layouts.kinds.unsharded import Headers, worth_naming
 from pydist.core.layouts.layout import Layout
 from pydist.core.layouts.naming import recognise
+from pydist.core.memo import recall
 from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.models.quantized import plain_model
 from pydist.core.models.spec import ModelSpec, listed_model, model_without, stored_form
 from pydist.integrations.transformers.mapping import trace_loading
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import Weights
-from pydist.weights.binding.modules import pretrained_in
+from pydist.weights.binding.modules import class_of, pretrained_in
 
 _PICKLES_INDEX = "pytorch_model.bin.index.json"
 _SHARD_WITH_TOKEN = re.compile(r"model-\d+-of-\d+-[0-9a-f]{8}\.safetensors")
@@ -118,7 +120,8 @@ def holds_weights(folder: StoredPath) -> bool:
 
 def _not_replaced(old: Headers, new: NewModel) -> list[str]:
     """The folder's tensors of which the new model has no counterpart, in any spelling."""
-    unmatched = {name for name in old if not name.endswith(SCALE_SUFFIX)}
+    unmatched = old.keys() - new.layout.model.shapes.keys()
+    unmatched = {name for name in unmatched if not name.endswith(SCALE_SUFFIX)}
     for model in (stored_form(new.layout.model), new.layout.model):
         with suppress(PydistError):
             unmatched -= set(recognise(model, unmatched).values())
@@ -154,6 +157,11 @@ def _faults_of(claimed: ModelSpec, new: NewModel) -> str:
     return contradictions(claimed, model_without(saved, added) if known_parts else saved)
 
 
+def _own_faults(new: NewModel) -> str:
+    claimed = _model_claimed_by(json.loads(new.companions.config_json or "{}"), new)
+    return _faults_of(claimed, new) if claimed else ""
+
+
 def _own_config_fits(new: NewModel) -> bool:
     """Whether the config that comes with the model may be saved. A wrong one is never saved."""
     is_pretrained = pretrained_in(new.weights) is not None
@@ -161,8 +169,13 @@ def _own_config_fits(new: NewModel) -> bool:
     if new.is_copy or (was_read and not is_pretrained):
         return True
 
-    claimed = _model_claimed_by(json.loads(new.companions.config_json or "{}"), new)
-    faults = _faults_of(claimed, new) if claimed else ""
+    # Of the module, only its class and its config's count.
+    module = pretrained_in(new.weights)
+    key = (
+        new.companions.config_json,
+        None if module is None else (class_of(module), type(module.config)),
+    )
+    faults = recall(new.layout.model, "faults of its config", key, partial(_own_faults, new))
     if faults and is_pretrained:
         raise PydistError(
             f"the model's config does not describe these tensors: {faults}. from_pretrained would "

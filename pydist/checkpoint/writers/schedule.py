@@ -18,11 +18,14 @@ from pydist.core import dtypes
 from pydist.core.geometry.partition import ceil_div, round_up
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.spec import ModelSpec
-from pydist.core.planning.plan import ReshardPlan
+from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.reshard.runner import Runner
 from pydist.shell.groups import GroupLike
 
 _LEAST_BATCH_BYTES = 2 << 20
+_KEPT_PLANS = 16
+"""So many waves keep their plans. A save has more only if moving a wave takes far longer than
+planning it."""
 
 
 def writers_of(layout: Layout, most: int) -> tuple[int, ...]:
@@ -31,13 +34,17 @@ def writers_of(layout: Layout, most: int) -> tuple[int, ...]:
     return layout.ranks[::stride]
 
 
-def slices_in(buffer: Tensor, batch: WriteBatch) -> dict[str, Tensor]:
-    """A batch's slices as flat tensors that are views of a buffer of bytes, by tensor name."""
-    tensors = {}
-    for name, (begin, end, dtype, at_bytes) in batch.slices.items():
-        nbytes = (end - begin) * dtypes.itemsize(dtype)
-        tensors[name] = buffer[at_bytes : at_bytes + nbytes].view(DTYPES[dtypes.CODES[dtype]])
-    return tensors
+def tensor_in(buffer: Tensor, span: slice, dtype: str) -> Tensor:
+    """A flat view of a span of a buffer of bytes."""
+    return buffer[span].view(DTYPES[dtypes.CODES[dtype]])
+
+
+def runs_in(buffer: Tensor, batch: WriteBatch) -> dict[str, Tensor]:
+    """The local tensors that a wave's reshard fills, as views of the batch's buffer."""
+    return {
+        name: tensor_in(buffer, slice(run.at_bytes, run.end_bytes), run.dtype)
+        for name, run in batch.runs.items()
+    }
 
 
 class WriteSchedule:
@@ -65,6 +72,7 @@ class WriteSchedule:
         self._layout = layout
         self._model = model
         self._held_parts = partly_held(layout.model)
+        self._plans: dict[int, ReshardPlan] = {}
 
         writers = writers_of(layout, most_writers)
         self.files = divide_into_files(model, len(writers), file_bytes)
@@ -103,9 +111,14 @@ class WriteSchedule:
         self, number: int, group: GroupLike | None, staging_bytes: int, timeout: timedelta
     ) -> Runner | None:
         """The reshard that fills a wave's batches, or None if they hold nothing but headers."""
-        slices = {writer: batch.slices for writer, batch in self[number].items() if batch.slices}
-        if not slices:
+        batches = {writer: batch for writer, batch in self[number].items() if batch.slices}
+        if not batches:
             return None
-        destination = layout_of_batches(self._model, slices, self._held_parts)
-        plan = ReshardPlan(self._layout, [destination], None, self.names(number))
+        plan = self._plans.get(number)
+        if plan is None:
+            destination = layout_of_batches(self._model, batches, self._held_parts)
+            plan = ReshardPlan(self._layout, [destination], None, self.names(number))
+            if number < _KEPT_PLANS:
+                planner_of(plan).keeps_work = True
+                self._plans[number] = plan
         return Runner(plan, group=group, staging_bytes=staging_bytes, timeout=timeout)

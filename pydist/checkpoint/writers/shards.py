@@ -1,7 +1,7 @@
 """Writes a model's shards: the ranks reshard into one batch while the disk takes the last."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
@@ -19,20 +19,22 @@ from pydist.checkpoint.storage.base import FileStream
 from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.writers.flaws import (
     Flaw,
-    flaw_in,
+    flaws_in_batch,
     flaws_in_weights,
     narrowed_tensors,
     vote_on_flaws,
 )
-from pydist.checkpoint.writers.schedule import WriteSchedule, slices_in
+from pydist.checkpoint.writers.schedule import WriteSchedule, runs_in
 from pydist.copy.memory import as_array
 from pydist.copy.paging import Pager, holding_views
 from pydist.copy.storage import empty
 from pydist.core.geometry.views import Views
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.layout import Layout
+from pydist.core.memo import remembered
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.planner import local_shard_of
+from pydist.core.planning.rank_work import LocalShard
 from pydist.reshard.codecs.codec import RunTensors
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.runner import Runner
@@ -116,6 +118,15 @@ def write_shards(
     return [part.outcome(ballot, f"flaws {number}") for number, part in enumerate(parts)]
 
 
+@remembered
+def _schedule_for(
+    layout: Layout, model: ModelSpec, most_writers: int, max_file_bytes: int | None
+) -> WriteSchedule:
+    # A writer has two buffers, which together hold no more than one file.
+    batch_bytes = (max_file_bytes or MAX_FILE_BYTES) // 2
+    return WriteSchedule(layout, model, most_writers, max_file_bytes, batch_bytes)
+
+
 class _SetWriter:
     """One rank's part in writing a `ShardSet`."""
 
@@ -124,11 +135,7 @@ class _SetWriter:
         self._channel = channel
         self._job = job
         self._layout = layout
-        # A writer has two buffers, which together hold no more than one file.
-        batch_bytes = (job.max_file_bytes or MAX_FILE_BYTES) // 2
-        self.schedule = WriteSchedule(
-            layout, job.model, MOST_WRITERS, job.max_file_bytes, batch_bytes
-        )
+        self.schedule = _schedule_for(layout, job.model, MOST_WRITERS, job.max_file_bytes)
         self._source = _bind_source(weights, layout, job, channel.rank)
         count = len(self.schedule.files)
         self._shards = [folder / shard_name(number, count, job.suffix) for number in range(count)]
@@ -143,34 +150,30 @@ class _SetWriter:
             for number in range(len(schedule)):
                 batches = schedule[number]
                 own_batch = batches.get(rank)
-                slices = self._fill(number, own_batch, writer)
+                self._fill(number, own_batch, writer)
                 if own_batch is not None:
-                    buffer = writer.start_writing(own_batch, self._shards)
-                    self.inspector.inspect(own_batch, buffer, slices)
+                    self.inspector.inspect(own_batch, writer.start_writing(own_batch, self._shards))
                 advance(sum(batch.nbytes for batch in batches.values()))
 
-    def _fill(
-        self, number: int, own_batch: WriteBatch | None, writer: "_BatchWriter"
-    ) -> dict[str, Tensor]:
-        """Collective. Run one wave's reshard. Returns the slices of this rank's batch."""
+    def _fill(self, number: int, own_batch: WriteBatch | None, writer: "_BatchWriter") -> None:
+        """Collective. Run one wave's reshard."""
         channel = self._channel
-        slices: dict[str, Tensor] = {}
+        runs: dict[str, Tensor] = {}
         with ExitStack() as reading:
 
             def bind(runner: Runner) -> RunTensors:
-                run = runner.bind(self._source, slices)
+                run = runner.bind(self._source, runs)
                 reading.enter_context(holding_views(self._job.pager, _views_read(run), run.source))
                 return run
 
             with channel.all_or_raise():
                 if own_batch is not None:
-                    slices.update(writer.lay_out(own_batch))
+                    runs.update(writer.lay_out(own_batch))
                 reading.enter_context(self._job.each_wave(self.schedule.names(number)))
             runner = self.schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
             if runner is not None:
                 with closing(runner):
                     runner.run(partial(bind, runner))
-        return slices
 
     def outcome(self, ballot: Ballot, topic: str) -> WrittenShards:
         """What has been written. Collective, once `ballot` has the writers' flaws under `topic`."""
@@ -207,8 +210,13 @@ def _bind_source(
     """This rank's tensors, checked against the layout unless the caller has done that."""
     if isinstance(weights, BoundTensors):
         return weights
-    only = list(job.model.shapes) if job.is_partial else None
-    return BoundTensors(weights, local_shard_of(layout, rank, only), "source")
+    part = job.model if job.is_partial else None
+    return BoundTensors(weights, _shard_to_save(layout, rank, part), "source")
+
+
+@remembered
+def _shard_to_save(layout: Layout, rank: int, part: ModelSpec | None) -> LocalShard:
+    return local_shard_of(layout, rank, None if part is None else list(part.shapes))
 
 
 class _BatchWriter:
@@ -229,18 +237,19 @@ class _BatchWriter:
         self._has_failed = False
 
     def lay_out(self, batch: WriteBatch) -> dict[str, Tensor]:
-        """Wait for a free buffer. Returns the batch's slices as tensors in it, to be filled."""
+        """Wait for a free buffer. Returns the batch's runs as tensors in it, to be filled."""
         self.wait(unfinished=1)
-        return slices_in(self._buffers[0], batch)
+        return runs_in(self._buffers[0], batch)
 
-    def start_writing(self, batch: WriteBatch, shards: Sequence[StoredPath]) -> NDArray[np.uint8]:
+    def start_writing(self, batch: WriteBatch, shards: Sequence[StoredPath]) -> Tensor:
         """Queue the batch that was laid out last. Returns its bytes, valid until the next one."""
         buffer = as_array(self._buffers[0])
         for extent in batch.extents:
             buffer.data[extent.at_bytes : extent.at_bytes + len(extent.header)] = extent.header
         self._writes.append(self._queue.start(partial(self._write, batch, buffer, shards)))
+        written = self._buffers[0]
         self._buffers.rotate()
-        return buffer
+        return written
 
     def wait(self, unfinished: int = 0) -> None:
         """Wait until at most so many batches are unwritten, and raise any write's failure."""
@@ -285,14 +294,12 @@ class _BatchInspector:
         self.flaws: dict[str, Flaw] = {}
         self.digesters: defaultdict[int, FileDigester] = defaultdict(FileDigester)
 
-    def inspect(
-        self, batch: WriteBatch, buffer: NDArray[np.uint8], slices: Mapping[str, Tensor]
-    ) -> None:
+    def inspect(self, batch: WriteBatch, buffer: Tensor) -> None:
         if self._job.makes_digests:
+            data = as_array(buffer)
             for extent in batch.extents:
-                self.digesters[extent.file].add(buffer[extent.in_batch], is_last=extent.is_last)
-        for name, tensor in slices.items():
-            if self._job.replaces_weights or name in self._narrowed:
-                flaw = flaw_in(tensor)
-                if flaw > self.flaws.get(name, Flaw.NONE):
-                    self.flaws[name] = flaw
+                self.digesters[extent.file].add(data[extent.in_batch], is_last=extent.is_last)
+        if self._job.replaces_weights or self._narrowed:
+            for name, flaw in flaws_in_batch(batch, buffer).items():
+                if self._job.replaces_weights or name in self._narrowed:
+                    self.flaws[name] = max(flaw, self.flaws.get(name, Flaw.NONE))

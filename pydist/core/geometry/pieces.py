@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
-from pydist.core.geometry.views import Ints, Views, widen
+from pydist.core.geometry.views import Ints, Views
 
 PADDING = -1
 """In place of a logical tensor's number: the piece is padding, which no logical tensor fills."""
@@ -38,6 +38,18 @@ class Pieces:
         """One table from some blocks of rows, of which there may be none."""
         no_rows = np.empty((0, 3 + 3 * ndim), np.int64)
         return cls(np.concatenate([no_rows, *blocks]))
+
+    @classmethod
+    def of_wholes(cls, placed: Ints, shapes: Ints) -> Self:
+        """Whole logical tensors that lie row-major in their local ones.
+
+        `placed` has each piece's first three columns, and `shapes` a row for every logical tensor.
+        """
+        first_columns = placed.reshape(-1, 3)
+        shape = shapes[first_columns[:, 0]]
+        strides = np.ones_like(shape)
+        strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
+        return cls(np.hstack([first_columns, np.zeros_like(shape), shape, strides]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -95,10 +107,11 @@ class Pieces:
         strides_bytes = self.strides * itemsize[:, None]
         return Views.of(self.local, dtype, offset_bytes, self.shape, strides_bytes)
 
-    def check(
-        self, logical_shapes: Sequence[tuple[int, ...]], local_shapes: Sequence[tuple[int, ...]]
-    ) -> None:
-        """Raise unless every piece lies within both of its tensors. It is for untrusted rows."""
+    def check(self, logical_shapes: Ints, local_shapes: Sequence[tuple[int, ...]]) -> None:
+        """Raise unless every piece lies within both of its tensors. It is for untrusted rows.
+
+        `logical_shapes` has a row of `ndim` sizes for each logical tensor.
+        """
         fits = (self.rows[:, 1:] >= 0).all(axis=1)
         fits &= (self.shape > 0).all(axis=1)
         fits &= self.tensor < len(logical_shapes)
@@ -106,9 +119,9 @@ class Pieces:
 
         # Only now is it safe to look the tensors up by their numbers.
         if fits.all():
-            limits = [widen(shape, self.ndim, 1) for shape in logical_shapes]
-            limits.append((1 << 62,) * self.ndim)  # PADDING is -1, and so finds this last row.
-            fits &= (self.start + self.shape <= np.array(limits)[self.tensor]).all(axis=1)
+            # PADDING is -1, and so finds the last row.
+            limits = np.vstack([logical_shapes, np.full(self.ndim, 1 << 62)])
+            fits &= (self.start + self.shape <= limits[self.tensor]).all(axis=1)
 
             # In floats, since huge strides could overflow an int64 and seem to fit.
             last_element = self.offset + ((self.shape - 1.0) * self.strides).sum(axis=1)

@@ -5,13 +5,12 @@ a layer are stacked, and their gate and up projections are fused.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
-from itertools import chain
 from typing import NamedTuple
 
 from pydist.core.errors import PydistError
 from pydist.core.geometry.pieces import PADDING
 from pydist.core.layouts.fusion import Fused, LiveTensors, Rule, StageTensors, fuse
+from pydist.core.memo import remembered
 from pydist.core.models.catalog import LogicalTensor
 from pydist.core.models.converted import Converted
 from pydist.core.models.decoder import Decoder
@@ -49,7 +48,7 @@ def live_entries(
     return entries
 
 
-@lru_cache(maxsize=2)
+@remembered
 def _fused_by_name(structure: Decoder | Listing) -> dict[str, Fused]:
     """What each name of a model stands for, as it is saved or as it is in memory."""
     model = ModelSpec(structure=structure)
@@ -67,25 +66,35 @@ class Spelling(NamedTuple):
     """The logical tensors that it is made of."""
 
 
+@remembered
+def _spellings(structure: Decoder | Listing) -> dict[str, Spelling]:
+    """All the names that `entries_named` knows."""
+    if isinstance(structure, Converted):
+        return {
+            name: Spelling(
+                shape, [tensor for tensor, _ in structure.members[name] if tensor != PADDING]
+            )
+            for name, shape in structure.live.shapes.items()
+        }
+    model = ModelSpec(structure=structure)
+    catalog = catalog_of(model)
+    spellings = {
+        tensor.name: Spelling(tensor.shape, (catalog.ids[tensor.name],))
+        for tensor in catalog.tensors
+    }
+    if isinstance(structure, Decoder):  # Only a family's table says what is fused in memory.
+        for fused, _ in live_entries(model, catalog.tensors):
+            spellings[fused.name] = Spelling(fused.form.shape, fused.tensors)
+    return spellings
+
+
 def entries_named(model: ModelSpec, names: Iterable[str]) -> dict[str, Spelling]:
     """Those of `names` that spell a tensor of the model, as it is saved or as it is in memory.
 
     In a converted model a name may mean both, so there only the live names count.
     """
-    structure = model.structure
-    spellings = {}
-    if isinstance(structure, Converted):
-        shapes = structure.live.shapes
-        for name in names:
-            if name in shapes:
-                tensors = [tensor for tensor, _ in structure.members[name] if tensor != PADDING]
-                spellings[name] = Spelling(shapes[name], tensors)
-    else:
-        known = _fused_by_name(structure)
-        for name in names:
-            if name in known:
-                spellings[name] = Spelling(known[name].form.shape, known[name].tensors)
-    return spellings
+    known = _spellings(model.structure)
+    return {name: known[name] for name in names if name in known}
 
 
 def tensors_named(
@@ -106,15 +115,15 @@ def recognise(model: ModelSpec, given: Collection[str]) -> dict[str, str]:
     """
     base_prefix, _, _ = next(iter(model.shapes), "").partition(".")
     with_wrappers = catalog_of(model).unwrapped
-    candidates_by_name = {
-        name: (name, with_wrappers.get(plain, plain), f"{base_prefix}.{plain}")
-        for name, plain in plain_names(given).items()
-    }
-    known = entries_named(model, chain.from_iterable(candidates_by_name.values()))
+    known = _spellings(model.structure)
     recognised: dict[str, str] = {}
-    for name, candidates in candidates_by_name.items():
-        spelling = next((candidate for candidate in candidates if candidate in known), None)
-        if not spelling:
+    for name, plain in plain_names(given).items():
+        spelling = name
+        if spelling not in known:
+            spelling = with_wrappers.get(plain, plain)
+        if spelling not in known:
+            spelling = f"{base_prefix}.{plain}"
+        if spelling not in known:
             continue
         if spelling in recognised:
             raise PydistError(f"{spelling} is there twice, as {recognised[spelling]} and as {name}")

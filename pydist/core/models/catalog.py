@@ -5,7 +5,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.geometry.views import Ints
 from pydist.core.models.families.roles import Role
 from pydist.core.models.names import plain_names
 from pydist.core.values import FrozenMap
@@ -66,6 +69,12 @@ class Catalog:
             for live_name, numbers in made_of.items()
         }
         """For a converted model, the names of the logical tensors in each live tensor."""
+
+    @cached_property
+    def padded_shapes(self) -> Ints:
+        """A row for each logical tensor, with its shape padded to `ndim`."""
+        rows = [(1,) * (self.ndim - len(shape)) + shape for shape in self.shapes.values()]
+        return np.array(rows, np.int64).reshape(-1, self.ndim)
 
     @cached_property
     def unwrapped(self) -> dict[str, str]:

@@ -27,6 +27,11 @@ def unwrapped(name: str) -> str:
     return ".".join([*kept, leaf])
 
 
+def _may_have_wrappers(text: str) -> bool:
+    """A quick test of many names at once, since most models have no wrapper."""
+    return any(sign in text for sign in ("module.", "_orig_mod.", "_pydist_stage_"))
+
+
 def _without_collisions(renames: dict[str, str]) -> dict[str, str]:
     """`renames`, except that names which would get the same new name keep their old ones."""
     uses = Counter(renames.values())
@@ -35,7 +40,10 @@ def _without_collisions(renames: dict[str, str]) -> dict[str, str]:
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
     """Map each name to its `unwrapped` form. Names that would then collide stay as they are."""
-    return _without_collisions({name: unwrapped(name) for name in names})
+    same = {name: name for name in names}
+    if not _may_have_wrappers("\n".join(same)):
+        return same
+    return _without_collisions({name: unwrapped(name) for name in same})
 
 
 def path_components(path: str) -> list[str]:

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
 from pydist.core.errors import PydistError
+from pydist.core.memo import recall, remembered
 from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8, scheme_in
 from pydist.core.models.catalog import Catalog
 from pydist.core.models.config import ConfigObject, plain_config, stated_dtype
@@ -143,14 +144,20 @@ class ModelSpec(Frozen):
             >>> pydist.ModelSpec.from_shapes({"n": ()}, dtypes={"n": "int64"}).dtype_of("n")
             'int64'
         """
-        logical_names = self._catalog.spelled(name)
-        if not logical_names:
-            raise PydistError(f"the model has no tensor {name}")
-        number = self._catalog.ids[logical_names[0]]
-        return self._other_dtypes.get(number, self.dtype)
+        catalog = self._catalog
+        if name not in catalog.ids:
+            logical_names = catalog.spelled(name)
+            if not logical_names:
+                raise PydistError(f"the model has no tensor {name}")
+            name = logical_names[0]
+        return self._other_dtypes.get(catalog.ids[name], self.dtype)
 
     @cached_property
     def _catalog(self) -> Catalog:
+        # Models that differ only in their dtypes or their config share one.
+        return recall(self.structure, Catalog, None, self._new_catalog)
+
+    def _new_catalog(self) -> Catalog:
         made_of = {}
         if isinstance(self.structure, Converted):
             for live_name, parts in self.structure.members.items():
@@ -229,6 +236,7 @@ def _with_scheme_of(model: ModelSpec, part: ModelSpec) -> ModelSpec:
     return part
 
 
+@remembered
 def with_dtypes(model: ModelSpec, dtypes: Mapping[str, str]) -> ModelSpec:
     """The same model with these dtypes, by logical name. Any other tensor gets the usual one."""
     usual = usual_dtype((model.shapes[name], dtype) for name, dtype in dtypes.items())
@@ -238,6 +246,7 @@ def with_dtypes(model: ModelSpec, dtypes: Mapping[str, str]) -> ModelSpec:
     return model.model_copy(update={"dtype": usual, "dtypes": others})
 
 
+@remembered
 def stored_form(model: ModelSpec) -> ModelSpec:
     """A converted model without its live form, so that every name means a logical tensor."""
     if not isinstance(model.structure, Converted):
@@ -247,6 +256,7 @@ def stored_form(model: ModelSpec) -> ModelSpec:
     return with_dtypes(ModelSpec(structure=listing, config_json=model.config_json), dtypes)
 
 
+@remembered
 def live_form(model: ModelSpec) -> ModelSpec:
     """A converted model as one whose logical tensors are the live ones."""
     if not isinstance(model.structure, Converted):

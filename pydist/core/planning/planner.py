@@ -19,6 +19,7 @@ from pydist.core.geometry.views import Ints, Views
 from pydist.core.layouts.box_table import BoxTable
 from pydist.core.layouts.groups import ZERO_CENTERED, Shard
 from pydist.core.layouts.layout import Layout, digest_of, index_of
+from pydist.core.memo import recall
 from pydist.core.planning.flows import FlowBuilder
 from pydist.core.planning.pairing import UNMOVED, pair_tensors
 from pydist.core.planning.rank_work import LocalShard, RankWork, prove
@@ -62,7 +63,10 @@ class Planner:
         source: The index of `src`.
         ranks: The ranks of all the layouts, in ascending order.
         nodes: The number of each rank's node, indexed by rank.
+        keeps_work: Set it on a plan that is kept for later calls, so that `work` is listed once.
     """
+
+    keeps_work = False
 
     def __init__(
         self,
@@ -152,6 +156,10 @@ class Planner:
 
     def work(self, rank: int, *, may_relay: bool = True) -> RankWork:
         """One rank's share, proven to write every element of its destination exactly once."""
+        new_work = partial(self._new_work, rank, may_relay)
+        return recall(self, "work", (rank, may_relay), new_work) if self.keeps_work else new_work()
+
+    def _new_work(self, rank: int, may_relay: bool) -> RankWork:
         local_src, local_dst = self.ends(rank)
         box_rows, hop_rows = _native.legs(self._job(WAVE_BYTES if may_relay else 0), rank)
         legs = Legs(rank, self._batches, box_rows, hop_rows)

@@ -82,11 +82,16 @@ class Snapshot(Generic[_Key]):
             self._memory = torch.frombuffer(self._map, dtype=torch.uint8)
         else:
             self._memory = empty(total_bytes or 1, torch.uint8, CPU).zero_()
-        self._array = as_array(self._memory)
+        self.array = as_array(self._memory)
+        """All the entries. `begin_of` says where each is."""
+
+    def begin_of(self, key: _Key) -> int:
+        """The first byte of one entry in `array`."""
+        return int(self._spans[key].start)
 
     def data(self, key: _Key) -> Bytes:
         """The bytes of one entry, in place."""
-        return self._array[self._spans[key]]
+        return self.array[self._spans[key]]
 
     def tensor(self, key: _Key) -> Tensor:
         """The bytes of one entry, in place, as a tensor."""

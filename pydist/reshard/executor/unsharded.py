@@ -18,6 +18,7 @@ from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
 from pydist.core.layouts.kinds.unsharded import Headers, Reading, read_as, whole_layout
 from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.memo import remembered
 from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.schedule import Schedule, local_copies
@@ -119,6 +120,13 @@ class PreparedFill(NamedTuple):
         return self.write()
 
 
+@remembered
+def _fill_planner(layout: Layout, whole: Layout, only: Sequence[str] | None) -> Planner:
+    planner = Planner(whole, [layout], None, only)
+    planner.keeps_work = True
+    return planner
+
+
 def prepare_fill(
     source: WholeSource,
     reading: Reading,
@@ -144,7 +152,7 @@ def prepare_fill(
 
     # Every rank of the layout holds the whole model, so each serves itself and nothing is sent.
     whole, tensors = source(reading, layout.ranks)
-    planner = Planner(whole, [layout], None, only)
+    planner = _fill_planner(layout, whole, only)
     work = planner.work(rank)
     if into is None:
         device = next(iter(tensors.values())).device

@@ -222,7 +222,7 @@ class FirstLoad:
             moved = {name: stored_names[name] for name in traced.model.shapes}
             reading = Reading(traced.model, moved, [], widens_scales=False)
             computed = set(stored_names.values()) - set(moved.values())
-            rows = dict.fromkeys(computed) | rows_read(reading, traced, channel.rank, None)
+            rows = dict.fromkeys(computed) | rows_read(traced, reading, channel.rank, None)
         names = {stored: name for name, stored in stored_names.items()}
         return _LoadPlan(names, rows, scheme, limits)
 

@@ -121,6 +121,16 @@ class CheckedTensors:
         return self
 
 
+class _KeyOrder(NamedTuple):
+    """Where a layout's names are among the keys of some entries."""
+
+    keys: list[str]
+    positions: list[int]
+    """That of each name. An absent name is one past the end."""
+    is_in_order: bool
+    """Whether the keys are exactly the names."""
+
+
 class TensorSpecs:
     """The names, shapes, dtypes and placements that a layout expects of one rank's tensors.
 
@@ -153,11 +163,7 @@ class TensorSpecs:
 
         # What the previous run found.
         self._last_checked: CheckedTensors | None = None
-        self._last_keys: list[str] | None = None
-        self._positions: list[int] = []
-        """Where each of `every_name` is in `_last_keys`. An absent name is one past the end."""
-        self._is_in_order = False
-        """Whether `_last_keys` are exactly `every_name`."""
+        self._last_order: _KeyOrder | None = None
         self._checked_placements: dict[int, tuple[object, object]] = {}
         """By index, the DTensor spec and the placements that were last found right."""
 
@@ -173,18 +179,19 @@ class TensorSpecs:
         Keys that come in the same order as last time are not looked up again.
         """
         keys = list(_PLAIN_DICT.keys(entries))
-        if keys != self._last_keys:
-            positions = {key: position for position, key in enumerate(keys)}
-            self._positions = [positions.get(name, len(keys)) for name in self.every_name]
-            self._is_in_order = self._positions == list(range(len(keys)))
+        order = self._last_order  # Read it once: a background save may replace it.
+        if order is None or keys != order.keys:
+            position_of = {key: position for position, key in enumerate(keys)}
+            positions = [position_of.get(name, len(keys)) for name in self.every_name]
+            order = _KeyOrder(keys, positions, positions == list(range(len(keys))))
         # Keep even equal keys: the very same strings, if they come again, compare faster.
-        self._last_keys = keys
+        self._last_order = _KeyOrder(keys, order.positions, order.is_in_order)
 
         values = list(_PLAIN_DICT.values(entries))
-        if self._is_in_order:
+        if order.is_in_order:
             return values
         values.append(None)  # This is what an absent name finds.
-        return list(map(values.__getitem__, self._positions))
+        return list(map(values.__getitem__, order.positions))
 
     def check(
         self, values: list[Any], indices: Sequence[int], side: str

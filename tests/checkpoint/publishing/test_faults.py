@@ -6,7 +6,7 @@ import json
 import os
 import re
 import signal
-from contextlib import suppress
+import struct
 from datetime import timedelta
 
 import numpy as np
@@ -15,12 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pydist
-from pydist import Publisher, PydistError, RankError
-from pydist.checkpoint.formats.versions import page_record
+from pydist import Publisher, PydistError, RankError, _native
 from pydist.checkpoint.storage import bucket as buckets
 from pydist.checkpoint.storage.local import LocalStorage
-from pydist.checkpoint.storage.local_copy import patch_tensor
 from pydist.checkpoint.storage.lookup import open_storage
+from pydist.core.dtypes import CODES
+from pydist.core.planning.pages import form_of
 from tests import ranks
 from tests.checkpoint.publishing.versions import MODEL, WHOLE, keys_in, publish, read, signed, steps
 from tests.models import assert_same, expected, spoiled
@@ -197,6 +197,10 @@ def test_a_wrong_key_and_an_empty_place_are_named(bucket, monkeypatch):
         Publisher(bucket, VERSIONS[0])
 
 
+def page_record(begin_bytes, page_bytes, data):
+    return struct.pack("<QII", begin_bytes, page_bytes, len(data)) + data
+
+
 SIZES = st.integers(0, 80) | st.sampled_from([1 << 20, (1 << 32) - 1])
 RECORDS = st.builds(page_record, SIZES | st.just((1 << 64) - 1), SIZES, st.binary(max_size=20))
 
@@ -205,8 +209,10 @@ RECORDS = st.builds(page_record, SIZES | st.just((1 << 64) - 1), SIZES, st.binar
 @given(st.lists(RECORDS | st.binary(max_size=20), max_size=3), st.sampled_from(["int8", "float32"]))
 def test_no_patch_leaves_its_tensor(records, dtype):
     memory = np.full(3 * 64, 7, np.uint8)
-    with suppress(PydistError):
-        patch_tensor(memory[64:128], memoryview(b"".join(records)), dtype)
+    patch = np.frombuffer(b"".join(records), np.uint8)
+    _native.apply_records(
+        memory, patch, np.array([[64, 64, 0, len(patch)]]), form_of(CODES[dtype]), 1
+    )
     assert (memory[:64] == 7).all()
     assert (memory[128:] == 7).all()
 

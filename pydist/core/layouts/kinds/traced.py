@@ -94,11 +94,11 @@ class TracedLayout(Layout):
     def _validate(self) -> None:
         if set(self.seats) != set(range(len(self.holdings))):
             raise PydistError("every seat needs a holding, and every holding a seat")
-        logical_shapes = list(self.model.shapes.values())
+        logical_shapes = catalog_of(self.model).padded_shapes
         for shard in self.holdings:
             local_shapes = [held.shape for held in shard.tensors]
             self._pieces(shard.pieces).check(logical_shapes, local_shapes)
-            self._pieces(shard.untouched).check([], local_shapes)
+            self._pieces(shard.untouched).check(logical_shapes[:0], local_shapes)
 
     def _locals(self, shard: ShardMetadata) -> list[LocalTensor]:
         # Any of a local tensor's logical tensors gives it its dtype. One with none has its own.

@@ -13,6 +13,7 @@ from pydist.core.layouts.kinds.quantized import QuantizedLayout
 from pydist.core.layouts.kinds.traced import bounding_boxes
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.layouts.naming import absent_tensors, entries_named, recognise
+from pydist.core.memo import remembered
 from pydist.core.models.block_fp8 import CODE_DTYPE, BlockFp8
 from pydist.core.models.names import likely_cause
 from pydist.core.models.quantized import plain_model, plain_tensors, quantized_model
@@ -114,10 +115,11 @@ def _possible_forms(layout: Layout, given: Headers, scheme: BlockFp8 | None) -> 
     return [stored_form(model), model] if catalog_of(model).live else [model]
 
 
+@remembered
 def read_as(
     layout: Layout,
     given: Headers,
-    only: Iterable[str] | None,
+    only: Sequence[str] | None,
     *,
     prefer_live: bool,
     scheme: BlockFp8 | None = None,
@@ -144,8 +146,9 @@ def _selected_names(model: ModelSpec, only: Iterable[str]) -> list[str]:
     return [name for pattern in only for name in catalog.matching(pattern, "only")]
 
 
+@remembered
 def rows_read(
-    reading: Reading, layout: Layout, rank: int, only: Iterable[str] | None
+    layout: Layout, reading: Reading, rank: int, only: Sequence[str] | None
 ) -> dict[str, range | None]:
     """The given tensors that a rank may read, each with a range of its first dim or None for all.
 
@@ -157,15 +160,18 @@ def rows_read(
         return dict.fromkeys(reading.names.values())
     low, high = bounding_boxes(pieces, len(catalog.names))
     selected = {catalog.ids[name] for name in _selected_names(layout.model, only or ())}
+    is_held = high.any(axis=1).tolist()
+    begins, ends = low.tolist(), high.tolist()
+    is_live = bool(catalog_of(reading.model).live)
     rows: dict[str, range | None] = {}
     for name, given_name in reading.names.items():
-        if name not in catalog.ids or catalog_of(reading.model).live:
+        if name not in catalog.ids or is_live:
             rows[given_name] = None  # It is fused, so its rows are not the logical tensors'.
             continue
         tensor = catalog.ids[name]
-        if not high[tensor].any() or (only is not None and tensor not in selected):
+        if not is_held[tensor] or (only is not None and tensor not in selected):
             continue
         ndim = len(catalog.shapes[catalog.names[tensor]])
         # The corners are padded at the front, so the tensor's first dim is counted from the end.
-        rows[given_name] = range(low[tensor, -ndim], high[tensor, -ndim]) if ndim else None
+        rows[given_name] = range(begins[tensor][-ndim], ends[tensor][-ndim]) if ndim else None
     return rows
