@@ -14,7 +14,7 @@ from benchmarks.measure import check, report, status_bytes
 from benchmarks.plans import KIMI_K2, LLAMA_70B
 from pydist import ModelSpec, Piece, TorchLayout, plan_reshard
 from pydist.cli.command import main as command
-from pydist.core.geometry.strided_copy import boxes_of_copy, strided_copy
+from pydist.core.geometry.strided_copy import boxes_of_copy, chain, strided_copy
 from pydist.core.planning.plan import planner_of
 
 
@@ -55,6 +55,13 @@ def _crossing_on_one_rank() -> None:
     plan_reshard(src, dst).for_rank(0)
 
 
+def _transposed_and_reshaped() -> None:
+    """What a trace of `weight.t().reshape(weight.shape).t()` works out."""
+    rows, columns = 1 << 23, (1 << 23) - 1
+    transpose = strided_copy(0, 0, [(rows, columns, 1), (columns, 1, rows)])
+    chain(transpose, transpose)
+
+
 def _gathering(model: ModelSpec, ranks: int) -> pydist.ReshardPlan:
     """The plan that brings the shards of `ranks` ranks to one."""
     return plan_reshard(TorchLayout(model=model, dp=ranks, fsdp=True), TorchLayout(model=model))
@@ -71,11 +78,15 @@ CASES: dict[str, Callable[[], object]] = {
     "layers": lambda: ModelSpec.from_hf_config(LLAMA_70B | {"num_hidden_layers": 10**9}),
     "experts": lambda: ModelSpec.from_hf_config(KIMI_K2 | {"n_routed_experts": 10**9}),
     "tensors": lambda: ModelSpec.from_hf_config(KIMI_K2 | {"n_routed_experts": 16_000}),
+    "tensors with scales": lambda: pydist.VllmLayout(
+        model=ModelSpec.from_hf_config(KIMI_K2 | {"n_routed_experts": 8000})
+    ).quantized(pydist.BlockFp8()),
     "ranks of two sides": lambda: _plan_command(
         "torch:dp=1048576", "torch:dp=1048576", "--disjoint"
     ),
     "a config": lambda: _plan_command("torch", "torch", padding=101 * 10**6),
     "a traced copy": lambda: boxes_of_copy(strided_copy(0, 0, [(1 << 24, 2, 1)]), (1 << 25,), 1),
+    "a traced transpose and reshape": _transposed_and_reshaped,
     "pieces, by kinds": lambda: _gathering(_unlike_tensors(1100, rows=8192), 8192).summary(),
     "pieces, by ranks": lambda: _gathering(_unlike_tensors(9, rows=1 << 20), 1 << 20).summary(),
     "overlaps of a plan": lambda: _rows_into_columns(4096, 4096).summary(),

@@ -3,7 +3,7 @@
 python examples/train_ddp.py --save weights.pt
 torchrun --nproc-per-node 3 examples/train_ddp.py --load weights.pt --epochs 0
 
-With `--run runs/spirals`, or a bucket's URL, each epoch is saved there, and a later command goes on
+With `--checkpoints runs/spirals`, or a bucket's URL, each epoch is saved, and a later run goes on
 from the last one.
 """
 
@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--load", help="start from these weights")
     parser.add_argument("--save", help="write the trained weights here")
-    parser.add_argument("--run", help="a folder or a bucket's URL to save each epoch to and resume")
+    parser.add_argument(
+        "--checkpoints", help="a folder or a bucket's URL to save each epoch to and resume"
+    )
     arguments = parser.parse_args()
 
     with pydist.process_group() as setting, ExitStack() as cleanup:
@@ -66,8 +68,8 @@ def main() -> None:
         state = {"model": model, "optimizer": optimizer, "data": batches}
         saves = None
         first = 0
-        if arguments.run:
-            saves = cleanup.enter_context(pydist.CheckpointManager(arguments.run, keep=2))
+        if arguments.checkpoints:
+            saves = cleanup.enter_context(pydist.CheckpointManager(arguments.checkpoints, keep=2))
             if saves.latest() is not None:
                 first = saves.load(state)["epochs"]
 

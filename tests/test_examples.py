@@ -78,10 +78,10 @@ def test_the_recipes_that_need_no_engine():
 
 def test_train_ddp_evaluates_alike_at_both_sizes(tmp_path):
     script, weights = ROOT / "examples" / "train_ddp.py", tmp_path / "weights.pt"
-    trained = launch(3, script, "--save", weights, "--run", tmp_path / "run")
+    trained = launch(3, script, "--save", weights, "--checkpoints", tmp_path / "run")
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["step-10", "step-9"]
     again = launch(1, script, "--load", weights, "--epochs", "0")
-    assert launch(1, script, "--run", tmp_path / "run") == again
+    assert launch(1, script, "--checkpoints", tmp_path / "run") == again
     trained, again = ([float(word) for word in text.split()[1::2]] for text in (trained, again))
     assert again == pytest.approx(trained, abs=2e-6)
     assert trained[1] > 0.9

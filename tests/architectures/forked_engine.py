@@ -155,6 +155,7 @@ def _be_the_trainer(pipes, make_weights, by_layers):
 
 def _report(results, function, *arguments):
     logging.disable()
+    torch.set_num_threads(1)  # After a fork, threads would race to make torch's pool anew.
     try:
         classes = function(*arguments)
         results.put((None, [f"{kind.__module__}.{kind.__name__}" for kind in classes]))

@@ -129,12 +129,12 @@ def test_adapters(tmp_path, convert):
     dcp.save(adapted.state_dict(), checkpoint_id=tmp_path / "dcp")
 
     lone = tmp_path / "adapter" / "adapter_model.safetensors"
-    for source in (
-        [tmp_path / "adapter"],
-        [lone],
-        [tmp_path / "dcp", "--model", tmp_path / "both"],
+    for reason, source, *flags in (
+        ("holds a peft adapter", tmp_path / "adapter"),
+        ("holds a peft adapter", lone),
+        ("nothing there gives its scale", tmp_path / "dcp", "--model", tmp_path / "both"),
     ):
-        assert "holds a peft adapter" in convert(source[0], tmp_path / "out", *source[1:])
+        assert reason in convert(source, tmp_path / "out", *flags)
         assert not (tmp_path / "out").exists()
     layout = TorchLayout(model=pydist.read_model(tmp_path / "adapter"))
     assert_same(load_checkpoint(tmp_path / "adapter", layout), load_file(lone))

@@ -43,7 +43,7 @@ BAD_INPUT = [
     (lambda s, d: (s, {**d, NORM: "text"}), f"{NORM} must be a tensor"),
     (lambda s, d: (s, {**d, "bias": nn.Parameter(torch.ones(1))}), "parameters bias unwritten"),
     (lambda s, d: (s, None), "destination is None"),
-    (lambda s, d: ([s], d), "module or a mapping"),
+    (lambda s, d: ([s], d), "a list of modules or a mapping"),
     (lambda s, d: (s, {**d, NORM: s[DOWN][0, :20]}), f"{NORM} and the source's {DOWN} overlap"),
     (
         lambda s, d: (s, {**d, NORM: d[DOWN][0, :20]}),

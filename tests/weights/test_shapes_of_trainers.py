@@ -192,10 +192,17 @@ class Fsdp2WithShards(Fsdp2):
         return {name: x.full_tensor() for name, x in self.model.named_parameters()}
 
 
+class Fsdp1WithShards(Fsdp1):
+    def gathered(self):
+        """FSDP1's own state_dict fails on a hook that takes a parameter away."""
+        with self.model.summon_full_params(self.model):
+            return {name: x.detach().clone() for name, x in self.model.named_parameters()}
+
+
 @on_ranks(3)
 def test_a_fused_parameter_that_hooks_split(rank, tmp_path):
     plain = transformers_model(DENSE)
-    for name, trainer in {"fsdp2": Fsdp2WithShards, "fsdp1": Fsdp1}.items():
+    for name, trainer in {"fsdp2": Fsdp2WithShards, "fsdp1": Fsdp1WithShards}.items():
         make = lambda model, trainer=trainer: trainer(fused(model))  # noqa: E731
         with no_gather():
             assert_comes_in_as(tmp_path / name, make(copy.deepcopy(plain)).model, plain)

@@ -4,6 +4,7 @@ import math
 import pickle
 import random
 import threading
+import tracemalloc
 
 import pytest
 import torch
@@ -261,3 +262,20 @@ def test_a_parameter_that_the_loader_makes_afresh():
     layout = pydist.trace_layout(engine, engine.load_weights, model=MODEL)
     assert engine.k_scale is before
     assert [piece.tensor for piece in layout.pieces(0) if piece.local == "k_scale"] == ["b"]
+
+
+@pytest.mark.parametrize("columns", [3, 5, (1 << 23) - 1])
+def test_a_scattering_loader_is_refused_before_its_pieces_are_listed(columns):
+    shape = (1 << 23, columns)
+    weights = {"w": torch.empty(shape[::-1], device="meta")}
+
+    def load(tensors):
+        for _, tensor in tensors:
+            weights["w"].copy_(tensor.t().reshape(shape).t())
+
+    tracemalloc.start()
+    with pytest.raises(PydistError, match="scattered into over 4194304 pieces"):
+        pydist.trace_layout(weights, load, model=ModelSpec.from_shapes({"w": shape}))
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 100 << 20

@@ -7,19 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from pydist.checkpoint.formats.versions import MANIFESTS
+from pydist.checkpoint.storage.maps import REQUEST_BYTES, FileMap
 from pydist.core.errors import PydistError
-
-if TYPE_CHECKING:
-    from pydist.checkpoint.storage.maps import FileMap
 
 _Result = TypeVar("_Result")
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-REQUEST_BYTES = 8 << 20
 REQUESTS_AT_ONCE = 8
 
 
@@ -205,7 +202,7 @@ class Storage(ABC):
         """Open a file to read. All that is read comes from one version of the file."""
 
     @abstractmethod
-    def map(self, key: str) -> "FileMap":
+    def map(self, key: str) -> FileMap:
         """Give a whole file addresses. This imports torch."""
 
     # Reading a published version.

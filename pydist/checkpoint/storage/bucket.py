@@ -18,7 +18,6 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
 from pydist.checkpoint.formats.urls import StoreUrl
 from pydist.checkpoint.storage.base import (
-    REQUEST_BYTES,
     REQUESTS_AT_ONCE,
     FileInfo,
     FileStamp,
@@ -28,6 +27,7 @@ from pydist.checkpoint.storage.base import (
     StoreError,
 )
 from pydist.checkpoint.storage.clients import client_for, require_own_threads
+from pydist.checkpoint.storage.maps import REQUEST_BYTES
 from pydist.checkpoint.storage.network import why_http_is_refused, without_keys
 from pydist.core.errors import PydistError
 

@@ -14,7 +14,6 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pydist.checkpoint.storage.base import REQUEST_BYTES
 from pydist.core.geometry.partition import ceil_div, round_up
 from pydist.core.geometry.views import Ints, repeat_with_index
 
@@ -23,6 +22,8 @@ Request: TypeAlias = Callable[[], None]
 BlockCheck: TypeAlias = Callable[[Ints], None]
 """Raises unless the blocks with those numbers, which have just arrived, are undamaged."""
 
+REQUEST_BYTES = 8 << 20
+"""The most that one request reads or writes."""
 _MAP_NORESERVE = 0x4000
 """Python's mmap module lacks it. Without it, Linux refuses a map that is larger than memory."""
 _MADV_POPULATE_WRITE = 23

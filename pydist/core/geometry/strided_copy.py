@@ -102,6 +102,11 @@ def _coalesced(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
     return tuple(coalesced)
 
 
+def _require_few(piece_count: int) -> None:
+    if piece_count > MAX_PIECES:
+        raise PydistError(f"it is scattered into over {MAX_PIECES} pieces")
+
+
 def _split(block: _Block, dim_index: int, bounds: Iterable[int]) -> list[_Block]:
     """Cut a block at some indices of one of its dims."""
     offsets, dims = block
@@ -186,6 +191,9 @@ def _split_once(block: _Block, stride: int, last_remainder: int) -> list[_Block]
     step = dims[fastest][1] % stride
     slice_remainder = last_remainder - (size - 1) * step
     fitting = ceil_div(stride - slice_remainder, step)
+    # Each wrap will take a part, and so will each index whose slice has the first wrap within it.
+    straddling = min(ceil_div(stride - offsets[0] % stride, step), size) - max(fitting, 0)
+    _require_few(max(last_remainder // stride, 2 * straddling))
     return _split(block, fastest, [max(fitting, 1)])
 
 
@@ -283,37 +291,65 @@ def _with_coordinates(src: int, dims: tuple[Dim, ...], shape: tuple[int, ...]) -
     return blocks
 
 
-def _boxes_of_block(block: _Block, ndim: int) -> Ints:
-    """A block of `_with_coordinates` as rows of destination offset, start, shape and strides."""
+class _RepeatedBox(NamedTuple):
+    """A box as a row of destination offset, start, shape and strides, and how it is repeated."""
+
+    row: Ints
+    repeats: list[tuple[int, Ints]]
+    """Each is a count, and what one step adds to the row."""
+
+    @property
+    def box_count(self) -> int:
+        return math.prod(count for count, _ in self.repeats)
+
+    def rows(self) -> Ints:
+        rows = self.row[None]
+        for count, shift in self.repeats:
+            rows = (rows + np.arange(count)[:, None, None] * shift).reshape(-1, len(self.row))
+        return rows
+
+
+def _boxes_of_block(block: _Block, ndim: int) -> _RepeatedBox:
+    """The boxes of a block of `_with_coordinates`."""
     (_, dst, *start), dims = block
     leading_dims = ndim - len(start)
     shape_column = 1 + ndim
     strides_column = 1 + 2 * ndim
 
     # Begin with a box of one element, and extend it by each dim of the block, the longest first.
-    rows = np.array([[dst, *widen(start, ndim, 0), *[1] * ndim, *[0] * ndim]], np.int64)
+    row = np.array([dst, *widen(start, ndim, 0), *[1] * ndim, *[0] * ndim], np.int64)
+    repeats = []
     for size, _, dst_step, *coordinate_steps in sorted(_coalesced(tuple(dims)), reverse=True):
         # A dim that goes one by one along a dim of the tensor becomes the box's size there.
         if sum(coordinate_steps) == 1:
             box_dim = leading_dims + coordinate_steps.index(1)
-            if rows[0, shape_column + box_dim] == 1:
-                rows[:, shape_column + box_dim] = size
-                rows[:, strides_column + box_dim] = dst_step
+            if row[shape_column + box_dim] == 1:
+                row[shape_column + box_dim] = size
+                row[strides_column + box_dim] = dst_step
                 continue
 
         # Any other dim repeats all the boxes at each of its indices.
-        if len(rows) * size > MAX_PIECES:
-            raise PydistError(f"it is scattered into over {MAX_PIECES} pieces")
         shift = np.array([dst_step, *widen(coordinate_steps, ndim, 0), *[0] * (2 * ndim)])
-        rows = (rows + np.arange(size)[:, None, None] * shift).reshape(-1, rows.shape[1])
-    return rows
+        repeats.append((size, shift))
+    return _RepeatedBox(row, repeats)
 
 
 @lru_cache(maxsize=4096)
-def _boxes_from_zero(src: int, dims: tuple[Dim, ...], shape: tuple[int, ...], ndim: int) -> Ints:
-    """`boxes_of_copy` for a copy to address 0, so that all layers and experts share the result."""
-    blocks = _with_coordinates(src, dims, shape)
-    return np.concatenate([_boxes_of_block(block, ndim) for block in blocks])
+def _boxes_from_zero(
+    src: int, dims: tuple[Dim, ...], shape: tuple[int, ...], ndim: int
+) -> list[_RepeatedBox]:
+    """The boxes of a copy to address 0, so that all layers and experts share the result."""
+    boxes = [_boxes_of_block(block, ndim) for block in _with_coordinates(src, dims, shape)]
+    _require_few(sum(box.box_count for box in boxes))
+    return boxes
+
+
+def require_few_boxes(copies: Iterable[tuple[StridedCopy, tuple[int, ...]]], ndim: int) -> None:
+    """Refuse copies, each out of a tensor of that shape, that have too many boxes together."""
+    count = 0
+    for copy, shape in copies:
+        count += sum(box.box_count for box in _boxes_from_zero(copy.src, copy.dims, shape, ndim))
+        _require_few(count)
 
 
 def boxes_of_copy(copy: StridedCopy, shape: tuple[int, ...], ndim: int) -> Ints:
@@ -322,7 +358,8 @@ def boxes_of_copy(copy: StridedCopy, shape: tuple[int, ...], ndim: int) -> Ints:
     Each row is a destination offset, and `ndim` each of start, shape and destination strides. A box
     has one stride for each dim, so any other step costs a box for each of its indices.
     """
-    rows = _boxes_from_zero(copy.src, copy.dims, shape, ndim).copy()
+    boxes = _boxes_from_zero(copy.src, copy.dims, shape, ndim)
+    rows = np.concatenate([box.rows() for box in boxes])
     rows[:, 0] += copy.dst
     return rows
 
@@ -337,6 +374,7 @@ def _padding_boxes(copy: StridedCopy, ndim: int) -> Ints:
     strides = widen([dim[1] for dim in box_dims], ndim, 0)
     box = [*[0] * ndim, *shape, *strides]
 
+    _require_few(math.prod(size for size, _, _ in dims[ndim:]))
     offsets = np.array([copy.dst])
     for size, step, _ in dims[ndim:]:
         offsets = np.add.outer(offsets, np.arange(size) * step).ravel()

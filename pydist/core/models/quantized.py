@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 
 from pydist.core.dtypes import CASTABLE
 from pydist.core.errors import PydistError, abbreviate
+from pydist.core.limits import MAX_TENSORS
 from pydist.core.models.block_fp8 import (
     CODE_DTYPE,
     QUANTIZATION_KEY,
@@ -35,12 +36,28 @@ def quantized_names(model: ModelSpec) -> list[str]:
     ]
 
 
+def _require_few_tensors(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise PydistError(
+            f"with its FP8 scales, the model is over the limit of {MAX_TENSORS} tensors"
+        )
+
+
+def require_room_for_scales(model: ModelSpec, scheme: BlockFp8) -> None:
+    """Refuse experts that are too many once each has scales, without listing them."""
+    decoder = model.structure
+    if isinstance(decoder, Decoder) and scheme.only is None and not scheme.skip:
+        expert_layers = decoder.layers - len(decoder.dense_layers)
+        _require_few_tensors(2 * 3 * decoder.experts * expert_layers)
+
+
 def weights_to_quantize(model: ModelSpec, scheme: BlockFp8) -> list[str]:
     """The names that a scheme's `only` and `skip` select, in the model's order.
 
     A pattern in `only` picks among the linear layers of a model that has a family, and among the
     floating matrices of any other. A whole name picks its tensor, whatever that is.
     """
+    require_room_for_scales(model, scheme)
     catalog = catalog_of(model)
     has_roles = isinstance(model.structure, Decoder)
     if scheme.only is None and not has_roles:
@@ -78,6 +95,8 @@ def quantized_model(
     `dtypes` overrides the model's dtypes, by logical name.
     """
     names = set(names)
+    lacking_scales = sum(name + SCALE_SUFFIX not in model.shapes for name in names)
+    _require_few_tensors(len(model.shapes) + lacking_scales)
     tensors: dict[str, ShapeAndDtype] = {}
     for name, shape in model.shapes.items():
         dtype = dtypes.get(name) or model.dtype_of(name)

@@ -37,7 +37,11 @@ class ModelSpec(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.dtypes:
+        # A table's own patterns need no check, for which every tensor would be listed.
+        is_tables = (
+            isinstance(self.structure, Decoder) and self.dtypes == self.structure.wide_tensors
+        )
+        if self.dtypes and not is_tables:
             self._catalog.dtypes_from(self.dtypes)  # It raises for a pattern that matches nothing.
         return self
 

@@ -150,8 +150,8 @@ class Planner:
 
     def ends(self, rank: int) -> tuple[LocalShard, LocalShard]:
         """What a rank holds of the source and of the destination."""
-        src = _local_shard(self._paired_source, rank, is_full=self.only is None)
-        dst = _local_shard(self._destination_of(rank), rank, is_full=self.only is None)
+        src = _shard_in(self._paired_source, rank, is_full=self.only is None)
+        dst = _shard_in(self._destination_of(rank), rank, is_full=self.only is None)
         return src, dst
 
     def work(self, rank: int, *, may_relay: bool = True) -> RankWork:
@@ -244,7 +244,7 @@ def local_shard_of(layout: Layout, rank: int, only: Sequence[str] | None = None)
         source_ids = np.append(np.arange(len(index.names)), UNMOVED)
     else:
         source_ids = pair_tensors(index, index, only)
-    return _local_shard(PairedLayout(index, source_ids), rank, is_full=only is None)
+    return _shard_in(PairedLayout(index, source_ids), rank, is_full=only is None)
 
 
 def _check_layouts(src: Layout, dst: Sequence[Layout]) -> None:
@@ -257,7 +257,7 @@ def _check_only(only: Sequence[str] | None) -> None:
         raise PydistError("only= is empty, so the plan would move nothing")
 
 
-def _local_shard(paired: PairedLayout, rank: int, *, is_full: bool) -> LocalShard:
+def _shard_in(paired: PairedLayout, rank: int, *, is_full: bool) -> LocalShard:
     """A plan of the whole model uses every local tensor, even one that is all padding."""
     shard = paired.layout.shard(rank) if paired.layout.holds(rank) else _empty_shard()
     used = np.full(len(shard.locals), is_full)

@@ -13,7 +13,7 @@ from pydist.integrations.sglang.compat import SGLANG
 from pydist.integrations.sglang.receiver import SglangReceiver
 from pydist.serving.worker.coverage import LoaderTrace
 from pydist.serving.worker.draft_receiver import DraftFacts, DraftReceiver
-from pydist.serving.worker.draft_sharing import shared_slots
+from pydist.serving.worker.draft_sharing import shared_places
 from pydist.serving.worker.draft_sleeping import note_sleep
 
 _PREDICTION_WORDS = ("nextn", "mtp")
@@ -41,7 +41,7 @@ class SglangDraftReceiver(DraftReceiver, SglangReceiver):
             is_prediction=any(word in class_name for word in _PREDICTION_WORDS),
             prediction_numbers=prediction_numbers(target_runner.model_config.hf_config.to_dict()),
             has_dummy_weights=runner.load_config.load_format == "dummy",
-            shared=shared_slots(runner.model, target_runner.model),
+            shared=shared_places(runner.model, target_runner.model),
         )
         super().__init__(facts, runner)
 

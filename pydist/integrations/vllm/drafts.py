@@ -14,7 +14,7 @@ from pydist.integrations.vllm.compat import VLLM
 from pydist.integrations.vllm.receiver import VllmReceiver
 from pydist.serving.dummy_starts import DUMMY_FORMATS
 from pydist.serving.worker.draft_receiver import DraftFacts, DraftReceiver
-from pydist.serving.worker.draft_sharing import Slot, shared_slots
+from pydist.serving.worker.draft_sharing import LayerPlace, shared_places
 from pydist.serving.worker.draft_sleeping import note_sleep
 
 
@@ -57,25 +57,25 @@ def _draft_of(vllm_worker: Any) -> nn.Module | None:
     return module if isinstance(module, nn.Module) and hasattr(module, "load_weights") else None
 
 
-def _shared_slots(draft: nn.Module, target: nn.Module, speculative: Any) -> list[Slot]:
+def _shared_places(draft: nn.Module, target: nn.Module, speculative: Any) -> list[LayerPlace]:
     """The layers that follow the target. vLLM itself refreshes a head that it has quantised."""
     if getattr(speculative, "draft_lm_head_quantization", None) is None:
-        return shared_slots(draft, target)
+        return shared_places(draft, target)
     VLLM.get(compat.SHARE_SOURCE_HEADS)(draft)
     try:
-        return shared_slots(draft, target)
+        return shared_places(draft, target)
     finally:
         VLLM.get(compat.RESTORE_QUANTIZED_HEADS)(draft, refresh=False)
 
 
-def _embedding_copy(draft: nn.Module, shared: Sequence[Slot]) -> Slot | None:
+def _embedding_copy(draft: nn.Module, shared: Sequence[LayerPlace]) -> LayerPlace | None:
     """The embedding of prediction layers, if they cannot share it since it is on another stage."""
     inner = draft._modules.get("model")
     if inner is None or getattr(draft, "has_own_embed_tokens", False):
         return None
-    slot = Slot(inner, "embed_tokens")
-    has_embedding = hasattr(inner._modules.get(slot.name), "org_vocab_size")
-    return slot if has_embedding and slot not in shared else None
+    place = LayerPlace(inner, "embed_tokens")
+    has_embedding = hasattr(inner._modules.get(place.name), "org_vocab_size")
+    return place if has_embedding and place not in shared else None
 
 
 def draft_receiver(
@@ -91,7 +91,7 @@ def draft_receiver(
 
     load_config = speculative.draft_load_config or config.load_config
     is_prediction = speculative.method == "mtp"
-    shared = _shared_slots(draft, target, speculative)
+    shared = _shared_places(draft, target, speculative)
     facts = DraftFacts(
         path=draft_config.model_config.model,
         is_in_targets_checkpoint=draft_config.model_config.model == config.model_config.model,

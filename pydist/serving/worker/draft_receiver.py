@@ -25,7 +25,7 @@ from pydist.serving.worker.coverage import (
     trace_with_skips,
     without,
 )
-from pydist.serving.worker.draft_sharing import Slot, replaced, stand_in_for
+from pydist.serving.worker.draft_sharing import LayerPlace, replaced, stand_in_for
 from pydist.serving.worker.draft_sleeping import recover_from_sleep
 from pydist.serving.worker.module import ModuleReceiver
 from pydist.serving.worker.quantized.checkpoint import CALIBRATED
@@ -45,9 +45,9 @@ class DraftFacts(NamedTuple):
     prediction_numbers: range
     """The numbers that those layers have, if the target's checkpoint numbers them."""
     has_dummy_weights: bool
-    shared: Sequence[Slot]
+    shared: Sequence[LayerPlace]
     """The layers that are the target's, or that the engine itself derives from the target's."""
-    embedding_copy: Slot | None = None
+    embedding_copy: LayerPlace | None = None
     """A layer that is to equal the target's embedding, which is on another pipeline stage."""
 
 
@@ -68,7 +68,7 @@ class DraftReceiver(ModuleReceiver):
         """The trainer's tensor that fills `facts.embedding_copy`."""
         self._rest: dict[str, Tensor] = {}
         """The tensors of the draft's own checkpoint that the trainer lacks, in host memory."""
-        self._stand_ins = {slot: stand_in_for(slot.layer) for slot in facts.shared}
+        self._stand_ins = {place: stand_in_for(place.layer) for place in facts.shared}
         with self._unshared():
             super().__init__(*arguments)
 
@@ -106,18 +106,18 @@ class DraftReceiver(ModuleReceiver):
         tensors: Iterable[tuple[str, Tensor]],
     ) -> None:
         """Call a loader, with a stand-in for each layer that follows the target."""
-        stand_ins: dict[Slot, Any] = dict(self._stand_ins)
-        copy_slot = self.facts.embedding_copy
-        if copy_slot and self._embedding:
+        stand_ins: dict[LayerPlace, Any] = dict(self._stand_ins)
+        copy_place = self.facts.embedding_copy
+        if copy_place and self._embedding:
             # Loaders know this layer by various names, so it is filled without them.
             named = dict(tensors)
             if self._embedding in named:
-                weight = copy_slot.layer.weight
+                weight = copy_place.layer.weight
                 weight.weight_loader(weight, named.pop(self._embedding))
             if not named:
                 return
             tensors = named.items()
-            stand_ins[copy_slot] = stand_in_for(copy_slot.layer)
+            stand_ins[copy_place] = stand_in_for(copy_place.layer)
         with replaced(stand_ins):
             load(tensors)
 

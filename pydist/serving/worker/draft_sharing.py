@@ -16,7 +16,7 @@ from pydist.serving.worker.module import dressed_as
 from pydist.weights.tracing.ledger import key_of
 
 
-class Slot(NamedTuple):
+class LayerPlace(NamedTuple):
     """The place of a layer in a module's tree."""
 
     parent: nn.Module
@@ -27,19 +27,19 @@ class Slot(NamedTuple):
         return self.parent._modules[self.name]
 
 
-def shared_slots(draft: nn.Module, target: nn.Module) -> list[Slot]:
+def shared_places(draft: nn.Module, target: nn.Module) -> list[LayerPlace]:
     """Where the draft has a layer with a weight of the target's.
 
     vLLM puts the target's very layer there, and SGLang gives the draft's own layer that weight.
     """
     storages = {key_of(weight) for weight in target.parameters() if weight.numel()}
-    slots = []
+    places = []
     for parent in draft.modules():
         for name, child in parent._modules.items():
             weights = () if child is None else child.parameters(recurse=False)
             if any(key_of(weight) in storages for weight in weights):
-                slots.append(Slot(parent, name))
-    return slots
+                places.append(LayerPlace(parent, name))
+    return places
 
 
 def _load_nothing(*_: object, **__: object) -> None:
@@ -58,13 +58,13 @@ def stand_in_for(layer: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def replaced(layers: dict[Slot, nn.Module | None]) -> Iterator[None]:
-    """In this block, the slots have these layers. None leaves a slot empty."""
-    originals = {slot: slot.layer for slot in layers}
-    for slot, layer in layers.items():
-        slot.parent._modules[slot.name] = layer
+def replaced(layers: dict[LayerPlace, nn.Module | None]) -> Iterator[None]:
+    """In this block, the places have these layers. None leaves a place empty."""
+    originals = {place: place.layer for place in layers}
+    for place, layer in layers.items():
+        place.parent._modules[place.name] = layer
     try:
         yield
     finally:
-        for slot, layer in originals.items():
-            slot.parent._modules[slot.name] = layer
+        for place, layer in originals.items():
+            place.parent._modules[place.name] = layer

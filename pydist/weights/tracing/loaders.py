@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pydist.core.dtypes import dtype_name
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.pieces import PADDING, Pieces
-from pydist.core.geometry.strided_copy import StridedCopy, piece_rows, without
+from pydist.core.geometry.strided_copy import StridedCopy, piece_rows, require_few_boxes, without
 from pydist.core.geometry.views import Ints
 from pydist.core.layouts.kinds.traced import Held, ShardMetadata
 from pydist.core.models.spec import ModelSpec, catalog_of
@@ -227,6 +227,24 @@ def _require_nothing_escapes(
 # Reading the ledgers
 
 
+def _parts_of(
+    tracer: Tracer, weight: Tensor, model: ModelSpec, faults: dict[str, str]
+) -> list[tuple[int, StridedCopy, Origin]]:
+    """The copies into a weight, each with its logical tensor's number or PADDING, and its origin.
+
+    A tensor that the loader does more to than move is left out, and entered in `faults`.
+    """
+    ids = catalog_of(model).ids
+    parts = []
+    for origin, strided in tracer.read(weight):
+        sources = [source for source in origin.names if source in ids]
+        if sources and (fault := _fault_of(origin, model.dtype_of(sources[0]), weight.dtype)):
+            faults |= dict.fromkeys(sources, fault)
+        else:
+            parts.append((ids[sources[0]] if sources else PADDING, strided, origin))
+    return parts
+
+
 def _collect(tracer: Tracer, weights: Mapping[str, Tensor], model: ModelSpec) -> ShardMetadata:
     """What the traced loader put in `weights`. Tensors that `model` lacks count as not written."""
     catalog = catalog_of(model)
@@ -240,21 +258,16 @@ def _collect(tracer: Tracer, weights: Mapping[str, Tensor], model: ModelSpec) ->
         weight = weights[name]
         if not _is_loaded(tracer, weight, catalog.ids):
             continue
-        for origin, strided in tracer.read(weight):
-            sources = [source for source in origin.names if source in catalog.ids]
-            if sources and (fault := _fault_of(origin, model.dtype_of(sources[0]), weight.dtype)):
-                faults |= dict.fromkeys(sources, fault)
-                continue
-            number = catalog.ids[sources[0]] if sources else PADDING
-            try:
-                rows = piece_rows(number, len(local_tensors), strided, shapes[number], catalog.ndim)
-            except PydistError as error:
-                raise PydistError(f"cannot follow {sources[0]} into {name}: {error}") from None
+        try:
+            parts = _parts_of(tracer, weight, model, faults)
+            copies = [(copy, shapes[number]) for number, copy, _ in parts if number != PADDING]
+            require_few_boxes(copies, catalog.ndim)
+        except PydistError as error:
+            raise PydistError(f"cannot follow what the loader puts in {name}: {error}") from None
+        for number, strided, origin in parts:
+            rows = piece_rows(number, len(local_tensors), strided, shapes[number], catalog.ndim)
             # A sync writes the model's values and zeros. It leaves any other constant alone.
-            if sources or origin.is_zero:
-                pieces.append(rows)
-            else:
-                untouched.append(rows)
+            (pieces if number != PADDING or origin.is_zero else untouched).append(rows)
         dtype = dtype_name(weight.dtype)
         local_tensors.append(Held(name, tuple(weight.shape), dtype, tuple(aliases)))
 

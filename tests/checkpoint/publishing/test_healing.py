@@ -86,7 +86,7 @@ def test_failed_publishes_do_not_keep_a_disk_full(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalStorage, "write", write)
     live = dict(VERSIONS[0])
     publisher = Publisher(place, live, layout=WHOLE, anchor_every=1, keep=1, grace=0)
-    publisher.publish(0)
+    size = publisher.publish(0).nbytes  # Its manifest has a time, whose digits vary.
     for number, share in enumerate([1.2, 1.9, 1.5], 1):
         room[0] = int(share * size)
         live |= VERSIONS[number]

@@ -19,7 +19,12 @@ from pydist.core.layouts.groups import EngineSettings, LocalTensor, RankGroup
 from pydist.core.layouts.kinds.grid import GridLayout
 from pydist.core.layouts.layout import Layout, index_of
 from pydist.core.models.block_fp8 import SCALE_SUFFIX, BlockFp8
-from pydist.core.models.quantized import quantized_model, quantized_names, weights_to_quantize
+from pydist.core.models.quantized import (
+    quantized_model,
+    quantized_names,
+    require_room_for_scales,
+    weights_to_quantize,
+)
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.core.schema import Key, RecordCodec, pairs
 
@@ -216,6 +221,7 @@ class QuantizedLayout(Layout):
         """Quantise a layout, and check at once that none of its ranks holds part of a block."""
         if not isinstance(scheme, BlockFp8):
             raise PydistError(f"a scheme must be a BlockFp8, not {scheme!r:.60}")
+        require_room_for_scales(base.model, scheme)
         if quantized_names(base.model):
             raise PydistError("the layout is quantised already")
         layout = cls(base=base, scheme=scheme, model=_model_of(base, scheme), ranks=base.ranks)
