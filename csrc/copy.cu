@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kThreads, 4) digest_kernel(Table table, uint64
   add_up(sums + table.field(row, Table::kBuffer + 1), op.sum);
 }
 
-template <class S, class D, bool kMeasures>
+template <class S, class D, Use kUse>
 __global__ void __launch_bounds__(kThreads, 3) sheet_kernel(Sheets sheets) {
-  sheet_thread<S, D, kMeasures>(sheets, blockIdx.x, threadIdx.x);
+  sheet_thread<S, D, kUse>(sheets, blockIdx.x, threadIdx.x);
 }
 
 template <class Word>
@@ -163,9 +163,23 @@ int pydist_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end
   Sheets sheets{rows, count, src_bases, dst_bases, bins, block_rows, block_columns};
   return with_formats(plain, plain, [&](auto format, auto) {
     using F = decltype(format);
-    auto kernel = pass == 0   ? sheet_kernel<F, F, true>
-                  : pass == 1 ? sheet_kernel<F, E4m3, false>
-                              : sheet_kernel<E4m3, F, false>;
+    auto kernel = pass == 0   ? sheet_kernel<F, F, Use::kMeasure>
+                  : pass == 1 ? sheet_kernel<F, E4m3, Use::kWrite>
+                              : sheet_kernel<E4m3, F, Use::kWrite>;
+    return start(kernel, end - begin, stream, sheets);
+  });
+}
+
+// Adds what a `pass` of 1 or 2 would write to `sums`, by each sheet's destination buffer.
+int pydist_digest_sheets(const int64_t* rows, int64_t count, int64_t begin, int64_t end,
+                         const int64_t* src_bases, uint64_t* sums, uint32_t* bins,
+                         int64_t block_rows, int64_t block_columns, int64_t plain, int64_t pass,
+                         cudaStream_t stream) {
+  Sheets sheets{rows, count, src_bases, nullptr, bins, block_rows, block_columns, sums};
+  return with_formats(plain, plain, [&](auto format, auto) {
+    using F = decltype(format);
+    auto kernel =
+        pass == 1 ? sheet_kernel<F, E4m3, Use::kDigest> : sheet_kernel<E4m3, F, Use::kDigest>;
     return start(kernel, end - begin, stream, sheets);
   });
 }

@@ -56,6 +56,7 @@ struct Sheets {
   const int64_t *src_bases, *dst_bases;
   uint32_t* bins;
   int64_t block_rows, block_columns;
+  uint64_t* sums = nullptr;  // For a digest, one for each destination buffer.
 
   PYDIST_FN int64_t field(int64_t row, int column) const {
     return load<int64_t>(rows + kWidth * row + column);
@@ -74,11 +75,21 @@ PYDIST_FN void raise_to(uint32_t* bin, uint32_t bits) {
 #endif
 }
 
-// One thread's part of an FP8 block. With `kMeasures`, it only reads, and D does not matter.
-template <class S, class D, bool kMeasures>
+// What becomes of the values that a thread has read.
+enum class Use {
+  kMeasure,  // Their largest magnitude goes to the block's bin. D does not matter.
+  kWrite,    // They are scaled and written.
+  kDigest,   // They are scaled and summed. A "destination" is then a place among packed values.
+};
+
+// One thread's part of an FP8 block.
+template <class S, class D, Use kUse>
 PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
   using Src = typename S::Bits;
   using Dst = typename D::Bits;
+  constexpr bool kMeasures = kUse == Use::kMeasure;
+  constexpr bool kWrites = kUse == Use::kWrite;
+  Digest<Raw<Dst>, Raw<Dst>> digest;
   int64_t row = search(sheets, 0, sheets.count - 1, tile);
   auto field = [&](int i) { return sheets.field(row, i); };
   tile -= row ? sheets.end(row - 1) : 0;
@@ -99,9 +110,8 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
   int64_t dst_pitch = field(Sheets::kDstRowStride), dst_step = field(Sheets::kDstColumnStride);
   int64_t src =
       load<int64_t>(sheets.src_bases + field(Sheets::kSrcBuffer)) + field(Sheets::kSrcOffset);
-  int64_t dst = kMeasures ? 0
-                          : load<int64_t>(sheets.dst_bases + field(Sheets::kDstBuffer)) +
-                                field(Sheets::kDstOffset);
+  int64_t dst = field(Sheets::kDstOffset);
+  if (kWrites) dst += load<int64_t>(sheets.dst_bases + field(Sheets::kDstBuffer));
   src += first_row * src_pitch + first_column * src_step;
   dst += first_row * dst_pitch + first_column * dst_step;
 
@@ -122,7 +132,7 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
   };
   int cell_columns = columns / kCell * kCell;
   if (!has_whole_cells(src, src_pitch, src_step, sizeof(Src))) cell_columns = 0;
-  if (!kMeasures && !has_whole_cells(dst, dst_pitch, dst_step, sizeof(Dst))) cell_columns = 0;
+  if (kWrites && !has_whole_cells(dst, dst_pitch, dst_step, sizeof(Dst))) cell_columns = 0;
 
   constexpr int kDown = kThreads / kAcross;
   PYDIST_ROLLED
@@ -142,7 +152,9 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
         Cell<Dst> out;
         PYDIST_UNROLL
         for (int k = 0; k < kCell; ++k) out.put(k, process(cells[i][k]));
-        if (!kMeasures) out.write(dst + (y + i * kDown) * dst_pitch + column * sizeof(Dst));
+        int64_t to = dst + (y + i * kDown) * dst_pitch + column * sizeof(Dst);
+        if (kWrites) out.write(to);
+        if (kUse == Use::kDigest) digest.cell(out, out, to);
       }
     }
   }
@@ -152,10 +164,13 @@ PYDIST_FN void sheet_thread(const Sheets& sheets, int64_t tile, int thread) {
     for (int y = thread / kAcross; y < rows; y += kDown) {
       auto from = reinterpret_cast<const void*>(src + y * src_pitch + column * src_step);
       Dst out = process(load<Src>(from));
-      if (!kMeasures) store(reinterpret_cast<char*>(dst + y * dst_pitch + column * dst_step), out);
+      int64_t to = dst + y * dst_pitch + column * dst_step;
+      if (kWrites) store(reinterpret_cast<char*>(to), out);
+      if (kUse == Use::kDigest) digest.element(out, to);
     }
   }
   if (kMeasures) raise_to(bin, largest);
+  if constexpr (kUse == Use::kDigest) add_up(sheets.sums + field(Sheets::kDstBuffer), digest.sum);
 }
 
 }  // namespace pydist

@@ -24,7 +24,7 @@ from pydist.core.dtypes import NAMES, itemsize
 from pydist.core.geometry.views import Ints, Views, boxes_of_ranges, cut_stream, indices_by_key
 from pydist.core.planning.transforms import CAST
 
-_LARGEST_WORD_BYTES = 4
+LARGEST_WORD_BYTES = 4
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -66,7 +66,7 @@ def _terms_by_torch(
 ) -> Iterator[tuple[int, int]]:
     """Yield the number of a sum and what to add to it, for each part that fits in scratch."""
     summed_dtype = DTYPES[packed.dtype[0]]
-    word_bytes = min(summed_dtype.itemsize, _LARGEST_WORD_BYTES)
+    word_bytes = min(summed_dtype.itemsize, LARGEST_WORD_BYTES)
     part_numel = scratch.area_bytes // max(DTYPES[views.dtype[0]].itemsize, summed_dtype.itemsize)
     _, (views, packed) = cut_stream(np.zeros_like(views.numel), part_numel, views, packed)
     views, packed = memory.apart(views, packed)
@@ -94,7 +94,7 @@ def _terms_on_host(
         in_area = Views.packed(0, places.dtype, offsets, part.shape)
         CopyTable(*memory.locate(part, in_area), CPU, converts=is_cast).run(memory, area)
         spans = np.column_stack([offsets, nbytes, places.offset])
-        word_bytes = min(size, _LARGEST_WORD_BYTES)
+        word_bytes = min(size, LARGEST_WORD_BYTES)
         terms = _native.digests(
             as_array(area.tensors[0]), spans, word_bytes, torch.get_num_threads()
         )
@@ -109,7 +109,7 @@ def _terms_by_kernel(
     device = devices[device_of[views.buffer[0]]]
     sum_count = int(packed.buffer.max()) + 1
     dtypes = NAMES[views.dtype[0]], NAMES[packed.dtype[0]]
-    src_unit, dst_unit = (min(itemsize(dtype), _LARGEST_WORD_BYTES) for dtype in dtypes)
+    src_unit, dst_unit = (min(itemsize(dtype), LARGEST_WORD_BYTES) for dtype in dtypes)
 
     # The kernel runs a copy into `packed`, but adds where it would write, so that has no bounds.
     views, packed = memory.locate(views, packed)

@@ -92,6 +92,14 @@ def _ceil_div(numbers: Ints, divisor: int | Ints | tuple[int, int]) -> Ints:
     return -(-numbers // divisor)
 
 
+def _fp8_pass(dtypes: tuple[str, str]) -> tuple[int, int]:
+    """The format of the plain values, and the pass, that lead from one dtype to the other."""
+    src_dtype, dst_dtype = dtypes
+    if src_dtype == CODE_DTYPE:
+        return FORMATS.index(dst_dtype), _DEQUANTIZE
+    return FORMATS.index(src_dtype), _QUANTIZE if dst_dtype == CODE_DTYPE else _MEASURE
+
+
 class Kernels:
     """The compiled library. Each launch goes on the current stream of its table's device."""
 
@@ -239,12 +247,17 @@ class Kernels:
         dtypes: tuple[str, str],
     ) -> None:
         """Measure, quantise or dequantise, as `Sheets.run` of the native module does."""
-        src_dtype, dst_dtype = dtypes
-        if src_dtype == CODE_DTYPE:
-            plain_dtype, fp8_pass = dst_dtype, _DEQUANTIZE
-        elif dst_dtype == CODE_DTYPE:
-            plain_dtype, fp8_pass = src_dtype, _QUANTIZE
-        else:
-            plain_dtype, fp8_pass = src_dtype, _MEASURE
-        plain = FORMATS.index(plain_dtype)
-        self._run_table("sheets", table, WHOLE, sides, bins.data_ptr(), *block, plain, fp8_pass)
+        self._run_table("sheets", table, WHOLE, sides, bins.data_ptr(), *block, *_fp8_pass(dtypes))
+
+    def digest_sheets(
+        self,
+        table: DeviceTable,
+        src: Memory,
+        sums: Tensor,
+        bins: Tensor,
+        block: tuple[int, int],
+        dtypes: tuple[str, str],
+    ) -> None:
+        """As `digest`, of the values that `sheets` would write."""
+        pointers = sums.data_ptr(), bins.data_ptr()
+        self._run_table("digest_sheets", table, WHOLE, [src], *pointers, *block, *_fp8_pass(dtypes))

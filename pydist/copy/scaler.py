@@ -84,6 +84,15 @@ class _Sheets:
             sides = src.on_host, dst.on_host
             self._native.run(sides, as_array(bins), self._dtypes, torch.get_num_threads())
 
+    def digest(self, src: Memory, sums: torch.Tensor) -> None:
+        """On a GPU, add the checksums of what `run` would write to `sums`."""
+        assert self._kernels is not None
+        assert src.own is not None
+        # It adds where it would write, so that side has no bounds.
+        unbounded = np.full(len(sums), np.iinfo(np.uintp).max, np.uintp)
+        self._native.check([src.sizes, unbounded], self._units, len(src.own))
+        self._kernels.digest_sheets(self._rows, src, sums, src.own, self._block, self._dtypes)
+
 
 class _StagedSheets(NamedTuple):
     """Sheets whose source is first gathered into scratch, or whose result is scattered from it."""
@@ -155,6 +164,24 @@ def _apply_strides(
         for index, end in enumerate(ends)
     ]
     return ends, places
+
+
+def scaled_checksums(
+    src: Views, places: Views, positions: Views, memory: Memory, workspace: Workspace
+) -> Ints | None:
+    """The checksums of boxes as they would be scaled, if a kernel can take them where they lie.
+
+    `positions` is as `packed` is in checksums.py. There is one launch for each pair of dtypes.
+    """
+    has_kernels = workspace.device != CPU and kernels_for(workspace.device) is not None
+    is_direct = _is_direct(src, memory, workspace) & np.isin(positions.dtype, _ENGINE_DTYPES)
+    if not has_kernels or not is_direct.all():
+        return None
+    sums = torch.zeros(positions.buffer.max() + 1, dtype=torch.int64, device=workspace.device)
+    for _, rows in indices_by_key(src.dtype * len(NAMES) + positions.dtype):
+        ends, alike_places = _apply_strides(0, memory, [src[rows], positions[rows]], places[rows])
+        _Sheets(ends[0], ends[1], alike_places, workspace).digest(memory, sums)
+    return sums.cpu().numpy()
 
 
 class Scaler:

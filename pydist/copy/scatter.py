@@ -17,7 +17,8 @@ from pydist.copy.memory import CPU, Memory
 from pydist.copy.table import has_engine
 from pydist.core.geometry.views import Ints, Views, split_series
 
-_WORDS_PER_LAUNCH = 1 << 18
+_MOST_BYTES_PER_WORD = 16
+"""Its address and its value."""
 _AddressedWords: TypeAlias = tuple[Ints, NDArray[Any]]
 """Addresses on a GPU, and the word to write at each."""
 
@@ -62,8 +63,10 @@ def _launch(device: torch.device, parts: list[_AddressedWords]) -> None:
     kernels.scatter(torch.from_numpy(addresses).to(device), torch.from_numpy(values).to(device))
 
 
-def scatter(work: Iterable[tuple[ScatterTarget, Changes]], memory: Memory) -> None:
-    """Write each set of changes into its target's views of `memory`."""
+def scatter(
+    work: Iterable[tuple[ScatterTarget, Changes]], memory: Memory, batch_bytes: int
+) -> None:
+    """Write each set of changes into its views of `memory`. A GPU gets them a batch at a time."""
     # The words that wait for a launch, by device and size.
     waiting: dict[tuple[torch.device, int], list[_AddressedWords]] = {}
     for (rows, device), (positions, values) in work:
@@ -74,7 +77,7 @@ def scatter(work: Iterable[tuple[ScatterTarget, Changes]], memory: Memory) -> No
         buffer, offset = _native.locate(rows, positions, word_bytes, memory.sizes).T
         parts = waiting.setdefault((device, word_bytes), [])
         parts.append((memory.spans.begins[buffer].astype(np.int64) + offset, values))
-        if sum(len(addresses) for addresses, _ in parts) >= _WORDS_PER_LAUNCH:
+        if sum(len(addresses) for addresses, _ in parts) * _MOST_BYTES_PER_WORD >= batch_bytes:
             _launch(device, waiting.pop((device, word_bytes)))
     for (device, _), parts in waiting.items():
         _launch(device, parts)

@@ -7,6 +7,7 @@ when it fails.
 """
 
 import ctypes
+import os
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
@@ -16,8 +17,6 @@ from torch import Tensor
 
 from pydist.copy.cuda_streams import linked, on_stream, own_stream
 
-MOST_BYTES = 256 << 20
-"""The GPU memory to allow for a communicator. With no limit on channels, NCCL takes about 1 GiB."""
 _MOST_CHANNELS = 8
 
 # Constants of nccl.h.
@@ -27,6 +26,11 @@ _UINT8 = 1
 _UNSET = -(1 << 31)
 _CONFIG_MAGIC = 0xCAFEBEEF
 _CONFIG_VERSION = 21700
+
+
+def most_bytes() -> int:
+    """The GPU memory to allow for a communicator. With no limit on channels, NCCL takes 1 GiB."""
+    return (512 if os.environ.get("NCCL_CUMEM_ENABLE") == "0" else 256) << 20
 
 
 class _NcclUniqueId(ctypes.Structure):

@@ -36,10 +36,13 @@ class State(ctypes.Structure):
             "nccl_version",  # As ncclGetVersion gives it. 0 is that of the headers.
             "contexts",  # A bit for each device that has one.
             "device_waits",  # Waits for all of a device's streams.
-            "launches",
+            "launches",  # Of pydist's kernels and of torch's operators.
             "ipc_opens",
             "mappings",
             "communicators",
+            "host_waits",  # Waits for a stream, an event or a device, and polls that found the end.
+            "bytes_to_card",  # Over PCIe. NCCL's own are not counted.
+            "bytes_to_host",
         )
     ]
 

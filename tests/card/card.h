@@ -17,6 +17,7 @@
 struct State {
   long total_bytes = 80l << 30, launch_error, ipc_fault, nccl_fault, nccl_start_ms, nccl_version;
   long contexts, device_waits, launches, ipc_opens, mappings, communicators;
+  long host_waits, bytes_to_card, bytes_to_host;
 };
 extern "C" State card_state;
 
@@ -72,7 +73,7 @@ inline void wait_for_device(int device) {
   std::vector<Stream*> all;
   {
     LOCKED;
-    all = streams, ++card_state.device_waits;
+    all = streams, ++card_state.device_waits, ++card_state.host_waits;
   }
   for (Stream* stream : all) {
     if (stream->device == device) stream->wait_for(stream->queued);

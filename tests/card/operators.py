@@ -4,7 +4,6 @@ Each waits for its device's current stream and no other, and then works on the s
 Importing this installs them, and has pydist load kernels that were built for the host.
 """
 
-import ctypes
 import resource
 import warnings
 
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from pydist.copy import compiler
 from tests import card
 
+_state = card.state()  # This fails at once if the card was not preloaded.
 _LAUNCH_NOTHING = {
     *("empty", "empty_strided", "set_", "resize_", "record_stream", "is_set_to", "copy_"),
     *("as_strided", "as_strided_", "view", "_reshape_alias", "unfold", "_efficientzerotensor"),
@@ -45,6 +45,9 @@ def _simulated(operator):
         devices += [x for x in leaves if isinstance(x, torch.device)]
         for device in set(devices):
             torch.cuda.current_stream(device).synchronize()
+            # A card would launch a kernel here, and wait only to learn the size of a result.
+            _state.host_waits -= "nonzero" not in operator.name()
+            _state.launches += 1
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
         unsized = [x for x in outs if isinstance(kwargs[x], torch.Tensor) and not kwargs[x].numel()]
         host_kwargs |= {x: torch.empty(0, dtype=kwargs[x].dtype, device="cpu") for x in unsized}
@@ -74,6 +77,8 @@ def _copy(keys, dst, src, non_blocking=False):
     is_alike = (dst.dtype, dst.shape) == (src.dtype, src.shape)
     if is_alike and dst.is_contiguous() and src.is_contiguous():
         return _memcpy.call_boxed(keys, dst, src, non_blocking)
+    _state.bytes_to_card += dst.nbytes * src.is_cpu
+    _state.bytes_to_host += dst.nbytes * dst.is_cpu
     return _converting_copy(dst, src)
 
 
@@ -88,6 +93,5 @@ with warnings.catch_warnings(action="ignore"):
 
 torch.cuda._sleep = lambda cycles: None  # Every stream is as late as can be already.
 compiler.build = lambda architectures: card.kernels()
-ctypes.CDLL("libcuda.so.1")  # Fails at once if it was not preloaded.
 # Each allocation is a file.
 resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)

@@ -21,6 +21,10 @@ auto& pinned = immortal<std::map<char*, Pinned>>();
 
 bool is_pageable(const void* at) { return !entry_at(blocks, at) && !entry_at(pinned, at); }
 
+void count_up(long& counter, long amount = 1) { LOCKED; counter += amount; }
+
+Error waited() { return count_up(card_state.host_waits), kOk; }
+
 Error refuse() {
   fputs("one of torch's own kernels was launched on the simulated card\n", stderr);
   abort();
@@ -106,6 +110,8 @@ Error cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream
 
 // Pageable memory is read before this returns, and written before this returns.
 Error cudaMemcpyAsync(void* dst, const void* src, size_t size, cudaMemcpyKind, cudaStream_t stream) {
+  bool from_card = entry_at(blocks, src), to_card = entry_at(blocks, dst);
+  if (from_card != to_card) count_up(to_card ? card_state.bytes_to_card : card_state.bytes_to_host, size);
   auto copy = is_pageable(src) ? std::make_shared<std::string>((char*)src, size) : nullptr;
   stream_of(stream)->put([=] { return memmove(dst, copy ? copy->data() : src, size), true; });
   return is_pageable(dst) ? cudaStreamSynchronize(stream) : kOk;
@@ -138,10 +144,10 @@ Error cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int priority)
   return *stream = cudaStream_t(new_stream(priority)), kOk;
 }
 
-Error cudaStreamSynchronize(cudaStream_t s) { return stream_of(s)->wait_for(stream_of(s)->queued), kOk; }
+Error cudaStreamSynchronize(cudaStream_t s) { return stream_of(s)->wait_for(stream_of(s)->queued), waited(); }
 
 Error cudaStreamQuery(cudaStream_t s) {
-  return stream_of(s)->run_to(stream_of(s)->queued) ? kOk : cudaErrorNotReady;
+  return stream_of(s)->run_to(stream_of(s)->queued) ? waited() : cudaErrorNotReady;
 }
 
 Error cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return *event = cudaEvent_t(new Event{}), kOk; }
@@ -159,7 +165,7 @@ Error cudaEventQuery(cudaEvent_t event) {
 
 Error cudaEventSynchronize(cudaEvent_t event) {
   if (auto [stream, count] = *(Event*)event; stream) stream->wait_for(count);
-  return kOk;
+  return waited();
 }
 
 Error cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t handle, unsigned) {

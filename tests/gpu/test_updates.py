@@ -9,7 +9,7 @@ import torch
 import pydist
 from pydist import RankError
 from pydist.copy import kernels
-from pydist.reshard.codecs.patches import GpuComparer
+from pydist.reshard.codecs.gpu_pages import GpuComparer
 from pydist.reshard.transports import nccl, topology
 from pydist.serving.worker import sync
 from tests import card
@@ -92,7 +92,9 @@ def test_pages_are_compared_on_the_card(rank, group, device):
     plan = pydist.plan_reshard(one, one.with_ranks([1]))
     sync = pydist.Resharder(plan, group=group, staging_bytes=1 << 20, delta=True)
     full, live = realistic(model), pydist.allocate(one, 0, device=device)
-    with mock.patch.object(GpuComparer, "compare", lambda *x: found.extend(y := compare(*x)) or y):
+    with mock.patch.object(
+        GpuComparer, "compare", lambda *x: found.extend(y := [*compare(*x)]) or y
+    ):
         for seed, (share, most) in enumerate([(0, 1.3), (0, 0), (0.01, 0.03), (1, 1.3)]):
             full, found[:] = stepped(full, seed, share), []
             source = {name: tensor.to(device) for name, tensor in full.items()}

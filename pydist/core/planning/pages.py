@@ -8,7 +8,7 @@ relay find the same pages. A page is kept and encoded once, and its patch is pas
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -65,6 +65,10 @@ def patch_share(changed: float, dtype: str) -> float:
     fitted_bytes = 0.49 + 0.076 * math.log2(1 / changed) if changed else 0
     bytes_per_change = max(fitted_bytes, 0.75)
     return changed * bytes_per_change / itemsize(dtype) + _PAGE_HEADER.size / LARGEST_PAGE_BYTES
+
+
+PageKey: TypeAlias = tuple[int, int]
+"""A rank's number for a leg, and the number of a page in that leg."""
 
 
 class Page(NamedTuple):

@@ -29,6 +29,8 @@ from pydist.integrations.vllm.settings import BACKEND
 from pydist.serving.http import KEY_VARIABLE
 from pydist.serving.trainer.connect import connect_engines
 from pydist.serving.trainer.engines import Engines
+from pydist.shell.devices import synchronize
+from pydist.weights.binding.modules import has_adapters
 
 _unlogged: dict[str, float] = {}
 """On the driver: the last update's metrics, until verl next logs."""
@@ -131,7 +133,11 @@ class VerlBackend:
             if trainer.is_param_offload_enabled:
                 trainer.to(device, model=True, optimizer=False, grad=False)
 
-        move(get_device_name())
+        # An offloaded model is sent from the host, since the woken engine may need the GPU's room.
+        # But Megatron's offload empties its tensors, and adapters are gathered on their device.
+        if isinstance(trainer.module, list) or has_adapters(trainer.module):
+            move(get_device_name())
+        synchronize()  # verl does not wait for its copy to the host.
         try:
             if fleet not in self._fleets:
                 self._fleets[fleet] = _Fleet(trainer, keys, self._options)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -264,7 +265,12 @@ class Encoder:
 
     def checksums(self, flow: Flow, memory: Memory) -> Ints:
         """The checksum of each transfer's values, in the form in which they travel."""
-        return checksums(flow.views, memory, flow.origin, flow.wire, self.scratch)
+        # A box that goes to several replicas is read once.
+        boxes = np.column_stack([flow.views.rows, flow.origin, flow.wire])
+        _, firsts, inverse = np.unique(boxes, axis=0, return_index=True, return_inverse=True)
+        distinct = flow[firsts]
+        sums = checksums(distinct.views, memory, distinct.origin, distinct.wire, self.scratch)
+        return sums[inverse.reshape(-1)]
 
 
 def prepare_with_peers(call: Collective, encoder: Encoder, run: RunTensors) -> int:

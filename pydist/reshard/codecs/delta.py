@@ -7,7 +7,7 @@ of all bytes, as in a first run, nothing is staged and the run is *dense*: it se
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeAlias
@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, Memory, as_array
 from pydist.copy.sampling import Samples
 from pydist.copy.scratch import Scratch
@@ -24,6 +23,7 @@ from pydist.core.errors import RankError
 from pydist.core.planning.pages import (
     TURNS,
     Page,
+    PageKey,
     Parcel,
     in_turn,
     legs_by_hop,
@@ -43,7 +43,7 @@ from pydist.reshard.codecs.codec import (
     StagedWrite,
     prepare_with_peers,
 )
-from pydist.reshard.codecs.patches import CodecPool, PageKey, PatchApplier, PatchMaker
+from pydist.reshard.codecs.patches import CodecPool, PatchApplier, PatchMaker
 from pydist.shell.collective import Collective
 from pydist.shell.device_waits import wait_for_streams
 
@@ -236,10 +236,9 @@ class DeltaCodec(Codec):
             for position, number in enumerate(in_turn(pages, turn)):
                 received[leg, number] = parcels[leg].entries[position]
 
-        def read(copier: Copier, buffer: Memory) -> None:
+        def read(reader: Callable[[Memory], object]) -> object:
             with self._reading:
-                if not self._is_invalidated:
-                    copier.run(run.target, buffer)
+                return None if self._is_invalidated else reader(run.target)
 
         return {
             (leg, number): (parcels[leg].origin, parcels[leg].leg, number)

@@ -17,8 +17,9 @@ from pydist.copy.checksums import checksums
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, DTYPES, Memory
 from pydist.copy.paging import holding_views
-from pydist.copy.scaler import Scaler, Workspace
+from pydist.copy.scaler import Scaler, Workspace, scaled_checksums
 from pydist.copy.scratch import Scratch
+from pydist.core.dtypes import ITEMSIZES
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.views import Ints, Views, cut_stream, indices_by_key, split_series
 from pydist.core.planning.rank_work import Flow
@@ -41,7 +42,6 @@ _LARGEST_CODE = 448
 """The largest value of float8_e4m3fn."""
 _LEAST_MAGNITUDE = 1e-12
 """Taken for a block of zeros, so that no scale is zero."""
-_LARGEST_ITEM_BYTES = 8
 _PAGED_NUMEL = 16 << 20
 
 
@@ -186,7 +186,7 @@ class BlockFp8Encoder(Encoder):
             raise PydistError(f"{names} has a NaN or an infinity, and cannot be quantised")
 
     def checksums(self, flow: Flow, memory: Memory) -> Ints:
-        """The scaled values were not kept, so they are made once more, a part at a time."""
+        """The scaled values were not kept, so they are made once more."""
         if flow.places is None:
             return super().checksums(flow, memory)
         is_unscaled = np.asarray(flow.places.buffer == UNSCALED)
@@ -196,7 +196,6 @@ class BlockFp8Encoder(Encoder):
         workspace = self._workspace(memory)
         sums = np.zeros(len(flow.peer), np.int64)
         sums[is_unscaled] = super().checksums(flow[is_unscaled], memory)
-        area = workspace.spare.on(workspace.device).tensors[2]
 
         # Each transfer is a buffer of `positions`, so a part knows its transfer and its offset.
         positions = Views.packed(np.arange(len(sums)), flow.wire, 0, flow.views.shape)
@@ -204,17 +203,28 @@ class BlockFp8Encoder(Encoder):
         sides = _split_members(
             memory, flow.views[is_scaled], flow.places[is_scaled], positions[is_scaled]
         )
-        numel = sides[0].numel
-        batch_numel = workspace.spare.area_bytes // _LARGEST_ITEM_BYTES
-        batch, sides = cut_stream(np.cumsum(numel) - numel, batch_numel, *sides)
-
-        for _, rows in indices_by_key(batch * len(DTYPES) + sides[2].dtype):
-            src, places, parts = (side[rows] for side in sides)
-            spare = Memory([area.view(DTYPES[parts.dtype[0]])], streamed=False)
-            made = Views.packed(0, parts.dtype, np.cumsum(parts.nbytes) - parts.nbytes, src.shape)
-            Scaler(src, made, places, (memory, spare), workspace).run(memory, spare)
-            part_sums = checksums(
-                made, spare, made.dtype, made.dtype, workspace.scratch, firsts=parts.offset
-            )
-            np.add.at(sums, parts.buffer, part_sums)
+        src, places, positions = sides
+        by_kernel = scaled_checksums(src, places, positions, memory, workspace)
+        if by_kernel is None:
+            _add_in_parts(sums, sides, memory, workspace)
+        else:
+            sums[: len(by_kernel)] += by_kernel
         return sums
+
+
+def _add_in_parts(sums: Ints, sides: list[Views], memory: Memory, workspace: Workspace) -> None:
+    """Scale boxes into scratch, and add their checksums. `sides` are as for `scaled_checksums`."""
+    area = workspace.spare.on(workspace.device).tensors[2]
+    numel = sides[0].numel
+    part_numel = workspace.spare.area_bytes // int(ITEMSIZES[sides[2].dtype].max())
+    part, sides = cut_stream(np.cumsum(numel) - numel, part_numel, *sides)
+    for _, rows in indices_by_key(part * len(DTYPES) + sides[2].dtype):
+        src, places, positions = (side[rows] for side in sides)
+        spare = Memory([area.view(DTYPES[positions.dtype[0]])], streamed=False)
+        offsets = np.cumsum(positions.nbytes) - positions.nbytes
+        made = Views.packed(0, positions.dtype, offsets, src.shape)
+        Scaler(src, made, places, (memory, spare), workspace).run(memory, spare)
+        part_sums = checksums(
+            made, spare, made.dtype, made.dtype, workspace.scratch, firsts=positions.offset
+        )
+        np.add.at(sums, positions.buffer, part_sums)

@@ -3,43 +3,39 @@
 A patch counts only if it leads from what the receiver really holds to the digest of the sender's
 new page. So nothing depends on either end's memory of the past, and nothing can drift.
 
-Patches are coded on the host, a page at a time, in a pool of threads. A sender on a GPU first
-compares its pages there, so that only the words that differ come to the host.
+Patches are coded on the host, a page at a time, in a pool of threads. `gpu_pages.py` spares an end
+that is on a GPU most of the way there.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pydist.copy.copier import Copier
 from pydist.copy.memory import CPU, Memory, as_array
 from pydist.copy.scatter import Changes, scatter, target_of
 from pydist.copy.scratch import Scratch
 from pydist.core.errors import PydistError
-from pydist.core.planning.pages import Page, PagePatch
+from pydist.core.planning.pages import Page, PageKey, PagePatch
 from pydist.core.planning.transforms import CAST
 from pydist.reshard.codecs.codec import Encoder, device_for_derived
+from pydist.reshard.codecs.gpu_pages import GpuComparer, HostMirror
 from pydist.reshard.codecs.snapshot import Bytes, Snapshot, apply_patch, digest_of
 
 T = TypeVar("T")
-PageKey: TypeAlias = tuple[int, int]
-"""This rank's number for a leg, and the number of a page in that leg."""
 _Fill: TypeAlias = Callable[[Memory], object]
 """Fills a buffer with the values of one page."""
 _PageJob: TypeAlias = tuple[_Fill, Callable[[Bytes], T]]
 """What fills a buffer with a page, and what then works on that buffer."""
-
-_MOST_PAGES_ON_GPU = 16
-_MOST_DIFFERING_SHARE = 1 / 8
-"""A word that differs costs 16 bytes to fetch from a GPU, so above this the pages come whole."""
+_Read: TypeAlias = Callable[[Callable[[Memory], Any]], Any]
+"""Calls a function with the destination. If that may no longer be read, it gives None instead."""
 
 
 def _as_words(page: Bytes, word_bytes: int) -> NDArray[np.unsignedinteger]:
@@ -51,7 +47,8 @@ class CodecPool:
 
     def __init__(self, page_bytes: int, staging_bytes: int) -> None:
         self.page_bytes = page_bytes
-        self.staging_bytes = staging_bytes
+        self.batch_bytes = max(staging_bytes // 16, page_bytes)
+        """How much a GPU compares, or is sent to scatter, at a time."""
         self.spare_bytes = staging_bytes // 4
         """What a sender, and what a receiver, may spend on remembering changes."""
 
@@ -82,53 +79,6 @@ class CodecPool:
                 yield future.result()
 
 
-class PageDifference(NamedTuple):
-    """The 8-byte words in which a new page differs from the old one."""
-
-    positions: NDArray[np.int64] | slice
-    words: NDArray[np.int64]
-
-    def rebuild(self, old: Tensor, buffer: Memory) -> None:
-        """Put the new page in a buffer on the host."""
-        page = as_array(buffer.tensors[0])
-        page[: len(old)] = as_array(old)
-        page.view(np.int64)[self.positions] = self.words
-
-
-class GpuComparer:
-    """Compares new pages with old ones on a GPU, a batch at a time."""
-
-    def __init__(self, device: torch.device, page_bytes: int, staging_bytes: int) -> None:
-        self.batch_size = max(min(_MOST_PAGES_ON_GPU, staging_bytes // (16 * page_bytes)), 1)
-        pages = torch.zeros(2, self.batch_size, page_bytes, dtype=torch.uint8, device=device)
-        self._new, self._old = pages
-        self.buffers = [Memory([page], streamed=False) for page in self._new]
-
-    def compare(self, pages: Sequence[tuple[_Fill, Tensor]]) -> list[PageDifference]:
-        """Each page is given as what fills a buffer with its new values, and its old values."""
-        new = self._new[: len(pages)]
-        old = self._old[: len(pages)]
-        for number, (fill, old_values) in enumerate(pages):
-            nbytes = len(old_values)
-            fill(self.buffers[number])
-            old[number, :nbytes].copy_(old_values, non_blocking=True)
-            if nbytes < old.shape[1]:  # What lies beyond a short page must not count as changed.
-                old[number, nbytes:].copy_(new[number, nbytes:])
-
-        words = new.view(torch.int64)
-        differs = words != old.view(torch.int64)
-        if differs.count_nonzero() > _MOST_DIFFERING_SHARE * differs.numel():
-            return [PageDifference(slice(None), page) for page in words.cpu().numpy()]
-
-        # Fetch the positions and the values in one copy, and then divide them among the pages.
-        differing = differs.view(-1).nonzero()[:, 0]
-        positions, values = torch.stack([differing, words.view(-1)[differing]]).cpu().numpy()
-        page_words = words.shape[1]
-        bounds = positions.searchsorted(np.arange(1, len(pages)) * page_words)
-        positions_by_page = np.split(positions % page_words, bounds)
-        return list(map(PageDifference, positions_by_page, np.split(values, bounds)))
-
-
 class _EncodedPage(NamedTuple):
     patch: PagePatch
     changed_bytes: int
@@ -151,34 +101,28 @@ class PatchMaker:
     def compile(self, encoder: Encoder, source: Memory, pool: CodecPool) -> None:
         """Compile a copy of each page out of the source."""
         self._pool = pool
-        self._device = device_for_derived(source)
-        comparer = self._new_comparer()
-        buffer = comparer.buffers[0] if comparer else pool.buffers[0]
-        self._readers = {
-            key: encoder.reader([page.live, page.packed, *page.places], (source, buffer), CAST)
-            for key, page in self._pages.items()
-        }
-
-    def _new_comparer(self) -> GpuComparer | None:
-        """A comparer is made anew for each use, so that none of the GPU's memory stays taken."""
-        if self._device == CPU or not self._pages:
-            return None
-        return GpuComparer(self._device, self._pool.page_bytes, self._pool.staging_bytes)
+        device = device_for_derived(source)
+        self._comparer = None
+        self._readers = {}
+        if device != CPU:
+            self._comparer = GpuComparer(
+                self._pages, self.snapshot, encoder, device, pool.batch_bytes
+            )
+            return
+        memories = source, pool.buffers[0]
+        for key, page in self._pages.items():
+            self._readers[key] = encoder.reader(
+                [page.live, page.packed, *page.places], memories, CAST
+            )
 
     def _jobs(self, keys: list[PageKey], source: Memory) -> Iterator[_PageJob[_EncodedPage]]:
-        fills = {key: partial(self._readers[key].run, source) for key in keys}
-        comparer = self._new_comparer() if keys else None
-        if comparer is None:
-            for key in keys:
-                yield fills[key], partial(self._encode, key)
-            return
-        for first in range(0, len(keys), comparer.batch_size):
-            batch = keys[first : first + comparer.batch_size]
-            old_pages = [self.snapshot.tensor(key) for key in batch]
-            pages = [(fills[key], old) for key, old in zip(batch, old_pages, strict=True)]
-            differences = comparer.compare(pages)
-            for key, old, difference in zip(batch, old_pages, differences, strict=True):
-                yield partial(difference.rebuild, old), partial(self._encode, key)
+        fills: Iterable[_Fill]
+        if self._comparer is None:
+            fills = (partial(self._readers[key].run, source) for key in keys)
+        else:
+            fills = (change.rebuild for change in self._comparer.compare(keys, source))
+        for key, fill in zip(keys, fills, strict=True):
+            yield fill, partial(self._encode, key)
 
     def _encode(self, key: PageKey, buffer: Bytes) -> _EncodedPage:
         page = self._pages[key]
@@ -242,8 +186,12 @@ class PatchApplier:
             scatter_target = target_of(page.live, page.form[0], target)
             if scatter_target:
                 self._scatter_targets[key] = scatter_target
-        self._checked: dict[PageKey, _CheckedPatch] = {}
-        self._room_bytes = pool.spare_bytes
+        self._mirror = None
+        self._most_kept_bytes = pool.spare_bytes
+        if pages and any(device != CPU for device in target.devices):
+            self._mirror = HostMirror(pages, scratch)
+            self._most_kept_bytes = max(pool.spare_bytes, self._mirror.nbytes)
+        self.forget()
 
     def _decode(self, key: PageKey, received: PagePatch, buffer: Bytes) -> _CheckedPatch | None:
         """Try a patch on a copy of its page. Returns None if the digest does not come out."""
@@ -257,17 +205,31 @@ class PatchApplier:
                 return _CheckedPatch(patch, Changes(positions, new_words))
         return None
 
-    def check(
-        self, patches: Mapping[PageKey, PagePatch], read: Callable[[Copier, Memory], object]
-    ) -> list[PageKey]:
-        """Keep the patches that fit, and return the pages that must come whole.
+    def _jobs(
+        self, patches: Mapping[PageKey, PagePatch], read: _Read
+    ) -> Iterator[_PageJob[_CheckedPatch | None]]:
+        mirror = self._mirror
+        current: Set[PageKey] = set()
+        if mirror is not None:
+            current = read(partial(mirror.current, list(patches))) or set()
 
-        `read` runs a copy out of the destination into a buffer.
-        """
-        jobs = (
-            (partial(read, self._readers[key]), partial(self._decode, key, patch))
-            for key, patch in patches.items()
-        )
+        def fill(key: PageKey, buffer: Memory) -> None:
+            if key not in current:
+                read(lambda target: self._readers[key].run(target, buffer))
+
+        def decode(key: PageKey, buffer: Bytes) -> _CheckedPatch | None:
+            if mirror is None:
+                return self._decode(key, patches[key], buffer)
+            if key not in current:
+                mirror.put(key, buffer)
+            return self._decode(key, patches[key], mirror.snapshot.data(key))
+
+        for key in patches:
+            yield partial(fill, key), partial(decode, key)
+
+    def check(self, patches: Mapping[PageKey, PagePatch], read: _Read) -> list[PageKey]:
+        """Keep the patches that fit, and return the pages that must come whole."""
+        jobs = self._jobs(patches, read)
         unpatched = []
         for key, checked in zip(patches, self._pool.run(jobs), strict=True):
             if checked is None:
@@ -286,6 +248,8 @@ class PatchApplier:
             page = self.pages[key]
             self._writers[key] = Copier((page.packed, page.live), (buffer, target), self._scratch)
         self._writers[key].run(buffer, target)
+        if self._mirror is not None:
+            self._mirror.put(key, as_array(buffer.tensors[0]))
 
     def apply(self, target: Memory) -> None:
         """Write all the patches that have been checked."""
@@ -296,7 +260,7 @@ class PatchApplier:
             for key, (_, changes) in checked.items()
             if changes
         )
-        scatter(scatters, target)
+        scatter(scatters, target, self._pool.batch_bytes)
 
         # Where the changes were not kept, patch a copy of the page again, and write all of it.
         buffer = self._pool.buffers[0]
@@ -309,5 +273,5 @@ class PatchApplier:
 
     def forget(self) -> None:
         """Drop the patches that have been checked."""
-        self._checked = {}
-        self._room_bytes = self._pool.spare_bytes
+        self._checked: dict[PageKey, _CheckedPatch] = {}
+        self._room_bytes = self._most_kept_bytes

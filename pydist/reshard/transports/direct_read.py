@@ -399,7 +399,11 @@ class DirectRead(DirectTransport):
                 self.setbacks.append(f"on rank {self._rank}, {outcome}")
         incoming = call.exchange(outgoing, self._possible_senders, list[MemoryHandle])
         self._receivers = {peer for peer, handles in outgoing.items() if handles}
-        self._handles = {peer: incoming[peer][-1] for peer in sorted(incoming) if incoming[peer]}
+        # Each receiver begins with another sender, so that they do not all queue on one GPU.
+        senders = sorted(incoming)
+        first = self._rank % max(len(senders), 1)
+        in_turn = senders[first:] + senders[:first]
+        self._handles = {peer: incoming[peer][-1] for peer in in_turn if incoming[peer]}
         self._exporter.is_stale = False
 
     def _give_up_link(self, sender: int, receiver: int, reason: str) -> None:

@@ -60,12 +60,16 @@ from pydist.weights.binding.binding import BoundTensors
 _LEAST_STAGING_BYTES = 16 << 20
 
 
+def _bytes_of(model: ModelSpec, names: Sequence[str]) -> int:
+    return sum(math.prod(model.shapes[name]) * itemsize(model.dtype_of(name)) for name in names)
+
+
 def _in_batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterator[list[str]]:
     """Divide tensors into batches of up to `most_bytes`. A larger tensor is a batch alone."""
     batch: list[str] = []
     total = 0
     for name in names:
-        size = math.prod(model.shapes[name]) * itemsize(model.dtype_of(name))
+        size = _bytes_of(model, [name])
         if batch and total + size > most_bytes:
             yield batch
             batch = []
@@ -103,14 +107,14 @@ def _free_bytes(device: torch.device, wanted: int) -> int:
     return free
 
 
-def _staging_that_fits(receiver: Receiver, wanted: int, nccl_bytes: int) -> int:
+def _staging_that_fits(receiver: Receiver, wanted: int, other_bytes: int) -> int:
     """How much staging a worker's GPU has room for. Warns of less, and refuses too little."""
-    free = _free_bytes(receiver.device, wanted + nccl_bytes)
-    left = free - nccl_bytes
+    free = _free_bytes(receiver.device, wanted + other_bytes)
+    left = free - other_bytes
     if left >= wanted:
         return wanted
     fact = (
-        f"its GPU has {in_units(free)} free, and an update wants {in_units(wanted + nccl_bytes)}; "
+        f"its GPU has {in_units(free)} free, and an update wants {in_units(wanted + other_bytes)}; "
         f"lower {receiver.memory_option}"
     )
     if left < _LEAST_STAGING_BYTES:
@@ -207,8 +211,13 @@ class EngineSync:
         with collective(connection, "connect_engines") as channel:
             meeting = _meet(channel, invitation, source, device)
             answers = self._inspect(channel, meeting)
-            staging_bytes = self._prepare_gpu(channel, meeting, invitation.staging_bytes)
             model, traced, scheme = self._trace(channel, meeting, answers, invitation)
+            rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
+            batches = list(_in_batches(model, rest, invitation.staging_bytes))
+            batch_bytes = max((_bytes_of(model, names) for names in batches), default=0)
+            staging_bytes = self._prepare_gpu(
+                channel, meeting, invitation.staging_bytes, batch_bytes
+            )
 
         self.trainer_model = meeting.source.model
         self.skipped = meeting.skipped
@@ -244,8 +253,7 @@ class EngineSync:
 
         self._batches: list[tuple[Layout, Runner]] = []
         """The tensors that are sent whole."""
-        rest = [name for name in model.shapes if not traced or name not in traced.model.shapes]
-        for names in _in_batches(model, rest, invitation.staging_bytes):
+        for names in batches:
             layout = _whole_layout(model, names, list(meeting.workers), scheme)
             self._batches.append((layout, runner_into(layout, is_direct=False)))
 
@@ -280,16 +288,20 @@ class EngineSync:
                     answers.vote("limits", receiver.limits())
         return answers
 
-    def _prepare_gpu(self, channel: Collective, meeting: _Meeting, staging_bytes: int) -> int:
-        """Collective. Returns how much staging this rank has room for."""
+    def _prepare_gpu(
+        self, channel: Collective, meeting: _Meeting, staging_bytes: int, batch_bytes: int
+    ) -> int:
+        """Collective. Returns how much staging this rank has room for, beside whole tensors."""
         receiver = self._receiver
         with channel.all_or_raise():
             if receiver and receiver.device.type == "cuda":
                 # This builds the kernels now, and not in the first pause.
                 has_engine(receiver.device)
-                nccl_bytes = communicator.MOST_BYTES if meeting.spans_hosts else 0
-                staging_bytes = _staging_that_fits(receiver, staging_bytes, nccl_bytes)
-                self._wanted_bytes = staging_bytes + nccl_bytes
+                other_bytes = batch_bytes + (
+                    communicator.most_bytes() if meeting.spans_hosts else 0
+                )
+                staging_bytes = _staging_that_fits(receiver, staging_bytes, other_bytes)
+                self._wanted_bytes = staging_bytes + other_bytes
         return staging_bytes
 
     def _trace(

@@ -17,7 +17,7 @@ from pydist.core.layouts.kinds.traced import Held, ShardMetadata
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.core.values import FrozenMatrix
 from pydist.weights.binding.binding import Weights, entries_of
-from pydist.weights.tracing.ledger import Origin, ValueOrigin, footprint, key_of
+from pydist.weights.tracing.ledger import ValueOrigin, ValueOrigin, footprint, key_of
 from pydist.weights.tracing.tracer import NeedsValues, Tracer
 
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
@@ -229,7 +229,7 @@ def _require_nothing_escapes(
 
 def _parts_of(
     tracer: Tracer, weight: Tensor, model: ModelSpec, faults: dict[str, str]
-) -> list[tuple[int, StridedCopy, Origin]]:
+) -> list[tuple[int, StridedCopy, ValueOrigin]]:
     """The copies into a weight, each with its logical tensor's number or PADDING, and its origin.
 
     A tensor that the loader does more to than move is left out, and entered in `faults`.
