@@ -99,7 +99,7 @@ def test_its_memory_is_bounded_and_its_start_leaves_the_environment_alone(rank, 
     with mock.patch("os.putenv", side_effect=AssertionError):
         assert pair.step(tensor, 0) == "NCCL"
     sharers = 2 if gpu(0) == gpu(1) else 1
-    assert before - torch.cuda.mem_get_info(device)[0] < sharers * communicator.MOST_BYTES
+    assert before - torch.cuda.mem_get_info(device)[0] < sharers * communicator.most_bytes()
     pair.resharder.release()
     assert (pair.step(tensor, 1), len(communicators(group))) == ("NCCL", 1)
 

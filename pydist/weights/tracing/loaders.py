@@ -17,7 +17,7 @@ from pydist.core.layouts.kinds.traced import Held, ShardMetadata
 from pydist.core.models.spec import ModelSpec, catalog_of
 from pydist.core.values import FrozenMatrix
 from pydist.weights.binding.binding import Weights, entries_of
-from pydist.weights.tracing.ledger import ValueOrigin, ValueOrigin, footprint, key_of
+from pydist.weights.tracing.ledger import ValueOrigin, footprint, key_of
 from pydist.weights.tracing.tracer import NeedsValues, Tracer
 
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
