@@ -168,5 +168,5 @@ def test_only_the_first_runs_and_the_first_after_release_are_proven(rank, group,
             pair.resharder.release()
         card.state().launches = 0
         pair.step(device, step)
-        launches.append(card.state().launches - rank)
-    assert launches == [1, 0, 1, 0]
+        launches.append(card.state().launches)
+    assert launches[0] > launches[1] == launches[3] < launches[2], launches

@@ -61,8 +61,8 @@ def _entries_in(text: bytes) -> tuple[list[_Entry], int]:
     listed = []
     for name, entry in header.items():
         match entry:
-            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
-                listed.append((begin, end, name, *_checked_form(name, shape, dtype)))
+            case {"dtype": str(dtype), "shape": [*sizes], "data_offsets": [int(begin), int(end)]}:
+                listed.append((begin, end, name, *_checked_form(name, sizes, dtype)))
             case _:
                 raise PydistError(f"its header does not say where {name} is")
     listed.sort(key=itemgetter(0, 1))

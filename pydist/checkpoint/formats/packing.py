@@ -48,8 +48,8 @@ def packed(
             return None
 
     run_numbers: dict[tuple[int, str, int], int] = {}
-    firsts = []
-    placed = []
+    firsts: list[StoredTensor] = []
+    placed: list[int] = []
     dtypes = {}
     for name, tensor in tensors.items():
         file, offset_bytes, _, dtype = tensor
@@ -61,7 +61,7 @@ def packed(
         placed += (number, run, offset)
         dtypes[catalog.names[number]] = dtype
     pieces = Pieces.of_wholes(np.array(placed, np.int64), catalog.padded_shapes)
-    pieces = pieces[pieces.shape.all(axis=1)]
+    pieces = pieces[np.asarray(pieces.shape.all(axis=1))]
     if len(set(pieces.local.tolist())) < len(firsts) or not firsts:
         return None  # A run would be empty.
 

@@ -340,7 +340,7 @@ class HostModel:
         # A part as long as its tensor is the tensor itself, and is read into place.
         has_records = part_sizes < self._nbytes[tensors]
         record_sizes = (reads.stored_end - reads.stored_begin)[has_records]
-        record_offsets = (part_offsets + reads.stored_begin)[has_records]
+        record_offsets = (part_offsets + reads.stored_begin)[has_records].astype(np.int64)
         record_reads, records, record_begins = _joined_reads(
             step.keys, file[has_records], record_offsets, record_sizes
         )

@@ -175,7 +175,7 @@ def uncast_buffers(units: Iterable[Any]) -> dict[int, Tensor]:
 
 def finish_write(tensors: Iterable[object]) -> None:
     """Make the units behind some shard views compute with what has been written to those."""
-    units = {}
+    units: dict[Any, None] = {}
     for tensor in tensors:
         origin = view_origin(tensor)
         if origin is None or origin.unit is None:

@@ -38,8 +38,8 @@ class AdapterListing:
 
     def wrap_server(self) -> None:
         """Call this before the server takes requests."""
-        wrappers = [(path, self._check_model) for path in compat.CHECK_MODEL]
-        wrappers += [
+        wrappers: list[tuple[str, Any]] = [
+            *((path, self._check_model) for path in compat.CHECK_MODEL),
             (compat.LIST_MODELS, self._list_models),
             (compat.LOAD_ADAPTER, self._load),
             (compat.UNLOAD_ADAPTER, self._unload),

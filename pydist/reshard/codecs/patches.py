@@ -116,13 +116,12 @@ class PatchMaker:
             )
 
     def _jobs(self, keys: list[PageKey], source: Memory) -> Iterator[_PageJob[_EncodedPage]]:
-        fills: Iterable[_Fill]
         if self._comparer is None:
-            fills = (partial(self._readers[key].run, source) for key in keys)
-        else:
-            fills = (change.rebuild for change in self._comparer.compare(keys, source))
-        for key, fill in zip(keys, fills, strict=True):
-            yield fill, partial(self._encode, key)
+            for key in keys:
+                yield partial(self._readers[key].run, source), partial(self._encode, key)
+            return
+        for key, difference in zip(keys, self._comparer.compare(keys, source), strict=True):
+            yield difference.rebuild, partial(self._encode, key)
 
     def _encode(self, key: PageKey, buffer: Bytes) -> _EncodedPage:
         page = self._pages[key]

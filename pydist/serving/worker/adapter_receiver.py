@@ -108,7 +108,7 @@ class SlotReceiver:
     def __init__(self, slot: Slot, base: ModuleReceiver, module: nn.Module, advice: str) -> None:
         self.device = base.device
         self.doubt = base.doubt
-        self.memory_option = base.memory_option  # type: ignore[attr-defined]
+        self.memory_option = base.memory_option
         self.advice = advice
         self._slot = slot
         self._base = base

@@ -72,7 +72,8 @@ def _set_host_streams(
 
 def try_global_streams(streams: Mapping[str, Any]) -> None:
     """Raise whatever `set_global_streams` would raise on the host, and change nothing."""
-    of_numpy = np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))
+    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+    of_numpy = np.random.RandomState(copy.deepcopy(bit_generator))
     _set_host_streams(streams, torch.Generator(), of_numpy, random.Random(0))
 
 

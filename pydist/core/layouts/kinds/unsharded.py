@@ -160,7 +160,7 @@ def rows_read(
         return dict.fromkeys(reading.names.values())
     low, high = bounding_boxes(pieces, len(catalog.names))
     selected = {catalog.ids[name] for name in _selected_names(layout.model, only or ())}
-    is_held = high.any(axis=1).tolist()
+    is_held = np.asarray(high.any(axis=1)).tolist()
     begins, ends = low.tolist(), high.tolist()
     is_live = bool(catalog_of(reading.model).live)
     rows: dict[str, range | None] = {}
