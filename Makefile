@@ -45,10 +45,14 @@ demo-rl: build
 		--dtype=bfloat16 examples/grpo.py --more=3 --save="$(DEMO_RUN)"
 	@echo "The run is saved in $(DEMO_RUN). Run this again to go on, or delete that to start anew."
 
-test: build
+# The GPU tests run from the pack, on the simulated card, in a Python that has only torch and numpy.
+test test-gpu: PACK_FOR = $$($(GPU_PYTHON) -c 'import platform; print(platform.python_version())')
+test: GPU_PYTHON = $(VENV)/bin/python
+test: build gpu-pack
 	cargo test --quiet
 	$(PYTEST)
-	$(VENV)/bin/python -m tests.card -m pytest -q --durations=5 -m gpu tests/gpu
+	$(VENV)/bin/python -m tests.gpu.bare_python target/bare
+	target/bare/bin/python dist/gpu/run.py --simulated tests || (cat dist/gpu/target/gpu-logs/*; false)
 
 test-engines: build $(USUAL_STACKS:%=$(VENV)/stacks/%/.ready)
 	$(PYTEST) -m engines
@@ -60,7 +64,7 @@ test-store: build $(VENV)/seaweedfs/bin/weed
 test-stacks: build stacks $(VENV)/seaweedfs/bin/weed
 	STACKS="$(STACKS)" $(PYTEST) -m "stacks or wide"
 
-gpu-pack: $(VENV)/.ready
+gpu-pack: build
 	rm -rf dist/gpu
 	$(VENV)/bin/maturin build --quiet --release --out dist/gpu/wheels
 	$(VENV)/bin/pip download --quiet --dest dist/gpu/wheels --only-binary :all: \
@@ -68,7 +72,6 @@ gpu-pack: $(VENV)/.ready
 	cp -r tests benchmarks pyproject.toml dist/gpu
 	cp tests/gpu/run_packed.py dist/gpu/run.py
 
-test-gpu: PACK_FOR = $$($(GPU_PYTHON) -c 'import platform; print(platform.python_version())')
 test-gpu: gpu-pack
 	$(GPU_PYTHON) dist/gpu/run.py $(ONLY)
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 import pydist
-from benchmarks import gpu_intervals, ranks
+from benchmarks import gpu_intervals, gpu_workloads, ranks
 from benchmarks.measure import check, in_ms, medians, report
 
 _LLAMA = {
@@ -167,7 +167,7 @@ def _from_the_host(device: torch.device, model: pydist.ModelSpec, folder: Path) 
     print(f"    {in_ms(times)}", flush=True)
 
 
-def compare(device: torch.device, config: Mapping[str, object]) -> None:
+def compare(device: torch.device, config: Mapping[str, object], experts: int = 128) -> None:
     model = pydist.ModelSpec.from_hf_config(config)
     _within_a_process(device, model)
     torch.cuda.empty_cache()
@@ -176,6 +176,7 @@ def compare(device: torch.device, config: Mapping[str, object]) -> None:
         smaller = pydist.ModelSpec.from_hf_config({**config, "num_hidden_layers": 8})
         _from_the_host(device, smaller, Path(folder))
     torch.cuda.empty_cache()
+    gpu_workloads.compare(device, smaller, experts)
 
 
 def main() -> None:

@@ -9,11 +9,13 @@ import hashlib
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
+SOURCES = Path(find_spec("pydist").origin).with_name("csrc").resolve()
 FOLDER = "SIMULATED_CARD"
 """The variable that names a folder for NCCL's messages. It is set only on the simulated card."""
 IS_SIMULATED = FOLDER in os.environ
@@ -65,7 +67,7 @@ def _built(inputs, *arguments):
     return library
 
 
-def kernels(sources=ROOT / "csrc", level="-O2"):
+def kernels(sources=SOURCES, level="-O2"):
     """pydist's kernels, built for the host."""
     inputs = [*sorted(sources.iterdir()), HERE / "include" / "cuda_runtime.h"]
     return _built(inputs, *KERNEL_FLAGS, level, "-xc++", sources / "copy.cu")

@@ -1,6 +1,6 @@
 """`make gpu-pack` copies this beside its wheels. It needs a Python that has torch and numpy.
 
-python run.py [PART ...]
+python run.py [--simulated] [PART ...]
 """
 
 import os
@@ -20,4 +20,6 @@ for program in Path("site").glob("*.data/scripts/*"):
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(here / "site"), str(here), os.getenv("PYTHONPATH", "")]
 )
-os.execv(sys.executable, [sys.executable, "-m", "tests.gpu", *sys.argv[1:]])
+parts = [word for word in sys.argv[1:] if word != "--simulated"]
+card = ["-m", "tests.card"] if "--simulated" in sys.argv else []
+os.execv(sys.executable, [sys.executable, *card, "-m", "tests.gpu", *parts])

@@ -323,9 +323,10 @@ class HostModel:
         tensors = reads.tensor
         if not len(tensors):
             return
-        file, part_offsets, part_sizes, _ = (
-            column[tensors] for column in step.parts(len(self.headers))
-        )
+        all_files, all_offsets, all_sizes, _ = step.parts(len(self.headers))
+        file = all_files[tensors]
+        part_offsets = all_offsets[tensors]
+        part_sizes = all_sizes[tensors]
 
         def require(is_right: NDArray[np.bool_], fault: str) -> None:
             if not is_right.all():
@@ -340,7 +341,7 @@ class HostModel:
         # A part as long as its tensor is the tensor itself, and is read into place.
         has_records = part_sizes < self._nbytes[tensors]
         record_sizes = (reads.stored_end - reads.stored_begin)[has_records]
-        record_offsets = (part_offsets + reads.stored_begin)[has_records].astype(np.int64)
+        record_offsets = (part_offsets + reads.stored_begin)[has_records]
         record_reads, records, record_begins = _joined_reads(
             step.keys, file[has_records], record_offsets, record_sizes
         )

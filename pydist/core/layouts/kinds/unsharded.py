@@ -160,7 +160,6 @@ def rows_read(
         return dict.fromkeys(reading.names.values())
     low, high = bounding_boxes(pieces, len(catalog.names))
     selected = {catalog.ids[name] for name in _selected_names(layout.model, only or ())}
-    is_held = np.asarray(high.any(axis=1)).tolist()
     begins, ends = low.tolist(), high.tolist()
     is_live = bool(catalog_of(reading.model).live)
     rows: dict[str, range | None] = {}
@@ -169,7 +168,7 @@ def rows_read(
             rows[given_name] = None  # It is fused, so its rows are not the logical tensors'.
             continue
         tensor = catalog.ids[name]
-        if not is_held[tensor] or (only is not None and tensor not in selected):
+        if not any(ends[tensor]) or (only is not None and tensor not in selected):
             continue
         ndim = len(catalog.shapes[catalog.names[tensor]])
         # The corners are padded at the front, so the tensor's first dim is counted from the end.
