@@ -14,7 +14,10 @@ SUITES = (
     "fp8",
     "checkpoints",
     "state",
+    "matrix",
+    "flat",
     "buckets",
+    "versions",
     "plans",
     "first_runs",
     "fixed_costs",
@@ -24,7 +27,11 @@ SUITES = (
     "cluster",
     "delta",
     "engines",
+    "live_matrix",
     "sglang",
+    "generation",
+    "following",
+    "adapters",
     "slow_routes",
 )
 

@@ -27,7 +27,8 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
-from benchmarks.state import checksums, for_dcp, trainer_of
+from benchmarks.models import trainer_of
+from benchmarks.state import checksums, for_dcp
 
 _CONFIG = {
     "hidden_size": 960,

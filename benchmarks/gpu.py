@@ -88,7 +88,7 @@ def _through_a_bucket(rank: int, tensors: Mapping[str, Tensor], bucket: Tensor) 
             elif rank == turn == 1:
                 for tensor, slot in batch:
                     tensor.copy_(slot)
-            pydist.synchronize()
+            torch.cuda.synchronize(bucket.device)
             pydist.barrier()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import pydist
 from benchmarks import ranks
-from benchmarks.measure import check, in_ms, medians, report
+from benchmarks.measure import Contenders, check, in_ms, medians, report
 
 _RANK = 32
 _CHANGED_EVERY = 100
@@ -30,13 +30,13 @@ def _totals(tensors: Mapping[str, Tensor]) -> list[int]:
     return torch.stack(sums).tolist()
 
 
-def _one_to_one(model: pydist.ModelSpec) -> pydist.Plan:
+def _one_to_one(model: pydist.ModelSpec) -> pydist.ReshardPlan:
     layout = pydist.TorchLayout(model=model)
     return pydist.plan_reshard(layout, layout.with_ranks([1]))
 
 
-def _fence() -> None:
-    pydist.synchronize()
+def _fence(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
     pydist.barrier()
 
 
@@ -53,16 +53,19 @@ def _adapter(rank: int, device: torch.device, base: pydist.ModelSpec) -> None:
 
     def through_ipc() -> None:
         handles = pydist.share(None if rank else bytes(ForkingPickler.dumps(factors)))
-        if rank:
-            for name, factor in ForkingPickler.loads(handles).items():
-                factors[name].copy_(factor)
-        _fence()
+        mapped = ForkingPickler.loads(handles) if rank else {}
+        for name, factor in mapped.items():
+            factors[name].copy_(factor)
+        _fence(device)
 
     with pydist.Resharder(_one_to_one(model)) as sync:
         sync.run(*sides)
         check(_totals(factors) == pydist.share(_totals(factors)), "the adapter")
-        contenders = {"ours": partial(sync.run, *sides), "a handle for each": through_ipc}
-        times = medians(contenders, repeats=5, fence=_fence)
+        contenders: Contenders = {
+            "ours": partial(sync.run, *sides),
+            "a handle for each": through_ipc,
+        }
+        times = medians(contenders, repeats=5, fence=partial(_fence, device))
     if rank == 0:
         ratio = times["a handle for each"] / times["ours"]
         report("an adapter: times a copy_ of each factor through IPC", ratio, least=2)
@@ -72,12 +75,13 @@ def _adapter(rank: int, device: torch.device, base: pydist.ModelSpec) -> None:
 def _delta(rank: int, device: torch.device, model: pydist.ModelSpec) -> None:
     weights = _random(model, device)
     sides = (None, weights) if rank else (weights, None)
+    last_bit = torch.ones((), dtype=torch.int16, device=device)
     seconds = []
     with pydist.Resharder(_one_to_one(model), delta=True) as sync:
         for step in range(5):
             for weight in () if rank else weights.values():
-                weight.view(torch.int16).view(-1)[step::_CHANGED_EVERY] ^= 1
-            _fence()
+                weight.view(torch.int16).view(-1)[step::_CHANGED_EVERY] ^= last_bit
+            _fence(device)
             seconds.append(sync.run(*sides).seconds)
     check(_totals(weights) == pydist.share(_totals(weights)), "the patched weights")
     if rank == 0:
@@ -115,10 +119,14 @@ def _mixture(device: torch.device, dense: pydist.ModelSpec, experts: int) -> Non
         for view, tensor in copies:
             view.copy_(tensor)
 
-    with pydist.Resharder(pydist.plan_reshard(pydist.TorchLayout(model=model), engine)) as sync:
+    trainer = pydist.layout_of(source, model=model)
+    with pydist.Resharder(pydist.plan_reshard(trainer, engine)) as sync:
         sync.run(source, target)
         check(all(view.equal(tensor) for view, tensor in copies), "the experts")
-        contenders = {"ours": partial(sync.run, source, target), "copy_ of each": copy_each}
+        contenders: Contenders = {
+            "ours": partial(sync.run, source, target),
+            "copy_ of each": copy_each,
+        }
         times = medians(contenders, repeats=5, fence=pydist.synchronize)
     report("a mixture: times a copy_ of each", times["copy_ of each"] / times["ours"], least=2)
     print(f"    {in_ms(times)}", flush=True)

@@ -47,7 +47,7 @@ class _Bench:
     def __init__(self, row: Row, folder: Path, scratch: Path) -> None:
         self.row = row
         self.folder = folder
-        self.state, self.tensors = models.trainer(folder)
+        self.state, self.tensors = models.trainer_of(models.pretrained(folder))
         self.model = self.state["model"]
         self.weights = [weight.detach().to_local() for weight in self.model.parameters()]
         self.scratch = scratch
@@ -147,13 +147,14 @@ def _checkpoints(bench: _Bench) -> None:
     shard = pydist.load_checkpoint(bench.folder, engine)
     slicing = _slicing(bench.folder, engine, shard)
     bench.require_restored_by(slicing, list(shard.values()))
-    row.time(
+    loaded = row.time(
         "load_checkpoint",
         lambda: pydist.load_checkpoint(bench.folder, engine, into=shard),
         shard.values(),
         {"safe_open with slicing": slicing},
         repeats=5,
     )
+    row.goal("dense", "load_checkpoint, times safe_open with slicing", loaded.speedup, least=1.3)
 
     def python(*arguments: object) -> None:
         """Run a command on rank 0, outside the job, with a new path as its last argument."""

@@ -39,18 +39,21 @@ def folder_of(kind: str, scratch: Path) -> Path:
     return scratch / kind
 
 
-def sharded(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+def pretrained(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def sharded(model: Any) -> Any:
     """The model under FSDP2, on all ranks."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh)
     return model
 
 
-def trainer(folder: Path) -> tuple[dict[str, Any], list[Tensor]]:
-    """The state of a float32 model after one step of AdamW, and this rank's tensors."""
-    model = sharded(folder)
+def trainer_of(model: Any) -> tuple[dict[str, Any], list[Tensor]]:
+    """The state of a model under FSDP2 after one step of AdamW, and this rank's tensors."""
+    sharded(model)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         parameter.grad = parameter.detach()

@@ -18,40 +18,16 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import pydist
 from benchmarks import ranks
 from benchmarks.measure import check, in_ms, medians, report, reset_peak, status_bytes
+from benchmarks.models import pretrained, trainer_of
 from pydist.checkpoint.converting import convert
 from pydist.checkpoint.storage.lookup import locate
 
 _Save: TypeAlias = Callable[[], Callable[[], object] | None]
 """A save. One that goes on in the background returns what waits for its end."""
-
-
-def _trainer(folder: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return trainer_of(model)
-
-
-def trainer_of(model: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """The state of a model under FSDP2 after one step, and this rank's tensors."""
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for part in (*model.model.layers, model):
-        fully_shard(part, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters())
-    for parameter in model.parameters():
-        parameter.grad = parameter.detach()
-    optimizer.step()
-    optimizer.zero_grad()
-
-    tensors = list(model.parameters())
-    for state in optimizer.state.values():
-        tensors += [value for value in state.values() if value.ndim]
-    local_tensors = [tensor.detach().to_local() for tensor in tensors]
-    return {"model": model, "optimizer": optimizer}, local_tensors
 
 
 def for_dcp(state: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +79,7 @@ def _time_saves(rank: int, folder: Path, saves: dict[str, _Save], repeats: int) 
 
 def _saving(rank: int, folder: Path, scratch: Path) -> None:
     """Time whole saves and background saves, and leave one of each library's for the loads."""
-    state, tensors = _trainer(folder)
+    state, tensors = trainer_of(pretrained(folder))
     nbytes = sum(tensor.nbytes for tensor in tensors)
     timed_folder = scratch / "timed"
     timed_folder.mkdir(exist_ok=True)
@@ -161,7 +137,7 @@ def checksums(tensors: list[torch.Tensor]) -> list[float]:
 
 def _loading(rank: int, folder: Path, scratch: Path) -> None:
     """Time loads of what `_saving` has left, on another number of ranks."""
-    state, tensors = _trainer(folder)
+    state, tensors = trainer_of(pretrained(folder))
     wanted = checksums(tensors)
 
     def with_dcp() -> None:

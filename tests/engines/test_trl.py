@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -14,8 +15,9 @@ import tokenizers
 import transformers
 
 import pydist
-from tests import ranks
+from tests import ranks, stacks
 from tests.engines import adapters, async_trl
+from tests.engines.grpo_trl import grpo_trainer
 from tests.engines.servers import PROMPT, ROOT, Server, assert_serves, build, environment, gap
 
 pytestmark = pytest.mark.engines
@@ -45,32 +47,6 @@ def url(folder):
         yield server.wait().url
     finally:
         server.end()
-
-
-def grpo_trainer(folder, options, peft_config=None):
-    import datasets
-    import trl
-
-    return trl.GRPOTrainer(
-        model=str(folder / "model"),
-        reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
-        train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 2}),
-        peft_config=peft_config,
-        args=trl.GRPOConfig(
-            output_dir=folder / "out",
-            use_cpu=True,
-            bf16=False,
-            use_vllm=True,
-            max_steps=2,
-            learning_rate=1e-3,
-            per_device_train_batch_size=4,
-            num_generations=4,
-            max_completion_length=4,
-            save_strategy="no",
-            logging_steps=1,
-            **options,
-        ),
-    )
 
 
 def grpo(rank, folder, url):
@@ -114,6 +90,14 @@ def grpo(rank, folder, url):
 
 def test_with_a_server(folder, url):
     ranks.run(1, grpo, folder, url, group=None, seconds=500)
+
+
+def test_on_zero_3(folder, url):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={ranks.free_port()}"]
+    command = [*launcher, "-m", "tests.engines.grpo_trl", folder, url]
+    env = os.environ | stacks.environment("deepspeed")
+    subprocess.run(command, check=True, cwd=ROOT, env=env, timeout=500)
 
 
 def test_the_asynchronous_trainer(folder, url):

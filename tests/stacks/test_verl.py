@@ -94,6 +94,15 @@ def run(rank, url, strategy):
             assert metrics["pydist/sent_bytes"] > 0
     assert not sys.modules["ray"].is_initialized()
 
+    # Only Megatron's offloaded weights must come back to the device to be sent.
+    trainer._is_offload_param = True
+    trainer.to = mock.Mock()
+    step(number := number + 1)
+    manager.sleep_replicas()
+    manager.update_weights(number)
+    assert_serves(url, build("llama", number))
+    assert trainer.to.call_count == (2 if strategy == "megatron" else 1)
+
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2", "megatron"])
 def test_disaggregated_and_colocated(pair, strategy):
