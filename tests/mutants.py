@@ -186,7 +186,7 @@ MUTANTS = {
         wrong="_context(0)",
         tests=HOST,
     ),
-    "a lane is announced before it is filled": Mutant(
+    "a buffer is announced before it is filled": Mutant(
         file="pydist/reshard/transports/cuda_ipc.py",
         right="        finish_copies(self.device)\n",
         wrong="",

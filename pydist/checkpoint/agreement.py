@@ -66,7 +66,7 @@ class CheckpointVersion(NamedTuple):
     @classmethod
     def of(cls, opened: OpenedCheckpoint) -> "CheckpointVersion":
         """The version of an open checkpoint. A folder has no name for it, so it is sampled."""
-        reader = opened.contents
+        reader = opened.reader
         if opened.revision is not None:
             return cls(opened.revision, reader.revision() or opened.revision)
         stamps = {file: stamp for file, stamp in sorted(reader.stamps.items()) if stamp}
@@ -156,12 +156,12 @@ def _was_last_loaded_here(key: str, version: CheckpointVersion) -> bool:
     return False
 
 
-def _refuse_if_still_publishing(contents: PublishedReader, path: object) -> None:
+def _refuse_if_still_publishing(reader: PublishedReader, path: object) -> None:
     """Refuse the newest version of a place that is in use, for ranks that share no ledger.
 
     Such ranks cannot compare their versions, and the newest may change between their loads.
     """
-    manifest = contents.manifest
+    manifest = reader.manifest
     if manifest.number > 0 and time.time() - manifest.time < TIMEOUT.total_seconds():
         raise PydistError(
             f"versions are being published in {path}, and the job's ranks have no process group "
@@ -175,7 +175,7 @@ def require_one_version(
 ) -> None:
     """Refuse a load if another rank of the layout has loaded another version. It never waits."""
     # A resumed run may publish a version again, so only its folder's name pins a published one.
-    exact_revision = opened.contents.revision() or opened.revision
+    exact_revision = opened.reader.revision() or opened.revision
     is_pinned = bool(exact_revision) and str(revision) == exact_revision
     if len(layout.ranks) == 1 or is_pinned:
         return
@@ -192,12 +192,8 @@ def require_one_version(
             conflict = _conflict(_enter_in_store, key, rank, CheckpointVersion.of(opened))
             is_compared = True
     if not is_compared and opened.revision is not None:
-        if (
-            isinstance(opened.contents, PublishedReader)
-            and get_world_size() > 1
-            and revision is None
-        ):
-            _refuse_if_still_publishing(opened.contents, path)
+        if isinstance(opened.reader, PublishedReader) and get_world_size() > 1 and revision is None:
+            _refuse_if_still_publishing(opened.reader, path)
         conflict = _conflict(_own_ledger.setdefault, key, rank, CheckpointVersion.of(opened))
 
     if conflict is None:

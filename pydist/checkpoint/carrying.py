@@ -42,13 +42,13 @@ _PEFT_MODULES = {"lora_A", "lora_B", "lora_embedding_A", "base_layer", "modules_
 
 def refuse_other_readers(opened: OpenedCheckpoint, name: object, *, changes_dtype: bool) -> None:
     """Refuse a source that would no longer open as it did, once it is a transformers folder."""
-    _refuse_peft_adapter(opened.contents, name)
+    _refuse_peft_adapter(opened.reader, name)
     if opened.folder is None:
         return
     if not opened.is_lone:
-        _refuse_other_library(opened.contents, name)
+        _refuse_other_library(opened.reader, name)
     if changes_dtype:
-        _refuse_other_quantiser(opened.contents, opened.folder, name)
+        _refuse_other_quantiser(opened.reader, opened.folder, name)
 
 
 def _refuse_peft_adapter(reader: CheckpointReader, name: object) -> None:
@@ -108,7 +108,7 @@ def carried_files(opened: OpenedCheckpoint, target: StoredPath) -> dict[str, Sto
     """Every file but the weights and their config, by its path in the folder."""
     folder = opened.folder
     assert folder is not None
-    rewritten = {*opened.contents.files, opened.path, folder / CONFIG, folder / INDEX}
+    rewritten = {*opened.reader.files, opened.path, folder / CONFIG, folder / INDEX}
     unwanted = [*OTHER_COPIES, *_STALE_SHARDS]
     if opened.is_lone:
         unwanted += _BESIDE_A_LONE_FILE

@@ -102,13 +102,13 @@ def convert(
             opened, source = _examine_source(
                 opened, src, given, allowed, leave_out, changes_dtype=bool(dtype or scheme)
             )
-            reader = opened.contents
+            reader = opened.reader
             config = _config_to_keep(opened, src, source, given)
             layout, tensors = reader.source(source.reading, range(channel.size))
             reader.require_unchanged()
             model = _model_to_write(layout, source, config, dtype, scheme)
 
-            own_files = reader.companions()
+            own_files = reader.aux_files()
             carried = {}
             if own_files is None and channel.rank == 0:
                 carried = carried_files(opened, target)
@@ -216,7 +216,7 @@ def _refuse_own_folder(opened: OpenedCheckpoint, target: StoredPath) -> None:
         return
     target_files = [target / name for name in target.names(hidden=True)]
     target_files = [path for path in target_files if path.is_file()]
-    source_files = [path for path in {folder / CONFIG, *opened.contents.files} if path.exists()]
+    source_files = [path for path in {folder / CONFIG, *opened.reader.files} if path.exists()]
     for source_file in sorted(source_files):
         for target_file in target_files:
             if os.path.samefile(source_file, target_file):
@@ -250,13 +250,13 @@ def _examine_source(
     changes_dtype: bool,
 ) -> tuple[OpenedCheckpoint, _SourceModel]:
     """Settle the source's config, and find which of its tensors are to be converted."""
-    own_config = opened.contents.config
+    own_config = opened.reader.config
     opened = _with_given_config(opened, given, allowed)
     refuse_other_readers(opened, src, changes_dtype=changes_dtype)
 
     # Only `save_pretrained`'s files are sure to fit the config beside them. A trainer's files have
     # the names of its live modules, wrappers and all, and --model's config may not be theirs.
-    reader = opened.contents
+    reader = opened.reader
     trusts_config = reader.config is own_config and not isinstance(reader, ChunkedReader)
     headers = reader.required_headers(src)
     known = _known_model(opened, src, trusts_config=trusts_config)
@@ -278,7 +278,7 @@ def _with_given_config(
     opened: OpenedCheckpoint, given: _GivenModel, allowed: Collection[str]
 ) -> OpenedCheckpoint:
     """The source with `--model`'s config, if it has none or the two are meant to differ."""
-    reader = opened.contents
+    reader = opened.reader
     if not given.config:
         return opened
     if reader.config is not None:
@@ -291,12 +291,12 @@ def _with_given_config(
     config = with_dtype(given.config, usual_dtype((reader.headers or {}).values()))
     if reader.config and QUANTIZATION_KEY in reader.config:
         config[QUANTIZATION_KEY] = reader.config[QUANTIZATION_KEY]
-    return opened._replace(contents=replace(reader, config=config))
+    return opened._replace(reader=replace(reader, config=config))
 
 
 def _known_model(opened: OpenedCheckpoint, src: PathLike, *, trusts_config: bool) -> ModelSpec:
     """The source's model. With no table, only transformers can check an untrusted config."""
-    reader = opened.contents
+    reader = opened.reader
     config = reader.config
     if config and config.get("model_type") and not has_table(config) and not trusts_config:
         with suppress(PydistError):  # transformers is absent, or the model has code of its own.
@@ -354,7 +354,7 @@ def _config_to_keep(
 ) -> dict[str, object] | None:
     """The source's config, unless it lies beside a lone file and describes another model."""
     if not opened.is_lone or source.known.config_json is not None:
-        return opened.contents.config
+        return opened.reader.config
     if given.config:
         raise PydistError(f"{src} does not hold the model that --model describes")
     return None

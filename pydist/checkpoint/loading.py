@@ -106,7 +106,7 @@ def load_checkpoint(
             allow_different=allowed,
             progress=progress,
         )
-        reader = opened.contents
+        reader = opened.reader
         _refuse_adapter(opened, path, skipped)
         try:
             fill = prepare_load(
@@ -129,9 +129,9 @@ def _refuse_adapter(opened: OpenedCheckpoint, path: PathLike, skip: Sequence[str
     """Refuse a folder that has a model and an adapter, to which `from_pretrained` applies both."""
     if opened.path is None or opened.is_lone or not (opened.path / ADAPTER_CONFIG).is_file():
         return
-    if isinstance(opened.contents, MergedReader):
+    if isinstance(opened.reader, MergedReader):
         return  # The config is that of the LoRA which has been merged.
-    is_the_adapter = all(file.name.startswith("adapter_") for file in opened.contents.files)
+    is_the_adapter = all(file.name.startswith("adapter_") for file in opened.reader.files)
     if not is_the_adapter and not SkipPatterns(skip).matches(ADAPTER_CONFIG):
         raise PydistError(
             f"{path} has a peft adapter beside its model, which from_pretrained would apply and "

@@ -115,11 +115,11 @@ def describe_save(
             )
         plain = sharded.plain(values=False)
         if channel.rank == describer and sharded.adapter:
-            ballot.vote("companions", AuxFiles.of(None, adapter_files(sharded.adapter)))
+            ballot.vote("aux_files", AuxFiles.of(None, adapter_files(sharded.adapter)))
         elif channel.rank == describer:
-            ballot.vote("companions", aux_files_of(layout, plain, cast_dtype))
+            ballot.vote("aux_files", aux_files_of(layout, plain, cast_dtype))
     ballot.require_same("dtype")
-    aux_files = ballot.tally("companions", AuxFiles)[describer]
+    aux_files = ballot.tally("aux_files", AuxFiles)[describer]
 
     with channel.all_or_raise() as ballot:
         # Only one rank does this, as it builds the model on the meta device, which takes a while.

@@ -6,7 +6,7 @@ then do what any of them needs:
     everything   The rank has no topology, or its tensors have changed device or wire dtype.
     offers       A sender's tensors have moved, so receivers that read them need new handles.
     mappings     The rank takes part in direct reads, whose mappings are made for each run.
-    lanes        The staging buffers have been freed, or a transport is broken.
+    buffers      The staging buffers have been freed, or a transport is broken.
     copies       The tensors' strides have changed, so the program must be compiled again.
 """
 
@@ -90,7 +90,7 @@ class Connections:
             needs |= direct.needs(run)
         wiring = self._wiring
         if wiring is None or not all(transport.is_usable for transport in wiring.transports):
-            needs.add("lanes")
+            needs.add("buffers")
         if self._program is None or self._program.signature != run.signature:
             needs.add("copies")
         return needs
@@ -134,9 +134,9 @@ class Connections:
             have_links_changed = self._claim_links(call, run, renew="offers" in needs)
             if have_links_changed:
                 self._program = None
-                needs.add("lanes")
+                needs.add("buffers")
 
-        if "lanes" in needs or self._wiring is None:
+        if "buffers" in needs or self._wiring is None:
             self._rewire(call, self._unclaimed())
             needs.add("copies")
 
@@ -280,7 +280,7 @@ class Connections:
             for transport in self._transports
             if transport.carries(peer, is_inbound=is_inbound)
         )
-        is_last = route.has_lanes and peer in self._wiring.on_last_route
+        is_last = route.is_staged and peer in self._wiring.on_last_route
         return None if is_last else route
 
     # Freeing. None of this is collective.

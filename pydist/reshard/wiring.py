@@ -186,7 +186,7 @@ def _links_to(peers: set[int], tables: tuple[Timetable, Timetable]) -> StagedLin
     """What a transport must know of its links to some peers."""
     directions = []
     for table in tables:
-        slot_bytes = table.slots_bytes[table.lanes].tolist()
+        slot_bytes = table.slots_bytes[table.buffer_of_link].tolist()
         links = {}
         for link, parts in indices_by_key(table.link):
             peer = table.routed.streams.peers[link]
@@ -246,7 +246,9 @@ def _staging_of(
         if transport.stages_all:
             always_staged |= transport.peers
     # Links that share a buffer have the same number, and any of their peers leads to it.
-    peer_of_buffer = dict(zip(table.lanes.tolist(), table.routed.streams.peers, strict=True))
+    peer_of_buffer = dict(
+        zip(table.buffer_of_link.tolist(), table.routed.streams.peers, strict=True)
+    )
     buffers = [buffer_of_peer[peer] for peer in peer_of_buffer.values()]
 
     # Writes to a shared buffer bypass the cache: taking a line back from the cache of a distant

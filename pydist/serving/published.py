@@ -34,10 +34,12 @@ class PublishedModel(NamedTuple):
         """Read the description of a version from its anchor."""
         published = PublishedReader.of(history, manifest)
         headers = dict(sorted((published.headers or {}).items()))
-        adapter = adapter_in(published.aux_files)
+        adapter = adapter_in(published.anchor_files)
         if adapter is not None:
             names = {name: name for name in headers}
-            return cls(listed_model(headers), names, headers, adapter, sums_in(published.aux_files))
+            return cls(
+                listed_model(headers), names, headers, adapter, sums_in(published.anchor_files)
+            )
 
         whole = TorchLayout(model=model_in(published, history.store.name))
         scheme = scheme_in(published.config or {})

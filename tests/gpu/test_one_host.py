@@ -43,7 +43,7 @@ def test_every_route_between_two_cards(rank, group, device):
 
 
 @on_gpus("aa", "AA")
-def test_expandable_segments_go_through_lanes(rank, group, device):
+def test_expandable_segments_go_through_buffers(rank, group, device):
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     with pytest.warns(RuntimeWarning, match="expandable segments"):
         assert sync(group, SRC, DST, device).routes == {1 - rank: IPC}

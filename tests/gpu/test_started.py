@@ -52,7 +52,7 @@ def test_nothing_waits_for_the_whole_gpu_while_the_caller_computes(rank, group, 
     mock.patch.object(cuda_driver, "_call", watched).start()
     mock.patch.object(torch.accelerator, "synchronize", side_effect=AssertionError).start()
     for first in (1, 2):
-        if rank == 0:  # The other rank then gives up its lanes within its started run.
+        if rank == 0:  # The other rank then gives up its buffers within its started run.
             pair.resharder.release()
         assert pair.step(tensor, first, started=True) == route
     assert set(events) == ({"MainThread"} if rank or route != "direct pull" else set())

@@ -211,8 +211,8 @@ class Publisher:
             waves = WriteSchedule(layout, model, _MOST_WRITERS, MAX_FILE_BYTES, self._wave_bytes)
             self._waves = waves
             self._saved_model = model
-            homes = weight_map_of(waves.files)
-            self._aux_files = small_files(homes, waves.total_bytes, aux_files, model)
+            weight_map = weight_map_of(waves.files)
+            self._aux_files = small_files(weight_map, waves.total_bytes, aux_files, model)
             self._aux_files.update(extra_files)
             self._headers = {
                 name: (shape, model.dtype_of(name)) for name, shape in model.shapes.items()
@@ -246,7 +246,7 @@ class Publisher:
             if is_same_model and not self._committer.can_patch:
                 return None
             if is_same_model:
-                history.companions(anchored)  # Readers need those too, so they must be whole.
+                history.aux_files(anchored)  # Readers need those too, so they must be whole.
                 shard.start_from(newest)
                 self._committer.start_from(chain)
         except PydistError as error:

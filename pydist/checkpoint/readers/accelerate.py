@@ -136,10 +136,10 @@ class _Run:
         self.files.update(path for path in paths if path.suffix)
 
     def _dcp_tree(self, subfolder: StoredPath) -> StateTree:
-        contents = DcpFolder(subfolder)
-        self.files |= contents.files
-        self.size = max(self.size, contents.size)
-        return contents.tree_of(0)
+        dcp_folder = DcpFolder(subfolder)
+        self.files |= dcp_folder.files
+        self.size = max(self.size, dcp_folder.size)
+        return dcp_folder.tree_of(0)
 
     def add_safetensors(self, name: str, path: StoredPath) -> None:
         """Add the module in a Hugging Face folder, or in one file."""

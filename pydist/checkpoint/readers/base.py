@@ -149,6 +149,6 @@ class CheckpointReader(ABC):
         """A name that only these contents have, if the format gives each version one."""
         return None
 
-    def companions(self) -> Mapping[str, bytes] | None:
+    def aux_files(self) -> Mapping[str, bytes] | None:
         """The small files that go with the model. None if they are simply the files beside it."""
         return None

@@ -85,7 +85,7 @@ class ChunkedReader(CheckpointReader):
         dtype = usual_dtype((self.headers or {}).values())
         return replace(self, config=with_dtype(dict(config), dtype) if config else None)
 
-    def companions(self) -> Mapping[str, bytes]:
+    def aux_files(self) -> Mapping[str, bytes]:
         folder = config_folder(self.path)
         return {} if folder is None else small_files_in(folder)
 

@@ -63,7 +63,7 @@ def read_dcp(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
     names = path.names(hidden=True)
     if not has_dcp(names):
         return None
-    contents = DcpFolder(path)
+    dcp_folder = DcpFolder(path)
     values: StateTree = {}
     if request.wants_state and _LIGHTNINGS_VALUES in names:
         file = path / _LIGHTNINGS_VALUES
@@ -73,13 +73,13 @@ def read_dcp(path: StoredPath, request: ReadRequest) -> ChunkedReader | None:
 
     @cache
     def tree_of(rank: int) -> StateTree:
-        return values | contents.tree_of(rank)
+        return values | dcp_folder.tree_of(rank)
 
     tensors: ChunkedTensors = {}
     with suppress(PydistError):  # Its modules can still be asked for by name.
         _, tensors = module_in(tree_of(0), "model", path)
-    reader = chunked_reader(path, contents.files, tensors, tree_of, contents.size)
-    return replace(reader, is_flattened=True, is_by_rank=contents.is_by_rank)
+    reader = chunked_reader(path, dcp_folder.files, tensors, tree_of, dcp_folder.size)
+    return replace(reader, is_flattened=True, is_by_rank=dcp_folder.is_by_rank)
 
 
 def _is_immutable(value: object) -> bool:

@@ -84,7 +84,7 @@ READERS: list[FolderReader] = [
 class OpenedCheckpoint(NamedTuple):
     """A checkpoint that a user has named, and where it was found."""
 
-    contents: CheckpointReader
+    reader: CheckpointReader
     path: StoredPath | None
     """Its folder or file. A published version has none."""
     place: str
@@ -162,7 +162,7 @@ def open_checkpoint(
     if base is not None and lacks_base(reader):
         _, base_reader = _read_nearest(find_path(base), ReadRequest())
         reader = on_base(reader, base_reader)
-    return opened._replace(contents=adapted(reader, model))
+    return opened._replace(reader=adapted(reader, model))
 
 
 def read_checkpoint(

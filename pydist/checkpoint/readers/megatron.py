@@ -168,9 +168,9 @@ def _model_for(path: StoredPath, given: ModelSpec | None) -> ModelSpec:
     return ModelSpec.from_hf_config(without_quantization(config))
 
 
-def _common_state(path: StoredPath, contents: DcpFolder) -> StateTree:
+def _common_state(path: StoredPath, dcp_folder: DcpFolder) -> StateTree:
     """The values that all ranks shared. They are in the DCP files, or else in `common.pt`."""
-    item = contents.items.get("common_state/shard_0_1")
+    item = dcp_folder.items.get("common_state/shard_0_1")
     saved = (
         item.read()
         if isinstance(item, LazyValue)
@@ -187,12 +187,12 @@ def read_megatron(path: StoredPath, request: ReadRequest) -> ChunkedReader | Non
         return None
     if read_json(path / "metadata.json").get("sharded_backend") != "torch_dist":
         return None
-    contents = DcpFolder(path)
+    dcp_folder = DcpFolder(path)
     model = _model_for(path, request.model)
 
-    tree = _common_state(path, contents)
-    items = contents.items
-    files = contents.files
+    tree = _common_state(path, dcp_folder)
+    items = dcp_folder.items
+    files = dcp_folder.files
     optimizer_folder = path.parent.parent / "optimizer" / path.name
     if request.wants_state and path.parent.name == "model" and optimizer_folder.is_dir():
         # verl saves the optimizer and the scheduler apart from the model.

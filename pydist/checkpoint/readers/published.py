@@ -29,7 +29,7 @@ class PublishedReader(CheckpointReader):
 
     history: VersionHistory
     manifest: Manifest
-    aux_files: Mapping[str, bytes]
+    anchor_files: Mapping[str, bytes]
     """The anchor's small files, other than its config and its index."""
     progress: bool | None
 
@@ -38,7 +38,7 @@ class PublishedReader(CheckpointReader):
         """Open a version. Its config and its headers are those of its anchor."""
         first = history.from_anchor(manifest)[0]
         assert first.anchor is not None
-        files = history.companions(first)
+        files = history.aux_files(first)
         config = without_file_name(json_object(files[CONFIG], CONFIG)) if CONFIG in files else None
         aux_files = {name: data for name, data in files.items() if name not in (CONFIG, INDEX)}
         return cls(
@@ -55,8 +55,8 @@ class PublishedReader(CheckpointReader):
     def revision(self) -> str:
         return self.manifest.folder
 
-    def companions(self) -> Mapping[str, bytes]:
-        return self.aux_files
+    def aux_files(self) -> Mapping[str, bytes]:
+        return self.anchor_files
 
     def hold(self, wanted: RowRanges) -> None:
         """Fetch the wanted tensors and rows, and free all others."""

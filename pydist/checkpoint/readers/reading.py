@@ -80,7 +80,7 @@ def read_model(
     opened = open_checkpoint(
         path, None, revision=revision, entry=entry, allow_different=allowed, only_headers=True
     )
-    return model_in(opened.contents, path, family, is_lone=opened.is_lone)
+    return model_in(opened.reader, path, family, is_lone=opened.is_lone)
 
 
 def model_in(

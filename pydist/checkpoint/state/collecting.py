@@ -324,10 +324,10 @@ class _StateCollector:
         weights = bound.found if has_adapters(module.weights) else module.weights
         with module.sharded.checking(self._channel, lambda: bound) as (ballot, _):
             if self._channel.rank == first_rank:
-                ballot.vote("companions", aux_files_of(layout, weights, None))
+                ballot.vote("aux_files", aux_files_of(layout, weights, None))
         folder = TensorFolder(
             layout=layout,
-            aux_files=ballot.tally("companions", AuxFiles)[first_rank],
+            aux_files=ballot.tally("aux_files", AuxFiles)[first_rank],
             model=saved_model(layout, None, base.names if base else (), ()),
             tensors=without_base(module, base) if base else dict(bound.found),
             masks=masks_in(bound),

@@ -199,7 +199,9 @@ def _write_indexes(
     for name in names:
         folder = collected.folders[name]
         shards = written[name]
-        own_files = small_files(shards.homes, shards.total_bytes, folder.aux_files, folder.model)
+        own_files = small_files(
+            shards.weight_map, shards.total_bytes, folder.aux_files, folder.model
+        )
         files |= {f"{name}/{key}": data for key, data in own_files.items()}
     _stage_files(state_folder, files)
     for name in names:
@@ -287,9 +289,9 @@ def _commit(
         save.commit(NewState(name, exports), Obsolete(stale_files, states=True))
     else:
         shards = written[TOP_FOLDER]
-        aux_files = review.companions_for(top.aux_files)
+        aux_files = review.files_to_write(top.aux_files)
         checkpoint = NewCheckpoint(
-            shards.homes, shards.total_bytes, aux_files, top.model, state=name
+            shards.weight_map, shards.total_bytes, aux_files, top.model, state=name
         )
         save.commit(checkpoint, Obsolete(review.stale_files, states=True))
 

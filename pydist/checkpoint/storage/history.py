@@ -294,7 +294,7 @@ class VersionHistory:
                 raise DamagedVersionError.of(manifest.number, f"{path} is cut short")
         return listed
 
-    def companions(self, manifest: Manifest) -> dict[str, bytes]:
+    def aux_files(self, manifest: Manifest) -> dict[str, bytes]:
         """An anchor's config.json and its other small files, checked against their checksums."""
         assert manifest.anchor is not None
         checksums = manifest.anchor.companions

@@ -71,7 +71,7 @@ def write_folder(
     users_weights = weights.weights if isinstance(weights, BoundTensors) else weights
     new_model = NewModel(layout, users_weights, aux_files, is_copy)
     review = review_folder(channel, folder, replacement, new_model)
-    aux_files = review.companions_for(aux_files)
+    aux_files = review.files_to_write(aux_files)
 
     with shared_save(channel, folder, layout, replacement) as save:
         temp_dir = save.temp_dir
@@ -83,7 +83,7 @@ def write_folder(
                     require_no_worse(shards.flaws, folder, "the model", folder)
                 replaces_state = bool(states_at_stake(folder, is_state=False))
                 checkpoint = NewCheckpoint(
-                    shards.homes, shards.total_bytes, aux_files, job.model, carried=carried
+                    shards.weight_map, shards.total_bytes, aux_files, job.model, carried=carried
                 )
                 save.commit(checkpoint, Obsolete(review.stale_files, replaces_state))
 

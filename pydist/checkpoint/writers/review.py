@@ -72,7 +72,7 @@ class NewModel(NamedTuple):
 
     layout: Layout
     weights: Weights | None
-    companions: AuxFiles
+    aux_files: AuxFiles
     is_copy: bool = False
     """Whether its config and its tensors come from one checkpoint, and agree as they did there."""
 
@@ -85,9 +85,9 @@ class ReviewOutcome(NamedTuple):
     stale_files: tuple[FileName, ...] = ()
     """Files that belong to the old model. They are removed once the new one is committed."""
 
-    def companions_for(self, companions: AuxFiles) -> AuxFiles:
+    def files_to_write(self, aux_files: AuxFiles) -> AuxFiles:
         """The small files to save, which are those given, less a config that does not fit."""
-        return companions._replace(config_json=None) if self.omits_config else companions
+        return aux_files._replace(config_json=None) if self.omits_config else aux_files
 
 
 def _other_formats(names: Collection[str]) -> list[str]:
@@ -158,7 +158,7 @@ def _faults_of(claimed: ModelSpec, new: NewModel) -> str:
 
 
 def _own_faults(new: NewModel) -> str:
-    claimed = _model_claimed_by(json.loads(new.companions.config_json or "{}"), new)
+    claimed = _model_claimed_by(json.loads(new.aux_files.config_json or "{}"), new)
     return _faults_of(claimed, new) if claimed else ""
 
 
@@ -172,7 +172,7 @@ def _own_config_fits(new: NewModel) -> bool:
     # Of the module, only its class and its config's count.
     module = pretrained_in(new.weights)
     key = (
-        new.companions.config_json,
+        new.aux_files.config_json,
         None if module is None else (class_of(module), type(module.config)),
     )
     faults = recall(new.layout.model, "faults of its config", key, partial(_own_faults, new))
@@ -244,7 +244,7 @@ def _old_headers(folder: StoredPath) -> Headers:
 
 def _review_model(folder: StoredPath, new: NewModel, *, overwrite: bool) -> ReviewOutcome:
     """Check a new model against its own config, and then against what the folder holds."""
-    has_config = new.companions.config_json is not None
+    has_config = new.aux_files.config_json is not None
     omits_config = has_config and not _own_config_fits(new)
     if not folder.is_dir():
         return ReviewOutcome(omits_config)

@@ -77,7 +77,7 @@ class WriteJob(NamedTuple):
 class WrittenShards(NamedTuple):
     """What `write_shards` has written."""
 
-    homes: dict[str, str]
+    weight_map: dict[str, str]
     """The name of each tensor's shard."""
     total_bytes: int
     flaws: dict[str, Flaw]

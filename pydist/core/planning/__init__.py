@@ -13,7 +13,7 @@ Terms:
     link: Two ranks that exchange data.
     stream: All the transfers that cross a link in one direction and one step, laid end to end.
     round: One pass of pack, send and unpack. A *part* is what one stream moves in one round.
-    lane: A staging buffer. It has two *slots*, which the rounds use in turn.
+    staging buffer: What a stream passes through. It has two *slots*, which the rounds use in turn.
     route: A way between two ranks, such as NCCL or shared memory.
 
 From layouts to transfers. `plan.py` is the public face of `planner.py`. The planner matches the
@@ -25,7 +25,7 @@ tensor, for the scales, which are then planned like any other values.
 
 From transfers to rounds. `streams.py` lays the transfers of each link end to end, and `routing.py`
 says which routes can serve the link. `schedule.py` finds a number of rounds at which every rank's
-lanes fit its staging memory, and lists each round's copies and messages. Legs that travel as
+buffers fit its staging memory, and lists each round's copies and messages. Legs that travel as
 patches are cut by `pages.py` instead. `transforms.py` says in which dtype values travel.
 
 `summary.py` describes a whole plan in numbers, and `report.py` one run of it. `replicas.py` finds

@@ -17,13 +17,13 @@ class Route(NamedTuple):
     """Whether both ends see the same memory, so that no message is sent."""
     best_slot_bytes: int | None
     """The size beyond which a slot in host memory gains nothing. None: a GPU takes all it may."""
-    has_lanes: bool = True
+    is_staged: bool = True
     """Whether it uses staging. If not, the receiver reads the sender's own tensors, and each
     direction of a link is routed by itself.
     """
 
 
-PULL = Route("direct pull", is_shared=True, best_slot_bytes=None, has_lanes=False)
+PULL = Route("direct pull", is_shared=True, best_slot_bytes=None, is_staged=False)
 SHARED_MEMORY = Route("shared memory", is_shared=True, best_slot_bytes=4 << 20)
 CUDA_IPC = Route("CUDA IPC", is_shared=True, best_slot_bytes=None)
 GLOO = Route("gloo", is_shared=False, best_slot_bytes=32 << 20)

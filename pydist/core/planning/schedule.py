@@ -2,10 +2,10 @@
 
 1. Each rank states its `StagingDemand`.
 2. From all the demands, every rank makes the same list of `Schedule`s, the best first.
-3. The ranks settle on the first schedule at which the lanes of all of them fit.
+3. The ranks settle on the first schedule at which the buffers of all of them fit.
 4. A `Timetable` cuts each stream into equal *parts*, which go in evenly spaced rounds. Both ends
    know the stream's size, and so cut alike. Where parts are messages they stay large, and the links
-   take turns in one lane.
+   take turns in one buffer.
 5. `copies_by_round` and `local_copies` turn that into the copies and messages of each round.
 """
 
@@ -41,8 +41,8 @@ LARGEST_GRAIN_BYTES = 256 << 10
 """The most for `Schedule.grain_bytes`."""
 MEAN_MESSAGE_BYTES = 1 << 20
 """Transfers get messages of their own only while a stream's messages stay this large on average."""
-LANE = -1
-"""In a message, in place of a local tensor's number: the message goes through the lane."""
+STAGING = -1
+"""In a message, in place of a local tensor's number: it goes through a staging buffer."""
 _TURN = 0.754_877_666_246_692_7
 """Staggers the links. The fractions of its multiples spread evenly, and are unrelated to those by
 which the waves of a relay take turns.
@@ -53,7 +53,7 @@ class StagingBudget(NamedTuple):
     """How a rank divides its staging memory: into two slots, and scratch."""
 
     slot_bytes: int
-    """The most that one round may hold, in all lanes together."""
+    """The most that one round may hold, in all buffers together."""
     scratch_bytes: int
     """The room for casts and for moves between devices."""
 
@@ -70,27 +70,27 @@ class RoutedStreams(NamedTuple):
     routes: Sequence[Route]
 
     @property
-    def lanes(self) -> Ints:
-        """Each link's lane. A link in shared memory has its own; any other route has just one."""
+    def buffer_of_link(self) -> Ints:
+        """Each link's buffer. A link in shared memory has its own; any other route has just one."""
         numbers: dict[int | Route, int] = {}
-        lanes = []
+        buffers = []
         for link, route in enumerate(self.routes):
             owner = link if route.is_shared else route
-            lanes.append(numbers.setdefault(owner, len(numbers)))
-        return np.array(lanes, np.int64)
+            buffers.append(numbers.setdefault(owner, len(numbers)))
+        return np.array(buffers, np.int64)
 
 
 RankStreams: TypeAlias = tuple[RoutedStreams, RoutedStreams]
 """A rank's outbound streams and its inbound ones."""
 
 
-def _peak_bytes(lane: Ints, time: Ints, nbytes: Ints, lane_count: int) -> Ints:
-    """The most that each lane carries at one time, given the lane, time and size of each load."""
+def _peak_bytes(buffer: Ints, time: Ints, nbytes: Ints, buffer_count: int) -> Ints:
+    """The most that each buffer holds at once, given the buffer, time and size of each load."""
     time_count = time.max(initial=0) + 1
-    keys, key_of_load = np.unique(lane * time_count + time, return_inverse=True)
+    keys, key_of_load = np.unique(buffer * time_count + time, return_inverse=True)
     totals = np.zeros(len(keys), np.int64)
     np.add.at(totals, key_of_load, nbytes)
-    peaks = np.zeros(lane_count, np.int64)
+    peaks = np.zeros(buffer_count, np.int64)
     np.maximum.at(peaks, keys // time_count, totals)
     return peaks
 
@@ -118,10 +118,10 @@ class StagingDemand(NamedTuple):
             is_free = streams.step == ANY_TIME
             is_timed = ~is_free
             peaks = _peak_bytes(
-                lane=routed.lanes[streams.link[is_timed]],
+                buffer=routed.buffer_of_link[streams.link[is_timed]],
                 time=streams.step[is_timed],
                 nbytes=streams.sizes_bytes[is_timed],
-                lane_count=len(streams.peers),
+                buffer_count=len(streams.peers),
             )
             free_bytes += int(streams.sizes_bytes[is_free].sum())
             step_bytes += int(peaks.sum())
@@ -201,25 +201,25 @@ class Schedule(NamedTuple):
 
 
 class Timetable:
-    """When each part of one direction's streams travels, and where it lies in its lane meanwhile.
+    """When each part of one direction's streams travels, and where it lies in its buffer meanwhile.
 
     Parts are numbered stream after stream.
 
     Attributes:
-        lanes: For each link, its lane.
+        buffer_of_link: For each link, its buffer.
         part_bytes: For each stream, the size of its parts. The last may be smaller.
         part_counts: For each stream, the number of its parts.
         first_part: For each stream, the number of its first part.
         round: For each part, the round in which it travels.
         link: For each part, its link.
-        offset_bytes: For each part, where it lies in its lane.
-        slots_bytes: For each lane, the size of one of its two slots.
+        offset_bytes: For each part, where it lies in its buffer.
+        slots_bytes: For each buffer, the size of one of its two slots.
     """
 
     def __init__(self, routed: RoutedStreams, schedule: Schedule) -> None:
         self.routed = routed
         self._schedule = schedule
-        self.lanes = routed.lanes
+        self.buffer_of_link = routed.buffer_of_link
         streams = routed.streams
         sizes = streams.sizes_bytes
 
@@ -243,9 +243,10 @@ class Timetable:
 
         full_bytes = self.part_bytes[stream]
         nbytes = np.minimum(full_bytes, sizes[stream] - nth_part * full_bytes)
-        lane = self.lanes[self.link]
-        self.slots_bytes = _peak_bytes(lane, self.round, nbytes, self.lanes.max(initial=-1) + 1)
-        self.offset_bytes: Ints = self._offsets(lane, nbytes)
+        buffer = self.buffer_of_link[self.link]
+        buffer_count = self.buffer_of_link.max(initial=-1) + 1
+        self.slots_bytes = _peak_bytes(buffer, self.round, nbytes, buffer_count)
+        self.offset_bytes: Ints = self._offsets(buffer, nbytes)
 
     @property
     def schedule(self) -> Schedule:
@@ -262,10 +263,10 @@ class Timetable:
         part_bytes: Ints = np.minimum(sizes, grains * schedule.grain_bytes)
         return part_bytes
 
-    def _offsets(self, lane: Ints, nbytes: Ints) -> Ints:
-        """Lay the parts of each lane and round end to end, in the slot that the round uses."""
-        offsets: Ints = self.round % 2 * self.slots_bytes[lane]
-        key = lane * self.schedule.rounds + self.round
+    def _offsets(self, buffer: Ints, nbytes: Ints) -> Ints:
+        """Lay the parts of each buffer and round end to end, in the slot that the round uses."""
+        offsets: Ints = self.round % 2 * self.slots_bytes[buffer]
+        key = buffer * self.schedule.rounds + self.round
         order = np.argsort(key, kind="stable")
         begin = np.cumsum(nbytes[order]) - nbytes[order]
         first_with_key = np.searchsorted(key[order], key[order])
@@ -276,7 +277,7 @@ class Timetable:
 def first_fit(
     rank_streams: RankStreams, demand: StagingDemand, choices: Sequence[Schedule], least: int
 ) -> int:
-    """The number of the first of `choices`, from `least` on, at which this rank's lanes fit."""
+    """The number of the first of `choices`, from `least` on, at which this rank's buffers fit."""
     for number, schedule in enumerate(choices[least:-1], start=least):
         needed_bytes = sum(Timetable(routed, schedule).slots_bytes.sum() for routed in rank_streams)
         if needed_bytes <= demand.slot_bytes:
@@ -310,17 +311,17 @@ def schedule_for(ranks: Sequence[RankStreams], staging_bytes: int) -> Schedule:
 
 @dataclass(frozen=True, eq=False)
 class RoundCopies:
-    """One round in one direction: the copies between local tensors and lanes, and the messages."""
+    """One round in one direction: the copies into or out of staging, and the messages."""
 
     live: Views
     """Boxes of the local tensors."""
     staged: Views
-    """Where each of those boxes lies in a lane. The buffer is the lane's number."""
+    """Where each of those boxes lies in a staging buffer."""
     places: list[Views]
     """The places of the live views, as in `Scaling`. It is empty if the flow has none."""
     messages: Ints
     """A row for each message: its link; the local tensor that it leaves or enters directly, or
-    LANE; its offset in that tensor or lane, in bytes; and its size in bytes.
+    STAGING; its offset in that tensor or buffer, in bytes; and its size in bytes.
     """
 
 
@@ -328,7 +329,7 @@ def copies_by_round(table: Timetable, reachable: NDArray[np.bool_]) -> list[Roun
     """The copies and messages of each round.
 
     `reachable` marks the transfers whose local tensor the transport could use as it is. Those skip
-    the lane if they are also a message of their own, contiguous, and in the dtype that travels.
+    the buffer if they are also a message of their own, contiguous, and in the dtype that travels.
     """
     flow = table.routed.streams.flow
     is_alone = _has_own_message(table)
@@ -374,13 +375,13 @@ def _has_own_message(table: Timetable) -> NDArray[np.bool_]:
 
 
 def _staged_copies(table: Timetable, is_staged: NDArray[np.bool_]) -> list[list[Views]]:
-    """For each round, the live views, their views in the lanes, and the places if there are any."""
+    """For each round, the live views, their views in staging, and the places if there are any."""
     streams = table.routed.streams
     flow = streams.flow[is_staged]
     stream = streams.stream[is_staged]
     begin_bytes = streams.begin_bytes[is_staged]
-    lane = table.lanes[streams.link[stream]]
-    sides = [flow.views, Views.packed(lane, flow.wire, begin_bytes, flow.views.shape)]
+    buffer = table.buffer_of_link[streams.link[stream]]
+    sides = [flow.views, Views.packed(buffer, flow.wire, begin_bytes, flow.views.shape)]
     if flow.places is not None:
         sides.append(flow.places)
 
@@ -406,7 +407,7 @@ def _messages(
 ) -> list[Ints]:
     """Each round's `RoundCopies.messages`.
 
-    Their bounds follow from sizes alone, so each end decides for itself what skips its lane.
+    Their bounds follow from sizes alone, so each end decides for itself what skips its buffer.
     """
     streams = table.routed.streams
     flow = streams.flow
@@ -425,9 +426,11 @@ def _messages(
     transfer = firsts[bundle]
     stream = streams.stream[transfer]
     part = table.first_part[stream] + nth_part
-    lane_offset = table.offset_bytes[part] + (bundle_begin[bundle] + low) % table.part_bytes[stream]
-    offset = np.where(is_direct[transfer], flow.views.offset[transfer] + low, lane_offset)
-    local = np.where(is_direct[transfer], flow.views.buffer[transfer], LANE)
+    buffer_offset = (
+        table.offset_bytes[part] + (bundle_begin[bundle] + low) % table.part_bytes[stream]
+    )
+    offset = np.where(is_direct[transfer], flow.views.offset[transfer] + low, buffer_offset)
+    local = np.where(is_direct[transfer], flow.views.buffer[transfer], STAGING)
     rows = np.stack([table.link[part], local, offset, high - low], axis=1)
 
     round_of_message = table.round[part]

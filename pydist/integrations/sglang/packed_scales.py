@@ -86,9 +86,9 @@ def _pack(layer: Any, weights: list[_PackedWeight]) -> None:
     The step puts new codes into new memory. Moving them back at once keeps the cost to one layer's
     size, where SGLang's step for the whole model would hold every weight twice.
     """
-    homes = [(weight.codes, weight.codes.data) for weight in weights]
-    homes += [(weight.scales, weight.packed) for weight in weights]
+    own_memory = [(weight.codes, weight.codes.data) for weight in weights]
+    own_memory += [(weight.scales, weight.packed) for weight in weights]
     layer.quant_method.process_weights_after_loading(layer)
-    for parameter, memory in homes:
+    for parameter, memory in own_memory:
         memory.copy_(parameter)
         parameter.data = memory

@@ -3,8 +3,7 @@
 Terms:
 
 - A *link* is two ranks that exchange data, and a *stream* is all that crosses it in one direction.
-- A *staging buffer* is the memory through which a stream passes. It has two *slots*. The planner's
-  tables call it a lane.
+- A *staging buffer* is the memory through which a stream passes. It has two *slots*.
 - A *round* moves a part of every stream. All ranks have the same number of rounds.
 - A *carrier* is whatever takes a round's bytes to the other end of some links.
 

@@ -14,7 +14,7 @@ from pydist.core.geometry.views import Ints
 from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import GLOO
 from pydist.core.planning.schedule import (
-    LANE,
+    STAGING,
     RankStreams,
     RoundCopies,
     RoutedStreams,
@@ -54,7 +54,9 @@ class StagingBuffers:
             live_devices.index(device) if may_skip_staging and device in live_devices else -1
             for device in self.memory.devices
         ]
-        staging_device = np.array(device_of_buffer, np.int64)[self.table.lanes[link_of_transfer]]
+        staging_device = np.array(device_of_buffer, np.int64)[
+            self.table.buffer_of_link[link_of_transfer]
+        ]
         link_allows = np.array([peer not in self.always_staged for peer in streams.peers], bool)
 
         is_reachable = staging_device == device_of_tensor[tensor_of_transfer]
@@ -70,11 +72,11 @@ class StagingBuffers:
     def messages(self, rows: Ints, live: Memory) -> list[tuple[int, Tensor]]:
         """The peer and the bytes of each of a round's messages. This runs in every round."""
         peers = self.table.routed.streams.peers
-        buffer_of_link = self.table.lanes
+        buffer_of_link = self.table.buffer_of_link
         buffers = self.memory.tensors
         messages = []
         for link, tensor, offset, nbytes in rows.tolist():
-            memory = buffers[buffer_of_link[link]] if tensor == LANE else live.bytes(tensor)
+            memory = buffers[buffer_of_link[link]] if tensor == STAGING else live.bytes(tensor)
             messages.append((peers[link], memory[offset : offset + nbytes]))
         return messages
 

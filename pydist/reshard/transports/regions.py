@@ -83,5 +83,5 @@ def map_region(region: Region, device: torch.device) -> Tensor:
 def part_of(memory: Tensor, offset_bytes: int, nbytes: int) -> Tensor:
     """A slice of shared memory, at bounds that came from a peer and so must be checked."""
     if not 0 <= offset_bytes <= len(memory) - nbytes:
-        raise OSError("the lane lies outside the shared memory")
+        raise OSError("the buffer lies outside the shared memory")
     return memory[offset_bytes : offset_bytes + nbytes]

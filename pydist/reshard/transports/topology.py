@@ -61,7 +61,7 @@ class Topology(NamedTuple):
         """This topology with only the links whose best staged route is `route`."""
         choices = {}
         for peer, routes in self.choices.items():
-            staged_routes = tuple(choice for choice in routes if choice.has_lanes)
+            staged_routes = tuple(choice for choice in routes if choice.is_staged)
             if staged_routes[:1] == (route,):
                 choices[peer] = staged_routes
         other_peers = self.choices.keys() - choices.keys()

@@ -197,7 +197,7 @@ def test_a_tied_source_fills_an_untied_destination():
 
 @pytest.mark.slow
 @given(layout_pairs(), st.integers(6000, 50_000), st.integers(1, 9), st.sampled_from([16, 200]))
-def test_lanes_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
+def test_buffers_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
     nodes = [rank // per_node for rank in range(99)]
     plan = planner_of(plan_reshard(*pair, nodes=nodes))
 
@@ -210,8 +210,8 @@ def test_lanes_fit_the_budget(pair, staging_bytes, per_node, message_bytes):
         ranks = [[routed(r, x) for x in streams.streams_of(plan.work(r))] for r in plan.ranks]
         agreed = schedule.schedule_for(ranks, staging_bytes)
     for both in ranks:
-        lanes = sum(2 * schedule.Timetable(each, agreed).slots_bytes.sum() for each in both)
-        assert lanes + schedule.StagingBudget.of(staging_bytes).scratch_bytes <= staging_bytes
+        buffers = sum(2 * schedule.Timetable(each, agreed).slots_bytes.sum() for each in both)
+        assert buffers + schedule.StagingBudget.of(staging_bytes).scratch_bytes <= staging_bytes
 
 
 def test_a_replica_on_the_same_gpu_comes_first():

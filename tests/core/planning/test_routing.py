@@ -79,7 +79,7 @@ def test_in_any_cluster_no_pair_takes_a_slow_route_that_it_could_avoid(ranks):
     assert len(set(proxies.by_rank.values())) == len({each.gpu for each in locations} - {None})
     for (i, a), (j, b) in itertools.permutations(enumerate(locations), 2):
         routes = routes_between(a, b, "auto", have_nccl=proxies.connect(i, j), is_encoded=False)
-        routes = [route for route in routes if route.has_lanes]
+        routes = [route for route in routes if route.is_staged]
         assert routes[-1] == GLOO
         assert NCCL not in routes or a.gpu != b.gpu
         if a.gpu and b.gpu:

@@ -9,7 +9,7 @@ def before(step, round_, fault):
 
         def method(self, now, *arguments, kind=kind):
             # Every rank has each direct transport, whether or not any link takes it.
-            if now == round_ and (kind.route.has_lanes or self.peers):
+            if now == round_ and (kind.route.is_staged or self.peers):
                 fault(self)
             return getattr(kind, step)(self, now, *arguments)
 

@@ -38,7 +38,7 @@ def test_every_route_has_a_transport():
 def test_all_to_all_in_many_rounds(rank, route):
     force(route)
     src, dst = TorchLayout(model=spec(), dp=3, fsdp=True), VllmLayout(model=spec(), tp=2)
-    report = sync(rank, src, dst, staging_bytes=3000, shared=not route.has_lanes)
+    report = sync(rank, src, dst, staging_bytes=3000, shared=not route.is_staged)
     assert set(report.routes.values()) == {route.name}
     assert (bool(report.shared_peers), report.messages > 1) == (
         route.is_shared,
@@ -57,9 +57,9 @@ def test_a_tensor_larger_than_staging_and_a_late_peer(rank, route, late, step):
         faulty.before(step, 1, lambda _: time.sleep(0.2))
     dst = TorchLayout(model=model, tp=2, ranks=[1, 2], dtype="float64")
     report = sync(
-        rank, TorchLayout(model=model), dst, staging_bytes=1 << 20, shared=not route.has_lanes
+        rank, TorchLayout(model=model), dst, staging_bytes=1 << 20, shared=not route.is_staged
     )
-    assert route.has_lanes <= report.staging_bytes <= 1 << 20
+    assert route.is_staged <= report.staging_bytes <= 1 << 20
 
 
 @every_route
@@ -121,7 +121,7 @@ def test_a_device_round_is_one_batch_and_never_an_empty_one():
 
 
 @on_ranks(2)
-def test_a_lane_that_does_not_carry_its_test_bytes_gives_way(rank):
+def test_a_buffer_that_does_not_carry_its_test_bytes_gives_way(rank):
     src, dst = TorchLayout(model=spec()), TorchLayout(model=spec(), ranks=[1])
     other = torch.zeros(1 << 20, dtype=torch.uint8)
     mock.patch.object(TRANSPORTS[routing.SHARED_MEMORY], "_import", return_value=other).start()
