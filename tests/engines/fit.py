@@ -127,6 +127,6 @@ def others_adapters_are_spared(url, folder):
             assert_serves(url, model)
         finally:
             order("unload_lora_adapter")
-        become(model, 37)
+    with connect(url, become(model, 37)) as engines:
         engines.update()
     assert_serves(url, model)

@@ -146,7 +146,7 @@ def test_the_example_is_stopped_and_resumed(folder, url, tmp_path):
         return re.findall(r"step (\d+): reward ([\d.]+)", output)
 
     def saved_model(name):
-        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name / "step-3")
 
     unbroken = run("unbroken", "--steps=3")
     before = run("stopped", "--more=1")
