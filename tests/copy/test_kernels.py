@@ -93,7 +93,8 @@ def test_the_machine_code_has_wide_accesses_and_no_spills(library):
         name = function.split()[0]
         reads_bytes, writes_bytes = ("RawIh" in name or f"{x}NS_4E4m3" in name for x in "IE")
         assert ("LDG.E.64" if reads_bytes else "LDG.E.128") in function
-        if "digest" not in name and not re.search("sheet.*Lb1", name):
+        # Of a sheet's uses, only the second writes.
+        if "digest" not in name and not re.search("sheet.*UseE[02]", name):
             assert ("STG.E.64" if writes_bytes else "STG.E.128") in function
         assert not re.search(r"\b(LDL|STL)\b", function)
     assert re.findall(r"STACK:(\d+)", dump("-res-usage")) == ["0"] * len(functions)
