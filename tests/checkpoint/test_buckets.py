@@ -32,6 +32,7 @@ from pydist.checkpoint.storage import bucket as buckets
 from pydist.checkpoint.storage import lease, maps
 from pydist.checkpoint.storage.lookup import open_storage, stored_path
 from pydist.checkpoint.writers import states
+from pydist.checkpoint.writers.commit import NewState, Obsolete
 from pydist.checkpoint.writers.folder import open_save
 from pydist.reshard.executor import read_ahead, unsharded
 from tests import ranks
@@ -140,7 +141,7 @@ def test_damage_in_a_bucket_is_refused(bucket):
 
 
 def test_a_rank_fetches_its_own_bytes_a_few_at_a_time(bucket, proxy, monkeypatch):
-    model = ModelSpec.from_hf_config(config(hidden_size=512, intermediate_size=1024))
+    model = ModelSpec.from_hf_config(config(hidden_size=512, intermediate_size=4096))
     whole = {name: torch.randn(shape) for name, shape in model.shapes.items()}
     save_checkpoint(bucket, TorchLayout(model=model), whole)
 
@@ -153,8 +154,8 @@ def test_a_rank_fetches_its_own_bytes_a_few_at_a_time(bucket, proxy, monkeypatch
 
     monkeypatch.setattr(maps.RemoteMap, "requests_for", noting)
     monkeypatch.setitem(loading.prepare_load.__kwdefaults__, "spare_bytes", 0)
-    monkeypatch.setattr(unsharded, "ROUND_BYTES", 256 << 10)
-    monkeypatch.setattr(read_ahead, "WINDOW_BYTES", 512 << 10)
+    monkeypatch.setattr(unsharded, "ROUND_BYTES", 1 << 20)
+    monkeypatch.setattr(read_ahead, "WINDOW_BYTES", 2 << 20)
     layout = TorchLayout(model=model, dp=3, fsdp=True)
     proxy.reply_sizes.clear()
     own = load_checkpoint(bucket, layout, rank=1)
@@ -365,7 +366,7 @@ def test_a_stalled_save_does_not_commit_over_its_successor(bucket, no_living_sav
     with open_save(stored_path(bucket)) as stalled:
         save_state(bucket, tiny_state(2))
         with pytest.raises(PydistError, match="while this save was stalled"):
-            stalled.commit("training-state-00000000", mock.Mock(files=(), states=True))
+            stalled.commit(NewState("training-state-00000000"), Obsolete(states=True))
     assert step_in(bucket) == 2
 
 

@@ -190,7 +190,7 @@ def test_a_store_that_stays_down_is_an_error_and_then_heals(bucket, proxy, fault
 
 @pytest.mark.store
 def test_a_wrong_key_and_an_empty_place_are_named(bucket, monkeypatch):
-    with pytest.raises(PydistError, match="no version has been published in s3://"):
+    with pytest.raises(PydistError, match="s3://.*no version has been published"):
         pydist.read_model(bucket)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(PydistError, match="cannot list s3://.*403"):
