@@ -81,6 +81,8 @@ quick: build
 sweep: build $(addprefix $(VENV)/stacks/,sglang/.ready bridge/.ready torchao/.ready)
 	$(VENV)/bin/python -m tests.architectures.against_transformers
 	$(VENV)/bin/python -m tests.architectures.against_vllm
+	$(VENV)/bin/python -m tests.architectures.todays_models
+	$(VENV)/bin/python -m tests.architectures.drafts
 	$(VENV)/bin/python -m tests.architectures.connecting
 	$(VENV)/bin/python -m tests.stacks torchao -m tests.architectures.against_peft
 	$(VENV)/bin/python -m tests.architectures.against_bridge

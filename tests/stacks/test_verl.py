@@ -99,9 +99,11 @@ def run(rank, url, strategy):
     trainer.to = mock.Mock()
     step(number := number + 1)
     manager.sleep_replicas()
-    manager.update_weights(number)
+    with mock.patch("verl.utils.device.get_device_name", return_value="cuda"):
+        manager.update_weights(number)
     assert_serves(url, build("llama", number))
-    assert trainer.to.call_count == (2 if strategy == "megatron" else 1)
+    moves = [call.args[0] for call in trainer.to.call_args_list]
+    assert ("cuda" in moves, moves[-1]) == (strategy == "megatron", "cpu"), moves
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2", "megatron"])
