@@ -33,12 +33,19 @@ def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype
 def _wide_in_transformers(config: dict[str, Any], names: Collection[str], dtype: str) -> set[str]:
     """The tensors that the model's class builds in float32, or keeps so when it is loaded."""
     try:
-        model = model_for(config)
         module = module_for(config)
     except PydistError:  # transformers may be absent, or not know the architecture.
         return set()
     get_dtype_plan = TRANSFORMERS.read(module, "_get_dtype_plan")
     kept_patterns = get_dtype_plan(getattr(torch, dtype))
+    dtypes = {getattr(entry, "dtype", None) for entry in module.state_dict().values()}
+    if not kept_patterns and torch.float32 not in dtypes:
+        return set()  # Most models end here, and are spared the trace of their stored names.
+
+    try:
+        model = model_for(config)
+    except PydistError:
+        return set()
     catalog = catalog_of(model)
     wide = {name for name in model.shapes if model.dtype_of(name) == "float32"}
     for name in (*catalog.live, *names):
