@@ -20,6 +20,7 @@ SUITES = (
     "versions",
     "plans",
     "first_runs",
+    "card_counts",
     "fixed_costs",
     "bounds",
     "limits",

@@ -320,7 +320,7 @@ def _start_background_save(
 
     save = BackgroundSave(target.folder, write)
     with channel.all_or_raise():
-        staged = stager.stage(collected)
+        staged = stager.stage(collected, channel.rank)
     try:
         save.start()
     except BaseException:

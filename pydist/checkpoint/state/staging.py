@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pydist.checkpoint.state.collecting import CollectedState, TensorFolder
+from pydist.checkpoint.writers.shards import WriteJob, unread_tensors
 from pydist.copy import storage
 from pydist.copy.copier import Copier
 from pydist.copy.memory import Memory, identity
@@ -59,18 +60,30 @@ class Stager:
         self._buffers: list[Tensor] = []
 
     @torch.no_grad()
-    def stage(self, collected: CollectedState) -> CollectedState:
-        """The same state, with copies in this memory in the place of its live tensors."""
+    def stage(self, collected: CollectedState, rank: int) -> CollectedState:
+        """The same state, with copies in this memory in the place of its live tensors.
+
+        Replicas share the writing. A tensor that the others supply is not copied, and zeros that
+        take no memory stand in for it.
+        """
         # A tensor that has several names is copied once.
         live: dict[object, Tensor] = {}
-        for folder in filter(None, (*collected.folders.values(), collected.adapter)):
-            for tensor in folder.tensors.values():
-                live[identity(tensor)] = tensor
+        for folder in collected.folders.values():
+            unread = unread_tensors(folder.layout, WriteJob(folder.model), rank)
+            live |= {identity(x): x for name, x in folder.tensors.items() if name not in unread}
+        if collected.adapter is not None:
+            live |= {identity(tensor): tensor for tensor in collected.adapter.tensors.values()}
         copies = self._allocate_like(live)
         _copy_to_host([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
 
+        def copy_of(tensor: Tensor) -> Tensor:
+            key = identity(tensor)
+            if key not in copies:
+                copies[key] = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+            return copies[key]
+
         def staged(folder: TensorFolder) -> TensorFolder:
-            tensors = {name: copies[identity(tensor)] for name, tensor in folder.tensors.items()}
+            tensors = {name: copy_of(tensor) for name, tensor in folder.tensors.items()}
             return folder._replace(tensors=tensors, weights=None)
 
         folders = {name: staged(folder) for name, folder in collected.folders.items()}

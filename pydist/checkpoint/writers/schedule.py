@@ -16,7 +16,8 @@ from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, divid
 from pydist.copy.memory import DTYPES
 from pydist.core import dtypes
 from pydist.core.geometry.partition import ceil_div, round_up
-from pydist.core.layouts.layout import Layout
+from pydist.core.layouts.layout import Layout, index_of
+from pydist.core.memo import remembered
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan, planner_of
 from pydist.reshard.runner import Runner
@@ -107,9 +108,7 @@ class WriteSchedule:
             names += batch.slices
         return list(dict.fromkeys(names))
 
-    def runner(
-        self, number: int, group: GroupLike | None, staging_bytes: int, timeout: timedelta
-    ) -> Runner | None:
+    def _plan(self, number: int) -> ReshardPlan | None:
         """The reshard that fills a wave's batches, or None if they hold nothing but headers."""
         batches = {writer: batch for writer, batch in self[number].items() if batch.slices}
         if not batches:
@@ -121,4 +120,25 @@ class WriteSchedule:
             if number < _KEPT_PLANS:
                 planner_of(plan).keeps_work = True
                 self._plans[number] = plan
+        return plan
+
+    def runner(
+        self, number: int, group: GroupLike | None, staging_bytes: int, timeout: timedelta
+    ) -> Runner | None:
+        """What runs a wave's reshard, if it has one."""
+        plan = self._plan(number)
+        if plan is None:
+            return None
         return Runner(plan, group=group, staging_bytes=staging_bytes, timeout=timeout)
+
+    @remembered
+    def unread_tensors(self, rank: int) -> frozenset[str]:
+        """A rank's local tensors that no wave reads, as other replicas supply their values."""
+        index = index_of(self._layout)
+        if not index.holds(rank) or len(index.groups) == len(self._layout.ranks):
+            return frozenset()
+        read: set[str] = set()
+        for plan in filter(None, map(self._plan, range(len(self)))):
+            read |= planner_of(plan).work(rank).local_tensors_read()
+        unread = (local for local in index.shard(rank).locals if local.name not in read)
+        return frozenset(name for local in unread for name in (local.name, *local.aliases))

@@ -118,6 +118,11 @@ def write_shards(
     return [part.outcome(ballot, f"flaws {number}") for number, part in enumerate(parts)]
 
 
+def unread_tensors(layout: Layout, job: WriteJob, rank: int) -> frozenset[str]:
+    """The local tensors of which `write_shards` takes no value from this rank."""
+    return _schedule_for(layout, job.model, MOST_WRITERS, job.max_file_bytes).unread_tensors(rank)
+
+
 @remembered
 def _schedule_for(
     layout: Layout, model: ModelSpec, most_writers: int, max_file_bytes: int | None

@@ -126,6 +126,17 @@ class RankWork:
         flows = self.flows
         return any((flow.origin != flow.wire).any() for flow in (flows.sent, flows.received))
 
+    def local_tensors_read(self) -> set[str]:
+        """The names of the source's local tensors from which the rank keeps or sends anything."""
+        names = [local.name for local in self.src.shard.locals]
+        if self.scaling is not None:
+            return set(names)  # Any of them may be measured for a scale.
+        flows = self.flows
+        buffers = [flows.kept[0].views.buffer, flows.sent.views.buffer, flows.members[0].buffer]
+        return {
+            names[number] for number in np.unique(np.concatenate(buffers)) if number < len(names)
+        }
+
 
 def prove(rank: int, shard: Shard, *parts: Views) -> None:
     """Check that the views cover the local tensors of a destination shard exactly once."""

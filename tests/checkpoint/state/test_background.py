@@ -6,20 +6,24 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import pydist
 from pydist import PydistError, load_state, save_state
 from pydist.checkpoint.converting import convert
-from pydist.checkpoint.state import saving
+from pydist.checkpoint.state import saving, staging
 from pydist.checkpoint.storage.pending import BackgroundSave
+from pydist.integrations.torch.dtensor import local_tensor
 from tests import ranks
 from tests.checkpoint.helpers import save, stored
 from tests.checkpoint.state.small_runs import assert_is, loaded, trained
-from tests.models import assert_same
+from tests.flat_trainers import DENSE, SPARSE
+from tests.models import assert_same, transformers_model
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
@@ -167,3 +171,32 @@ def test_a_failure_that_nobody_saw_fails_a_script(tmp_path):
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (ended.returncode, ended.stdout) == (1, "other hooks have run\n")
     assert "the exit status is 1, because the background save to" in ended.stderr
+
+
+@ranks.on_ranks(4)
+def test_replicas_share_the_copying(rank, tmp_path):
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "fsdp"))
+    wrappers = {"ddp": (lambda model: model, 0.45), "hsdp": (partial(fully_shard, mesh=mesh), 0.8)}
+    for name, (wrap, most_share) in wrappers.items():
+        for values in (DENSE, SPARSE):
+            model = wrap(transformers_model(values))
+            optimizer = torch.optim.AdamW(model.parameters())
+            for parameter in model.parameters():
+                parameter.grad = parameter.detach().clone()
+            optimizer.step()
+            state = {"model": model, "optimizer": optimizer}
+            now, later = (tmp_path / name / values["model_type"] / x for x in ("now", "later"))
+            save_state(now, state)
+
+            with mock.patch.object(staging, "_copy_to_host", wraps=staging._copy_to_host) as copy:
+                save_state(later, state, background=True).wait()
+            copied_bytes = sum(live.nbytes for live, _ in copy.call_args.args[0])
+            held_bytes = 3 * sum(local_tensor(weight).nbytes for weight in model.parameters())
+            (share,) = pydist.average([copied_bytes / held_bytes])
+            assert share < most_share, (name, share)
+
+            def shards_in(folder):
+                return sorted(file.read_bytes() for file in folder.rglob("*.safetensors"))
+
+            assert len(shards_in(now)) > 3
+            assert shards_in(later) == shards_in(now)
