@@ -102,8 +102,9 @@ pub fn map_in_threads<T: Send + Sync>(
 ) -> Vec<T> {
     let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
     in_shares(count as u64, bytes as u64, threads, |share| {
-        for index in share.start as usize..share.end as usize {
-            results[index].get_or_init(|| work(index));
+        let indices = share.start as usize..share.end as usize;
+        for (result, index) in results[indices.clone()].iter().zip(indices) {
+            result.get_or_init(|| work(index));
         }
     });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
