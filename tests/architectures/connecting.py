@@ -5,7 +5,6 @@ python -m tests.architectures.connecting [CLASS ...]
 
 import sys
 from contextlib import ExitStack
-from functools import partial
 
 import torch
 import transformers
@@ -81,5 +80,11 @@ def derive(layer):
     assert isinstance(layer.W_UV, torch.nn.Parameter)
 
 
+def check(name, folder):
+    # transformers always gives GLM-4V these biases, and vLLM only if the config says so.
+    changes = {"attention_bias": True} if name == "Glm4vForConditionalGeneration" else {}
+    return connect(name, folder, "pretrained", **changes)
+
+
 if __name__ == "__main__":
-    sys.exit(sweep(partial(connect, how="pretrained"), architectures()))
+    sys.exit(sweep(check, architectures()))

@@ -27,6 +27,8 @@ def worker():
         ("DeepseekV4ForCausalLM", "deepseek_v4.nvidia"),
         ("Kimi_K25ForConditionalGeneration", "kimi_k25"),
         ("KimiLinearForCausalLM", "kimi_k3.nvidia"),
+        # It saves this one's experts transposed.
+        ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe"),
         # vLLM's reload by layers misses what this loader writes, and fails at the next one's.
         ("InklingForConditionalGeneration", "inkling.nvidia"),
         ("MiniMaxM2ForCausalLM", "minimax_m2"),

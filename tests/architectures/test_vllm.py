@@ -100,6 +100,7 @@ def test_square_experts_that_the_two_mean_differently_are_refused(call, tmp_path
         ("DeepseekV3ForCausalLM", {}, "direct"),
         ("Gemma4ForCausalLM", {"per_layer_config": {"3": {"head_dim": 64}}}, "direct"),
         ("LlavaForConditionalGeneration", {"how": "meta"}, "direct"),
+        ("LlavaForConditionalGeneration", {"how": "pretrained"}, "direct"),
         ("Gemma3ForConditionalGeneration", {}, "direct"),
         ("FalconH1ForCausalLM", {}, "mixed"),
         ("Qwen3ForCausalLM", {"by_layers": True}, "whole"),

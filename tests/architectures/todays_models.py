@@ -34,6 +34,7 @@ MODELS = {
     | {"split_ngram_parts": 4, "eos_token_id": 2, "output_gate_type": "sigmoid"}
     | {"vision_config": {"deepstack_visual_indexes": []}},
     "Qwen3MoeForCausalLM": {},
+    "Qwen3VLMoeForConditionalGeneration": {},
     "Qwen3NextForCausalLM": _HYBRID,
     "GlmMoeDsaForCausalLM": _ROUTING,
     "Glm5NextForConditionalGeneration": _ROUTING

@@ -1,15 +1,13 @@
-"""The names of tensors in published checkpoints, where `save_pretrained` writes other ones.
+"""The form of tensors in published checkpoints, where `save_pretrained` writes another.
 
-transformers renames a published checkpoint's tensors as it loads them, and reverses that to save.
+transformers converts a published checkpoint's tensors as it loads them, and reverses that to save.
 For some models the way back does not lead to where it began. It reads both forms, but an engine
 knows only the published one.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _RENAMINGS = {
     "deepseek_v4": (
@@ -29,10 +27,25 @@ _RENAMINGS = {
 """By the model's type. They apply in order, and leave a published name as it is."""
 
 
-def as_published(model_type: str, tensors: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
-    """The tensors, each under the name that it has in the model's published checkpoint."""
-    renamings = _RENAMINGS.get(model_type, ())
+def _is_turned(config: Any, name: str, tensor: Any) -> bool:
+    """Whether a stack of Qwen3-VL's experts is the transpose of the published one.
+
+    Only its shape tells, so nothing is said of a model in which either stack is square.
+    """
+    if config.model_type != "qwen3_vl_moe" or tensor.itemsize == 1:
+        return False
+    hidden = config.text_config.hidden_size
+    inner = config.text_config.moe_intermediate_size
+    if hidden in (inner, 2 * inner):
+        return False
+    live_shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+    return tuple(tensor.shape[1:]) == live_shapes.get(name.rpartition(".experts.")[2])
+
+
+def as_published(config: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A model's tensors as its published checkpoint has them. `config` is transformers'."""
+    renamings = _RENAMINGS.get(config.model_type, ())
     for name, tensor in tensors:
         for pattern, replacement in renamings:
             name = pattern.sub(replacement, name)
-        yield name, tensor
+        yield name, tensor.mT if _is_turned(config, name, tensor) else tensor

@@ -169,8 +169,7 @@ class SglangReceiver(ModuleReceiver):
 
     def _call_loader(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with self._updater.weight_scope():
-            model_type = self._model_config.hf_config.model_type
-            self._module.load_weights(as_published(model_type, tensors))
+            self._module.load_weights(as_published(self._model_config.hf_config, tensors))
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load, and only note the calls of `post_load_weights`."""

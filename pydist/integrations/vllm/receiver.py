@@ -171,7 +171,7 @@ class VllmReceiver(ModuleReceiver):
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with _without_lora_layers(self._module) if self._config.lora_config else nullcontext():
-            tensors = as_published(self._model_config.hf_config.model_type, tensors)
+            tensors = as_published(self._model_config.hf_config, tensors)
             renamed = ((_with_tower_level(self._module, name), tensor) for name, tensor in tensors)
             self._module.load_weights(renamed)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pydist.core.layouts.kinds.unsharded import worth_naming
 from pydist.core.models.block_fp8 import SCALE_SUFFIX
 from pydist.core.models.prediction import prediction_numbers_of, prediction_tensors
-from pydist.core.models.spec import ModelSpec
+from pydist.core.models.spec import ModelSpec, catalog_of
 
 _BLOCK = re.compile(r"(.*?\.\d+)\.")
 """Its group is a numbered layer's path."""
@@ -55,11 +55,15 @@ def missed(
     used_towers = {_tower_of(name) for name in used}
     numbers = prediction_numbers_of(model) or (checkpoint and prediction_numbers_of(checkpoint))
     predicting = set(prediction_tensors(unused, numbers or range(0)))
+    stored_otherwise = _of_same_live_tensors(model, checkpoint) if checkpoint and unused else set()
 
     def is_spare(name: str) -> bool:
         weight = name.removesuffix(SCALE_SUFFIX)
         if checkpoint is not None and (weight in checkpoint.shapes or weight in checkpoint.tied):
             # The engine leaves it out of its own checkpoint too.
+            return True
+        if name in stored_otherwise and _tower_of(name) in used_towers - {None}:
+            # So it does with a tower's last layers, whose names its checkpoint spells otherwise.
             return True
         if name in untrained.buffers or name.endswith(_STATISTICS):
             return True
@@ -76,6 +80,13 @@ def missed(
         return tower is not None and tower not in used_towers
 
     return [name for name in worth_naming(unused) if not is_spare(name)]
+
+
+def _of_same_live_tensors(model: ModelSpec, checkpoint: ModelSpec) -> set[str]:
+    """Those of a model's tensors that transformers loads into a tensor which `checkpoint` fills."""
+    filled = {*catalog_of(checkpoint).live, *checkpoint.shapes}
+    live = catalog_of(model).live
+    return {name for live_name in filled & live.keys() for name in live[live_name]}
 
 
 def _tower_of(name: str) -> str | None:
