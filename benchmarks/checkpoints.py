@@ -54,7 +54,7 @@ def _loading(rank: int, folder: Path, layout: pydist.Layout) -> Tensors:
         check(all(target[name].equal(wanted[name]) for name in wanted), label)
     times = medians(contenders, repeats=15, fence=pydist.barrier)
     if rank == 0:
-        report("load: times safe_open with slicing", times["safe_open"] / times["ours"], least=1)
+        report("load: times safe_open with slicing", times["safe_open"] / times["ours"], least=1.3)
         report("load: times DCP's Hugging Face reader", times["DCP"] / times["ours"], least=2)
         print(f"    {in_ms(times)}", flush=True)
     return wanted

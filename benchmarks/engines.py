@@ -206,8 +206,9 @@ def _compare(url: str, rank: int, model: Any) -> None:
         times = medians(contenders, repeats=5, fence=pydist.barrier)
         times["bare run"] = median(seconds[-5:])  # Without the HTTP call that starts it.
         if rank == 0:
+            least = 22 if label == "pulled" else 15
             for peer in peers:
-                report(f"{label}: times {peer}", times[peer] / times["update"], least=15)
+                report(f"{label}: times {peer}", times[peer] / times["update"], least=least)
             extra = 1e3 * (times["update"] - times["bare run"])
             report(f"{label}: ms above a bare Resharder.run", extra, most=50)
             parts = {}
