@@ -11,16 +11,13 @@ import pydist
 from benchmarks.plans import LLAMA_70B, QWEN3_235B
 from pydist.cli.layout_string import layout_from_string
 from pydist.core.planning.plan import planner_of
-from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.routing import NCCL
 from pydist.core.planning.schedule import (
     STAGING_BYTES,
-    RankStreams,
-    RoutedStreams,
     Timetable,
     schedule_for,
 )
-from pydist.core.planning.streams import streams_of
+from pydist.reshard.executor.program import private_routes
 
 _LLAMA_8B = LLAMA_70B | {
     "hidden_size": 4096,
@@ -28,14 +25,6 @@ _LLAMA_8B = LLAMA_70B | {
     "num_attention_heads": 32,
     "num_hidden_layers": 32,
 }
-
-
-def _by_nccl(work: RankWork) -> RankStreams:
-    sent, received = (
-        RoutedStreams(work.rank, streams, [NCCL] * len(streams.peers))
-        for streams in streams_of(work)
-    )
-    return sent, received
 
 
 def _count(label: str, config: Mapping[str, object], src: str, dst: str) -> None:
@@ -46,7 +35,7 @@ def _count(label: str, config: Mapping[str, object], src: str, dst: str) -> None
     engine = engine.with_ranks(first_worker + rank for rank in engine.ranks)
     planner = planner_of(pydist.plan_reshard(trainer, engine))
     sender, worker = planner.work(0), planner.work(first_worker)
-    streams = _by_nccl(sender), _by_nccl(worker)
+    streams = private_routes(sender, NCCL), private_routes(worker, NCCL)
 
     received_bytes = worker.traffic_bytes[2]
     senders = np.unique(worker.flows.received.peer).tolist()

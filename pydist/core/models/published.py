@@ -27,7 +27,7 @@ _RENAMINGS = {
 """By the model's type. They apply in order, and leave a published name as it is."""
 
 
-def _is_turned(config: Any, name: str, tensor: Any) -> bool:
+def _is_transposed(config: Any, name: str, tensor: Any) -> bool:
     """Whether a stack of Qwen3-VL's experts is the transpose of the published one.
 
     Only its shape tells, so nothing is said of a model in which either stack is square.
@@ -48,4 +48,4 @@ def as_published(config: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tu
     for name, tensor in tensors:
         for pattern, replacement in renamings:
             name = pattern.sub(replacement, name)
-        yield name, tensor.mT if _is_turned(config, name, tensor) else tensor
+        yield name, tensor.mT if _is_transposed(config, name, tensor) else tensor

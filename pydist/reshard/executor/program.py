@@ -12,7 +12,7 @@ from pydist.copy.memory import Memory
 from pydist.copy.scratch import Scratch
 from pydist.core.geometry.views import Ints
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import GLOO
+from pydist.core.planning.routing import GLOO, Route
 from pydist.core.planning.schedule import (
     STAGING,
     RankStreams,
@@ -164,10 +164,10 @@ def new_staging_buffer(slot_bytes: int, device: torch.device | str) -> Tensor:
     return torch.empty(2 * slot_bytes, dtype=torch.uint8, device=device)
 
 
-def private_routes(work: RankWork) -> RankStreams:
-    """A rank's streams, for ranks that all live in this process. They are cut as for gloo."""
+def private_routes(work: RankWork, route: Route = GLOO) -> RankStreams:
+    """A rank's streams, for ranks that all live in this process. They are cut as for `route`."""
     sent, received = (
-        RoutedStreams(work.rank, streams, [GLOO] * len(streams.peers))
+        RoutedStreams(work.rank, streams, [route] * len(streams.peers))
         for streams in streams_of(work)
     )
     return sent, received
