@@ -66,8 +66,8 @@ def traffic(job: _Job, most_links: int) -> tuple[_Ints, _Ints, int, list[int] | 
 def digest(words: _Bytes, unit: int, first: int) -> int:
     """The checksum of words of `unit` bytes, from position `first` on: digest.rs."""
 
-def digests(data: _Bytes, spans: _Ints, unit: int, threads: int) -> NDArray[np.uint64]:
-    """The checksum of each (first byte, size, position in bytes) of `data`: digest.rs."""
+def digests(of: Buffers, spans: _Ints, unit: int, threads: int) -> NDArray[np.uint64]:
+    """The checksum of each (buffer, first byte, size, position in bytes): digest.rs."""
 
 def block_digests(
     file: _Bytes, block_bytes: int, numbers: NDArray[np.uintp], seed: int, threads: int

@@ -161,15 +161,15 @@ mod _native {
 
     #[pyfunction]
     fn digests<'py>(
-        data: PyReadonlyArray1<'py, u8>,
+        of: PyRef<'py, Buffers>,
         spans: InputTable,
         unit: usize,
         threads: usize,
     ) -> PyResult<Bound<'py, PyArray1<u64>>> {
-        let py = data.py();
-        let data = data.as_slice()?;
+        let py = of.py();
+        let buffers = &of.buffers;
         let spans = size_rows(&spans)?;
-        let sums = py.detach(|| crate::digest::digests(data, &spans, unit, threads))?;
+        let sums = py.detach(|| crate::digest::digests(buffers, &spans, unit, threads))?;
         Ok(PyArray1::from_vec(py, sums))
     }
 

@@ -3,7 +3,7 @@
 //! A sum is the same however the words are divided among calls or a GPU's threads, and a change
 //! to any one word changes it. `csrc/convert.cuh` has the same keys.
 
-use crate::copy::engine::map_in_threads;
+use crate::copy::engine::{Buffer, map_in_threads};
 use crate::error::{Error, Result, ensure};
 use crate::masks::{Masks, Work, with_vectors};
 
@@ -49,21 +49,28 @@ pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
     }
 }
 
-/// The digest of each span of `bytes`, as (its first byte, its size, its position in bytes).
+/// The digest of each span of `buffers`, as (its buffer, its first byte, its size, its position in bytes).
 ///
 /// Any bytes after a span's last whole word count as words of one byte.
 pub fn digests(
-    bytes: &[u8],
-    spans: &[[usize; 3]],
+    buffers: &[Buffer],
+    spans: &[[usize; 4]],
     unit: usize,
     threads: usize,
 ) -> Result<Vec<u64>> {
     ensure!(unit > 0, "a word must have bytes");
-    let total_bytes = spans.iter().fold(0, |sum: usize, span| sum.saturating_add(span[1]));
-    let sums = map_in_threads(spans.len(), total_bytes.min(bytes.len()), threads, |index| {
-        let [begin, len, position] = spans[index];
-        let span = bytes.get(begin..begin.saturating_add(len));
-        let span = span.ok_or_else(|| Error("a span lies beyond its buffer".into()))?;
+    let within_buffer = |&[buffer, begin, len, _]: &[usize; 4]| {
+        buffers.get(buffer).is_some_and(|buffer| begin.saturating_add(len) <= buffer.len())
+    };
+    ensure!(spans.iter().all(within_buffer), "a span lies beyond its buffer");
+    let total_bytes = spans.iter().map(|span| span[2]).sum();
+    let sums = map_in_threads(spans.len(), total_bytes, threads, |index| {
+        let [buffer, begin, len, position] = spans[index];
+        if len == 0 {
+            return Ok(0);
+        }
+        // SAFETY: the span lies within its buffer.
+        let span = unsafe { std::slice::from_raw_parts(buffers[buffer].at(begin), len) };
         let (words, tail) = span.split_at(len / unit * unit);
         let of_words = digest(words, unit, (position / unit) as u64)?;
         Ok(of_words.wrapping_add(digest(tail, 1, position.wrapping_add(words.len()) as u64)?))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pydist.checkpoint.formats.checkpoint import headers_in
 from pydist.checkpoint.formats.file_names import CONFIG
 from pydist.checkpoint.readers.huggingface import read_folder, read_json
 from pydist.checkpoint.readers.reading import model_of_config, read_model
@@ -179,7 +178,7 @@ def _with_stored_dtype(config: dict[str, Any], folder: StoredPath) -> dict[str, 
     with suppress(PydistError):  # A plan needs only the config.
         _, stored = read_folder(folder)
         if stored and not scheme_in(config):
-            return with_dtype(config, usual_dtype(headers_in(stored).values()))
+            return with_dtype(config, usual_dtype(stored.headers.values()))
     return config
 
 

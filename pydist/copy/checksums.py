@@ -79,26 +79,38 @@ def _terms_by_torch(
         yield number, _native.digest(as_array(values.cpu()), word_bytes, offset // word_bytes)
 
 
+def _terms_in_place(views: Views, packed: Views, memory: Memory) -> Iterable[tuple[int, int]]:
+    """The terms of views that are contiguous on the host, and have the dtype that is summed."""
+    if not len(views):
+        return ()
+    spans = np.column_stack([views.buffer, views.offset, views.nbytes, packed.offset])
+    word_bytes = min(itemsize(NAMES[packed.dtype[0]]), LARGEST_WORD_BYTES)
+    terms = _native.digests(memory.on_host, spans, word_bytes, torch.get_num_threads())
+    return zip(packed.buffer.tolist(), terms.tolist(), strict=True)
+
+
 def _terms_on_host(
     views: Views, packed: Views, is_cast: bool, memory: Memory, scratch: Scratch
 ) -> Iterator[tuple[int, int]]:
-    """As `_terms_by_torch`, but many views share each part."""
+    """As `_terms_by_torch`, but many views share each part, and most need no scratch."""
     size = itemsize(NAMES[packed.dtype[0]])
+    if not is_cast:
+        views, packed = memory.apart(views, packed)
+        is_whole = views.is_packed & ~memory.spans.is_strided[views.buffer]
+        yield from _terms_in_place(views[is_whole], packed[is_whole], memory)
+        if is_whole.all():
+            return
+        views, packed = views[~is_whole], packed[~is_whole]
+
     area = scratch.on(CPU)
     begins = np.cumsum(views.numel) - views.numel
     parts, (views, packed) = cut_stream(begins, scratch.area_bytes // size, views, packed)
     for _, rows in indices_by_key(parts):
         part, places = views[rows], packed[rows]
         nbytes = part.numel * size
-        offsets = np.cumsum(nbytes) - nbytes
-        in_area = Views.packed(0, places.dtype, offsets, part.shape)
+        in_area = Views.packed(0, places.dtype, np.cumsum(nbytes) - nbytes, part.shape)
         CopyTable(*memory.locate(part, in_area), CPU, converts=is_cast).run(memory, area)
-        spans = np.column_stack([offsets, nbytes, places.offset])
-        word_bytes = min(size, LARGEST_WORD_BYTES)
-        terms = _native.digests(
-            as_array(area.tensors[0]), spans, word_bytes, torch.get_num_threads()
-        )
-        yield from zip(places.buffer.tolist(), terms.tolist(), strict=True)
+        yield from _terms_in_place(in_area, places, area)
 
 
 def _terms_by_kernel(

@@ -17,7 +17,7 @@ from torch import Tensor
 from pydist.copy.scratch import Scratch
 from pydist.core.geometry.views import Ints, indices_by_key
 from pydist.core.planning.planner import Planner
-from pydist.core.planning.rank_work import Flow
+from pydist.core.planning.rank_work import Flow, RankWork
 from pydist.reshard.codecs.builtin import CodecSet
 from pydist.reshard.codecs.codec import CodecRequest, Encoder, HostExchange, RunTensors
 from pydist.reshard.verification import ends_of, source_name_of, split_members
@@ -33,9 +33,10 @@ class Comparison:
     Each transfer here is of one tensor, and never a series.
     """
 
-    def __init__(self, plan: Planner, rank: int) -> None:
+    def __init__(self, plan: Planner, work: RankWork) -> None:
+        """`work` is the rank's, with nothing relayed."""
         self._plan = plan
-        self._work = plan.work(rank, may_relay=False)
+        self._work = work
 
     @cached_property
     def _received(self) -> Flow:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 
 import torch
 
@@ -15,7 +14,7 @@ from pydist.core.planning.rank_work import RankWork
 from pydist.core.planning.replicas import Replicas, replicas_of
 from pydist.core.planning.report import ReshardReport
 from pydist.core.planning.routing import TransportOption
-from pydist.core.planning.transforms import CAST, Transform
+from pydist.core.planning.transforms import Transform
 from pydist.reshard.codecs.builtin import CodecSet
 from pydist.reshard.codecs.codec import CodecRequest, RunTensors
 from pydist.reshard.comparison import Comparison
@@ -84,21 +83,27 @@ class Runner:
         """This rank's part in comparing the plan's two ends, apart from any run."""
         if self._comparison is None:
             group = resolve(self._group)
-            self._comparison = Comparison(self._plan, 0 if group is None else group.rank())
+            rank = 0 if group is None else group.rank()
+            self._comparison = Comparison(self._plan, self._work(rank, may_relay=False))
         return self._comparison
 
     def require_open(self) -> None:
         if self._fate:
             raise PydistError(f"this Resharder {self._fate}")
 
-    def _work(self, rank: int, transform: Transform) -> RankWork:
-        # A blended destination does not have the source's values, and so cannot pass them on.
-        may_relay = transform.is_cast or not self._plan.nodes.any()
+    def _work(self, rank: int, *, may_relay: bool) -> RankWork:
+        # Only between nodes is anything relayed, so on one node both works are the same.
+        may_relay = may_relay or not self._plan.nodes.any()
         if may_relay not in self._works:
             work = self._plan.work(rank, may_relay=may_relay)
             _ = work.flows  # Listing them can fail, and here that reaches every rank.
             self._works[may_relay] = work
         return self._works[may_relay]
+
+    def plan_ahead(self, rank: int) -> None:
+        """Optional. Do now what the first run would work out without any tensor."""
+        self._work(rank, may_relay=True)
+        _ = self._plan.digest
 
     @torch.no_grad()
     def bind(
@@ -119,7 +124,10 @@ class Runner:
                 f"the plan has rank {last_rank}, but the process group has {size} ranks"
             )
 
-        work_for = partial(self._work, rank)
+        def work_for(transform: Transform) -> RankWork:
+            # A blended destination does not have the source's values, and so cannot pass them on.
+            return self._work(rank, may_relay=transform.is_cast)
+
         request = CodecRequest(self._plan, work_for, verify, blend, allow_rounding, self._delta)
         return self._codecs.bind(request, src, dst)
 
@@ -132,7 +140,7 @@ class Runner:
         accelerators = [] if device.type == "cpu" else [device]
         with collective(self._group, _STEP, self._timeout) as call, torch.inference_mode():
             with call.all_or_raise():
-                work = self._work(call.rank, CAST)
+                work = self._work(call.rank, may_relay=True)
             self._connections.start_nccl(call, work, accelerators)
 
     def prefetch(self, tensors: Callable[[], RunTensors]) -> Callable[[], None]:

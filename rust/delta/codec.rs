@@ -213,12 +213,16 @@ impl<W: Word> Work for Encode<'_, W> {
         let positions = positions_of(&changed);
         let top = positions.iter().map(|&i| exponent(old[i as usize], format)).max().unwrap_or(0);
         let class_of = |word| class_of(exponent(word, format), top);
+        let mut has_changes = [false; CLASSES];
+        for &i in &positions {
+            has_changes[usize::from(class_of(old[i as usize]))] = true;
+        }
         let mut by_class: [Vec<Change>; CLASSES] = Default::default();
         let mut tile = Tile::new();
         let mut next_ordinals = [0; CLASSES];
         let mut remaining = &positions[..];
         for (number, (old, new)) in old.chunks_mut(TILE).zip(new.chunks_mut(TILE)).enumerate() {
-            tile.advance(masks, old, class_of);
+            tile.advance(masks, old, class_of, has_changes);
             let count_in_tile = remaining.partition_point(|&i| i as usize / TILE == number);
             let (in_tile, later) = remaining.split_at(count_in_tile);
             remaining = later;
@@ -270,7 +274,8 @@ impl<W: Word> Work for Decode<'_, W> {
         let mut remaining = by_class.each_ref().map(Vec::as_slice);
         for (words, changed) in words.chunks_mut(TILE).zip(changed.chunks_mut(TILE / BLOCK)) {
             // Classes go by the old words, so they are all found before any word changes.
-            tile.advance(masks, words, |word| class_of(exponent(word, format), top));
+            let has_changes = remaining.map(|changes| !changes.is_empty());
+            tile.advance(masks, words, |word| class_of(exponent(word, format), top), has_changes);
             for (class, changes) in remaining.iter_mut().enumerate() {
                 while let [(ordinal, step), later @ ..] = *changes
                     && let Some(i) = tile.position(masks, class, *ordinal)

@@ -4,6 +4,8 @@
 //! It is made of *blocks* of 64 words, so that one `u64` can mark which of a block's words are of a
 //! class. An ordinal is then the class's count before the block, plus a count of bits.
 
+use crate::copy::engine::prefetch;
+use crate::copy::run::PREFETCH_BYTES;
 use crate::masks::{BLOCK, Masks};
 
 pub const CLASSES: usize = 16;
@@ -19,12 +21,14 @@ pub struct Tile {
     before: [[u16; BLOCKS]; CLASSES],
     /// By class, the ordinals of the tile's words.
     ordinals: [std::ops::Range<u32>; CLASSES],
+    /// How many blocks have words. The tables mean nothing beyond those.
+    blocks: usize,
 }
 
 impl Tile {
     pub fn new() -> Self {
         let ordinals = Default::default();
-        Self { halves: [[0; BLOCKS]; 8], before: [[0; BLOCKS]; CLASSES], ordinals }
+        Self { halves: [[0; BLOCKS]; 8], before: [[0; BLOCKS]; CLASSES], ordinals, blocks: 0 }
     }
 
     /// A bit for each of a block's words that is of `class`.
@@ -47,22 +51,31 @@ impl Tile {
     }
 
     /// Moves on to the page's next words, of which there are at most `TILE`.
+    ///
+    /// Only the classes that are `wanted` can be asked about. One that is not is never again.
     #[inline(always)]
-    pub fn advance<W: Copy>(&mut self, masks: impl Masks, words: &[W], class: impl Fn(W) -> u8) {
+    pub fn advance<W: Copy>(
+        &mut self,
+        masks: impl Masks,
+        words: &[W],
+        class: impl Fn(W) -> u8,
+        wanted: [bool; CLASSES],
+    ) {
         let (blocks, rest) = words.as_chunks::<BLOCK>();
         for (index, block) in (0..BLOCKS).zip(blocks) {
+            prefetch(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES), size_of_val(block));
             self.set_block(masks, index, std::array::from_fn(|i| class(block[i])), u64::MAX);
         }
         // The page's last tile may be short.
-        if blocks.len() < BLOCKS {
-            self.halves.iter_mut().for_each(|half| half[blocks.len()..].fill(0));
+        if !rest.is_empty() {
             let classes = std::array::from_fn(|i| rest.get(i).copied().map_or(0, &class));
             self.set_block(masks, blocks.len(), classes, (1 << rest.len()) - 1);
         }
-        for class in 0..CLASSES {
+        self.blocks = words.len().div_ceil(BLOCK).min(BLOCKS);
+        for class in (0..CLASSES).filter(|&class| wanted[class]) {
             let first = self.ordinals[class].end;
             let mut count = 0;
-            for block in 0..BLOCKS {
+            for block in 0..self.blocks {
                 self.before[class][block] = count as u16;
                 count += self.mask(class, block).count_ones();
             }
@@ -83,7 +96,7 @@ impl Tile {
     #[inline(always)]
     pub fn position(&self, masks: impl Masks, class: usize, ordinal: u32) -> Option<usize> {
         let ordinals = &self.ordinals[class];
-        let before = &self.before[class];
+        let before = &self.before[class][..self.blocks];
         let ordinal = ordinals.contains(&ordinal).then(|| (ordinal - ordinals.start) as u16)?;
         let block = before.partition_point(|&count| count <= ordinal) - 1;
         let bit = masks.select(self.mask(class, block), (ordinal - before[block]).into());

@@ -18,7 +18,8 @@ from torch.distributed.fsdp import fully_shard
 
 import pydist
 from pydist import ModelSpec, PydistError, TorchLayout, layout_of, load_checkpoint, read_model
-from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
+from pydist.checkpoint.formats.checkpoint import file_header
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.nn import materialize_buffers, materialize_meta
 from tests import ranks
 from tests.checkpoint.helpers import HEAD, INDEX, SHARD, blank, load_whole

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, file_header
+from pydist.checkpoint.formats.checkpoint import data_bytes, file_header
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.core.dtypes import itemsize
 from pydist.core.geometry.partition import round_up
 from pydist.core.geometry.pieces import PADDING, Pieces

@@ -1,11 +1,11 @@
 """A Hugging Face checkpoint as data: the model that it holds, and how to divide one into files."""
 
 import json
-import math
 from collections.abc import Collection, Mapping, Sequence
-from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.core import dtypes
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.geometry.partition import ceil_div, partition_balanced
@@ -30,33 +30,6 @@ from pydist.core.models.spec import (
 
 _SMALL_FILE_BYTES = 64 << 20
 _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel")
-
-
-class StoredTensor(NamedTuple):
-    """A tensor in a safetensors file."""
-
-    file: Any
-    """A `StoredPath`, which this pure package only passes on."""
-    offset_bytes: int
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.itemsize(self.dtype)
-
-
-def headers_in(stored: Mapping[str, StoredTensor]) -> Headers:
-    """The shape and dtype of each stored tensor."""
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()}
-
-
-def names_by_file(stored: Mapping[str, StoredTensor]) -> dict[Any, list[str]]:
-    """The names of the tensors in each file."""
-    by_file: dict[Any, list[str]] = {}
-    for file, names in groupby(stored, lambda name: stored[name].file):
-        by_file.setdefault(file, []).extend(names)
-    return by_file
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """The header of a safetensors file: its length in 8 bytes, and JSON that places each tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import itemgetter
-from typing import TypeAlias
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import Places, StoredTensors
 from pydist.core import dtypes
 from pydist.core.errors import PydistError
+from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.limits import MAX_JSON_BYTES
 from pydist.core.schema import json_object
 from pydist.core.values import as_shape
@@ -17,9 +17,7 @@ LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _DTYPES = {stored: name for name, stored in dtypes.IN_SAFETENSORS.items()}
 _MOST_KEPT_BYTES = 2 << 20
-
-_Entry: TypeAlias = tuple[str, int, tuple[int, ...], str]
-"""A tensor's name, its first byte in its file, its shape and its dtype."""
+_MOST_FILE_BYTES = 1 << 62
 
 
 class _QuantisedError(PydistError):
@@ -46,15 +44,18 @@ def _checked_form(name: str, shape: Sequence[int], dtype: str) -> tuple[tuple[in
     return as_shape(shape, f"the shape of {name}"), _DTYPES[dtype]
 
 
-def stored_tensor(file: object, name: str, shape: Sequence[int], dtype: str) -> StoredTensor:
-    """An entry of a header that someone else has parsed. `dtype` is spelt as in safetensors."""
+def unplaced_tensors(
+    file: object, header: Mapping[str, tuple[Sequence[int], str]]
+) -> StoredTensors:
+    """The tensors of a header that someone else has parsed, with dtypes as safetensors has them."""
     try:
-        return StoredTensor(file, 0, *_checked_form(name, shape, dtype))
+        headers = {name: _checked_form(name, *form) for name, form in header.items()}
     except _QuantisedError as error:
         raise PydistError(f"{file} {error}") from None
+    return StoredTensors([file], headers, Places.in_one_file(headers, [0] * len(headers)))
 
 
-def _entries_in(text: bytes) -> tuple[list[_Entry], int]:
+def _entries_in(text: bytes) -> tuple[Headers, Places, int]:
     """A header's tensors in the order in which they lie, and the size of a file that they fill."""
     header = json_object(text, "its header")
     header.pop(_METADATA, None)
@@ -68,29 +69,33 @@ def _entries_in(text: bytes) -> tuple[list[_Entry], int]:
     listed.sort(key=itemgetter(0, 1))
 
     data_begin = LENGTH_BYTES + len(text)
-    entries = []
+    headers = {}
+    offsets_bytes = []
     filled_bytes = 0
     for begin, end, name, shape, dtype in listed:
         if begin != filled_bytes or end - begin != math.prod(shape) * dtypes.itemsize(dtype):
             raise PydistError(f"the offsets of {name} do not fit")
-        entries.append((name, data_begin + begin, shape, dtype))
+        headers[name] = shape, dtype
+        offsets_bytes.append(data_begin + begin)
         filled_bytes = end
-    return entries, data_begin + filled_bytes
+    if filled_bytes > _MOST_FILE_BYTES:
+        raise PydistError(f"its tensors take over {_MOST_FILE_BYTES} bytes")
+    return headers, Places.in_one_file(headers, offsets_bytes), data_begin + filled_bytes
 
 
 _recent_entries = lru_cache(maxsize=16)(_entries_in)
 """The files of a model and those of its moments have the same headers."""
 
 
-def parse_header(file: object, text: bytes, file_bytes: int) -> dict[str, StoredTensor]:
+def parse_header(file: object, text: bytes, file_bytes: int) -> StoredTensors:
     """A file's tensors, in the order in which they lie. They must fill the file, with no gaps."""
     parse = _recent_entries if len(text) <= _MOST_KEPT_BYTES else _entries_in
     try:
-        entries, filled_bytes = parse(text)
+        headers, places, filled_bytes = parse(text)
     except _QuantisedError as error:
         raise PydistError(f"{file} {error}") from None
     except PydistError as error:
         raise _damaged(file, error) from None
     if filled_bytes != file_bytes:
         raise _damaged(file, f"it has {file_bytes} bytes, and should have {filled_bytes}")
-    return {name: StoredTensor(file, begin, shape, dtype) for name, begin, shape, dtype in entries}
+    return StoredTensors([file], headers, places)

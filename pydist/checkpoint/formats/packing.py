@@ -5,13 +5,14 @@ it, takes longer than to copy it. So a load takes all that a file has in one dty
 tensor, a *run*, of which the stored tensors are the pieces.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
-from pydist.core.dtypes import itemsize
+from pydist.checkpoint.formats.stored import StoredTensor, StoredTensors
+from pydist.core.dtypes import ITEMSIZES, NAMES
 from pydist.core.geometry.pieces import Pieces
 from pydist.core.geometry.views import indices_by_key
 from pydist.core.layouts.kinds.traced import Held, ShardMetadata, TracedLayout
@@ -30,39 +31,29 @@ class PackedFiles(NamedTuple):
     """Where each local tensor lies."""
 
 
-def packed(
-    reading: Reading, stored: Mapping[str, StoredTensor], ranks: Iterable[int]
-) -> PackedFiles | None:
+def packed(reading: Reading, stored: StoredTensors, ranks: Iterable[int]) -> PackedFiles | None:
     """The tensors that `reading` names as runs, or None unless each is a logical tensor as it lies.
 
     Those that are fused, stored twice, or scales that must be widened, need a view of their own.
     """
     catalog = catalog_of(reading.model)
-    tensors = {name: stored[key] for name, key in reading.names.items()}
-    numbers = [catalog.ids.get(name) for name in tensors]
-    if catalog.live or None in numbers or len(set(numbers)) < len(numbers):
+    numbers = list(map(catalog.ids.get, reading.names))
+    if not numbers or catalog.live or None in numbers or len(set(numbers)) < len(numbers):
         return None
+    places = stored.places_of(reading.names.values())
+    itemsizes = ITEMSIZES[places.dtype]
     if reading.widens_scales:
-        scales = (tensor for name, tensor in tensors.items() if name.endswith(SCALE_SUFFIX))
-        if any(itemsize(scale.dtype) == 1 for scale in scales):
+        of_one_byte = compress(reading.names, itemsizes == 1)
+        if any(name.endswith(SCALE_SUFFIX) for name in of_one_byte):
             return None
 
-    run_numbers: dict[tuple[int, str, int], int] = {}
-    firsts: list[StoredTensor] = []
-    placed: list[int] = []
-    dtypes = {}
-    for name, tensor in tensors.items():
-        file, offset_bytes, _, dtype = tensor
-        offset, misalignment = divmod(offset_bytes, itemsize(dtype))
-        run = run_numbers.setdefault((id(file), dtype, misalignment), len(run_numbers))
-        if run == len(firsts):
-            firsts.append(tensor)
-        number = catalog.ids[name]
-        placed += (number, run, offset)
-        dtypes[catalog.names[number]] = dtype
-    pieces = Pieces.of_wholes(np.array(placed, np.int64), catalog.padded_shapes)
+    offsets, misalignments = np.divmod(places.offset_bytes, itemsizes)
+    run_keys = (places.file * len(NAMES) + places.dtype) * ITEMSIZES.max() + misalignments
+    _, firsts, run_numbers = np.unique(run_keys, return_index=True, return_inverse=True)
+    placed = np.column_stack([np.array(numbers), run_numbers, offsets])
+    pieces = Pieces.of_wholes(placed.ravel(), catalog.padded_shapes)
     pieces = pieces[np.asarray(pieces.shape.all(axis=1))]
-    if len(set(pieces.local.tolist())) < len(firsts) or not firsts:
+    if len(np.unique(pieces.local)) < len(firsts):
         return None  # A run would be empty.
 
     runs = {}
@@ -70,10 +61,14 @@ def packed(
         begin = int(pieces.offset[rows].min())
         end = int((pieces.offset[rows] + pieces.shape[rows].prod(axis=1)).max())
         pieces.offset[rows] -= begin
-        file, offset_bytes, _, dtype = firsts[run]
-        begin_bytes = begin * itemsize(dtype) + offset_bytes % itemsize(dtype)
+        first = firsts[run]
+        file = stored.files[places.file[first]]
+        begin_bytes = int(begin * itemsizes[first] + misalignments[first])
+        dtype = NAMES[places.dtype[first]]
         runs[f"run {run}"] = StoredTensor(file, begin_bytes, (end - begin,), dtype)
 
+    named = zip(placed[:, 0].tolist(), places.dtype.tolist(), strict=True)
+    dtypes = {catalog.names[number]: NAMES[code] for number, code in named}
     held = tuple(Held(name, run.shape, run.dtype, ()) for name, run in runs.items())
     ranks = tuple(ranks)
     layout = TracedLayout(

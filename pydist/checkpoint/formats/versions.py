@@ -14,18 +14,20 @@ import json
 import math
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Self, TypeAlias
+from operator import add, itemgetter
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, WrapSerializer, model_validator
 
 from pydist.core.dtypes import Dtype, itemsize
 from pydist.core.errors import PydistError, explain
 from pydist.core.layouts.kinds.unsharded import Headers
 from pydist.core.limits import MAX_JSON_BYTES, MAX_NUMEL
 from pydist.core.schema import json_object
-from pydist.core.values import Count, Frozen, Map, Shape, Whole
+from pydist.core.values import Count, Frozen, FrozenMap, Map, Shape, Whole, arguments_of
 
 FORMAT = 2
 """The newest format. A manifest that drops nothing is written in format 1, which all can read."""
@@ -36,6 +38,7 @@ MAX_VERSION = 10**200 - 1
 """A version is a part of its folder's name, which may have 255 bytes."""
 _LAST_TIME = 250e9
 """Shortly before the year 10,000, where Python's dates end."""
+_CHECKSUM_FIRST = re.compile(rb'\{"checksum":"([0-9a-f]{64})",')
 _FOLDER_PATTERN = r"([0-9]{8,18})-v([0-9]{1,255})-[0-9a-f]{8}"
 """A version's folder is named after its number, its version and a random token."""
 
@@ -94,7 +97,15 @@ digest of the whole tensor in this version. A range that is as long as the tenso
 a shorter one has patch records. As named tuples, parts would take most of a reader's time.
 """
 
-PartsByFile: TypeAlias = Map[tuple[FilePart, ...]]
+PartsByFile: TypeAlias = Annotated[
+    Mapping[str, tuple[FilePart, ...]],
+    AfterValidator(lambda parts: FrozenMap(parts)),
+    WrapSerializer(lambda parts, serialize: serialize(dict(parts))),
+]
+"""A `Map` that pydantic fills straight from JSON, without first making a list of each part."""
+
+_OFFSET_BYTES = itemgetter(1)
+_NBYTES = itemgetter(2)
 
 
 class Anchor(Frozen):
@@ -178,6 +189,12 @@ class Manifest(Frozen):
         return line
 
 
+class _StoredManifest(Manifest):
+    """A manifest's file, less its checksum."""
+
+    format: Literal[1, 2]
+
+
 def merged(ranges: Iterable[tuple[int, int]]) -> NumberRanges:
     """Half-open ranges in rising order, with the empty ones left out and the touching joined."""
     joined: list[tuple[int, int]] = []
@@ -190,9 +207,13 @@ def merged(ranges: Iterable[tuple[int, int]]) -> NumberRanges:
     return tuple(joined)
 
 
-def _checksum(record: object) -> str:
-    text = json.dumps(record, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
+def _sorted_json(record: object) -> bytes:
+    """The text that a checksum is of."""
+    return json.dumps(record, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _checksum(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()
 
 
 def _require_within_limits(text: bytes, what: str) -> None:
@@ -210,48 +231,58 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     if not manifest.dropped:
         record["format"] = 1
         del record["dropped"]
-    record["checksum"] = _checksum(record)
-    text = json.dumps(record, separators=(",", ":")).encode()
+    body = _sorted_json(record)
+    checksum = _checksum(body)
+    if manifest.anchor is not None:  # Its tensors stay in the model's order.
+        body = json.dumps(record, separators=(",", ":")).encode()
+    text = f'{{"checksum":"{checksum}",'.encode() + body[1:]
     _require_within_limits(text, "the model has too many tensors to publish: its manifest")
     return text
+
+
+def _checked_body(text: bytes, what: str) -> bytes:
+    """A manifest's JSON less its checksum, which must be right."""
+    # A patch's manifest is written as the very text that the checksum is of.
+    if head := _CHECKSUM_FIRST.match(text):
+        body = b"{" + text[head.end() :]
+        if _checksum(body) == head[1].decode():
+            return body
+
+    record = json_object(text, what)
+    checksum = record.pop("checksum", None)
+    with suppress(RecursionError):
+        if checksum == _checksum(_sorted_json(record)):
+            return json.dumps(record).encode()
+    raise PydistError(f"{what} has been altered: its checksum is wrong")
 
 
 def parse_manifest(text: bytes, what: str) -> Manifest:
     """Check and read the contents of a manifest's file. `what` is the file's name in errors."""
     _require_within_limits(text, what)
-    record = json_object(text, what)
-    stored_checksum = record.pop("checksum", None)
+    body = _checked_body(text, what)
     try:
-        is_whole = stored_checksum == _checksum(record)
-    except RecursionError:
-        is_whole = False
-    if not is_whole:
-        raise PydistError(f"{what} has been altered: its checksum is wrong")
-    stored_format = record.get("format")
-    if stored_format not in range(1, FORMAT + 1):
+        fields = arguments_of(_StoredManifest.model_validate_json(body))
+    except ValidationError as error:
+        stored_format = json_object(body, what).get("format")
+        if stored_format in range(1, FORMAT + 1):
+            raise PydistError(f"{what} is no manifest: {explain(error)}") from None
         raise NewerFormatError(
             f"{what} has format {stored_format!r:.20}, and this pydist reads up to {FORMAT}; "
             "update it"
-        )
-
-    del record["format"]
-    try:
-        return Manifest.model_validate(record)
-    except ValidationError as error:
-        raise PydistError(f"{what} is no manifest: {explain(error)}") from None
+        ) from None
+    del fields["format"]
+    return Manifest.model_construct(**fields)
 
 
 def parts_nbytes(parts: PartsByFile | None) -> int:
     """The size of all the parts of an anchor or a patch."""
-    if parts is None:
-        return 0
-    return sum(nbytes for file_parts in parts.values() for _, _, nbytes, _ in file_parts)
+    return sum(sum(map(_NBYTES, file_parts)) for file_parts in (parts or {}).values())
 
 
 def least_sizes_bytes(parts: PartsByFile | None) -> dict[str, int]:
     """The size that each file of an anchor or a patch needs in order to hold its parts."""
     sizes_bytes = {}
     for name, file_parts in (parts or {}).items():
-        ends = (offset_bytes + nbytes for _, offset_bytes, nbytes, _ in file_parts)
+        ends = map(add, map(_OFFSET_BYTES, file_parts), map(_NBYTES, file_parts))
         sizes_bytes[name] = max(ends, default=0)
     return sizes_bytes

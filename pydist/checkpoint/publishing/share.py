@@ -18,8 +18,9 @@ import torch
 from pydist import _native
 from pydist.checkpoint.formats.batches import SliceRun, WriteBatch
 from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over, table_name
-from pydist.checkpoint.formats.checkpoint import StoredTensor, file_header
+from pydist.checkpoint.formats.checkpoint import file_header
 from pydist.checkpoint.formats.file_names import shard_name
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.formats.versions import FilePart, Manifest
 from pydist.checkpoint.storage.local_copy import HostModel
 from pydist.core.dtypes import CODES, itemsize

@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydist import _native
-from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in, names_by_file
 from pydist.checkpoint.formats.file_names import INDEX
+from pydist.checkpoint.formats.stored import StoredTensors
 from pydist.checkpoint.formats.training_state import (
     DIGEST_BLOCK_BYTES,
     DIGEST_BYTES,
@@ -46,6 +46,7 @@ from pydist.checkpoint.storage.paths import StoredPath
 from pydist.checkpoint.storage.stamps import changed_files
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import ceil_div
+from pydist.core.geometry.views import Ints, indices_by_key
 from pydist.core.layouts.kinds.unsharded import Reading
 from pydist.core.layouts.layout import Layout
 from pydist.reshard.executor.unsharded import source_of
@@ -165,11 +166,11 @@ class _FileChecker:
         """Whether `check` may have anything to do."""
         return not self._file.is_remote and not self._is_checked.all()
 
-    def check(self, spans: Sequence[range]) -> None:
+    def check(self, spans: Ints) -> None:
         """Refuse damage in the blocks that have those bytes, unless their arrival will."""
         if self._file.is_remote:
             return
-        numbers = blocks_in(spans_of(spans), DIGEST_BLOCK_BYTES)
+        numbers = blocks_in(spans, DIGEST_BLOCK_BYTES)
         numbers = numbers[~self._is_checked[numbers]]
         self._check_blocks(numbers)
         self._is_checked[numbers] = True
@@ -184,14 +185,18 @@ class _FileChecker:
             )
 
 
-def _span_of(tensor: StoredTensor, rows: range | None) -> range:
-    """The bytes in its file of some of a tensor's rows, or of all."""
-    begin = tensor.offset_bytes
-    nbytes = tensor.nbytes
-    if rows is None or not nbytes:
-        return range(begin, begin + nbytes)
-    row_bytes = nbytes // tensor.shape[0]
-    return range(begin + rows.start * row_bytes, begin + rows.stop * row_bytes)
+def _spans_of(stored: StoredTensors, wanted: RowRanges) -> tuple[Ints, Ints]:
+    """For each of the wanted tensors that is stored, its file's number, and its rows' bytes."""
+    names = list(filter(stored.headers.__contains__, wanted))
+    places = stored.places_of(names)
+    numbers: list[int] = []
+    for name in names:
+        rows = wanted[name]
+        shape, _ = stored.headers[name]
+        numbers += (0, 1, 1) if rows is None else (rows.start, rows.stop, max(shape[0], 1))
+    table = np.array(numbers, np.int64).reshape(-1, 3)
+    row_bytes = places.nbytes // table[:, 2]
+    return places.file, places.offset_bytes[:, None] + table[:, :2] * row_bytes[:, None]
 
 
 @dataclass
@@ -208,15 +213,14 @@ class _DigestCheckingReader(SafetensorsReader):
 
     checkers: Mapping[StoredPath, _FileChecker]
     """The checker of each file. A state of format 1 has no digests, and so none."""
-    names: Mapping[StoredPath, Sequence[str]]
-    """The tensors in each file."""
     announcement: _Announcement = field(default_factory=_Announcement)
 
     def _check(self, wanted: RowRanges) -> None:
-        for file, checker in self.checkers.items():
-            if checker.has_unchecked:
-                names = filter(wanted.__contains__, self.names[file])
-                checker.check([_span_of(self.stored[name], wanted[name]) for name in names])
+        if not any(checker.has_unchecked for checker in self.checkers.values()):
+            return
+        files, spans = _spans_of(self.stored, wanted)
+        for file, rows in indices_by_key(files):
+            self.checkers[self.stored.files[file]].check(spans[rows])
 
     def hold(self, wanted: RowRanges) -> None:
         self._check(wanted)
@@ -264,8 +268,10 @@ def checked_tensors(
         raise PydistError(f"{folder} has no safetensors file; {_WAY_OUT}")
 
     # A file's header ends where its first tensor begins. It is checked now, as it is used now.
-    names = names_by_file(stored)
-    header_bytes = {file: min(stored[name].offset_bytes for name in names[file]) for file in names}
+    header_bytes = {
+        stored.files[file]: int(stored.places.offset_bytes[rows].min())
+        for file, rows in indices_by_key(stored.places.file)
+    }
     stamps = {file: file.stamp() for file in header_bytes}
     maps = MappedFiles()
     checkers = {}
@@ -274,14 +280,13 @@ def checked_tensors(
         address = maps[file].data.ctypes.data
         if digests is not None:
             checkers[file] = _FileChecker(file, _digests_of(file, digests), state_folder, maps)
-            checkers[file].check([range(nbytes)])
+            checkers[file].check(spans_of([range(nbytes)]))
             addresses.append(range(address, address + nbytes))
     maps.fetch(spans_of([checker.table_addresses for checker in checkers.values()]))
     maps.fetch(spans_of(addresses))
     files = frozenset(stamps)
-    headers = headers_in(stored)
     return _DigestCheckingReader(
-        config, headers, files, stored, checkers, names, stamps=stamps, maps=maps
+        config, stored.headers, files, stored, checkers, stamps=stamps, maps=maps
     )
 
 

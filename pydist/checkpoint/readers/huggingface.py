@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor, headers_in, names_by_file
 from pydist.checkpoint.formats.file_names import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -27,9 +26,10 @@ from pydist.checkpoint.formats.headers import (
     LENGTH_BYTES,
     header_length,
     parse_header,
-    stored_tensor,
+    unplaced_tensors,
 )
 from pydist.checkpoint.formats.packing import packed
+from pydist.checkpoint.formats.stored import StoredTensor, StoredTensors, joined, no_tensors
 from pydist.checkpoint.formats.training_state import (
     INDEX_KEY,
     LISTING,
@@ -64,16 +64,14 @@ _NEVER_UNPICKLES = "pydist never unpickles; convert it with from_pretrained and 
 class SafetensorsReader(CheckpointReader):
     """Reads whole tensors from mapped safetensors files."""
 
-    stored: Mapping[str, StoredTensor]
+    stored: StoredTensors
 
     @classmethod
-    def of(
-        cls, config: dict[str, object] | None, stored: Mapping[str, StoredTensor] | None
-    ) -> Self:
+    def of(cls, config: dict[str, object] | None, stored: StoredTensors | None) -> Self:
         """The reader for what `read_folder` has returned."""
         if stored is None:
-            return cls(config, None, frozenset(), {})
-        return cls(config, headers_in(stored), frozenset(names_by_file(stored)), stored)
+            return cls(config, None, frozenset(), no_tensors())
+        return cls(config, stored.headers, frozenset(stored.files), stored)
 
     def source(self, reading: Reading, ranks: Iterable[int]) -> "tuple[Layout, dict[str, Tensor]]":
         from pydist.reshard.executor.unsharded import source_of
@@ -124,7 +122,7 @@ def read_huggingface(folder: StoredPath, request: ReadRequest) -> SafetensorsRea
     return SafetensorsReader.of(*read_folder(folder))
 
 
-def read_folder(path: PathLike) -> tuple[dict[str, object] | None, dict[str, StoredTensor] | None]:
+def read_folder(path: PathLike) -> tuple[dict[str, object] | None, StoredTensors | None]:
     """The config and the stored tensors, each if present. `path` may also be one weights file."""
     path = stored_path(path)
     folder = path if path.is_dir() else path.parent
@@ -148,16 +146,12 @@ def read_hub_headers(folder: StoredPath, request: ReadRequest) -> SafetensorsRea
             return SafetensorsReader.of(without_file_name(config), None)
         file = folder / SINGLE
 
-    def header_of(shard: StoredPath) -> dict[str, StoredTensor]:
+    def header_of(shard: StoredPath) -> StoredTensors:
         if shard.exists():
             return read_header(shard)
-        header = hub.remote_header(shard.key)
-        return {
-            name: stored_tensor(shard, name, shape, dtype)
-            for name, (shape, dtype) in header.items()
-        }
+        return unplaced_tensors(shard, hub.remote_header(shard.key))
 
-    def headers_of(shards: list[StoredPath]) -> list[dict[str, StoredTensor]]:
+    def headers_of(shards: list[StoredPath]) -> list[StoredTensors]:
         return in_parallel([partial(header_of, shard) for shard in shards])
 
     return SafetensorsReader.of(without_file_name(config), read_tensors(file, headers_of))
@@ -251,23 +245,30 @@ def weights_file(
     return folder / candidates[0]
 
 
-def shard_files(index: StoredPath) -> dict[str, StoredPath]:
-    """The file of each tensor that an index lists."""
+def _shards_of(index: StoredPath) -> tuple[list[StoredPath], dict[str, int]]:
+    """The files that an index names, and for each tensor that it lists, its file's number."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise PydistError(f"{index} has no weight_map")
     # An index has many tensors and few files, so each file's path is made once.
-    paths: dict[str, StoredPath] = {}
+    shards: dict[StoredPath, int] = {}
+    numbers: dict[str, int] = {}
     for file in weight_map.values():
-        if not isinstance(file, str) or file not in paths:
-            paths[file] = path_inside(index.parent, file, index)
-    return {name: paths[file] for name, file in weight_map.items()}
+        if not isinstance(file, str) or file not in numbers:
+            path = path_inside(index.parent, file, index)
+            numbers[file] = shards.setdefault(path, len(shards))
+    return list(shards), {name: numbers[file] for name, file in weight_map.items()}
+
+
+def shard_files(index: StoredPath) -> list[StoredPath]:
+    """The files that an index names."""
+    return _shards_of(index)[0]
 
 
 # The tensors in those files.
 
 
-def read_header(path: StoredPath) -> dict[str, StoredTensor]:
+def read_header(path: StoredPath) -> StoredTensors:
     """The tensors in one safetensors file, in the order in which they lie."""
     with path.open() as file:
         start = file.read(0, len(_LFS_POINTER_START))
@@ -276,44 +277,45 @@ def read_header(path: StoredPath) -> dict[str, StoredTensor]:
         return parse_header(path, file.read(LENGTH_BYTES, length), file.nbytes)
 
 
-def _read_headers(shards: list[StoredPath]) -> list[dict[str, StoredTensor]]:
+def _read_headers(shards: list[StoredPath]) -> list[StoredTensors]:
     return shards[0].storage.run_all([partial(read_header, shard) for shard in shards])
 
 
 def read_tensors(
     file: StoredPath,
-    read_headers: Callable[[list[StoredPath]], Iterable[dict[str, StoredTensor]]] = _read_headers,
-) -> dict[str, StoredTensor]:
+    read_headers: Callable[[list[StoredPath]], list[StoredTensors]] = _read_headers,
+) -> StoredTensors:
     """The tensors in one safetensors file, or in all the shards that an index names.
 
     As in transformers, every tensor in a shard counts, whether or not the index lists it.
     `read_headers` gives the headers of several shards. By default they come from the files.
     """
-    indexed = shard_files(file) if file.suffix == ".json" else {}
-    shards = list(dict.fromkeys(indexed.values())) if indexed else [file]
-    headers = dict(zip(shards, read_headers(shards), strict=True))
+    if file.suffix != ".json":
+        return read_headers([file])[0]
+    shards, indexed = _shards_of(file)
+    headers = read_headers(shards)
+    try:
+        tensors = joined(headers, indexed)
+    except KeyError as error:
+        (name,) = error.args
+        shard = shards[indexed[name]]
+        raise PydistError(f"{file} puts {name} in {shard.name}, which does not hold it") from None
+    if len(tensors) == sum(map(len, headers)):
+        return tensors
 
-    tensors = {}
-    for name, shard in indexed.items():
-        try:
-            tensors[name] = headers[shard][name]
-        except KeyError:
-            raise PydistError(
-                f"{file} puts {name} in {shard.name}, which does not hold it"
-            ) from None
-
-    for shard, header in headers.items():
-        for name, tensor in header.items():
-            first = tensors.setdefault(name, tensor)
-            if first is tensor:
+    chosen = dict(indexed)
+    for number, header in enumerate(headers):
+        for name in header:
+            first = chosen.setdefault(name, number)
+            if first == number:
                 continue
-            message = f"{name} is in both {first.file} and {shard}"
+            message = f"{name} is in both {shards[first]} and {shards[number]}"
             if name not in indexed:
                 raise PydistError(f"{message}, and {file} does not say which counts")
             # Whatever the index says, transformers and vLLM take the file that they read last.
-            if _differ(first, tensor):
+            if _differ(headers[first][name], header[name]):
                 raise PydistError(f"{message}, with different values; remove the stale one")
-    return tensors
+    return joined(headers, chosen)
 
 
 def _differ(first: StoredTensor, second: StoredTensor) -> bool:

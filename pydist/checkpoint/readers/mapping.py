@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.readers.archives import ArchivedTensor
 from pydist.checkpoint.storage.base import in_parallel
 from pydist.checkpoint.storage.maps import FileMap, Request, spans_of

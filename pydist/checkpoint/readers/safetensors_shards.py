@@ -8,9 +8,9 @@ the model's config can show that the last rank's files are lost.
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
 from pydist.checkpoint.formats.file_names import CONFIG, distributed_shards
 from pydist.checkpoint.formats.headers import LENGTH_BYTES, header_length, parse_header
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.readers.archives import ArchivedTensor, parsing
 from pydist.checkpoint.readers.base import ReadRequest
 from pydist.checkpoint.readers.chunks import ChunkedTensor, TensorChunk

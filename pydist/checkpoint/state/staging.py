@@ -1,6 +1,7 @@
 """Copies a state's tensors to the host, so that training can go on while they are written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +21,8 @@ from pydist.core.geometry.views import Views
 _BUFFER_BYTES = 1 << 30
 """torch rounds pinned memory up to a power of two, so one buffer for all could waste half."""
 _ALIGNMENT_BYTES = 64
+
+_form_of = attrgetter("shape", "dtype")
 
 
 def _copy_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -58,6 +61,8 @@ class Stager:
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        """The views of the buffers that the last save had. The next one most likely fits them."""
 
     @torch.no_grad()
     def stage(self, collected: CollectedState, rank: int) -> CollectedState:
@@ -66,18 +71,21 @@ class Stager:
         Replicas share the writing. A tensor that the others supply is not copied, and zeros that
         take no memory stand in for it.
         """
-        # A tensor that has several names is copied once.
-        live: dict[object, Tensor] = {}
+        read: list[Tensor] = []
         for folder in collected.folders.values():
             unread = unread_tensors(folder.layout, WriteJob(folder.model), rank)
-            live |= {identity(x): x for name, x in folder.tensors.items() if name not in unread}
+            read += [tensor for name, tensor in folder.tensors.items() if name not in unread]
         if collected.adapter is not None:
-            live |= {identity(tensor): tensor for tensor in collected.adapter.tensors.values()}
-        copies = self._allocate_like(live)
+            read += collected.adapter.tensors.values()
+
+        # A tensor that has several names is copied once.
+        identities = {id(tensor): identity(tensor) for tensor in read}
+        live = {identities[id(tensor)]: tensor for tensor in read}
+        copies = dict(zip(live, self._copies_for(list(live.values())), strict=True))
         _copy_to_host([(tensor, copies[key]) for key, tensor in live.items() if tensor.numel()])
 
         def copy_of(tensor: Tensor) -> Tensor:
-            key = identity(tensor)
+            key = identities.get(id(tensor)) or identity(tensor)
             if key not in copies:
                 copies[key] = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
             return copies[key]
@@ -90,20 +98,27 @@ class Stager:
         adapter = None if collected.adapter is None else staged(collected.adapter)
         return collected._replace(folders=folders, adapter=adapter)
 
-    def _allocate_like(self, live: Mapping[object, Tensor]) -> dict[object, Tensor]:
-        """A host tensor for each live one, laid end to end in the buffers."""
-        gpu = next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
-        remaining_bytes = sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in live.values())
+    def _copies_for(self, live: Sequence[Tensor]) -> list[Tensor]:
+        """A host tensor for each live one."""
+        if list(map(_form_of, live)) != list(map(_form_of, self._copies)):
+            self._copies = []  # They would keep buffers alive that are about to be replaced.
+            self._copies = self._allocate_like(live)
+        return self._copies
+
+    def _allocate_like(self, live: Sequence[Tensor]) -> list[Tensor]:
+        """New views of the buffers, laid end to end."""
+        gpu = next((tensor.device for tensor in live if tensor.is_cuda), None)
+        remaining_bytes = sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in live)
         free = torch.empty(0, dtype=torch.uint8, device="cpu")  # The rest of the current buffer.
         buffers_used = 0
-        copies = {}
-        for key, tensor in live.items():
+        copies = []
+        for tensor in live:
             nbytes = round_up(tensor.nbytes, _ALIGNMENT_BYTES)
             if len(free) < nbytes:
                 buffer_bytes = max(min(remaining_bytes, _BUFFER_BYTES), nbytes)
                 free = self._buffer(buffers_used, buffer_bytes, gpu)
                 buffers_used += 1
-            copies[key] = free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            copies.append(free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
             free = free[nbytes:]
             remaining_bytes -= nbytes
         return copies

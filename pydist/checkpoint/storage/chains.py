@@ -4,7 +4,7 @@ A tensor gets to a version by a *chain* of steps: either the patches since the v
 holds, or an anchor and the patches after that.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from operator import itemgetter
@@ -96,7 +96,7 @@ class ChainStep:
         path = self._history.store.path(key)
         return DamagedVersionError.of(self.manifest.number, f"{path} {fault}")
 
-    def table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
+    def table_rows(self, sizes_bytes: Ints) -> dict[int, TableRows]:
         """Where each tensor's blocks are listed, of those that have a table of the right size.
 
         `sizes_bytes` has each tensor's size, by its number.
@@ -105,26 +105,25 @@ class ChainStep:
             self._table_rows = self._find_table_rows(sizes_bytes)
         return self._table_rows
 
-    def _find_table_rows(self, sizes_bytes: Sequence[int]) -> dict[int, TableRows]:
+    def _find_table_rows(self, sizes_bytes: Ints) -> dict[int, TableRows]:
+        sizes, size_numbers = np.unique(sizes_bytes, return_inverse=True)
+        counts = [entry_count(size, of_patch=self.is_patch) for size in sizes.tolist()]
+        row_counts = np.array(counts, np.int64)[size_numbers]
+
         found: dict[int, TableRows] = {}
-        rows_by_size = {
-            size: entry_count(size, of_patch=self.is_patch) for size in set(sizes_bytes)
-        }
         for file_name, file_parts in self._files.items():
             table = self.listing.get(table_name(file_name))
-            tensors = list(map(itemgetter(0), file_parts))
-            if table is None or max(tensors, default=0) >= len(sizes_bytes):
+            tensors = np.fromiter(map(itemgetter(0), file_parts), np.int64)
+            if table is None or tensors.max(initial=0) >= len(sizes_bytes):
+                continue
+            tensors = tensors[row_counts[tensors] > 0]
+            rows = row_counts[tensors]
+            if rows.sum() * BLOCK_ENTRY.itemsize != table.nbytes:
                 continue
             key = f"{self.manifest.folder}/{table_name(file_name)}"
-            in_file = {}
-            offset_bytes = 0
-            for tensor in tensors:
-                rows = rows_by_size[sizes_bytes[tensor]]
-                if rows:
-                    in_file[tensor] = TableRows(key, offset_bytes, rows)
-                offset_bytes += rows * BLOCK_ENTRY.itemsize
-            if offset_bytes == table.nbytes:
-                found |= in_file
+            offsets_bytes = (np.cumsum(rows) - rows) * BLOCK_ENTRY.itemsize
+            for tensor, *place in np.column_stack([tensors, offsets_bytes, rows]).tolist():
+                found[tensor] = TableRows(key, *place)
         return found
 
 

@@ -14,13 +14,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydist.checkpoint.formats.batches import BLOCK_BYTES
-from pydist.checkpoint.storage.base import FileInfo, FileStamp, FileStream, OpenFile, Storage
+from pydist.checkpoint.storage.base import (
+    FileInfo,
+    FileStamp,
+    FileStream,
+    OpenFile,
+    RangeRead,
+    Storage,
+)
 from pydist.core.errors import PydistError
 
 if TYPE_CHECKING:
     from pydist.checkpoint.storage.maps import FileMap
 
 LOCK_FILE = ".pydist-lock"
+_MOST_BUFFERS = 1024
+"""Linux's limit on the buffers of one read."""
 
 
 @contextmanager
@@ -245,6 +254,15 @@ class LocalStorage(Storage):
     def read(self, key: str, offset_bytes: int, nbytes: int) -> memoryview:
         with open_to_read(self.root / key) as file:
             return memoryview(os.pread(file.fileno(), nbytes, offset_bytes))
+
+    def _fill_adjacent(self, reads: list[RangeRead]) -> None:
+        """A disk reads straight into place, which spares a copy."""
+        with open_to_read(self.root / reads[0].key) as file:
+            for first in range(0, len(reads), _MOST_BUFFERS):
+                some = reads[first : first + _MOST_BUFFERS]
+                buffers = [read.into for read in some]
+                if os.preadv(file.fileno(), buffers, some[0].offset_bytes) < sum(map(len, buffers)):
+                    raise PydistError(f"{self.path(some[0].key)} is cut short")
 
     # Publishing.
 

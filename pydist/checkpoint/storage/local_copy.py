@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pydist import _native
 from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import Places, StoredTensors
 from pydist.checkpoint.formats.versions import Manifest
 from pydist.checkpoint.storage.base import RangeRead
 from pydist.checkpoint.storage.chains import NO_FILE, ChainStep, TableRows, chain_to
@@ -106,15 +106,15 @@ class HostModel:
         shape, dtype = self.headers[name]
         return self.snapshot.tensor(name).view(DTYPES[CODES[dtype]]).view(shape)
 
-    def stored(self) -> dict[str, StoredTensor]:
-        """Where each tensor lies in the snapshot's array."""
-        begins = zip(self.headers.items(), self._begins.tolist(), strict=True)
-        return {name: StoredTensor(None, begin, *header) for (name, header), begin in begins}
+    def stored(self) -> StoredTensors:
+        """Where each tensor lies in the snapshot's array, which stands for the only file."""
+        places = Places(np.zeros_like(self._begins), self._begins, self._nbytes, self._dtypes)
+        return StoredTensors([None], self.headers, places)
 
     def digests(self, tensors: Ints, begins: Ints, ends: Ints) -> NDArray[np.uint64]:
         """What some bytes of each tensor, which begin on a word, add to its digest."""
         spans = np.column_stack([self._begins[tensors] + begins, ends - begins, begins])
-        return _native.digests(self.snapshot.array, spans, _WORD_BYTES, torch.get_num_threads())
+        return self.snapshot.digests(spans, _WORD_BYTES)
 
     def _span_of(self, name: str, rows: range) -> range:
         """The bytes of some rows of a tensor."""
@@ -236,8 +236,7 @@ class HostModel:
         if not rows:
             return
         chain = self._chain(None, wanted)
-        sizes_bytes = list(self._sizes_bytes.values())
-        tables = {step: step.table_rows(sizes_bytes) for step in chain}
+        tables = {step: step.table_rows(self._nbytes) for step in chain}
         for batch in self.batches(rows):
             spans = {}
             for name in batch:

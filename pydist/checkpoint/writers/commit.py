@@ -335,7 +335,7 @@ def old_weight_files(folder: StoredPath) -> set[str]:
     """The keys of the shards that a folder's index lists, and of files that killed saves left."""
     keys = {name for name in folder.names() if _OWN_FILE_NAME.fullmatch(name)}
     with ignoring_damage():
-        for path in set(shard_files(folder / INDEX).values()):
+        for path in shard_files(folder / INDEX):
             if path.suffix == ".safetensors":
                 keys.add(path.relative_to(folder))
     return keys

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pydist import _native
 from pydist.checkpoint.formats.batches import WriteBatch
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.readers.huggingface import read_folder
 from pydist.checkpoint.readers.mapping import MappedFiles
 from pydist.checkpoint.storage.base import ignoring_damage

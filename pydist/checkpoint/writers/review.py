@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pydist.checkpoint.formats.adapters import ADAPTER_FILES, ADAPTER_SPEC
-from pydist.checkpoint.formats.checkpoint import contradictions, headers_in
+from pydist.checkpoint.formats.checkpoint import contradictions
 from pydist.checkpoint.formats.file_names import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -238,7 +238,7 @@ def _old_headers(folder: StoredPath) -> Headers:
     """The shapes and dtypes of the tensors that a folder holds."""
     with ignoring_damage():  # What cannot be read is what a killed save has left.
         _, stored = read_folder(folder)
-        return headers_in(stored or {})
+        return stored.headers if stored else {}
     return {}
 
 

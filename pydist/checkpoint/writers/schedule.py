@@ -12,7 +12,8 @@ from pydist.checkpoint.formats.batches import (
     layout_of_batches,
     partly_held,
 )
-from pydist.checkpoint.formats.checkpoint import StoredTensor, data_bytes, divide_into_files
+from pydist.checkpoint.formats.checkpoint import data_bytes, divide_into_files
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.copy.memory import DTYPES
 from pydist.core import dtypes
 from pydist.core.geometry.partition import ceil_div, round_up

@@ -8,7 +8,7 @@ found by tracing the conversion.
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Self, TypeAlias
 
 from pydantic import Field, model_validator
@@ -55,7 +55,8 @@ class Converted(Listing):
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        if len(self.runs.rows) and self.runs.rows.shape[1] % 3 != 1:
+        width = self.runs.rows.shape[1]
+        if len(self.runs.rows) and (width < 4 or width % 3 != 1):
             raise PydistError("each run needs four numbers, and three more for each dim")
         stored_numels = [
             math.prod(shape) for name, shape in self.shapes.items() if name not in self.tied
@@ -103,14 +104,26 @@ def _is_valid_row(
     row: Sequence[int], stored_numels: Sequence[int], live_numels: Sequence[int]
 ) -> bool:
     """Whether a row of `runs` stays within both its tensors, and writes no element twice."""
-    stored, live, *numbers = row
+    stored, live, stored_offset, live_offset, *dims = row
     if stored >= len(stored_numels) or not 0 <= live < len(live_numels):
         return False
-    sizes = numbers[2::3]
-    if not numbers or min(numbers) < 0 or 0 in sizes:
+    extents = _extents(tuple(dims))
+    if extents is None or min(stored_offset, live_offset) < 0:
         return False
-    copy = _copy_from(numbers)
+    stored_extent, live_extent = extents
+    if stored != PADDING and stored_offset + stored_extent > stored_numels[stored]:
+        return False
+    return live_offset + live_extent <= live_numels[live]
+
+
+@lru_cache(maxsize=256)
+def _extents(dims: tuple[int, ...]) -> tuple[int, int] | None:
+    """How far a row's dims reach in its two tensors, or None if they make no valid copy.
+
+    All the experts of a mixture have the same dims.
+    """
+    if min(dims, default=0) < 0 or 0 in dims[::3]:
+        return None
+    copy = _copy_from((0, 0, *dims))
     backwards = copy.reversed
-    if stored != PADDING and backwards.dst_end > stored_numels[stored]:
-        return False
-    return copy.dst_end <= live_numels[live] and backwards.reads_once
+    return (backwards.dst_end, copy.dst_end) if backwards.reads_once else None

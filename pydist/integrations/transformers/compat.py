@@ -13,6 +13,8 @@ REVERT_CONVERSION = "transformers.core_model_loading:revert_weight_conversion"
 CONVERSION_MAPPING = "transformers.conversion_mapping:get_model_conversion_mapping"
 LOAD_CONFIG = "transformers.modeling_utils:LoadStateDictConfig"
 REMOVE_TIED_WEIGHTS = "transformers.modeling_utils:remove_tied_weights_from_state_dict"
+CONVERTER = "transformers.core_model_loading:WeightConverter"
+LOADERS_DEEPCOPY = "transformers.core_model_loading:deepcopy"
 CONVERSIONS = (
     CONVERT_AND_LOAD,
     REVERT_CONVERSION,
@@ -20,7 +22,7 @@ CONVERSIONS = (
     LOAD_CONFIG,
     REMOVE_TIED_WEIGHTS,
     "transformers.core_model_loading:Transpose.check_dims",
-    "transformers.core_model_loading:WeightConverter.operations",
+    f"{CONVERTER}.operations",
     f"{CONVERT_AND_LOAD}._weight_conversions",
 )
 """What tracing transformers' loader needs. A model has `_weight_conversions` only once loaded."""

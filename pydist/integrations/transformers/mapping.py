@@ -2,8 +2,10 @@
 
 import copy
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +67,7 @@ def trace_loading(
         name: tracer.source(name, shape, getattr(torch, dtype))
         for name, (shape, dtype) in stored.items()
     }
-    with _without_progress_bars(), torch.no_grad(), tracer:
+    with _without_progress_bars(), _copying_on_use(), torch.no_grad(), tracer:
         report, _ = load(skeleton, stand_ins, load_config)
     _require_loaded(report)
 
@@ -87,6 +89,47 @@ def _without_progress_bars() -> Iterator[None]:
         return logging.EmptyTqdm(*arguments, **options)
 
     with replaced_in_this_thread(type(logging.tqdm), "__call__", no_bar):
+        yield
+
+
+class _CopyOnUse:
+    """Stands for a deep copy of an object, and makes that copy when it is first used."""
+
+    def __init__(self, original: object) -> None:
+        vars(self)["_original"] = original
+
+    @cached_property
+    def _copy(self) -> object:
+        return copy.deepcopy(self._original)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._copy, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._copy, name, value)
+
+
+@contextmanager
+def _copying_on_use() -> Iterator[None]:
+    """Spare the loader a third of its time on a mixture of experts.
+
+    It copies a converter for every stored tensor, and uses one copy for each live tensor.
+    """
+    loading = sys.modules[TRANSFORMERS.get(compat.CONVERT_AND_LOAD).__module__]
+    converter_class = TRANSFORMERS.get(compat.CONVERTER)
+
+    def deepcopy(value: object, *memo: Any) -> object:
+        is_converter = isinstance(value, converter_class) and not memo
+        return _CopyOnUse(value) if is_converter else copy.deepcopy(value, *memo)
+
+    if TRANSFORMERS.find(compat.LOADERS_DEEPCOPY) is None:
+        yield
+        return
+    with replaced_in_this_thread(loading, "deepcopy", deepcopy):
         yield
 
 

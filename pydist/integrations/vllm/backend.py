@@ -24,7 +24,7 @@ class VllmBackend(WeightTransferEngine):  # type: ignore[misc]
     """What vLLM makes in each worker for the backend "pydist". It only keeps pydist's `Worker`.
 
     vLLM's own calls of a backend cannot reply, so they do nothing here. Commands come by
-    `handle_in_worker`, which can.
+    `handle_command`, which can.
     """
 
     init_info_cls = update_info_cls = dict
@@ -94,7 +94,7 @@ def start_weight_update(vllm_worker: Any) -> None:
         start()
 
 
-def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
+def handle_command(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
     """Handle a command's JSON, and return the fields of a `WorkerReport`.
 
     The core has every worker run this, by `collective_rpc`.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ from pydist.integrations.vllm.reloading import (
     Reloading,
 )
 from pydist.integrations.vllm.settings import VllmSettings
-from pydist.serving.worker.module import ModuleReceiver, restored
+from pydist.serving.worker.module import ModuleReceiver, restored, weight_at
 
 _PLAIN_CACHES = {"auto", "float16", "bfloat16", "float32"}
 
@@ -198,7 +197,7 @@ class VllmReceiver(ModuleReceiver):
             return super().weight_views(names)
         # These views are not kept, since a staged weight has new memory in each update.
         with self._writable():
-            return {name: attrgetter(name)(self._module).detach() for name in names}
+            return {name: weight_at(self._module, name).detach() for name in names}
 
     def _begin(self) -> None:
         with torch.inference_mode(False):

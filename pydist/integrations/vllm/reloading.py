@@ -11,7 +11,7 @@ that the results lie at the addresses that CUDA graphs have kept.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from pydist.integrations.torch.compat import TorchDispatchMode
 from pydist.integrations.vllm import compat
 from pydist.integrations.vllm.bare_writes import BareWrites
 from pydist.integrations.vllm.compat import VLLM
-from pydist.serving.worker.module import dressed_as, restored, views_restored
+from pydist.serving.worker.module import dressed_as, restored, views_restored, weight_at
 from pydist.weights.tracing.ledger import key_of
 
 
@@ -91,18 +91,28 @@ class DirectReloading(Reloading):
     def begin(self) -> None:
         reload.lifecycle.start_reload(self._module)
         # In a KV cache's scale, -1 means "not loaded yet". A sleep may have lost that mark.
-        scale_class = VLLM.get(compat.KV_CACHE_SCALE)
-        for parameter in self._module.parameters():
-            if type(parameter) is scale_class:
-                parameter.data.fill_(-1)
+        for name in self._cache_scales:
+            weight_at(self._module, name).data.fill_(-1)
 
-    def finish(self, written: Sequence[str]) -> None:
-        # vLLM wants all that its first load reported. With expert parallelism, DeepSeek's loader
-        # also reports the tensors of other ranks' experts, which are no weights of this one.
+    @cached_property
+    def _cache_scales(self) -> list[str]:
+        """The names of the KV cache's scales. Every reload begins with the same parameters."""
+        scale_class = VLLM.get(compat.KV_CACHE_SCALE)
+        parameters = self._module.named_parameters()
+        return [name for name, parameter in parameters if type(parameter) is scale_class]
+
+    @cached_property
+    def _foreign(self) -> list[str]:
+        """What vLLM wants because its first load reported it, and is no weight of this worker.
+
+        With expert parallelism, DeepSeek's loader reports the tensors of other ranks' experts.
+        """
         weights = dict(self._module.named_parameters(remove_duplicate=False))
         reported = vars(self._module).get(compat.REQUIRED_PARAMETERS) or ()
-        foreign = [name for name in reported if name not in weights]
-        for name in (*written, *foreign):
+        return [name for name in reported if name not in weights]
+
+    def finish(self, written: Sequence[str]) -> None:
+        for name in (*written, *self._foreign):
             reload.direct.mark_loaded(self._module, name)
         reload.lifecycle.finish_reload(self._module, self._config.model_config, self._device)
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pydist import _native
 from pydist.copy.checksums import LARGEST_WORD_BYTES, checksums
 from pydist.copy.memory import Memory, as_array
 from pydist.copy.scratch import Scratch
@@ -146,7 +145,5 @@ class HostMirror:
         word_sizes = np.minimum([page.form[0] for page in pages], LARGEST_WORD_BYTES)
         mirrored = np.empty_like(held)
         for word_bytes, rows in indices_by_key(word_sizes):
-            mirrored[rows] = _native.digests(
-                self.snapshot.array, spans[rows], word_bytes, torch.get_num_threads()
-            )
+            mirrored[rows] = self.snapshot.digests(spans[rows], word_bytes)
         return {key for key, is_same in zip(keys, held == mirrored, strict=True) if is_same}

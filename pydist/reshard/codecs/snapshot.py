@@ -19,6 +19,7 @@ from pydist.copy.memory import CPU, as_array
 from pydist.copy.storage import empty
 from pydist.core.errors import PydistError
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.views import Ints
 
 _Key = TypeVar("_Key")
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -96,6 +97,12 @@ class Snapshot(Generic[_Key]):
     def tensor(self, key: _Key) -> Tensor:
         """The bytes of one entry, in place, as a tensor."""
         return self._memory[self._spans[key]]
+
+    def digests(self, spans: Ints, word_bytes: int) -> NDArray[np.uint64]:
+        """The checksum of each span of `array`: a first byte, a size, and a position in bytes."""
+        in_array = np.column_stack([np.zeros(len(spans), np.int64), spans])
+        buffers = _native.Buffers([self.array])
+        return _native.digests(buffers, in_array, word_bytes, torch.get_num_threads())
 
     def advance(self, key: _Key, begin_bytes: int, new: Bytes, form: WordForm) -> PageChange:
         """Bring one page of an entry to new values, and return its patch.

@@ -10,7 +10,6 @@ name that has moved has its new values copied to the old address, and is bound t
 tensor is known by its *path* from the model, since the object that holds it may be replaced too.
 """
 
-from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +20,8 @@ from pydist.core.errors import PydistError, abbreviate
 
 _TensorTree: TypeAlias = dict[str, "_TensorTree | None"]
 """The attributes that lead to tensors. A tensor's own entry is None."""
-_TensorPath: TypeAlias = tuple[str, ...]
+_Place: TypeAlias = tuple[str, dict[str, Any], str]
+"""A tensor's dotted path, the table that holds the tensor, and its key there."""
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a torch module keeps its attributes."""
@@ -90,17 +90,20 @@ def _tree_of(model: nn.Module, device: torch.device) -> _TensorTree:
     return walk(model, 0)
 
 
-def _tensor_paths(
-    holder: Any, tree: _TensorTree, path: _TensorPath = ()
-) -> Iterator[tuple[_TensorPath, dict[str, Any]]]:
-    """Each path of the tree that leads to a tensor now, with the table that holds the tensor."""
-    entries = _entries(holder)
-    for key, branch in tree.items():
-        value = entries.get(key)
-        if branch is not None:
-            yield from _tensor_paths(value, branch, (*path, key))
-        elif isinstance(value, Tensor):
-            yield (*path, key), entries
+def _places(holder: Any, tree: _TensorTree) -> list[_Place]:
+    """Each path of the tree that leads to a tensor now."""
+    places = []
+    waiting: list[tuple[Any, _TensorTree, str]] = [(holder, tree, "")]
+    while waiting:
+        holder, tree, path = waiting.pop()
+        entries = _entries(holder)
+        for key, branch in tree.items():
+            value = entries.get(key)
+            if branch is not None:
+                waiting.append((value, branch, f"{path}{key}."))
+            elif isinstance(value, Tensor):
+                places.append((path + key, entries, key))
+    return places
 
 
 def _write(memory: Tensor, values: Tensor) -> None:
@@ -120,18 +123,21 @@ class Addresses:
         self._model = model
         self._device = device
         self._tree: _TensorTree | None = None
-        self._noted: dict[_TensorPath, _Noted] = {}
+        self._noted: dict[str, _Noted] = {}
+
+    def search(self) -> _TensorTree:
+        """Graphs are captured when the engine starts, so one search finds all that they can use."""
+        if self._tree is None:
+            self._tree = _tree_of(self._model, self._device)
+        return self._tree
 
     def note(self) -> None:
         """Record where each tensor is, and keep that memory alive."""
         # After an update that failed, the addresses that count are still those from before it.
         if self._noted:
             return
-        # Graphs are captured when the engine starts, so one search finds all that they can use.
-        if self._tree is None:
-            self._tree = _tree_of(self._model, self._device)
-        for path, table in _tensor_paths(self._model, self._tree):
-            tensor = table[path[-1]]
+        for path, table, key in _places(self._model, self.search()):
+            tensor = table[key]
             self._noted[path] = _Noted(tensor, tensor.detach())
 
     def restore(self, *, has_graphs: bool) -> None:
@@ -139,11 +145,11 @@ class Addresses:
         lost = dict(self._noted)
         # Only in this mode may both kinds of tensor be written: ordinary ones, and its own.
         with torch.inference_mode():
-            for path, table in _tensor_paths(self._model, self._tree or {}):
-                if path in lost and _put_back(table, path[-1], lost[path]):
+            for path, table, key in _places(self._model, self._tree or {}):
+                if path in lost and _put_back(table, key, lost[path]):
                     del lost[path]
         if lost and has_graphs:
-            names = abbreviate(map(_dotted_name, lost))
+            names = abbreviate(map(_dotted_name, sorted(lost)))
             raise PydistError(
                 f"its steps after loading have dropped or reshaped {names}, so its CUDA "
                 "graphs would read stale memory; start it without CUDA graphs"
@@ -151,9 +157,9 @@ class Addresses:
         self._noted = {}
 
 
-def _dotted_name(path: _TensorPath) -> str:
+def _dotted_name(path: str) -> str:
     """A path as a user would write it."""
-    return ".".join(key for key in path if key not in _TABLES)
+    return ".".join(key for key in path.split(".") if key not in _TABLES)
 
 
 def _put_back(table: dict[str, Any], key: str, noted: _Noted) -> bool:

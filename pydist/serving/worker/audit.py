@@ -123,6 +123,11 @@ class Audit:
 
     # Sealing
 
+    def plan_ahead(self) -> None:
+        """List now the transfers that a worker's first seal goes over."""
+        if self._receiver and self._direct:
+            _ = self._direct.comparison.signature
+
     def note_views(self, views: Mapping[str, Tensor]) -> None:
         self._views = views
 

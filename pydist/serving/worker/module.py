@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, lru_cache
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.kinds.traced import ShardMetadata
 from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8
 from pydist.core.models.spec import ModelSpec
+from pydist.core.values import EMPTY
 from pydist.integrations.transformers.same_function import check_same_function
 from pydist.serving.protocol.calibration import ScaleLimit
 from pydist.serving.worker.addresses import Addresses
@@ -96,6 +96,17 @@ def _refuse_untied_head(model: ModelSpec, checkpoint: ModelSpec | None, unused: 
             f"its head is its embedding, and the trainer has a {heads[0]} apart. After to_empty(), "
             "call tie_weights(); with an adapter on either, set peft's ensure_weight_tying"
         )
+
+
+def weight_at(module: Any, name: str) -> Tensor:
+    """A module's tensor with that dotted name. This runs in every pause, for every weight."""
+    *path, last = name.split(".")
+    for key in path:
+        # torch's own `getattr` takes ten times as long.
+        child = vars(module).get("_modules", EMPTY).get(key)
+        module = getattr(module, key) if child is None else child
+    weight: Tensor = getattr(module, last)
+    return weight
 
 
 class ModuleReceiver(ABC):
@@ -189,6 +200,7 @@ class ModuleReceiver(ABC):
         self, model: ModelSpec, configs: Sequence[str] = (), allow_different: Sequence[str] = ()
     ) -> str | None:
         self.require_same_function(model.config_json, configs, allow_different)
+        self._addresses.search()
         return self._inspect(model)
 
     def require_same_function(
@@ -339,14 +351,14 @@ class ModuleReceiver(ABC):
 
     def _identities(self, names: Sequence[str]) -> list[tuple[int, int]]:
         """The object and the address of each of those weights."""
-        weights = (attrgetter(name)(self._module) for name in names)
+        weights = (weight_at(self._module, name) for name in names)
         return [(id(weight), weight.data_ptr()) for weight in weights]
 
     def weight_views(self, names: Sequence[str]) -> Mapping[str, Tensor]:
         identities = self._identities(names)
         if identities != self._viewed_identities or list(self._views) != names:
             with self._as_loaded():
-                self._views = {name: attrgetter(name)(self._module).detach() for name in names}
+                self._views = {name: weight_at(self._module, name).detach() for name in names}
             self._viewed_identities = identities
         return self._views
 

@@ -165,7 +165,7 @@ def _meet(
             ballot.vote("buffers", sorted(untrained.buffers))
             ballot.vote("frozen", sorted(untrained.frozen))
     with channel.all_or_raise():
-        layout = Layout.from_json(ballot.tally("source", str)[0])
+        layout = source.layout if source else Layout.from_json(ballot.tally("source", str)[0])
 
     _, hosts, devices = zip(*ballot.values("place", tuple[int, str, str]), strict=True)
     configs = ballot.values("config", str)
@@ -260,7 +260,11 @@ class EngineSync:
         batch_runners = [runner for _, runner in self._batches]
         self._audit = Audit(receiver, self._direct, batch_runners, self._direct_names)
 
-        # NCCL may take minutes to start, or to fail, and no engine is to be paused meanwhile.
+        # Planning may take a second, and NCCL minutes. No engine is to be paused meanwhile.
+        with collective(connection, "connect_engines") as channel, channel.all_or_raise():
+            for runner in self._runners():
+                runner.plan_ahead(channel.rank)
+            self._audit.plan_ahead()
         if self._has_gpus and meeting.spans_hosts:
             for runner in self._runners():
                 runner.start_nccl(source.device if source else device)

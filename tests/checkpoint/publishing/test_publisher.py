@@ -163,7 +163,12 @@ def test_a_reader_that_keeps_up_never_reads_an_anchor(tmp_path, monkeypatch):
     versions, keys = steps(5), []
     publish(tmp_path, versions, anchor_every=2)
     history = VersionHistory(store := open_storage(tmp_path))
-    monkeypatch.setattr(store, "read", lambda *x, real=store.read: (keys.append(x[0]), real(*x))[1])
+
+    def fill(reads, real=store.fill):
+        keys.extend(read.key for read in reads)
+        real(reads)
+
+    monkeypatch.setattr(store, "fill", fill)
     held = local_copy.HostModel(history, history[0].anchor.headers)
     for number in (0, 3, 4, 1):
         keys.clear()

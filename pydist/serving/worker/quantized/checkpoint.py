@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.readers.huggingface import read_tensors, weights_file
 from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.checkpoint.storage.lookup import find_path

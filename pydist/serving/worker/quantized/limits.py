@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from pydist.checkpoint.formats.checkpoint import StoredTensor
+from pydist.checkpoint.formats.stored import StoredTensor
 from pydist.checkpoint.readers.mapping import map_tensors
 from pydist.core.dtypes import CASTABLE
 from pydist.core.models.spec import ModelSpec
