@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -103,6 +104,14 @@ def _whole_if_known(entry: LiveEntry, model: ModelSpec) -> LiveEntry:
 # Placements
 
 
+@lru_cache(maxsize=256)
+def _local_shape(
+    coordinates: tuple[int, ...], placements: tuple[ShardPlacement, ...], shape: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The shape of a rank's part of a DTensor. Every save asks, and all layers have the same."""
+    return window_shape(placed_window(coordinates, placements, shape))
+
+
 class _MeshAxes:
     """Numbers the axes of all the meshes that a model's tensors lie on, in one series."""
 
@@ -119,7 +128,7 @@ class _MeshAxes:
         placements, coordinates = placed
 
         local = local_tensor(tensor)
-        expected = window_shape(placed_window(coordinates, placements, tensor.shape))
+        expected = _local_shape(coordinates, placements, tensor.shape)
         if expected != local.shape and (local.numel() or 0 not in expected):
             raise PydistError(
                 f"{name} has the local shape {tuple(local.shape)}, but its placements "

@@ -15,10 +15,12 @@ anchor's, and each is made of whole blocks of the anchor.
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
 from pydist.core.geometry.partition import round_up
+from pydist.core.geometry.views import Ints, repeat_with_index
 from pydist.core.planning.pages import LARGEST_PAGE_BYTES
 
 BLOCK_ENTRY = np.dtype([("digest", "<u8"), ("end_bytes", "<u8")])
@@ -49,10 +51,17 @@ def block_bounds(tensor_bytes: int, *, of_patch: bool) -> tuple[int, ...]:
     return (*(round_up(begin, _LARGEST_ITEM_BYTES) for begin in begins), tensor_bytes)
 
 
-def entry_count(tensor_bytes: int, *, of_patch: bool) -> int:
-    """How many rows a tensor has in a table. A tensor of one block needs none."""
-    count = len(block_bounds(tensor_bytes, of_patch=of_patch)) - 1
-    return count if count > 1 else 0
+def blocks_of(tensors_bytes: Ints, *, of_patch: bool) -> tuple[Ints, Ints, Ints]:
+    """How many blocks each of some tensors has; and where each block begins and ends in its own."""
+    sizes, size_numbers = np.unique(tensors_bytes, return_inverse=True)
+    bounds_by_size = [block_bounds(size, of_patch=of_patch) for size in sizes.tolist()]
+    lengths = np.array(list(map(len, bounds_by_size)), np.int64)
+    bounds = np.fromiter(chain.from_iterable(bounds_by_size), np.int64)
+
+    counts = lengths[size_numbers] - 1
+    tensors, blocks = repeat_with_index(counts)
+    positions = (np.cumsum(lengths) - lengths)[size_numbers[tensors]] + blocks
+    return counts, bounds[positions], bounds[positions + 1]
 
 
 def blocks_over(bounds: Sequence[int], span: range) -> range:

@@ -227,7 +227,9 @@ def _require_within_limits(text: bytes, what: str) -> None:
 
 def manifest_bytes(manifest: Manifest) -> bytes:
     """The contents of a manifest's file. One that readers would refuse is refused here."""
-    record = {"format": FORMAT, **manifest.model_dump(mode="json")}
+    record = {"format": FORMAT, **manifest.model_dump(mode="json", exclude={"patch"})}
+    # pydantic would make a list of each part.
+    record["patch"] = None if manifest.patch is None else dict(manifest.patch)
     if not manifest.dropped:
         record["format"] = 1
         del record["dropped"]

@@ -8,8 +8,8 @@ No page goes across two of a tensor's blocks, and the records are kept by block.
 fetch just those of its own rows.
 """
 
-from collections.abc import Iterator, Mapping, Set
-from itertools import accumulate, chain, compress, islice, pairwise
+from collections.abc import Mapping, Set
+from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,13 @@ import torch
 
 from pydist import _native
 from pydist.checkpoint.formats.batches import SliceRun, WriteBatch
-from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, block_bounds, blocks_over, table_name
+from pydist.checkpoint.formats.blocks import (
+    BLOCK_ENTRY,
+    block_bounds,
+    blocks_of,
+    blocks_over,
+    table_name,
+)
 from pydist.checkpoint.formats.checkpoint import file_header
 from pydist.checkpoint.formats.file_names import shard_name
 from pydist.checkpoint.formats.stored import StoredTensor
@@ -59,6 +65,8 @@ class WriterShard:
         self.nbytes = sum(map(len, self._data.values()))
         self._records: dict[str, list[bytes]] = {}
         """For each tensor, the records of each of its blocks."""
+        self._patch_sizes: dict[str, int] = {}
+        """The bytes of each tensor's records."""
         self._whole = set(self._data)
         """The tensors for which a patch would not pay."""
         self._pages: dict[tuple[str, int], _Pages] = {}
@@ -72,6 +80,7 @@ class WriterShard:
     def confirm(self) -> None:
         """Note that the newest version has the values that are held here."""
         self._records = {}
+        self._patch_sizes = {}
         self._whole = set()
 
     def _pages_of(self, batch: WriteBatch, run: SliceRun) -> _Pages:
@@ -109,7 +118,9 @@ class WriterShard:
         for run in batch.runs.values():
             self._take_pages(self._pages_of(batch, run), values, run.dtype, patched)
         for name in patched:
-            if 2 * self._records_bytes(name) < len(self._data[name]):
+            nbytes = sum(map(len, self._records[name]))
+            if 2 * nbytes < len(self._data[name]):
+                self._patch_sizes[name] = nbytes
                 self._whole.remove(name)
             else:
                 del self._records[name]
@@ -128,24 +139,19 @@ class WriterShard:
         for (name, block), record in zip(places, records, strict=True):
             self._records[name][block] += record
 
-    def _records_bytes(self, name: str) -> int:
-        return sum(map(len, self._records.get(name, ())))
-
-    def _changes(self) -> Iterator[tuple[str, int]]:
+    def _changes(self) -> dict[str, int]:
         """Each tensor that has changed, with the size of its whole bytes or of its records."""
-        for name, data in self._data.items():
-            nbytes = len(data) if name in self._whole else self._records_bytes(name)
-            if nbytes:
-                yield name, nbytes
+        sizes_bytes = self._patch_sizes | {name: len(self._data[name]) for name in self._whole}
+        return {name: nbytes for name in self._data if (nbytes := sizes_bytes.get(name))}
 
     @property
     def patch_bytes(self) -> int:
         """The size that this rank's patch file would have."""
-        return sum(nbytes for _, nbytes in self._changes())
+        return sum(self._changes().values())
 
     def patch(self, rank: int) -> list[VersionFile]:
         """This rank's patch file and its block table, unless nothing has changed."""
-        names = [name for name, _ in self._changes()]
+        names = list(self._changes())
         return self._file(f"patch-{rank:05}.bin", b"", names, is_patch=True) if names else []
 
     def anchor(self, count: int) -> list[VersionFile]:
@@ -163,37 +169,31 @@ class WriterShard:
 
         The digests are those of the tensors' new values, whether a part holds those or records.
         """
-        bounds_by_name = {
-            name: block_bounds(len(self._data[name]), of_patch=is_patch) for name in names
-        }
-        blocks: list[int] = []
-        for name, bounds in bounds_by_name.items():
-            for span in pairwise(bounds):
-                blocks += (self._model.numbers[name], *span)
-        all_digests = iter(
-            self._model.digests(*np.array(blocks, np.int64).reshape(-1, 3).T).tolist()
-        )
-
         chunks = [memoryview(header)]
-        parts: list[FilePart] = []
-        entries: list[tuple[int, int]] = []
-        offset = len(header)
-        for name, bounds in bounds_by_name.items():
-            digests = list(islice(all_digests, len(bounds) - 1))
+        stored_ends: list[int] = []  # Those of the blocks, each within its tensor's part.
+        for name in names:
             if is_patch and name not in self._whole:
                 chunks.append(memoryview(b"".join(self._records[name])))
-                ends = list(accumulate(map(len, self._records[name])))
+                stored_ends += accumulate(map(len, self._records[name]))
             else:
                 chunks.append(self._data[name].data)
-                ends = list(bounds[1:])
-            if len(digests) > 1:
-                entries += zip(digests, ends, strict=True)
-            digest = f"{sum(digests) % (1 << 64):016x}"
-            parts.append((self._model.numbers[name], offset, ends[-1], digest))
-            offset += ends[-1]
+                stored_ends += block_bounds(len(self._data[name]), of_patch=is_patch)[1:]
 
-        files = [VersionFile(file_name, chunks, tuple(parts))]
-        if entries:
-            table = np.array(entries, BLOCK_ENTRY).tobytes()
-            files.append(VersionFile(table_name(file_name), [memoryview(table)], ()))
+        tensors = np.array([self._model.numbers[name] for name in names], np.int64)
+        counts, begins, ends = blocks_of(self._model.nbytes[tensors], of_patch=is_patch)
+        block_digests = self._model.digests(np.repeat(tensors, counts), begins, ends)
+        digests = np.add.reduceat(block_digests, np.cumsum(counts) - counts)
+        sizes_bytes = list(map(len, chunks[1:]))
+        offsets_bytes = accumulate(sizes_bytes, initial=len(header))
+        texts = map("{:016x}".format, digests.tolist())
+        parts = tuple(zip(tensors.tolist(), offsets_bytes, sizes_bytes, texts, strict=False))
+        files = [VersionFile(file_name, chunks, parts)]
+
+        is_listed = np.repeat(counts > 1, counts)
+        if is_listed.any():
+            table = np.empty(len(is_listed), BLOCK_ENTRY)
+            table["digest"] = block_digests
+            table["end_bytes"] = stored_ends
+            data = memoryview(table[is_listed].tobytes())
+            files.append(VersionFile(table_name(file_name), [data], ()))
         return files

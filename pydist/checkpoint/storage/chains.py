@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, entry_count, table_name
+from pydist.checkpoint.formats.blocks import BLOCK_ENTRY, blocks_of, table_name
 from pydist.checkpoint.formats.versions import (
     Manifest,
     PartsByFile,
@@ -106,18 +106,15 @@ class ChainStep:
         return self._table_rows
 
     def _find_table_rows(self, sizes_bytes: Ints) -> dict[int, TableRows]:
-        sizes, size_numbers = np.unique(sizes_bytes, return_inverse=True)
-        counts = [entry_count(size, of_patch=self.is_patch) for size in sizes.tolist()]
-        row_counts = np.array(counts, np.int64)[size_numbers]
-
+        block_counts, _, _ = blocks_of(sizes_bytes, of_patch=self.is_patch)
         found: dict[int, TableRows] = {}
         for file_name, file_parts in self._files.items():
             table = self.listing.get(table_name(file_name))
             tensors = np.fromiter(map(itemgetter(0), file_parts), np.int64)
             if table is None or tensors.max(initial=0) >= len(sizes_bytes):
                 continue
-            tensors = tensors[row_counts[tensors] > 0]
-            rows = row_counts[tensors]
+            tensors = tensors[block_counts[tensors] > 1]  # A tensor of one block needs no row.
+            rows = block_counts[tensors]
             if rows.sum() * BLOCK_ENTRY.itemsize != table.nbytes:
                 continue
             key = f"{self.manifest.folder}/{table_name(file_name)}"

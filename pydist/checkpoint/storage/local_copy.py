@@ -88,7 +88,7 @@ class HostModel:
         self.snapshot = Snapshot(self._sizes_bytes, is_sparse=True)
         # The same by the tensors' numbers.
         self._names = list(self.headers)
-        self._nbytes = np.array(list(self._sizes_bytes.values()), np.int64)
+        self.nbytes = np.array(list(self._sizes_bytes.values()), np.int64)
         self._begins = np.array(list(map(self.snapshot.begin_of, self.headers)), np.int64)
         self._dtypes = np.array([CODES[dtype] for _, dtype in self.headers.values()], np.int64)
         self._versions: dict[str, Manifest] = {}
@@ -108,7 +108,7 @@ class HostModel:
 
     def stored(self) -> StoredTensors:
         """Where each tensor lies in the snapshot's array, which stands for the only file."""
-        places = Places(np.zeros_like(self._begins), self._begins, self._nbytes, self._dtypes)
+        places = Places(np.zeros_like(self._begins), self._begins, self.nbytes, self._dtypes)
         return StoredTensors([None], self.headers, places)
 
     def digests(self, tensors: Ints, begins: Ints, ends: Ints) -> NDArray[np.uint64]:
@@ -221,7 +221,7 @@ class HostModel:
             parts = step.parts(len(self.headers))
             changed = numbers[parts.file[numbers] != NO_FILE]
             zeros = np.zeros_like(changed)
-            stored_ends, ends = parts.nbytes[changed], self._nbytes[changed]
+            stored_ends, ends = parts.nbytes[changed], self.nbytes[changed]
             reads = _PartReads(changed, zeros, stored_ends, zeros, ends, parts.digest[changed])
             self._take_step(step, reads)
             self._versions |= dict.fromkeys(names, step.manifest)
@@ -236,7 +236,7 @@ class HostModel:
         if not rows:
             return
         chain = self._chain(None, wanted)
-        tables = {step: step.table_rows(self._nbytes) for step in chain}
+        tables = {step: step.table_rows(self.nbytes) for step in chain}
         for batch in self.batches(rows):
             spans = {}
             for name in batch:
@@ -332,13 +332,13 @@ class HostModel:
                 row = is_right.argmin()
                 raise step.damage(step.keys[file[row]], fault.format(self._names[tensors[row]]))
 
-        require(part_sizes <= self._nbytes[tensors], "has too much for {}")
+        require(part_sizes <= self.nbytes[tensors], "has too much for {}")
         if not step.is_patch:
             # A manifest may claim any size, and no memory is to be touched on its word alone.
             _ = step.listing
 
         # A part as long as its tensor is the tensor itself, and is read into place.
-        has_records = part_sizes < self._nbytes[tensors]
+        has_records = part_sizes < self.nbytes[tensors]
         record_sizes = (reads.stored_end - reads.stored_begin)[has_records]
         record_offsets = (part_offsets + reads.stored_begin)[has_records]
         record_reads, records, record_begins = _joined_reads(
@@ -370,7 +370,7 @@ class HostModel:
 
     def _patch(self, tensors: Ints, records: Bytes, begins: Ints, sizes: Ints) -> NDArray[np.bool_]:
         """Apply each tensor's range of the records, and return whether that fitted it."""
-        rows = np.column_stack([self._begins[tensors], self._nbytes[tensors], begins, sizes])
+        rows = np.column_stack([self._begins[tensors], self.nbytes[tensors], begins, sizes])
         has_fitted = np.empty(len(tensors), bool)
         for dtype, alike in indices_by_key(self._dtypes[tensors]):
             has_fitted[alike] = _native.apply_records(
