@@ -22,7 +22,7 @@ from pydist.core.errors import RankError
 from pydist.core.job.messages import Ballot
 from pydist.core.planning.planner import Planner
 from pydist.core.planning.rank_work import RankWork
-from pydist.core.planning.routing import NCCL, Route, TransportOption
+from pydist.core.planning.routing import GLOO, NCCL, Route, TransportOption
 from pydist.core.planning.schedule import StagingBudget
 from pydist.core.planning.transforms import CAST, Transform
 from pydist.reshard.codecs.codec import RunTensors, prepare_with_peers
@@ -67,6 +67,9 @@ class Connections:
 
         self._avoided: set[tuple[int, Route]] = set()
         """Peers, each with a route by which a wrong value came."""
+        self._why_no_nccl: str | None = None
+        self.takes_nccl = False
+        """Whether this rank took part in NCCL's messages when it was last wired."""
         self._has_warned = False
         self._stream_bytes = 0
         self.wire_bytes = 0
@@ -162,7 +165,16 @@ class Connections:
     ) -> Topology:
         nodes = self._plan.nodes
         node = int(nodes[call.rank]) if call.rank < len(nodes) else 0
-        return topology_of(call, work, transform, accelerators, node, self._option, self._avoided)
+        return topology_of(
+            call,
+            work,
+            transform,
+            accelerators,
+            node,
+            self._option,
+            self._avoided,
+            has_nccl=self._why_no_nccl is None,
+        )
 
     def _claim_links(self, call: Collective, run: RunTensors, *, renew: bool) -> bool:
         """Collective. Let each direct transport claim links. Returns whether any have changed."""
@@ -170,7 +182,7 @@ class Connections:
         for position, kind in enumerate(direct_transports()):
             is_new = position == len(self._direct)
             if is_new:
-                self._direct.append(kind(self._unclaimed(), run))
+                self._direct.append(kind(self._unclaimed(), run, keeps_mapped=self._keep_mapped))
             if self._direct[position].claim(call, run, renew=renew or is_new):
                 have_changed = True
                 # Those after it were made for the links that it left before.
@@ -186,6 +198,7 @@ class Connections:
         """Collective. Open the staged links again, and keep the program if it fits them."""
         self._unwire()
         self._wiring = wire(call, topology, self._option, self._staging_bytes)
+        self.takes_nccl = self._wiring.takes(NCCL)
         if self._program and self._wiring.signature == self._wiring_signature:
             self._program.staging = self._wiring.staging
         else:
@@ -201,6 +214,8 @@ class Connections:
             direct.compile(run, self._program.encoder)
             setbacks += direct.setbacks
             direct.setbacks.clear()
+        if self._why_no_nccl and self._wiring.takes(GLOO):
+            setbacks.append(self._why_no_nccl)
         self._warn_once([*setbacks, *self._wiring.setbacks])
 
     def _warn_once(self, setbacks: Sequence[str]) -> None:
@@ -220,6 +235,18 @@ class Connections:
         wiring.close()
         with call.all_or_raise():
             self._warn_once(wiring.setbacks)
+
+    def give_up_nccl(self, reason: str) -> None:
+        """Not collective. From the next run on, this rank's links take gloo in NCCL's place."""
+        if self._why_no_nccl is None:
+            self._why_no_nccl = reason
+            self.drop()
+
+    def resize_staging(self, staging_bytes: int) -> None:
+        """Not collective. Give the next run's buffers that much. The scratch stays as it is."""
+        if staging_bytes != self._staging_bytes:
+            self._staging_bytes = staging_bytes
+            self.free_staging()
 
     # Running.
 

@@ -23,6 +23,7 @@ from pydist.reshard.started import (
 )
 from pydist.shell.background import capture
 from pydist.shell.groups import GroupLike
+from pydist.shell.nccl_settings import why_kernels_queue
 from pydist.shell.timeouts import Timeout, as_timedelta
 from pydist.weights.binding.binding import Weights, lease
 from pydist.weights.binding.lease import Lease
@@ -179,6 +180,13 @@ class Resharder:
             finally:
                 has_met.set()
                 is_set_up.set()
+
+        # To wait here for the end would be as safe, but peers may start only once this returns.
+        if gpus_of(leases) and (setting := why_kernels_queue()):
+            self._runner.give_up_nccl(
+                f"with {setting}, NCCL could deadlock beside your collectives; call run() in the "
+                "place of start(), or unset that"
+            )
 
         # Setting up a GPU can deadlock with the caller's own collectives, so the caller stays here.
         must_set_up = gpus_of(leases) and not self._runner.is_set_up

@@ -79,6 +79,10 @@ class Runner:
         return self._connections.is_set_up
 
     @property
+    def takes_nccl(self) -> bool:
+        return self._connections.takes_nccl
+
+    @property
     def comparison(self) -> Comparison:
         """This rank's part in comparing the plan's two ends, apart from any run."""
         if self._comparison is None:
@@ -344,6 +348,14 @@ class Runner:
             routes=connections.routes(),
             wire_bytes=connections.wire_bytes,
         )
+
+    def give_up_nccl(self, reason: str) -> None:
+        """Have this rank's links take gloo in NCCL's place, with a warning if there are any."""
+        self._connections.give_up_nccl(reason)
+
+    def resize_staging(self, staging_bytes: int) -> None:
+        """Give the next runs that much staging."""
+        self._connections.resize_staging(staging_bytes)
 
     def force_verify(self) -> None:
         """Have the next run on an accelerator verified, as the memory may have been asleep."""

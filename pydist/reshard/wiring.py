@@ -59,6 +59,9 @@ class Wiring:
         ]
         return routes, directions
 
+    def takes(self, route: Route) -> bool:
+        return any(transport.route == route for transport in self.transports)
+
     def close(self) -> None:
         for transport in self.transports:
             transport.close()

@@ -51,6 +51,11 @@ def deferring(deferred_calls: DeferredCalls) -> Iterator[None]:
         _deferred_calls.reset(token)
 
 
+def is_in_background() -> bool:
+    """Whether this thread is inside `deferring`, and so works beside the user's."""
+    return _deferred_calls.get() is not None
+
+
 def run_or_defer(call: Callable[[], object]) -> None:
     """Make a call now, or inside `deferring`, leave it for the user's thread.
 

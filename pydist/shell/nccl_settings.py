@@ -47,3 +47,19 @@ def nccl_settings() -> dict[str, str]:
     settings["NCCL_CUMEM_ENABLE"] = _switch("NCCL_CUMEM_ENABLE", default="1")
     settings["NCCL_P2P_DISABLE"] = _switch("NCCL_P2P_DISABLE", default="0")
     return settings
+
+
+def why_kernels_queue() -> str | None:
+    """The setting because of which this process's NCCL kernels run only in their launch order.
+
+    Such a kernel waits for its peers. If two threads launch them, the order differs from rank to
+    rank, and each GPU may wait for a kernel that is queued behind another on the next.
+    """
+    for name in (
+        "CUDA_DEVICE_MAX_CONNECTIONS",
+        "CUDA_LAUNCH_BLOCKING",
+        "NCCL_LAUNCH_ORDER_IMPLICIT",
+    ):
+        if os.environ.get(name, "").strip() == "1":
+            return f"{name}=1"
+    return None

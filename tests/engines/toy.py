@@ -54,7 +54,8 @@ class Engine:
         self.served.append({name: x.to("cpu", copy=True) for name, x in self.weights.items()})
 
     def run_on_workers(self, command):
-        report, self.has_slept = self._worker.handle(command, has_slept=self.has_slept), False
+        report = self._worker.handle(command, has_slept=self.has_slept)
+        self.has_slept &= command.name != "write"
         return [report]
 
     def trace(self, model, kept):

@@ -61,6 +61,23 @@ def test_a_pull_asks_no_more_of_the_host_for_larger_weights(rank, group, device)
             assert found["bytes_to_card"] + found["bytes_to_host"] < 1 << 16
 
 
+@pytest.mark.parametrize("keep_mapped", [False, True])
+@on_gpus("aa", "AA")
+def test_many_small_allocations_are_not_mapped_in_every_run(rank, group, device, keep_mapped):
+    """torch puts two of these tensors in an allocation."""
+    shapes = {f"w{number}": (1 << 18,) for number in range(24)}
+    src = pydist.TorchLayout(model=pydist.ModelSpec.from_shapes(shapes))
+    full = {name: torch.arange(1 << 18) + float(name[1:]) for name in shapes}
+    live = {name: (-tensor if rank else tensor).to(device) for name, tensor in full.items()}
+    sides = (None, live) if rank else (live, None)
+    plan = pydist.plan_reshard(src, src.with_ranks([1]))
+    with pydist.Resharder(plan, group=group, keep_mapped=keep_mapped) as sync:
+        route = sync.run(*sides).routes[1 - rank]
+        assert counted(sync.run, *sides)["ipc_opens"] == 0
+    assert route == ("direct pull" if keep_mapped else "CUDA IPC")
+    assert_same({name: tensor.cpu() for name, tensor in live.items()}, full)
+
+
 @on_gpus("ab", "AB")
 def test_nccl_asks_no_more_in_as_many_rounds(rank, group, device):
     for fp8 in (False, True):

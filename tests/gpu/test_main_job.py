@@ -47,13 +47,13 @@ def trainer(rank, device, full, port):
     return fully_shard(root, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, "cuda"))
 
 
-def job(rank, group, device, folder, port):
+def job(rank, group, device, folder, port, keep_mapped):
     full, pool = dict(pydist.load_checkpoint(folder, WHOLE, rank=0)), SleepingPool(device)
     module = trainer(rank, device, full, port) if rank < 2 else None
     shapes = ENGINE.shapes(rank) if rank > 1 else {}
     engine = {n: pool.empty(s, torch.bfloat16) for n, s in shapes.items() if n in MODEL.shapes}
     plan = pydist.plan_reshard(pydist.layout_of(module, model=MODEL, group=group), ENGINE)
-    with pydist.Resharder(plan, group=group) as resharder, torch.no_grad():
+    with pydist.Resharder(plan, group=group, keep_mapped=keep_mapped) as resharder, torch.no_grad():
         for _ in range(3):
             for tensor in module.parameters() if module else (full[name] for name in MODEL.shapes):
                 tensor.mul_(1.013)
@@ -69,9 +69,12 @@ def job(rank, group, device, folder, port):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "hosts", "route"), [("abab", "AAAA", "direct pull"), ("aabb", "AABB", "NCCL")]
+    ("gpus", "hosts", "route"),
+    [("abab", "AAAA", "direct pull"), ("abab", "AAAA", "CUDA IPC"), ("aabb", "AABB", "NCCL")],
 )
 def test_every_element_arrives(folder, gpus, hosts, route):
-    found = run_on_gpus(gpus, hosts, job, folder=folder, port=ranks.free_port())
+    """Its allocations are so small that they are pulled only if their mappings are kept."""
+    options = {"port": ranks.free_port(), "keep_mapped": route == "direct pull"}
+    found = run_on_gpus(gpus, hosts, job, folder=folder, **options)
     assert [routes for routes, _ in found] == [{route}] * 4
     assert sum(checked for _, checked in found) == 134_515_008

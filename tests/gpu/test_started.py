@@ -1,6 +1,8 @@
 """`start` beside the caller's own work on the GPU."""
 
+import os
 import threading
+import warnings
 from unittest import mock
 
 import pytest
@@ -75,3 +77,17 @@ def test_host_tensors_travel_through_the_callers_gpu(rank, group, device):
     torch.cuda.set_device(device)
     place = device if rank else torch.device("cpu")
     assert OneToOne(group).step(place, 0, started=True) == "NCCL"
+
+
+@on_gpus("ab", "AB")
+def test_a_start_keeps_nccl_out_of_a_queue_that_it_shares_with_the_caller(rank, group, device):
+    pair = OneToOne(group)
+    assert pair.step(device, 0, started=True) == "NCCL"
+    if rank == 0:
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    assert pair.step(device, 1) == "NCCL"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [pair.step(device, first, started=True) for first in (2, 3)] == ["gloo"] * 2
+    if rank == 0:
+        (warning,) = caught
+        assert "CUDA_DEVICE_MAX_CONNECTIONS=1, NCCL could deadlock" in str(warning.message)

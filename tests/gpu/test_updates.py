@@ -1,5 +1,7 @@
 """`connect_engines` on GPUs, into an engine of plain tensors in another process."""
 
+import os
+import threading
 import warnings
 from unittest import mock
 
@@ -10,7 +12,8 @@ import pydist
 from pydist import RankError
 from pydist.copy import kernels
 from pydist.reshard.codecs.gpu_pages import GpuComparer
-from pydist.reshard.transports import nccl, topology
+from pydist.reshard.transports import cuda_driver, nccl, topology
+from pydist.serving.trainer import connect
 from pydist.serving.worker import sync
 from tests import card
 from tests.delta import stepped
@@ -119,6 +122,62 @@ def test_an_engine_holds_no_staging_between_updates(rank, group, device):
         for seed in (1, 2, 3):
             assert update(engines, weights, seed, started=True) == ("NCCL", [])
         toy.over(group)
+
+
+@pytest.mark.parametrize("connections", ["1", "8"])
+@on_gpus("ab", "AB")
+def test_a_started_update_neither_allocates_nor_queues_beside_the_caller(
+    rank, group, device, connections
+):
+    if rank:
+        (engine := engine_on(device)).serve(group)
+        assert_same(engine.served[-1], toy.values(3))
+        return
+    connecting, weights = trainer_on(group, device)
+    with connecting as engines:
+        update(engines, weights, 1)
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = connections
+        in_main_thread = {"_allocate": set(), "post": set()}
+
+        def noting(owner, name):
+            real = getattr(owner, name)
+
+            def call(*arguments):
+                in_main_thread[name].add(threading.current_thread() is threading.main_thread())
+                return real(*arguments)
+
+            return mock.patch.object(owner, name, call)
+
+        with noting(cuda_driver, "_allocate"), noting(nccl.Communicator, "post"):
+            for seed in (2, 3):
+                assert update(engines, weights, seed, started=True) == ("NCCL", [])
+    assert in_main_thread == {"_allocate": {True}, "post": {connections == "1"}}
+
+
+@pytest.mark.parametrize("staging_bytes", [None, 1 << 17])
+@on_gpus("ab", "AB")
+def test_staging_grows_only_after_a_sleep_and_only_by_default(rank, group, device, staging_bytes):
+    if rank:
+        engine = engine_on(device)
+        for has_slept in (False, True, False):
+            engine.has_slept = has_slept
+            engine.serve(group)
+        engine.serve(group)
+        for seed, served in zip((1, 2, 3), engine.served, strict=True):
+            assert_same(served, toy.values(seed))
+        return
+    mock.patch.object(connect, "STAGING_BYTES", 1 << 17).start()
+    connecting, weights = trainer_on(group, device, staging_bytes=staging_bytes)
+    messages = []
+    with connecting as engines:
+        for seed in (1, 2, 3):
+            for name, tensor in toy.values(seed).items():
+                weights[name].copy_(tensor)
+            messages.append(engines.update().transfer.messages)
+            toy.over(group)
+    awake, asleep, awake_again = messages
+    assert awake == awake_again > 8
+    assert asleep == awake if staging_bytes else asleep <= 2
 
 
 @simulated

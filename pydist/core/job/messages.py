@@ -14,7 +14,7 @@ from pydist.core.errors import PydistError, RankError, explain
 
 T = TypeVar("T")
 
-PROTOCOL = 9
+PROTOCOL = 10
 """Raise it with any change to what ranks say to one another, or to how they cut their streams."""
 
 

@@ -5,8 +5,9 @@ call late.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,9 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.utils import nccl
 
+from pydist._patching import replaced_in_this_thread
+from pydist.integrations.vllm import compat
+from pydist.integrations.vllm.compat import VLLM
 from pydist.integrations.vllm.drafts import drafts_of
 from pydist.integrations.vllm.receiver import VllmReceiver
 from pydist.serving.protocol.commands import Command, WorkerReport
@@ -94,6 +98,15 @@ def start_weight_update(vllm_worker: Any) -> None:
         start()
 
 
+def _kv_cache_left_mapped() -> AbstractContextManager[None]:
+    """In this block, vLLM does not unmap its KV cache to make room for a reload by layers."""
+    release = VLLM.find(compat.RELEASE_KV_CACHE)
+    if release is None:
+        return nullcontext()
+    owner = sys.modules[release.__module__]
+    return replaced_in_this_thread(owner, release.__name__, lambda *_, **__: False)
+
+
 def handle_command(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
     """Handle a command's JSON, and return the fields of a `WorkerReport`.
 
@@ -106,7 +119,8 @@ def handle_command(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object
         worker = _worker_for(vllm_worker, command.adapter)
         with ExitStack() as stack:
             if command.name == "write" and not command.adapter:
-                start_weight_update(vllm_worker)
+                with _kv_cache_left_mapped() if worker.writes_in_place else nullcontext():
+                    start_weight_update(vllm_worker)
                 stack.callback(vllm_worker.finish_weight_update)
             # Newer versions pin NCCL's variables, and the trainer would not have the same.
             unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", nullcontext)

@@ -52,6 +52,8 @@ ASK_ONE_CORE = "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async"
 SET_WEIGHT_VERSION = f"{_CORE}:EngineCore.set_weight_version"
 """Some older versions cannot label their outputs."""
 LEND_KV_CACHE = f"{_CORE}:EngineCore._set_kv_cache_reclaimable"
+RELEASE_KV_CACHE = "vllm.v1.worker.extensible_kv_cache:_release_for_weight_update"
+"""It is there only for speed, and only since 0.35."""
 
 _LORA_MANAGER = "vllm.lora.model_manager:LoRAModelManager"
 _MODELS = "vllm.entrypoints.openai.models.serving"

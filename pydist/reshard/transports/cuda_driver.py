@@ -9,6 +9,7 @@ import ctypes
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -72,8 +73,51 @@ def _give_back(function: str, address: int, device: torch.device) -> None:
     run_or_defer(call)
 
 
+class Reserve:
+    """Memory for a sync in the background, which the user's thread allocates beforehand.
+
+    An allocation keeps the kernels before it from running beside those after it. In a background
+    thread, beside the user's own collectives, that can deadlock.
+    """
+
+    def __init__(self) -> None:
+        self._wanted: list[tuple[int, torch.device]] = []
+        """The size and the device of all that the last sync allocated."""
+        self._ready: dict[tuple[int, torch.device], list[Tensor]] = {}
+
+    def fill(self) -> None:
+        """Allocate what the last sync did, as far as there is room."""
+        with suppress(OSError):
+            for wanted in self._wanted:
+                self._ready.setdefault(wanted, []).append(_allocate(*wanted))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The block of one sync, in which `allocate` takes from here. What is left is freed."""
+        self._wanted = []
+        token = _reserve.set(self)
+        try:
+            yield
+        finally:
+            _reserve.reset(token)
+            self._ready = {}
+
+    def take(self, nbytes: int, device: torch.device) -> Tensor:
+        self._wanted.append((nbytes, device))
+        ready = self._ready.get((nbytes, device))
+        return ready.pop() if ready else _allocate(nbytes, device)
+
+
+_reserve: ContextVar[Reserve | None] = ContextVar("reserve", default=None)
+
+
 def allocate(nbytes: int, device: torch.device) -> Tensor:
     """Allocate outside torch's allocator, so the memory can be shared and no cache keeps it."""
+    reserve = _reserve.get()
+    return reserve.take(nbytes, device) if reserve else _allocate(nbytes, device)
+
+
+def _allocate(nbytes: int, device: torch.device) -> Tensor:
     rounded_bytes = round_up(nbytes, _BLOCK_BYTES)
     with _context_of(device):
         try:

@@ -5,7 +5,8 @@ Reports and warnings call this route "direct pull". It needs no staging buffer a
 Each sender describes its tensors to each receiver on its host in a `MemoryHandle`. The receiver
 maps the allocations that the handle names, checks a few test bytes, and compiles one copy out of
 all its senders. Each direction of a link is decided by itself, and one that cannot be read
-directly is left to the other transports.
+directly is left to the other transports. So is one whose many small allocations would take longer
+to map than to stage.
 
 A mapping keeps memory alive after its owner has freed it, and goes on giving the old values. So
 every run begins with each sender looking at its allocations again, and ends with no mapping left,
@@ -38,6 +39,10 @@ _DERIVED = -1
 """In a handle's members, the buffer number of the tensor that the sender's codec has derived."""
 _DERIVED_ITEM_BYTES = 4
 _MEMBER_COLUMNS = 4
+_BYTES_PER_MAPPING = 32 << 20
+"""On an H100, to open and close a mapping of GPU memory takes as long as to stage this much."""
+_FREE_MAPPINGS = 4
+"""To set a link's staging up takes as long as these."""
 
 
 class MemoryHandle(NamedTuple):
@@ -246,6 +251,13 @@ class HandleExporter:
         )
 
 
+def _pays(handle: MemoryHandle) -> bool:
+    """Whether to map a handle's regions for one run is faster than to stage what they hold."""
+    mappings = sum(region.kind == "cuda" for region in handle.regions)
+    read_bytes = int(Views(np.array(handle.views, np.int64)).nbytes.sum())
+    return mappings <= _FREE_MAPPINGS + read_bytes // _BYTES_PER_MAPPING
+
+
 _RegionBases: TypeAlias = list[tuple[torch.device, int]]
 """For each region of a handle, the device and the address at which this rank has mapped it."""
 
@@ -312,8 +324,9 @@ class DirectRead(DirectTransport):
 
     route = PULL
 
-    def __init__(self, topology: Topology, run: RunTensors) -> None:
-        super().__init__(topology, run)
+    def __init__(self, topology: Topology, run: RunTensors, *, keeps_mapped: bool) -> None:
+        super().__init__(topology, run, keeps_mapped=keeps_mapped)
+        self._keeps_mapped = keeps_mapped
         self._topology = topology
         self._rank = run.work.rank
 
@@ -394,7 +407,9 @@ class DirectRead(DirectTransport):
         outgoing: dict[int, list[MemoryHandle]] = {}
         for peer in self._possible_receivers:
             outcome = self._exporter.handle_for(peer, run)
-            outgoing[peer] = [outcome] if isinstance(outcome, MemoryHandle) else []
+            outgoing[peer] = []
+            if isinstance(outcome, MemoryHandle) and (self._keeps_mapped or _pays(outcome)):
+                outgoing[peer].append(outcome)
             if isinstance(outcome, str):
                 self.setbacks.append(f"on rank {self._rank}, {outcome}")
         incoming = call.exchange(outgoing, self._possible_senders, list[MemoryHandle])

@@ -71,11 +71,11 @@ class Topology(NamedTuple):
 
 
 def _own_location(
-    call: Collective, accelerators: Sequence[torch.device], node: int
+    call: Collective, accelerators: Sequence[torch.device], node: int, *, has_nccl: bool
 ) -> tuple[Location, torch.device]:
     """Where this rank runs, and the device for its staging."""
     backend = None
-    if call.group is not None:
+    if call.group is not None and has_nccl:
         backend = device_backend(call.group, accelerators[0] if accelerators else get_device(0))
 
     # A rank whose tensors are on the host may still reach a GPU's rank through its own GPU.
@@ -157,16 +157,19 @@ def topology_of(
     node: int,
     option: TransportOption,
     avoided: Set[tuple[int, Route]],
+    *,
+    has_nccl: bool = True,
 ) -> Topology:
     """Collective. Find this rank's links and their routes.
 
     `accelerators` hold this rank's tensors. `avoided` has peers, each with a route to skip.
+    Without `has_nccl`, none of this rank's links takes NCCL.
     """
     streams = streams_of(work, transform)
     with call.all_or_raise() as ballot:
         own_ends, balance = _link_ends(call.rank, streams)
         ballot.vote("balance", (call.rank, balance))
-        own_location, device = _own_location(call, accelerators, node)
+        own_location, device = _own_location(call, accelerators, node, has_nccl=has_nccl)
         ballot.vote("location", (call.rank, own_location))
     if sum(balance for _, balance in ballot.values("balance", tuple[int, int])) != 0:
         _refuse_links(call, own_ends)

@@ -78,7 +78,8 @@ class DirectTransport(Transport, ABC):
     8. `unmap`, on each rank alone, after each run unless mappings are to be kept.
     """
 
-    def __init__(self, topology: Topology, run: RunTensors) -> None:
+    def __init__(self, topology: Topology, run: RunTensors, *, keeps_mapped: bool) -> None:
+        """`keeps_mapped` says that a mapping serves many runs, and not one."""
         self.peers = set()
         self.setbacks: list[str] = []
         """Why some links could not take this route. The caller reports these and clears them."""

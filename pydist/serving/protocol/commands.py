@@ -107,6 +107,8 @@ class Invitation(Frozen):
     seconds: float
     """The timeout of each wait on the connection."""
     staging_bytes: int
+    may_grow_staging: bool = False
+    """Whether an update may take more staging, where a sleep has left every GPU room for it."""
     keep_mapped: bool = False
     delta: bool = False
     allow_different: tuple[str, ...] = ()

@@ -91,7 +91,7 @@ def connect_engines(
     address: str | None = None,
     port: int | None = None,
     api_key: ApiKey = None,
-    staging_bytes: int = STAGING_BYTES,
+    staging_bytes: int | None = None,
     timeout: Timeout = timedelta(minutes=10),
     keep_mapped: bool = False,
     delta: bool = False,
@@ -118,6 +118,8 @@ def connect_engines(
         api_key: The servers' key, or a mapping from URL to key. By default, and for a URL that
             the mapping lacks, PYDIST_API_KEY. For SGLang it is the admin key.
         staging_bytes: The most that a rank holds beyond its weights, for each kind of engine.
+            By default 256 MiB, or after the engines have slept, up to an eighth of a GPU's free
+            memory and 4 GiB.
         timeout: A rank or an engine that stalls is an error within this time, in seconds or as a
             timedelta.
         keep_mapped: As for `Resharder`, for workers on the trainer's hosts.
@@ -145,7 +147,10 @@ def connect_engines(
     with collective(group, "connect_engines", limit) as channel:
         with channel.all_or_raise() as ballot:
             slot_name = _slot_name(checked_lora_mode(lora), adapter_name)
-            staging_bytes = as_int(staging_bytes, "staging_bytes", least=1)
+            ballot.vote("may grow staging", staging_bytes is None)
+            staging_bytes = as_int(
+                STAGING_BYTES if staging_bytes is None else staging_bytes, "staging_bytes", least=1
+            )
             listed = listed_engines(engines)
             megatron_chunks = megatron.chunks_of(megatron.as_one_module(weights))
             if megatron_chunks and not (layout or model):
@@ -175,6 +180,7 @@ def connect_engines(
                 ballot.vote("rendezvous", (address, store.port, secrets.token_hex(16)))
         for option in ("adapter_name", "delta", "allow_different", "allow_adapters"):
             ballot.require_same(option)
+        may_grow_staging = all(ballot.values("may grow staging", bool))
         address, port, secret = ballot.tally("rendezvous", tuple[str, int, str])[0]
 
         sharded = ShardedModel(
@@ -207,6 +213,7 @@ def connect_engines(
                 store=store,
                 secret=secret,
                 staging_bytes=staging_bytes,
+                may_grow_staging=may_grow_staging,
                 keep_mapped=bool(keep_mapped),
                 delta=bool(delta),
                 timeout=limit,

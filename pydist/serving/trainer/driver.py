@@ -405,6 +405,7 @@ class Driver:
             world_size=self._size + len(step.workers),
             seconds=options.connection_seconds,
             staging_bytes=options.staging_bytes,
+            may_grow_staging=options.may_grow_staging,
             keep_mapped=options.keep_mapped,
             delta=options.delta,
             allow_different=options.allow_different,

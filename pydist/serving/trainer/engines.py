@@ -18,6 +18,7 @@ from pydist.reshard.started import (
     require_waited,
     wait_if_forgotten,
 )
+from pydist.reshard.transports.cuda_driver import Reserve
 from pydist.serving.http import ApiKey
 from pydist.serving.protocol.commands import InFlight, Owner
 from pydist.serving.protocol.coordinator import UpdateOutcome
@@ -64,6 +65,7 @@ class Engines:
         """The coordinator's name for each engine. Two URLs of one server have the same name."""
         self._warned: set[str] = set()
         self._started: Work[UpdateReport] | None = None
+        self._reserve = Reserve()
 
     def _require_ready(self) -> Driver:
         """The driver, unless these Engines are closed, or a start has not been waited for."""
@@ -158,7 +160,8 @@ class Engines:
         """Begin an `update`, and return a handle with `done()` and `wait()`. Collective.
 
         Until `wait` returns, the weights may be read but not changed. The update has ended when
-        this returns if an `LLM` is in this process, or if it must first set up a GPU's connections.
+        this returns if an `LLM` is in this process, if it must first set up a GPU's connections,
+        or if it takes NCCL under a setting such as CUDA_DEVICE_MAX_CONNECTIONS=1.
 
         Args:
             version, in_flight, keep_kv_cache, drain_timeout, max_unavailable, verify: As for
@@ -200,6 +203,7 @@ class Engines:
         if has_local_engine or (gpus_of(leases) and not driver.is_settled):
             self._started = Work(capture(update), leases, [])
         else:
+            self._reserve.fill()
             guard.install()  # The update's own thread cannot.
             self._started = in_background(self._group, leases, update)
         return self._started
@@ -260,7 +264,8 @@ class Engines:
         guard: SignalGuard,
     ) -> UpdateReport:
         """Collective. The work of `update` and of `start`."""
-        outcome, report = self._roll_out(driver, bind, options, guard)
+        with self._reserve.in_use():
+            outcome, report = self._roll_out(driver, bind, options, guard)
         if outcome.failures:
             raise _update_error(outcome.failures)
         return report

@@ -51,6 +51,7 @@ class TrainerOptions:
     allow_adapters: tuple[str, ...]
     adapter: str = ""
     """The name under which engines serve the trainer's LoRA adapter, or "" for the base model."""
+    may_grow_staging: bool = False
 
     @property
     def spare_seconds(self) -> float:

@@ -118,6 +118,11 @@ class Audit:
         self._repacked_transfers: Ints | None = None
         """The direct route's transfers into repacked weights, once an update has shown them."""
 
+    @property
+    def has_repacked(self) -> bool:
+        """Whether an update has shown weights that the engine repacks."""
+        return bool(self._seal.repacked)
+
     def _live_weights(self, views: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return self._receiver.live_weights() if isinstance(self._receiver, ShowsWeights) else views
 

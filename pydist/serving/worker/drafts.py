@@ -177,6 +177,11 @@ class DraftingSync(EngineSync):
     def is_settled(self) -> bool:
         return super().is_settled and all(part.sync.is_settled for part in self._draft_syncs)
 
+    @property
+    def writes_in_place(self) -> bool:
+        drafts_do = all(part.sync.writes_in_place for part in self._draft_syncs)
+        return super().writes_in_place and drafts_do and not self._untrained
+
     def prefetch(self, tensors: BoundTensors | None) -> Callable[[], None]:
         calls = [super().prefetch(tensors)]
         for part in self._draft_syncs:

@@ -19,7 +19,6 @@ from pydist._warnings import warn
 from pydist.copy.flat.params import allocate
 from pydist.copy.table import has_engine
 from pydist.core.dtypes import itemsize
-from pydist.core.errors import PydistError
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
@@ -27,7 +26,6 @@ from pydist.core.models.block_fp8 import BlockFp8
 from pydist.core.models.spec import ModelSpec
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, join_reports
-from pydist.core.planning.summary import in_units
 from pydist.reshard.runner import Runner
 from pydist.serving.protocol.calibration import (
     CALIBRATION,
@@ -49,15 +47,15 @@ from pydist.serving.worker.coverage import (
 )
 from pydist.serving.worker.mirrors import Mirrors
 from pydist.serving.worker.receiver import Calibrated, Receiver
+from pydist.serving.worker.room import free_bytes, spare_staging_bytes, staging_that_fits
 from pydist.serving.worker.source import TrainerModel
 from pydist.shell import communicator
 from pydist.shell.collective import Collective, collective
 from pydist.shell.connection import Connection
 from pydist.shell.devices import device_identity, get_current_device
 from pydist.shell.identity import host_identity
+from pydist.shell.nccl_settings import why_kernels_queue
 from pydist.weights.binding.binding import BoundTensors
-
-_LEAST_STAGING_BYTES = 16 << 20
 
 
 def _bytes_of(model: ModelSpec, names: Sequence[str]) -> int:
@@ -93,34 +91,6 @@ def _whole_layout(
     if scheme and coded:
         return layout.quantized(scheme.model_copy(update={"only": coded}))
     return layout
-
-
-def _free_bytes(device: torch.device, wanted: int) -> int:
-    """A GPU's free memory. If that is under `wanted`, torch's cache is given back first.
-
-    Staging and NCCL cannot use what torch has cached.
-    """
-    free, _ = torch.cuda.mem_get_info(device)
-    if free < wanted:
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(device)
-    return free
-
-
-def _staging_that_fits(receiver: Receiver, wanted: int, other_bytes: int) -> int:
-    """How much staging a worker's GPU has room for. Warns of less, and refuses too little."""
-    free = _free_bytes(receiver.device, wanted + other_bytes)
-    left = free - other_bytes
-    if left >= wanted:
-        return wanted
-    fact = (
-        f"its GPU has {in_units(free)} free, and an update wants {in_units(wanted + other_bytes)}; "
-        f"lower {receiver.memory_option}"
-    )
-    if left < _LEAST_STAGING_BYTES:
-        raise PydistError(fact)
-    warn(f"{fact}. It makes do with less staging, which is slower", RuntimeWarning)
-    return left * 3 // 4
 
 
 class _Meeting(NamedTuple):
@@ -227,6 +197,9 @@ class EngineSync:
             self._limits += limits
         self._doubts = answers.values("doubt", str)
         self._has_gpus = set(meeting.workers.values()) != {"cpu"}
+        self._staging_bytes = staging_bytes
+        self._may_grow_staging = invitation.may_grow_staging and self._has_gpus
+        self._device = source.device if source else device
         slow_causes = answers.values("slow cause", str)
         if source and slow_causes:
             spite = ", in spite of delta" if invitation.delta else ""
@@ -267,7 +240,7 @@ class EngineSync:
             self._audit.plan_ahead()
         if self._has_gpus and meeting.spans_hosts:
             for runner in self._runners():
-                runner.start_nccl(source.device if source else device)
+                runner.start_nccl(self._device)
 
     def _runners(self) -> list[Runner]:
         direct = [self._direct] if self._direct else []
@@ -304,7 +277,7 @@ class EngineSync:
                 other_bytes = batch_bytes + (
                     communicator.most_bytes() if meeting.spans_hosts else 0
                 )
-                staging_bytes = _staging_that_fits(receiver, staging_bytes, other_bytes)
+                staging_bytes = staging_that_fits(receiver, staging_bytes, other_bytes)
                 self._wanted_bytes = staging_bytes + other_bytes
         return staging_bytes
 
@@ -334,8 +307,18 @@ class EngineSync:
 
     @property
     def is_settled(self) -> bool:
-        """Whether a run now sets little up, and frees its staging only once."""
+        """Whether a run now may go on beside the trainer's own collectives.
+
+        It must set little up, free its staging only once, and have no kernel queue up with theirs.
+        """
+        if why_kernels_queue() and any(runner.takes_nccl for runner in self._runners()):
+            return False
         return self._runs > 0 and len(self._batches) < 2
+
+    @property
+    def writes_in_place(self) -> bool:
+        """Whether a worker's update is known to need no memory beyond its staging."""
+        return self._runs > 0 and not self._batches and not self._audit.has_repacked
 
     def prefetch(self, tensors: BoundTensors | None) -> Callable[[], None]:
         """With `delta`, the collective call that takes in the patches before `run`.
@@ -362,12 +345,14 @@ class EngineSync:
         if self._limits:
             self._require_scales_to_fit(tensors)
         if receiver and self._wanted_bytes:
-            _free_bytes(receiver.device, self._wanted_bytes)
+            free_bytes(receiver.device, self._wanted_bytes)
 
         reports = []
         if self._direct:
             if has_slept:
                 self._direct.force_verify()
+            if self._may_grow_staging:
+                self._direct.resize_staging(self._staging_for_update(has_slept=has_slept))
             reports.append(self._send_direct(self._direct, tensors, verify))
         for layout, runner in self._batches:
             reports.append(self._send_batch(layout, runner, tensors, verify))
@@ -385,6 +370,13 @@ class EngineSync:
         """Collective. Why any worker cannot be said to hold `tensors`. Nothing is written."""
         with collective(self._connection, "Engines.verify") as channel:
             return self._audit.compare(channel, tensors)
+
+    def _staging_for_update(self, *, has_slept: bool) -> int:
+        """Collective. After a sleep, an engine's KV cache most often still leaves its GPU empty."""
+        with self._all_or_raise() as ballot:
+            is_serving = self._receiver is not None and not has_slept
+            ballot.vote("spare", 0 if is_serving else spare_staging_bytes(self._device))
+        return max(self._staging_bytes, min(ballot.values("spare", int)))
 
     def _require_scales_to_fit(self, tensors: BoundTensors | None) -> None:
         """Collective. Refuse weights that the workers' static scales were not calibrated for."""

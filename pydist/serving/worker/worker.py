@@ -41,6 +41,11 @@ class Worker:
         """The worker's rank on its connection."""
         self._prefetching: Future[None] | None = None
 
+    @property
+    def writes_in_place(self) -> bool:
+        """Whether the next write is known to need no memory beyond its staging."""
+        return self._sync is not None and self._sync.writes_in_place
+
     def handle(self, command: Command, *, has_slept: bool = False) -> WorkerReport:
         """Carry out a join, stage, write, verify or leave. A failure is reported, and not raised.
 
