@@ -8,11 +8,13 @@ import importlib
 import os
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
+from statistics import median
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -97,6 +99,13 @@ def _with_fastest(times: dict[str, float]) -> float:
     )
 
 
+def _note_busy(call: Callable[[], object], seconds: list[float]) -> None:
+    """Make a call, and note how long this process's threads ran for it."""
+    began = time.process_time()
+    call()
+    seconds.append(time.process_time() - began)
+
+
 def _saving(rank: int) -> None:
     """Time the saves. The first of ours and the first of DCP's stay for the loads."""
     state, tensors = _trainer()
@@ -125,10 +134,15 @@ def _saving(rank: int) -> None:
     for name, writer in writers.items():
         for threads in (1, 4):
             contenders[f"{name} x{threads}"] = partial(theirs, writer, threads)
-    times = medians(contenders, _REPEATS, pydist.barrier)
+    busy: dict[str, list[float]] = {name: [] for name in contenders}
+    noting = {name: partial(_note_busy, contenders[name], busy[name]) for name in contenders}
+    times = medians(noting, _REPEATS, pydist.barrier)
     if rank == 0:
+        busy_seconds = {name: median(seconds[1:]) for name, seconds in busy.items()}
         report("a save to a bucket: times DCP's fastest", _with_fastest(times), least=2)
         report("the same, over a plain upload", times["ours"] / times[_PLAIN])
+        report("DCP's least time on a rank's cores, times ours", _with_fastest(busy_seconds))
+        print(f"    on a rank's cores: {in_ms(busy_seconds)}")
         memory = f"{max(peaks) >> 20} MiB more on a rank"
         print(f"    {in_ms(times)}; {2 * own_bytes / 1e9:.2f} GB; {memory}", flush=True)
 

@@ -160,7 +160,7 @@ Error cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t s, unsigned) {
 
 Error cudaEventQuery(cudaEvent_t event) {
   auto [stream, count] = *(Event*)event;
-  return !stream || stream->run_to(count) ? kOk : cudaErrorNotReady;
+  return !stream || stream->run_to(count) ? waited() : cudaErrorNotReady;
 }
 
 Error cudaEventSynchronize(cudaEvent_t event) {

@@ -251,11 +251,15 @@ class HandleExporter:
         )
 
 
+def most_mappings(read_bytes: int) -> int:
+    """With more allocations than this, a link's GPU memory is faster staged than mapped."""
+    return _FREE_MAPPINGS + read_bytes // _BYTES_PER_MAPPING
+
+
 def _pays(handle: MemoryHandle) -> bool:
-    """Whether to map a handle's regions for one run is faster than to stage what they hold."""
-    mappings = sum(region.kind == "cuda" for region in handle.regions)
+    """Whether a handle's regions are worth mapping for a single run."""
     read_bytes = int(Views(np.array(handle.views, np.int64)).nbytes.sum())
-    return mappings <= _FREE_MAPPINGS + read_bytes // _BYTES_PER_MAPPING
+    return sum(region.kind == "cuda" for region in handle.regions) <= most_mappings(read_bytes)
 
 
 _RegionBases: TypeAlias = list[tuple[torch.device, int]]
