@@ -38,7 +38,7 @@ from pydist.core.planning.rank_work import LocalShard
 from pydist.reshard.codecs.codec import RunTensors
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.runner import Runner
-from pydist.shell.background import SerialQueue
+from pydist.shell.background import SerialQueue, run_in_thread
 from pydist.shell.collective import Collective
 from pydist.weights.binding.binding import BoundTensors, Weights
 
@@ -239,11 +239,13 @@ class _BatchWriter:
         self._queue = SerialQueue()
         self._writes: deque[Future[None]] = deque()
         self._stream: FileStream | None = None
+        self._finishing: Future[None] | None = None
+        """The end of the last file, which a store or a disk takes long over. The next goes on."""
         self._has_failed = False
 
     def lay_out(self, batch: WriteBatch) -> dict[str, Tensor]:
         """Wait for a free buffer. Returns the batch's runs as tensors in it, to be filled."""
-        self.wait(unfinished=1)
+        self._await_writes(unfinished=1)
         return runs_in(self._buffers[0], batch)
 
     def start_writing(self, batch: WriteBatch, shards: Sequence[StoredPath]) -> Tensor:
@@ -256,14 +258,25 @@ class _BatchWriter:
         self._buffers.rotate()
         return written
 
-    def wait(self, unfinished: int = 0) -> None:
+    def _await_writes(self, unfinished: int) -> None:
         """Wait until at most so many batches are unwritten, and raise any write's failure."""
         while len(self._writes) > unfinished:
             self._writes.popleft().result()
 
+    def _await_last_file(self) -> None:
+        if self._finishing is not None:
+            self._finishing.result()
+
+    def wait(self) -> None:
+        """Wait until every file is durable, or raise why one is not."""
+        self._await_writes(unfinished=0)
+        self._await_last_file()
+
     def close(self) -> None:
-        """Wait for the thread, and close the file that a failure may have left open."""
+        """Wait for the threads, and close the file that a failure may have left open."""
         self._queue.wait()
+        if self._finishing is not None:
+            self._finishing.exception()
         if self._stream is not None:
             self._stream.abandon()
 
@@ -279,9 +292,18 @@ class _BatchWriter:
                 self._stream = shards[extent.file].open_stream()
             self._stream.append(buffer.data[extent.in_batch])
             if extent.is_last:
-                self._stream.finish()
+                self._await_last_file()
+                self._finishing = run_in_thread(partial(_finish, self._stream), daemon=False)
                 self._stream = None
         self._has_failed = False
+
+
+def _finish(stream: FileStream) -> None:
+    try:
+        stream.finish()
+    except BaseException:
+        stream.abandon()
+        raise
 
 
 def _aligned_buffer(nbytes: int) -> Tensor:
