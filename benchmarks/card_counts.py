@@ -4,8 +4,10 @@ These are predictions. Two small runs on the simulated card, of which one has mo
 count as a fixed part and a part for each round. The real plans give the rounds.
 """
 
+import importlib
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +25,6 @@ from pydist.core.planning.schedule import (
 )
 from pydist.reshard.executor.program import private_routes
 from pydist.reshard.transports.direct_read import most_mappings
-from tests.gpu.cards import run_on_gpus
-from tests.gpu.test_costs import costs
 
 _LLAMA_8B = LLAMA_70B | {
     "hidden_size": 4096,
@@ -71,8 +71,15 @@ class _Job(NamedTuple):
 
 
 def _small_runs(rank: int, group: Any, device: Any, **options: Any) -> list[list[int]]:
+    costs = importlib.import_module("tests.gpu.test_costs").costs
     found = [costs(group, device, rows, **options) for rows in _SMALL_ROWS]
     return [[counts[name] for name in _COLUMNS] for counts in found]
+
+
+def _small_counts(gpus: str, hosts: str, options: Mapping[str, object]) -> list[list[int]]:
+    """The receiver's counts in the two small runs. Each rank has a letter in each string."""
+    cards = importlib.import_module("tests.gpu.cards")
+    return list(cards.run_on_gpus(gpus, hosts, _small_runs, **options)[1])
 
 
 def _small_job(rows: int, *, fp8: bool) -> _Job:
@@ -81,7 +88,7 @@ def _small_job(rows: int, *, fp8: bool) -> _Job:
     return _Job.of(layout, layout, pydist.BlockFp8(only="*") if fp8 else None)
 
 
-def _on_line(counts: list[list[int]], sizes: list[float], size: float) -> Any:
+def _on_line(counts: list[list[int]], sizes: list[int], size: float) -> Any:
     """The counts at `size`, on the line through those at two smaller sizes."""
     first, second = np.array(counts)
     return first + np.maximum(second - first, 0) * (size - sizes[0]) / (sizes[1] - sizes[0])
@@ -113,10 +120,8 @@ def _count_dense(*, fp8: bool) -> None:
     for verify in (False, True):
         kind = ("FP8" if fp8 else "bf16") + (", verified" if verify else "")
         options = {"fp8": fp8, "verify": verify, "staging_bytes": _SMALL_STAGING_BYTES}
-        _print(
-            f"{kind}, either by direct pull", run_on_gpus("aa", "AA", _small_runs, **options)[1][1]
-        )
-        counts = run_on_gpus("ab", "AB", _small_runs, **options)[1]
+        _print(f"{kind}, either by direct pull", _small_counts("aa", "AA", options)[1])
+        counts = _small_counts("ab", "AB", options)
         for (label, staging_bytes), count in rounds.items():
             route = f"NCCL with {staging_bytes >> 20} MiB, {count} rounds"
             _print(f"{kind}, {label}, {route}", _on_line(counts, small, count))
@@ -128,7 +133,7 @@ def _count_delta() -> None:
     small = [_small_job(rows, fp8=False).received_bytes for rows in _SMALL_ROWS]
     for verify in (False, True):
         options = {"delta": True, "verify": verify, "staging_bytes": _SMALL_DELTA_STAGING_BYTES}
-        counts = run_on_gpus("ab", "AB", _small_runs, **options)[1]
+        counts = _small_counts("ab", "AB", options)
         for label, job in jobs.items():
             nbytes = job.received_bytes
             calls = _on_line(counts, small, nbytes * _SMALL_DELTA_STAGING_BYTES / STAGING_BYTES)

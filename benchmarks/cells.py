@@ -72,7 +72,7 @@ class Row:
         peers: Mapping[str, Call] | None = None,
         *,
         before: Call = lambda: None,
-        repeats: int = 3,
+        repeats: int = 5,
     ) -> Cell:
         """Time and print a cell. The contenders take turns, and `before` precedes each turn.
 

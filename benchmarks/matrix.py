@@ -31,7 +31,7 @@ from benchmarks.cells import Later, Row
 from benchmarks.measure import check
 
 _PATCHES = 11
-_REPEATS = 3
+_REPEATS = 5
 _CHANGED_SHARE = 0.01
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE")
 _CONVERT = """
@@ -152,7 +152,6 @@ def _checkpoints(bench: _Bench) -> None:
         lambda: pydist.load_checkpoint(bench.folder, engine, into=shard),
         shard.values(),
         {"safe_open with slicing": slicing},
-        repeats=5,
     )
     row.goal("dense", "load_checkpoint, times safe_open with slicing", loaded.speedup, least=1.3)
 

@@ -7,10 +7,13 @@ import transformers
 import pydist
 from pydist import BlockFp8, TorchLayout, cli
 from pydist.checkpoint import converting
+from pydist.checkpoint.writers import casting
+from pydist.core.models.families.builtin import BUILTIN
+from pydist.integrations.transformers.config import module_for
 from tests import ranks
 from tests.checkpoint.helpers import all_tensors_in, config_in
 from tests.fp8 import dequantized, quantized, realistic
-from tests.models import assert_same, cast, config, expected, spec, write_folder
+from tests.models import assert_same, cast, config, expected, fitting_config, spec, write_folder
 
 WHOLE_BLOCKS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
 
@@ -148,3 +151,13 @@ def test_old_weights_that_vllm_prefers_are_replaced_only_if_that_is_meant(tmp_pa
     assert "consolidated.safetensors" in capsys.readouterr().err
     assert convert(0, src, tmp_path, "--overwrite") == 0
     assert_same(all_tensors_in(tmp_path), full)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", sorted(BUILTIN.keys() - {"kimi_k2"}))
+def test_a_table_keeps_some_tensors_wide_just_if_transformers_does(family, dtype):
+    """If it keeps none, a cast does not ask transformers. That lacks Kimi-K2's config."""
+    values = fitting_config(family, dtype=dtype)
+    model = pydist.ModelSpec.from_hf_config(values)
+    module_for(values)  # If this fails, transformers is taken to keep none.
+    assert bool(model.dtypes) == bool(casting._wide_in_transformers(values, model.shapes, dtype))

@@ -5,7 +5,6 @@ write into a temporary folder, and rank 0 adds the listing and commits. A backgr
 writing in a thread, from copies of the tensors, and over a process group of its own.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -57,10 +56,9 @@ from pydist.checkpoint.writers.states import (
     remember_state,
     states_at_stake,
 )
-from pydist.core.dtypes import itemsize
 from pydist.core.job.messages import Ballot
 from pydist.core.models.adapter import LoraMode, checked_lora_mode
-from pydist.core.models.spec import ModelSpec
+from pydist.core.models.spec import ModelSpec, sizes_bytes_of
 from pydist.reshard.executor.progress import progress_bar
 from pydist.reshard.started import Work
 from pydist.shell.collective import Collective, collective
@@ -117,11 +115,8 @@ def _review_target(
 
 
 def _tensor_bytes(collected: CollectedState) -> int:
-    total_bytes = 0
-    for folder in collected.folders.values():
-        for name, shape in folder.model.shapes.items():
-            total_bytes += math.prod(shape) * itemsize(folder.model.dtype_of(name))
-    return total_bytes
+    models = (folder.model for folder in collected.folders.values())
+    return sum(sum(sizes_bytes_of(model).values()) for model in models)
 
 
 def _write_state(channel: Collective, target: _SaveTarget, collected: CollectedState) -> None:

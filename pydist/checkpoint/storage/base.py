@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from pydist.checkpoint.formats.versions import MANIFESTS
@@ -353,15 +354,23 @@ class Commit(ABC):
 def _group_into_requests(reads: Iterable[RangeRead]) -> Iterator[list[RangeRead]]:
     """Split large reads and join adjacent ones, into requests of at most `REQUEST_BYTES`."""
     request: list[RangeRead] = []
-    for key, offset, into in sorted(reads, key=lambda read: (read.key, read.offset_bytes)):
-        for start in range(0, len(into), REQUEST_BYTES):
-            read = RangeRead(key, offset + start, into[start : start + REQUEST_BYTES])
+    for whole in sorted(reads, key=attrgetter("key", "offset_bytes")):
+        for read in _split(whole):
             if request and not _can_extend(request, read):
                 yield request
                 request = []
             request.append(read)
     if request:
         yield request
+
+
+def _split(read: RangeRead) -> list[RangeRead]:
+    """A read as parts of which none is empty, and none too large for a request."""
+    key, offset, into = read
+    if 0 < len(into) <= REQUEST_BYTES:
+        return [read]
+    starts = range(0, len(into), REQUEST_BYTES)
+    return [RangeRead(key, offset + start, into[start : start + REQUEST_BYTES]) for start in starts]
 
 
 def _can_extend(request: list[RangeRead], read: RangeRead) -> bool:

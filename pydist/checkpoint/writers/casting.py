@@ -24,7 +24,10 @@ def wide_tensors(config: Mapping[str, Any] | None, names: Collection[str], dtype
 
     wide: set[str] = set()
     if has_table(cast_config):
-        for pattern in ModelSpec.from_hf_config(cast_config).dtypes:
+        patterns = ModelSpec.from_hf_config(cast_config).dtypes
+        if not patterns:
+            return []  # Nor does transformers keep any, and it takes seconds to import.
+        for pattern in patterns:
             wide.update(name for name in names if fnmatchcase(name, pattern))
     wide |= _wide_in_transformers(cast_config, names, dtype)
     return [name for name in names if name in wide]

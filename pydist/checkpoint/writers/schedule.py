@@ -109,6 +109,10 @@ class WriteSchedule:
             names += batch.slices
         return list(dict.fromkeys(names))
 
+    def keeps_plan(self, number: int) -> bool:
+        """Whether a wave's plan is kept. Those of a large model would take too much memory."""
+        return number < _KEPT_PLANS
+
     def _plan(self, number: int) -> ReshardPlan | None:
         """The reshard that fills a wave's batches, or None if they hold nothing but headers."""
         batches = {writer: batch for writer, batch in self[number].items() if batch.slices}
@@ -118,7 +122,7 @@ class WriteSchedule:
         if plan is None:
             destination = layout_of_batches(self._model, batches, self._held_parts)
             plan = ReshardPlan(self._layout, [destination], None, self.names(number))
-            if number < _KEPT_PLANS:
+            if self.keeps_plan(number):
                 planner_of(plan).keeps_work = True
                 self._plans[number] = plan
         return plan

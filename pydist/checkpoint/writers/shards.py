@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -109,8 +109,10 @@ def write_shards(
             parts = [_SetWriter(channel, shard_set) for shard_set in sets]
             writer = _BatchWriter([part.schedule for part in parts], channel.rank)
             cleanup.callback(writer.close)
-        for part in parts:
-            part.run_waves(writer)
+            runners = cleanup.enter_context(closing(_WaveRunners(channel)))
+        for number, part in enumerate(parts):
+            is_repeated = any(later.schedule is part.schedule for later in parts[number + 1 :])
+            part.run_waves(writer, partial(runners.lend, part.schedule, keeps=is_repeated))
         with channel.all_or_raise() as ballot:
             writer.wait()
             for number, part in enumerate(parts):
@@ -132,6 +134,37 @@ def _schedule_for(
     return WriteSchedule(layout, model, most_writers, max_file_bytes, batch_bytes)
 
 
+class _WaveRunners:
+    """The runners of one save's waves. A model and its moments most often have the same waves."""
+
+    def __init__(self, channel: Collective) -> None:
+        self._channel = channel
+        self._kept: dict[tuple[WriteSchedule, int], Runner] = {}
+
+    @contextmanager
+    def lend(self, schedule: WriteSchedule, number: int, *, keeps: bool) -> Iterator[Runner | None]:
+        """A wave's runner, if it has one. With `keeps`, what it compiles serves a later set."""
+        channel = self._channel
+        runner = self._kept.pop((schedule, number), None)
+        runner = runner or schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
+        if runner is None:
+            yield None
+        elif keeps and schedule.keeps_plan(number):
+            self._kept[schedule, number] = runner
+            yield runner
+            runner.free_staging()
+        else:
+            with closing(runner):
+                yield runner
+
+    def close(self) -> None:
+        for runner in self._kept.values():
+            runner.close()
+
+
+_LendRunner: TypeAlias = Callable[[int], AbstractContextManager[Runner | None]]
+
+
 class _SetWriter:
     """One rank's part in writing a `ShardSet`."""
 
@@ -146,7 +179,7 @@ class _SetWriter:
         self._shards = [folder / shard_name(number, count, job.suffix) for number in range(count)]
         self.inspector = _BatchInspector(job, layout)
 
-    def run_waves(self, writer: "_BatchWriter") -> None:
+    def run_waves(self, writer: "_BatchWriter", lend_runner: _LendRunner) -> None:
         """Collective. Fill every batch, and hand this rank's to `writer`."""
         rank = self._channel.rank
         schedule = self.schedule
@@ -155,12 +188,19 @@ class _SetWriter:
             for number in range(len(schedule)):
                 batches = schedule[number]
                 own_batch = batches.get(rank)
-                self._fill(number, own_batch, writer)
+                with lend_runner(number) as runner:
+                    self._fill(number, runner, own_batch, writer)
                 if own_batch is not None:
                     self.inspector.inspect(own_batch, writer.start_writing(own_batch, self._shards))
                 advance(sum(batch.nbytes for batch in batches.values()))
 
-    def _fill(self, number: int, own_batch: WriteBatch | None, writer: "_BatchWriter") -> None:
+    def _fill(
+        self,
+        number: int,
+        runner: Runner | None,
+        own_batch: WriteBatch | None,
+        writer: "_BatchWriter",
+    ) -> None:
         """Collective. Run one wave's reshard."""
         channel = self._channel
         runs: dict[str, Tensor] = {}
@@ -175,10 +215,8 @@ class _SetWriter:
                 if own_batch is not None:
                     runs.update(writer.lay_out(own_batch))
                 reading.enter_context(self._job.each_wave(self.schedule.names(number)))
-            runner = self.schedule.runner(number, channel.group, _STAGING_BYTES, channel.timeout)
             if runner is not None:
-                with closing(runner):
-                    runner.run(partial(bind, runner))
+                runner.run(partial(bind, runner))
 
     def outcome(self, ballot: Ballot, topic: str) -> WrittenShards:
         """What has been written. Collective, once `ballot` has the writers' flaws under `topic`."""

@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 
 from pydantic import Field, model_validator
 
-from pydist.core.dtypes import Dtype, DtypeLike, usual_dtype
+from pydist.core.dtypes import Dtype, DtypeLike, itemsize, usual_dtype
 from pydist.core.errors import PydistError
 from pydist.core.memo import recall, remembered
 from pydist.core.models.block_fp8 import QUANTIZATION_KEY, SCALE_SUFFIX, BlockFp8, scheme_in
@@ -187,6 +187,13 @@ class ModelSpec(Frozen):
 def catalog_of(model: ModelSpec) -> Catalog:
     """The model's tensors, listed and numbered. It is made once for each model."""
     return model._catalog
+
+
+@remembered
+def sizes_bytes_of(model: ModelSpec) -> Mapping[str, int]:
+    """The size of each logical tensor."""
+    shapes = model.shapes.items()
+    return {name: math.prod(shape) * itemsize(model.dtype_of(name)) for name, shape in shapes}
 
 
 def scheme_of(model: ModelSpec) -> BlockFp8 | None:

@@ -5,7 +5,6 @@ tensors then go shard to shard, straight into the memory that tracing found: the
 rest go whole to every worker, a batch at a time, and through its loader.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,12 +17,11 @@ from torch import Tensor
 from pydist._warnings import warn
 from pydist.copy.flat.params import allocate
 from pydist.copy.table import has_engine
-from pydist.core.dtypes import itemsize
 from pydist.core.job.messages import Ballot
 from pydist.core.layouts.kinds.pytorch import TorchLayout
 from pydist.core.layouts.layout import Layout
 from pydist.core.models.block_fp8 import BlockFp8
-from pydist.core.models.spec import ModelSpec
+from pydist.core.models.spec import ModelSpec, sizes_bytes_of
 from pydist.core.planning.plan import ReshardPlan
 from pydist.core.planning.report import ReshardReport, join_reports
 from pydist.reshard.runner import Runner
@@ -59,7 +57,7 @@ from pydist.weights.binding.binding import BoundTensors
 
 
 def _bytes_of(model: ModelSpec, names: Sequence[str]) -> int:
-    return sum(math.prod(model.shapes[name]) * itemsize(model.dtype_of(name)) for name in names)
+    return sum(map(sizes_bytes_of(model).__getitem__, names))
 
 
 def _in_batches(model: ModelSpec, names: Sequence[str], most_bytes: int) -> Iterator[list[str]]:
