@@ -79,9 +79,7 @@ def suffer(rank, url, mishap):
         Mishap("pause", "trainer dies", is_after=True),
         Mishap("write", "order is lost"),
         Mishap("write", "reply is lost"),
-        Mishap("commit", "trainer dies"),
-        Mishap("commit", "order is lost"),
-        Mishap("commit", "reply is lost"),
+        Mishap("write", "trainer dies", is_after=True),
     ],
     ids=lambda mishap: f"{mishap.command}: {mishap.kind}",
 )

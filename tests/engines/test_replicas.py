@@ -62,7 +62,7 @@ def paused_sets(commands):
         if name == "pause":
             paused.add(url)
             sets.add(frozenset(paused))
-        elif name == "commit":
+        elif name == "write":
             paused.remove(url)
     return sets
 

@@ -22,7 +22,7 @@ CommandName: TypeAlias = Literal[
     "join",  # The workers connect to the trainer.
     "stage",  # With `delta`, the workers take in patches while the engine serves.
     "pause",  # Stop serving. Said again, it waits on for that, and renews the lease.
-    "write",  # The workers take the weights.
+    "write",  # The workers take the weights. Unless it is in lockstep, it then commits.
     "commit",  # Serve the new weights.
     "release",  # Give the update up. Serve again, if the weights are whole.
     "verify",  # The workers compare their weights with the trainer's, and write nothing.

@@ -6,6 +6,9 @@ from mixed weights back to serving. The manual draws its picture from the table.
 Every pause is *leased*. A trainer renews the lease by asking for the pause again, as it does while
 requests drain. When the lease runs out, the machine releases the engine as the trainer would have.
 
+After a whole write, an engine *commits* by itself, and serves without waiting for the trainer. Only
+one that is in lockstep with others waits to be told.
+
 An engine has one *owner*: the newest trainer that has joined it. Older ones get only its status.
 
 A pause or a sleep of the user's own is not a state. The `Scheduler` sets it aside during pydist's
@@ -376,6 +379,9 @@ class EngineStateMachine:
         self._writer = self._owner
         self.forget_version()
         self._transition("wrote part" if has_failed else "wrote all")
+        # Engines in lockstep can resume only together, and one of them may yet have failed.
+        if self.state == "written" and self._profile.lockstep is None:
+            self._end_pause("commit")
 
     def _status(
         self,

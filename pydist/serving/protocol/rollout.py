@@ -181,7 +181,7 @@ class Rollout:
     def _is_held(self, engine: str) -> bool:
         """Whether this update may have the engine paused."""
         sent = self._commands_sent.get(engine, set())
-        return "pause" in sent and "commit" not in sent
+        return "pause" in sent and "commit" not in sent and not self._has_committed(engine)
 
     def _prepare(self, group: EngineNames) -> Procedure[Problems]:
         """Do all that comes before a group's pause: connect, and stage."""
@@ -282,10 +282,11 @@ class Rollout:
             yield from self._recover(group, problems)
             return
 
-        problems = yield from self._send("commit", group)
-        # The command or only its reply may have been lost, and a second one does no harm. An engine
-        # whose lease ran out during a long write has committed by itself.
-        unconfirmed = [engine for engine in group if not self._has_committed(engine)]
+        # These are in lockstep, or their replies were lost.
+        waiting = [engine for engine in group if not self._has_committed(engine)]
+        problems = yield from self._send("commit", waiting)
+        # The command or only its reply may have been lost, and a second one does no harm.
+        unconfirmed = [engine for engine in waiting if not self._has_committed(engine)]
         retry_problems = yield from self._send("commit", unconfirmed, patience="none")
         for engine in unconfirmed:
             if not self._has_committed(engine):

@@ -111,7 +111,7 @@ class CallRecord:
                 self._paused_since.setdefault(engine, began)
             elif step.name == "release":
                 self._paused_since.pop(engine, None)
-            elif step.name == "commit":
+            elif step.name in ("write", "commit"):
                 self.paused_seconds = max(self.paused_seconds, now - self._paused_since[engine])
 
 

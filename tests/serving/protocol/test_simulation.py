@@ -50,6 +50,9 @@ def every_single_fault(keys):
     for command, kind, is_after in itertools.product(COMMANDS, KINDS, (False, True)):
         # Only a failure leads to a release.
         first = [Mishap("write", "worker stalls")] * (command == "release")
+        # Only an engine in lockstep is told to commit, or one that has not said that it has.
+        if command == "commit" and keys["a"] != LOCKSTEP:
+            first = [Mishap("write", "reply is lost", is_after=True)]
         mishaps = [*first, Mishap(command, kind, is_after)]
         try:
             assert live_through(keys, mishaps).struck == mishaps
@@ -98,11 +101,13 @@ def test_seeded_schedules():
     ],
 )
 def test_the_simulation_notices_a_wrong_transition(state, event, wrong, broken):
+    # Only engines in lockstep stay in the state "written".
+    keys = dict.fromkeys("ac", LOCKSTEP) if (state, event) == ("written", "release") else FLEETS[0]
     with (
         mock.patch.dict(machine.TRANSITIONS[state], {event: wrong}),
         pytest.raises(AssertionError, match=broken),
     ):
-        every_single_fault(FLEETS[0])
+        every_single_fault(keys)
 
 
 def test_the_simulation_notices_an_engine_that_handles_late_commands():

@@ -131,8 +131,7 @@ def update(engine, adapter):
     send(engine, adapter, "join")
     replies = send(engine, adapter, "pause", update="last")
     engine.clock.run(LEASE_SECONDS / 2, until=lambda: replies, check=engine.check)
-    send(engine, adapter, "write", update="last")
-    (status,) = send(engine, adapter, "commit", update="last")
+    (status,) = send(engine, adapter, "write", update="last")
     assert (status.state, status.refusal) == ("serving", None)
     return status
 
