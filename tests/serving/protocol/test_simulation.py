@@ -52,7 +52,7 @@ def every_single_fault(keys):
         first = [Mishap("write", "worker stalls")] * (command == "release")
         # Only an engine in lockstep is told to commit, or one that has not said that it has.
         if command == "commit" and keys["a"] != LOCKSTEP:
-            first = [Mishap("write", "reply is lost", is_after=True)]
+            first = [Mishap("write", "reply is lost")]
         mishaps = [*first, Mishap(command, kind, is_after)]
         try:
             assert live_through(keys, mishaps).struck == mishaps
