@@ -30,10 +30,9 @@ from torch.distributed.fsdp import fully_shard
 import pydist
 from benchmarks import engines
 from benchmarks.measure import check, in_ms, report
-from benchmarks.ranks import free_port
+from benchmarks.ranks import MODEL, free_port
 from pydist.shell.background import run_in_thread
 
-MODEL = os.environ.get("MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = 2
 REQUESTS = 16
 PROMPT_TOKENS = 1030

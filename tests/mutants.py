@@ -288,6 +288,12 @@ MUTANTS = {
         wrong="pass",
         tests=UPDATES,
     ),
+    "a started update shares a queue with the trainer's kernels": Mutant(
+        file="pydist/serving/worker/sync.py",
+        right="if why_kernels_queue() and any(",
+        wrong="if False and any(",
+        tests=UPDATES,
+    ),
 }
 
 

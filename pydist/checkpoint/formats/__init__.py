@@ -3,6 +3,7 @@
 The readers and the writers do the I/O, and come here for every decision that needs none:
 
     file_names.py      the names of the files in a Hugging Face folder
+    stored.py          where the tensors lie in its safetensors files
     checkpoint.py      the model that such a folder holds, and how a model is divided into files
     batches.py         how a writer's files are cut into buffers, and those buffers as a layout
     fp8_readers.py     which weights may be block FP8, if other libraries are to read them

@@ -27,8 +27,8 @@ A save:
 
 A load:
 1. `modules` does the same as for a save.
-2. `loading` opens the folder as a `SavedState`: pydist's own in `saved`, or one of DCP's, verl's or
-   Megatron's in `foreign`.
+2. `loading` opens the folder as a `SavedState`: pydist's own in `saved`, one of DCP's or verl's
+   in `foreign`, with `foreign_entries` and `unflattening`, or Megatron's in `foreign_megatron`.
 3. `restoring`, `restoring_optimizers` and `restoring_objects` check each entry against what was
    saved, and add the writes that would restore it to a `LoadPlan`. All refusals come here.
 4. Once every rank has a plan, `loading` runs the writes.

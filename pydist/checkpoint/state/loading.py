@@ -14,7 +14,7 @@ from pydist._warnings import warn
 from pydist.checkpoint.formats.training_state import MODEL, EntryKind
 from pydist.checkpoint.readers.dispatch import read_checkpoint
 from pydist.checkpoint.readers.reading import model_in
-from pydist.checkpoint.state import foreign  # noqa: F401  It registers its states with `state_in`.
+from pydist.checkpoint.state import foreign, foreign_megatron  # noqa: F401  They register states.
 from pydist.checkpoint.state.entries.state_dicts import is_flat_state_dict
 from pydist.checkpoint.state.entries.wrappers import has_optimizer_class, torch_optimizer
 from pydist.checkpoint.state.modules import (

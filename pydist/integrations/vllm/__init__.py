@@ -9,7 +9,8 @@ A command passes through these files, each of which runs in another process:
 
 In a core, `requests.py` drains, aborts and refuses requests, `fence.py` keeps later requests from
 what older weights have cached, `connectors.py` says where that cannot be done, and `timers.py`
-wakes a paused core. In the trainer, `llm_gate.py` has an `LLM`'s other callers wait for an update.
+wakes a paused core. `dispatch.py` has the function that it sends to its workers. In the trainer,
+`llm_gate.py` has an `LLM`'s other callers wait for an update.
 
 A LoRA adapter that is sent by itself has a file in each process: `adapter_listing.py` in the API
 server, `adapter_requests.py` in a core, and `adapter_slots.py` in a worker.

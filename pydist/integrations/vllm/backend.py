@@ -108,10 +108,7 @@ def _kv_cache_left_mapped() -> AbstractContextManager[None]:
 
 
 def handle_command(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
-    """Handle a command's JSON, and return the fields of a `WorkerReport`.
-
-    The core has every worker run this, by `collective_rpc`.
-    """
+    """Handle a command's JSON, and return the fields of a `WorkerReport`."""
     worker = None
     report = WorkerReport()
     try:

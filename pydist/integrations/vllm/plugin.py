@@ -83,13 +83,6 @@ def _handle_command(core: Any, text: str) -> Any:
     return handle_in_core(core, text)
 
 
-def handle_in_worker(vllm_worker: Any, text: str, has_slept: bool) -> tuple[object, ...]:
-    """What a core has its workers run. A core that is no worker never imports what they need."""
-    from pydist.integrations.vllm.backend import handle_command
-
-    return handle_command(vllm_worker, text, has_slept)
-
-
 def _is_rejecting(core: Any) -> bool:
     """The core's method by which a server learns that its requests are being refused."""
     return hasattr(core, "pydist_scheduler") and core.pydist_scheduler.is_rejecting

@@ -20,8 +20,8 @@ from pydist.integrations.vllm import compat, requests
 from pydist.integrations.vllm.adapter_requests import VllmAdapterRequests
 from pydist.integrations.vllm.compat import VLLM
 from pydist.integrations.vllm.connectors import refuse_lasting_store, why_no_fence
+from pydist.integrations.vllm.dispatch import handle_in_worker
 from pydist.integrations.vllm.fence import VllmFence
-from pydist.integrations.vllm.plugin import handle_in_worker
 from pydist.integrations.vllm.settings import VllmSettings
 from pydist.integrations.vllm.timers import CoreTimers
 from pydist.serving.envelope import handle_encoded

@@ -11,6 +11,7 @@ another form, so an update unpacks them, writes them, and lets the kernels repac
 
 - `coverage.py` traces the loader, and proves that an update leaves nothing stale and loses nothing.
 - `addresses.py` keeps tensors where CUDA graphs expect them.
+- `room.py` says how much staging a GPU has room for.
 - `mirrors.py` lets patches apply to weights that are repacked.
 - `drafts.py` adds a sync for each draft model. `draft_receiver.py` is the part of a draft's
   receiver that all engines share, `draft_sharing.py` keeps it off the target's weights, and

@@ -187,3 +187,19 @@ def test_a_manifest_past_a_limit_is_refused_unparsed(tmp_path, monkeypatch):
     with pytest.raises(PydistError, match="too many tensors to publish"):
         publish(tmp_path / "other", VERSIONS[:1])
     assert not [path for path in (tmp_path / "other").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_manifest_has_the_checksum_that_the_manual_defines_in_any_spelling(tmp_path, number):
+    """An anchor's is checked by its values, and a patch's by its text."""
+    publish(tmp_path, VERSIONS[:2])
+    text = (tmp_path / f"manifests/{number:08}.json").read_bytes()
+    record = json.loads(text)
+    manifest = versions.parse_manifest(text, "it")
+    assert (manifest.anchor is None) == bool(number)
+    assert json.loads(signed(record)) == record
+    assert (
+        versions.parse_manifest(json.dumps(record, indent=2).encode("utf-8-sig"), "it") == manifest
+    )
+    with pytest.raises(PydistError, match="its checksum is wrong"):
+        versions.parse_manifest(text.replace(b'"time":1', b'"time":2'), "it")

@@ -16,11 +16,12 @@ from pydist.checkpoint.readers.trees import (
     nodes_of,
 )
 from pydist.checkpoint.state.entries.optimizers import group_settings
-from pydist.checkpoint.state.foreign.tree_state import ForeignState, step_scalars
+from pydist.checkpoint.state.foreign import ForeignState, step_scalars
 from pydist.checkpoint.state.saved import (
     ParamOrder,
     SavedOptimizer,
     SavedValue,
+    state_in,
 )
 from pydist.core.errors import PydistError, abbreviate
 from pydist.shell.packing import packed_bytes
@@ -127,3 +128,6 @@ class MegatronState(ForeignState):
             MASTERS if key in ("param", "fp32_param") else key: reader.moment(tensors)
             for key, tensors in moments.items()
         }
+
+
+state_in.register(MegatronReader, MegatronState)

@@ -47,16 +47,17 @@ from pydist.checkpoint.readers.trees import (
 )
 from pydist.checkpoint.state.entries.optimizers import group_settings
 from pydist.checkpoint.state.entries.stepped import step_tensor
-from pydist.checkpoint.state.foreign.entries import entries_in, is_scalar, is_within, with_stand_ins
-from pydist.checkpoint.state.foreign.unflattening import empty_like, is_dropped_by_dcp, unflatten
+from pydist.checkpoint.state.foreign_entries import entries_in, is_scalar, is_within, with_stand_ins
 from pydist.checkpoint.state.saved import (
     Loader,
     ParamOrder,
     SavedOptimizer,
     SavedState,
     SavedValue,
+    state_in,
     tried_streams,
 )
+from pydist.checkpoint.state.unflattening import empty_like, is_dropped_by_dcp, unflatten
 from pydist.core.errors import PydistError, abbreviate
 from pydist.core.layouts.naming import entries_named, recognise
 from pydist.core.models.names import SkipPatterns
@@ -420,3 +421,6 @@ class ForeignState(SavedState):
         if not has_taken_part:
             return False
         return all(self._is_taken((*keys, key), child) for key, child in children_of(node).items())
+
+
+state_in.register(ChunkedReader, ForeignState)
