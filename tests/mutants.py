@@ -289,9 +289,9 @@ MUTANTS = {
         tests=UPDATES,
     ),
     "a started update shares a queue with the trainer's kernels": Mutant(
-        file="pydist/serving/worker/sync.py",
-        right="if why_kernels_queue() and any(",
-        wrong="if False and any(",
+        file="pydist/serving/trainer/engines.py",
+        right=" or would_share_queue:",
+        wrong=":",
         tests=UPDATES,
     ),
 }

@@ -206,6 +206,7 @@ class Connections:
             self._wiring_signature = self._wiring.signature
 
     def _compile(self, run: RunTensors) -> None:
+        assert self._topology is not None
         assert self._wiring is not None
         if self._program is None or self._program.signature != run.signature:
             self._program = Program(run.work, self._wiring.staging, self.scratch, run)
@@ -214,7 +215,8 @@ class Connections:
             direct.compile(run, self._program.encoder)
             setbacks += direct.setbacks
             direct.setbacks.clear()
-        if self._why_no_nccl and self._wiring.takes(GLOO):
+        has_gpus = any(location.on_gpu for location in self._topology.locations)
+        if self._why_no_nccl and has_gpus and self._wiring.takes(GLOO):
             setbacks.append(self._why_no_nccl)
         self._warn_once([*setbacks, *self._wiring.setbacks])
 

@@ -182,7 +182,7 @@ class Resharder:
                 is_set_up.set()
 
         # To wait here for the end would be as safe, but peers may start only once this returns.
-        if gpus_of(leases) and (setting := why_kernels_queue()):
+        if setting := why_kernels_queue():
             self._runner.give_up_nccl(
                 f"with {setting}, NCCL could deadlock beside your collectives; call run() in the "
                 "place of start(), or unset that"

@@ -9,6 +9,8 @@ and receives.
 import os
 from contextlib import suppress
 
+import torch
+
 from pydist.core.planning.routing import NCCL_HOST
 from pydist.shell.communicator import loaded_version
 from pydist.shell.identity import machine_identity
@@ -55,6 +57,8 @@ def why_kernels_queue() -> str | None:
     Such a kernel waits for its peers. If two threads launch them, the order differs from rank to
     rank, and each GPU may wait for a kernel that is queued behind another on the next.
     """
+    if not torch.cuda.is_initialized():
+        return None
     for name in (
         "CUDA_DEVICE_MAX_CONNECTIONS",
         "CUDA_LAUNCH_BLOCKING",

@@ -79,8 +79,13 @@ def test_host_tensors_travel_through_the_callers_gpu(rank, group, device):
     assert OneToOne(group).step(place, 0, started=True) == "NCCL"
 
 
+@pytest.mark.parametrize("is_offloaded", [False, True])
 @on_gpus("ab", "AB")
-def test_a_start_keeps_nccl_out_of_a_queue_that_it_shares_with_the_caller(rank, group, device):
+def test_a_start_keeps_nccl_out_of_a_queue_that_it_shares_with_the_caller(
+    rank, group, device, is_offloaded
+):
+    torch.cuda.set_device(device)
+    device = torch.device("cpu") if is_offloaded and rank == 0 else device
     pair = OneToOne(group)
     assert pair.step(device, 0, started=True) == "NCCL"
     if rank == 0:

@@ -141,6 +141,11 @@ class Driver:
             group in connections and self._syncs[connections[group]].is_settled for group in groups
         )
 
+    @property
+    def may_take_nccl(self) -> bool:
+        """Whether the next update may have this rank post NCCL's messages."""
+        return not self.is_settled or any(sync.takes_nccl for sync in self._syncs.values())
+
     def run(
         self,
         channel: Collective,

@@ -32,6 +32,7 @@ from pydist.serving.trainer.signals import SignalGuard
 from pydist.shell.background import capture, run_or_defer
 from pydist.shell.collective import Collective, collective
 from pydist.shell.groups import GroupLike
+from pydist.shell.nccl_settings import why_kernels_queue
 from pydist.shell.timeouts import Timeout
 from pydist.weights.binding.binding import BoundTensors, lease
 from pydist.weights.binding.lease import Lease
@@ -200,7 +201,9 @@ class Engines:
         update = partial(self._update, driver, bound.result, options, guard)
 
         has_local_engine = any(client.is_local for client in driver.clients.values())
-        if has_local_engine or (gpus_of(leases) and not driver.is_settled):
+        must_set_up = gpus_of(leases) and not driver.is_settled
+        would_share_queue = why_kernels_queue() and driver.may_take_nccl
+        if has_local_engine or must_set_up or would_share_queue:
             self._started = Work(capture(update), leases, [])
         else:
             self._reserve.fill()

@@ -178,6 +178,10 @@ class DraftingSync(EngineSync):
         return super().is_settled and all(part.sync.is_settled for part in self._draft_syncs)
 
     @property
+    def takes_nccl(self) -> bool:
+        return super().takes_nccl or any(part.sync.takes_nccl for part in self._draft_syncs)
+
+    @property
     def writes_in_place(self) -> bool:
         drafts_do = all(part.sync.writes_in_place for part in self._draft_syncs)
         return super().writes_in_place and drafts_do and not self._untrained

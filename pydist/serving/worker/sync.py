@@ -52,7 +52,6 @@ from pydist.shell.collective import Collective, collective
 from pydist.shell.connection import Connection
 from pydist.shell.devices import device_identity, get_current_device
 from pydist.shell.identity import host_identity
-from pydist.shell.nccl_settings import why_kernels_queue
 from pydist.weights.binding.binding import BoundTensors
 
 
@@ -305,13 +304,12 @@ class EngineSync:
 
     @property
     def is_settled(self) -> bool:
-        """Whether a run now may go on beside the trainer's own collectives.
-
-        It must set little up, free its staging only once, and have no kernel queue up with theirs.
-        """
-        if why_kernels_queue() and any(runner.takes_nccl for runner in self._runners()):
-            return False
+        """Whether a run now sets little up, and frees its staging only once."""
         return self._runs > 0 and len(self._batches) < 2
+
+    @property
+    def takes_nccl(self) -> bool:
+        return any(runner.takes_nccl for runner in self._runners())
 
     @property
     def writes_in_place(self) -> bool:
