@@ -19,6 +19,7 @@ RELEASES = sorted((REFERENCE / "releases").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 PRIVATE_CONSTRUCTORS = {"pydist.Connection", "pydist.Engines", "pydist.RankPlan"}
 ANNOUNCED = {
+    "pydist.connect_engines": ["staging_bytes has another default"],
     "pydist.load_checkpoint": ["progress has another default"],
     "pydist.save_checkpoint": ["progress has another default"],
 }
