@@ -49,7 +49,7 @@ pub fn digest(bytes: &[u8], unit: usize, first: u64) -> Result<u64> {
     }
 }
 
-/// The digest of each span of `buffers`, as (its buffer, its first byte, its size, its position in bytes).
+/// The digest of each span, as (its buffer, its first byte, its size, its position in bytes).
 ///
 /// Any bytes after a span's last whole word count as words of one byte.
 pub fn digests(

@@ -48,6 +48,7 @@ def packed(reading: Reading, stored: StoredTensors, ranks: Iterable[int]) -> Pac
             return None
 
     offsets, misalignments = np.divmod(places.offset_bytes, itemsizes)
+    # Tensors share a run if they agree in their file, their dtype and their misalignment.
     run_keys = (places.file * len(NAMES) + places.dtype) * ITEMSIZES.max() + misalignments
     _, firsts, run_numbers = np.unique(run_keys, return_index=True, return_inverse=True)
     placed = np.column_stack([np.array(numbers), run_numbers, offsets])

@@ -90,7 +90,7 @@ def no_tensors() -> StoredTensors:
     return StoredTensors((), {}, Places.in_one_file({}, ()))
 
 
-def joined(files: Sequence[StoredTensors], chosen: Mapping[str, int]) -> StoredTensors:
+def join_files(files: Sequence[StoredTensors], chosen: Mapping[str, int]) -> StoredTensors:
     """The `chosen` tensors in that order, each out of the file with the number that it has there.
 
     Each of `files` has the tensors of one file. Raises KeyError for one that its file lacks.

@@ -189,14 +189,16 @@ def _spans_of(stored: StoredTensors, wanted: RowRanges) -> tuple[Ints, Ints]:
     """For each of the wanted tensors that is stored, its file's number, and its rows' bytes."""
     names = list(filter(stored.headers.__contains__, wanted))
     places = stored.places_of(names)
-    numbers: list[int] = []
+    cuts: list[int] = []  # A tensor that is wanted whole counts as one row.
     for name in names:
         rows = wanted[name]
         shape, _ = stored.headers[name]
-        numbers += (0, 1, 1) if rows is None else (rows.start, rows.stop, max(shape[0], 1))
-    table = np.array(numbers, np.int64).reshape(-1, 3)
-    row_bytes = places.nbytes // table[:, 2]
-    return places.file, places.offset_bytes[:, None] + table[:, :2] * row_bytes[:, None]
+        cuts += (0, 1, 1) if rows is None else (rows.start, rows.stop, max(shape[0], 1))
+    first_row, end_row, row_count = np.array(cuts, np.int64).reshape(-1, 3).T
+    row_bytes = places.nbytes // row_count
+    begins = places.offset_bytes + first_row * row_bytes
+    ends = places.offset_bytes + end_row * row_bytes
+    return places.file, np.column_stack([begins, ends])
 
 
 @dataclass

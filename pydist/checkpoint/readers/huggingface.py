@@ -29,7 +29,7 @@ from pydist.checkpoint.formats.headers import (
     unplaced_tensors,
 )
 from pydist.checkpoint.formats.packing import packed
-from pydist.checkpoint.formats.stored import StoredTensor, StoredTensors, joined, no_tensors
+from pydist.checkpoint.formats.stored import StoredTensor, StoredTensors, join_files, no_tensors
 from pydist.checkpoint.formats.training_state import (
     INDEX_KEY,
     LISTING,
@@ -295,7 +295,7 @@ def read_tensors(
     shards, indexed = _shards_of(file)
     headers = read_headers(shards)
     try:
-        tensors = joined(headers, indexed)
+        tensors = join_files(headers, indexed)
     except KeyError as error:
         (name,) = error.args
         shard = shards[indexed[name]]
@@ -315,7 +315,7 @@ def read_tensors(
             # Whatever the index says, transformers and vLLM take the file that they read last.
             if _differ(headers[first][name], header[name]):
                 raise PydistError(f"{message}, with different values; remove the stale one")
-    return joined(headers, chosen)
+    return join_files(headers, chosen)
 
 
 def _differ(first: StoredTensor, second: StoredTensor) -> bool:

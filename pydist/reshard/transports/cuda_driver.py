@@ -73,7 +73,7 @@ def _give_back(function: str, address: int, device: torch.device) -> None:
     run_or_defer(call)
 
 
-class Reserve:
+class StagingReserve:
     """Memory for a sync in the background, which the user's thread allocates beforehand.
 
     An allocation keeps the kernels before it from running beside those after it. In a background
@@ -108,7 +108,7 @@ class Reserve:
         return ready.pop() if ready else _allocate(nbytes, device)
 
 
-_reserve: ContextVar[Reserve | None] = ContextVar("reserve", default=None)
+_reserve: ContextVar[StagingReserve | None] = ContextVar("reserve", default=None)
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:

@@ -42,7 +42,7 @@ _MEMBER_COLUMNS = 4
 _BYTES_PER_MAPPING = 32 << 20
 """On an H100, to open and close a mapping of GPU memory takes as long as to stage this much."""
 _FREE_MAPPINGS = 4
-"""To set a link's staging up takes as long as these."""
+"""An allowance, not measured, for the time that it takes to set a link's staging up."""
 
 
 class MemoryHandle(NamedTuple):
@@ -256,7 +256,7 @@ def most_mappings(read_bytes: int) -> int:
     return _FREE_MAPPINGS + read_bytes // _BYTES_PER_MAPPING
 
 
-def _pays(handle: MemoryHandle) -> bool:
+def _is_worth_mapping(handle: MemoryHandle) -> bool:
     """Whether a handle's regions are worth mapping for a single run."""
     read_bytes = int(Views(np.array(handle.views, np.int64)).nbytes.sum())
     return sum(region.kind == "cuda" for region in handle.regions) <= most_mappings(read_bytes)
@@ -412,7 +412,9 @@ class DirectRead(DirectTransport):
         for peer in self._possible_receivers:
             outcome = self._exporter.handle_for(peer, run)
             outgoing[peer] = []
-            if isinstance(outcome, MemoryHandle) and (self._keeps_mapped or _pays(outcome)):
+            if isinstance(outcome, MemoryHandle) and (
+                self._keeps_mapped or _is_worth_mapping(outcome)
+            ):
                 outgoing[peer].append(outcome)
             if isinstance(outcome, str):
                 self.setbacks.append(f"on rank {self._rank}, {outcome}")

@@ -1,6 +1,7 @@
 """The decisions of an update, for the trainer and for the engine. Nothing here does I/O.
 
-An update sends each engine four commands: status, pause, write and commit. A join comes before the
+An update sends each engine three commands: status, pause and write. The engine then commits by
+itself, unless it is in lockstep with others, and so waits for a commit. A join comes before the
 pause if there is no connection, and so does a stage with `delta`. A release follows a failure.
 
     commands.py      The messages.

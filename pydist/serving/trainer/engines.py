@@ -18,7 +18,7 @@ from pydist.reshard.started import (
     require_waited,
     wait_if_forgotten,
 )
-from pydist.reshard.transports.cuda_driver import Reserve
+from pydist.reshard.transports.cuda_driver import StagingReserve
 from pydist.serving.http import ApiKey
 from pydist.serving.protocol.commands import InFlight, Owner
 from pydist.serving.protocol.coordinator import UpdateOutcome
@@ -66,7 +66,7 @@ class Engines:
         """The coordinator's name for each engine. Two URLs of one server have the same name."""
         self._warned: set[str] = set()
         self._started: Work[UpdateReport] | None = None
-        self._reserve = Reserve()
+        self._reserve = StagingReserve()
 
     def _require_ready(self) -> Driver:
         """The driver, unless these Engines are closed, or a start has not been waited for."""

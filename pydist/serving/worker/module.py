@@ -102,7 +102,7 @@ def weight_at(module: Any, name: str) -> Tensor:
     """A module's tensor with that dotted name. This runs in every pause, for every weight."""
     *path, last = name.split(".")
     for key in path:
-        # torch's own `getattr` takes ten times as long.
+        # `getattr` would reach a submodule only through torch's slow `__getattr__`.
         child = vars(module).get("_modules", EMPTY).get(key)
         module = getattr(module, key) if child is None else child
     weight: Tensor = getattr(module, last)

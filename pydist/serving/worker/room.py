@@ -50,4 +50,5 @@ def spare_staging_bytes(device: torch.device) -> int:
     if device.type != "cuda" or is_in_background():  # A trainer that computes on needs its memory.
         return 0
     share = torch.cuda.mem_get_info(device)[0] // _SHARES_OF_FREE
-    return min(1 << share.bit_length() >> 1, _MOST_STAGING_BYTES)
+    power_of_two = 2 ** (share.bit_length() - 1) if share else 0
+    return min(power_of_two, _MOST_STAGING_BYTES)
